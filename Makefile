@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: demo test bench scores
+
+demo: .venv/with-upslope
+	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
+	$(BIN)/upslope eval $(DEMO) --episodes 50
+
+test: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+bench: .venv/with-bench
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/memory.py
+
+scores: .venv/with-upslope
+	$(BIN)/python benchmarks/scores.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Upslope needs Python 3.11 or later. Name one: make PYTHON=python3.11 $(MAKECMDGOALS)")'
+	$(PYTHON) -m venv .venv
+
+.venv/with-upslope: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Upslope into .venv. PyTorch makes this take a few minutes, once."
+	$(INSTALL) .
+	@touch $@
+
+.venv/with-%: .venv/with-upslope
+	$(INSTALL) '.[$*]'
+	@touch $@

@@ -1,0 +1,46 @@
+"""The `upslope` command: picks a subcommand, and turns its ending into an exit status."""
+
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.metadata import version
+from pathlib import Path
+
+from upslope.cli import evaluate, train
+from upslope.cli.parsing import Parser
+from upslope.cli.terminal import printable, say
+from upslope.errors import Error, RunError
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="upslope", description="Train policy-gradient agents, and score them.")
+    parser.add_argument("--version", action="version", version=f"upslope {version('upslope')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, command in [("train", train), ("eval", evaluate)]:
+        subparser = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        command.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="Print one JSON object.")
+        subparser.set_defaults(command=command.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = build_parser().parse_args(sys.argv[1:] or ["--help"] if argv is None else argv)
+        # `module:name` should find a module in this folder, as it does under `python -m upslope`.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        # stdout is for the result alone, whatever the env prints.
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            result, sentence = arguments.command(arguments)
+    except Error as error:
+        say(f"error: {error}")
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+    print(json.dumps(result) if arguments.json else printable(sentence))
+    return 0

@@ -1,0 +1,51 @@
+"""What the subcommands' parsers share. Values stay text here; the settings classes read them."""
+
+import argparse
+import ast
+import re
+from typing import Any, NoReturn
+
+from upslope.errors import InputError, did_you_mean
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses with one line, and not with the usage of thirty flags."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        # Before Python 3.14, argparse takes -1e-3 for a flag and reports a missing value.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        for word in args or ():
+            flag = word.partition("=")[0]
+            known = self._option_string_actions
+            if flag.startswith("--") and flag not in {"--", *known} and self._subparsers is None:
+                advice = did_you_mean(flag, known, cutoff=0.7) or f" See `{self.prog} --help`."
+                raise InputError(f"There is no flag {flag}.{advice}")
+        return super().parse_known_args(args, namespace)
+
+
+def add_env_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--env-option",
+        action="append",
+        default=[],
+        type=_key_and_value,
+        metavar="KEY=VALUE",
+        help="A keyword argument for the env; repeatable. "
+        "VALUE is a Python literal, true, false or else text.",
+    )
+
+
+def _key_and_value(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} should be KEY=VALUE, such as g=9.81")
+    try:
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return key, value

@@ -1,0 +1,1 @@
+"""Finding envs by name, and stepping many of them under one contract."""

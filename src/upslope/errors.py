@@ -1,0 +1,28 @@
+"""Errors that a user can cause. Each message names the cause and the repair."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that a user can cause."""
+
+
+class InputError(Error):
+    """A setting, env, file or argument was refused. Nothing was written."""
+
+
+class RunError(Error):
+    """Training or evaluation failed after it had started."""
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception, for quoting inside one of our messages."""
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,1 @@
+"""Acting, valuing and one gradient step, written twice: with autograd, and fused."""

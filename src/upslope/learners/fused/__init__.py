@@ -1,0 +1,1 @@
+"""The fused learner: the autograd learner's arithmetic for MLPs, in Numba kernels."""

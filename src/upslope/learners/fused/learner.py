@@ -1,0 +1,93 @@
+"""Joins the kernels into a learner, on NumPy views of the network's own memory."""
+
+import math
+
+import numpy as np
+import scipy.linalg  # noqa: F401  The kernels' BLAS. Its threads can be limited only once loaded.
+import torch
+
+from upslope.arrays import Array
+from upslope.learners.fused.adam import adam_step, norm_of
+from upslope.learners.fused.heads import HEADS, value_gradient
+from upslope.learners.fused.mlp import CHUNK, Mlp
+from upslope.learners.protocol import (
+    ADAM_BETAS,
+    ADAM_EPSILON,
+    NORM_EPSILON,
+    Adam,
+    Batch,
+    Diagnostics,
+    Objective,
+)
+from upslope.policy.agent import Agent
+from upslope.policy.network import mlp_size
+
+
+class FusedLearner:
+    def __init__(self, agent: Agent, adam: Adam, objective: Objective) -> None:
+        self._distribution = agent.distribution
+        self._head = HEADS[agent.distribution.name]
+        self._adam = adam
+        self._objective = objective
+        self.gradient = torch.zeros_like(agent.network.flat)
+        self._parameters, self._gradient = agent.network.flat.numpy(), self.gradient.numpy()
+        self._moments = adam.first_moment.numpy(), adam.second_moment.numpy()
+
+        shape = agent.network.architecture
+        cuts = [shape.spread, shape.spread + mlp_size(shape.actor_widths)]
+        self._spread, actor, critic = np.split(self._parameters, cuts)
+        self._spread_gradient, actor_gradient, critic_gradient = np.split(self._gradient, cuts)
+        self._actor = Mlp(shape.actor_widths, actor, actor_gradient)
+        self._critic = Mlp(shape.critic_widths, critic, critic_gradient) if shape.critic else None
+
+    def act(self, features: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        noise = self._distribution.noise(rng, len(features))
+        return self._head.sample(self._actor(features), self._spread, noise)
+
+    def values(self, features: Array) -> Array:
+        if self._critic is None:
+            return np.zeros(len(features), np.float32)
+        return self._critic(features)[:, 0]
+
+    def differentiate(self, batch: Batch) -> Diagnostics:
+        objective, share = self._objective, 1 / batch.size
+        totals = np.zeros(len(Diagnostics._fields))
+        self._gradient.fill(0)
+        for start in range(0, batch.size, CHUNK):
+            chunk = batch.part(start, start + CHUNK)
+            of_outputs = self._head.gradient(
+                self._actor.forward(chunk.features),
+                self._spread,
+                chunk.samples,
+                chunk.log_probs,
+                chunk.advantages,
+                objective.clip,
+                objective.entropy_weight,
+                share,
+                self._spread_gradient,
+                totals,
+            )
+            self._actor.backward(chunk.features, of_outputs)
+            if self._critic is not None:
+                values = self._critic.forward(chunk.features)
+                weight = objective.value_weight
+                of_values = value_gradient(values, chunk.returns, weight, share, totals)
+                self._critic.backward(chunk.features, of_values)
+        return Diagnostics(*(share * totals).tolist())
+
+    def descend(self, lr: float) -> float:
+        norm = norm_of(self._gradient)
+        if not math.isfinite(norm):
+            return norm
+        self._adam.steps += 1
+        adam_step(
+            self._parameters,
+            self._gradient,
+            *self._moments,
+            self._adam.steps,
+            min(1.0, self._objective.max_grad_norm / (norm + NORM_EPSILON)),
+            lr,
+            ADAM_BETAS,
+            ADAM_EPSILON,
+        )
+        return norm

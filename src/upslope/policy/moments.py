@@ -1,0 +1,31 @@
+"""Running mean and variance, for normalizing observations and rewards."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from upslope.arrays import Array
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The mean and variance of all samples so far. Before the first, they are 0 and 1."""
+
+    count: int
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def empty(cls, *shape: int) -> Self:
+        return cls(0, np.zeros(shape), np.ones(shape))
+
+    def including(self, samples: Array) -> "Moments":
+        """Merge in `[sample, ...]`. No raw squares are summed, so a large mean costs no digits."""
+        if len(samples) == 0:
+            return self
+        count = self.count + len(samples)
+        share = len(samples) / count
+        shift = samples.mean(axis=0) - self.mean
+        within = (1 - share) * self.variance + share * samples.var(axis=0)
+        return Moments(count, self.mean + share * shift, within + share * (1 - share) * shift**2)

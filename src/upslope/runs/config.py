@@ -1,0 +1,72 @@
+"""Config files. A run's own `settings.toml` is one."""
+
+import json
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from upslope.errors import InputError
+from upslope.settings.job import Job
+
+FORMAT = 1
+"""Of the whole run folder, apart from the policy file, which carries its own."""
+
+MAX_BYTES = 1_000_000
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's settings, in the flat form that `Job.from_flat` validates."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Write a setting on each line, as in lr = 3e-4 or "
+            'env = "CartPole-v1".'
+        ) from error
+
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.casefold().replace("-", "_")
+        if name in settings:
+            raise InputError(f"{path} sets {name} twice, in two spellings. Remove one.")
+        settings[name] = value
+    settings.pop("versions", None)
+    if (stored := settings.pop("format", FORMAT)) not in range(1, FORMAT + 1):
+        raise InputError(
+            f"{path} has format {stored!r}, and this Upslope reads up to {FORMAT}. Upgrade Upslope."
+        )
+    for name, value in settings.items():
+        if isinstance(value, dict) != (name == "env_options"):
+            raise InputError(
+                f"In {path}, {name} has the wrong form. Settings stand at the top of the file, "
+                "under no heading; only the env's options follow one, [env_options]."
+            )
+    return settings
+
+
+def config_text(job: Job) -> str:
+    heading = "# To repeat this run: upslope train --config settings.toml\n"
+    if job.env is None:
+        heading = (
+            "# The env, or an option of it, was a Python object: name an env to use this file.\n"
+        )
+    versions = {name: version(name) for name in ("upslope", "torch", "gymnasium", "numpy", "numba")}
+    return heading + tomli_w.dumps({"format": FORMAT, **job.flat(), "versions": versions})
+
+
+def can_store(options: dict[str, Any]) -> bool:
+    """Whether env options fit both `settings.toml` and a policy file's JSON."""
+    try:
+        tomli_w.dumps(options), json.dumps(options)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""What a user can set, validated. Nothing here imports NumPy or torch."""

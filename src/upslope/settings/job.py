@@ -1,0 +1,64 @@
+"""Everything that defines a run, and its flat form in flags and config files."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator
+
+from upslope.errors import InputError, did_you_mean
+from upslope.settings.algorithms import ALGORITHMS, Algorithm, algorithm_named, name_of
+from upslope.settings.validated import AnyCase, Validated, Whole
+
+Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
+
+
+class Job(Validated):
+    """A run's settings. `env` is None where the env is a Python object, which has no name."""
+
+    algorithm: Algorithm
+    env: str | None = None
+    env_options: dict[str, Any] = Field(default_factory=dict)
+    steps: Annotated[
+        Whole, Field(ge=1, description="Env steps in all. The last rollout may pass it.")
+    ] = 100_000
+    seed: Annotated[Seed, Field(description="Seeds the weights, the actions and the envs.")] = 0
+    device: Annotated[
+        str, AnyCase, Field(description="`cpu`, `cuda` or `cuda:N`. `auto` is the CPU.")
+    ] = "auto"
+    backend: Annotated[
+        Literal["auto", "fused", "autograd"],
+        AnyCase,
+        Field(description="`auto` is `fused` on the CPU and `autograd` elsewhere."),
+    ] = "auto"
+
+    @field_validator("algorithm", mode="before")
+    @classmethod
+    def _check_algorithm(cls, algorithm: Any) -> Any:
+        if not isinstance(algorithm, tuple(ALGORITHMS.values())):
+            raise ValueError("it should be settings, such as upslope.PPO() or upslope.A2C(lr=1e-3)")
+        return algorithm
+
+    @classmethod
+    def from_flat(cls, flat: Mapping[str, Any]) -> Self:
+        """Read the job's settings and its algorithm's, which stand side by side."""
+        kinds: list[type[Validated]] = [cls, *ALGORITHMS.values()]
+        names = [name for kind in kinds for name in kind.model_fields]
+        for name in flat:
+            if name not in names:
+                advice = did_you_mean(name, names) or " `upslope train --help` lists them."
+                raise InputError(f"There is no setting {name!r}.{advice}")
+        own = {name: value for name, value in flat.items() if name in cls.model_fields}
+        rest = {name: value for name, value in flat.items() if name not in own}
+        return cls(**{**own, "algorithm": algorithm_named(flat["algorithm"])(**rest)})
+
+    def flat(self) -> dict[str, Any]:
+        """The inverse of `from_flat`."""
+        own = {name: value for name, value in self if value is not None}
+        return {**own, "algorithm": name_of(self.algorithm), **dict(self.algorithm)}
+
+
+class Trial(Validated):
+    """An evaluation's settings."""
+
+    episodes: Annotated[Whole, Field(ge=1)]
+    seed: Seed

@@ -1,0 +1,70 @@
+"""The base of all settings: reads values as people type them, and explains what it refuses."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from upslope.errors import InputError, did_you_mean
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _whole_number(value: Any) -> Any:
+    """Read text such as `1e5` or `100_000`. Pydantic then refuses any fraction."""
+    if not isinstance(value, str) or value.isdecimal():
+        return _number(value)
+    try:
+        return float(value)
+    except ValueError:
+        raise ValueError("it should be a whole number, such as 100000, 100_000 or 1e5") from None
+
+
+def _sequence(value: Any) -> Any:
+    """Read `64`, `"64,64"` and `"64x64"` as well as lists."""
+    if isinstance(value, str):
+        return re.findall(r"[^\s,x()\[\]]+", value)
+    return [value] if isinstance(value, int) else value
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().casefold() if isinstance(value, str) else value
+
+
+Number = Annotated[float, BeforeValidator(_number)]
+Whole = Annotated[int, BeforeValidator(_whole_number)]
+OneOrMore = BeforeValidator(_sequence)
+AnyCase = BeforeValidator(_folded)
+
+
+class Validated(BaseModel):
+    """Frozen, keyword-only values. A wrong one raises `upslope.Error`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some values changed, validated like any other."""
+        return type(self)(**{**dict(self), **changes})
+
+    @classmethod
+    def _explain_unknown(cls, name: str) -> str:
+        advice = did_you_mean(name, cls.model_fields) or f" It has {', '.join(cls.model_fields)}."
+        return f"{cls.__name__} has no setting {name!r}.{advice}"
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        try:
+            return validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            raise InputError(cls._explain_unknown(name))
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise InputError(f"{name} cannot be {problem['input']!r:.80}: {reason}.")

@@ -1,0 +1,1 @@
+"""Collect, estimate, update; and evaluation."""

@@ -1,0 +1,215 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import upslope
+from upslope.cli.main import main
+
+QUICK = ["--steps", "64", "--envs", "2", "--horizon", "16"]
+COMMAND = [sys.executable, "-m", "upslope"]
+
+OWN_ENV = """
+import gymnasium
+from neighbour import PAY
+
+class Chatty(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, bonus=0, complaint=None):
+        print("hello from the env")
+        self.bonus, self.complaint = bonus, complaint
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        if self.complaint:
+            raise RuntimeError(self.complaint)
+        return 0, PAY + self.bonus, True, False, {}
+"""
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command in this process, and returns its status, stdout and stderr."""
+    return lambda *words: (main(words), *capsys.readouterr())
+
+
+@pytest.fixture
+def own_env():
+    Path("my énvs").mkdir()
+    Path("my énvs/neighbour.py").write_text("PAY = 7")
+    Path("my énvs/own.py").write_text(OWN_ENV, encoding="utf-8-sig", newline="\r\n")
+    return "my énvs/own.py:Chatty"
+
+
+def settings_of(folder):
+    return tomllib.loads(Path(folder, "settings.toml").read_text(encoding="utf-8"))
+
+
+def test_train_makes_a_fresh_folder_and_eval_scores_it(command):
+    for number in 1, 2:
+        status, out, err = command("train", "PpO", *QUICK, "CartPole-v1")
+        assert status == 0
+        assert f"fused learner, into runs/ppo-CartPole-v1-{number}" in err
+        assert f"upslope eval runs/ppo-CartPole-v1-{number}" in out
+
+    expected = upslope.evaluate(
+        upslope.load("runs/ppo-CartPole-v1-1"), "CartPole-v1", episodes=10, seed=4
+    )
+    for path in "runs/ppo-CartPole-v1-1", "runs/ppo-CartPole-v1-2/policy.safetensors":
+        status, out, _ = command("eval", path, "--episodes", "1e1", "--seed", "4", "--json")
+        assert (status, json.loads(out)) == (0, vars(expected))
+
+
+def test_flags_and_arguments_override_the_config(command):
+    Path("c.toml").write_text(
+        'algorithm = "ppo"\nenv = "Acrobot-v1"\nlr = 0.5\ngamma = 0.5\nnormalize_rewards = true\n'
+        "[env_options]\ng = 1.0\nmax_episode_steps = 9"
+    )
+    flags = [
+        "--lr",
+        "1e-4",
+        "--hidden",
+        "8",
+        "4",
+        "--no-normalize-rewards",
+        "--env-option",
+        "g=2.5",
+    ]
+    command("train", "a2c", "Pendulum-v1", "--config", "c.toml", "--out", "run", *QUICK, *flags)
+    expected = {
+        "algorithm": "a2c",
+        "env": "Pendulum-v1",
+        "lr": 1e-4,
+        "gamma": 0.5,
+        "hidden": [8, 4],
+        "normalize_rewards": False,
+        "env_options": {"g": 2.5, "max_episode_steps": 9},
+    }
+    assert {name: settings_of("run")[name] for name in expected} == expected
+
+
+def test_env_options_are_read_as_people_type_them(command):
+    options = ["is_slippery=FALSE", "map_name=8x8", "desc = ['SF', 'HG']", "max_episode_steps=1_0"]
+    flags = [word for option in options for word in ("--env-option", option)]
+    command("train", "ppo", "FrozenLake-v1", "--out", "run", *QUICK, *flags)
+    assert settings_of("run")["env_options"] == {
+        "is_slippery": False,
+        "map_name": "8x8",
+        "desc": ["SF", "HG"],
+        "max_episode_steps": 10,
+    }
+
+
+def test_a_runs_settings_repeat_it_in_another_process():
+    algorithm = upslope.REINFORCE(envs=3, horizon=90, baseline=False, lr=1 / 300)
+    upslope.train("Pendulum-v1", algorithm, steps=900, seed=5, out="a", env_options={"g": 3.0})
+    subprocess.run([*COMMAND, "train", "--config", "a/settings.toml", "--out", "b"], check=True)
+    for name in "settings.toml", "policy.safetensors":
+        assert Path("a", name).read_bytes() == Path("b", name).read_bytes()
+
+
+def test_an_env_in_a_file_trains_and_is_found_again(command, own_env, monkeypatch):
+    flags = ["--env-option", "bonus=2", "--out", "run", "--json"]
+    _, out, err = command("train", "ppo", own_env, *QUICK, *flags)
+    assert (json.loads(out)["return"], json.loads(out)["path"]) == (9, "run")
+    assert "hello from the env" in err
+
+    status, _, err = command("eval", "run/policy.safetensors")
+    assert status == 2
+    assert "importing code" in err
+    assert "9.00 ± 0.00" in command("eval", "run/policy.safetensors", "--env", own_env)[1]
+    monkeypatch.chdir("run")
+    assert json.loads(command("eval", ".", "--json")[1])["mean"] == 9
+    assert json.loads(command("eval", ".", "--json", "--env-option", "bonus=1")[1])["mean"] == 8
+
+
+def test_a_module_in_this_folder_can_register_an_id(command):
+    Path("registers_an_id.py").write_text(
+        "import gymnasium\ngymnasium.register('Rungs-v0', 'toys:Ladder', kwargs={'length': 4})"
+    )
+    _, out, _ = command("train", "a2c", "registers_an_id:Rungs-v0", *QUICK, "--json")
+    assert json.loads(out)["return"] == 5
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train ppo CartPole-v2", "Did you mean 'CartPole-v1'?"),
+        ("train dqn CartPole-v1", "Choose from reinforce, a2c, ppo"),
+        ("train ppo", "Name an env"),
+        ("train", "Name an algorithm"),
+        ("train ppo CartPole-v1 --gama 0.9", "Did you mean '--gamma'?"),
+        ("train ppo CartPole-v1 --target_kl=1", "Did you mean '--target-kl'?"),
+        ("train ppo CartPole-v1 --lr -1e-3", "lr cannot be '-1e-3'"),
+        ("train ppo CartPole-v1 --steps 1.5", "steps cannot be"),
+        ("train a2c CartPole-v1 --clip 0.1", "belongs to PPO"),
+        ("train ppo CartPole-v1 --env-option g", "KEY=VALUE"),
+        ("train ppo CartPole-v1 --config none.toml", "none.toml cannot be read"),
+        ("train ppo Blackjack-v1", "observation space Tuple"),
+        ("eval nowhere", "no policy at nowhere"),
+        ("resume run", "invalid choice"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_exit_2(command, words, message):
+    status, out, err = command(*words.split())
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
+    assert not any(Path().iterdir())
+
+
+def test_a_folder_with_a_run_is_refused(command):
+    assert command("train", "ppo", "CartPole-v1", *QUICK, "--out", "run")[0] == 0
+    status, _, err = command("train", "a2c", "CartPole-v1", *QUICK, "--out", "run")
+    assert (status, settings_of("run")["algorithm"]) == (2, "ppo")
+    assert "already holds a run" in err
+
+
+def test_a_failed_run_exits_1_and_the_envs_words_stay_text(command, own_env):
+    status, _, err = command("train", "ppo", own_env, "--env-option", "complaint=[bold]\x1b[2J")
+    assert status == 1
+    assert err.endswith("failed after 0 steps: RuntimeError: [bold]\\x1b[2J\n")
+
+
+@pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["eval", "--help"], []])
+def test_help_imports_nothing_heavy(words):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "upslope", *words],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.stdout.startswith("usage: upslope")
+    assert "upslope.cli.main" in imported
+    assert not imported & {"torch", "numba", "numpy", "gymnasium"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_live_bar_and_ctrl_c_saves_the_policy():
+    ours, theirs = os.openpty()
+    with subprocess.Popen(
+        [*COMMAND, "train", "ppo", "CartPole-v1", "--steps", "1e7", "--out", "run"],
+        stderr=theirs,
+        env={"TERM": "xterm", "COLUMNS": "100", "HOME": str(Path.home())},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        while shown.count(b" left") < 2:
+            shown += os.read(ours, 4096)
+        process.send_signal(signal.SIGINT)
+        while b"Interrupted" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    assert process.returncode == 130
+    assert all(part in shown for part in (b"/10,000,000 steps", b"return ", b"/s", b"\r\x1b[2K"))
+    assert b"Traceback" not in shown
+    assert upslope.load("run").act([0, 0, 0, 0]) in (0, 1)

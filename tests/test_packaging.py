@@ -1,0 +1,30 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_trains_even_where_no_cache_can_be_written():
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()]
+    subprocess.run(build, cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    assert Path("site/upslope/py.typed").exists()
+    # A file where a folder is needed stops any user, root included.
+    blocked = Path("site/upslope/learners/fused/__pycache__").absolute()
+    blocked.touch()
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
+
+    result = subprocess.run(
+        [sys.executable, "-m", "upslope", "train", "ppo", "CartPole-v1", "--steps=3e4", "--json"],
+        env={**os.environ, **homes, "PYTHONPATH": "site"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert result.stderr.count("Compiling the fused learner") == 1
+    assert json.loads(result.stdout)["return"] > 100
