@@ -93,7 +93,7 @@ def _algorithm_fields() -> dict[str, dict[str, FieldInfo]]:
 
 
 def _add_flag(parser: argparse._ActionsContainer, name: str, field: FieldInfo, note: str) -> None:
-    form: dict[str, Any] = {"metavar": {int: "N", str: "NAME"}.get(type(field.default), "X")}
+    form: dict[str, Any] = {"metavar": "N" if isinstance(field.default, int) else "X"}
     if isinstance(field.default, bool):
         form = {"action": argparse.BooleanOptionalAction}
     elif isinstance(field.default, tuple):

@@ -23,7 +23,14 @@ Horizon = Annotated[Count, _setting("Steps that each env takes between updates."
 Rate = Annotated[Limit, _setting("Adam's learning rate at the start.", allow_inf_nan=False)]
 Entropy = Annotated[Weight, _setting("Weight of the entropy bonus, which keeps exploration alive.")]
 Minibatches = Annotated[Count, _setting("Gradient steps in each pass over a batch.")]
-Lambda = Annotated[Share, _setting("GAE's lambda: 1 gives n-step returns, 0 one-step errors.")]
+Lambda = Annotated[
+    Share | Literal["auto"],
+    AnyCase,
+    _setting(
+        "GAE's lambda: 1 gives n-step returns, 0 one-step errors. "
+        "`auto` is 0.98 for Discrete actions and 0.9 for a Box."
+    ),
+]
 
 
 class Algorithm(Validated):
@@ -105,9 +112,9 @@ class A2C(Algorithm):
     envs: Envs = 16
     horizon: Horizon = 16
     minibatches: Minibatches = 1
-    lr: Rate = 2e-3
-    entropy: Entropy = 0.0
-    gae_lambda: Lambda = 0.95
+    lr: Rate = 1e-3
+    entropy: Entropy = 0.01
+    gae_lambda: Lambda = "auto"
 
 
 class PPO(Algorithm):
@@ -117,8 +124,8 @@ class PPO(Algorithm):
     horizon: Horizon = 64
     minibatches: Minibatches = 4
     lr: Rate = 1e-3
-    entropy: Entropy = 0.0
-    gae_lambda: Lambda = 0.95
+    entropy: Entropy = 0.01
+    gae_lambda: Lambda = "auto"
     epochs: Annotated[Count, _setting("Passes over each batch.")] = 6
     clip: Annotated[
         Limit, _setting("How far the probability ratio gains by leaving 1; `inf` turns it off.")

@@ -18,13 +18,14 @@ class Recipe:
 
 
 def recipe_for(algorithm: Algorithm) -> Recipe:
+    """For settings with no `auto` left."""
     if isinstance(algorithm, REINFORCE):
         return Recipe(critic=algorithm.baseline, max_pending=algorithm.max_pending)
     if isinstance(algorithm, A2C):
-        return Recipe(gae_lambda=algorithm.gae_lambda)
+        return Recipe(gae_lambda=float(algorithm.gae_lambda))
     assert isinstance(algorithm, PPO)
     return Recipe(
-        gae_lambda=algorithm.gae_lambda,
+        gae_lambda=float(algorithm.gae_lambda),
         epochs=algorithm.epochs,
         clip=algorithm.clip,
         target_kl=algorithm.target_kl,

@@ -14,9 +14,10 @@ from upslope.errors import InputError
 from upslope.learners.autograd import AutogradLearner
 from upslope.learners.protocol import Adam, Learner, Objective
 from upslope.policy.agent import Agent, architecture_for
-from upslope.policy.distributions import distribution_for
+from upslope.policy.distributions import Categorical, Distribution, distribution_for
 from upslope.policy.network import Architecture, Network
 from upslope.policy.observations import encoder_for
+from upslope.settings.algorithms import Algorithm
 from upslope.settings.job import Job
 from upslope.training.episodes import Episodes
 from upslope.training.process import one_thread, seeded_globals
@@ -46,14 +47,15 @@ class Setup:
 def set_up(job: Job, source: EnvSource) -> Iterator[Setup]:
     """Whatever can be refused is refused on entry. Nothing is written."""
     job = _placed(job)
-    recipe, make_learner = recipe_for(job.algorithm), _learner_class(job.backend)
+    make_learner = _learner_class(job.backend)
     for_globals, for_envs, for_actions = np.random.SeedSequence(job.seed).spawn(3)
     with ExitStack() as stack:
         stack.enter_context(seeded_globals(for_globals))
         envs = stack.enter_context(open_envs(source, job.algorithm.envs))
         encoder = encoder_for(envs.observation_space, job.algorithm.normalize_observations)
         distribution = distribution_for(envs.action_space, job.algorithm.distribution)
-        settings = job.algorithm.replace(envs=envs.count, distribution=distribution.name)
+        settings = _fitted(job.algorithm, envs, distribution)
+        recipe = recipe_for(settings)
 
         architecture = architecture_for(encoder, distribution, settings.hidden, recipe.critic)
         _check_size(architecture, envs.count * (settings.horizon + recipe.max_pending))
@@ -105,6 +107,16 @@ def _placed(job: Job) -> Job:
             "Leave device at 'auto'."
         )
     return job.replace(backend="autograd")
+
+
+def _fitted(settings: Algorithm, envs: Envs, distribution: Distribution) -> Algorithm:
+    """Resolve the settings that follow from the env."""
+    changes: dict[str, object] = {"envs": envs.count, "distribution": distribution.name}
+    if getattr(settings, "gae_lambda", None) == "auto":
+        # Measured: the discrete control tasks gain from longer credit, and the continuous ones,
+        # with their dense rewards, from leaning on the critic.
+        changes["gae_lambda"] = 0.98 if isinstance(distribution, Categorical) else 0.9
+    return settings.replace(**changes)
 
 
 def _learner_class(backend: str) -> Callable[[Agent, Adam, Objective], Learner]:

@@ -1,0 +1,58 @@
+"""Final scores with default settings: for each seed, the mean of 50 evaluation episodes."""
+
+import argparse
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import machine
+
+import upslope
+
+
+class Task(NamedTuple):
+    algorithm: str
+    env: str
+    steps: int
+    target: float
+
+
+TASKS = [
+    Task("PPO", "CartPole-v1", 100_000, 475),
+    Task("PPO", "Acrobot-v1", 500_000, -90),
+    Task("PPO", "Pendulum-v1", 300_000, -200),
+    Task("A2C", "CartPole-v1", 300_000, 475),
+    Task("REINFORCE", "CartPole-v1", 500_000, 475),
+]
+
+
+def score(task: Task, seed: int) -> float:
+    run = upslope.train(task.env, getattr(upslope, task.algorithm)(), steps=task.steps, seed=seed)
+    return upslope.evaluate(run.policy, task.env, episodes=50, seed=100 * seed).mean
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=1000, help="Tuning used seeds below 100.")
+    arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+
+    print(machine.describe(), end="\n\n")
+    print("| Algorithm | Env | Steps | Target | Seeds that reach it | Median | Worst |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for task in TASKS:
+            scores = list(pool.map(partial(score, task), seeds))
+            print(
+                f"| {task.algorithm} | {task.env} | {task.steps:,} | {task.target} "
+                f"| {sum(value >= task.target for value in scores)} of {len(scores)} "
+                f"| {statistics.median(scores):.1f} | {min(scores):.1f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
