@@ -19,6 +19,7 @@ from upslope.learners.protocol import (
 )
 from upslope.objectives import losses
 from upslope.policy.agent import Agent
+from upslope.policy.network import flattened
 
 
 class AutogradLearner:
@@ -28,7 +29,6 @@ class AutogradLearner:
         self._adam = adam
         self._objective = objective
         self.gradient = torch.zeros_like(network.flat)
-        self._parameters = list(network.parameters())
 
     @torch.inference_mode()
     def act(self, features: Array, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -62,8 +62,8 @@ class AutogradLearner:
             policy_loss + objective.value_weight * value_loss - objective.entropy_weight * entropy
         )
 
-        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
+        gradients = torch.autograd.grad(loss, network.parts, materialize_grads=True)
+        self.gradient = flattened(gradients)
         kl = losses.approximate_kl(log_probs, old_log_probs)
         clipped = losses.clip_fraction(log_probs, old_log_probs, objective.clip)
         return Diagnostics(*torch.stack([policy_loss, value_loss, entropy, kl, clipped]).tolist())

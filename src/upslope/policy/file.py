@@ -25,7 +25,7 @@ HEADER_KEY = "upslope"
 def write_agent(agent: Agent, path: Path) -> None:
     """Write beside the path and then rename, so that an earlier file is never half replaced."""
     weights = agent.network.state_dict()
-    tensors = {f"network.{name}": tensor.cpu().numpy() for name, tensor in weights.items()}
+    tensors = {f"network.{name}": part.cpu().contiguous().numpy() for name, part in weights.items()}
     moments = agent.encoder.moments
     if moments is not None:
         tensors |= {"moments.mean": moments.mean, "moments.variance": moments.variance}

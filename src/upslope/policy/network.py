@@ -1,11 +1,12 @@
 """The actor and the critic: separate tanh MLPs whose parameters share one flat vector."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 INITIAL_SPREAD = -0.7
 """A Gaussian's first deviation is then 0.5. At 1, a third of the samples are clipped to the bounds,
@@ -39,9 +40,8 @@ def mlp_size(widths: tuple[int, ...]) -> int:
 
 
 class Network(nn.Module):
-    """Every parameter is a view of `flat`, which holds the spread, the actor and then the critic,
-    each layer as its `[outputs, inputs]` weights and then its biases. Adam, gradient clipping and
-    the fused kernels all work on that one vector.
+    """Every parameter is a view of `flat`. Adam, gradient clipping and the fused kernels all work
+    on that one vector, which holds the actor, the critic and then the spread.
     """
 
     def __init__(self, architecture: Architecture, device: str = "cpu") -> None:
@@ -52,8 +52,18 @@ class Network(nn.Module):
         self.actor = _mlp(architecture.actor_widths, last_gain=0.01)
         self.critic = _mlp(architecture.critic_widths, last_gain=1) if architecture.critic else None
         self.to(device, torch.float32)
-        self.flat = nn.utils.parameters_to_vector(self.parameters()).detach()
-        nn.utils.vector_to_parameters(self.flat, self.parameters())
+        critic = () if self.critic is None else self.critic.parameters()
+        self.parts = [*self.actor.parameters(), *critic, self.spread]
+        self.flat = flattened(self.parts).detach()
+        views = torch.split(self.flat, [part.numel() for part in self.parts])
+        for part, view in zip(self.parts, views, strict=True):
+            part.data = view.view(part.t().shape).t()
+
+
+def flattened(parts: Iterable[Tensor]) -> Tensor:
+    """Tensors shaped like `Network.parts`, laid out like `Network.flat`. A matrix is stored as
+    `[inputs, outputs]`, torch's transpose, which is the faster for the forward pass."""
+    return torch.cat([part.t().reshape(-1) for part in parts])
 
 
 def _mlp(widths: tuple[int, ...], last_gain: float) -> nn.Sequential:

@@ -26,43 +26,56 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 @kernel
-def _surrogate(log_ratio: float, advantage: float, clip: float, totals: Array) -> float:
-    """The derivative of one sample's clipped surrogate with respect to its log-probability."""
-    ratio = math.exp(log_ratio)
-    plain, clamped = ratio * advantage, min(max(ratio, 1 - clip), 1 + clip) * advantage
-    totals[_POLICY_LOSS] -= min(plain, clamped)
-    totals[_APPROX_KL] += ratio - 1 - log_ratio
-    totals[_CLIP_FRACTION] += abs(ratio - 1) > clip
-    return 0.0 if clamped < plain else -plain
+def _surrogate(log_ratios: Array, advantages: Array, clip: float, totals: Array) -> Array:
+    """The derivative of each sample's clipped surrogate with respect to its log-probability."""
+    slopes, loss, kl, clipped = np.empty_like(advantages), 0.0, 0.0, 0
+    for row in range(len(slopes)):
+        ratio = math.exp(log_ratios[row])
+        plain = ratio * advantages[row]
+        clamped = min(max(ratio, 1 - clip), 1 + clip) * advantages[row]
+        slopes[row] = 0.0 if clamped < plain else -plain
+        loss -= min(plain, clamped)
+        kl += ratio - 1 - log_ratios[row]
+        clipped += abs(ratio - 1) > clip
+    totals[_POLICY_LOSS] += loss
+    totals[_APPROX_KL] += kl
+    totals[_CLIP_FRACTION] += clipped
+    return slopes
 
 
 @kernel
-def _softmax(logits: Array, row: int, probabilities: Array) -> float:
-    """Fill in one row's probabilities, and return the logarithm of the sum that divides them."""
-    top = logits[row, 0]
-    for choice in range(len(probabilities)):
-        top = max(top, logits[row, choice])
-    total = 0.0
-    for choice in range(len(probabilities)):
-        probabilities[choice] = math.exp(logits[row, choice] - top)
-        total += probabilities[choice]
-    for choice in range(len(probabilities)):
-        probabilities[choice] /= total
-    return float(top + math.log(total))
+def _softmax(logits: Array) -> tuple[Array, Array]:
+    """Each row's probabilities, and their logarithms."""
+    rows, choices = logits.shape
+    probabilities, logs = np.empty_like(logits), np.empty_like(logits)
+    for row in range(rows):
+        top, total = logits[row, 0], np.float32(0)
+        for choice in range(1, choices):
+            top = max(top, logits[row, choice])
+        for choice in range(choices):
+            logs[row, choice] = logits[row, choice] - top
+            probabilities[row, choice] = np.exp(logs[row, choice])
+            total += probabilities[row, choice]
+        log_total = np.log(total)
+        for choice in range(choices):
+            probabilities[row, choice] /= total
+            logs[row, choice] -= log_total
+    return probabilities, logs
 
 
 @kernel
 def _categorical_sample(logits: Array, spread: Array, noise: Array) -> tuple[Array, Array]:
     rows, choices = logits.shape
     samples, log_probs = np.empty(rows, np.int64), np.empty(rows, np.float32)
-    probabilities = np.empty(choices)
+    probabilities, logs = _softmax(logits)
     for row in range(rows):
-        log_total = _softmax(logits, row, probabilities)
-        choice, cumulative = 0, probabilities[0]
-        while cumulative <= noise[row] and choice < choices - 1:
-            choice += 1
-            cumulative += probabilities[choice]
-        samples[row], log_probs[row] = choice, logits[row, choice] - log_total
+        # Rounding can leave the sum short of the noise: then take the last possible choice.
+        sample, cumulative = 0, 0.0
+        for choice in range(choices):
+            if cumulative <= noise[row] and probabilities[row, choice] > 0:
+                sample = choice
+            cumulative += probabilities[row, choice]
+        samples[row], log_probs[row] = sample, logs[row, sample]
     return samples, log_probs
 
 
@@ -81,19 +94,24 @@ def _categorical_gradient(
 ) -> Array:
     """∂log π(a)/∂z[k] = [k = a] − p[k], and ∂H/∂z[k] = −p[k] (log p[k] + H)."""
     rows, choices = logits.shape
-    gradient, probabilities = np.empty_like(logits), np.empty(choices)
+    probabilities, logs = _softmax(logits)
+    log_ratios = np.empty(rows)
     for row in range(rows):
-        log_total = _softmax(logits, row, probabilities)
-        entropy = 0.0
+        log_ratios[row] = logs[row, samples[row]] - old_log_probs[row]
+    slopes = _surrogate(log_ratios, advantages, clip, totals)
+
+    gradient, entropies = np.empty_like(logits), 0.0
+    for row in range(rows):
+        entropy = np.float32(0)
         for choice in range(choices):
-            entropy -= probabilities[choice] * (logits[row, choice] - log_total)
-        totals[_ENTROPY] += entropy
-        log_ratio = logits[row, samples[row]] - log_total - old_log_probs[row]
-        slope = _surrogate(log_ratio, advantages[row], clip, totals)
+            entropy -= probabilities[row, choice] * logs[row, choice]
+        entropies += float(entropy)
+        slope, weight = np.float32(share * slopes[row]), np.float32(share * entropy_weight)
         for choice in range(choices):
-            of_log_prob = (choice == samples[row]) - probabilities[choice]
-            of_entropy = -probabilities[choice] * (logits[row, choice] - log_total + entropy)
-            gradient[row, choice] = share * (slope * of_log_prob - entropy_weight * of_entropy)
+            of_both = weight * (logs[row, choice] + entropy) - slope
+            gradient[row, choice] = probabilities[row, choice] * of_both
+        gradient[row, samples[row]] += slope
+    totals[_ENTROPY] += entropies
     return gradient
 
 
@@ -109,23 +127,25 @@ def _deviations(spread: Array) -> tuple[Array, Array, float]:
 
 
 @kernel
-def _half_squared_distance(means: Array, samples: Array, row: int, deviations: Array) -> float:
-    total = 0.0
-    for axis in range(len(deviations)):
-        total += ((samples[row, axis] - means[row, axis]) / deviations[axis]) ** 2
-    return total / 2
+def _gaussian_log_probs(means: Array, samples: Array, deviations: Array, log_total: float) -> Array:
+    log_probs = np.empty(len(means), np.float32)
+    for row in range(len(means)):
+        squares = 0.0
+        for axis in range(len(deviations)):
+            squares += ((samples[row, axis] - means[row, axis]) / deviations[axis]) ** 2
+        log_probs[row] = -squares / 2 - log_total
+    return log_probs
 
 
 @kernel
 def _gaussian_sample(means: Array, spread: Array, noise: Array) -> tuple[Array, Array]:
     deviations, _, log_total = _deviations(spread)
-    samples, log_probs = np.empty_like(means), np.empty(len(means), np.float32)
+    samples = np.empty_like(means)
     for row in range(len(means)):
         for axis in range(len(spread)):
             samples[row, axis] = means[row, axis] + deviations[axis] * noise[row, axis]
-        # From the rounded sample and not from the noise, since that is what the update will see.
-        log_probs[row] = -_half_squared_distance(means, samples, row, deviations) - log_total
-    return samples, log_probs
+    # From the rounded samples and not from the noise, since they are what the update will see.
+    return samples, _gaussian_log_probs(means, samples, deviations, log_total)
 
 
 @kernel
@@ -144,14 +164,18 @@ def _gaussian_gradient(
     """With z = (a − μ) / σ: ∂log π/∂μ = z / σ, ∂log π/∂log σ = z² − 1, and ∂H/∂log σ = 1."""
     deviations, spread_slopes, log_total = _deviations(spread)
     totals[_ENTROPY] += len(means) * (log_total + len(spread) / 2)
+    log_probs = _gaussian_log_probs(means, samples, deviations, log_total)
+    log_ratios = np.empty(len(means))
+    for row in range(len(means)):
+        log_ratios[row] = log_probs[row] - old_log_probs[row]
+    slopes = _surrogate(log_ratios, advantages, clip, totals)
+
     gradient = np.empty_like(means)
     for row in range(len(means)):
-        log_prob = -_half_squared_distance(means, samples, row, deviations) - log_total
-        slope = _surrogate(log_prob - old_log_probs[row], advantages[row], clip, totals)
         for axis in range(len(spread)):
             z = (samples[row, axis] - means[row, axis]) / deviations[axis]
-            gradient[row, axis] = share * slope * z / deviations[axis]
-            of_log_std = slope * (z * z - 1) - entropy_weight
+            gradient[row, axis] = share * slopes[row] * z / deviations[axis]
+            of_log_std = slopes[row] * (z * z - 1) - entropy_weight
             spread_gradient[axis] += share * of_log_std * spread_slopes[axis]
     return gradient
 

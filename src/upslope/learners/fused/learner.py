@@ -34,9 +34,9 @@ class FusedLearner:
         self._moments = adam.first_moment.numpy(), adam.second_moment.numpy()
 
         shape = agent.network.architecture
-        cuts = [shape.spread, shape.spread + mlp_size(shape.actor_widths)]
-        self._spread, actor, critic = np.split(self._parameters, cuts)
-        self._spread_gradient, actor_gradient, critic_gradient = np.split(self._gradient, cuts)
+        cuts = [mlp_size(shape.actor_widths), shape.size - shape.spread]
+        actor, critic, self._spread = np.split(self._parameters, cuts)
+        actor_gradient, critic_gradient, self._spread_gradient = np.split(self._gradient, cuts)
         self._actor = Mlp(shape.actor_widths, actor, actor_gradient)
         self._critic = Mlp(shape.critic_widths, critic, critic_gradient) if shape.critic else None
 
@@ -53,6 +53,9 @@ class FusedLearner:
         objective, share = self._objective, 1 / batch.size
         totals = np.zeros(len(Diagnostics._fields))
         self._gradient.fill(0)
+        self._actor.begin()
+        if self._critic is not None:
+            self._critic.begin()
         for start in range(0, batch.size, CHUNK):
             chunk = batch.part(start, start + CHUNK)
             of_outputs = self._head.gradient(

@@ -19,26 +19,31 @@ _TANH_RANGE = np.float32(8)
 
 
 class Mlp:
-    """Takes at most `CHUNK` rows a call. `backward` uses the activations of the last `forward`."""
+    """A gradient takes one `begin`, then a `forward` and a `backward` for each `CHUNK` of rows."""
 
     def __init__(self, widths: tuple[int, ...], parameters: Array, gradient: Array) -> None:
         self._widths = np.array(widths)
         self._parameters = parameters
         self._gradient = gradient
+        self._transposed = _aligned(len(parameters))
         self._activations = _aligned(CHUNK * sum(widths[1:]))
         largest = max(max(CHUNK, inputs) * outputs for inputs, outputs in pairwise(widths))
         self._scratch = _aligned(3, largest)
 
+    def begin(self) -> None:
+        """Copy the weights, transposed: a product with a transposed view is half as fast."""
+        _transpose(self._widths, self._parameters, self._transposed)
+
     def forward(self, features: Array) -> Array:
-        """`[rows, features]` to `[rows, outputs]`."""
+        """`[rows, features]` to `[rows, outputs]`. Keeps the activations for `backward`."""
         assert len(features) <= CHUNK
-        return _forward(self._widths, self._parameters, features, self._activations, self._scratch)
+        return _forward(self._widths, self._parameters, features, self._activations)
 
     def backward(self, features: Array, output_gradient: Array) -> None:
         """Add these rows' share to the parameters' gradient."""
         _backward(
             self._widths,
-            self._parameters,
+            self._transposed,
             features,
             self._activations,
             self._scratch,
@@ -79,56 +84,61 @@ def tanh_in_place(numbers: Array) -> None:
 
 
 @kernel
-def _forward(
-    widths: Array, parameters: Array, features: Array, activations: Array, scratch: Array
-) -> Array:
+def _forward(widths: Array, parameters: Array, features: Array, activations: Array) -> Array:
+    """Each layer is `above = tanh(below @ weights + biases)`, the last without the tanh."""
     rows, last = len(features), len(widths) - 1
     below, start, kept = features, 0, 0
     for layer in range(1, last + 1):
         inputs, outputs = widths[layer - 1], widths[layer]
-        weights = _matrix(parameters, start, outputs, inputs)
-        biases = parameters[start + weights.size : start + weights.size + outputs]
-        above = _matrix(activations, kept, rows, outputs)
-        if rows < 64:
-            np.dot(below, weights.T, above)
-        else:
-            transposed = _matrix(scratch[0], 0, inputs, outputs)
-            for i in range(inputs):
-                for o in range(outputs):
-                    transposed[i, o] = weights[o, i]
-            np.dot(below, transposed, above)
+        end = start + (inputs + 1) * outputs
+        above, biases = _matrix(activations, kept, rows, outputs), parameters[end - outputs : end]
+        np.dot(below, _matrix(parameters, start, inputs, outputs), above)
         for row in range(rows):
             for unit in range(outputs):
                 above[row, unit] += biases[unit]
         if layer < last:
-            tanh_in_place(activations[kept : kept + above.size])
-        below = above
-        start += weights.size + outputs
-        kept += CHUNK * outputs
+            tanh_in_place(above.reshape(-1))
+        below, start, kept = above, end, kept + CHUNK * outputs
     return below.copy()
+
+
+@kernel
+def _transpose(widths: Array, parameters: Array, transposed: Array) -> None:
+    """Every layer but the first, through which no gradient has to pass."""
+    start = (widths[0] + 1) * widths[1]
+    for layer in range(2, len(widths)):
+        inputs, outputs = widths[layer - 1], widths[layer]
+        weights = _matrix(parameters, start, inputs, outputs)
+        flipped = _matrix(transposed, start, outputs, inputs)
+        for source in range(inputs):
+            for unit in range(outputs):
+                flipped[unit, source] = weights[source, unit]
+        start += (inputs + 1) * outputs
 
 
 @kernel
 def _backward(
     widths: Array,
-    parameters: Array,
+    transposed: Array,
     features: Array,
     activations: Array,
     scratch: Array,
     output_gradient: Array,
     gradient: Array,
 ) -> None:
+    """From the last layer down. `above` is the gradient at a layer's output, before its tanh:
+
+    ∇weights = below.T @ above,  ∇biases = Σ above,  next above = (above @ weights.T) (1 − below²)
+    """
     rows = len(features)
-    above, end, kept = output_gradient, len(parameters), len(activations)
+    above, end, kept = output_gradient, len(gradient), len(activations)
     for layer in range(len(widths) - 1, 0, -1):
         inputs, outputs = widths[layer - 1], widths[layer]
         start = end - (inputs + 1) * outputs
         kept -= CHUNK * outputs
-        below = (
-            features if layer == 1 else _matrix(activations, kept - CHUNK * inputs, rows, inputs)
-        )
+        below = _matrix(activations, kept - CHUNK * inputs, rows, inputs) if layer > 1 else features
 
-        np.dot(above.T, below, _matrix(scratch[0], 0, outputs, inputs))
+        np.dot(below.T, above, _matrix(scratch[0], 0, inputs, outputs))
         weight_gradient, product = gradient[start : end - outputs], scratch[0]
         for index in range(len(weight_gradient)):
             weight_gradient[index] += product[index]
@@ -139,7 +149,7 @@ def _backward(
 
         if layer > 1:
             passed = _matrix(scratch[1 + layer % 2], 0, rows, inputs)
-            np.dot(above, _matrix(parameters, start, outputs, inputs), passed)
+            np.dot(above, _matrix(transposed, start, outputs, inputs), passed)
             flat, tanhs = passed.reshape(-1), below.reshape(-1)
             for index in range(len(flat)):
                 flat[index] *= np.float32(1) - tanhs[index] * tanhs[index]
