@@ -36,9 +36,9 @@ def test_discrete_spaces_are_learned(kind, backend):
 @each_algorithm
 def test_box_spaces_are_learned_whatever_their_scale(kind, backend):
     options = {"offset": 1e6, "pay": 1e6}
-    run = upslope.train(
-        Aim, kind(envs=8, horizon=8), steps=20_000, env_options=options, backend=backend
-    )
+    # The deviation has to shrink: while samples are clipped, the best mean lies further out.
+    algorithm = kind(envs=8, horizon=8, lr=2e-3, entropy=0)
+    run = upslope.train(Aim, algorithm, steps=20_000, env_options=options, backend=backend)
     x = np.array([[-0.7], [0], [0.7]])
     actions = run.policy.act(1e6 + x)
     np.testing.assert_allclose(actions[:, :1], 20 + 5 * x, atol=1)

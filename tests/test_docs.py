@@ -1,0 +1,59 @@
+"""The docs' examples run, and their table of settings is the code's."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from upslope.cli.main import main
+from upslope.settings.algorithms import ALGORITHMS
+from upslope.settings.job import Job
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def blocks(name, language):
+    found = re.findall(f"```{language}\n(.*?)```", page(name), re.DOTALL)
+    assert found
+    return found
+
+
+def test_every_setting_is_listed_with_its_description_and_defaults():
+    rows = [line for line in page("docs/settings.md").splitlines() if line.startswith("| `")]
+    fields = {
+        name: field for kind in ALGORITHMS.values() for name, field in kind.model_fields.items()
+    }
+    expected = [
+        f"| `{name}` | {field.default} | {field.description} |"
+        for name, field in Job.model_fields.items()
+        if field.description
+    ]
+    for name, field in fields.items():
+        defaults = (getattr(kind(), name, "") for kind in ALGORITHMS.values())
+        expected.append(f"| `{name}` | {' | '.join(map(str, defaults))} | {field.description} |")
+    assert rows == expected
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/usage.md"])
+def test_python_examples_run(name, capsys):
+    for block in blocks(name, "python"):
+        exec(block, {})
+    assert re.search(r"\d", capsys.readouterr().out)
+
+
+def test_the_config_example_trains():
+    Path("config.toml").write_text(blocks("docs/settings.md", "toml")[0])
+    assert main(["train", "--config", "config.toml", "--steps", "1"]) == 0
+
+
+def test_the_thermostat_example_learns_to_hold_the_temperature(capsys):
+    command = re.search("upslope (train .*)", page("examples/thermostat.py"))[1]
+    words = [word.replace("examples/", f"{ROOT}/examples/") for word in shlex.split(command)]
+    assert main([*words, "--out", "run"]) == main(["eval", "run"]) == 0
+    # A mean error under half a degree, over 100 steps.
+    assert float(re.search(r"(\S+) ±", capsys.readouterr().out)[1]) > -50
