@@ -131,6 +131,14 @@ def test_an_env_in_a_file_trains_and_is_found_again(command, own_env, monkeypatc
     assert json.loads(command("eval", ".", "--json", "--env-option", "bonus=1")[1])["mean"] == 8
 
 
+def test_a_tuple_option_is_still_a_tuple_in_eval(command):
+    Path("goal.py").write_text(
+        "import toys\nmake = lambda at: toys.Ladder(length=2 + (at == (3, 0)))"
+    )
+    command("train", "ppo", "goal.py:make", "--env-option", "at=(3, 0)", "--out", "run", *QUICK)
+    assert json.loads(command("eval", "run", "--json")[1])["mean"] == 3
+
+
 def test_a_module_in_this_folder_can_register_an_id(command):
     Path("registers_an_id.py").write_text(
         "import gymnasium\ngymnasium.register('Rungs-v0', 'toys:Ladder', kwargs={'length': 4})"
@@ -175,7 +183,8 @@ def test_a_folder_with_a_run_is_refused(command):
 def test_a_failed_run_exits_1_and_the_envs_words_stay_text(command, own_env):
     status, _, err = command("train", "ppo", own_env, "--env-option", "complaint=[bold]\x1b[2J")
     assert status == 1
-    assert err.endswith("failed after 0 steps: RuntimeError: [bold]\\x1b[2J\n")
+    assert "failed after 0 steps: RuntimeError: [bold]\\x1b[2J (" in err
+    assert err.endswith("own.py, line 17)\n")
 
 
 @pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["eval", "--help"], []])

@@ -133,6 +133,13 @@ def test_a_bad_file_is_refused_by_name(discrete, content, message):
         upslope.load("bad.bin")
 
 
+def test_a_tilde_is_the_home_folder(discrete, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    discrete.save("~/policy.safetensors")
+    assert [path.name for path in Path().iterdir()] == ["home"]
+    assert upslope.load("~/policy.safetensors").act(5) == discrete.act(5)
+
+
 def test_a_missing_policy_is_refused():
     with pytest.raises(upslope.Error, match="no policy at nowhere"):
         upslope.load("nowhere")

@@ -68,7 +68,8 @@ def test_a_job_survives_its_own_file():
     job = Job(
         algorithm=upslope.PPO(lr=1 / 3, target_kl=math.inf, hidden=()),
         env='C:\\é "x"\n.py:Env',
-        env_options={"a b": 'x"\n[versions]', "Map": [["S", "G"]], "nested": {"on": False}},
+        env_options={"a b": 'x"\n[versions]', "Map": [["S", "G"]], "nested": {"on": False}}
+        | {"goal": (3, 0), "mode": None, "costs": {1: [(2,)]}, "lookalike": {"python": "1"}},
         seed=2**63 - 1,
     )
     assert job_in(config_text(job).encode()) == job
@@ -93,6 +94,7 @@ def test_config_files_are_read_as_people_save_them(content):
         (b"lr = 1\nLR = 2", "sets lr twice"),
         (b"[ppo]\nlr = 1", "under no heading"),
         (b"env_options = 3", r"\[env_options\]"),
+        (b'env_options.goal.python = "open(1)"', "not a Python literal"),
         (b"format = 2", "Upgrade Upslope"),
         (b'algorithm = "ppo"\nstep = 5', "no setting 'step'. Did you mean 'steps'"),
         ("lr = 1".encode("utf-16"), "Save it as UTF-8"),

@@ -135,7 +135,7 @@ def test_the_run_folder_holds_settings_metrics_and_policy():
 
 
 @pytest.mark.parametrize(
-    ("env", "options"), [(Ladder, {"length": 2}), ("CartPole-v1", {"render_mode": None})]
+    ("env", "options"), [(Ladder, {"length": 2}), ("toys:Aim", {"offset": np.zeros(1)})]
 )
 def test_an_env_that_cannot_be_written_down_is_not_half_recorded(env, options):
     upslope.train(env, SMALL, steps=8, out="run", env_options=options)
@@ -164,6 +164,43 @@ def test_envs_are_closed_after_a_run_and_after_a_refusal():
     assert len(set(closed)) == 4
 
 
+def test_an_env_that_cannot_close_costs_no_result():
+    class Stuck(Ladder):
+        def close(self):
+            raise AttributeError("no viewer")
+
+    with pytest.warns(UserWarning, match="could not be closed.*no viewer"):
+        assert upslope.train(Stuck, SMALL, steps=8).metrics[-1]["return"] == 3
+
+
+def test_a_time_limit_option_means_the_same_as_in_gymnasium_make():
+    run = upslope.train("CartPole-v1", steps=1, env_options={"max_episode_steps": -1})
+    assert run.metrics[-1]["length"] > 8
+
+
+def test_an_env_file_sees_its_own_neighbours_and_its_edits(monkeypatch):
+    Path("near").mkdir()
+    Path("near/rungs.py").write_text("LENGTH = 2")
+    Path("rungs.py").write_text("LENGTH = 1")
+    monkeypatch.syspath_prepend(Path.cwd())
+    for extra in 0, 1:
+        source = f"import rungs, toys\nmake = lambda: toys.Ladder(length=rungs.LENGTH + {extra})"
+        Path("near/env.py").write_text(source)
+        assert upslope.train("near/env.py:make", SMALL, steps=8).metrics[-1]["length"] == 2 + extra
+
+
+def test_options_are_recorded_as_they_were_given():
+    Path("deck.py").write_text("import toys\nmake = lambda cards: toys.Ladder(length=cards.pop())")
+    upslope.train("deck.py:make", SMALL, steps=8, out="run", env_options={"cards": [1, 2, 3]})
+    settings = tomllib.loads(Path("run/settings.toml").read_text())
+    assert settings["env_options"] == {"cards": [1, 2, 3]}
+
+
+class NoInfo(Spaces):
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2)
+
+
 SHARED = Ladder()
 
 
@@ -189,7 +226,8 @@ SHARED = Ladder()
         (partial(Spaces, Box(0, 255, (84, 84, 3), np.uint8)), {}, "images"),
         (partial(Spaces, None, MultiDiscrete([2, 2])), {}, "action space MultiDiscrete"),
         (partial(Spaces, None, Box(0, 5, (2,), np.int64)), {}, "Box of floats"),
-        (partial(Aim, np.nan), {}, "NaN"),
+        (partial(Aim, np.nan), {}, "not a finite number"),
+        (NoInfo, {}, r"reset\(\) should return \(obs, info\)"),
         (Match, {"algorithm": upslope.PPO(distribution="gaussian")}, "does not fit"),
         (Match, {"algorithm": upslope.PPO}, r"upslope\.PPO\(\)"),
         (Match, {"algorithm": upslope.PPO(horizon=1e9)}, "Lower envs or horizon"),
@@ -222,9 +260,11 @@ def test_an_earlier_run_is_never_overwritten():
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("raise", "OSError: the simulator is gone"),
-        ("nan", "an observation of nan"),
-        ("reward", "a reward of inf"),
+        ("raise", r"OSError: the simulator is gone \(.*toys.py, line \d+\)"),
+        ("nan", "an observation .* nan"),
+        ("final", "an observation .* inf"),
+        ("four", "should return .obs, reward, terminated, truncated, info"),
+        ("reward", "a reward .* inf"),
         ("shape", r"shape \(1,\), but its space says \(2,\)"),
     ],
 )

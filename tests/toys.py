@@ -128,11 +128,16 @@ class Faulty(Spaces):
         self.fault, self.steps = fault, 0
 
     def step(self, action):
+        assert self.steps < 11, "it was stepped again after the fault"
         self.steps += 1
         observation, reward = self.observation_space.sample(), float(action)
         if self.steps == 11:
             if self.fault == "raise":
                 raise OSError("the simulator is gone")
+            if self.fault == "four":
+                return observation, reward, False, {}
+            if self.fault == "final":
+                return [np.inf, 0], reward, False, True, {}
             observation = {"nan": [0, np.nan], "shape": [0.5]}.get(self.fault, observation)
             reward = np.inf if self.fault == "reward" else reward
         return observation, reward, False, False, {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -11,10 +12,10 @@ from upslope.envs.naming import EnvLike, find_env
 from upslope.errors import InputError
 from upslope.policy.file import read_agent
 from upslope.policy.policy import Policy, agent_of
-from upslope.runs.config import can_store
 from upslope.runs.folder import POLICY, metrics_writer, policy_file, start_folder
 from upslope.settings.algorithms import PPO, Algorithm
 from upslope.settings.job import Job, Trial
+from upslope.settings.options import can_store
 from upslope.training.evaluation import Evaluation, play
 from upslope.training.loop import Listener, Row, run_loop
 from upslope.training.setup import Setup, set_up
@@ -98,7 +99,8 @@ def prepare(job: Job, env: EnvLike) -> Iterator[Setup]:
     """The half of `train` that can refuse, and writes nothing."""
     source = find_env(env, job.env_options)
     if source.name is not None and can_store(job.env_options):
-        job = job.replace(env=source.name)
+        # A copy, since the env may change a list that it is given.
+        job = job.replace(env=source.name, env_options=deepcopy(job.env_options))
     else:
         # Half a description would quietly repeat the run on another env.
         job = job.replace(env=None, env_options={})

@@ -1,7 +1,10 @@
 """Errors that a user can cause. Each message names the cause and the repair."""
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class Error(Exception):
@@ -24,5 +27,12 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """Someone else's exception, for quoting inside one of our messages."""
-    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    """Someone else's exception, with the last line of the user's own code that it came through."""
+    if isinstance(error, Error):
+        return str(error)
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    libraries = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(libraries):
+            return f"{text} ({frame.filename}, line {frame.lineno})"
+    return text

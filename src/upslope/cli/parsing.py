@@ -1,11 +1,11 @@
 """What the subcommands' parsers share. Values stay text here; the settings classes read them."""
 
 import argparse
-import ast
 import re
 from typing import Any, NoReturn
 
 from upslope.errors import InputError, did_you_mean
+from upslope.settings.options import literal
 
 
 class Parser(argparse.ArgumentParser):
@@ -46,6 +46,6 @@ def _key_and_value(text: str) -> tuple[str, Any]:
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} should be KEY=VALUE, such as g=9.81")
     try:
-        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return key, literal({"true": "True", "false": "False"}.get(value.lower(), value))
+    except ValueError:
         return key, value

@@ -1,10 +1,8 @@
 """From what a user calls an env to a way of making it."""
 
 import importlib
-import importlib.util
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -12,10 +10,10 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from upslope.errors import InputError, describe, did_you_mean
+from upslope.envs.checks import refusing
+from upslope.errors import InputError, did_you_mean
 
 EnvLike = str | Callable[..., Any]
 
@@ -55,10 +53,10 @@ def _named(name: str, options: dict[str, Any]) -> EnvSource:
         if not path.is_file():
             raise InputError(f"There is no file {path}. Check the path before the colon.")
         name = f"{path}:{member}"
-        with _importing(location):
-            module = _import_file(path)
+        with refusing(f"Importing {location} failed"):
+            module = _import_file(path, path.read_bytes())
     else:
-        with _importing(location):
+        with refusing(f"Importing {location} failed"):
             module = importlib.import_module(location)
     if callable(factory := getattr(module, member, None)):
         return EnvSource(label=member, name=name, make=partial(factory, **options))
@@ -76,17 +74,15 @@ def _registered(env_id: str, name: str, options: dict[str, Any]) -> EnvSource:
     if spec is None:
         advice = _suggest_id(env_id) or " If a package registers it, write PACKAGE:ID."
         raise InputError(f"There is no env {env_id!r}.{advice}")
-    return EnvSource(
-        label=env_id,
-        name=name,
-        make=partial(gymnasium.make if spec.entry_point else gymnasium.make_vec, spec, **options),
-        make_native=partial(gymnasium.make_vec, spec, **options) if _has_native(spec) else None,
-    )
-
-
-def _has_native(spec: EnvSpec) -> bool:
-    # The vector form cannot apply the wrappers that an id may be registered with.
-    return spec.vector_entry_point is not None and not spec.additional_wrappers
+    make_plain = partial(gymnasium.make, spec, **options)
+    make_native = partial(gymnasium.make_vec, spec, **options)
+    if spec.entry_point is None:
+        return EnvSource(label=env_id, name=name, make=make_native, make_native=make_native)
+    # gymnasium.make applies these as wrappers. A vector form lacks them, or has its own rules.
+    wrapped = spec.additional_wrappers or "max_episode_steps" in options
+    if wrapped or spec.vector_entry_point is None:
+        return EnvSource(label=env_id, name=name, make=make_plain)
+    return EnvSource(label=env_id, name=name, make=make_plain, make_native=make_native)
 
 
 def _suggest_id(env_id: str) -> str:
@@ -105,22 +101,11 @@ def _suggest_id(env_id: str) -> str:
     return f" Did you mean {best.id!r}?"
 
 
-@contextmanager
-def _importing(location: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise InputError(f"Importing {location} failed with {describe(error)}") from error
-
-
 @cache
-def _import_file(path: Path) -> ModuleType:
-    """Run the file once, as a module, able to import its neighbours as it would as a script."""
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"_upslope_env_{path.stem}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+def _import_file(path: Path, source: bytes) -> ModuleType:
+    """Run the file as a module, again only after an edit. It sees its neighbours, as scripts do."""
+    sys.path.insert(0, str(path.parent))
+    module = ModuleType(f"_upslope_env_{path.stem}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(source, path, "exec"), vars(module))
     return module

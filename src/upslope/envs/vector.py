@@ -1,5 +1,6 @@
 """Many envs, stepped under one contract whatever their autoreset mode."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +11,7 @@ from gymnasium.spaces import Discrete, Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from upslope.arrays import Array
+from upslope.envs.checks import first_observation, refusing, require_shape
 from upslope.envs.naming import EnvSource
 from upslope.errors import InputError, describe
 
@@ -59,8 +61,10 @@ class PlainEnvs:
         self._valid = np.ones(self.count, bool)
 
     def reset(self, seed: int) -> Array:
-        starts = (env.reset(seed=seed + index)[0] for index, env in enumerate(self._envs))
-        return np.array([_checked(start, self._shape).copy() for start in starts], np.float64)
+        starts = (
+            first_observation(env.reset(seed=seed + index)) for index, env in enumerate(self._envs)
+        )
+        return np.array([require_shape(start, self._shape).copy() for start in starts], np.float64)
 
     def step(self, actions: Array) -> Step:
         observations = np.empty((self.count, *self._shape))
@@ -69,13 +73,16 @@ class PlainEnvs:
         finals = []
         for index, env in enumerate(self._envs):
             action = int(actions[index]) if self._discrete else actions[index, ...]
-            observation, rewards[index], terminated, truncated, _ = env.step(action)
+            result = env.step(action)
+            if len(result) != 5:
+                raise ValueError("step() should return (obs, reward, terminated, truncated, info)")
+            observation, rewards[index], terminated, truncated, _ = result
             if terminated or truncated:
                 terminations[index], truncations[index] = bool(terminated), bool(truncated)
                 if truncated:
-                    finals.append(_checked(observation, self._shape).copy())
+                    finals.append(require_shape(observation, self._shape).copy())
                 observation, _ = env.reset()
-            observations[index] = _checked(observation, self._shape)
+            observations[index] = require_shape(observation, self._shape)
         return Step(observations, rewards[:, 0], terminations, truncations, self._valid, finals)
 
 
@@ -95,7 +102,7 @@ class GymnasiumEnvs:
 
     def reset(self, seed: int) -> Array:
         self._valid = np.ones(self.count, bool)
-        return _checked(self._env.reset(seed=seed)[0], self._shape)
+        return require_shape(self._env.reset(seed=seed)[0], self._shape)
 
     def step(self, actions: Array) -> Step:
         observations, rewards, terminated, truncated, info = self._env.step(actions)
@@ -107,7 +114,7 @@ class GymnasiumEnvs:
             self._valid = ~ended
         elif self._mode is AutoresetMode.DISABLED and ended.any():
             observations, _ = self._env.reset(options={"reset_mask": ended})
-        observations = _checked(observations, self._shape)
+        observations = require_shape(observations, self._shape)
         return Step(observations, rewards, terminated, truncated, valid, finals)
 
 
@@ -123,7 +130,7 @@ def open_envs(source: EnvSource, count: int, native: bool = True) -> Iterator[En
                     f"{source.label} made a {type(env).__name__}, which is not a Gymnasium env. "
                     "Subclass gymnasium.Env, and give it an observation_space and an action_space."
                 )
-            stack.callback(env.close)
+            stack.callback(_close, env)
             return env
 
         envs: Envs
@@ -136,22 +143,12 @@ def open_envs(source: EnvSource, count: int, native: bool = True) -> Iterator[En
         yield envs
 
 
-@contextmanager
-def refusing(what_failed: str) -> Iterator[None]:
-    """Turn an exception in a user's env, before any work has started, into a refusal."""
+def _close(env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]) -> None:
+    """The work is done by now, and an error here must not cost its result."""
     try:
-        yield
-    except InputError:
-        raise
+        env.close()
     except Exception as error:
-        raise InputError(f"{what_failed}: {describe(error)}") from error
-
-
-def _checked(observation: Any, shape: tuple[int, ...]) -> Array:
-    array = np.asarray(observation)
-    if array.shape != shape:
-        raise ValueError(f"an observation has shape {array.shape}, but its space says {shape}")
-    return array
+        warnings.warn(f"The env could not be closed: {describe(error)}", stacklevel=1)
 
 
 def _has_time_limit(env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]) -> bool:

@@ -17,6 +17,7 @@ from upslope.policy.distributions import distribution_for
 from upslope.policy.moments import Moments
 from upslope.policy.network import Network
 from upslope.policy.observations import encoder_for
+from upslope.settings.options import restored, stored
 
 FORMAT = 1
 HEADER_KEY = "upslope"
@@ -38,7 +39,7 @@ def write_agent(agent: Agent, path: Path) -> None:
         "critic": agent.network.architecture.critic,
         "moments": None if moments is None else moments.count,
         "env": agent.env,
-        "env_options": agent.env_options,
+        "env_options": stored(agent.env_options),
     }
     partial = path.parent / f"{path.name}.partial"
     try:
@@ -92,7 +93,7 @@ def _rebuild(description: dict[str, Any], tensors: dict[str, Array]) -> Agent:
         network=network,
         distribution=distribution,
         env=description["env"],
-        env_options=dict(description["env_options"]),
+        env_options=restored(dict(description["env_options"])),
     )
 
 

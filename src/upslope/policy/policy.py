@@ -57,9 +57,10 @@ class Policy:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file, which `upslope.load` opens without the env."""
-        if Path(path).is_dir():
+        path = Path(path).expanduser()
+        if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file, such as policy.safetensors.")
-        write_agent(self._agent, Path(path))
+        write_agent(self._agent, path)
 
     def _outputs(self, obs: ArrayLike, mask: ArrayLike | None) -> tuple[Tensor, bool]:
         """The actor's outputs, `[batch, size]`, and whether `obs` was a single observation."""

@@ -1,6 +1,5 @@
 """Config files. A run's own `settings.toml` is one."""
 
-import json
 import tomllib
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +9,7 @@ import tomli_w
 
 from upslope.errors import InputError
 from upslope.settings.job import Job
+from upslope.settings.options import restored, stored
 
 FORMAT = 1
 """Of the whole run folder, apart from the policy file, which carries its own."""
@@ -40,9 +40,9 @@ def read_config(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} sets {name} twice, in two spellings. Remove one.")
         settings[name] = value
     settings.pop("versions", None)
-    if (stored := settings.pop("format", FORMAT)) not in range(1, FORMAT + 1):
+    if (number := settings.pop("format", FORMAT)) not in range(1, FORMAT + 1):
         raise InputError(
-            f"{path} has format {stored!r}, and this Upslope reads up to {FORMAT}. Upgrade Upslope."
+            f"{path} has format {number!r}, and this Upslope reads up to {FORMAT}. Upgrade Upslope."
         )
     for name, value in settings.items():
         if isinstance(value, dict) != (name == "env_options"):
@@ -50,7 +50,7 @@ def read_config(path: Path) -> dict[str, Any]:
                 f"In {path}, {name} has the wrong form. Settings stand at the top of the file, "
                 "under no heading; only the env's options follow one, [env_options]."
             )
-    return settings
+    return settings | {"env_options": restored(settings.get("env_options", {}))}
 
 
 def config_text(job: Job) -> str:
@@ -60,13 +60,5 @@ def config_text(job: Job) -> str:
             "# The env, or an option of it, was a Python object: name an env to use this file.\n"
         )
     versions = {name: version(name) for name in ("upslope", "torch", "gymnasium", "numpy", "numba")}
-    return heading + tomli_w.dumps({"format": FORMAT, **job.flat(), "versions": versions})
-
-
-def can_store(options: dict[str, Any]) -> bool:
-    """Whether env options fit both `settings.toml` and a policy file's JSON."""
-    try:
-        tomli_w.dumps(options), json.dumps(options)
-    except (TypeError, ValueError):
-        return False
-    return True
+    tables = {"env_options": stored(job.env_options), "versions": versions}
+    return heading + tomli_w.dumps({"format": FORMAT, **job.flat(), **tables})

@@ -3,6 +3,7 @@
 import numpy as np
 
 from upslope.arrays import Array
+from upslope.envs.checks import require_finite
 from upslope.envs.vector import Envs
 from upslope.errors import RunError, describe
 from upslope.learners.protocol import Learner
@@ -19,7 +20,10 @@ def collect(state: State, envs: Envs, learner: Learner, horizon: int) -> Rollout
     log_probs, rewards = np.empty(shape, np.float32), np.empty(shape)
     terminated, truncated, valid = (np.zeros(shape, bool) for _ in range(3))
     samples: list[Array] = []
-    finals: list[Array] = []
+    finals = [np.empty((0, encoder.size), np.float32)]
+
+    def encode(raw: Array) -> Array:
+        return encoder.encode(require_finite(raw, "an observation"))
 
     observations[0] = state.observations
     features[0] = encoder.encode(observations[0])
@@ -30,22 +34,15 @@ def collect(state: State, envs: Envs, learner: Learner, horizon: int) -> Rollout
             step = envs.step(distribution.decode(sample))
             rewards[time], valid[time] = step.rewards, step.valid
             terminated[time], truncated[time] = step.terminated, step.truncated
-            finals += step.final_observations
             observations[time + 1] = step.observations
-            features[time + 1] = encoder.encode(observations[time + 1])
+            require_finite(rewards[time], "a reward")
+            features[time + 1] = encode(observations[time + 1])
+            if step.final_observations:
+                finals.append(encode(np.array(step.final_observations, np.float64)))
         except Exception as error:
-            raise _failure(envs, state.step + int(valid[:time].sum()), describe(error)) from error
-
-    final_observations = np.array(finals, np.float64).reshape(-1, *encoder.shape)
-    for name, numbers, times in [
-        ("an observation", observations[1:], np.arange(horizon)),
-        ("an observation", final_observations, truncated.nonzero()[0]),
-        ("a reward", rewards, np.arange(horizon)),
-    ]:
-        if not np.isfinite(numbers).all():
-            first = tuple(np.argwhere(~np.isfinite(numbers))[0])
-            before = state.step + int(valid[: times[first[0]]].sum())
-            raise _failure(envs, before, f"it gave {name} of {numbers[first]}")
+            done = state.step + int(valid[:time].sum())
+            message = f"The env {envs.label} failed after {done:,} steps: {describe(error)}"
+            raise RunError(message) from error
 
     rollout = Rollout(
         features=features[:-1],
@@ -55,14 +52,10 @@ def collect(state: State, envs: Envs, learner: Learner, horizon: int) -> Rollout
         terminated=terminated,
         truncated=truncated,
         valid=valid,
-        final_features=encoder.encode(final_observations),
+        final_features=np.concatenate(finals),
         next_features=features[-1],
     )
     encoder.learn(rollout.counted(observations[:-1]))
     state.observations = observations[-1].copy()
     state.step += int(valid.sum())
     return rollout
-
-
-def _failure(envs: Envs, step: int, cause: str) -> RunError:
-    return RunError(f"The env {envs.label} failed after {step:,} steps: {cause}")

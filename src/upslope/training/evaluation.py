@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 
 from upslope.arrays import Array
+from upslope.envs.checks import require_finite
 from upslope.envs.naming import EnvSource
 from upslope.envs.vector import Envs, open_envs
 from upslope.errors import InputError, RunError, describe
@@ -74,9 +75,7 @@ def _round(
         np.add(totals, step.rewards, out=totals, where=playing)
         playing &= ~(step.terminated | step.truncated)
         observations, steps = step.observations, steps + 1
-    if not np.isfinite(totals).all():
-        raise ValueError("the env gave a reward of NaN or infinity")
-    return totals[:wanted], int(playing.sum())
+    return require_finite(totals[:wanted], "a return"), int(playing.sum())
 
 
 def _check_spaces(agent: Agent, envs: Envs) -> None:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from upslope.envs.checks import refusing, require_finite
 from upslope.envs.naming import EnvSource
-from upslope.envs.vector import Envs, open_envs, refusing
+from upslope.envs.vector import Envs, open_envs
 from upslope.errors import InputError
 from upslope.learners.autograd import AutogradLearner
 from upslope.learners.protocol import Adam, Learner, Objective
@@ -71,9 +72,7 @@ def set_up(job: Job, source: EnvSource) -> Iterator[Setup]:
 
         with refusing(f"The env {envs.label} could not be reset"):
             observations = envs.reset(int(for_envs.generate_state(1)[0] >> 2))
-            if not np.isfinite(observations).all():
-                raise ValueError("its first observation holds NaN or infinity")
-            encoder.encode(observations)
+            encoder.encode(require_finite(observations, "an observation"))
         state = State(
             agent=agent,
             adam=Adam.start(agent.network.flat),

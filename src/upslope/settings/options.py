@@ -1,0 +1,58 @@
+"""Env options in files, which must give the env back exactly what it was given.
+
+TOML and JSON have no tuple or None, and an env that compares `position == goal` behaves differently
+once `(3, 0)` has become `[3, 0]`. Such a value is stored as `{python = "(3, 0)"}`.
+"""
+
+import ast
+from typing import Any
+
+from upslope.errors import InputError
+
+_LITERAL = "python"
+
+
+def literal(text: str) -> Any:
+    """The value of a Python literal. It runs no code, and any other text is a ValueError."""
+    try:
+        return ast.literal_eval(text)
+    except (TypeError, SyntaxError, MemoryError, RecursionError) as error:
+        raise ValueError(text) from error
+
+
+def stored(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value if _is_plain(value) and not _is_literal(value) else {_LITERAL: repr(value)}
+        for name, value in options.items()
+    }
+
+
+def restored(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {
+            name: literal(value[_LITERAL]) if _is_literal(value) else value
+            for name, value in options.items()
+        }
+    except ValueError as error:
+        raise InputError(
+            f'An env option is not a Python literal, such as "(3, 0)" or "None": {error!s:.100}'
+        ) from error
+
+
+def can_store(options: dict[str, Any]) -> bool:
+    try:
+        return restored(stored(options)) == options
+    except InputError:
+        return False
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_is_plain, value))
+    return type(value) in (bool, int, str) or isinstance(value, float)
+
+
+def _is_literal(value: Any) -> bool:
+    return isinstance(value, dict) and list(value) == [_LITERAL]
