@@ -1,6 +1,7 @@
 """Steps a second of Upslope's PPO beside Stable-Baselines3's: in turns, warm, on one core.
 
-Each timing covers the whole call, from making the envs to the last update.
+Each timing covers the whole call, from making the envs to the last update. Turns are short and
+many, because a shared machine changes speed from one second to the next.
 """
 
 import argparse
@@ -41,17 +42,17 @@ class Entrant(NamedTuple):
 
 
 CASES = {
-    Shape("CartPole-v1", 8, 128, 49_152): [
+    Shape("CartPole-v1", 8, 128, 16_384): [
         Entrant("fused", native=True),
         Entrant("fused", native=False),
         Entrant("autograd", native=True),
         Entrant("autograd", native=False),
     ],
-    Shape("CartPole-v1", 256, 32, 196_608): [
+    Shape("CartPole-v1", 256, 32, 98_304): [
         Entrant("fused", native=True),
         Entrant("fused", native=False),
     ],
-    Shape("Pendulum-v1", 8, 128, 49_152): [Entrant("fused", native=False)],
+    Shape("Pendulum-v1", 8, 128, 16_384): [Entrant("fused", native=False)],
 }
 
 
@@ -94,7 +95,7 @@ def speed(train: Callable[[Shape, int, int], int], shape: Shape, seed: int) -> f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})

@@ -17,7 +17,7 @@ from upslope.errors import InputError, describe
 
 
 class Step(NamedTuple):
-    """One step of every env, with `[env]` first. The next step may overwrite these arrays."""
+    """One step of every env, with `[env]` first. The next step may overwrite the first two."""
 
     observations: Array
     """What to act on next."""
@@ -95,25 +95,30 @@ class GymnasiumEnvs:
         self.action_space = env.single_action_space
         self.has_time_limit = _has_time_limit(env)
         self._env = env
+        self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
         self._shape = (self.count, *(self.observation_space.shape or ()))
         # The attribute comes first: some envs share their metadata between instances.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
     def reset(self, seed: int) -> Array:
-        self._valid = np.ones(self.count, bool)
+        self._valid = self._all
         return require_shape(self._env.reset(seed=seed)[0], self._shape)
 
     def step(self, actions: Array) -> Step:
         observations, rewards, terminated, truncated, info = self._env.step(actions)
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-        ended, valid = terminated | truncated, self._valid
-        last = info.get("final_obs", ()) if self._mode is AutoresetMode.SAME_STEP else observations
-        finals = [np.array(last[index]) for index in truncated.nonzero()[0]]
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self._valid = ~ended
-        elif self._mode is AutoresetMode.DISABLED and ended.any():
-            observations, _ = self._env.reset(options={"reset_mask": ended})
+        valid, finals = self._valid, []
+        if np.count_nonzero(terminated) or np.count_nonzero(truncated):
+            terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+            last = info["final_obs"] if self._mode is AutoresetMode.SAME_STEP else observations
+            finals = [np.array(last[index]) for index in truncated.nonzero()[0]]
+            if self._mode is AutoresetMode.NEXT_STEP:
+                self._valid = ~(terminated | truncated)
+            elif self._mode is AutoresetMode.DISABLED:
+                observations, _ = self._env.reset(options={"reset_mask": terminated | truncated})
+        else:
+            terminated = truncated = self._none
+            self._valid = self._all
         observations = require_shape(observations, self._shape)
         return Step(observations, rewards, terminated, truncated, valid, finals)
 

@@ -30,18 +30,25 @@ class Vectors:
     @moments.setter
     def moments(self, moments: Moments | None) -> None:
         self._moments = moments
-        if moments is not None:
-            self._scale = 1 / np.sqrt(moments.variance + 1e-12)
+        self._operands: tuple[Array, ...] = ()
 
     def encode(self, observations: Array) -> Array:
         """`[batch, *space.shape]` to float32 `[batch, size]`."""
         features = observations.reshape(len(observations), self.size)
         if self._moments is not None:
             # In float64, so that a small signal on a large offset survives.
-            features = (features - self._moments.mean) * self._scale
-            np.minimum(features, FEATURE_LIMIT, out=features)
-            np.maximum(features, -FEATURE_LIMIT, out=features)
+            mean, scale, low, high = self._operands_for(self._moments, features.shape)
+            features = np.minimum(np.maximum((features - mean) * scale, low), high)
         return features.astype(np.float32, order="C")
+
+    def _operands_for(self, moments: Moments, shape: tuple[int, ...]) -> tuple[Array, ...]:
+        """Kept in the batch's shape: on every step, broadcasting would cost more than the rest."""
+        operands = self._operands
+        if not operands or operands[0].shape != shape:
+            scale = 1 / np.sqrt(moments.variance + 1e-12)
+            rows = (moments.mean, scale, -FEATURE_LIMIT, FEATURE_LIMIT)
+            operands = self._operands = tuple(np.full(shape, row) for row in rows)
+        return operands
 
     def learn(self, observations: Array) -> None:
         if self.moments is not None:
