@@ -151,7 +151,7 @@ def test_a_module_in_this_folder_can_register_an_id(command):
     ("words", "message"),
     [
         ("train ppo CartPole-v2", "Did you mean 'CartPole-v1'?"),
-        ("train dqn CartPole-v1", "Choose from reinforce, a2c, ppo"),
+        ("train dqn CartPole-v1", "Choose from reinforce, a2c, a3c, ppo"),
         ("train ppo", "Name an env"),
         ("train", "Name an algorithm"),
         ("train ppo CartPole-v1 --gama 0.9", "Did you mean '--gamma'?"),
@@ -161,7 +161,7 @@ def test_a_module_in_this_folder_can_register_an_id(command):
         ("train a2c CartPole-v1 --clip 0.1", "belongs to PPO"),
         ("train ppo CartPole-v1 --env-option g", "KEY=VALUE"),
         ("train ppo CartPole-v1 --config none.toml", "none.toml cannot be read"),
-        ("train ppo Blackjack-v1", "observation space Tuple"),
+        ("train ppo Blackjack-v1 --distribution circular", "does not fit"),
         ("eval nowhere", "no policy at nowhere"),
         ("resume run", "invalid choice"),
     ],

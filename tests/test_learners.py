@@ -1,35 +1,34 @@
-"""The fused learner against autograd, and both against SciPy and torch's own optimizer."""
+"""The fused learner against autograd, and both against torch's own optimizer."""
 
 import math
 
 import numpy as np
 import pytest
-import scipy.special
-import scipy.stats
 import torch
-from gymnasium.spaces import Box, Discrete
-from hypothesis import given
+from agents import LEARNERS, act, make_agent, make_batch, make_learner
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upslope.learners.autograd import AutogradLearner
-from upslope.learners.fused.learner import FusedLearner
 from upslope.learners.fused.mlp import CHUNK, tanh_in_place
-from upslope.learners.protocol import Adam, Batch, Objective
-from upslope.policy.agent import Agent, architecture_for
-from upslope.policy.distributions import distribution_for
+from upslope.learners.protocol import Objective
+from upslope.policy.agent import Agent
 from upslope.policy.network import Network
-from upslope.policy.observations import encoder_for
 
-LEARNERS = {"fused": FusedLearner, "autograd": AutogradLearner}
-PLAIN = Objective(clip=0.2, value_weight=0.5, entropy_weight=0.01, max_grad_norm=0.5)
+
+def heads(size):
+    discrete = [Discrete(size), MultiDiscrete([2, size, 3]), MultiBinary(size)]
+    return [
+        *((space, "categorical") for space in discrete),
+        *((Box(-1, 1, (size,)), name) for name in ("gaussian", "squashed", "circular")),
+    ]
+
 
 shapes = st.fixed_dictionaries(
     {
         "features": st.integers(1, 9),
         "hidden": st.lists(st.integers(1, 70), max_size=3).map(tuple),
-        "actions": st.integers(1, 6).flatmap(
-            lambda size: st.sampled_from([Discrete(size), Box(-1, 1, (size,))])
-        ),
+        "head": st.integers(1, 6).flatmap(lambda size: st.sampled_from(heads(size))),
         "critic": st.booleans(),
         "seed": st.integers(0, 2**32),
     }
@@ -44,31 +43,7 @@ objectives = st.builds(
 sizes = st.integers(1, 70) | st.sampled_from([CHUNK, CHUNK + 1, 3 * CHUNK - 7])
 
 
-def make_agent(actions, features=3, hidden=(8,), critic=True, seed=0):
-    """Every parameter is random, so that no zero hides a term."""
-    encoder = encoder_for(Box(-1, 1, (features,)), normalize=False)
-    distribution = distribution_for(actions, "auto")
-    network = Network(architecture_for(encoder, distribution, hidden, critic))
-    rng = np.random.default_rng(seed)
-    for parameter in network.parameters():
-        fan_in = parameter.shape[1] if parameter.ndim == 2 else 4
-        parameter.data.copy_(torch.tensor(rng.normal(size=parameter.shape) / math.sqrt(fan_in)))
-    return Agent(encoder=encoder, network=network, distribution=distribution)
-
-
-def make_learner(backend, agent, objective=PLAIN):
-    return LEARNERS[backend](agent, Adam.start(agent.network.flat), objective)
-
-
-def make_batch(agent, size, seed=0):
-    """Stale data: the ratios fall on both sides of each clip."""
-    rng = np.random.default_rng(seed)
-    features = rng.normal(size=(size, agent.encoder.size)).astype(np.float32)
-    samples, log_probs = make_learner("autograd", agent).act(features, rng)
-    staleness, advantages, returns = rng.normal(size=(3, size)).astype(np.float32)
-    return Batch(features, samples, log_probs + 0.3 * staleness, advantages, returns)
-
-
+@settings(max_examples=150)
 @given(shapes, objectives, sizes)
 def test_fused_gradients_match_autograd(shape, objective, size):
     agent = make_agent(**shape)
@@ -84,9 +59,9 @@ def test_fused_gradients_match_autograd(shape, objective, size):
 @given(shapes, sizes)
 def test_fused_acting_and_values_match_autograd(shape, size):
     agent = make_agent(**shape)
-    features = make_batch(agent, size, shape["seed"]).features
+    features, masks, *_ = make_batch(agent, size, shape["seed"])
     fused, reference = (
-        [*learner.act(features, np.random.default_rng(1)), learner.values(features)]
+        [*learner.act(features, masks, np.random.default_rng(1)), learner.values(features)]
         for learner in (make_learner(name, agent) for name in LEARNERS)
     )
     for ours, theirs in zip(fused, reference, strict=True):
@@ -111,49 +86,22 @@ def test_steps_match_torchs_adam_and_clipping(backend, shape, objective, lr):
 
 
 @pytest.mark.parametrize("field", ["features", "log_probs", "advantages", "returns"])
-@pytest.mark.parametrize("actions", [Discrete(3), Box(-1, 1, (2,))])
-def test_a_nan_reaches_the_norm_and_never_the_weights(backend, actions, field):
-    agent = make_agent(actions)
-    learner, batch, before = make_learner(backend, agent), make_batch(agent, 9), make_agent(actions)
+@pytest.mark.parametrize("head", heads(2), ids=str)
+def test_a_nan_reaches_the_norm_and_never_the_weights(backend, head, field):
+    agent = make_agent(head)
+    learner, batch, before = make_learner(backend, agent), make_batch(agent, 9), make_agent(head)
     getattr(batch, field)[4] = np.nan
     learner.differentiate(batch)
     assert math.isnan(learner.descend(0.1))
     assert torch.equal(agent.network.flat, before.network.flat)
 
 
-def test_categorical_agrees_with_scipy(backend):
-    agent = make_agent(Discrete(4))
-    learner, features = make_learner(backend, agent), np.ones((20_000, 3), np.float32)
-    probabilities = scipy.special.softmax(agent.network.actor(torch.ones(3)).tolist())
-    samples, log_probs = learner.act(features, np.random.default_rng(0))
-
-    assert scipy.stats.chisquare(np.bincount(samples), 20_000 * probabilities).pvalue > 0.01
-    np.testing.assert_allclose(log_probs, np.log(probabilities[samples]), atol=1e-5)
-    diagnostics = learner.differentiate(Batch(features, samples, *[log_probs] * 3))
-    assert diagnostics.entropy == pytest.approx(scipy.stats.entropy(probabilities), abs=1e-5)
-
-
-@pytest.mark.parametrize("spread", [0.0, -1.0, 1e6, -1e6])
-def test_gaussian_agrees_with_scipy_and_its_deviation_is_bounded(backend, spread):
-    agent = make_agent(Box(-1, 1, (2,)))
-    agent.network.spread.data[:] = torch.tensor([spread, 0.5])
-    learner, features = make_learner(backend, agent), np.ones((5000, 3), np.float32)
-    means = agent.network.actor(torch.ones(3)).tolist()
-    normal = scipy.stats.norm(means, np.exp(5 * np.tanh(np.array([spread, 0.5]) / 5)))
-    samples, log_probs = learner.act(features, np.random.default_rng(0))
-
-    assert scipy.stats.kstest(normal.cdf(samples).ravel(), "uniform").pvalue > 0.01
-    np.testing.assert_allclose(log_probs, normal.logpdf(samples).sum(axis=1), atol=5e-4)
-    diagnostics = learner.differentiate(Batch(features, samples, *[log_probs] * 3))
-    assert diagnostics.entropy == pytest.approx(normal.entropy().sum(), abs=1e-5)
-
-
 def test_huge_logits_stay_finite(backend):
-    agent = make_agent(Discrete(3))
+    agent = make_agent((Discrete(3), "auto"))
     agent.network.actor[-1].bias.data[:] = torch.tensor([-1e4, 1e4, 0])
-    learner, batch = make_learner(backend, agent), make_batch(agent, 50)
-    assert set(learner.act(batch.features, np.random.default_rng(0))[0]) == {1}
-    assert learner.differentiate(batch).entropy == 0
+    learner = make_learner(backend, agent)
+    assert set(act(learner, agent, 50).samples.flat) == {1}
+    assert learner.differentiate(act(learner, agent, 50)).entropy == 0
     assert math.isfinite(learner.descend(0.1))
 
 
@@ -166,9 +114,10 @@ def test_the_fused_tanh_is_accurate_everywhere():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_gradients_match_the_cpus():
-    on_cpu = make_agent(Box(-1, 1, (2,)))
-    network = Network(on_cpu.network.architecture, "cuda")
+@pytest.mark.parametrize("head", heads(2), ids=str)
+def test_cuda_gradients_match_the_cpus(head):
+    on_cpu = make_agent(head)
+    network = Network(on_cpu.network.architecture, device="cuda")
     network.flat.copy_(on_cpu.network.flat)
     on_gpu = Agent(encoder=on_cpu.encoder, network=network, distribution=on_cpu.distribution)
     cpu, gpu = make_learner("autograd", on_cpu), make_learner("autograd", on_gpu)

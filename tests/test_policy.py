@@ -80,7 +80,7 @@ def test_random_actions_follow_the_probabilities_and_the_mask(discrete):
         ([4], r"4 is not in Discrete\(3, start=5\)"),
         ([5.5], "5.5 is not in"),
         ([(5, {})], r"returns \(observation, info\)"),
-        ([np.nan], "NaN"),
+        ([np.nan], "not a finite number"),
         ([5, [1, 1]], "one entry for each of the 3 actions"),
         ([[5, 6], [[1, 0, 0], [0, 0, 0]]], "no legal action"),
     ],

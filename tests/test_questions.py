@@ -28,7 +28,8 @@ def test_the_ratio_is_one_on_the_first_minibatch_and_only_there(env, backend):
         def measure(batch):
             outputs = network.actor(torch.tensor(batch.features))
             if env == "CartPole-v1":
-                now = torch.distributions.Categorical(logits=outputs)
+                choice = torch.distributions.Categorical(logits=outputs[:, None])
+                now = torch.distributions.Independent(choice, 1)
             else:
                 normal = torch.distributions.Normal(
                     outputs, (5 * (network.spread / 5).tanh()).exp()

@@ -50,7 +50,7 @@ def test_settings_are_frozen_keyword_only_values():
         ({"horizon": "100,000"}, "such as 100000, 100_000 or 1e5"),
         ({"hidden": (64, 0)}, "hidden cannot be 0"),
         ({"envs": 1, "horizon": 2}, "4 minibatches cannot be cut"),
-        ({"distribution": "beta"}, "'auto', 'categorical' or 'gaussian'"),
+        ({"distribution": "beta"}, "'gaussian', 'squashed' or 'circular'"),
         ({"env_workers": 2}, "env_workers cannot be 2"),
     ],
 )

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, MultiDiscrete, Text
+from gymnasium.spaces import Box, Dict, Text
 from toys import Aim, Faulty, Ladder, Match, Spaces
 
 import upslope
@@ -196,11 +196,6 @@ def test_options_are_recorded_as_they_were_given():
     assert settings["env_options"] == {"cards": [1, 2, 3]}
 
 
-class NoInfo(Spaces):
-    def reset(self, *, seed=None, options=None):
-        return np.zeros(2)
-
-
 SHARED = Ladder()
 
 
@@ -212,7 +207,7 @@ SHARED = Ladder()
         ("Pendulum-v0", {}, "Did you mean 'Pendulum-v1'"),
         ("Acrobot", {}, "Did you mean 'Acrobot-v1'"),
         ("Acrobat-v1", {}, "Did you mean 'Acrobot-v1'"),
-        ("ALE/Pong-v5", {}, "PACKAGE:ID"),
+        ("Warehouse-v0", {}, "PACKAGE:ID"),
         ("no_such_module:Env", {}, "No module named 'no_such_module'"),
         ("toys:Lader", {}, "Did you mean 'Ladder'"),
         ("missing.py:Env", {}, "There is no file"),
@@ -222,12 +217,13 @@ SHARED = Ladder()
         (dict, {}, "not a Gymnasium env"),
         (gymnasium.Env, {}, "observation_space"),
         ("Pendulum-v1", {"env_options": {"gravity": 1}}, "gravity"),
-        (partial(Spaces, Dict(a=Box(0, 1))), {}, "observation space Dict.* not supported"),
-        (partial(Spaces, Box(0, 255, (84, 84, 3), np.uint8)), {}, "images"),
-        (partial(Spaces, None, MultiDiscrete([2, 2])), {}, "action space MultiDiscrete"),
+        (partial(Spaces, Dict(a=Text(3))), {}, r"Text.* at \['a'\] is not supported"),
+        (partial(Spaces, Dict()), {}, "observation space Dict.* not supported"),
+        (partial(Spaces, None, Dict(a=Box(0, 1))), {}, "action space Dict"),
+        (Aim, {"algorithm": upslope.PPO(distribution="squashed")}, "needs finite bounds"),
+        (Aim, {"algorithm": upslope.PPO(distribution="circular")}, "needs finite bounds"),
         (partial(Spaces, None, Box(0, 5, (2,), np.int64)), {}, "Box of floats"),
         (partial(Aim, np.nan), {}, "not a finite number"),
-        (NoInfo, {}, r"reset\(\) should return \(obs, info\)"),
         (Match, {"algorithm": upslope.PPO(distribution="gaussian")}, "does not fit"),
         (Match, {"algorithm": upslope.PPO}, r"upslope\.PPO\(\)"),
         (Match, {"algorithm": upslope.PPO(horizon=1e9)}, "Lower envs or horizon"),
@@ -263,7 +259,7 @@ def test_an_earlier_run_is_never_overwritten():
         ("raise", r"OSError: the simulator is gone \(.*toys.py, line \d+\)"),
         ("nan", "an observation .* nan"),
         ("final", "an observation .* inf"),
-        ("four", "should return .obs, reward, terminated, truncated, info"),
+        ("two", "should return .obs, reward, terminated, truncated, info"),
         ("reward", "a reward .* inf"),
         ("shape", r"shape \(1,\), but its space says \(2,\)"),
     ],

@@ -108,7 +108,7 @@ def test_statistics_cover_exactly_the_real_steps(mode):
         length = int(setup.state.observations[0, 0])
         execute(setup, None, None)
     times = np.arange(setup.state.step) % length
-    moments = setup.state.agent.encoder.moments
+    moments = setup.state.agent.encoder.parts[0].moments
     np.testing.assert_allclose(moments.mean, [length, times.mean()])
     np.testing.assert_allclose(moments.variance, [0, times.var()], atol=1e-12)
     discounted = np.array([1, 2.5, 4.25, 6.125])[times]

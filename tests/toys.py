@@ -134,8 +134,8 @@ class Faulty(Spaces):
         if self.steps == 11:
             if self.fault == "raise":
                 raise OSError("the simulator is gone")
-            if self.fault == "four":
-                return observation, reward, False, {}
+            if self.fault == "two":
+                return observation, reward
             if self.fault == "final":
                 return [np.inf, 0], reward, False, True, {}
             observation = {"nan": [0, np.nan], "shape": [0.5]}.get(self.fault, observation)

@@ -8,34 +8,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from upslope.errors import Error
+from upslope.tasks.registering import register_tasks
 
 __all__ = [
     "A2C",
+    "A3C",
     "PPO",
     "REINFORCE",
     "Error",
     "Evaluation",
     "Policy",
     "Run",
+    "adapt",
     "evaluate",
     "load",
     "train",
 ]
 
+register_tasks()
+
 if TYPE_CHECKING:
     from upslope.api import Run, evaluate, load, train
+    from upslope.envs.adapting import adapt
     from upslope.policy.policy import Policy
-    from upslope.settings.algorithms import A2C, PPO, REINFORCE
+    from upslope.settings.algorithms import A2C, A3C, PPO, REINFORCE
     from upslope.training.evaluation import Evaluation
 else:
+    _WITHOUT_TORCH = {
+        **dict.fromkeys(["A2C", "A3C", "PPO", "REINFORCE"], "upslope.settings.algorithms"),
+        "adapt": "upslope.envs.adapting",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'upslope' has no attribute {name!r}")
-        light = name in ("A2C", "PPO", "REINFORCE")
-        return getattr(
-            import_module("upslope.settings.algorithms" if light else "upslope.api"), name
-        )
+        return getattr(import_module(_WITHOUT_TORCH.get(name, "upslope.api")), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -2,6 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+
+def require_finite(numbers: Array, what: str) -> Array:
+    finite = np.isfinite(numbers)
+    if np.count_nonzero(finite) < finite.size:  # Faster than all(), on every step.
+        raise ValueError(f"{what} is not a finite number: it reads as {numbers[~finite][0]}")
+    return numbers

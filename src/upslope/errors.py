@@ -3,7 +3,8 @@
 import difflib
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -36,3 +37,14 @@ def describe(error: BaseException) -> str:
         if not frame.filename.startswith(libraries):
             return f"{text} ({frame.filename}, line {frame.lineno})"
     return text
+
+
+@contextmanager
+def refusing(what_failed: str) -> Iterator[None]:
+    """Turn an exception in a user's code, before any work has started, into a refusal."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what_failed}: {describe(error)}") from error

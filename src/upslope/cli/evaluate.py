@@ -17,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="DIR_OR_POLICY", help="A run folder or a policy file.")
     parser.add_argument("--env", help="The env to play. [the one it was trained on, same options]")
     add_env_option(parser)
+    parser.add_argument(
+        "--network", metavar="FILE.py:NAME", help="Your own network, if the policy has one."
+    )
     parser.add_argument("--episodes", default=50, metavar="N", help="Episodes to play. [50]")
     parser.add_argument("--seed", default=0, metavar="N", help="The first episode's seed. [0]")
 
@@ -30,8 +33,8 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from upslope.envs.naming import find_env
     from upslope.policy.policy import agent_of
 
-    policy = load(file)
-    trained = agent_of(policy)
+    policy = load(file, network=arguments.network)
+    trained = agent_of(policy).origin
     env = arguments.env or _recorded_env(trained.env, path)
     options = trained.env_options if find_env(env, {}).name == trained.env else {}
     options = options | dict(arguments.env_option)

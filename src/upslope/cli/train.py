@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from upslope.api import execute, prepare
     from upslope.cli.progress import showing_progress
 
-    with prepare(job, job.env) as setup:
+    with prepare(job, job.env, job.network, job.init) as setup:
         title, label = name_of(job.algorithm), setup.envs.label
         out = out or fresh_folder(Path("runs"), f"{title}-{label}")
         say(f"Training {title.upper()} on {label} with the {setup.job.backend} learner, into {out}")

@@ -1,6 +1,7 @@
 """The reference learner: the losses in plain torch, on any device."""
 
 import math
+import sys
 
 import numpy as np
 import torch
@@ -19,54 +20,73 @@ from upslope.learners.protocol import (
 )
 from upslope.objectives import losses
 from upslope.policy.agent import Agent
-from upslope.policy.network import flattened
+
+CHUNK_PIXELS = 2**23
+"""A pass takes only so many pixels. As float32 activations, a large batch would fill the memory."""
 
 
 class AutogradLearner:
     def __init__(self, agent: Agent, adam: Adam, objective: Objective) -> None:
-        self._network = network = agent.network
+        self._agent, self._network = agent, agent.network
         self._distribution = agent.distribution
         self._adam = adam
         self._objective = objective
-        self.gradient = torch.zeros_like(network.flat)
+        self.gradient = torch.zeros_like(agent.network.flat)
+        pixels = sum(math.prod(image.shape) for image in agent.encoder.images.values())
+        self._chunk = max(1, CHUNK_PIXELS // pixels) if pixels else sys.maxsize
 
     @torch.inference_mode()
-    def act(self, features: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        outputs, spread = self._network.actor(self._tensor(features)), self._network.spread
-        noise = self._tensor(self._distribution.noise(rng, len(features)))
-        samples = self._distribution.sample(outputs, spread, noise)
-        log_probs = self._distribution.log_prob(outputs, spread, samples)
+    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        outputs = self._agent.outputs(self._agent.inputs(features), masks)
+        samples = self._distribution.sample(outputs, self._network.spread, rng)
+        log_probs = self._distribution.log_prob(outputs, self._network.spread, samples)
         return samples.cpu().numpy(), log_probs.cpu().numpy()
 
     @torch.inference_mode()
     def values(self, features: Array) -> Array:
-        if self._network.critic is None:
-            return np.zeros(len(features), np.float32)
-        values: Tensor = self._network.critic(self._tensor(features))
-        return values[:, 0].cpu().numpy()
+        values = np.zeros(len(features), np.float32)
+        if self._network.critic is not None:
+            for start in range(0, len(features), self._chunk):
+                rows = slice(start, start + self._chunk)
+                values[rows] = self._network.critic(self._agent.inputs(features[rows]))[:, 0].cpu()
+        return values
+
+    def differentiate(self, batch: Batch) -> Diagnostics:
+        if batch.size <= self._chunk:
+            self.gradient, means = self._differentiate(batch)
+            return Diagnostics(*means.tolist())
+        self.gradient, totals = torch.zeros_like(self.gradient), []
+        for start in range(0, batch.size, self._chunk):
+            chunk = batch.part(start, start + self._chunk)
+            gradient, means = self._differentiate(chunk)
+            self.gradient.add_(gradient, alpha=chunk.size / batch.size)
+            totals.append(means * (chunk.size / batch.size))
+        return Diagnostics(*torch.stack(totals).sum(dim=0).tolist())
 
     @torch.enable_grad()
-    def differentiate(self, batch: Batch) -> Diagnostics:
+    def _differentiate(self, batch: Batch) -> tuple[Tensor, Tensor]:
         network, objective = self._network, self._objective
-        features, samples, old_log_probs, advantages, returns = map(self._tensor, batch)
+        features, masks, *rest = batch
+        samples, old_log_probs, advantages, returns = map(self._tensor, rest)
 
-        outputs = network.actor(features)
+        inputs = self._agent.inputs(features)
+        outputs = self._agent.outputs(inputs, masks)
         log_probs = self._distribution.log_prob(outputs, network.spread, samples)
         policy_loss = losses.clipped_surrogate(log_probs, old_log_probs, advantages, objective.clip)
         entropy = self._distribution.entropy(outputs, network.spread).mean()
         if network.critic is None:
             value_loss = torch.zeros_like(policy_loss)
         else:
-            value_loss = losses.value_loss(network.critic(features)[:, 0], returns)
+            value_loss = losses.value_loss(network.critic(inputs)[:, 0], returns)
         loss = (
             policy_loss + objective.value_weight * value_loss - objective.entropy_weight * entropy
         )
 
         gradients = torch.autograd.grad(loss, network.parts, materialize_grads=True)
-        self.gradient = flattened(gradients)
         kl = losses.approximate_kl(log_probs, old_log_probs)
         clipped = losses.clip_fraction(log_probs, old_log_probs, objective.clip)
-        return Diagnostics(*torch.stack([policy_loss, value_loss, entropy, kl, clipped]).tolist())
+        means = torch.stack([policy_loss, value_loss, entropy, kl, clipped]).detach()
+        return network.flattened(gradients), means
 
     def descend(self, lr: float) -> float:
         norm = float(torch.linalg.vector_norm(self.gradient))
@@ -76,12 +96,12 @@ class AutogradLearner:
         # torch's own Adam, as a function: the class would keep the state to itself, and building
         # it imports torch's compiler, which takes seconds.
         adam_step(
-            [self._network.flat],
+            [self._adam.parameters],
             [self.gradient],
             [self._adam.first_moment],
             [self._adam.second_moment],
             max_exp_avg_sqs=[],
-            state_steps=[torch.tensor(self._adam.steps, dtype=torch.float64)],
+            state_steps=[torch.tensor(self._adam.steps[0])],
             foreach=False,
             amsgrad=False,
             beta1=ADAM_BETAS[0],

@@ -19,6 +19,7 @@ class Batch(NamedTuple):
     """Steps to learn from. Every array is C-contiguous, with `[sample]` first."""
 
     features: Array
+    masks: Array
     samples: Array
     log_probs: Array
     advantages: Array
@@ -60,13 +61,17 @@ class Diagnostics(NamedTuple):
 class Adam:
     """Adam's state, in vectors laid out like `Network.flat`. Either learner can continue it."""
 
+    parameters: Tensor
+    """What it steps: the network's own vector, or in A3C the shared one."""
     first_moment: Tensor
     second_moment: Tensor
-    steps: int = 0
+    steps: Array
+    """One number, in an array so that it can be shared too."""
 
     @classmethod
     def start(cls, flat: Tensor) -> Self:
-        return cls(first_moment=torch.zeros_like(flat), second_moment=torch.zeros_like(flat))
+        first, second = torch.zeros_like(flat), torch.zeros_like(flat)
+        return cls(parameters=flat, first_moment=first, second_moment=second, steps=np.zeros(1))
 
 
 class Learner(Protocol):
@@ -75,8 +80,8 @@ class Learner(Protocol):
     gradient: Tensor
     """Laid out like `Network.flat`. `differentiate` writes it, and `descend` uses it up."""
 
-    def act(self, features: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        """A sample from the policy for each row, and its log-probability."""
+    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """A legal sample from the policy for each row, and its log-probability."""
 
     def values(self, features: Array) -> Array:
         """The critic's value of each row, `[batch]`; zeros without a critic."""

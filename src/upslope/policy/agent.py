@@ -3,30 +3,73 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from upslope.arrays import Array
 from upslope.policy.distributions import Distribution
-from upslope.policy.network import Architecture, Network
-from upslope.policy.observations import Encoder
+from upslope.policy.encoder import Encoder
+from upslope.policy.masks import masked
+from upslope.policy.network import Architecture, Network, Trunk
+from upslope.policy.trunks import MakeNetwork
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where an agent was trained, and what was done to that env's observations."""
+
+    env: str | None = None
+    """None if the env had no name."""
+    env_options: dict[str, Any] = field(default_factory=dict)
+    frames: int = 1
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """For Atari: the emulator's options that make an observation."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Agent:
-    """What training changes, a policy file stores, and `Policy` offers to users.
-
-    `env` and `env_options` say where it was trained, if that env had a name.
-    """
+    """What training changes, a policy file stores, and `Policy` offers to users."""
 
     encoder: Encoder
     network: Network
     distribution: Distribution
-    env: str | None = None
-    env_options: dict[str, Any] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+    make_network: MakeNetwork | None = None
+    """What built the trunk, if that is the user's own."""
+
+    def inputs(self, features: Array) -> Tensor:
+        """What the actor and the critic read, `[batch, architecture.features]`."""
+        trunk, device = self.network.trunk, self.network.flat.device
+        if trunk is None:
+            return torch.from_numpy(features).to(device)
+        inputs: Tensor = trunk(*self.encoder.tensors(features, device))
+        return inputs
+
+    def outputs(self, inputs: Tensor, masks: Array) -> Tensor:
+        """The distribution's parameters, with no chance left for a masked action."""
+        return masked(self.network.actor(inputs), masks)
+
+    @torch.inference_mode()
+    def decide(self, observations: Array, masks: Array, rng: np.random.Generator | None) -> Array:
+        """Env actions for a batch from `Layout.pack`: the likeliest ones, if there is no `rng`."""
+        outputs = self.outputs(self.inputs(self.encoder.encode(observations)), masks)
+        if rng is None:
+            samples = self.distribution.mode(outputs)
+        else:
+            samples = self.distribution.sample(outputs, self.network.spread, rng)
+        return self.distribution.decode(samples.cpu().numpy())
 
 
 def architecture_for(
-    encoder: Encoder, distribution: Distribution, hidden: tuple[int, ...], critic: bool
+    encoder: Encoder,
+    trunk: Trunk | None,
+    distribution: Distribution,
+    hidden: tuple[int, ...],
+    critic: bool,
 ) -> Architecture:
     return Architecture(
-        features=encoder.size,
+        features=encoder.size if trunk is None else trunk.size,
         hidden=hidden,
         outputs=distribution.size,
         spread=distribution.spread_size,

@@ -2,45 +2,40 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.numpy
 import torch
-from gymnasium.spaces import Box, Discrete
 from safetensors import SafetensorError, safe_open
 
 from upslope.arrays import Array
 from upslope.errors import InputError, RunError, describe
-from upslope.policy.agent import Agent, architecture_for
+from upslope.policy.agent import Agent, Origin, architecture_for
 from upslope.policy.distributions import distribution_for
+from upslope.policy.encoder import Encoder
 from upslope.policy.moments import Moments
 from upslope.policy.network import Network
-from upslope.policy.observations import encoder_for
+from upslope.policy.spaces import load_space, store_space
+from upslope.policy.trunks import MakeNetwork, trunk_for
 from upslope.settings.options import restored, stored
 
 FORMAT = 1
 HEADER_KEY = "upslope"
 
+_OPTIONAL: dict[str, Any] = {"images": [], "own_network": False, "frames": 1, "preprocessing": {}}
+"""What the absence of these keys means."""
+
+
+class Stored(NamedTuple):
+    """An agent as plain data."""
+
+    description: dict[str, Any]
+    tensors: dict[str, Array]
+
 
 def write_agent(agent: Agent, path: Path) -> None:
     """Write beside the path and then rename, so that an earlier file is never half replaced."""
-    weights = agent.network.state_dict()
-    tensors = {f"network.{name}": part.cpu().contiguous().numpy() for name, part in weights.items()}
-    moments = agent.encoder.moments
-    if moments is not None:
-        tensors |= {"moments.mean": moments.mean, "moments.variance": moments.variance}
-    description = {
-        "format": FORMAT,
-        "observations": _store_space("observations", agent.encoder.space, tensors),
-        "actions": _store_space("actions", agent.distribution.space, tensors),
-        "distribution": agent.distribution.name,
-        "hidden": agent.network.architecture.hidden,
-        "critic": agent.network.architecture.critic,
-        "moments": None if moments is None else moments.count,
-        "env": agent.env,
-        "env_options": stored(agent.env_options),
-    }
+    description, tensors = store(agent)
     partial = path.parent / f"{path.name}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +45,7 @@ def write_agent(agent: Agent, path: Path) -> None:
         raise RunError(f"The policy cannot be saved as {path}: {error.strerror}.") from error
 
 
-def read_agent(path: Path) -> Agent:
+def read_agent(path: Path, make_network: MakeNetwork | None) -> Agent:
     try:
         with safe_open(path, framework="numpy") as file:
             description = json.loads((file.metadata() or {})[HEADER_KEY])
@@ -59,7 +54,15 @@ def read_agent(path: Path) -> Agent:
                     f"{path} has format {description['format']}, and this Upslope reads up to "
                     f"{FORMAT}. Upgrade Upslope."
                 )
-            return _rebuild(description, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            if make_network is None and description.get("own_network"):
+                raise InputError(
+                    f"{path} was trained with a network of your own. Give it again: "
+                    "network=MyNetwork in Python, or --network file.py:MyNetwork."
+                )
+            if make_network is not None and not description.get("own_network"):
+                raise InputError(f"{path} has no network of your own. Leave network out.")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return rebuild(Stored(description, tensors), make_network)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{path} is damaged, or is not an Upslope policy ({describe(error):.200}). "
@@ -67,52 +70,86 @@ def read_agent(path: Path) -> Agent:
         ) from error
 
 
-def _rebuild(description: dict[str, Any], tensors: dict[str, Array]) -> Agent:
-    count = description["moments"]
-    encoder = encoder_for(_load_space("observations", description, tensors), count is not None)
-    if count is not None:
-        encoder.moments = Moments(count, tensors["moments.mean"], tensors["moments.variance"])
-    actions = _load_space("actions", description, tensors)
+def store(agent: Agent) -> Stored:
+    encoder, origin, weights = agent.encoder, agent.origin, agent.network.state_dict()
+    tensors = {f"network.{name}": part.cpu().contiguous().numpy() for name, part in weights.items()}
+    description = {
+        "format": FORMAT,
+        "observations": store_space(encoder.space, "observations", tensors),
+        "actions": store_space(agent.distribution.space, "actions", tensors),
+        "distribution": agent.distribution.name,
+        "hidden": agent.network.architecture.hidden,
+        "critic": agent.network.architecture.critic,
+        "images": list(encoder.images),
+        "own_network": agent.make_network is not None,
+        "env": origin.env,
+        "env_options": stored(origin.env_options),
+        "frames": origin.frames,
+        "preprocessing": origin.preprocessing,
+    }
+    for key, part in zip(_moments_keys(encoder), encoder.parts, strict=True):
+        description[key] = None if part.moments is None else part.moments.count
+        if part.moments is not None:
+            tensors |= {f"{key}.mean": part.moments.mean, f"{key}.variance": part.moments.variance}
+    return Stored(description, tensors)
+
+
+def rebuild(agent: Stored, make_network: MakeNetwork | None, device: str = "cpu") -> Agent:
+    description, tensors = _OPTIONAL | agent.description, agent.tensors
+    observations, actions = (
+        load_space(description[role], role, tensors) for role in ("observations", "actions")
+    )
+    encoder = Encoder(observations, normalize=False, images=description["images"])
+    for key, part in zip(_moments_keys(encoder), encoder.parts, strict=True):
+        if (count := description[key]) is not None:
+            part.start_from(Moments(count, tensors[f"{key}.mean"], tensors[f"{key}.variance"]))
     distribution = distribution_for(actions, description["distribution"])
-    hidden = tuple(description["hidden"])
-    architecture = architecture_for(encoder, distribution, hidden, description["critic"])
     weights = {
         name.removeprefix("network."): torch.tensor(array)
         for name, array in tensors.items()
         if name.startswith("network.")
     }
-    if architecture.size != sum(tensor.numel() for tensor in weights.values()):
-        raise ValueError("its weights do not match its description")
     with torch.random.fork_rng(devices=[]):  # Loading must not advance the caller's generator.
-        network = Network(architecture)
+        trunk = trunk_for(encoder, make_network)
+        if trunk is not None and make_network is not None:
+            _check_own_trunk(trunk.state_dict(prefix="trunk."), weights)
+        shape = (tuple(description["hidden"]), description["critic"])
+        architecture = architecture_for(encoder, trunk, distribution, *shape)
+        mlps = [part for name, part in weights.items() if not name.startswith("trunk.")]
+        if architecture.size != sum(part.numel() for part in mlps):
+            raise ValueError("its weights do not match its description")
+        network = Network(architecture, trunk, device)
     network.load_state_dict(weights)
     if not isinstance(description["env"], str | None):
         raise TypeError("its env is not a name")
+    origin = Origin(
+        env=description["env"],
+        env_options=restored(dict(description["env_options"])),
+        frames=int(description["frames"]),
+        preprocessing=dict(description["preprocessing"]),
+    )
     return Agent(
         encoder=encoder,
         network=network,
         distribution=distribution,
-        env=description["env"],
-        env_options=restored(dict(description["env_options"])),
+        origin=origin,
+        make_network=make_network,
     )
 
 
-def _store_space(
-    role: str, space: Box | Discrete[Any], tensors: dict[str, Array]
-) -> dict[str, Any]:
-    if isinstance(space, Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-    # Bounds go among the tensors, since JSON has no infinity.
-    tensors[f"{role}.low"] = np.ravel(space.low)
-    tensors[f"{role}.high"] = np.ravel(space.high)
-    return {"type": "Box", "shape": space.shape}
+def _moments_keys(encoder: Encoder) -> list[str]:
+    if not encoder.layout.nested:
+        return ["moments"]
+    return [f"moments.{index}" for index in range(len(encoder.parts))]
 
 
-def _load_space(
-    role: str, description: dict[str, Any], tensors: dict[str, Array]
-) -> Box | Discrete[Any]:
-    space = description[role]
-    if space["type"] == "Discrete":
-        return Discrete(space["n"], start=space["start"])
-    low, high = (tensors[f"{role}.{bound}"].reshape(space["shape"]) for bound in ("low", "high"))
-    return Box(low, high, dtype=low.dtype.type)
+def _check_own_trunk(built: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]) -> None:
+    for name in sorted({*built, *(name for name in saved if name.startswith("trunk."))}):
+        now, then = (
+            tuple(side[name].shape) if name in side else "absent" for side in (built, saved)
+        )
+        if now != then:
+            raise InputError(
+                "This network is not the one that the policy was trained with: "
+                f"{name.removeprefix('trunk.module.')} is {now} in it, and {then} in the policy."
+            )

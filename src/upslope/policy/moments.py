@@ -29,3 +29,23 @@ class Moments:
         shift = samples.mean(axis=0) - self.mean
         within = (1 - share) * self.variance + share * samples.var(axis=0)
         return Moments(count, self.mean + share * shift, within + share * (1 - share) * shift**2)
+
+
+class Tally:
+    """Moments that grow in place, in one vector. A3C's workers point it at shared memory."""
+
+    def __init__(self, start: Moments) -> None:
+        self._shape = start.mean.shape
+        self.memory = np.empty(1 + 2 * start.mean.size)
+        self._write(start)
+
+    def read(self) -> Moments:
+        mean, variance = self.memory[1:].reshape(2, *self._shape).copy()
+        return Moments(int(self.memory[0]), mean, variance)
+
+    def include(self, samples: Array) -> None:
+        self._write(self.read().including(samples))
+
+    def _write(self, moments: Moments) -> None:
+        self.memory[1:].reshape(2, *self._shape)[:] = moments.mean, moments.variance
+        self.memory[0] = moments.count

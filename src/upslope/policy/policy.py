@@ -1,28 +1,30 @@
 """The trained policy, as users hold it."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from torch import Tensor
+from gymnasium.spaces import Discrete
 
-from upslope.arrays import Array
+from upslope.arrays import Array, require_finite
 from upslope.errors import InputError
 from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical
 from upslope.policy.file import write_agent
+from upslope.policy.layout import Layout, at
+from upslope.policy.masks import mask_in
 
 
 class Policy:
     """Raw observations in, env actions out. It owns its observation statistics and action scaling.
 
     Each method takes one observation or a batch. No row's answer depends on the other rows. A
-    `mask`, for Discrete actions, has a true entry for each legal action, counted from zero; a batch
-    may share one.
+    `mask`, for discrete actions, has a true entry for each legal action, counted from zero; a batch
+    may share one. An `action_mask` in a Dict observation applies too.
     """
 
     def __init__(self, agent: Agent, seed: np.random.SeedSequence | None = None) -> None:
@@ -32,27 +34,27 @@ class Policy:
     def __repr__(self) -> str:
         return f"Policy({self._agent.encoder.space} -> {self._agent.distribution.space})"
 
-    @torch.inference_mode()
-    def act(self, obs: ArrayLike, mask: ArrayLike | None = None, deterministic: bool = True) -> Any:
+    def act(self, obs: Any, mask: Any = None, deterministic: bool = True) -> Any:
         """The likeliest action, or a random one from the policy if not `deterministic`."""
-        distribution = self._agent.distribution
-        outputs, single = self._outputs(obs, mask)
-        if deterministic:
-            samples = distribution.mode(outputs)
-        else:
-            noise = torch.from_numpy(distribution.noise(self._rng, len(outputs)))
-            samples = distribution.sample(outputs, self._agent.network.spread.cpu(), noise)
-        actions = distribution.decode(samples.numpy())
+        with _explained():
+            observations, single = _batch(self._agent.encoder.layout, obs)
+            masks = self._masks(observations, mask)
+            actions = self._agent.decide(observations, masks, None if deterministic else self._rng)
         if not single:
             return actions
-        return int(actions[0]) if isinstance(distribution, Categorical) else actions[0, ...]
+        discrete = isinstance(self._agent.distribution.space, Discrete)
+        return int(actions[0]) if discrete else actions[0, ...]
 
     @torch.inference_mode()
-    def probabilities(self, obs: ArrayLike, mask: ArrayLike | None = None) -> Array:
-        """The probability of each Discrete action: `[actions]`, or `[batch, actions]`."""
-        self._require_discrete("Probabilities")
-        outputs, single = self._outputs(obs, mask)
-        probabilities = outputs.double().softmax(dim=-1).numpy()
+    def probabilities(self, obs: Any, mask: Any = None) -> Array:
+        """Each discrete action's probability, laid out like a mask: `[actions]`, or
+        `[batch, actions]`."""
+        agent, distribution = self._agent, self._categorical("Probabilities")
+        with _explained():
+            observations, single = _batch(agent.encoder.layout, obs)
+            inputs = agent.inputs(agent.encoder.encode(observations))
+            outputs = agent.outputs(inputs, self._masks(observations, mask))
+        probabilities = distribution.probabilities(outputs.cpu().double()).numpy()
         return probabilities[0] if single else probabilities
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -62,40 +64,31 @@ class Policy:
             raise InputError(f"{path} is a folder. Name a file, such as policy.safetensors.")
         write_agent(self._agent, path)
 
-    def _outputs(self, obs: ArrayLike, mask: ArrayLike | None) -> tuple[Tensor, bool]:
-        """The actor's outputs, `[batch, size]`, and whether `obs` was a single observation."""
-        encoder, network = self._agent.encoder, self._agent.network
-        observations, shape = _numbers(obs, "observation"), encoder.shape
-        single = observations.shape == shape
-        if not single and (observations.ndim == 0 or observations.shape[1:] != shape):
-            raise InputError(
-                f"The policy takes an observation of shape {shape}, or a batch of them, and was "
-                f"given shape {observations.shape}."
-            )
-        features = encoder.encode(observations[None] if single else observations)
-        outputs = network.actor(torch.from_numpy(features).to(network.flat.device)).cpu()
+    def _masks(self, observations: Array, mask: Any) -> Array:
+        agent, count = self._agent, len(observations)
+        if mask is None and not isinstance(agent.distribution, Categorical):
+            return np.ones((count, 0), bool)
+        choices = self._categorical("Masks").choices
+        masks = np.ones((count, choices.size), bool)
+        carried = mask_in(agent.encoder.layout, observations, agent.origin.frames)
+        if carried is not None:
+            masks &= choices.legal(carried)
         if mask is not None:
-            outputs = outputs.masked_fill(~self._legal(mask, outputs), -math.inf)
-        return outputs, single
+            rows = [mask]
+            with suppress(TypeError, ValueError):
+                if len(mask) == count:
+                    rows = [choices.read(row) for row in mask]
+            numbers = np.array([choices.read(row) for row in rows], float).reshape(-1, choices.size)
+            masks &= require_finite(numbers, "the mask") != 0
+        return choices.legal(masks)
 
-    def _legal(self, mask: ArrayLike, outputs: Tensor) -> Tensor:
-        self._require_discrete("Masks")
-        legal = torch.from_numpy(_numbers(mask, "mask") != 0)
-        if legal.shape not in (outputs.shape, outputs.shape[1:]):
-            raise InputError(
-                f"The mask has shape {tuple(legal.shape)}. It needs one entry for each of the "
-                f"{outputs.shape[1]} actions, once or for each observation."
-            )
-        if not legal.any(dim=-1).all():
-            raise InputError("The mask leaves no legal action. Mark at least one with 1 or True.")
-        return legal
-
-    def _require_discrete(self, subject: str) -> None:
+    def _categorical(self, subject: str) -> Categorical:
         if not isinstance(self._agent.distribution, Categorical):
             raise InputError(
                 f"{subject} are for Discrete actions, and this policy acts in "
                 f"{self._agent.distribution.space}. Use act(obs)."
             )
+        return self._agent.distribution
 
 
 def agent_of(policy: Policy) -> Agent:
@@ -105,12 +98,31 @@ def agent_of(policy: Policy) -> Agent:
     return policy._agent
 
 
-def _numbers(given: ArrayLike, role: str) -> Array:
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        numbers = np.asarray(given, np.float64)
-    except (TypeError, ValueError):
-        hint = " env.reset() returns (observation, info)." if isinstance(given, tuple) else ""
-        raise InputError(f"The {role} is not an array of numbers: {given!r:.100}.{hint}") from None
-    if not np.isfinite(numbers).all():
-        raise InputError(f"The {role} holds NaN or infinity: {given!r:.100}.")
-    return numbers
+        yield
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The policy cannot act on this: {error}.") from error
+
+
+def _batch(layout: Layout, obs: Any) -> tuple[Array, bool]:
+    """`obs` as a batch, and whether it was a single observation. A batch of Dict or Tuple
+    observations is a list of them, or one whose leaves are batches, as vector envs give."""
+    paired = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
+    if paired and not any(path[0] == 1 and path[1:] for path in layout.leaves if path):
+        raise ValueError("it is a pair. env.reset() returns (observation, info)")
+    if layout.nested and isinstance(obs, list | np.ndarray):
+        with suppress(ValueError):
+            return np.array([layout.pack(one) for one in obs], layout.dtype), False
+    path, leaf = next(iter(layout.leaves.items()))
+    given, shape = np.shape(at(obs, path)), leaf.shape
+    single = given == shape
+    if not single and (not given or given[1:] != shape):
+        raise ValueError(
+            f"it takes an observation of shape {shape}, or a batch of them, and was given "
+            f"shape {given}"
+        )
+    observations = np.empty(1 if single else given[0], layout.dtype)
+    observations[...] = layout.pack(obs, () if single else given[:1])
+    return observations, single

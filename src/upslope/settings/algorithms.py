@@ -18,7 +18,9 @@ Limit = Annotated[Number, Field(gt=0)]
 Count = Annotated[Whole, Field(ge=1)]
 
 # Settings whose default depends on the algorithm.
-Envs = Annotated[Count, _setting("Copies of the env, stepped together.", le=65_536)]
+Envs = Annotated[
+    Count, _setting("Copies of the env, stepped together; in A3C, by each worker.", le=65_536)
+]
 Horizon = Annotated[Count, _setting("Steps that each env takes between updates.")]
 Rate = Annotated[Limit, _setting("Adam's learning rate at the start.", allow_inf_nan=False)]
 Entropy = Annotated[Weight, _setting("Weight of the entropy bonus, which keeps exploration alive.")]
@@ -28,7 +30,7 @@ Lambda = Annotated[
     AnyCase,
     _setting(
         "GAE's lambda: 1 gives n-step returns, 0 one-step errors. "
-        "`auto` is 0.98 for Discrete actions and 0.9 for a Box."
+        "`auto` is 0.98 for discrete actions and 0.9 for a Box."
     ),
 ]
 
@@ -55,10 +57,21 @@ class Algorithm(Validated):
         _setting("Widths of the tanh layers, in the actor and in the critic.", max_length=64),
     ] = (64, 64)
     distribution: Annotated[
-        Literal["auto", "categorical", "gaussian"],
+        Literal["auto", "categorical", "gaussian", "squashed", "circular"],
         AnyCase,
-        _setting("`auto` is `categorical` for Discrete actions and `gaussian` for a Box."),
+        _setting(
+            "`auto` is `categorical` for discrete actions and `gaussian` for a Box, which may also "
+            "be `squashed` into its bounds or, for angles, `circular`."
+        ),
     ] = "auto"
+    frames: Annotated[
+        Annotated[Count, Field(le=1024)] | Literal["auto"],
+        AnyCase,
+        _setting("The policy sees this many of the last observations. `auto` is 1, or 4 on Atari."),
+    ] = "auto"
+    end_at_reward: Annotated[
+        bool, _setting("End each return at the next reward, as suits games of separate rallies.")
+    ] = False
     normalize_observations: Annotated[
         bool, _setting("Standardize Box observations by their running mean and deviation.")
     ] = True
@@ -67,7 +80,7 @@ class Algorithm(Validated):
     ] = True
     normalize_advantages: Annotated[bool, _setting("Standardize each batch's advantages.")] = True
     env_workers: Annotated[
-        Whole, _setting("Only 0 is supported: envs run in the training process.", ge=0, le=0)
+        Whole, _setting("Only 0 is supported: envs run in the process that trains.", ge=0, le=0)
     ] = 0
 
     @model_validator(mode="after")
@@ -117,6 +130,17 @@ class A2C(Algorithm):
     gae_lambda: Lambda = "auto"
 
 
+class A3C(Algorithm):
+    """Asynchronous advantage actor-critic: processes that update one model, without locks."""
+
+    envs: Envs = 16
+    horizon: Horizon = 16
+    minibatches: Minibatches = 1
+    lr: Rate = 1e-3
+    entropy: Entropy = 0.01
+    workers: Annotated[Count, _setting("Processes, each with envs of its own.", le=256)] = 2
+
+
 class PPO(Algorithm):
     """Proximal policy optimization: several passes over each rollout, with a clipped ratio."""
 
@@ -135,7 +159,12 @@ class PPO(Algorithm):
     ] = 0.05
 
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"reinforce": REINFORCE, "a2c": A2C, "ppo": PPO}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "reinforce": REINFORCE,
+    "a2c": A2C,
+    "a3c": A3C,
+    "ppo": PPO,
+}
 
 
 def algorithm_named(name: object) -> type[Algorithm]:

@@ -11,6 +11,9 @@ from upslope.settings.validated import AnyCase, Validated, Whole
 
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 
+UNNAMED = "(a Python object)"
+"""Recorded for a `network` or an `init` that has no name, so that no repeat goes without it."""
+
 
 class Job(Validated):
     """A run's settings. `env` is None where the env is a Python object, which has no name."""
@@ -30,6 +33,10 @@ class Job(Validated):
         AnyCase,
         Field(description="`auto` is `fused` on the CPU and `autograd` elsewhere."),
     ] = "auto"
+    network: Annotated[
+        str | None, Field(description="A network of your own, as `file.py:name` or `module:name`.")
+    ] = None
+    init: Annotated[str | None, Field(description="A run folder or policy to start from.")] = None
 
     @field_validator("algorithm", mode="before")
     @classmethod
@@ -62,3 +69,10 @@ class Trial(Validated):
 
     episodes: Annotated[Whole, Field(ge=1)]
     seed: Seed
+
+
+class Adaptation(Validated):
+    """The numbers that `adapt` takes."""
+
+    actions: Annotated[Whole, Field(ge=1, lt=2**31)] = 1
+    max_steps: Annotated[Whole, Field(ge=1)] | None = None

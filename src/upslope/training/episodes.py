@@ -7,7 +7,7 @@ import numpy as np
 
 from upslope.arrays import Array
 from upslope.objectives.advantages import discounted_sums
-from upslope.policy.moments import Moments
+from upslope.policy.moments import Moments, Tally
 from upslope.training.rollout import Rollout
 
 RECENT = 32
@@ -21,7 +21,7 @@ class Episodes:
         """The return and the length of each."""
         self.unfinished = np.zeros((envs, 3))
         """For each env: the episode's return, its length and its discounted return, so far."""
-        self.discounted = Moments.empty()
+        self.discounted = Tally(Moments.empty())
         """Of the discounted return so far, over all steps."""
 
     def record(self, rollout: Rollout, gamma: float) -> None:
@@ -31,12 +31,13 @@ class Episodes:
         self.unfinished = totals[-1] * ~ended[-1, :, None]
         self.count += int(ended.sum())
         self.recent.extend((total, length) for total, length, _ in totals[ended][-RECENT:].tolist())
-        self.discounted = self.discounted.including(rollout.counted(totals[:, :, 2]))
+        self.discounted.include(rollout.counted(totals[:, :, 2]))
 
     def reward_scale(self) -> float:
         """The discounted return's root mean square. Its deviation alone would be zero where every
         episode pays the same, and rewards would then need clipping, which changes the task."""
-        return math.sqrt(self.discounted.variance + self.discounted.mean**2) or 1.0
+        moments = self.discounted.read()
+        return math.sqrt(moments.variance + moments.mean**2) or 1.0
 
     def metrics(self) -> dict[str, float | None]:
         means = [sum(column) / len(column) for column in zip(*self.recent, strict=True)]

@@ -36,6 +36,7 @@ def estimate(
     returns = advantages + predictions
     batch = Batch(
         features=features,
+        masks=rollout.counted(rollout.masks),
         samples=rollout.counted(rollout.samples),
         log_probs=rollout.counted(rollout.log_probs),
         advantages=(standardized(advantages) if standardize else advantages).astype(np.float32),

@@ -1,25 +1,27 @@
 """Play whole episodes, and score them in the env's own reward."""
 
+import math
 import statistics
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, Space
 
-from upslope.arrays import Array
-from upslope.envs.checks import require_finite
-from upslope.envs.naming import EnvSource
-from upslope.envs.vector import Envs, open_envs
-from upslope.errors import InputError, RunError, describe
+from upslope.arrays import Array, require_finite
+from upslope.envs.naming import EnvLike, find_env
+from upslope.envs.opening import open_envs
+from upslope.envs.protocol import Envs
+from upslope.envs.stacking import StackedEnvs
+from upslope.errors import RunError, describe
 from upslope.policy.agent import Agent
-from upslope.policy.policy import Policy
+from upslope.policy.spaces import alike
 from upslope.settings.job import Trial
 from upslope.training.process import seeded_globals
+from upslope.training.warm import check_spaces
 
 ENVS = 16
-"""Episodes played side by side."""
+"""The most episodes played side by side."""
 
 STEP_LIMIT = 30_000
 """Where an episode is cut, if the env has no time limit of its own."""
@@ -34,23 +36,25 @@ class Evaluation:
     returns: list[float]
 
 
-def play(agent: Agent, source: EnvSource, trial: Trial, deterministic: bool) -> Evaluation:
+def play(
+    agent: Agent, env: EnvLike, options: dict[str, Any], trial: Trial, deterministic: bool
+) -> Evaluation:
     """Episode `i` starts from `reset(seed=seed + i)`. Every episode that starts is counted: taking
     the first ones to finish would favour short ones."""
+    source = find_env(env, options, agent.origin.preprocessing, scoring=True)
     for_globals, for_actions = np.random.SeedSequence(trial.seed).spawn(2)
-    policy = Policy(agent, for_actions)
+    rng = None if deterministic else np.random.default_rng(for_actions)
+    count = math.ceil(trial.episodes / math.ceil(trial.episodes / ENVS))  # Rounds of equal size.
     returns: list[float] = []
     cut = 0
-    with (
-        seeded_globals(for_globals),
-        open_envs(source, min(trial.episodes, ENVS), native=False) as envs,
-    ):
-        _check_spaces(agent, envs)
+    with seeded_globals(for_globals), open_envs(source, count) as envs:
+        stacked = alike(agent.encoder.space, envs.observation_space, bounds=False)
+        if agent.origin.frames > 1 and not stacked and not source.preprocessing:
+            envs = StackedEnvs(envs, agent.origin.frames)
+        check_spaces(agent, envs)
         while (wanted := min(trial.episodes - len(returns), envs.count)) > 0:
             try:
-                totals, unfinished = _round(
-                    policy, envs, trial.seed + len(returns), wanted, deterministic
-                )
+                totals, unfinished = _round(agent, envs, trial.seed + len(returns), wanted, rng)
             except Exception as error:
                 raise RunError(f"Evaluation on {envs.label} failed: {describe(error)}") from error
             returns += totals.tolist()
@@ -65,35 +69,14 @@ def play(agent: Agent, source: EnvSource, trial: Trial, deterministic: bool) -> 
 
 
 def _round(
-    policy: Policy, envs: Envs, seed: int, wanted: int, deterministic: bool
+    agent: Agent, envs: Envs, seed: int, wanted: int, rng: np.random.Generator | None
 ) -> tuple[Array, int]:
     """One episode in each of the first `wanted` envs: the returns, and how many were cut."""
     observations, totals = envs.reset(seed), np.zeros(envs.count)
     playing, steps = np.arange(envs.count) < wanted, 0
     while playing.any() and (envs.has_time_limit or steps < STEP_LIMIT):
-        step = envs.step(policy.act(observations, deterministic=deterministic))
+        step = envs.step(agent.decide(observations, envs.masks, rng))
         np.add(totals, step.rewards, out=totals, where=playing)
         playing &= ~(step.terminated | step.truncated)
         observations, steps = step.observations, steps + 1
     return require_finite(totals[:wanted], "a return"), int(playing.sum())
-
-
-def _check_spaces(agent: Agent, envs: Envs) -> None:
-    """An observation's bounds play no part in a policy. An action's set its scale."""
-    for role, own, given, bounds in [
-        ("observation", agent.encoder.space, envs.observation_space, False),
-        ("action", agent.distribution.space, envs.action_space, True),
-    ]:
-        if _outline(own, bounds) != _outline(given, bounds):
-            raise InputError(
-                f"The policy's {role} space is {own!s:.200}, but that of {envs.label} is "
-                f"{given!s:.200}. Evaluate it on the env that it was trained on."
-            )
-
-
-def _outline(space: Space[Any], bounds: bool) -> object:
-    if isinstance(space, Discrete):
-        return range(space.start, space.start + space.n)
-    if isinstance(space, Box):
-        return (space.low.tolist(), space.high.tolist()) if bounds else space.shape
-    return None

@@ -1,9 +1,9 @@
-"""All the ways in which REINFORCE, A2C and PPO differ. One loop and one loss serve them."""
+"""All the ways in which the algorithms' updates differ. One loop and one loss serve them."""
 
 import math
 from dataclasses import dataclass
 
-from upslope.settings.algorithms import A2C, PPO, REINFORCE, Algorithm
+from upslope.settings.algorithms import A2C, A3C, PPO, REINFORCE, Algorithm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,8 @@ def recipe_for(algorithm: Algorithm) -> Recipe:
         return Recipe(critic=algorithm.baseline, max_pending=algorithm.max_pending)
     if isinstance(algorithm, A2C):
         return Recipe(gae_lambda=float(algorithm.gae_lambda))
+    if isinstance(algorithm, A3C):
+        return Recipe()
     assert isinstance(algorithm, PPO)
     return Recipe(
         gae_lambda=float(algorithm.gae_lambda),

@@ -12,7 +12,8 @@ class Rollout:
     """A rectangle of steps. Arrays are `[time, env, ...]` unless they say otherwise."""
 
     features: Array
-    """The observations, as they were normalized for acting."""
+    """The observations, as they were encoded for acting."""
+    masks: Array
     samples: Array
     log_probs: Array
     rewards: Array
@@ -22,9 +23,9 @@ class Rollout:
     valid: Array
     """The steps that count. The rest only fill the rectangle."""
     final_features: Array
-    """`[truncation, feature]`: where each truncated episode stopped, by time and then by env."""
+    """`[truncation, ...]`: where each truncated episode stopped, by time and then by env."""
     next_features: Array
-    """`[env, feature]`: where each env stands after the last row."""
+    """`[env, ...]`: where each env stands after the last row."""
 
     @property
     def ended(self) -> Array:
@@ -32,8 +33,12 @@ class Rollout:
 
     def counted(self, rectangle: Array) -> Array:
         """The valid steps of any `[time, env, ...]` array, as `[sample, ...]`."""
-        steps = rectangle.reshape(-1, *rectangle.shape[2:])
+        steps = rectangle.reshape(self.valid.size, *rectangle.shape[2:])
         return steps.compress(self.valid.ravel(), axis=0)
+
+    def ending_at_rewards(self) -> "Rollout":
+        """As if each step that pays anything led to a terminal state."""
+        return replace(self, terminated=self.terminated | (self.rewards != 0))
 
     def followed_by(self, later: "Rollout") -> "Rollout":
         joined = {

@@ -1,38 +1,53 @@
 """Check a job against its env, resolve every `auto`, and build what the loop needs."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 
-from upslope.envs.checks import refusing, require_finite
-from upslope.envs.naming import EnvSource
-from upslope.envs.vector import Envs, open_envs
-from upslope.errors import InputError
+from upslope.envs.importing import find_network
+from upslope.envs.naming import EnvLike, find_env
+from upslope.envs.opening import open_envs
+from upslope.envs.protocol import Envs
+from upslope.envs.stacking import StackedEnvs
+from upslope.errors import InputError, refusing
 from upslope.learners.autograd import AutogradLearner
 from upslope.learners.protocol import Adam, Learner, Objective
-from upslope.policy.agent import Agent, architecture_for
+from upslope.policy.agent import Agent, Origin, architecture_for
 from upslope.policy.distributions import Categorical, Distribution, distribution_for
+from upslope.policy.encoder import Encoder
 from upslope.policy.network import Architecture, Network
-from upslope.policy.observations import encoder_for
-from upslope.settings.algorithms import Algorithm
+from upslope.policy.trunks import MakeNetwork, trunk_for
+from upslope.settings.algorithms import A3C, Algorithm
 from upslope.settings.job import Job
+from upslope.training import warm
 from upslope.training.episodes import Episodes
 from upslope.training.process import one_thread, seeded_globals
 from upslope.training.recipe import recipe_for
 from upslope.training.state import State
 
 MAX_NUMBERS = 2**28
-"""The most parameters in a network, and the most numbers in a rollout."""
+"""The most parameters in a network, and the most float32 numbers in a rollout."""
 
 _NUMBERS_A_STEP = 16
 """Roughly what a step costs besides its observation and action: rewards, values, totals."""
 
 SMALL_NETWORK = 250_000
 """Below this many parameters, one operation is too short for a second thread to be worth waking."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Materials:
+    """What a job works on. Unlike its settings, these may be Python objects."""
+
+    env: EnvLike
+    env_options: dict[str, Any] = field(default_factory=dict)
+    network: MakeNetwork | str | None = None
+    init: Agent | None = None
 
 
 @dataclass(frozen=True)
@@ -45,34 +60,63 @@ class Setup:
 
 
 @contextmanager
-def set_up(job: Job, source: EnvSource) -> Iterator[Setup]:
+def set_up(job: Job, materials: Materials, seeds: np.random.SeedSequence) -> Iterator[Setup]:
     """Whatever can be refused is refused on entry. Nothing is written."""
-    job = _placed(job)
-    make_learner = _learner_class(job.backend)
-    for_globals, for_envs, for_actions = np.random.SeedSequence(job.seed).spawn(3)
+    job, init = _placed(job), materials.init
+    settings = job.algorithm if init is None else warm.inherit(job.algorithm, init)
+    for_globals, for_envs, for_actions = seeds.spawn(3)
     with ExitStack() as stack:
+        preprocessing = dict(init.origin.preprocessing) if init else {}
+        if settings.frames != "auto":
+            preprocessing["stack_num"] = settings.frames
+        source = find_env(materials.env, materials.env_options, preprocessing)
+        _, make_network = find_network(materials.network)
         stack.enter_context(seeded_globals(for_globals))
-        envs = stack.enter_context(open_envs(source, job.algorithm.envs))
-        encoder = encoder_for(envs.observation_space, job.algorithm.normalize_observations)
-        distribution = distribution_for(envs.action_space, job.algorithm.distribution)
-        settings = _fitted(job.algorithm, envs, distribution)
-        recipe = recipe_for(settings)
+        envs = stack.enter_context(open_envs(source, settings.envs))
+        frames = (source.preprocessing or preprocessing).get("stack_num", 1)
+        if frames > 1 and not source.preprocessing:
+            envs = StackedEnvs(envs, frames)
 
-        architecture = architecture_for(encoder, distribution, settings.hidden, recipe.critic)
-        _check_size(architecture, envs.count * (settings.horizon + recipe.max_pending))
-        if architecture.size < SMALL_NETWORK:
+        encoder = Encoder(
+            envs.observation_space,
+            settings.normalize_observations,
+            None if init is None else init.encoder.images,
+        )
+        if init is not None:
+            warm.check_spaces(init, envs)
+        distribution = distribution_for(envs.action_space, settings.distribution)
+        settings = _fitted(settings, envs, distribution, frames)
+        recipe = recipe_for(settings)
+        backend = _backend(job, plain=make_network is None and not encoder.images)
+        job = job.replace(algorithm=settings, backend=backend)
+
+        trunk = trunk_for(encoder, make_network)
+        shape = architecture_for(encoder, trunk, distribution, settings.hidden, recipe.critic)
+        _check_size(shape, encoder, envs.count * (settings.horizon + recipe.max_pending))
+        size = shape.size + sum(part.numel() for part in (trunk.parameters() if trunk else ()))
+        if backend == "fused":
+            import upslope.learners.fused.learner  # noqa: F401  Its BLAS is limited once loaded.
+        if isinstance(settings, A3C) or (size < SMALL_NETWORK and not encoder.images):
             stack.enter_context(one_thread())
         agent = Agent(
             encoder=encoder,
-            network=Network(architecture, job.device),
+            network=Network(shape, trunk, job.device),
             distribution=distribution,
-            env=job.env,
-            env_options=job.env_options,
+            origin=Origin(
+                env=job.env,
+                env_options=job.env_options,
+                frames=frames,
+                preprocessing=source.preprocessing,
+            ),
+            make_network=make_network,
         )
+        if init is not None:
+            warm.copy(init, agent)
 
         with refusing(f"The env {envs.label} could not be reset"):
             observations = envs.reset(int(for_envs.generate_state(1)[0] >> 2))
-            encoder.encode(require_finite(observations, "an observation"))
+            encoder.encode(observations)
+        encoder.prime(observations)
         state = State(
             agent=agent,
             adam=Adam.start(agent.network.flat),
@@ -80,37 +124,62 @@ def set_up(job: Job, source: EnvSource) -> Iterator[Setup]:
             observations=observations,
             episodes=Episodes(envs.count),
         )
-        objective = Objective(
-            clip=recipe.clip,
-            value_weight=settings.value_weight,
-            entropy_weight=settings.entropy,
-            max_grad_norm=settings.max_grad_norm,
-        )
-        learner = make_learner(agent, state.adam, objective)
-        yield Setup(job.replace(algorithm=settings), state, envs, learner)
+        yield Setup(job, state, envs, learner_for(job, state))
+
+
+def learner_for(job: Job, state: State) -> Learner:
+    objective = Objective(
+        clip=recipe_for(job.algorithm).clip,
+        value_weight=job.algorithm.value_weight,
+        entropy_weight=job.algorithm.entropy,
+        max_grad_norm=job.algorithm.max_grad_norm,
+    )
+    if job.backend == "autograd":
+        return AutogradLearner(state.agent, state.adam, objective)
+    from upslope.learners.fused.learner import FusedLearner  # Only this path pays for Numba.
+
+    return FusedLearner(state.agent, state.adam, objective)
 
 
 def _placed(job: Job) -> Job:
-    """Resolve `device` and `backend`."""
+    """Resolve `device`."""
     device = "cpu" if job.device == "auto" else job.device
     if device == "cpu":
-        return job.replace(device=device, backend="fused" if job.backend == "auto" else job.backend)
+        return job.replace(device=device)
     cuda = re.fullmatch(r"cuda(?::(0|[1-9][0-9]{0,3}))?", device)
     if cuda is None:
         raise InputError(f"There is no device {device!r}. Use auto, cpu, cuda or cuda:N.")
     if job.backend == "fused":
         raise InputError("The fused learner runs on the CPU. Leave backend or device at 'auto'.")
+    if isinstance(job.algorithm, A3C):
+        raise InputError("A3C shares its model in the CPU's memory. Leave device at 'auto'.")
     if int(cuda[1] or 0) >= torch.cuda.device_count():
         raise InputError(
             f"There is no device {device!r}: torch sees {torch.cuda.device_count()} GPUs. "
             "Leave device at 'auto'."
         )
-    return job.replace(backend="autograd")
+    return job
 
 
-def _fitted(settings: Algorithm, envs: Envs, distribution: Distribution) -> Algorithm:
+def _backend(job: Job, plain: bool) -> str:
+    """`plain` says that the network is the two MLPs alone."""
+    if job.backend == "fused" and not plain:
+        raise InputError(
+            "The fused learner has no convolutions for images, and cannot run a network of your "
+            "own. Leave backend at 'auto'."
+        )
+    if job.backend == "auto":
+        return "fused" if plain and job.device == "cpu" else "autograd"
+    return job.backend
+
+
+def _fitted(settings: Algorithm, envs: Envs, distribution: Distribution, frames: int) -> Algorithm:
     """Resolve the settings that follow from the env."""
-    changes: dict[str, object] = {"envs": envs.count, "distribution": distribution.name}
+    changes: dict[str, object] = {
+        "envs": envs.count,
+        "distribution": distribution.name,
+        "frames": frames,
+    }
     if getattr(settings, "gae_lambda", None) == "auto":
         # Measured: the discrete control tasks gain from longer credit, and the continuous ones,
         # with their dense rewards, from leaning on the critic.
@@ -118,21 +187,13 @@ def _fitted(settings: Algorithm, envs: Envs, distribution: Distribution) -> Algo
     return settings.replace(**changes)
 
 
-def _learner_class(backend: str) -> Callable[[Agent, Adam, Objective], Learner]:
-    if backend == "autograd":
-        return AutogradLearner
-    from upslope.learners.fused.learner import FusedLearner  # Only this path pays for Numba.
-
-    return FusedLearner
-
-
-def _check_size(architecture: Architecture, steps: int) -> None:
+def _check_size(architecture: Architecture, encoder: Encoder, steps: int) -> None:
     if architecture.size > MAX_NUMBERS:
         raise InputError(
             f"The network would have {architecture.size:,} parameters, and the limit is "
             f"{MAX_NUMBERS:,}. Lower hidden, or give the env smaller spaces."
         )
-    numbers = steps * (architecture.features + architecture.outputs + _NUMBERS_A_STEP)
+    numbers = steps * (encoder.dtype.itemsize // 4 + architecture.outputs + _NUMBERS_A_STEP)
     if numbers > MAX_NUMBERS:
         raise InputError(
             f"A rollout of {steps:,} steps would hold {numbers:,} numbers, and the limit is "

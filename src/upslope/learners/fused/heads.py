@@ -1,206 +1,155 @@
-"""Sampling, and each loss's gradient with respect to the network's outputs, derived by hand.
+"""Each distribution, between the fused forward and backward passes.
 
-For one sample, with ρ = π(a|s) / π_old(a|s), the policy's loss and its gradient are
-
-    L = −min(ρ A, clamp(ρ) A) − β H
-    ∇L = −ρ A ∇log π(a|s) − β ∇H,    without the first term where the clamped side is the smaller
-
-so a distribution supplies only ∇log π and ∇H. Every `*_gradient` kernel scales its gradients by
-`share`, one over the batch's size, and adds its diagnostics to `totals`.
+`sample` gives samples and their log-probabilities. `gradient` gives the loss's gradient at the
+actor's outputs, times `share`, and adds the diagnostics to `totals`. The common two are kernels in
+`losses.py`; the others need SciPy's special functions, which do not compile, and use NumPy.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from scipy.special import erf, i0e, i1e
 
 from upslope.arrays import Array
-from upslope.learners.fused.compiling import kernel
+from upslope.learners.fused import losses
+from upslope.learners.protocol import Batch, Objective
+from upslope.policy.distributions import Categorical, Circular, Distribution, Gaussian
+from upslope.policy.distributions.circular import KAPPA_FLOOR
+from upslope.policy.distributions.gaussian import LOGISTIC_VARIANCES, LOGISTIC_WEIGHTS
 
-# Places in `totals`, in the order of `Diagnostics`.
-_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _APPROX_KL, _CLIP_FRACTION = range(5)
-
-_LOG_STD_LIMIT = 5.0
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-
-
-@kernel
-def _surrogate(log_ratios: Array, advantages: Array, clip: float, totals: Array) -> Array:
-    """The derivative of each sample's clipped surrogate with respect to its log-probability."""
-    slopes, loss, kl, clipped = np.empty_like(advantages), 0.0, 0.0, 0
-    for row in range(len(slopes)):
-        ratio = math.exp(log_ratios[row])
-        plain = ratio * advantages[row]
-        clamped = min(max(ratio, 1 - clip), 1 + clip) * advantages[row]
-        slopes[row] = 0.0 if clamped < plain else -plain
-        loss -= min(plain, clamped)
-        kl += ratio - 1 - log_ratios[row]
-        clipped += abs(ratio - 1) > clip
-    totals[_POLICY_LOSS] += loss
-    totals[_APPROX_KL] += kl
-    totals[_CLIP_FRACTION] += clipped
-    return slopes
+Kind = TypeVar("Kind", bound=Distribution)
+Sampled = tuple[Array, Array]
 
 
-@kernel
-def _softmax(logits: Array) -> tuple[Array, Array]:
-    """Each row's probabilities, and their logarithms."""
-    rows, choices = logits.shape
-    probabilities, logs = np.empty_like(logits), np.empty_like(logits)
-    for row in range(rows):
-        top, total = logits[row, 0], np.float32(0)
-        for choice in range(1, choices):
-            top = max(top, logits[row, choice])
-        for choice in range(choices):
-            logs[row, choice] = logits[row, choice] - top
-            probabilities[row, choice] = np.exp(logs[row, choice])
-            total += probabilities[row, choice]
-        log_total = np.log(total)
-        for choice in range(choices):
-            probabilities[row, choice] /= total
-            logs[row, choice] -= log_total
-    return probabilities, logs
+@dataclass(frozen=True)
+class Head(Generic[Kind]):
+    distribution: Kind
+    objective: Objective
+    spread: Array
+    spread_gradient: Array
+
+    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> Sampled:
+        raise NotImplementedError
+
+    def gradient(self, outputs: Array, batch: Batch, share: float, totals: Array) -> Array:
+        raise NotImplementedError
 
 
-@kernel
-def _categorical_sample(logits: Array, spread: Array, noise: Array) -> tuple[Array, Array]:
-    rows, choices = logits.shape
-    samples, log_probs = np.empty(rows, np.int64), np.empty(rows, np.float32)
-    probabilities, logs = _softmax(logits)
-    for row in range(rows):
-        # Rounding can leave the sum short of the noise: then take the last possible choice.
-        sample, cumulative = 0, 0.0
-        for choice in range(choices):
-            if cumulative <= noise[row] and probabilities[row, choice] > 0:
-                sample = choice
-            cumulative += probabilities[row, choice]
-        samples[row], log_probs[row] = sample, logs[row, sample]
-    return samples, log_probs
+class CategoricalHead(Head[Categorical]):
+    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> Sampled:
+        noise = self.distribution.noise(rng, len(outputs))
+        return losses.categorical_sample(outputs, masks, self.distribution.choices.edges, noise)
+
+    def gradient(self, outputs: Array, batch: Batch, share: float, totals: Array) -> Array:
+        return losses.categorical_gradient(
+            outputs,
+            batch.masks,
+            self.distribution.choices.edges,
+            batch.samples,
+            batch.log_probs,
+            batch.advantages,
+            self.objective.clip,
+            self.objective.entropy_weight,
+            share,
+            totals,
+        )
 
 
-@kernel
-def _categorical_gradient(
-    logits: Array,
-    spread: Array,
-    samples: Array,
-    old_log_probs: Array,
-    advantages: Array,
-    clip: float,
-    entropy_weight: float,
-    share: float,
-    spread_gradient: Array,
-    totals: Array,
-) -> Array:
-    """∂log π(a)/∂z[k] = [k = a] − p[k], and ∂H/∂z[k] = −p[k] (log p[k] + H)."""
-    rows, choices = logits.shape
-    probabilities, logs = _softmax(logits)
-    log_ratios = np.empty(rows)
-    for row in range(rows):
-        log_ratios[row] = logs[row, samples[row]] - old_log_probs[row]
-    slopes = _surrogate(log_ratios, advantages, clip, totals)
+class GaussianHead(Head[Gaussian]):
+    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> Sampled:
+        noise = self.distribution.noise(rng, len(outputs))
+        return losses.gaussian_sample(outputs, self.spread, noise)
 
-    gradient, entropies = np.empty_like(logits), 0.0
-    for row in range(rows):
-        entropy = np.float32(0)
-        for choice in range(choices):
-            entropy -= probabilities[row, choice] * logs[row, choice]
-        entropies += float(entropy)
-        slope, weight = np.float32(share * slopes[row]), np.float32(share * entropy_weight)
-        for choice in range(choices):
-            of_both = weight * (logs[row, choice] + entropy) - slope
-            gradient[row, choice] = probabilities[row, choice] * of_both
-        gradient[row, samples[row]] += slope
-    totals[_ENTROPY] += entropies
-    return gradient
+    def gradient(self, outputs: Array, batch: Batch, share: float, totals: Array) -> Array:
+        return losses.gaussian_gradient(
+            outputs,
+            self.spread,
+            batch.samples,
+            batch.log_probs,
+            batch.advantages,
+            self.objective.clip,
+            self.objective.entropy_weight,
+            share,
+            self.spread_gradient,
+            totals,
+        )
 
 
-@kernel
-def _deviations(spread: Array) -> tuple[Array, Array, float]:
-    """σ, the derivative of log σ with respect to the spread, and Σ log(σ √2π)."""
-    deviations, slopes, log_total = np.empty(len(spread)), np.empty(len(spread)), 0.0
-    for axis in range(len(spread)):
-        squashed = math.tanh(spread[axis] / _LOG_STD_LIMIT)
-        deviations[axis], slopes[axis] = math.exp(_LOG_STD_LIMIT * squashed), 1 - squashed**2
-        log_total += _LOG_STD_LIMIT * squashed + _HALF_LOG_TWO_PI
-    return deviations, slopes, log_total
+class SquashedHead(GaussianHead):
+    """The tanh's term in the density depends on no parameter, so only the entropy adds a gradient.
+
+    With w² = 2 (σ² + a mixture variance): ∂E|·|/∂μ = erf(μ / w), ∂E|·|/∂σ² = exp(−μ²/w²) / (w √π).
+    """
+
+    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> Sampled:
+        samples, log_probs = super().sample(outputs, masks, rng)
+        return samples, log_probs + _stretch(samples)
+
+    def gradient(self, outputs: Array, batch: Batch, share: float, totals: Array) -> Array:
+        unsquashed = batch._replace(log_probs=batch.log_probs - _stretch(batch.samples))
+        gradient = super().gradient(outputs, unsquashed, share, totals)
+
+        deviations, spread_slopes, _ = losses.deviations_of(self.spread)
+        widths = np.sqrt(2 * (deviations[:, None] ** 2 + LOGISTIC_VARIANCES))
+        scores = outputs[..., None] / widths
+        signs, bells = erf(scores), np.exp(-(scores**2)) / math.sqrt(math.pi)
+        folded = (outputs[..., None] * signs + widths * bells) @ LOGISTIC_WEIGHTS
+        totals[losses.ENTROPY] -= 2 * (folded - math.log(2)).sum()
+        weight = 2 * share * self.objective.entropy_weight
+        gradient += weight * (signs @ LOGISTIC_WEIGHTS)
+        of_log_std = 2 * deviations**2 * ((bells / widths) @ LOGISTIC_WEIGHTS).sum(axis=0)
+        self.spread_gradient[:] += weight * of_log_std * spread_slopes
+        return gradient
 
 
-@kernel
-def _gaussian_log_probs(means: Array, samples: Array, deviations: Array, log_total: float) -> Array:
-    log_probs = np.empty(len(means), np.float32)
-    for row in range(len(means)):
-        squares = 0.0
-        for axis in range(len(deviations)):
-            squares += ((samples[row, axis] - means[row, axis]) / deviations[axis]) ** 2
-        log_probs[row] = -squares / 2 - log_total
-    return log_probs
+def _stretch(samples: Array) -> Array:
+    """`2 Σ log cosh u`."""
+    return np.asarray(2 * (np.logaddexp(samples, -samples) - math.log(2)).sum(axis=1))
 
 
-@kernel
-def _gaussian_sample(means: Array, spread: Array, noise: Array) -> tuple[Array, Array]:
-    deviations, _, log_total = _deviations(spread)
-    samples = np.empty_like(means)
-    for row in range(len(means)):
-        for axis in range(len(spread)):
-            samples[row, axis] = means[row, axis] + deviations[axis] * noise[row, axis]
-    # From the rounded samples and not from the noise, since they are what the update will see.
-    return samples, _gaussian_log_probs(means, samples, deviations, log_total)
+class CircularHead(Head[Circular]):
+    """With z = x + iy and A = I₁(κ) / I₀(κ), as complex numbers:
+
+    ∇log π(θ) = exp(iθ) − A z / κ,    ∇H = −A'(κ) z,    A' = 1 − A / κ − A²
+    """
+
+    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> Sampled:
+        samples = self.distribution.draw(outputs, rng)
+        *_, log_probs = _von_mises(outputs, samples)
+        return samples, log_probs.astype(np.float32)
+
+    def gradient(self, outputs: Array, batch: Batch, share: float, totals: Array) -> Array:
+        points, kappa, scaled, directions, log_probs = _von_mises(outputs, batch.samples)
+        log_ratios = log_probs - batch.log_probs
+        slopes = losses.surrogate(log_ratios, batch.advantages, self.objective.clip, totals)
+        length = i1e(kappa) / scaled
+        totals[losses.ENTROPY] += (np.log(2 * math.pi * scaled) + kappa * (1 - length)).sum()
+        of_log_prob = directions - length / kappa * points
+        of_entropy = -(1 - length / kappa - length**2) * points
+        gradient = slopes[:, None] * of_log_prob - self.objective.entropy_weight * of_entropy
+        return np.asarray(share * gradient, np.complex64).view(np.float32)
 
 
-@kernel
-def _gaussian_gradient(
-    means: Array,
-    spread: Array,
-    samples: Array,
-    old_log_probs: Array,
-    advantages: Array,
-    clip: float,
-    entropy_weight: float,
-    share: float,
-    spread_gradient: Array,
-    totals: Array,
-) -> Array:
-    """With z = (a − μ) / σ: ∂log π/∂μ = z / σ, ∂log π/∂log σ = z² − 1, and ∂H/∂log σ = 1."""
-    deviations, spread_slopes, log_total = _deviations(spread)
-    totals[_ENTROPY] += len(means) * (log_total + len(spread) / 2)
-    log_probs = _gaussian_log_probs(means, samples, deviations, log_total)
-    log_ratios = np.empty(len(means))
-    for row in range(len(means)):
-        log_ratios[row] = log_probs[row] - old_log_probs[row]
-    slopes = _surrogate(log_ratios, advantages, clip, totals)
-
-    gradient = np.empty_like(means)
-    for row in range(len(means)):
-        for axis in range(len(spread)):
-            z = (samples[row, axis] - means[row, axis]) / deviations[axis]
-            gradient[row, axis] = share * slopes[row] * z / deviations[axis]
-            of_log_std = slopes[row] * (z * z - 1) - entropy_weight
-            spread_gradient[axis] += share * of_log_std * spread_slopes[axis]
-    return gradient
+def _von_mises(outputs: Array, samples: Array) -> tuple[Array, ...]:
+    """z, κ, the scaled I₀(κ), exp(iθ) and the log-probabilities."""
+    points = outputs.astype(np.float64).view(np.complex128)
+    kappa, directions = np.hypot(abs(points), KAPPA_FLOOR), np.exp(1j * samples.astype(np.float64))
+    scaled = i0e(kappa)
+    peaked = (points * directions.conj()).real - kappa
+    return points, kappa, scaled, directions, (peaked - np.log(2 * math.pi * scaled)).sum(axis=1)
 
 
-@kernel
-def value_gradient(
-    values: Array, returns: Array, value_weight: float, share: float, totals: Array
-) -> Array:
-    """∂(V − G)²/∂V = 2 (V − G)."""
-    gradient = np.empty_like(values)
-    for row in range(len(values)):
-        error = values[row, 0] - returns[row]
-        totals[_VALUE_LOSS] += error * error
-        gradient[row, 0] = share * value_weight * 2 * error
-    return gradient
-
-
-class Head(NamedTuple):
-    """A distribution's two functions. Python calls them, so plain NumPy would serve as well."""
-
-    sample: Callable[[Array, Array, Array], tuple[Array, Array]]
-    gradient: Callable[..., Array]
-
-
-HEADS = {
-    "categorical": Head(_categorical_sample, _categorical_gradient),
-    "gaussian": Head(_gaussian_sample, _gaussian_gradient),
+_HEADS: dict[str, type[Head[Any]]] = {
+    "categorical": CategoricalHead,
+    "gaussian": GaussianHead,
+    "squashed": SquashedHead,
+    "circular": CircularHead,
 }
+
+
+def head_for(
+    distribution: Distribution, objective: Objective, spread: Array, spread_gradient: Array
+) -> Head[Any]:
+    return _HEADS[distribution.name](distribution, objective, spread, spread_gradient)

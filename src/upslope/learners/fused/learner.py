@@ -8,7 +8,8 @@ import torch
 
 from upslope.arrays import Array
 from upslope.learners.fused.adam import adam_step, norm_of
-from upslope.learners.fused.heads import HEADS, value_gradient
+from upslope.learners.fused.heads import head_for
+from upslope.learners.fused.losses import value_gradient
 from upslope.learners.fused.mlp import CHUNK, Mlp
 from upslope.learners.protocol import (
     ADAM_BETAS,
@@ -25,24 +26,22 @@ from upslope.policy.network import mlp_size
 
 class FusedLearner:
     def __init__(self, agent: Agent, adam: Adam, objective: Objective) -> None:
-        self._distribution = agent.distribution
-        self._head = HEADS[agent.distribution.name]
         self._adam = adam
         self._objective = objective
         self.gradient = torch.zeros_like(agent.network.flat)
-        self._parameters, self._gradient = agent.network.flat.numpy(), self.gradient.numpy()
+        self._parameters, self._gradient = adam.parameters.numpy(), self.gradient.numpy()
         self._moments = adam.first_moment.numpy(), adam.second_moment.numpy()
 
         shape = agent.network.architecture
         cuts = [mlp_size(shape.actor_widths), shape.size - shape.spread]
-        actor, critic, self._spread = np.split(self._parameters, cuts)
-        actor_gradient, critic_gradient, self._spread_gradient = np.split(self._gradient, cuts)
+        actor, critic, spread = np.split(agent.network.flat.numpy(), cuts)
+        actor_gradient, critic_gradient, spread_gradient = np.split(self._gradient, cuts)
+        self._head = head_for(agent.distribution, objective, spread, spread_gradient)
         self._actor = Mlp(shape.actor_widths, actor, actor_gradient)
         self._critic = Mlp(shape.critic_widths, critic, critic_gradient) if shape.critic else None
 
-    def act(self, features: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        noise = self._distribution.noise(rng, len(features))
-        return self._head.sample(self._actor(features), self._spread, noise)
+    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        return self._head.sample(self._actor(features), masks, rng)
 
     def values(self, features: Array) -> Array:
         if self._critic is None:
@@ -58,19 +57,8 @@ class FusedLearner:
             self._critic.begin()
         for start in range(0, batch.size, CHUNK):
             chunk = batch.part(start, start + CHUNK)
-            of_outputs = self._head.gradient(
-                self._actor.forward(chunk.features),
-                self._spread,
-                chunk.samples,
-                chunk.log_probs,
-                chunk.advantages,
-                objective.clip,
-                objective.entropy_weight,
-                share,
-                self._spread_gradient,
-                totals,
-            )
-            self._actor.backward(chunk.features, of_outputs)
+            outputs = self._actor.forward(chunk.features)
+            self._actor.backward(chunk.features, self._head.gradient(outputs, chunk, share, totals))
             if self._critic is not None:
                 values = self._critic.forward(chunk.features)
                 weight = objective.value_weight
@@ -82,12 +70,12 @@ class FusedLearner:
         norm = norm_of(self._gradient)
         if not math.isfinite(norm):
             return norm
-        self._adam.steps += 1
+        self._adam.steps[0] += 1
         adam_step(
             self._parameters,
             self._gradient,
             *self._moments,
-            self._adam.steps,
+            int(self._adam.steps[0]),
             min(1.0, self._objective.max_grad_norm / (norm + NORM_EPSILON)),
             lr,
             ADAM_BETAS,

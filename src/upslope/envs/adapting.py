@@ -1,0 +1,122 @@
+"""`upslope.adapt`: a plain class as a Gymnasium env."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, Space
+from gymnasium.wrappers import TimeLimit
+
+from upslope.envs.legacy import five_values, modern_space, start
+from upslope.errors import InputError
+from upslope.settings.job import Adaptation
+
+Encode = Callable[[Any], Any]
+
+
+def adapt(
+    make: Callable[..., Any],
+    *,
+    actions: int | Space[Any],
+    encode: Encode | None = None,
+    max_steps: int | float | None = None,
+) -> Callable[..., gymnasium.Env[Any, Any]]:
+    """Turn a plain class into a factory of Gymnasium envs, which `train` and `evaluate` take.
+
+    Args:
+        make: Builds an object whose `reset()` returns a state, and whose `step(action)` or
+            `step(state, action)` returns `(state, reward, done)`, `(state, reward, done, info)` or
+            `(state, reward, terminated, truncated, info)`. It gets the factory's keyword
+            arguments. An `action_masks()` or `action_masks(state)` method is passed on.
+        actions: How many actions there are, or a Gymnasium space.
+        encode: From a state to the observation: numbers, or a dict of them. By default, the state
+            itself. A state that is a label, such as a node's number, needs a one-hot code.
+        max_steps: A time limit.
+    """
+    if not callable(make):
+        raise InputError(f"adapt takes a class or a function that makes the env, not {make!r:.80}.")
+    if encode is not None and not callable(encode):
+        raise InputError("encode should be a function from a state to an observation.")
+    space = modern_space(actions)
+    if not isinstance(space, Space):
+        space = Discrete(Adaptation(actions=space).actions)
+    limit = Adaptation.model_validate({"max_steps": max_steps}).max_steps
+
+    def factory(**options: Any) -> gymnasium.Env[Any, Any]:
+        env = Adapted(make(**options), deepcopy(space), encode)
+        return env if limit is None else TimeLimit(env, limit)
+
+    name = getattr(make, "__name__", type(make).__name__)
+    factory.__name__ = name if name.isidentifier() else "adapted"
+    return factory
+
+
+class Adapted(gymnasium.Env[Any, Any]):
+    """Without `encode`, an `observation_space` of the object's own is kept. Otherwise the space
+    follows from the first observation."""
+
+    def __init__(self, plain: Any, actions: Space[Any], encode: Encode | None) -> None:
+        self.plain, self.action_space = plain, actions
+        self._encode = encode or (lambda state: state)
+        self._step_takes_state = not _accepts(plain.step, 1)
+        self.state, _ = start(plain)
+        declared = modern_space(None if encode else getattr(plain, "observation_space", None))
+        self._inferred = not isinstance(declared, Space)
+        self.observation_space = _space_of(self._encode(self.state)) if self._inferred else declared
+        if callable(masks := getattr(plain, "action_masks", None)):
+            self.action_masks = masks if _accepts(masks, 0) else self._masks_of_state
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.state, info = start(self.plain, seed)
+        return self._observation(), info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        arguments = (self.state, action) if self._step_takes_state else (action,)
+        self.state, reward, terminated, truncated, info = five_values(self.plain.step(*arguments))
+        return self._observation(), reward, bool(terminated), bool(truncated), info
+
+    def close(self) -> None:
+        if callable(close := getattr(self.plain, "close", None)):
+            close()
+
+    def _masks_of_state(self) -> Any:
+        return self.plain.action_masks(self.state)
+
+    def _observation(self) -> Any:
+        observation = self._encode(self.state)
+        return _arrays(observation, self.observation_space) if self._inferred else observation
+
+
+def _accepts(method: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(method).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _space_of(observation: Any) -> Space[Any]:
+    if isinstance(observation, Mapping):
+        return Dict({key: _space_of(value) for key, value in observation.items()})
+    try:
+        array = np.atleast_1d(np.asarray(observation))
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"The observation {observation!r:.80} is not an array of numbers. Give adapt an "
+            "encode function that makes one from a state."
+        )
+    if array.dtype == np.uint8:
+        return Box(0, 255, array.shape, np.uint8)
+    return Box(-np.inf, np.inf, array.shape, np.float32 if array.itemsize <= 4 else np.float64)
+
+
+def _arrays(observation: Any, space: Space[Any]) -> Any:
+    if isinstance(space, Dict):
+        return {key: _arrays(observation[key], child) for key, child in space.items()}
+    return np.atleast_1d(np.asarray(observation)).astype(space.dtype)

@@ -1,0 +1,74 @@
+"""Atari games, on the Arcade Learning Environment's native vector env.
+
+An id gives the protocol: sticky actions for `ALE/Pong-v5`, none for `PongNoFrameskip-v4`. Both are
+preprocessed alike.
+"""
+
+import re
+from typing import Any
+
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from upslope.errors import InputError
+
+PREPROCESSING = {
+    "img_height": 84,
+    "img_width": 84,
+    "grayscale": True,
+    "stack_num": 4,
+    "frameskip": 4,
+    "maxpool": True,
+    "use_fire_reset": True,
+    "full_action_space": False,
+}
+"""The options that decide what a policy sees and does, with their defaults."""
+
+_WHOLE_GAMES = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
+_SEEDS = 2**30
+
+
+def register_games(env_id: str) -> None:
+    """Importing ALE registers its ids. Without it, an id that looks like one is refused."""
+    try:
+        import ale_py  # noqa: F401
+    except ImportError:
+        if re.search(r"^ale/|noframeskip", env_id, re.IGNORECASE):
+            raise InputError(
+                f"{env_id} is an Atari game, which needs the atari extra. Install it with: "
+                "pip install 'upslope[atari]', or in a clone, pip install '.[atari]'"
+            ) from None
+
+
+def is_game(spec: EnvSpec, options: dict[str, Any]) -> bool:
+    """`obs_type` asks for ALE's plain env, which has no preprocessing."""
+    return spec.entry_point == "ale_py.env:AtariEnv" and "obs_type" not in spec.kwargs | options
+
+
+def game_options(
+    spec: EnvSpec, preprocessing: dict[str, Any], options: dict[str, Any], scoring: bool
+) -> dict[str, Any]:
+    """Rewards are clipped and lives end episodes only if the user asks, and never for a score."""
+    if not isinstance(spec.kwargs["frameskip"], int):
+        raise InputError(
+            f"{spec.id} skips a random number of frames, which ALE's vector env cannot. Use "
+            f"{spec.name}NoFrameskip-v4 or ALE/{spec.name}-v5."
+        )
+    known = {name: value for name, value in preprocessing.items() if name in PREPROCESSING}
+    chosen = spec.kwargs | PREPROCESSING | _WHOLE_GAMES | known | options
+    for name in "img_height", "img_width", "stack_num":  # The emulator crashes on some others.
+        if type(chosen[name]) is not int or not 1 <= chosen[name] <= 1024:
+            raise InputError(f"{name} cannot be {chosen[name]!r}: use a whole number, 1 to 1024.")
+    return chosen | _WHOLE_GAMES if scoring else chosen
+
+
+def make_games(count: int, /, **options: Any) -> VectorEnv[Any, Any, Any]:
+    from ale_py import AtariVectorEnv
+
+    class Games(AtariVectorEnv):
+        metadata: dict[str, Any] = {}  # noqa: RUF012  ALE writes here; else, into every VectorEnv's.
+
+        def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+            return super().reset(seed=None if seed is None else seed % _SEEDS, options=options)
+
+    return Games(num_envs=count, **options)

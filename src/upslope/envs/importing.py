@@ -1,0 +1,61 @@
+"""Finding a user's code by name: `module:name` and `file.py:name`."""
+
+import importlib
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from upslope.errors import InputError, did_you_mean, refusing
+
+
+class Named(NamedTuple):
+    name: str
+    """Finds the member again from any folder."""
+    module: ModuleType
+    member: str
+
+    @property
+    def callables(self) -> list[str]:
+        return [key for key, value in vars(self.module).items() if callable(value)]
+
+
+def import_named(name: str) -> Named:
+    location, _, member = name.rpartition(":")
+    with refusing(f"Importing {location} failed"):
+        if not location.endswith(".py"):
+            return Named(name, importlib.import_module(location), member)
+        path = Path(location).expanduser().resolve()
+        if not path.is_file():
+            raise InputError(f"There is no file {path}. Check the path before the colon.")
+        return Named(f"{path}:{member}", _import_file(path, path.read_bytes()), member)
+
+
+def find_network(network: Any) -> tuple[str | None, Any]:
+    """The name, if it has one, and the class or function that builds a user's network."""
+    if network is None or callable(network):
+        return None, network
+    if not isinstance(network, str) or ":" not in network:
+        raise InputError(
+            f"The network is {network!r:.100}. Give a class or a function that takes the "
+            "observation space, or name one, as in file.py:MyNetwork."
+        )
+    named = import_named(network.strip())
+    if named.member not in named.callables:
+        raise InputError(
+            f"{network.rpartition(':')[0]} has no class or function {named.member!r}."
+            + did_you_mean(named.member, named.callables)
+        )
+    return named.name, getattr(named.module, named.member)
+
+
+@cache
+def _import_file(path: Path, source: bytes) -> ModuleType:
+    """Run the file as a module, again only after an edit. It sees its neighbours, as scripts do."""
+    if sys.path[:1] != [str(path.parent)]:
+        sys.path.insert(0, str(path.parent))
+    module = ModuleType(f"_upslope_env_{path.stem}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(source, path, "exec"), vars(module))
+    return module

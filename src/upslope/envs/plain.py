@@ -1,0 +1,90 @@
+"""Ordinary envs, stepped in a loop."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from upslope.arrays import Array
+from upslope.envs.adapting import Adapted
+from upslope.envs.legacy import five_values, modern_space, start
+from upslope.envs.masking import MaskReader
+from upslope.envs.protocol import Step
+from upslope.errors import InputError
+from upslope.policy.layout import Layout
+from upslope.policy.masks import KEY
+
+
+class PlainEnvs:
+    """Each is reset as its episode ends, so every step is valid. They may be in the old style."""
+
+    def __init__(self, label: str, envs: list[Any]) -> None:
+        if len({id(_core(env)) for env in envs}) < len(envs):
+            raise InputError(
+                f"{label} returns the same env each time it is called. Make a new one inside it."
+            )
+        self.label, self.count = label, len(envs)
+        self.observation_space = modern_space(envs[0].observation_space)
+        self.action_space = modern_space(envs[0].action_space)
+        self.has_time_limit = any(
+            isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(envs[0])
+        )
+        self._envs = envs
+        self._layout = Layout(self.observation_space)
+        self._reader = MaskReader(self._layout, self.action_space, self.count)
+        self._mask_methods = {
+            index: method
+            for index, env in enumerate(envs)
+            for layer in reversed(_layers(env))  # The outermost one wins.
+            if self._reader.applies and callable(method := getattr(layer, "action_masks", None))
+        }
+        self.masks = self._reader.all_legal
+        self._discrete = isinstance(self.action_space, Discrete)
+        self._valid = np.ones(self.count, bool)
+
+    def reset(self, seed: int) -> Array:
+        observations, found = np.empty(self.count, self._layout.dtype), {}
+        for index, env in enumerate(self._envs):
+            observation, info = start(env, seed + index)
+            observations[index] = self._layout.pack(observation)
+            if KEY in info:
+                found[index] = info[KEY]
+        self._read_masks(observations, found)
+        return observations
+
+    def step(self, actions: Array) -> Step:
+        observations, pack = np.empty(self.count, self._layout.dtype), self._layout.pack
+        rewards = np.empty((self.count, 1))  # A column accepts a reward of shape (1,) too.
+        terminations, truncations = np.zeros(self.count, bool), np.zeros(self.count, bool)
+        finals, found = [], {}
+        for index, env in enumerate(self._envs):
+            result = env.step(int(actions[index]) if self._discrete else actions[index, ...])
+            if type(result) is not tuple or len(result) != 5:
+                result = five_values(result)
+            observation, rewards[index], terminated, truncated, info = result
+            if terminated or truncated:
+                terminations[index], truncations[index] = bool(terminated), bool(truncated)
+                if truncated:
+                    finals.append(np.array(pack(observation), observations.dtype))
+                observation, info = start(env)
+            observations[index] = pack(observation)
+            if isinstance(info, dict) and KEY in info:
+                found[index] = info[KEY]
+        self._read_masks(observations, found)
+        return Step(observations, rewards[:, 0], terminations, truncations, self._valid, finals)
+
+    def _read_masks(self, observations: Array, found: dict[int, Any]) -> None:
+        for index, method in self._mask_methods.items():
+            found[index] = method()
+        self.masks = self._reader.read(observations, found, None)
+
+
+def _layers(env: Any) -> list[Any]:
+    """From the outermost wrapper in."""
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def _core(env: Any) -> Any:
+    core = _layers(env)[-1]
+    return core.plain if isinstance(core, Adapted) else core

@@ -1,0 +1,39 @@
+"""The one contract under which many envs are stepped, whatever their form."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from gymnasium.spaces import Space
+
+from upslope.arrays import Array
+
+
+class Step(NamedTuple):
+    """One step of every env, with `[env]` first. The next step may overwrite the first two."""
+
+    observations: Array
+    """What to act on next, as `Layout.pack` gives it."""
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+    """False where the env ignored its action, and spent the step on a reset."""
+    final_observations: Sequence[Array]
+    """The last observation of each truncated episode, in the order of the envs."""
+
+
+class Envs(Protocol):
+    label: str
+    count: int
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    has_time_limit: bool
+
+    @property
+    def masks(self) -> Array:
+        """`[env, choice]`: the legal actions now. Later steps replace it, and never change it."""
+
+    def reset(self, seed: int) -> Array:
+        """Start every env afresh, and return the observations."""
+
+    def step(self, actions: Array) -> Step: ...

@@ -1,0 +1,142 @@
+"""From one leaf of an observation to the network's features: vectors, one-hot codes and pixels."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor
+
+from upslope.arrays import Array, require_finite
+from upslope.errors import InputError
+from upslope.policy.moments import Moments, Tally
+
+FEATURE_LIMIT = 10.0
+"""Standardized numbers are clipped to this many deviations."""
+
+PIXEL_FLOOR = 1 / 32
+"""The least that pixels are divided by, as a share of their range. A still screen has no spread."""
+
+_MEASURED_FRAMES = 128
+_CACHED_NUMBERS = 2**14
+
+
+class Part:
+    """What the three kinds share. New observations go into `tally`; `moments`, the statistics in
+    use, hold still until they are replaced."""
+
+    size = 0
+    """Its share of the feature vector."""
+    moments: Moments | None = None
+    tally: Tally | None = None
+
+    def __init__(self, shape: tuple[int, ...], normalize: bool) -> None:
+        self.shape = shape
+        """As a user's network receives it."""
+        if normalize:
+            self.start_from(Moments.empty(math.prod(shape)))
+
+    def start_from(self, moments: Moments) -> None:
+        self.tally = Tally(moments)
+        self.use(moments)
+
+    def use(self, moments: Moments) -> None:
+        self.moments = moments
+
+    def learn(self, observations: Array) -> None:
+        if self.tally is not None:
+            self.tally.include(observations.reshape(-1, math.prod(self.shape)))
+
+    def encode(self, observations: Array) -> Array:
+        raise NotImplementedError
+
+
+class Vectors(Part):
+    """Numbers, flattened and, if asked, standardized."""
+
+    def __init__(self, shape: tuple[int, ...], normalize: bool) -> None:
+        self.size = math.prod(shape)
+        super().__init__(shape, normalize)
+
+    def use(self, moments: Moments) -> None:
+        self.moments = moments
+        scale = 1 / np.sqrt(moments.variance + 1e-12)
+        self._rows = (moments.mean, scale, -FEATURE_LIMIT, FEATURE_LIMIT)
+        self._tiled: tuple[Array, ...] = ()
+
+    def encode(self, observations: Array) -> Array:
+        """`[batch, *shape]` to float32 `[batch, size]`."""
+        features = require_finite(observations, "an observation").reshape(-1, self.size)
+        if self.moments is not None:
+            # In float64, so that a small signal on a large offset survives.
+            mean, scale, low, high = self._operands(features)
+            features = np.minimum(np.maximum((features - mean) * scale, low), high)
+        return features.astype(np.float32, order="C")
+
+    def _operands(self, features: Array) -> tuple[Any, ...]:
+        """Tiled to a small batch's shape, where broadcasting would cost more than the rest."""
+        if features.size > _CACHED_NUMBERS:
+            return self._rows
+        tiled = self._tiled
+        if not tiled or tiled[0].shape != features.shape:
+            tiled = self._tiled = tuple(np.full(features.shape, row) for row in self._rows)
+        return tiled
+
+
+class OneHot(Part):
+    """Discrete values, one feature for each. They need no statistics."""
+
+    def __init__(self, space: Discrete[Any] | MultiDiscrete[Any]) -> None:
+        self._space = space
+        self._counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(int)
+        self._starts, self._offsets = np.ravel(space.start), self._counts.cumsum() - self._counts
+        self.size = int(self._counts.sum())
+        super().__init__((self.size,), normalize=False)
+
+    def encode(self, observations: Array) -> Array:
+        """`[batch, *space.shape]` to float32 `[batch, size]`."""
+        values = require_finite(observations, "an observation").reshape(-1, len(self._counts))
+        indices = values.astype(np.int64) - self._starts
+        outside = (indices < 0) | (indices >= self._counts) | (values % 1 != 0)
+        if outside.any():
+            raise InputError(
+                f"The observation {values[outside][0]:g} is not in {self._space!s:.200}. "
+                "Correct the observation or the space."
+            )
+        features = np.zeros((len(indices), self.size), np.float32)
+        features[np.arange(len(indices))[:, None], indices + self._offsets] = 1
+        return features
+
+
+class Pixels(Part):
+    """Images stay as they are in a rollout, and are scaled on their way into the network.
+
+    Each pixel's mean is taken away, which removes the background and leaves what moves. All pixels
+    share one scale: a scale for each would blow up the ones that hardly ever change.
+    """
+
+    def __init__(self, shape: tuple[int, ...], top: float, raw: bool, normalize: bool) -> None:
+        self.dtype = np.dtype((np.uint8 if raw else np.float32, shape))
+        self._top, self._centre, self._scale = top, torch.zeros(()), 1 / top
+        super().__init__(shape, normalize)
+
+    def use(self, moments: Moments) -> None:
+        self.moments = moments
+        if moments.count:
+            self._centre = torch.from_numpy(moments.mean.astype(np.float32).reshape(self.shape))
+            self._scale = 1 / max(math.sqrt(moments.variance.mean()), PIXEL_FLOOR * self._top)
+
+    def learn(self, observations: Array) -> None:
+        """Frames in a row are much alike, so an even spread of them tells as much as all."""
+        rows = np.linspace(0, len(observations) - 1, min(len(observations), _MEASURED_FRAMES))
+        super().learn(observations[rows.astype(int)].astype(np.float32))
+
+    def encode(self, observations: Array) -> Array:
+        if observations.dtype != np.uint8:
+            require_finite(observations, "an observation")
+        return observations
+
+    def scaled(self, images: Tensor) -> Tensor:
+        """`[batch, *shape]`, to float32."""
+        return (images - self._centre.to(images.device)).mul_(self._scale)

@@ -1,0 +1,115 @@
+"""Any observation as an element of one array.
+
+A Dict or Tuple space is a tree, whose *leaves* are the plain spaces. Its observations become NumPy
+records with one field for each leaf, so code that stores, stacks or shuffles them sees one array,
+as it does for a plain space.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from upslope.arrays import Array
+from upslope.errors import InputError
+from upslope.policy.images import is_image
+
+Path = tuple[str | int, ...]
+Leaf = Box | Discrete[Any] | MultiDiscrete[Any] | MultiBinary
+
+MAX_DEPTH = 16
+
+
+class Layout:
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        self.leaves = dict(_leaves(space, ()))
+        self.nested = isinstance(space, Dict | Tuple)
+        fields = [_dtype(leaf) for leaf in self.leaves.values()]
+        self.dtype = record_dtype(fields) if self.nested else fields[0]
+        """`np.empty(count, dtype)` holds that many observations."""
+        self._shape, self._base = self.dtype.shape, self.dtype.base
+
+    def pack(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
+        """An observation as the env gives it, or a `batch` of them with each leaf stacked. The
+        result may be the env's own memory."""
+        if not self.nested:
+            return _read(observation, batch + self._shape, self._base, ())
+        records = np.zeros(batch, self.dtype)
+        for path, column in zip(self.leaves, columns(records), strict=True):
+            column[...] = _read(at(observation, path), column.shape, column.dtype, path)
+        return records
+
+
+def record_dtype(fields: list[np.dtype[Any]]) -> np.dtype[Any]:
+    return np.dtype([(f"f{index}", field) for index, field in enumerate(fields)], align=True)
+
+
+def columns(records: Array) -> list[Array]:
+    """A view of each field. A plain array is its own only column."""
+    names = records.dtype.names
+    return [records] if names is None else [records[name] for name in names]
+
+
+def nest(space: Space[Any], leaves: Iterator[Any]) -> Any:
+    """Values for the leaves, in their order, put into the dicts and tuples of the space."""
+    if isinstance(space, Dict):
+        return {key: nest(child, leaves) for key, child in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(nest(child, leaves) for child in space)
+    return next(leaves)
+
+
+def _leaves(space: Space[Any], path: Path) -> Iterator[tuple[Path, Leaf]]:
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"The observation space nests over {MAX_DEPTH} deep. Flatten part of it.")
+    if isinstance(space, Dict | Tuple) and len(space) > 0:
+        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
+            if not isinstance(key, str | int):
+                raise InputError(f"The observation space has the key {key!r}. Make it a string.")
+            yield from _leaves(child, (*path, key))
+    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) and all(space.shape or ()):
+        yield path, space
+    else:
+        raise InputError(
+            f"The observation space {space!s:.200}{_place(path)} is not supported: it should be a "
+            "Box, Discrete, MultiDiscrete or MultiBinary of one number or more, or a Dict or Tuple "
+            "of those. Convert it with a gymnasium.ObservationWrapper."
+        )
+
+
+def _dtype(leaf: Leaf) -> np.dtype[Any]:
+    """Images stay small. Other numbers are float64, whatever their space claims."""
+    pixel = np.uint8 if leaf.dtype == np.uint8 else np.float32
+    return np.dtype((pixel if is_image(leaf) else np.float64, leaf.shape or ()))
+
+
+def at(observation: Any, path: Path) -> Any:
+    try:
+        for key in path:
+            observation = observation[key]
+    except (LookupError, TypeError):
+        given = list(observation) if isinstance(observation, Mapping) else observation
+        raise ValueError(f"an observation has nothing{_place(path)}: {given!r:.80}") from None
+    return observation
+
+
+def _read(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: Path) -> Array:
+    array = np.asarray(value)
+    if array.shape != shape:
+        raise ValueError(
+            f"an observation has shape {array.shape}{_place(path)}, but its space says {shape}"
+        )
+    if dtype.itemsize == 1 and array.dtype != dtype:
+        wrong = array != np.clip(array, 0, 255).round()
+        if wrong.any():
+            raise ValueError(
+                f"an observation holds the pixel {array[wrong][0]}{_place(path)}, but its space "
+                "says uint8"
+            )
+    return array
+
+
+def _place(path: Path) -> str:
+    return " at " + "".join(f"[{key!r}]" for key in path) if path else ""

@@ -1,0 +1,1 @@
+"""Upslope's own envs. `import upslope` registers them with Gymnasium."""

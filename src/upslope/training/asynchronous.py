@@ -1,0 +1,146 @@
+"""A3C (Mnih et al., 2016): several processes run the training loop on one shared model.
+
+A worker copies the shared weights, collects a rollout and differentiates on its copy, and applies
+that gradient to the shared weights with the shared Adam state. Nothing is locked, so a gradient may
+be a few updates stale, and now and then one write replaces another. The parent does not train: it
+turns the workers' reports into rows of metrics.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium
+import numpy as np
+import torch
+
+from upslope.arrays import Array
+from upslope.envs.importing import find_network
+from upslope.learners.protocol import Adam
+from upslope.policy.file import Stored, rebuild, store
+from upslope.settings.algorithms import A3C
+from upslope.settings.job import Job
+from upslope.training.loop import Row, updates
+from upslope.training.setup import Materials, Setup, learner_for, set_up
+from upslope.training.state import State
+from upslope.training.workers import CONTEXT, Send, Workers, running
+
+
+class Report(NamedTuple):
+    """One worker's update."""
+
+    steps: int
+    episodes: int
+    recent: list[tuple[float, float]]
+    diagnostics: Row
+
+
+@contextmanager
+def asynchronous_updates(
+    setup: Setup, materials: Materials, seeds: np.random.SeedSequence
+) -> Iterator[Iterator[Row]]:
+    """Like `loop.updates`. The workers are ready on entry, begin with the first row that is asked
+    for, and are gone on exit."""
+    job, state = setup.job, setup.state
+    assert isinstance(job.algorithm, A3C)
+    count = job.algorithm.workers
+    memory = [_shared(array) for array in (np.zeros(count), *_shareable(state))]
+    _attach(state, memory)
+    work = partial(
+        _work,
+        job,
+        replace(materials, init=None),
+        store(state.agent),
+        _registrations(),
+        seeds.spawn(count),
+    )
+    with running(work, count, memory) as workers:
+        yield _gather(state, workers)
+
+
+def _gather(state: State, workers: Workers) -> Iterator[Row]:
+    """The parent's agent is the shared one as it stood at the last report."""
+    for report in workers.messages():
+        state.step += report.steps
+        state.episodes.count += report.episodes
+        state.episodes.recent.extend(report.recent)
+        state.agent.network.flat.copy_(state.adam.parameters)
+        state.agent.encoder.refresh()
+        yield report.diagnostics
+
+
+def _work(
+    job: Job,
+    materials: Materials,
+    agent: Stored,
+    registrations: dict[str, bytes],
+    seeds: list[np.random.SeedSequence],
+    rank: int,
+    memory: Sequence[Any],
+    ready: Callable[[], None],
+    send: Send,
+) -> None:
+    _register(registrations)
+    init = rebuild(agent, find_network(materials.network)[1])
+    with set_up(job, replace(materials, init=init), seeds[rank]) as setup:
+        state, episodes = setup.state, setup.state.episodes
+        steps = _attach(state, memory)
+        ready()
+        known = state.step
+        for diagnostics in updates(job, state, setup.envs, learner_for(job, state)):
+            steps[rank] += state.step - known  # Each counts in a place of its own, so none is lost.
+            send(Report(state.step - known, episodes.count, list(episodes.recent), diagnostics))
+            episodes.count = 0
+            episodes.recent.clear()
+            state.step = known = int(steps.sum())
+            state.agent.network.flat.copy_(state.adam.parameters)
+
+
+def _shareable(state: State) -> list[Array]:
+    adam, tallies = state.adam, [state.episodes.discounted, *state.agent.encoder.tallies]
+    vectors = [
+        vector.numpy() for vector in (adam.parameters, adam.first_moment, adam.second_moment)
+    ]
+    return [*vectors, adam.steps, *(tally.memory for tally in tallies)]
+
+
+def _attach(state: State, memory: Sequence[Any]) -> Array:
+    """Point the state at the shared memory, in the order of `_shareable`. Returns the steps that
+    each worker has taken."""
+    steps, parameters, first, second, adam_steps, *totals = map(np.ctypeslib.as_array, memory)
+    state.adam = Adam(
+        parameters=torch.from_numpy(parameters),
+        first_moment=torch.from_numpy(first),
+        second_moment=torch.from_numpy(second),
+        steps=adam_steps,
+    )
+    tallies = [state.episodes.discounted, *state.agent.encoder.tallies]
+    for tally, total in zip(tallies, totals, strict=True):
+        tally.memory = total
+    return steps
+
+
+def _shared(array: Array) -> Any:
+    memory = CONTEXT.RawArray(array.dtype.char, len(array))
+    np.ctypeslib.as_array(memory)[:] = array
+    return memory
+
+
+def _registrations() -> dict[str, bytes]:
+    """Gymnasium's ids, since a factory may make one that the user's script registered."""
+    pickled = {}
+    for env_id, spec in gymnasium.registry.items():
+        with suppress(Exception):  # One that cannot travel matters only if it is made.
+            pickled[env_id] = cloudpickle.dumps(spec)
+    return pickled
+
+
+def _register(registrations: dict[str, bytes]) -> None:
+    for env_id, pickled in registrations.items():
+        if env_id not in gymnasium.registry:
+            with suppress(Exception):
+                gymnasium.registry[env_id] = pickle.loads(pickled)

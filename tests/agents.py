@@ -1,0 +1,55 @@
+"""Small agents and batches, for tests below the public interface."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from upslope.learners.autograd import AutogradLearner
+from upslope.learners.fused.learner import FusedLearner
+from upslope.learners.protocol import Adam, Batch, Objective
+from upslope.policy.agent import Agent, architecture_for
+from upslope.policy.distributions import distribution_for
+from upslope.policy.encoder import Encoder
+from upslope.policy.masks import Choices
+from upslope.policy.network import Network
+
+LEARNERS = {"fused": FusedLearner, "autograd": AutogradLearner}
+PLAIN = Objective(clip=0.2, value_weight=0.5, entropy_weight=0.01, max_grad_norm=0.5)
+
+
+def make_agent(head, features=3, hidden=(8,), critic=True, seed=0):
+    """`head` is an action space and a distribution's name. Every parameter is random, so that no
+    zero hides a term."""
+    encoder, distribution = Encoder(Box(-1, 1, (features,)), False), distribution_for(*head)
+    network = Network(architecture_for(encoder, None, distribution, hidden, critic))
+    rng = np.random.default_rng(seed)
+    for parameter in network.parameters():
+        fan_in = parameter.shape[1] if parameter.ndim == 2 else 4
+        parameter.data.copy_(torch.tensor(rng.normal(size=parameter.shape) / math.sqrt(fan_in)))
+    return Agent(encoder=encoder, network=network, distribution=distribution)
+
+
+def make_learner(backend, agent, objective=PLAIN):
+    return LEARNERS[backend](agent, Adam.start(agent.network.flat), objective)
+
+
+def make_batch(agent, size, seed=0):
+    """Stale data, under random masks: the ratios fall on both sides of each clip."""
+    rng, choices = np.random.default_rng(seed), Choices(agent.distribution.space)
+    features = rng.normal(size=(size, agent.encoder.size)).astype(np.float32)
+    masks = rng.random((size, choices.size)) < 0.7
+    for start, count in zip(choices.edges, choices.counts, strict=False):
+        masks[np.arange(size), start + rng.integers(count, size=size)] = True
+    samples, log_probs = make_learner("autograd", agent).act(features, masks, rng)
+    staleness, advantages, returns = rng.normal(size=(3, size)).astype(np.float32)
+    return Batch(features, masks, samples, log_probs + 0.3 * staleness, advantages, returns)
+
+
+def act(learner, agent, size, mask=True):
+    """Fresh samples, all from one state."""
+    features = np.ones((size, agent.encoder.size), np.float32)
+    masks = np.full((size, Choices(agent.distribution.space).size), mask, bool)
+    samples, log_probs = learner.act(features, masks, np.random.default_rng(0))
+    return Batch(features, masks, samples, log_probs, *np.ones((2, size), np.float32))
