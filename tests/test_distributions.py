@@ -68,7 +68,7 @@ def test_gaussian_agrees_with_scipy_and_its_deviation_is_bounded(backend, spread
 def test_squashed_agrees_with_scipy_and_quadrature(backend, mean, spread):
     samples, log_probs, entropy = draw(backend, (Box(-1, 1, (1,)), "squashed"), [mean], [spread])
     normal = scipy.stats.norm(mean, deviation(spread))
-    # (1 + tanh u) / 2 is the distribution function of this logistic, so tanh's slope is its density.
+    # This logistic has the distribution function (1 + tanh u) / 2, so its density is the slope.
     logistic = scipy.stats.logistic(scale=0.5)
 
     def log_density(u):

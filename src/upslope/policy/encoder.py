@@ -62,14 +62,6 @@ class Encoder:
         for part, column in zip(self.parts, columns(observations), strict=True):
             part.learn(column)
 
-    def prime(self, observations: Array) -> None:
-        """Give images a first mean, from a batch of first observations. Without one, the first
-        update would learn from pixels of another scale than all later ones."""
-        for index, part in self.images.items():
-            if part.tally is not None and part.tally.read().count == 0:
-                part.learn(columns(observations)[index])
-                part.use(part.tally.read())
-
     def refresh(self) -> None:
         for part in self.parts:
             if part.tally is not None:

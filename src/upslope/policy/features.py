@@ -15,7 +15,7 @@ from upslope.policy.moments import Moments, Tally
 FEATURE_LIMIT = 10.0
 """Standardized numbers are clipped to this many deviations."""
 
-PIXEL_FLOOR = 1 / 32
+PIXEL_FLOOR = 1 / 8
 """The least that pixels are divided by, as a share of their range. A still screen has no spread."""
 
 _MEASURED_FRAMES = 128

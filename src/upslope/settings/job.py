@@ -31,7 +31,9 @@ class Job(Validated):
     backend: Annotated[
         Literal["auto", "fused", "autograd"],
         AnyCase,
-        Field(description="`auto` is `fused` on the CPU and `autograd` elsewhere."),
+        Field(
+            description="`auto` is `fused`, or `autograd` for images, your own network or a GPU."
+        ),
     ] = "auto"
     network: Annotated[
         str | None, Field(description="A network of your own, as `file.py:name` or `module:name`.")

@@ -116,7 +116,6 @@ def set_up(job: Job, materials: Materials, seeds: np.random.SeedSequence) -> Ite
         with refusing(f"The env {envs.label} could not be reset"):
             observations = envs.reset(int(for_envs.generate_state(1)[0] >> 2))
             encoder.encode(observations)
-        encoder.prime(observations)
         state = State(
             agent=agent,
             adam=Adam.start(agent.network.flat),
