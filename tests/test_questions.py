@@ -1,13 +1,21 @@
-"""Two questions that people ask: why PPO fails once it clips, and why REINFORCE's probabilities
-change when states are batched."""
+"""The questions of docs/questions.md, but for Pong, which takes too long: see benchmarks/pong.py."""
 
+import math
+import runpy
+from pathlib import Path
+
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from scipy.sparse.csgraph import shortest_path
 
 import upslope
 from upslope.api import execute, prepare
+from upslope.cli.main import main
 from upslope.settings.job import Job
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_clipped_ppo_with_several_epochs_learns_cartpole(backend):
@@ -57,3 +65,59 @@ def test_reinforce_learns_cartpole_v0_and_batching_changes_no_probability():
     np.testing.assert_allclose(together.sum(axis=1), 1)
     assert np.ptp(together[:, 0]) > 0.5
     assert policy.act(states).tolist() == [policy.act(state) for state in states]
+
+
+def test_a3c_routes_every_pair_of_nodes_on_a_plain_class(capsys):
+    runpy.run_path(str(EXAMPLES / "routing.py"), run_name="__main__")
+    words = capsys.readouterr().out.split()
+    assert float(words[0].removesuffix("%")) >= 99
+    assert 1 <= float(words[-4]) <= 1.05
+
+
+def test_the_routing_check_agrees_with_scipy_and_can_fail():
+    routing = runpy.run_path(str(EXAMPLES / "routing.py"))
+    links = routing["Network"](graph_seed=3).links
+    _, towards = shortest_path(links, return_predecessors=True)
+
+    class Router:
+        def __init__(self, choose):
+            self.act = lambda observation, mask: choose(*np.flatnonzero(observation) % 22)
+
+    assert routing["check"](Router(lambda node, goal: towards[goal, node]), links, False) == (1, 1)
+    direct = routing["check"](Router(lambda node, goal: goal), links, False)
+    assert direct == (links.sum() / (22 * 21), 1)
+
+
+def test_the_penalty_config_trains(monkeypatch, tmp_path):
+    monkeypatch.chdir(EXAMPLES.parent)
+    config = "--config=examples/routing-a3c.toml"
+    assert main(["train", config, "--steps=1", f"--out={tmp_path / 'run'}"]) == 0
+
+
+def test_circular_angles_have_no_seam_and_squashed_ones_do(capsys):
+    runpy.run_path(str(EXAMPLES / "angles.py"), run_name="__main__")
+    circular, squashed = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert float(circular[-3]) < 0.25
+    assert float(squashed[1]) < 0.3
+    assert float(squashed[-3]) > 1
+
+
+@pytest.mark.parametrize("target_kl", [0.05, math.inf])
+@pytest.mark.parametrize("distribution", ["squashed", "circular"])
+def test_harsh_updates_leave_angles_finite_and_in_range(distribution, target_kl, backend):
+    class Strict(gymnasium.ActionWrapper):
+        def action(self, action):
+            assert self.action_space.contains(action)
+            return action
+
+    harsh = {"envs": 4, "horizon": 5, "minibatches": 1, "epochs": 80, "lr": 0.01, "lr_final": 0.01}
+    algorithm = upslope.PPO(distribution=distribution, target_kl=target_kl, **harsh)
+    updates = 200 if backend == "fused" else 25
+    run = upslope.train(
+        lambda: Strict(gymnasium.make("upslope/Rotation-v0")),
+        algorithm,
+        steps=20 * updates,
+        backend=backend,
+    )
+    assert len(run.metrics) == updates
+    assert all(math.isfinite(value or 0) for row in run.metrics for value in row.values())

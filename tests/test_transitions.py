@@ -132,3 +132,16 @@ def test_each_epoch_uses_each_sample_once_in_a_new_order():
     assert len(set(first)) == 10
     assert set(first) == set(second)
     assert first.tolist() != second.tolist()
+
+
+@each_mode
+@pytest.mark.parametrize("kind", [upslope.REINFORCE, upslope.A2C])
+def test_returns_can_end_at_each_reward_while_episodes_are_reported_whole(kind, mode):
+    # The ladder pays 0, 1, 2, 2. Only its first step waits for a later reward.
+    algorithm = kind(envs=2, horizon=20, gamma=0.5, end_at_reward=True, **RAW)
+    algorithm = algorithm.replace(gae_lambda=1) if kind is upslope.A2C else algorithm
+    env = vectorized(partial(Ladder, "truncated", 4), mode, 2)
+    run, batches = watch(env, algorithm, 1, lambda rows: np.full(len(rows), 100.0))
+    rungs = joined(batches, "features").argmax(axis=1)
+    assert joined(batches, "returns").tolist() == np.array([0.5, 1, 2])[rungs].tolist()
+    assert (run.metrics[0]["return"], run.metrics[0]["length"]) == (5, 4)

@@ -1,6 +1,6 @@
 """Tiny envs whose answers are known."""
 
-from copy import copy
+from copy import copy, deepcopy
 
 import gymnasium
 import numpy as np
@@ -141,3 +141,28 @@ class Faulty(Spaces):
             observation = {"nan": [0, np.nan], "shape": [0.5]}.get(self.fault, observation)
             reward = np.inf if self.fault == "reward" else reward
         return observation, reward, False, False, {}
+
+
+class Cue(gymnasium.Env):
+    """One step: shown a cue from 0 to 2, by `show(sample, cue)`, it pays for the cue's answer."""
+
+    def __init__(self, observations=None, show=None, actions=None, answers=(0, 1, 2)):
+        self.observation_space = Discrete(3) if observations is None else deepcopy(observations)
+        self.action_space = Discrete(3) if actions is None else actions
+        self.show, self.answers = show or (lambda _, cue: cue), answers
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+            self.samples = [self.observation_space.sample() for _ in range(7)]
+        self.cue, which = divmod(int(self.np_random.integers(21)), 7)
+        self.shown = self.show(self.samples[which], self.cue)
+        return self.shown, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.shown, self.pay(action), True, False, {}
+
+    def pay(self, action):
+        return np.mean(np.equal(action, self.answers[self.cue]))
