@@ -1,4 +1,4 @@
-"""The questions of docs/questions.md, but for Pong, which takes too long: see benchmarks/pong.py."""
+"""The questions of docs/questions.md, except Pong: benchmarks/pong.py runs that one."""
 
 import math
 import runpy

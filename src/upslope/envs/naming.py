@@ -95,7 +95,8 @@ def _maker(spec: EnvSpec, options: dict[str, Any], scoring: bool) -> Callable[[i
             env = creator(**arguments)
             return Modernized(env) if isinstance(env, gymnasium.Env) else env
 
-        vars(modernized).update(metadata=getattr(creator, "metadata", {}))  # For render modes.
+        if hasattr(creator, "metadata"):  # `make` looks there for render modes.
+            vars(modernized).update(metadata=creator.metadata)
         return gymnasium.make(replace(spec, entry_point=modernized), **options)
 
     return make

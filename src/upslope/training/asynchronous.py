@@ -6,6 +6,7 @@ be a few updates stale, and now and then one write replaces another. The parent 
 turns the workers' reports into rows of metrics.
 """
 
+import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -84,6 +85,7 @@ def _work(
     ready: Callable[[], None],
     send: Send,
 ) -> None:
+    logging.getLogger("upslope").disabled = rank > 0  # The others would only say the same.
     _register(registrations)
     init = rebuild(agent, find_network(materials.network)[1])
     with set_up(job, replace(materials, init=init), seeds[rank]) as setup:
