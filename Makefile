@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test bench scores
+.PHONY: demo test bench scores pong
 
 demo: .venv/with-upslope
 	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
@@ -22,6 +22,11 @@ bench: .venv/with-bench
 
 scores: .venv/with-upslope
 	$(BIN)/python benchmarks/scores.py
+	$(BIN)/python benchmarks/questions.py
+
+pong: .venv/with-bench
+	$(BIN)/python benchmarks/pixels.py
+	$(BIN)/python benchmarks/pong.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Upslope needs Python 3.11 or later. Name one: make PYTHON=python3.11 $(MAKECMDGOALS)")'

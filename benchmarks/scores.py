@@ -23,7 +23,9 @@ TASKS = [
     Task("PPO", "CartPole-v1", 100_000, 475),
     Task("PPO", "Acrobot-v1", 500_000, -90),
     Task("PPO", "Pendulum-v1", 300_000, -200),
+    Task("PPO", "Taxi-v4", 500_000, 7),
     Task("A2C", "CartPole-v1", 300_000, 475),
+    Task("A3C", "CartPole-v1", 500_000, 475),
     Task("REINFORCE", "CartPole-v1", 500_000, 475),
 ]
 
