@@ -15,8 +15,8 @@ from upslope.policy.moments import Moments, Tally
 FEATURE_LIMIT = 10.0
 """Standardized numbers are clipped to this many deviations."""
 
-PIXEL_FLOOR = 1 / 8
-"""The least that pixels are divided by, as a share of their range. A still screen has no spread."""
+PIXEL_FLOOR = 1 / 16
+"""The least that a pixel is divided by, as a share of its range. Most pixels hardly ever change."""
 
 _MEASURED_FRAMES = 128
 _CACHED_NUMBERS = 2**14
@@ -112,20 +112,21 @@ class OneHot(Part):
 class Pixels(Part):
     """Images stay as they are in a rollout, and are scaled on their way into the network.
 
-    Each pixel's mean is taken away, which removes the background and leaves what moves. All pixels
-    share one scale: a scale for each would blow up the ones that hardly ever change.
+    Each pixel is standardized. That removes the background, and lets a small thing that passes by,
+    such as a ball, stand out beside large ones that keep changing in one place, such as a score.
     """
 
     def __init__(self, shape: tuple[int, ...], top: float, raw: bool, normalize: bool) -> None:
         self.dtype = np.dtype((np.uint8 if raw else np.float32, shape))
-        self._top, self._centre, self._scale = top, torch.zeros(()), 1 / top
+        self._top, self._centre, self._scale = top, torch.zeros(()), torch.tensor(1 / top)
         super().__init__(shape, normalize)
 
     def use(self, moments: Moments) -> None:
         self.moments = moments
         if moments.count:
-            self._centre = torch.from_numpy(moments.mean.astype(np.float32).reshape(self.shape))
-            self._scale = 1 / max(math.sqrt(moments.variance.mean()), PIXEL_FLOOR * self._top)
+            scale = 1 / np.maximum(np.sqrt(moments.variance), PIXEL_FLOOR * self._top)
+            both = np.array([moments.mean, scale], np.float32).reshape(2, *self.shape)
+            self._centre, self._scale = torch.from_numpy(both)
 
     def learn(self, observations: Array) -> None:
         """Frames in a row are much alike, so an even spread of them tells as much as all."""
@@ -139,4 +140,4 @@ class Pixels(Part):
 
     def scaled(self, images: Tensor) -> Tensor:
         """`[batch, *shape]`, to float32."""
-        return (images - self._centre.to(images.device)).mul_(self._scale)
+        return (images - self._centre.to(images.device)).mul_(self._scale.to(images.device))
