@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 from gymnasium.utils.env_checker import check_env
+from gymnasium.wrappers import TimeLimit
 
 import upslope
 from upslope.api import execute, prepare
@@ -44,8 +46,18 @@ class Stateless(Corridor):
         return state + action, -1, *self.ending(state + action == self.door)
 
 
+class WithDefault(Stateless):
+    def step(self, state, action=None):
+        return super().step(state, action)
+
+
+class WithOption(Corridor):
+    def step(self, action, verbose=False):
+        return super().step(action)
+
+
 @pytest.mark.parametrize("values", ENDINGS)
-@pytest.mark.parametrize("plain", [Corridor, Stateless])
+@pytest.mark.parametrize("plain", [Corridor, Stateless, WithDefault, WithOption])
 def test_every_form_of_step_gives_the_same_episode(plain, values):
     env = upslope.adapt(plain, actions=2, encode=lambda place: np.eye(4)[place])(values=values)
     assert env.reset(seed=0)[0].tolist() == [1, 0, 0, 0]
@@ -68,10 +80,23 @@ def test_max_steps_truncates_and_does_not_terminate():
     assert [env.step(0)[2:4] for _ in range(2)] == [(False, False), (False, True)]
 
 
-@pytest.mark.parametrize("masks", [lambda self: [0, 1], lambda self, state: [state < 0, True]])
+@pytest.mark.parametrize(
+    "masks",
+    [lambda self: [0, 1], lambda self, s: [s < 0, True], lambda self, state=-1: [state < 0, True]],
+)
 def test_masks_are_passed_on(masks):
     make = upslope.adapt(type("OneWay", (Stateless,), {"action_masks": masks}), actions=2)
     assert upslope.train(make, steps=1).metrics[0]["return"] == -3
+
+
+@pytest.mark.parametrize(
+    ("returned", "state"), [((3, None), (3, None)), ((3, {}), 3), ([3, {}], [3, {}])]
+)
+def test_only_a_dict_beside_the_state_is_an_info(returned, state):
+    plain = SimpleNamespace(reset=lambda: returned, step=lambda action: None)
+    env = upslope.adapt(lambda: plain, actions=2, encode=lambda _: 0)()
+    env.reset(seed=0)
+    assert env.state == state
 
 
 def test_states_may_be_anything_that_encode_understands():
@@ -97,7 +122,7 @@ def test_states_may_be_anything_that_encode_understands():
     [
         (Corridor(), {"actions": 2}, "a class or a function"),
         (Corridor, {"actions": 0}, "actions"),
-        (Corridor, {"actions": [0, 1]}, "actions"),
+        (Corridor, {"actions": [0, 1]}, "their number, 2"),
         (Corridor, {"actions": 2, "max_steps": -1}, "max_steps"),
         (Corridor, {"actions": 2, "encode": "one-hot"}, "encode should be a function"),
     ],
@@ -134,10 +159,28 @@ def old_style(base, old_reset, old_step):
     return Older if old_reset else Old
 
 
-@pytest.mark.parametrize("base", [object, gymnasium.Env, "registered"])
+class OldWrapper:
+    """Like those of the gym package, which pass on whatever they get."""
+
+    def __init__(self, env):
+        self.env = env
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+    def reset(self, **arguments):
+        return self.env.reset(**arguments)
+
+
+WRAPPERS = {"old wrapper": OldWrapper, "new wrapper": lambda env: TimeLimit(env, 1000)}
+
+
+@pytest.mark.parametrize("base", [object, gymnasium.Env, "registered", *WRAPPERS])
 @pytest.mark.parametrize(("old_reset", "old_step"), [(True, False), (False, True), (True, True)])
 def test_the_old_gym_style_trains_to_the_same_policy(base, old_reset, old_step, monkeypatch):
-    env = old_style(gymnasium.Env if base == "registered" else base, old_reset, old_step)
+    env = old_style(gymnasium.Env if isinstance(base, str) else base, old_reset, old_step)
+    if base in WRAPPERS:
+        env = partial(lambda make: WRAPPERS[base](make()), env)
     if base == "registered":
         spec = gymnasium.envs.registration.EnvSpec("Old-v0", env, max_episode_steps=1000)
         monkeypatch.setitem(gymnasium.registry, env := "Old-v0", spec)
@@ -169,8 +212,11 @@ def test_an_old_time_limit_bootstraps(info, worth):
         )
 
 
-def test_an_old_seed_method_makes_runs_repeatable():
+@pytest.mark.parametrize("old_reset", [lambda self: 0, lambda self, **ignored: 0])
+def test_an_old_seed_method_makes_runs_repeatable(old_reset):
     class Seeded(old_style(object, True, True)):
+        reset = old_reset
+
         def seed(self, seed):
             self.rng = np.random.default_rng(seed)
 
@@ -206,3 +252,11 @@ def test_an_adapted_class_in_a_file_trains_from_the_command_line(capsys):
 def test_adapt_loads_no_torch():
     code = "import sys, upslope; upslope.adapt; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_reset_without_defaults_works_under_a_wrapper():
+    class Exacting(old_style(gymnasium.Env, False, False)):
+        def reset(self, seed, options):
+            return super().reset()
+
+    assert upslope.train(lambda: TimeLimit(Exacting(), 2), steps=1).metrics[0]["return"] == -2

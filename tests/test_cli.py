@@ -222,3 +222,12 @@ def test_a_terminal_gets_a_live_bar_and_ctrl_c_saves_the_policy():
     assert all(part in shown for part in (b"/10,000,000 steps", b"return ", b"/s", b"\r\x1b[2K"))
     assert b"Traceback" not in shown
     assert upslope.load("run").act([0, 0, 0, 0]) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("code", "status"), [("Env.step = lambda *_: sys.exit(0)", 1), ("sys.exit(0)", 2)]
+)
+def test_an_env_that_exits_is_no_success(code, status, capsys):
+    Path("exits.py").write_text(f"import sys, toys\nclass Env(toys.Match): pass\n{code}")
+    assert main(["train", "ppo", "exits.py:Env"]) == status
+    assert "exits.py, line 3" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from test_transitions import watch
 from toys import Cue, Spaces
 
 import upslope
+from upslope.policy.features import Pixels
 from upslope.policy.images import Convolutions, is_image
 
 QUICK = upslope.PPO(envs=4, horizon=32, epochs=3)
@@ -94,6 +95,25 @@ def test_the_convolutions_see_every_pixel(shape):
 )
 def test_memory_small_grids_and_tables_are_not_images(space):
     assert not is_image(space)
+
+
+def test_pixels_on_another_scale_are_refused():
+    policy = upslope.train(shown("channels last"), QUICK, steps=1).policy
+    with pytest.raises(upslope.Error, match=r"pixels from 0 to 255, but .* run to 1"):
+        upslope.evaluate(policy, shown("0 to 1"), episodes=1)
+    with pytest.raises(upslope.Error, match="pixels from 0 to 255"):
+        upslope.train(shown("0 to 1"), init=policy)
+
+
+def test_each_pixel_is_standardized_with_a_floor():
+    images = np.full((100, 8, 8), 90, np.uint8)
+    images[::2, 0, 0], images[0, 1, 1] = 190, 154  # A score that flickers, and a passing ball.
+    pixels = Pixels((8, 8), 255, raw=True, normalize=True)
+    pixels.learn(images)
+    pixels.use(pixels.tally.read())
+    expected = np.zeros((8, 8))
+    expected[0, 0], expected[1, 1] = 1, 0.99 * 64 / (255 / 16)
+    np.testing.assert_allclose(pixels.scaled(torch.tensor(images[:1]))[0], expected, atol=1e-4)
 
 
 def test_the_fused_learner_is_refused():

@@ -150,3 +150,5 @@ def test_a_policy_joins_the_mask_in_its_observation_with_the_one_it_is_given():
     assert policy.act(observation, mask=[0, 1, 1, 0]) == 11
     with pytest.raises(upslope.Error, match="no legal action"):
         policy.act(observation, mask=[0, 0, 1, 1])
+    with pytest.raises(upslope.Error, match="1 or True for each legal action"):
+        policy.act(observation, mask=[-1e9, 0, -1e9, 0])

@@ -1,5 +1,6 @@
 """A network of the user's own."""
 
+import shlex
 from functools import partial
 from pathlib import Path
 
@@ -103,13 +104,14 @@ def test_loading_needs_the_same_network():
         upslope.load("run", network=partial(layers, width=9))
 
 
-def test_a_network_in_a_file_trains_repeats_and_is_scored():
+def test_a_network_in_a_file_trains_repeats_and_is_scored(capsys):
     Path("mine.py").write_text("from test_network import layers")
     network = "--network=mine.py:layers"
     assert main(["train", "ppo", "toys:Match", "--steps=1", network, "--out=a"]) == 0
+    assert main(shlex.split(capsys.readouterr().out.split("To score it: upslope")[1])) == 0
     assert main(["train", "--config=a/settings.toml", "--out=b"]) == 0
     assert Path("a/policy.safetensors").read_bytes() == Path("b/policy.safetensors").read_bytes()
-    assert (main(["eval", "a"]), main(["eval", "a", network])) == (2, 0)
+    assert main(["eval", "a"]) == 2
 
 
 def test_a_run_is_not_repeated_without_its_unnamed_network(capsys):

@@ -27,7 +27,7 @@ def test_importing_upslope_registers_them_in_either_order(imports):
 @pytest.mark.filterwarnings("ignore:.*symmetric and normalized")
 @pytest.mark.parametrize("name", ["upslope/Routing-v0", "upslope/Rotation-v0"])
 def test_they_pass_gymnasiums_checks(name):
-    check_env(gymnasium.make(name).unwrapped)
+    check_env(gymnasium.make(name, render_mode=None).unwrapped)
 
 
 @given(st.integers(2, 30), st.integers(0, 50), st.integers(0, 1000))
@@ -67,9 +67,11 @@ def test_routing_pays_for_hops_arrivals_and_missing_links(masked):
     assert paid == {100, -1, -1000}
 
 
-def test_a_bad_option_is_named():
+def test_a_bad_option_or_action_is_named():
     with pytest.raises(upslope.Error, match="nodes"):
         upslope.train("upslope/Routing-v0", env_options={"nodes": 1})
+    with pytest.raises(upslope.Error, match="no node -1"):
+        gymnasium.make("upslope/Routing-v0").unwrapped.step(-1)
 
 
 @pytest.mark.parametrize(

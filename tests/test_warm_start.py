@@ -52,12 +52,13 @@ def test_a_critic_may_be_added_or_dropped_and_an_own_network_comes_along(critic)
     [
         ("CartPole-v1", {}, "observation space"),
         (FAR, {"hidden": (8,)}, r"hidden is \(8,\), but the init policy was made with \(16,\)"),
+        (FAR, {"hidden": upslope.PPO().hidden}, "Leave hidden out"),
         (FAR, {"frames": 2}, "Leave frames out"),
     ],
 )
 def test_a_policy_that_does_not_fit_is_refused(env, settings, message, trained):
     with pytest.raises(upslope.Error, match=message):
-        upslope.train(env, upslope.PPO(**settings), init=trained)
+        upslope.train(env, upslope.PPO(**settings).replace(lr=1e-4), init=trained)
 
 
 def test_a_warm_start_is_recorded_and_repeats():

@@ -46,5 +46,5 @@ def refusing(what_failed: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script that parses its arguments exits.
         raise InputError(f"{what_failed}: {describe(error)}") from error

@@ -11,7 +11,7 @@ from pathlib import Path
 from upslope.cli import evaluate, train
 from upslope.cli.parsing import Parser
 from upslope.cli.terminal import printable, say
-from upslope.errors import Error, RunError
+from upslope.errors import Error, RunError, describe
 
 
 def build_parser() -> Parser:
@@ -35,7 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # stdout is for the result alone, whatever the env prints.
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            result, sentence = arguments.command(arguments)
+            try:
+                result, sentence = arguments.command(arguments)
+            except SystemExit as error:
+                raise RunError(f"Your code ended the process early: {describe(error)}") from error
     except Error as error:
         say(f"error: {error}")
         return 1 if isinstance(error, RunError) else 2

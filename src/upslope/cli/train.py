@@ -60,14 +60,17 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
         try:
             with showing_progress(job.steps) as show:
                 last = execute(setup, out, show).metrics[-1]
-        except (RunError, KeyboardInterrupt):
+        except (RunError, KeyboardInterrupt, SystemExit):
             if (out / POLICY).exists():
                 say(f"The policy so far is saved in {out}.")
             raise
+    command = ["upslope", "eval", str(out)]
+    if setup.job.network is not None:
+        command += ["--network", setup.job.network]
     return (
         {"path": str(out), "backend": setup.job.backend, **last},
         f"Trained for {last['step']:,} steps in {last['seconds']:.1f} s. "
-        f"To score it: upslope eval {shlex.quote(str(out))}",
+        f"To score it: {shlex.join(command)}",
     )
 
 

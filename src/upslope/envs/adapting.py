@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Space
 from gymnasium.wrappers import TimeLimit
 
-from upslope.envs.legacy import five_values, modern_space, start
+from upslope.envs.legacy import five_values, modern_space, seeded_reset
 from upslope.errors import InputError
 from upslope.settings.job import Adaptation
 
@@ -42,6 +42,8 @@ def adapt(
         raise InputError("encode should be a function from a state to an observation.")
     space = modern_space(actions)
     if not isinstance(space, Space):
+        if isinstance(space, list | tuple | range):
+            raise InputError(f"actions should be their number, {len(space)}, or a Gymnasium space.")
         space = Discrete(Adaptation(actions=space).actions)
     limit = Adaptation.model_validate({"max_steps": max_steps}).max_steps
 
@@ -61,17 +63,18 @@ class Adapted(gymnasium.Env[Any, Any]):
     def __init__(self, plain: Any, actions: Space[Any], encode: Encode | None) -> None:
         self.plain, self.action_space = plain, actions
         self._encode = encode or (lambda state: state)
-        self._step_takes_state = not _accepts(plain.step, 1)
-        self.state, _ = start(plain)
+        self._step_takes_state = _takes_state(plain.step, others=1)
+        self.state: Any = None
+        self._start(None)
         declared = modern_space(None if encode else getattr(plain, "observation_space", None))
         self._inferred = not isinstance(declared, Space)
         self.observation_space = _space_of(self._encode(self.state)) if self._inferred else declared
         if callable(masks := getattr(plain, "action_masks", None)):
-            self.action_masks = masks if _accepts(masks, 0) else self._masks_of_state
+            self.action_masks = self._masks_of_state if _takes_state(masks, others=0) else masks
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.state, info = start(self.plain, seed)
+        info = self._start(seed)
         return self._observation(), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -83,6 +86,14 @@ class Adapted(gymnasium.Env[Any, Any]):
         if callable(close := getattr(self.plain, "close", None)):
             close()
 
+    def _start(self, seed: int | None) -> dict[str, Any]:
+        match result := seeded_reset(self.plain, seed):
+            case tuple((state, dict() as info)):
+                self.state = state
+                return info
+        self.state = result
+        return {}
+
     def _masks_of_state(self) -> Any:
         return self.plain.action_masks(self.state)
 
@@ -91,12 +102,14 @@ class Adapted(gymnasium.Env[Any, Any]):
         return _arrays(observation, self.observation_space) if self._inferred else observation
 
 
-def _accepts(method: Callable[..., Any], count: int) -> bool:
+def _takes_state(method: Callable[..., Any], others: int) -> bool:
+    """Whether it needs more than `others` arguments, or has room for one more named `state`."""
+    signature = inspect.signature(method)
     try:
-        inspect.signature(method).bind(*range(count))
+        signature.bind(*range(others))
     except TypeError:
-        return False
-    return True
+        return True
+    return len(signature.parameters) > others and next(iter(signature.parameters)) == "state"
 
 
 def _space_of(observation: Any) -> Space[Any]:

@@ -10,19 +10,25 @@ from gymnasium.envs.registration import EnvSpec
 
 def start(env: Any, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
     """Reset the env, and return `(observation, info)`."""
-    if seed is None:
-        result = env.reset()
-    elif _takes_seed(env.reset):
-        result = env.reset(seed=seed)
-    else:
-        if isinstance(env, gymnasium.Env):
-            gymnasium.Env.reset(env, seed=seed)
-        if callable(getattr(env, "seed", None)):
-            env.seed(seed)
-        result = env.reset()
+    return _two_values(seeded_reset(env, seed))
+
+
+def _two_values(result: Any) -> tuple[Any, dict[str, Any]]:
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None):
         return result[0], result[1] or {}
     return result, {}
+
+
+def seeded_reset(env: Any, seed: int | None) -> Any:
+    if seed is None:
+        return env.reset()
+    if _takes_seed(env):
+        return env.reset(seed=seed)
+    if isinstance(env, gymnasium.Env):
+        gymnasium.Env.reset(env, seed=seed)
+    if callable(getattr(env, "seed", None)):
+        env.seed(seed)
+    return env.reset()
 
 
 def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -62,7 +68,11 @@ def modern_space(space: Any) -> Any:
 
 
 class Modernized(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Goes under the wrappers that `gymnasium.make` adds, which know only the new style."""
+    """Goes under Gymnasium's wrappers, which know only the new style."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._takes_both = {"seed", "options"} <= inspect.signature(env.reset).parameters.keys()
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
@@ -70,6 +80,8 @@ class Modernized(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.env.spec
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if options is not None or self._takes_both:
+            return _two_values(self.env.reset(seed=seed, options=options))
         return start(self.env, seed)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -77,9 +89,13 @@ class Modernized(gymnasium.Wrapper[Any, Any, Any, Any]):
         return result if type(result) is tuple and len(result) == 5 else five_values(result)
 
 
-def _takes_seed(reset: Any) -> bool:
-    try:
-        inspect.signature(reset).bind_partial(seed=0)
-    except TypeError:
+def _takes_seed(env: Any) -> bool:
+    """A `reset(**kwargs)` proves nothing: the old wrappers pass those on to the env inside."""
+    parameters = inspect.signature(env.reset).parameters
+    if "seed" in parameters:
+        return True
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return False
-    return True
+    if hasattr(getattr(env, "env", None), "reset"):
+        return _takes_seed(env.env)
+    return not callable(getattr(env, "seed", None))

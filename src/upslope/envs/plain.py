@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array
 from upslope.envs.adapting import Adapted
-from upslope.envs.legacy import five_values, modern_space, start
+from upslope.envs.legacy import Modernized, five_values, modern_space, start
 from upslope.envs.masking import MaskReader
 from upslope.envs.protocol import Step
 from upslope.errors import InputError
@@ -24,6 +24,9 @@ class PlainEnvs:
             raise InputError(
                 f"{label} returns the same env each time it is called. Make a new one inside it."
             )
+        for *wrappers, core in map(_layers, envs):
+            if wrappers and type(wrappers[-1]).__module__.startswith("gymnasium."):
+                wrappers[-1].env = Modernized(core)
         self.label, self.count = label, len(envs)
         self.observation_space = modern_space(envs[0].observation_space)
         self.action_space = modern_space(envs[0].action_space)

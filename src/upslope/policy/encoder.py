@@ -10,7 +10,7 @@ from torch import Tensor
 
 from upslope.arrays import Array
 from upslope.policy.features import OneHot, Part, Pixels, Vectors
-from upslope.policy.images import is_image
+from upslope.policy.images import is_image, top_of
 from upslope.policy.layout import Layout, Leaf, columns, record_dtype
 from upslope.policy.moments import Tally
 
@@ -74,5 +74,5 @@ def _part(leaf: Leaf, normalize: bool, image: bool) -> Part:
     if not isinstance(leaf, Box):
         return Vectors(leaf.shape, normalize=False)
     if image:
-        return Pixels(leaf.shape, float(leaf.high.max()) or 1, leaf.dtype == np.uint8, normalize)
+        return Pixels(leaf.shape, top_of(leaf), leaf.dtype == np.uint8, normalize)
     return Vectors(leaf.shape, normalize)

@@ -118,13 +118,13 @@ class Pixels(Part):
 
     def __init__(self, shape: tuple[int, ...], top: float, raw: bool, normalize: bool) -> None:
         self.dtype = np.dtype((np.uint8 if raw else np.float32, shape))
-        self._top, self._centre, self._scale = top, torch.zeros(()), torch.tensor(1 / top)
+        self.top, self._centre, self._scale = top, torch.zeros(()), torch.tensor(1 / top)
         super().__init__(shape, normalize)
 
     def use(self, moments: Moments) -> None:
         self.moments = moments
         if moments.count:
-            scale = 1 / np.maximum(np.sqrt(moments.variance), PIXEL_FLOOR * self._top)
+            scale = 1 / np.maximum(np.sqrt(moments.variance), PIXEL_FLOOR * self.top)
             both = np.array([moments.mean, scale], np.float32).reshape(2, *self.shape)
             self._centre, self._scale = torch.from_numpy(both)
 

@@ -27,6 +27,11 @@ def is_image(space: Space[Any]) -> bool:
     return (deep or bounds == (0, 0, 255, 255)) and min(_sides(space.shape)) >= MIN_SIDE
 
 
+def top_of(image: Any) -> float:
+    """The brightest that a pixel of this Box may be."""
+    return float(image.high.max()) or 1
+
+
 def _channels_last(shape: tuple[int, ...]) -> bool:
     """Of the last three axes, the outer one beside a square is the channels; or else the shorter.
     Any axes before those, such as stacked frames, are channels too."""

@@ -79,7 +79,8 @@ class Policy:
                 if len(mask) == count:
                     rows = [choices.read(row) for row in mask]
             numbers = np.array([choices.read(row) for row in rows], float).reshape(-1, choices.size)
-            masks &= require_finite(numbers, "the mask") != 0
+            # A negative entry is refused. In a mask that is added to logits, it means the opposite.
+            masks &= choices.legal(np.where(require_finite(numbers, "the mask") > 0, 1, numbers))
         return choices.legal(masks)
 
     def _categorical(self, subject: str) -> Categorical:
@@ -102,7 +103,7 @@ def agent_of(policy: Policy) -> Agent:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The policy cannot act on this: {error}.") from error
 
 

@@ -49,7 +49,8 @@ class Validated(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some values changed, validated like any other."""
-        return type(self)(**{**dict(self), **changes})
+        given = {name: value for name, value in self if name in self.model_fields_set}
+        return type(self)(**{**given, **changes})
 
     @classmethod
     def _explain_unknown(cls, name: str) -> str:

@@ -18,7 +18,7 @@ class Rotation(gymnasium.Env[Array, Array]):
     share of the episode that has passed. The action is an angle from −π to π. The reward falls in a
     straight line from 40 on the target to 0 opposite it, the short way round."""
 
-    def __init__(self) -> None:
+    def __init__(self, render_mode: None = None) -> None:
         self.observation_space = Box(-1, 1, (3,), np.float32)
         self.action_space = Box(-math.pi, math.pi, (1,), np.float32)
 
@@ -30,7 +30,7 @@ class Rotation(gymnasium.Env[Array, Array]):
         return self._next_target(), {}
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        miss = abs(math.remainder(float(action[0]) - self.target, math.tau))
+        miss = abs(math.remainder(np.asarray(action, float).item() - self.target, math.tau))
         self.time += 1
         reward = BEST_REWARD * (1 - miss / math.pi)
         return self._next_target(), reward, self.time == STEPS, False, {}

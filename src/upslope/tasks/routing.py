@@ -8,6 +8,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from pydantic import Field
 
 from upslope.arrays import Array
+from upslope.errors import InputError
 from upslope.settings.validated import Validated, Whole
 
 HOP, ARRIVAL, NO_LINK = -1.0, 100.0, -1000.0
@@ -37,6 +38,7 @@ class Routing(gymnasium.Env[Array, Any]):
         extra_links: int | None = None,
         graph_seed: int = 0,
         masked: bool = True,
+        render_mode: None = None,
     ) -> None:
         given = _Options(nodes=nodes, extra_links=extra_links, graph_seed=graph_seed, masked=masked)
         extra = given.nodes // 2 if given.extra_links is None else given.extra_links
@@ -55,6 +57,10 @@ class Routing(gymnasium.Env[Array, Any]):
         return np.array([self.node, self.goal]), self._info()
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        if not 0 <= action < len(self.links):
+            raise InputError(
+                f"There is no node {action}: they run from 0 to {len(self.links) - 1}."
+            )
         reward = NO_LINK
         if self.links[self.node, action]:
             self.node = int(action)

@@ -3,12 +3,15 @@
 from upslope.envs.protocol import Envs
 from upslope.errors import InputError
 from upslope.policy.agent import Agent
+from upslope.policy.images import top_of
+from upslope.policy.layout import Layout
 from upslope.policy.spaces import alike
 from upslope.settings.algorithms import Algorithm
 
 
 def check_spaces(agent: Agent, envs: Envs) -> None:
-    """An observation's bounds play no part in a policy. An action's set its scale."""
+    """An observation's bounds play no part in a policy, unless it is an image. An action's set its
+    scale."""
     for role, own, given, bounds in [
         ("observation", agent.encoder.space, envs.observation_space, False),
         ("action", agent.distribution.space, envs.action_space, True),
@@ -18,10 +21,17 @@ def check_spaces(agent: Agent, envs: Envs) -> None:
                 f"The policy's {role} space is {own!s:.200}, but that of {envs.label} is "
                 f"{given!s:.200}. Use an env with the spaces that it was trained on."
             )
+    leaves = list(Layout(envs.observation_space).leaves.values())
+    for index, image in agent.encoder.images.items():
+        if (top := top_of(leaves[index])) != image.top:
+            raise InputError(
+                f"The policy reads pixels from 0 to {image.top:g}, but those of {envs.label} run "
+                f"to {top:g}. Scale them with a gymnasium.ObservationWrapper."
+            )
 
 
 def inherit(settings: Algorithm, init: Agent) -> Algorithm:
-    """The settings that shape a policy come from `init`. Each must agree, or be at its default."""
+    """The settings that shape a policy come from `init`. Any that is given must agree."""
     shaped: dict[str, object] = {
         "hidden": init.network.architecture.hidden,
         "distribution": init.distribution.name,
@@ -31,7 +41,7 @@ def inherit(settings: Algorithm, init: Agent) -> Algorithm:
         shaped["normalize_observations"] = bool(init.encoder.tallies)
     for name, value in shaped.items():
         given = getattr(settings, name)
-        if given not in (value, type(settings).model_fields[name].default):
+        if name in settings.model_fields_set and given not in (value, "auto"):
             raise InputError(
                 f"{name} is {given}, but the init policy was made with {value}. Leave {name} out."
             )
