@@ -65,7 +65,8 @@ def peer_speed(recipe: Recipe, seed: int) -> float:
         batch_size=batch // settings.minibatches,
         n_epochs=settings.epochs,
         learning_rate=settings.lr,
-        policy_kwargs={"features_extractor_class": network, "net_arch": []},
+        # SB3's initialization fails on channels-last weights, which Upslope's network has.
+        policy_kwargs={"features_extractor_class": network, "net_arch": [], "ortho_init": False},
         device="cpu",
         seed=seed,
     ).learn(batch)
