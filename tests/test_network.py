@@ -43,6 +43,22 @@ def test_dropout_and_batch_statistics_cannot_move_the_first_ratio():
     assert max(row["approx_kl"] for row in rows) < 1e-9
 
 
+def test_it_meets_few_batch_sizes_and_the_padding_has_no_effect():
+    """torch's convolutions keep memory for each size."""
+    module, sizes = nn.Linear(4, 8), []
+    run = upslope.train("CartPole-v1", QUICK, steps=1, network=lambda space: module)
+    agent = run.policy._agent
+    module.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
+    features = np.random.default_rng(0).normal(size=(512, 4)).astype(np.float32)
+    for rows in range(1, 513):
+        inputs, plain = agent.inputs(features[:rows]), torch.from_numpy(features[:rows])
+        torch.testing.assert_close(inputs, plain @ module.weight.T + module.bias)
+        (gradient,) = torch.autograd.grad(inputs.sum(), module.bias)
+        assert gradient.tolist() == [rows] * 8
+        assert rows <= sizes[-1] <= rows * 9 / 8
+    assert len(set(sizes)) == 16 + 8 * 5
+
+
 def test_frozen_and_unused_parameters_stay_as_they_are():
     class Partly(nn.Module):
         def __init__(self, space):

@@ -43,8 +43,8 @@ class Agent:
         trunk, device = self.network.trunk, self.network.flat.device
         if trunk is None:
             return torch.from_numpy(features).to(device)
-        inputs: Tensor = trunk(*self.encoder.tensors(features, device))
-        return inputs
+        inputs: Tensor = trunk(*self.encoder.tensors(_padded(features), device))
+        return inputs[: len(features)]
 
     def outputs(self, inputs: Tensor, masks: Array) -> Tensor:
         """The distribution's parameters, with no chance left for a masked action."""
@@ -59,6 +59,17 @@ class Agent:
         else:
             samples = self.distribution.sample(outputs, self.network.spread, rng)
         return self.distribution.decode(samples.cpu().numpy())
+
+
+def _padded(features: Array) -> Array:
+    """With its last row repeated, up to one of eight sizes in each doubling.
+
+    torch keeps a convolution's kernels for every batch size that it meets, scattered through the
+    heap. A new size at each update, as in REINFORCE, would hold on to gigabytes.
+    """
+    rows = len(features)
+    missing = -rows % 2 ** max(0, rows.bit_length() - 4)
+    return features.take(range(rows + missing), axis=0, mode="clip") if missing else features
 
 
 def architecture_for(
