@@ -35,6 +35,8 @@ class Memory(TorchDispatchMode):
         super().__init__()
         self.real, self.pretended = {}, {}
         self.bytes_sent = self.waits = 0
+        self.failed = False
+        """As after a CUDA error, nothing on the device then works."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -50,6 +52,8 @@ class Memory(TorchDispatchMode):
         lands_there = args[0].is_meta if name == "aten.copy_" else (target or META) == META
         if not there and target != META:
             return operator(*args, **kwargs)
+        if self.failed:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         self.bytes_sent += lands_there * sum(tensor.nbytes for tensor in here)
         self.waits += not lands_there or name == "aten._local_scalar_dense"
         args, kwargs = tree_map(self._revealed, (args, kwargs))

@@ -13,6 +13,7 @@ import upslope
 from upslope.cli.main import main
 from upslope.envs.naming import find_env
 from upslope.envs.opening import open_envs
+from upslope.errors import TrainingWarning
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TINY = upslope.A2C(envs=2, horizon=4)
@@ -55,6 +56,22 @@ def test_a_score_is_unclipped_and_spans_all_lives_however_the_policy_was_trained
     )
     assert plain == asked
     assert all(score >= 100 and score % 10 == 0 for score in plain)  # A dot is worth 10.
+
+
+def lives_at_episode_starts(option):
+    with open_envs(find_env("ALE/Breakout-v5", SMALL | {option: True}), 1) as envs:
+        envs.reset(0)
+        infos, step = [], envs._env.step
+        envs._env.step = lambda actions: (result := step(actions), infos.append(result[4]))[0]
+        starts = [not envs.step(np.ones(1, int)).valid[0] for _ in range(60)]
+    return [int(info["lives"][0]) for info, start in zip(infos, starts, strict=True) if start][:2]
+
+
+def test_episodic_life_is_said_to_restart_the_game_and_the_advised_option_does_not():
+    assert lives_at_episode_starts("episodic_life") == [5, 5]
+    assert lives_at_episode_starts("life_loss_info") == [4, 3]
+    with pytest.warns(TrainingWarning, match="restarts the whole game.*life_loss_info=true"):
+        upslope.train("ALE/Breakout-v5", TINY, steps=1, env_options={"episodic_life": True})
 
 
 def test_ram_observations_use_the_plain_env():

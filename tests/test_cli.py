@@ -156,6 +156,20 @@ def test_a_module_in_this_folder_can_register_an_id(command):
         ("train ppo CartPole-v1 --env-option g", "KEY=VALUE"),
         ("train ppo CartPole-v1 --config none.toml", "none.toml cannot be read"),
         ("train ppo Blackjack-v1 --distribution circular", "does not fit"),
+        ("train ppo CartPole-v1 --steps 1.000", "Write 1000, or 1."),
+        ("train ppo CartPole-v1 --eval-every 20.000", "Write 20000, or 20."),
+        ("train ppo CartPole-v1 --hidden 1,024", "a comma parts two numbers"),
+        ("train ppo CartPole-v1 --seeds 1,000", "a comma parts two seeds"),
+        ("doctor --updates 1.000 script.py", "with no dot"),
+        ("train ppo FrozenLake-v1 --env-option is_slippery=no", "Write is_slippery=false"),
+        ("train ppo FrozenLake-v1 --env-option is_slippery=Off", "Write is_slippery=false"),
+        ("train ppo FrozenLake-v1 --env-option is_slippery=n", "Write is_slippery=false"),
+        ("train ppo FrozenLake-v1 --env-option is_slippery='false'", "Python counts as true"),
+        ("train ppo FrozenLake-v1 --env-option desc=null", "Write desc=None"),
+        ("train ppo CartPole-v1 --env-option max_episode_steps=1,000", "one number or several"),
+        ("train ppo CartPole-v1 --eval-every 9 --eval-episodes 1e12", "eval_episodes cannot be"),
+        ("train ppo CartPole-v1 --epochs 1e12", "epochs cannot be"),
+        ("eval nowhere --episodes 1e12", "episodes cannot be"),
         ("eval nowhere", "no policy at nowhere"),
         ("resume run", "no run in run"),
         ("retrain run", "invalid choice"),
@@ -166,6 +180,37 @@ def test_a_mistake_gets_one_line_and_exit_2(command, words, message):
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert message in err
     assert not any(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("typed", "value", "warns"),
+    [("'no'", "no", False), ("None", None, False), ("9,81", (9, 81), True), ("1.000", 1.0, True)],
+)
+def test_an_option_that_could_mean_two_things_is_spelled_out(command, typed, value, warns):
+    Path("e.py").write_text(
+        f"import toys\ndef make(x):\n    assert x == {value!r}\n    return toys.Match()"
+    )
+    status, _, err = command("train", "ppo", "e.py:make", *QUICK, f"--env-option=x={typed}")
+    assert (status, f"x={typed} is read as {value!r}" in err) == (0, warns)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("steps = 100.000", "Write 100000, or 100."), ('env_options.is_slippery = "no"', "as true")],
+)
+def test_an_ambiguous_config_file_is_refused(command, line, message):
+    Path("c.toml").write_text(f"gamma = 1.000\n{line}")
+    status, _, err = command("train", "ppo", "FrozenLake-v1", "--config=c.toml")
+    assert (status, message in err) == (2, True)
+
+
+def test_a_run_that_was_trained_with_text_for_a_truth_value_still_goes_on(command, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("upslope.running.check_options", lambda *_: None)
+        upslope.train("FrozenLake-v1", steps=1, out="run", env_options={"is_slippery": "no"})
+    assert command("eval", "run")[0] == command("resume", "run", "--steps=2000")[0] == 0
+    for name in "eval", "resume":
+        assert command(name, "run", "--env-option=is_slippery=n")[0] == 2
 
 
 def test_a_folder_with_a_run_is_refused(command):

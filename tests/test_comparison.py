@@ -3,13 +3,17 @@
 import itertools
 import json
 import os
+import re
 import signal
+import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from folders import invented, outcome, rows_in
+from folders import checkpoints_in, invented, outcome, rows_in
 from processes import has_rows, launched, wait_for
 from scipy import stats
 from toys import Ladder, Match
@@ -18,6 +22,8 @@ import upslope
 from upslope.report.groups import grouped
 from upslope.report.record import read_record
 from upslope.report.statistics import interquartile_mean, interval
+from upslope.runs import team
+from upslope.workers import cores
 
 QUICK = ["--envs=2", "--horizon=16", "--backend=autograd"]
 
@@ -193,3 +199,61 @@ def test_env_workers_part_only_runs_that_are_otherwise_the_same(command):
     asked = [invented(f"b{count}", [1, 2], env_workers=count) for count in (0, 2)]
     labels = [group["label"] for group in groups_of(command, *asked)]
     assert labels == ["PPO env_workers=0", "PPO env_workers=2"]
+
+
+def test_seeds_stop_and_are_saved_when_their_parent_is_killed(command):
+    train = ["train", "ppo", "CartPole-v1", *QUICK, "--steps=1e9", "--seeds", "1", "2"]
+    with launched("-m", "upslope", *train, "--out=runs") as process:
+        wait_for(has_rows("runs/seed-1", 2), process)
+        children = psutil.Process(process.pid).children()
+        holders = "|".join(str(child.pid) for child in children)
+        assert re.search(rf"in use .*\(pid ({holders}) on ", command("resume", "runs/seed-1")[2])
+        process.kill()
+        deadline = time.monotonic() + 60
+        while any(map(is_training, children)):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    assert int(checkpoints_in("runs/seed-1")[-1].stem[5:]) == rows_in("runs/seed-1")[-1]["step"]
+    assert json.loads(Path("runs/seed-1/status.json").read_text())["ending"] == "stopped"
+
+
+def is_training(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_seeds_are_saved_where_terminate_is_a_hard_kill_as_on_windows(command, monkeypatch):
+    def interrupt(futures):
+        while not has_rows("runs/seed-1", 2)():
+            assert not any(future.done() for future in futures)
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)
+    monkeypatch.setattr(team, "as_completed", interrupt)
+    train = ["train", "ppo", "CartPole-v1", *QUICK, "--steps=1e9", "--out=runs"]
+    status, _, err = command(*train, "--seeds", "1")
+    assert (status, "Training 1 run in runs" in err) == (130, True)
+    assert int(checkpoints_in("runs/seed-1")[-1].stem[5:]) == rows_in("runs/seed-1")[-1]["step"]
+
+
+def test_a_folder_of_seeds_is_followed_to_its_new_name():
+    train = ["train", "ppo", "CartPole-v1", *QUICK, "--steps=3000", "--seeds", "1", "2", "3"]
+    with launched("-m", "upslope", *train, "--out=old", "--json") as process:
+        for seed in range(1, min(cores(), 3) + 1):
+            wait_for(has_rows(f"old/seed-{seed}", 1), process)
+        Path("old").rename("new")
+        result = json.loads(process.communicate(timeout=200)[0])
+    assert (result["path"], result["groups"][0]["seeds"]) == ("new", [1, 2, 3])
+    assert not Path("old").exists()
+
+
+@pytest.mark.parametrize("text", ["algorithm = ppo", 'algorithm = "ppo"\nlr = -1', "format = 9"])
+def test_a_run_with_bad_settings_is_left_out_and_the_rest_are_compared(command, text):
+    for seed in range(3):
+        invented(f"runs/{seed}", [1.0], seed=seed)
+    Path("runs/1/settings.toml").write_text(text)
+    status, out, _ = command("report", "runs")
+    assert (status, "over 2 seeds" in out, "runs/1 is left out" in out) == (0, True, True)
+    assert "runs/1 is left out" in Path("runs/report.html").read_text()
+    assert command("report", "runs/1", "./runs/1")[0] == 2

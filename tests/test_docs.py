@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from toys import TAXI
 
 from upslope.cli.main import main
 from upslope.settings.algorithms import ALGORITHMS
@@ -47,9 +48,10 @@ def test_python_examples_run(name, capsys):
 
 
 def test_the_export_example_picks_a_legal_action():
-    for line in blocks("docs/export.md", "sh")[0].splitlines():
+    shell, python = (blocks("docs/export.md", kind)[0] for kind in ("sh", "python"))
+    for line in shell.replace("Taxi-v4", TAXI).splitlines():
         assert main(shlex.split(line.replace("--out", "--steps=1 --out"))[1:]) == 0
-    exec(blocks("docs/export.md", "python")[0], names := {})
+    exec(python.replace("Taxi-v4", TAXI), names := {})
     assert names["info"]["action_mask"][names["actions"][0]]
 
 

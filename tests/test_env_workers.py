@@ -14,7 +14,7 @@ import pytest
 from folders import outcome, rows_in, stopped, timeless, weights
 from gymnasium.spaces import Box, Dict
 from homemade import Globals, Walk
-from toys import Faulty, Ladder, Spaces
+from toys import TAXI, Faulty, Ladder, Spaces
 
 import upslope
 from upslope.errors import InputError, RunError
@@ -32,7 +32,7 @@ def recorded_workers():
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("Taxi-v4", {"horizon": 120}),
+        (TAXI, {"horizon": 120}),
         ("Pendulum-v1", {"horizon": 120, "frames": 2}),
         (lambda: Spaces(Dict(a=Box(0, 255, (8, 8, 1), np.uint8), b=Box(0, 1, (2,)))), {}),
     ],

@@ -62,7 +62,7 @@ def test_the_policy_acts_on_a_stack_and_plays_a_plain_or_a_stacked_env():
         for env in ("CartPole-v1", lambda: FrameStackObservation(gymnasium.make("CartPole-v1"), 2))
     )
     assert plain == stacked
-    with pytest.raises(upslope.Error, match=r"shape \(2, 4\)"):
+    with pytest.raises(upslope.Error, match=r"frames=2.*shape \(2, 4\).*FrameStackObservation"):
         policy.act(np.zeros(4))
 
 

@@ -154,9 +154,10 @@ def test_atari_is_filmed_in_colour_at_the_screens_size(command):
         ("CartPole-v1", "pip install pygame-ce"),
     ],
 )
-def test_an_env_that_cannot_render_is_refused(filmed, env, message, monkeypatch):
+def test_an_env_that_cannot_render_gets_an_error_and_its_score(filmed, env, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygame", None)
-    status, _, err = filmed(env)
+    status, out, err = filmed(env)
+    assert out.startswith("Mean return over 1 episode of")
     assert (status, message in err, Path("run/play.gif").exists()) == (2, True, False)
 
 

@@ -68,7 +68,73 @@ class InWrapper(gymnasium.Wrapper):
         super().__init__(gymnasium.wrappers.RecordEpisodeStatistics(InMethod()))
 
 
+class InProperty(Shop):
+    show = InMethod.show
+
+    @property
+    def action_masks(self):
+        return self.stock * (self.visits >= 0)  # It cannot be read before the first reset.
+
+
+class InAttribute(Shop):
+    def show(self, observation):
+        self.action_masks = self.stock.copy()
+        return observation, {}
+
+
+class InSingularMethod(Shop):
+    show, action_mask = InMethod.show, InMethod.action_masks
+
+
+class InPluralInfo(Shop):
+    def show(self, observation):
+        return observation, {"action_masks": self.stock}
+
+
+class InPluralObservation(Shop):
+    observation_space = Dict(action_masks=MultiBinary(4), rest=Shop.observation_space)
+
+    def show(self, observation):
+        return {"action_masks": self.stock, "rest": observation}, {}
+
+
+class InUndeclaredKey(InObservation):
+    observation_space = Dict(rest=Shop.observation_space)
+
+
+class BesideATable(InInfo):
+    """An attribute that is no mask of the present state does not displace the info's."""
+
+    action_masks = np.ones((9, 4))
+
+
 SOURCES = [InInfo, InMethod, InObservation, InWrapper]
+SPELLINGS = [InProperty, InAttribute, InSingularMethod, InPluralInfo, InPluralObservation]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        *(vectorized(source, mode, 3) for source in [*SPELLINGS, BesideATable] for mode in MODES),
+        InUndeclaredKey,
+        lambda: gymnasium.wrappers.TimeLimit(InProperty(), 9),
+        upslope.adapt(InProperty, actions=Shop.action_space),
+        lambda: gymnasium.vector.AsyncVectorEnv([InProperty] * 3, context="fork"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_mask_is_obeyed_however_it_is_offered(env):
+    policy = upslope.train(env, upslope.PPO(lr=0.05, hidden=(), **SMALL), steps=900).policy
+    assert upslope.evaluate(policy, env, episodes=12).mean == 0
+
+
+def test_a_policy_obeys_a_plural_key_only_if_it_fits_the_actions():
+    def probabilities(mask):
+        env = partial(Spaces, Dict(action_masks=Box(1, 1, (len(mask),))))
+        return upslope.train(env, steps=1).policy.probabilities({"action_masks": mask})
+
+    assert probabilities([0, 1]).tolist() == [0, 1]
+    assert probabilities([0, 1, 0, 1]).all()
 
 
 @pytest.mark.parametrize("mode", MODES)

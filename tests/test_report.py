@@ -74,6 +74,16 @@ def test_a_run_that_is_going_on_then_stopped_then_finished(command):
     assert "finished Last return 3 Highest return 3 Steps 96" in text_of("run/report.html")
 
 
+@pytest.mark.parametrize(("episodes", "highest"), [([4, 47, 48, 90], -5), ([4, 8, 12, 16], -7)])
+def test_the_highest_return_is_not_that_of_the_first_few_episodes(command, episodes, highest):
+    invented("run", [0.0] * 4)
+    rows = zip(range(4), [-1, -2, -5, -7], episodes, strict=True)
+    lines = (json.dumps({"step": i, "return": x, "episodes": count}) for i, x, count in rows)
+    Path("run/metrics.jsonl").write_text("\n".join(lines))
+    assert command("report", "run")[0] == 0
+    assert f"Last return -7 Highest return {highest} " in text_of("run/report.html")
+
+
 def test_a_crash_leaves_a_page_with_its_error():
     with pytest.raises(upslope.Error):
         upslope.train(Faulty, SMALL, env_options={"fault": "raise"}, out="run")

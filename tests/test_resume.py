@@ -13,7 +13,7 @@ import pytest
 import torch
 from folders import checkpoints_in, contents, outcome, rows_in, stopped, until, weights
 from homemade import Brittle, Walk
-from toys import MODES, Aim, vectorized
+from toys import MODES, TAXI, Aim, vectorized
 
 import upslope
 from upslope.cli.main import main
@@ -45,7 +45,7 @@ def assert_exact(env, algorithm, **arguments):
     assert weights(run.policy) == weights(upslope.load("run", network=again["network"]))
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", TAXI])
 @pytest.mark.parametrize("algorithm", [SMALL, WAITING, upslope.A2C(envs=2, horizon=3, frames=3)])
 def test_every_synchronous_algorithm_resumes_exactly(env, algorithm, saving_envs):
     if algorithm is WAITING:

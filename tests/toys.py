@@ -9,6 +9,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 MODES = [None, *AutoresetMode]
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
+"""Its version depends on Gymnasium's."""
 
 
 def vectorized(make, mode, count):

@@ -5,8 +5,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from upslope.envs.naming import EnvLike
+from upslope.envs.naming import EnvLike, check_options
 from upslope.errors import InputError
+from upslope.paths import keeping_directory
 from upslope.policy.policy import Policy, agent_of
 from upslope.policy.trunks import MakeNetwork
 from upslope.ranks import joined
@@ -77,6 +78,7 @@ def train(
     request = described(job, env, network, init)
     path = None if out is None else Path(out).expanduser()
     with (
+        keeping_directory(),
         joined() as ranks,
         new_folder(path, request) if path and ranks.first else nullcontext() as folder,
         interruptible(),
@@ -107,6 +109,7 @@ def resume(
     """
     _check_listener(on_update)
     with (
+        keeping_directory(),
         joined() as ranks,
         old_folder(Path(path).expanduser()) if ranks.first else nullcontext() as folder,
         interruptible(),
@@ -127,13 +130,17 @@ def evaluate(
     """Play whole episodes, the `i`th from `reset(seed=seed + i)`, and score them in the env's own
     reward. `env` and `env_options` are as for `train`."""
     trial = Trial(episodes=episodes, seed=seed)
-    return play(agent_of(policy), env, dict(env_options or {}), trial, deterministic)
+    agent, options = agent_of(policy), dict(env_options or {})
+    with keeping_directory():
+        check_options(env, options, agent.origin.env_options)
+        return play(agent, env, options, trial, deterministic)
 
 
 def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Policy:
     """Open a run folder's policy, or a policy file. It needs no env, and runs no stored code: a
     policy that was trained with a `network` of your own needs that again."""
-    return Policy(load_agent(path, network))
+    with keeping_directory():
+        return Policy(load_agent(path, network))
 
 
 def _check_listener(on_update: object) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from upslope.errors import RunError
+from upslope.paths import shown
 
 PARTIAL = ".partial"
 
@@ -16,7 +17,6 @@ def replace_file(path: Path, content: bytes) -> None:
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 file.write(content)
                 file.flush()
@@ -25,6 +25,13 @@ def replace_file(path: Path, content: bytes) -> None:
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def make_parent(path: Path) -> Path:
+    """For a file that a user names. A run's files never make their folder: it may have moved."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 class Log:
@@ -60,6 +67,6 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(
-            f"{path} cannot be saved: {error.strerror}. Check the disk's free space, and the "
-            "folder's permissions."
+            f"{shown(path)} cannot be saved: {error.strerror}. Check the disk's free space, and "
+            "the folder's permissions."
         ) from error

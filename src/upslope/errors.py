@@ -11,6 +11,9 @@ from pathlib import Path
 class Error(Exception):
     """The base of every error that a user can cause."""
 
+    status = 2
+    """The command's exit status."""
+
 
 class InputError(Error):
     """A setting, env, file or argument was refused. Nothing was written."""
@@ -18,6 +21,8 @@ class InputError(Error):
 
 class RunError(Error):
     """Training or evaluation failed after it had started."""
+
+    status = 1
 
 
 class TrainingWarning(UserWarning):

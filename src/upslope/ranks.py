@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from upslope.errors import InputError, RunError, describe
@@ -42,13 +43,13 @@ class Ranks:
     def sum(self, tensor: "Tensor") -> None:
         """In place."""
         with _together() as distributed:
-            distributed.all_reduce(tensor)
+            distributed.all_reduce(tensor, group=_group_for(tensor))
 
     def copy_first(self, tensor: "Tensor") -> None:
         """In place."""
         if self.count > 1:
             with _together() as distributed:
-                distributed.broadcast(tensor, 0)
+                distributed.broadcast(tensor, 0, group=_group_for(tensor))
 
 
 ALONE = Ranks()
@@ -60,18 +61,13 @@ def joined() -> Iterator[Ranks]:
     if "MASTER_ADDR" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield ALONE
         return
-    import torch
     import torch.distributed as distributed
 
     if not distributed.is_initialized():
-        on_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
         try:
-            if on_gpus:
-                local = int(os.environ.get("LOCAL_RANK", 0))
-                torch.cuda.set_device(local % torch.cuda.device_count())
             _take_a_core()
             with _patient_threads():
-                distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
+                distributed.init_process_group("gloo")
         except (ValueError, RuntimeError) as error:
             raise InputError(
                 f"WORLD_SIZE and MASTER_ADDR are set, but the other ranks cannot be joined: "
@@ -91,12 +87,31 @@ def local_ranks() -> int:
     return int(count) if count.isdecimal() else 1
 
 
+def local_rank() -> int:
+    """This process's number among those."""
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def _group_for(tensor: "Tensor") -> Any:
+    """NCCL starts with the first tensor that is on a GPU, so a CPU run never touches CUDA."""
+    return None if tensor.device.type == "cpu" else _gpu_group()
+
+
+@cache
+def _gpu_group() -> Any:
+    import torch.distributed as distributed
+
+    if not distributed.is_nccl_available():
+        return None  # As on Windows. Gloo carries them, more slowly.
+    return distributed.new_group(backend="nccl")
+
+
 def _take_a_core() -> None:
     """If there is just one for each rank. Gloo's threads then never displace another rank."""
     with suppress(AttributeError, OSError):
         cores = sorted(os.sched_getaffinity(0))
         if local_ranks() == len(cores):
-            os.sched_setaffinity(0, {cores[int(os.environ.get("LOCAL_RANK", 0))]})
+            os.sched_setaffinity(0, {cores[local_rank()]})
 
 
 @contextmanager
@@ -117,6 +132,7 @@ def _patient_threads() -> Iterator[None]:
 def _leave() -> None:
     import torch.distributed as distributed
 
+    _gpu_group.cache_clear()
     if distributed.is_initialized():
         distributed.destroy_process_group()
 

@@ -1,5 +1,6 @@
 """One stretch of training, in two halves: what can refuse, and what trains and writes."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ from typing import Any
 from torch.cuda import OutOfMemoryError
 
 from upslope.envs.importing import find_network
-from upslope.envs.naming import EnvLike
-from upslope.errors import InputError, RunError
+from upslope.envs.naming import EnvLike, check_options
+from upslope.errors import InputError, RunError, describe
 from upslope.policy.agent import Agent
 from upslope.policy.file import open_agent, read_stored
 from upslope.policy.policy import Policy, agent_of
@@ -19,8 +20,7 @@ from upslope.policy.trunks import MakeNetwork
 from upslope.ranks import ALONE, Ranks
 from upslope.report.notebook import cell_html, notebook_progress
 from upslope.report.reporter import reporting
-from upslope.runs.checkpoints import retire_after
-from upslope.runs.folder import CHECKPOINTS, RunFolder, policy_file
+from upslope.runs.folder import RunFolder, policy_file
 from upslope.runs.metrics import Row
 from upslope.runs.naming import absolute, described, unnamed_options
 from upslope.settings.algorithms import A3C
@@ -30,9 +30,10 @@ from upslope.training.best import ByEvaluation, ByRecentReturn
 from upslope.training.journal import Journal
 from upslope.training.keeper import keeping
 from upslope.training.loop import Listener, Update, announce, updates
-from upslope.training.resuming import Past, read_past, restore_envs, restore_state
+from upslope.training.resuming import Past, make_way, read_past, restore_envs, restore_state
 from upslope.training.setup import Materials, Setup, set_up
 from upslope.training.symptoms import Symptoms
+from upslope.wording import counted
 
 PathOrText = str | PathLike[str]
 OnUpdate = Callable[[Row], object]
@@ -70,6 +71,8 @@ def prepare(
 ) -> Iterator[Prepared]:
     """Whatever can be refused is refused on entry. Nothing is written."""
     _require_named(job, network)
+    if past is None:
+        check_options(env, job.env_options)
     start: Agent | None
     if past is None:
         start = _initial_agent(init, network)
@@ -107,7 +110,7 @@ def prepare_again(
 ) -> Iterator[Prepared]:
     """`prepare`, for the run in the first rank's folder. What is None is as the folder has it.
     `env_options` makes the new ones from the folder's."""
-    found: Any = folder and (folder.path, folder.job, read_past(folder))
+    found: Any = folder and (folder.name, folder.job, read_past(folder))
     path, recorded, past = ranks.gather(found)[0]
     changes = {"steps": steps, "env_options": env_options(recorded.env_options)}
     job = recorded.replace(**{name: new for name, new in changes.items() if new is not None})
@@ -119,9 +122,10 @@ def prepare_again(
         )
     if past is not None and job.steps < min(past.step, recorded.steps):
         raise InputError(
-            f"{path} has taken {past.step:,} steps already. steps is the new total, and "
-            f"not what to add: for {job.steps:,} more, give {past.step + job.steps}."
+            f"{path} has taken {counted(past.step, 'step')} already. steps is the new total, "
+            f"and not what to add: for {job.steps:,} more, give {past.step + job.steps}."
         )
+    check_options(env, job.env_options, recorded.env_options)
     with prepare(job, env, network, job.init, ranks, past) as prepared:
         yield prepared
 
@@ -130,34 +134,41 @@ def execute(prepared: Prepared, folder: RunFolder | None, on_update: OnUpdate | 
     """Train. However the loop ends, its last finished update is saved."""
     job, state, past = prepared.job, prepared.state, prepared.past
     rows, checkpoint = (list(past.rows), past.checkpoint) if past else ([], None)
-    run = Run(Policy(state.agent), rows, folder.path if folder else None)
     listeners: list[Listener] = [Symptoms(prepared)] if prepared.ranks.first else []
     if job.eval_every and prepared.ranks.first:
         listeners.append(ByEvaluation(prepared, prepared.materials))
     elif folder is not None:
         listeners.append(ByRecentReturn(prepared))
+    listeners.append(_of_rows(rows.append))
     can_replay = folder is not None and not job.ranks and not isinstance(job.algorithm, A3C)
     journal = Journal(prepared.envs, state) if can_replay else None
     if past is not None and state.step < job.steps:
         restore_envs(prepared, past, journal)
     with ExitStack() as stack:
         if folder is not None:
-            retire_after(folder.path / CHECKPOINTS, checkpoint)
+            make_way(folder, past)
             keeper = keeping(prepared, journal, folder, rows, saved=checkpoint is not None)
             listeners += (
                 stack.enter_context(reporting(prepared, folder)),
                 stack.enter_context(keeper),
             )
-        hearers = rows.append, stack.enter_context(notebook_progress(job.steps)), on_update
+        hearers = stack.enter_context(notebook_progress(job.steps)), on_update
         listeners += [_of_rows(hear) for hear in hearers if hear is not None]
         try:
             announce(state, prepared.envs.label, prepared.updates, listeners, prepared.ranks)
         except (MemoryError, OutOfMemoryError) as error:
             raise RunError(
-                f"The memory ran out on {job.device} after {state.step:,} steps. Lower horizon, "
-                "or free some."
+                f"The memory ran out on {job.device} after {counted(state.step, 'step')}. Lower "
+                "horizon, or free some."
             ) from error
-    return run
+        except RuntimeError as error:
+            if job.device == "cpu" or not re.search("CUDA|cuDNN|CUBLAS", str(error)):
+                raise
+            raise RunError(
+                f"The GPU failed after {counted(state.step, 'step')}: {describe(error):.300}. It "
+                "is of no more use to this process, so go on in a new one."
+            ) from error
+    return Run(Policy(state.agent), rows, folder.name if folder else None)
 
 
 def load_agent(path: PathOrText, network: MakeNetwork | str | None) -> Agent:

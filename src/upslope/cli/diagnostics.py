@@ -5,8 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from upslope.doctor.report import Finding, Place, Report
+from upslope.wording import counted
 
 _WIDTH = 100
+_OBSERVED = {
+    "env_steps": ("env step", "env steps"),
+    "backward_passes": ("backward pass", "backward passes"),
+    "updates": ("update", "updates"),
+}
 _MAX_SOURCE_LINE = 200
 
 
@@ -52,7 +58,7 @@ def _excerpt(place: Place) -> Iterator[str]:
 
 
 def _summary(report: Report) -> Iterator[str]:
-    counts = (f"{count:,} {name.replace('_', ' ')}" for name, count in report.observed.items())
+    counts = (counted(count, *_OBSERVED[name]) for name, count in report.observed.items())
     yield _filled("Observed", f"{', '.join(counts)}.")
     if report.recovered:
         yield _filled("Recovered", f"{', '.join(_recovered(report))}.")

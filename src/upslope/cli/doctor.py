@@ -9,6 +9,8 @@ from pathlib import Path
 from upslope.cli.diagnostics import render
 from upslope.cli.outcome import Outcome
 from upslope.cli.terminal import say
+from upslope.settings.validated import has_thousands_dot
+from upslope.wording import counted
 
 SUMMARY = "Run your own PyTorch script for a few updates, and name what keeps it from learning."
 _STATUS = {"healthy": 0, "faulty": 1, "inconclusive": 3}
@@ -51,7 +53,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     # As with Ctrl-C, the script's processes and its copy are then cleared away.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.stderr.isatty():
-        say(f"Running {arguments.script} for up to {arguments.seconds:g} seconds...")
+        say(f"Running {arguments.script} for up to {counted(arguments.seconds, 'second')}...")
     report = examine(
         Path(arguments.script).expanduser(),
         arguments.arguments,
@@ -72,6 +74,6 @@ def _positive(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    if not _positive(text).is_integer():
-        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number")
+    if has_thousands_dot(text) or not _positive(text).is_integer():
+        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, with no dot")
     return int(float(text))

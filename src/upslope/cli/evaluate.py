@@ -7,11 +7,14 @@ from pathlib import Path
 from upslope.cli.loading import load_trainer
 from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import add_env_option, add_policy, output_file
-from upslope.disk import replace_file
-from upslope.errors import InputError
+from upslope.cli.terminal import say
+from upslope.disk import make_parent, replace_file
+from upslope.errors import Error, InputError
+from upslope.paths import fixed
 from upslope.runs.folder import holds_run, policy_file
 from upslope.runs.naming import absolute
 from upslope.settings.job import Trial
+from upslope.wording import counted
 
 SUMMARY = "Score a policy, taking its likeliest action at each step."
 
@@ -41,26 +44,36 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from upslope.api import evaluate, load
     from upslope.policy.policy import agent_of
     from upslope.report.filming import film
-    from upslope.report.pages import write_report
 
     policy = load(file, network=arguments.network)
     trained = agent_of(policy).origin
     env = arguments.env or _recorded_env(trained.env, path)
     options = trained.env_options if absolute(env) == trained.env else {}
     options = options | dict(arguments.env_option)
-    files = {}
-    if gif := arguments.gif:
-        replace_file(gif, film(agent_of(policy), env, options, trial))
-        files["gif"] = str(gif)
-        if holds_run(gif.parent):
-            files["report"] = str(write_report(gif.parent))
     result = evaluate(policy, env, episodes=trial.episodes, seed=trial.seed, env_options=options)
+    files, status = {}, 0
+    if arguments.gif:
+        try:
+            files = _write_gif(arguments.gif, film(agent_of(policy), env, options, trial))
+        except Error as error:  # The score stands.
+            say(f"error: {error}")
+            status = error.status
     score = f"{result.mean:.2f} ± {result.std:.2f}"
     lines = [
-        f"Mean return over {trial.episodes} episodes of {env}: {score}",
+        f"Mean return over {counted(trial.episodes, 'episode')} of {env}: {score}",
         *(f"{_TITLES[kind]}: {file}" for kind, file in files.items()),
     ]
-    return Outcome(asdict(result) | files, "\n".join(lines))
+    return Outcome(asdict(result) | files, "\n".join(lines), status)
+
+
+def _write_gif(name: Path, content: bytes) -> dict[str, str]:
+    """Returns what was written: in a run folder, the report too."""
+    from upslope.report.pages import write_report
+
+    replace_file(gif := make_parent(fixed(name)), content)
+    if not holds_run(gif.parent):
+        return {"gif": str(name)}
+    return {"gif": str(name), "report": str(name.with_name(write_report(gif.parent).name))}
 
 
 def _recorded_env(env: str | None, path: Path) -> str:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import add_policy, output_file
-from upslope.disk import replace_file
+from upslope.disk import make_parent, replace_file
 from upslope.errors import InputError
+from upslope.paths import fixed
 from upslope.runs.folder import policy_file
 
 SUMMARY = "Write a policy as one ONNX file, from raw observations to env actions."
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from upslope.running import load_agent
 
     model = onnx_model(load_agent(file, arguments.network), masked=not arguments.no_mask)
-    replace_file(arguments.onnx, model.SerializeToString())
+    replace_file(make_parent(fixed(arguments.onnx)), model.SerializeToString())
     ends = signature(model)
     lines = [f"  {role[:-1]} {name}: {kind}" for role in ends for name, kind in ends[role].items()]
     return Outcome(

@@ -13,6 +13,7 @@ from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import Parser
 from upslope.cli.terminal import printable, say, saying_the_log
 from upslope.errors import Error, RunError, describe
+from upslope.paths import keeping_directory
 from upslope.runs.interrupts import Terminated
 
 _COMMANDS = {
@@ -48,7 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
         # stdout is for the result alone, whatever the env prints.
-        with redirect_stdout(sys.stderr), warnings.catch_warnings(), saying_the_log():
+        with (
+            keeping_directory(),
+            redirect_stdout(sys.stderr),
+            warnings.catch_warnings(),
+            saying_the_log(),
+        ):
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             try:
                 outcome: Outcome | None = arguments.command(arguments)
@@ -59,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise RunError(f"Your code ended the process early: {describe(error)}") from error
     except Error as error:
         say(f"error: {error}")
-        return 1 if isinstance(error, RunError) else 2
+        return error.status
     except KeyboardInterrupt:
         say("Interrupted.")
         return 130

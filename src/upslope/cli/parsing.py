@@ -8,8 +8,20 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
+from upslope.cli.terminal import say
 from upslope.errors import InputError, did_you_mean
 from upslope.settings.options import literal
+from upslope.settings.validated import has_thousands_comma, has_thousands_dot
+
+_WORDS = {
+    "yes": "true",
+    "on": "true",
+    "no": "false",
+    "off": "false",
+    "none": "None",
+    "null": "None",
+}
+"""As text, each would count as true. An env may also want just that text."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -71,7 +83,19 @@ def _key_and_value(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} should be KEY=VALUE, such as g=9.81")
+    if meant := _WORDS.get(value.lower() if value != "None" else ""):
+        raise argparse.ArgumentTypeError(
+            f"in {text}, {value} could be {meant} or text. Write {key}={meant}, or for the text, "
+            f"put it in quotes: \"{key}='{value}'\""
+        )
+    if re.fullmatch(r"[-+]?\d{1,3}(,\d{3})+", value) and has_thousands_comma(value):
+        raise argparse.ArgumentTypeError(
+            f"{text} could be one number or several. Write it with no comma, or in brackets"
+        )
     try:
-        return key, literal({"true": "True", "false": "False"}.get(value.lower(), value))
+        read = literal({"true": "True", "false": "False"}.get(value.lower(), value))
     except ValueError:
-        return key, value
+        read = value
+    if re.fullmatch(r"-?\d+,\d+", value) or has_thousands_dot(value):
+        say(f"warning: {text} is read as {read!r}. A dot marks decimals, and a comma parts values.")
+    return key, read

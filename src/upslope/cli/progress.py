@@ -8,6 +8,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from upslope.cli.terminal import say
 from upslope.report.progress import OnRow, following
+from upslope.wording import counted
 
 BAR_SECONDS = 0.1
 LOG_SECONDS = 5.0
@@ -23,7 +24,7 @@ def showing_progress(steps: int) -> Iterator[OnRow]:
 
     columns = BarColumn(bar_width=18), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, auto_refresh=False)
-    task = bar.add_task(f"0/{steps:,} steps", total=steps)
+    task = bar.add_task(f"0/{counted(steps, 'step')}", total=steps)
 
     def show(step: int, text: str) -> None:
         bar.update(task, completed=step, description=text, refresh=True)

@@ -6,8 +6,10 @@ from typing import Any
 
 from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import output_file
+from upslope.errors import InputError
 from upslope.report.wording import figure
 from upslope.runs.folder import REPORT, holds_run, runs_in
+from upslope.wording import counted
 
 SUMMARY = "Write a run's page again, or one that compares runs."
 
@@ -44,18 +46,25 @@ def compare(paths: list[Path], page: Path) -> Outcome:
     # `runs/*` also matches the files that lie beside the runs.
     paths = [path for path in paths if not path.is_file()] or paths
     folders = {folder.resolve(): folder for path in paths for folder in runs_in(path)}
-    records = list(map(read_record, folders.values()))
+    records, unread = [], []
+    for folder in folders.values():
+        try:
+            records.append(read_record(folder))
+        except InputError as error:
+            unread.append(f"{folder} is left out: {error}")
+    if not records:
+        raise InputError("\n".join(["No run can be read.", *unread]))
     envs = grouped(records)
-    write_comparison(envs, records, page)
+    write_comparison(envs, records, unread, page)
     groups = [{"env": env, **group.summary()} for env, some in envs.items() for group in some]
     notes = dict.fromkeys(note for group in groups for note in group["notes"])
     waiting = (f"{run.path} has not begun." for run in records if not run.begun)
-    lines = [*map(_line, groups), *notes, *waiting, f"Report: {page}"]
-    return Outcome({"report": str(page), "groups": groups}, "\n".join(lines))
+    lines = [*map(_line, groups), *notes, *waiting, *unread, f"Report: {page}"]
+    return Outcome({"report": str(page), "groups": groups, "unread": unread}, "\n".join(lines))
 
 
 def _line(group: dict[str, Any]) -> str:
     seeds, ends = len(group["seeds"]), group["interval"]
     text = f"{group['label']} on {group['env']}: return {figure(group['iqm'])}"
-    text += f" over {seeds} seed{'s' * (seeds != 1)}"
+    text += f" over {counted(seeds, 'seed')}"
     return text + (f", 95% interval {figure(ends[0])} to {figure(ends[1])}" if ends else "")

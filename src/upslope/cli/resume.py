@@ -1,6 +1,7 @@
 """`upslope resume`."""
 
 import argparse
+import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from upslope.cli.seeds import train_together
 from upslope.cli.train import train_in
 from upslope.ranks import joined
 from upslope.runs.folder import holds_run, old_folder
-from upslope.runs.interrupts import interruptible
+from upslope.runs.interrupts import interruptible, stop_when_input_closes
+from upslope.runs.team import MEMBER
 
 SUMMARY = "Go on with a run that stopped, or extend one that has finished."
 
@@ -28,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome | None:
+    if os.environ.pop(MEMBER, None):
+        stop_when_input_closes()
     path = Path(arguments.path).expanduser()
     seeds = [] if holds_run(path) else sorted(filter(holds_run, path.glob("seed-*")))
 

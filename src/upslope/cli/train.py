@@ -1,7 +1,6 @@
 """`upslope train`."""
 
 import argparse
-import shlex
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +20,7 @@ from upslope.runs.interrupts import interruptible
 from upslope.runs.naming import described
 from upslope.settings.algorithms import ALGORITHMS, name_of
 from upslope.settings.job import Job
+from upslope.wording import command_line, counted
 
 if TYPE_CHECKING:
     from upslope.running import Prepared
@@ -98,35 +98,35 @@ def train_in(folder: RunFolder | None, prepared: "Prepared") -> Outcome | None:
     if state.step == 0:
         say(
             f"Training {name_of(job.algorithm).upper()} on {prepared.envs.label} with the "
-            f"{job.backend} learner{_helpers(job)}, into {folder.path}"
+            f"{job.backend} learner{_helpers(job)}, into {folder.name}"
         )
     elif state.step < job.steps:
-        say(f"Resuming {folder.path} from step {state.step:,} of {job.steps:,}")
+        say(f"Resuming {folder.name} from step {state.step:,} of {job.steps:,}")
     else:
-        say(f"{folder.path} has finished. To extend it, give a new total with --steps.")
+        say(f"{folder.name} has finished. To extend it, give a new total with --steps.")
     with showing_progress(job.steps) as show:
         rows = execute(prepared, folder, show).metrics
-    command = ["upslope", "eval", str(folder.path)]
+    command: list[str | Path] = ["upslope", "eval", folder.name]
     if job.network is not None:
         command += ["--network", job.network]
     if state.best is not None:
         measure = "evaluation" if job.eval_every else "recent return"
         say(
             f"The best {measure} was {state.best.score:,.4g}, at step {state.best.step:,}. "
-            f"That policy is {folder.path / BEST}."
+            f"That policy is {folder.name / BEST}."
         )
     return Outcome(
-        {"path": str(folder.path), "backend": job.backend, **(rows[-1] if rows else {})},
-        f"Trained for {state.step:,} steps in {state.seconds:.1f} s. "
-        f"Report: {folder.path / REPORT}\n"
-        f"To score it: {shlex.join(command)}",
+        {"path": str(folder.name), "backend": job.backend, **(rows[-1] if rows else {})},
+        f"Trained for {counted(state.step, 'step')} in {state.seconds:.1f} s. "
+        f"Report: {folder.name / REPORT}\n"
+        f"To score it: {command_line(*command)}",
     )
 
 
 def _helpers(job: Job) -> str:
-    counts = {"ranks": job.ranks, "env workers": job.algorithm.env_workers}
+    counts = {"rank": job.ranks or 0, "env worker": int(job.algorithm.env_workers)}
     place = "" if job.device == "cpu" else f" on {job.device}"
-    return place + "".join(f", {count} {name}" for name, count in counts.items() if count)
+    return place + "".join(f", {counted(count, name)}" for name, count in counts.items() if count)
 
 
 def _job(arguments: argparse.Namespace) -> Job:

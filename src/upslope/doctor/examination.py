@@ -20,6 +20,7 @@ from upslope.doctor.supervisor.process import Budget, Ending
 from upslope.doctor.supervisor.scratch import MAX_FILES, copy_folder
 from upslope.doctor.supervisor.script import gym_usage
 from upslope.errors import InputError
+from upslope.wording import counted
 
 _MAX_SOURCES = 200
 _CRASH_LINES = 30
@@ -100,11 +101,11 @@ def _notes(
         )
     if left_out:
         yield (
-            f"The script's copy of its folder lacks {len(left_out):,} files, such as "
+            f"The script's copy of its folder lacks {counted(len(left_out), 'file')}, such as "
             f"{left_out[0]}. It takes what can be read, up to {MAX_FILES:,} files and --copy-mb."
         )
     if ending.out_of_time:
-        yield f"The script was stopped after {budget.seconds:g} seconds."
+        yield f"The script was stopped after {counted(budget.seconds, 'second')}."
     for trouble in [each for trace in traces for each in trace.troubles][:1]:
         yield f"The recorder missed some calls: {trouble.strip().splitlines()[-1]}"
 

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Space
 from gymnasium.wrappers import TimeLimit
 
+from upslope.envs.contract import read_flag
 from upslope.envs.legacy import five_values, modern_space, rendered, seeded_reset
 from upslope.errors import InputError
 from upslope.settings.job import Adaptation
@@ -81,7 +82,8 @@ class Adapted(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         arguments = (self.state, action) if self._step_takes_state else (action,)
         self.state, reward, terminated, truncated, info = five_values(self.plain.step(*arguments))
-        return self._observation(), reward, bool(terminated), bool(truncated), info
+        ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+        return self._observation(), reward, *ends, info
 
     def render(self) -> Any:
         draw = getattr(self.plain, "render", None)
@@ -107,6 +109,13 @@ class Adapted(gymnasium.Env[Any, Any]):
     def _observation(self) -> Any:
         observation = self._encode(self.state)
         return _arrays(observation, self.observation_space) if self._inferred else observation
+
+
+def layers_of(env: Any) -> list[Any]:
+    """From the outermost wrapper in, down to an adapted object."""
+    if isinstance(env, gymnasium.Wrapper):
+        return [env, *layers_of(env.env)]
+    return [env, env.plain] if isinstance(env, Adapted) else [env]
 
 
 def _takes_state(method: Callable[..., Any], others: int) -> bool:

@@ -25,6 +25,7 @@ PREPROCESSING = {
 """The options that decide what a policy sees and does, with their defaults."""
 
 _WHOLE_GAMES = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
+DEFAULTS = PREPROCESSING | _WHOLE_GAMES
 _SCREEN: dict[str, Any] = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
 _SEEDS = 2**30
 
@@ -56,11 +57,21 @@ def game_options(
             f"{spec.name}NoFrameskip-v4 or ALE/{spec.name}-v5."
         )
     known = {name: value for name, value in preprocessing.items() if name in PREPROCESSING}
-    chosen = spec.kwargs | PREPROCESSING | _WHOLE_GAMES | known | options
+    chosen = spec.kwargs | DEFAULTS | known | options
     for name in "img_height", "img_width", "stack_num":  # The emulator crashes on some others.
         if type(chosen[name]) is not int or not 1 <= chosen[name] <= 1024:
             raise InputError(f"{name} cannot be {chosen[name]!r}: use a whole number, 1 to 1024.")
     return chosen | _WHOLE_GAMES if scoring else chosen
+
+
+def warning_for(options: dict[str, Any]) -> str | None:
+    if not options["episodic_life"]:
+        return None
+    return (
+        "episodic_life is on, and ALE's vector env then restarts the whole game after each lost "
+        "life, so the policy only ever plays a first life. The usual EpisodicLifeEnv wrapper ends "
+        "the episode and plays on. For that, give life_loss_info=true in its place."
+    )
 
 
 def make_games(
@@ -83,7 +94,7 @@ def make_games(
     return _Shown(games, Games(num_envs=count, **options | _SCREEN))
 
 
-class _Shown(VectorWrapper[Any, Any, Any]):
+class _Shown(VectorWrapper):
     """ALE's vector env cannot render, so a twin plays the same games at the screen's own size."""
 
     def __init__(self, games: VectorEnv[Any, Any, Any], twin: VectorEnv[Any, Any, Any]) -> None:

@@ -1,6 +1,7 @@
 """Finding a user's code by name: `module:name` and `file.py:name`."""
 
 import importlib
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from upslope.errors import InputError, did_you_mean, refusing
+from upslope.paths import fixed, working_directory
+
+_directories: dict[ModuleType, Path] = {}
+"""Where a module went with `os.chdir` when it was imported. Each public function undoes that when
+it returns, and a module is imported only once, so the next one has to go there for it."""
 
 
 class Named(NamedTuple):
@@ -21,13 +27,19 @@ class Named(NamedTuple):
 
 def import_named(name: str) -> Named:
     location, _, member = name.rpartition(":")
+    before = working_directory()
     with refusing(f"Importing {location} failed"):
         if not location.endswith(".py"):
-            return Named(importlib.import_module(location), member)
-        path = Path(location).expanduser().resolve()
-        if not path.is_file():
+            module = importlib.import_module(location)
+        elif (path := fixed(location)).is_file():
+            module = _import_file(path, path.read_bytes())
+        else:
             raise InputError(f"There is no file {path}. Check the path before the colon.")
-        return Named(_import_file(path, path.read_bytes()), member)
+        if (after := working_directory()) and after != before:
+            _directories[module] = after
+        elif module in _directories and before == fixed("."):
+            os.chdir(_directories[module])
+    return Named(module, member)
 
 
 def find_network(network: Any) -> Any:

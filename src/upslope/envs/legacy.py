@@ -8,6 +8,8 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from upslope.envs.contract import read_flag
+
 
 def start(env: Any, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
     """Reset the env, and return `(observation, info)`."""
@@ -38,10 +40,11 @@ def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
         case observation, reward, terminated, truncated, info:
             return observation, reward, terminated, truncated, info
         case observation, reward, done, dict() | None as info:
-            cut = bool(done) and bool(info and info.get("TimeLimit.truncated"))
-            return observation, reward, bool(done) and not cut, cut, info or {}
+            done = read_flag(done, "done")
+            cut = done and bool(info and info.get("TimeLimit.truncated"))
+            return observation, reward, done and not cut, cut, info or {}
         case observation, reward, done:
-            return observation, reward, bool(done), False, {}
+            return observation, reward, read_flag(done, "done"), False, {}
     raise ValueError(
         "step() should return (obs, reward, terminated, truncated, info), or "
         f"(obs, reward, done, info) with a dict for info. It returned {result!r:.100}"

@@ -1,6 +1,8 @@
 """From what a user calls an env to a way of making it."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,11 +12,14 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from upslope.envs import atari
+from upslope.envs.contract import refuse_other_interfaces
 from upslope.envs.importing import import_named
 from upslope.envs.legacy import Modernized
 from upslope.errors import InputError, did_you_mean
 
 EnvLike = str | Callable[..., Any]
+
+_NO = ("false", "f", "no", "n", "off", "0", "none", "null", "disable", "disabled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,20 @@ class EnvSource:
     """Whether `make` is known to make all the copies at once."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """For Atari, which stacks its own frames."""
+    creator: Any = None
+    """The class or function that gets the env's options, or an id's entry point."""
+    registered: dict[str, Any] = field(default_factory=dict)
+    """The options that an id gives it."""
+    warning: str | None = None
+
+    def defaults(self) -> dict[str, Any]:
+        """Of the env's options, as far as its signature tells."""
+        own: dict[str, Any] = {}
+        with suppress(Exception):  # Making the env will say what is wrong with it.
+            named = isinstance(self.creator, str)
+            signature = inspect.signature(load_env_creator(self.creator) if named else self.creator)
+            own = {name: each.default for name, each in signature.parameters.items()}
+        return own | self.registered
 
 
 def find_env(
@@ -40,6 +59,7 @@ def find_env(
     `preprocessing` applies to an Atari id. For `scoring`, each copy must take a seed of its own.
     """
     if not isinstance(env, str):
+        refuse_other_interfaces(env, "The env is")
         if isinstance(env, gymnasium.Env | VectorEnv) or not callable(env):
             raise InputError(
                 f"The env is {env!r:.100}, but Upslope has to make its own copies. Give a "
@@ -47,14 +67,14 @@ def find_env(
             )
         inner = env.func if isinstance(env, partial) else env
         label = getattr(inner, "__name__", type(env).__name__)
-        return EnvSource(label=label, make=lambda _: env(**options))
+        return EnvSource(label=label, make=lambda _: env(**options), creator=env)
 
     name = label = env.strip()
     if ":" in name[1:]:
         named = import_named(name)
         location, label = name.rpartition(":")[0], named.member
         if callable(factory := getattr(named.module, label, None)):
-            return EnvSource(label=label, make=lambda _: factory(**options))
+            return EnvSource(label=label, make=lambda _: factory(**options), creator=factory)
         if label not in gymnasium.registry:
             raise InputError(
                 f"{location} has no class or function {label!r}, and registers no such id."
@@ -65,11 +85,34 @@ def find_env(
 
     spec = _spec(label)
     if not atari.is_game(spec, options):
-        return _registered(label, spec, options, scoring)
+        source = _registered(label, spec, options, scoring)
+        return replace(source, creator=spec.entry_point, registered=spec.kwargs)
     options = atari.game_options(spec, preprocessing or {}, options, scoring)
     used = {key: options[key] for key in atari.PREPROCESSING}
     make = partial(atari.make_games, **options)
-    return EnvSource(label=label, make=make, vector=True, preprocessing=used)
+    return EnvSource(
+        label=label,
+        make=make,
+        vector=True,
+        preprocessing=used,
+        registered=atari.DEFAULTS,
+        warning=atari.warning_for(options),
+    )
+
+
+def check_options(
+    env: EnvLike, options: dict[str, Any], trained_with: dict[str, Any] | None = None
+) -> None:
+    """Refuse text that says no, for an option whose default is True or False. What a run was
+    already `trained_with` has to stay as it is."""
+    for name, value in options.items():
+        says_no = isinstance(value, str) and value.strip().lower() in _NO
+        is_new = says_no and value != (trained_with or {}).get(name)
+        if is_new and isinstance(find_env(env, options).defaults().get(name), bool):
+            raise InputError(
+                f"The env option {name} is the text {value!r}, which Python counts as true. "
+                f"Write {name}=false, with no quotes, or in Python, False."
+            )
 
 
 def _spec(env_id: str) -> EnvSpec:

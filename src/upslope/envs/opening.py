@@ -9,15 +9,13 @@ import psutil
 from gymnasium.spaces import Space
 from gymnasium.vector import VectorEnv
 
+from upslope.envs.contract import require_env
 from upslope.envs.legacy import modern_space
 from upslope.envs.naming import EnvSource
 from upslope.envs.plain import PlainEnvs
 from upslope.envs.protocol import Envs
 from upslope.envs.vector import GymnasiumEnvs, stop_workers
-from upslope.errors import InputError, describe, refusing
-
-_NEEDED = ("reset", "step", "observation_space", "action_space")
-
+from upslope.errors import describe, refusing
 
 Vet = Callable[[Space[Any], Space[Any], int, float], None]
 """Takes the two spaces, the number of copies, and the bytes that each takes or 0. It may refuse."""
@@ -39,13 +37,7 @@ def open_envs(source: EnvSource, count: int, vet: Vet = lambda *_: None) -> Iter
         def make() -> Any:
             env = source.make(count)
             stack.push(lambda failure, *_: close_env(env, failure is not None))
-            missing = [name for name in _NEEDED if not hasattr(env, name)]
-            if missing and not isinstance(env, VectorEnv):
-                raise InputError(
-                    f"{source.label} made a {type(env).__name__}, which is not a Gymnasium env: it "
-                    f"has no {' or '.join(missing)}. For a plain class, train on "
-                    "upslope.adapt(TheClass, actions=...), which a file can give a name."
-                )
+            require_env(env, source.label)
             return env
 
         envs: Envs

@@ -7,16 +7,16 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array
-from upslope.envs.adapting import Adapted
+from upslope.envs.adapting import Adapted, layers_of
 from upslope.envs.attributes import Attributes
+from upslope.envs.contract import FLAGS, NUMBERS, read_step
 from upslope.envs.legacy import Modernized, five_values, modern_space, start
-from upslope.envs.masking import MaskReader
+from upslope.envs.masking import MaskReader, mask_key
 from upslope.envs.protocol import Step
 from upslope.envs.taping import Taped
 from upslope.envs.values import OpaqueError
 from upslope.errors import InputError
 from upslope.policy.layout import Layout
-from upslope.policy.masks import KEY
 
 
 class PlainEnvs:
@@ -40,50 +40,58 @@ class PlainEnvs:
         self._attributes: Attributes | None = None
         self._layout = Layout(self.observation_space)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
-        self._mask_methods = {
-            index: method
-            for index, env in enumerate(envs)
-            for layer in reversed(_layers(env))  # The outermost one wins.
-            if self._reader.applies and callable(method := getattr(layer, "action_masks", None))
-        }
+        self._layers = list(map(layers_of, envs))
         self.masks = self._reader.all_legal
         self._discrete = isinstance(self.action_space, Discrete)
         self._valid = np.ones(self.count, bool)
 
     def reset(self, seed: int) -> Array:
-        observations, found = np.empty(self.count, self._layout.dtype), {}
+        observations = np.empty(self.count, self._layout.dtype)
+        found: dict[int, Any] = {}
         for index, env in enumerate(self._envs):
             observation, info = start(env, seed + index)
             observations[index] = self._layout.pack(observation)
-            if KEY in info:
-                found[index] = info[KEY]
-        self._read_masks(observations, found)
+            self._note_mask(observation, info, index, found)
+        self._reader.attach(self._layers)
+        self.masks = self._reader.read(observations, found, None)
         return observations
 
     def step(self, actions: Array) -> Step:
         observations, pack = np.empty(self.count, self._layout.dtype), self._layout.pack
-        ready = self._layout.ready_shape
-        rewards = np.empty((self.count, 1))  # A column accepts a reward of shape (1,) too.
+        ready, rewards = self._layout.ready_shape, np.empty(self.count)
         terminations, truncations = np.zeros(self.count, bool), np.zeros(self.count, bool)
-        finals, found = [], {}
+        finals: list[Array] = []
+        found: dict[int, Any] = {}
         each = actions.tolist() if self._discrete else [actions[i, ...] for i in range(self.count)]
         for index, env in enumerate(self._envs):
             result = env.step(each[index])
             if type(result) is not tuple or len(result) != 5:
                 result = five_values(result)
-            observation, rewards[index], terminated, truncated, info = result
+            observation, reward, terminated, truncated, info = result
+            if not (
+                type(reward) in NUMBERS
+                and type(terminated) in FLAGS
+                and type(truncated) in FLAGS
+                and type(info) is dict
+            ):
+                observation, reward, terminated, truncated, info = read_step(result)
+            rewards[index] = reward
             if terminated or truncated:
-                terminations[index], truncations[index] = bool(terminated), bool(truncated)
+                terminations[index], truncations[index] = terminated, truncated
                 if truncated:
                     finals.append(np.array(pack(observation), observations.dtype))
                 observation, info = start(env)
-            if type(observation) is not np.ndarray or observation.shape != ready:
+            if info or ready is None:
+                self._note_mask(observation, info, index, found)
+            if (
+                type(observation) is not np.ndarray
+                or observation.shape != ready
+                or observation.dtype.kind not in "fiub"
+            ):
                 observation = pack(observation)
             observations[index] = observation
-            if isinstance(info, dict) and KEY in info:
-                found[index] = info[KEY]
-        self._read_masks(observations, found)
-        return Step(observations, rewards[:, 0], terminations, truncations, self._valid, finals)
+        self.masks = self._reader.read(observations, found, None)
+        return Step(observations, rewards, terminations, truncations, self._valid, finals)
 
     def follow(self) -> None:
         try:
@@ -115,10 +123,14 @@ class PlainEnvs:
         if not isinstance(self._envs[0], Taped):
             self._envs = [Taped(env, [*_layers(env)[:-1], _core(env)]) for env in self._envs]
 
-    def _read_masks(self, observations: Array, found: dict[int, Any]) -> None:
-        for index, method in self._mask_methods.items():
-            found[index] = method()
-        self.masks = self._reader.read(observations, found, None)
+    def _note_mask(self, observation: Any, info: Any, index: int, found: dict[int, Any]) -> None:
+        """In the info, or else under a key of a dict observation that its space leaves out."""
+        if key := mask_key(info):
+            found[index] = info[key]
+        elif isinstance(observation, dict):
+            key = mask_key(observation)
+            if key and (key,) not in self._layout.leaves:
+                found[index] = observation[key]
 
 
 def _layers(env: Any) -> list[Any]:

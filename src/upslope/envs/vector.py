@@ -1,7 +1,6 @@
 """A Gymnasium vector env, in any of its three autoreset modes."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
@@ -11,13 +10,16 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upslope.arrays import Array
+from upslope.envs.adapting import layers_of
 from upslope.envs.attributes import Attributes
-from upslope.envs.masking import MaskReader
+from upslope.envs.contract import read_batch, read_step
+from upslope.envs.legacy import five_values
+from upslope.envs.masking import GetMask, MaskReader, mask_key
 from upslope.envs.protocol import Step
 from upslope.envs.values import OpaqueError
 from upslope.errors import RunError, ending
 from upslope.policy.layout import Layout
-from upslope.policy.masks import KEY
+from upslope.policy.masks import PLURAL_KEY
 
 _GRACE_SECONDS = 2.0
 
@@ -33,8 +35,10 @@ class GymnasiumEnvs:
         self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
         self._layout, self._batch = Layout(self.observation_space), (self.count,)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
-        self._mask_method = _mask_method(env) if self._reader.applies else None
-        self._always_masked = self._reader.in_observations or self._mask_method is not None
+        self._mask_method: GetMask | None = None
+        self._inner = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
+        for inner in self._inner:
+            _hold_to_contract(inner)
         self.masks = self._reader.all_legal
         # The attribute comes first: some envs share their metadata between instances.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -44,6 +48,12 @@ class GymnasiumEnvs:
         self._valid = self._all
         observations, info = self._env.reset(seed=seed)
         packed = np.array(self._layout.pack(observations, self._batch), self._layout.dtype.base)
+        self._reader.attach(list(map(layers_of, self._inner)))
+        if self._reader.applies and not self._reader.asks_envs:
+            self._mask_method = _mask_method(self._env)
+        self._always_masked = bool(
+            self._reader.in_observations or self._reader.asks_envs or self._mask_method
+        )
         self._read_masks(packed, _masks_in(info))
         return packed
 
@@ -54,6 +64,9 @@ class GymnasiumEnvs:
             _blame_a_worker(self._env)
             raise
         observations = self._layout.pack(observations, self._batch)
+        rewards = read_batch(rewards, "reward", self.count)
+        terminated = read_batch(terminated, "terminated", self.count)
+        truncated = read_batch(truncated, "truncated", self.count)
         valid, finals, found = self._valid, [], _masks_in(info)
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
             terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
@@ -127,16 +140,25 @@ def _blame_a_worker(env: VectorEnv[Any, Any, Any]) -> None:
 
 def _masks_in(info: dict[str, Any]) -> dict[int, Any]:
     """Beside each key of a vector env's info, `_key` may say which envs gave it."""
-    if not info or KEY not in info:
+    if not info or (key := mask_key(info)) is None:
         return {}
-    given = info.get(f"_{KEY}")
-    return {i: mask for i, mask in enumerate(info[KEY]) if given is None or given[i]}
+    given = info.get(f"_{key}")
+    return {i: mask for i, mask in enumerate(info[key]) if given is None or given[i]}
 
 
-def _mask_method(env: VectorEnv[Any, Any, Any]) -> Callable[[], Any] | None:
-    """The vector env's own `action_masks`, or those of the envs inside it."""
+def _mask_method(env: VectorEnv[Any, Any, Any]) -> GetMask | None:
+    """The `action_masks` of the envs in worker processes, or the vector env's own. Either may be a
+    method, a property or an attribute."""
     core: Any = env.unwrapped
-    holds_envs = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
-    if holds_envs and all(core.call("has_wrapper_attr", "action_masks")):
-        return partial(core.call, "action_masks")
-    return getattr(env, "action_masks", None) or getattr(core, "action_masks", None)
+    if isinstance(core, AsyncVectorEnv) and all(core.call("has_wrapper_attr", PLURAL_KEY)):
+        return partial(core.call, PLURAL_KEY)
+    for owner in env, core:
+        if (masks := getattr(owner, PLURAL_KEY, None)) is not None:
+            return masks if callable(masks) else partial(getattr, owner, PLURAL_KEY)
+    return None
+
+
+def _hold_to_contract(env: Any) -> None:
+    """`SyncVectorEnv` copies each value into an array, where `[False]` has become true."""
+    step = env.step
+    env.step = lambda action: read_step(five_values(step(action)))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical, Circular, Gaussian, Squashed
 from upslope.policy.features import FEATURE_LIMIT, OneHot, Part, Pixels, scale_of
-from upslope.policy.masks import KEY, MASKED
+from upslope.policy.masks import MASKED, mask_leaf
 
 
 class Portable(nn.Module):
@@ -40,10 +40,11 @@ class Portable(nn.Module):
         return actions.reshape(-1, *(distribution.space.shape or ())).to(like.dtype)
 
     def _carried_mask(self, leaves: list[Tensor]) -> Tensor | None:
-        carried = dict(zip(self._agent.encoder.layout.leaves, leaves, strict=True)).get((KEY,))
-        if carried is None:
+        agent, frames = self._agent, self._agent.origin.frames
+        leaf = mask_leaf(agent.encoder.layout, agent.distribution.size, frames)
+        if leaf is None:
             return None
-        return _rows(carried[:, -1] if self._agent.origin.frames > 1 else carried).bool()
+        return _rows(leaves[leaf][:, -1] if frames > 1 else leaves[leaf]).bool()
 
 
 def _vector(part: Part, rows: Tensor) -> Tensor:

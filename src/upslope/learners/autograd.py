@@ -105,7 +105,7 @@ class AutogradLearner:
             [self._adam.first_moment],
             [self._adam.second_moment],
             max_exp_avg_sqs=[],
-            state_steps=[torch.tensor(self._adam.steps[0])],
+            state_steps=[torch.tensor(self._adam.steps[0], device="cpu")],
             foreach=False,
             amsgrad=False,
             beta1=ADAM_BETAS[0],

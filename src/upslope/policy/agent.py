@@ -52,13 +52,6 @@ class Agent:
         flat = self.network.flat.cpu().numpy().copy()
         return Weights(flat, [part.moments for part in self.encoder.parts])
 
-    def assume(self, weights: Weights) -> None:
-        """Act as at that moment."""
-        self.network.flat.copy_(torch.from_numpy(weights.flat))
-        for part, moments in zip(self.encoder.parts, weights.moments, strict=True):
-            if moments is not None:
-                part.use(moments)
-
     def inputs(self, features: Features) -> Tensor:
         """What the actor and the critic read, `[batch, architecture.features]`."""
         trunk, device = self.network.trunk, self.network.flat.device

@@ -90,7 +90,7 @@ class Vectors(Part):
 class OneHot(Part):
     """Discrete values, one feature for each. They need no statistics."""
 
-    def __init__(self, space: Discrete[Any] | MultiDiscrete[Any]) -> None:
+    def __init__(self, space: "Discrete[Any] | MultiDiscrete[Any]") -> None:
         self._space = space
         self.counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(int)
         self.starts, self.offsets = np.ravel(space.start), self.counts.cumsum() - self.counts
@@ -121,7 +121,10 @@ class Pixels(Part):
 
     def __init__(self, shape: tuple[int, ...], top: float, raw: bool, normalize: bool) -> None:
         self.dtype = np.dtype((np.uint8 if raw else np.float32, shape))
-        self.top, self._unmeasured = top, (torch.zeros(()), torch.tensor(1 / top))
+        self.top, self._unmeasured = (
+            top,
+            torch.from_numpy(np.array([0, 1 / top], np.float32)).unbind(),
+        )
         self._centre, self._scale = self._unmeasured
         super().__init__(shape, normalize)
 

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from upslope.arrays import Array
 from upslope.disk import replace_file
 from upslope.errors import InputError, describe
-from upslope.policy.agent import Agent, Origin, architecture_for
+from upslope.policy.agent import Agent, Origin, Weights, architecture_for
 from upslope.policy.distributions import distribution_for
 from upslope.policy.encoder import Encoder
 from upslope.policy.moments import Moments
@@ -90,8 +90,15 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def store(agent: Agent) -> Stored:
-    encoder, origin, weights = agent.encoder, agent.origin, agent.network.state_dict()
-    tensors = {f"network.{name}": part.cpu().contiguous().numpy() for name, part in weights.items()}
+    untrained = agent.network.untrained(frozen=True) | agent.network.untrained(frozen=False)
+    return store_copy(agent, agent.weights(), untrained)
+
+
+def store_copy(agent: Agent, weights: Weights, untrained: dict[str, Array]) -> Stored:
+    """The agent as it was when these copies were made. It works after a GPU has failed."""
+    encoder, origin = agent.encoder, agent.origin
+    entries = agent.network.unflattened(weights.flat) | untrained
+    tensors = {f"network.{name}": array for name, array in entries.items()}
     description = {
         "format": FORMAT,
         "observations": store_space(encoder.space, "observations", tensors),
@@ -106,10 +113,10 @@ def store(agent: Agent) -> Stored:
         "frames": origin.frames,
         "preprocessing": origin.preprocessing,
     }
-    for key, part in zip(_moments_keys(encoder), encoder.parts, strict=True):
-        description[key] = None if part.moments is None else part.moments.count
-        if part.moments is not None:
-            tensors |= {f"{key}.mean": part.moments.mean, f"{key}.variance": part.moments.variance}
+    for key, moments in zip(_moments_keys(encoder), weights.moments, strict=True):
+        description[key] = None if moments is None else moments.count
+        if moments is not None:
+            tensors |= {f"{key}.mean": moments.mean, f"{key}.variance": moments.variance}
     return Stored(description, tensors)
 
 
@@ -124,7 +131,7 @@ def rebuild(agent: Stored, make_network: MakeNetwork | None) -> Agent:
             part.start_from(Moments(count, tensors[f"{key}.mean"], tensors[f"{key}.variance"]))
     distribution = distribution_for(actions, description["distribution"])
     weights = {
-        name.removeprefix("network."): torch.tensor(array)
+        name.removeprefix("network."): torch.tensor(array, device="cpu")
         for name, array in tensors.items()
         if name.startswith("network.")
     }

@@ -6,7 +6,7 @@ as it does for a plain space.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
@@ -16,9 +16,12 @@ from upslope.errors import InputError
 from upslope.policy.images import is_image
 
 Path = tuple[str | int, ...]
-Leaf = Box | Discrete[Any] | MultiDiscrete[Any] | MultiBinary
+# In quotes, because older Gymnasiums cannot subscript these two.
+Leaf: TypeAlias = "Box | Discrete[Any] | MultiDiscrete[Any] | MultiBinary"
 
 MAX_DEPTH = 16
+MAX_CHOICES = 2**24
+"""In a discrete space. Each is an input or an output of the network."""
 
 
 class Layout:
@@ -31,7 +34,7 @@ class Layout:
         """`np.empty(count, dtype)` holds that many observations."""
         self._shape, self._base = self.dtype.shape, self.dtype.base
         self.ready_shape = None if self.nested or self._base == np.uint8 else self._shape
-        """An array of this shape needs no packing."""
+        """An array of real numbers with this shape needs no packing."""
 
     def pack(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
         """An observation as the env gives it, or a `batch` of them with each leaf stacked. The
@@ -72,6 +75,12 @@ def _leaves(space: Space[Any], path: Path) -> Iterator[tuple[Path, Leaf]]:
                 raise InputError(f"The observation space has the key {key!r}. Make it a string.")
             yield from _leaves(child, (*path, key))
     elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) and all(space.shape or ()):
+        if np.sum(getattr(space, "nvec", getattr(space, "n", 0)), dtype=float) > MAX_CHOICES:
+            raise InputError(
+                f"The observation space {space!s:.200}{_place(path)} has over {MAX_CHOICES:,} "
+                "values, and each needs an input of its own. If they are a quantity, use a Box. If "
+                "each stands for several things, such as a row and a column, use MultiDiscrete."
+            )
         yield path, space
     else:
         raise InputError(
@@ -103,6 +112,12 @@ def _read(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: Path) 
         raise ValueError(
             f"an observation has shape {array.shape}{_place(path)}, but its space says {shape}"
         )
+    if array.dtype.kind not in "biuf":
+        for number in array.ravel().tolist():
+            if isinstance(number, str | bytes | complex) or not hasattr(number, "__float__"):
+                raise ValueError(
+                    f"an observation holds {number!r:.80}{_place(path)}, which is not a real number"
+                )
     if dtype.itemsize == 1 and array.dtype != dtype:
         wrong = array != np.clip(array, 0, 255).round()
         if wrong.any():

@@ -4,15 +4,18 @@ A MultiDiscrete or MultiBinary action is several *groups* of choices, and its ma
 end. A continuous action has no choices, so its mask is empty.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete, Space
 
 from upslope.arrays import Array
-from upslope.policy.layout import Layout, columns
+from upslope.errors import InputError
+from upslope.policy.layout import MAX_CHOICES, Layout, columns
+from upslope.wording import counted
 
-KEY = "action_mask"
+KEY, PLURAL_KEY = "action_mask", "action_masks"
 
 MASKED = -1e30
 """A masked choice's logit. Its probability is exactly 0, and unlike with −∞, so is `p log p`."""
@@ -27,6 +30,12 @@ class Choices:
             counts = space.nvec
         elif isinstance(space, MultiBinary):
             counts = np.full(space.shape, 2)
+        if np.sum(counts, dtype=float) > MAX_CHOICES:
+            raise InputError(
+                f"The action space {space!s:.200} has over {MAX_CHOICES:,} choices, and each needs "
+                "an output of its own. Split the action into parts, with MultiDiscrete, or if it "
+                "is a quantity, use a Box."
+            )
         self.counts = np.ravel(counts).astype(np.int64)
         """The choices in each group."""
         self.edges = np.concatenate([[0], self.counts.cumsum()])
@@ -60,14 +69,22 @@ class Choices:
     def _require_size(self, entries: int) -> None:
         if entries != self.size:
             raise ValueError(
-                f"an action mask needs one entry for each of the {self.size} actions, and this "
-                f"one has {entries}"
+                f"an action mask needs one entry for each of the {counted(self.size, 'action')}, "
+                f"and this one has {entries}"
             )
 
 
-def mask_in(layout: Layout, observations: Array, frames: int = 1) -> Array | None:
+def mask_leaf(layout: Layout, size: int, frames: int = 1) -> int | None:
+    """Which leaf of a Dict observation is the mask of `size` choices. Under the plural name, a leaf
+    of another size is only an observation: it may hold several agents' masks."""
+    for index, (path, leaf) in enumerate(layout.leaves.items() if size else ()):
+        fits = math.prod(leaf.shape or ()) == size * frames
+        if path == (KEY,) or (path == (PLURAL_KEY,) and fits and (KEY,) not in layout.leaves):
+            return index
+    return None
+
+
+def mask_in(observations: Array, leaf: int, frames: int = 1) -> Array:
     """The masks that a batch of Dict observations carries; in a stack, the newest frame's."""
-    if (KEY,) not in layout.leaves:
-        return None
-    column = columns(observations)[list(layout.leaves).index((KEY,))]
+    column = columns(observations)[leaf]
     return (column[:, -1] if frames > 1 else column).reshape(len(column), -1)

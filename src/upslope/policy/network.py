@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from upslope.arrays import Array
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
@@ -40,6 +43,12 @@ class Architecture:
         return self.spread + mlp_size(self.actor_widths) + mlp_size(self.critic_widths)
 
 
+def on_cpu() -> torch.device:
+    """A context for building modules, whatever a program has given `torch.set_default_device`.
+    Elsewhere, each new tensor names its device, so that an env's own code keeps that default."""
+    return torch.device("cpu")
+
+
 def mlp_size(widths: tuple[int, ...]) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
 
@@ -60,10 +69,11 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.architecture, self.trunk = architecture, trunk
-        self.spread = nn.Parameter(torch.full((architecture.spread,), INITIAL_SPREAD))
-        # Small last weights make the first policy nearly the same in every state.
-        self.actor = _mlp(architecture.actor_widths, last_gain=0.01)
-        self.critic = _mlp(architecture.critic_widths, last_gain=1) if architecture.critic else None
+        with on_cpu():
+            self.spread = nn.Parameter(torch.full((architecture.spread,), INITIAL_SPREAD))
+            # Small last weights make the first policy nearly the same in every state.
+            self.actor = _mlp(architecture.actor_widths, last_gain=0.01)
+            self.critic = _mlp(architecture.critic_widths, 1) if architecture.critic else None
         self.to(device, torch.float32)
 
         mlps = [*self.actor.parameters(), *(self.critic.parameters() if self.critic else ())]
@@ -79,6 +89,27 @@ class Network(nn.Module):
         views = torch.split(self.flat, [part.numel() for part in self.parts])
         for part, order, view in zip(self.parts, self._orders, views, strict=True):
             part.data = view.view(part.permute(order).shape).movedim(tuple(sorted(order)), order)
+
+    def unflattened(self, flat: Array) -> dict[str, Array]:
+        """A copy of `flat`, as the trained entries of `state_dict`. The device is not touched."""
+        pieces = np.split(flat, np.cumsum([part.numel() for part in self.parts])[:-1])
+        arrays = {
+            id(part): piece.reshape([part.shape[axis] for axis in order]).transpose(
+                np.argsort(order)
+            )
+            for part, order, piece in zip(self.parts, self._orders, pieces, strict=True)
+        }
+        entries = self.state_dict(keep_vars=True).items()
+        return {name: arrays[id(entry)] for name, entry in entries if id(entry) in arrays}
+
+    def untrained(self, *, frozen: bool) -> dict[str, Array]:
+        """Copies of the rest of `state_dict`: either the frozen parameters, or the buffers."""
+        trained = set(map(id, self.parts))
+        return {
+            name: entry.detach().cpu().numpy().copy()
+            for name, entry in self.state_dict(keep_vars=True).items()
+            if id(entry) not in trained and isinstance(entry, nn.Parameter) == frozen
+        }
 
     def flattened(self, tensors: Iterable[Tensor]) -> Tensor:
         """Tensors shaped like `parts`, laid out like `flat`."""

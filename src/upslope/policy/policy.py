@@ -11,12 +11,13 @@ import torch
 from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array, require_finite
+from upslope.disk import make_parent
 from upslope.errors import InputError
 from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical
 from upslope.policy.file import store, write_stored
-from upslope.policy.layout import Layout, at
-from upslope.policy.masks import mask_in
+from upslope.policy.layout import at
+from upslope.policy.masks import mask_in, mask_leaf
 
 
 class Policy:
@@ -37,7 +38,7 @@ class Policy:
     def act(self, obs: Any, mask: Any = None, deterministic: bool = True) -> Any:
         """The likeliest action, or a random one from the policy if not `deterministic`."""
         with _explained():
-            observations, single = _batch(self._agent.encoder.layout, obs)
+            observations, single = _batch(self._agent, obs)
             masks = self._masks(observations, mask)
             actions = self._agent.decide(observations, masks, None if deterministic else self._rng)
         if not single:
@@ -51,7 +52,7 @@ class Policy:
         `[batch, actions]`."""
         agent, distribution = self._agent, self._categorical("Probabilities")
         with _explained():
-            observations, single = _batch(agent.encoder.layout, obs)
+            observations, single = _batch(agent, obs)
             inputs = agent.inputs(agent.encoder.encode(observations))
             outputs = agent.outputs(inputs, self._masks(observations, mask))
         probabilities = distribution.probabilities(outputs.cpu().double()).numpy()
@@ -62,7 +63,7 @@ class Policy:
         path = Path(path).expanduser()
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file, such as policy.safetensors.")
-        write_stored(store(self._agent), path)
+        write_stored(store(self._agent), make_parent(path))
 
     def _masks(self, observations: Array, mask: Any) -> Array:
         agent, count = self._agent, len(observations)
@@ -70,9 +71,9 @@ class Policy:
             return np.ones((count, 0), bool)
         choices = self._categorical("Masks").choices
         masks = np.ones((count, choices.size), bool)
-        carried = mask_in(agent.encoder.layout, observations, agent.origin.frames)
-        if carried is not None:
-            masks &= choices.legal(carried)
+        frames = agent.origin.frames
+        if (leaf := mask_leaf(agent.encoder.layout, choices.size, frames)) is not None:
+            masks &= choices.legal(mask_in(observations, leaf, frames))
         if mask is not None:
             rows = [mask]
             with suppress(TypeError, ValueError):
@@ -107,9 +108,10 @@ def _explained() -> Iterator[None]:
         raise InputError(f"The policy cannot act on this: {error}.") from error
 
 
-def _batch(layout: Layout, obs: Any) -> tuple[Array, bool]:
+def _batch(agent: Agent, obs: Any) -> tuple[Array, bool]:
     """`obs` as a batch, and whether it was a single observation. A batch of Dict or Tuple
     observations is a list of them, or one whose leaves are batches, as vector envs give."""
+    layout, frames = agent.encoder.layout, agent.origin.frames
     paired = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
     if paired and not any(path[0] == 1 and path[1:] for path in layout.leaves if path):
         raise ValueError("it is a pair. env.reset() returns (observation, info)")
@@ -117,9 +119,15 @@ def _batch(layout: Layout, obs: Any) -> tuple[Array, bool]:
         with suppress(ValueError):
             return np.array([layout.pack(one) for one in obs], layout.dtype), False
     path, leaf = next(iter(layout.leaves.items()))
-    given, shape = np.shape(at(obs, path)), leaf.shape
+    given, shape = np.shape(at(obs, path)), leaf.shape or ()
     single = given == shape
     if not single and (not given or given[1:] != shape):
+        if frames > 1 and shape[1:] in (given, given[1:]):
+            raise ValueError(
+                f"it was trained with frames={frames}, so it takes the last {frames} observations "
+                f"as one stack of shape {shape}, oldest first, and was given shape {given}. "
+                f"gymnasium.wrappers.FrameStackObservation(env, {frames}) makes such stacks"
+            )
         raise ValueError(
             f"it takes an observation of shape {shape}, or a batch of them, and was given "
             f"shape {given}"

@@ -1,7 +1,7 @@
 """Trunks: a network that the actor and the critic share, between the features and their MLPs."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from upslope.errors import InputError, describe
 from upslope.policy.convolutions import FEATURES, Convolutions
 from upslope.policy.encoder import Encoder
 from upslope.policy.layout import nest
-from upslope.policy.network import Trunk
+from upslope.policy.network import Trunk, on_cpu
 
 MakeNetwork = Callable[[Space[Any]], nn.Module]
 
@@ -74,12 +74,23 @@ class OwnTrunk(Trunk):
             piece.reshape(-1, *part.shape).clone() if part.size else next(pictures).contiguous()
             for part, piece in zip(parts, pieces, strict=True)
         )
-        # cuDNN's recurrent layers have no backward pass in evaluation mode.
-        with torch.backends.cudnn.flags(enabled=False) if self._recurrent else nullcontext():
+        with _without_cudnn() if self._recurrent else nullcontext():
             return self.module(nest(self._encoder.space, leaves))
 
 
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass in evaluation mode. `cudnn.flags` would also
+    reset the user's other flags, and raises once they have set `fp32_precision`."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
 def trunk_for(encoder: Encoder, make: MakeNetwork | None) -> Trunk | None:
-    if make is not None:
-        return OwnTrunk(encoder, make)
-    return ImageTrunk(encoder) if encoder.images else None
+    with on_cpu():
+        if make is not None:
+            return OwnTrunk(encoder, make)
+        return ImageTrunk(encoder) if encoder.images else None

@@ -8,6 +8,7 @@ from upslope.report.pages import learning_curve, rendered
 from upslope.report.progress import OnRow, following
 from upslope.report.record import Metrics
 from upslope.runs.metrics import Row
+from upslope.wording import counted
 
 _GAP_SECONDS = 0.5
 
@@ -24,7 +25,7 @@ def notebook_progress(steps: int) -> Iterator[OnRow | None]:
         html = rendered("progress.html", step=step, steps=steps, text=text)
         return {"text/html": html, "text/plain": text}
 
-    cell = ipython.display.display(bar(0, f"0/{steps:,} steps"), raw=True, display_id=True)
+    cell = ipython.display.display(bar(0, f"0/{counted(steps, 'step')}"), raw=True, display_id=True)
     with following(steps, _GAP_SECONDS, lambda *now: cell.update(bar(*now), raw=True)) as hear:
         yield hear
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from upslope.disk import replace_file
+from upslope.disk import make_parent, replace_file
 from upslope.report import wording
 from upslope.report.charts import POINTS, Chart, Line, chart
 from upslope.report.groups import Group
 from upslope.report.record import Metrics, Record, read_record
 from upslope.runs.folder import REPORT
+from upslope.wording import counted
 
 MAX_GIF_BYTES = 25_000_000
 
@@ -27,7 +28,7 @@ def write_report(folder: Path, page: Path | None = None) -> Path:
         return chart([Line(x, y if floor is None else y.clip(floor))])
 
     return _write(
-        page or folder / REPORT,
+        make_parent(page) if page else folder / REPORT,
         "run.html",
         run=record,
         name=folder.resolve().name,
@@ -38,11 +39,15 @@ def write_report(folder: Path, page: Path | None = None) -> Path:
     )
 
 
-def write_comparison(envs: dict[str, list[Group]], records: Sequence[Record], page: Path) -> Path:
+def write_comparison(
+    envs: dict[str, list[Group]], records: Sequence[Record], unread: list[str], page: Path
+) -> Path:
     def curves(groups: list[Group], against: str) -> Chart | None:
         return chart([group.line(against, series) for series, group in enumerate(groups)])
 
-    return _write(page, "comparison.html", envs=envs, runs=records, curves=curves)
+    return _write(
+        make_parent(page), "comparison.html", envs=envs, runs=records, unread=unread, curves=curves
+    )
 
 
 def learning_curve(metrics: Metrics) -> Chart | None:
@@ -77,6 +82,6 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(
-        figure=wording.figure, duration=wording.duration, spelled=wording.spelled
+        figure=wording.figure, duration=wording.duration, spelled=wording.spelled, counted=counted
     )
     return templates

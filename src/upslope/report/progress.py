@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from upslope.runs.metrics import Row
+from upslope.wording import counted
 
 OnRow = Callable[[Row], None]
 
@@ -32,7 +33,7 @@ def following(steps: int, gap: float, show: Callable[[int, str], object]) -> Ite
 
 
 def _line(first: Row, row: Row, steps: int) -> str:
-    parts = [f"{row['step']:,}/{steps:,} steps"]
+    parts = [f"{row['step']:,}/{counted(steps, 'step')}"]
     if row["return"] is not None:
         parts.append(f"return {row['return']:,.{1 if abs(row['return']) >= 10 else 3}f}")
     if row["seconds"] > first["seconds"] and row["step"] > first["step"]:

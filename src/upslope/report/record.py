@@ -11,7 +11,7 @@ import numpy as np
 from upslope.arrays import Array
 from upslope.runs.config import read_versions
 from upslope.runs.folder import METRICS, SETTINGS, read_job, settings_file
-from upslope.runs.metrics import Row, read_rows
+from upslope.runs.metrics import Row, fair_sample, read_rows
 from upslope.runs.status import Status, read_status
 from upslope.settings.job import Job
 
@@ -30,6 +30,10 @@ class Metrics:
 
     def __len__(self) -> int:
         return len(self._table)
+
+    def column(self, name: str) -> Array:
+        """NaN where it is not defined."""
+        return self._table[name]
 
     def curve(self, name: str, against: str = "step") -> tuple[Array, Array]:
         """x and y, wherever both are defined."""
@@ -59,6 +63,14 @@ class Record:
     def ending(self) -> str:
         reached = (self.metrics.last("step") or 0) >= self.job.steps
         return self.status.ending or ("finished" if reached else "unfinished")
+
+    @property
+    def highest_return(self) -> float | None:
+        """Once enough episodes have ended to be a fair sample, as for the best policy. In a run
+        with fewer, it is the last return."""
+        enough = min(fair_sample(self.job.algorithm.envs), self.metrics.last("episodes") or 0)
+        returns = self.metrics.column("return")[~(self.metrics.column("episodes") < enough)]
+        return max(returns[np.isfinite(returns)].tolist(), default=None)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def reporting(setup: Setup, folder: RunFolder) -> Iterator[Listener]:
             error=error,
             warnings=list(state.warnings.values()),
         )
-        write_status(folder.path, status)
+        folder.write(lambda path: write_status(path, status))
 
     def listen(_: object) -> None:
         nonlocal noted
@@ -44,7 +44,7 @@ def reporting(setup: Setup, folder: RunFolder) -> Iterator[Listener]:
         try:
             if folder.step is not None:
                 note("failed" if failure else reached, failure)
-                write_report(folder.path)
+                folder.write(write_report)
         except (Error, OSError) as error:
             if failure is None:  # Otherwise, a full disk say, the run's own error tells it all.
                 warnings.warn(f"The run is saved, but has no report: {error}", stacklevel=1)

@@ -11,6 +11,7 @@ import numpy as np
 from upslope.arrays import Array
 from upslope.disk import PARTIAL, writing
 from upslope.errors import InputError
+from upslope.paths import shown
 from upslope.policy.file import DamagedError, Stored, blaming, read_stored, write_stored
 
 FORMAT = 1
@@ -38,6 +39,8 @@ def write_checkpoint(folder: Path, step: int, agent: Stored, training: dict[str,
     tree = np.frombuffer(json.dumps(training, default=set_aside).encode(), np.uint8)
     whole = Stored({**agent.description, "checkpoint": FORMAT}, agent.tensors | arrays)
     whole.tensors[_TREE] = tree
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
     write_stored(whole, folder / f"step-{step:012}.safetensors")
     for path in [*_newest_first(folder)[KEPT:], *folder.glob(f"*{PARTIAL}")]:
         with writing(path):
@@ -51,7 +54,8 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
             return _read(path)
         except DamagedError:
             warnings.warn(
-                f"The checkpoint {path} is damaged. Falling back to what was saved before it.",
+                f"The checkpoint {shown(path)} is damaged. Falling back to what was saved before "
+                "it.",
                 stacklevel=1,
             )
     return None

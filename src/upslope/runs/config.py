@@ -1,6 +1,7 @@
 """Config files. A run's own `settings.toml` is one."""
 
 import tomllib
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +12,7 @@ import tomli_w
 from upslope.errors import InputError
 from upslope.settings.job import Job
 from upslope.settings.options import restored, stored
+from upslope.settings.validated import has_thousands_dot
 
 FORMAT = 1
 """Of the whole run folder, apart from the policy file, which carries its own."""
@@ -26,7 +28,10 @@ def read_versions(path: Path) -> dict[str, Any]:
 def read_config(path: Path) -> dict[str, Any]:
     """The file's settings, in the flat form that `Job.from_flat` validates."""
     settings: dict[str, Any] = {}
+    typed = _read_table(path, parse_float=str)
     for key, value in _read_table(path).items():
+        if isinstance(value, float) and has_thousands_dot(typed[key]):
+            value = typed[key]  # As text, so that a count such as `steps = 1.000` is refused.
         name = key.casefold().replace("-", "_")
         if name in settings:
             raise InputError(f"{path} sets {name} twice, in two spellings. Remove one.")
@@ -64,11 +69,11 @@ def versions() -> dict[str, str]:
     return {name: version(name) for name in ("upslope", "torch", "gymnasium", "numpy", "numba")}
 
 
-def _read_table(path: Path) -> dict[str, Any]:
+def _read_table(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=parse_float)
     except OSError as error:
         raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:

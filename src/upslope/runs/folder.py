@@ -4,17 +4,19 @@ import itertools
 import logging
 import os
 import re
-import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
-from upslope.disk import replace_file
-from upslope.errors import InputError
+from upslope.disk import replace_file, writing
+from upslope.errors import Error, InputError
+from upslope.paths import FolderGoneError, fixed, shown
 from upslope.runs.config import config_text, read_config
+from upslope.runs.lock import HOLDER, LOCK, locked
 from upslope.runs.naming import unnamed_options
 from upslope.settings.job import UNNAMED, Job
+from upslope.wording import command_line
 
 REQUEST = "request.toml"
 SETTINGS = "settings.toml"
@@ -24,57 +26,111 @@ BEST = "best.safetensors"
 CHECKPOINTS = "checkpoints"
 STATUS = "status.json"
 REPORT = "report.html"
-LOCK = ".lock"
+
+_RELEASE_SECONDS = 3.0
+"""`resume` waits this long for a process that has just been stopped to save and leave."""
+
+T = TypeVar("T")
 
 
-@dataclass
 class RunFolder:
-    path: Path
-    job: Job
-    step: int | None = None
-    """Of the newest checkpoint, once this process has begun to train."""
+    """It holds the folder's lock until `stack` closes, and follows the folder if that is moved."""
+
+    def __init__(self, name: Path, job: Job, stack: ExitStack, patience: float = 0) -> None:
+        self.job, self._stack = job, stack
+        self.step: int | None = None
+        """Of the newest checkpoint, once this process has begun to train."""
+        self._hold(name, patience)
+
+    @property
+    def path(self) -> Path:
+        """Absolute. It raises `FolderGoneError` if there is no such folder any more."""
+        return self._folder.path
+
+    @property
+    def name(self) -> Path:
+        """For messages and results."""
+        return self._folder.name
+
+    def write(self, action: Callable[[Path], T]) -> T:
+        """Call `action` with the folder's path, and again if the folder moves from under it."""
+        while True:
+            path = self.path
+            try:
+                return action(path)
+            except (Error, OSError):
+                if self.path == path:
+                    raise
 
     def settle(self, job: Job) -> None:
         """Record the job as it will run."""
-        replace_file(self.path / SETTINGS, config_text(job).encode())
+        self.write(lambda path: replace_file(path / SETTINGS, config_text(job).encode()))
         (self.path / REQUEST).unlink(missing_ok=True)
         self.job = job
+
+    def require_contents(self) -> None:
+        """A folder that has been emptied is as good as deleted."""
+        if not any((self.path / name).exists() for name in (SETTINGS, METRICS)):
+            raise self._folder.gone()
+
+    def replace(self) -> None:
+        """Take a new folder beside the one that is gone, whose name another run may want."""
+        lost = fixed(self.name)
+        rescued = self._stack.enter_context(fresh_folder(lost.parent, f"{lost.name}-rescued"))
+        self._hold(shown(rescued), 0)
+        self.step = None
+        self.settle(self.job)
+
+    def set_aside(self, names: Sequence[str]) -> Path:
+        """Copy these files into a new folder inside this one, and return that folder's name."""
+        with fresh_folder(self.path, "before-resume") as aside:
+            for name in names:
+                if (self.path / name).exists():
+                    with writing(aside / name):
+                        replace_file(aside / name, (self.path / name).read_bytes())
+        return self.name / aside.name
 
     def resume_command(self) -> str:
         objects = ["env"] * (self.job.env is None) + ["network"] * (self.job.network == UNNAMED)
         objects += ["env_options"] * bool(unnamed_options(self.job))
         if objects:
-            return f"upslope.resume({str(self.path)!r}, {'=..., '.join(objects)}=...)"
-        return shlex.join(["upslope", "resume", str(self.path)])
+            return f"upslope.resume({str(self.name)!r}, {'=..., '.join(objects)}=...)"
+        return command_line("upslope", "resume", self.name)
+
+    def _hold(self, name: Path, patience: float) -> None:
+        with _claiming(name):
+            self._folder = self._stack.enter_context(locked(name, patience))
 
 
 @contextmanager
-def new_folder(path: Path, job: Job) -> Iterator[RunFolder]:
+def new_folder(name: Path, job: Job) -> Iterator[RunFolder]:
     """The request is noted at once, so that a run killed while it loads can be resumed too. If the
     run is then refused, the folder is left as it was found."""
-    with _claiming(path):
+    path = fixed(name)
+    with _claiming(name):
         made = _missing(path)
         path.mkdir(parents=True, exist_ok=True)
-    with _held(RunFolder(path, job)) as folder:
-        if any((path / name).exists() for name in (SETTINGS, METRICS, POLICY, BEST, CHECKPOINTS)):
+    with _held(name, job) as folder:
+        if any((path / file).exists() for file in (SETTINGS, METRICS, POLICY, BEST, CHECKPOINTS)):
             raise InputError(
-                f"{path} already holds a run. Name another folder, or go on with it: "
-                f"{shlex.join(['upslope', 'resume', str(path)])}"
+                f"{name} already holds a run. Name another folder, or go on with it: "
+                f"{command_line('upslope', 'resume', name)}"
             )
         try:
             replace_file(path / REQUEST, config_text(job, given_only=True).encode())
             yield folder
         except Exception:
-            _withdraw(path, made)
+            with suppress(FolderGoneError):
+                _withdraw(folder.path, made)
             raise
 
 
 @contextmanager
-def requested(path: Path, job: Job) -> Iterator[None]:
+def requested(name: Path, job: Job) -> Iterator[None]:
     """`new_folder`, for another process to hold."""
-    with _claiming(path):
-        made = _missing(path)
-    with new_folder(path, job):
+    with _claiming(name):
+        made = _missing(path := fixed(name))
+    with new_folder(name, job):
         pass
     try:
         yield
@@ -84,8 +140,9 @@ def requested(path: Path, job: Job) -> Iterator[None]:
 
 
 @contextmanager
-def old_folder(path: Path) -> Iterator[RunFolder]:
-    with _held(RunFolder(path, read_job(path))) as folder:
+def old_folder(name: Path) -> Iterator[RunFolder]:
+    with _held(name, read_job(name), _RELEASE_SECONDS) as folder:
+        folder.job = read_job(name)  # The last holder may have settled it while this one waited.
         yield folder
 
 
@@ -124,14 +181,15 @@ def fresh_folder(parent: Path, title: str) -> Iterator[Path]:
     stays empty is removed again."""
     stem = re.sub(r"[^\w.]+", "-", title)[:100]
     with _claiming(parent):
-        made = [] if parent.exists() else [parent]
+        path = fixed(parent)
+        made = [] if path.exists() else [path]
         for number in itertools.count(1):
-            parent.mkdir(parents=True, exist_ok=True)
+            path.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
-                (folder := parent / f"{stem}-{number}").mkdir()
+                (folder := path / f"{stem}-{number}").mkdir()
                 break
     try:
-        yield folder
+        yield parent / folder.name
     finally:
         with suppress(OSError):
             for empty in folder, *made:
@@ -158,7 +216,7 @@ def _withdraw(path: Path, made: list[Path]) -> None:
     """Take back a request that came to nothing."""
     if not (path / SETTINGS).exists():
         with suppress(OSError):
-            for name in REQUEST, LOCK:
+            for name in REQUEST, LOCK, HOLDER:
                 (path / name).unlink(missing_ok=True)
             for empty in made:
                 empty.rmdir()
@@ -170,28 +228,19 @@ def _natural(path: Path) -> str:
 
 
 @contextmanager
-def _held(folder: RunFolder) -> Iterator[RunFolder]:
-    """The system drops the lock when its process ends, however it ends."""
-    from filelock import FileLock, Timeout  # Too slow an import for `--help`.
-
-    lock = FileLock(folder.path / LOCK, timeout=0)
-    with _claiming(folder.path):
+def _held(name: Path, job: Job, patience: float = 0) -> Iterator[RunFolder]:
+    """If the run is stopped, it says how to go on."""
+    with ExitStack() as stack:
+        folder = RunFolder(name, job, stack, patience)
         try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"{folder.path} is in use by another process. Stop that one, or let it finish."
-            ) from None
-    try:
-        yield folder
-    except BaseException as error:
-        stopped = folder.step is not None or not isinstance(error, Exception)
-        if stopped and holds_run(folder.path):
-            saved = "" if folder.step is None else f"The run is saved at step {folder.step:,}. "
-            logging.getLogger("upslope").warning("%sTo go on: %s", saved, folder.resume_command())
-        raise
-    finally:
-        lock.release()
+            yield folder
+        except BaseException as error:
+            stopped = folder.step is not None or not isinstance(error, Exception)
+            if stopped and holds_run(fixed(folder.name)):
+                saved = "" if folder.step is None else f"The run is saved at step {folder.step:,}. "
+                command = folder.resume_command()
+                logging.getLogger("upslope").warning("%sTo go on: %s", saved, command)
+            raise
 
 
 @contextmanager

@@ -4,11 +4,13 @@ An exception ends even a step that would never return, so a run stops at once. W
 done does not matter: only the last finished update is saved.
 """
 
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 _DEFAULTS: dict[str, Any] = {
@@ -72,6 +74,28 @@ def undisturbed() -> Iterator[None]:
         _request.waiting = waiting
     if not waiting:
         _obey()
+
+
+def stop_when_input_closes() -> None:
+    """For a child process: it gets a SIGTERM when its parent closes its standard input, or dies.
+
+    So a `kill -9` of the parent stops it too, and so can a parent on Windows, whose `terminate`
+    would leave no time to save.
+    """
+    lifeline = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)  # An env that reads its input must not wait on the pipe.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    main = threading.get_ident()
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        if hasattr(signal, "pthread_kill"):  # It also ends a call that the main thread waits in.
+            signal.pthread_kill(main, signal.SIGTERM)
+        else:
+            signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _hear(number: int, _: object) -> None:

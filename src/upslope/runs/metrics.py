@@ -10,6 +10,14 @@ from upslope.errors import InputError
 
 Row = dict[str, Any]
 
+RECENT = 32
+"""Episodes in the mean that a row reports."""
+
+
+def fair_sample(envs: int) -> int:
+    """How many episodes have to end before `return` is fair: the first are the short ones."""
+    return RECENT + envs
+
 
 def line(row: Row) -> bytes:
     return f"{json.dumps(row)}\n".encode()

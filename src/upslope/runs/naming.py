@@ -2,10 +2,10 @@
 
 from copy import deepcopy
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from upslope.errors import refusing
+from upslope.paths import fixed
 from upslope.settings.job import UNNAMED, Job
 from upslope.settings.options import can_store
 
@@ -18,7 +18,7 @@ def described(job: Job, env: object, network: object, init: object) -> Job:
         for name, value in job.env_options.items()
     }
     if isinstance(init, str | PathLike) and init != UNNAMED:
-        init = str(Path(init).expanduser().resolve())
+        init = str(fixed(init))
     job = job.replace(env_options=options)
     return job.replace(
         env=absolute(env) if isinstance(env, str) and not unnamed_options(job) else None,
@@ -31,7 +31,7 @@ def absolute(name: str) -> str:
     location, _, member = name.strip().rpartition(":")
     if location.endswith(".py"):
         with refusing(f"{location} is no path"):
-            return f"{Path(location).expanduser().resolve()}:{member}"
+            return f"{fixed(location)}:{member}"
     return name.strip()
 
 

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from upslope.errors import InputError
 from upslope.settings.validated import AnyCase, Number, OneOrMore, Validated, Whole
+from upslope.wording import counted
 
 
 def _setting(description: str, **limits: Any) -> Any:
@@ -87,13 +88,13 @@ class Algorithm(Validated):
     def _check_together(self) -> Self:
         if self.minibatches > self.envs * self.horizon:
             raise InputError(
-                f"{self.minibatches} minibatches cannot be cut from {self.envs} envs × "
-                f"{self.horizon} steps. Lower minibatches, or raise envs or horizon."
+                f"{self.minibatches} minibatches cannot be cut from {counted(self.envs, 'env')} × "
+                f"{counted(self.horizon, 'step')}. Lower minibatches, or raise envs or horizon."
             )
         if self.env_workers != "auto" and self.env_workers > self.envs:
             raise InputError(
-                f"{self.env_workers} env_workers cannot share {self.envs} envs. Lower "
-                "env_workers, or raise envs."
+                f"{self.env_workers} env_workers cannot share {counted(self.envs, 'env')}. "
+                "Lower env_workers, or raise envs."
             )
         if self.env_workers not in (0, "auto") and isinstance(self, A3C):
             raise InputError("A3C's workers step their own envs. Leave env_workers out.")
@@ -157,7 +158,7 @@ class PPO(Algorithm):
     lr: Rate = 1e-3
     entropy: Entropy = 0.01
     gae_lambda: Lambda = "auto"
-    epochs: Annotated[Count, _setting("Passes over each batch.")] = 6
+    epochs: Annotated[Count, _setting("Passes over each batch.", le=100_000)] = 6
     clip: Annotated[
         Limit, _setting("How far the probability ratio gains by leaving 1; `inf` turns it off.")
     ] = 0.2

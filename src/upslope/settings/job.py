@@ -11,6 +11,9 @@ from upslope.settings.validated import AnyCase, Validated, Whole
 
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 
+MAX_EPISODES = 10_000_000
+"""In one evaluation."""
+
 UNNAMED = "(a Python object)"
 """Recorded for a network, an init or an env option that has no name, so no repeat goes without."""
 
@@ -47,7 +50,9 @@ class Job(Validated):
             ge=0, description="Steps between evaluations, which choose the best policy; 0 is off."
         ),
     ] = 0
-    eval_episodes: Annotated[Whole, Field(ge=1, description="Episodes in each of those.")] = 10
+    eval_episodes: Annotated[
+        Whole, Field(ge=1, le=MAX_EPISODES, description="Episodes in each of those.")
+    ] = 10
     ranks: Annotated[Whole, Field(ge=1)] | None = None
     """A record of how many processes `torchrun` started, if it started several."""
 
@@ -80,7 +85,7 @@ class Job(Validated):
 class Trial(Validated):
     """An evaluation's settings."""
 
-    episodes: Annotated[Whole, Field(ge=1)]
+    episodes: Annotated[Whole, Field(ge=1, le=MAX_EPISODES)]
     seed: Seed
 
 

@@ -9,6 +9,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from upslope.errors import InputError, did_you_mean
 
 
+def has_thousands_dot(text: str) -> bool:
+    """`1.000` is one in some countries, and a thousand in others."""
+    return bool(re.fullmatch(r"\s*[1-9]\d{0,2}(\.\d{3})+\s*", text))
+
+
+def has_thousands_comma(text: str) -> bool:
+    """`1,024` is no list of 1 and 24."""
+    return bool(re.search(r"\d,0\d\d(?!\d)", text))
+
+
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
@@ -19,6 +29,11 @@ def _whole_number(value: Any) -> Any:
     """Read text such as `1e5` or `100_000`. Pydantic then refuses any fraction."""
     if not isinstance(value, str) or value.isdecimal():
         return _number(value)
+    if has_thousands_dot(value):
+        raise ValueError(
+            f"its dot could mark decimals or thousands. Write {value.replace('.', '').strip()}, "
+            f"or {value.partition('.')[0].strip()}"
+        )
     try:
         return float(value)
     except ValueError:
@@ -28,6 +43,8 @@ def _whole_number(value: Any) -> Any:
 def _sequence(value: Any) -> Any:
     """Read `64`, `"64,64"` and `"64x64"` as well as lists."""
     if isinstance(value, str):
+        if has_thousands_comma(value):
+            raise ValueError("a comma parts two numbers here, so write each without one")
         return re.findall(r"[^\s,x()\[\]]+", value)
     return [value] if isinstance(value, int) else value
 

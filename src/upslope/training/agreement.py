@@ -7,16 +7,17 @@ from upslope.policy.agent import Agent
 from upslope.ranks import Ranks
 from upslope.settings.algorithms import A3C
 from upslope.settings.job import Job
+from upslope.wording import counted
 
 
 def shared_by(ranks: Ranks, job: Job) -> Job:
     """Resolve `ranks`."""
     if ranks.count > 1 and isinstance(job.algorithm, A3C):
         raise InputError("A3C starts workers of its own. Run it without torchrun, or use A2C.")
-    if job.ranks not in (None, ranks.count) and ranks.first:
+    if job.ranks and job.ranks != ranks.count and ranks.first:
         warnings.warn(
-            f"These settings are from a run of {job.ranks} ranks, and this one has {ranks.count}, "
-            f"so its batches differ. For the same, start {job.ranks} processes with torchrun.",
+            f"These settings are from a run of {counted(job.ranks, 'rank')}, and this one has "
+            f"{ranks.count}, so its batches differ. For the same, give torchrun that number.",
             stacklevel=1,
         )
     return job.replace(ranks=ranks.count if ranks.count > 1 else None)

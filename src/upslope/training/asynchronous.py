@@ -27,6 +27,7 @@ from upslope.settings.job import Job
 from upslope.training.loop import Update, updates
 from upslope.training.setup import Materials, Setup, learner_for, set_up
 from upslope.training.state import State
+from upslope.wording import counted
 from upslope.workers import CONTEXT, DiedError, Parent, Workers, running
 
 
@@ -71,7 +72,8 @@ def _gather(state: State, label: str, workers: Workers) -> Iterator[Update]:
             state.agent.encoder.refresh()
             yield report.update
     except DiedError as error:
-        raise RunError(f"The env {label} failed after {state.step:,} steps: {error}") from None
+        steps = counted(state.step, "step")
+        raise RunError(f"The env {label} failed after {steps}: {error}") from None
 
 
 def _work(

@@ -1,7 +1,7 @@
 """Listeners that keep the best policy so far, since a policy can collapse late."""
 
+from upslope.runs.metrics import fair_sample
 from upslope.settings.job import Trial
-from upslope.training.episodes import RECENT
 from upslope.training.evaluation import play
 from upslope.training.loop import Update
 from upslope.training.setup import Materials, Setup
@@ -14,8 +14,7 @@ _EVALUATION_SEED = 2**30
 class ByRecentReturn:
     def __init__(self, setup: Setup) -> None:
         self._state = setup.state
-        self._enough = RECENT + setup.envs.count
-        """The episodes that end first are the short ones, and no fair sample."""
+        self._enough = fair_sample(setup.envs.count)
         self._count = setup.state.episodes.count
         self._acting = setup.state.step, setup.state.weights
 

@@ -11,6 +11,7 @@ from upslope.learners.protocol import Learner
 from upslope.training.rollout import Rollout
 from upslope.training.soundness import diverged
 from upslope.training.state import State
+from upslope.wording import counted
 
 
 def collect(state: State, envs: Envs, learner: Learner, horizon: int) -> Rollout:
@@ -36,8 +37,8 @@ def collect(state: State, envs: Envs, learner: Learner, horizon: int) -> Rollout
             if step.final_observations:
                 finals.append(encoder.encode(np.array(step.final_observations, observations.dtype)))
         except Exception as error:
-            done = _steps(state, records)
-            message = f"The env {envs.label} failed after {done:,} steps: {describe(error)}"
+            done = counted(_steps(state, records), "step")
+            message = f"The env {envs.label} failed after {done}: {describe(error)}"
             raise RunError(message) from error
         records.append((masks, samples, log_probs, step.terminated, step.truncated, step.valid))
 

@@ -2,7 +2,9 @@
 
 import copy
 import logging
+import os
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,9 +15,10 @@ from threadpoolctl import threadpool_limits
 from upslope.errors import InputError, describe
 from upslope.policy.encoder import Encoder
 from upslope.policy.network import Trunk
-from upslope.ranks import Ranks, local_ranks
+from upslope.ranks import Ranks, local_rank, local_ranks
 from upslope.settings.algorithms import A3C
 from upslope.settings.job import Job
+from upslope.wording import counted
 
 SMALL_NETWORK = 250_000
 """Below this many parameters, one operation is too short to be worth a GPU or a second thread."""
@@ -31,15 +34,16 @@ def require_device(job: Job) -> None:
         raise InputError("The fused learner runs on the CPU. Leave backend or device at 'auto'.")
     if isinstance(job.algorithm, A3C):
         raise InputError("A3C shares its model in the CPU's memory. Leave device at 'auto'.")
+    gpus = counted(torch.cuda.device_count(), "GPU")
     if int(cuda[1] or 0) >= torch.cuda.device_count():
         raise InputError(
-            f"There is no device {job.device!r}: torch sees {torch.cuda.device_count()} GPUs. "
+            f"There is no device {job.device!r}: torch sees {gpus}. "
             "Leave device at 'auto', or to resume, set it to 'cpu' in settings.toml."
         )
     if local_ranks() > torch.cuda.device_count():
         raise InputError(
-            f"{local_ranks()} ranks cannot share {torch.cuda.device_count()} GPUs. Start one for "
-            "each, or leave device at 'auto'."
+            f"{local_ranks()} ranks cannot share {gpus}. Start one for each GPU, or leave "
+            "device at 'auto'."
         )
 
 
@@ -52,12 +56,34 @@ def placed(job: Job, encoder: Encoder, trunk: Trunk | None, heavy: bool, ranks: 
         )
     device, backend = job.device, job.backend
     gains = heavy and backend != "fused" and not isinstance(job.algorithm, A3C)
+    if ranks.count > 1:
+        device = _take_own_gpu(device, gains, ranks)
     usable = ranks.gather(device == "auto" and gains and _runs_on_a_gpu(encoder, trunk))
     if device == "auto":
         device = "cuda" if all(usable) else "cpu"
     if backend == "auto":
         backend = "fused" if trunk is None and device == "cpu" else "autograd"
     return job.replace(device=device, backend=backend)
+
+
+def _take_own_gpu(device: str, gains: bool, ranks: Ranks) -> str:
+    """Make a GPU of this rank's own the current one, if the run may use one. Its name is then
+    `cuda` on every rank, so that the recorded settings suit them all."""
+    kind, _, number = device.partition(":")
+    if kind == "cpu" or (kind == "auto" and not gains):
+        index = None
+    else:  # A cluster may show each rank only its own GPU.
+        index = int(number) if number else local_rank() % max(1, torch.cuda.device_count())
+    machine = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    taken = [gpu for gpu in ranks.gather(kind == "cuda" and (machine, index)) if gpu]
+    if len(set(taken)) < len(taken):
+        raise InputError(
+            f"With device {device}, several ranks would share one GPU. Use cuda, which gives each "
+            "rank its own, and choose among the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if index is not None and torch.cuda.is_available():
+        torch.cuda.set_device(index)
+    return kind
 
 
 def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:

@@ -9,10 +9,8 @@ import numpy as np
 from upslope.arrays import Array
 from upslope.objectives.advantages import discounted_sums
 from upslope.policy.moments import Moments, Tally
+from upslope.runs.metrics import RECENT
 from upslope.training.rollout import Rollout
-
-RECENT = 32
-"""Episodes in the mean that a metrics row reports."""
 
 
 class Episodes:

@@ -19,6 +19,7 @@ from upslope.policy.agent import Agent
 from upslope.policy.spaces import alike
 from upslope.settings.job import Trial
 from upslope.training.warm import check_spaces
+from upslope.wording import counted
 
 ENVS = 16
 """The most episodes played side by side."""
@@ -65,8 +66,9 @@ def play_source(agent: Agent, source: EnvSource, trial: Trial, deterministic: bo
             cut += unfinished
     if cut:
         warnings.warn(
-            f"{cut} of {len(returns)} episodes had not ended after {STEP_LIMIT:,} steps, and were "
-            "scored there. To play for longer or shorter, give the env a time limit.",
+            f"{cut} of {counted(len(returns), 'episode')} had not ended after {STEP_LIMIT:,} "
+            "steps, so the score stops there. To play for longer or shorter, give the env a time "
+            "limit.",
             stacklevel=4,
         )
     return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns)

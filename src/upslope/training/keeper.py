@@ -4,6 +4,7 @@ After each update it copies the run's state, which is cheap, and every so often 
 out. However the run ends, it writes the last copy: never the state that the end left behind.
 """
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from upslope.arrays import Array
 from upslope.envs.generators import global_states
+from upslope.paths import FolderGoneError
 from upslope.policy.agent import Weights
-from upslope.policy.file import Stored, store, write_stored
+from upslope.policy.file import Stored, store_copy, write_stored
 from upslope.runs.checkpoints import write_checkpoint
 from upslope.runs.config import versions
 from upslope.runs.folder import BEST, CHECKPOINTS, POLICY, RunFolder
 from upslope.runs.interrupts import undisturbed
-from upslope.runs.logs import Logs, continuing
+from upslope.runs.logs import Logs, continuing, write_rows
 from upslope.runs.metrics import Row
 from upslope.settings.job import Job
 from upslope.settings.options import stored
@@ -33,9 +36,10 @@ GAP_SECONDS = 30.0
 
 
 class Moment(NamedTuple):
-    """The run, just after an update."""
+    """The run, just after an update. All of it is in the CPU's memory."""
 
     weights: Weights
+    buffers: dict[str, Array]
     best: Best | None
     state: dict[str, Any]
     generators: list[Any] | None
@@ -54,6 +58,7 @@ class Keeper:
         self._state, self._journal = setup.state, journal
         self._folder, self._logs = folder, logs
         self._conditions = conditions_of(setup.job)
+        self._frozen = setup.state.agent.network.untrained(frozen=True)
         self._last = self._now()
         self._written = self._last if saved else None
         self._gap = FIRST_GAP_SECONDS
@@ -78,11 +83,23 @@ class Keeper:
 
     def save(self) -> None:
         """The checkpoint comes first, since the policies can be made again from it."""
+        self._folder.require_contents()
         self.checkpoint()
         last, policy = self._last, self._stored(self._last.weights)
-        write_stored(policy, self._folder.path / POLICY)
+        self._folder.write(lambda path: write_stored(policy, path / POLICY))
         best = policy if last.best is None else self._stored(last.best.weights)
-        write_stored(best, self._folder.path / BEST)
+        self._folder.write(lambda path: write_stored(best, path / BEST))
+
+    def rescue(self, rows: list[Row]) -> None:
+        """Save the whole run in a new folder, since its own is gone."""
+        lost, step = self._folder.name, self._last.state["step"]
+        self._folder.replace()
+        write_rows(self._folder, [row for row in rows if row["step"] <= step])
+        self._written = None
+        self.save()
+        logging.getLogger("upslope").warning(
+            "%s is gone, so the run is saved in %s.", lost, self._folder.name
+        )
 
     def checkpoint(self) -> None:
         last, step = self._last, self._last.state["step"]
@@ -96,39 +113,40 @@ class Keeper:
             }
             self._logs.sync()
             agent = self._stored(last.weights)
-            write_checkpoint(self._folder.path / CHECKPOINTS, step, agent, training)
+            self._folder.write(
+                lambda path: write_checkpoint(path / CHECKPOINTS, step, agent, training)
+            )
         self._written, self._folder.step = last, step
 
     def _now(self) -> Moment:
         state, page = self._state, self._journal.page() if self._journal else None
         # The journal's replay repeats the envs' draws. Only a user's network can make others.
         generators = global_states() if state.agent.make_network else None
-        return Moment(state.weights, state.best, state.save(), generators, page)
+        buffers = state.agent.network.untrained(frozen=False) if state.agent.make_network else {}
+        return Moment(state.weights, buffers, state.best, state.save(), generators, page)
 
     def _stored(self, weights: Weights) -> Stored:
-        agent = self._state.agent
-        agent.assume(weights)
-        try:
-            description, tensors = store(agent)
-            return Stored(description, {name: array.copy() for name, array in tensors.items()})
-        finally:
-            agent.assume(self._last.weights)
+        return store_copy(self._state.agent, weights, self._frozen | self._last.buffers)
 
 
 @contextmanager
 def keeping(
     setup: Setup, journal: Journal | None, folder: RunFolder, rows: list[Row], *, saved: bool
 ) -> Iterator[Keeper]:
-    """`saved` says that the run starts from a checkpoint, which is left as it is."""
+    """`saved` says that the run starts from a checkpoint, which is left as it is. The caller adds
+    each new row to `rows` before the keeper hears of it."""
     folder.settle(setup.job)
-    with continuing(folder.path, rows) as logs:
+    with continuing(folder, rows) as logs:
         keeper = Keeper(setup, journal, folder, logs, saved)
         try:
             keeper.checkpoint()
             yield keeper
         finally:
             with undisturbed():
-                keeper.save()
+                try:
+                    keeper.save()
+                except FolderGoneError:
+                    keeper.rescue(rows)
 
 
 def conditions_of(job: Job) -> dict[str, Any]:

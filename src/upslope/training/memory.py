@@ -11,9 +11,11 @@ from upslope.errors import InputError
 from upslope.policy.agent import architecture_for
 from upslope.policy.distributions import distribution_for
 from upslope.policy.encoder import Encoder
+from upslope.policy.features import OneHot
 from upslope.policy.network import Trunk, mlp_size
 from upslope.ranks import local_ranks
 from upslope.settings.job import Job
+from upslope.wording import counted
 
 _PARAMETER_BYTES = 4 * 12
 """The weight, its gradient and Adam's moments; their copies for a checkpoint, and its bytes."""
@@ -24,6 +26,8 @@ _STEP_BYTES = 150
 _WORKER_BYTES = 200e6
 """An A3C worker's own Python and torch."""
 _ENV_WORKER_BYTES = 50e6
+
+_WIDE_ONE_HOT = 100_000
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -61,19 +65,23 @@ def require_memory(
     copies = max(1, workers)
     steppers = 0 if settings.env_workers == "auto" else settings.env_workers
     needs = {
-        f"rollouts of {steps + waiting:,} steps. Lower envs or horizon"
+        f"rollouts of {counted(steps + waiting, 'step')}. Lower envs or horizon"
         + ", or max_pending" * (waiting > steps): copies * rollout,
         f"a network of {parameters:,} parameters. Lower hidden": (
             (1 + workers / 2) * parameters * _PARAMETER_BYTES
         ),
-        f"{envs:,} copies of the env. Lower envs": (1 + workers) * envs * env_bytes,
-        f"{workers} processes. Lower workers": workers * _WORKER_BYTES,
-        f"{steppers} processes. Lower env_workers": steppers * _ENV_WORKER_BYTES,
+        f"{counted(envs, 'copy', 'copies')} of the env. Lower envs": (1 + workers)
+        * envs
+        * env_bytes,
+        f"{counted(workers, 'process', 'processes')}. Lower workers": workers * _WORKER_BYTES,
+        f"{counted(steppers, 'process', 'processes')}. Lower env_workers": steppers
+        * _ENV_WORKER_BYTES,
     }
     if (needed := local_ranks() * sum(needs.values())) > (limit := machine_bytes()):
         raise InputError(
             f"These settings need about {_size(needed)} of memory, and this machine has "
             f"{_size(limit)}. The most goes to {max(needs, key=needs.__getitem__)}."
+            + _one_hot_note(encoder)
         )
 
 
@@ -83,6 +91,16 @@ def machine_bytes() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))
     return min(limits)
+
+
+def _one_hot_note(encoder: Encoder) -> str:
+    inputs = sum(part.size for part in encoder.parts if isinstance(part, OneHot))
+    if inputs < _WIDE_ONE_HOT:
+        return ""
+    return (
+        f" The likely cause is the observation's {inputs:,} discrete values, each of which is an "
+        "input. If they are a quantity, use a Box."
+    )
 
 
 def _size(size: float) -> str:

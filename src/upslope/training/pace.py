@@ -79,5 +79,6 @@ def _timed_steps(source: EnvSource) -> Generator[tuple[float, float], None, None
 
 def _samples(distribution: Distribution, masks: Array, rng: np.random.Generator) -> Array:
     """As an untrained policy draws them."""
-    outputs, spread = torch.zeros(1, distribution.size), torch.zeros(distribution.spread_size)
+    outputs = torch.zeros(1, distribution.size, dtype=torch.float32, device="cpu")
+    spread = outputs.new_zeros(distribution.spread_size)
     return distribution.sample(masked(outputs, masks), spread + INITIAL_SPREAD, rng).numpy()

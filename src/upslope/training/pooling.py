@@ -6,7 +6,7 @@ from functools import reduce
 
 from upslope.policy.moments import Moments
 from upslope.ranks import Ranks
-from upslope.training.episodes import RECENT
+from upslope.runs.metrics import RECENT
 from upslope.training.state import State
 
 

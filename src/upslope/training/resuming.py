@@ -1,5 +1,6 @@
 """Going on from what a run folder holds, and saying so where that cannot be exact."""
 
+import logging
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,15 +9,16 @@ import numpy as np
 
 from upslope.envs.generators import seed_globals, set_global_states
 from upslope.errors import InputError
-from upslope.policy.file import Stored, read_stored
-from upslope.runs.checkpoints import Checkpoint, newest_checkpoint
-from upslope.runs.folder import CHECKPOINTS, METRICS, POLICY, SETTINGS, RunFolder
+from upslope.policy.file import DamagedError, Stored, read_stored
+from upslope.runs.checkpoints import Checkpoint, newest_checkpoint, retire_after
+from upslope.runs.folder import BEST, CHECKPOINTS, METRICS, POLICY, SETTINGS, RunFolder
 from upslope.runs.metrics import Row, read_rows
 from upslope.settings.algorithms import A3C
 from upslope.settings.job import Job
 from upslope.training.journal import Journal
 from upslope.training.keeper import conditions_of
 from upslope.training.setup import Setup, first_observations
+from upslope.wording import command_line
 
 _FIXED = (
     "algorithm",
@@ -52,8 +54,23 @@ def read_past(folder: RunFolder) -> Past | None:
         rows = [row for row in rows if row["step"] <= step]
         return Past(checkpoint.agent, checkpoint.path, checkpoint, step, rows)
     if not policy.exists():
+        if rows or (folder.path / BEST).exists():
+            raise InputError(_nothing_to_go_on_from(folder))
         return None
     return Past(read_stored(policy), policy, None, rows[-1]["step"] if rows else 0, rows)
+
+
+def make_way(folder: RunFolder, past: Past | None) -> None:
+    """Before training writes over the folder, keep what the checkpoint cannot make again."""
+    checkpoint = past.checkpoint if past else None
+    if past is not None and not _holds_the_policy(checkpoint, folder.path / POLICY):
+        aside = folder.set_aside([POLICY, BEST, METRICS])
+        logging.getLogger("upslope").warning(
+            "No whole checkpoint holds the run's policy, so the policies and the metrics are kept, "
+            "as they were, in %s.",
+            aside,
+        )
+    retire_after(folder.path / CHECKPOINTS, checkpoint)
 
 
 def restore_state(setup: Setup, past: Past) -> None:
@@ -102,6 +119,27 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
         )
         setup.state.warnings["resume"] = text
         warnings.warn(text, stacklevel=1)
+
+
+def _holds_the_policy(checkpoint: Checkpoint | None, file: Path) -> bool:
+    if checkpoint is None:
+        return False
+    try:
+        policy = read_stored(file)
+    except DamagedError:  # Or absent, as after an early kill.
+        return not file.with_name(BEST).exists()
+    held = checkpoint.agent.tensors
+    return all(np.array_equal(held.get(name, ()), array) for name, array in policy.tensors.items())
+
+
+def _nothing_to_go_on_from(folder: RunFolder) -> str:
+    again: list[str | Path] = ["upslope", "train", "--config", folder.name / SETTINGS]
+    if (folder.path / BEST).exists():
+        again += ["--init", folder.name / BEST]
+    return (
+        f"{folder.name} has trained, but has no whole checkpoint and no {POLICY} to go on from. "
+        f"Put those back, or start a new run beside it: {command_line(*again)}"
+    )
 
 
 def _start_new_episodes(setup: Setup) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from upslope.arrays import Array
 from upslope.envs.generators import seed_globals, seeded_globals
 from upslope.envs.importing import find_network
-from upslope.envs.naming import EnvLike, find_env
+from upslope.envs.naming import EnvLike, EnvSource, find_env
 from upslope.envs.protocol import Envs
 from upslope.envs.stacking import StackedEnvs
 from upslope.errors import refusing
@@ -54,6 +54,7 @@ class Setup:
     envs: Envs
     learner: Learner
     ranks: Ranks
+    source: EnvSource
 
 
 @contextmanager
@@ -134,7 +135,9 @@ def set_up(
             episodes=Episodes(envs.count),
         )
         learner = learner_for(job, state)
-        yield Setup(job, state, envs, Averaging(learner, ranks) if job.ranks else learner, ranks)
+        yield Setup(
+            job, state, envs, Averaging(learner, ranks) if job.ranks else learner, ranks, source
+        )
 
 
 def first_observations(envs: Envs, encoder: Encoder, seed: np.random.SeedSequence) -> Array:

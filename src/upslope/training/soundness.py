@@ -5,6 +5,7 @@ import math
 from upslope.errors import RunError
 from upslope.policy.agent import Weights
 from upslope.training.state import State
+from upslope.wording import counted
 
 _LARGEST_WEIGHT = 1e18
 """Beyond it, the product of two overflows float32."""
@@ -12,7 +13,7 @@ _LARGEST_WEIGHT = 1e18
 
 def diverged(what: str, label: str, step: int) -> RunError:
     return RunError(
-        f"After {step:,} steps of {label}, {what} no longer finite. Lower lr, or leave "
+        f"After {counted(step, 'step')} of {label}, {what} no longer finite. Lower lr, or leave "
         "normalize_observations and normalize_rewards on."
     )
 
@@ -25,7 +26,7 @@ def sound_weights(state: State, label: str) -> Weights:
     for tally in state.tallies:
         if not math.isfinite(tally.memory.sum()):
             raise RunError(
-                f"After {state.step:,} steps, {label} has given a reward or an observation so "
-                "large that its square is not finite. Scale it down in the env."
+                f"After {counted(state.step, 'step')}, {label} has given a reward or an "
+                "observation so large that its square is not finite. Scale it down in the env."
             )
     return weights

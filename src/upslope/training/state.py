@@ -74,8 +74,8 @@ class State:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.step, self.seconds = saved["step"], saved["seconds"]
-        self.adam.first_moment.copy_(torch.tensor(saved["adam"]["first_moment"]))
-        self.adam.second_moment.copy_(torch.tensor(saved["adam"]["second_moment"]))
+        self.adam.first_moment.copy_(torch.tensor(saved["adam"]["first_moment"], device="cpu"))
+        self.adam.second_moment.copy_(torch.tensor(saved["adam"]["second_moment"], device="cpu"))
         self.adam.steps[0] = saved["adam"]["steps"]
         self.rng.bit_generator.state = saved["rng"]
         self.episodes.restore(saved["episodes"])

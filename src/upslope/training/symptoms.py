@@ -32,6 +32,7 @@ class Symptoms:
         self._job, self._state, self._envs = setup.job, setup.state, setup.envs
         self._notes = setup.state.notes
         self._checks: dict[str, Callable[[Update], str | None]] = {
+            "env": lambda _: setup.source.warning,
             "kl": self._kl,
             "entropy": self._entropy,
             "bounds": self._bounds,

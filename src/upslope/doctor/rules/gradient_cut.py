@@ -4,6 +4,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Site
 from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.wording import counted
 
 _MIN_PASSES = 2
 
@@ -32,8 +33,8 @@ def check(facts: Facts) -> Results:
             "no gradient reaches the policy"
             if not trained
             else "the gradient stops partway through the policy",
-            f"{len(cut)} of its {len(graph.body(used))} layers got none in {len(backwards)} "
-            "backward passes",
+            f"{len(cut)} of its {counted(len(graph.body(used)), 'layer')} got none in "
+            + counted(len(backwards), "backward pass", "backward passes"),
             {"layers_without_gradient": len(cut), "backward_passes": len(backwards)},
             _breaks(facts, cut),
             around=not trained,

@@ -7,6 +7,7 @@ import numpy as np
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Site
 from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.wording import counted
 
 _MIN_PASSES = 3
 _LONG_ACCUMULATION = 40
@@ -34,7 +35,7 @@ def check(facts: Facts) -> Results:
     if acts and updates > _MIN_PASSES + 2 and moved.isdisjoint(facts.graph.body(copies)):
         yield Fault(
             "the copy of the policy that acts never gets the trained weights",
-            f"it stayed the same through {updates} updates of the trained one",
+            f"it stayed the same through {counted(updates, 'update')} of the trained one",
             {"updates": updates},
             [trace.optimizer_steps[0].site if trace.optimizer_steps else calls[0].site],
             fix="After each update, call `acting.load_state_dict(trained.state_dict())`.",
@@ -92,8 +93,8 @@ def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
         sites += [first.site]
     return Fault(
         "parameters get gradients but never change",
-        f"{len(stuck)} tensors, the first of shape {first.shape}, stayed the same through "
-        f"{passes} backward passes: {reason}",
+        f"{counted(len(stuck), 'tensor')}, the first of shape {first.shape}, stayed the same "
+        f"through {counted(passes, 'backward pass', 'backward passes')}: {reason}",
         {"tensors": len(stuck), "backward_passes": passes},
         sites,
         fix=fix,

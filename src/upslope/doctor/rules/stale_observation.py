@@ -7,6 +7,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.steps import Step
 from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.wording import counted
 
 _MIN_STEPS = 20
 
@@ -45,7 +46,7 @@ def check(facts: Facts) -> Results:
         yield Fault(
             "each episode starts from the previous one's last observation",
             f"the observation from `reset` was not the policy's input after {len(missed)} of "
-            f"{len(restarts)} resets",
+            f"{counted(len(restarts), 'reset')}",
             {"missed": len(missed), "resets": len(restarts)},
             [missed[0].reset],
             around=True,
@@ -75,8 +76,8 @@ def _in_the_loss(facts: Facts) -> Results:
             if len(read) >= _MIN_STEPS and distinct <= episodes and distinct < expected / 2:
                 yield Fault(
                     "the stored states have been written over",
-                    f"the loss reads {distinct} distinct states in {len(read):,} rows, where the "
-                    f"policy acted on {len(np.unique(acted)):,}",
+                    f"the loss reads {counted(distinct, 'distinct state')} in {len(read):,} rows, "
+                    f"where the policy acted on {len(np.unique(acted)):,}",
                     {"distinct_in_loss": distinct, "distinct_acted": len(np.unique(acted))},
                     sites,
                     fix="The env changes one array in place. Store `state.copy()`.",

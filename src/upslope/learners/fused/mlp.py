@@ -42,4 +42,4 @@ class Mlp:
 
 def _aligned(size: int) -> Array:
     """Memory from torch, which starts it on a cache line. The products run faster there."""
-    return torch.empty(size, dtype=torch.float32).numpy()
+    return torch.empty(size, dtype=torch.float32, device="cpu").numpy()

@@ -18,7 +18,7 @@ class Categorical:
     name = "categorical"
     spread_size = 0
 
-    def __init__(self, space: Discrete[Any] | MultiDiscrete[Any] | MultiBinary) -> None:
+    def __init__(self, space: "Discrete[Any] | MultiDiscrete[Any] | MultiBinary") -> None:
         self.space = space
         self.choices = choices = Choices(space)
         self.size = choices.size
