@@ -1,3 +1,4 @@
+import math
 import multiprocessing
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from upslope.cli.main import main
+from upslope.training import journal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -32,3 +34,13 @@ def command(capsys):
 def no_worker_is_left():
     yield
     assert multiprocessing.active_children() == []
+
+
+@pytest.fixture(params=["often", "never"])
+def saving_envs(request, monkeypatch):
+    """Left alone, the clock decides when the envs are saved. Both extremes must be exact."""
+    if request.param == "often":
+        monkeypatch.setattr(journal, "_MIN_GAP_SECONDS", 0)
+        monkeypatch.setattr(journal, "_SAVING_SHARE", math.inf)
+    else:
+        monkeypatch.setattr(journal, "_MIN_GAP_SECONDS", math.inf)

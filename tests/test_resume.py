@@ -24,16 +24,6 @@ SMALL = upslope.PPO(envs=3, horizon=8, epochs=2, hidden=(8,))
 WAITING = upslope.REINFORCE(envs=3, horizon=4, hidden=(8,))
 
 
-@pytest.fixture(params=["often", "never"])
-def saving_envs(request, monkeypatch):
-    """Left alone, the clock decides when the envs are saved. Both extremes must be exact."""
-    if request.param == "often":
-        monkeypatch.setattr(journal, "_MIN_GAP_SECONDS", 0)
-        monkeypatch.setattr(journal, "_SAVING_SHARE", np.inf)
-    else:
-        monkeypatch.setattr(journal, "_MIN_GAP_SECONDS", np.inf)
-
-
 def assert_exact(env, algorithm, **arguments):
     """Stopped twice, so that a resumed run's checkpoint is tried too. A warning would raise."""
     stopped(env, algorithm, 300, steps=700, **arguments)

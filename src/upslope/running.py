@@ -27,6 +27,7 @@ from upslope.settings.algorithms import A3C
 from upslope.settings.job import UNNAMED, Job
 from upslope.training.asynchronous import asynchronous_updates
 from upslope.training.best import ByEvaluation, ByRecentReturn
+from upslope.training.edits import fingerprints_so_far, say_what_is_imported
 from upslope.training.journal import Journal
 from upslope.training.keeper import keeping
 from upslope.training.loop import Listener, Update, announce, updates
@@ -127,6 +128,8 @@ def prepare_again(
         )
     check_options(env, job.env_options, recorded.env_options)
     with prepare(job, env, network, job.init, ranks, past) as prepared:
+        if folder is not None and past is not None:
+            say_what_is_imported(prepared, past, folder)
         yield prepared
 
 
@@ -147,6 +150,7 @@ def execute(prepared: Prepared, folder: RunFolder | None, on_update: OnUpdate | 
     with ExitStack() as stack:
         if folder is not None:
             make_way(folder, past)
+            folder.fingerprints = fingerprints_so_far(prepared, past, folder)
             keeper = keeping(prepared, journal, folder, rows, saved=checkpoint is not None)
             listeners += (
                 stack.enter_context(reporting(prepared, folder)),

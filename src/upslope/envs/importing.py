@@ -42,6 +42,12 @@ def import_named(name: str) -> Named:
     return Named(module, member)
 
 
+def module_named(name: object) -> str | None:
+    """The module that `import_named` imports for it, if it is such a name."""
+    location = name.strip().rpartition(":")[0] if isinstance(name, str) else ""
+    return _module_name(fixed(location)) if location.endswith(".py") else location or None
+
+
 def find_network(network: Any) -> Any:
     """The class or function that builds a user's network, or None."""
     if network is None or callable(network):
@@ -60,12 +66,16 @@ def find_network(network: Any) -> Any:
     return getattr(named.module, named.member)
 
 
+def _module_name(file: Path) -> str:
+    return f"_upslope_env_{file.stem}"
+
+
 @cache
 def _import_file(path: Path, source: bytes) -> ModuleType:
     """Run the file as a module, again only after an edit. It sees its neighbours, as scripts do."""
     if sys.path[:1] != [str(path.parent)]:
         sys.path.insert(0, str(path.parent))
-    module = ModuleType(f"_upslope_env_{path.stem}")
+    module = ModuleType(_module_name(path))
     module.__file__, sys.modules[module.__name__] = str(path), module
     exec(compile(source, path, "exec"), vars(module))
     return module

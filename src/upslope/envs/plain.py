@@ -8,13 +8,11 @@ from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array
 from upslope.envs.adapting import Adapted, layers_of
-from upslope.envs.attributes import Attributes
 from upslope.envs.contract import FLAGS, NUMBERS, read_step
 from upslope.envs.legacy import Modernized, five_values, modern_space, start
 from upslope.envs.masking import MaskReader, mask_key
-from upslope.envs.protocol import Step
-from upslope.envs.taping import Taped
-from upslope.envs.values import OpaqueError
+from upslope.envs.protocol import Saved, Step
+from upslope.envs.saving import Saver
 from upslope.errors import InputError
 from upslope.policy.layout import Layout
 
@@ -37,7 +35,6 @@ class PlainEnvs:
             isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(envs[0])
         )
         self._envs = envs
-        self._attributes: Attributes | None = None
         self._layout = Layout(self.observation_space)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
         self._layers = list(map(layers_of, envs))
@@ -94,34 +91,14 @@ class PlainEnvs:
         return Step(observations, rewards, terminations, truncations, self._valid, finals)
 
     def follow(self) -> None:
-        try:
-            self._attributes = Attributes(self._envs, self.count)
-        except OpaqueError:
-            self._tape()
+        parts = [[*_layers(env)[:-1], _core(env)] for env in self._envs]
+        self._saver = Saver(self._envs, self.count, parts)
 
-    def save(self) -> Any:
-        if self._attributes is not None:
-            try:
-                return {"attributes": self._attributes.changes()}
-            except OpaqueError:
-                self._tape()
-        episodes = [env.save() for env in self._envs]
-        return {"episodes": episodes} if all(episodes) else None
+    def save(self, at_start: bool = False) -> Saved:
+        return self._saver.save(at_start)
 
-    def restore(self, saved: Any) -> None:
-        if "episodes" in saved:
-            self._tape()
-            for env, episode in zip(self._envs, saved["episodes"], strict=True):
-                env.restore(episode, self._discrete)
-        elif self._attributes is None:
-            raise OpaqueError
-        else:
-            self._attributes.apply(saved["attributes"])
-
-    def _tape(self) -> None:
-        self._attributes = None
-        if not isinstance(self._envs[0], Taped):
-            self._envs = [Taped(env, [*_layers(env)[:-1], _core(env)]) for env in self._envs]
+    def restore(self, data: Any) -> list[str]:
+        return self._saver.restore(data, self._discrete)
 
     def _note_mask(self, observation: Any, info: Any, index: int, found: dict[int, Any]) -> None:
         """In the info, or else under a key of a dict observation that its space leaves out."""

@@ -22,6 +22,13 @@ class Step(NamedTuple):
     """The last observation of each truncated episode, in the order of the envs."""
 
 
+class Saved(NamedTuple):
+    data: Any
+    """JSON and arrays."""
+    replayable: bool
+    """Whether the episodes in progress can go on from it. If not, it has only some attributes."""
+
+
 class Envs(Protocol):
     label: str
     count: int
@@ -41,9 +48,10 @@ class Envs(Protocol):
     def follow(self) -> None:
         """Call this after the first reset, and before any step, if the envs are to be saved."""
 
-    def save(self) -> Any:
-        """Where the envs stand, as JSON and arrays; None if that cannot be told just now."""
+    def save(self, at_start: bool = False) -> Saved:
+        """Where the envs stand. With `at_start`, what fresh copies would need to stand where these
+        did at `follow`."""
 
-    def restore(self, saved: Any) -> None:
-        """Bring fresh copies, which are followed, to that point. Only a step updates `masks`. It
-        may raise, or miss: a caller has to check what the envs show."""
+    def restore(self, data: Any) -> list[str]:
+        """Bring fresh copies, which are followed, to that point, and name the state that is left
+        out. Only a step updates `masks`. It may raise, or miss: check what the envs then show."""

@@ -12,7 +12,7 @@ from upslope.arrays import Array
 from upslope.envs.generators import global_states, seed_globals, set_global_states
 from upslope.envs.naming import EnvSource
 from upslope.envs.opening import open_envs
-from upslope.envs.protocol import Envs, Step
+from upslope.envs.protocol import Envs, Saved, Step
 from upslope.envs.registrations import register, registrations
 from upslope.errors import RunError, describe
 from upslope.workers import Parent, Workers, running
@@ -41,12 +41,12 @@ class RemoteEnvs:
     def follow(self) -> None:
         self._each("follow")
 
-    def save(self) -> Any:
-        shares = self._each("save")
-        return {"workers": shares} if all(shares) else None
+    def save(self, at_start: bool = False) -> Saved:
+        shares, replayable = zip(*self._each("save", [at_start] * len(self._rows)), strict=True)
+        return Saved({"workers": list(shares)}, all(replayable))
 
-    def restore(self, saved: Any) -> None:
-        self._each("restore", saved["workers"])
+    def restore(self, data: Any) -> list[str]:
+        return [name for names in self._each("restore", data["workers"]) for name in names]
 
     def _each(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
         methods = [method] * len(self._workers.processes)
@@ -74,7 +74,7 @@ class _Share:
     """A worker's envs. Its global generators are theirs alone, so they are seeded and saved too."""
 
     def __init__(self, envs: Envs) -> None:
-        self._envs, self.follow = envs, envs.follow
+        self._envs = envs
 
     def describe(self) -> tuple[Any, ...]:
         envs = self._envs
@@ -89,13 +89,19 @@ class _Share:
         step = self._envs.step(actions)
         return self._envs.masks, *step
 
-    def save(self) -> Any:
-        saved = self._envs.save()
-        return saved and {"envs": saved, "globals": global_states()}
+    def follow(self) -> None:
+        self._first_globals = global_states()
+        self._envs.follow()
 
-    def restore(self, saved: Any) -> None:
-        self._envs.restore(saved["envs"])
-        set_global_states(saved["globals"])
+    def save(self, at_start: bool) -> Saved:
+        data, replayable = self._envs.save(at_start)
+        states = self._first_globals if at_start else global_states()
+        return Saved({"envs": data, "globals": states}, replayable)
+
+    def restore(self, data: Any) -> list[str]:
+        left_out = self._envs.restore(data["envs"])
+        set_global_states(data["globals"])
+        return left_out
 
 
 def _work(

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from upslope.arrays import Array
-from upslope.envs.protocol import Envs, Step
+from upslope.envs.protocol import Envs, Saved, Step
 from upslope.policy.layout import Layout, columns
 
 
@@ -47,17 +47,19 @@ class StackedEnvs:
         return step._replace(observations=self._stacks, final_observations=finals)
 
     def follow(self) -> None:
+        self._first_stacks = self._stacks
         self._envs.follow()
 
-    def save(self) -> Any:
-        saved = self._envs.save()
-        return saved and {"envs": saved, "stacks": columns(self._stacks)}
+    def save(self, at_start: bool = False) -> Saved:
+        data, replayable = self._envs.save(at_start)
+        stacks = self._first_stacks if at_start else self._stacks
+        return Saved({"envs": data, "stacks": columns(stacks)}, replayable)
 
-    def restore(self, saved: Any) -> None:
-        self._envs.restore(saved["envs"])
+    def restore(self, data: Any) -> list[str]:
         self._stacks = np.empty_like(self._stacks)
-        for column, stored in zip(columns(self._stacks), saved["stacks"], strict=True):
+        for column, stored in zip(columns(self._stacks), data["stacks"], strict=True):
             column[...] = stored
+        return self._envs.restore(data["envs"])
 
     def _pushed(self, stacks: Array, observations: Array, fresh: Array) -> Array:
         pushed, leaves = np.empty_like(stacks), columns(observations)

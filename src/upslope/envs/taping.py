@@ -1,6 +1,7 @@
 """Restoring an env whose state is out of reach, such as MuJoCo's, by playing its episode again."""
 
 import time
+from collections.abc import Callable
 from copy import copy
 from random import SystemRandom
 from typing import Any
@@ -17,12 +18,12 @@ MAX_STEPS = 100_000
 
 
 class Taped:
-    """Stands in for one env. It notes the random generators before each reset, and each action
-    after it. Seeding every episode would do too, but would make a saved run another run."""
+    """Stands in for one env. It notes the random generators and the attributes before each reset,
+    and each action after it. Seeding every episode would make a saved run another run."""
 
-    def __init__(self, env: Any, parts: list[Any]) -> None:
+    def __init__(self, env: Any, parts: list[Any], attributes: Callable[[], Any]) -> None:
         """`parts` are the objects that may hold a generator: the env and its wrappers."""
-        self._env, self._parts = env, parts
+        self._env, self._parts, self._attributes = env, parts, attributes
         self._opening: dict[str, Any] | None = None
         self._actions: list[Any] = []
         self._began = 0.0
@@ -30,6 +31,7 @@ class Taped:
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         own = {name: state_of(generator) for name, generator in self._generators().items()}
         self._opening = {"seed": seed, "generators": own, "globals": global_states()}
+        self._opening["attributes"] = self._attributes()
         self._actions, self._began = [], time.monotonic()
         return start(self._env, seed)
 
@@ -60,5 +62,5 @@ class Taped:
             f"{index}.{key}": value
             for index, part in enumerate(self._parts)
             for key, value in getattr(part, "__dict__", {}).items()
-            if isinstance(value, Generator) and not isinstance(value, SystemRandom)
+            if issubclass(type(value), Generator) and type(value) is not SystemRandom
         }

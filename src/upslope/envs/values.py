@@ -1,7 +1,7 @@
 """The values that an env's attributes hold, as JSON and arrays, and back.
 
 Unlike a pickle, this form cannot name code. It builds containers, numbers and generators, and
-instances of classes that a fresh env already holds, without calling their constructors.
+instances of classes that a fresh env holds or names, without calling their constructors.
 
 A value that JSON lacks is `[kind, contents]`. A mutable one has a name as well, and where it occurs
 again it is `["same", name]`, so that what was one object stays one.
@@ -23,6 +23,11 @@ _VALUE_BYTES = 32
 SCALARS = (type(None), bool, int, float, str)
 MUTABLE = (list, deque, set, dict, np.ndarray, *get_args(Generator))
 
+ABSENT = object()
+"""The value of an attribute that does not exist."""
+DELETED = ["deleted"]
+"""How that is written."""
+
 _EMPTY: dict[str, Callable[[], Any]] = {
     **{kind.__name__: kind for kind in (list, set, dict, OrderedDict, Counter)},
     "Generator": np.random.default_rng,
@@ -32,7 +37,7 @@ _EMPTY: dict[str, Callable[[], Any]] = {
 
 
 class OpaqueError(Exception):
-    """Some of an env's state is out of reach, as it is in a compiled simulator."""
+    """A value cannot be written: it is too large, or of a kind that this form lacks."""
 
 
 def is_record(value: Any) -> bool:
@@ -49,16 +54,35 @@ class Writer:
     """`names` are those of objects that a fresh env has too, by their `id`."""
 
     def __init__(self, names: Mapping[int, str], classes: Mapping[str, type]) -> None:
-        self._names, self._classes, self._bytes = dict(names), classes, 0
+        self._names, self._classes, self._bytes = names, classes, 0
+        self._limit = MAX_BYTES
+        self._new: dict[int, str] = {}
+        self.mentioned: list[str] = []
+        """Those of `names` that the written values refer to."""
+
+    def entry(self, value: Any, *, in_place: bool, max_bytes: int | None = None) -> Any:
+        """One attribute, or `in_place`, one container's contents. If it cannot be written, the
+        other entries are not affected."""
+        if value is ABSENT:
+            return DELETED
+        before, count = self._bytes, len(self._new)
+        self._limit = min(MAX_BYTES, before + (max_bytes or MAX_BYTES))
+        try:
+            return self.contents(value) if in_place else self.write(value)
+        except Exception as error:
+            self._bytes = before
+            while len(self._new) > count:
+                self._new.popitem()
+            raise OpaqueError from error
 
     def write(self, value: Any) -> Any:
-        self._bytes += value.nbytes if type(value) is np.ndarray else _VALUE_BYTES
-        if self._bytes > MAX_BYTES:
-            raise OpaqueError
+        self._count(_VALUE_BYTES)
         if type(value) in SCALARS:
             return value
-        if id(value) in self._names:
-            return ["same", self._names[id(value)]]
+        if name := self._names.get(id(value)):
+            self.mentioned.append(name)
+        if name := name or self._new.get(id(value)):
+            return ["same", name]
         if isinstance(value, np.generic) and _is_numeric(value):
             return ["number", [value.dtype.name, value.item()]]
         kind = class_name(value)
@@ -70,7 +94,7 @@ class Writer:
         if known and isinstance(value, tuple):
             return ["fields", [kind, [self.write(item) for item in value]]]
 
-        self._names[id(value)] = name = f"#{len(self._names)}"
+        self._new[id(value)] = name = f"#{len(self._new)}"
         if known and is_record(value):
             return ["record", [kind, self.contents(vars(value))], name]
         if type(value) is deque:
@@ -89,7 +113,13 @@ class Writer:
             return [self.write(item) for item in value]
         if not _is_numeric(value):
             raise OpaqueError
+        self._count(value.nbytes)
         return np.array(value)
+
+    def _count(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > self._limit:
+            raise OpaqueError
 
 
 class Reader:

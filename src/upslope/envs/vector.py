@@ -1,7 +1,6 @@
 """A Gymnasium vector env, in any of its three autoreset modes."""
 
 import time
-from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
@@ -11,12 +10,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from upslope.arrays import Array
 from upslope.envs.adapting import layers_of
-from upslope.envs.attributes import Attributes
 from upslope.envs.contract import read_batch, read_step
 from upslope.envs.legacy import five_values
 from upslope.envs.masking import GetMask, MaskReader, mask_key
-from upslope.envs.protocol import Step
-from upslope.envs.values import OpaqueError
+from upslope.envs.protocol import Saved, Step
+from upslope.envs.saving import Saver
 from upslope.errors import RunError, ending
 from upslope.policy.layout import Layout
 from upslope.policy.masks import PLURAL_KEY
@@ -31,7 +29,6 @@ class GymnasiumEnvs:
         self.action_space = env.single_action_space
         self.has_time_limit = bool(env.spec and env.spec.max_episode_steps)
         self._env = env
-        self._attributes: Attributes | None = None
         self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
         self._layout, self._batch = Layout(self.observation_space), (self.count,)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
@@ -89,20 +86,15 @@ class GymnasiumEnvs:
         return Step(observations, rewards, terminated, truncated, valid, finals)
 
     def follow(self) -> None:
-        with suppress(OpaqueError):
-            self._attributes = Attributes([self._env], self.count)
+        self._saver = Saver([self._env], self.count)
 
-    def save(self) -> Any:
-        if self._attributes is not None:
-            with suppress(OpaqueError):
-                return {"attributes": self._attributes.changes(), "valid": self._valid}
-        return None
+    def save(self, at_start: bool = False) -> Saved:
+        data, replayable = self._saver.save(at_start)
+        return Saved(data | {"valid": self._all if at_start else self._valid}, replayable)
 
-    def restore(self, saved: Any) -> None:
-        if self._attributes is None:
-            raise OpaqueError
-        self._attributes.apply(saved["attributes"])
-        self._valid = saved["valid"]
+    def restore(self, data: Any) -> list[str]:
+        self._valid = data["valid"]
+        return self._saver.restore(data)
 
     def _final(self, index: int, observations: Array, info: dict[str, Any]) -> Array:
         if self._mode is not AutoresetMode.SAME_STEP:

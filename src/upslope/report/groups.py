@@ -11,6 +11,7 @@ from upslope.report.charts import Line
 from upslope.report.record import Record
 from upslope.report.statistics import FAIR_SEEDS, MIN_SEEDS, interquartile_mean, interval
 from upslope.report.wording import spelled
+from upslope.runs.config import ENV_SOURCE, NETWORK_SOURCE
 from upslope.settings.algorithms import ALGORITHMS
 
 _GRID = 200
@@ -63,14 +64,25 @@ def grouped(records: Sequence[Record]) -> dict[str, list[Group]]:
         if record.job.env is None and namesakes[env] > 1:
             env += f", {record.status.spaces}"
         envs.setdefault(env, {}).setdefault(_key(record, ignored), []).append(record)
-    return {
-        env: list(map(_group, _labels([runs[0] for runs in sets.values()], ignored), sets.values()))
-        for env, sets in envs.items()
-    }
+    return {env: _groups(list(sets.values()), ignored) for env, sets in envs.items()}
+
+
+def _groups(sets: list[list[Record]], ignored: Sequence[str]) -> list[Group]:
+    firsts = [runs[0] for runs in sets]
+    groups = list(map(_group, _labels(firsts, ignored), sets))
+    for key, role in (ENV_SOURCE, "env"), (NETWORK_SOURCE, "network"):
+        if len({run.experiment.get(key) for run in firsts if run.job.network or role == "env"}) > 1:
+            for group, run in zip(groups, firsts, strict=True):
+                if key in run.experiment:
+                    group.notes.append(
+                        f"The {role}'s code differs between runs. {key}={run.experiment[key]} is "
+                        f"the code that {run.path} was trained with."
+                    )
+    return groups
 
 
 def _key(record: Record, ignored: Sequence[str]) -> str:
-    return repr(sorted(item for item in record.settings.items() if item[0] not in ignored))
+    return repr(sorted(item for item in record.experiment.items() if item[0] not in ignored))
 
 
 def _kinds(records: list[Record], ignored: Sequence[str]) -> int:
@@ -80,12 +92,12 @@ def _kinds(records: list[Record], ignored: Sequence[str]) -> int:
 def _labels(records: list[Record], ignored: Sequence[str]) -> list[str]:
     """The algorithm, and the settings that differ. Where each algorithm has its own default, that
     goes without saying."""
-    labels = [[record.settings["algorithm"].upper()] for record in records]
-    for name in dict.fromkeys(name for record in records for name in record.settings):
+    labels = [[record.experiment["algorithm"].upper()] for record in records]
+    for name in dict.fromkeys(name for record in records for name in record.experiment):
         values = {
-            index: record.settings.get(name)
+            index: record.experiment.get(name)
             for index, record in enumerate(records)
-            if name in record.settings or name not in _OWN
+            if name in record.experiment or name not in _OWN
         }
         usual = name in _OWN and all(
             value == type(records[index].job.algorithm).model_fields[name].default
@@ -97,7 +109,7 @@ def _labels(records: list[Record], ignored: Sequence[str]) -> list[str]:
             and len({*map(repr, values.values())}) > 1
         ):
             for index, value in values.items():
-                shown = spelled(value) if name in records[index].settings else "unset"
+                shown = spelled(value) if name in records[index].experiment else "unset"
                 labels[index].append(f"{name.removeprefix('env_options.')}={shown}")
     return list(map(" ".join, labels))
 

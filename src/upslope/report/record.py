@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from upslope.arrays import Array
-from upslope.runs.config import read_versions
+from upslope.runs.config import fingerprints_in, read_versions
 from upslope.runs.folder import METRICS, SETTINGS, read_job, settings_file
 from upslope.runs.metrics import Row, fair_sample, read_rows
 from upslope.runs.status import Status, read_status
@@ -78,6 +78,11 @@ class Record:
         flat = self.job.flat()
         options = {f"env_options.{name}": value for name, value in flat.pop("env_options").items()}
         return flat | options
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """The settings, and the fingerprints of the code that they name."""
+        return self.settings | fingerprints_in(self.versions)
 
 
 def read_record(folder: Path) -> Record:

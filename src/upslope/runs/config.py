@@ -19,10 +19,17 @@ FORMAT = 1
 
 MAX_BYTES = 1_000_000
 
+ENV_SOURCE, NETWORK_SOURCE = "env_source", "network_source"
+"""Under `[versions]`: the fingerprints of the user's own code."""
+
 
 def read_versions(path: Path) -> dict[str, Any]:
-    """Of the packages that made a run."""
+    """Of the packages and of the user's code that made a run."""
     return table if isinstance(table := _read_table(path).get("versions"), dict) else {}
+
+
+def fingerprints_in(versions: dict[str, Any]) -> dict[str, str]:
+    return {name: str(versions[name]) for name in (ENV_SOURCE, NETWORK_SOURCE) if name in versions}
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -51,7 +58,9 @@ def read_config(path: Path) -> dict[str, Any]:
     return settings | {"env_options": restored(settings.get("env_options", {}))}
 
 
-def config_text(job: Job, given_only: bool = False) -> str:
+def config_text(
+    job: Job, given_only: bool = False, fingerprints: dict[str, str] | None = None
+) -> str:
     """`given_only` leaves out defaults, which an `init` may yet replace."""
     heading = "# To repeat this run: upslope train --config settings.toml\n"
     if job.env is None:
@@ -60,7 +69,7 @@ def config_text(job: Job, given_only: bool = False) -> str:
         )
     given = job.model_fields_set | job.algorithm.model_fields_set
     flat = {name: value for name, value in job.flat().items() if name in given or not given_only}
-    tables = {"env_options": stored(job.env_options), "versions": versions()}
+    tables = {"env_options": stored(job.env_options), "versions": versions() | (fingerprints or {})}
     return heading + tomli_w.dumps({"format": FORMAT, **flat, **tables})
 
 

@@ -40,6 +40,8 @@ class RunFolder:
         self.job, self._stack = job, stack
         self.step: int | None = None
         """Of the newest checkpoint, once this process has begun to train."""
+        self.fingerprints: dict[str, str] = {}
+        """Of the code that the run has been trained on, for `settle`."""
         self._hold(name, patience)
 
     @property
@@ -64,7 +66,8 @@ class RunFolder:
 
     def settle(self, job: Job) -> None:
         """Record the job as it will run."""
-        self.write(lambda path: replace_file(path / SETTINGS, config_text(job).encode()))
+        text = config_text(job, fingerprints=self.fingerprints)
+        self.write(lambda path: replace_file(path / SETTINGS, text.encode()))
         (self.path / REQUEST).unlink(missing_ok=True)
         self.job = job
 

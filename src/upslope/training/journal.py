@@ -7,6 +7,7 @@ shows whether the restored envs behave as the first ones did.
 
 import time
 import zlib
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Page(NamedTuple):
 
 class Journal:
     def __init__(self, envs: Envs, state: State) -> None:
-        """For envs that are fresh from their first reset, and so need no saving."""
+        """For envs that are fresh from their first reset, and so need no saving yet."""
         envs.follow()
         self._envs, self._state = envs, state
         self._start: dict[str, Any] | None = None
@@ -52,6 +53,10 @@ class Journal:
         self._rewards = self._bytes = 0
         self._began = 0.0
         self._begin(None)
+        self.part: Any = None
+        """What could be saved of envs that cannot be replayed."""
+        self.left_out: list[str] = []
+        """After `restore` or `replay`: the names of the state that was not restored."""
         self._due = time.monotonic() + _MIN_GAP_SECONDS
 
     def add(self, samples: Array, rewards: Array) -> None:
@@ -73,11 +78,17 @@ class Journal:
 
     def shorten(self) -> None:
         """Between updates: start from here, if that is due and the envs can be saved."""
+        rollouts = len(self._samples)
+        if self._start is not None and self._fresh and rollouts.bit_count() == 1:
+            # Class attributes and globals need saving even there, once they prove to be state.
+            self._start["envs"] = self._envs.save(at_start=True).data
         started = time.monotonic()
         if started < self._due and self._bytes < MAX_SAMPLE_BYTES / 2:
             return
-        if (saved := self._envs.save()) is not None:
-            self._begin(saved)
+        data, replayable = self._envs.save()
+        self.part = None if replayable else data
+        if replayable:
+            self._begin(data)
         gap = (time.monotonic() - started) / _SAVING_SHARE
         self._due = started + min(max(gap, _MIN_GAP_SECONDS), REPLAY_SECONDS / 4)
 
@@ -87,7 +98,7 @@ class Journal:
         rewards = np.empty((len(page["samples"]), envs.count))
         try:
             if page["envs"] is not None:
-                envs.restore(page["envs"])
+                self.left_out = envs.restore(page["envs"])
             set_global_states(page["globals"])
             self._begin(page["envs"])
             for time_, samples in enumerate(page["samples"]):
@@ -100,12 +111,17 @@ class Journal:
         self._began = page["seconds"]
         return bool(_checksum(self._rewards, state.observations) == page["checksum"])
 
+    def restore(self, part: Any) -> None:
+        """The attributes alone. The envs then have to be reset."""
+        with suppress(Exception):
+            self.left_out = self._envs.restore(part)
+
     def restart(self) -> None:
         """After the envs were reset again, from which no replay can start."""
         self._start, self._samples, self._due = None, [], 0.0
 
     def _begin(self, saved: Any) -> None:
-        self._began = self._state.seconds
+        self._began, self._fresh = self._state.seconds, saved is None
         self._start = {"envs": saved, "globals": global_states(), "seconds": self._began}
         self._samples, self._rewards, self._bytes = [], 0, 0
 

@@ -44,6 +44,8 @@ class Moment(NamedTuple):
     state: dict[str, Any]
     generators: list[Any] | None
     page: Page | None
+    envs: Any
+    """Without a page, what could be saved of the envs."""
 
 
 class Keeper:
@@ -57,7 +59,7 @@ class Keeper:
     ) -> None:
         self._state, self._journal = setup.state, journal
         self._folder, self._logs = folder, logs
-        self._conditions = conditions_of(setup.job)
+        self._conditions = conditions_of(setup.job) | setup.fingerprints
         self._frozen = setup.state.agent.network.untrained(frozen=True)
         self._last = self._now()
         self._written = self._last if saved else None
@@ -110,6 +112,7 @@ class Keeper:
                 "state": last.state if last.page else last.state | {"pending": None},
                 "generators": last.generators,
                 "journal": last.page and last.page.stored(),
+                "envs": last.envs,
             }
             self._logs.sync()
             agent = self._stored(last.weights)
@@ -123,7 +126,8 @@ class Keeper:
         # The journal's replay repeats the envs' draws. Only a user's network can make others.
         generators = global_states() if state.agent.make_network else None
         buffers = state.agent.network.untrained(frozen=False) if state.agent.make_network else {}
-        return Moment(state.weights, buffers, state.best, state.save(), generators, page)
+        envs = self._journal.part if self._journal and not page else None
+        return Moment(state.weights, buffers, state.best, state.save(), generators, page, envs)
 
     def _stored(self, weights: Weights) -> Stored:
         return store_copy(self._state.agent, weights, self._frozen | self._last.buffers)

@@ -11,6 +11,7 @@ from upslope.envs.generators import seed_globals, set_global_states
 from upslope.errors import InputError
 from upslope.policy.file import DamagedError, Stored, read_stored
 from upslope.runs.checkpoints import Checkpoint, newest_checkpoint, retire_after
+from upslope.runs.config import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in
 from upslope.runs.folder import BEST, CHECKPOINTS, METRICS, POLICY, SETTINGS, RunFolder
 from upslope.runs.metrics import Row, read_rows
 from upslope.settings.algorithms import A3C
@@ -31,6 +32,8 @@ _FIXED = (
 )
 """The settings that give a checkpoint its shape."""
 
+_MOST_NAMES = 12
+
 
 @dataclass(frozen=True)
 class Past:
@@ -43,6 +46,11 @@ class Past:
     step: int
     rows: list[Row]
     """Those up to `step`. Later ones will be made again."""
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the user's code when the checkpoint was made, as far as it records them."""
+        return fingerprints_in(self.checkpoint.training["conditions"]) if self.checkpoint else {}
 
 
 def read_past(folder: RunFolder) -> Past | None:
@@ -91,10 +99,12 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
     if past.checkpoint is None:
         reasons.append("there is no whole checkpoint, so only the policy is carried on")
     elif setup.job.ranks or training["conditions"].get("ranks"):
-        reasons.append("the envs of several ranks are not saved, and start new episodes")
+        reasons.append("the envs of several ranks are not saved, and are made afresh")
     elif journal is None:
-        reasons.append("A3C's workers race, and start new episodes")
+        reasons.append("A3C's workers race, and their envs are made afresh")
     elif training["journal"] is None:
+        if training.get("envs"):
+            journal.restore(training["envs"])
         reasons.append(f"the state of {label} cannot be stored, so it starts new episodes")
     elif not journal.replay(training["journal"]):
         reasons.append(f"{label} did not replay its last steps, so it starts new episodes")
@@ -105,6 +115,9 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
         if journal is not None:
             journal.restart()
 
+    if journal is not None and journal.left_out:
+        reasons.append(f"{_listed(journal.left_out)} could not be restored, and may differ")
+    reasons += _other_code(setup, past)
     then = training.get("conditions", {})
     reasons += [
         f"{name} was {then[name]}, and is now {value}"
@@ -119,6 +132,26 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
         )
         setup.state.warnings["resume"] = text
         warnings.warn(text, stacklevel=1)
+
+
+def _other_code(setup: Setup, past: Past) -> list[str]:
+    """A file that has only moved is the same env. Without a fingerprint, that cannot be told."""
+    then, reasons = past.fingerprints, []
+    was, now = past.agent.description["env"], setup.job.env
+    if was and now and was != now:
+        comparable = ENV_SOURCE in then and ENV_SOURCE in setup.fingerprints
+        if not comparable or was.rpartition(":")[2] != now.rpartition(":")[2]:
+            reasons.append(f"env was {was}, and is now {now}")
+    for key, role in (ENV_SOURCE, "env"), (NETWORK_SOURCE, "network"):
+        if key in then and key in setup.fingerprints and then[key] != setup.fingerprints[key]:
+            reasons.append(f"the {role}'s code has changed")
+    return reasons
+
+
+def _listed(names: list[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    rest = len(distinct) - _MOST_NAMES
+    return ", ".join(distinct[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _holds_the_policy(checkpoint: Checkpoint | None, file: Path) -> bool:

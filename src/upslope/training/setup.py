@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from upslope.arrays import Array
+from upslope.envs.fingerprint import fingerprint
 from upslope.envs.generators import seed_globals, seeded_globals
-from upslope.envs.importing import find_network
+from upslope.envs.importing import find_network, module_named
 from upslope.envs.naming import EnvLike, EnvSource, find_env
 from upslope.envs.protocol import Envs
 from upslope.envs.stacking import StackedEnvs
@@ -24,6 +25,7 @@ from upslope.policy.encoder import Encoder
 from upslope.policy.network import Network
 from upslope.policy.trunks import MakeNetwork, trunk_for
 from upslope.ranks import ALONE, Ranks
+from upslope.runs.config import ENV_SOURCE, NETWORK_SOURCE
 from upslope.settings.algorithms import A3C, Algorithm
 from upslope.settings.job import Job
 from upslope.training import warm
@@ -55,6 +57,8 @@ class Setup:
     learner: Learner
     ranks: Ranks
     source: EnvSource
+    fingerprints: dict[str, str]
+    """Of the user's own code, under `env_source` and `network_source`."""
 
 
 @contextmanager
@@ -76,6 +80,7 @@ def set_up(
         find = partial(find_env, materials.env, materials.env_options, preprocessing)
         source = find()
         make_network = find_network(materials.network)
+        fingerprints = _fingerprints(materials, source, make_network)
         stack.enter_context(seeded_globals(for_globals))
         frames = (source.preprocessing or preprocessing).get("stack_num", 1)
         to_stack = 1 if source.preprocessing else frames
@@ -136,7 +141,13 @@ def set_up(
         )
         learner = learner_for(job, state)
         yield Setup(
-            job, state, envs, Averaging(learner, ranks) if job.ranks else learner, ranks, source
+            job,
+            state,
+            envs,
+            Averaging(learner, ranks) if job.ranks else learner,
+            ranks,
+            source,
+            fingerprints,
         )
 
 
@@ -159,6 +170,16 @@ def learner_for(job: Job, state: State) -> Learner:
     from upslope.learners.fused.learner import FusedLearner  # Only this path pays for Numba.
 
     return FusedLearner(state.agent, state.adam, objective)
+
+
+def _fingerprints(
+    materials: Materials, source: EnvSource, make_network: MakeNetwork | None
+) -> dict[str, str]:
+    found = {
+        ENV_SOURCE: fingerprint(source.creator, module_named(materials.env)),
+        NETWORK_SOURCE: make_network and fingerprint(make_network, module_named(materials.network)),
+    }
+    return {name: text for name, text in found.items() if text}
 
 
 def _fitted(settings: Algorithm, envs: Envs, distribution: Distribution, frames: int) -> Algorithm:
