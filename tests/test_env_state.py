@@ -118,6 +118,31 @@ class Order:
     size: int
 
 
+class Engine(bytearray):
+    """Like MuJoCo's data: compiled, with arrays as properties, and a timer among its raw bytes."""
+
+    @property
+    def position(self):
+        return np.frombuffer(self, count=1)
+
+
+class WithEngine(Curriculum):
+    def __init__(self):
+        super().__init__()
+        self.engine = Engine(16)
+
+    def reset(self, *, seed=None, options=None):
+        self.view = self.engine.position
+        self.view[0] = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.engine.position[0] += action / 9
+        self.engine[8:] = os.urandom(8)
+        self.x += self.view[0]
+        return super().step(action)
+
+
 class InClass(Curriculum):
     total = 0
 
@@ -180,7 +205,8 @@ def stop(env, algorithm=SMALL):
 
 
 @pytest.mark.parametrize(
-    "env", [WithLog, WithSimulator, WithOrders, InClass, InSubclass, InModule, in_closure]
+    "env",
+    [WithLog, WithSimulator, WithEngine, WithOrders, InClass, InSubclass, InModule, in_closure],
 )
 def test_state_is_restored_wherever_it_is_kept(env):
     stop(env)

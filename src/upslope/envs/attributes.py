@@ -7,14 +7,21 @@ stored or left out by itself, and one that is left out is known by its name.
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from upslope.envs.checksums import LOCKS, MAX_BYTES, Checksummer, Reading, is_code, is_outlet
+from upslope.envs.checksums import (
+    LOCKS,
+    Checksummer,
+    Reading,
+    is_code,
+    is_lock_or_outlet,
+    is_outlet,
+)
 from upslope.envs.code import OwnCode
 from upslope.envs.values import (
     ABSENT,
@@ -31,7 +38,7 @@ from upslope.envs.values import (
 MAX_OBJECTS_AN_ENV = 2_000
 """Further ones are not followed one by one, and are stored with whatever holds them."""
 
-SMALL_BYTES = 2**13
+SMALL_BYTES = 2**12
 """Of a value that is quick enough to store at every reset."""
 
 SHARED = "shared"
@@ -52,8 +59,9 @@ class Attributes:
     object in fresh copies of the envs."""
 
     def __init__(self, roots: list[Any], envs: int) -> None:
-        self.watched: dict[Slot, None] = {}
-        """The slots that have been seen to change, or to hold a handle."""
+        self._changed: set[Slot] = set()
+        """Once a slot has been seen to change, it is state, whatever its value."""
+        self._large: set[Slot] = set()
         self._objects: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._labels: dict[str, str] = {}
@@ -93,8 +101,8 @@ class Attributes:
                 changed = mark != self._before[name].get(key, ABSENT)
                 if reading.handles or reading.checksum is None:
                     scan.left_out[slot] = reading
-                if changed or slot in self.watched:
-                    self.watched[slot] = None
+                if changed or slot in self._changed:
+                    self._changed.add(slot)
                     try:
                         scan.changes.append([name, key, self._write(writer, slot)])
                     except OpaqueError:
@@ -102,15 +110,17 @@ class Attributes:
             fresh = [each for each in dict.fromkeys(self._reached) if each not in seen]
             waiting += fresh
             seen.update(fresh)
-        self.watched |= dict.fromkeys(scan.left_out)
         return scan
 
     def small_values(self, slots: Iterable[Slot]) -> list[Any]:
         """Like `Scan.changes`, for those of these slots that are quick to store."""
         writer, changes = Writer(self._names, self._classes), []
         for slot in slots:
-            with suppress(OpaqueError):
-                changes.append([*slot, self._write(writer, slot, SMALL_BYTES)])
+            try:
+                if slot not in self._large:
+                    changes.append([*slot, self._write(writer, slot, SMALL_BYTES)])
+            except OpaqueError:
+                self._large.add(slot)
         return changes
 
     def shared_at_start(self) -> list[Any]:
@@ -127,10 +137,10 @@ class Attributes:
             if self._mark((name, key))[0] != self._before[name].get(key, ABSENT)
         ]
 
-    def handles_in(self, slot: Slot) -> list[Any] | None:
-        """None if the value is not quick to read."""
-        reading = self._read(slot, SMALL_BYTES)
-        return None if reading.checksum is None else reading.handles
+    def first_handle(self, slot: Slot) -> Reading:
+        """The slot is read only that far, and only while that is quick."""
+        self._subject = self._value(slot)
+        return self._checksummer.read(self._subject, SMALL_BYTES, to_a_handle=True)
 
     def checksum(self, slot: Slot) -> int | None:
         """One that another process gets too. None if the slot is unknown, or holds a handle."""
@@ -140,10 +150,9 @@ class Attributes:
         reading, self._portable = self._read(slot), False
         return None if reading.handles else reading.checksum
 
-    def is_harmless(self, slot: Slot) -> bool:
-        """A lock or a log file. An env may need one, but it holds nothing of an episode."""
+    def holds(self, slot: Slot, test: Callable[[Any], bool]) -> bool:
         with suppress(Exception):
-            return is_outlet(value := self._value(slot)) or isinstance(value, LOCKS)
+            return test(self._value(slot))
         return False
 
     def label(self, slot: Slot) -> str:
@@ -166,7 +175,7 @@ class Attributes:
                     namespace, value = self._namespace(name), reader.read(written)
                     if not (keep_equal and self._equal(namespace.get(key, ABSENT), value)):
                         namespace[key] = value
-                self.watched[name, key] = None
+                self._changed.add((name, key))
             except Exception:  # The env's code may have changed in any way.
                 failed.append(self.label((name, key)))
         return failed
@@ -250,7 +259,9 @@ class Attributes:
                 return None
             return list(vars(value).values()) if is_foreign(value) else ()
 
-        return is_foreign(record) and bool(Checksummer(opened).read(record).handles)
+        return is_foreign(record) and bool(
+            Checksummer(opened).read(record, to_a_handle=True).handles
+        )
 
     def _stand_in(self, value: Any) -> Any:
         """For code, and for an object that is followed by itself, only which one it is counts."""
@@ -292,9 +303,9 @@ class Attributes:
         reading = self._read(slot)
         return (reading.checksum, *map(id, reading.handles)), reading
 
-    def _read(self, slot: Slot, max_bytes: int = MAX_BYTES) -> Reading:
+    def _read(self, slot: Slot) -> Reading:
         self._subject = self._value(slot)
-        return self._checksummer.read(self._subject, max_bytes)
+        return self._checksummer.read(self._subject)
 
     def _equal(self, first: Any, second: Any) -> bool:
         self._subject = None
@@ -322,7 +333,7 @@ class Attributes:
 
 def _is_fixture(value: Any) -> bool:
     """It holds nothing of an episode."""
-    return is_code(value) or is_outlet(value) or isinstance(value, LOCKS)
+    return is_code(value) or is_lock_or_outlet(value)
 
 
 def _is_shared(name: str) -> bool:

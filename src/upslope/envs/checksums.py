@@ -9,6 +9,7 @@ import threading
 import zlib
 from collections.abc import Callable
 from inspect import isclass, ismodule, isroutine
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,20 @@ def is_outlet(value: Any) -> bool:
     return isinstance(value, _OUTLETS)
 
 
+def is_lock_or_outlet(value: Any) -> bool:
+    """An env may need one, but it holds nothing of an episode."""
+    return is_outlet(value) or isinstance(value, LOCKS)
+
+
+def is_simulator(value: Any) -> bool:
+    """An object of a compiled class that offers arrays as properties, as MuJoCo's data does."""
+    kind = type(value)
+    if isinstance(kind.__init__, FunctionType):
+        return False
+    names = (name for name, member in vars(kind).items() if isinstance(member, property))
+    return any(isinstance(getattr(value, name), np.ndarray) for name in names)
+
+
 class Checksummer(pickle.Pickler):
     """Pickling reads any value at compiled speed, and fails at a handle. Only the checksum of its
     output is kept."""
@@ -47,8 +62,11 @@ class Checksummer(pickle.Pickler):
         super().__init__(self._sink, protocol=5)
         self._replace = replace
         self._handles: list[Any] = []
+        self._to_a_handle = False
 
-    def read(self, value: Any, max_bytes: int = MAX_BYTES) -> Reading:
+    def read(self, value: Any, max_bytes: int = MAX_BYTES, *, to_a_handle: bool = False) -> Reading:
+        """With `to_a_handle`, it gives up at the first."""
+        self._to_a_handle = to_a_handle
         self._sink.room, self._sink.crc, self._handles = max_bytes, 0, []
         try:
             self.dump(value)
@@ -72,6 +90,8 @@ class Checksummer(pickle.Pickler):
             reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         except Exception:
             self._handles.append(value)
+            if self._to_a_handle:
+                raise
             return id, ()
         if isinstance(reduced, str):
             return id, (), reduced

@@ -1,49 +1,60 @@
 """Saving and restoring copies of an env: their attributes, and for what those cannot hold, a tape
 of each episode in progress."""
 
+from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from upslope.envs.attributes import SHARED, Attributes, Slot
+from upslope.envs.attributes import SHARED, Attributes, Scan, Slot
+from upslope.envs.checksums import Reading, is_lock_or_outlet, is_simulator
 from upslope.envs.protocol import Saved
 from upslope.envs.taping import Taped
 
 
+class Watch(NamedTuple):
+    """What a taped env notes before each reset. A scan of all its attributes would be too slow."""
+
+    stored: list[Slot]
+    with_handles: list[Slot]
+
+
+class Opening(NamedTuple):
+    """What it noted before its last reset."""
+
+    stored: list[Slot]
+    handles: dict[Slot, Reading]
+
+
 class Saver:
-    """For envs that are fresh from their first reset. Any env may be saved, if only in part."""
+    """For envs that are fresh from their first reset. Any env can be saved, if only in part."""
 
     def __init__(self, envs: list[Any], count: int, layers: list[list[Any]] | None = None) -> None:
-        """With each env's `layers`, it may put a `Taped` in that env's place in `envs`."""
-        self._envs, self._layers = envs, layers
-        self._tapes: list[Taped] = []
-        self._with_handles: dict[Slot, None] = {}
-        self._slots: dict[int, tuple[list[Slot], list[Slot]]] = {}
-        """For each taped env: the slots to store at a reset, and those whose handles to note."""
-        self._handles: dict[int, dict[Slot, list[Any] | None]] = {}
-        """For each taped env: the handles that it held before its last reset."""
-        self._covered: dict[int, tuple[list[Slot], list[Slot]]] = {}
-        """`_slots`, as they were then."""
+        """Given each env's `layers`, it may put a `Taped` in that env's place in `envs`."""
+        self._envs, self._layers = envs, layers or []
         self._attributes = Attributes(envs, count)
+        self._tapes: list[Taped] = []
+        self._watches: dict[str, Watch] = defaultdict(lambda: Watch([], []))
+        self._openings: dict[str, Opening] = defaultdict(lambda: Opening([], {}))
 
     def save(self, at_start: bool) -> Saved:
+        attributes = self._attributes
         if at_start:
-            return Saved({"attributes": self._attributes.shared_at_start()}, replayable=True)
-        changes, left_out = self._attributes.scan()
-        data: dict[str, Any] = {"attributes": changes}
-        if not left_out:
+            return Saved({"attributes": attributes.shared_at_start()}, replayable=True)
+        scan = attributes.scan()
+        data: dict[str, Any] = {"attributes": scan.changes}
+        if not scan.left_out:
             return Saved(data, replayable=True)
 
-        self._with_handles |= {slot: None for slot, reading in left_out.items() if reading.handles}
-        self._tape()
-        episodes = [tape.save() for tape in self._tapes]
-        replayable = bool(episodes) and all(episodes) and self._covered == self._slots
+        self._watch(scan)
+        episodes = [tape.save() for tape in self._start_taping()]
+        replayable = bool(episodes) and all(episodes) and self._openings_suffice()
         if replayable:
             data["episodes"] = episodes
         data["left_out"] = [
-            [*slot, self._attributes.label(slot), self._attributes.checksum(slot)]
-            for slot, reading in left_out.items()
-            if not self._attributes.is_harmless(slot)
-            if not (replayable and self._made_in_episode(slot, reading.handles))
+            [*slot, attributes.label(slot), attributes.checksum(slot)]
+            for slot, reading in scan.left_out.items()
+            if not attributes.holds(slot, is_lock_or_outlet)
+            if not (replayable and self._made_by_replay(slot, reading.handles))
         ]
         return Saved(data, replayable)
 
@@ -53,7 +64,7 @@ class Saver:
         if "episodes" in data:
             try:
                 with attributes.undone_on_error():
-                    attributes.apply(changes)
+                    attributes.apply(changes)  # For those that were too large to note at a reset.
                     self._replay(data["episodes"], discrete, with_attributes=True)
             except Exception:  # An attribute may say "connected", of a connection that is gone.
                 self._replay(data["episodes"], discrete, with_attributes=False)
@@ -64,39 +75,55 @@ class Saver:
         return missed
 
     def _replay(self, episodes: list[Any], discrete: bool, with_attributes: bool) -> None:
-        self._tape()
-        for tape, episode in zip(self._tapes, episodes, strict=True):
+        for tape, episode in zip(self._start_taping(), episodes, strict=True):
             if with_attributes:
                 self._attributes.apply(episode.get("attributes", []))
             tape.restore(episode, discrete)
 
-    def _tape(self) -> None:
-        for index, layers in enumerate(self._layers or ()):
-            if len(self._tapes) <= index:
-                self._envs[index] = Taped(self._envs[index], layers, partial(self._opening, index))
-                self._tapes.append(self._envs[index])
-        by_root: dict[str, tuple[list[Slot], list[Slot]]] = {}
-        for kind, slots in enumerate([self._attributes.watched, self._with_handles]):
-            for slot in slots:
-                by_root.setdefault(_root(slot), ([], []))[kind].append(slot)
-        for index in range(len(self._tapes)):
-            own, shared = (by_root.get(root, ([], [])) for root in (str(index), SHARED))
-            self._slots[index] = own[0] + shared[0], own[1]
+    def _start_taping(self) -> list[Taped]:
+        if not self._tapes:
+            for index, layers in enumerate(self._layers):
+                self._tapes.append(
+                    Taped(self._envs[index], layers, partial(self._open, str(index)))
+                )
+                self._envs[index] = self._tapes[-1]
+        return self._tapes
 
-    def _opening(self, index: int) -> list[Any]:
+    def _watch(self, scan: Scan) -> None:
+        self._watches.clear()
+        for name, key, _ in scan.changes:
+            self._watches[_root(name)].stored.append((name, key))
+        for slot, reading in scan.left_out.items():
+            if reading.handles:
+                self._watches[_root(slot[0])].with_handles.append(slot)
+
+    def _open(self, root: str) -> list[Any]:
         """Just before a reset: the attributes that the episode will start from."""
-        self._covered[index] = stored, with_handles = self._slots[index]
-        self._handles[index] = {slot: self._attributes.handles_in(slot) for slot in with_handles}
+        watch = self._watches[root]
+        stored = watch.stored + self._watches[SHARED].stored
+        handles = {slot: self._attributes.first_handle(slot) for slot in watch.with_handles}
+        self._openings[root] = Opening(stored, handles)
         return self._attributes.small_values(stored)
 
-    def _made_in_episode(self, slot: Slot, handles: list[Any]) -> bool:
-        """If so, playing the episode again makes them again."""
-        root = _root(slot)
-        before = None if root == SHARED else self._handles[int(root)].get(slot)
-        return (
-            bool(handles) and before is not None and {*map(id, before)}.isdisjoint(map(id, handles))
-        )
+    def _openings_suffice(self) -> bool:
+        """Not if an episode began before some attribute was known to change."""
+        for root in map(str, range(len(self._tapes))):
+            watch, opening = self._watches[root], self._openings[root]
+            needed = {*watch.stored, *self._watches[SHARED].stored}
+            if needed - {*opening.stored} or {*watch.with_handles} - {*opening.handles}:
+                return False
+        return True
+
+    def _made_by_replay(self, slot: Slot, handles: list[Any]) -> bool:
+        """Handles are, if the episode made them. A simulator is judged by the observations that it
+        then gives: its memory holds timers and scratch space, which no checksum would match."""
+        if not handles and self._attributes.holds(slot, is_simulator):
+            return True
+        before = self._openings[_root(slot[0])].handles.get(slot)
+        if not handles or before is None or (before.checksum is None and not before.handles):
+            return False
+        return {*map(id, before.handles)}.isdisjoint(map(id, handles))
 
 
-def _root(slot: Slot) -> str:
-    return slot[0].partition(".")[0]
+def _root(name: str) -> str:
+    return name.partition(".")[0]

@@ -84,7 +84,9 @@ class Writer:
         if name := name or self._new.get(id(value)):
             return ["same", name]
         if isinstance(value, np.generic) and _is_numeric(value):
-            return ["number", [value.dtype.name, value.item()]]
+            return ["number", [value.dtype.str, value.item()]]
+        if type(value) is np.str_:
+            return ["number", ["str", str(value)]]
         kind = class_name(value)
         if type(value) in (tuple, frozenset):
             return [kind, [self.write(item) for item in value]]
