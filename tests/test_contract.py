@@ -99,13 +99,14 @@ def test_a_value_with_one_meaning_is_read(bend, form):
         ("reward", [1.0, 2.0], r"reward should be one number.*\[1.0, 2.0\].*add them up"),
         ("reward", np.ones(2), "reward should be one number"),
         ("reward", {"a": 1.0}, "reward should be one number"),
+        ("reward", np.ma.masked, "reward should be one number"),
         ("reward", "1", "reward should be one number"),
         ("reward", np.complex128(1j), "reward should be one number"),
     ],
 )
 def test_a_value_that_could_be_misread_is_refused(name, value, message, form):
     with pytest.raises(upslope.Error, match=f"after 0 steps: .*{message}"):
-        upslope.train(FORMS[form]({name: lambda _: value}), SMALL)
+        upslope.train(FORMS[form]({name: lambda _: value}), SMALL, steps=1)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_a_value_that_could_be_misread_is_refused(name, value, message, form):
 )
 def test_the_other_values_are_held_to_their_contract_in_evaluation_too(options, message):
     policy = upslope.train(Five, SMALL, steps=1).policy
-    for run in upslope.train, partial(upslope.evaluate, policy, episodes=1):
+    for run in partial(upslope.train, steps=1), partial(upslope.evaluate, policy, episodes=1):
         with pytest.raises(upslope.Error, match=message):
             run(Five, env_options=options)
 

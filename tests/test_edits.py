@@ -97,12 +97,20 @@ def test_gymnasiums_and_upslopes_own_envs_have_none():
 
 
 SCRIPT = """
-import argparse, gymnasium
+import argparse, dataclasses, gymnasium
 from upslope.envs.fingerprint import fingerprint
 
 SEED, LR = 1, 0.001
 PRICES, TAGS, VISITS = {"apple": 3}, {"a", "b", "c"}, []
+SEED_PRICE, CONFIG = 2.5, {"seed": 3, "log": "logs/a", "scale": 11}
 options = argparse.Namespace(size=5, out="runs/a")
+
+@dataclasses.dataclass
+class Settings:
+    folder: str = "saved/a"
+    width: int = 13
+
+settings = Settings()
 
 def bonus():
     return 7
@@ -113,6 +121,7 @@ class Shop(gymnasium.Env):
     def step(self, action):
         Shop.sold += 1
         VISITS.append(SEED)
+        self.extra = SEED_PRICE + CONFIG["scale"] + settings.width
         return PRICES["apple"] * self.tax + bonus() + options.size + len(TAGS)
 
 first = fingerprint(lambda: Shop())
@@ -129,10 +138,19 @@ def test_in_a_main_script_only_what_the_env_reaches_counts():
         return subprocess.run(words, capture_output=True, check=True).stdout
 
     first = fingerprint()
-    for same in ("1, 0.001", "2, 0.01"), ("runs/a", "runs/b"), ("def bonus", "\n\ndef bonus"):
-        assert fingerprint(*same) == first
-    for other in ('e": 3', 'e": 4'), ("0.25", "0.5"), ("n 7", "n 8"), ("=5", "=6"), ("] *", "] +"):
-        assert fingerprint(*other) != first
+    same = [("1, 0.001", "2, 0.01"), ("/a", "/b"), ('d": 3', 'd": 4'), ("def bonus", "\ndef bonus")]
+    values = [
+        ('e": 3', 'e": 4'),
+        ("0.25", "0.5"),
+        ("=5", "=6"),
+        ("2.5", "9"),
+        ("11", "9"),
+        ("13", "9"),
+    ]
+    for change in same:
+        assert fingerprint(*change) == first, change
+    for change in [*values, ("n 7", "n 8"), ("] *", "] +")]:
+        assert fingerprint(*change) != first, change
 
 
 def test_resume_says_which_file_it_imports_and_whether_that_has_changed(shop, command):

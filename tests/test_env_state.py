@@ -9,12 +9,13 @@ import sys
 import threading
 from collections import defaultdict, deque
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from folders import outcome, until
 from homemade import Walk
 
@@ -190,10 +191,52 @@ def in_closure():
     return InClosure()
 
 
+def count_in_function(seen={}):  # noqa: B006
+    count_in_function.calls = getattr(count_in_function, "calls", 0) + 1
+    seen["calls"] = seen.get("calls", 0) + 1
+    return (count_in_function.calls + seen["calls"]) / 4
+
+
+class InFunction(Curriculum):
+    def count(self):
+        return count_in_function()
+
+
+class InLateImport(Curriculum):
+    calls = 0
+
+    def count(self):
+        return self.calls / 10
+
+    def step(self, action):
+        import late_counter
+
+        late_counter.CALLS += 1
+        self.calls = late_counter.CALLS
+        return super().step(action)
+
+
+class WithCalendar(Curriculum):
+    """Each episode also makes a tensor, which its replay makes again."""
+
+    day = date(2020, 1, 1)
+
+    def count(self):
+        self.day, self.lasted = self.day + timedelta(1), self.day - WithCalendar.day
+        self.began, self.file = datetime.now(), Path(f"{self.day}.log")
+        self.weights = torch.tensor([self.lasted.days / 2])
+        return self.lasted.days
+
+
 def new_process():
     """As far as these envs can tell."""
     InClass.total, sys.modules[__name__].EPISODES = 0, 0
     HISTORY.clear()
+    vars(count_in_function).clear()
+    count_in_function.__defaults__[0].clear()
+    Path("late_counter.py").write_text("CALLS = 0")
+    sys.path.insert(0, str(Path.cwd()))
+    sys.modules.pop("late_counter", None)
     if "total" in vars(InSubclass):
         del InSubclass.total
 
@@ -206,7 +249,19 @@ def stop(env, algorithm=SMALL):
 
 @pytest.mark.parametrize(
     "env",
-    [WithLog, WithSimulator, WithEngine, WithOrders, InClass, InSubclass, InModule, in_closure],
+    [
+        WithLog,
+        WithSimulator,
+        WithEngine,
+        WithCalendar,
+        InFunction,
+        InLateImport,
+        WithOrders,
+        InClass,
+        InSubclass,
+        InModule,
+        in_closure,
+    ],
 )
 def test_state_is_restored_wherever_it_is_kept(env):
     stop(env)
@@ -241,7 +296,7 @@ class TestWithEnvsSaved:
         [
             (lambda: (number for number in itertools.count()), next),
             (lambda: iter(range(10**6)), next),
-            (lambda: [date(2020, 1, 1)], lambda days: days.append(days.pop() + timedelta(1))),
+            (lambda: torch.zeros(1), lambda total: total.add_(1)),
             (lambda: {"in": Path(__file__).open("rb")}, lambda files: files["in"].read(1)),  # noqa: SIM115
             (queue.Queue, lambda waiting: waiting.put(1)),
             (socket.socket, id),

@@ -6,9 +6,10 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from toys import MODES, Spaces, vectorized
+from toys import MODES, Ladder, Spaces, vectorized
 
 import upslope
+from upslope.errors import TrainingWarning
 
 PRIZES = np.arange(4.0)
 SMALL = {"envs": 3, "horizon": 8}
@@ -122,10 +123,26 @@ SPELLINGS = [InProperty, InAttribute, InSingularMethod, InPluralInfo, InPluralOb
         lambda: gymnasium.vector.AsyncVectorEnv([InProperty] * 3, context="fork"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.filterwarnings("ignore:.*use of fork", "error:.*action mask")
 def test_a_mask_is_obeyed_however_it_is_offered(env):
     policy = upslope.train(env, upslope.PPO(lr=0.05, hidden=(), **SMALL), steps=900).policy
     assert upslope.evaluate(policy, env, episodes=12).mean == 0
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("where", ["reset", "step"])
+def test_a_mask_from_only_one_of_reset_and_step_is_pointed_out(where, mode):
+    class Patchy(Ladder):
+        def reset(self, **arguments):
+            return super().reset(**arguments)[0], {
+                "action_mask": [1, 1]
+            } if where == "reset" else {}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": [1, 1]} if where == "step" else {}
+
+    with pytest.warns(TrainingWarning, match="mask at some times and not at others"):
+        upslope.train(vectorized(Patchy, mode, 3), upslope.PPO(**SMALL), steps=1)
 
 
 def test_a_policy_obeys_a_plural_key_only_if_it_fits_the_actions():

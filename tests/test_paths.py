@@ -147,6 +147,30 @@ def test_a_run_whose_folder_is_gone_stops_and_is_saved_whole_beside_it(lose, mon
     assert outcome("run-rescued-1") == outcome("whole")
 
 
+@pytest.mark.parametrize("replace", [True, False])
+def test_metrics_that_are_replaced_or_deleted_meanwhile_are_written_again(replace):
+    def disturb():
+        content = file.read_bytes()
+        file.unlink()
+        if replace:
+            file.write_bytes(content)
+
+    file = Path("run/metrics.jsonl")
+    run = upslope.train(Walk, SMALL, steps=80, out="run", on_update=at_step(24, disturb))
+    assert rows_in("run") == run.metrics
+
+
+def test_a_resume_keeps_damaged_metrics_and_tells_of_missing_ones(caplog):
+    upslope.train(Walk, SMALL, steps=24, out="run")
+    file = Path("run/metrics.jsonl")
+    file.write_text(damaged := file.read_text().replace('{"step": 16', '"step": 16'))
+    upslope.resume("run", env=Walk, steps=32)
+    assert Path("run/before-resume-1/metrics.jsonl").read_text() == damaged
+    file.unlink()
+    upslope.resume("run", env=Walk, steps=40)
+    assert caplog.messages[-1] == "metrics.jsonl is missing, so the earlier rows are lost."
+
+
 def results(folder):
     names = "policy.safetensors", "best.safetensors", "metrics.jsonl"
     return [Path(folder, name).read_bytes() for name in names]

@@ -49,3 +49,15 @@ def test_a_folder_without_checkpoints_is_extended_from_its_policy(name):
         rows = upslope.resume("run", steps=2 * before[-1]["step"]).metrics
     assert rows[: len(before)] == before
     assert rows[-1]["step"] >= 2 * before[-1]["step"]
+
+
+@pytest.mark.parametrize(
+    ("name", "episodes", "score"), [("rich", 34, -5.8369393), ("compiled", 48, -5.0306229)]
+)
+def test_home_made_envs_that_a_release_saved_go_on_where_they_stood(name, episodes, score):
+    """One was saved by its attributes, and the other by its episodes' actions."""
+    shutil.copytree(FIRST.with_name("format-1-envs") / name, "run")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*not exact: ([\w ]+ was \S+, and is now \S+ ?)+$")
+        last = upslope.resume("run").metrics[-1]
+    assert (last["episodes"], last["return"]) == (episodes, pytest.approx(score, abs=1e-4))

@@ -45,6 +45,12 @@ class Log:
             self._file.write(content)
             self._file.flush()
 
+    def is_at(self, path: Path) -> bool:
+        """Not once it has been deleted, or replaced, as an editor or a sync tool does it."""
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._file.fileno()), path.stat())
+        return False
+
     def sync(self) -> None:
         with writing(self._path):
             os.fsync(self._file.fileno())

@@ -5,6 +5,7 @@ import csv
 import io
 import logging
 import pickle
+import sys
 import threading
 import zlib
 from collections.abc import Callable
@@ -86,6 +87,8 @@ class Checksummer(pickle.Pickler):
                 raise OverflowError  # Before a memory map is read whole.
             return id, (), value.shape
         try:
+            if _is_tensor(value):  # Its pickle holds its address.
+                return id, (), value.detach().cpu().numpy()
             reduce = copyreg.dispatch_table.get(type(value))
             reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         except Exception:
@@ -97,6 +100,11 @@ class Checksummer(pickle.Pickler):
             return id, (), reduced
         # The output is never loaded, so the constructor is only data.
         return id, (reduced[:2],), *reduced[2:5]
+
+
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(value, torch.Tensor) and value.dtype != torch.bfloat16)
 
 
 class _Sink:

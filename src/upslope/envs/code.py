@@ -2,13 +2,14 @@
 
 import dis
 import importlib.util
+import inspect
 import sys
 from collections import deque
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import gymnasium
 
 _FRAMEWORKS = {"upslope", "gymnasium", "gym", "ale_py", "numpy", "torch", *sys.stdlib_module_names}
+_CACHED = type(cache(print))
 _TABLE_ITEMS = 64
 """So many of a container's items are looked at: it may be a table of functions or classes."""
 
@@ -31,6 +33,9 @@ class OwnCode:
         self.functions: list[FunctionType] = []
         self.modules: set[str] = set()
         self.variables = Variables()
+        self.imported: list[str] = []
+        """The modules that `follow_late_imports` has found."""
+        self._not_imported: list[tuple[str, CodeType]] = []
         self._packages: dict[str, bool] = {}
         self._seen: dict[int, Any] = {}
         self._methods: set[int] = set()
@@ -56,6 +61,22 @@ class OwnCode:
                 self._seen[id(value)] = value
                 waiting.extend(self._leads_to(value))
 
+    def follow_late_imports(self) -> bool:
+        """Add what functions have imported since they were looked at. Returns whether any has."""
+        late = [(module, code) for module, code in self._not_imported if module in sys.modules]
+        for module, code in late:
+            self._not_imported.remove((module, code))
+            self.imported.append(module)
+            for value in self._of_module(sys.modules[module], code):
+                self.add(value)
+        return bool(late)
+
+    def import_now(self, modules: Collection[str]) -> None:
+        """Only those that the code itself imports, so that a checkpoint cannot name others."""
+        for module, _ in self._not_imported:
+            if module in modules:
+                importlib.import_module(module)
+
     def _leads_to(self, value: Any) -> Iterator[Any]:
         """It goes by `type`, since a proxy may run any code for `isinstance`."""
         kind = type(value)
@@ -73,6 +94,8 @@ class OwnCode:
             yield from islice(value.values() if kind is dict else value, _TABLE_ITEMS)
         elif kind is ModuleType:
             self.modules.update(filter(self.owns, [value.__name__]))
+        elif kind is _CACHED:
+            yield value.__wrapped__
         else:
             yield kind
 
@@ -82,7 +105,7 @@ class OwnCode:
             self.classes.append(cls)
             self.modules.add(cls.__module__)
             if not issubclass(cls, Enum):
-                self.variables.add_class(cls)
+                self.variables.add_owner(cls)
             self._methods.update(map(id, vars(cls).values()))
             yield from list(vars(cls).values())
 
@@ -95,23 +118,44 @@ class OwnCode:
                 yield cell.cell_contents
                 if own:
                     self.variables.add(cell, name)
-        if not own:
+        if not own or code.co_qualname.startswith("__create_fn__"):  # A dataclass has made it.
             return
         self.functions.append(function)
         if id(function) not in self._methods or namespace.get("__name__") == "__main__":
             self.modules.add(str(namespace.get("__name__")))
+        self.variables.add_owner(function)
+        defaults = {
+            name: parameter.default
+            for name, parameter in inspect.signature(
+                function, follow_wrapped=False
+            ).parameters.items()
+            if type(parameter.default) in (list, dict, set)
+        }
+        for name in defaults:
+            self.variables.add(defaults, name)
         yield from function.__defaults__ or ()
         for name in operands(code, "LOAD_GLOBAL", "STORE_GLOBAL"):
             self.variables.add(namespace, name)
             yield (value := namespace.get(name))
-            if type(value) is ModuleType and self.owns(value.__name__):
-                for attribute in operands(code, "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-                    if attribute in vars(value):
-                        self.variables.add(vars(value), attribute)
-                        yield vars(value)[attribute]
+            yield from self._of_module(value, code)
+        for module in _imports_in(code, namespace.get("__package__")):
+            if module in sys.modules:
+                yield from self._of_module(sys.modules[module], code)
+            elif self.owns(module):
+                self._not_imported.append((module, code))
+                self.modules.add(module)
         for text in operands(code, "LOAD_CONST"):
             if spec := gymnasium.registry.get(text):  # As in `lambda: gymnasium.make("Mine-v0")`.
                 yield from self.of_entry_point(spec.entry_point)
+
+    def _of_module(self, module: Any, code: CodeType) -> Iterator[Any]:
+        """What this code may take from it."""
+        if type(module) is ModuleType and self.owns(module.__name__):
+            yield module
+            for name in operands(code, "IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                if name in vars(module):
+                    self.variables.add(vars(module), name)
+                    yield vars(module)[name]
 
     def of_entry_point(self, entry: Any) -> Iterator[Any]:
         """A class or function, or its name as `module:name`, which is not imported."""
@@ -123,16 +167,16 @@ class OwnCode:
 
 
 class Variables(MutableMapping[str, Any]):
-    """Class attributes, globals and closures' variables, as one mapping. The keys are the same in
-    every process: `Class.name` or `name`, with `#N` added where those repeat."""
+    """Globals, closures' variables, mutable defaults, and the attributes of classes and functions.
+    The keys are the same in every process: `Class.name` or `name`, with `#N` where those repeat."""
 
     def __init__(self) -> None:
-        self._classes: dict[str, type] = {}
+        self._owners: dict[str, type | FunctionType] = {}
         self._places: dict[str, tuple[dict[str, Any] | CellType, str]] = {}
         self._added: set[tuple[int, str]] = set()
 
-    def add_class(self, cls: type) -> None:
-        self._classes[_unused(cls.__name__, self._classes)] = cls
+    def add_owner(self, owner: type | FunctionType) -> None:
+        self._owners[_unused(owner.__name__, self._owners)] = owner
 
     def add(self, place: dict[str, Any] | CellType, name: str) -> None:
         if (id(place), name) not in self._added and not name.startswith("__"):
@@ -141,10 +185,10 @@ class Variables(MutableMapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         keys = [key for key in self._places if key in self]
-        for prefix, cls in self._classes.items():
+        for prefix, owner in self._owners.items():
             keys += [
                 f"{prefix}.{name}"
-                for name, value in vars(cls).items()
+                for name, value in vars(owner).items()
                 if not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__")
             ]
         return iter(keys)
@@ -158,7 +202,7 @@ class Variables(MutableMapping[str, Any]):
             with suppress(ValueError):
                 return place.cell_contents
             raise KeyError(key)
-        return (vars(place) if isinstance(place, type) else place)[name]
+        return (place if isinstance(place, dict) else vars(place))[name]
 
     def __setitem__(self, key: str, value: Any) -> None:
         place, name = self._find(key)
@@ -174,9 +218,9 @@ class Variables(MutableMapping[str, Any]):
         else:
             delattr(place, "cell_contents" if isinstance(place, CellType) else name)
 
-    def _find(self, key: str) -> tuple[type | dict[str, Any] | CellType, str]:
+    def _find(self, key: str) -> tuple[Any, str]:
         prefix, dot, name = key.rpartition(".")
-        return (self._classes[prefix], name) if dot else self._places[key]
+        return (self._owners[prefix], name) if dot else self._places[key]
 
 
 @cache
@@ -188,6 +232,23 @@ def operands(code: CodeType, *operations: str) -> list[str]:
         if isinstance(constant, CodeType):
             found += operands(constant, *operations)
     return list(dict.fromkeys(found))
+
+
+@cache
+def _imports_in(code: CodeType, package: str | None) -> list[str]:
+    """The modules that a function imports when it runs. A relative import may be of any level."""
+    names = operands(code, "IMPORT_NAME")
+    parts = package.split(".") if package else []
+    bases = [
+        ".".join([*parts[:depth], name]).strip(".")
+        for name in names
+        for depth in range(len(parts) + 1)
+    ]
+    members = operands(code, "IMPORT_FROM")
+    return [
+        *filter(None, bases),
+        *(f"{base}.{name}" for base in filter(None, bases) for name in members),
+    ]
 
 
 def location(package: str) -> Path | None:
@@ -204,4 +265,5 @@ def location(package: str) -> Path | None:
 
 
 def _unused(name: str, taken: dict[str, Any]) -> str:
-    return f"{name}#{len(taken)}" if name in taken else name
+    names = (f"{name}#{number}" if number else name for number in count())
+    return next(each for each in names if each not in taken)

@@ -73,7 +73,7 @@ def read_reward(reward: Any) -> float:
     advice = ""
     if reward is None:
         advice = " Check that every path through the reward's code gives one."
-    elif not isinstance(reward, str) and isinstance(number, Sized):
+    elif isinstance(number, Sized) and not isinstance(number, str) and number is not np.ma.masked:
         advice = " If there is one for each agent or objective, add them up."
     raise InputError(f"The reward should be one number, but step returned {reward!r:.80}.{advice}")
 
@@ -81,8 +81,9 @@ def read_reward(reward: Any) -> float:
 def read_flag(flag: Any, name: str) -> bool:
     """True or False, or 1 or 0, which may be alone in an array or a tensor. None is false."""
     value = _item(flag)
-    if value is None or (not isinstance(value, Sized) and value in (0, 1)):
-        return bool(value)
+    with suppress(TypeError):  # As for pandas' NA.
+        if value is None or (not isinstance(value, Sized) and value in (0, 1)):
+            return bool(value)
     advice = "Check the order of step's values, or convert it with bool()."
     if isinstance(value, Sized) and not isinstance(value, str):
         whole = 'its "__all__"' if isinstance(value, Mapping) and "__all__" in value else "all()"
@@ -114,5 +115,5 @@ def read_batch(values: Any, name: str, count: int) -> Array:
 def _item(value: Any) -> Any:
     """The Python value in an array or a tensor of one element. Anything else stays as it is."""
     with suppress(AttributeError, TypeError, ValueError, RuntimeError):
-        return value.item()
+        return value if np.ma.is_masked(value) else value.item()
     return value

@@ -7,10 +7,12 @@ the functions that the env can reach count, with the values that they read.
 
 import ast
 import hashlib
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from importlib.util import resolve_name
 from itertools import islice
 from pathlib import Path
@@ -46,7 +48,9 @@ def fingerprint(creator: Any, name: Any = None) -> str | None:
         code.add(root)
     modules = code.modules | ({name} if isinstance(name, str) and code.owns(name) else set())
     scripted = {module for module in modules if module == "__main__" or not file_of(module)}
-    texts = sorted({*_imported(modules - scripted, code)}) + list(_scripted(code, scripted))
+    texts = sorted({*_imported(modules - scripted, code)}) + list(
+        _scripted(code, scripted, creator)
+    )
     return hashlib.sha256(repr(texts).encode()).hexdigest()[:8] if texts else None
 
 
@@ -103,11 +107,9 @@ def _is_main_block(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
-def _scripted(code: OwnCode, modules: set[str]) -> Iterator[str]:
+def _scripted(code: OwnCode, modules: set[str], creator: Any) -> Iterator[str]:
     """Variables that the code assigns are its state, and seeds tell runs apart and not envs."""
-    functions = [
-        each for each in code.functions if str(each.__globals__.get("__name__")) in modules
-    ]
+    functions = [f for f in code.functions if str(f.__globals__.get("__name__")) in modules]
     if not functions and not any(cls.__module__ in modules for cls in code.classes):
         return
 
@@ -115,37 +117,46 @@ def _scripted(code: OwnCode, modules: set[str]) -> Iterator[str]:
         return {name for each in code.functions for name in operands(each.__code__, *operations)}
 
     assigned = named("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
-    attributes = named("LOAD_ATTR") - assigned
+    read = {name for name in named("LOAD_ATTR", "LOAD_CONST") if not _is_seed(name)}
     for function in functions:
-        parts = function.__code__, function.__defaults__, function.__kwdefaults__
-        yield _described(parts, attributes)
-    for key, value in code.variables.items():
-        name = key.rpartition(".")[2].partition("#")[0]
-        if name not in assigned and "seed" not in name.lower():
+        yield _described((function.__code__, function.__defaults__, function.__kwdefaults__), read)
+    values = dict(code.variables)
+    if isinstance(creator, partial):
+        values |= {
+            f"argument {i}": x for i, x in [*enumerate(creator.args), *creator.keywords.items()]
+        }
+    for key, value in values.items():
+        owner, _, name = re.sub(r"#\d+", "", key).rpartition(".")
+        if name not in assigned and not _is_seed(name) and (name in read or not owner):
             if type(value) in SCALARS:
                 yield f"{key} = {value!r}"
             else:
-                yield f"{key} = {_remembered(value, key, _described, value, attributes)}"
+                yield f"{key} = {_remembered(value, key, _described, value, read)}"
 
 
-def _described(value: Any, attributes: set[str], depth: int = 0) -> str:
-    """The same in every process. Of an object, only the `attributes` that the code reads."""
+def _is_seed(name: object) -> bool:
+    return isinstance(name, str) and bool(re.search(r"(^|[_ ])seeds?$", name.lower()))
+
+
+def _described(value: Any, read: set[str], depth: int = 0) -> str:
+    """The same in every process. Of an object, and of a dict that holds a seed and so is a run's
+    settings, it takes only the names that the code can `read`."""
     kind = type(value)
     if kind in SCALARS or issubclass(kind, np.generic):
         return repr(value)
     if kind is CodeType:
-        constants = [_described(constant, attributes) for constant in value.co_consts]
+        constants = [_described(constant, read) for constant in value.co_consts]
         return repr((value.co_code, value.co_names, constants))
     if kind is np.ndarray and value.dtype.kind != "O":
         return hashlib.sha256(value.flat[:_MAX_ITEMS].tobytes()).hexdigest()
-    if is_record(value):
-        read = vars(value).items()
-        value = {key: item for key, item in read if key in attributes and "seed" not in key.lower()}
+    if is_record(value) or (kind is dict and any(map(_is_seed, value))):
+        pairs = (value if kind is dict else vars(value)).items()
+        value = {key: item for key, item in pairs if key in read}
     if depth >= _MAX_DEPTH or not isinstance(value, tuple | list | set | frozenset | dict):
         return kind.__name__
     items = islice(value.items() if isinstance(value, dict) else value, _MAX_ITEMS)
     inner = depth + (not isinstance(value, dict))  # A dict's pairs are a level themselves.
-    texts = [_described(item, attributes, inner) for item in items]
+    texts = [_described(item, read, inner) for item in items]
     return ", ".join(sorted(texts) if isinstance(value, set | frozenset) else texts).join("[]")
 
 

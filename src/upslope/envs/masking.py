@@ -1,6 +1,7 @@
 """Where envs say which actions are legal."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from gymnasium.spaces import Space
 
 from upslope.arrays import Array
 from upslope.envs.legacy import modern_space
+from upslope.errors import TrainingWarning
 from upslope.policy.layout import Layout
 from upslope.policy.masks import KEY, PLURAL_KEY, Choices, mask_in, mask_leaf
 
@@ -26,6 +28,7 @@ class MaskReader:
         self.applies = self._choices.size > 0
         self.in_observations = self._leaf is not None
         self.all_legal = np.ones((count, self._choices.size), bool)
+        self._expects_masks = self._has_warned = False
         self._methods: dict[int, GetMask] = {}
         self._attributes: dict[int, GetMask] = {}
 
@@ -51,6 +54,8 @@ class MaskReader:
         for index, getter in self._attributes.items():
             if index not in found:
                 found[index] = getter()
+        if (found or self._expects_masks) and self.applies and not self.in_observations:
+            self._warn_of_gaps(found, idle)
         if not self.in_observations and not (found and self.applies):
             return self.all_legal
         numbers = self.all_legal.astype(np.float64)
@@ -64,6 +69,20 @@ class MaskReader:
         if idle is not None:
             numbers[idle] = 1
         return self._choices.legal(numbers)
+
+    def _warn_of_gaps(self, found: dict[int, Any], idle: Array | None) -> None:
+        self._expects_masks = True
+        count = len(self.all_legal)
+        if len(found) == count or self._has_warned:
+            return
+        if any(index not in found and (idle is None or not idle[index]) for index in range(count)):
+            self._has_warned = True
+            warnings.warn(
+                "The env's info has an action mask at some times and not at others, and every "
+                "action then counts as legal. Return one from reset, and from each step.",
+                TrainingWarning,
+                stacklevel=1,
+            )
 
     def _other_getter(self, layer: Any) -> GetMask | None:
         """Not from under a wrapper that changes the actions, nor from a method that needs more."""

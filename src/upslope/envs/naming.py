@@ -1,6 +1,7 @@
 """From what a user calls an env to a way of making it."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from upslope.errors import InputError, did_you_mean
 EnvLike = str | Callable[..., Any]
 
 _NO = ("false", "f", "no", "n", "off", "0", "none", "null", "disable", "disabled")
+_NUMBER = re.compile(r"[-+]?([\d.]*\d ?%?|inf|infinity|nan)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,15 +105,22 @@ def find_env(
 def check_options(
     env: EnvLike, options: dict[str, Any], trained_with: dict[str, Any] | None = None
 ) -> None:
-    """Refuse text that says no, for an option whose default is True or False. What a run was
-    already `trained_with` has to stay as it is."""
+    """Refuse text that was meant as a truth value or a number, to go by the option's default. What
+    a run was already `trained_with` has to stay as it is."""
     for name, value in options.items():
-        says_no = isinstance(value, str) and value.strip().lower() in _NO
-        is_new = says_no and value != (trained_with or {}).get(name)
-        if is_new and isinstance(find_env(env, options).defaults().get(name), bool):
+        if not isinstance(value, str) or value == (trained_with or {}).get(name):
+            continue
+        says_no, is_number = value.strip().lower() in _NO, _NUMBER.fullmatch(value.strip())
+        default = find_env(env, options).defaults().get(name) if says_no or is_number else None
+        if says_no and isinstance(default, bool):
             raise InputError(
                 f"The env option {name} is the text {value!r}, which Python counts as true. "
                 f"Write {name}=false, with no quotes, or in Python, False."
+            )
+        if is_number and type(default) in (int, float):
+            raise InputError(
+                f"The env option {name} is the text {value!r}, but its default is the number "
+                f"{default}. Write it as Python would, such as 10, 0.1, or 1e999 for infinity."
             )
 
 

@@ -2,11 +2,14 @@
 of each episode in progress."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from upslope.envs.attributes import SHARED, Attributes, Scan, Slot
+from upslope.envs.attributes import SMALL_BYTES, Attributes, Scan
 from upslope.envs.checksums import Reading, is_lock_or_outlet, is_simulator
+from upslope.envs.objects import SHARED, Objects, Slot, root_of
 from upslope.envs.protocol import Saved
 from upslope.envs.taping import Taped
 
@@ -31,17 +34,19 @@ class Saver:
     def __init__(self, envs: list[Any], count: int, layers: list[list[Any]] | None = None) -> None:
         """Given each env's `layers`, it may put a `Taped` in that env's place in `envs`."""
         self._envs, self._layers = envs, layers or []
-        self._attributes = Attributes(envs, count)
+        self._objects = Objects(envs, count)
+        self._attributes = Attributes(self._objects)
         self._tapes: list[Taped] = []
         self._watches: dict[str, Watch] = defaultdict(lambda: Watch([], []))
         self._openings: dict[str, Opening] = defaultdict(lambda: Opening([], {}))
 
     def save(self, at_start: bool) -> Saved:
-        attributes = self._attributes
+        objects, attributes = self._objects, self._attributes
         if at_start:
             return Saved({"attributes": attributes.shared_at_start()}, replayable=True)
+        attributes.follow_late_imports()
         scan = attributes.scan()
-        data: dict[str, Any] = {"attributes": scan.changes}
+        data: dict[str, Any] = {"attributes": scan.changes, "imports": [*objects.code.imported]}
         if not scan.left_out:
             return Saved(data, replayable=True)
 
@@ -51,9 +56,9 @@ class Saver:
         if replayable:
             data["episodes"] = episodes
         data["left_out"] = [
-            [*slot, attributes.label(slot), attributes.checksum(slot)]
+            [*slot, objects.label(slot), objects.portable_checksum(slot)]
             for slot, reading in scan.left_out.items()
-            if not attributes.holds(slot, is_lock_or_outlet)
+            if not self._holds(slot, is_lock_or_outlet)
             if not (replayable and self._made_by_replay(slot, reading.handles))
         ]
         return Saved(data, replayable)
@@ -61,6 +66,8 @@ class Saver:
     def restore(self, data: dict[str, Any], discrete: bool = False) -> list[str]:
         """Returns the names of what is not known to be as it was."""
         attributes, changes = self._attributes, data.get("attributes", [])
+        self._objects.code.import_now(data.get("imports", ()))
+        attributes.follow_late_imports()
         if "episodes" in data:
             try:
                 with attributes.undone_on_error():
@@ -70,7 +77,7 @@ class Saver:
                 self._replay(data["episodes"], discrete, with_attributes=False)
         missed = attributes.apply(changes, keep_equal="episodes" in data)
         for name, key, label, checksum in data.get("left_out", ()):
-            if checksum is None or checksum != attributes.checksum((name, key)):
+            if checksum is None or checksum != self._objects.portable_checksum((name, key)):
                 missed.append(label)
         return missed
 
@@ -92,16 +99,18 @@ class Saver:
     def _watch(self, scan: Scan) -> None:
         self._watches.clear()
         for name, key, _ in scan.changes:
-            self._watches[_root(name)].stored.append((name, key))
+            self._watches[root_of(name)].stored.append((name, key))
         for slot, reading in scan.left_out.items():
             if reading.handles:
-                self._watches[_root(slot[0])].with_handles.append(slot)
+                self._watches[root_of(slot[0])].with_handles.append(slot)
 
     def _open(self, root: str) -> list[Any]:
         """Just before a reset: the attributes that the episode will start from."""
         watch = self._watches[root]
         stored = watch.stored + self._watches[SHARED].stored
-        handles = {slot: self._attributes.first_handle(slot) for slot in watch.with_handles}
+        handles = {
+            slot: self._objects.first_handle(slot, SMALL_BYTES) for slot in watch.with_handles
+        }
         self._openings[root] = Opening(stored, handles)
         return self._attributes.small_values(stored)
 
@@ -114,16 +123,17 @@ class Saver:
                 return False
         return True
 
+    def _holds(self, slot: Slot, test: Callable[[Any], bool]) -> bool:
+        with suppress(Exception):
+            return test(self._objects.value(slot))
+        return False
+
     def _made_by_replay(self, slot: Slot, handles: list[Any]) -> bool:
         """Handles are, if the episode made them. A simulator is judged by the observations that it
         then gives: its memory holds timers and scratch space, which no checksum would match."""
-        if not handles and self._attributes.holds(slot, is_simulator):
+        if not handles and self._holds(slot, is_simulator):
             return True
-        before = self._openings[_root(slot[0])].handles.get(slot)
+        before = self._openings[root_of(slot[0])].handles.get(slot)
         if not handles or before is None or (before.checksum is None and not before.handles):
             return False
         return {*map(id, before.handles)}.isdisjoint(map(id, handles))
-
-
-def _root(name: str) -> str:
-    return name.partition(".")[0]

@@ -1,7 +1,7 @@
 """The values that an env's attributes hold, as JSON and arrays, and back.
 
-Unlike a pickle, this form cannot name code. It builds containers, numbers and generators, and
-instances of classes that a fresh env holds or names, without calling their constructors.
+Unlike a pickle, this form cannot name code. It builds containers, numbers, dates and generators,
+and instances of classes that a fresh env holds or names, without calling their constructors.
 
 A value that JSON lacks is `[kind, contents]`. A mutable one has a name as well, and where it occurs
 again it is `["same", name]`, so that what was one object stays one.
@@ -10,7 +10,11 @@ again it is `["same", name]`, so that what was one object stays one.
 import random
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from enum import Enum
+from fractions import Fraction
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -33,6 +37,11 @@ _EMPTY: dict[str, Callable[[], Any]] = {
     "Generator": np.random.default_rng,
     "RandomState": np.random.RandomState,
     "Random": random.Random,
+}
+_FROM_TEXT: dict[type, Callable[[str], Any]] = {
+    **{kind: kind for kind in (Decimal, Fraction, complex, type(Path()))},
+    date: date.fromisoformat,
+    datetime: datetime.fromisoformat,
 }
 
 
@@ -88,6 +97,10 @@ class Writer:
         if type(value) is np.str_:
             return ["number", ["str", str(value)]]
         kind = class_name(value)
+        if type(value) in _FROM_TEXT and getattr(value, "tzinfo", None) in (None, UTC):
+            return ["text", [kind, str(value)]]
+        if type(value) is timedelta:
+            return [kind, [value.days, value.seconds, value.microseconds]]
         if type(value) in (tuple, frozenset):
             return [kind, [self.write(item) for item in value]]
         known = self._classes.get(kind) is type(value)
@@ -134,6 +147,10 @@ class Reader:
                 return self._objects[name]
             case ["number", [dtype, number]]:
                 return np.dtype(dtype).type(number)
+            case ["text", [kind, text]]:
+                return {each.__name__: read for each, read in _FROM_TEXT.items()}[kind](text)
+            case ["timedelta", parts]:
+                return timedelta(*parts)
             case ["tuple", items]:
                 return tuple(map(self.read, items))
             case ["frozenset", items]:

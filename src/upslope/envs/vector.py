@@ -102,6 +102,7 @@ class GymnasiumEnvs:
         return self._layout.pack(info["final_obs"][index]).copy()
 
     def _read_masks(self, observations: Array, found: dict[int, Any]) -> None:
+        self._always_masked |= bool(found)
         if self._mask_method is not None:
             found = dict(enumerate(self._mask_method()))
         self.masks = self._reader.read(observations, found, ~self._valid)

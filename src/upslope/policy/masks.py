@@ -43,6 +43,8 @@ class Choices:
 
     def read(self, mask: Any) -> Array:
         """One state's mask as users write it: whole, or a sequence of one for each group."""
+        if isinstance(mask, dict | set):
+            raise ValueError(f"an action mask should be a list or an array, and not {mask!r:.80}")
         if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) > 0:
             mask = np.concatenate([np.ravel(group) for group in mask])
         numbers = np.asarray(mask).reshape(-1)

@@ -1,6 +1,6 @@
 """The two files that get each row of metrics as it comes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -23,21 +23,25 @@ class Logs:
         self._events.append(events.points(row))
         self._metrics.append(line(row))
 
-    def sync(self) -> None:
-        """A checkpoint must not outlast the rows that lead up to it."""
+    def sync(self, rows: Iterable[Row]) -> None:
+        """A checkpoint must not outlast the `rows` that lead up to it."""
+        if not self._metrics.is_at(self._folder.path / METRICS):
+            _write_rows(self._folder, rows)
+            self._metrics = self._open(lambda path: path / METRICS)
         self._metrics.sync()
 
     def _open(self, file_in: Callable[[Path], Path]) -> Log:
         return self._folder.write(lambda path: self._stack.enter_context(appending(file_in(path))))
 
 
-def write_rows(folder: RunFolder, rows: list[Row]) -> None:
-    folder.write(lambda path: replace_file(path / METRICS, b"".join(map(line, rows))))
+def _write_rows(folder: RunFolder, rows: Iterable[Row]) -> None:
+    content = b"".join(map(line, rows))
+    folder.write(lambda path: replace_file(path / METRICS, content))
 
 
 @contextmanager
 def continuing(folder: RunFolder, rows: list[Row]) -> Iterator[Logs]:
     """The logs, with just these rows."""
-    write_rows(folder, rows)
+    _write_rows(folder, rows)
     with ExitStack() as stack:
         yield Logs(folder, rows[-1]["step"] if rows else 0, stack)

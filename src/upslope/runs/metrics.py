@@ -25,13 +25,23 @@ def line(row: Row) -> bytes:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """Without a line that was cut short, as the last may be by a kill or a full disk."""
+    return filter(None, _lines(path))
+
+
+def damaged_lines(path: Path) -> int:
+    """How many lines are no row, apart from the last."""
+    return [row is None for row in _lines(path)][:-1].count(True)
+
+
+def _lines(path: Path) -> Iterator[Row | None]:
     if not path.exists():
         return
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            for text in file:
+            for text in filter(str.strip, file):
+                row = None
                 with suppress(ValueError, RecursionError):
-                    if isinstance(row := json.loads(text), dict) and type(row.get("step")) is int:
-                        yield row
+                    row = json.loads(text)
+                yield row if isinstance(row, dict) and type(row.get("step")) is int else None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error

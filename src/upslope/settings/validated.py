@@ -22,6 +22,8 @@ def has_thousands_comma(text: str) -> bool:
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
+    if isinstance(value, str) and "," in value:
+        raise ValueError("it should be a number with no comma, such as 0.001")
     return value
 
 

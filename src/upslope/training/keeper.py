@@ -21,7 +21,7 @@ from upslope.runs.checkpoints import write_checkpoint
 from upslope.runs.config import versions
 from upslope.runs.folder import BEST, CHECKPOINTS, POLICY, RunFolder
 from upslope.runs.interrupts import undisturbed
-from upslope.runs.logs import Logs, continuing, write_rows
+from upslope.runs.logs import Logs, continuing
 from upslope.runs.metrics import Row
 from upslope.settings.job import Job
 from upslope.settings.options import stored
@@ -55,10 +55,11 @@ class Keeper:
         journal: Journal | None,
         folder: RunFolder,
         logs: Logs,
+        rows: list[Row],
         saved: bool,
     ) -> None:
         self._state, self._journal = setup.state, journal
-        self._folder, self._logs = folder, logs
+        self._folder, self._logs, self._rows = folder, logs, rows
         self._conditions = conditions_of(setup.job) | setup.fingerprints
         self._frozen = setup.state.agent.network.untrained(frozen=True)
         self._last = self._now()
@@ -92,11 +93,10 @@ class Keeper:
         best = policy if last.best is None else self._stored(last.best.weights)
         self._folder.write(lambda path: write_stored(best, path / BEST))
 
-    def rescue(self, rows: list[Row]) -> None:
+    def rescue(self) -> None:
         """Save the whole run in a new folder, since its own is gone."""
-        lost, step = self._folder.name, self._last.state["step"]
+        lost = self._folder.name
         self._folder.replace()
-        write_rows(self._folder, [row for row in rows if row["step"] <= step])
         self._written = None
         self.save()
         logging.getLogger("upslope").warning(
@@ -105,6 +105,7 @@ class Keeper:
 
     def checkpoint(self) -> None:
         last, step = self._last, self._last.state["step"]
+        self._logs.sync(row for row in self._rows if row["step"] <= step)
         if last is not self._written:
             training = {
                 "conditions": self._conditions,
@@ -114,7 +115,6 @@ class Keeper:
                 "journal": last.page and last.page.stored(),
                 "envs": last.envs,
             }
-            self._logs.sync()
             agent = self._stored(last.weights)
             self._folder.write(
                 lambda path: write_checkpoint(path / CHECKPOINTS, step, agent, training)
@@ -141,7 +141,7 @@ def keeping(
     each new row to `rows` before the keeper hears of it."""
     folder.settle(setup.job)
     with continuing(folder, rows) as logs:
-        keeper = Keeper(setup, journal, folder, logs, saved)
+        keeper = Keeper(setup, journal, folder, logs, rows, saved)
         try:
             keeper.checkpoint()
             yield keeper
@@ -150,7 +150,7 @@ def keeping(
                 try:
                     keeper.save()
                 except FolderGoneError:
-                    keeper.rescue(rows)
+                    keeper.rescue()
 
 
 def conditions_of(job: Job) -> dict[str, Any]:

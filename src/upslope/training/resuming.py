@@ -13,7 +13,7 @@ from upslope.policy.file import DamagedError, Stored, read_stored
 from upslope.runs.checkpoints import Checkpoint, newest_checkpoint, retire_after
 from upslope.runs.config import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in
 from upslope.runs.folder import BEST, CHECKPOINTS, METRICS, POLICY, SETTINGS, RunFolder
-from upslope.runs.metrics import Row, read_rows
+from upslope.runs.metrics import Row, damaged_lines, read_rows
 from upslope.settings.algorithms import A3C
 from upslope.settings.job import Job
 from upslope.training.journal import Journal
@@ -71,11 +71,20 @@ def read_past(folder: RunFolder) -> Past | None:
 def make_way(folder: RunFolder, past: Past | None) -> None:
     """Before training writes over the folder, keep what the checkpoint cannot make again."""
     checkpoint = past.checkpoint if past else None
+    metrics, reason = folder.path / METRICS, None
     if past is not None and not _holds_the_policy(checkpoint, folder.path / POLICY):
+        reason = f"{POLICY} is missing, or is not that of a whole checkpoint"
+    elif damaged_lines(metrics):
+        reason = f"Some of {METRICS} is damaged"
+    if past is not None and past.step and not metrics.exists():
+        logging.getLogger("upslope").warning(
+            "%s is missing, so the earlier rows are lost.", METRICS
+        )
+    if reason:
         aside = folder.set_aside([POLICY, BEST, METRICS])
         logging.getLogger("upslope").warning(
-            "No whole checkpoint holds the run's policy, so the policies and the metrics are kept, "
-            "as they were, in %s.",
+            "%s, so the policies and the metrics are kept, as they were, in %s.",
+            reason,
             aside,
         )
     retire_after(folder.path / CHECKPOINTS, checkpoint)
@@ -116,7 +125,10 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
             journal.restart()
 
     if journal is not None and journal.left_out:
-        reasons.append(f"{_listed(journal.left_out)} could not be restored, and may differ")
+        reasons.append(
+            f"{_listed(journal.left_out)} could not be restored, and may differ (to avoid that, "
+            "keep state in numbers, arrays, lists or dicts)"
+        )
     reasons += _other_code(setup, past)
     then = training.get("conditions", {})
     reasons += [
