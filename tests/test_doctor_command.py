@@ -183,8 +183,8 @@ def test_our_own_learner_is_healthy(folder, algorithm):
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        ("while True: print('x' * 999)", "stopped after 1 seconds"),
-        ("import sys\nwhile True: sys.stderr.write('x' * 999)", "stopped after 1 seconds"),
+        ("while True: print('x' * 999)", "stopped after 1 second."),
+        ("import sys\nwhile True: sys.stderr.write('x' * 999)", "stopped after 1 second."),
         ("input('Ready?')", "waits for input"),
         ("def broken(:", "SyntaxError"),
         ("import no_such_package", "--python"),

@@ -119,6 +119,11 @@ class Order:
     size: int
 
 
+@dataclass(slots=True)
+class WithSlots(Curriculum):
+    episodes: int = 0
+
+
 class Engine(bytearray):
     """Like MuJoCo's data: compiled, with arrays as properties, and a timer among its raw bytes."""
 
@@ -253,6 +258,7 @@ def stop(env, algorithm=SMALL):
         WithLog,
         WithSimulator,
         WithEngine,
+        WithSlots,
         WithCalendar,
         InFunction,
         InLateImport,

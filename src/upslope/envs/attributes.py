@@ -30,7 +30,7 @@ class Attributes:
         self._changed: set[Slot] = set()
         """Once a slot has been seen to change, it is state, whatever its value."""
         self._large: set[Slot] = set()
-        self._shared_at_start = self.small_values(self._shared_slots())
+        self._shared_at_start = self.small_values(filter(self._is_global, self._shared_slots()))
 
     def scan(self) -> Scan:
         """Of the objects that the envs still hold."""
@@ -85,7 +85,7 @@ class Attributes:
         created = [
             [name, key, DELETED]
             for name, key in self._shared_slots()
-            if key not in objects.first_marks[name]
+            if key not in objects.first_marks[name] and self._is_global((name, key))
         ]
         return created + [
             [name, key, value]
@@ -131,6 +131,11 @@ class Attributes:
     def _shared_slots(self) -> list[Slot]:
         names = [name for name in self._objects.by_name if root_of(name) == SHARED]
         return [(name, key) for name in names for key in self._objects.keys(name)]
+
+    def _is_global(self, slot: Slot) -> bool:
+        """Not a closure's: its function made it for this run, and makes it again for a resume."""
+        variable = slot[1] if slot[0] == SHARED else slot[0].split(".")[1]
+        return not self._objects.code.variables.in_closure(variable)
 
     def _writer(self) -> Writer:
         return Writer(self._objects.names, self._objects.classes)

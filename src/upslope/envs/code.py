@@ -107,7 +107,7 @@ class OwnCode:
             if not issubclass(cls, Enum):
                 self.variables.add_owner(cls)
             self._methods.update(map(id, vars(cls).values()))
-            yield from list(vars(cls).values())
+            yield from [each for each in vars(cls).values() if not _is_generated(each, cls)]
 
     def _of_function(self, function: FunctionType) -> Iterator[Any]:
         """A library's function, such as a decorator's, may hold the user's in its closure."""
@@ -118,7 +118,7 @@ class OwnCode:
                 yield cell.cell_contents
                 if own:
                     self.variables.add(cell, name)
-        if not own or code.co_qualname.startswith("__create_fn__"):  # A dataclass has made it.
+        if not own:
             return
         self.functions.append(function)
         if id(function) not in self._methods or namespace.get("__name__") == "__main__":
@@ -183,6 +183,9 @@ class Variables(MutableMapping[str, Any]):
             self._added.add((id(place), name))
             self._places[_unused(name, self._places)] = place, name
 
+    def in_closure(self, key: str) -> bool:
+        return key in self._places and isinstance(self._places[key][0], CellType)
+
     def __iter__(self) -> Iterator[str]:
         keys = [key for key in self._places if key in self]
         for prefix, owner in self._owners.items():
@@ -221,6 +224,14 @@ class Variables(MutableMapping[str, Any]):
     def _find(self, key: str) -> tuple[Any, str]:
         prefix, dot, name = key.rpartition(".")
         return (self._owners[prefix], name) if dot else self._places[key]
+
+
+def _is_generated(member: Any, cls: type) -> bool:
+    """A dataclass's `__init__` or `__eq__`, which mentions every field, used or not."""
+    if type(member) is not FunctionType or "__dataclass_fields__" not in vars(cls):
+        return False
+    code = getattr(inspect.unwrap(member), "__code__", member.__code__)
+    return member.__name__.startswith("__") and code.co_filename == "<string>"
 
 
 @cache

@@ -17,7 +17,7 @@ from upslope.envs.checksums import (
     is_outlet,
 )
 from upslope.envs.code import OwnCode
-from upslope.envs.values import ABSENT, MUTABLE, SCALARS, class_name, is_record
+from upslope.envs.values import ABSENT, MUTABLE, SCALARS, attributes_of, class_name, is_record
 
 MAX_OBJECTS_AN_ENV = 2_000
 """Further ones get no name, and are stored with whatever holds them."""
@@ -82,7 +82,7 @@ class Objects:
         return list(self.namespace(name)) if self.has_attributes(name) else [""]
 
     def namespace(self, name: str) -> MutableMapping[str, Any]:
-        return self.code.variables if name == SHARED else vars(self.by_name[name])
+        return self.code.variables if name == SHARED else attributes_of(self.by_name[name])
 
     def value(self, slot: Slot) -> Any:
         name, key = slot

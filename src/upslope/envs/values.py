@@ -8,13 +8,17 @@ again it is `["same", name]`, so that what was one object stays one.
 """
 
 import random
+import struct
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import cache
 from pathlib import Path
+from types import MemberDescriptorType
 from typing import Any, get_args
 
 import numpy as np
@@ -23,6 +27,7 @@ from upslope.envs.generators import Generator, set_state, state_of
 
 MAX_BYTES = 2**26
 _VALUE_BYTES = 32
+_PLAIN_SIZE, _POINTER_SIZE = type("Plain", (), {}).__basicsize__, struct.calcsize("P")
 
 SCALARS = (type(None), bool, int, float, str)
 MUTABLE = (list, deque, set, dict, np.ndarray, *get_args(Generator))
@@ -50,9 +55,49 @@ class OpaqueError(Exception):
 
 
 def is_record(value: Any) -> bool:
-    """Whether its attributes are all there is to it. A compiled class has its own `__new__`."""
+    """Whether its attributes are all there is to it. A compiled class has its own `__new__`, or
+    makes its instances larger."""
     kind: Any = type(value)
-    return kind.__new__ is object.__new__ and hasattr(value, "__dict__")
+    if kind.__new__ is not object.__new__ or not hasattr(value, "__dict__"):
+        return False
+    return bool(kind.__basicsize__ <= _PLAIN_SIZE + _POINTER_SIZE * len(_slots_of(kind)))
+
+
+def attributes_of(record: Any) -> MutableMapping[str, Any]:
+    kind: type = type(record)
+    slots = _slots_of(kind)
+    return _WithSlots(record, slots) if slots else vars(record)
+
+
+@cache
+def _slots_of(kind: Any) -> dict[str, Any]:
+    declaring = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (item for base in declaring for item in vars(base).items())
+    return {name: each for name, each in members if isinstance(each, MemberDescriptorType)}
+
+
+class _WithSlots(MutableMapping[str, Any]):
+    """The attributes of a class with `__slots__` and a `__dict__`, as an env from `attrs` is."""
+
+    def __init__(self, record: Any, slots: dict[str, Any]) -> None:
+        self._record, self._slots = record, slots
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*vars(self._record), *(name for name in self._slots if name in self)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        with suppress(KeyError, AttributeError):
+            return self._slots[name].__get__(self._record)
+        return vars(self._record)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._record, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._record, name)
 
 
 def class_name(value: Any) -> str:
@@ -111,7 +156,7 @@ class Writer:
 
         self._new[id(value)] = name = f"#{len(self._new)}"
         if known and is_record(value):
-            return ["record", [kind, self.contents(vars(value))], name]
+            return ["record", [kind, self.contents(dict(attributes_of(value)))], name]
         if type(value) is deque:
             return [kind, [value.maxlen, self.contents(value)], name]
         if isinstance(value, MUTABLE) and kind in (*_EMPTY, "ndarray"):
@@ -170,7 +215,7 @@ class Reader:
             case _:
                 return written
         value = self._objects[name]
-        self.fill(vars(value) if is_record(value) else value, contents)
+        self.fill(attributes_of(value) if is_record(value) else value, contents)
         return value
 
     def fill(self, value: Any, contents: Any) -> None:
@@ -178,7 +223,7 @@ class Reader:
             set_state(value, contents)
         elif isinstance(value, np.ndarray):
             value[...] = contents
-        elif isinstance(value, dict):
+        elif isinstance(value, dict | _WithSlots):
             value.clear()
             for key, item in contents:
                 key = self.read(key)  # In the order of writing, which defines each name first.
