@@ -149,6 +149,20 @@ class WithEngine(Curriculum):
         return super().step(action)
 
 
+class WithViews(Curriculum):
+    """Each episode's `speed` and `backward` are parts of its `body`, made before and after it."""
+
+    def reset(self, *, seed=None, options=None):
+        body = np.zeros((2, 3))
+        self.speed, self.body, self.backward = body[1], body, body[:, ::-1]
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.speed[2] += action / 9
+        self.x += self.body[1, 2] + self.backward[1, 0]
+        return super().step(action)
+
+
 class InClass(Curriculum):
     total = 0
 
@@ -258,6 +272,7 @@ def stop(env, algorithm=SMALL):
         WithLog,
         WithSimulator,
         WithEngine,
+        WithViews,
         WithSlots,
         WithCalendar,
         InFunction,

@@ -26,6 +26,8 @@ import numpy as np
 from upslope.envs.generators import Generator, set_state, state_of
 
 MAX_BYTES = 2**26
+_MAX_BASE_BYTES = 2**22
+"""A slice of a larger array, such as a data set that was just loaded, is stored as a copy."""
 _VALUE_BYTES = 32
 _PLAIN_SIZE, _POINTER_SIZE = type("Plain", (), {}).__basicsize__, struct.calcsize("P")
 
@@ -157,6 +159,11 @@ class Writer:
         self._new[id(value)] = name = f"#{len(self._new)}"
         if known and is_record(value):
             return ["record", [kind, self.contents(dict(attributes_of(value)))], name]
+        if type(value) is np.ndarray and self._is_view_of_state(value):
+            base: Any = value.base
+            offset = value.ctypes.data - base.ctypes.data
+            layout = [[*value.shape], value.dtype.str, offset, [*value.strides]]
+            return ["view", [self.write(base), *layout], name]
         if type(value) is deque:
             return [kind, [value.maxlen, self.contents(value)], name]
         if isinstance(value, MUTABLE) and kind in (*_EMPTY, "ndarray"):
@@ -175,6 +182,15 @@ class Writer:
             raise OpaqueError
         self._count(value.nbytes)
         return np.array(value)
+
+    def _is_view_of_state(self, array: Any) -> bool:
+        """Such as `self.position = self.state[:2]`, which must go on changing with the whole."""
+        base = array.base
+        if type(base) is not np.ndarray or not (base.flags.c_contiguous and _is_numeric(base)):
+            return False
+        stored = id(base) in self._names or id(base) in self._new
+        room = min(_MAX_BASE_BYTES, (self._limit - self._bytes) // 2)
+        return bool(array.size and _is_numeric(array) and (stored or base.nbytes <= room))
 
     def _count(self, size: int) -> None:
         self._bytes += size
@@ -204,6 +220,9 @@ class Reader:
                 return getattr(self._classes[kind], name)
             case ["fields", [kind, items]]:
                 return tuple.__new__(self._classes[kind], map(self.read, items))
+            case ["view", [base, shape, dtype, offset, strides], name]:
+                self._objects[name] = np.ndarray(shape, dtype, self.read(base), offset, strides)
+                return self._objects[name]
             case ["record", [kind, contents], name]:
                 self._objects[name] = object.__new__(self._classes[kind])
             case ["deque", [longest, contents], name]:
