@@ -8,7 +8,7 @@ from patients import CASES, LOG_PROBS, PROBS, STYLES, ppo, reinforce
 
 from upslope.doctor.analysis.trace import read
 from upslope.doctor.diagnosis import diagnose
-from upslope.doctor.placing import Sources
+from upslope.doctor.locations import Sources
 from upslope.doctor.rules import RULES
 from upslope.doctor.supervisor import process
 

@@ -8,11 +8,11 @@ import numpy as np
 from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Trace
-from upslope.doctor.placing import Sources
+from upslope.doctor.locations import Sources
 from upslope.doctor.report import Finding, Report, Verdict
 from upslope.doctor.rules import RULES
 from upslope.doctor.rules.audited import UNFITTED, fitted
-from upslope.doctor.rules.rule import Fault, Unchecked
+from upslope.doctor.rules.rule import Fault, Skip
 
 _MAX_LEARNERS = 2
 """Workers run the same code, so the rules read only the busiest."""
@@ -29,7 +29,7 @@ def diagnose(traces: list[Trace], sources: Sources) -> Report:
         "env_steps": sum(len(each.steps) for each in active or threads),
         "backward_passes": sum(len(trace.backwards) for trace in traces),
         "updates": sum(
-            len({each.version(r.time) for r in each.rounds}) for each in active if each.trace.moves
+            len({each.version(r.time) for r in each.updates}) for each in active if each.trace.moves
         ),
     }
     reason = _not_a_patient(learners, traces)
@@ -42,11 +42,11 @@ def diagnose(traces: list[Trace], sources: Sources) -> Report:
         try:
             results = [next(rule.check(facts), None) for facts in learners]
         except Exception as error:  # Scripts are endless in variety. The other rules still count.
-            results, failed = [Unchecked(f"the doctor itself failed: {error!r}")], True
+            results, failed = [Skip(f"the doctor itself failed: {error!r}")], True
         found = [each for each in results if isinstance(each, Fault)]
         if found:
             faults[name] = found[0]
-        elif isinstance(results[0], Unchecked) and None not in results:
+        elif isinstance(results[0], Skip) and None not in results:
             not_checked[name] = results[0].why
         elif not any(facts.batches for facts in learners):
             not_checked[name] = "no log-probability of an action was found in any loss"
@@ -119,7 +119,7 @@ def _not_a_patient(learners: list[Facts], traces: list[Trace]) -> str | None:
     facts = learners[0]
     graph = facts.graph
     criticized = any(op.live_layers - graph.heads for op in graph.named.get("rsample", []))
-    chooses = facts.choices.samples or graph.on(facts.policy, "softmax", "log_softmax", "log_prob")
+    chooses = facts.sampled.samples or graph.on(facts.policy, "softmax", "log_softmax", "log_prob")
     values_actions = not facts.batches and not chooses and facts.trained - facts.critic
     if not facts.policy or criticized or values_actions:
         return (
@@ -139,7 +139,7 @@ def _doubt(facts: Facts, observed: dict[str, int]) -> str | None:
         return "Too few rows of the loss could be matched to env steps to check the returns."
     if not fitted(facts):
         return (
-            "The weights on the log-probabilities fit no model of the returns that the doctor "
+            "The advantages that your loss uses fit no model of the returns that the doctor "
             f"knows. The nearest misses them by {facts.policy_audit.fit.residual:.2g} of their "
             "spread."
         )

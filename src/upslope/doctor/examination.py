@@ -12,7 +12,7 @@ from pathlib import Path
 
 from upslope.doctor.analysis.trace import Trace, read
 from upslope.doctor.diagnosis import diagnose
-from upslope.doctor.placing import Sources
+from upslope.doctor.locations import Sources
 from upslope.doctor.report import Report
 from upslope.doctor.supervisor import process
 from upslope.doctor.supervisor.notebook import read_notebook

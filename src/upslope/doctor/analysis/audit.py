@@ -12,9 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from upslope.doctor.analysis.evidence import Evidence
-from upslope.doctor.analysis.fitting import Fit, fit
-from upslope.doctor.analysis.models import CHOICES, Model, episodes, predict, rewards_of
+from upslope.doctor.analysis.regression import Fit, fit
+from upslope.doctor.analysis.return_models import (
+    CHOICES,
+    ReturnModel,
+    episodes,
+    predict,
+    rewards_of,
+)
+from upslope.doctor.analysis.rollouts import Rollouts
 from upslope.doctor.analysis.trace import Array
 
 EXACT = 1e-3
@@ -28,7 +34,7 @@ _ENDS = ("inside", "terminal", "limit", "cut")
 
 @dataclass(frozen=True)
 class Audit:
-    evidence: Evidence
+    rollouts: Rollouts
     fit: Fit
     faults: dict[str, str]
     """The model's faulty choices."""
@@ -41,41 +47,41 @@ class Audit:
 
     def covers(self, end: int) -> bool:
         """Whether the fit held a step that ends in this way."""
-        known = predict(self.evidence, self.fit.model).known
-        runs = episodes(self.evidence)
-        return bool(np.isin(runs[self.evidence.ends == end], runs[self.evidence.at[known]]).any())
+        known = predict(self.rollouts, self.fit.model).known
+        runs = episodes(self.rollouts)
+        return bool(np.isin(runs[self.rollouts.ends == end], runs[self.rollouts.at[known]]).any())
 
 
-def audit(evidence: Evidence | None, hint: Model | None = None) -> Audit | None:
+def audit(rollouts: Rollouts | None, hint: ReturnModel | None = None) -> Audit | None:
     """None if there are too few rows to test any model."""
-    return None if evidence is None else _Search(evidence).run(hint)
+    return None if rollouts is None else _Search(rollouts).run(hint)
 
 
 class _Search:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
-        self._critic = any(own.any() for own, _ in evidence.values.values())
-        self._fits: dict[Model, Fit | None] = {}
+    def __init__(self, rollouts: Rollouts) -> None:
+        self._rollouts = rollouts
+        self._critic = any(own.any() for own, _ in rollouts.values.values())
+        self._fits: dict[ReturnModel, Fit | None] = {}
         self._by_signature: dict[Any, Fit | None] = {}
         self._most_rows = 1
-        disguises = {key: self._disguise(each) for key, each in evidence.stored.items()}
+        disguises = {key: self._disguise(each) for key, each in rollouts.stored.items()}
         self._disguises = {key: name for key, name in disguises.items() if name != "env"}
 
-    def run(self, hint: Model | None) -> Audit | None:
-        evidence = self._evidence
-        small = np.median(np.bincount(evidence.batches)) < 8
+    def run(self, hint: ReturnModel | None) -> Audit | None:
+        rollouts = self._rollouts
+        small = np.median(np.bincount(rollouts.batches)) < 8
         poolings = ("mean", "sum", "update", "batch") if small else ("batch",)
         traces = ("none", "λ") if self._critic else ("none",)
         openers = [
-            Model(traces=trace, pooling=pooling, values=values)
-            for values, pooling, trace in product(evidence.values, poolings, traces)
+            ReturnModel(traces=trace, pooling=pooling, values=values)
+            for values, pooling, trace in product(rollouts.values, poolings, traces)
         ]
-        if hint is not None and hint.values in evidence.values:
+        if hint is not None and hint.values in rollouts.values:
             known = isinstance(hint.rewards, str) or hint.rewards in self._disguises
             plain = replace(hint, pooling=poolings[0], baseline="current", columns="split")
             openers[1:1] = [plain] if known else []
         expanded: list[Fit] = []
-        candidates: Iterator[Model] = iter(openers)
+        candidates: Iterator[ReturnModel] = iter(openers)
         while not any(self._settles(self._fit(model)) for model in candidates):
             best = self._best()
             if best is None and not expanded and openers:
@@ -111,15 +117,15 @@ class _Search:
             faults = {
                 k: v for k, v in faults.items() if k not in _ENDS or v == "zero" or "runs on" in v
             }
-        return Audit(evidence, best, faults, min([1.0, *sound]))
+        return Audit(rollouts, best, faults, min([1.0, *sound]))
 
-    def _fit(self, model: Model) -> Fit | None:
+    def _fit(self, model: ReturnModel) -> Fit | None:
         if model not in self._fits:
-            prediction = predict(self._evidence, model)
+            prediction = predict(self._rollouts, model)
             rest = model.traces, model.sums, model.pooling, model.columns, model.factor
             key = hash(prediction.signature), model.order == "shuffled", *rest
             if key not in self._by_signature:
-                self._by_signature[key] = fit(self._evidence, model, prediction)
+                self._by_signature[key] = fit(self._rollouts, model, prediction)
             found = self._by_signature[key]
             # The script's own errors and targets are among the stored series too. They would fit
             # with no discount, or with no need of the critic.
@@ -131,25 +137,25 @@ class _Search:
 
     def _without_needless_faults(self, found: Fit) -> Fit:
         """A fault can seem to fit because it leaves out the awkward rows. Judge it on the rest."""
-        known = predict(self._evidence, found.model).known
+        known = predict(self._rollouts, found.model).known
         for name in self._faults(found.model) if found.residual < EXACT else ():
-            model = replace(found.model, **{name: getattr(Model(), name)})
-            rival = fit(self._evidence, model, predict(self._evidence, model, known))
+            model = replace(found.model, **{name: getattr(ReturnModel(), name)})
+            rival = fit(self._rollouts, model, predict(self._rollouts, model, known))
             if rival and rival.rows >= 0.99 * found.rows and rival.negative <= found.negative:
                 found = rival if rival.tied < 3 * max(found.tied, _ROUNDING) else found
         return found
 
-    def _endings(self, model: Model) -> Iterator[Model]:
+    def _endings(self, model: ReturnModel) -> Iterator[ReturnModel]:
         """All that is left to try where a sound model fits, but leaves rows or a scale in doubt."""
         for name in _ENDS:
             yield from (replace(model, **{name: each}) for each in CHOICES[name][1])
         yield replace(model, masks="longest are limits")
         yield from (replace(model, limit=each, cut=each) for each in ("zero", "own"))
 
-    def _neighbours(self, model: Model) -> Iterator[Model]:
+    def _neighbours(self, model: ReturnModel) -> Iterator[ReturnModel]:
         extra: dict[str, Any] = {
             "rewards": tuple(self._disguises),
-            "values": tuple(self._evidence.values),
+            "values": tuple(self._rollouts.values),
         }
         fields = {"values": ((), ()), **CHOICES}
         for name, (sound, _) in fields.items():
@@ -174,7 +180,7 @@ class _Search:
         for traces in ("λ", "none") if self._critic else ("none",):
             yield from (replace(model, traces=traces, **change) for change in changes)
 
-    def _faults(self, model: Model) -> dict[str, str]:
+    def _faults(self, model: ReturnModel) -> dict[str, str]:
         faults = {
             name: getattr(model, name)
             for name, (sound, _) in CHOICES.items()
@@ -187,7 +193,7 @@ class _Search:
     def _disguise(self, series: Array) -> str:
         """What a stored series is a multiple of. If nothing, it may be the script's own shaping."""
         for name in ("env", *CHOICES["rewards"][1]):
-            other = rewards_of(self._evidence, name)
+            other = rewards_of(self._rollouts, name)
             both = np.isfinite(series + other)
             pair = series[both], other[both]
             likeness = pair[0] @ pair[1] / (np.linalg.norm(pair[0]) * np.linalg.norm(pair[1]))
@@ -199,30 +205,33 @@ class _Search:
 
     def _nearly_settles(self, found: Fit) -> bool:
         plain = not (found.myopic or found.negative or found.loose or self._faults(found.model))
-        return plain and found.residual < _CERTAIN and found.rows >= 0.7 * len(self._evidence.at)
+        return plain and found.residual < _CERTAIN and found.rows >= 0.7 * len(self._rollouts.at)
 
     def _settles(self, found: Fit | None) -> bool:
         if found is None or not self._nearly_settles(found):
             return False
-        return found.tied < _CERTAIN and found.rows >= 0.99 * len(self._evidence.at)
+        return found.tied < _CERTAIN and found.rows >= 0.99 * len(self._rollouts.at)
 
     def _promise(self, found: Fit) -> float:
         """Lower is likelier to be the answer, or one change away from it."""
         closeness = math.log10(max(found.residual, _ROUNDING) * max(found.tied, _ROUNDING)) / 2
         possible, slack, gaps = self._most_rows, 0.01, float(found.loose)
-        if not isinstance(found.model.rewards, str):  # Only the first rounds have such series.
-            series = self._evidence.stored[found.model.rewards]
-            possible, slack, gaps = np.isfinite(series[self._evidence.at]).sum(), 0.4, gaps + 0.3
+        if not isinstance(found.model.rewards, str):  # Only the first updates have such series.
+            series = self._rollouts.stored[found.model.rewards]
+            possible, slack, gaps = np.isfinite(series[self._rollouts.at]).sum(), 0.4, gaps + 0.3
         missing = 1 - found.rows / possible
         gaps += (missing > slack) * (1 + 2 * missing)
         changes = sum(
-            a != b for a, b in zip(vars(found.model).values(), vars(Model()).values(), strict=True)
+            a != b
+            for a, b in zip(vars(found.model).values(), vars(ReturnModel()).values(), strict=True)
         )
         return closeness + 0.02 * changes + gaps + 0.02 * len(self._faults(found.model))
 
     def _best(self) -> Fit | None:
         # Undiscounted, constant rewards give the same line reversed as negated, but for its level.
-        same_side = (self._evidence.weights * self._evidence.rewards[self._evidence.at] > 0).all()
+        same_side = (
+            self._rollouts.advantages * self._rollouts.rewards[self._rollouts.at] > 0
+        ).all()
         sign_cost = 0.1 if same_side else 0.03
 
         def cost(found: Fit) -> tuple[bool, float]:

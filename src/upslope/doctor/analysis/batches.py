@@ -4,23 +4,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from upslope.doctor.analysis import scores, surrogate
+from upslope.doctor.analysis import surrogate
 from upslope.doctor.analysis.graph import Graph, ancestors, by_row
-from upslope.doctor.analysis.scores import Score
+from upslope.doctor.analysis.log_probs import LogProb, find_log_probs
 from upslope.doctor.analysis.surrogate import Surrogate
 from upslope.doctor.analysis.trace import Array, Backward
 
 
 @dataclass(eq=False)
 class Batch:
-    """The arrays are as in `Score`, over all the rows that the loss holds."""
+    """The arrays are as in `LogProb`, over all the rows that the loss holds."""
 
     backward: Backward
-    scores: list[Score]
+    scores: list[LogProb]
     surrogate: Surrogate
     rows: Array
     log_probs: Array
-    weights: Array
+    advantages: Array
     """Where there is a ratio, the weight on the ratio: the advantage, or zero if clipped."""
     actions: Array
     table: Array | None
@@ -29,7 +29,7 @@ class Batch:
     ratios: Array | None = None
     ratios_per_row: int = 1
     steps: Array = field(init=False)
-    """The env step that each row is, or -1. `matching.py` fills in this and the next two."""
+    """The env step that each row is, or -1. `updates.py` fills in this and the next two."""
     certain: Array = field(init=False)
     """False where the step is only one of several with the same state and action."""
     fresh: Array = field(init=False)
@@ -37,7 +37,7 @@ class Batch:
 
 
 def batch_of(graph: Graph, backward: Backward, choosing: set[int]) -> Batch | None:
-    found = scores.find(graph, backward, choosing)
+    found = find_log_probs(graph, backward, choosing)
     if not found:
         return None
     followed = surrogate.follow(backward, found)
@@ -57,7 +57,7 @@ def batch_of(graph: Graph, backward: Backward, choosing: set[int]) -> Batch | No
     return batch
 
 
-def _joined(backward: Backward, found: list[Score], followed: Surrogate) -> Batch | None:
+def _joined(backward: Backward, found: list[LogProb], followed: Surrogate) -> Batch | None:
     if len({score.actions.shape[1] for score in found}) > 1:
         return None
 
@@ -66,19 +66,19 @@ def _joined(backward: Backward, found: list[Score], followed: Surrogate) -> Batc
         alike = all(part is not None and part.shape[1:] == parts[0].shape[1:] for part in parts)
         return np.concatenate(parts) if alike else None
 
-    names = ("rows", "log_probs", "weights", "actions")
-    rows, log_probs, weights, actions = (
+    names = ("rows", "log_probs", "advantages", "actions")
+    rows, log_probs, advantages, actions = (
         np.concatenate([getattr(score, name) for score in found]) for name in names
     )
     extras = [join("table"), join("means"), join("deviations")]
     # Where a row is scored more than once, the heaviest entry speaks for it.
-    order = np.lexsort((-np.abs(weights), rows))
+    order = np.lexsort((-np.abs(advantages), rows))
     distinct, starts, counts = np.unique(rows[order], return_index=True, return_counts=True)
     first = order[starts]
     sources = {(score.op.live_layers, getattr(score.op.parents[0], "time", 0)) for score in found}
     several = (counts == counts[0]).all() and counts[0] > 1
     alike = several and np.allclose(
-        weights[order], weights[first].repeat(counts), rtol=1e-4, atol=0
+        advantages[order], advantages[first].repeat(counts), rtol=1e-4, atol=0
     )
     if alike and len(sources) >= counts[0]:  # The parts of one action, each with its own head.
         order = np.argsort(rows, kind="stable")
@@ -90,20 +90,20 @@ def _joined(backward: Backward, found: list[Score], followed: Surrogate) -> Batc
             followed,
             distinct,
             log_probs,
-            weights[first],
+            advantages[first],
             actions,
             None,
             None,
             None,
         )
     table, means, deviations = (None if extra is None else extra[first] for extra in extras)
-    weights = np.add.reduceat(weights[order], starts)
-    arrays = distinct, log_probs[first], weights, actions[first], table, means, deviations
+    advantages = np.add.reduceat(advantages[order], starts)
+    arrays = distinct, log_probs[first], advantages, actions[first], table, means, deviations
     return Batch(backward, found, followed, *arrays)
 
 
 def _add_ratios(batch: Batch, parts: list[list[Array]]) -> None:
-    ratios, weights = np.full(len(batch.rows), np.nan), np.zeros(len(batch.rows))
+    ratios, advantages = np.full(len(batch.rows), np.nan), np.zeros(len(batch.rows))
     for rows, values, gradient in parts:
         at = np.searchsorted(batch.rows, rows).clip(max=len(batch.rows) - 1)
         if (batch.rows[at] != rows).any():
@@ -111,5 +111,5 @@ def _add_ratios(batch: Batch, parts: list[list[Array]]) -> None:
         batch.ratios_per_row = values.shape[1]
         heaviest = gradient[np.arange(len(rows)), np.abs(gradient).argmax(axis=1)]
         ratios[at] = values.prod(axis=1, dtype=float)
-        weights[at] -= heaviest
-    batch.ratios, batch.weights = ratios, weights
+        advantages[at] -= heaviest
+    batch.ratios, batch.advantages = ratios, advantages

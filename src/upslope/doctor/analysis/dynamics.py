@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from upslope.doctor.analysis import tables
+from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors, by_row
@@ -13,7 +13,7 @@ from upslope.doctor.analysis.trace import Array, Op
 
 
 class Revisit(NamedTuple):
-    """Rows of a batch that an earlier batch of the same round also held."""
+    """Rows of a batch that an earlier batch of the same update also held."""
 
     batch: Batch
     log_prob_changes: Array
@@ -28,9 +28,9 @@ class Entropy(NamedTuple):
 
 
 def revisits(facts: Facts) -> Iterator[Revisit]:
-    for this in facts.rounds:
+    for update in facts.updates:
         first: dict[tuple[int, bytes], tuple[float, float]] = {}
-        for batch in this.batches:
+        for batch in update.batches:
             ratios = np.full(len(batch.rows), np.nan) if batch.ratios is None else batch.ratios
             states = facts.graph.states[batch.rows].tolist()
             keys = [(s, a.tobytes()) for s, a in zip(states, batch.actions, strict=True)]
@@ -56,7 +56,7 @@ def acting_tables(facts: Facts) -> dict[int, Array]:
     for batch in facts.batches:
         for index in np.flatnonzero(batch.fresh) if batch.table is not None else ():
             found[int(batch.steps[index])] = batch.table[index]  # type: ignore[index]
-    known = facts.choices.tables
+    known = facts.sampled.tables
     rows = facts.steps.rows.tolist()
     return found | {s: known[rows[s]] for s in facts.trained_steps.tolist() if rows[s] in known}
 
@@ -107,7 +107,7 @@ def _entropy_sign(op: Op) -> int:
     if op.name not in ("mul", "xlogy") or len(op.parents) != 2 or values is None:
         return int(op.name == "entropy")
     for found in filter(
-        None, (tables.table(parent) for parent in op.parents if parent.name != "neg")
+        None, (probabilities.table(parent) for parent in op.parents if parent.name != "neg")
     ):
         terms = -np.nan_to_num(found[0] * np.log(found[0]))
         if terms.shape == values.shape and np.allclose(np.abs(values), terms, atol=1e-3):

@@ -6,15 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
+from upslope.doctor.analysis.advantages import critic_errors, policy_advantages
 from upslope.doctor.analysis.audit import Audit, audit
 from upslope.doctor.analysis.batches import Batch, batch_of
-from upslope.doctor.analysis.choices import SAMPLERS, Choices
-from upslope.doctor.analysis.evidence import Gatherer
 from upslope.doctor.analysis.graph import SOFTMAXES, Graph
-from upslope.doctor.analysis.matching import Matcher, Round, rounds_of
-from upslope.doctor.analysis.measuring import critic_weights, policy_weights
+from upslope.doctor.analysis.rollouts import RolloutBuilder
+from upslope.doctor.analysis.samples import SAMPLERS, Sampled
 from upslope.doctor.analysis.steps import Decision, Steps, read_steps
 from upslope.doctor.analysis.trace import Array, Op, Trace
+from upslope.doctor.analysis.updates import Matcher, Update, updates_of
 
 
 class Facts:
@@ -73,8 +73,8 @@ class Facts:
         return sorted(calls, key=lambda call: call.time)
 
     @cached_property
-    def choices(self) -> Choices:
-        return Choices(self.graph, self.policy)
+    def sampled(self) -> Sampled:
+        return Sampled(self.graph, self.policy)
 
     @cached_property
     def steps(self) -> Steps:
@@ -83,25 +83,25 @@ class Facts:
             rows = self.graph.rows(call)
             if rows is not None:
                 first, last = int(rows.flat[0]), int(rows.flat[-1])
-                sampled = first in self.choices.samples
+                sampled = first in self.sampled.samples
                 decisions[first] = Decision(call.time, np.arange(first, last + 1), sampled)
         return read_steps(self.trace, sorted(decisions.values(), key=lambda each: each.time))
 
     @cached_property
-    def rounds(self) -> list[Round]:
-        rounds = rounds_of(self.trace, self.steps, self._unmatched)
+    def updates(self) -> list[Update]:
+        updates = updates_of(self.trace, self.steps, self._unmatched)
         matcher = Matcher(self.trace, self.graph, self.steps)
         acted = np.append(np.append(self.graph.row_times, -1)[self.steps.rows], -1)
-        for this in rounds:
-            matcher.match(this)
-            for batch in this.batches:
+        for update in updates:
+            matcher.match(update)
+            for batch in update.batches:
                 since = np.searchsorted(self.policy_moves, acted[batch.steps])
                 batch.fresh = (batch.steps >= 0) & (since == self.version(batch.backward.time))
-        return rounds
+        return updates
 
     @cached_property
     def batches(self) -> list[Batch]:
-        return [batch for this in self.rounds for batch in this.batches]
+        return [batch for update in self.updates for batch in update.batches]
 
     def parameters(self, heads: Iterable[int]) -> set[int]:
         """Those of the heads and of the layers behind them."""
@@ -136,20 +136,22 @@ class Facts:
         return [self.graph.input(row) if row >= 0 else None for row in self.steps.rows.tolist()]
 
     @cached_property
-    def _gatherer(self) -> Gatherer:
+    def _rollout_builder(self) -> RolloutBuilder:
         trained = self.critic & self.trained
-        return Gatherer(self.trace, self.graph, self.steps, trained, self.critic - trained)
+        return RolloutBuilder(self.trace, self.graph, self.steps, trained, self.critic - trained)
 
     @cached_property
     def policy_audit(self) -> Audit | None:
-        measured = {this: policy_weights(this, self.steps, self.direction) for this in self.rounds}
-        return audit(self._gatherer.gather(measured))
+        measured = {
+            update: policy_advantages(update, self.steps, self.direction) for update in self.updates
+        }
+        return audit(self._rollout_builder.build(measured))
 
     @cached_property
     def critic_audit(self) -> Audit | None:
         critic = self.critic & self.trained
         if not critic:
             return None
-        measured = {r: critic_weights(r, self.graph, self.steps, critic) for r in self.rounds}
+        measured = {r: critic_errors(r, self.graph, self.steps, critic) for r in self.updates}
         hint = self.policy_audit.fit.model if self.policy_audit else None
-        return audit(self._gatherer.gather(measured), hint)
+        return audit(self._rollout_builder.build(measured), hint)

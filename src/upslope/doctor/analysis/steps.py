@@ -1,7 +1,7 @@
 """The env's side of the trace, one entry for each decision in each env.
 
-A *lane* is one env, or one of a vector env's copies. Each step is paired with the row of the
-forward pass that chose its action: the last ones before it, in the order in which lanes step.
+Each env, and each of a vector env's copies, has an `env_index`. Each step is paired with the row of
+the forward pass that chose its action: the last ones before it, in the order in which envs step.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Decision(NamedTuple):
 class Step:
     time: int
     site: Site | None
-    lane: int
+    env_index: int
     action: Array | None
     reward: float
     terminated: bool
@@ -45,7 +45,7 @@ class Step:
     age: int = 0
     row: int = -1
     following: int = -1
-    """The lane's next step, in whichever episode."""
+    """The env's next step, in whichever episode."""
     reset: Site | None = None
     """Where the script reset the env after this step, if it did."""
     filler: bool = False
@@ -76,8 +76,8 @@ class Steps(list[Step]):
         return self.column("row")
 
     @cached_property
-    def lanes(self) -> Array:
-        return self.column("lane")
+    def env_indices(self) -> Array:
+        return self.column("env_index")
 
     @cached_property
     def episodes(self) -> Array:
@@ -101,7 +101,7 @@ def read_steps(trace: Trace, decisions: list[Decision]) -> Steps:
 class _Reader:
     def __init__(self) -> None:
         self.steps = Steps()
-        self._lanes: dict[tuple[int, int], int] = {}
+        self._env_indices: dict[tuple[int, int], int] = {}
         self._last: dict[int, int] = {}
         self._seen: dict[int, Observation | None] = {}
         self._resets: dict[int, Reset] = {}
@@ -119,17 +119,17 @@ class _Reader:
     def pair(self) -> None:
         run, decisions = self.steps[self._paired :], self._decisions
         self._paired, self._decisions = len(self.steps), []
-        run = list({step.lane: step for step in reversed(run)}.values())[::-1]
+        run = list({step.env_index: step for step in reversed(run)}.values())[::-1]
         fitting = [each for each in decisions if len(each.rows) <= len(run)]
         chosen = [each for each in decisions if each.sampled] or fitting or decisions
         if not chosen or not run:
             return
         rows = np.concatenate([each.rows for each in chosen[-len(run) :]])
-        if len(chosen[-1].rows) > len(self._lanes) and not chosen[-1].sampled:
+        if len(chosen[-1].rows) > len(self._env_indices) and not chosen[-1].sampled:
             return  # A pass for learning. The script acts without torch.
         if len(chosen[-1].rows) > len(run):  # Some envs have finished, and wait for the others.
             rows = chosen[-1].rows
-            rows = rows[[step.lane % len(rows) for step in run]]
+            rows = rows[[step.env_index % len(rows) for step in run]]
         for step, row in zip(reversed(run), reversed(rows.tolist()), strict=False):
             step.row = row
 
@@ -142,25 +142,27 @@ class _Reader:
         reset = self._resets.pop(event.env, None)
         starts = _observations(reset and reset.observation, count)
         for index, seen in enumerate(_observations(outcome["observation"], count)):
-            lane = self._lanes.setdefault((event.env, index), len(self._lanes))
+            env_index = self._env_indices.setdefault((event.env, index), len(self._env_indices))
             action = None if actions is None else actions[index]
-            before, start = self._seen.get(lane), starts[index]
-            # A vector env can be told to reset only some of its lanes.
+            before, start = self._seen.get(env_index), starts[index]
+            # A vector env can be told to reset only some of its copies.
             kept = count > 1 and before and start and before.state == start.state
-            restart = None if kept and not self.steps[self._last[lane]].done else reset
+            restart = None if kept and not self.steps[self._last[env_index]].done else reset
             before = start if restart else before
             flags = ends[0][index], ends[1][index]
-            step = Step(event.time, event.site, lane, action, rewards[index], *flags, before, seen)
+            step = Step(
+                event.time, event.site, env_index, action, rewards[index], *flags, before, seen
+            )
             if step.done and outcome["vector"] and not outcome["fills"]:
                 step.after = _observations(outcome["finals"].get(index), 1)[0]
             self._append(step, restart, outcome)
-            self._seen[lane] = seen
+            self._seen[env_index] = seen
 
     def _append(self, step: Step, reset: Reset | None, outcome: dict[str, Any]) -> None:
-        index = self._last.get(step.lane)
+        index = self._last.get(step.env_index)
         last = None if index is None else self.steps[index]
         if index is not None and last is not None:
-            decided = self._decisions and len(self._decisions[-1].rows) <= len(self._lanes)
+            decided = self._decisions and len(self._decisions[-1].rows) <= len(self._env_indices)
             held = index >= self._paired and decided and not (reset or last.done)
             if held and np.array_equal(last.action, step.action):  # type: ignore[arg-type]
                 last.reward += step.reward  # The script holds an action for several steps.
@@ -171,7 +173,7 @@ class _Reader:
             if reset:
                 last.reset, last.after = (
                     reset.site or step.site,
-                    last.after or self._seen[step.lane],
+                    last.after or self._seen[step.env_index],
                 )
             else:
                 step.filler = last.done and outcome["fills"]
@@ -181,7 +183,7 @@ class _Reader:
             step.episode = self._episodes
         else:
             step.episode, step.age = last.episode, last.age + 1
-        self._last[step.lane] = len(self.steps)
+        self._last[step.env_index] = len(self.steps)
         self.steps.append(step)
 
 
@@ -199,6 +201,6 @@ def _observations(recorded: Any, count: int) -> list[Observation | None]:
     if values.size % count:
         return [None] * count
     values = values.reshape(count, -1)
-    if len(states) != count:  # A reset does not know how many lanes it has.
+    if len(states) != count:  # A reset does not know how many envs it covers.
         states = fingerprints(values)
     return [Observation(state, row) for state, row in zip(states, values, strict=True)]

@@ -6,7 +6,7 @@ What is weighted is the log-probability itself, or a ratio to an older one, perh
 import math
 from dataclasses import dataclass, field, replace
 
-from upslope.doctor.analysis.scores import Score
+from upslope.doctor.analysis.log_probs import LogProb
 from upslope.doctor.analysis.trace import Backward, Op
 
 Bounds = tuple[float | None, float | None]
@@ -35,7 +35,7 @@ class Surrogate:
     """Every op that a log-probability goes into."""
 
 
-def follow(backward: Backward, scores: list[Score]) -> Surrogate:
+def follow(backward: Backward, scores: list[LogProb]) -> Surrogate:
     found = Surrogate()
     terms = {score.op: _Term(score.op, powered=not score.logarithmic) for score in scores}
     found.scored.update(terms)

@@ -76,7 +76,7 @@ class Arrivals:
         row = self._nearest(step, neighbours, orphans)
         if row is None and following:  # The only new state before the next action.
             prompt = orphans[self._graph.row_times[orphans] < following.time]
-            alone = len({each.lane for each in neighbours}) == 1
+            alone = len({each.env_index for each in neighbours}) == 1
             row = prompt[0] if alone and len(set(self._graph.states[prompt])) == 1 else None
         return _UNKNOWN if row is None else int(self._graph.states[row])
 

@@ -134,61 +134,65 @@ def _outcome(env: Any, result: Any) -> dict[str, Any] | None:
     reward = _flat(reward, 1)
     if reward is None:
         return None
-    lanes = reward.size
+    num_envs = reward.size
     flags = [_flat(part, 1) for part in rest[:2] if not isinstance(part, dict)]
-    flags = [flag[0] for flag in flags if flag is not None and flag.size in (1, lanes)]
+    flags = [flag[0] for flag in flags if flag is not None and flag.size in (1, num_envs)]
     if rest and not (flags and np.isin(flags[0], (0, 1)).all()):
         return None
-    ends = np.zeros((2, lanes), bool)
+    ends = np.zeros((2, num_envs), bool)
     ends[0] = flags[0] if flags else False
     if len(flags) == 2 and (len(rest) == 3 or as_array(rest[1]).dtype == bool):
         ends[1] = flags[1]
     finals = {}
-    for lane in np.flatnonzero(ends.any(axis=0)).tolist():
-        if _about(rest[-1], lane, lanes, "TimeLimit.truncated"):
-            ends[:, lane] = False, True
+    for env_index in np.flatnonzero(ends.any(axis=0)).tolist():
+        if _about(rest[-1], env_index, num_envs, "TimeLimit.truncated"):
+            ends[:, env_index] = False, True
         for key in ("final_obs", "final_observation", "terminal_observation"):
-            final = _about(rest[-1], lane, lanes, key)
+            final = _about(rest[-1], env_index, num_envs, key)
             if final is not None:
-                finals[lane] = _observation(final, 1)
+                finals[env_index] = _observation(final, 1)
     mode = getattr(env, "autoreset_mode", None)
     mode = mode or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
     return {
-        "observation": _observation(observation, lanes),
+        "observation": _observation(observation, num_envs),
         "reward": packed(reward[0]),
         "ends": packed(ends),
         "finals": finals,
         "gym": hasattr(env, "observation_space") and hasattr(env, "unwrapped"),
-        "vector": lanes > 1 or hasattr(env, "num_envs"),
+        "vector": num_envs > 1 or hasattr(env, "num_envs"),
         "fills": hasattr(env, "num_envs") and "NEXT_STEP" in getattr(mode, "name", ""),
     }
 
 
-def _about(info: Any, lane: int, lanes: int, key: str) -> Any:
-    if isinstance(info, (list, tuple)) and len(info) == lanes and isinstance(info[lane], dict):
-        return info[lane].get(key)
+def _about(info: Any, env_index: int, num_envs: int, key: str) -> Any:
+    if (
+        isinstance(info, (list, tuple))
+        and len(info) == num_envs
+        and isinstance(info[env_index], dict)
+    ):
+        return info[env_index].get(key)
     value: Any = info.get(key) if isinstance(info, dict) else None
-    return value[lane] if getattr(value, "shape", ())[:1] == (lanes,) else value
+    return value[env_index] if getattr(value, "shape", ())[:1] == (num_envs,) else value
 
 
-def _observation(value: Any, lanes: int) -> Any:
-    rows = _flat(value, lanes)
+def _observation(value: Any, num_envs: int) -> Any:
+    rows = _flat(value, num_envs)
     if rows is None:
         return None
     return fingerprints(rows), packed(rows) if rows.shape[1] <= MAX_OBSERVATION else None
 
 
-def _flat(value: Any, lanes: int) -> Any:
-    """The numbers in a value as `[lanes, numbers]`, or None if it holds anything else."""
+def _flat(value: Any, num_envs: int) -> Any:
+    """The numbers in a value as `[env, numbers]`, or None if it holds anything else."""
     np = sys.modules["numpy"]
     if isinstance(value, (dict, tuple, list)):
-        whole = isinstance(value, dict) or len(value) != lanes
+        whole = isinstance(value, dict) or len(value) != num_envs
         parts = value.values() if isinstance(value, dict) else value
-        rows = [_flat(part, lanes if whole else 1) for part in parts]
+        rows = [_flat(part, num_envs if whole else 1) for part in parts]
         if not rows or any(row is None for row in rows):
             return None
-        return np.hstack(rows) if whole else _flat(np.hstack(rows), lanes)
+        return np.hstack(rows) if whole else _flat(np.hstack(rows), num_envs)
     array = as_array(value)
-    if array.dtype.kind not in "biuf" or not array.size or array.size % lanes:
+    if array.dtype.kind not in "biuf" or not array.size or array.size % num_envs:
         return None
-    return array.astype(np.float64).reshape(lanes, -1)
+    return array.astype(np.float64).reshape(num_envs, -1)

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from upslope.doctor.analysis import dynamics, origins, tables
+from upslope.doctor.analysis import dynamics, probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Array, Op, Site
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _MIN_STEPS = 20
 _CAUSES = ("stale-observation", "greedy-action", "broadcast")
@@ -18,14 +19,14 @@ def check(facts: Facts) -> Results:
     scored = dynamics.scored_actions(facts)
     steps = [(facts.steps[index], action) for index, action in scored.items()]
     if len(steps) < _MIN_STEPS:
-        yield Unchecked("too few rows of the loss could be matched to env steps")
+        yield Skip("too few rows of the loss could be matched to env steps")
         return
-    samples = facts.choices.samples
+    samples = facts.sampled.samples
     score = facts.batches[0].scores[0]
     drawn = [(step, action, samples[step.row]) for step, action in steps if step.row in samples]
     drawn = [each for each in drawn if each[2][0].action.size == each[1].size]
     strangers = [each for each in drawn if not any(_same(each[1], s.action) for s in each[2])]
-    inverted = score.sample is not None and tables.made_from(
+    inverted = score.sample is not None and probabilities.made_from(
         score.sample, "atanh", "arctanh", "log", "log1p"
     )
     if len(strangers) > max(2, 0.01 * len(drawn)) and not inverted:
@@ -54,7 +55,7 @@ def check(facts: Facts) -> Results:
             "the env gets another action than the one that the loss scores",
             f"in {share:.0%} of {len(taken):,} steps, the one does not follow from the other",
             {"share": share, "steps": len(taken)},
-            [*(op.site for op in twice[:1]), *origins.of_action(facts)]
+            [*(op.site for op in twice[:1]), *action_sites(facts)]
             if twice or drawn or score.rows[0] in facts.steps.rows
             else [score.op.site],
             severity="error" if twice else "warning",
@@ -68,7 +69,7 @@ def check(facts: Facts) -> Results:
                 "the loss scores the clipped action, and not the sample",
                 f"{piled:.0%} of the scored actions lie exactly on a bound",
                 {"share": piled, "steps": len(ours)},
-                origins.of_action(facts),
+                action_sites(facts),
                 caused_by=(*_CAUSES, "squash"),
                 around=True,
             )
@@ -84,7 +85,7 @@ def _sites(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
     ]
     return [
         *(op.site for op in changed[:1]),
-        *([] if changed else origins.of_action(facts)),
+        *([] if changed else action_sites(facts)),
         score.site,
         draw.site,
     ]

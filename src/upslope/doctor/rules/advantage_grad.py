@@ -4,7 +4,7 @@ import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Backward, Op
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _ERRORS = {"sub", "rsub", "mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
 _LINEAR = {
@@ -16,16 +16,16 @@ _LINEAR = {
 
 def check(facts: Facts) -> Results:
     if not facts.critic:
-        yield Unchecked("the script trains no critic")
+        yield Skip("the script trains no critic")
     for batch in facts.batches[:20]:
-        for product, _, weights in batch.surrogate.weightings:
-            leaks = weights.live_layers & facts.critic and batch.backward.pulls(weights)
+        for product, _, advantages in batch.surrogate.weightings:
+            leaks = advantages.live_layers & facts.critic and batch.backward.pulls(advantages)
             if leaks and _applied(facts, batch.backward):
                 yield Fault(
                     "the policy's loss also trains the critic",
                     "a gradient passes through the advantage into the critic, and is applied",
-                    {"gradient": _largest(batch.backward, weights)},
-                    [product.site, weights.site],
+                    {"gradient": _largest(batch.backward, advantages)},
+                    [product.site, advantages.site],
                     fix="Multiply by `advantage.detach()`.",
                 )
     for backward in facts.trace.backwards[:60]:

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.rules.rule import Unchecked
+from upslope.doctor.rules.rule import Skip
 
-UNFITTED = Unchecked("the policy's weights could not be fitted to any model of the returns")
+UNFITTED = Skip("the policy's weights could not be fitted to any model of the returns")
 
 
 def exact_audits(facts: Facts) -> Iterator[tuple[str, Audit]]:
     """Each with the name of what it explains."""
     if facts.policy_audit and facts.policy_audit.exact:
-        yield "the weights on the log-probabilities", facts.policy_audit
+        yield "the advantages that your loss uses", facts.policy_audit
     if facts.critic_audit and facts.critic_audit.exact:
         yield "the critic's targets", facts.critic_audit
 

@@ -1,10 +1,10 @@
 """The bootstrap uses the wrong state."""
 
-from upslope.doctor.analysis import origins
-from upslope.doctor.analysis.evidence import CUT
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.rollouts import CUT
+from upslope.doctor.analysis.sites import bootstrap_sites
 from upslope.doctor.rules.audited import UNFITTED, exact_audits, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _MISTAKES = {
     ("inside", "own"): "each step bootstraps from the state that it left",
@@ -24,18 +24,18 @@ def check(facts: Facts) -> Results:
                 yield Fault(
                     message,
                     *residuals(subject, audit),
-                    origins.of_bootstrap(facts, audit),
+                    bootstrap_sites(facts, audit),
                     severity="warning" if mistake[1] == "zero" else "error",
                     around=True,
                     caused_by=("unused-critic",),
                 )
     policy = facts.policy_audit
     if not facts.critic:
-        yield Unchecked("the script trains no critic")
+        yield Skip("the script trains no critic")
     elif not policy or not policy.exact:
         yield UNFITTED
     elif not policy.covers(CUT):
-        yield Unchecked("no rollout ended mid-episode in a state that the critic was seen to value")
+        yield Skip("no rollout ended mid-episode in a state that the critic was seen to value")
 
 
 RULE = Rule(

@@ -16,7 +16,7 @@ def check(facts: Facts) -> Results:
         len(facts.graph.passes[each].details["states"]) for each in range(len(facts.graph.passes))
     }
     counts |= {len(batch.rows) for batch in facts.batches}
-    counts |= {this.end - this.start for this in facts.rounds}
+    counts |= {update.end - update.start for update in facts.updates}
     suspects = {op: shapes for op in facts.graph.ops.values() if (shapes := _crossed(op, counts))}
     losses = [loss for backward in facts.trace.backwards for loss in backward.losses]
     used = [op for op in ancestors(losses) if op in suspects] if suspects else []

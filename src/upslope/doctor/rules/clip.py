@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import origins
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import by_row
+from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.analysis.trace import Array
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _MIN_ROWS = 3
 
@@ -19,12 +19,12 @@ def check(facts: Facts) -> Results:
         if b.ratios is not None and b.surrogate.clamps and b.ratios_per_row == 1
     ]
     if not batches:
-        yield Unchecked("the loss has no clipped ratio")
+        yield Skip("the loss has no clipped ratio")
         return
     surrogate = batches[0].surrogate
     clamp = surrogate.clamps[0]
     low, high = clamp.details["bounds"]
-    sites = [*(op.site for op in surrogate.choices[:1]), clamp.site, *origins.of_loss(facts)]
+    sites = [*(op.site for op in surrogate.choices[:1]), clamp.site, *loss_sites(facts)]
     if low is not None and high is not None and not low < 1 < high:
         yield Fault(
             "the clip's range is not a band around 1",
@@ -42,14 +42,14 @@ def check(facts: Facts) -> Results:
             {"low": low, "high": high},
             [clamp.site, *sites],
         )
-    ratios, weights, advantages = map(
+    ratios, advantages, factors = map(
         np.concatenate, zip(*(_rows(facts, b) for b in batches), strict=True)
     )
     above, below = ratios > (high or np.inf) + 1e-4, ratios < (low or -np.inf) - 1e-4
-    pushed = (above & (weights > 0)) | (below & (weights < 0))
+    pushed = (above & (advantages > 0)) | (below & (advantages < 0))
     # A dual clip rightly silences the largest ratios.
-    silenced = (weights == 0) & (
-        (above & (advantages < 0) & (ratios < 2)) | (below & (advantages > 0) & (ratios > 0.1))
+    silenced = (advantages == 0) & (
+        (above & (factors < 0) & (ratios < 2)) | (below & (factors > 0) & (ratios > 0.1))
     )
     if pushed.sum() >= _MIN_ROWS:
         yield Fault(
@@ -69,7 +69,7 @@ def check(facts: Facts) -> Results:
             caused_by=("ratio", "wrong-sign", "broadcast", "old-policy-grad"),
         )
     if (above | below).sum() < _MIN_ROWS:
-        yield Unchecked("no ratio left the clip's range")
+        yield Skip("no ratio left the clip's range")
 
 
 def _rows(facts: Facts, batch: Batch) -> tuple[Array, Array, Array]:
@@ -77,7 +77,7 @@ def _rows(facts: Facts, batch: Batch) -> tuple[Array, Array, Array]:
     assert batch.ratios is not None
     audit = facts.policy_audit
     negative = audit and audit.exact and audit.fit.negative
-    weights = batch.weights * facts.direction * (-1 if negative else 1)
+    advantages = batch.advantages * facts.direction * (-1 if negative else 1)
     for product, ratio, factor in batch.surrogate.weightings:
         values = factor.value
         grouped = (
@@ -86,11 +86,11 @@ def _rows(facts: Facts, batch: Batch) -> tuple[Array, Array, Array]:
             else None
         )
         if grouped and np.array_equal(grouped[0], batch.rows) and grouped[1].shape[1] == 1:
-            advantages = grouped[1][:, 0] * np.sign(grouped[1][:, 0] @ weights)
+            factors = grouped[1][:, 0] * np.sign(grouped[1][:, 0] @ advantages)
             # A mask may silence a row after the product.
-            masked = (weights == 0) & (np.abs(batch.ratios - 1) < 0.02) & (advantages != 0)
-            return batch.ratios, weights, advantages * (not masked.any())
-    return batch.ratios, weights, np.zeros(len(weights))
+            masked = (advantages == 0) & (np.abs(batch.ratios - 1) < 0.02) & (factors != 0)
+            return batch.ratios, advantages, factors * (not masked.any())
+    return batch.ratios, advantages, np.zeros(len(advantages))
 
 
 RULE = Rule(

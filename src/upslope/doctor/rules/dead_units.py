@@ -7,7 +7,7 @@ import numpy as np
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import by_row
 from upslope.doctor.analysis.trace import Op, unpacked
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _MIN_STATES = 8
 
@@ -20,7 +20,7 @@ def check(facts: Facts) -> Results:
         layers[op.layers].append(op)
     distinct = len(np.unique(graph.states[facts.steps.rows]))
     if distinct < _MIN_STATES:
-        yield Unchecked("too few distinct states were seen")
+        yield Skip("too few distinct states were seen")
         return
     for behind, calls in layers.items():
         # The last third of the run: a unit that wakes up later does no harm.

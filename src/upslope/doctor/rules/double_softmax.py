@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import tables
+from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import SOFTMAXES
 from upslope.doctor.rules.rule import Fault, Results, Rule
@@ -16,7 +16,7 @@ def check(facts: Facts) -> Results:
         if values is None or key in seen or not values.ndim:
             continue
         seen.add(key)
-        last = tables.behind(source, "softmax", "sigmoid", "exp", "log", "log_softmax")
+        last = probabilities.behind(source, "softmax", "sigmoid", "exp", "log", "log_softmax")
         if op.name == "Categorical.probs":
             if values.min() < 0:
                 yield Fault(
@@ -29,7 +29,7 @@ def check(facts: Facts) -> Results:
             count = values.shape[-1]
             ceiling = np.e / (np.e + count - 1)
             # A temperature below 1 would widen the range again.
-            if values.max() <= 1 and (last.name != "exp" or tables.is_probabilities(values)):
+            if values.max() <= 1 and (last.name != "exp" or probabilities.is_probabilities(values)):
                 yield Fault(
                     "probabilities go through a softmax as if they were logits",
                     f"its inputs come from a {last.name}, so none of the {count} actions can get "

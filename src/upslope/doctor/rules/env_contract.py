@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import origins
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.steps import Step
 from upslope.doctor.rules.rule import Fault, Results, Rule
 
 
 def check(facts: Facts) -> Results:
     weighted = np.concatenate(
-        [[-1], *(b.steps[b.certain & (b.weights != 0)] for b in facts.batches)]
+        [[-1], *(b.steps[b.certain & (b.advantages != 0)] for b in facts.batches)]
     )
     steps = [facts.steps[index] for index in np.unique(weighted)[1:]]
     overruns = [step for step in steps if step.overrun]
@@ -33,7 +33,7 @@ def check(facts: Facts) -> Results:
                     f"it got {over.value:.3g} where it declares {over.low:g} to {over.high:g}, "
                     "and the outcome differs from the clipped action's",
                     {"action": over.value, "low": over.low, "high": over.high},
-                    [facts.steps[0].site, *origins.of_action(facts)],
+                    [facts.steps[0].site, *action_sites(facts)],
                     severity="warning",
                     fix="Clip the action that goes to the env, and keep the unclipped sample for "
                     "the loss.",

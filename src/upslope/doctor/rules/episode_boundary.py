@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import origins
-from upslope.doctor.analysis.evidence import LIMIT, TERMINAL
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.rollouts import LIMIT, TERMINAL
+from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.rules.audited import UNFITTED, exact_audits, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _MISTAKES = {
     ("masks", "inverted"): "the done mask is inverted",
@@ -29,14 +29,14 @@ def check(facts: Facts) -> Results:
                 yield Fault(
                     message,
                     *residuals(subject, audit),
-                    origins.of_returns(facts, audit),
+                    return_sites(facts, audit),
                     around=True,
                 )
     policy = facts.policy_audit
     if not policy or not policy.exact:
         yield UNFITTED
-    elif not np.isin(policy.evidence.ends, (TERMINAL, LIMIT)).any():
-        yield Unchecked("no episode ended")
+    elif not np.isin(policy.rollouts.ends, (TERMINAL, LIMIT)).any():
+        yield Skip("no episode ended")
 
 
 RULE = Rule(

@@ -3,7 +3,7 @@
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 from upslope.wording import counted
 
 _MIN_PASSES = 2
@@ -12,7 +12,7 @@ _MIN_PASSES = 2
 def check(facts: Facts) -> Results:
     graph, backwards = facts.graph, facts.trace.backwards
     if len(backwards) < _MIN_PASSES:
-        yield Unchecked("too few backward passes were seen")
+        yield Skip("too few backward passes were seen")
         return
     reached = {node for backward in backwards for node in backward.fresh}
     trained = facts.policy & facts.trained

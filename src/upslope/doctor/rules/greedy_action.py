@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import dynamics, origins, tables
+from upslope.doctor.analysis import dynamics, probabilities
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.analysis.sites import action_sites
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _SIGMAS = 6
 
@@ -19,7 +20,7 @@ def check(facts: Facts) -> Results:
     pairs = [
         (table, action)
         for table, action in pairs
-        if action < len(table) and tables.is_probabilities(table)
+        if action < len(table) and probabilities.is_probabilities(table)
     ]
     if pairs:
         tops = np.array([table.max() for table, _ in pairs])
@@ -39,7 +40,7 @@ def check(facts: Facts) -> Results:
                     "expected": float(chances.mean()),
                     "steps": len(pairs),
                 },
-                origins.of_action(facts),
+                action_sites(facts),
                 severity="error" if always else "warning",
                 around=True,
                 caused_by=()
@@ -54,13 +55,13 @@ def check(facts: Facts) -> Results:
     ]
     gap = np.concatenate([[], *gaps])
     if len(gap) < 10:
-        yield Unchecked("the policy's distribution at acting could not be read")
+        yield Skip("the policy's distribution at acting could not be read")
     elif np.median(gap) < 1e-5:
         yield Fault(
             "the mean is always taken",
             f"the action equals the mean in {(gap < 1e-5).mean():.0%} of {len(gap):,} steps",
             {"taken": float((gap < 1e-5).mean()), "steps": len(gap)},
-            origins.of_action(facts),
+            action_sites(facts),
             around=True,
         )
 

@@ -6,13 +6,13 @@ from upslope.doctor.rules.rule import Fault, Results, Rule
 
 def check(facts: Facts) -> Results:
     for batch in facts.batches[:10]:
-        for product, ours, weights in batch.surrogate.weightings[:1]:
-            if ours.size == 1 < weights.size == len(batch.rows):
+        for product, ours, advantages in batch.surrogate.weightings[:1]:
+            if ours.size == 1 < advantages.size == len(batch.rows):
                 yield Fault(
                     "all the steps get the same weight",
-                    f"the log-probabilities of {weights.size} steps are one number by the time "
-                    f"that they meet their {weights.size} weights",
-                    {"steps": weights.size},
+                    f"the log-probabilities of {advantages.size} steps are one number by the time "
+                    f"that they meet their {advantages.size} weights",
+                    {"steps": advantages.size},
                     [ours.site, product.site],
                 )
 

@@ -1,7 +1,7 @@
 """The loss weights probabilities, and not their logarithms."""
 
-from upslope.doctor.analysis import origins
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.rules.audited import UNFITTED, residuals
 from upslope.doctor.rules.rule import Fault, Results, Rule
 
@@ -13,8 +13,8 @@ def check(facts: Facts) -> Results:
     elif "factor" in audit.faults:
         yield Fault(
             "the loss has no logarithm in it",
-            *residuals("the weights on the log-probabilities", audit),
-            origins.of_loss(facts),
+            *residuals("the advantages that your loss uses", audit),
+            loss_sites(facts),
         )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import tables
+from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op, Site, unpacked
@@ -104,7 +104,7 @@ def _origin(op: Op) -> Op:
         masks = {
             each
             for each in broken
-            if not _has_nan(each) and tables.behind(each, "masked_fill", "where")
+            if not _has_nan(each) and probabilities.behind(each, "masked_fill", "where")
         }
         earlier = [each for each in broken if each not in masks]
         if not earlier:

@@ -6,7 +6,7 @@ import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 from upslope.wording import counted
 
 _MIN_PASSES = 3
@@ -20,9 +20,7 @@ def check(facts: Facts) -> Results:
         node for each in trace.backwards[:-1] for node, size in each.fresh.items() if size > 0
     )
     if not trace.optimizer_steps and not moved and len(trace.backwards) < _LONG_ACCUMULATION:
-        yield Unchecked(
-            "no optimizer step was seen, but the script may still be adding up gradients"
-        )
+        yield Skip("no optimizer step was seen, but the script may still be adding up gradients")
         return
     stuck = [node for node, count in pulled.items() if count >= _MIN_PASSES and node not in moved]
     if stuck and not _is_a_copy(facts, moved):
@@ -31,7 +29,7 @@ def check(facts: Facts) -> Results:
     calls = [call for head in copies for call in facts.graph.calls[head]]
     rows = [each.flat[0] for call in calls if (each := facts.graph.rows(call)) is not None]
     acts = np.isin(facts.steps.rows[facts.trained_steps], rows).any()
-    updates = len({facts.version(this.time) for this in facts.rounds})
+    updates = len({facts.version(update.time) for update in facts.updates})
     if acts and updates > _MIN_PASSES + 2 and moved.isdisjoint(facts.graph.body(copies)):
         yield Fault(
             "the copy of the policy that acts never gets the trained weights",

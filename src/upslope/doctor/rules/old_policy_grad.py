@@ -4,12 +4,12 @@ import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Array, Backward, Op
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 
 def check(facts: Facts) -> Results:
     if not any(batch.surrogate.ratios for batch in facts.batches):
-        yield Unchecked("the loss has no ratio")
+        yield Skip("the loss has no ratio")
     for batch in facts.batches:
         backward = batch.backward
         for comparison in batch.surrogate.ratios.values():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import tables
+from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.rules.rule import Fault, Results, Rule
 
@@ -14,7 +14,7 @@ def check(facts: Facts) -> Results:
             if sample is not None and sample.live_layers and batch.backward.pulls(sample):
                 gradient = batch.backward.gradient(sample)
                 size = 0.0 if gradient is None else float(np.abs(gradient).max())
-                drawn = tables.behind(sample, "rsample") or sample
+                drawn = probabilities.behind(sample, "rsample") or sample
                 yield Fault(
                     "the sampled action keeps its graph",
                     f"a gradient of up to {size:.2g} flows back through the action itself",

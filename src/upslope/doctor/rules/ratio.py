@@ -4,7 +4,7 @@ import numpy as np
 
 from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _TOLERANCE = 2e-3
 _OTHER_POLICY = (
@@ -19,7 +19,7 @@ def check(facts: Facts) -> Results:
         b for b in facts.batches if b.ratios is not None and b.ratios_per_row <= b.actions.shape[1]
     ]
     if not batches:
-        yield Unchecked("the loss has no ratio")
+        yield Skip("the loss has no ratio")
         return
     sites = [op.site for pair in list(batches[0].surrogate.ratios.items())[:1] for op in pair]
     comparison = next(iter(batches[0].surrogate.ratios.values()))
@@ -87,7 +87,7 @@ def _miss(revisit: dynamics.Revisit) -> float | None:
 
 def _single_epoch(facts: Facts) -> bool:
     """With no row seen twice, only the weights can show that the policy moved within a round."""
-    versions = {facts.version(batch.backward.time) for batch in facts.rounds[0].batches}
+    versions = {facts.version(batch.backward.time) for batch in facts.updates[0].batches}
     return len(versions) > 1 and next(dynamics.revisits(facts), None) is None
 
 

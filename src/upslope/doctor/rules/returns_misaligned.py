@@ -1,8 +1,8 @@
 """Returns are reversed, shifted, or not built from the env's rewards."""
 
-from upslope.doctor.analysis import origins
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.models import rewards_of
+from upslope.doctor.analysis.return_models import rewards_of
+from upslope.doctor.analysis.sites import advantage_sites, return_sites, series_sites
 from upslope.doctor.rules.audited import UNFITTED, exact_audits, fitted, residuals
 from upslope.doctor.rules.rule import Fault, Results, Rule
 
@@ -34,12 +34,12 @@ def check(facts: Facts) -> Results:
             stored = []
             if mistake[0] == "rewards":
                 chosen = audit.fit.model.rewards
-                stored = origins.of_series(audit, rewards_of(audit.evidence, chosen))
+                stored = series_sites(audit, rewards_of(audit.rollouts, chosen))
             lagged = mistake[1] in ("previous", "next")
             yield Fault(
                 _MISTAKES[mistake],
                 *residuals(subject, audit),
-                [facts.steps[0].site] if lagged else stored or origins.of_returns(facts, audit),
+                [facts.steps[0].site] if lagged else stored or return_sites(facts, audit),
                 fix="Store the reward that `step` returned for this action."
                 if mistake[0] == "rewards"
                 else None,
@@ -52,18 +52,18 @@ def check(facts: Facts) -> Results:
                 "each action is credited with its own reward, and with none that follow",
                 f"{subject} fit a discount of {gamma:.2f}, to {audit.fit.residual:.0e}",
                 {"gamma": gamma, "residual": audit.fit.residual},
-                origins.of_weights(facts),
+                advantage_sites(facts),
                 severity="warning",
                 around=True,
             )
     unfitted = facts.policy_audit
     if unfitted and not unfitted.exact and unfitted.sound_residual > 0.5:
         yield Fault(
-            "the weights on the log-probabilities hardly follow the env's rewards",
+            "the advantages that your loss uses hardly follow the env's rewards",
             f"the nearest correct model misses them by {unfitted.sound_residual:.0%} of their "
             "spread",
             {"correct_residual": unfitted.sound_residual},
-            origins.of_returns(facts, unfitted),
+            return_sites(facts, unfitted),
             severity="warning",
             around=True,
             last_resort=True,
@@ -77,7 +77,7 @@ RULE = Rule(
     family="Returns",
     summary="Returns are reversed, shifted, or not built from the env's rewards",
     verified="each step is weighted by the rewards that follow it",
-    measures="The weights on the log-probabilities and the critic's targets, fitted to the "
+    measures="The advantages that your loss uses and the critic's targets, fitted to the "
     "rewards that the env paid. If no correct model fits, the mistaken ones are tried. A reward "
     "that the script shapes and stores at each step counts as its own.",
     why="An action should be credited with what came after it. Given another step's return, or "

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import origins
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.analysis.trace import Backward, Op, Site
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 HUGE = 500
 LARGE = 30
@@ -28,7 +28,7 @@ def check(facts: Facts) -> Results:
         pulls = [_pull(backward, heads) for heads in (facts.critic, facts.policy)]
         ratios += [pulls[0] / pulls[1]] if all(pulls) else []
     if not errors:
-        yield Unchecked("no critic's loss was found")
+        yield Skip("no critic's loss was found")
         return
     error = float(np.nanmedian(errors))
     shared = graph.body(facts.critic) & graph.body(facts.policy)
@@ -43,7 +43,7 @@ def check(facts: Facts) -> Results:
             "the returns are far too large for the critic",
             f"rewards reach {largest:,.4g}, the critic is typically off by {error:,.0f}{swamps}",
             {"largest_reward": largest, "critic_error": error, "gradient_ratio": ratio},
-            [*sites[:3], *(origins.of_returns(facts, audit) if audit else [])],
+            [*sites[:3], *(return_sites(facts, audit) if audit else [])],
             severity="warning",
             around=True,
             caused_by=("broadcast", "step-too-large", "unscaled-input"),

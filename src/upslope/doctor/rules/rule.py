@@ -30,11 +30,11 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Unchecked:
+class Skip:
     why: str
 
 
-Results = Iterator[Fault | Unchecked]
+Results = Iterator[Fault | Skip]
 
 
 @dataclass(frozen=True, kw_only=True)

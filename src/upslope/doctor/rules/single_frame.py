@@ -5,7 +5,7 @@ import numpy as np
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Array
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _MIN_PIXELS = 100
 _MIN_FRAMES = 30
@@ -21,7 +21,7 @@ def check(facts: Facts) -> Results:
     }
     pairs = [(i, j) for i in frames if (j := steps[i].following) in frames and steps[j].age]
     if len(pairs) < _MIN_FRAMES:
-        yield Unchecked("the policy reads no images, or too few were seen")
+        yield Skip("the policy reads no images, or too few were seen")
         return
     if any(graph.calls[layer][0].details["recurrent"] for layer in graph.body(facts.policy)):
         return

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from upslope.doctor.analysis import dynamics, tables
+from upslope.doctor.analysis import dynamics, probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Array, Op, Site
 from upslope.doctor.rules.rule import Fault, Results, Rule
@@ -31,7 +31,7 @@ def check(facts: Facts) -> Results:
             severity="warning",
             caused_by=("unscaled-input",),
         )
-    scored, samples = dynamics.scored_actions(facts), facts.choices.samples
+    scored, samples = dynamics.scored_actions(facts), facts.sampled.samples
     pairs = [
         (action, samples[row][0])
         for step, action in scored.items()
@@ -78,11 +78,11 @@ def check(facts: Facts) -> Results:
 def _by_update(facts: Facts) -> list[list[tuple[Op, Array]]]:
     """Each tanh on a mean or a sample, with which of its outputs are flat."""
     groups: dict[tuple[int, Site | None], list[tuple[Op, Array]]] = defaultdict(list)
-    drawn = {sample.op for samples in facts.choices.samples.values() for sample in samples}
+    drawn = {sample.op for samples in facts.sampled.samples.values() for sample in samples}
     for op in facts.graph.named.get("tanh", []) + facts.graph.named.get("sample", []):
         values = op.value
         if op.name == "sample":
-            held = tables.parameters(op)
+            held = probabilities.parameters(op)
             if "TanhTransform" not in op.details["transforms"] or "loc" not in held:
                 continue
             values = np.tanh(np.abs(held["loc"]) + 0.67 * held.get("scale", 0))

@@ -2,28 +2,28 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import origins
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.analysis.sites import loss_sites
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _MIN_REPEATS = 3
 
 
 def check(facts: Facts) -> Results:
-    rounds_seen = np.zeros(len(facts.steps), int)
+    times_used = np.zeros(len(facts.steps), int)
     shares, passes = [], 0
-    for this in facts.rounds:
-        parts = [batch.steps[batch.certain] for batch in this.batches]
+    for update in facts.updates:
+        parts = [batch.steps[batch.certain] for batch in update.batches]
         steps = np.concatenate([np.empty(0, int), *parts])
         if len(steps):
-            shares.append(float((rounds_seen[steps] > 0).mean()))
-            rounds_seen[steps] += 1
-            stale = [b.steps[b.certain & ~b.fresh] for b in this.batches if b.ratios is None]
+            shares.append(float((times_used[steps] > 0).mean()))
+            times_used[steps] += 1
+            stale = [b.steps[b.certain & ~b.fresh] for b in update.batches if b.ratios is None]
             _, counts = np.unique(np.concatenate([[], *stale]), return_counts=True)
             passes = max(passes, int(np.median(counts)) if len(counts) else 0)
     if not shares:
-        yield Unchecked("no row of the loss could be matched to an env step")
+        yield Skip("no row of the loss could be matched to an env step")
         return
     batch = facts.batches[-1]
     corrected = batch.ratios is not None
@@ -33,12 +33,12 @@ def check(facts: Facts) -> Results:
         if not op.parents and op.name != "parameter"
     ]
     sites = [*entered[:1], batch.scores[0].op.site, batch.backward.site]
-    if rounds_seen.max() >= _MIN_REPEATS and shares[-1] > 0.3 and len(facts.policy_moves) >= 2:
+    if times_used.max() >= _MIN_REPEATS and shares[-1] > 0.3 and len(facts.policy_moves) >= 2:
         yield Fault(
             "steps from earlier policies are trained on again and again",
             f"{shares[-1]:.0%} of the last update's rows were old, and some had been used in "
-            f"{rounds_seen.max()} updates",
-            {"old_share": shares[-1], "most_updates": int(rounds_seen.max())},
+            f"{times_used.max()} updates",
+            {"old_share": shares[-1], "most_updates": int(times_used.max())},
             sites,
             severity="warning" if corrected else "error",
             around=True,
@@ -48,7 +48,7 @@ def check(facts: Facts) -> Results:
             "one rollout is used for several steps, with no ratio to correct for that",
             f"each row is trained on {passes} more times after the weights have moved",
             {"extra_passes": passes},
-            origins.of_loss(facts),
+            loss_sites(facts),
             severity="warning",
         )
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import origins
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.sites import storing_sites
 from upslope.doctor.analysis.steps import Step
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 from upslope.wording import counted
 
 _MIN_STEPS = 20
@@ -25,7 +25,7 @@ def check(facts: Facts) -> Results:
     ]
     stuck = [a for a, b in changed if states[a.row] == states[b.row]]
     if len(changed) < _MIN_STEPS:
-        yield Unchecked("too few observations could be compared")
+        yield Skip("too few observations could be compared")
         return
     if len(stuck) > 0.9 * len(changed):
         yield Fault(
@@ -65,14 +65,14 @@ def _reads_previous(facts: Facts, last: Step, first: Step) -> bool:
 
 def _in_the_loss(facts: Facts) -> Results:
     states = facts.graph.states
-    for this in facts.rounds[:10]:
-        for batch in this.batches[:1]:
-            read, acted = states[batch.rows], states[facts.steps.rows[this.start : this.end]]
+    for update in facts.updates[:10]:
+        for batch in update.batches[:1]:
+            read, acted = states[batch.rows], states[facts.steps.rows[update.start : update.end]]
             entry = facts.graph.passes[facts.graph.pass_of[batch.rows[0]]]
             sources = [op.site for op in ancestors(entry.parents[:1]) if not op.parents]
-            sites = [*origins.of_storing(facts), *sources[:1], entry.site]
+            sites = [*storing_sites(facts), *sources[:1], entry.site]
             distinct, expected = len(np.unique(read)), min(len(np.unique(acted)), len(read) // 4)
-            episodes = len(np.unique(facts.steps.episodes[this.start : this.end]))
+            episodes = len(np.unique(facts.steps.episodes[update.start : update.end]))
             if len(read) >= _MIN_STEPS and distinct <= episodes and distinct < expected / 2:
                 yield Fault(
                     "the stored states have been written over",
@@ -83,7 +83,7 @@ def _in_the_loss(facts: Facts) -> Results:
                     fix="The env changes one array in place. Store `state.copy()`.",
                     around=True,
                 )
-            steps = [facts.steps[index] for index in range(this.start, this.end)]
+            steps = [facts.steps[index] for index in range(update.start, update.end)]
             reached = [step.after.state for step in steps if step.after]
             starts = [states[step.row] for step in steps if step.age == 0]
             later = (

@@ -9,7 +9,7 @@ import numpy as np
 from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Array
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 LONG_STEP = 1.0
 _EARLY = 10
@@ -34,7 +34,7 @@ def check(facts: Facts) -> Results:
     sites = [step.made for step in steps[:1]] + [batch.backward.site for batch in facts.batches[:1]]
     rate = f"with {steps[0].name} at {steps[0].rate:g}, " if steps else ""
     if len(facts.policy_moves) < 2:
-        yield Unchecked("too few updates were seen")
+        yield Skip("too few updates were seen")
         return
     for distance in _distances(facts):
         if distance > LONG_STEP:
@@ -67,7 +67,7 @@ def check(facts: Facts) -> Results:
 def _distances(facts: Facts) -> Iterator[float]:
     """Estimates from rollouts that the script scored again, or from a Gaussian's drift."""
     graph, first = facts.graph, dict[bytes, Array]()
-    end = min([this.time for this in facts.rounds if this.batches][_EARLY:], default=np.inf)
+    end = min([update.time for update in facts.updates if update.batches][_EARLY:], default=np.inf)
     changes = [r.log_prob_changes for r in dynamics.revisits(facts) if r.batch.backward.time < end]
     # A script that stops early on a large divergence never differentiates the pass that shows it.
     for op in graph.on(facts.policy, "log_prob"):
@@ -85,7 +85,7 @@ def _distances(facts: Facts) -> Iterator[float]:
         known = change[~np.isnan(change)].clip(-1e6, 1e6)
         if len(known) >= 10:
             yield float(-known.mean())
-    firsts = [this.batches[0] for this in facts.rounds if this.batches][: _EARLY + 1]
+    firsts = [update.batches[0] for update in facts.updates if update.batches][: _EARLY + 1]
     for before, after in pairwise(firsts):
         if (
             before.means is None

@@ -1,10 +1,10 @@
 """A time limit is treated as a terminal state."""
 
-from upslope.doctor.analysis import origins
-from upslope.doctor.analysis.evidence import LIMIT
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.rollouts import LIMIT
+from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.rules.audited import UNFITTED, exact_audits, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 
 def check(facts: Facts) -> Results:
@@ -13,20 +13,20 @@ def check(facts: Facts) -> Results:
             yield Fault(
                 "the future is valued at zero when an episode reaches its time limit",
                 *residuals(subject, audit),
-                origins.of_returns(facts, audit),
+                return_sites(facts, audit),
                 severity="warning",
                 around=True,
                 caused_by=("unused-critic",),
             )
     policy = facts.policy_audit
     if not facts.critic:
-        yield Unchecked("the script trains no critic")
+        yield Skip("the script trains no critic")
     elif not policy or not policy.exact:
         yield UNFITTED
-    elif not (policy.evidence.ends == LIMIT).any():
-        yield Unchecked("no episode reached its time limit")
+    elif not (policy.rollouts.ends == LIMIT).any():
+        yield Skip("no episode reached its time limit")
     elif not policy.covers(LIMIT):
-        yield Unchecked("the final observations could not be found among the critic's inputs")
+        yield Skip("the final observations could not be found among the critic's inputs")
 
 
 RULE = Rule(

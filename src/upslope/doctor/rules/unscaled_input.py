@@ -4,7 +4,7 @@ import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 LARGE = 25
 SMALL = 0.02
@@ -16,7 +16,7 @@ def check(facts: Facts) -> Results:
     inputs = [read for read in inputs if read.shape == inputs[0].shape]
     entries = facts.graph.entries[facts.policy_calls[0]] if facts.policy_calls else ()
     if len(inputs) < 10 or not entries or entries[0].details["indices"]:
-        yield Unchecked("the network's inputs are indices, or too few were seen")
+        yield Skip("the network's inputs are indices, or too few were seen")
         return
     values = np.array(inputs).reshape(len(inputs), -1)
     sizes, largest = np.sqrt((values**2).mean(axis=0)), float(np.abs(values).max())

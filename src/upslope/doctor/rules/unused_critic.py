@@ -1,24 +1,24 @@
 """A critic is trained, but the policy never uses it."""
 
-from upslope.doctor.analysis import origins
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.rules.audited import UNFITTED
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 
 def check(facts: Facts) -> Results:
     audit = facts.policy_audit
     if not facts.critic & facts.trained:
-        yield Unchecked("the script trains no critic")
+        yield Skip("the script trains no critic")
     elif not audit or not audit.exact:
         yield UNFITTED
     elif not audit.fit.uses_critic and audit.fit.model.order != "shuffled":
         yield Fault(
             "the critic has no part in the policy's loss",
-            "the rewards alone explain the weights on the log-probabilities, to "
+            "the rewards alone explain the advantages that your loss uses, to "
             f"{audit.fit.residual:.0e}",
             {"residual": audit.fit.residual},
-            origins.of_loss(facts),
+            loss_sites(facts),
             severity="warning",
             last_resort=True,
         )

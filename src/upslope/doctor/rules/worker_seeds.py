@@ -4,25 +4,26 @@ from itertools import combinations
 
 import numpy as np
 
-from upslope.doctor.analysis import dynamics, origins
+from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.sites import seeding_sites
 from upslope.doctor.analysis.steps import Step
-from upslope.doctor.rules.rule import Fault, Results, Rule, Unchecked
+from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
 
 _STEPS = 60
-_LANES = 8
+_ENVS = 8
 
 
 def check(facts: Facts) -> Results:
-    lanes = [
-        (peer, [step for step in peer.steps[: _STEPS * 200] if step.lane == lane])
+    env_indices = [
+        (peer, [step for step in peer.steps[: _STEPS * 200] if step.env_index == env_index])
         for peer in facts.peers or [facts]
         if peer.batches
-        for lane in np.unique(peer.steps.lanes[peer.trained_steps])[:_LANES]
+        for env_index in np.unique(peer.steps.env_indices[peer.trained_steps])[:_ENVS]
     ]
-    if len(lanes) < 2:
-        yield Unchecked("there is only one env")
-    for (peer, first), (other, second) in combinations(lanes, 2):
+    if len(env_indices) < 2:
+        yield Skip("there is only one env")
+    for (peer, first), (other, second) in combinations(env_indices, 2):
         offered = dynamics.acting_tables(peer) if _alike(first[0], second[0]) else {}
         same = next(
             (n for n, pair in enumerate(zip(first, second, strict=False)) if not _alike(*pair)),
@@ -34,7 +35,7 @@ def check(facts: Facts) -> Results:
             if (table := offered.get(peer.steps.index(step))) is not None
         ]
         continuous = peer.batches[0].scores[0].sample is not None
-        entry = origins.of_seeding(peer)
+        entry = seeding_sites(peer)
         if (continuous and same >= 3) or np.prod(chances) < 1e-4:
             yield Fault(
                 "two workers play the same episode"
@@ -48,8 +49,8 @@ def check(facts: Facts) -> Results:
                 caused_by=("greedy-action",),
             )
         starts = [
-            [step.before.state for step in lane if step.age == 0 and step.before][:4]
-            for lane in (first, second)
+            [step.before.state for step in env_index if step.age == 0 and step.before][:4]
+            for env_index in (first, second)
         ]
         if starts[0] == starts[1] and len(set(starts[0])) == 4:
             yield Fault(

@@ -1,8 +1,9 @@
 """The policy or entropy term points the wrong way."""
 
-from upslope.doctor.analysis import dynamics, origins
+from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.rules.audited import UNFITTED, fitted, residuals
 from upslope.doctor.rules.rule import Fault, Results, Rule
 
@@ -13,18 +14,18 @@ def check(facts: Facts) -> Results:
         subtracted = audit.fit.uses_critic and facts.batches[0].surrogate.weightings
         behind = [
             op.site
-            for _, _, weights in facts.batches[0].surrogate.weightings[:1]
-            for op in ancestors([weights])
+            for _, _, advantages in facts.batches[0].surrogate.weightings[:1]
+            for op in ancestors([advantages])
             if subtracted and op.name in ("sub", "rsub") and op.layers
         ]
         yield Fault(
             "the policy learns to lower its return",
-            f"the weights on the log-probabilities fit the returns to {audit.fit.residual:.0e}, "
+            f"the advantages that your loss uses fit the returns to {audit.fit.residual:.0e}, "
             "with the opposite sign",
             {"residual": audit.fit.residual, "slope": -1},
-            [*origins.of_loss(facts), *behind[:2]]
+            [*loss_sites(facts), *behind[:2]]
             if direction > 0
-            else [step.made for step in facts.trace.optimizer_steps[:1]] + origins.of_loss(facts),
+            else [step.made for step in facts.trace.optimizer_steps[:1]] + loss_sites(facts),
         )
     entropy = dynamics.entropy(facts)
     if entropy and entropy.weight * direction < 0:
@@ -40,7 +41,7 @@ def check(facts: Facts) -> Results:
     if audit and audit.exact and audit.faults.get("rewards") == "negated":
         yield Fault(
             "the script negates the env's rewards, which is right only if they are costs",
-            *residuals("the weights on the log-probabilities", audit),
+            *residuals("the advantages that your loss uses", audit),
             [audit.fit.model.rewards[0]],
             severity="warning",
             fix="Store the reward as the env gives it.",
@@ -54,7 +55,7 @@ RULE = Rule(
     family="Objective",
     summary="The policy or entropy term points the wrong way",
     verified="higher returns make their actions likelier",
-    measures="The slope from returns to the weights on the log-probabilities, the gradient on the "
+    measures="The slope from returns to the advantages that your loss uses, the gradient on the "
     "entropy, and the direction in which the weights then move.",
     why="An optimizer minimizes. With one minus sign too many or too few, the agent learns to do "
     "as badly as it can, or is rewarded for giving up exploration. `cross_entropy` and `nll_loss` "

@@ -23,7 +23,7 @@ _MIN_RUN = 12
 
 
 @dataclass(eq=False)
-class Round:
+class Update:
     """The backward passes between two env steps."""
 
     backwards: list[Backward]
@@ -39,21 +39,21 @@ class Round:
         return self.backwards[0].time
 
 
-def rounds_of(trace: Trace, steps: Steps, batches: list[Batch]) -> list[Round]:
-    rounds: dict[int, Round] = {}
+def updates_of(trace: Trace, steps: Steps, batches: list[Batch]) -> list[Update]:
+    updates: dict[int, Update] = {}
     of = {batch.backward: batch for batch in batches}
     calls = [step.time for step in trace.env_steps]
     for backward in trace.backwards:
         end = int(np.searchsorted(steps.times, backward.time))
-        this = rounds.setdefault(bisect_left(calls, backward.time), Round([], end))
-        this.backwards.append(backward)
-        this.batches += [of[backward]] if backward in of else []
-        this.complete = bool(calls) and calls[-1] > backward.time
+        update = updates.setdefault(bisect_left(calls, backward.time), Update([], end))
+        update.backwards.append(backward)
+        update.batches += [of[backward]] if backward in of else []
+        update.complete = bool(calls) and calls[-1] > backward.time
     start = 0
-    for this in rounds.values():
-        this.start = start
-        start = this.end if this.batches else start
-    return list(rounds.values())
+    for update in updates.values():
+        update.start = start
+        start = update.end if update.batches else start
+    return list(updates.values())
 
 
 class Matcher:
@@ -70,47 +70,47 @@ class Matcher:
         self._shuffles = _shuffles(trace)
         self._shuffle_times = [time for time, _ in self._shuffles]
 
-    def match(self, this: Round) -> None:
+    def match(self, update: Update) -> None:
         orders = None
-        for batch in this.batches:
+        for batch in update.batches:
             batch.steps = self._acted[batch.rows]
             batch.certain = batch.steps >= 0
             if batch.certain.all():
                 continue
-            self._by_key(batch, this)
+            self._by_key(batch, update)
             if not batch.certain.all():
-                orders = orders or list(self._orders(this))
+                orders = orders or list(self._orders(update))
                 self._by_order(batch, orders)
 
-    def _by_key(self, batch: Batch, this: Round) -> None:
+    def _by_key(self, batch: Batch, update: Update) -> None:
         states = self._graph.states[batch.rows].tolist()
         for index in np.flatnonzero(~batch.certain):
             steps = self._by_state.get(states[index], [])
-            stop = bisect_left(steps, this.end)
-            recent = steps[bisect_left(steps, this.start) : stop] or steps[:stop]
+            stop = bisect_left(steps, update.end)
+            recent = steps[bisect_left(steps, update.start) : stop] or steps[:stop]
             certain = len(recent) == 1
             if len(recent) > 1:
                 alike = np.array(recent)[self._actions[recent] == _code(batch.actions[index])]
                 recent, certain = alike.tolist() or recent, len(alike) == 1
             batch.steps[index], batch.certain[index] = recent[-1] if recent else -1, certain
 
-    def _orders(self, this: Round) -> Iterator[Array]:
+    def _orders(self, update: Update) -> Iterator[Array]:
         """The ways in which scripts lay out their steps."""
         steps = self._steps
-        for start in dict.fromkeys([this.start, 0] if this.end < 20_000 else [this.start]):
-            every = np.arange(start, this.end)
+        for start in dict.fromkeys([update.start, 0] if update.end < 20_000 else [update.start]):
+            every = np.arange(start, update.end)
             for kept in (
                 [every] if self._usable[every].all() else [every, every[self._usable[every]]]
             ):
-                episodes, lanes = steps.episodes[kept], steps.lanes[kept]
+                episodes, env_indices = steps.episodes[kept], steps.env_indices[kept]
                 _, inverse = np.unique(episodes, return_inverse=True)
                 endings = np.zeros(len(kept), int)
                 endings[inverse] = kept
                 yield kept
                 yield kept[::-1]
                 yield kept[np.lexsort((-kept, episodes))]
-                if len(set(lanes.tolist())) > 1:
-                    yield kept[np.lexsort((kept, lanes))]
+                if len(set(env_indices.tolist())) > 1:
+                    yield kept[np.lexsort((kept, env_indices))]
                     yield kept[np.lexsort((kept, endings[inverse]))]
 
     def _by_order(self, batch: Batch, orders: list[Array]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from upslope.doctor.analysis.evidence import CUT, GOES_ON, LIMIT, TERMINAL, Evidence
+from upslope.doctor.analysis.rollouts import CUT, GOES_ON, LIMIT, TERMINAL, Rollouts
 from upslope.doctor.analysis.trace import Array
 
 _SPARSE = 0.3
@@ -22,7 +22,7 @@ _SPARSE = 0.3
 
 
 @dataclass(frozen=True)
-class Model:
+class ReturnModel:
     rewards: Any = "env"
     """One of `CHOICES`, or the key of a series that the script stored."""
     traces: str = "none"
@@ -60,7 +60,7 @@ CHOICES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     ),
     "baseline": (("same", "current", "moved"), ()),
     "pooling": (
-        ("batch", "mean", "sum", "update", "episode", "age", "clock", "age scaled", "lane"),
+        ("batch", "mean", "sum", "update", "episode", "age", "clock", "age scaled", "env"),
         (),
     ),
     "columns": (("split", "whole", "sampled entropy"), ()),
@@ -81,13 +81,13 @@ class Prediction:
     """Equal for models that differ in nothing that the evidence holds."""
 
 
-def predict(evidence: Evidence, model: Model, only: Array | bool = True) -> Prediction:
-    count = len(evidence.steps)
-    walk, landing = _order(evidence, model.order)
-    own, reached = (values[walk] for values in evidence.values[model.values])
-    ends, last = _ends(evidence, model, walk)
-    rewards = rewards_of(evidence, model.rewards)[walk]
-    bootstraps, carries = _bootstraps(model, ends, last, own, reached, evidence.lanes)
+def predict(rollouts: Rollouts, model: ReturnModel, only: Array | bool = True) -> Prediction:
+    count = len(rollouts.steps)
+    walk, landing = _order(rollouts, model.order)
+    own, reached = (values[walk] for values in rollouts.values[model.values])
+    ends, last = _ends(rollouts, model, walk)
+    rewards = rewards_of(rollouts, model.rewards)[walk]
+    bootstraps, carries = _bootstraps(model, ends, last, own, reached, rollouts.env_indices)
     if model.sums == "own reward":
         carries = np.zeros(count, bool)
     inner = own
@@ -105,16 +105,16 @@ def predict(evidence: Evidence, model: Model, only: Array | bool = True) -> Pred
     whole = gaps[np.arange(count) + reach + 1] == gaps[:-1]
     terms = np.nan_to_num(terms)
 
-    at = landing[evidence.at]
+    at = landing[rollouts.at]
     if model.sums == "whole episode":
         at = _starts(np.append(0, (~carries).cumsum()[:-1]))[at]
     baseline = {
-        "same": evidence.values[model.values][0][evidence.at],
-        "current": evidence.current,
+        "same": rollouts.values[model.values][0][rollouts.at],
+        "current": rollouts.current,
         "moved": own[at],
     }[model.baseline]
-    known = only & whole[at] & ~np.isnan(baseline) & (evidence.first | (model.rows == "all"))
-    at, ages = at[known], evidence.ages[evidence.at[known]]
+    known = only & whole[at] & ~np.isnan(baseline) & (rollouts.first | (model.rows == "all"))
+    at, ages = at[known], rollouts.ages[rollouts.at[known]]
     spans = [2**power for power in range(int(reach.max()).bit_length())]
     masks = [(reach[:-span] >= span).astype(float) for span in spans]
 
@@ -132,9 +132,9 @@ def predict(evidence: Evidence, model: Model, only: Array | bool = True) -> Pred
     return Prediction(known, parts, baseline[known], scale, b"".join(a.tobytes() for a in arrays))
 
 
-def episodes(evidence: Evidence) -> Array:
+def episodes(rollouts: Rollouts) -> Array:
     """A number for each unbroken run of steps."""
-    return np.append(0, (evidence.ends != GOES_ON).cumsum()[:-1])
+    return np.append(0, (rollouts.ends != GOES_ON).cumsum()[:-1])
 
 
 def _starts(groups: Array) -> Array:
@@ -145,17 +145,17 @@ def _mirrored(groups: Array) -> Array:
     return _starts(groups) + np.searchsorted(groups, groups, "right") - 1 - np.arange(len(groups))
 
 
-def _order(evidence: Evidence, order: str) -> tuple[Array, Array]:
+def _order(rollouts: Rollouts, order: str) -> tuple[Array, Array]:
     """The order in which steps are summed, and the place in it whose result each step gets."""
-    same = np.arange(len(evidence.steps))
-    by_time = np.lexsort((evidence.steps, evidence.rounds))
-    mirrored = _mirrored(episodes(evidence))
+    same = np.arange(len(rollouts.steps))
+    by_time = np.lexsort((rollouts.steps, rollouts.updates))
+    mirrored = _mirrored(episodes(rollouts))
     return {
         "episodes reversed": (same, mirrored),
-        "batch reversed": (same, _mirrored(evidence.lanes)),
+        "batch reversed": (same, _mirrored(rollouts.env_indices)),
         "from the past": (mirrored, mirrored),
         "rewards reversed": (mirrored, same),
-        "one late": (same, np.maximum(same - 1, _starts(evidence.lanes))),
+        "one late": (same, np.maximum(same - 1, _starts(rollouts.env_indices))),
         "one early": (same, np.minimum(same + 1, same[-1])),
         "across envs": (by_time, np.argsort(by_time)),
         "by env": (same, np.argsort(by_time)),
@@ -163,36 +163,36 @@ def _order(evidence: Evidence, order: str) -> tuple[Array, Array]:
     }.get(order, (same, same))
 
 
-def _ends(evidence: Evidence, model: Model, walk: Array) -> tuple[Array, Array]:
+def _ends(rollouts: Rollouts, model: ReturnModel, walk: Array) -> tuple[Array, Array]:
     """How the model takes each step to end, and where it has no more steps to go on to."""
-    ends, groups = evidence.ends.copy(), evidence.lanes
+    ends, groups = rollouts.ends.copy(), rollouts.env_indices
     if model.order == "across envs":
-        ends, groups = np.where(ends == CUT, GOES_ON, ends)[walk], evidence.rounds
+        ends, groups = np.where(ends == CUT, GOES_ON, ends)[walk], rollouts.updates
     last = np.append(groups[1:] != groups[:-1], True)
     done = (ends == TERMINAL) | (ends == LIMIT)
     if model.masks == "at each point":
-        points = evidence.rewards != 0
+        points = rollouts.rewards != 0
         ends[points & (points.mean() < _SPARSE)] = TERMINAL
     elif model.masks == "longest are limits":  # An env with one flag cannot say which is which.
-        longest = (ends == TERMINAL) & (evidence.ages == evidence.ages.max())
+        longest = (ends == TERMINAL) & (rollouts.ages == rollouts.ages.max())
         ends[longest & (longest.sum() > 2)] = LIMIT
     elif model.masks == "inverted":
         ends = np.where(done, GOES_ON, TERMINAL)
     elif model.masks == "late":
         ends = np.where(np.roll(done & ~last, 1), TERMINAL, GOES_ON)
-        ends[np.roll(last, 1) & (evidence.ages == 0) & (evidence.rounds > 0)] = TERMINAL
+        ends[np.roll(last, 1) & (rollouts.ages == 0) & (rollouts.updates > 0)] = TERMINAL
     elif model.masks == "early":
         ends = np.where(np.where(last, done, np.roll(done, -1)), TERMINAL, GOES_ON)
     ends[last & (ends == GOES_ON)] = CUT
     return ends, last
 
 
-def rewards_of(evidence: Evidence, choice: Any) -> Array:
-    rewards, runs = evidence.rewards, episodes(evidence)
+def rewards_of(rollouts: Rollouts, choice: Any) -> Array:
+    rewards, runs = rollouts.rewards, episodes(rollouts)
     if not isinstance(choice, str):
-        return evidence.stored[choice]
+        return rollouts.stored[choice]
     first, totals = _starts(runs), rewards.cumsum()
-    whole = evidence.ages[first] == 0
+    whole = rollouts.ages[first] == 0
     opens = first == np.arange(len(runs))
     return {
         "env": rewards,
@@ -201,12 +201,12 @@ def rewards_of(evidence: Evidence, choice: Any) -> Array:
         "previous": np.where(opens, np.where(whole, 0, np.nan), np.roll(rewards, 1)),
         "next": np.where(np.roll(opens, -1), 0, np.roll(rewards, -1)),
         "total so far": np.where(whole, totals - (totals - rewards)[first], np.nan),
-        "step number": evidence.ages + 1.0,
+        "step number": rollouts.ages + 1.0,
     }[choice]
 
 
 def _bootstraps(
-    model: Model, ends: Array, last: Array, own: Array, reached: Array, lanes: Array
+    model: ReturnModel, ends: Array, last: Array, own: Array, reached: Array, env_indices: Array
 ) -> tuple[Array, Array]:
     following = np.where(last, reached, np.roll(own, -1))
     sources = {
@@ -215,8 +215,8 @@ def _bootstraps(
         "own": own,
         "next": following,
         "runs on": following,
-        "first": own[_starts(lanes)],
-        "last": reached[np.searchsorted(lanes, lanes, "right") - 1],
+        "first": own[_starts(env_indices)],
+        "last": reached[np.searchsorted(env_indices, env_indices, "right") - 1],
         "unknown": np.full(len(own), np.nan),
     }
     inside = model.inside == "reached" and model.order != "right"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from upslope.doctor.analysis.evidence import Evidence
-from upslope.doctor.analysis.models import Model, Prediction, episodes
+from upslope.doctor.analysis.return_models import Prediction, ReturnModel, episodes
+from upslope.doctor.analysis.rollouts import Rollouts
 from upslope.doctor.analysis.trace import Array
 
 MIN_SPARE = 10
@@ -23,7 +23,7 @@ _STARTS = (
 
 @dataclass(frozen=True)
 class Fit:
-    model: Model
+    model: ReturnModel
     residual: float
     """Relative to the weights' own spread."""
     tied: float
@@ -44,18 +44,18 @@ class Fit:
 
 
 class _Regression:
-    def __init__(self, evidence: Evidence, model: Model, known: Array) -> None:
-        at, batches = evidence.at[known], evidence.batches[known]
-        clock = np.arange(len(evidence.lanes)) - evidence.lanes
-        span = len(evidence.steps) + evidence.ages.max() + 1
+    def __init__(self, rollouts: Rollouts, model: ReturnModel, known: Array) -> None:
+        at, batches = rollouts.at[known], rollouts.batches[known]
+        clock = np.arange(len(rollouts.env_indices)) - rollouts.env_indices
+        span = len(rollouts.steps) + rollouts.ages.max() + 1
         within = {
-            "episode": episodes(evidence),
-            "lane": evidence.lanes,
+            "episode": episodes(rollouts),
+            "env": rollouts.env_indices,
             "clock": clock,
-            **dict.fromkeys(["age", "age scaled"], evidence.ages),
+            **dict.fromkeys(["age", "age scaled"], rollouts.ages),
         }.get(model.pooling)
         if model.pooling == "update":
-            batches = evidence.updates[known]
+            batches = rollouts.versions[known]
         elif model.pooling in ("mean", "sum"):
             batches = np.zeros_like(batches)
         offsets = batches if within is None else batches * span + within[at]
@@ -63,16 +63,18 @@ class _Regression:
         _, self._offsets, self._counts = np.unique(offsets, return_inverse=True, return_counts=True)
         _, self.groups, self.sizes = np.unique(slopes, return_inverse=True, return_counts=True)
 
-        weights = evidence.weights[known] * (
-            evidence.sizes[known] if model.pooling == "mean" else 1
+        advantages = rollouts.advantages[known] * (
+            rollouts.sizes[known] if model.pooling == "mean" else 1
         )
         if model.factor == "probability":
-            weights = weights / np.exp(evidence.log_probs[known])
+            advantages = advantages / np.exp(rollouts.log_probs[known])
         self._shuffled = model.order == "shuffled"
-        centred = self.prepared(weights)
-        spreads, sizes = (np.sqrt(self._sum(each**2) / self.sizes) for each in (centred, weights))
+        centred = self.prepared(advantages)
+        spreads, sizes = (
+            np.sqrt(self._sum(each**2) / self.sizes) for each in (centred, advantages)
+        )
         uncentred = np.mean(spreads < 0.999 * sizes) > 0.1
-        self.loose = bool(uncentred and model.pooling in ("episode", "lane"))
+        self.loose = bool(uncentred and model.pooling in ("episode", "env"))
         # Weights that are all alike tell nothing about which step got which.
         self.telling = spreads > 1e-4 * sizes
         self.targets = centred * np.where(self.telling, 1 / spreads, 0)[self.groups]
@@ -111,12 +113,12 @@ class _Regression:
         return residuals, np.array(slopes)
 
 
-def fit(evidence: Evidence, model: Model, prediction: Prediction) -> Fit | None:
+def fit(rollouts: Rollouts, model: ReturnModel, prediction: Prediction) -> Fit | None:
     if prediction.known.sum() < MIN_SPARE:
         return None
-    regression = _Regression(evidence, model, prediction.known)
-    critic = bool(evidence.values[model.values][0].any())
-    log_probs = evidence.log_probs[prediction.known]
+    regression = _Regression(rollouts, model, prediction.known)
+    critic = bool(rollouts.values[model.values][0].any())
+    log_probs = rollouts.log_probs[prediction.known]
     free = 2 if model.traces == "λ" else 1
 
     def columns(point: Array) -> list[Array]:

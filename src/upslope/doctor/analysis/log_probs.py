@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from upslope.doctor.analysis import tables
+from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.graph import SOFTMAXES, Graph, by_row
 from upslope.doctor.analysis.trace import Array, Backward, Op, unpacked
 
@@ -20,11 +20,11 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 @dataclass(frozen=True, eq=False)
-class Score:
+class LogProb:
     op: Op
     rows: Array
     log_probs: Array
-    weights: Array
+    advantages: Array
     """Minus the loss's gradient at the log-probability: above zero, the action is encouraged."""
     actions: Array
     """`[row, dimension]`."""
@@ -41,7 +41,7 @@ class Score:
     """The tensor of continuous actions."""
 
 
-def find(graph: Graph, backward: Backward, choosing: set[int]) -> list[Score]:
+def find_log_probs(graph: Graph, backward: Backward, choosing: set[int]) -> list[LogProb]:
     """`choosing` holds the heads known to give logits."""
     scores, differences = [], []
     for op in backward.reached:
@@ -71,14 +71,14 @@ def find(graph: Graph, backward: Backward, choosing: set[int]) -> list[Score]:
     return scores
 
 
-def _from_distribution(graph: Graph, op: Op, gradient: Array) -> Score | None:
+def _from_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     values, sample = op.value, op.parents[-1]
-    actions, held = sample.value, tables.parameters(op)
+    actions, held = sample.value, probabilities.parameters(op)
     if values is None or actions is None:
         return None
     if actions.size < values.size:
         actions = np.broadcast_to(actions, values.shape)
-    table = tables.of_distribution(op)
+    table = probabilities.of_distribution(op)
     if table is not None and actions.size == table.size:  # One-hot.
         actions = actions.argmax(axis=-1)
     extras = {}
@@ -95,7 +95,7 @@ def _from_distribution(graph: Graph, op: Op, gradient: Array) -> Score | None:
         return None
     rows, values, gradient, actions, *rest = grouped
     more = dict(zip(extras, rest, strict=True))
-    return Score(
+    return LogProb(
         op,
         rows,
         values.sum(axis=1, dtype=float),
@@ -110,7 +110,7 @@ def _from_distribution(graph: Graph, op: Op, gradient: Array) -> Score | None:
 
 def _picked(
     graph: Graph, op: Op, source: Op, picked: Array, gradient: Array, choosing: set[int]
-) -> Score | None:
+) -> LogProb | None:
     """One element from each row of a table. `picked` counts through the flattened table."""
     count = source.shape[-1] if source.shape else 0
     rows, values = graph.rows(source), source.value
@@ -120,23 +120,23 @@ def _picked(
     rows = rows.reshape(-1, count)
     if (rows[:, 0] != rows[:, -1]).any() or len(set(lines.tolist())) < len(lines):
         return None
-    found = tables.table(source)
+    found = probabilities.table(source)
     if found is None and not source.live_layers <= choosing:
         return None
-    table, logarithmic = found or (tables.softmax(values), True)
+    table, logarithmic = found or (probabilities.softmax(values), True)
     table = table.reshape(-1, count)[lines]
     chosen = table[np.arange(len(lines)), actions]
     log_probs = values.ravel()[picked.ravel()] if found and logarithmic else np.log(chosen)
-    weights = -gradient.ravel() * (1 if logarithmic else chosen)
-    grouped = by_row(rows[lines, 0], log_probs, weights, actions, table)
+    advantages = -gradient.ravel() * (1 if logarithmic else chosen)
+    grouped = by_row(rows[lines, 0], log_probs, advantages, actions, table)
     if grouped is None:
         return None
-    rows, log_probs, weights, actions, table = grouped
-    return Score(
+    rows, log_probs, advantages, actions, table = grouped
+    return LogProb(
         op,
         rows,
         log_probs.sum(axis=1, dtype=float),
-        weights.mean(axis=1, dtype=float),
+        advantages.mean(axis=1, dtype=float),
         actions,
         table=table if actions.shape[1] == 1 else None,
         logarithmic=logarithmic,
@@ -144,7 +144,7 @@ def _picked(
     )
 
 
-def _masked(graph: Graph, op: Op, gradient: Array, choosing: set[int]) -> Score | None:
+def _masked(graph: Graph, op: Op, gradient: Array, choosing: set[int]) -> LogProb | None:
     """A table times one-hot actions."""
     if len(op.parents) != 2 or not op.shape or op.shape[-1] < 2:
         return None
@@ -159,7 +159,7 @@ def _masked(graph: Graph, op: Op, gradient: Array, choosing: set[int]) -> Score 
     return _picked(graph, op, source, picked, (gradient.ravel() * marks.ravel())[picked], choosing)
 
 
-def _from_loss(graph: Graph, op: Op, gradient: Array) -> Score | None:
+def _from_loss(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     given, rows = [parent.value for parent in op.parents], graph.rows(op.parents[0])
     total = op.value
     if rows is None or total is None or len(given) < 2 or given[0] is None or given[1] is None:
@@ -172,7 +172,7 @@ def _from_loss(graph: Graph, op: Op, gradient: Array) -> Score | None:
         scale = given[2].ravel() if len(given) > 2 and given[2] is not None else 1.0
     else:
         values, rows = values.reshape(-1, values.shape[-1]), rows[..., 0].ravel()
-        table = tables.softmax(values)
+        table = probabilities.softmax(values)
         if actions.size == values.size:
             actions = actions.reshape(values.shape).argmax(axis=1)
     if len(actions) != len(table) or not np.isin(actions, range(table.shape[1])).all():
@@ -180,24 +180,33 @@ def _from_loss(graph: Graph, op: Op, gradient: Array) -> Score | None:
     at = np.arange(len(table)), actions.astype(int)
     terms, logarithmic = np.log(table[at]), True
     if op.name == "nll_loss":
-        terms, logarithmic = values[at], not tables.is_probabilities(values)
+        terms, logarithmic = values[at], not probabilities.is_probabilities(values)
         table = table if logarithmic else values
-    weights = np.ones(len(table)) * gradient.ravel() * scale * (1 if logarithmic else terms)
+    advantages = np.ones(len(table)) * gradient.ravel() * scale * (1 if logarithmic else terms)
     if total.size == 1 and not np.isclose(total.item(), -(terms * scale).sum(), rtol=1e-3, atol=0):
-        weights /= len(table)
-    grouped = by_row(rows, np.log(table[at]), weights, actions, table)
+        advantages /= len(table)
+    grouped = by_row(rows, np.log(table[at]), advantages, actions, table)
     if grouped is None or grouped[1].shape[1] != 1:
         return None
-    rows, log_probs, weights, actions, table = grouped
-    raw = op.name == "nll_loss" and tables.table(op.parents[0]) is None
-    return Score(
-        op, rows, log_probs[:, 0], weights[:, 0], actions, table, None, None, logarithmic, not raw
+    rows, log_probs, advantages, actions, table = grouped
+    raw = op.name == "nll_loss" and probabilities.table(op.parents[0]) is None
+    return LogProb(
+        op,
+        rows,
+        log_probs[:, 0],
+        advantages[:, 0],
+        actions,
+        table,
+        None,
+        None,
+        logarithmic,
+        not raw,
     )
 
 
-def _coin(graph: Graph, op: Op, gradient: Array) -> Score | None:
+def _coin(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     """The logarithm of a sigmoid, or of one minus it."""
-    sigmoid, values = tables.behind(op, "sigmoid", *SOFTMAXES), op.value
+    sigmoid, values = probabilities.behind(op, "sigmoid", *SOFTMAXES), op.value
     if sigmoid is None or sigmoid.name != "sigmoid" or sigmoid.value is None or values is None:
         return None
     ours = by_row(graph.rows(op), values, gradient)
@@ -209,12 +218,12 @@ def _coin(graph: Graph, op: Op, gradient: Array) -> Score | None:
     if misses.min(axis=1).max() > 1e-4:
         return None
     actions = misses.argmin(axis=1)[:, None]
-    return Score(op, ours[0], ours[1][:, 0].astype(float), -ours[2][:, 0], actions, table)
+    return LogProb(op, ours[0], ours[1][:, 0].astype(float), -ours[2][:, 0], actions, table)
 
 
 def _gaussian(
     graph: Graph, difference: Op, backward: Backward, children: dict[Op, list[Op]]
-) -> Score | None:
+) -> LogProb | None:
     """A density written out by hand, from `d = action − mean`.
 
     If some later tensor is the log-density, its derivative by d is −d/σ², which the two gradients
@@ -245,14 +254,14 @@ def _gaussian(
             log_probs = later[1].sum(axis=1, dtype=float)
             spread = (gaps**2 / (2 * variances) + 0.5 * np.log(variances)).sum(axis=1)
             offsets = (log_probs + spread)[known] / gaps.shape[1]
-            weights, deviations = -later[2].mean(axis=1, dtype=float), np.sqrt(variances)
-            score = Score(
-                op, rows, log_probs, weights, actions, None, means, deviations, sample=sample
+            advantages, deviations = -later[2].mean(axis=1, dtype=float), np.sqrt(variances)
+            score = LogProb(
+                op, rows, log_probs, advantages, actions, None, means, deviations, sample=sample
             )
             if np.median(np.abs(offsets + _HALF_LOG_TWO_PI)) < 1e-3:
                 return score
             if len(offsets) > 2 and np.median(np.abs(offsets - np.median(offsets))) < 1e-4:
                 # A critic's squared error can pass for a density, but has one weight throughout.
-                best = score if np.ptp(weights) > 1e-3 * np.abs(weights).max() else best
+                best = score if np.ptp(advantages) > 1e-3 * np.abs(advantages).max() else best
         frontier = list(dict.fromkeys(child for op in frontier[:8] for child in children[op]))
     return best

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from upslope.doctor.analysis.graph import Graph
-from upslope.doctor.analysis.matching import Round
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Array, Backward, Site, Trace, unpacked
+from upslope.doctor.analysis.updates import Update
 from upslope.doctor.analysis.values import Arrivals, Values
 
 GOES_ON, TERMINAL, LIMIT, CUT = range(4)
 MAX_STEPS = 3000
-_MAX_ROUNDS = 450
+_MAX_UPDATES = 450
 _MAX_SERIES = 12
 
 
@@ -24,41 +24,41 @@ class Measured:
 
     backward: Backward
     steps: Array
-    weights: Array
+    advantages: Array
     log_probs: Array
     size: int
 
 
 @dataclass(frozen=True)
-class Evidence:
-    # The steps of several rounds, end to end, each round lane by lane.
+class Rollouts:
+    # The steps of several updates, end to end, each update env by env.
     steps: Array
     rewards: Array
     ends: Array
     ages: Array
-    rounds: Array
-    lanes: Array
-    """Numbered through all the rounds."""
+    updates: Array
+    env_indices: Array
+    """Numbered through all the updates."""
     values: dict[str, tuple[Array, Array]]
     """Of the state acted in and of the state reached, by when the script took them."""
     # The measurements.
     at: Array
     """Where each one's step is in the arrays above."""
-    weights: Array
+    advantages: Array
     log_probs: Array
     batches: Array
-    updates: Array
+    versions: Array
     """How often any weights had moved by then."""
     sizes: Array
     first: Array
-    """Whether it is from its round's first batch."""
+    """Whether it is from its update's first batch."""
     current: Array
     """The critic's newest estimate."""
     stored: dict[tuple[Site, int], Array]
     """Numbers that the script stored at each step, any of which might be its reward."""
 
 
-class Gatherer:
+class RolloutBuilder:
     def __init__(
         self, trace: Trace, graph: Graph, steps: Steps, trained: set[int], copies: set[int]
     ) -> None:
@@ -74,33 +74,35 @@ class Gatherer:
         self._states = steps.states(graph.states)
         self._series = _series(trace, steps)
 
-    def gather(self, measured: dict[Round, list[Measured]]) -> Evidence | None:
-        windows = {this: self._window(this, parts) for this, parts in measured.items() if parts}
+    def build(self, measured: dict[Update, list[Measured]]) -> Rollouts | None:
+        windows = {
+            update: self._window(update, parts) for update, parts in measured.items() if parts
+        }
         columns: dict[str, list[Any]] = defaultdict(list)
         values: dict[str, list[Array]] = defaultdict(list)
         offset = batches = 0
-        for number, this in enumerate(self._chosen(windows)):
-            window, parts = windows[this], measured[this]
+        for number, update in enumerate(self._chosen(windows)):
+            window, parts = windows[update], measured[update]
             steps = [self._steps[index] for index in window]
-            lanes = self._lanes(window)
+            env_indices = self._env_indices(window)
             columns["steps"].append(window)
             columns["rewards"].append([step.reward for step in steps])
             columns["ends"].append(self._ends(window))
             columns["ages"].append([step.age for step in steps])
-            columns["rounds"].append(np.full(len(window), number))
-            columns["lanes"].append(offset + np.searchsorted(lanes, lanes))
+            columns["updates"].append(np.full(len(window), number))
+            columns["env_indices"].append(offset + np.searchsorted(env_indices, env_indices))
             states = self._states[window]
-            for name, pair in self._estimates(this, parts, window, states).items():
+            for name, pair in self._estimates(update, parts, window, states).items():
                 values[name].append(pair)
             order = np.argsort(window)
             for part in parts:
                 at = order[np.searchsorted(window, part.steps, sorter=order)]
                 time = part.backward.time
                 columns["at"].append(offset + at)
-                columns["weights"].append(part.weights)
+                columns["advantages"].append(part.advantages)
                 columns["log_probs"].append(part.log_probs)
                 columns["batches"].append(np.full(len(at), batches))
-                columns["updates"].append(np.full(len(at), np.searchsorted(self._moves, time)))
+                columns["versions"].append(np.full(len(at), np.searchsorted(self._moves, time)))
                 columns["sizes"].append(np.full(len(at), part.size))
                 columns["first"].append(np.full(len(at), part is parts[0]))
                 columns["current"].append([self._values.latest(s, time, time) for s in states[at]])
@@ -110,27 +112,27 @@ class Gatherer:
             return None
         arrays = {name: np.concatenate(parts) for name, parts in columns.items()}
         pairs = {name: np.hstack(parts) for name, parts in values.items()}
-        return Evidence(
+        return Rollouts(
             **arrays,
             values={name: (pair[0], pair[1]) for name, pair in pairs.items()},
             stored=self._candidates(arrays["steps"], arrays["ends"]),
         )
 
-    def _window(self, this: Round, parts: list[Measured]) -> Array:
-        """From each lane's first measured step on, over the episodes that were trained on."""
-        trained = np.concatenate([part.steps for part in parts] + [b.steps for b in this.batches])
+    def _window(self, update: Update, parts: list[Measured]) -> Array:
+        """From each env's first measured step on, over the episodes that were trained on."""
+        trained = np.concatenate([part.steps for part in parts] + [b.steps for b in update.batches])
         trained = trained[trained >= 0]
-        steps, span = self._steps, np.arange(trained.min(), max(this.end, trained.max() + 1))
-        firsts = np.full(steps.lanes.max() + 1, len(steps))
-        np.minimum.at(firsts, steps.lanes[trained], trained)
+        steps, span = self._steps, np.arange(trained.min(), max(update.end, trained.max() + 1))
+        firsts = np.full(steps.env_indices.max() + 1, len(steps))
+        np.minimum.at(firsts, steps.env_indices[trained], trained)
         span = span[np.isin(steps.episodes[span], steps.episodes[trained])]
-        span = span[span >= firsts[steps.lanes[span]]]
-        return np.asarray(span[np.argsort(steps.lanes[span], kind="stable")])
+        span = span[span >= firsts[steps.env_indices[span]]]
+        return np.asarray(span[np.argsort(steps.env_indices[span], kind="stable")])
 
-    def _lanes(self, window: Array) -> Array:
+    def _env_indices(self, window: Array) -> Array:
         """Envs that were played one after another count as one."""
         serial = (np.diff(self._steps.times[window]) > 0).all()
-        return np.zeros(len(window), int) if serial else self._steps.lanes[window]
+        return np.zeros(len(window), int) if serial else self._steps.env_indices[window]
 
     def _ends(self, window: Array) -> Array:
         ends = np.full(len(window), GOES_ON)
@@ -144,22 +146,22 @@ class Gatherer:
                 ends[position] = CUT
         return ends
 
-    def _chosen(self, windows: dict[Round, Array]) -> list[Round]:
-        """Early rounds, rounds with time limits, and late ones, in which the critic says more."""
-        rounds = [this for this in windows if this.complete] or list(windows)
-        limited = [r for r in rounds if any(self._steps[i].truncated for i in windows[r])]
-        chosen, size = dict[Round, None](), 0
-        for share, candidates in enumerate([rounds, limited, rounds[::-1]], 1):
-            for position, this in enumerate(candidates):
-                full = size >= MAX_STEPS * share / 3 or len(chosen) >= _MAX_ROUNDS * share / 3
+    def _chosen(self, windows: dict[Update, Array]) -> list[Update]:
+        """Early updates, updates with time limits, and late ones, in which the critic says more."""
+        updates = [update for update in windows if update.complete] or list(windows)
+        limited = [r for r in updates if any(self._steps[i].truncated for i in windows[r])]
+        chosen, size = dict[Update, None](), 0
+        for share, candidates in enumerate([updates, limited, updates[::-1]], 1):
+            for position, update in enumerate(candidates):
+                full = size >= MAX_STEPS * share / 3 or len(chosen) >= _MAX_UPDATES * share / 3
                 if full and (position or share == 3):
                     break
-                size += 0 if this in chosen else len(windows[this])
-                chosen[this] = None
-        return sorted(chosen, key=lambda this: this.time)
+                size += 0 if update in chosen else len(windows[update])
+                chosen[update] = None
+        return sorted(chosen, key=lambda update: update.time)
 
     def _estimates(
-        self, this: Round, parts: list[Measured], window: Array, states: Array
+        self, update: Update, parts: list[Measured], window: Array, states: Array
     ) -> dict[str, Array]:
         """Each is `[2, step]`: the state acted in, and the state reached."""
         if not self._critic:
@@ -179,7 +181,7 @@ class Gatherer:
         since = [np.where(earlier < 0, 0, self._steps.times[earlier]), self._steps.times[window]]
         both, values = (states.tolist(), reached), self._values
         found = {
-            "opening": [[values.latest(s, this.time, limit) for s in each] for each in both],
+            "opening": [[values.latest(s, update.time, limit) for s in each] for each in both],
             "refitted": [[values.latest(s, first, limit) for s in each] for each in both],
             "acting": [
                 [values.earliest(s, t, limit) for s, t in zip(each, times.tolist(), strict=True)]
@@ -214,9 +216,9 @@ def _series(trace: Trace, steps: Steps) -> dict[tuple[Site, int], Array]:
                 series[note.site, slot][stop - 1] = value
             elif isinstance(value, tuple):
                 values = unpacked(value).ravel()
-                if len(values) <= stop and len(set(steps.lanes[stop - len(values) : stop])) == len(
-                    values
-                ):
+                if len(values) <= stop and len(
+                    set(steps.env_indices[stop - len(values) : stop])
+                ) == len(values):
                     series[note.site, slot][stop - len(values) : stop] = values
     # A reward is stored at every step, for as long as lines are followed.
     known = {key: np.flatnonzero(~np.isnan(values)) for key, values in series.items()}

@@ -13,7 +13,7 @@ from upslope.doctor.recorder.recording import fingerprints
 _USUAL_DISCOUNTS = 0.85, 1.0
 
 
-def of_returns(facts: Facts, audit: Audit) -> list[Site | None]:
+def return_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     """The lines that multiply by the recovered discount, or else where the weights enter torch."""
     gamma, lam = audit.fit.gamma, audit.fit.lam
     tolerance = 5e-4 if audit.exact else 0.02
@@ -29,36 +29,38 @@ def of_returns(facts: Facts, audit: Audit) -> list[Site | None]:
         ]
         if sites:
             return sites
-    return of_weights(facts)
+    return advantage_sites(facts)
 
 
-def of_bootstrap(facts: Facts, audit: Audit) -> list[Site | None]:
+def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     """Where a value leaves torch once for each rollout, if it does, and then the sum."""
     exits = Counter(op.site for op in facts.graph.on(facts.critic, "exit"))
     rare = [site for site, count in exits.items() if count < 0.5 * len(facts.steps)]
-    return [*rare[:1], *of_returns(facts, audit)]
+    return [*rare[:1], *return_sites(facts, audit)]
 
 
-def of_weights(facts: Facts) -> list[Site | None]:
+def advantage_sites(facts: Facts) -> list[Site | None]:
     for batch in facts.batches[:1]:
-        for product, _, weights in batch.surrogate.weightings[:1]:
-            made = [op for op in ancestors([weights]) if not op.layers and op.name != "parameter"]
+        for product, _, advantages in batch.surrogate.weightings[:1]:
+            made = [
+                op for op in ancestors([advantages]) if not op.layers and op.name != "parameter"
+            ]
             return [*(op.site for op in made[::-1][:8] if not op.parents), product.site]
         return [batch.scores[0].op.site]
     return []
 
 
-def of_series(audit: Audit, series: Array) -> list[Site | None]:
+def series_sites(audit: Audit, series: Array) -> list[Site | None]:
     """The lines that stored these numbers, or a multiple of them, one at each step."""
     found: list[Site | None] = []
-    for (site, _), stored in audit.evidence.stored.items():
+    for (site, _), stored in audit.rollouts.stored.items():
         both = np.isfinite(stored + series)
         if both.sum() > 5 and np.corrcoef(stored[both], series[both])[0, 1] > 1 - 1e-6:
             found.append(site)
     return found
 
 
-def of_loss(facts: Facts) -> list[Site | None]:
+def loss_sites(facts: Facts) -> list[Site | None]:
     """Where log-probabilities meet their weights, and where the loss is finished."""
     for batch in facts.batches[:1]:
         products = [product.site for product, _, _ in batch.surrogate.weightings[:1]]
@@ -67,7 +69,7 @@ def of_loss(facts: Facts) -> list[Site | None]:
     return []
 
 
-def of_action(facts: Facts) -> list[Site | None]:
+def action_sites(facts: Facts) -> list[Site | None]:
     """From the policy's output to the env, in the first step that was trained on."""
     for index in facts.trained_steps[:1].tolist():
         step = facts.steps[index]
@@ -78,7 +80,7 @@ def of_action(facts: Facts) -> list[Site | None]:
     return []
 
 
-def of_storing(facts: Facts) -> list[Site | None]:
+def storing_sites(facts: Facts) -> list[Site | None]:
     """The lines that put an observation into a list or a buffer."""
     seen = {step.after.state for step in facts.steps[:40] if step.after}
     found: list[Site | None] = []
@@ -92,6 +94,6 @@ def of_storing(facts: Facts) -> list[Site | None]:
     return [site for site in dict.fromkeys(found) if site not in calls]
 
 
-def of_seeding(facts: Facts) -> list[Site | None]:
+def seeding_sites(facts: Facts) -> list[Site | None]:
     """The first reset, beside which seeds are set or should be."""
     return [each.site for each in facts.trace.resets[:1]]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from upslope.doctor.analysis.audit import audit
-from upslope.doctor.analysis.evidence import GOES_ON, TERMINAL, Evidence
+from upslope.doctor.analysis.rollouts import GOES_ON, TERMINAL, Rollouts
 
 
 def one_episode(length, order):
@@ -10,19 +10,19 @@ def one_episode(length, order):
     rewards, values = np.random.default_rng(length).normal(size=(2, length))
     steps, zeros = np.arange(length), np.zeros(length, int)
     returns = np.array([rewards[t:] @ 0.9 ** steps[: length - t] for t in steps])
-    return Evidence(
+    return Rollouts(
         steps=steps,
         rewards=rewards,
         ends=np.where(steps == length - 1, TERMINAL, GOES_ON),
         ages=steps,
-        rounds=zeros,
-        lanes=zeros,
+        updates=zeros,
+        env_indices=zeros,
         values={"opening": (values, np.append(values[1:], 0))},
         at=steps,
-        weights=order(returns - values),
+        advantages=order(returns - values),
         log_probs=np.full(length, -0.7),
         batches=zeros,
-        updates=zeros,
+        versions=zeros,
         sizes=zeros + length,
         first=zeros == 0,
         current=values,

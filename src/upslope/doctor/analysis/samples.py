@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from upslope.doctor.analysis import tables
+from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.graph import SOFTMAXES, Graph, by_row
 from upslope.doctor.analysis.trace import Array, Op
 
@@ -15,7 +15,7 @@ class Sample(NamedTuple):
     action: Array
 
 
-class Choices:
+class Sampled:
     """Each mapping is by row. The tables are known wherever torch computed them."""
 
     def __init__(self, graph: Graph, policy: set[int]) -> None:
@@ -25,17 +25,21 @@ class Choices:
         self.means: dict[int, Array] = {}
         drawn: dict[int, Array] = {}
         for op in graph.on(policy, *SOFTMAXES):
-            found = tables.table(op)
-            if found is not None and tables.is_probabilities(found[0]):
+            found = probabilities.table(op)
+            if found is not None and probabilities.is_probabilities(found[0]):
                 self.tables |= self._split(op, found[0])
         for op in graph.on(policy, *SAMPLERS):
             action, source = op.value, op.parents[0].value
-            table = tables.of_distribution(op) if "family" in op.details else None
+            table = probabilities.of_distribution(op) if "family" in op.details else None
             if op.name == "multinomial" and source is not None:
                 table = source / source.sum(axis=-1, keepdims=True)
             elif action is not None and table is not None and action.size == table.size:
                 action = action.argmax(axis=-1)
-            mean = tables.parameters(op).get("loc") if op.details.get("transforms") == [] else None
+            mean = (
+                probabilities.parameters(op).get("loc")
+                if op.details.get("transforms") == []
+                else None
+            )
             self.means |= self._split(op, mean)
             drawn |= self._split(op, table)
             for row, value in self._split(op, action).items():
