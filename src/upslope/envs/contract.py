@@ -4,7 +4,7 @@ Python and NumPy would make something of nearly any value: `[False]` is true, an
 each is read here, and one that could be misread is an error. `policy/layout.py` reads observations.
 """
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Set, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -104,12 +104,18 @@ def read_batch(values: Any, name: str, count: int) -> Array:
     if type(values) is np.ndarray and values.shape == (count,):
         if values.dtype.kind in ("biuf" if name == "reward" else "b"):
             return values
-    elif isinstance(values, Mapping) or np.shape(values)[:1] != (count,):
+    elif _length(values) != count:
         raise InputError(
             f"A vector env's {name} should have one entry for each env, {count} in all, but step "
             f"returned {values!r:.80}."
         )
     return np.array([read_reward(x) if name == "reward" else read_flag(x, name) for x in values])
+
+
+def _length(values: Any) -> int | None:
+    with suppress(TypeError):
+        return None if isinstance(values, Mapping | Set | str) else len(values)
+    return None
 
 
 def _item(value: Any) -> Any:
