@@ -20,6 +20,7 @@ __all__ = [
     "Policy",
     "Run",
     "adapt",
+    "diagnose",
     "evaluate",
     "load",
     "resume",
@@ -30,12 +31,14 @@ register_tasks()
 
 if TYPE_CHECKING:
     from upslope.api import Evaluation, Policy, Run, evaluate, load, resume, train
+    from upslope.doctor.examination import diagnose
     from upslope.envs.adapting import adapt
     from upslope.settings.algorithms import A2C, A3C, PPO, REINFORCE
 else:
     _WITHOUT_TORCH = {
         **dict.fromkeys(["A2C", "A3C", "PPO", "REINFORCE"], "upslope.settings.algorithms"),
         "adapt": "upslope.envs.adapting",
+        "diagnose": "upslope.doctor.examination",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,9 +1,17 @@
-"""Pieces of messages: counts with their nouns, and commands that can be pasted into a shell."""
+"""Pieces of messages: text that is safe to print, counts with their nouns, and shell commands."""
 
 import re
 import shlex
 import sys
 from os import PathLike
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Drop colours, and spell out other control characters, which a terminal would obey."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], _COLOURS.sub("", text))
 
 
 def counted(count: float, noun: str, plural: str | None = None) -> str:

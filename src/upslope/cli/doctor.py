@@ -2,25 +2,46 @@
 
 import argparse
 import math
+import os
 import signal
 import sys
+from itertools import takewhile
 from pathlib import Path
 
-from upslope.cli.diagnostics import render
 from upslope.cli.outcome import Outcome
 from upslope.cli.terminal import say
+from upslope.errors import InputError
 from upslope.settings.validated import has_thousands_dot
 from upslope.wording import counted
 
 SUMMARY = "Run your own PyTorch script for a few updates, and name what keeps it from learning."
-_STATUS = {"healthy": 0, "faulty": 1, "inconclusive": 3}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The script's own arguments go after `--`."
-    parser.add_argument("script", metavar="SCRIPT", help="A .py file or a Jupyter notebook.")
+    parser.add_argument(
+        "script", nargs="?", metavar="SCRIPT", help="A .py file or a Jupyter notebook."
+    )
     parser.add_argument(
         "arguments", nargs="*", metavar="-- ARGUMENT", default=[], help="The script's own."
+    )
+    parser.add_argument(
+        "-m", dest="module", metavar="MODULE", help="Run a module, as `python -m` does."
+    )
+    parser.add_argument(
+        "--ignore",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="RULE",
+        help="Leave these rules out.",
+    )
+    parser.add_argument(
+        "--fail-on",
+        type=str.lower,
+        choices=("error", "warning"),
+        default="warning",
+        help="The mildest finding that makes the exit status 1. [warning]",
     )
     parser.add_argument(
         "--python",
@@ -48,20 +69,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Outcome:
     from upslope.doctor.examination import examine
-    from upslope.doctor.supervisor.process import Budget
+    from upslope.doctor.supervisor.budget import Budget
 
+    ignored, words = _split(arguments)
+    if arguments.module is None and not words:
+        raise InputError("Name a script or a notebook, or a module with -m.")
+    target = arguments.module or Path(words.pop(0)).expanduser()
     # As with Ctrl-C, the script's processes and its copy are then cleared away.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.stderr.isatty():
-        say(f"Running {arguments.script} for up to {counted(arguments.seconds, 'second')}...")
+        say(f"Running {target} for up to {counted(arguments.seconds, 'second')}...")
     report = examine(
-        Path(arguments.script).expanduser(),
-        arguments.arguments,
+        target,
+        words,
         python=arguments.python,
         budget=Budget(arguments.seconds, arguments.updates),
         megabytes=arguments.copy_mb,
+        ignore=ignored,
     )
-    return Outcome(report.as_json(), render(report), _STATUS[report.verdict])
+    fails = any(each.severity in ("error", arguments.fail_on) for each in report.findings)
+    return Outcome(report.as_json(), str(report), 1 if fails else 3 if report.reason else 0)
+
+
+def _split(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """The rules to ignore, and the script with its arguments. `--ignore` may have taken both."""
+    rules = list(takewhile(lambda word: not _is_script(word), arguments.ignore))
+    words = [*arguments.ignore[len(rules) :], *filter(None, [arguments.script])]
+    return " ".join(rules).replace(",", " ").split(), [*words, *arguments.arguments]
+
+
+def _is_script(word: str) -> bool:
+    return "." in word or "/" in word or os.path.isfile(word)  # noqa: PTH113  It never raises.
 
 
 def _positive(text: str) -> float:

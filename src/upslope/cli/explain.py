@@ -3,7 +3,6 @@
 import argparse
 
 from upslope.cli.outcome import Outcome
-from upslope.errors import InputError, did_you_mean
 
 SUMMARY = "Explain one of the doctor's rules, or list them."
 
@@ -14,14 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Outcome:
     from upslope.doctor.pages import explanation
-    from upslope.doctor.rules import RULES
+    from upslope.doctor.rules import RULES, rule_named
 
     if arguments.rule is None:
         summaries = {name: RULES[name].summary for name in sorted(RULES)}
         return Outcome(summaries, "\n".join(f"{n:20}{text}" for n, text in summaries.items()))
-    name = arguments.rule.strip().lower().replace("_", "-")
-    if name not in RULES:
-        advice = did_you_mean(name, RULES) or " `upslope explain` lists them."
-        raise InputError(f"There is no rule {arguments.rule!r}.{advice}")
-    fields = {key: value for key, value in vars(RULES[name]).items() if key != "check"}
-    return Outcome(fields, explanation(RULES[name]))
+    rule = rule_named(arguments.rule)
+    fields = {key: value for key, value in vars(rule).items() if isinstance(value, str)}
+    return Outcome(fields, explanation(rule))

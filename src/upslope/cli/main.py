@@ -11,10 +11,11 @@ from pathlib import Path
 from upslope.cli import doctor, evaluate, explain, export, report, resume, train
 from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import Parser
-from upslope.cli.terminal import printable, say, saying_the_log
+from upslope.cli.terminal import say, saying_the_log
 from upslope.errors import Error, RunError, describe
 from upslope.paths import keeping_directory
 from upslope.runs.interrupts import Terminated
+from upslope.wording import printable
 
 _COMMANDS = {
     "train": train,

@@ -43,7 +43,16 @@ class Parser(argparse.ArgumentParser):
                 advice = did_you_mean(flag, known, cutoff=0.7) or f" See `{self.prog} --help`."
                 advice += f" {self.epilog}" if self.epilog else ""
                 raise InputError(f"There is no flag {flag}.{advice}")
-        return super().parse_known_args(args, namespace)
+        if self.get_default("arguments") is None:
+            return super().parse_known_args(args, namespace)
+        # Words for a script. Argparse cannot take them once a flag has followed the script's name.
+        ours = list(takewhile(lambda word: word != "--", args))
+        namespace, rest = super().parse_known_args(ours, namespace)
+        flags = [word for word in rest if re.match("-[a-zA-Z]", word)]
+        if flags:
+            raise InputError(f"There is no flag {flags[0]}. {self.epilog}")
+        namespace.arguments = [*namespace.arguments, *rest, *args[len(ours) + 1 :]]
+        return namespace, []
 
 
 def add_policy(parser: argparse.ArgumentParser) -> None:

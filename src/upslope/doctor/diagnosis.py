@@ -1,83 +1,102 @@
 """Runs the rules on a script's traces, ranks what they find, and gives the verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from upslope.doctor.analysis import dynamics
+from upslope.doctor.analysis.consistency import consistency
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.learners import find_learners
 from upslope.doctor.analysis.trace import Trace
+from upslope.doctor.findings import Finding
 from upslope.doctor.locations import Sources
-from upslope.doctor.report import Finding, Report, Verdict
+from upslope.doctor.report import NotChecked, Report, Verified, plain
 from upslope.doctor.rules import RULES
-from upslope.doctor.rules.audited import UNFITTED, fitted
-from upslope.doctor.rules.rule import Fault, Skip
+from upslope.doctor.rules.audited import fitted
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
+_FAILED = "the doctor itself failed"
 _MAX_LEARNERS = 2
 """Workers run the same code, so the rules read only the busiest."""
 
 
 @np.errstate(all="ignore")
-def diagnose(traces: list[Trace], sources: Sources) -> Report:
-    threads: list[Facts] = []
-    threads += (Facts(trace, threads) for trace in traces)
-    active = [each for each in threads if each.trace.env_steps and each.trace.ops]
-    active.sort(key=lambda each: (-len(each.trace.backwards), -len(each.trace.env_steps)))
-    learners = [each for each in active if each.trace.backwards][:_MAX_LEARNERS] or active[:1]
+def run_rules(traces: list[Trace], sources: Sources, ignored: Collection[str] = ()) -> Report:
     observed = {
-        "env_steps": sum(len(each.steps) for each in active or threads),
+        "env_steps": sum(step.outcome["reward"][1][0] for t in traces for step in t.env_steps),
         "backward_passes": sum(len(trace.backwards) for trace in traces),
-        "updates": sum(
-            len({each.version(r.time) for r in each.updates}) for each in active if each.trace.moves
-        ),
+        "updates": 0,
     }
-    reason = _not_a_patient(learners, traces)
-    if reason:
-        return Report("inconclusive", reason, observed=observed)
-
-    faults: dict[str, Fault] = {}
-    verified, not_checked, failed = {}, {}, False
-    for name, rule in RULES.items():
-        try:
-            results = [next(rule.check(facts), None) for facts in learners]
-        except Exception as error:  # Scripts are endless in variety. The other rules still count.
-            results, failed = [Skip(f"the doctor itself failed: {error!r}")], True
-        found = [each for each in results if isinstance(each, Fault)]
-        if found:
-            faults[name] = found[0]
-        elif isinstance(results[0], Skip) and None not in results:
-            not_checked[name] = results[0].why
-        elif not any(facts.batches for facts in learners):
-            not_checked[name] = "no log-probability of an action was found in any loss"
-        else:
-            verified[name] = rule.verified
-    errors = any(fault.severity == "error" for fault in faults.values())
-    for name in [name for name, fault in faults.items() if errors and fault.last_resort]:
-        del faults[name]
-        not_checked[name] = UNFITTED.why
-    findings = [
-        Finding(
-            name,
-            fault.severity,
-            fault.message,
-            fault.measured,
-            fault.evidence,
-            RULES[name].why,
-            fault.fix or RULES[name].fix,
-            sources.place(fault.sites, fault.around),
-            cause,
+    if not any(trace.ops for trace in traces):
+        skips = [NotChecked(name, "PyTorch computed nothing", True) for name in RULES]
+        reason = "The script computed nothing with PyTorch."
+        return Report(reason, not_checked=skips, observed=observed)
+    try:
+        everyone = find_learners(traces)
+        observed["env_steps"] = sum(len(each.steps) for each in everyone) or observed["env_steps"]
+        observed["updates"] = sum(each.update_count for each in everyone)
+        learners = everyone[:_MAX_LEARNERS]
+        learner = next(filter(fitted, learners), learners[0])
+    except Exception as error:  # Scripts are endless in variety.
+        skips = [NotChecked(name, _FAILED, True) for name in RULES]
+        reason = (
+            f"The doctor failed to read this script, which is no fault of the script's: {error!r}"
         )
-        for name, fault, cause in _ranked(faults)
-    ]
-    if failed:
-        reason = None if faults else "Some of the doctor's own checks failed on this script."
-        recovered = {}
-    else:
-        patient = next(filter(fitted, learners), learners[0])
-        reason, recovered = None if faults else _doubt(patient, observed), _recovered(patient)
-    verdict: Verdict = "faulty" if faults else "inconclusive" if reason else "healthy"
-    return Report(verdict, reason, findings, verified, not_checked, recovered, observed)
+        return Report(reason, not_checked=skips, observed=observed)
+
+    results = {name: _result(rule, learners) for name, rule in RULES.items()}
+    errors = any(isinstance(each, Fault) and each.severity == "error" for each in results.values())
+    notes = []
+    for name, result in results.items():
+        if name in ignored:
+            results[name] = Skip("left out with --ignore", applies=False)
+            notes += [f"A finding of {name} was ignored."] if isinstance(result, Fault) else []
+        elif isinstance(result, Fault) and result.last_resort and errors:
+            results[name] = Skip("an error may explain what it sees")
+    faults = {name: each for name, each in results.items() if isinstance(each, Fault)}
+    skipped = {name: each for name, each in results.items() if isinstance(each, Skip)}
+    failed = any(skip.why.startswith(_FAILED) for skip in skipped.values())
+    return Report(
+        "Some of the doctor's own checks failed on this script."
+        if failed
+        else _doubt(learner, observed, bool(faults)),
+        [_finding(name, fault, cause, sources) for name, fault, cause in _ranked(faults)],
+        [
+            Verified(name, RULES[name].verified, each.measured, plain(each.evidence))
+            for name, each in results.items()
+            if isinstance(each, Pass)
+        ],
+        [NotChecked(name, skip.why, skip.applies) for name, skip in skipped.items()],
+        {} if failed else _recovered(learner, errors),
+        observed,
+        notes,
+    )
+
+
+def _result(rule: Rule, learners: list[Facts]) -> Result:
+    """A fault in any learner counts, and then a pass."""
+    try:
+        results = [rule.run(facts) for facts in learners]
+    except Exception as error:  # The other rules still count.
+        return Skip(f"{_FAILED}: {error!r}")
+    return min(results, key=lambda result: (Fault, Pass, Skip).index(type(result)))
+
+
+def _finding(name: str, fault: Fault, cause: str | None, sources: Sources) -> Finding:
+    return Finding(
+        rule=name,
+        severity=fault.severity,
+        message=fault.message,
+        measured=fault.measured,
+        evidence=plain(fault.evidence),
+        why=RULES[name].why,
+        fix=fault.fix or RULES[name].fix,
+        caused_by=cause,
+        **asdict(sources.locate(fault.sites, fault.around)),
+    )
 
 
 def _ranked(faults: dict[str, Fault]) -> Iterator[tuple[str, Fault, str | None]]:
@@ -103,57 +122,50 @@ def _leads_to(rule: str | None, ancestor: str, causes: dict[str, str | None]) ->
     return rule is not None
 
 
-def _not_a_patient(learners: list[Facts], traces: list[Trace]) -> str | None:
-    if not any(trace.ops for trace in traces):
-        return "The script computed nothing with PyTorch."
-    if not any(trace.env_steps for trace in traces):
+def _doubt(facts: Facts, observed: dict[str, int], has_findings: bool) -> str | None:
+    """Why the script is not known to be healthy, apart from its findings."""
+    audit = facts.policy_audit
+    if audit and not audit.exact:
         return (
-            "The script stepped no env, so it may be no reinforcement learning. An env is a class "
-            "with `reset()` and a `step(action)` that returns an observation and a reward."
+            "The advantages that your loss uses fit no model of the returns that the doctor knows"
+            f"{', so there may be a fault beyond those below' * has_findings}. The nearest model "
+            f"misses them by {audit.fit.residual:.2g} of their spread."
         )
-    if not learners or (not learners[0].trace.backwards and any(t.backwards for t in traces)):
+    if not observed["backward_passes"]:
+        return "No backward pass was seen."
+    if not facts.steps:
         return (
-            "The script acts in one thread or process and learns in another, which the doctor "
-            "cannot follow."
+            "The script stepped no env, so its rewards and returns were not checked. An env is a "
+            "class with `reset()` and a `step(action)` that returns an observation and a reward."
         )
-    facts = learners[0]
-    graph = facts.graph
-    criticized = any(op.live_layers - graph.heads for op in graph.named.get("rsample", []))
-    chooses = facts.sampled.samples or graph.on(facts.policy, "softmax", "log_softmax", "log_prob")
-    values_actions = not facts.batches and not chooses and facts.trained - facts.critic
-    if not facts.policy or criticized or values_actions:
+    if not facts.policy:
         return (
             "No loss weights the log-probability of a sampled action, so this is no policy "
-            "gradient. The doctor does not examine DQN, DDPG or SAC."
+            "gradient. For DQN, DDPG and SAC, only the general rules run."
         )
-    return None
-
-
-def _doubt(facts: Facts, observed: dict[str, int]) -> str | None:
-    """Why a script in which nothing was found is still not known to be healthy."""
-    if observed["updates"] < 2:
-        return "Fewer than two updates were seen. Raise --seconds, or --updates if you gave it."
     if not facts.batches:
         return "No log-probability of an action was found in any loss."
-    if facts.policy_audit is None:
+    if observed["updates"] < 2 and not has_findings:
+        return "Fewer than two updates were seen. Raise --seconds, or --updates if you gave it."
+    if audit is None:
         return "Too few rows of the loss could be matched to env steps to check the returns."
-    if not fitted(facts):
-        return (
-            "The advantages that your loss uses fit no model of the returns that the doctor "
-            f"knows. The nearest misses them by {facts.policy_audit.fit.residual:.2g} of their "
-            "spread."
-        )
+    if not consistency(facts).holds and not has_findings:
+        return "The network's outputs differ between acting and learning, for no known cause."
     return None
 
 
-def _recovered(facts: Facts) -> dict[str, Any]:
+def _recovered(facts: Facts, has_errors: bool) -> dict[str, Any]:
     found: dict[str, Any] = {}
     audit = facts.policy_audit
     if audit and audit.exact:
         fit = audit.fit
         found |= {"gamma": fit.gamma, "lambda": fit.lam}
         found = {name: round(value, 4) for name, value in found.items() if value is not None}
-        found |= {"residual": fit.residual, "critic": fit.uses_critic}
+        found["residual"] = fit.residual
+        if fit.uses_critic or not (has_errors and facts.critic):  # An error may hide its part.
+            found["critic"] = fit.uses_critic
+        if fit.model.window:
+            found["n_steps"] = fit.model.window
         found["shaped_rewards"] = fit.model.rewards != "env" and "rewards" not in audit.faults
     for batch in facts.batches[:1]:
         entropy = dynamics.entropy(facts)

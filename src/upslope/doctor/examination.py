@@ -1,98 +1,188 @@
 """One examination, from a script's path to its report."""
 
 import gc
+import math
 import os
 import re
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 
 from upslope.doctor.analysis.trace import Trace, read
-from upslope.doctor.diagnosis import diagnose
+from upslope.doctor.crashes import missing_file, with_ending
+from upslope.doctor.diagnosis import run_rules
 from upslope.doctor.locations import Sources
+from upslope.doctor.recorder import OLDEST_TORCH
 from upslope.doctor.report import Report
+from upslope.doctor.rules import rule_named
 from upslope.doctor.supervisor import process
+from upslope.doctor.supervisor.backup import backed_up
+from upslope.doctor.supervisor.budget import Budget
 from upslope.doctor.supervisor.notebook import read_notebook
-from upslope.doctor.supervisor.process import Budget, Ending
+from upslope.doctor.supervisor.program import Program, find_program, find_python
 from upslope.doctor.supervisor.scratch import MAX_FILES, copy_folder
-from upslope.doctor.supervisor.script import gym_usage
+from upslope.doctor.syntax import gym_usage
 from upslope.errors import InputError
 from upslope.wording import counted
 
 _MAX_SOURCES = 200
-_CRASH_LINES = 30
+
+
+def diagnose(
+    script: str | os.PathLike[str],
+    *,
+    args: Sequence[object] = (),
+    python: str | os.PathLike[str] | None = None,
+    seconds: float = 60,
+    updates: int | None = None,
+) -> Report:
+    """Run a script or a notebook for a few updates, and name what keeps it from learning.
+
+    The arguments are those of `upslope doctor`. The report prints as text and shows as HTML in a
+    notebook. Its attributes, and those of its `findings`, are the keys of the command's JSON.
+    """
+    if not isinstance(script, str | os.PathLike):
+        raise InputError(f"script should be the path of a script or a notebook, not {script!r}.")
+    if isinstance(args, str) or not isinstance(args, Iterable):
+        raise InputError(f"args should be a list, such as ['--lr', '0.001'], and not {args!r}.")
+    if not _is_positive(seconds):
+        raise InputError(f"seconds should be a number above 0, and not {seconds!r}.")
+    if updates is not None and not (_is_positive(updates) and updates == int(updates)):
+        raise InputError(f"updates should be a whole number above 0, and not {updates!r}.")
+    return examine(
+        Path(script).expanduser(),
+        [str(each) for each in args],
+        python=os.fspath(python or sys.executable),
+        budget=Budget(float(seconds), updates and int(updates)),
+    )
+
+
+def _is_positive(number: object) -> bool:
+    return (
+        isinstance(number, Real) and not isinstance(number, bool) and 0 < float(number) < math.inf
+    )
 
 
 def examine(
-    script: Path,
+    target: Path | str,
     arguments: Sequence[str] = (),
     *,
     python: str = sys.executable,
     budget: Budget = Budget(),  # noqa: B008
     megabytes: float = 200,
+    ignore: Iterable[str] = (),
 ) -> Report:
-    interpreter = _check(script, python)
-    here, script = Path.cwd().resolve(), script.absolute().parent.resolve() / script.name
-    is_notebook = script.suffix.lower() == ".ipynb"
-    notebook = read_notebook(script) if is_notebook else None
-    # Jupyter runs a notebook in its own folder.
-    folder = here if here in script.parents and not is_notebook else script.parent
-    shown_as = folder.relative_to(here) if folder.is_relative_to(here) else folder
-    with tempfile.TemporaryDirectory(prefix="upslope-", ignore_cleanup_errors=True) as name:
-        scratch = Path(name).resolve()
+    """`target` is the path of a script or a notebook, or else the name of a module."""
+    if os.name != "posix":
+        raise InputError("The doctor needs Linux or macOS. On Windows, run it under WSL.")
+    ignored = {rule_named(name).name for name in ignore}
+    program, python = find_program(target), find_python(python)
+    report, missing = _examine(program, arguments, python, budget, megabytes, ignored)
+    # Scripts often reach into the folder above their own, for code or data.
+    wider = missing and not report.observed["backward_passes"] and program.widened(missing)
+    if not wider:
+        return report
+    again, _ = _examine(wider, arguments, python, budget, megabytes, ignored)
+    note = f"The script needs {missing}, so it ran again in a copy of {wider.folder}."
+    changed_files = [*report.changed_files, *again.changed_files]
+    return replace(again, notes=[*again.notes, note], changed_files=changed_files)
+
+
+def _examine(
+    program: Program,
+    arguments: Sequence[str],
+    python: str,
+    budget: Budget,
+    megabytes: float,
+    ignored: set[str],
+) -> tuple[Report, Path | None]:
+    """The report, and any file for want of which the script crashed."""
+    with ExitStack() as stack:
+        scratch = _temporary_folder(stack, None)
+        # The path of a socket in it may have only about 100 characters.
+        tmp = _temporary_folder(stack, "/tmp" if os.access("/tmp", os.W_OK) else None)
         copy = scratch / "copy"
-        left_out = copy_folder(folder, script, copy, megabytes)
-        program = copy / script.relative_to(folder)
-        if not program.exists():
-            raise InputError(f"{script} could not be read. Check its permissions.")
-        sources = Sources(copy, shown_as)
-        if notebook:
-            program = program.with_name(f"{program.name}.py")
-            program.write_text(notebook.code, errors="replace")
-            sources = Sources(copy, shown_as, (program, notebook, str(shown_as / script.name)))
-        neighbours = sorted(program.parent.rglob("*.py"), key=lambda file: len(file.parts))
-        imports_gym, four_values = gym_usage([program, *neighbours[:_MAX_SOURCES]])
+        left_out = copy_folder(program.folder, program.script, copy, megabytes, program.needs)
+        script, sources = _script_in_copy(program, copy)
+        cwd = copy / program.cwd.relative_to(program.folder)
+        neighbours = sorted(
+            (script.parent if script else copy).rglob("*.py"), key=lambda file: len(file.parts)
+        )
+        imports_gym, four_values = gym_usage([*filter(None, [script]), *neighbours[:_MAX_SOURCES]])
         settings = {
-            "folder": str(folder),
+            "folder": str(program.folder),
             "copy": f"{copy}{os.sep}",
+            "tmp": str(tmp),
             "imports_gym": imports_gym,
             "four_values": four_values,
         }
-        inside = re.compile(rf"(?<![^=:,\s]){re.escape(str(folder))}(?=/|$)")
-        given = [inside.sub(lambda _: str(copy), argument) for argument in arguments]
-        ending = process.run([interpreter, str(program), *given], copy, scratch, budget, settings)
+        start = ["-m", program.module] if program.module else [str(script)]
+        command = [python, *start, *(_in_copy(each, program.folder, copy) for each in arguments)]
+        roots = [program.import_root, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        import_path = [
+            _in_copy(str(Path(each).resolve()), program.folder, copy) for each in roots if each
+        ]
+        with backed_up(program.folder, [scratch, tmp]) as changed_files:
+            ending = process.run(command, cwd, scratch, budget, settings, import_path)
         gc.disable()  # A trace is many small objects and no garbage.
-        try:
-            traces = [read(file) for file in sorted((scratch / "traces").glob("*.trace"))]
-            report = diagnose(traces, sources)
-        finally:
-            gc.enable()
-        notes = list(_notes(traces, ending, budget, sources, left_out))
-        return _with_crash(replace(report, notes=notes), ending, sources)
+        stack.callback(gc.enable)
+        traces = [read(file) for file in sorted((scratch / "traces").glob("*.trace"))]
+        asides = {key: value for trace in traces for key, value in trace.asides.items()}
+        if "old torch" in asides:
+            raise InputError(
+                f"{python} has torch {asides['old torch']}, which is too old to be recorded. "
+                f"Install torch {OLDEST_TORCH}.0 or later there, or name another with --python."
+            )
+        report = run_rules(traces, sources, ignored)
+        notes = [
+            *report.notes,
+            *_notes(traces, asides, sources, left_out),
+            *filter(None, [ending.note]),
+        ]
+        report = replace(report, notes=notes, changed_files=changed_files)
+        report = with_ending(report, ending, sources, cwd, asides)
+        return report, missing_file(ending.stderr, sources, cwd) if report.crash else None
 
 
-def _check(script: Path, python: str) -> str:
-    if os.name != "posix":
-        raise InputError("The doctor needs Linux or macOS. On Windows, run it under WSL.")
-    if not script.is_file():
-        what = "is a folder" if script.is_dir() else "does not exist"
-        raise InputError(f"{script} {what}. Name the script or notebook that starts your training.")
-    interpreter = shutil.which(Path(python).expanduser())
-    if interpreter is None:
-        raise InputError(f"--python {python} is not a program. Name one such as .venv/bin/python.")
-    return str(Path(interpreter).absolute())
+def _temporary_folder(stack: ExitStack, parent: str | None) -> Path:
+    folder = tempfile.TemporaryDirectory(prefix="upslope-", dir=parent, ignore_cleanup_errors=True)
+    return Path(stack.enter_context(folder)).resolve()
+
+
+def _in_copy(text: str, folder: Path, copy: Path) -> str:
+    """Points the folder's full path at the copy."""
+    return re.sub(rf"(?<![^=:,\s]){re.escape(str(folder))}(?=/|$)", lambda _: str(copy), text)
+
+
+def _script_in_copy(program: Program, copy: Path) -> tuple[Path | None, Sources]:
+    """A notebook is written out as a script."""
+    folder, here = program.folder, Path.cwd().resolve()
+    near = folder.is_relative_to(here) or here.is_relative_to(folder)
+    sources = Sources(copy, folder, Path(os.path.relpath(folder)) if near else folder)
+    if program.script is None:
+        return None, sources
+    name = program.script.relative_to(folder)
+    if not (copy / name).exists():
+        raise InputError(f"{program.script} could not be read. Check its permissions.")
+    if not program.is_notebook:
+        return copy / name, sources
+    notebook = read_notebook(program.script, lambda path: _in_copy(path, folder, copy))
+    script = copy / f"{name}.py"
+    script.write_text(notebook.code, encoding="utf-8", errors="replace")
+    return script, replace(sources, notebook=(script, notebook, str(sources.shown_as / name)))
 
 
 def _notes(
-    traces: list[Trace], ending: Ending, budget: Budget, sources: Sources, left_out: list[Path]
+    traces: list[Trace], asides: dict[str, object], sources: Sources, left_out: list[Path]
 ) -> Iterator[str]:
-    for count in {trace.gym_values for trace in traces if trace.gym_values}:
+    if "stand-in" in asides:
         yield (
-            f"`gym` is not installed, so Gymnasium stood in for it, with {count} values from "
-            "`step`."
+            f"`gym` is not installed, so Gymnasium stood in for it, with {asides['stand-in']} "
+            "values from `step`."
         )
     if sources.notebook and (skipped := sources.notebook[1].skipped):
         places = ", ".join(f"cell {cell} line {line}" for cell, line in skipped[:10])
@@ -104,43 +194,5 @@ def _notes(
             f"The script's copy of its folder lacks {counted(len(left_out), 'file')}, such as "
             f"{left_out[0]}. It takes what can be read, up to {MAX_FILES:,} files and --copy-mb."
         )
-    if ending.out_of_time:
-        yield f"The script was stopped after {counted(budget.seconds, 'second')}."
     for trouble in [each for trace in traces for each in trace.troubles][:1]:
         yield f"The recorder missed some calls: {trouble.strip().splitlines()[-1]}"
-
-
-def _with_crash(report: Report, ending: Ending, sources: Sources) -> Report:
-    """A traceback from a worker counts too, though the script's status may not show it."""
-    if not ending.status and not process.tells_of_a_crash(ending.stderr):
-        return report
-    stderr = ending.stderr.rpartition(process.CRASH_MARK)[2]
-    start = stderr.rfind("Traceback (most recent call last)")
-    crash = _in_users_terms(stderr[max(start, 0) :], sources)
-    crash = crash or f"The script ended with status {ending.status}."
-    if report.verdict == "faulty":
-        return replace(report, crash=crash)
-    reason = "The script crashed."
-    if "EOFError: EOF when reading a line" in crash:
-        reason = "The script waits for input, and the doctor gives it none."
-    elif "ModuleNotFoundError" in crash:
-        reason += " To run it in its own environment, name that Python with --python."
-    return replace(report, verdict="inconclusive", reason=reason, crash=crash)
-
-
-def _in_users_terms(traceback: str, sources: Sources) -> str:
-    """Without the recorder's frames, and with the user's own paths and cells."""
-    traceback = re.sub(r'  File "[^"]*upslope_recorder[^\n]*\n(    [^\n]*\n)*', "", traceback)
-    if sources.notebook:
-        program, notebook, name = sources.notebook
-
-        def in_cell(match: re.Match[str]) -> str:
-            cell, line = notebook.places[min(int(match[1]), len(notebook.places)) - 1]
-            return f'"{name}", cell {cell}, line {line}'
-
-        traceback = re.sub(rf'"{re.escape(str(program))}", line (\d+)', in_cell, traceback)
-    prefix = "" if sources.shown_as == Path() else f"{sources.shown_as}{os.sep}"
-    lines = traceback.replace(f"{sources.copy}{os.sep}", prefix).strip().splitlines()
-    if len(lines) > _CRASH_LINES:
-        lines[_CRASH_LINES // 2 : -_CRASH_LINES // 2] = ["  ..."]
-    return "\n".join(line[:500] for line in lines)

@@ -2,14 +2,15 @@
 
 import ast
 import linecache
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.report import Place
+from upslope.doctor.findings import Location
 from upslope.doctor.supervisor.notebook import Notebook
-from upslope.doctor.supervisor.script import parsed
+from upslope.doctor.syntax import parsed
 
 MAX_SPAN = 8
 
@@ -17,15 +18,16 @@ MAX_SPAN = 8
 @dataclass(frozen=True)
 class Sources:
     copy: Path
+    folder: Path
     shown_as: Path
     """How the user would name the folder that was copied."""
     notebook: tuple[Path, Notebook, str] | None = None
     """The script that was made from a notebook, the notebook, and its name."""
 
-    def place(self, sites: Sequence[Site | None], around: bool) -> Place | None:
+    def locate(self, sites: Sequence[Site | None], around: bool) -> Location:
         known = [site for site in sites if site]
         if not known:
-            return None
+            return Location()
         file, focus = known[0]
         tree = parsed(Path(file))
         low, high = self._limits(file, tree, focus)
@@ -43,12 +45,15 @@ class Sources:
         written = [n for n, text in lines.items() if text] or [focus]
         first, last = written[0], written[-1]
         excerpt = [lines[n] for n in range(first, last + 1)]
+        root = self.copy if Path(file).is_relative_to(self.copy) else self.folder
+        name, cell, shift = os.path.normpath(self.shown_as / Path(file).relative_to(root)), None, 0
         if self.notebook and Path(file) == self.notebook[0]:
             cell, row = self.notebook[1].places[focus - 1]
-            shift = row - focus
-            return Place(self.notebook[2], first + shift, last + shift, cell, row, excerpt)
-        name = str(self.shown_as / Path(file).relative_to(self.copy))
-        return Place(name, first, last, None, focus, excerpt)
+            name, shift = self.notebook[2], row - focus
+        first, last, focus = first + shift, last + shift, focus + shift
+        return Location(
+            file=name, line=first, end_line=last, focus=focus, cell=cell, excerpt=excerpt
+        )
 
     def _limits(self, file: str, tree: ast.Module, line: int) -> tuple[int, int]:
         """A span stays within one function, and one cell."""

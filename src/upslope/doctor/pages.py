@@ -6,6 +6,13 @@ from upslope.doctor.rules import RULES
 from upslope.doctor.rules.rule import Rule
 
 _FAMILIES = ("Shapes", "Gradients", "Objective", "Returns", "Data", "Numerics")
+_TIERS = {
+    "general": "any PyTorch training",
+    "sampling": "a policy gradient, with or without an env",
+    "returns": "a policy gradient whose env's rewards can be seen",
+    "env": "a policy gradient that steps an env",
+    "progress": "a policy gradient, over its first updates",
+}
 
 
 def explanation(rule: Rule) -> str:
@@ -14,6 +21,7 @@ def explanation(rule: Rule) -> str:
         f"{rule.summary}.",
         f"Why it stops learning: {rule.why}",
         f"What is measured: {rule.measures}",
+        f"It runs on {_TIERS[rule.tier]}.",
         f"Repair: {rule.fix}",
     ]
     filled = [textwrap.fill(each, 100, break_on_hyphens=False) for each in paragraphs]

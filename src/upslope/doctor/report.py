@@ -1,68 +1,135 @@
-"""What an examination found. `as_json` gives the form that programs read."""
+"""What an examination found: as text for people, as HTML for notebooks and as JSON for programs."""
 
+import html
 import math
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Verdict = Literal["healthy", "faulty", "inconclusive"]
+from upslope.doctor.findings import Finding, labelled
+from upslope.doctor.supervisor.backup import ChangedFile
+from upslope.wording import counted, printable
+
+_OBSERVED = {
+    "env_steps": ("env step", "env steps"),
+    "backward_passes": ("backward pass", "backward passes"),
+    "updates": ("update", "updates"),
+}
+_MAX_FILES_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Place:
-    file: str
-    line: int
-    end_line: int
-    cell: int | None
-    """In a notebook, lines count from the top of this cell."""
-    focus: int
-    excerpt: list[str]
-
-
-@dataclass(frozen=True)
-class Finding:
+class Verified:
     rule: str
-    severity: str
-    message: str
+    what: str
     measured: str
     evidence: dict[str, Any]
-    why: str
-    fix: str
-    place: Place | None
-    caused_by: str | None = None
 
 
 @dataclass(frozen=True)
+class NotChecked:
+    rule: str
+    why: str
+    applies: bool
+    """False where the script has no such part, as REINFORCE has no clip."""
+
+
+@dataclass(frozen=True, repr=False)
 class Report:
-    verdict: Verdict
     reason: str | None = None
-    """Why the verdict is inconclusive."""
+    """Why the script could not be called healthy even if it had no findings."""
     findings: list[Finding] = field(default_factory=list)
-    verified: dict[str, str] = field(default_factory=dict)
-    not_checked: dict[str, str] = field(default_factory=dict)
+    verified: list[Verified] = field(default_factory=list)
+    not_checked: list[NotChecked] = field(default_factory=list)
     recovered: dict[str, Any] = field(default_factory=dict)
     observed: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     crash: str | None = None
+    output: str | None = None
+    """The end of what the script printed, if it exited before it trained."""
+    changed_files: list[ChangedFile] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Literal["healthy", "faulty", "inconclusive"]:
+        return "faulty" if self.findings else "inconclusive" if self.reason else "healthy"
 
     def as_json(self) -> dict[str, Any]:
-        found: dict[str, Any] = _finite(asdict(self))
+        found: dict[str, Any] = {"verdict": self.verdict, **plain(asdict(self))}
         for finding in found["findings"]:
-            place = finding.pop("place") or {}
-            finding |= {
-                key: place.get(key) for key in ("file", "line", "end_line", "focus", "cell")
-            }
-        found["verified"] = [{"rule": rule, "what": what} for rule, what in self.verified.items()]
-        found["not_checked"] = [
-            {"rule": rule, "why": why} for rule, why in self.not_checked.items()
-        ]
+            del finding["excerpt"]
         return found
 
+    def __repr__(self) -> str:
+        blocks = [self._verdict(), self._changes()]
+        blocks += [textwrap.indent(str(f), "    " if f.caused_by else "") for f in self.findings]
+        for title, text in ("The script printed", self.output), ("The error", self.crash):
+            blocks += [f"{title}:\n{textwrap.indent(text, '  ')}"] if text else []
+        blocks = [*filter(None, blocks), "\n".join(self._summary())]
+        return printable(("\n\n" if len(blocks) > 2 else "\n").join(blocks))
 
-def _finite(value: Any) -> Any:
-    """Plain values, with null for the numbers that JSON lacks."""
+    def _repr_html_(self) -> str:
+        verdict, _, rest = html.escape(str(self)).partition(".")
+        return f'<pre style="white-space: pre-wrap"><b>{verdict}.</b>{rest}</pre>'
+
+    def _verdict(self) -> str:
+        counts = Counter(sorted(finding.severity for finding in self.findings))
+        found = " and ".join(counted(count, severity) for severity, count in counts.items())
+        passed = (
+            f"{counted(len(self.verified), 'check')} passed, and --json lists what each measured."
+        )
+        details = [found and f"{found}.", self.reason] if found or self.reason else [passed]
+        return labelled("Verdict", " ".join([f"{self.verdict}.", *filter(None, details)]))
+
+    def _changes(self) -> str:
+        lines = [f"  {each}" for each in self.changed_files[:_MAX_FILES_SHOWN]]
+        if len(self.changed_files) > _MAX_FILES_SHOWN:
+            lines.append(f"  --json lists all {len(self.changed_files):,}.")
+        return "\n".join(
+            ["Files in your folder changed while the script ran:", *lines] if lines else []
+        )
+
+    def _summary(self) -> Iterator[str]:
+        counts = (counted(count, *_OBSERVED[name]) for name, count in self.observed.items())
+        yield labelled("Observed", f"{', '.join(counts)}.")
+        if self.recovered:
+            yield labelled("Recovered", f"{', '.join(self._recovered())}.")
+        if self.verified and self.verdict == "inconclusive":
+            yield labelled("Verified", f"{', '.join(each.rule for each in self.verified)}.")
+        by_reason = defaultdict(list)
+        for each in self.not_checked:
+            if each.applies:
+                by_reason[each.why].append(each.rule)
+        if by_reason and (self.verified or self.findings):
+            reasons = (f"{', '.join(rules)} ({why})" for why, rules in by_reason.items())
+            yield labelled("Not checked", f"{'; '.join(reasons)}.")
+        yield from (labelled("Note", note) for note in self.notes)
+
+    def _recovered(self) -> Iterator[str]:
+        found = self.recovered
+        for name, symbol in ("gamma", "γ"), ("lambda", "λ"), ("n_steps", "n"):
+            if name in found:
+                yield f"{symbol} = {found[name]:g}"
+        if "critic" in found:
+            yield "a critic in the advantages" if found["critic"] else "no critic in the advantages"
+        if found.get("shaped_rewards"):
+            yield "rewards that the script shapes"
+        if "clip" in found:
+            sides = zip(("from", "up to"), found["clip"], strict=True)
+            yield " ".join(
+                ["a ratio clipped", *(f"{side} {at}" for side, at in sides if at is not None)]
+            )
+        if "entropy_weight" in found:
+            weight = found["entropy_weight"]
+            yield f"an entropy weight of {weight:g}" if weight else "no entropy term"
+
+
+def plain(value: Any) -> Any:
+    """Plain values, with None for the numbers that JSON lacks."""
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
+        return [plain(each) for each in value]
     value = value.item() if hasattr(value, "item") else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,17 +1,15 @@
-"""The weights for the audit, from each update's first pass over its data."""
+"""The loss's advantages and critic errors, from each update's first pass over its data."""
 
 from collections import defaultdict
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.rollouts import Measured
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Array
 from upslope.doctor.analysis.updates import Update
-
-_MIN_LOG_PROBABILITY = -9
-"""Below this, the small number that scripts add before a logarithm bends the weight."""
 
 
 def policy_advantages(update: Update, steps: Steps, direction: int) -> list[Measured]:
@@ -19,7 +17,7 @@ def policy_advantages(update: Update, steps: Steps, direction: int) -> list[Meas
     for batch in update.batches:
         kept = batch.certain & np.isfinite(batch.log_probs)
         if batch.table is not None:
-            kept &= batch.log_probs > _MIN_LOG_PROBABILITY
+            kept &= batch.log_probs > thresholds.MIN_LOG_PROBABILITY
         if batch.ratios is not None:  # A clipped row has no weight to read.
             kept &= (batch.advantages != 0) & (batch.ratios_per_row <= batch.actions.shape[1])
         arrays = batch.steps[kept], direction * batch.advantages[kept], batch.log_probs[kept]

@@ -1,4 +1,4 @@
-"""The gradient audit: searches for the model that explains the measured weights.
+"""The gradient audit: searches for the model that explains the measured advantages.
 
 Sound models are tried first. A faulty one is accepted only if it fits exactly, and far better than
 any sound one.
@@ -7,11 +7,12 @@ any sound one.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.regression import Fit, fit
 from upslope.doctor.analysis.return_models import (
     CHOICES,
@@ -23,13 +24,15 @@ from upslope.doctor.analysis.return_models import (
 from upslope.doctor.analysis.rollouts import Rollouts
 from upslope.doctor.analysis.trace import Array
 
-EXACT = 1e-3
-_ROUNDING = 2e-6
-_CERTAIN = 3e-5
-_FAULT_COST = 0.7
-"""In powers of ten of the residual."""
 _MAX_FITS = 200
-_ENDS = ("inside", "terminal", "limit", "cut")
+_ENDS = ("inside", "terminal", "limit", "cut", "bootstrap")
+_SHARED_BOOTSTRAPS: tuple[dict[str, Any], ...] = (
+    {"cut": "zero"},
+    {"inside": "last"},
+    {"inside": "last or zero"},
+    *({"bootstrap": each} for each in CHOICES["bootstrap"][1]),
+)
+_WINDOWS = (*range(2, 21), 25, 30, 32, 40, 50, 64)
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,14 @@ class Audit:
 
     @property
     def exact(self) -> bool:
-        return self.fit.residual < EXACT
+        return self.fit.residual < thresholds.EXACT
 
-    def covers(self, end: int) -> bool:
-        """Whether the fit held a step that ends in this way."""
+    def covers(self, *ends: int) -> int:
+        """How many runs of steps in the fit end in one of these ways."""
         known = predict(self.rollouts, self.fit.model).known
         runs = episodes(self.rollouts)
-        return bool(np.isin(runs[self.rollouts.ends == end], runs[self.rollouts.at[known]]).any())
+        ending = runs[np.isin(self.rollouts.ends, ends)]
+        return int(np.isin(ending, runs[self.rollouts.at[known]]).sum())
 
 
 def audit(rollouts: Rollouts | None, hint: ReturnModel | None = None) -> Audit | None:
@@ -69,7 +73,7 @@ class _Search:
 
     def run(self, hint: ReturnModel | None) -> Audit | None:
         rollouts = self._rollouts
-        small = np.median(np.bincount(rollouts.batches)) < 8
+        small = np.median(np.bincount(rollouts.batches)) < thresholds.SMALL_BATCH
         poolings = ("mean", "sum", "update", "batch") if small else ("batch",)
         traces = ("none", "λ") if self._critic else ("none",)
         openers = [
@@ -81,7 +85,7 @@ class _Search:
             plain = replace(hint, pooling=poolings[0], baseline="current", columns="split")
             openers[1:1] = [plain] if known else []
         expanded: list[Fit] = []
-        candidates: Iterator[ReturnModel] = iter(openers)
+        candidates: Iterator[ReturnModel] = chain(openers, self._windows())
         while not any(self._settles(self._fit(model)) for model in candidates):
             best = self._best()
             if best is None and not expanded and openers:
@@ -96,7 +100,7 @@ class _Search:
                     for e in expanded
                 )
             ]
-            exact = best is not None and best.residual < EXACT
+            exact = best is not None and best.residual < thresholds.EXACT
             spent = len(self._by_signature) > (_MAX_FITS if hint is None else _MAX_FITS / 4)
             if not fresh or (exact and best not in fresh) or spent:
                 break
@@ -106,7 +110,7 @@ class _Search:
         best = self._best()
         if best is None:
             return None
-        best = self._without_needless_faults(best)
+        best = self._without_needless_faults(self._with_fewer_offsets(best))
         sound = [
             1.0 if each.negative else each.tied
             for each in self._fits.values()
@@ -122,7 +126,14 @@ class _Search:
     def _fit(self, model: ReturnModel) -> Fit | None:
         if model not in self._fits:
             prediction = predict(self._rollouts, model)
-            rest = model.traces, model.sums, model.pooling, model.columns, model.factor
+            rest: tuple[object, ...] = (
+                model.traces,
+                model.sums,
+                model.pooling,
+                model.columns,
+                model.factor,
+            )
+            rest += (model.bootstrap, model.window) if model.traces == "none" else ()
             key = hash(prediction.signature), model.order == "shuffled", *rest
             if key not in self._by_signature:
                 self._by_signature[key] = fit(self._rollouts, model, prediction)
@@ -135,20 +146,42 @@ class _Search:
             self._most_rows = max(self._most_rows, found.rows if found else 0)
         return self._fits[model]
 
+    def _windows(self) -> Iterator[ReturnModel]:
+        """Sliding n-step windows, if nothing plainer fits."""
+        best, longest = self._best(), np.bincount(episodes(self._rollouts)).max()
+        if self._critic and best is not None and best.residual >= thresholds.EXACT:
+            plain = replace(best.model, traces="none")
+            yield from (replace(plain, window=length) for length in _WINDOWS if length < longest)
+
+    def _with_fewer_offsets(self, found: Fit) -> Fit:
+        """An offset for each batch can stand in for a bootstrap that all its rows share. If one
+        offset for all batches will do, that model is the one that the data points to."""
+        faults = self._faults(found.model)
+        free = found.model.pooling not in ("mean", "sum")
+        if not (self._critic and free and faults and set(faults) <= {*_ENDS, "rewards"}):
+            return found
+        plain = ReturnModel(values=found.model.values, limit=found.model.limit)
+        for pooling, traces, change in product(("mean", "sum"), ("none", "λ"), _SHARED_BOOTSTRAPS):
+            rival = self._fit(replace(plain, pooling=pooling, traces=traces, **change))
+            if rival and rival.tied < thresholds.CERTAIN and rival.rows >= 0.9 * found.rows:
+                return rival
+        return found
+
     def _without_needless_faults(self, found: Fit) -> Fit:
         """A fault can seem to fit because it leaves out the awkward rows. Judge it on the rest."""
         known = predict(self._rollouts, found.model).known
-        for name in self._faults(found.model) if found.residual < EXACT else ():
+        for name in self._faults(found.model) if found.residual < thresholds.EXACT else ():
             model = replace(found.model, **{name: getattr(ReturnModel(), name)})
             rival = fit(self._rollouts, model, predict(self._rollouts, model, known))
             if rival and rival.rows >= 0.99 * found.rows and rival.negative <= found.negative:
-                found = rival if rival.tied < 3 * max(found.tied, _ROUNDING) else found
+                found = rival if rival.tied < 3 * max(found.tied, thresholds.ROUNDING) else found
         return found
 
     def _endings(self, model: ReturnModel) -> Iterator[ReturnModel]:
         """All that is left to try where a sound model fits, but leaves rows or a scale in doubt."""
         for name in _ENDS:
-            yield from (replace(model, **{name: each}) for each in CHOICES[name][1])
+            changes: list[dict[str, Any]] = [{name: each} for each in CHOICES[name][1]]
+            yield from (replace(model, **change) for change in changes)
         yield replace(model, masks="longest are limits")
         yield from (replace(model, limit=each, cut=each) for each in ("zero", "own"))
 
@@ -161,9 +194,13 @@ class _Search:
         for name, (sound, _) in fields.items():
             if self._critic or name not in ("traces", "baseline", "limit", "cut"):
                 yield from (replace(model, **{name: each}) for each in sound + extra.get(name, ()))
+        if self._critic:  # Shaped rewards may fit with GAE, and not at all without it.
+            yield from (replace(model, traces="λ", rewards=each) for each in self._disguises)
         changes: list[dict[str, Any]] = [
             {name: each} for name, (_, faulty) in CHOICES.items() for each in faulty
         ]
+        if not self._rollouts.weights_probabilities:
+            changes.remove({"factor": "probability"})
         # Faults that come in pairs, from one mask or one variable.
         changes += [{"limit": each, "cut": each} for each in ("zero", "own")]
         changes += [
@@ -175,6 +212,7 @@ class _Search:
         changes += [{"terminal": "runs on", "limit": "runs on", "cut": "zero"}]
         changes += [{"masks": masks, "inside": "next"} for masks in CHOICES["masks"][1]]
         changes += [{"masks": "longest are limits"}]
+        changes += [{"sums": "whole episode", "pooling": each} for each in ("mean", "sum")]
         changes += [{"order": order, "baseline": "moved"} for order in CHOICES["order"][1]]
         # Until the fault is in the model, the residual says little about λ.
         for traces in ("λ", "none") if self._critic else ("none",):
@@ -205,16 +243,25 @@ class _Search:
 
     def _nearly_settles(self, found: Fit) -> bool:
         plain = not (found.myopic or found.negative or found.loose or self._faults(found.model))
-        return plain and found.residual < _CERTAIN and found.rows >= 0.7 * len(self._rollouts.at)
+        return (
+            plain
+            and found.residual < thresholds.CERTAIN
+            and found.rows >= 0.7 * len(self._rollouts.at)
+        )
 
     def _settles(self, found: Fit | None) -> bool:
         if found is None or not self._nearly_settles(found):
             return False
-        return found.tied < _CERTAIN and found.rows >= 0.99 * len(self._rollouts.at)
+        return found.tied < thresholds.CERTAIN and found.rows >= 0.99 * len(self._rollouts.at)
 
     def _promise(self, found: Fit) -> float:
         """Lower is likelier to be the answer, or one change away from it."""
-        closeness = math.log10(max(found.residual, _ROUNDING) * max(found.tied, _ROUNDING)) / 2
+        closeness = (
+            math.log10(
+                max(found.residual, thresholds.ROUNDING) * max(found.tied, thresholds.ROUNDING)
+            )
+            / 2
+        )
         possible, slack, gaps = self._most_rows, 0.01, float(found.loose)
         if not isinstance(found.model.rewards, str):  # Only the first updates have such series.
             series = self._rollouts.stored[found.model.rewards]
@@ -237,6 +284,8 @@ class _Search:
         def cost(found: Fit) -> tuple[bool, float]:
             faults = len(self._faults(found.model)) + found.negative + 1.2 * found.myopic
             vague = 0.5 * (found.model.order == "shuffled") + found.negative * sign_cost
-            return found.residual >= EXACT, self._promise(found) + _FAULT_COST * faults + vague
+            return found.residual >= thresholds.EXACT, self._promise(
+                found
+            ) + thresholds.FAULT_COST * faults + vague
 
         return min(filter(None, self._fits.values()), key=cost, default=None)

@@ -10,6 +10,8 @@ from upslope.doctor.analysis.log_probs import LogProb, find_log_probs
 from upslope.doctor.analysis.surrogate import Surrogate
 from upslope.doctor.analysis.trace import Array, Backward
 
+_SQUARES = {"pow", "square", "mse_loss", "smooth_l1_loss", "huber_loss"}
+
 
 @dataclass(eq=False)
 class Batch:
@@ -41,6 +43,9 @@ def batch_of(graph: Graph, backward: Backward, choosing: set[int]) -> Batch | No
     if not found:
         return None
     followed = surrogate.follow(backward, found)
+    squared = any(op.name in _SQUARES for op in followed.scored)
+    if squared and not any(score.normalized for score in found):
+        return None  # Q-values, from which a softmax picks the actions.
     parts = [
         by_row(graph.rows(op), values, gradient)
         for op in followed.ratios

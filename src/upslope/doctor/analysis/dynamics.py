@@ -8,7 +8,7 @@ import numpy as np
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors, by_row
+from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Array, Op
 
 
@@ -59,27 +59,6 @@ def acting_tables(facts: Facts) -> dict[int, Array]:
     known = facts.sampled.tables
     rows = facts.steps.rows.tolist()
     return found | {s: known[rows[s]] for s in facts.trained_steps.tolist() if rows[s] in known}
-
-
-def head_gaps(facts: Facts) -> Array:
-    """How far the policy's output at learning is from that at acting, for unchanged weights."""
-    outputs: dict[tuple[int, int], Array] = {}
-    for call in facts.policy_calls[:4000]:
-        grouped = None if call.value is None else by_row(facts.graph.rows(call), call.value)
-        for row, values in zip(*grouped, strict=True) if grouped else ():
-            outputs.setdefault((int(row), len(values)), values)
-    gaps = [np.nan]
-    for batch in facts.batches:
-        for row, step in zip(batch.rows[batch.fresh], batch.steps[batch.fresh], strict=True):
-            acted = facts.steps[step].row
-            if acted != row and facts.graph.states[acted] == facts.graph.states[row]:
-                for width in {facts.graph.width(head) for head in facts.policy}:
-                    pair = outputs.get((int(row), width)), outputs.get((acted, width))
-                    if pair[0] is not None and pair[1] is not None:
-                        gaps.append(np.abs(pair[0] - pair[1]).max() / np.abs(pair[1]).max())
-        if len(gaps) > 200:
-            break
-    return np.array(gaps[1:])
 
 
 def entropy(facts: Facts) -> Entropy | None:

@@ -1,4 +1,4 @@
-"""All that the rules know about one thread of the script. Each fact is worked out on first use."""
+"""All that the rules know about one learner. Each fact is worked out on first use."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.advantages import critic_errors, policy_advantages
 from upslope.doctor.analysis.audit import Audit, audit
 from upslope.doctor.analysis.batches import Batch, batch_of
@@ -21,7 +22,7 @@ class Facts:
     def __init__(self, trace: Trace, peers: Sequence["Facts"] = ()) -> None:
         self.trace = trace
         self.peers = peers
-        """Every thread and process of the script, this one among them."""
+        """Every thread and process of the script."""
 
     @cached_property
     def graph(self) -> Graph:
@@ -47,7 +48,31 @@ class Facts:
 
     @cached_property
     def policy(self) -> set[int]:
-        """The policy's heads, and those of any copy that acts for it."""
+        """The policy's heads, and those of any copy that acts for it. Empty unless the script is
+        a policy gradient."""
+        graph, found = self.graph, self._choosing_heads()
+        draws = graph.on(found, *SAMPLERS)
+        criticized = any(op.live_layers - graph.heads for op in graph.named.get("rsample", []))
+        chooses = draws or graph.on(found, "softmax", "log_softmax", "log_prob")
+        wide = {head for head in self.trained if head in found or graph.width(head) > 1}
+        # Q-learning may draw its actions from a softmax, but its loss never goes through one.
+        values_actions = not self._unmatched and wide and (not chooses or self._picks_from(wide))
+        return (
+            set() if criticized or values_actions or not (draws or self.trace.env_steps) else found
+        )
+
+    def _picks_from(self, heads: set[int]) -> bool:
+        """Whether a loss picks single raw outputs from these heads, and from none of the others."""
+        reached = (op for backward in self.trace.backwards[:20] for op in backward.reached)
+        names = {op.name for op in reached if op.live_layers & heads}
+        return "gather" in names and names.isdisjoint([*SOFTMAXES, "log_prob", "log"])
+
+    @cached_property
+    def acting(self) -> set[int]:
+        """The heads that choose the actions, or all heads where that is not known."""
+        return self.policy or self.graph.heads
+
+    def _choosing_heads(self) -> set[int]:
         graph = self.graph
         found = self._heads_behind(*SOFTMAXES, *SAMPLERS)
         found.update(*(score.op.live_layers for batch in self._unmatched for score in batch.scores))
@@ -65,7 +90,8 @@ class Facts:
 
     @cached_property
     def critic(self) -> set[int]:
-        return {head for head in self.graph.heads - self.policy if self.graph.width(head) == 1}
+        others = self.graph.heads - self.policy if self.policy else set()
+        return {head for head in others if self.graph.width(head) == 1}
 
     @cached_property
     def policy_calls(self) -> list[Op]:
@@ -84,20 +110,68 @@ class Facts:
             if rows is not None:
                 first, last = int(rows.flat[0]), int(rows.flat[-1])
                 sampled = first in self.sampled.samples
-                decisions[first] = Decision(call.time, np.arange(first, last + 1), sampled)
-        return read_steps(self.trace, sorted(decisions.values(), key=lambda each: each.time))
+                decisions[first] = Decision(
+                    call.time, np.arange(first, last + 1), sampled, call.thread
+                )
+        in_order = sorted(decisions.values(), key=lambda each: each.time)
+        return read_steps(self.trace, in_order, self.graph.states)
 
     @cached_property
     def updates(self) -> list[Update]:
-        updates = updates_of(self.trace, self.steps, self._unmatched)
+        updates = updates_of(
+            self.trace, self.graph, self.steps, self._unmatched if self.policy else []
+        )
         matcher = Matcher(self.trace, self.graph, self.steps)
         acted = np.append(np.append(self.graph.row_times, -1)[self.steps.rows], -1)
         for update in updates:
             matcher.match(update)
             for batch in update.batches:
                 since = np.searchsorted(self.policy_moves, acted[batch.steps])
-                batch.fresh = (batch.steps >= 0) & (since == self.version(batch.backward.time))
+                unmoved = (since == self.version(batch.backward.time)) | self.trace.has_actors
+                rows = np.append(self.steps.rows, -1)[batch.steps]
+                same = (self.checksums[rows] == self.checksums[batch.rows]) | (rows < 0)
+                batch.fresh = (batch.steps >= 0) & unmoved & same
         return updates
+
+    @cached_property
+    def checksums(self) -> Array:
+        """For each row of the policy, a number for the weights that it went through."""
+        found = np.zeros(len(self.graph.states) + 1, np.int64)
+        for call, checksum in reversed(self.graph.checksums(self.policy).items()):
+            if (rows := self.graph.rows(call)) is not None:
+                found[rows.flat[0] : rows.flat[-1] + 1] = checksum
+        return found
+
+    @cached_property
+    def update_count(self) -> int:
+        versions = {self.version(update.time) for update in self.updates}
+        return len(versions) if self.trace.moves else 0
+
+    @cached_property
+    def co_learners(self) -> list["Facts"]:
+        """The other threads and processes that train these very tensors."""
+        ours = [
+            self.graph.ops[node].details for each in self.trace.backwards[:4] for node in each.fresh
+        ]
+        addresses = {details["address"] for details in ours}
+        found = []
+        for peer in self.peers:
+            trace = peer.trace
+            theirs = {
+                trace.ops[node].details["address"]
+                for each in trace.backwards[:4]
+                for node in each.fresh
+            }
+            if trace.process == self.trace.process:
+                shares = trace.files[0] not in self.trace.files and not theirs.isdisjoint(addresses)
+            else:
+                shares = bool(theirs) and any(details["shared"] for details in ours)
+            found += [peer] if shares else []
+        return found
+
+    @property
+    def weights_race(self) -> bool:
+        return bool(self.co_learners)
 
     @cached_property
     def batches(self) -> list[Batch]:
@@ -111,7 +185,7 @@ class Facts:
     @cached_property
     def policy_moves(self) -> list[int]:
         """When the trained policy's weights were found to have changed."""
-        ours = self.parameters(self.policy & self.trained)
+        ours = self.parameters(self.acting & self.trained)
         return [move.time for move in self.trace.moves if not ours.isdisjoint(move.along)]
 
     def version(self, time: int) -> int:
@@ -123,7 +197,7 @@ class Facts:
         ours = self.parameters(self.policy & self.trained)
         moves = [sum(move.along.get(node, 0) for node in ours) for move in self.trace.moves]
         moves = [move for move in moves if move]
-        return -1 if len(moves) > 2 and np.mean(np.array(moves) > 0) > 0.8 else 1
+        return -1 if len(moves) > 2 and np.mean(np.array(moves) > 0) > thresholds.ASCENDING else 1
 
     @cached_property
     def trained_steps(self) -> Array:
@@ -138,7 +212,9 @@ class Facts:
     @cached_property
     def _rollout_builder(self) -> RolloutBuilder:
         trained = self.critic & self.trained
-        return RolloutBuilder(self.trace, self.graph, self.steps, trained, self.critic - trained)
+        return RolloutBuilder(
+            self.trace, self.graph, self.steps, trained, self.critic - trained, self.weights_race
+        )
 
     @cached_property
     def policy_audit(self) -> Audit | None:

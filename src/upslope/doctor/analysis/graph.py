@@ -7,9 +7,11 @@ numbered through the whole trace, and a row's *state* is the fingerprint of that
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 
+from upslope.doctor.analysis.sequences import Memory, Sequences
 from upslope.doctor.analysis.trace import Array, Op, Trace, unpacked
 
 SOFTMAXES = ("softmax", "log_softmax", "Categorical.logits")
@@ -36,6 +38,8 @@ class Graph:
             self._trace_lineage(op)
         self.heads = set(self.calls).difference(*self.feeds.values())
         self._rows: dict[Op, Array | None] = {}
+        self._pooled: set[int] = set()
+        """The rows that are made from several inputs."""
         self._number_rows()
 
     def _trace_lineage(self, op: Op) -> None:
@@ -62,32 +66,48 @@ class Graph:
         return tuple(sorted(found, key=lambda op: op.time)[-_MAX_ENTRIES:])
 
     def _number_rows(self) -> None:
-        states: list[Array] = [np.empty(0, np.int64)]
-        self.passes: list[Op] = []
+        self.passes = [op for op in self.entries if "states" in op.details]
         """Where each forward pass entered the network."""
-        starts, known = [0], dict[tuple[Op, ...], int]()
-        calls = [call for head in self.heads for call in self.calls[head]]
-        candidates = self._candidates()
+        read = [entry.details["states"] for entry in self.passes]
+        starts = np.cumsum([0, *map(len, read)])
+        first_inputs = dict(zip(self.passes, starts.tolist(), strict=False))
+        input_states = np.fromiter(chain(*read, [-1]), np.int64)
+        recurrent = {head for head in self.heads if self.recurrent_layers([head])}
+        self._sequences = Sequences(list(self.ops.values()) if recurrent else [], first_inputs)
+        states, inputs = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        known, total, candidates = dict[object, Array](), 0, self._candidates()
+        calls = (call for head in self.heads for call in self.calls[head] if self.entries[call])
         for call in sorted(calls, key=lambda op: op.time):
             entries = self.entries[call]
-            if not entries:
-                continue
-            inputs = [entry.details["states"] for entry in entries]
-            count = math.prod(call.shape[:-1]) if call.name == "linear" else len(inputs[0])
+            parts = [entry.details["states"] for entry in entries]
+            count = math.prod(call.shape[:-1]) if call.name == "linear" else len(parts[0])
             count //= candidates.get(call, 1)
-            if not count or call.size % count or any(len(each) % count for each in inputs):
+            if not count or call.size % count:
                 continue
-            if entries not in known:
-                known[entries] = len(self.passes)
-                self.passes.append(entries[0])
-                states.append(_combined(inputs, count))
-                starts.append(starts[-1] + count)
-            rows = np.arange(*starts[known[entries] : known[entries] + 2])
-            if len(rows) == count:
-                self._rows[call] = rows.repeat(call.size // count).reshape(call.shape)
-        self.states = np.concatenate(states)
-        self._starts = np.array(starts)
-        self.pass_of = np.repeat(np.arange(len(self.passes)), np.diff(starts))
+            followed = self._sequences.inputs.get(call, ())
+            one_kind = len({entry.details["layer"] for entry in entries}) == 1
+            if len(followed) == count and one_kind and call.details["layer"] in recurrent:
+                numbers = np.asarray(followed)
+                key: object = numbers.tobytes()
+                found = input_states[numbers]
+            elif any(len(each) % count for each in parts):
+                continue
+            else:
+                key, found = entries, _combined(parts, count)
+                numbers = first_inputs[entries[0]] + np.arange(count)
+                if len(parts[0]) != count and key not in known:
+                    self._pooled.update(range(total, total + count))
+            if key not in known:
+                known[key], total = np.arange(total, total + count), total + count
+                states.append(found)
+                inputs.append(numbers)
+            if len(known[key]) == count:
+                self._rows[call] = known[key].repeat(call.size // count).reshape(call.shape)
+        self.states, self._inputs = np.concatenate(states), np.concatenate(inputs)
+        # A row of padding counts with the latest pass before it.
+        placed = np.where(self._inputs < 0, np.maximum.accumulate(self._inputs), self._inputs)
+        self.pass_of = (np.searchsorted(starts, placed, "right") - 1).clip(min=0)
+        self._offsets = self._inputs - starts[self.pass_of]
         self.row_times = np.array([entry.time for entry in self.passes], int)[self.pass_of]
 
     def _candidates(self) -> dict[Op, int]:
@@ -103,12 +123,29 @@ class Graph:
 
     def input(self, row: int) -> Array | None:
         """What the network read, unless it was too large to keep."""
-        number = self.pass_of[row]
-        entry, (start, stop) = self.passes[number], self._starts[number : number + 2]
-        if "input" not in entry.details or len(entry.details["states"]) != stop - start:
+        entry, offset = self.passes[self.pass_of[row]], self._offsets[row]
+        if "input" not in entry.details or offset < 0 or row in self._pooled:
             return None
         inputs = unpacked(entry.details["input"])
-        return inputs[row - start] if row - start < len(inputs) else None
+        return inputs[offset] if offset < len(inputs) else None
+
+    def memories(self, row: int) -> dict[int, Memory]:
+        """The hidden state that each recurrent layer had for this row."""
+        return self._sequences.memories.get(int(self._inputs[row]), {})
+
+    def recurrent_layers(self, heads: Iterable[int]) -> set[int]:
+        return {layer for layer in self.body(heads) if self.calls[layer][0].details["recurrent"]}
+
+    def checksums(self, heads: set[int]) -> dict[Op, int]:
+        """For each call of these heads, a number for the weights that its forward pass used."""
+        bodies = {head: self.body([head]) for head in heads}
+        latest, found = dict[int, int](), {}
+        for call in self.entries:
+            layer = call.details["layer"]
+            latest[layer] = call.details["checksum"]
+            if layer in heads:
+                found[call] = hash(frozenset(latest.get(each, 0) for each in bodies[layer]))
+        return found
 
     def rows(self, op: Op, depth: int = 0) -> Array | None:
         """The row behind each element, or None where rows have been mixed."""

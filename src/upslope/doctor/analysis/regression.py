@@ -1,6 +1,6 @@
-"""Fits one model to the measured weights.
+"""Fits one model to the measured advantages.
 
-Scripts scale and centre their weights, so slopes and offsets are free within groups of rows and
+Scripts scale and centre their advantages, so slopes and offsets are free within groups of rows and
 come from least squares. That leaves γ and λ, which Gauss-Newton finds.
 """
 
@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.return_models import Prediction, ReturnModel, episodes
 from upslope.doctor.analysis.rollouts import Rollouts
 from upslope.doctor.analysis.trace import Array
 
-MIN_SPARE = 10
-"""A fit proves nothing unless it has this many more rows than free numbers."""
 _STARTS = (
     [(0.99,), (0.9,), (0.5,), (1.0,)],
     [(0.99, 0.95), (0.99, 0.0), (0.9, 0.95), (0.9, 0.0), (0.95, 0.5), (0.5, 0.9)],
@@ -25,7 +24,7 @@ _STARTS = (
 class Fit:
     model: ReturnModel
     residual: float
-    """Relative to the weights' own spread."""
+    """Relative to the advantages' own spread."""
     tied: float
     """The residual if rewards and values keep one rate of exchange through all batches."""
     rows: int
@@ -35,12 +34,12 @@ class Fit:
     negative: bool
     uses_critic: bool
     loose: bool
-    """Each episode has an offset of its own, though its weights are not centred. With constant
+    """Each episode has an offset of its own, though its advantages are not centred. With constant
     rewards, that much freedom fits nearly anything."""
 
     @property
     def myopic(self) -> bool:
-        return self.gamma is not None and self.gamma < 0.02
+        return self.gamma is not None and self.gamma < thresholds.MYOPIC
 
 
 class _Regression:
@@ -75,7 +74,7 @@ class _Regression:
         )
         uncentred = np.mean(spreads < 0.999 * sizes) > 0.1
         self.loose = bool(uncentred and model.pooling in ("episode", "env"))
-        # Weights that are all alike tell nothing about which step got which.
+        # Advantages that are all alike tell nothing about which step got which.
         self.telling = spreads > 1e-4 * sizes
         self.targets = centred * np.where(self.telling, 1 / spreads, 0)[self.groups]
 
@@ -114,7 +113,7 @@ class _Regression:
 
 
 def fit(rollouts: Rollouts, model: ReturnModel, prediction: Prediction) -> Fit | None:
-    if prediction.known.sum() < MIN_SPARE:
+    if prediction.known.sum() < thresholds.MIN_SPARE_ROWS:
         return None
     regression = _Regression(rollouts, model, prediction.known)
     critic = bool(rollouts.values[model.values][0].any())
@@ -138,7 +137,7 @@ def fit(rollouts: Rollouts, model: ReturnModel, prediction: Prediction) -> Fit |
     merged = critic and model.order == "shuffled"
     spare = regression.spare(len(columns(starts[0])) + merged)
     rows = int(regression.sizes[spare > 0].sum())
-    if spare.sum() < max(MIN_SPARE + free, 0.2 * rows):
+    if spare.sum() < max(thresholds.MIN_SPARE_ROWS + free, thresholds.MIN_SPARE_SHARE * rows):
         return None
 
     def size(residuals: Array) -> float:
@@ -152,9 +151,23 @@ def fit(rollouts: Rollouts, model: ReturnModel, prediction: Prediction) -> Fit |
     residuals, slopes = regression.solve(found)
     residual = tied = size(residuals)
     slopes = slopes[:, spare > 0]
-    uses_critic = False
-    if critic and model.order != "shuffled":
-        uses_critic = size(regression.solve(found[:1] + found[2:])[0]) > 10 * max(residual, 1e-6)
+
+    def needs(column: int) -> bool:
+        without = regression.solve(found[:column] + found[column + 1 :])[0]
+        return size(without) > thresholds.NEEDED * max(residual, 1e-6)
+
+    def varies(column: Array) -> bool:
+        return bool(
+            np.abs(regression.prepared(column)).max() > thresholds.EXACT * np.abs(column).max()
+        )
+
+    # With a constant reward, nearly any sum of rewards fits if its slope may be zero. And returns
+    # that the offsets absorb whole have not been tested at all.
+    unused = (varies(found[0]) or model.rewards != "env") and not needs(0)
+    absorbed = model.sums == "whole episode" and not any(map(varies, prediction.parts(point[0], 1)))
+    if residual < thresholds.EXACT and (unused or absorbed):
+        residual = tied = 1.0
+    uses_critic = critic and model.order != "shuffled" and needs(1)
     if uses_critic and model.columns != "whole":
         rates = slopes[0] / slopes[1]
         typical = np.median(rates[np.isfinite(rates) & (rates != 0)].tolist() or [1.0])

@@ -1,4 +1,4 @@
-"""The ways, right and wrong, in which scripts turn rewards into weights.
+"""The ways, right and wrong, in which scripts turn rewards into advantages.
 
 Every one of them is an instance of
 
@@ -14,11 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.rollouts import CUT, GOES_ON, LIMIT, TERMINAL, Rollouts
 from upslope.doctor.analysis.trace import Array
-
-_SPARSE = 0.3
-"""Only where rewards are rarer than this can each one be taken to end a rally."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,9 @@ class ReturnModel:
     columns: str = "split"
     rows: str = "all"
     factor: str = "log"
+    bootstrap: str = "discounted by its distance"
+    window: int = 0
+    """If not 0, each step sums this many rewards at most, and then bootstraps."""
 
 
 # The choices for each field, but `values`: the sound ones, then the faulty ones.
@@ -46,8 +47,11 @@ CHOICES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "traces": (("none", "λ"), ()),
     "rewards": (("env", "sign", "clipped"), ("previous", "next", "total so far", "step number")),
     "sums": (("to go", "discounted from the start", "whole episode"), ("own reward",)),
-    "masks": (("right", "at each point", "longest are limits"), ("inverted", "late", "early")),
-    "inside": (("reached", "next"), ("own", "last")),
+    "masks": (
+        ("right", "at each point", "longest are limits"),
+        ("inverted", "terminals inverted", "late", "early"),
+    ),
+    "inside": (("reached", "next"), ("own", "last", "last or zero")),
     "terminal": (("zero",), ("runs on", "zero, runs on", "next", "reached", "reached, runs on")),
     "limit": (("reached", "unknown"), ("zero", "next", "own", "runs on", "reached, runs on")),
     "cut": (("reached", "unknown"), ("zero", "own", "first")),
@@ -66,6 +70,7 @@ CHOICES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "columns": (("split", "whole", "sampled entropy"), ()),
     "rows": (("all", "first"), ()),
     "factor": (("log",), ("probability",)),
+    "bootstrap": (("discounted by its distance",), ("discounted once", "not discounted")),
 }
 
 
@@ -103,6 +108,10 @@ def predict(rollouts: Rollouts, model: ReturnModel, only: Array | bool = True) -
     terms = np.stack([rewards, bootstraps, inner])
     gaps = np.append(0, np.isnan(terms).any(axis=0).cumsum())
     whole = gaps[np.arange(count) + reach + 1] == gaps[:-1]
+    window = model.window if model.traces == "none" else 0
+    slides = (reach >= window) & (window > 0)
+    ahead = np.minimum(np.arange(count) + window, count - 1)
+    whole = np.where(slides, (gaps[ahead] == gaps[:-1]) & ~np.isnan(own[ahead]), whole)
     terms = np.nan_to_num(terms)
 
     at = landing[rollouts.at]
@@ -122,13 +131,19 @@ def predict(rollouts: Rollouts, model: ReturnModel, only: Array | bool = True) -
         sums = np.stack([terms[0], gamma * terms[1] - terms[2]])
         for span, mask in zip(spans, masks, strict=True):
             sums[:, :-span] += (gamma * lam) ** span * mask * sums[:, span:]
+        if slides.any():
+            slid = sums[0] - gamma**window * sums[0, ahead], gamma**window * own[ahead]
+            sums = np.where(slides, slid, sums)
+        if model.traces == "none" and model.bootstrap in CHOICES["bootstrap"][1]:
+            power = model.bootstrap == "discounted once"
+            sums[1] = gamma**power * terms[1, np.arange(count) + reach]
         return sums[0, at], sums[1, at] + terms[2, at]
 
     def scale(gamma: float) -> Array | float:
         fades = model.sums in ("discounted from the start", "own reward")
         return gamma**ages if fades else 1.0
 
-    arrays = terms, carries, at, known, baseline[known]
+    arrays = terms, slides, carries, at, known, baseline[known]
     return Prediction(known, parts, baseline[known], scale, b"".join(a.tobytes() for a in arrays))
 
 
@@ -172,12 +187,14 @@ def _ends(rollouts: Rollouts, model: ReturnModel, walk: Array) -> tuple[Array, A
     done = (ends == TERMINAL) | (ends == LIMIT)
     if model.masks == "at each point":
         points = rollouts.rewards != 0
-        ends[points & (points.mean() < _SPARSE)] = TERMINAL
+        ends[points & (points.mean() < thresholds.SPARSE_REWARDS)] = TERMINAL
     elif model.masks == "longest are limits":  # An env with one flag cannot say which is which.
         longest = (ends == TERMINAL) & (rollouts.ages == rollouts.ages.max())
         ends[longest & (longest.sum() > 2)] = LIMIT
     elif model.masks == "inverted":
         ends = np.where(done, GOES_ON, TERMINAL)
+    elif model.masks == "terminals inverted":  # A second mask still stops the sum at every end.
+        ends = np.where(ends == TERMINAL, LIMIT, TERMINAL)
     elif model.masks == "late":
         ends = np.where(np.roll(done & ~last, 1), TERMINAL, GOES_ON)
         ends[np.roll(last, 1) & (rollouts.ages == 0) & (rollouts.updates > 0)] = TERMINAL
@@ -209,6 +226,7 @@ def _bootstraps(
     model: ReturnModel, ends: Array, last: Array, own: Array, reached: Array, env_indices: Array
 ) -> tuple[Array, Array]:
     following = np.where(last, reached, np.roll(own, -1))
+    final = np.searchsorted(env_indices, env_indices, "right") - 1
     sources = {
         "zero": np.zeros(len(own)),
         "reached": reached,
@@ -216,7 +234,8 @@ def _bootstraps(
         "next": following,
         "runs on": following,
         "first": own[_starts(env_indices)],
-        "last": reached[np.searchsorted(env_indices, env_indices, "right") - 1],
+        "last": reached[final],
+        "last or zero": np.where(ends[final] == TERMINAL, 0, reached[final]),
         "unknown": np.full(len(own), np.nan),
     }
     inside = model.inside == "reached" and model.order != "right"

@@ -56,19 +56,27 @@ class Rollouts:
     """The critic's newest estimate."""
     stored: dict[tuple[Site, int], Array]
     """Numbers that the script stored at each step, any of which might be its reward."""
+    weights_probabilities: bool = False
+    """As in `Surrogate`."""
 
 
 class RolloutBuilder:
     def __init__(
-        self, trace: Trace, graph: Graph, steps: Steps, trained: set[int], copies: set[int]
+        self,
+        trace: Trace,
+        graph: Graph,
+        steps: Steps,
+        trained: set[int],
+        copies: set[int],
+        racing: bool,
     ) -> None:
         """Of the critic's heads, `trained` get gradients and `copies` do not."""
         self._graph, self._steps = graph, steps
         self._values = Values(graph, trained or copies)
         self._copy = Values(graph, copies) if trained and copies else None
-        self._arrivals = Arrivals(
-            graph, steps, Values(graph, trained | copies) if self._copy else self._values
-        )
+        self._any = Values(graph, trained | copies) if self._copy else self._values
+        self._arrivals = Arrivals(graph, steps, self._any)
+        self._has_actors, self._racing = trace.has_actors, racing
         self._critic = bool(trained or copies)
         self._moves = np.array([move.time for move in trace.moves])
         self._states = steps.states(graph.states)
@@ -116,6 +124,9 @@ class RolloutBuilder:
             **arrays,
             values={name: (pair[0], pair[1]) for name, pair in pairs.items()},
             stored=self._candidates(arrays["steps"], arrays["ends"]),
+            weights_probabilities=any(
+                batch.surrogate.weights_probabilities for each in windows for batch in each.batches
+            ),
         )
 
     def _window(self, update: Update, parts: list[Measured]) -> Array:
@@ -127,6 +138,10 @@ class RolloutBuilder:
         np.minimum.at(firsts, steps.env_indices[trained], trained)
         span = span[np.isin(steps.episodes[span], steps.episodes[trained])]
         span = span[span >= firsts[steps.env_indices[span]]]
+        if self._has_actors:  # They play on while the learner works.
+            lasts = np.zeros_like(firsts)
+            np.maximum.at(lasts, steps.env_indices[trained], trained)
+            span = span[span <= lasts[steps.env_indices[span]]]
         return np.asarray(span[np.argsort(steps.env_indices[span], kind="stable")])
 
     def _env_indices(self, window: Array) -> Array:
@@ -180,14 +195,26 @@ class RolloutBuilder:
         earlier = np.searchsorted(self._steps.times, acted) - 1
         since = [np.where(earlier < 0, 0, self._steps.times[earlier]), self._steps.times[window]]
         both, values = (states.tolist(), reached), self._values
-        found = {
+        actors = self._any if self._has_actors else values
+        acting = np.array(
+            [
+                [actors.earliest(s, t, limit) for s, t in zip(each, times.tolist(), strict=True)]
+                for each, times in zip(both, since, strict=True)
+            ]
+        )
+        # A recurrent critic gives one state many values, but the acting pass has the right one.
+        own = actors.by_row[self._steps.rows[window]]
+        exact = np.stack([own, np.where(self._ends(window) == GOES_ON, np.roll(own, -1), np.nan)])
+        ended = neighbours[-1].time
+        found: dict[str, Any] = {
             "opening": [[values.latest(s, update.time, limit) for s in each] for each in both],
             "refitted": [[values.latest(s, first, limit) for s in each] for each in both],
-            "acting": [
-                [values.earliest(s, t, limit) for s, t in zip(each, times.tolist(), strict=True)]
-                for each, times in zip(both, since, strict=True)
-            ],
+            "acting": np.where(np.isnan(exact), acting, exact),
         }
+        if self._racing:  # Another worker may move the critic between two of its passes.
+            found["first pass"] = [
+                [values.earliest(s, ended, limit) for s in each] for each in both
+            ]
         if self._copy:
             lagging = [self._copy.latest(state, first, limit) for state in reached]
             found["copied"] = [found["refitted"][0], lagging]
@@ -209,17 +236,20 @@ class RolloutBuilder:
 def _series(trace: Trace, steps: Steps) -> dict[tuple[Site, int], Array]:
     """A stored number belongs to the step before it, and an array to as many steps."""
     series: dict[tuple[Site, int], Array] = defaultdict(lambda: np.full(len(steps), np.nan))
-    taken = np.searchsorted(steps.times, [note.time for note in trace.stored]).tolist()
-    for note, stop in zip(trace.stored, taken, strict=True):
-        for slot, value in enumerate(note.values):
-            if isinstance(value, float) and stop:
-                series[note.site, slot][stop - 1] = value
-            elif isinstance(value, tuple):
-                values = unpacked(value).ravel()
-                if len(values) <= stop and len(
-                    set(steps.env_indices[stop - len(values) : stop])
-                ) == len(values):
-                    series[note.site, slot][stop - len(values) : stop] = values
+    threads = steps.column("thread")
+    for thread in np.unique(threads):
+        own = np.flatnonzero(threads == thread)
+        notes = [note for note in trace.stored if note.thread == thread]
+        taken = np.searchsorted(steps.times[own], [note.time for note in notes]).tolist()
+        for note, stop in zip(notes, taken, strict=True):
+            for slot, value in enumerate(note.values):
+                if isinstance(value, float) and stop:
+                    series[note.site, slot][own[stop - 1]] = value
+                elif isinstance(value, tuple):
+                    values = unpacked(value).ravel()
+                    last = own[max(0, stop - len(values)) : stop]
+                    if len(set(steps.env_indices[last])) == len(values):
+                        series[note.site, slot][last] = values
     # A reward is stored at every step, for as long as lines are followed.
     known = {key: np.flatnonzero(~np.isnan(values)) for key, values in series.items()}
     return {key: series[key] for key, at in known.items() if len(at) and 2 * len(at) > at[-1] + 1}

@@ -22,8 +22,10 @@ class Sampled:
         self._graph = graph
         self.samples: dict[int, list[Sample]] = defaultdict(list)
         self.tables: dict[int, Array] = {}
+        self.drawn_tables: dict[int, Array] = {}
+        """Those that torch itself drew from. NumPy code may change the others first."""
         self.means: dict[int, Array] = {}
-        drawn: dict[int, Array] = {}
+        self.deviations: dict[int, Array] = {}
         for op in graph.on(policy, *SOFTMAXES):
             found = probabilities.table(op)
             if found is not None and probabilities.is_probabilities(found[0]):
@@ -35,16 +37,13 @@ class Sampled:
                 table = source / source.sum(axis=-1, keepdims=True)
             elif action is not None and table is not None and action.size == table.size:
                 action = action.argmax(axis=-1)
-            mean = (
-                probabilities.parameters(op).get("loc")
-                if op.details.get("transforms") == []
-                else None
-            )
-            self.means |= self._split(op, mean)
-            drawn |= self._split(op, table)
+            held = probabilities.parameters(op) if op.details.get("transforms") == [] else {}
+            self.means |= self._split(op, held.get("loc"))
+            self.deviations |= self._split(op, held.get("scale"))
+            self.drawn_tables |= self._split(op, table)
             for row, value in self._split(op, action).items():
                 self.samples[row].append(Sample(op, value))
-        self.tables |= drawn
+        self.tables |= self.drawn_tables
         self.samples = dict(self.samples)
 
     def _split(self, op: Op, values: Array | None) -> dict[int, Array]:

@@ -1,6 +1,7 @@
 """The user's lines at which the things that the audit found were made."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -9,12 +10,13 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Array, Site, unpacked
 from upslope.doctor.recorder.recording import fingerprints
+from upslope.doctor.syntax import RunningSum, running_sum
 
 _USUAL_DISCOUNTS = 0.85, 1.0
 
 
 def return_sites(facts: Facts, audit: Audit) -> list[Site | None]:
-    """The lines that multiply by the recovered discount, or else where the weights enter torch."""
+    """The lines that multiply by the recovered discount, or else where advantages enter torch."""
     gamma, lam = audit.fit.gamma, audit.fit.lam
     tolerance = 5e-4 if audit.exact else 0.02
     ranges = [(x - tolerance, x + tolerance) for x in (gamma, (gamma or 0) * (lam or 0)) if x]
@@ -32,11 +34,35 @@ def return_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     return advantage_sites(facts)
 
 
+def running_sum_sites(facts: Facts, audit: Audit) -> list[Site | None]:
+    """The same lines, with the one that carries the sum from step to step first."""
+    return sorted(return_sites(facts, audit), key=lambda site: _running_sum(site) is None)
+
+
+def storing_sum_sites(facts: Facts, audit: Audit) -> list[Site | None]:
+    """Where each result of the running sum is put away, and then the sum."""
+    sums = running_sum_sites(facts, audit)
+    found = _running_sum(sums[0]) if sums else None
+    return [(sums[0][0], found.stored), *sums] if found and sums[0] and found.stored else sums
+
+
 def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
-    """Where a value leaves torch once for each rollout, if it does, and then the sum."""
+    """Where the sum gets its first value, where a value leaves torch once for each rollout, and
+    the sum itself."""
     exits = Counter(op.site for op in facts.graph.on(facts.critic, "exit"))
-    rare = [site for site, count in exits.items() if count < 0.5 * len(facts.steps)]
-    return [*rare[:1], *return_sites(facts, audit)]
+    rare = [site for site, count in exits.items() if count < 0.5 * len(facts.steps)][:1]
+    sums = return_sites(facts, audit)
+    loops = {site: found for site in sums if site and (found := _running_sum(site))}
+    starts = [(site[0], found.started) for site, found in loops.items() if found.started][:1]
+    if "bootstrap" in audit.faults:  # The value is added apart from the sum.
+        return [*(site for site in sums if site not in loops), *rare, *sums]
+    if "cut" not in audit.faults or audit.fit.lam is not None:  # GAE's sum rightly starts at 0.
+        return [*rare, *sums]
+    return [*starts, *rare, *sums] if audit.faults["cut"] == "zero" else [*rare, *starts, *sums]
+
+
+def _running_sum(site: Site | None) -> RunningSum | None:
+    return running_sum(Path(site[0]), site[1]) if site else None
 
 
 def advantage_sites(facts: Facts) -> list[Site | None]:
@@ -61,7 +87,7 @@ def series_sites(audit: Audit, series: Array) -> list[Site | None]:
 
 
 def loss_sites(facts: Facts) -> list[Site | None]:
-    """Where log-probabilities meet their weights, and where the loss is finished."""
+    """Where log-probabilities meet their advantages, and where the loss is finished."""
     for batch in facts.batches[:1]:
         products = [product.site for product, _, _ in batch.surrogate.weightings[:1]]
         after = sorted(batch.surrogate.scored, key=lambda op: op.time)
@@ -75,6 +101,7 @@ def action_sites(facts: Facts) -> list[Site | None]:
         step = facts.steps[index]
         start = facts.graph.row_times[step.row] if step.row >= 0 else step.time
         ops = [facts.graph.ops[t] for t in range(start, step.time) if t in facts.graph.ops]
+        ops = [op for op in ops if op.thread == ops[0].thread]
         chosen = [op for op in ops if op.name in ("argmax", "max", "exit", "sample", "multinomial")]
         return [*(op.site for op in [*chosen, *ops[::-1]]), step.site]
     return []

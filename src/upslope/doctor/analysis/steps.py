@@ -4,6 +4,7 @@ Each env, and each of a vector env's copies, has an `env_index`. Each step is pa
 the forward pass that chose its action: the last ones before it, in the order in which envs step.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,7 @@ class Decision(NamedTuple):
     time: int
     rows: Array
     sampled: bool
+    thread: int
 
 
 @dataclass(slots=True, eq=False)
@@ -48,6 +50,11 @@ class Step:
     """The env's next step, in whichever episode."""
     reset: Site | None = None
     """Where the script reset the env after this step, if it did."""
+    discarded: tuple[Observation | None, ...] = ()
+    """What earlier resets returned, where the script reset more than once before this step."""
+    start: Site | None = None
+    """The reset before this step, if there was one."""
+    thread: int = 0
     filler: bool = False
     """A vector env spent this step on a reset."""
     overrun: bool = False
@@ -65,7 +72,7 @@ class Steps(list[Step]):
     def states(self, of_rows: Array) -> Array:
         """What the policy read, or the observation itself where torch did not act."""
         observed = [step.before.state if step.before else -1 for step in self]
-        return np.where(self.rows >= 0, np.append(of_rows, -1)[self.rows], observed)
+        return np.where(self.rows >= 0, np.append(of_rows, -1)[self.rows], observed).astype(int)
 
     @cached_property
     def times(self) -> Array:
@@ -84,27 +91,85 @@ class Steps(list[Step]):
         return self.column("episode")
 
 
-def read_steps(trace: Trace, decisions: list[Decision]) -> Steps:
-    reader = _Reader()
-    events: Iterator[Any] = merge(trace.env_steps, trace.resets, decisions, key=lambda e: e[0])
+def read_steps(trace: Trace, decisions: list[Decision], states: Array) -> Steps:
+    """`states` are those of the rows."""
+    threads, inverted = [], _with_inverted_flag(trace)
+    for thread in sorted({step.thread for step in trace.env_steps}):
+        reader = _Reader(inverted)
+        kinds: list[list[Any]] = [trace.env_steps, trace.resets, decisions]
+        own = ([event for event in kind if event.thread == thread] for kind in kinds)
+        for event in merge(*own, key=lambda each: each.time):
+            if isinstance(event, Decision):
+                reader.decide(event)
+            elif isinstance(event, Reset):
+                reader.reset(event)
+            else:
+                reader.step(event)
+        reader.pair()
+        threads.append(reader.steps)
+    if not trace.has_actors:
+        return threads[0] if threads else Steps()
+    steps = _joined(threads)
+    _pair_by_observation(steps, decisions, states)
+    return steps
+
+
+def _with_inverted_flag(trace: Trace) -> set[tuple[int, int]]:
+    """The envs whose third value is a discount or "alive", to judge by when they are reset."""
+    steps: dict[tuple[int, int], list[list[bool]]] = defaultdict(list)
+    events: Iterator[Any] = merge(trace.env_steps, trace.resets, key=lambda each: each.time)
+    for event in events:
+        seen = steps[event.thread, event.env]
+        if isinstance(event, Reset):
+            for last in seen[-1:]:
+                last[1] = True
+        elif not event.outcome["vector"]:
+            seen.append([bool(unpacked(event.outcome["ends"])[0, 0]), False])
+    found = set()
+    for env, seen in steps.items():
+        going_on = [flag for flag, reset in seen[:-1] if not reset]
+        if going_on and all(going_on) and any(reset for _, reset in seen):
+            found.add(env)
+    return found
+
+
+def _joined(threads: list[Steps]) -> Steps:
+    steps = Steps(merge(*threads, key=lambda step: step.time))
+    position = {step: index for index, step in enumerate(steps)}
+    envs = episodes = 0
+    for own in threads:
+        for step in own:
+            step.following = position[own[step.following]] if step.following >= 0 else -1
+            step.env_index, step.episode = step.env_index + envs, step.episode + episodes
+        envs, episodes = max(s.env_index for s in own) + 1, max(s.episode for s in own)
+    return steps
+
+
+def _pair_by_observation(steps: Steps, decisions: list[Decision], states: Array) -> None:
+    """For workers that only step an env: the latest forward pass that read its observation."""
+    deciding = {decision.thread for decision in decisions}
+    unused: dict[int, list[int]] = {}
+    events: Iterator[Any] = merge(steps, decisions, key=lambda each: each.time)
     for event in events:
         if isinstance(event, Decision):
-            reader.decide(event)
-        elif isinstance(event, Reset):
-            reader.reset(event)
-        else:
-            reader.step(event)
-    reader.pair()
-    return reader.steps
+            rows = defaultdict(list)
+            for row in event.rows.tolist():
+                rows[int(states[row])].append(row)
+            unused |= rows
+        elif event.thread not in deciding and event.before and unused.get(event.before.state):
+            event.row = unused[event.before.state].pop(0)
 
 
 class _Reader:
-    def __init__(self) -> None:
+    """Reads one thread."""
+
+    def __init__(self, inverted: set[tuple[int, int]]) -> None:
         self.steps = Steps()
+        self._inverted = inverted
         self._env_indices: dict[tuple[int, int], int] = {}
         self._last: dict[int, int] = {}
         self._seen: dict[int, Observation | None] = {}
-        self._resets: dict[int, Reset] = {}
+        self._resets: dict[int, list[Reset]] = defaultdict(list)
         self._decisions: list[Decision] = []
         self._paired = self._episodes = 0
 
@@ -114,7 +179,7 @@ class _Reader:
         self._decisions.append(decision)
 
     def reset(self, event: Reset) -> None:
-        self._resets[event.env] = event
+        self._resets[event.env].append(event)
 
     def pair(self) -> None:
         run, decisions = self.steps[self._paired :], self._decisions
@@ -139,7 +204,11 @@ class _Reader:
         count = len(rewards)
         actions = None if event.action is None else unpacked(event.action)
         actions = None if actions is None or actions.size % count else actions.reshape(count, -1)
-        reset = self._resets.pop(event.env, None)
+        if (event.thread, event.env) in self._inverted:
+            ends[0] = [not flag for flag in ends[0]]
+        resets = self._resets.pop(event.env, [])
+        reset = resets[-1] if resets else None
+        discarded = [_observations(each.observation, count) for each in resets[-3:-1]]
         starts = _observations(reset and reset.observation, count)
         for index, seen in enumerate(_observations(outcome["observation"], count)):
             env_index = self._env_indices.setdefault((event.env, index), len(self._env_indices))
@@ -153,6 +222,8 @@ class _Reader:
             step = Step(
                 event.time, event.site, env_index, action, rewards[index], *flags, before, seen
             )
+            step.thread, step.start = event.thread, restart and restart.site
+            step.discarded = tuple(each[index] for each in discarded)
             if step.done and outcome["vector"] and not outcome["fills"]:
                 step.after = _observations(outcome["finals"].get(index), 1)[0]
             self._append(step, restart, outcome)

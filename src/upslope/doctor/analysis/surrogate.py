@@ -33,6 +33,8 @@ class Surrogate:
     """Where a minimum or a maximum is taken."""
     scored: set[Op] = field(default_factory=set)
     """Every op that a log-probability goes into."""
+    weights_probabilities: bool = False
+    """Whether the loss holds an action's probability, with no logarithm and no ratio."""
 
 
 def follow(backward: Backward, scores: list[LogProb]) -> Surrogate:
@@ -55,6 +57,7 @@ def follow(backward: Backward, scores: list[LogProb]) -> Surrogate:
         is_ratio = term.comparison is not None and (term.powered or term.clamp is not None)
         if op.name in _PRODUCTS and (others or is_ratio or len(ours) > 1):
             found.weightings += [(op, ours[0], other) for other in others]
+            found.weights_probabilities |= term.powered and term.comparison is None
             if term.comparison is not None and is_ratio and len(ours) == 1:
                 found.ratios[term.core] = term.comparison
                 found.clamps += [term.clamp] if term.clamp else []
@@ -70,4 +73,5 @@ def follow(backward: Backward, scores: list[LogProb]) -> Surrogate:
             terms[op] = _Term(op, term.powered, op)
         else:
             terms[op] = _Term(op, term.powered or op.name == "exp", term.comparison)
+    found.weights_probabilities |= any(terms[op].powered for op in backward.losses if op in terms)
     return found

@@ -1,9 +1,14 @@
-"""Reads what the recorder wrote. An event's `time` is its position in its trace."""
+"""Reads what the recorder wrote, for one thread or for several in the order of their clocks.
 
+An event's `time` is its position in that order.
+"""
+
+import heapq
 import math
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -33,6 +38,7 @@ class Op:
     """Whether it requires a gradient."""
     packed: Packed | None = field(repr=False)
     details: dict[str, Any] = field(repr=False)
+    thread: int = 0
     layers: frozenset[int] = frozenset()
     """The nearest layers that it comes from."""
     live_layers: frozenset[int] = frozenset()
@@ -78,6 +84,8 @@ class OptimizerStep(NamedTuple):
     time: int
     site: Site | None
     made: Site | None
+    cleared: Site | None
+    """The latest call of `zero_grad` before it."""
     name: str
     rate: float
     held: dict[int, float]
@@ -91,6 +99,7 @@ class Move(NamedTuple):
 
 class EnvStep(NamedTuple):
     time: int
+    thread: int
     site: Site | None
     env: int
     action: Packed | None
@@ -99,6 +108,7 @@ class EnvStep(NamedTuple):
 
 class Reset(NamedTuple):
     time: int
+    thread: int
     site: Site | None
     env: int
     observation: Any
@@ -106,6 +116,7 @@ class Reset(NamedTuple):
 
 class Overshoot(NamedTuple):
     time: int
+    thread: int
     site: Site | None
     value: float
     low: float
@@ -115,6 +126,7 @@ class Overshoot(NamedTuple):
 
 class Line(NamedTuple):
     time: int
+    thread: int
     site: Site
     factors: list[float]
     arguments: list[float]
@@ -122,19 +134,21 @@ class Line(NamedTuple):
 
 class Stored(NamedTuple):
     time: int
+    thread: int
     site: Site
     values: list[float | Packed | None]
 
 
 class NumpyError(NamedTuple):
     time: int
+    thread: int
     site: Site | None
     kind: str
 
 
 @dataclass
 class Trace:
-    process: str = ""
+    files: tuple[Path, ...] = ()
     ops: dict[int, Op] = field(default_factory=dict)
     backwards: list[Backward] = field(default_factory=list)
     optimizer_steps: list[OptimizerStep] = field(default_factory=list)
@@ -146,8 +160,17 @@ class Trace:
     stored: list[Stored] = field(default_factory=list)
     numpy_errors: list[NumpyError] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)
-    gym_values: int | None = None
-    """How many values the stand-in for `gym` returned from `step`, if it was used."""
+    asides: dict[str, object] = field(default_factory=dict)
+    """What the recorder changed for the script, such as the stand-in for `gym`."""
+
+    @property
+    def process(self) -> str:
+        return self.files[0].stem.partition("-")[2]
+
+    @property
+    def has_actors(self) -> bool:
+        """Whether it joins a learner with the threads that play for it."""
+        return len(self.files) > 1
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -164,12 +187,9 @@ def _events(path: Path) -> Iterator[tuple[Any, ...]]:
                 return
 
 
-def read(path: Path) -> Trace:
-    trace = Trace(process=path.stem.partition("-")[2])
-    ops = trace.ops
+def read(*files: Path) -> Trace:
+    trace = Trace(files)
     lists: dict[str, tuple[Any, list[Any]]] = {
-        "optimizer": (OptimizerStep, trace.optimizer_steps),
-        "moved": (Move, trace.moves),
         "step": (EnvStep, trace.env_steps),
         "reset": (Reset, trace.resets),
         "overshoot": (Overshoot, trace.overshoots),
@@ -177,21 +197,48 @@ def read(path: Path) -> Trace:
         "stored": (Stored, trace.stored),
         "numpy": (NumpyError, trace.numpy_errors),
     }
-    for time, (kind, *rest) in enumerate(_events(path)):
+    threads = (zip(_events(file), repeat(thread)) for thread, file in enumerate(files))
+    merged = heapq.merge(*threads, key=lambda pair: pair[0][0])
+    # An event names others by their positions in its own thread.
+    times_by_thread: list[list[int]] = [[] for _ in files]
+    ops = trace.ops
+    for time, ((_, kind, *rest), thread) in enumerate(merged):
+        times = times_by_thread[thread]
+        times.append(time)
         if kind == "op":
             name, parents, site, shape, live, value, details = rest
-            inputs = [ops[parent] for parent in parents]
-            ops[time] = Op(time, name, inputs, site, shape or (), live, value, details)
+            inputs = [ops[times[parent]] for parent in parents]
+            details = _renumbered(details, times) if trace.has_actors else details
+            ops[time] = Op(time, name, inputs, site, shape or (), live, value, details, thread)
         elif kind == "backward":
             site, losses, gradients, fresh, held = rest
-            reached = {ops[node]: gradients[node] for node in sorted(gradients)}
-            losses = [ops[loss] for loss in losses]
-            trace.backwards.append(Backward(time, site, losses, reached, fresh, held))
+            reached = {ops[times[node]]: gradients[node] for node in sorted(gradients)}
+            losses = [ops[times[loss]] for loss in losses]
+            sizes = _by_time(fresh, times), _by_time(held, times)
+            trace.backwards.append(Backward(time, site, losses, reached, *sizes))
+        elif kind == "optimizer":
+            rest[-1] = _by_time(rest[-1], times)
+            trace.optimizer_steps.append(OptimizerStep(time, *rest))
+        elif kind == "moved":
+            trace.moves.append(Move(time, _by_time(rest[0], times)))
         elif kind == "trouble":
             trace.troubles += rest
-        elif kind == "stand-in":
-            trace.gym_values = rest[0]
+        elif kind == "aside":
+            trace.asides[rest[0]] = rest[1]
         else:
             event, events = lists[kind]
-            events.append(event(time, *rest))
+            events.append(event(time, thread, *rest))
     return trace
+
+
+def _by_time(sizes: dict[int, float], times: list[int]) -> dict[int, float]:
+    return {times[node]: size for node, size in sizes.items()}
+
+
+def _renumbered(details: dict[str, Any], times: list[int]) -> dict[str, Any]:
+    if 0 <= details.get("layer", -1) < len(times):  # Other layers are known by a hash.
+        return details | {"layer": times[details["layer"]]}
+    if "parameters" in details:
+        nodes = {name: times[node] for name, node in details["parameters"].items()}
+        return details | {"parameters": nodes}
+    return details

@@ -1,4 +1,4 @@
-"""Which env step each row of a loss is.
+"""Groups backward passes into updates, and finds which env step each row of a loss is.
 
 A row from the acting pass is known outright. Any other is found by its state and its action. Where
 those repeat, as on a grid, the rows must follow some order of the steps, directly or through a
@@ -9,17 +9,17 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Array, Backward, Trace, unpacked
 
 _RECENT_SHUFFLES = 8
-_MIN_RUN = 12
-"""Actions alone identify a run of steps only if it is this long."""
 
 
 @dataclass(eq=False)
@@ -39,21 +39,30 @@ class Update:
         return self.backwards[0].time
 
 
-def updates_of(trace: Trace, steps: Steps, batches: list[Batch]) -> list[Update]:
-    updates: dict[int, Update] = {}
+def updates_of(trace: Trace, graph: Graph, steps: Steps, batches: list[Batch]) -> list[Update]:
+    updates: list[Update] = []
     of = {batch.backward: batch for batch in batches}
     calls = [step.time for step in trace.env_steps]
+    taken, states = -1, set[int]()
     for backward in trace.backwards:
-        end = int(np.searchsorted(steps.times, backward.time))
-        update = updates.setdefault(bisect_left(calls, backward.time), Update([], end))
-        update.backwards.append(backward)
-        update.batches += [of[backward]] if backward in of else []
-        update.complete = bool(calls) and calls[-1] > backward.time
+        before, taken, batch = taken, bisect_left(calls, backward.time), of.get(backward)
+        begins = taken > before
+        if trace.has_actors or not calls:  # Env steps do not part the updates, but new data does.
+            read = set(graph.states[batch.rows].tolist()) if batch else set()
+            minibatch = batch is not None and batch.ratios is not None and bool(calls)
+            new = bool(states) and len(read - states) > len(read) / 2 and (begins or not minibatch)
+            begins = new or not batches or not updates
+            states = read if begins else states | read
+        if begins:
+            updates.append(Update([], int(np.searchsorted(steps.times, backward.time))))
+        updates[-1].backwards.append(backward)
+        updates[-1].batches += [batch] if batch else []
+        updates[-1].complete = bool(calls) and calls[-1] > backward.time
     start = 0
-    for update in updates.values():
+    for update in updates:
         update.start = start
         start = update.end if update.batches else start
-    return list(updates.values())
+    return updates
 
 
 class Matcher:
@@ -67,6 +76,7 @@ class Matcher:
             self._by_state[state].append(index)
         self._actions = np.array([_code(step.action) for step in steps], np.int64)
         self._usable = (steps.rows >= 0) & ~steps.column("filler", bool)
+        self._recurrent = bool(graph.recurrent_layers(graph.heads))
         self._shuffles = _shuffles(trace)
         self._shuffle_times = [time for time, _ in self._shuffles]
 
@@ -117,21 +127,33 @@ class Matcher:
         states = self._graph.states[batch.rows]
         actions = np.array([_code(action) for action in batch.actions], np.int64)
         keys = [(states ^ actions, self._states ^ self._actions), (states, self._states)]
-        if len(actions) >= _MIN_RUN and np.ptp(actions):
+        if len(actions) >= thresholds.MIN_RUN and np.ptp(actions):
             keys.append((actions, self._actions))
         stop = bisect_right(self._shuffle_times, batch.backward.time)
         recent = [indices for _, indices in self._shuffles[max(0, stop - 200) : stop]]
         distinct = {indices.tobytes(): indices for indices in reversed(recent)}.values()
         shuffles = [each for each in distinct if len(each) >= len(states)][:_RECENT_SHUFFLES]
+        picks = [each for each in distinct if self._recurrent and len(states) % len(each) == 0]
         for wanted, known in keys:
             for order in orders:
                 mixed = (order[each] for each in shuffles if each.max() < len(order))
-                for layout in (order, *mixed):
+                chunks = _sequences(order, picks[:_RECENT_SHUFFLES], len(states))
+                for layout in chain([order], mixed, chunks):
                     at = known[layout].tobytes().rfind(wanted.tobytes())
                     if at >= 0 and at % wanted.itemsize == 0:
                         batch.steps = layout[at // wanted.itemsize :][: len(wanted)]
                         batch.certain[:] = True
                         return
+
+
+def _sequences(order: Array, picks: list[Array], count: int) -> Iterator[Array]:
+    """A recurrent policy's minibatches pick whole sequences, laid out by time or by sequence."""
+    for picked in picks:
+        length = count // len(picked)
+        if len(order) % length == 0 and picked.max() < len(order) // length:
+            for table in order.reshape(-1, length), order.reshape(length, -1).T:
+                yield table[picked].ravel()
+                yield table[picked].T.ravel()
 
 
 def _code(action: Array | None) -> int:

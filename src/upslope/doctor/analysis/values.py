@@ -18,10 +18,12 @@ class Values:
         self._times: dict[int, list[int]] = defaultdict(list)
         self._values: dict[int, list[float]] = defaultdict(list)
         rows = [np.empty(0, int)]
+        self.by_row = np.full(len(graph.states) + 1, np.nan)
         for call in sorted((c for head in heads for c in graph.calls[head]), key=lambda c: c.time):
             read, values = graph.rows(call), call.value
             if read is not None and values is not None:
                 rows.append(read.ravel())
+                self.by_row[read.ravel()] = values.ravel()
                 states = graph.states[read.ravel()].tolist()
                 for state, value in zip(states, values.ravel().tolist(), strict=True):
                     self._times[state].append(call.time)

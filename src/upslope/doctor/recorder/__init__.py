@@ -7,9 +7,20 @@ neither of which it imports before the script does.
 
 from __future__ import annotations
 
+import os
+from typing import Any
+
+OLDEST_PYTHON = 3, 8
+OLDEST_TORCH = 2
+
 
 def install() -> None:
-    from . import envs, imports, old_gym, recording, surroundings
+    from . import envs, headless, imports, old_gym, recording, write_guard
+
+    def refuse_old_torch(torch: Any) -> None:
+        if int(torch.__version__.partition(".")[0]) < OLDEST_TORCH:
+            recording.current().add("aside", "old torch", str(torch.__version__))
+            os._exit(1)
 
     def watch_torch(_: object) -> None:
         from . import distributions, parameters, tape
@@ -19,7 +30,9 @@ def install() -> None:
         parameters.install()
 
     recording.install()
+    imports.after("torch", refuse_old_torch)
     envs.install()
-    surroundings.install()
+    write_guard.install()
+    headless.install()
     old_gym.install()
     imports.after("torch", watch_torch)

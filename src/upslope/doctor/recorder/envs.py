@@ -105,6 +105,7 @@ def _record(recording: Recording, env: Any, name: str, action: Any, result: Any)
         if name == "reset":
             with_info = isinstance(result, tuple) and len(result) == 2
             first = result[0] if with_info and isinstance(result[1], dict) else result
+            first = first.observation if _has_fields(first, "observation", "reward") else first
             recording.add("reset", site(), number, _observation(first, 1))
             return
         outcome = _outcome(env, result)
@@ -122,6 +123,9 @@ def _record(recording: Recording, env: Any, name: str, action: Any, result: Any)
 def _outcome(env: Any, result: Any) -> dict[str, Any] | None:
     """Reads `observation, reward[, done[, truncated][, info]]`, of one env or of many."""
     np = sys.modules["numpy"]
+    if _has_fields(result, "step_type", "reward", "discount", "observation"):  # From `dm_env`.
+        terminated, last = bool(result.discount == 0), bool(result.last())
+        result = result.observation, result.reward or 0.0, terminated, last, {}
     if not isinstance(result, (tuple, list)) or not 2 <= len(result) <= 5:
         return None
     bools = [isinstance(part, (bool, np.bool_)) for part in result[1:3]]
@@ -137,6 +141,8 @@ def _outcome(env: Any, result: Any) -> dict[str, Any] | None:
     num_envs = reward.size
     flags = [_flat(part, 1) for part in rest[:2] if not isinstance(part, dict)]
     flags = [flag[0] for flag in flags if flag is not None and flag.size in (1, num_envs)]
+    if len(flags) == 2 and as_array(rest[1]).dtype == bool:  # The first may be a discount.
+        flags[0] = np.where((flags[0] > 0) & (flags[0] < 1), 1, flags[0])
     if rest and not (flags and np.isin(flags[0], (0, 1)).all()):
         return None
     ends = np.zeros((2, num_envs), bool)
@@ -151,8 +157,6 @@ def _outcome(env: Any, result: Any) -> dict[str, Any] | None:
             final = _about(rest[-1], env_index, num_envs, key)
             if final is not None:
                 finals[env_index] = _observation(final, 1)
-    mode = getattr(env, "autoreset_mode", None)
-    mode = mode or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
     return {
         "observation": _observation(observation, num_envs),
         "reward": packed(reward[0]),
@@ -160,8 +164,21 @@ def _outcome(env: Any, result: Any) -> dict[str, Any] | None:
         "finals": finals,
         "gym": hasattr(env, "observation_space") and hasattr(env, "unwrapped"),
         "vector": num_envs > 1 or hasattr(env, "num_envs"),
-        "fills": hasattr(env, "num_envs") and "NEXT_STEP" in getattr(mode, "name", ""),
+        "fills": hasattr(env, "num_envs") and _resets_on_next_step(env),
     }
+
+
+def _has_fields(result: Any, *names: str) -> bool:
+    return isinstance(result, tuple) and set(names) <= set(getattr(result, "_fields", ()))
+
+
+def _resets_on_next_step(env: Any) -> bool:
+    mode = getattr(env, "autoreset_mode", None)
+    mode = mode or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    if mode is None and type(getattr(env, "unwrapped", env)).__module__.startswith("gymnasium."):
+        # Gymnasium 1.0 began to do so, and only 1.1 began to say so.
+        return not sys.modules["gymnasium"].__version__.startswith("0.")
+    return "NEXT_STEP" in getattr(mode, "name", "")
 
 
 def _about(info: Any, env_index: int, num_envs: int, key: str) -> Any:

@@ -24,7 +24,8 @@ class _Watcher:
 
             def execute_then_call(module: Any) -> None:
                 execute(module)
-                self._then(module)
+                if module.__name__ == name:  # A loader may serve other modules too.
+                    self._then(module)
 
             spec.loader.exec_module = execute_then_call
         return spec

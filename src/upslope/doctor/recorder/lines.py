@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from .recording import Recording, as_array, is_users, packed
 
 MAX_NOTES = 40_000
+"""After this many, only lines that have not run before are noted."""
 _ENOUGH_STEPS = 800
 """Tracing halves a script's speed, so it ends after this many env steps and one update."""
 _MAX_ARRAY = 2**13
@@ -108,6 +109,8 @@ class Lines:
 
     def _note(self, statement: Statement, frame: Any) -> None:
         last = self._last_step.get(statement.site)
+        if last is not None and self.notes >= MAX_NOTES:
+            return
         self._last_step[statement.site] = self._recording.steps
         names = frame.f_locals
         if last is None:
@@ -157,5 +160,5 @@ def follow(recording: Recording, steps: int) -> None:
             if is_users(frame.f_code.co_filename):
                 frame.f_trace = lines.on_line
             frame = frame.f_back
-    elif recording.lines.notes >= MAX_NOTES or (recording.updates and steps >= _ENOUGH_STEPS):
+    elif recording.updates and (steps >= _ENOUGH_STEPS or recording.lines.notes >= MAX_NOTES):
         sys.settrace(None)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+import zlib
 from typing import Any
 
 import numpy as np
@@ -17,25 +18,39 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as after_ste
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_steps
 from torch.utils.hooks import unserializable_hook
 
-from .recording import Recording, as_array, current, site
+from .recording import Recording, as_array, current, site, stack
 
+_CHECKSUM_SAMPLES = 256
 _births: dict[int, Any] = {}
 
 
 def made_at(thing: object) -> tuple[str, int] | None:
     """The user's line that built a module, a parameter or an optimizer."""
-    reference, line = _births.get(id(thing), (None, None))
-    return line if reference is not None and reference() is thing else None
+    return next(iter(_birth(thing)), None)
+
+
+def _birth(thing: object) -> Any:
+    reference, lines = _births.get(id(thing), (None, None))
+    return lines if reference is not None and reference() is thing else ()
 
 
 class _Parameter:
     def __init__(self, tensor: Tensor, node: int) -> None:
         self.tensor, self.node = weakref.ref(tensor), node
-        self.values = as_array(tensor).copy()
+        self.values: Any = None
+        """Kept from its first gradient or optimizer step on. An initializer is no update."""
         self.gradient: Any = None
+        self.address = 0
+        self.samples: Any = None
+        """A view of some of its values, for as long as they stay at that address."""
+
+    def watch(self) -> None:
+        if self.values is None:
+            self.values = as_array(self.tensor()).copy()
 
     def keep(self, fresh: dict[int, float], gradient: Any) -> None:
         if gradient is not None:
+            self.watch()
             self.gradient = _dense(gradient).copy()
             fresh[self.node] = _size(self.gradient)
 
@@ -54,7 +69,8 @@ class Parameters:
         known = self._known.get(id(tensor))
         if known is None or known.tensor() is not tensor:
             shared = tensor.is_shared()  # type: ignore[no-untyped-call]
-            live, details = tensor.requires_grad, {"shared": shared}
+            details = {"shared": shared, "stack": _birth(tensor), "address": id(tensor)}
+            live = tensor.requires_grad
             event = (), made_at(tensor) or line, tuple(tensor.shape), live, None, details
             known = _Parameter(tensor, self._recording.add("op", "parameter", *event))
             self._known[id(tensor)] = known
@@ -62,6 +78,22 @@ class Parameters:
                 hook = functools.partial(known.keep, self.fresh)
                 tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
         return known.node
+
+    def watch(self, tensor: Tensor, line: Any) -> int:
+        node = self.node(tensor, line)
+        self._known[id(tensor)].watch()
+        return node
+
+    def checksum(self, tensor: Tensor) -> int:
+        """Of a sample of a weight's values. It is the same for a copy, in any process."""
+        known = self._known.get(id(tensor))
+        if known is not None and known.tensor() is tensor and known.address == tensor.data_ptr():
+            return zlib.crc32(known.samples.tobytes())
+        samples = as_array(tensor.detach().reshape(-1)[:: tensor.numel() // _CHECKSUM_SAMPLES | 1])
+        is_view = samples.ctypes.data == tensor.data_ptr()
+        if known is not None and known.tensor() is tensor and is_view:
+            known.address, known.samples = tensor.data_ptr(), samples
+        return zlib.crc32(samples.tobytes())
 
     def _alive(self) -> list[tuple[_Parameter, Any]]:
         self._known = {key: one for key, one in self._known.items() if one.tensor() is not None}
@@ -78,6 +110,8 @@ class Parameters:
         self.may_have_moved = False
         moved = {}
         for known, tensor in self._alive():
+            if known.values is None:
+                continue
             values = as_array(tensor)
             if values.tobytes() != known.values.tobytes():
                 with np.errstate(all="ignore"):
@@ -86,6 +120,7 @@ class Parameters:
         if moved:
             self._recording.add("moved", moved)
             self._recording.weights_moved = True
+            self._recording.moves += 1
 
 
 def _or_zero(gradient: Any) -> Any:
@@ -111,30 +146,6 @@ def of(recording: Recording) -> Parameters:
     return parameters
 
 
-def backward(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any:
-    from . import tensors
-
-    parameters, line = of(recording), site()
-    try:
-        losses = [tensors.of(recording).tag(loss, line).node for loss in tensors.within(args[:1])]
-        parameters.may_have_moved = True
-        parameters.notice_changes()
-        before = parameters.held() if function.__name__ == "backward" else {}
-    except Exception:
-        recording.trouble()
-        return function(*args, **kwargs)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        gradients, fresh = dict(parameters.gradients), dict(parameters.fresh)
-        recording.add("backward", line, losses, gradients, fresh, before)
-        parameters.gradients.clear()
-        parameters.fresh.clear()
-        recording.differentiated = True
-        recording.rounds += not recording.steps  # With no env, each pass stands alone.
-        parameters.may_have_moved = True
-
-
 def _before_step(optimizer: Any, *_: Any) -> None:
     recording = current()
     try:
@@ -149,13 +160,14 @@ def _note_step(recording: Recording, optimizer: Any) -> None:
     parameters, line = of(recording), site()
     with torch._C.DisableTorchFunction():
         held = {
-            parameters.node(tensor, line): _held(tensor)
+            parameters.watch(tensor, line): _held(tensor)
             for group in optimizer.param_groups
             for tensor in group["params"]
         }
     rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
-    recording.add("optimizer", line, made_at(optimizer), type(optimizer).__name__, rate, held)
-    parameters.may_have_moved = True
+    sites = line, made_at(optimizer), recording.cleared_at
+    recording.add("optimizer", *sites, type(optimizer).__name__, rate, held)
+    parameters.may_have_moved = recording.learned = True
 
 
 def _after_step(*_: Any) -> None:
@@ -168,10 +180,42 @@ def _note_birth(cls: Any, method: str, argument: int) -> None:
     @functools.wraps(original)
     def noted(*args: Any, **kwargs: Any) -> Any:
         if len(args) > argument and args[argument] is not None:
-            _births[id(args[argument])] = weakref.ref(args[argument]), site()
+            _births[id(args[argument])] = weakref.ref(args[argument]), stack()
         return original(*args, **kwargs)
 
     setattr(cls, method, noted)
+
+
+def _note_copies() -> None:
+    copy: Any = torch.nn.Parameter.__deepcopy__
+
+    def copy_and_note(original: Any, memo: Any) -> Any:
+        twin = copy(original, memo)
+        _births[id(twin)] = weakref.ref(twin), (*_birth(original)[:1], *stack())
+        return twin
+
+    torch.nn.Parameter.__deepcopy__ = copy_and_note  # type: ignore[method-assign]
+
+
+def _note_clearing(cls: Any) -> None:
+    clear = cls.zero_grad
+
+    @functools.wraps(clear)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        current().cleared_at = site()
+        return clear(*args, **kwargs)
+
+    cls.zero_grad = noted
+
+
+def _count_optimizers() -> None:
+    add = torch.optim.Optimizer.add_param_group
+
+    def add_and_count(optimizer: Any, param_group: Any) -> None:
+        current().optimizers += 1
+        add(optimizer, param_group)
+
+    torch.optim.Optimizer.add_param_group = add_and_count  # type: ignore[method-assign, assignment]
 
 
 def install() -> None:
@@ -180,3 +224,7 @@ def install() -> None:
     _note_birth(torch.nn.Module, "__init__", 0)
     _note_birth(torch.nn.Module, "register_parameter", 2)
     _note_birth(torch.optim.Optimizer, "__init__", 0)
+    _note_clearing(torch.nn.Module)
+    _note_clearing(torch.optim.Optimizer)
+    _note_copies()
+    _count_optimizers()

@@ -1,15 +1,17 @@
-"""One thread's trace: a file of events, each a tuple of plain values.
+"""One thread's trace: a file of events, each a tuple of plain values that starts with a clock.
 
-An event's position in the trace is both its time and its identity. Arrays are written as
-`(dtype, shape, bytes)`, so that the reader need not have the writer's NumPy.
+An event is known by its position in the trace. Arrays are written as `(dtype, shape, bytes)`, so
+that the reader need not have the writer's NumPy.
 """
 
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -20,51 +22,65 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 SETTINGS: dict[str, Any] = json.loads(os.environ.get("UPSLOPE_DOCTOR", "{}"))
+STOP_SIGNAL = signal.SIGURG if os.name == "posix" else signal.SIGINT
+"""Ends all recording. A process without the recorder ignores SIGURG."""
 _BATCH = 2000
+_FLUSH_SECONDS = 0.2
 
 
 class Recording:
     def __init__(self) -> None:
         self.paused = 0
         """Above zero inside a call that is recorded as a whole, and for good once it is full."""
-        self.count = self.size = self.rounds = self.updates = self.steps = 0
-        self.differentiated = self.weights_moved = False
+        self.count = self.size = self.steps = self.moves = self.optimizers = 0
+        self.attempts = self.updates = 0
+        """An attempt is all the learning between two env steps. An update is one that moved."""
+        self.learned = self.weights_moved = False
         self.tensors: Any = None
         self.parameters: Any = None
         self.lines: Any = None
         self.envs: Any = None
+        self.cleared_at: tuple[str, int] | None = None
+        """The latest call of `zero_grad`."""
         self.finished = False
         self._pending: deque[tuple[Any, ...]] = deque()
         self._flushed = time.monotonic()
+        self._writing = threading.Lock()
         self._name = f"{time.monotonic_ns()}-{os.getpid()}"
 
     def add(self, *event: Any) -> int:
         if not self.finished:
-            self._pending.append(event)
+            self._pending.append((time.monotonic_ns(), *event))
             if len(self._pending) >= _BATCH:
                 self.flush()
         self.count += 1
         return self.count - 1
 
     def stepped(self) -> None:
-        """An update is all the learning between two env steps, if it moved the weights."""
         self.steps += 1
-        self.rounds += self.differentiated
-        self.differentiated = False
+        self.attempts += self.learned
+        self.learned = False
         if self.weights_moved:
             self.weights_moved = False
             self.updates += 1
             wanted, enough = SETTINGS["updates"], SETTINGS["enough_events"]
             if self.updates >= wanted and self.count >= enough:
                 self.finished = True
-        if self.finished or time.monotonic() - self._flushed > 0.2:
+        self.flush_if_due()
+
+    def flush_if_due(self) -> None:
+        if self.finished or time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
-        if not self._pending:
-            return
-        # Another thread may be the one that flushes, as the process ends.
-        events = [self._pending.popleft() for _ in range(len(self._pending))]
+        # Another thread or a signal may flush too, as the process ends.
+        if self._pending and self._writing.acquire(blocking=False):
+            try:
+                self._write([self._pending.popleft() for _ in range(len(self._pending))])
+            finally:
+                self._writing.release()
+
+    def _write(self, events: list[tuple[Any, ...]]) -> None:
         path = Path(SETTINGS["traces"], self._name)
         with path.with_suffix(".trace").open("ab") as file:
             pickle.dump(events, file, protocol=4)
@@ -72,8 +88,9 @@ class Recording:
         if self.count >= SETTINGS["max_events"] or self.size >= SETTINGS["max_bytes"]:
             self.finished = True
         self.paused += self.finished
+        counts = self.count, self.steps, self.attempts, self.updates, self.moves, self.optimizers
         with path.with_suffix(".progress").open("a") as file:
-            file.write(f"{self.count} {self.rounds} {self.updates} {self.finished:d}\n")
+            print(*counts, int(self.finished), file=file)
         self._flushed = time.monotonic()
 
     def trouble(self) -> None:
@@ -100,6 +117,18 @@ def _flush_all() -> None:
         recording.flush()
 
 
+def _stop_all(*_: Any) -> None:
+    for recording in list(_recordings.values()):
+        recording.finished = True
+    _flush_all()
+
+
+def _mark_crash(event: str, _: Any) -> None:
+    """A traceback alone may be one that the script has handled."""
+    if event == "sys.excepthook":
+        os.write(2, f"\n{SETTINGS['crash_mark']}\n".encode())
+
+
 def install() -> None:
     leave = os._exit
 
@@ -112,10 +141,17 @@ def install() -> None:
     os._exit = flush_and_leave
     atexit.register(_flush_all)
     os.register_at_fork(after_in_child=_recordings.clear)
+    signal.signal(STOP_SIGNAL, _stop_all)
+    sys.addaudithook(_mark_crash)
 
 
+@functools.lru_cache(maxsize=None)
 def is_users(filename: str) -> bool:
-    return filename.startswith(SETTINGS["copy"])
+    """Whether it is in the copy, or in the real folder, as after `pip install --editable`."""
+    libraries = SETTINGS["scratch"], os.path.dirname(os.__file__)  # noqa: PTH120
+    installed = filename.startswith(libraries) or "-packages/" in filename
+    at_home = filename.startswith(SETTINGS["folder"] + os.sep) and not installed
+    return at_home or filename.startswith(SETTINGS["copy"])
 
 
 def site() -> tuple[str, int] | None:
@@ -124,6 +160,13 @@ def site() -> tuple[str, int] | None:
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+
+def stack() -> tuple[tuple[str, int], ...]:
+    """All the lines of the user's own code that are running, innermost first."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    lines = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return tuple(line for line in lines if is_users(line[0]))
 
 
 def packed(array: Any) -> tuple[str, tuple[int, ...], bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from pathlib import Path
@@ -12,13 +13,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import parameters, tensors
-from .recording import current, end_thread, is_users, site
+from .recording import Recording, current, end_thread, is_users, site
 
 _TORCH = Path(torch.__file__).parent
 _HOUSEKEEPING = tuple(
     str(_TORCH / part)
     for part in ("optim", "nn/utils/clip_grad", "nn/init", "serialization", "multiprocessing")
 )
+_CHORES = {"load_state_dict", "_apply", "__deepcopy__"}
+"""Behind `.to(device)`, `.share_memory()` and the like."""
 _MODULES = str(_TORCH / "nn/modules")
 _PROPERTIES = {"data", "T", "mT"}
 _QUESTIONS = {"size", "dim", "numel", "__len__", "__set__", "__repr__", "__format__", "stride"}
@@ -48,7 +51,7 @@ class Tape(TorchFunctionMode):
         if name is None:
             name = _names[func] = _name(func)
         if name in _BACKWARDS:
-            return parameters.backward(recording, func, args, kwargs)
+            return _backward(recording, func, args, kwargs)
         result = func(*args, **kwargs)
         if name:
             try:
@@ -63,7 +66,7 @@ def _record(recording: Any, name: str, func: Any, args: Any, kwargs: Any, result
     module = None
     while frame is not None and not is_users(frame.f_code.co_filename):
         code = frame.f_code
-        if code.co_filename.startswith(_HOUSEKEEPING) or code.co_name == "load_state_dict":
+        if code.co_filename.startswith(_HOUSEKEEPING) or code.co_name in _CHORES:
             return
         if module is None and code.co_name == "forward" and code.co_filename.startswith(_MODULES):
             module = frame.f_locals["self"]
@@ -71,6 +74,38 @@ def _record(recording: Any, name: str, func: Any, args: Any, kwargs: Any, result
     line = frame and (frame.f_code.co_filename, frame.f_lineno)
     call = tensors.Call(name, func, args, kwargs, line, parameters.made_at(module))
     tensors.of(recording).record(call, result)
+
+
+def _backward(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any:
+    watched, line = parameters.of(recording), site()
+    try:
+        losses = [tensors.of(recording).tag(loss, line).node for loss in tensors.within(args[:1])]
+        watched.may_have_moved = True
+        watched.notice_changes()
+        before = watched.held() if function.__name__ == "backward" else {}
+    except Exception:
+        recording.trouble()
+        return function(*args, **kwargs)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        gradients, fresh = dict(watched.gradients), dict(watched.fresh)
+        recording.add("backward", line, losses, gradients, fresh, before)
+        watched.gradients.clear()
+        watched.fresh.clear()
+        watched.may_have_moved = recording.learned = True
+        recording.attempts += not recording.steps  # With no env, each pass stands alone.
+        recording.flush_if_due()
+
+
+def _noting_jit(compiler: Any) -> Any:
+    @functools.wraps(compiler)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        if is_users(sys._getframe(1).f_code.co_filename):
+            current().add("aside", "jit", compiler.__name__)
+        return compiler(*args, **kwargs)
+
+    return noted
 
 
 def _numpy_error(kind: str, _: int) -> None:
@@ -96,4 +131,5 @@ def install() -> None:
     threading.Thread._bootstrap_inner = start_watched  # type: ignore[attr-defined]
     # Compiled code would hide its operations. The script's numbers are those of the plain code.
     torch.jit._state.disable()
+    torch.jit.script, torch.jit.trace = map(_noting_jit, (torch.jit.script, torch.jit.trace))
     _watch_this_thread()

@@ -25,6 +25,8 @@ WIDE_INPUT_BYTES = 24 * 2**20
 
 _LAYERS = {"linear", "conv1d", "conv2d", "conv3d", "embedding"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell"}
+_RECURRENT |= {"rnn_relu_cell"}
+_MAX_MEMORIES = 256
 _PRODUCTS = {"matmul", "mm", "mv", "addmm"}
 _MOVES = {
     *("getitem", "gather", "index_select", "take", "take_along_dim", "masked_select", "select"),
@@ -85,6 +87,7 @@ class Tensors:
         self._tags: dict[int, Tag] = {}
         self._hidden: set[Any] = set()
         self._wide_bytes = 0
+        self._recurrent = False
 
     def known(self, tensor: Tensor) -> Tag | None:
         tag = self._tags.get(id(tensor))
@@ -122,12 +125,20 @@ class Tensors:
         read = _layer_input(name, call, inputs)
         if read is not None:
             layers = self._layer(name, read, inputs, parents, details)
+            if name in _RECURRENT:
+                self._recurrent = True
+                details.update(_memory(name, call, outputs))
         elif name == "relu" and outputs[0].ndim:
             details["alive"] = packed(_alive(as_array(outputs[0])))
         moved = self._moves(name, call, parents, outputs)
+        moved_rows = not moved and self._recurrent and _row_moves(name, call, parents, outputs)
         for position, output in enumerate(outputs):
             if moved:
                 details = {**details, "taken": packed(as_array(moved[position]))}
+            elif moved_rows:
+                details = {**details, "rows_taken": packed(as_array(moved_rows[position]))}
+            elif name in _RECURRENT:
+                details = {**details, "output": position}
             self.add(name, output, parents, call.site, details, layers)
 
     def add(
@@ -169,6 +180,8 @@ class Tensors:
         weights = [tag.node for tensor, tag in zip(inputs, parents) if _is_parameter(tensor)]
         details["layer"] = layer = weights[0] if weights else hash(details.get("made"))
         details["recurrent"] = name in _RECURRENT
+        candidates = [each for each in inputs if _is_parameter(each)] or inputs[1:2]
+        details["checksum"] = self._parameters.checksum(candidates[0])
         for parent in parents:
             self._hidden |= parent.layers
         tag = self.known(read) if isinstance(read, Tensor) else None
@@ -204,6 +217,37 @@ class Tensors:
             return None
         first = positions[0] if isinstance(call.args[0], Tensor) else positions
         return within([call.function(first, *call.args[1:], **call.kwargs)])
+
+
+def _row_moves(name: str, call: Call, parents: list[Tag], outputs: list[Tensor]) -> Any:
+    """As `_moves`, for whole rows of activations, which recurrent policies slice and stack."""
+    tensors = within(call.args[:1])
+    if name not in _MOVES or not any(parent.layers for parent in parents) or not tensors:
+        return None
+    if any(not each.ndim or not each.numel() for each in [*tensors, *outputs]):
+        return None
+    positions, start = [], 0
+    for tensor in tensors:
+        stop = start + tensor.numel() // tensor.shape[-1]
+        column = torch.arange(start, stop, device=tensor.device).view(*tensor.shape[:-1], 1)
+        positions.append(column.expand(tensor.shape))
+        start = stop
+    first = positions[0] if isinstance(call.args[0], Tensor) else positions
+    moved = within([call.function(first, *call.args[1:], **call.kwargs)])
+    whole = all(torch.equal(each[..., 0], each[..., -1]) for each in moved)
+    return [each[..., 0] for each in moved] if whole else None
+
+
+def _memory(name: str, call: Call, outputs: list[Tensor]) -> dict[str, Any]:
+    """The fingerprints of the hidden state that a recurrent layer took, and of the one it left."""
+    cell, hidden = name.endswith("_cell"), within(call.args[1:2])
+    if not hidden or not hidden[0].is_floating_point():  # A packed sequence.
+        return {}
+    details: dict[str, Any] = {"batch_first": not cell and bool(call.args[-1])}
+    pair = [as_array(each if cell else each[-1]) for each in (hidden[0], outputs[0 if cell else 1])]
+    if len(pair[0]) <= _MAX_MEMORIES:
+        details["memory"] = [fingerprints(each) for each in pair]
+    return details
 
 
 def _is_parameter(tensor: Tensor) -> bool:

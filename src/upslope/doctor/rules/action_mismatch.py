@@ -4,34 +4,38 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics, probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Array, Op, Site
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
-_MIN_STEPS = 20
 _CAUSES = ("stale-observation", "greedy-action", "broadcast")
 
 
-def check(facts: Facts) -> Results:
-    scored = dynamics.scored_actions(facts)
+def check(facts: Facts) -> Result:
+    scored, samples = dynamics.scored_actions(facts), facts.sampled.samples
     steps = [(facts.steps[index], action) for index, action in scored.items()]
-    if len(steps) < _MIN_STEPS:
-        yield Skip("too few rows of the loss could be matched to env steps")
-        return
-    samples = facts.sampled.samples
+    by_row = [(step.row, action) for step, action in steps]
+    if not facts.steps:  # Only the pass that drew an action can be compared with its draw.
+        by_row = [
+            (row, action)
+            for batch in facts.batches[:50]
+            for row, action in zip(batch.rows.tolist(), batch.actions, strict=True)
+        ]
     score = facts.batches[0].scores[0]
-    drawn = [(step, action, samples[step.row]) for step, action in steps if step.row in samples]
+    drawn = [(row, action, samples[row]) for row, action in by_row if row in samples]
     drawn = [each for each in drawn if each[2][0].action.size == each[1].size]
     strangers = [each for each in drawn if not any(_same(each[1], s.action) for s in each[2])]
     inverted = score.sample is not None and probabilities.made_from(
         score.sample, "atanh", "arctanh", "log", "log1p"
     )
-    if len(strangers) > max(2, 0.01 * len(drawn)) and not inverted:
+    if len(strangers) > max(2, thresholds.MISMATCHED_ACTIONS / 2 * len(drawn)) and not inverted:
         share = len(strangers) / len(drawn)
-        yield Fault(
+        return Fault(
             "the loss scores another action than the one that was drawn",
             f"they differ in {share:.0%} of {len(drawn):,} steps",
             {"share": share, "steps": len(drawn)},
@@ -43,15 +47,18 @@ def check(facts: Facts) -> Results:
         for step, action in steps
         if step.action is not None and step.action.size == action.size
     ]
-    if len(taken) < _MIN_STEPS:
-        return
+    compared = len(drawn) * (not inverted)
+    if len(taken) < thresholds.MIN_STEPS:
+        if compared < thresholds.MIN_STEPS:
+            return Skip("too few actions in the loss could be matched to their draws")
+        return Pass(f"the loss scores the drawn action in {compared:,} rows", {"drawn": compared})
     ours, theirs = np.array([a for _, a in taken], float), np.array([s.action for s, _ in taken])
     share = _unexplained(ours, theirs, discrete=score.sample is None)
     twice = [draws[-1].op for _, _, draws in drawn if len(draws) > 1]
     # The script may map its choice to an action in a way that depends on the state.
     same_range = score.sample is not None or set(np.unique(theirs)) <= set(np.unique(ours))
-    if share > 0.02 and (twice or same_range):
-        yield Fault(
+    if share > thresholds.MISMATCHED_ACTIONS and (twice or same_range):
+        return Fault(
             "the env gets another action than the one that the loss scores",
             f"in {share:.0%} of {len(taken):,} steps, the one does not follow from the other",
             {"share": share, "steps": len(taken)},
@@ -64,8 +71,8 @@ def check(facts: Facts) -> Results:
         )
     if score.sample is not None and not drawn:
         piled = float(((ours == ours.max(axis=0)) | (ours == ours.min(axis=0))).any(axis=1).mean())
-        if piled > 0.02 + 4 * ours.shape[1] / len(ours):
-            yield Fault(
+        if piled > thresholds.MISMATCHED_ACTIONS + 4 * ours.shape[1] / len(ours):
+            return Fault(
                 "the loss scores the clipped action, and not the sample",
                 f"{piled:.0%} of the scored actions lie exactly on a bound",
                 {"share": piled, "steps": len(ours)},
@@ -73,6 +80,12 @@ def check(facts: Facts) -> Results:
                 caused_by=(*_CAUSES, "squash"),
                 around=True,
             )
+    if share > thresholds.MISMATCHED_ACTIONS and not compared:
+        return Skip("the env's actions could not be related to those in the loss")
+    return Pass(
+        f"the action in the loss was compared with {compared:,} draws and {len(taken):,} env steps",
+        {"drawn": compared, "taken": len(taken)},
+    )
 
 
 def _sites(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
@@ -83,6 +96,8 @@ def _sites(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
         for op in ancestors(actions[-1:], lambda op: op.name != "sample")
         if op.name in ("sample", "multinomial", "argmax", "clamp", "tanh")
     ]
+    if changed and changed[0].name == draw.name and changed[0].time < draw.time:
+        return [draw.site, changed[0].site, score.site]  # The later of two draws is the extra one.
     return [
         *(op.site for op in changed[:1]),
         *([] if changed else action_sites(facts)),
@@ -107,14 +122,16 @@ def _unexplained(ours: Array, theirs: Array, discrete: bool) -> float:
     changes = np.diff(np.take_along_axis(theirs, ours.argsort(axis=0), axis=0), axis=0)
     falls, rises = (changes < -1e-5).mean(axis=0), (changes > 1e-5).mean(axis=0)
     disorder = float(np.minimum(falls, rises).min())
-    return 2 * disorder if disorder > 0.1 else 0.0
+    return 2 * disorder if disorder > thresholds.ACTION_DISORDER else 0.0
 
 
 RULE = Rule(
     name="action-mismatch",
     family="Objective",
+    tier="sampling",
+    needs=(needs.log_probs,),
     summary="The log-probability belongs to another action than the one sampled and taken",
-    verified="each log-probability is that of the action that was drawn and taken",
+    verified="each log-probability is that of the action that was chosen",
     measures="For each step, the action that the loss scores, those that were drawn, and the one "
     "that the env got.",
     why="A return says how good the action taken was. Credited to another action, it is noise; "

@@ -4,7 +4,9 @@ import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Backward, Op
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
+from upslope.wording import counted
 
 _ERRORS = {"sub", "rsub", "mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
 _LINEAR = {
@@ -14,14 +16,12 @@ _LINEAR = {
 }
 
 
-def check(facts: Facts) -> Results:
-    if not facts.critic:
-        yield Skip("the script trains no critic")
+def check(facts: Facts) -> Result:
     for batch in facts.batches[:20]:
         for product, _, advantages in batch.surrogate.weightings:
             leaks = advantages.live_layers & facts.critic and batch.backward.pulls(advantages)
             if leaks and _applied(facts, batch.backward):
-                yield Fault(
+                return Fault(
                     "the policy's loss also trains the critic",
                     "a gradient passes through the advantage into the critic, and is applied",
                     {"gradient": _largest(batch.backward, advantages)},
@@ -34,7 +34,7 @@ def check(facts: Facts) -> Results:
             sides = [parent for parent in op.parents if parent in linear]
             two_sided = len(sides) == 2 and op.name in _ERRORS and all(map(backward.pulls, sides))
             if two_sided and _squared(op, backward):
-                yield Fault(
+                return Fault(
                     "the critic's target is trained along with its estimate",
                     "a gradient passes into the critic through both sides of its error",
                     {"gradient": min(_largest(backward, side) for side in sides)},
@@ -44,6 +44,12 @@ def check(facts: Facts) -> Results:
             straight = op.name in _LINEAR and not (op.name == "mul" and len(sides) == 2)
             if op.details.get("layer") in facts.critic or (sides and straight):
                 linear.add(op)
+    passes = min(len(facts.batches), 20)
+    return Pass(
+        f"in {counted(passes, 'backward pass', 'backward passes')}, no applied gradient reached "
+        "the critic through an advantage or a target",
+        {"backward_passes": passes},
+    )
 
 
 def _squared(difference: Op, backward: Backward) -> bool:
@@ -65,7 +71,7 @@ def _squared(difference: Op, backward: Backward) -> bool:
 def _applied(facts: Facts, backward: Backward) -> bool:
     """A leak does no harm if it is zeroed before the critic's next step."""
     shared = facts.graph.body(facts.critic) & facts.graph.body(facts.policy)
-    head = min(facts.critic & facts.trained)
+    head = min(facts.critic & facts.trained or facts.critic)
     moves = [
         move.time for move in facts.trace.moves if move.time > backward.time and head in move.along
     ]
@@ -83,6 +89,8 @@ def _largest(backward: Backward, op: Op) -> float:
 RULE = Rule(
     name="advantage-grad",
     family="Gradients",
+    tier="sampling",
+    needs=(needs.critic, needs.log_probs),
     summary="An advantage or critic target keeps its graph",
     verified="advantages and critic targets are constants in the loss",
     measures="Whether a gradient passes from the policy's term into the critic, or from the "

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.rules.rule import Skip
+from upslope.doctor.rules.rule import Pass, Skip
 
-UNFITTED = Skip("the policy's weights could not be fitted to any model of the returns")
+UNFITTED = Skip("the advantages fit no model of the returns")
+_MISALIGNED = Skip("the returns are misaligned, which hides this")
 
 
 def exact_audits(facts: Facts) -> Iterator[tuple[str, Audit]]:
@@ -21,13 +23,35 @@ def fitted(facts: Facts) -> bool:
     return bool(facts.policy_audit and facts.policy_audit.exact)
 
 
+def unfit(facts: Facts) -> Skip | None:
+    """Why the fit cannot vouch for any detail of the returns."""
+    audit = facts.policy_audit
+    if audit is None:
+        return Skip("too few rows of the loss could be matched to env steps")
+    if not audit.exact:
+        return UNFITTED
+    return _MISALIGNED if audit.faults.keys() & {"order", "sums"} else None
+
+
+def passed(facts: Facts, detail: str = "", **evidence: float) -> Pass | Skip:
+    """A pass on the evidence of the fit, if there is a fit."""
+    audit, skip = facts.policy_audit, unfit(facts)
+    if skip or audit is None:
+        return skip or UNFITTED
+    fit = audit.fit
+    return Pass(
+        f"over {fit.rows:,} steps{detail}, the advantages match such returns to {fit.residual:.0e}",
+        {"steps": fit.rows, "residual": fit.residual, **evidence},
+    )
+
+
 def residuals(subject: str, audit: Audit) -> tuple[str, dict[str, float]]:
     """The evidence for a faulty model, as a sentence and as numbers."""
     fit = audit.fit
-    sentence = (
-        f"over {fit.rows:,} steps, {subject} match this mistake to {fit.residual:.0e}, "
-        f"and miss correct returns by {audit.sound_residual:.2g}"
-    )
+    sentence = f"over {fit.rows:,} steps, {subject} match this mistake to {fit.residual:.0e}"
+    # Correct returns may need a value that the script never computed, and so cannot be compared.
+    if thresholds.NEEDED * fit.residual < audit.sound_residual < 1:
+        sentence += f", and miss correct returns by {audit.sound_residual:.2g}"
     return sentence, {
         "residual": fit.residual,
         "correct_residual": audit.sound_residual,

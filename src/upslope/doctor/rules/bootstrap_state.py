@@ -3,44 +3,65 @@
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import CUT
 from upslope.doctor.analysis.sites import bootstrap_sites
-from upslope.doctor.rules.audited import UNFITTED, exact_audits, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
+from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
+from upslope.wording import counted
 
 _MISTAKES = {
     ("inside", "own"): "each step bootstraps from the state that it left",
     ("inside", "last"): "every step bootstraps from the rollout's last state",
+    ("inside", "last or zero"): "every step bootstraps from the rollout's last state",
     ("cut", "own"): "an unfinished rollout bootstraps from the last state acted in",
     ("cut", "first"): "an unfinished rollout bootstraps from its first state",
     ("limit", "own"): "a time limit bootstraps from the last state acted in",
     ("limit", "next"): "a time limit bootstraps from the next episode's first state",
     ("cut", "zero"): "an unfinished rollout is treated as if its episode had ended",
+    ("bootstrap", "discounted once"): "the bootstrap is discounted once for every row, however far "
+    "that row is from the rollout's end",
+    ("bootstrap", "not discounted"): "the bootstrap is added to every row without its discount",
+}
+_FIXES = {
+    "zero": "Unless the episode has ended, start the sum from the critic's value of the "
+    "observation that the last `step` returned.",
+    "last": "Bootstrap each step from its own next state. For n-step returns, start the running "
+    "sum from the last value.",
+    "discount": "Start the running sum from the last value, so that the loop discounts it once "
+    "for each step.",
 }
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     for subject, audit in exact_audits(facts):
         for mistake, message in _MISTAKES.items():
             if mistake in audit.faults.items():
-                yield Fault(
+                return Fault(
                     message,
                     *residuals(subject, audit),
                     bootstrap_sites(facts, audit),
                     severity="warning" if mistake[1] == "zero" else "error",
+                    fix=_FIXES.get(
+                        "discount"
+                        if mistake[0] == "bootstrap"
+                        else mistake[1].removesuffix(" or zero")
+                    ),
                     around=True,
                     caused_by=("unused-critic",),
                 )
-    policy = facts.policy_audit
-    if not facts.critic:
-        yield Skip("the script trains no critic")
-    elif not policy or not policy.exact:
-        yield UNFITTED
-    elif not policy.covers(CUT):
-        yield Skip("no rollout ended mid-episode in a state that the critic was seen to value")
+    cuts = facts.policy_audit.covers(CUT) if facts.policy_audit else 0
+    if skip := unfit(facts):
+        return skip
+    if not cuts or not (facts.policy_audit and facts.policy_audit.fit.uses_critic):
+        cut = facts.policy_audit and CUT in facts.policy_audit.rollouts.ends
+        return Skip("no rollout was seen to bootstrap in the middle of an episode", bool(cut))
+    return passed(facts, f" and {counted(cuts, 'unfinished rollout')}", rollouts=cuts)
 
 
 RULE = Rule(
     name="bootstrap-state",
     family="Returns",
+    tier="returns",
+    needs=(needs.critic, needs.matched_steps),
     summary="The bootstrap uses the wrong state",
     verified="unfinished returns bootstrap from the state reached",
     measures="The same fit as for `returns-misaligned`, with each of the critic's estimates that "

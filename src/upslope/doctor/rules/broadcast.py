@@ -1,33 +1,63 @@
 """Per-step tensors blow up to T×T in a loss."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
+from upslope.wording import counted
 
 _PAIRWISE = {"add", "sub", "rsub", "mul", "div", "min", "max", "where", "log_prob"}
+_SUMS = {"add", "sub", "rsub"}
+_LINEAR = {*_SUMS, "neg", "mean", "sum", "view", "reshape", "flatten", "squeeze", "to", "float"}
 _LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
 
 
-def check(facts: Facts) -> Results:
-    counts = {
-        len(facts.graph.passes[each].details["states"]) for each in range(len(facts.graph.passes))
-    }
+def check(facts: Facts) -> Result:
+    counts = {len(entry.details["states"]) for entry in facts.graph.passes}
     counts |= {len(batch.rows) for batch in facts.batches}
     counts |= {update.end - update.start for update in facts.updates}
-    suspects = {op: shapes for op in facts.graph.ops.values() if (shapes := _crossed(op, counts))}
     losses = [loss for backward in facts.trace.backwards for loss in backward.losses]
-    used = [op for op in ancestors(losses) if op in suspects] if suspects else []
-    for op in sorted(used, key=lambda each: each.time)[:1]:
+    inside = sorted(ancestors(losses), key=lambda op: op.time)
+    suspects = {op: shapes for op in inside if (shapes := _crossed(op, counts))}
+    users = defaultdict(list)
+    for op in inside if suspects else ():
+        for parent in op.parents:
+            users[parent].append(op)
+    for op in suspects:
+        if op.name in _SUMS and _only_summed(op, users):
+            continue
         left, right, result = suspects[op]
-        yield Fault(
+        return Fault(
             "every step is paired with every other step",
             f"`{op.name}` takes shapes {left} and {right}, and works on {result}",
             {"left": left, "right": right, "result": result},
             [op.site],
         )
+    pairwise = sum(
+        len(op.parents) > 1 and (op.name in _PAIRWISE or op.name in _LOSSES) for op in inside
+    )
+    return Pass(
+        f"none of {counted(pairwise, 'operation')} on two tensors has a harmful broadcast",
+        {"operations": pairwise},
+    )
+
+
+def _only_summed(op: Op, users: dict[Op, list[Op]]) -> bool:
+    """The mean of a broadcast sum is the sum of the two means, and so does no harm."""
+    return op.size == 1 or all(
+        (user.name in _LINEAR or _scales(user, op)) and _only_summed(user, users)
+        for user in users[op]
+    )
+
+
+def _scales(user: Op, op: Op) -> bool:
+    by_a_number = all(parent is op or parent.size == 1 for parent in user.parents)
+    return user.name in ("mul", "div") and by_a_number and user.parents.count(op) == 1
 
 
 def _crossed(op: Op, counts: set[int]) -> tuple[tuple[int, ...], ...] | None:
@@ -47,6 +77,11 @@ def _crossed(op: Op, counts: set[int]) -> tuple[tuple[int, ...], ...] | None:
         shape = np.broadcast_shapes(left.shape, right.shape)
     except ValueError:
         return None
+    # A table for each row, as of quantiles against quantiles, is made on purpose.
+    if len(left.shape) == len(right.shape) and any(
+        ours == theirs > 1 for ours, theirs in zip(left.shape, right.shape, strict=True)
+    ):
+        return None
     grown = np.prod(shape) // max(left.size, right.size)
     steps = [[length for length in each.shape if length > 1] for each in (left, right)]
     # A table of discounts is built the same way, but from neither rewards nor a network.
@@ -60,6 +95,8 @@ def _crossed(op: Op, counts: set[int]) -> tuple[tuple[int, ...], ...] | None:
 RULE = Rule(
     name="broadcast",
     family="Shapes",
+    tier="general",
+    needs=(needs.gradients,),
     summary="Per-step tensors blow up to T×T in a loss",
     verified="no tensor in a loss pairs one step with another",
     measures="The shapes of every operation that feeds a loss, and whether any spreads a column "

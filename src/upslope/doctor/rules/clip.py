@@ -2,31 +2,30 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import by_row
 from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.analysis.trace import Array
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
-_MIN_ROWS = 3
 
-
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     batches = [
         b
         for b in facts.batches
         if b.ratios is not None and b.surrogate.clamps and b.ratios_per_row == 1
     ]
     if not batches:
-        yield Skip("the loss has no clipped ratio")
-        return
+        return Skip("the loss has no clipped ratio for each step", applies=False)
     surrogate = batches[0].surrogate
     clamp = surrogate.clamps[0]
     low, high = clamp.details["bounds"]
     sites = [*(op.site for op in surrogate.choices[:1]), clamp.site, *loss_sites(facts)]
     if low is not None and high is not None and not low < 1 < high:
-        yield Fault(
+        return Fault(
             "the clip's range is not a band around 1",
             f"the ratio is clamped to between {low:g} and {high:g}",
             {"low": low, "high": high},
@@ -36,7 +35,7 @@ def check(facts: Facts) -> Results:
     if clamp.parents[0] in surrogate.scored - set(surrogate.ratios) and any(
         p.name == "mul" for p in clamp.parents[:1]
     ):
-        yield Fault(
+        return Fault(
             "the clamp is applied to the product, and not to the ratio",
             "its input is the ratio already multiplied by the advantage",
             {"low": low, "high": high},
@@ -49,10 +48,11 @@ def check(facts: Facts) -> Results:
     pushed = (above & (advantages > 0)) | (below & (advantages < 0))
     # A dual clip rightly silences the largest ratios.
     silenced = (advantages == 0) & (
-        (above & (factors < 0) & (ratios < 2)) | (below & (factors > 0) & (ratios > 0.1))
+        (above & (factors < 0) & (ratios < thresholds.DUAL_CLIP[1]))
+        | (below & (factors > 0) & (ratios > thresholds.DUAL_CLIP[0]))
     )
-    if pushed.sum() >= _MIN_ROWS:
-        yield Fault(
+    if pushed.sum() >= thresholds.MIN_REPEATS:
+        return Fault(
             "steps that are past the clip keep being pushed",
             f"{pushed.sum():,} of the {(above | below).sum():,} rows outside the range were "
             "pushed further out",
@@ -60,16 +60,21 @@ def check(facts: Facts) -> Results:
             sites,
             caused_by=("ratio", "wrong-sign", "broadcast", "old-policy-grad"),
         )
-    if silenced.sum() >= _MIN_ROWS:
-        yield Fault(
+    if silenced.sum() >= thresholds.MIN_REPEATS:
+        return Fault(
             "steps that moved the wrong way are never pulled back",
             f"{silenced.sum():,} rows whose advantage points back into the range got no gradient",
             {"silenced": int(silenced.sum())},
             sites,
             caused_by=("ratio", "wrong-sign", "broadcast", "old-policy-grad"),
         )
-    if (above | below).sum() < _MIN_ROWS:
-        yield Skip("no ratio left the clip's range")
+    if (above | below).sum() < thresholds.MIN_REPEATS:
+        return Skip("no ratio left the clip's range")
+    outside = int((above | below).sum())
+    return Pass(
+        f"of {outside:,} rows outside the range, the right ones got no gradient",
+        {"outside": outside},
+    )
 
 
 def _rows(facts: Facts, batch: Batch) -> tuple[Array, Array, Array]:
@@ -96,6 +101,8 @@ def _rows(facts: Facts, batch: Batch) -> tuple[Array, Array, Array]:
 RULE = Rule(
     name="clip",
     family="Objective",
+    tier="sampling",
+    needs=(needs.ratio,),
     summary="The clipped objective is wrong",
     verified="the clip stops just the steps that have gone far enough",
     measures="Which rows get no gradient, against each row's ratio and the sign of its advantage.",

@@ -4,24 +4,25 @@ from collections import defaultdict
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import by_row
+from upslope.doctor.analysis.graph import SOFTMAXES, by_row
 from upslope.doctor.analysis.trace import Op, unpacked
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
-_MIN_STATES = 8
 
-
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     graph = facts.graph
     body = graph.body(facts.policy & facts.trained or facts.policy)
     layers: dict[frozenset[int], list[Op]] = defaultdict(list)
     for op in graph.on(body, "relu"):
         layers[op.layers].append(op)
-    distinct = len(np.unique(graph.states[facts.steps.rows]))
-    if distinct < _MIN_STATES:
-        yield Skip("too few distinct states were seen")
-        return
+    distinct = len(np.unique(graph.states[facts.steps.rows] if facts.steps else graph.states))
+    if fault := _relu_on_logits(facts):
+        return fault
+    if distinct < thresholds.MIN_STATES:
+        return Skip("too few distinct states were seen")
     for behind, calls in layers.items():
         # The last third of the run: a unit that wakes up later does no harm.
         masks = [unpacked(op.details["alive"]) for op in calls if "alive" in op.details]
@@ -31,12 +32,12 @@ def check(facts: Facts) -> Results:
             for part in (masks[len(masks) * 2 // 3 :], masks[: len(masks) // 10 + 1])
         )
         last = bool(behind & facts.policy)
-        if len(masks) >= _MIN_STATES and (
-            not late.all() if last else late.sum() <= 1 or late.mean() < 0.05
+        if len(masks) >= thresholds.MIN_STATES and (
+            not late.all() if last else late.sum() <= 1 or late.mean() < thresholds.DEAD_LAYER
         ):
             where = "on the policy's outputs" if last else f"after a layer of {late.size} units"
             built = graph.calls[min(behind)][0].origin
-            yield Fault(
+            return Fault(
                 "the policy is blind to the state"
                 if not late.any()
                 else "dead units block most of what the policy reads",
@@ -47,18 +48,21 @@ def check(facts: Facts) -> Results:
                 severity="warning",
                 caused_by=("step-too-large", "unscaled-input") if early.sum() > late.sum() else (),
             )
+    varied = 0
     for head in facts.policy & facts.trained:
         calls = graph.calls[head]
         version = facts.version(calls[len(calls) * 2 // 3].time)
         recent = [call for call in calls if facts.version(call.time) == version][:200]
         parts = [by_row(graph.rows(call), call.value) for call in recent if call.value is not None]
         known = [part for part in parts if part]
-        if not known or version < 2:
+        if not known:
             continue
         rows, outputs = map(np.concatenate, zip(*known, strict=True))
         states = len(np.unique(graph.states[rows]))
-        if states >= _MIN_STATES and np.ptp(outputs, axis=0).max() < 1e-7:
-            yield Fault(
+        if np.ptp(outputs, axis=0).max() >= 1e-7:
+            varied = max(varied, states)
+        elif states >= thresholds.MIN_STATES and version >= 2:
+            return Fault(
                 "the policy is blind to the state",
                 f"it gives the same output for {states} different states",
                 {"states": states},
@@ -70,18 +74,43 @@ def check(facts: Facts) -> Results:
     for layer in sorted(body - facts.policy):
         call = graph.calls[layer][0]
         if call.name == "linear" and call.shape[-1] == 1:
-            yield Fault(
+            return Fault(
                 "all that the policy reads passes through a single unit",
                 "a hidden layer has a width of 1",
                 {"units": 1},
                 [call.origin],
                 severity="warning",
             )
+    if not varied:
+        return Skip("too few distinct states were seen under one set of weights")
+    return Pass(
+        f"the output varies over {varied:,} states, and no layer is dead", {"states": varied}
+    )
+
+
+def _relu_on_logits(facts: Facts) -> Fault | None:
+    """A ReLU on a deviation or a concentration keeps it positive, and is not meant here."""
+    entering = (op.parents[0] for op in facts.graph.on(facts.policy, *SOFTMAXES))
+    relus = [op for op in entering if op.name == "relu" and op.value is not None][:2000]
+    logits = np.concatenate([[], *(np.ravel(np.asarray(op.value)) for op in relus)])
+    share = float((logits == 0).mean()) if len(logits) >= thresholds.MIN_STEPS else 0
+    if share < thresholds.CUT_LOGITS:
+        return None
+    return Fault(
+        "a ReLU on the logits cuts off their gradient",
+        f"it turns {share:.0%} of {len(logits):,} logits into zero",
+        {"zeroed": share, "logits": len(logits)},
+        [relus[0].origin, relus[0].site],
+        severity="warning",
+        fix="Remove the ReLU after the last layer. Logits may be negative.",
+    )
 
 
 RULE = Rule(
     name="dead-units",
     family="Numerics",
+    tier="progress",
+    needs=(needs.policy,),
     summary="Dead units or a bottleneck leave the policy blind to the state",
     verified="the policy's output depends on the state",
     measures="Which units of each ReLU in the policy are ever above zero during a rollout, and "

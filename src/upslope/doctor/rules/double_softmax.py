@@ -5,10 +5,12 @@ import numpy as np
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import SOFTMAXES
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.wording import counted
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     graph, seen = facts.graph, set()
     for op in graph.on(facts.policy, *SOFTMAXES, "cross_entropy", "Categorical.probs"):
         source = op.parents[0]
@@ -19,7 +21,7 @@ def check(facts: Facts) -> Results:
         last = probabilities.behind(source, "softmax", "sigmoid", "exp", "log", "log_softmax")
         if op.name == "Categorical.probs":
             if values.min() < 0:
-                yield Fault(
+                return Fault(
                     "logits are used as probabilities",
                     f"the probabilities given to `Categorical` go as low as {values.min():.3g}",
                     {"lowest": float(values.min())},
@@ -30,7 +32,7 @@ def check(facts: Facts) -> Results:
             ceiling = np.e / (np.e + count - 1)
             # A temperature below 1 would widen the range again.
             if values.max() <= 1 and (last.name != "exp" or probabilities.is_probabilities(values)):
-                yield Fault(
+                return Fault(
                     "probabilities go through a softmax as if they were logits",
                     f"its inputs come from a {last.name}, so none of the {count} actions can get "
                     f"more than {ceiling:.0%}",
@@ -41,7 +43,7 @@ def check(facts: Facts) -> Results:
         normalized = any(op.name in ("logsumexp", "log") for op in batch.backward.reached)
         for score in batch.scores[:1]:
             if not score.normalized and not normalized:
-                yield Fault(
+                return Fault(
                     "a raw logit is used as a log-probability",
                     "the numbers that the loss picks from do not sum to 1, nor do their "
                     "exponentials",
@@ -49,11 +51,20 @@ def check(facts: Facts) -> Results:
                     [score.op.site],
                     fix="Pick from `F.log_softmax(logits, dim=-1)`.",
                 )
+    if not seen:
+        return Skip("the policy has no softmax", applies=False)
+    places = len({site for site, _, _ in seen})
+    return Pass(
+        f"the values that enter a softmax or `Categorical` were read at {counted(places, 'line')}",
+        {"lines": places},
+    )
 
 
 RULE = Rule(
     name="double-softmax",
     family="Shapes",
+    tier="sampling",
+    needs=(needs.policy,),
     summary="Probabilities are used as logits, or the reverse",
     verified="logits and probabilities each go where they are expected",
     measures="The values that enter each softmax, `Categorical` and cross-entropy, and those from "

@@ -5,10 +5,12 @@ import numpy as np
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.steps import Step
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.wording import counted
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     weighted = np.concatenate(
         [[-1], *(b.steps[b.certain & (b.advantages != 0)] for b in facts.batches)]
     )
@@ -16,19 +18,20 @@ def check(facts: Facts) -> Results:
     overruns = [step for step in steps if step.overrun]
     # An env that resets itself starts a new episode of some length. A finished one stays finished.
     if len(overruns) > 2 and (_stays_finished(overruns) or facts.trace.env_steps[0].outcome["gym"]):
-        yield Fault(
+        return Fault(
             "the env is stepped after its episode has ended",
             f"{len(overruns):,} of the {len(steps):,} steps trained on came after an end, with no "
             "reset",
             {"steps_after_end": len(overruns), "steps": len(steps)},
             [overruns[0].site],
+            severity="warning" if _one_past_a_time_limit(facts) else "error",
             fix="End the episode, and reset, when `terminated or truncated`.",
             around=True,
         )
     for peer in facts.peers or [facts]:
         for over in peer.trace.overshoots:
             if over.matters:
-                yield Fault(
+                return Fault(
                     "the env gets actions outside its space, and does not clip them",
                     f"it got {over.value:.3g} where it declares {over.low:g} to {over.high:g}, "
                     "and the outcome differs from the clipped action's",
@@ -40,7 +43,7 @@ def check(facts: Facts) -> Results:
                 )
     fillers = [step for step in steps if step.filler]
     if len(fillers) > 2:
-        yield Fault(
+        return Fault(
             "the steps that a vector env spends on resets are trained on",
             f"{len(fillers):,} of the {len(steps):,} steps trained on were such filler",
             {"filler_steps": len(fillers), "steps": len(steps)},
@@ -50,6 +53,22 @@ def check(facts: Facts) -> Results:
             "`autoreset_mode=AutoresetMode.SAME_STEP`.",
             around=True,
         )
+    ends = sum(step.done for step in facts.steps)
+    if not steps or not ends:
+        return Skip("no episode ended" if steps else "no env step was seen to be trained on")
+    if overruns or fillers:
+        return Skip("some steps followed an episode's end, but the env may reset itself")
+    return Pass(
+        f"none of {len(steps):,} trained steps came after one of {counted(ends, 'end')}",
+        {"steps": len(steps), "episodes": ends},
+    )
+
+
+def _one_past_a_time_limit(facts: Facts) -> bool:
+    """The env is still in a sound state then, so the step does little harm."""
+    before = {step.following: step for step in facts.steps}
+    earlier = (before[index] for index, step in enumerate(facts.steps) if step.overrun)
+    return not any(step.terminated or step.overrun for step in earlier)
 
 
 def _stays_finished(overruns: list[Step]) -> bool:
@@ -59,9 +78,11 @@ def _stays_finished(overruns: list[Step]) -> bool:
 RULE = Rule(
     name="env-contract",
     family="Data",
+    tier="env",
+    needs=(needs.env,),
     summary="A finished env is stepped, an action is out of range, or autoreset filler is trained "
     "on",
-    verified="the env is used as its interface asks",
+    verified="no step after an episode's end is trained on",
     measures="The order of steps and resets, and each action against the env's space. For an "
     "action out of range, two copies of the env take one step, with it and with its clipped form, "
     "to see whether the env clips.",

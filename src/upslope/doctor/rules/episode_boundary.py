@@ -1,15 +1,16 @@
 """Returns cross a reset, or the done mask is inverted."""
 
-import numpy as np
-
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import LIMIT, TERMINAL
-from upslope.doctor.analysis.sites import return_sites
-from upslope.doctor.rules.audited import UNFITTED, exact_audits, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.analysis.sites import return_sites, running_sum_sites
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
+from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
+from upslope.wording import counted
 
 _MISTAKES = {
     ("masks", "inverted"): "the done mask is inverted",
+    ("masks", "terminals inverted"): "the done mask is inverted",
     ("masks", "late"): "the done mask comes one step late",
     ("masks", "early"): "the done mask comes one step early",
     ("terminal", "runs on"): "returns run on from one episode into the next",
@@ -22,26 +23,27 @@ _MISTAKES = {
 }
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     for subject, audit in exact_audits(facts):
         for mistake, message in _MISTAKES.items():
             if mistake in audit.faults.items():
-                yield Fault(
+                return Fault(
                     message,
                     *residuals(subject, audit),
-                    return_sites(facts, audit),
+                    (running_sum_sites if "runs on" in mistake[1] else return_sites)(facts, audit),
                     around=True,
                 )
-    policy = facts.policy_audit
-    if not policy or not policy.exact:
-        yield UNFITTED
-    elif not np.isin(policy.rollouts.ends, (TERMINAL, LIMIT)).any():
-        yield Skip("no episode ended")
+    ends = facts.policy_audit.covers(TERMINAL, LIMIT) if facts.policy_audit else 0
+    if not ends:
+        return unfit(facts) or Skip("no episode ended")
+    return passed(facts, f" and {counted(ends, 'end')} of an episode", episodes=ends)
 
 
 RULE = Rule(
     name="episode-boundary",
     family="Returns",
+    tier="returns",
+    needs=(needs.matched_steps,),
     summary="Returns cross a reset, or the done mask is inverted",
     verified="returns stop at each episode's end",
     measures="The same fit as for `returns-misaligned`, with the mistaken ways of treating an "

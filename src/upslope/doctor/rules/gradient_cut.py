@@ -3,24 +3,24 @@
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.wording import counted
 
-_MIN_PASSES = 2
 
-
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     graph, backwards = facts.graph, facts.trace.backwards
-    if len(backwards) < _MIN_PASSES:
-        yield Skip("too few backward passes were seen")
-        return
+    if len(backwards) < 2:
+        return Skip("too few backward passes were seen")
     reached = {node for backward in backwards for node in backward.fresh}
-    trained = facts.policy & facts.trained
+    trained = facts.acting & facts.trained
+    subject = "policy" if facts.policy else "network"
     # An acting copy gets no gradient either, but it has a trained twin of the same shape.
     twins = {graph.ops[layer].shape for layer in graph.body(trained) & reached}
     used = trained | {
         head
         for head in facts.policy
+        or (set() if trained or reached & graph.calls.keys() else graph.heads)
         if head in graph.ops and (graph.ops[head].shape not in twins or _in_loss(facts, head))
     }
     cut = {
@@ -28,9 +28,10 @@ def check(facts: Facts) -> Results:
         for layer in graph.body(used) - reached
         if layer in graph.ops and graph.ops[layer].live
     }
-    if cut:
-        yield Fault(
-            "no gradient reaches the policy"
+    # Other kinds of training stop gradients inside a network on purpose, as before an encoder.
+    if cut and (facts.policy or not trained):
+        return Fault(
+            f"no gradient reaches the {subject}"
             if not trained
             else "the gradient stops partway through the policy",
             f"{len(cut)} of its {counted(len(graph.body(used)), 'layer')} got none in "
@@ -52,13 +53,17 @@ def check(facts: Facts) -> Results:
             if op.time < backwards[0].time and not after.isdisjoint(op.parents):
                 after.update([op] if op.live else [])
                 ends += [] if op.live else [op.site]
-        yield Fault(
+        return Fault(
             "no gradient reaches the log-probabilities",
             f"they were computed, but got none in {len(backwards)} backward passes",
             {"backward_passes": len(backwards)},
             ends[:1] or [scores[0].site],
             around=True,
         )
+    layers = len(graph.body(used) & reached)
+    if cut or not layers:
+        return Skip("some layers get no gradient, which may be meant")
+    return Pass(f"{counted(layers, 'layer')} got a gradient", {"layers": layers})
 
 
 def _in_loss(facts: Facts, head: int) -> bool:
@@ -105,8 +110,10 @@ def _breaks(facts: Facts, cut: set[int]) -> list[Site | None]:
 RULE = Rule(
     name="gradient-cut",
     family="Gradients",
+    tier="general",
+    needs=(needs.network, needs.gradients),
     summary="The graph is broken between the policy and the loss",
-    verified="the gradient reaches every layer of the policy",
+    verified="the gradient reaches every layer that is trained",
     measures="Which of the layers behind the actions ever get a gradient, and the operation at "
     "which their graph ends.",
     why="`.item()`, `.numpy()`, `.detach()`, `.data`, `torch.tensor(...)` and `torch.no_grad()` "

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics, probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import action_sites
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
-_SIGMAS = 6
 
-
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     scored, offered = dynamics.scored_actions(facts), dynamics.acting_tables(facts)
     pairs = [
         (offered[step], int(action[0]))
@@ -27,9 +27,9 @@ def check(facts: Facts) -> Results:
         chances = np.array([table[table == table.max()].sum() for table, _ in pairs]).clip(max=1)
         hits = sum(table[action] == top for (table, action), top in zip(pairs, tops, strict=True))
         excess = (hits - chances.sum()) / np.sqrt((chances * (1 - chances)).sum() + 1)
-        if abs(excess) > _SIGMAS:
+        if abs(excess) > thresholds.GREEDY_SIGMAS:
             always = hits == len(pairs)
-            yield Fault(
+            return Fault(
                 "the likeliest action is always taken"
                 if always
                 else "actions are not drawn with the policy's probabilities",
@@ -47,28 +47,43 @@ def check(facts: Facts) -> Results:
                 if always
                 else ("action-mismatch", "softmax-axis", "double-softmax", "stale-observation"),
             )
-        return
+        if (
+            chances.sum() > len(pairs) - thresholds.MIN_ROWS
+            or len(pairs) < 2 * thresholds.MIN_STEPS
+        ):
+            return Skip("too few steps were seen in which the policy was unsure")
+        return Pass(
+            f"the likeliest action was taken in {hits / len(pairs):.0%} of {len(pairs):,} steps, "
+            f"where sampling would give {chances.mean():.0%}",
+            {"taken": hits / len(pairs), "expected": float(chances.mean()), "steps": len(pairs)},
+        )
     gaps = [
         np.abs(b.actions - b.means)[b.fresh].max(axis=1)
         for b in facts.batches
         if b.means is not None
     ]
     gap = np.concatenate([[], *gaps])
-    if len(gap) < 10:
-        yield Skip("the policy's distribution at acting could not be read")
-    elif np.median(gap) < 1e-5:
-        yield Fault(
+    if len(gap) < thresholds.MIN_ROWS:
+        return Skip("the policy's distribution at acting could not be read")
+    if np.median(gap) < 1e-5:
+        return Fault(
             "the mean is always taken",
             f"the action equals the mean in {(gap < 1e-5).mean():.0%} of {len(gap):,} steps",
             {"taken": float((gap < 1e-5).mean()), "steps": len(gap)},
             action_sites(facts),
             around=True,
         )
+    return Pass(
+        f"in {len(gap):,} steps, the action is typically {np.median(gap):.2g} from the mean",
+        {"typical_distance": float(np.median(gap)), "steps": len(gap)},
+    )
 
 
 RULE = Rule(
     name="greedy-action",
     family="Data",
+    tier="sampling",
+    needs=(needs.matched_steps,),
     summary="Training actions are not sampled",
     verified="training actions are drawn from the policy",
     measures="How often the action is the likeliest one, or a Gaussian's mean, against how often "

@@ -2,25 +2,27 @@
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import loss_sites
-from upslope.doctor.rules.audited import UNFITTED, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.audited import passed, residuals
+from upslope.doctor.rules.rule import Fault, Result, Rule
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     audit = facts.policy_audit
-    if not audit or not audit.exact:
-        yield UNFITTED
-    elif "factor" in audit.faults:
-        yield Fault(
+    if audit and audit.exact and "factor" in audit.faults:
+        return Fault(
             "the loss has no logarithm in it",
             *residuals("the advantages that your loss uses", audit),
             loss_sites(facts),
         )
+    return passed(facts)
 
 
 RULE = Rule(
     name="no-log-prob",
     family="Objective",
+    tier="returns",
+    needs=(needs.matched_steps,),
     summary="The loss weights probabilities, and not their logarithms",
     verified="the loss weights log-probabilities",
     measures="Whether the weight on each log-probability is the advantage times the action's "

@@ -6,12 +6,13 @@ from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op, Site, unpacked
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.wording import counted
 
 _CAUSES = ("squash", "step-too-large", "unscaled-input", "double-softmax", "reward-scale")
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     spoiled = next(
         (
             b
@@ -54,8 +55,8 @@ def check(facts: Facts) -> Results:
                 if paid
                 else "it enters torch here"
             )
-        yield _fault(facts, op.time, "NaN" if _has_nan(op) else "an infinity", what, sites)
-    elif spoiled:
+        return _fault(facts, op.time, "NaN" if _has_nan(op) else "an infinity", what, sites)
+    if spoiled:
         # The loss is finite, so some operation's derivative is not.
         bad = [
             op
@@ -68,9 +69,16 @@ def check(facts: Facts) -> Results:
             if users
             else "the loss is finite, but its gradient is not"
         )
-        yield _fault(
+        return _fault(
             facts, spoiled.time, "NaN", what, [*(op.site for op in users[:1]), spoiled.site]
         )
+    passes = len(facts.trace.backwards)
+    if not passes:
+        return Skip("no backward pass was seen")
+    return Pass(
+        f"all was finite in {counted(passes, 'backward pass', 'backward passes')}",
+        {"backward_passes": passes},
+    )
 
 
 def _fault(facts: Facts, time: int, kind: str, what: str, sites: list[Site | None]) -> Fault:
@@ -115,6 +123,8 @@ def _origin(op: Op) -> Op:
 RULE = Rule(
     name="non-finite",
     family="Numerics",
+    tier="general",
+    needs=(),
     summary="A NaN or an infinity reaches the loss or the weights",
     verified="every loss and gradient is finite",
     measures="The first loss, gradient or output that is not finite, traced back to the operation "

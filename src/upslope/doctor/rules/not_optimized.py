@@ -2,40 +2,51 @@
 
 from collections import Counter
 
-import numpy as np
-
+from upslope.doctor import thresholds
+from upslope.doctor.analysis.copies import unsynced_copy
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.wording import counted
 
-_MIN_PASSES = 3
-_LONG_ACCUMULATION = 40
 
-
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     trace, ops = facts.trace, facts.graph.ops
     moved = {node for move in trace.moves for node in move.along}
     pulled = Counter(
         node for each in trace.backwards[:-1] for node, size in each.fresh.items() if size > 0
     )
-    if not trace.optimizer_steps and not moved and len(trace.backwards) < _LONG_ACCUMULATION:
-        yield Skip("no optimizer step was seen, but the script may still be adding up gradients")
-        return
-    stuck = [node for node, count in pulled.items() if count >= _MIN_PASSES and node not in moved]
+    if len(trace.optimizer_steps) >= thresholds.MIN_REPEATS and not _any_gradient(facts):
+        return Fault(
+            "the optimizer steps, but no gradient is ever computed",
+            f"there were {len(trace.optimizer_steps):,} steps and no backward pass",
+            {"optimizer_steps": len(trace.optimizer_steps), "backward_passes": 0},
+            [trace.optimizer_steps[0].site],
+            fix="Call `loss.backward()`, with its brackets, before `optimizer.step()`.",
+            around=True,
+        )
+    if not trace.backwards:
+        return Skip("no backward pass was seen")
+    if (
+        not trace.optimizer_steps
+        and not moved
+        and len(trace.backwards) < thresholds.LONG_ACCUMULATION
+    ):
+        return Skip("no optimizer step was seen, but the script may still be adding up gradients")
+    stuck = [
+        node
+        for node, count in pulled.items()
+        if count >= thresholds.MIN_REPEATS and node not in moved
+    ]
     if stuck and not _is_a_copy(facts, moved):
-        yield _stuck(facts, sorted(stuck), max(pulled[node] for node in stuck))
-    copies = facts.policy - facts.trained
-    calls = [call for head in copies for call in facts.graph.calls[head]]
-    rows = [each.flat[0] for call in calls if (each := facts.graph.rows(call)) is not None]
-    acts = np.isin(facts.steps.rows[facts.trained_steps], rows).any()
-    updates = len({facts.version(update.time) for update in facts.updates})
-    if acts and updates > _MIN_PASSES + 2 and moved.isdisjoint(facts.graph.body(copies)):
-        yield Fault(
+        return _stuck(facts, sorted(stuck), max(pulled[node] for node in stuck))
+    copy = unsynced_copy(facts)
+    if copy and copy.acts and copy.updates >= thresholds.UNSYNCED_UPDATES:
+        return Fault(
             "the copy of the policy that acts never gets the trained weights",
-            f"it stayed the same through {counted(updates, 'update')} of the trained one",
-            {"updates": updates},
-            [trace.optimizer_steps[0].site if trace.optimizer_steps else calls[0].site],
+            f"it stayed the same through {counted(copy.updates, 'update')} of the trained one",
+            {"updates": copy.updates},
+            copy.sites,
             fix="After each update, call `acting.load_state_dict(trained.state_dict())`.",
             around=True,
         )
@@ -43,7 +54,7 @@ def check(facts: Facts) -> Results:
     for step in trace.optimizer_steps[:1] if len(workers) > 1 else ():
         private = [node for node in step.held if not ops[node].details["shared"]]
         if private and set(private).isdisjoint(pulled):
-            yield Fault(
+            return Fault(
                 "each worker trains a private copy of the shared model",
                 f"{len(private)} of the optimizer's tensors are not in shared memory",
                 {"private_tensors": len(private)},
@@ -51,6 +62,12 @@ def check(facts: Facts) -> Results:
                 fix="Call `model.share_memory()` before you start the workers.",
                 around=True,
             )
+    if not pulled or not moved.issuperset(pulled.keys() - stuck):
+        return Skip("too few updates were seen")
+    count = len(pulled.keys() & moved)
+    return Pass(
+        f"{counted(count, 'tensor')} got gradients, and each one changed", {"tensors": count}
+    )
 
 
 def _is_a_copy(facts: Facts, moved: set[int]) -> bool:
@@ -60,7 +77,17 @@ def _is_a_copy(facts: Facts, moved: set[int]) -> bool:
         {(ops[head].site, ops[head].shape) for head in part}
         for part in (heads & moved, heads - moved)
     )
-    return bool(still) and still <= moving
+    checksums = [
+        {call.details["checksum"] for head in part for call in facts.graph.calls[head]}
+        for part in (heads & moved, heads - moved)
+    ]
+    return bool(still) and (still <= moving or checksums[1] <= checksums[0])
+
+
+def _any_gradient(facts: Facts) -> bool:
+    """Scripts may also work gradients out by hand, or get them from workers."""
+    held = any(any(step.held.values()) for step in facts.trace.optimizer_steps)
+    return held or any(peer.trace.backwards or peer.trace.moves for peer in facts.peers)
 
 
 def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
@@ -75,6 +102,7 @@ def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
         reason, sites = f"their optimizer steps at a rate of {holding[0].rate:g}", [holding[0].made]
     elif holding:
         reason = "their gradients are gone by the time that the optimizer steps"
+        sites = [holding[0].cleared, *sites]
     elif idle or not steps:
         reason = (
             "the optimizer steps other tensors, which have no gradient"
@@ -102,6 +130,8 @@ def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
 RULE = Rule(
     name="not-optimized",
     family="Gradients",
+    tier="general",
+    needs=(),
     summary="Parameters in use never change, or gradients miss the shared model",
     verified="every parameter that gets a gradient moves",
     measures="The weights themselves, before and after each update, beside the gradients that "

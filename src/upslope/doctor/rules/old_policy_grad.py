@@ -4,12 +4,12 @@ import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Array, Backward, Op
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
+from upslope.wording import counted
 
 
-def check(facts: Facts) -> Results:
-    if not any(batch.surrogate.ratios for batch in facts.batches):
-        yield Skip("the loss has no ratio")
+def check(facts: Facts) -> Result:
     for batch in facts.batches:
         backward = batch.backward
         for comparison in batch.surrogate.ratios.values():
@@ -21,13 +21,18 @@ def check(facts: Facts) -> Results:
             pulls = [_pull(backward, side, comparison.name == "div") for side in sides]
             gross = sum(np.abs(pull).sum() for pull in pulls)
             share = float(abs(sum(pull.sum() for pull in pulls)) / gross) if gross else 0.0
-            yield Fault(
+            return Fault(
                 "the policy gradient cancels itself",
                 "gradients flow through the old probabilities as well as the new, and sum to "
                 f"{share:.1g} of their size",
                 {"net_over_gross": share},
                 [comparison.site, min(sides, key=lambda side: side.time).site],
             )
+    ratios = sum(len(batch.surrogate.ratios) for batch in facts.batches)
+    return Pass(
+        f"in {counted(ratios, 'ratio')}, the policy gets its gradient through one side only",
+        {"ratios": ratios},
+    )
 
 
 def _pull(backward: Backward, side: Op, probability: bool) -> Array:
@@ -41,6 +46,8 @@ def _pull(backward: Backward, side: Op, probability: bool) -> Array:
 RULE = Rule(
     name="old-policy-grad",
     family="Gradients",
+    tier="sampling",
+    needs=(needs.ratio,),
     summary="Old log-probabilities keep their graph",
     verified="no gradient flows through a ratio's denominator",
     measures="The gradients that reach the two sides of PPO's ratio, and what is left of them "

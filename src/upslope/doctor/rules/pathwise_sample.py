@@ -4,10 +4,11 @@ import numpy as np
 
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     for batch in facts.batches[:5]:
         for score in batch.scores[:1]:
             sample = score.sample
@@ -15,17 +16,23 @@ def check(facts: Facts) -> Results:
                 gradient = batch.backward.gradient(sample)
                 size = 0.0 if gradient is None else float(np.abs(gradient).max())
                 drawn = probabilities.behind(sample, "rsample") or sample
-                yield Fault(
+                return Fault(
                     "the sampled action keeps its graph",
                     f"a gradient of up to {size:.2g} flows back through the action itself",
                     {"gradient": size},
                     [drawn.site, score.op.site],
                 )
+    rows = sum(len(b.rows) for b in facts.batches[:5] if b.scores[0].sample is not None)
+    if not rows:
+        return Skip("the actions are discrete", applies=False)
+    return Pass(f"no gradient flows through the action in {rows:,} rows", {"rows": rows})
 
 
 RULE = Rule(
     name="pathwise-sample",
     family="Gradients",
+    tier="sampling",
+    needs=(needs.log_probs,),
     summary="A reparameterized sample cancels the score function",
     verified="sampled actions are constants in the loss",
     measures="Whether a gradient flows back through the action whose log-probability is trained.",

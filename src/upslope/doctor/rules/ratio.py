@@ -2,36 +2,46 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
+from upslope.doctor.analysis.copies import unsynced_copy
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.analysis.trace import Op
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.wording import counted
 
-_TOLERANCE = 2e-3
 _OTHER_POLICY = (
     *("train-mode-noise", "softmax-axis", "double-softmax", "action-mismatch", "squash"),
     *("stale-observation", "not-optimized", "stale-data", "broadcast"),
+    *("recurrent-state", "policy-mismatch"),
 )
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     # With more ratios than dimensions for a step, there is a broadcast, and nothing to compare.
     batches = [
         b for b in facts.batches if b.ratios is not None and b.ratios_per_row <= b.actions.shape[1]
     ]
     if not batches:
-        yield Skip("the loss has no ratio")
-        return
+        return Skip("a broadcast hides the ratio")
     sites = [op.site for pair in list(batches[0].surrogate.ratios.items())[:1] for op in pair]
     comparison = next(iter(batches[0].surrogate.ratios.values()))
     sites += [side.site for side in comparison.parents[::-1]]
+    if fault := _against_an_unsynced_copy(facts, comparison):
+        return fault
     moved = [
         each
         for each in dynamics.revisits(facts)
-        if np.abs(each.log_prob_changes).max() > _TOLERANCE
+        if np.abs(each.log_prob_changes).max() > thresholds.PROBABILITY_TOLERANCE
     ]
     later = np.concatenate([[], *(b.ratios[~b.fresh] for b in batches if b.ratios is not None)])
-    if len(later) > 50 and np.abs(later - 1).max() < 1e-6 and (moved or _single_epoch(facts)):
-        yield Fault(
+    if (
+        len(later) > thresholds.MIN_LATER_RATIOS
+        and np.abs(later - 1).max() < 1e-6
+        and (moved or _single_epoch(facts))
+    ):
+        return Fault(
             "the ratio stays 1, so nothing is ever clipped",
             f"it is 1 for all {len(later):,} rows that were trained on after the weights had moved",
             {"rows": len(later)},
@@ -39,9 +49,9 @@ def check(facts: Facts) -> Results:
             caused_by=("old-policy-grad",),
         )
     misses = [miss for each in moved[:40] if (miss := _miss(each)) is not None]
-    if misses and np.median(misses) > 0.05:
+    if misses and np.median(misses) > thresholds.RATIO_MISS:
         miss = float(min(np.median(misses), 99))
-        yield Fault(
+        return Fault(
             "the ratio is not the new probability over the old",
             f"as the weights move, its change misses that of the probability by {miss:.0%}",
             {"relative_miss": miss},
@@ -49,15 +59,16 @@ def check(facts: Facts) -> Results:
             caused_by=_OTHER_POLICY,
         )
     fresh = np.concatenate([b.ratios[b.fresh] for b in batches if b.ratios is not None])
-    off = np.abs(fresh - 1) > _TOLERANCE
-    if len(fresh) >= 10 and off.mean() > 0.05:
+    share = thresholds.DISAGREEING_IN_A_RACE if facts.weights_race else thresholds.DISAGREEING
+    off = np.abs(fresh - 1) > thresholds.PROBABILITY_TOLERANCE
+    if len(fresh) >= thresholds.MIN_ROWS and off.mean() > share:
         gap = float(np.median(np.abs(fresh[off] - 1)))
         same = [
             facts.graph.states[b.rows[b.fresh]]
             == facts.graph.states[facts.steps.rows[b.steps[b.fresh]]]
             for b in batches
         ]
-        yield Fault(
+        return Fault(
             "the ratio is not 1 before the weights have changed",
             f"for {off.mean():.0%} of such rows it is off, typically by {gap:.2g}",
             {"share": float(off.mean()), "typical_gap": gap},
@@ -68,13 +79,41 @@ def check(facts: Facts) -> Results:
             caused_by=_OTHER_POLICY,
         )
     if batches[0].ratios_per_row > 1:
-        yield Fault(
+        return Fault(
             "each dimension of the action has a ratio of its own",
             f"there are {batches[0].ratios_per_row} ratios for each step",
             {"ratios_per_step": batches[0].ratios_per_row},
             sites,
             severity="warning",
         )
+    if len(fresh) < thresholds.MIN_ROWS:
+        return Skip("too few rows were trained on under the weights that acted")
+    follows = f", and then follows the probability in {len(misses)} passes" if misses else ""
+    return Pass(
+        f"the ratio is 1 for {(~off).sum():,} rows under the weights that acted{follows}",
+        {"rows": int((~off).sum()), "later_passes": len(misses)},
+    )
+
+
+def _against_an_unsynced_copy(facts: Facts, comparison: Op) -> Fault | None:
+    copy = unsynced_copy(facts)
+    if copy is None or facts.trace.has_actors:
+        return None
+    firsts = [update.batches[0] for update in facts.updates if update.batches][1:]
+    gaps = np.abs(np.concatenate([[], *(b.ratios for b in firsts if b.ratios is not None)]) - 1)
+    in_ratio = copy.acts or any(side.layers & copy.heads for side in comparison.parents)
+    if not in_ratio or (gaps > thresholds.PROBABILITY_TOLERANCE).sum() < thresholds.MIN_ROWS:
+        return None
+    return Fault(
+        "the ratio's old policy is a copy that never gets the trained weights",
+        f"it stayed the same through {counted(copy.updates, 'update')}, so later ones start with "
+        f"ratios that are typically {np.median(gaps):.2g} away from 1",
+        {"updates": copy.updates, "typical_gap": float(np.median(gaps))},
+        copy.sites,
+        fix="After each update, call `old_policy.load_state_dict(policy.state_dict())`.",
+        around=True,
+        caused_by=("not-optimized",),
+    )
 
 
 def _miss(revisit: dynamics.Revisit) -> float | None:
@@ -94,6 +133,8 @@ def _single_epoch(facts: Facts) -> bool:
 RULE = Rule(
     name="ratio",
     family="Objective",
+    tier="sampling",
+    needs=(needs.ratio,),
     summary="PPO's ratio is wrong, or stays 1 after the weights have moved",
     verified="the ratio is the new probability over the old",
     measures="That the ratio is 1 while the weights are still those that acted, and that it then "

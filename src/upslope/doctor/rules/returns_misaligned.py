@@ -1,10 +1,17 @@
 """Returns are reversed, shifted, or not built from the env's rewards."""
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.return_models import rewards_of
-from upslope.doctor.analysis.sites import advantage_sites, return_sites, series_sites
-from upslope.doctor.rules.audited import UNFITTED, exact_audits, fitted, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.analysis.sites import (
+    advantage_sites,
+    return_sites,
+    series_sites,
+    storing_sum_sites,
+)
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.audited import exact_audits, passed, residuals
+from upslope.doctor.rules.rule import Fault, Result, Rule
 
 _MISTAKES = {
     ("order", "episodes reversed"): "each episode's returns are in reverse order",
@@ -28,18 +35,20 @@ _MISTAKES = {
 }
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     for subject, audit in exact_audits(facts):
         for mistake in audit.faults.items() & _MISTAKES.keys():
             stored = []
             if mistake[0] == "rewards":
                 chosen = audit.fit.model.rewards
                 stored = series_sites(audit, rewards_of(audit.rollouts, chosen))
+            reversed_ = mistake[1] in ("episodes reversed", "batch reversed")
+            summed = (storing_sum_sites if reversed_ else return_sites)(facts, audit)
             lagged = mistake[1] in ("previous", "next")
-            yield Fault(
+            return Fault(
                 _MISTAKES[mistake],
                 *residuals(subject, audit),
-                [facts.steps[0].site] if lagged else stored or return_sites(facts, audit),
+                [facts.steps[0].site] if lagged else stored or summed,
                 fix="Store the reward that `step` returned for this action."
                 if mistake[0] == "rewards"
                 else None,
@@ -48,7 +57,7 @@ def check(facts: Facts) -> Results:
             )
         gamma = audit.fit.gamma
         if audit.fit.myopic and not audit.faults:
-            yield Fault(
+            return Fault(
                 "each action is credited with its own reward, and with none that follow",
                 f"{subject} fit a discount of {gamma:.2f}, to {audit.fit.residual:.0e}",
                 {"gamma": gamma, "residual": audit.fit.residual},
@@ -57,8 +66,8 @@ def check(facts: Facts) -> Results:
                 around=True,
             )
     unfitted = facts.policy_audit
-    if unfitted and not unfitted.exact and unfitted.sound_residual > 0.5:
-        yield Fault(
+    if unfitted and not unfitted.exact and unfitted.sound_residual > thresholds.UNRELATED:
+        return Fault(
             "the advantages that your loss uses hardly follow the env's rewards",
             f"the nearest correct model misses them by {unfitted.sound_residual:.0%} of their "
             "spread",
@@ -68,13 +77,14 @@ def check(facts: Facts) -> Results:
             around=True,
             last_resort=True,
         )
-    if not fitted(facts):
-        yield UNFITTED
+    return passed(facts)
 
 
 RULE = Rule(
     name="returns-misaligned",
     family="Returns",
+    tier="returns",
+    needs=(needs.matched_steps,),
     summary="Returns are reversed, shifted, or not built from the env's rewards",
     verified="each step is weighted by the rewards that follow it",
     measures="The advantages that your loss uses and the critic's targets, fitted to the "

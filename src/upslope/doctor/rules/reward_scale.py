@@ -2,17 +2,15 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.analysis.trace import Backward, Op, Site
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
-
-HUGE = 500
-LARGE = 30
-SWAMPING = 100
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     graph = facts.graph
     errors, ratios, sites = [], [], list[Site | None]()
     for backward in facts.trace.backwards[:200]:
@@ -28,18 +26,21 @@ def check(facts: Facts) -> Results:
         pulls = [_pull(backward, heads) for heads in (facts.critic, facts.policy)]
         ratios += [pulls[0] / pulls[1]] if all(pulls) else []
     if not errors:
-        yield Skip("no critic's loss was found")
-        return
+        return Skip("no critic's loss was found")
     error = float(np.nanmedian(errors))
     shared = graph.body(facts.critic) & graph.body(facts.policy)
     ratio = float(np.median(ratios)) if ratios and shared else 0.0
-    if error > HUGE or (error > LARGE and ratio > SWAMPING):
+    if error > thresholds.HUGE_CRITIC_ERROR or (
+        error > thresholds.LARGE_CRITIC_ERROR and ratio > thresholds.SWAMPING
+    ):
         largest = float(np.abs(facts.steps.column("reward", float)).max())
         swamps = (
-            f", and its gradient is {ratio:,.0f} times the policy's" if ratio > SWAMPING else ""
+            f", and its gradient is {ratio:,.0f} times the policy's"
+            if ratio > thresholds.SWAMPING
+            else ""
         )
         audit = facts.policy_audit
-        yield Fault(
+        return Fault(
             "the returns are far too large for the critic",
             f"rewards reach {largest:,.4g}, the critic is typically off by {error:,.0f}{swamps}",
             {"largest_reward": largest, "critic_error": error, "gradient_ratio": ratio},
@@ -48,6 +49,7 @@ def check(facts: Facts) -> Results:
             around=True,
             caused_by=("broadcast", "step-too-large", "unscaled-input"),
         )
+    return Pass(f"the critic is typically off by {error:.3g}", {"critic_error": error})
 
 
 def _error(op: Op) -> float | None:
@@ -68,6 +70,8 @@ def _pull(backward: Backward, heads: set[int]) -> float:
 RULE = Rule(
     name="reward-scale",
     family="Numerics",
+    tier="returns",
+    needs=(needs.critic, needs.gradients),
     summary="Reward size makes the value loss swamp the rest",
     verified="the critic's errors are of a size that it can learn",
     measures="The critic's error in the env's units, and, where it shares layers with the policy, "

@@ -1,6 +1,6 @@
-"""What a rule is: a check from facts to findings, and the explanation that goes with it."""
+"""What a rule is: what it needs, its check, and its explanation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -30,24 +30,41 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Pass:
+    measured: str
+    """What was seen to hold, as a sentence."""
+    evidence: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Skip:
     why: str
+    applies: bool = True
+    """False where the script has no such part, as REINFORCE has no clip."""
 
 
-Results = Iterator[Fault | Skip]
+Result = Pass | Fault | Skip
+Need = Callable[[Facts], Skip | None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
     name: str
     family: str
+    tier: Literal["general", "sampling", "returns", "env", "progress"]
+    """Those of the general tier run on any PyTorch training."""
+    needs: tuple[Need, ...]
+    """From `needs.py`. The check runs only if all of them are met."""
     summary: str
     verified: str
-    """What holds if the check finds nothing."""
+    """What holds if the check passes."""
     measures: str
     why: str
     fix: str
     bad: str
     good: str
-    check: Callable[[Facts], Results]
-    """Only its first result counts."""
+    check: Callable[[Facts], Result]
+
+    def run(self, facts: Facts) -> Result:
+        unmet = (skip for need in self.needs if (skip := need(facts)))
+        return next(unmet, None) or self.check(facts)

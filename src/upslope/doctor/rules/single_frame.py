@@ -2,45 +2,48 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Array
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
-
-_MIN_PIXELS = 100
-_MIN_FRAMES = 30
-_INERTIA = 0.2
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     graph, steps = facts.graph, facts.steps
     frames = {
         i: read
         for i, read in enumerate(facts.inputs)
-        if read is not None and read.size >= _MIN_PIXELS
+        if read is not None and read.size >= thresholds.MIN_PIXELS
     }
     pairs = [(i, j) for i in frames if (j := steps[i].following) in frames and steps[j].age]
-    if len(pairs) < _MIN_FRAMES:
-        yield Skip("the policy reads no images, or too few were seen")
-        return
-    if any(graph.calls[layer][0].details["recurrent"] for layer in graph.body(facts.policy)):
-        return
+    if len(pairs) < thresholds.MIN_FRAMES:
+        return Skip("too few images were seen", applies=bool(frames))
+    if graph.recurrent_layers(facts.policy):
+        return Skip("the policy is recurrent", applies=False)
     moving = [(frames[i], frames[j]) for i, j in pairs if not np.array_equal(frames[i], frames[j])]
     differences = np.mean([(new < 0).any() and np.median(new) == 0 for _, new in moving] or [1])
-    if differences > 0.5 or np.mean([_overlaps(*pair) for pair in moving[:50]]) > 0.9:
-        return
+    if (
+        differences > 0.5
+        or np.mean([_overlaps(*pair) for pair in moving[:50]]) > thresholds.NEARLY_ALL
+    ):
+        if not moving:
+            return Skip("the images never change")
+        held = "a difference of frames" if differences > 0.5 else "earlier frames"
+        return Pass(f"{len(moving):,} changing inputs hold {held}", {"inputs": len(moving)})
     shifts = {i: _shift(frames[i], frames[j]) for i, j in pairs}
     runs = np.array([(shifts[i], shifts[j]) for i, j in pairs if j in shifts])
     runs = runs[np.isfinite(runs).all(axis=(1, 2))]
-    if len(runs) >= _MIN_FRAMES:
+    if len(runs) >= thresholds.MIN_FRAMES:
         signs = np.sign(runs.round(3))
         signs -= signs.mean(axis=0)
         inertia = float(
             np.nan_to_num((signs[:, 0] * signs[:, 1]).mean(axis=0) / signs[:, 0].var(axis=0)).max()
         )
-        if inertia > _INERTIA:
+        if inertia > thresholds.INERTIA:
             entry = graph.entries[facts.policy_calls[0]][0]
-            yield Fault(
+            return Fault(
                 "the policy sees one frame, so it cannot tell which way things move",
                 f"its input of shape {moving[0][0].shape} holds no earlier frame, and motion "
                 f"carries on from step to step (correlation {inertia:.2f})",
@@ -48,6 +51,7 @@ def check(facts: Facts) -> Results:
                 [entry.site, *(op.site for op in ancestors(entry.parents[:1]))],
                 severity="warning",
             )
+    return Skip("the input holds one frame, but no motion was seen to carry on")
 
 
 def _overlaps(old: Array, new: Array) -> bool:
@@ -80,6 +84,8 @@ def _shift(old: Array, new: Array) -> list[float]:
 RULE = Rule(
     name="single-frame",
     family="Numerics",
+    tier="env",
+    needs=(needs.env,),
     summary="A memoryless policy sees one frame of a moving scene",
     verified="the policy can see how things move",
     measures="Whether an image input holds earlier frames or a difference of frames, and whether "

@@ -4,28 +4,27 @@ from collections import defaultdict
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics, probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Array, Op, Site
-from upslope.doctor.rules.rule import Fault, Results, Rule
-
-_FLAT = 0.999
-_SHARE = 0.5
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     worst: tuple[float, Op] | None = None
     for ops in _by_update(facts):
         share = float(np.mean(np.concatenate([saturated for _, saturated in ops])))
-        if sum(len(saturated) for _, saturated in ops) >= 20 and (
+        if sum(len(saturated) for _, saturated in ops) >= thresholds.MIN_STEPS and (
             worst is None or share > worst[0]
         ):
             worst = share, ops[0][0]
-    if worst and worst[0] > _SHARE:
+    if worst and worst[0] > thresholds.SATURATED:
         share, op = worst
-        yield Fault(
+        return Fault(
             "the tanh is saturated, so the actions pile up at their bounds",
-            f"in one rollout, {share:.0%} of its outputs were beyond ±{_FLAT}",
+            f"in one rollout, {share:.0%} of its outputs were beyond ±{thresholds.FLAT_TANH}",
             {"saturated": share},
             [op.parents[0].site if op.name == "sample" else op.origin, op.site],
             severity="warning",
@@ -42,7 +41,7 @@ def check(facts: Facts) -> Results:
         for action, sample in pairs
         if action.size == sample.action.size and action.dtype.kind == "f"
     ]
-    if len(pairs) >= 20:
+    if len(pairs) >= thresholds.MIN_STEPS:
         ours, raw = (
             np.array([action for action, _ in pairs]),
             np.array([s.action for _, s in pairs]),
@@ -52,7 +51,7 @@ def check(facts: Facts) -> Results:
             np.nanmax(np.abs(scales / np.nanmedian(scales, axis=0) - 1)) < 1e-3
             and np.abs(ours - raw).max() > 0.01
         ):
-            yield Fault(
+            return Fault(
                 "the squashed action is scored under the distribution of the raw sample",
                 f"in all {len(pairs):,} steps, the action that the loss scores is the tanh of the "
                 "sample",
@@ -62,17 +61,24 @@ def check(facts: Facts) -> Results:
             )
 
     for batch in facts.batches[:1]:
-        if batch.ratios is not None and batch.actions.dtype.kind == "f" and batch.fresh.sum() >= 10:
+        if (
+            batch.ratios is not None
+            and batch.actions.dtype.kind == "f"
+            and batch.fresh.sum() >= thresholds.MIN_ROWS
+        ):
             slopes = np.log(1 - np.tanh(batch.actions) ** 2 + 1e-6).sum(axis=1)[batch.fresh]
             gaps = np.abs(np.log(batch.ratios[batch.fresh]))
             if np.median(np.abs(gaps / -slopes - 1)) < 0.02:
-                yield Fault(
+                return Fault(
                     "only one side of the ratio is corrected for the tanh",
                     "before any weight has changed, the log-ratio equals the correction itself",
                     {"typical_log_ratio": float(np.median(gaps))},
                     [op.site for op in batch.surrogate.ratios],
                     fix="Subtract `log(1 - tanh(raw) ** 2)` on both sides, or on neither.",
                 )
+    if worst is None:
+        return Skip("no tanh was seen on the way to an action", applies=False)
+    return Pass(f"at most {worst[0]:.0%} of a rollout's outputs were flat", {"saturated": worst[0]})
 
 
 def _by_update(facts: Facts) -> list[list[tuple[Op, Array]]]:
@@ -89,13 +95,17 @@ def _by_update(facts: Facts) -> list[list[tuple[Op, Array]]]:
         elif not (op.layers & facts.policy or op.parents[0] in drawn):
             continue
         if values is not None:
-            groups[facts.version(op.time), op.site].append((op, np.abs(values).ravel() > _FLAT))
+            groups[facts.version(op.time), op.site].append(
+                (op, np.abs(values).ravel() > thresholds.FLAT_TANH)
+            )
     return list(groups.values())
 
 
 RULE = Rule(
     name="squash",
     family="Numerics",
+    tier="sampling",
+    needs=(needs.policy,),
     summary="A tanh saturates, or its log-probability is wrong",
     verified="no tanh on the way to an action is saturated",
     measures="How many outputs of each tanh after the policy lie at ±1, and whether a squashed "

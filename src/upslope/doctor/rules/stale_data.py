@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import loss_sites
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
-_MIN_REPEATS = 3
 
-
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     times_used = np.zeros(len(facts.steps), int)
     shares, passes = [], 0
     for update in facts.updates:
@@ -23,8 +23,7 @@ def check(facts: Facts) -> Results:
             _, counts = np.unique(np.concatenate([[], *stale]), return_counts=True)
             passes = max(passes, int(np.median(counts)) if len(counts) else 0)
     if not shares:
-        yield Skip("no row of the loss could be matched to an env step")
-        return
+        return Skip("no row of the loss could be matched to an env step")
     batch = facts.batches[-1]
     corrected = batch.ratios is not None
     entered = [
@@ -33,8 +32,12 @@ def check(facts: Facts) -> Results:
         if not op.parents and op.name != "parameter"
     ]
     sites = [*entered[:1], batch.scores[0].op.site, batch.backward.site]
-    if times_used.max() >= _MIN_REPEATS and shares[-1] > 0.3 and len(facts.policy_moves) >= 2:
-        yield Fault(
+    if (
+        times_used.max() >= thresholds.MIN_REPEATS
+        and shares[-1] > thresholds.OLD_ROWS
+        and len(facts.policy_moves) >= 2
+    ):
+        return Fault(
             "steps from earlier policies are trained on again and again",
             f"{shares[-1]:.0%} of the last update's rows were old, and some had been used in "
             f"{times_used.max()} updates",
@@ -43,19 +46,32 @@ def check(facts: Facts) -> Results:
             severity="warning" if corrected else "error",
             around=True,
         )
-    if passes >= _MIN_REPEATS - 1:
-        yield Fault(
+    if passes >= thresholds.MIN_REPEATS - 1:
+        return Fault(
             "one rollout is used for several steps, with no ratio to correct for that",
             f"each row is trained on {passes} more times after the weights have moved",
             {"extra_passes": passes},
             loss_sites(facts),
             severity="warning",
         )
+    if len(shares) < 2:
+        return Skip("too few updates were seen")
+    if shares[-1] > thresholds.OLD_ROWS:
+        return Skip("some steps are trained on twice, and too few updates were seen")
+    fresh = np.concatenate([each.fresh[each.certain] for each in facts.batches])
+    if not corrected and fresh.mean() < 0.5:
+        return Skip("the weights move between acting and learning, as they do in A3C")
+    return Pass(
+        f"{1 - shares[-1]:.0%} of the last of {len(shares):,} updates was new data",
+        {"new_share": 1 - shares[-1], "updates": len(shares)},
+    )
 
 
 RULE = Rule(
     name="stale-data",
     family="Data",
+    tier="sampling",
+    needs=(needs.matched_steps,),
     summary="Old rollouts are trained on without correction",
     verified="the data comes from the current policy, or a ratio corrects for its age",
     measures="For each row of a loss, how many times the policy has changed since it acted, and "

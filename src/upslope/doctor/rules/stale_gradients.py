@@ -4,12 +4,16 @@ from collections import Counter
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Backward, Move, OptimizerStep
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     trace = facts.trace
-    applied: set[int] = set()
+    if any(peer.trace.process == trace.process for peer in facts.co_learners):
+        return Skip("several threads add to the same gradients")
+    stepped = {node for step in trace.optimizer_steps for node in step.held}
+    applied, just_stepped = set[int](), set[int]()
     carried: dict[int, Backward] = {}
     repeats: Counter[int] = Counter()
     culprits: dict[int, Backward] = {}
@@ -27,14 +31,17 @@ def check(facts: Facts) -> Results:
                     carried[node] = event
                 applied.discard(node)
         elif isinstance(event, Move):
-            applied.update(event.along)
-            for node in set(event.along) & set(carried):
+            # What an optimizer holds may also move for other reasons, as in a soft update.
+            moved = event.along.keys() - (stepped - just_stepped)
+            applied.update(moved)
+            just_stepped.clear()
+            for node in moved & carried.keys():
                 repeats[node] += 1
                 culprits[node] = carried.pop(node)
         else:
+            just_stepped.update(event.held)
             carried = {node: each for node, each in carried.items() if event.held.get(node, 1)}
     # Only what an optimizer steps, or hands on to a shared model, can be harmed.
-    stepped = {node for step in trace.optimizer_steps for node in step.held}
     pulled = {node for each in trace.backwards for node in each.fresh}
     own = stepped & pulled
     for node, count in repeats.most_common():
@@ -42,17 +49,23 @@ def check(facts: Facts) -> Results:
         if count >= max(2, moves / 2) and (node in own or not own):
             backward = culprits[node]
             following = [step.site for step in trace.optimizer_steps if step.time > backward.time]
-            yield Fault(
+            return Fault(
                 "gradients that were already applied are applied again",
                 f"in {count} of {moves} updates, `.grad` still held the previous update's gradient",
                 {"stale_updates": count, "updates": moves},
                 [backward.site, *following[:1]],
             )
+    updates = max(Counter(node for move in trace.moves for node in move.along).values(), default=0)
+    if updates < 2 or any(count and (node in own or not own) for node, count in repeats.items()):
+        return Skip("too few updates were seen")
+    return Pass(f"each of {updates:,} gradient steps used new gradients only", {"updates": updates})
 
 
 RULE = Rule(
     name="stale-gradients",
     family="Gradients",
+    tier="general",
+    needs=(needs.gradients,),
     summary="Gradients pile up across optimizer steps",
     verified="no gradient is applied twice",
     measures="Each parameter's `.grad` before every backward pass, and whether its weights have "

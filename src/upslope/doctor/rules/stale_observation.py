@@ -2,17 +2,17 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import storing_sites
 from upslope.doctor.analysis.steps import Step
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.wording import counted
 
-_MIN_STEPS = 20
 
-
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     steps, states = facts.steps, facts.graph.states
     pairs = [
         (step, steps[step.following]) for step in steps if step.following >= 0 and step.row >= 0
@@ -24,11 +24,10 @@ def check(facts: Facts) -> Results:
         if a.episode == b.episode and a.before and b.before and a.before.state != b.before.state
     ]
     stuck = [a for a, b in changed if states[a.row] == states[b.row]]
-    if len(changed) < _MIN_STEPS:
-        yield Skip("too few observations could be compared")
-        return
-    if len(stuck) > 0.9 * len(changed):
-        yield Fault(
+    if len(changed) < thresholds.MIN_STEPS:
+        return Skip("too few observations could be compared")
+    if len(stuck) > thresholds.NEARLY_ALL * len(changed):
+        return Fault(
             "the policy keeps reading the same observation",
             f"its input stayed the same in {len(stuck):,} of {len(changed):,} steps in which the "
             "env's changed",
@@ -42,8 +41,8 @@ def check(facts: Facts) -> Results:
         if a.reset and a.after and b.before and a.after.state != b.before.state
     ]
     missed = [a for a, b in restarts if _reads_previous(facts, a, b)]
-    if len(missed) >= max(3, 0.9 * len(restarts)):
-        yield Fault(
+    if len(missed) >= max(thresholds.MIN_REPEATS, thresholds.NEARLY_ALL * len(restarts)):
+        return Fault(
             "each episode starts from the previous one's last observation",
             f"the observation from `reset` was not the policy's input after {len(missed)} of "
             f"{counted(len(restarts), 'reset')}",
@@ -51,7 +50,28 @@ def check(facts: Facts) -> Results:
             [missed[0].reset],
             around=True,
         )
-    yield from _in_the_loss(facts)
+    doubled = [step for step in steps if step.discarded and step.row >= 0 and step.before]
+    early = [step for step in doubled if _reads_discarded(states[step.row], step)]
+    if len(early) >= max(thresholds.MIN_REPEATS, thresholds.NEARLY_ALL * len(doubled)):
+        return Fault(
+            "the env is reset again after the policy has taken its first observation",
+            f"in {len(early):,} episodes, the first action was chosen for the observation of an "
+            "earlier reset",
+            {"episodes": len(early)},
+            [early[0].start],
+            severity="warning",
+            fix="Reset once for each episode, or act on what the last `reset` returned.",
+            around=True,
+        )
+    return _in_the_loss(facts) or Pass(
+        f"it changed in {len(changed) - len(stuck):,} of {len(changed):,} such steps",
+        {"changed": len(changed) - len(stuck), "steps": len(changed)},
+    )
+
+
+def _reads_discarded(state: int, step: Step) -> bool:
+    current = step.before is not None and step.before.state == state
+    return not current and any(each and each.state == state for each in step.discarded)
 
 
 def _reads_previous(facts: Facts, last: Step, first: Step) -> bool:
@@ -63,7 +83,7 @@ def _reads_previous(facts: Facts, last: Step, first: Step) -> bool:
     return bool(differs and states[first.row] == states[last.row])
 
 
-def _in_the_loss(facts: Facts) -> Results:
+def _in_the_loss(facts: Facts) -> Fault | None:
     states = facts.graph.states
     for update in facts.updates[:10]:
         for batch in update.batches[:1]:
@@ -73,8 +93,12 @@ def _in_the_loss(facts: Facts) -> Results:
             sites = [*storing_sites(facts), *sources[:1], entry.site]
             distinct, expected = len(np.unique(read)), min(len(np.unique(acted)), len(read) // 4)
             episodes = len(np.unique(facts.steps.episodes[update.start : update.end]))
-            if len(read) >= _MIN_STEPS and distinct <= episodes and distinct < expected / 2:
-                yield Fault(
+            if (
+                len(read) >= thresholds.MIN_STEPS
+                and distinct <= episodes
+                and distinct < expected / 2
+            ):
+                return Fault(
                     "the stored states have been written over",
                     f"the loss reads {counted(distinct, 'distinct state')} in {len(read):,} rows, "
                     f"where the policy acted on {len(np.unique(acted)):,}",
@@ -92,12 +116,12 @@ def _in_the_loss(facts: Facts) -> Results:
             )
             only_finals = ~np.isin(read, states[facts.steps.rows])
             if (
-                len(read) >= _MIN_STEPS // 2
+                len(read) >= thresholds.MIN_STEPS // 2
                 and later
                 and only_finals.any()
                 and np.isin(read, acted).mean() > 0.5
             ):
-                yield Fault(
+                return Fault(
                     "each action is stored with the state that it led to",
                     f"all {len(read):,} rows of the loss are observations from after a step, and "
                     f"{only_finals.sum()} were never acted on",
@@ -106,13 +130,16 @@ def _in_the_loss(facts: Facts) -> Results:
                     fix="Store the state before you replace it with the next one.",
                     around=True,
                 )
+    return None
 
 
 RULE = Rule(
     name="stale-observation",
     family="Data",
+    tier="env",
+    needs=(needs.env,),
     summary="The state is not advanced, or stored states alias one array",
-    verified="the policy reads the current observation, and learns from the same one",
+    verified="the policy's input changes when the env's observation does",
     measures="The network's input at each step against the env's observations, and its inputs in "
     "the loss against those at acting.",
     why="A policy can only learn what to do in a state if it sees that state. An observation that "

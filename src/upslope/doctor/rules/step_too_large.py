@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Array
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
-LONG_STEP = 1.0
-_EARLY = 10
 _CAUSES = (
     "unscaled-input",
     "stale-gradients",
@@ -26,7 +26,7 @@ _CAUSES = (
 )
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     ours = facts.parameters(facts.policy & facts.trained)
     steps = [
         s for s in facts.trace.optimizer_steps if not ours.isdisjoint(s.held)
@@ -34,11 +34,11 @@ def check(facts: Facts) -> Results:
     sites = [step.made for step in steps[:1]] + [batch.backward.site for batch in facts.batches[:1]]
     rate = f"with {steps[0].name} at {steps[0].rate:g}, " if steps else ""
     if len(facts.policy_moves) < 2:
-        yield Skip("too few updates were seen")
-        return
-    for distance in _distances(facts):
-        if distance > LONG_STEP:
-            yield Fault(
+        return Skip("too few updates were seen")
+    distances = list(_distances(facts))
+    for distance in distances:
+        if distance > thresholds.LONG_STEP:
+            return Fault(
                 "one update moves the policy very far",
                 f"{rate}the KL divergence across one update is {distance:.3g}, where 0.02 is usual",
                 {"kl": distance},
@@ -49,11 +49,18 @@ def check(facts: Facts) -> Results:
     mixes = _mixes(facts)
     jumps = [
         float(np.sum(a * np.log((a + 1e-12) / (b + 1e-12))))
-        for a, b in pairwise(mixes[: _EARLY + 1])
+        for a, b in pairwise(mixes[: thresholds.EARLY_UPDATES + 1])
     ]
-    certainty = float(np.median([mix.max() for mix in mixes[2 : 2 * _EARLY]] or [0]))
-    if jumps and max(jumps) > LONG_STEP / 2 and certainty > 0.97 and mixes[0].max() < 0.9:
-        yield Fault(
+    certainty = float(
+        np.median([mix.max() for mix in mixes[2 : 2 * thresholds.EARLY_UPDATES]] or [0])
+    )
+    if (
+        jumps
+        and max(jumps) > thresholds.LONG_STEP / 2
+        and certainty > thresholds.COLLAPSED
+        and mixes[0].max() < thresholds.NEARLY_ALL
+    ):
+        return Fault(
             "the policy collapses onto one action within a few updates",
             f"{rate}one update moves it by a KL divergence of {max(jumps):.3g}, and one action "
             f"then gets {certainty:.1%} in all states",
@@ -62,12 +69,21 @@ def check(facts: Facts) -> Results:
             severity="warning",
             caused_by=_CAUSES,
         )
+    if not distances and not jumps:
+        return Skip("the policy could not be compared across an update")
+    largest = max([0, *distances, *jumps])
+    if largest > thresholds.LONG_STEP:
+        return Skip("the policy changes much between rollouts, but so may their states")
+    return Pass(f"the largest KL divergence estimated is {largest:.2g}", {"kl": largest})
 
 
 def _distances(facts: Facts) -> Iterator[float]:
     """Estimates from rollouts that the script scored again, or from a Gaussian's drift."""
     graph, first = facts.graph, dict[bytes, Array]()
-    end = min([update.time for update in facts.updates if update.batches][_EARLY:], default=np.inf)
+    end = min(
+        [update.time for update in facts.updates if update.batches][thresholds.EARLY_UPDATES :],
+        default=np.inf,
+    )
     changes = [r.log_prob_changes for r in dynamics.revisits(facts) if r.batch.backward.time < end]
     # A script that stops early on a large divergence never differentiates the pass that shows it.
     for op in graph.on(facts.policy, "log_prob"):
@@ -76,22 +92,24 @@ def _distances(facts: Facts) -> Iterator[float]:
             values is not None
             and rows is not None
             and actions is not None
-            and op.size >= 10
+            and op.size >= thresholds.MIN_ROWS
             and op.time < end
         ):
             key = graph.states[rows].tobytes() + actions.tobytes()
             changes.append(values - first.setdefault(key, values))
     for change in changes:
         known = change[~np.isnan(change)].clip(-1e6, 1e6)
-        if len(known) >= 10:
+        if len(known) >= thresholds.MIN_ROWS:
             yield float(-known.mean())
-    firsts = [update.batches[0] for update in facts.updates if update.batches][: _EARLY + 1]
+    firsts = [update.batches[0] for update in facts.updates if update.batches][
+        : thresholds.EARLY_UPDATES + 1
+    ]
     for before, after in pairwise(firsts):
         if (
             before.means is None
             or after.means is None
             or before.deviations is None
-            or len(before.rows) < 10
+            or len(before.rows) < thresholds.MIN_ROWS
         ):
             continue
         # Beyond what the change of states alone could do.
@@ -112,6 +130,8 @@ def _mixes(facts: Facts) -> list[Array]:
 RULE = Rule(
     name="step-too-large",
     family="Numerics",
+    tier="progress",
+    needs=(needs.log_probs,),
     summary="An update moves the policy so far that it collapses",
     verified="no early update moves the policy very far",
     measures="How much the log-probabilities of one rollout change within an update, and whether "

@@ -2,30 +2,34 @@
 
 import numpy as np
 
-from upslope.doctor.analysis import dynamics
+from upslope.doctor.analysis.consistency import consistency
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.policy_mismatch import agreement
+from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 
-def check(facts: Facts) -> Results:
-    calls = [*facts.policy_calls[:1], *(batch.scores[0].op for batch in facts.batches[:1])]
-    behind = ancestors(calls, lambda op: op.name != "sample")
-    noisy = [op for op in behind if "dropout" in op.name or op.details.get("training")]
-    gaps = dynamics.head_gaps(facts) if noisy else np.empty(0)
-    if len(gaps) and np.median(gaps) > 1e-3:
-        gap, first = float(np.median(gaps)), min(noisy, key=lambda op: op.time)
-        yield Fault(
-            f"{first.name.replace('_', ' ')} changes the policy between acting and learning",
-            f"for the same state and weights, the outputs differ by {gap:.0%} of their size",
-            {"relative_gap": gap},
-            [first.origin, *(op.origin for op in noisy)],
-        )
+def check(facts: Facts) -> Result:
+    found = consistency(facts)
+    if not found.noise:
+        return Skip("the policy has no dropout or batch norm in training mode", applies=False)
+    if not found.other_outputs:
+        return agreement(found)
+    gap = float(np.median([pair.output_gap for pair in found.other_outputs]))
+    first = found.noise[0]
+    return Fault(
+        f"{first.name.replace('_', ' ')} changes the policy between acting and learning",
+        f"for the same state and weights, the outputs differ by {gap:.0%} of their size",
+        {"relative_gap": gap},
+        [op.origin for op in found.noise],
+    )
 
 
 RULE = Rule(
     name="train-mode-noise",
     family="Shapes",
+    tier="sampling",
+    needs=(needs.log_probs,),
     summary="Dropout or batch norm makes acting and learning disagree",
     verified="the network gives one answer for one state",
     measures="The policy's output for the same input and the same weights, when acting and when "

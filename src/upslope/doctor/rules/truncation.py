@@ -3,14 +3,16 @@
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import LIMIT
 from upslope.doctor.analysis.sites import return_sites
-from upslope.doctor.rules.audited import UNFITTED, exact_audits, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
+from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
+from upslope.wording import counted
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     for subject, audit in exact_audits(facts):
         if audit.faults.get("limit") == "zero":
-            yield Fault(
+            return Fault(
                 "the future is valued at zero when an episode reaches its time limit",
                 *residuals(subject, audit),
                 return_sites(facts, audit),
@@ -19,19 +21,21 @@ def check(facts: Facts) -> Results:
                 caused_by=("unused-critic",),
             )
     policy = facts.policy_audit
-    if not facts.critic:
-        yield Skip("the script trains no critic")
-    elif not policy or not policy.exact:
-        yield UNFITTED
-    elif not (policy.rollouts.ends == LIMIT).any():
-        yield Skip("no episode reached its time limit")
-    elif not policy.covers(LIMIT):
-        yield Skip("the final observations could not be found among the critic's inputs")
+    if unfit(facts) or policy is None:
+        return passed(facts)
+    if LIMIT not in policy.rollouts.ends:
+        return Skip("no episode reached its time limit")
+    limits = policy.covers(LIMIT)
+    if not limits or not policy.fit.uses_critic or "limit" in policy.faults:
+        return Skip("no time limit was seen to bootstrap from its final observation")
+    return passed(facts, f" and {counted(limits, 'time limit')}", time_limits=limits)
 
 
 RULE = Rule(
     name="truncation",
     family="Returns",
+    tier="returns",
+    needs=(needs.critic, needs.matched_steps),
     summary="A time limit is treated as a terminal state",
     verified="a time limit bootstraps from the state reached",
     measures="The same fit as for `returns-misaligned`, at the steps where an episode was "

@@ -2,38 +2,52 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
-
-LARGE = 25
-SMALL = 0.02
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 
-def check(facts: Facts) -> Results:
-    early = facts.trained_steps[:1000].tolist() or range(min(1000, len(facts.steps)))
-    inputs = [read for index in early if (read := facts.inputs[index]) is not None]
+def check(facts: Facts) -> Result:
+    graph, heads = facts.graph, facts.acting
+    if facts.policy and facts.steps:
+        early = facts.trained_steps[:1000].tolist() or range(min(1000, len(facts.steps)))
+        rows = facts.steps.rows[early]
+    else:
+        heads = {min(heads & facts.trained or heads)}
+        known = (graph.rows(call) for call in graph.calls[min(heads)][:1000])
+        parts = [each.ravel() for each in known if each is not None]
+        rows = np.unique(np.concatenate([[-1], *parts]))[:1000]
+    inputs = [read for row in rows.tolist() if row >= 0 and (read := graph.input(row)) is not None]
     inputs = [read for read in inputs if read.shape == inputs[0].shape]
-    entries = facts.graph.entries[facts.policy_calls[0]] if facts.policy_calls else ()
-    if len(inputs) < 10 or not entries or entries[0].details["indices"]:
-        yield Skip("the network's inputs are indices, or too few were seen")
-        return
+    entries = graph.entries[min((graph.calls[head][0] for head in heads), key=lambda op: op.time)]
+    if entries and entries[0].details["indices"]:
+        return Skip("the network's inputs are indices", applies=False)
+    if len(inputs) < thresholds.MIN_ROWS or not entries:
+        return Skip("too few inputs were seen")
     values = np.array(inputs).reshape(len(inputs), -1)
     sizes, largest = np.sqrt((values**2).mean(axis=0)), float(np.abs(values).max())
     made = [op.site for op in ancestors(entries[0].parents[:1]) if op.name != "parameter"]
-    if sizes.max() > LARGE or 0 < largest < SMALL:
-        yield Fault(
+    if sizes.max() > thresholds.LARGE_INPUT or 0 < largest < thresholds.SMALL_INPUT:
+        return Fault(
             f"the network's inputs are far too {'large' if largest > 1 else 'small'}",
             f"they reach {largest:.3g}, and the largest feature is typically {sizes.max():.3g}",
             {"largest": largest, "typical": float(sizes.max())},
             [*made[:4], entries[0].site],
             severity="warning",
         )
+    return Pass(
+        f"over {len(inputs):,} inputs, the largest feature is typically {sizes.max():.3g}",
+        {"largest": largest, "typical": float(sizes.max())},
+    )
 
 
 RULE = Rule(
     name="unscaled-input",
     family="Numerics",
+    tier="general",
+    needs=(needs.network,),
     summary="Inputs are far from unit scale",
     verified="the network's inputs are near unit scale",
     measures="The size of the numbers that enter the policy's first layer, against limits of 25 "

@@ -2,18 +2,19 @@
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import loss_sites
-from upslope.doctor.rules.audited import UNFITTED
-from upslope.doctor.rules.rule import Fault, Results, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.audited import passed, unfit
+from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     audit = facts.policy_audit
     if not facts.critic & facts.trained:
-        yield Skip("the script trains no critic")
-    elif not audit or not audit.exact:
-        yield UNFITTED
-    elif not audit.fit.uses_critic and audit.fit.model.order != "shuffled":
-        yield Fault(
+        return Skip("the critic is never trained", applies=False)
+    if audit is None or unfit(facts):
+        return passed(facts)
+    if not audit.fit.uses_critic:
+        return Fault(
             "the critic has no part in the policy's loss",
             "the rewards alone explain the advantages that your loss uses, to "
             f"{audit.fit.residual:.0e}",
@@ -22,15 +23,18 @@ def check(facts: Facts) -> Results:
             severity="warning",
             last_resort=True,
         )
+    return passed(facts, " and only with the critic's values")
 
 
 RULE = Rule(
     name="unused-critic",
     family="Objective",
+    tier="returns",
+    needs=(needs.critic, needs.matched_steps),
     summary="A critic is trained, but the policy never uses it",
     verified="the critic enters the advantages",
-    measures="Whether the critic's estimates explain any part of the weights on the "
-    "log-probabilities.",
+    measures="Whether the critic's estimates explain any part of the advantages that your "
+    "loss uses.",
     why="A critic helps only as a baseline or a bootstrap. Left out of the weights, it takes time "
     "and changes nothing, and the policy learns from raw returns with all their noise.",
     fix="Weight each log-probability by the return minus the value.",

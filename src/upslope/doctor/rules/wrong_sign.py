@@ -4,11 +4,12 @@ from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import loss_sites
-from upslope.doctor.rules.audited import UNFITTED, fitted, residuals
-from upslope.doctor.rules.rule import Fault, Results, Rule
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.audited import passed, residuals
+from upslope.doctor.rules.rule import Fault, Result, Rule
 
 
-def check(facts: Facts) -> Results:
+def check(facts: Facts) -> Result:
     audit, direction = facts.policy_audit, facts.direction
     if audit and audit.exact and audit.fit.negative:
         subtracted = audit.fit.uses_critic and facts.batches[0].surrogate.weightings
@@ -18,7 +19,7 @@ def check(facts: Facts) -> Results:
             for op in ancestors([advantages])
             if subtracted and op.name in ("sub", "rsub") and op.layers
         ]
-        yield Fault(
+        return Fault(
             "the policy learns to lower its return",
             f"the advantages that your loss uses fit the returns to {audit.fit.residual:.0e}, "
             "with the opposite sign",
@@ -30,7 +31,7 @@ def check(facts: Facts) -> Results:
     entropy = dynamics.entropy(facts)
     if entropy and entropy.weight * direction < 0:
         batch = next(each for each in facts.batches if entropy.op in each.backward.reached)
-        yield Fault(
+        return Fault(
             "entropy is penalized, so the policy stops exploring",
             f"the entropy's weight as a bonus is {entropy.weight * direction:.3g}",
             {"entropy_weight": entropy.weight * direction},
@@ -39,20 +40,21 @@ def check(facts: Facts) -> Results:
             "p.log()).sum(-1)`.",
         )
     if audit and audit.exact and audit.faults.get("rewards") == "negated":
-        yield Fault(
+        return Fault(
             "the script negates the env's rewards, which is right only if they are costs",
             *residuals("the advantages that your loss uses", audit),
             [audit.fit.model.rewards[0]],
             severity="warning",
             fix="Store the reward as the env gives it.",
         )
-    if not fitted(facts):
-        yield UNFITTED
+    return needs.env(facts) or passed(facts, " and with a positive slope")
 
 
 RULE = Rule(
     name="wrong-sign",
     family="Objective",
+    tier="returns",
+    needs=(needs.log_probs,),
     summary="The policy or entropy term points the wrong way",
     verified="higher returns make their actions likelier",
     measures="The slope from returns to the advantages that your loss uses, the gradient on the "

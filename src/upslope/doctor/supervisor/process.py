@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +18,13 @@ from typing import Any
 import psutil
 
 from upslope.doctor import recorder
+from upslope.doctor.recorder.recording import STOP_SIGNAL
+from upslope.doctor.supervisor.budget import ENOUGH_EVENTS, MAX_BYTES, MAX_EVENTS, Budget, Progress
 
-ENOUGH_EVENTS = 60_000
-ENOUGH_SECONDS = 7
-"""Without `--updates`, the script is stopped at the first of these, once it has made two updates.
-The seconds count from the first one, so that slow imports take nothing from them."""
-MAX_EVENTS = 500_000
-MAX_BYTES = 300 * 2**20
-_FUTILE_ROUNDS = 50
 CRASH_MARK = "upslope doctor: an exception was not caught"
 _TAIL_BYTES = 2**15
 _IDLE_AFTER_CRASH = 3
+_FLUSH_SECONDS = 0.1
 
 _QUIET = {
     "MPLBACKEND": "Agg",
@@ -58,24 +55,25 @@ _GUARD = "import os, sys; sys.stdin.read(); os.killpg(0, 9)"
 
 
 @dataclass(frozen=True)
-class Budget:
-    seconds: float = 60
-    updates: int | None = None
-
-
-@dataclass(frozen=True)
 class Ending:
     status: int | None
     """The script's exit status, or None if it was stopped."""
-    out_of_time: bool
+    note: str | None
+    """Why it was stopped before it had shown enough."""
+    stdout: str
     stderr: str
 
 
 def run(
-    command: list[str], cwd: Path, scratch: Path, budget: Budget, settings: dict[str, Any]
+    command: list[str],
+    cwd: Path,
+    scratch: Path,
+    budget: Budget,
+    settings: dict[str, Any],
+    import_path: Sequence[str] = (),
 ) -> Ending:
     """Leaves a trace for each thread in `scratch / "traces"`."""
-    environment = _environment(scratch, budget, settings)
+    environment = _environment(scratch, budget, settings, import_path) | {"PWD": str(cwd)}
     guard = [sys.executable, "-I", "-S", "-c", _GUARD]
     with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
         script = subprocess.Popen(
@@ -83,20 +81,26 @@ def run(
             cwd=cwd,
             env=environment,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             process_group=leader.pid,
         )
         with script:
             try:
-                return _watch(script, scratch / "traces", budget)
+                ending = _watch(script, scratch / "traces", budget)
+                if ending.status is None:  # An actor that waits still holds its last steps.
+                    os.killpg(leader.pid, STOP_SIGNAL)
+                    time.sleep(_FLUSH_SECONDS)
+                return ending
             finally:
                 _kill(environment["UPSLOPE_DOCTOR"], leader.pid)
                 script.kill()
 
 
-def _environment(scratch: Path, budget: Budget, settings: dict[str, Any]) -> dict[str, str]:
-    for name in ("site", "traces", "tmp"):
+def _environment(
+    scratch: Path, budget: Budget, settings: dict[str, Any], import_path: Sequence[str]
+) -> dict[str, str]:
+    for name in ("site", "traces"):
         (scratch / name).mkdir()
     shutil.copytree(
         Path(recorder.__file__).parent,
@@ -113,12 +117,11 @@ def _environment(scratch: Path, budget: Budget, settings: dict[str, Any]) -> dic
         "max_events": MAX_EVENTS,
         "max_bytes": MAX_BYTES,
     }
-    search = filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])
     return {
         **os.environ,
         **_QUIET,
-        "PYTHONPATH": os.pathsep.join(search),
-        "TMPDIR": str(scratch / "tmp"),
+        "PYTHONPATH": os.pathsep.join([str(scratch / "site"), *import_path]),
+        "TMPDIR": settings["tmp"],
         "UPSLOPE_DOCTOR": json.dumps({**settings, "crash_mark": CRASH_MARK}),
     }
 
@@ -130,62 +133,31 @@ def tells_of_a_crash(stderr: str) -> bool:
 
 
 def _watch(script: subprocess.Popen[bytes], traces: Path, budget: Budget) -> Ending:
-    assert script.stderr is not None
-    started = active = checked = learning = time.monotonic()
-    tail, events, status = b"", 0, None
+    progress, checked = Progress(traces, budget), time.monotonic()
+    tails: dict[Any, bytes] = {script.stdout: b"", script.stderr: b""}
     with selectors.DefaultSelector() as selector:
-        selector.register(script.stderr, selectors.EVENT_READ)
+        for pipe in tails:
+            selector.register(pipe, selectors.EVENT_READ)
         while True:
-            status = script.poll()
-            chunk = os.read(script.stderr.fileno(), 2**16) if selector.select(0.05) else None
-            tail = (tail + (chunk or b""))[-_TAIL_BYTES:]
-            if chunk == b"":
-                selector.unregister(script.stderr)
-            now = time.monotonic()
-            if chunk and now - checked < 0.05:
+            status, printed = script.poll(), False
+            for key, _ in selector.select(0.05):
+                chunk = os.read(key.fd, 2**16)
+                tails[key.fileobj] = (tails[key.fileobj] + chunk)[-_TAIL_BYTES:]
+                printed |= bool(chunk)
+                if not chunk:
+                    selector.unregister(key.fileobj)
+            ended = status is not None and not printed
+            if not ended and time.monotonic() - checked < 0.05:
                 continue
-            checked, progress = now, _progress(traces)
-            learning = learning if progress.updates else now
-            if progress.events > events:
-                active, events = now, progress.events
+            checked = time.monotonic()
+            progress.refresh()
+            stdout, stderr = (tail.decode(errors="replace") for tail in tails.values())
             # A worker that crashes can leave the others waiting for ever.
-            idle = events > 0 and now - active > _IDLE_AFTER_CRASH
-            stuck = idle and tells_of_a_crash(tail.decode(errors="replace"))
-            out_of_time = now - started >= budget.seconds
-            ended = status is not None and not chunk
-            if ended or out_of_time or stuck or progress.suffices(budget, now - learning):
-                return Ending(status, out_of_time and not ended, tail.decode(errors="replace"))
-
-
-@dataclass(frozen=True)
-class _Progress:
-    events: int
-    rounds: int
-    """How often the script has turned from playing to a backward pass."""
-    updates: int
-    size: int
-    finished: bool
-
-    def suffices(self, budget: Budget, seconds: float) -> bool:
-        if self.finished or self.events >= MAX_EVENTS or self.size >= MAX_BYTES:
-            return True
-        if budget.updates:
-            return False
-        if self.updates < 2:  # Weights that never move are a finding too.
-            futile = self.rounds >= _FUTILE_ROUNDS and self.events >= ENOUGH_EVENTS / 4
-            return futile or (
-                self.rounds >= 5 and not self.updates and self.events >= ENOUGH_EVENTS
-            )
-        return self.events >= 2 * ENOUGH_EVENTS or seconds >= ENOUGH_SECONDS
-
-
-def _progress(traces: Path) -> _Progress:
-    rows = [[0, 0, 0, 0]]
-    for file in traces.glob("*.progress"):
-        rows += [list(map(int, line.split())) for line in file.read_text().split("\n")[-2:-1]]
-    events, rounds, updates, finished = zip(*rows, strict=True)
-    size = sum(file.stat().st_size for file in traces.glob("*.trace"))
-    return _Progress(sum(events), max(rounds), max(updates), size, any(finished))
+            stuck = progress.idle_seconds() > _IDLE_AFTER_CRASH and tells_of_a_crash(stderr)
+            if ended or stuck or progress.suffices():
+                return Ending(status, None, stdout, stderr)
+            if note := progress.reason_to_give_up():
+                return Ending(status, note, stdout, stderr)
 
 
 def _kill(mark: str, group: int) -> None:

@@ -3,22 +3,27 @@
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 MAX_FILES = 5000
-_NEVER = {"__pycache__", "node_modules", "site-packages"}
+_NEVER = {".git", "__pycache__", "node_modules", "site-packages"}
 
 
-def copy_folder(folder: Path, script: Path, copy: Path, megabytes: float) -> list[Path]:
+def copy_folder(
+    folder: Path, script: Path | None, copy: Path, megabytes: float, needs: Sequence[Path] = ()
+) -> list[Path]:
     """Copy code first, then the smallest files. Returns those left out, relative to `folder`."""
-    found = dict(islice(_files([script.parent, folder], avoid=copy.parent), 4 * MAX_FILES))
-    found[script] = 0
+    first = [*filter(None, [script]), *needs]
+    starts = [*(each if each.is_dir() else each.parent for each in first), folder]
+    files = walk(starts, [copy.parent], lambda each: each.name[0] == "." or is_tooling(each))
+    found = dict(islice(files, 4 * MAX_FILES)) | dict.fromkeys(first, 0)
+    copy.mkdir(parents=True, exist_ok=True)
     room, left_out = megabytes * 2**20, []
     order = sorted(found, key=lambda file: (0, 0) if file.suffix == ".py" else (1, found[file]))
-    for count, file in enumerate(dict.fromkeys([script, *order])):
+    for count, file in enumerate(dict.fromkeys([*first, *order])):
         target = copy / file.relative_to(folder)
         try:
             if count >= MAX_FILES or found[file] > room:
@@ -34,13 +39,15 @@ def copy_folder(folder: Path, script: Path, copy: Path, megabytes: float) -> lis
     return left_out
 
 
-def _files(folders: list[Path], avoid: Path) -> Iterator[tuple[Path, int]]:
+def walk(
+    folders: list[Path], avoid: list[Path], skips: Callable[[Path], bool]
+) -> Iterator[tuple[Path, int]]:
     """Files and folders with their sizes, nearest first. Links are followed, unless in a circle."""
     waiting, seen = deque(folders), set[Path]()
     while waiting:
         folder = waiting.popleft()
         with suppress(OSError):
-            if folder in seen or folder.resolve() in (avoid, *map(Path.resolve, folder.parents)):
+            if folder in seen or folder.resolve() in (*avoid, *map(Path.resolve, folder.parents)):
                 continue
             seen.add(folder)
             with os.scandir(folder) as entries:
@@ -49,11 +56,11 @@ def _files(folders: list[Path], avoid: Path) -> Iterator[tuple[Path, int]]:
                     with suppress(OSError):
                         if entry.is_file():
                             yield path, entry.stat().st_size
-                        elif entry.is_dir() and not _is_tooling(path):
+                        elif entry.is_dir() and not skips(path):
                             waiting.append(path)
                             yield path, 0
 
 
-def _is_tooling(folder: Path) -> bool:
-    environment = any((folder / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
-    return environment or folder.name in _NEVER or folder.name.startswith(".")
+def is_tooling(folder: Path) -> bool:
+    environment = any(os.path.lexists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    return environment or folder.name in _NEVER

@@ -1,4 +1,7 @@
-"""Lets a script run with no screen, keeps it from writing to its real folder, and tells a crash."""
+"""Refuses Python's own writes to the script's real folder.
+
+Compiled libraries and other programs get past this. The supervisor's backup is for those.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,7 @@ _PATHS_CHANGED = {
 
 def install() -> None:
     sys.addaudithook(_guard_folder)
-    sys.addaudithook(_mark_crash)
     imports.after("torch", _audit_saves)
-    imports.after("matplotlib.pyplot", _no_plot_windows)
-    imports.after("cv2", _no_image_windows)
-    for name in ("gymnasium", "gym"):
-        imports.after(name, _no_env_windows)
 
 
 def _guard_folder(event: str, arguments: tuple[Any, ...]) -> None:
@@ -49,15 +47,9 @@ def _is_protected(path: Path) -> bool:
     folder, home, around = Path(SETTINGS["folder"]), Path.home().resolve(), (path, *path.parents)
     if path == folder or path in folder.parents:
         return True
-    free = [Path(SETTINGS["scratch"]), Path(sys.prefix).resolve()]
+    free = [Path(each).resolve() for each in (SETTINGS["scratch"], SETTINGS["tmp"], sys.prefix)]
     free += [each for each in path.parents if each.parent == home and each.name[:1] == "."]
     return folder in around and not any(each in around and folder in each.parents for each in free)
-
-
-def _mark_crash(event: str, _: Any) -> None:
-    """A traceback alone may be one that the script has handled."""
-    if event == "sys.excepthook":
-        os.write(2, f"\n{SETTINGS['crash_mark']}\n".encode())
 
 
 def _audit_saves(torch: Any) -> None:
@@ -69,31 +61,3 @@ def _audit_saves(torch: Any) -> None:
         return save(obj, f, *args, **kwargs)
 
     torch.save = audited
-
-
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
-
-
-def _no_plot_windows(pyplot: Any) -> None:
-    switch = pyplot.switch_backend
-    pyplot.switch_backend = functools.wraps(switch)(lambda _: switch("agg"))
-    pyplot.matplotlib.rcParams["backend"] = "agg"
-    pyplot.show = pyplot.pause = _nothing
-
-
-def _no_image_windows(cv2: Any) -> None:
-    cv2.imshow = cv2.namedWindow = cv2.destroyAllWindows = _nothing
-    cv2.waitKey = lambda *_: -1
-
-
-def _no_env_windows(gym: Any) -> None:
-    make = gym.make
-
-    @functools.wraps(make)
-    def make_unseen(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("render_mode") == "human":
-            del kwargs["render_mode"]
-        return make(*args, **kwargs)
-
-    gym.make = make_unseen

@@ -1,0 +1,47 @@
+"""Finds a copy of the policy, such as PPO's old policy, that never gets the trained weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.trace import Site
+
+
+class UnsyncedCopy(NamedTuple):
+    heads: set[int]
+    acts: bool
+    """Whether it chooses the actions that are trained on."""
+    updates: int
+    """How many versions of the trained policy it was used beside."""
+    sites: list[Site | None]
+
+
+def unsynced_copy(facts: Facts) -> UnsyncedCopy | None:
+    graph = facts.graph
+    originals = {
+        graph.ops[head].shape: head for head in facts.policy & facts.trained & graph.ops.keys()
+    }
+    heads = {
+        head
+        for head in facts.policy & graph.ops.keys()
+        if graph.ops[head].shape in originals and not _moves(facts, head)
+    }
+    checksums = graph.checksums(heads)
+    by_shape = {(graph.ops[call.details["layer"]].shape, each) for call, each in checksums.items()}
+    updates = len({facts.version(call.time) for call in checksums})
+    if not heads or updates < 2 or len(by_shape) > len({shape for shape, _ in by_shape}):
+        return None
+    rows = [each.ravel() for call in checksums if (each := graph.rows(call)) is not None]
+    acts = np.isin(facts.steps.rows[facts.trained_steps], np.concatenate([[], *rows])).any()
+    head = min(heads)
+    ours, theirs = (
+        graph.ops[each].details["stack"] for each in (head, originals[graph.ops[head].shape])
+    )
+    # The line that built the copy and not the original, such as `old_policy = Policy()`.
+    built = [site for site in ours if site not in theirs] or [graph.calls[head][0].site]
+    return UnsyncedCopy(heads, bool(acts), min(updates, facts.update_count), built[:1])
+
+
+def _moves(facts: Facts, head: int) -> bool:
+    return any(head in move.along for move in facts.trace.moves)

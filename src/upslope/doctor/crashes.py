@@ -1,0 +1,116 @@
+"""Tells how a script ended early, and whether the script or the doctor is to blame."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from upslope.doctor.locations import Sources
+from upslope.doctor.report import Report
+from upslope.doctor.supervisor.process import CRASH_MARK, Ending, tells_of_a_crash
+
+_MAX_LINES = 30
+_MAX_OUTPUT_LINES = 40
+
+
+def with_ending(
+    report: Report, ending: Ending, sources: Sources, cwd: Path, asides: dict[str, object]
+) -> Report:
+    """A traceback from a worker counts too, though the script's status may not show it."""
+    if ending.status is not None and not report.observed["backward_passes"]:
+        printed = ending.stdout.strip() or ("" if ending.status else ending.stderr.strip())
+        output = _in_users_terms(printed, sources, _MAX_OUTPUT_LINES)
+        report = replace(report, output=output or None)
+    if not ending.status and not tells_of_a_crash(ending.stderr):
+        return report
+    stderr = ending.stderr.rpartition(CRASH_MARK)[2]
+    traceback = stderr[max(stderr.rfind("Traceback (most recent call last)"), 0) :]
+    crash = _in_users_terms(traceback, sources, _MAX_LINES)
+    report = replace(report, crash=crash or f"The script ended with status {ending.status}.")
+    missing = missing_file(traceback, sources, cwd)
+    cause = _why_missing(missing, sources.folder) if missing else _doctors_doing(traceback, asides)
+    if cause and report.reason is None:  # What was seen until then stands.
+        return replace(report, notes=[*report.notes, cause])
+    reason = "The script crashed." if "Traceback (most" in traceback else "The script exited early."
+    if "ModuleNotFoundError" in traceback or "No module named" in traceback:
+        reason += " To run it in its own environment, name that Python with --python."
+    if report.findings and report.reason:
+        return replace(report, reason=f"{report.reason} {cause or reason}")
+    return replace(report, reason=cause or reason)
+
+
+def _doctors_doing(traceback: str, asides: dict[str, object]) -> str | None:
+    frames = re.findall(r'  File "([^"]*)", line \d+, in (\S+)\n(?:    (.*)\n)?', traceback)
+    file, function, statement = frames[-1] if frames else ("", "", "")
+    error = next(iter(re.findall(r"(?m)^\w[\w.]*(?:Error|Exception|Env|Found)\b.*", traceback)), "")
+    if error.startswith("EOFError: EOF when reading a line"):
+        return "The script waits for input, and the doctor gives it none."
+    if file.endswith("write_guard.py") and function == "_guard_folder":
+        return "The doctor ended the script, which was about to change your real folder."
+    names_gym = re.search(r"\bgym(nasium)?\b", error) or "/gymnasium/" in file
+    in_recorder = "upslope_recorder" in file and not _passes_on(statement)
+    if "stand-in" in asides and (names_gym or (in_recorder and "old_gym" in file)):
+        return (
+            "The script crashed where it uses `gym`, most likely through the doctor's fault: `gym` "
+            "is not installed, and the doctor's stand-in lacks some of it. Install the script's "
+            "own `gym`, and name that Python with --python."
+        )
+    if "jit" in asides and (
+        "/torch/jit/" in file or re.search(r"AttributeError.*'(_?save\w*|graph|code|_c)'", error)
+    ):
+        return (
+            "The script stopped where it uses TorchScript, which the doctor switches off. That is "
+            "no fault of the script's."
+        )
+    if in_recorder:
+        return "The doctor's recorder crashed. That is a fault of the doctor's, not the script's."
+    return None
+
+
+def _passes_on(statement: str) -> bool:
+    """Whether the recorder was only making a call that the script had asked for."""
+    return bool(re.search(r"\(.*\*args, \*\*kwargs\)|self\.env\b", statement))
+
+
+def missing_file(stderr: str, sources: Sources, cwd: Path) -> Path | None:
+    """The real file that an error names, if the copy lacks it."""
+    traceback = stderr[max(stderr.rfind("Traceback (most recent call last)"), 0) :]
+    message = "\n".join(line for line in traceback.splitlines() if not line.startswith(" "))
+    names = re.findall(r"'([^'\n]+)'", message) + re.findall(r"[\w./-]*[./][\w-]+", message)
+    for module in re.findall(r"No module named '(\w+)", message):  # As after `sys.path.append`.
+        names += [f"{up}{module}{end}" for up in ("../", "../../") for end in (".py", "")]
+    for name in names:
+        wanted = os.path.normpath(cwd / name)
+        real = os.path.normpath(sources.folder / os.path.relpath(wanted, sources.copy))
+        from_the_copy = (cwd / name).is_relative_to(sources.copy.parent)
+        if from_the_copy and os.path.lexists(real) and not os.path.lexists(wanted):
+            return Path(real)
+    return None
+
+
+def _why_missing(file: Path, folder: Path) -> str:
+    if not file.is_relative_to(folder):
+        repair = "it lies outside the folder. Start the doctor in a folder that holds both"
+    elif any(part.startswith(".") for part in file.relative_to(folder).parts):
+        repair = "hidden folders are left out. Move it out of there"
+    else:
+        repair = "the copy is limited in size. Raise --copy-mb"
+    return f"The script runs in a copy of its folder, and the doctor did not copy {file}: {repair}."
+
+
+def _in_users_terms(text: str, sources: Sources, most_lines: int) -> str:
+    """Without the recorder's frames, and with the user's own paths and cells."""
+    text = re.sub(r'  File "[^"]*upslope_recorder[^\n]*\n(    [^\n]*\n)*', "", text)
+    if sources.notebook:
+        program, notebook, name = sources.notebook
+
+        def in_cell(match: re.Match[str]) -> str:
+            cell, line = notebook.places[min(int(match[1]), len(notebook.places)) - 1]
+            return f'"{name}", cell {cell}, line {line}'
+
+        text = re.sub(rf'"{re.escape(str(program))}", line (\d+)', in_cell, text)
+    prefix = "" if sources.shown_as == Path() else f"{sources.shown_as}{os.sep}"
+    lines = text.replace(f"{sources.copy}{os.sep}", prefix).strip().splitlines()
+    if len(lines) > most_lines:
+        lines[most_lines // 2 : -most_lines // 2] = ["  ..."]
+    return "\n".join(line[:500] for line in lines)

@@ -1,0 +1,97 @@
+"""When a script has shown enough, or has had enough time."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from upslope.wording import counted
+
+ENOUGH_EVENTS = 60_000
+ENOUGH_SECONDS = 7
+"""Without `--updates`, the script is stopped at the first of these, once it has made two updates.
+The seconds count from the first one, so that slow imports take nothing from them."""
+MAX_EVENTS = 500_000
+MAX_BYTES = 300 * 2**20
+_FUTILE_ATTEMPTS = 50
+_SECONDS_WITHOUT_OPTIMIZER = 4
+"""A script that computes for this long, with no optimizer and no gradient, is not training."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float = 60
+    updates: int | None = None
+
+
+class _Counts(NamedTuple):
+    """A line that a thread's recorder wrote."""
+
+    events: int = 0
+    steps: int = 0
+    attempts: int = 0
+    """How often it has turned from playing to learning."""
+    updates: int = 0
+    moves: int = 0
+    optimizers: int = 0
+    finished: int = 0
+
+
+class Progress:
+    def __init__(self, traces: Path, budget: Budget) -> None:
+        self._traces, self._budget = traces, budget
+        self._total = self._most = _Counts()
+        self._size = self._updates = 0
+        self._turns = self._moves_at_turn = self._actor_steps = 0
+        self._started = self._computing = self._learning = self._active = time.monotonic()
+
+    def refresh(self) -> None:
+        threads, now = [_Counts()], time.monotonic()
+        for file in self._traces.glob("*.progress"):
+            last = file.read_text().split("\n")[-2:-1]
+            threads += [_Counts(*map(int, line.split())) for line in last]
+        total = _Counts(*map(sum, zip(*threads, strict=True)))
+        self._active = now if total.events > self._total.events else self._active
+        self._total, self._most = total, _Counts(*map(max, zip(*threads, strict=True)))
+        self._size = sum(file.stat().st_size for file in self._traces.glob("*.trace"))
+        # Where other threads act, an update ends when they go on after the weights have moved.
+        actor_steps = sum(each.steps for each in threads if not each.attempts)
+        if actor_steps > self._actor_steps and total.moves > self._moves_at_turn:
+            self._turns, self._moves_at_turn = self._turns + 1, total.moves
+        self._actor_steps = actor_steps
+        acting = self._turns if actor_steps > total.steps / 2 else 0
+        self._updates = max(self._most.updates, acting) if total.steps else self._most.moves
+        self._computing = self._computing if total.events else now
+        self._learning = self._learning if self._updates else now
+
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self._active if self._total.events else 0
+
+    def suffices(self) -> bool:
+        events, attempts = self._total.events, self._most.attempts
+        if self._total.finished or events >= MAX_EVENTS or self._size >= MAX_BYTES:
+            return True
+        if self._budget.updates:
+            return not self._most.updates and self._updates >= self._budget.updates
+        # Weights that never move are a finding too, and with no env there is little to wait for.
+        if not self._total.moves or not self._total.steps:
+            if attempts >= _FUTILE_ATTEMPTS and events >= ENOUGH_EVENTS / 4:
+                return True
+            if attempts >= 5 and events >= ENOUGH_EVENTS:
+                return True
+        seconds = time.monotonic() - self._learning
+        return self._updates >= 2 and (events >= 2 * ENOUGH_EVENTS or seconds >= ENOUGH_SECONDS)
+
+    def reason_to_give_up(self) -> str | None:
+        now, limit = time.monotonic(), self._budget.seconds
+        if now - self._started >= limit:
+            return f"The script was stopped after {counted(limit, 'second')}."
+        patience = limit / 2 if self._total.optimizers else limit / 60 * _SECONDS_WITHOUT_OPTIMIZER
+        waited = now - self._computing
+        busy = self._total.events >= ENOUGH_EVENTS / 10 and self.idle_seconds() < 1
+        if self._total.attempts or self._budget.updates or not busy or waited < patience:
+            return None
+        return (
+            f"The script was stopped after it had computed for {counted(round(waited), 'second')} "
+            "with no backward pass. If its training starts later, pass --updates 2."
+        )

@@ -1,0 +1,74 @@
+"""What can be learned by reading a script."""
+
+import ast
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+
+def parsed(path: Path) -> ast.Module:
+    """Empty if this Python cannot read the file. The script's own Python will say why."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, RecursionError, MemoryError, OSError):
+        return ast.Module([], [])
+
+
+def import_depth(script: Path) -> int:
+    """The most dots in one of its relative imports, apart from those that it is ready to miss."""
+    imports = (node for node in parsed(script).body if isinstance(node, ast.ImportFrom))
+    return max((node.level for node in imports), default=0)
+
+
+def gym_usage(files: Iterable[Path]) -> tuple[bool, bool]:
+    """Whether the code imports `gym`, and whether it then expects four values from `step`.
+
+    The first file that unpacks a step decides the latter.
+    """
+    imported, counts = False, list[int]()
+    for file in files:
+        for node in ast.walk(parsed(file)):
+            match node:
+                case ast.Import(names=names):
+                    imported |= any(name.name.partition(".")[0] == "gym" for name in names)
+                case ast.ImportFrom(module=str(module)):
+                    imported |= module.partition(".")[0] == "gym"
+                case ast.Assign(
+                    targets=[ast.Tuple(elts=parts)], value=ast.Call(func=ast.Attribute(attr="step"))
+                ) if len(parts) in (4, 5):
+                    counts.append(len(parts))
+    return imported, counts[:1] != [5]
+
+
+class RunningSum(NamedTuple):
+    started: int | None
+    """The line before the loop that gives it its first value."""
+    stored: int | None
+    """The next line in the loop that reads it."""
+
+
+def running_sum(file: Path, line: int) -> RunningSum | None:
+    """None unless the statement at this line updates a variable from itself, in a loop."""
+    statements = [node for node in ast.walk(parsed(file)) if isinstance(node, ast.stmt)]
+    around = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
+    loops = [node for node in around if isinstance(node, ast.For | ast.While)]
+    if not loops or not isinstance(around[-1], ast.Assign):
+        return None
+    carried = _names(around[-1], ast.Store) & _names(around[-1], ast.Load)
+    top = max([0, *(node.lineno for node in around if isinstance(node, ast.FunctionDef))])
+    starts = [
+        node.lineno
+        for node in statements
+        if isinstance(node, ast.Assign) and top < node.lineno < loops[-1].lineno
+        if _names(node, ast.Store) & carried
+    ]
+    later = (node for node in loops[-1].body if node.lineno > line)
+    readers = [node.lineno for node in later if _names(node, ast.Load) & carried]
+    return RunningSum(max(starts, default=None), min(readers, default=None)) if carried else None
+
+
+def _names(statement: ast.stmt, context: type) -> set[str]:
+    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, context)}

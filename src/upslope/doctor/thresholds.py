@@ -1,0 +1,111 @@
+"""Every tuned number by which the doctor judges a script, each with its reason.
+
+Limits on size and time are not here: they stand beside the code that they bound.
+"""
+
+# How much must be seen before a rule speaks.
+MIN_STEPS = 20
+"""Env steps, for a share of them to mean anything."""
+MIN_ROWS = 10
+"""Rows of a loss, for a median over them."""
+MIN_REPEATS = 3
+"""What happens this often is a habit of the script, and no accident of its start."""
+MIN_STATES = 8
+"""Distinct states. With fewer, a unit may be silent or an output constant by chance."""
+NEARLY_ALL = 0.9
+"""A share that means "always", but allows for states that repeat by chance."""
+
+# The audit of the returns. Residuals are relative to the spread of the advantages.
+EXACT = 1e-3
+"""A model fits. Correct scripts reach 1e-7, and the nearest wrong model rarely 1e-2."""
+CERTAIN = 3e-5
+"""A correct model fits so well that no mistaken one needs to be tried."""
+ROUNDING = 2e-6
+"""What float32 leaves. Residuals below this do not rank models."""
+MIN_SPARE_ROWS = 10
+"""A fit proves nothing unless it has this many more rows than free numbers."""
+MIN_SPARE_SHARE = 0.2
+"""Nor unless this share of its rows is spare."""
+FAULT_COST = 0.7
+"""In powers of ten: a mistaken model must fit five times better than a correct one."""
+NEEDED = 10
+"""A term of a model is in use if the residual grows by this factor without it."""
+SMALL_BATCH = 8
+"""With fewer rows in a batch, a scale and an offset for each batch would fit nearly anything."""
+UNRELATED = 0.5
+"""With this residual, the advantages have little to do with the rewards."""
+MYOPIC = 0.02
+"""A discount below this credits an action with nothing that follows."""
+SPARSE_REWARDS = 0.3
+"""Only where rewards are rarer than this can each one be taken to end a rally."""
+MIN_LOG_PROBABILITY = -9
+"""Below this, the small number that scripts add before a logarithm bends the advantage."""
+MIN_RUN = 12
+"""Actions alone identify a run of steps only if it is this long."""
+ASCENDING = 0.8
+"""The share of updates that go up the gradient, for a script to count as maximizing."""
+
+# Acting against learning.
+PROBABILITY_TOLERANCE = 2e-3
+"""Above float32's rounding, and above the 1e-8 to 1e-3 that scripts add for safety."""
+OUTPUT_TOLERANCE = 1e-2
+"""Of a network's outputs, relative to their size. Half precision stays within it."""
+MATERIAL_GAP = 0.02
+"""A gap in probability below this is a warning: one usual update moves a policy as far."""
+DISAGREEING = 0.05
+"""The share of rows that must differ. A few may be matched to the wrong step."""
+DISAGREEING_IN_A_RACE = 0.5
+"""The same, where other workers change the weights in the middle of a forward pass."""
+MISMATCHED_ACTIONS = 0.02
+"""The share of actions that may differ from the draws, for the same reason."""
+ACTION_DISORDER = 0.1
+"""Wrapping an angle breaks the order of the actions in fewer places than this."""
+GREEDY_SIGMAS = 6
+"""Standard deviations from what sampling would give. Chance reaches it once in 1e9 scripts."""
+
+# PPO.
+RATIO_MISS = 0.05
+"""How far the ratio's change may miss the probability's, relative to that change."""
+MIN_LATER_RATIOS = 50
+"""Rows whose ratio is 1 after the weights have moved, to rule out steps with no gradient."""
+DUAL_CLIP = 0.1, 2
+"""Outside this range of ratios, a dual clip rightly gives no gradient."""
+
+# Updates.
+LONG_ACCUMULATION = 40
+"""Backward passes. Few scripts add up more before one step."""
+UNSYNCED_UPDATES = 6
+"""An acting copy may lag on purpose, but rarely by this many updates."""
+OLD_ROWS = 0.3
+"""The share of an update that is old data, for its memory to count as never emptied."""
+EARLY_UPDATES = 10
+"""Later, a large step may be a real discovery."""
+LONG_STEP = 1.0
+"""A KL divergence across one update. PPO aims at about 0.02."""
+COLLAPSED = 0.97
+"""One action's mean probability, at which the others are hardly tried."""
+
+# Numerics.
+LARGE_INPUT = 25
+"""A feature's root mean square. Classic control stays below 10, and raw pixels reach 100."""
+SMALL_INPUT = 0.02
+"""The largest input. Pixels that are divided by 255 twice reach 0.004."""
+HUGE_CRITIC_ERROR = 500
+"""More than Adam's usual steps can close in a usual run."""
+LARGE_CRITIC_ERROR = 30
+SWAMPING = 100
+"""An error of the first size does harm if its gradient is this many times the policy's."""
+DEAD_LAYER = 0.05
+"""The share of a layer's units that are still alive. About half is usual."""
+CUT_LOGITS = 0.01
+"""The share of logits that a ReLU zeroes. Each has lost its gradient."""
+FLAT_TANH = 0.999
+SATURATED = 0.5
+"""The share of a rollout's actions beyond that. Good bang-bang policies get there only late."""
+MIN_PIXELS = 100
+"""A smaller input is taken for a vector of features."""
+MIN_FRAMES = 30
+INERTIA = 0.2
+"""The correlation of motion from step to step, over that many frames, that shows velocity."""
+SAME_BY_CHANCE = 1e-4
+"""The chance that two independent workers would have taken the same actions."""

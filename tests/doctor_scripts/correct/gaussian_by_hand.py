@@ -1,0 +1,44 @@
+"""The Gaussian's density is written out."""
+
+import numpy as np
+import torch
+from torch import nn
+from torch.distributions import Normal
+
+from walk import ContinuousWalk
+
+torch.manual_seed(0)
+env = ContinuousWalk()
+
+actor = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1))
+optimizer = torch.optim.Adam(actor.parameters(), lr=3e-3)
+
+
+def policy(x):
+    return Normal(actor(x).squeeze(-1) + 1, 0.7)
+
+
+for update in range(7):
+    states, actions, returns = [], [], []
+    for episode in range(4):
+        state, _ = env.reset()
+        rewards, done = [], False
+        while not done:
+            action = actor(torch.tensor(state))[0].detach() + 0.7 * torch.randn(())
+            states.append(state)
+            actions.append(action)
+            state, reward, terminated, truncated, _ = env.step(action.numpy())
+            rewards.append(reward)
+            done = terminated or truncated
+        total, sums = 0, []
+        for reward in reversed(rewards):
+            total = reward + 0.9 * total
+            sums.insert(0, total)
+        returns += sums
+    weights = torch.tensor(returns).float()
+    means = actor(torch.tensor(np.array(states)))[:, 0]
+    log_probs = -((torch.stack(actions) - means) ** 2) / (2 * 0.7**2) - np.log(0.7) - 0.91894
+    loss = -(log_probs * weights).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()

@@ -1,0 +1,6 @@
+"""No reinforcement learning."""
+
+import torch
+
+net = torch.nn.Linear(2, 1)
+net(torch.ones(2)).sum().backward()
