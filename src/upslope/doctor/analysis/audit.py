@@ -203,13 +203,13 @@ class _Search:
             changes.remove({"factor": "probability"})
         # Faults that come in pairs, from one mask or one variable.
         changes += [{"limit": each, "cut": each} for each in ("zero", "own")]
-        changes += [
-            {"limit": each, "terminal": each}
-            for each in CHOICES["terminal"][1]
-            if each != "zero, runs on"
-        ]
+        changes += [{"limit": each, "terminal": each} for each in CHOICES["terminal"][1]]
         changes += [{"terminal": "zero, runs on", "limit": "reached, runs on"}]
         changes += [{"terminal": "runs on", "limit": "runs on", "cut": "zero"}]
+        changes += [
+            {"terminal": "zero, runs on", "limit": limit, "cut": "dropped"}
+            for limit in ("reached, runs on", "zero, runs on")
+        ]
         changes += [{"masks": masks, "inside": "next"} for masks in CHOICES["masks"][1]]
         changes += [{"masks": "longest are limits"}]
         changes += [{"sums": "whole episode", "pooling": each} for each in ("mean", "sum")]

@@ -53,8 +53,11 @@ CHOICES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     ),
     "inside": (("reached", "next"), ("own", "last", "last or zero")),
     "terminal": (("zero",), ("runs on", "zero, runs on", "next", "reached", "reached, runs on")),
-    "limit": (("reached", "unknown"), ("zero", "next", "own", "runs on", "reached, runs on")),
-    "cut": (("reached", "unknown"), ("zero", "own", "first")),
+    "limit": (
+        ("reached", "unknown"),
+        ("zero", "next", "own", "runs on", "zero, runs on", "reached, runs on"),
+    ),
+    "cut": (("reached", "unknown"), ("zero", "own", "first", "dropped")),
     "order": (
         ("right",),
         (
@@ -106,6 +109,8 @@ def predict(rollouts: Rollouts, model: ReturnModel, only: Array | bool = True) -
     stops = np.flatnonzero(~carries)
     reach = stops[np.searchsorted(stops, np.arange(count))] - np.arange(count)
     terms = np.stack([rewards, bootstraps, inner])
+    counted = ~last | (model.cut != "dropped")
+    terms[:2, ~counted] = 0
     gaps = np.append(0, np.isnan(terms).any(axis=0).cumsum())
     whole = gaps[np.arange(count) + reach + 1] == gaps[:-1]
     window = model.window if model.traces == "none" else 0
@@ -128,7 +133,7 @@ def predict(rollouts: Rollouts, model: ReturnModel, only: Array | bool = True) -
     masks = [(reach[:-span] >= span).astype(float) for span in spans]
 
     def parts(gamma: float, lam: float) -> tuple[Array, Array]:
-        sums = np.stack([terms[0], gamma * terms[1] - terms[2]])
+        sums = np.stack([terms[0], gamma * terms[1] - terms[2] * counted])
         for span, mask in zip(spans, masks, strict=True):
             sums[:, :-span] += (gamma * lam) ** span * mask * sums[:, span:]
         if slides.any():
@@ -143,7 +148,7 @@ def predict(rollouts: Rollouts, model: ReturnModel, only: Array | bool = True) -
         fades = model.sums in ("discounted from the start", "own reward")
         return gamma**ages if fades else 1.0
 
-    arrays = terms, slides, carries, at, known, baseline[known]
+    arrays = terms, counted, slides, carries, at, known, baseline[known]
     return Prediction(known, parts, baseline[known], scale, b"".join(a.tobytes() for a in arrays))
 
 
@@ -236,6 +241,7 @@ def _bootstraps(
         "first": own[_starts(env_indices)],
         "last": reached[final],
         "last or zero": np.where(ends[final] == TERMINAL, 0, reached[final]),
+        "dropped": np.zeros(len(own)),
         "unknown": np.full(len(own), np.nan),
     }
     inside = model.inside == "reached" and model.order != "right"

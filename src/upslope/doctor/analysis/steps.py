@@ -59,6 +59,8 @@ class Step:
     """A vector env spent this step on a reset."""
     overrun: bool = False
     """The episode had ended, and nothing reset it."""
+    past_limit: bool = False
+    """The script played on after the env's time limit, so the episode did not end there."""
 
     @property
     def done(self) -> bool:
@@ -246,6 +248,8 @@ class _Reader:
                     reset.site or step.site,
                     last.after or self._seen[step.env_index],
                 )
+            elif _plays_past_limit(last, step) and not outcome["vector"]:
+                last.truncated, step.past_limit = False, True
             else:
                 step.filler = last.done and outcome["fills"]
                 step.overrun = (last.done or last.overrun) and not outcome["vector"]
@@ -256,6 +260,11 @@ class _Reader:
             step.episode, step.age = last.episode, last.age + 1
         self._last[step.env_index] = len(self.steps)
         self.steps.append(step)
+
+
+def _plays_past_limit(last: Step, step: Step) -> bool:
+    """An env that has reset itself would not say `truncated` again."""
+    return last.truncated and step.truncated and not (last.terminated or last.overrun)
 
 
 def _observations(recorded: Any, count: int) -> list[Observation | None]:

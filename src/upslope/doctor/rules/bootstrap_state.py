@@ -17,6 +17,7 @@ _MISTAKES = {
     ("limit", "own"): "a time limit bootstraps from the last state acted in",
     ("limit", "next"): "a time limit bootstraps from the next episode's first state",
     ("cut", "zero"): "an unfinished rollout is treated as if its episode had ended",
+    ("cut", "dropped"): "a rollout's last step, and its reward, count for nothing",
     ("bootstrap", "discounted once"): "the bootstrap is discounted once for every row, however far "
     "that row is from the rollout's end",
     ("bootstrap", "not discounted"): "the bootstrap is added to every row without its discount",
@@ -24,6 +25,8 @@ _MISTAKES = {
 _FIXES = {
     "zero": "Unless the episode has ended, start the sum from the critic's value of the "
     "observation that the last `step` returned.",
+    "dropped": "Ask the critic for the value of the state after the last step, and let the sum "
+    "run over all the steps.",
     "last": "Bootstrap each step from its own next state. For n-step returns, start the running "
     "sum from the last value.",
     "discount": "Start the running sum from the last value, so that the loop discounts it once "
@@ -39,7 +42,7 @@ def check(facts: Facts) -> Result:
                     message,
                     *residuals(subject, audit),
                     bootstrap_sites(facts, audit),
-                    severity="warning" if mistake[1] == "zero" else "error",
+                    severity="warning" if mistake[1] in ("zero", "dropped") else "error",
                     fix=_FIXES.get(
                         "discount"
                         if mistake[0] == "bootstrap"

@@ -49,7 +49,7 @@ def check(facts: Facts) -> Result:
                 caused_by=("step-too-large", "unscaled-input") if early.sum() > late.sum() else (),
             )
     varied = 0
-    for head in facts.policy & facts.trained:
+    for head in facts.policy & facts.trained or facts.policy:
         calls = graph.calls[head]
         version = facts.version(calls[len(calls) * 2 // 3].time)
         recent = [call for call in calls if facts.version(call.time) == version][:200]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.steps import Step
@@ -17,15 +18,29 @@ def check(facts: Facts) -> Result:
     steps = [facts.steps[index] for index in np.unique(weighted)[1:]]
     overruns = [step for step in steps if step.overrun]
     # An env that resets itself starts a new episode of some length. A finished one stays finished.
-    if len(overruns) > 2 and (_stays_finished(overruns) or facts.trace.env_steps[0].outcome["gym"]):
+    if len(overruns) >= thresholds.MIN_REPEATS and (
+        _stays_finished(overruns) or facts.trace.env_steps[0].outcome["gym"]
+    ):
         return Fault(
             "the env is stepped after its episode has ended",
             f"{len(overruns):,} of the {len(steps):,} steps trained on came after an end, with no "
             "reset",
             {"steps_after_end": len(overruns), "steps": len(steps)},
             [overruns[0].site],
-            severity="warning" if _one_past_a_time_limit(facts) else "error",
             fix="End the episode, and reset, when `terminated or truncated`.",
+            around=True,
+        )
+    late = [step for step in steps if step.past_limit]
+    if len(late) >= thresholds.MIN_REPEATS:
+        return Fault(
+            "the env is stepped past its time limit",
+            f"{len(late):,} of the {len(steps):,} steps trained on came after `truncated`, with no "
+            "reset",
+            {"steps_after_limit": len(late), "steps": len(steps)},
+            [late[0].site],
+            severity="warning",
+            fix="End the episode when `terminated or truncated`. For longer episodes, pass "
+            "`max_episode_steps` to `gym.make`.",
             around=True,
         )
     for peer in facts.peers or [facts]:
@@ -42,7 +57,7 @@ def check(facts: Facts) -> Result:
                     "the loss.",
                 )
     fillers = [step for step in steps if step.filler]
-    if len(fillers) > 2:
+    if len(fillers) >= thresholds.MIN_REPEATS:
         return Fault(
             "the steps that a vector env spends on resets are trained on",
             f"{len(fillers):,} of the {len(steps):,} steps trained on were such filler",
@@ -56,19 +71,12 @@ def check(facts: Facts) -> Result:
     ends = sum(step.done for step in facts.steps)
     if not steps or not ends:
         return Skip("no episode ended" if steps else "no env step was seen to be trained on")
-    if overruns or fillers:
+    if overruns or fillers or late:
         return Skip("some steps followed an episode's end, but the env may reset itself")
     return Pass(
         f"none of {len(steps):,} trained steps came after one of {counted(ends, 'end')}",
         {"steps": len(steps), "episodes": ends},
     )
-
-
-def _one_past_a_time_limit(facts: Facts) -> bool:
-    """The env is still in a sound state then, so the step does little harm."""
-    before = {step.following: step for step in facts.steps}
-    earlier = (before[index] for index, step in enumerate(facts.steps) if step.overrun)
-    return not any(step.terminated or step.overrun for step in earlier)
 
 
 def _stays_finished(overruns: list[Step]) -> bool:

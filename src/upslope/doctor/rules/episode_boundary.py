@@ -19,6 +19,7 @@ _MISTAKES = {
     ("terminal", "next"): "a terminal step bootstraps from the next episode's first state",
     ("terminal", "reached"): "a terminal state is given a value",
     ("limit", "runs on"): "returns run on through a time limit into the next episode",
+    ("limit", "zero, runs on"): "advantages run on through a time limit into the next episode",
     ("limit", "reached, runs on"): "advantages run on through a time limit into the next episode",
 }
 

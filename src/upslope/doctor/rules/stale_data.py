@@ -60,7 +60,7 @@ def check(facts: Facts) -> Result:
         return Skip("some steps are trained on twice, and too few updates were seen")
     fresh = np.concatenate([each.fresh[each.certain] for each in facts.batches])
     if not corrected and fresh.mean() < 0.5:
-        return Skip("the weights move between acting and learning, as they do in A3C")
+        return Skip("the weights move between acting and learning")
     return Pass(
         f"{1 - shares[-1]:.0%} of the last of {len(shares):,} updates was new data",
         {"new_share": 1 - shares[-1], "updates": len(shares)},
