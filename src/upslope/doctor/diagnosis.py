@@ -48,14 +48,18 @@ def run_rules(traces: list[Trace], sources: Sources, ignored: Collection[str] = 
         return Report(reason, not_checked=skips, observed=observed)
 
     results = {name: _result(rule, learners) for name, rule in RULES.items()}
-    errors = any(isinstance(each, Fault) and each.severity == "error" for each in results.values())
-    notes = []
-    for name, result in results.items():
-        if name in ignored:
-            results[name] = Skip("left out with --ignore", applies=False)
-            notes += [f"A finding of {name} was ignored."] if isinstance(result, Fault) else []
-        elif isinstance(result, Fault) and result.last_resort and errors:
+    found = {name: each for name, each in results.items() if isinstance(each, Fault)}
+    errors = any(fault.severity == "error" for fault in found.values())
+    for name, fault in found.items():
+        causes = [cause for cause in fault.caused_by if cause in found]
+        if fault.only_if_unexplained and causes:
+            results[name] = Skip(f"{causes[0]} explains what it sees")
+        elif fault.last_resort and errors:
             results[name] = Skip("an error may explain what it sees")
+    notes = [
+        f"A finding of {n} was ignored." for n in sorted(ignored) if isinstance(results[n], Fault)
+    ]
+    results |= dict.fromkeys(ignored, Skip("left out with --ignore", applies=False))
     faults = {name: each for name, each in results.items() if isinstance(each, Fault)}
     skipped = {name: each for name, each in results.items() if isinstance(each, Skip)}
     failed = any(skip.why.startswith(_FAILED) for skip in skipped.values())

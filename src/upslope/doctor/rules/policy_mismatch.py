@@ -37,6 +37,7 @@ def check(facts: Facts) -> Result:
             fix="Store the input just as the policy read it, after any normalization or scaling.",
             around=True,
             caused_by=_CAUSES,
+            only_if_unexplained=True,
         )
     return Fault(
         "the loss uses other probabilities than those that the actions were drawn from",
@@ -46,6 +47,7 @@ def check(facts: Facts) -> Result:
         severity="error" if gap > thresholds.MATERIAL_GAP else "warning",
         around=True,
         caused_by=_CAUSES,
+        only_if_unexplained=True,
     )
 
 

@@ -25,6 +25,8 @@ class Fault:
     """Show the neighbouring lines too, for a fault in how a sum is started or finished."""
     caused_by: tuple[str, ...] = ()
     """Rules that would explain this fault, if they fire."""
+    only_if_unexplained: bool = False
+    """Report it only if none of those fires: it would be the same fault under another name."""
     last_resort: bool = False
     """Report it only if no error was found."""
 
