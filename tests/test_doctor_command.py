@@ -103,6 +103,14 @@ def test_the_stand_in_for_five_values_has_gyms_attributes_and_vector_envs(folder
     assert report.crash is None
 
 
+def test_four_values_in_code_that_never_runs_do_not_choose_the_old_interface(folder):
+    report = examined(
+        "import gym\nenv = gym.make('CartPole-v1')\nenv.reset()\n"
+        "if False: a, b, c, d = env.step(0)\nif True: a, b, c, d, e = env.step(0)"
+    )
+    assert report.crash is None
+
+
 def test_a_gap_in_the_stand_in_is_the_doctors_fault(folder):
     report = examined("import gym\ngym.make('CartPole-v1').monitor.start()")
     assert "the doctor's fault" in report.reason

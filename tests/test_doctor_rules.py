@@ -58,6 +58,7 @@ def examined(request, tmp_path_factory):
         "tmp": str(tmp_path_factory.mktemp("tmp")),
         "imports_gym": False,
         "four_values": False,
+        "differentiates": True,
     }
     command = [sys.executable, "-c", DRIVER, *names]
     ending = process.run(command, copy, scratch, Budget(900, 1000), settings)

@@ -25,7 +25,7 @@ from upslope.doctor.supervisor.budget import Budget
 from upslope.doctor.supervisor.notebook import read_notebook
 from upslope.doctor.supervisor.program import Program, find_program, find_python
 from upslope.doctor.supervisor.scratch import MAX_FILES, copy_folder
-from upslope.doctor.syntax import gym_usage
+from upslope.doctor.syntax import usage
 from upslope.errors import InputError
 from upslope.wording import counted
 
@@ -112,13 +112,12 @@ def _examine(
         neighbours = sorted(
             (script.parent if script else copy).rglob("*.py"), key=lambda file: len(file.parts)
         )
-        imports_gym, four_values = gym_usage([*filter(None, [script]), *neighbours[:_MAX_SOURCES]])
+        used = usage([*filter(None, [script]), *neighbours[:_MAX_SOURCES]])
         settings = {
             "folder": str(program.folder),
             "copy": f"{copy}{os.sep}",
             "tmp": str(tmp),
-            "imports_gym": imports_gym,
-            "four_values": four_values,
+            **used._asdict(),
         }
         start = ["-m", program.module] if program.module else [str(script)]
         command = [python, *start, *(_in_copy(each, program.folder, copy) for each in arguments)]

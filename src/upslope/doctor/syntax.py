@@ -22,24 +22,32 @@ def import_depth(script: Path) -> int:
     return max((node.level for node in imports), default=0)
 
 
-def gym_usage(files: Iterable[Path]) -> tuple[bool, bool]:
-    """Whether the code imports `gym`, and whether it then expects four values from `step`.
+class Usage(NamedTuple):
+    imports_gym: bool
+    four_values: bool
+    """Whether it expects `gym`'s old `step`. The first file that unpacks a step decides."""
+    differentiates: bool
+    """Whether it calls `backward` or `grad` anywhere."""
 
-    The first file that unpacks a step decides the latter.
-    """
-    imported, counts = False, list[int]()
+
+def usage(files: Iterable[Path]) -> Usage:
+    imported, differentiates, counts = False, False, list[set[int]]()
     for file in files:
+        counts.append(set())
         for node in ast.walk(parsed(file)):
             match node:
                 case ast.Import(names=names):
                     imported |= any(name.name.partition(".")[0] == "gym" for name in names)
                 case ast.ImportFrom(module=str(module)):
                     imported |= module.partition(".")[0] == "gym"
+                case ast.Call(func=ast.Attribute(attr="backward" | "grad") | ast.Name(id="grad")):
+                    differentiates = True
                 case ast.Assign(
                     targets=[ast.Tuple(elts=parts)], value=ast.Call(func=ast.Attribute(attr="step"))
                 ) if len(parts) in (4, 5):
-                    counts.append(len(parts))
-    return imported, counts[:1] != [5]
+                    counts[-1].add(len(parts))
+    # A script that was moved to five values often keeps four in code that no longer runs.
+    return Usage(imported, 5 not in next(filter(None, counts), set()), differentiates)
 
 
 class RunningSum(NamedTuple):

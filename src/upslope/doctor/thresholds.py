@@ -1,6 +1,7 @@
 """Every tuned number by which the doctor judges a script, each with its reason.
 
-Limits on size and time are not here: they stand beside the code that they bound.
+Limits on size and time stand beside the code that they bound. So do the optimizer's step sizes and
+the order in which the audit searches, which decide how soon a model is found.
 """
 
 # How much must be seen before a rule speaks.
@@ -18,6 +19,8 @@ NEARLY_ALL = 0.9
 # The audit of the returns. Residuals are relative to the spread of the advantages.
 EXACT = 1e-3
 """A model fits. Correct scripts reach 1e-7, and the nearest wrong model rarely 1e-2."""
+EXACT_WITH_FAULTS = 1e-4
+"""The same for two mistakes at once, which together can imitate an unknown reward."""
 CERTAIN = 3e-5
 """A correct model fits so well that no mistaken one needs to be tried."""
 ROUNDING = 2e-6
@@ -42,8 +45,28 @@ MIN_LOG_PROBABILITY = -9
 """Below this, the small number that scripts add before a logarithm bends the advantage."""
 MIN_RUN = 12
 """Actions alone identify a run of steps only if it is this long."""
-ASCENDING = 0.8
-"""The share of updates that go up the gradient, for a script to count as maximizing."""
+ONE_SIGN = 0.8
+"""The share of batches or updates that must agree on a sign. Momentum and noise flip a few."""
+ROUGH = 0.2
+"""Above this residual, a fit's γ and λ mean nothing."""
+ALIKE_ADVANTAGES = 1e-4
+"""With less spread than this, relative to their size, a batch's advantages are only rounding."""
+ALL_ROWS = 0.99
+"""A fit that covers this share of the rows has left none out that matter."""
+MOST_ROWS = 0.7
+"""With this share, only the ends of episodes and rollouts remain in doubt."""
+NEAR_INPUT = 0.1
+"""In units of the inputs' spread: how near a critic's input must be to a final observation."""
+
+# When two numbers count as equal.
+SAME_ACTION = 1e-5
+"""Float32's rounding, for actions of usual size."""
+SAME_LOG_PROBABILITY = 1e-4
+"""The same, after a logarithm and a sum over dimensions."""
+RECOMPUTED = 1e-3
+"""For a number that went through a tanh and back, or a constant typed to four places."""
+CONSTANT_OUTPUT = 1e-7
+"""Outputs that vary less than this differ only in their last bit."""
 
 # Acting against learning.
 PROBABILITY_TOLERANCE = 2e-3
@@ -68,6 +91,10 @@ RATIO_MISS = 0.05
 """How far the ratio's change may miss the probability's, relative to that change."""
 MIN_LATER_RATIOS = 50
 """Rows whose ratio is 1 after the weights have moved, to rule out steps with no gradient."""
+INSIDE_ANY_CLIP = 0.02
+"""A ratio this near 1 is not clipped. If its row gets no gradient, a mask is the cause."""
+TANH_CORRECTION_MISS = 0.02
+"""How closely a log-ratio must equal the tanh's correction, given the small number added in it."""
 DUAL_CLIP = 0.1, 2
 """Outside this range of ratios, a dual clip rightly gives no gradient."""
 

@@ -46,7 +46,8 @@ class Audit:
 
     @property
     def exact(self) -> bool:
-        return self.fit.residual < thresholds.EXACT
+        several = len(self.faults) > 1
+        return self.fit.residual < (thresholds.EXACT_WITH_FAULTS if several else thresholds.EXACT)
 
     def covers(self, *ends: int) -> int:
         """How many runs of steps in the fit end in one of these ways."""
@@ -114,7 +115,9 @@ class _Search:
         sound = [
             1.0 if each.negative else each.tied
             for each in self._fits.values()
-            if each and not self._faults(each.model) and each.rows >= 0.9 * best.rows
+            if each
+            and not self._faults(each.model)
+            and each.rows >= thresholds.NEARLY_ALL * best.rows
         ]
         faults = self._faults(best.model)
         if not best.uses_critic:  # Then any choice of value fits as well as any other.
@@ -163,7 +166,11 @@ class _Search:
         plain = ReturnModel(values=found.model.values, limit=found.model.limit)
         for pooling, traces, change in product(("mean", "sum"), ("none", "λ"), _SHARED_BOOTSTRAPS):
             rival = self._fit(replace(plain, pooling=pooling, traces=traces, **change))
-            if rival and rival.tied < thresholds.CERTAIN and rival.rows >= 0.9 * found.rows:
+            if (
+                rival
+                and rival.tied < thresholds.CERTAIN
+                and rival.rows >= thresholds.NEARLY_ALL * found.rows
+            ):
                 return rival
         return found
 
@@ -173,7 +180,11 @@ class _Search:
         for name in self._faults(found.model) if found.residual < thresholds.EXACT else ():
             model = replace(found.model, **{name: getattr(ReturnModel(), name)})
             rival = fit(self._rollouts, model, predict(self._rollouts, model, known))
-            if rival and rival.rows >= 0.99 * found.rows and rival.negative <= found.negative:
+            if (
+                rival
+                and rival.rows >= thresholds.ALL_ROWS * found.rows
+                and rival.negative <= found.negative
+            ):
                 found = rival if rival.tied < 3 * max(found.tied, thresholds.ROUNDING) else found
         return found
 
@@ -246,13 +257,15 @@ class _Search:
         return (
             plain
             and found.residual < thresholds.CERTAIN
-            and found.rows >= 0.7 * len(self._rollouts.at)
+            and found.rows >= thresholds.MOST_ROWS * len(self._rollouts.at)
         )
 
     def _settles(self, found: Fit | None) -> bool:
         if found is None or not self._nearly_settles(found):
             return False
-        return found.tied < thresholds.CERTAIN and found.rows >= 0.99 * len(self._rollouts.at)
+        return found.tied < thresholds.CERTAIN and found.rows >= thresholds.ALL_ROWS * len(
+            self._rollouts.at
+        )
 
     def _promise(self, found: Fit) -> float:
         """Lower is likelier to be the answer, or one change away from it."""

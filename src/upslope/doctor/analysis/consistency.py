@@ -6,9 +6,9 @@ Dropout, a lost hidden state, drifting normalization, a mask and a temperature a
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -57,8 +57,17 @@ class Consistency:
         return not self.other_outputs and not self.other_distributions
 
 
-@lru_cache(maxsize=1)
+_known = WeakKeyDictionary[Facts, Consistency]()
+
+
 def consistency(facts: Facts) -> Consistency:
+    """Worked out once, though several rules ask."""
+    if facts not in _known:
+        _known[facts] = _compare(facts)
+    return _known[facts]
+
+
+def _compare(facts: Facts) -> Consistency:
     pairs = list(islice(_Comparer(facts).pairs(), _MAX_ROWS))
     share = thresholds.DISAGREEING_IN_A_RACE if facts.weights_race else thresholds.DISAGREEING
     outputs, distributions = (

@@ -197,7 +197,10 @@ class Facts:
         ours = self.parameters(self.policy & self.trained)
         moves = [sum(move.along.get(node, 0) for node in ours) for move in self.trace.moves]
         moves = [move for move in moves if move]
-        return -1 if len(moves) > 2 and np.mean(np.array(moves) > 0) > thresholds.ASCENDING else 1
+        # A worker's weights also move with the gradients of the others.
+        alone = sum(bool(peer.trace.backwards) for peer in self.peers) < 2
+        enough = len(moves) >= (1 if alone else thresholds.MIN_REPEATS)
+        return -1 if enough and np.mean(np.array(moves) > 0) > thresholds.ONE_SIGN else 1
 
     @cached_property
     def trained_steps(self) -> Array:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.graph import SOFTMAXES, Graph, by_row
 from upslope.doctor.analysis.trace import Array, Backward, Op, unpacked
@@ -215,7 +216,7 @@ def _coin(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
         return None
     table = np.hstack([1 - theirs[1], theirs[1]]).astype(float)
     misses = np.abs(table - np.exp(ours[1]))
-    if misses.min(axis=1).max() > 1e-4:
+    if misses.min(axis=1).max() > thresholds.SAME_LOG_PROBABILITY:
         return None
     actions = misses.argmin(axis=1)[:, None]
     return LogProb(op, ours[0], ours[1][:, 0].astype(float), -ours[2][:, 0], actions, table)
@@ -258,10 +259,18 @@ def _gaussian(
             score = LogProb(
                 op, rows, log_probs, advantages, actions, None, means, deviations, sample=sample
             )
-            if np.median(np.abs(offsets + _HALF_LOG_TWO_PI)) < 1e-3:
+            if np.median(np.abs(offsets + _HALF_LOG_TWO_PI)) < thresholds.RECOMPUTED:
                 return score
-            if len(offsets) > 2 and np.median(np.abs(offsets - np.median(offsets))) < 1e-4:
+            if (
+                len(offsets) > 2
+                and np.median(np.abs(offsets - np.median(offsets)))
+                < thresholds.SAME_LOG_PROBABILITY
+            ):
                 # A critic's squared error can pass for a density, but has one weight throughout.
-                best = score if np.ptp(advantages) > 1e-3 * np.abs(advantages).max() else best
+                best = (
+                    score
+                    if np.ptp(advantages) > thresholds.RECOMPUTED * np.abs(advantages).max()
+                    else best
+                )
         frontier = list(dict.fromkeys(child for op in frontier[:8] for child in children[op]))
     return best

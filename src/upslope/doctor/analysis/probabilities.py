@@ -2,18 +2,22 @@
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.graph import SOFTMAXES, ancestors
 from upslope.doctor.analysis.trace import Array, Op
 
-_TOLERANCE = 2e-3
-
 
 def is_probabilities(values: Array) -> bool:
-    return bool(values.min() >= 0 and np.abs(values.sum(axis=-1) - 1).max() < _TOLERANCE)
+    return bool(
+        values.min() >= 0
+        and np.abs(values.sum(axis=-1) - 1).max() < thresholds.PROBABILITY_TOLERANCE
+    )
 
 
 def is_logarithms(values: Array) -> bool:
-    return bool(values.max() < _TOLERANCE) and is_probabilities(np.exp(values))
+    return bool(values.max() < thresholds.PROBABILITY_TOLERANCE) and is_probabilities(
+        np.exp(values)
+    )
 
 
 def softmax(logits: Array) -> Array:

@@ -75,7 +75,7 @@ class _Regression:
         uncentred = np.mean(spreads < 0.999 * sizes) > 0.1
         self.loose = bool(uncentred and model.pooling in ("episode", "env"))
         # Advantages that are all alike tell nothing about which step got which.
-        self.telling = spreads > 1e-4 * sizes
+        self.telling = spreads > thresholds.ALIKE_ADVANTAGES * sizes
         self.targets = centred * np.where(self.telling, 1 / spreads, 0)[self.groups]
 
     def _sum(self, values: Array) -> Array:
@@ -174,18 +174,18 @@ def fit(rollouts: Rollouts, model: ReturnModel, prediction: Prediction) -> Fit |
         tries = [regression.solve([k * found[0] + found[1], *found[2:]]) for k in (abs(typical), 1)]
         best = min(tries, key=lambda pair: size(pair[0]))
         tied = max(residual, size(best[0]))
-        slopes = best[1][:, spare > 0] if tied < 1e-3 else slopes
+        slopes = best[1][:, spare > 0] if tied < thresholds.EXACT else slopes
 
     def recovered(index: int) -> float | None:
-        if residual > 0.2:
+        if residual > thresholds.ROUGH:
             return None
         moved = point.copy()
         moved[index] += 0.05 if point[index] < 0.5 else -0.05
         return float(point[index]) if size(errors(moved)) > 5 * max(residual, 1e-6) else None
 
     falling = np.average(slopes[0] < 0, weights=spare[spare > 0])
-    negative = bool(falling > 0.8)
-    if 0.2 < falling <= 0.8 and not uses_critic:
+    negative = bool(falling > thresholds.ONE_SIGN)
+    if 1 - thresholds.ONE_SIGN < falling <= thresholds.ONE_SIGN and not uses_critic:
         residual = tied = max(tied, 0.1)  # No script changes its sign from batch to batch.
     lam = recovered(1) if free == 2 else None
     return Fit(

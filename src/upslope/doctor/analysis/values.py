@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from upslope.doctor import thresholds
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.steps import Step, Steps
 from upslope.doctor.analysis.trace import Array
@@ -106,4 +107,8 @@ class Arrivals:
         if not rows:
             return None
         gaps = np.abs(np.array([known[row] for row in rows]) - expected).max(axis=1)
-        return rows[gaps.argmin()] if gaps.min() < 0.1 * read.std(axis=0).max() else None
+        return (
+            rows[gaps.argmin()]
+            if gaps.min() < thresholds.NEAR_INPUT * read.std(axis=0).max()
+            else None
+        )

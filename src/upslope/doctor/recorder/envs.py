@@ -162,7 +162,7 @@ def _outcome(env: Any, result: Any) -> dict[str, Any] | None:
         "reward": packed(reward[0]),
         "ends": packed(ends),
         "finals": finals,
-        "gym": hasattr(env, "observation_space") and hasattr(env, "unwrapped"),
+        "gym": hasattr(env, "observation_space") and hasattr(type(env), "unwrapped"),
         "vector": num_envs > 1 or hasattr(env, "num_envs"),
         "fills": hasattr(env, "num_envs") and _resets_on_next_step(env),
     }
@@ -175,7 +175,8 @@ def _has_fields(result: Any, *names: str) -> bool:
 def _resets_on_next_step(env: Any) -> bool:
     mode = getattr(env, "autoreset_mode", None)
     mode = mode or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    if mode is None and type(getattr(env, "unwrapped", env)).__module__.startswith("gymnasium."):
+    gymnasiums = any(base.__module__.startswith("gymnasium.") for base in type(env).__mro__)
+    if mode is None and gymnasiums and type(env.unwrapped).__module__.startswith("gymnasium."):
         # Gymnasium 1.0 began to do so, and only 1.1 began to say so.
         return not sys.modules["gymnasium"].__version__.startswith("0.")
     return "NEXT_STEP" in getattr(mode, "name", "")

@@ -21,6 +21,8 @@ from torch.utils.hooks import unserializable_hook
 from .recording import Recording, as_array, current, site, stack
 
 _CHECKSUM_SAMPLES = 256
+_NOISE = 1e-6
+"""A smaller gradient is only rounding, as that of a policy's KL divergence from itself."""
 _births: dict[int, Any] = {}
 
 
@@ -40,6 +42,8 @@ class _Parameter:
         self.values: Any = None
         """Kept from its first gradient or optimizer step on. An initializer is no update."""
         self.gradient: Any = None
+        self.unused = False
+        """Whether it has not moved since that gradient."""
         self.address = 0
         self.samples: Any = None
         """A view of some of its values, for as long as they stay at that address."""
@@ -48,11 +52,14 @@ class _Parameter:
         if self.values is None:
             self.values = as_array(self.tensor()).copy()
 
-    def keep(self, fresh: dict[int, float], gradient: Any) -> None:
+    def keep(self, parameters: Parameters, gradient: Any) -> None:
         if gradient is not None:
             self.watch()
-            self.gradient = _dense(gradient).copy()
-            fresh[self.node] = _size(self.gradient)
+            array = _dense(gradient)
+            parameters.fresh[self.node] = _size(array)
+            # TRPO takes the policy's gradient, and then many products with a Hessian.
+            if not (parameters.by_hand and self.unused):
+                self.gradient, self.unused = array.copy(), _size(array) > _NOISE
 
 
 class Parameters:
@@ -60,6 +67,8 @@ class Parameters:
         self._recording = recording
         self._known: dict[int, _Parameter] = {}
         self.may_have_moved = False
+        self.by_hand = False
+        """Whether the pass in progress is one of `torch.autograd.grad`."""
         self.gradients: dict[int, Any] = {}
         """Of the nodes that the backward pass in progress has reached."""
         self.fresh: dict[int, float] = {}
@@ -75,7 +84,7 @@ class Parameters:
             known = _Parameter(tensor, self._recording.add("op", "parameter", *event))
             self._known[id(tensor)] = known
             if live:
-                hook = functools.partial(known.keep, self.fresh)
+                hook = functools.partial(known.keep, self)
                 tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
         return known.node
 
@@ -117,6 +126,7 @@ class Parameters:
                 with np.errstate(all="ignore"):
                     along = np.sum((values - known.values) * _or_zero(known.gradient))
                 moved[known.node], known.values = float(along), values.copy()
+                known.unused = False
         if moved:
             self._recording.add("moved", moved)
             self._recording.weights_moved = True

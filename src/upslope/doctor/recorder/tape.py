@@ -82,7 +82,8 @@ def _backward(recording: Recording, function: Any, args: Any, kwargs: Any) -> An
         losses = [tensors.of(recording).tag(loss, line).node for loss in tensors.within(args[:1])]
         watched.may_have_moved = True
         watched.notice_changes()
-        before = watched.held() if function.__name__ == "backward" else {}
+        watched.by_hand = function.__name__ == "grad"
+        before = {} if watched.by_hand else watched.held()
     except Exception:
         recording.trouble()
         return function(*args, **kwargs)

@@ -107,7 +107,7 @@ def _sites(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
 
 
 def _same(first: Array, second: Array) -> bool:
-    return bool(np.abs(first - second).max() <= 1e-3 * (1 + np.abs(second).max()))
+    return bool(np.abs(first - second).max() <= thresholds.RECOMPUTED * (1 + np.abs(second).max()))
 
 
 def _unexplained(ours: Array, theirs: Array, discrete: bool) -> float:
@@ -120,7 +120,10 @@ def _unexplained(ours: Array, theirs: Array, discrete: bool) -> float:
         return 1 - sum(usual.values()) / len(ours)
     # Clipping, squashing and scaling keep the order. Wrapping an angle breaks it in a few places.
     changes = np.diff(np.take_along_axis(theirs, ours.argsort(axis=0), axis=0), axis=0)
-    falls, rises = (changes < -1e-5).mean(axis=0), (changes > 1e-5).mean(axis=0)
+    falls, rises = (
+        (changes < -thresholds.SAME_ACTION).mean(axis=0),
+        (changes > thresholds.SAME_ACTION).mean(axis=0),
+    )
     disorder = float(np.minimum(falls, rises).min())
     return 2 * disorder if disorder > thresholds.ACTION_DISORDER else 0.0
 

@@ -93,7 +93,11 @@ def _rows(facts: Facts, batch: Batch) -> tuple[Array, Array, Array]:
         if grouped and np.array_equal(grouped[0], batch.rows) and grouped[1].shape[1] == 1:
             factors = grouped[1][:, 0] * np.sign(grouped[1][:, 0] @ advantages)
             # A mask may silence a row after the product.
-            masked = (advantages == 0) & (np.abs(batch.ratios - 1) < 0.02) & (factors != 0)
+            masked = (
+                (advantages == 0)
+                & (np.abs(batch.ratios - 1) < thresholds.INSIDE_ANY_CLIP)
+                & (factors != 0)
+            )
             return batch.ratios, advantages, factors * (not masked.any())
     return batch.ratios, advantages, np.zeros(len(advantages))
 

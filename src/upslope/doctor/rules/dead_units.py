@@ -59,7 +59,7 @@ def check(facts: Facts) -> Result:
             continue
         rows, outputs = map(np.concatenate, zip(*known, strict=True))
         states = len(np.unique(graph.states[rows]))
-        if np.ptp(outputs, axis=0).max() >= 1e-7:
+        if np.ptp(outputs, axis=0).max() >= thresholds.CONSTANT_OUTPUT:
             varied = max(varied, states)
         elif states >= thresholds.MIN_STATES and version >= 2:
             return Fault(

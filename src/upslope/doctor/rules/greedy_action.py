@@ -65,11 +65,12 @@ def check(facts: Facts) -> Result:
     gap = np.concatenate([[], *gaps])
     if len(gap) < thresholds.MIN_ROWS:
         return Skip("the policy's distribution at acting could not be read")
-    if np.median(gap) < 1e-5:
+    if np.median(gap) < thresholds.SAME_ACTION:
+        share = float((gap < thresholds.SAME_ACTION).mean())
         return Fault(
             "the mean is always taken",
-            f"the action equals the mean in {(gap < 1e-5).mean():.0%} of {len(gap):,} steps",
-            {"taken": float((gap < 1e-5).mean()), "steps": len(gap)},
+            f"the action equals the mean in {share:.0%} of {len(gap):,} steps",
+            {"taken": share, "steps": len(gap)},
             action_sites(facts),
             around=True,
         )

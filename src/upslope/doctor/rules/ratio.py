@@ -38,7 +38,7 @@ def check(facts: Facts) -> Result:
     later = np.concatenate([[], *(b.ratios[~b.fresh] for b in batches if b.ratios is not None)])
     if (
         len(later) > thresholds.MIN_LATER_RATIOS
-        and np.abs(later - 1).max() < 1e-6
+        and np.abs(later - 1).max() < thresholds.ROUNDING
         and (moved or _single_epoch(facts))
     ):
         return Fault(

@@ -48,8 +48,8 @@ def check(facts: Facts) -> Result:
         )
         scales = ours / np.tanh(raw)
         if (
-            np.nanmax(np.abs(scales / np.nanmedian(scales, axis=0) - 1)) < 1e-3
-            and np.abs(ours - raw).max() > 0.01
+            np.nanmax(np.abs(scales / np.nanmedian(scales, axis=0) - 1)) < thresholds.RECOMPUTED
+            and np.abs(ours - raw).max() > 10 * thresholds.RECOMPUTED
         ):
             return Fault(
                 "the squashed action is scored under the distribution of the raw sample",
@@ -68,7 +68,7 @@ def check(facts: Facts) -> Result:
         ):
             slopes = np.log(1 - np.tanh(batch.actions) ** 2 + 1e-6).sum(axis=1)[batch.fresh]
             gaps = np.abs(np.log(batch.ratios[batch.fresh]))
-            if np.median(np.abs(gaps / -slopes - 1)) < 0.02:
+            if np.median(np.abs(gaps / -slopes - 1)) < thresholds.TANH_CORRECTION_MISS:
                 return Fault(
                     "only one side of the ratio is corrected for the tanh",
                     "before any weight has changed, the log-ratio equals the correction itself",

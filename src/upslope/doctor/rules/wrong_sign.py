@@ -6,11 +6,13 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import passed, residuals
-from upslope.doctor.rules.rule import Fault, Result, Rule
+from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 
 def check(facts: Facts) -> Result:
     audit, direction = facts.policy_audit, facts.direction
+    if not facts.policy_moves and not facts.trace.optimizer_steps:
+        return Skip("no update showed whether the script minimizes or maximizes")
     if audit and audit.exact and audit.fit.negative:
         subtracted = audit.fit.uses_critic and facts.batches[0].surrogate.weightings
         behind = [

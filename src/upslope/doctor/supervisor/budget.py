@@ -14,8 +14,9 @@ The seconds count from the first one, so that slow imports take nothing from the
 MAX_EVENTS = 500_000
 MAX_BYTES = 300 * 2**20
 _FUTILE_ATTEMPTS = 50
-_SECONDS_WITHOUT_OPTIMIZER = 4
-"""A script that computes for this long, with no optimizer and no gradient, is not training."""
+_PATIENCE = 1 / 15, 1 / 2, 4 / 5
+"""The share of the time limit to wait for a first backward pass, by how many of two signs say that
+one will come: an optimizer, and a call of `backward` in the code."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class _Counts(NamedTuple):
 
 
 class Progress:
-    def __init__(self, traces: Path, budget: Budget) -> None:
-        self._traces, self._budget = traces, budget
+    def __init__(self, traces: Path, budget: Budget, differentiates: bool) -> None:
+        self._traces, self._budget, self._differentiates = traces, budget, differentiates
         self._total = self._most = _Counts()
         self._size = self._updates = 0
         self._turns = self._moves_at_turn = self._actor_steps = 0
@@ -86,7 +87,7 @@ class Progress:
         now, limit = time.monotonic(), self._budget.seconds
         if now - self._started >= limit:
             return f"The script was stopped after {counted(limit, 'second')}."
-        patience = limit / 2 if self._total.optimizers else limit / 60 * _SECONDS_WITHOUT_OPTIMIZER
+        patience = limit * _PATIENCE[bool(self._total.optimizers) + self._differentiates]
         waited = now - self._computing
         busy = self._total.events >= ENOUGH_EVENTS / 10 and self.idle_seconds() < 1
         if self._total.attempts or self._budget.updates or not busy or waited < patience:

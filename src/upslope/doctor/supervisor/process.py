@@ -87,7 +87,8 @@ def run(
         )
         with script:
             try:
-                ending = _watch(script, scratch / "traces", budget)
+                progress = Progress(scratch / "traces", budget, settings["differentiates"])
+                ending = _watch(script, progress)
                 if ending.status is None:  # An actor that waits still holds its last steps.
                     os.killpg(leader.pid, STOP_SIGNAL)
                     time.sleep(_FLUSH_SECONDS)
@@ -132,8 +133,8 @@ def tells_of_a_crash(stderr: str) -> bool:
     return CRASH_MARK in stderr or (of_a_worker is not None and "Traceback (most" in stderr)
 
 
-def _watch(script: subprocess.Popen[bytes], traces: Path, budget: Budget) -> Ending:
-    progress, checked = Progress(traces, budget), time.monotonic()
+def _watch(script: subprocess.Popen[bytes], progress: Progress) -> Ending:
+    checked = time.monotonic()
     tails: dict[Any, bytes] = {script.stdout: b"", script.stderr: b""}
     with selectors.DefaultSelector() as selector:
         for pipe in tails:
