@@ -124,12 +124,14 @@ def test_each_rule_ends_once_and_each_pass_has_its_evidence(examined, name):
         ("unused_critic/healthy", {"gamma": 0.95, "lambda": 0.8, "entropy_weight": 0.02}),
         ("clip/healthy", {"clip": [0.9, 1.1], "critic": True}),
         ("returns_misaligned/healthy", {"entropy_weight": 0, "shaped_rewards": True}),
+        ("broadcast/healthy_entropy", {"entropy_weight": 0.01}),
+        ("truncation/faulty", {"lambda": 0.8, "n_steps": None}),
         ("correct/five_step_gae", {"lambda": 0.8}),
         ("correct/sliding_window", {"n_steps": 3}),
     ],
 )
 def test_settings_are_recovered(examined, name, expected):
-    assert {key: examined(name).recovered[key] for key in expected} == expected
+    assert {key: examined(name).recovered.get(key) for key in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,12 @@ def test_settings_are_recovered(examined, name, expected):
         ("recurrent_state/faulty", set(), {"train-mode-noise", "policy-mismatch"}),
         ("correct/numpy_acting", {"returns-misaligned"}, {"policy-mismatch"}),
         ("correct/actor_processes", {"policy-mismatch", "episode-boundary"}, set()),
-        ("inconclusive/bandit", {"softmax-axis", "action-mismatch"}, {"wrong-sign"}),
+        (
+            "inconclusive/bandit",
+            {"softmax-axis", "action-mismatch"},
+            {"wrong-sign", "step-too-large"},
+        ),
+        ("bootstrap_state/faulty", set(), {"truncation"}),
         ("inconclusive/boltzmann_dqn", {"stale-gradients", "non-finite"}, {"double-softmax"}),
     ],
 )
@@ -201,6 +208,8 @@ def test_a_harmless_finding_does_not_hide_a_gradient_that_fits_no_model(examined
         ("inconclusive/q_learning", "no policy gradient"),
         ("inconclusive/boltzmann_dqn", "no policy gradient"),
         ("inconclusive/ddpg", "no policy gradient"),
+        ("inconclusive/sac_without_rsample", "no policy gradient"),
+        ("inconclusive/wgan", "stepped no env"),
         ("inconclusive/one_update", "Fewer than two updates"),
         ("inconclusive/noisy_returns", "fit no model"),
     ],

@@ -11,7 +11,7 @@ class Still(gym.Env):
     observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
 
     def reset(self):
-        return [0.0]
+        return [gym.utils.seeding.np_random(0)[0].randint(1)]
 
     def step(self, action):
         return [0.0], 0.0, False, {}

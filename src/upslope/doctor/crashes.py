@@ -32,6 +32,8 @@ def with_ending(
     if cause and report.reason is None:  # What was seen until then stands.
         return replace(report, notes=[*report.notes, cause])
     reason = "The script crashed." if "Traceback (most" in traceback else "The script exited early."
+    if "usage" in f"{ending.stdout} {ending.stderr}".lower() and "Traceback (most" not in traceback:
+        reason += " Its own arguments go after `--`."
     if "ModuleNotFoundError" in traceback or "No module named" in traceback:
         reason += " To run it in its own environment, name that Python with --python."
     if report.findings and report.reason:

@@ -168,7 +168,7 @@ def _recovered(facts: Facts, has_errors: bool) -> dict[str, Any]:
         found["residual"] = fit.residual
         if fit.uses_critic or not (has_errors and facts.critic):  # An error may hide its part.
             found["critic"] = fit.uses_critic
-        if fit.model.window:
+        if fit.model.window and fit.model.traces == "none":
             found["n_steps"] = fit.model.window
         found["shaped_rewards"] = fit.model.rewards != "env" and "rewards" not in audit.faults
     for batch in facts.batches[:1]:

@@ -100,6 +100,8 @@ def _averaged_over(op: Op, batch: Batch) -> float:
     path = set(ancestors(batch.backward.losses, lambda each: each.live and each.time > op.time))
     for later in sorted(path, key=lambda each: each.time):
         if not current.isdisjoint(later.parents):
+            widest = max(parent.size for parent in later.parents if parent in current)
+            count /= max(1, later.size / widest) if later.name in ("add", "sub", "rsub") else 1
             current.add(later)
             count *= later.parents[0].size / later.size if later.name == "mean" else 1
     return count

@@ -10,7 +10,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.advantages import critic_errors, policy_advantages
 from upslope.doctor.analysis.audit import Audit, audit
 from upslope.doctor.analysis.batches import Batch, batch_of
-from upslope.doctor.analysis.graph import SOFTMAXES, Graph
+from upslope.doctor.analysis.graph import SOFTMAXES, Graph, ancestors
 from upslope.doctor.analysis.rollouts import RolloutBuilder
 from upslope.doctor.analysis.samples import SAMPLERS, Sampled
 from upslope.doctor.analysis.steps import Decision, Steps, read_steps
@@ -53,12 +53,24 @@ class Facts:
         graph, found = self.graph, self._choosing_heads()
         draws = graph.on(found, *SAMPLERS)
         criticized = any(op.live_layers - graph.heads for op in graph.named.get("rsample", []))
+        criticized |= self._only_entropy()
         chooses = draws or graph.on(found, "softmax", "log_softmax", "log_prob")
         wide = {head for head in self.trained if head in found or graph.width(head) > 1}
         # Q-learning may draw its actions from a softmax, but its loss never goes through one.
         values_actions = not self._unmatched and wide and (not chooses or self._picks_from(wide))
         return (
             set() if criticized or values_actions or not (draws or self.trace.env_steps) else found
+        )
+
+    def _only_entropy(self) -> bool:
+        """Whether, as in SAC, all log-probabilities weigh the same and a critic reads the draw."""
+        batches = [batch for batch in self._unmatched[:5] if len(batch.rows) > 1]
+        if not batches or any(np.ptp(batch.advantages) for batch in batches):
+            return False
+        calls = (op for op in batches[0].backward.reached if op in self.graph.entries)
+        entries = [entry for call in calls for entry in self.graph.entries[call]]
+        return batches[0].scores[0].sample in set(
+            ancestors(entries, lambda op: op.name != "sample")
         )
 
     def _picks_from(self, heads: set[int]) -> bool:

@@ -49,7 +49,9 @@ class Sequences:
             if count % len(inputs):
                 return None
             parts.append(inputs.repeat(count // len(inputs)))
-        return np.asarray(np.concatenate(parts)[unpacked(op.details["rows_taken"])].ravel())
+        return np.asarray(
+            np.concatenate([*parts, [-1]])[unpacked(op.details["rows_taken"])].ravel()
+        )
 
     def _through_recurrence(self, call: Op, inputs: Array) -> Array | None:
         details, shape = call.details, call.parents[0].shape

@@ -32,7 +32,7 @@ class Statement(NamedTuple):
 
 @functools.lru_cache(maxsize=None)
 def _statements(filename: str) -> dict[int, Statement]:
-    by_line = {}
+    by_line: dict[int, Statement] = {}
     for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))):
         head: Any = node.iter if isinstance(node, ast.For) else node
         if isinstance(node, ast.stmt) and not hasattr(head, "body"):
@@ -41,6 +41,9 @@ def _statements(filename: str) -> dict[int, Statement]:
             factors = [side for p in products for side in ast.iter_child_nodes(p)]
             arguments = [arg for p in parts if isinstance(p, ast.Call) for arg in p.args]
             statement = Statement((filename, node.lineno), _stores(node), factors, arguments)  # type: ignore[arg-type]
+            if node.lineno in by_line:  # They are joined by a semicolon.
+                for ours, theirs in zip(statement[1:], by_line[node.lineno][1:]):
+                    ours.extend(theirs)
             by_line.update(dict.fromkeys(range(node.lineno, head.end_lineno + 1), statement))
     return by_line
 

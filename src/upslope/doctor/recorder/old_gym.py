@@ -44,13 +44,15 @@ class _Finder:
         elif name == "gym.vector":
             module.SyncVectorEnv = module.AsyncVectorEnv = _VectorEnv
             module.make = lambda id, num_envs=1, **_: _VectorEnv([lambda: _make(id)] * num_envs)
+        elif name == "gym.utils.seeding" and four_values:
+            module.np_random = _old_generator
         elif name == "gym":
             current().add("aside", "stand-in", 4 if four_values else 5)
             _add_old_attributes()
             module.__version__ = "0.21.0" if four_values else "0.26.2"
             module.make = _make
-            importlib.import_module("gym.wrappers")
-            importlib.import_module("gym.vector")
+            for part in ("wrappers", "vector", "utils.seeding"):
+                importlib.import_module(f"gym.{part}")
 
 
 def install() -> None:
@@ -75,6 +77,16 @@ def _add_old_attributes() -> None:
     gymnasium.Wrapper.__getattr__ = forward
     gymnasium.Env.reward_range = Env.reward_range
     vars(gymnasium.logger).update(DEBUG=10, INFO=20, DISABLED=50, set_level=lambda _: None)
+
+
+def _old_generator(seed: Any = None) -> Any:
+    """Gym's had the methods of a `RandomState`, and in its last years `integers` too."""
+    from numpy.random import RandomState
+
+    class Generator(RandomState):
+        integers = RandomState.randint
+
+    return Generator(seed), seed
 
 
 def _add_wrappers(module: Any) -> None:

@@ -33,6 +33,7 @@ _MOVES = {
     *("cat", "concat", "concatenate", "stack", "vstack", "hstack", "narrow", "flip", "repeat"),
     *("t", "T", "transpose", "swapaxes", "permute", "unbind", "split", "chunk", "diag", "diagonal"),
 }
+_PADDINGS = {"pad_sequence", "pack_padded_sequence", "pad_packed_sequence"}
 _EXITS = {"item", "numpy", "tolist", "float", "int", "index", "array"}
 _SYNONYMS = {
     **dict.fromkeys(["radd", "iadd"], "add"),
@@ -135,7 +136,7 @@ class Tensors:
         for position, output in enumerate(outputs):
             if moved:
                 details = {**details, "taken": packed(as_array(moved[position]))}
-            elif moved_rows:
+            elif moved_rows and position < len(moved_rows):
                 details = {**details, "rows_taken": packed(as_array(moved_rows[position]))}
             elif name in _RECURRENT:
                 details = {**details, "output": position}
@@ -222,20 +223,23 @@ class Tensors:
 def _row_moves(name: str, call: Call, parents: list[Tag], outputs: list[Tensor]) -> Any:
     """As `_moves`, for whole rows of activations, which recurrent policies slice and stack."""
     tensors = within(call.args[:1])
-    if name not in _MOVES or not any(parent.layers for parent in parents) or not tensors:
+    pads = name in _PADDINGS
+    if not (pads or name in _MOVES) or not any(parent.layers for parent in parents) or not tensors:
         return None
+    outputs = outputs[:1] if pads else outputs  # The other one holds lengths.
     if any(not each.ndim or not each.numel() for each in [*tensors, *outputs]):
         return None
-    positions, start = [], 0
+    positions, start = [], 1  # Padding is 0.
     for tensor in tensors:
         stop = start + tensor.numel() // tensor.shape[-1]
         column = torch.arange(start, stop, device=tensor.device).view(*tensor.shape[:-1], 1)
         positions.append(column.expand(tensor.shape))
         start = stop
     first = positions[0] if isinstance(call.args[0], Tensor) else positions
-    moved = within([call.function(first, *call.args[1:], **call.kwargs)])
+    rest = [0.0 if isinstance(each, float) else each for each in call.args[1:]]
+    moved = within([call.function(first, *rest, **call.kwargs)])[: len(outputs)]
     whole = all(torch.equal(each[..., 0], each[..., -1]) for each in moved)
-    return [each[..., 0] for each in moved] if whole else None
+    return [each[..., 0] - 1 for each in moved] if whole else None
 
 
 def _memory(name: str, call: Call, outputs: list[Tensor]) -> dict[str, Any]:

@@ -42,6 +42,9 @@ def check(facts: Facts) -> Result:
             _sites(facts, score.op, strangers[0][2][0].op),
             caused_by=(*_CAUSES, "squash"),
         )
+    several = [draws for _, _, draws in drawn if len(draws) > 1]
+    if several and not facts.steps:
+        return _several_draws(facts, score.op, [draw.op for draw in several[0]])
     taken = [
         (step, action)
         for step, action in steps
@@ -85,6 +88,21 @@ def check(facts: Facts) -> Result:
     return Pass(
         f"the action in the loss was compared with {compared:,} draws and {len(taken):,} env steps",
         {"drawn": compared, "taken": len(taken)},
+    )
+
+
+def _several_draws(facts: Facts, score: Op, draws: list[Op]) -> Fault | Skip:
+    """With no env, only its other uses show which of the draws was paid for."""
+    ops = (op for op in facts.graph.ops.values() if op is not score)
+    used = {parent for op in ops for parent in op.parents if parent in draws}
+    if not used or score.parents[-1] in used or score.parents[-1] not in draws:
+        return Skip("several actions are drawn, and no env shows which one was taken")
+    return Fault(
+        "the loss scores a draw that nothing else uses",
+        f"of {len(draws)} draws from one distribution, only another one is computed with",
+        {"draws": len(draws)},
+        [score.parents[-1].site, score.site],
+        severity="warning",
     )
 
 

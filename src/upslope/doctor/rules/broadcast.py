@@ -8,7 +8,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.wording import counted
 
 _PAIRWISE = {"add", "sub", "rsub", "mul", "div", "min", "max", "where", "log_prob"}
@@ -41,6 +41,8 @@ def check(facts: Facts) -> Result:
     pairwise = sum(
         len(op.parents) > 1 and (op.name in _PAIRWISE or op.name in _LOSSES) for op in inside
     )
+    if not pairwise:
+        return Skip("no loss combines two tensors", applies=False)
     return Pass(
         f"none of {counted(pairwise, 'operation')} on two tensors has a harmful broadcast",
         {"operations": pairwise},

@@ -120,7 +120,8 @@ RULE = Rule(
     "all keep a number and drop its history. The loss still has a value, and `backward()` still "
     "runs if anything else in it has a graph, but the policy learns nothing.",
     fix="Keep the path from the network to the loss in torch: join tensors with `torch.stack`, "
-    "and detach only the copy that goes to the env.",
+    "and detach only the copy that goes to the env. To differentiate through a drawn action, "
+    "as SAC does, use `rsample()`.",
     bad="log_probs = torch.tensor(log_probs, requires_grad=True)",
     good="log_probs = torch.stack(log_probs)",
     check=check,

@@ -38,15 +38,20 @@ def check(facts: Facts) -> Result:
         for node, count in pulled.items()
         if count >= thresholds.MIN_REPEATS and node not in moved
     ]
+    stuck = [node for node in stuck if not _cancels(facts, node, moved)]
     if stuck and not _is_a_copy(facts, moved):
         return _stuck(facts, sorted(stuck), max(pulled[node] for node in stuck))
     copy = unsynced_copy(facts)
-    if copy and copy.acts and copy.updates >= thresholds.UNSYNCED_UPDATES:
+    # Where the same thread trains on a ratio, the rule for ratios sees it sooner.
+    has_ratio = any(batch.ratios is not None for batch in facts.batches) and not trace.has_actors
+    least = thresholds.UNSYNCED_UPDATES if has_ratio else thresholds.MIN_REPEATS
+    if copy and copy.acts and copy.updates >= least:
         return Fault(
             "the copy of the policy that acts never gets the trained weights",
             f"it stayed the same through {counted(copy.updates, 'update')} of the trained one",
             {"updates": copy.updates},
             copy.sites,
+            severity="error" if copy.updates >= thresholds.UNSYNCED_UPDATES else "warning",
             fix="After each update, call `acting.load_state_dict(trained.state_dict())`.",
             around=True,
         )
@@ -62,11 +67,20 @@ def check(facts: Facts) -> Result:
                 fix="Call `model.share_memory()` before you start the workers.",
                 around=True,
             )
-    if not pulled or not moved.issuperset(pulled.keys() - stuck):
-        return Skip("too few updates were seen")
+    if not pulled or not moved.issuperset(pulled) or (copy and copy.acts):
+        return Skip("too few updates were seen to tell whether all that is in use gets trained")
     count = len(pulled.keys() & moved)
     return Pass(
         f"{counted(count, 'tensor')} got gradients, and each one changed", {"tensors": count}
+    )
+
+
+def _cancels(facts: Facts, node: int, moved: set[int]) -> bool:
+    """A bias may cancel in the loss that its optimizer minimizes, while its weight moves."""
+    held = any(node in step.held for step in facts.trace.optimizer_steps)
+    layers = (layer for layer in moved if layer in facts.graph.calls)
+    return held and any(
+        facts.graph.ops[node] in facts.graph.calls[each][0].parents for each in layers
     )
 
 

@@ -1,5 +1,7 @@
 """The hidden state in learning is not the one that acted, or it crosses a reset."""
 
+from itertools import islice
+
 import numpy as np
 
 from upslope.doctor import thresholds
@@ -10,6 +12,8 @@ from upslope.doctor.analysis.trace import Op, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.policy_mismatch import agreement
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
+
+_NEAREST_OPS = 30
 
 
 def check(facts: Facts) -> Result:
@@ -69,8 +73,11 @@ def _sites(facts: Facts, pair: Pair, layers: set[int]) -> list[Site | None]:
     entry = graph.passes[graph.pass_of[pair.row]]
     made = list(ancestors(entry.parents[:1], lambda op: op.name not in ("stack", "cat")))
     shuffles = [op for op in made if _shuffles_steps(op, len(pair.batch.rows))]
-    hidden = ancestors(calls[0].parents[1:2], lambda op: not op.layers and op.time >= since)
-    starts = [op.site for op in hidden if not op.parents and op.time >= made[-1].time]
+    # Acting often runs the same `forward`, so the lines that only learning runs are the suspects.
+    acted = [memory.call for memory in graph.memories(pair.acting_row).values()]
+    shared = {op.site for op in islice(ancestors(acted), _NEAREST_OPS)}
+    hidden = ancestors(calls[0].parents[1:2], lambda op: op not in graph.entries)
+    starts = [op.site for op in islice(hidden, _NEAREST_OPS) if op.site not in shared]
     return [*(op.site for op in shuffles[:1]), *starts[:1], calls[0].site]
 
 

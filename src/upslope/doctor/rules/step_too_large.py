@@ -96,7 +96,8 @@ def _distances(facts: Facts) -> Iterator[float]:
             and op.time < end
         ):
             key = graph.states[rows].tobytes() + actions.tobytes()
-            changes.append(values - first.setdefault(key, values))
+            changes += [values - first[key]] if key in first else []
+            first.setdefault(key, values)
     for change in changes:
         known = change[~np.isnan(change)].clip(-1e6, 1e6)
         if len(known) >= thresholds.MIN_ROWS:

@@ -26,7 +26,11 @@ def check(facts: Facts) -> Result:
     if LIMIT not in policy.rollouts.ends:
         return Skip("no episode reached its time limit")
     limits = policy.covers(LIMIT)
-    if not limits or not policy.fit.uses_critic or "limit" in policy.faults:
+    if (
+        not limits
+        or not policy.fit.uses_critic
+        or policy.faults.keys() & {"limit", "inside", "masks"}
+    ):
         return Skip("no time limit was seen to bootstrap from its final observation")
     return passed(facts, f" and {counted(limits, 'time limit')}", time_limits=limits)
 
