@@ -247,8 +247,8 @@ def by_row(rows: Array | None, *arrays: Array) -> list[Array] | None:
     if rows is None or not rows.size:
         return None
     rows = rows.ravel()
-    if rows.size == 1:
-        return [rows, *(array.reshape(1, -1) for array in arrays)] if rows[0] >= 0 else None
+    if rows.size == 1 or (rows[0] == rows[-1] and rows.tobytes() == rows[:1].tobytes() * rows.size):
+        return [rows[:1], *(array.reshape(1, -1) for array in arrays)] if rows[0] >= 0 else None
     distinct, counts = np.unique(rows, return_counts=True)
     if distinct[0] < 0 or (counts != counts[0]).any():
         return None

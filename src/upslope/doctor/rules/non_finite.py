@@ -1,5 +1,7 @@
 """A NaN or an infinity reaches the loss or the weights."""
 
+from itertools import islice
+
 import numpy as np
 
 from upslope.doctor.analysis import probabilities
@@ -9,6 +11,7 @@ from upslope.doctor.analysis.trace import Op, Site, unpacked
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.wording import counted
 
+_LAST_OPS = 50
 _CAUSES = ("squash", "step-too-large", "unscaled-input", "double-softmax", "reward-scale")
 
 
@@ -21,17 +24,11 @@ def check(facts: Facts) -> Result:
         ),
         None,
     )
-    outputs = (
-        op
-        for op in facts.graph.ops.values()
-        if op.layers and (spoiled is None or op.time < spoiled.time)
-    )
-    start = (
-        next(filter(_broken, spoiled.losses), None)
-        if spoiled
-        else next(filter(_has_nan, outputs), None)
-    )
-    if start is not None and (spoiled or start.time > max(facts.graph.ops) - 50):
+    # A NaN that reaches no loss matters only if it ends the script.
+    last = islice(reversed(facts.graph.ops.values()), _LAST_OPS)
+    ending = [op for op in last if op.layers and _has_nan(op)]
+    start = next(filter(_broken, spoiled.losses), None) if spoiled else next(reversed(ending), None)
+    if start is not None and (spoiled or _is_the_first_nan(facts, start)):
         op = _origin(start)
         sites = [op.site]
         what = f"`{op.name}` makes it from finite inputs"
@@ -90,6 +87,10 @@ def _fault(facts: Facts, time: int, kind: str, what: str, sites: list[Site | Non
         sites,
         caused_by=_CAUSES,
     )
+
+
+def _is_the_first_nan(facts: Facts, op: Op) -> bool:
+    return op is next(each for each in facts.graph.ops.values() if each.layers and _has_nan(each))
 
 
 def _has_nan(op: Op) -> bool:

@@ -42,7 +42,7 @@ class Progress:
     def __init__(self, traces: Path, budget: Budget, differentiates: bool) -> None:
         self._traces, self._budget, self._differentiates = traces, budget, differentiates
         self._total = self._most = _Counts()
-        self._size = self._updates = 0
+        self.threads = self._size = self._updates = 0
         self._turns = self._moves_at_turn = self._actor_steps = 0
         self._started = self._computing = self._learning = self._active = time.monotonic()
 
@@ -51,6 +51,7 @@ class Progress:
         for file in self._traces.glob("*.progress"):
             last = file.read_text().split("\n")[-2:-1]
             threads += [_Counts(*map(int, line.split())) for line in last]
+        self.threads = len(threads) - 1
         total = _Counts(*map(sum, zip(*threads, strict=True)))
         self._active = now if total.events > self._total.events else self._active
         self._total, self._most = total, _Counts(*map(max, zip(*threads, strict=True)))

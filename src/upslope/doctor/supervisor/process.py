@@ -89,7 +89,8 @@ def run(
             try:
                 progress = Progress(scratch / "traces", budget, settings["differentiates"])
                 ending = _watch(script, progress)
-                if ending.status is None:  # An actor that waits still holds its last steps.
+                # An actor that waits still holds its last steps, and so may a script that hangs.
+                if ending.status is None and (progress.threads != 1 or ending.note):
                     os.killpg(leader.pid, STOP_SIGNAL)
                     time.sleep(_FLUSH_SECONDS)
                 return ending
