@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from toys import TAXI
 
+from upslope import PPO, Error
 from upslope.cli.main import main
 from upslope.settings.algorithms import ALGORITHMS
 from upslope.settings.job import Job
@@ -40,11 +41,38 @@ def test_every_setting_is_listed_with_its_description_and_defaults():
     assert rows == expected
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/usage.md", "docs/envs.md", "docs/runs.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/usage.md", "docs/envs.md", "docs/runs.md", "docs/migrating.md"]
+)
 def test_python_examples_run(name, capsys):
     for block in blocks(name, "python"):
         exec(block, {})
     assert re.search(r"\d", capsys.readouterr().out)
+
+
+def test_each_name_from_another_library_gets_an_error_that_gives_ours(command):
+    rows = [
+        line.split("|")[1:4] for line in page("docs/migrating.md").splitlines() if "| `" in line
+    ]
+    pairs = [
+        (theirs, ours.strip(" `"))
+        for *others, ours in rows
+        for theirs in re.findall("`([a-z_]+)`", "".join(others))
+        if theirs not in {*PPO.model_fields, *Job.model_fields}
+    ]
+    assert len(pairs) > 20
+    for theirs, ours in pairs:
+        with pytest.raises(Error, match=f"use '{ours}'"):
+            PPO(**{theirs: 1})
+        Path("config.toml").write_text(f"{theirs} = 1")
+        assert (
+            f"use '{ours}'" in command("train", "ppo", "CartPole-v1", "--config", "config.toml")[2]
+        )
+        flag = f"--{theirs.replace('_', '-')}"
+        assert (
+            f"use --{ours.replace('_', '-')}."
+            in command("train", "ppo", "CartPole-v1", flag, "1")[2]
+        )
 
 
 def test_the_export_example_picks_a_legal_action():

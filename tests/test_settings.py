@@ -33,7 +33,7 @@ def test_settings_are_frozen_keyword_only_values():
     ("settings", "message"),
     [
         ({"gama": 0.9}, "PPO has no setting 'gama'. Did you mean 'gamma'"),
-        ({"learning_rate": 0.1}, "no setting 'learning_rate'.* lr,"),
+        ({"alpha": 0.1}, "no setting 'alpha'.* lr,"),
         ({"baseline": True}, "belongs to REINFORCE"),
         ({"lr": -1}, "lr cannot be -1: it should be greater than 0"),
         ({"lr": 0}, "lr cannot be 0"),

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from upslope.cli.terminal import say
 from upslope.errors import InputError, did_you_mean
 from upslope.settings.options import literal
+from upslope.settings.other_names import our_name
 from upslope.settings.validated import has_thousands_comma, has_thousands_dot
 
 _WORDS = {
@@ -40,7 +41,9 @@ class Parser(argparse.ArgumentParser):
             flag = word.partition("=")[0]
             known = self._option_string_actions
             if flag.startswith("--") and flag not in known and self._subparsers is None:
-                advice = did_you_mean(flag, known, cutoff=0.7) or f" See `{self.prog} --help`."
+                advice = our_name(flag, as_flag=True) if "--lr" in known else ""
+                advice = advice or did_you_mean(flag, known, cutoff=0.7)
+                advice = advice or f" See `{self.prog} --help`."
                 advice += f" {self.epilog}" if self.epilog else ""
                 raise InputError(f"There is no flag {flag}.{advice}")
         if self.get_default("arguments") is None:

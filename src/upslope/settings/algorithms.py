@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from upslope.errors import InputError
+from upslope.settings.other_names import our_name
 from upslope.settings.validated import AnyCase, Number, OneOrMore, Validated, Whole
 from upslope.wording import counted
 
@@ -110,6 +111,8 @@ class Algorithm(Validated):
         owners = [other.__name__ for other in ALGORITHMS.values() if name in other.model_fields]
         if owners:
             return f"{cls.__name__} has no setting {name!r}. It belongs to {' and '.join(owners)}."
+        if advice := our_name(name):
+            return f"{cls.__name__} has no setting {name!r}.{advice}"
         return super()._explain_unknown(name)
 
 
@@ -160,7 +163,7 @@ class PPO(Algorithm):
     gae_lambda: Lambda = "auto"
     epochs: Annotated[Count, _setting("Passes over each batch.", le=100_000)] = 6
     clip: Annotated[
-        Limit, _setting("How far the probability ratio gains by leaving 1; `inf` turns it off.")
+        Limit, _setting("The probability ratio is clipped to 1 ± this value; `inf` turns it off.")
     ] = 0.2
     target_kl: Annotated[
         Limit, _setting("An update stops once a minibatch's KL passes this; `inf` turns it off.")

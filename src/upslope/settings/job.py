@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 
 from upslope.errors import InputError, did_you_mean
 from upslope.settings.algorithms import ALGORITHMS, Algorithm, algorithm_named, name_of
+from upslope.settings.other_names import our_name
 from upslope.settings.validated import AnyCase, Validated, Whole
 
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
@@ -70,7 +71,8 @@ class Job(Validated):
         names = [name for kind in kinds for name in kind.model_fields]
         for name in flat:
             if name not in names:
-                advice = did_you_mean(name, names) or " `upslope train --help` lists them."
+                advice = our_name(name) or did_you_mean(name, names)
+                advice = advice or " `upslope train --help` lists them."
                 raise InputError(f"There is no setting {name!r}.{advice}")
         own = {name: value for name, value in flat.items() if name in cls.model_fields}
         rest = {name: value for name, value in flat.items() if name not in own}
