@@ -145,6 +145,9 @@ class _Search:
             # with no discount, or with no need of the critic.
             if found and self._critic and not isinstance(model.rewards, str):
                 found = found if found.gamma and not found.myopic and found.uses_critic else None
+            # An inverted mask shows only if terminal states are seen to be discounted and added.
+            if found and model.masks == "terminals inverted" and found.gamma is None:
+                found = None
             self._fits[model] = found and replace(found, model=model)
             self._most_rows = max(self._most_rows, found.rows if found else 0)
         return self._fits[model]

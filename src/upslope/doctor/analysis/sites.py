@@ -51,6 +51,7 @@ def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     the sum itself."""
     exits = Counter(op.site for op in facts.graph.on(facts.critic, "exit"))
     rare = [site for site, count in exits.items() if count < 0.5 * len(facts.steps)][:1]
+    rare = rare or _untrained_critic_call(facts)
     sums = return_sites(facts, audit)
     loops = {site: found for site in sums if site and (found := _running_sum(site))}
     starts = [(site[0], found.started) for site, found in loops.items() if found.started][:1]
@@ -59,6 +60,15 @@ def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     if "cut" not in audit.faults or audit.fit.lam is not None:  # GAE's sum rightly starts at 0.
         return [*rare, *sums]
     return [*starts, *rare, *sums] if audit.faults["cut"] == "zero" else [*rare, *starts, *sums]
+
+
+def _untrained_critic_call(facts: Facts) -> list[Site | None]:
+    """The line that asks the critic and sends it no gradient, if there is just one."""
+    calls = [call for head in facts.critic for call in facts.graph.calls[head]]
+    reached = {op for backward in facts.trace.backwards for op in backward.reached}
+    sites = {call.site for call in calls} - {call.site for call in calls if call in reached}
+    acting = {call.site for call in facts.policy_calls}
+    return list(sites) if len(sites) == 1 and sites.isdisjoint(acting) else []
 
 
 def _running_sum(site: Site | None) -> RunningSum | None:

@@ -109,8 +109,10 @@ class Parameters:
         return [(known, known.tensor()) for known in self._known.values()]
 
     def held(self) -> dict[int, float]:
-        """The size of each `.grad`."""
-        return {known.node: _held(tensor) for known, tensor in self._alive()}
+        """The size of each `.grad` that this thread has added to. Reading any other could crash
+        torch, if its own thread were clearing it just then."""
+        ours = (pair for pair in self._alive() if pair[0].gradient is not None)
+        return {known.node: _held(tensor) for known, tensor in ours}
 
     def notice_changes(self) -> None:
         """Record which parameters moved, and how far along their last gradient."""
