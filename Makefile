@@ -3,18 +3,28 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test rules doctor bench kills scores pong
+# The tests of the mathematics, the settings and single runs. The rest take ten minutes more.
+QUICK := adapt advantages best cli contract distributions doctor_audit evaluate events frames \
+	interface learners losses mishaps paths policy settings single_file spaces stored tasks train
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo lint quick test rules doctor bench kills scores pong
 
 demo: .venv/with-render
 	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
 	$(BIN)/upslope eval $(DEMO) --gif $(DEMO)/play.gif
 
-test: .venv/with-dev
+lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+quick: lint
+	$(PYTEST) $(QUICK:%=tests/test_%.py)
+
+test: lint
+	$(PYTEST)
 
 rules: .venv/with-upslope
 	$(BIN)/python -c 'from upslope.doctor.pages import manual; print(manual())' > docs/rules.md
