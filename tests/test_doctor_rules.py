@@ -168,6 +168,7 @@ def test_only_what_was_measured_is_verified(examined, name, measured, absent):
             [("train-mode-noise", None), ("ratio", "train-mode-noise")],
         ),
         ("bootstrap_state/faulty_last_state", [("bootstrap-state", None)]),
+        ("broadcast/faulty_constant_target", [("broadcast", None)]),
         ("softmax_axis/faulty", [("softmax-axis", None)]),
         ("env_contract/faulty_own_time_limit", [("env-contract", None)]),
     ],

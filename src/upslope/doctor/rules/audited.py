@@ -15,8 +15,10 @@ def exact_audits(facts: Facts) -> Iterator[tuple[str, Audit]]:
     """Each with the name of what it explains."""
     if facts.policy_audit and facts.policy_audit.exact:
         yield "the advantages that your loss uses", facts.policy_audit
-    if facts.critic_audit and facts.critic_audit.exact:
-        yield "the critic's targets", facts.critic_audit
+    critic = facts.critic_audit
+    # A constant target, such as a broadcast leaves, fits many mistakes and tells none apart.
+    if critic and critic.exact and critic.fit.gamma is not None and not critic.fit.myopic:
+        yield "the critic's targets", critic
 
 
 def fitted(facts: Facts) -> bool:
