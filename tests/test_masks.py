@@ -165,7 +165,8 @@ def test_no_masked_action_is_taken_and_the_best_legal_one_is_learned(kind, sourc
 
 
 def test_a3c_obeys_masks_too(backend):
-    run = upslope.train(InInfo, upslope.A3C(lr=0.05, **SMALL), steps=3000, backend=backend)
+    # The workers race, so no seed fixes the result. Small steps keep it from settling too soon.
+    run = upslope.train(InInfo, upslope.A3C(lr=0.01, **SMALL), steps=8000, backend=backend)
     assert upslope.evaluate(run.policy, InInfo, episodes=20).mean == 0
 
 
