@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from doctor_cases import SCRIPTS
 
 from upslope.doctor.analysis.trace import read
 from upslope.doctor.diagnosis import run_rules
@@ -19,7 +20,6 @@ from upslope.doctor.rules import RULES
 from upslope.doctor.supervisor import process
 from upslope.doctor.supervisor.budget import Budget
 
-SCRIPTS = Path(__file__).parent / "doctor_scripts"
 # Importing torch takes longer than a script does, so one process runs each in a fork.
 DRIVER = """
 import os, runpy, sys, gymnasium, torch, upslope_recorder.recording as recording
@@ -169,6 +169,7 @@ def test_only_what_was_measured_is_verified(examined, name, measured, absent):
         ),
         ("bootstrap_state/faulty_last_state", [("bootstrap-state", None)]),
         ("broadcast/faulty_constant_target", [("broadcast", None)]),
+        ("dead_units/faulty_with_synced_copy", [("dead-units", None)]),
         ("softmax_axis/faulty", [("softmax-axis", None)]),
         ("env_contract/faulty_own_time_limit", [("env-contract", None)]),
     ],

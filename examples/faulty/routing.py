@@ -60,5 +60,5 @@ def work(rank, shared):
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
+    torch.manual_seed(3)  # Both of the last two units start dead, however the workers race.
     multiprocessing.spawn(work, (build().share_memory(),), nprocs=2)

@@ -27,10 +27,16 @@ def unsynced_copy(facts: Facts) -> UnsyncedCopy | None:
         for head in facts.policy & graph.ops.keys()
         if graph.ops[head].shape in originals and not _moves(facts, head)
     }
+    if not heads:
+        return None
+    # Where the trained weights stand still too, as behind dead units, a lag would not show.
+    trained = graph.checksums({originals[graph.ops[min(heads)].shape]})
+    if len(set(trained.values())) < 2:
+        return None
     checksums = graph.checksums(heads)
     by_shape = {(graph.ops[call.details["layer"]].shape, each) for call, each in checksums.items()}
     updates = len({facts.version(call.time) for call in checksums})
-    if not heads or updates < 2 or len(by_shape) > len({shape for shape, _ in by_shape}):
+    if updates < 2 or len(by_shape) > len({shape for shape, _ in by_shape}):
         return None
     rows = [each.ravel() for call in checksums if (each := graph.rows(call)) is not None]
     acts = np.isin(facts.steps.rows[facts.trained_steps], np.concatenate([[], *rows])).any()
