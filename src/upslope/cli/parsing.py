@@ -37,7 +37,8 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        for word in takewhile(lambda word: word != "--", args or ()):
+        ours = list(takewhile(lambda word: word != "--", args or ()))
+        for word in ours:
             flag = word.partition("=")[0]
             known = self._option_string_actions
             if flag.startswith("--") and flag not in known and self._subparsers is None:
@@ -49,7 +50,6 @@ class Parser(argparse.ArgumentParser):
         if self.get_default("arguments") is None:
             return super().parse_known_args(args, namespace)
         # Words for a script. Argparse cannot take them once a flag has followed the script's name.
-        ours = list(takewhile(lambda word: word != "--", args))
         namespace, rest = super().parse_known_args(ours, namespace)
         flags = [word for word in rest if re.match("-[a-zA-Z]", word)]
         if flags:

@@ -14,20 +14,22 @@ _MAX_OUTPUT_LINES = 40
 
 
 def with_ending(
-    report: Report, ending: Ending, sources: Sources, cwd: Path, asides: dict[str, object]
+    report: Report,
+    ending: Ending,
+    sources: Sources,
+    missing: Path | None,
+    asides: dict[str, object],
 ) -> Report:
-    """A traceback from a worker counts too, though the script's status may not show it."""
+    """`missing` is the file, if any, for want of which the script crashed."""
     if ending.status is not None and not report.observed["backward_passes"]:
         printed = ending.stdout.strip() or ("" if ending.status else ending.stderr.strip())
         output = _in_users_terms(printed, sources, _MAX_OUTPUT_LINES)
         report = replace(report, output=output or None)
-    if not ending.status and not tells_of_a_crash(ending.stderr):
+    traceback = _last_traceback(ending)
+    if traceback is None:
         return report
-    stderr = ending.stderr.rpartition(CRASH_MARK)[2]
-    traceback = stderr[max(stderr.rfind("Traceback (most recent call last)"), 0) :]
     crash = _in_users_terms(traceback, sources, _MAX_LINES)
     report = replace(report, crash=crash or f"The script ended with status {ending.status}.")
-    missing = missing_file(traceback, sources, cwd)
     cause = _why_missing(missing, sources.folder) if missing else _doctors_doing(traceback, asides)
     if cause and report.reason is None:  # What was seen until then stands.
         return replace(report, notes=[*report.notes, cause])
@@ -39,6 +41,14 @@ def with_ending(
     if report.findings and report.reason:
         return replace(report, reason=f"{report.reason} {cause or reason}")
     return replace(report, reason=cause or reason)
+
+
+def _last_traceback(ending: Ending) -> str | None:
+    """None if nothing crashed. A worker's counts too, though the exit status may not show it."""
+    if not ending.status and not tells_of_a_crash(ending.stderr):
+        return None
+    stderr = ending.stderr.rpartition(CRASH_MARK)[2]
+    return stderr[max(stderr.rfind("Traceback (most recent call last)"), 0) :]
 
 
 def _doctors_doing(traceback: str, asides: dict[str, object]) -> str | None:
@@ -74,9 +84,9 @@ def _passes_on(statement: str) -> bool:
     return bool(re.search(r"\(.*\*args, \*\*kwargs\)|self\.env\b", statement))
 
 
-def missing_file(stderr: str, sources: Sources, cwd: Path) -> Path | None:
+def missing_file(ending: Ending, sources: Sources, cwd: Path) -> Path | None:
     """The real file that an error names, if the copy lacks it."""
-    traceback = stderr[max(stderr.rfind("Traceback (most recent call last)"), 0) :]
+    traceback = _last_traceback(ending) or ""
     message = "\n".join(line for line in traceback.splitlines() if not line.startswith(" "))
     names = re.findall(r"'([^'\n]+)'", message) + re.findall(r"[\w./-]*[./][\w-]+", message)
     for module in re.findall(r"No module named '(\w+)", message):  # As after `sys.path.append`.

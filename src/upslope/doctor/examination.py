@@ -143,8 +143,8 @@ def _examine(
             *filter(None, [ending.note]),
         ]
         report = replace(report, notes=notes, changed_files=changed_files)
-        report = with_ending(report, ending, sources, cwd, asides)
-        return report, missing_file(ending.stderr, sources, cwd) if report.crash else None
+        missing = missing_file(ending, sources, cwd)
+        return with_ending(report, ending, sources, missing, asides), missing
 
 
 def _temporary_folder(stack: ExitStack, parent: str | None) -> Path:

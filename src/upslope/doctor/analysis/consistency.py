@@ -35,6 +35,11 @@ class Pair(NamedTuple):
     """Between the probabilities, or between two Gaussians in units of the deviation."""
 
     @property
+    def log_prob(self) -> Op:
+        """The op in the loss that scores this row."""
+        return next(each.op for each in self.batch.scores if self.row in each.rows)
+
+    @property
     def outputs_differ(self) -> bool:
         return self.same_input and self.output_gap > thresholds.OUTPUT_TOLERANCE
 

@@ -134,13 +134,14 @@ class Facts:
             self.trace, self.graph, self.steps, self._unmatched if self.policy else []
         )
         matcher = Matcher(self.trace, self.graph, self.steps)
-        acted = np.append(np.append(self.graph.row_times, -1)[self.steps.rows], -1)
+        acting_rows = np.append(self.steps.rows, -1)
+        acted = np.append(self.graph.row_times, -1)[acting_rows]
         for update in updates:
             matcher.match(update)
             for batch in update.batches:
                 since = np.searchsorted(self.policy_moves, acted[batch.steps])
                 unmoved = (since == self.version(batch.backward.time)) | self.trace.has_actors
-                rows = np.append(self.steps.rows, -1)[batch.steps]
+                rows = acting_rows[batch.steps]
                 same = (self.checksums[rows] == self.checksums[batch.rows]) | (rows < 0)
                 batch.fresh = (batch.steps >= 0) & unmoved & same
         return updates
@@ -160,24 +161,21 @@ class Facts:
         return len(versions) if self.trace.moves else 0
 
     @cached_property
+    def _trained_tensors(self) -> dict[int, bool]:
+        """By its address, whether each is in shared memory."""
+        ops = (self.trace.ops[node] for each in self.trace.backwards[:4] for node in each.fresh)
+        return {op.details["address"]: op.details["shared"] for op in ops}
+
+    @cached_property
     def co_learners(self) -> list["Facts"]:
         """The other threads and processes that train these very tensors."""
-        ours = [
-            self.graph.ops[node].details for each in self.trace.backwards[:4] for node in each.fresh
-        ]
-        addresses = {details["address"] for details in ours}
-        found = []
+        ours, found = self._trained_tensors, []
         for peer in self.peers:
-            trace = peer.trace
-            theirs = {
-                trace.ops[node].details["address"]
-                for each in trace.backwards[:4]
-                for node in each.fresh
-            }
+            trace, theirs = peer.trace, peer._trained_tensors
             if trace.process == self.trace.process:
-                shares = trace.files[0] not in self.trace.files and not theirs.isdisjoint(addresses)
+                shares = trace.files[0] not in self.trace.files and bool(theirs.keys() & ours)
             else:
-                shares = bool(theirs) and any(details["shared"] for details in ours)
+                shares = bool(theirs) and any(ours.values())
             found += [peer] if shares else []
         return found
 

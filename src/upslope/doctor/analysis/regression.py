@@ -163,10 +163,11 @@ def fit(rollouts: Rollouts, model: ReturnModel, prediction: Prediction) -> Fit |
 
     # With a constant reward, nearly any sum of rewards fits if its slope may be zero. And returns
     # that the offsets absorb whole have not been tested at all.
-    unused = (varies(found[0]) or model.rewards != "env") and not needs(0)
-    absorbed = model.sums == "whole episode" and not any(map(varies, prediction.parts(point[0], 1)))
-    if residual < thresholds.EXACT and (unused or absorbed):
-        residual = tied = 1.0
+    if residual < thresholds.EXACT:
+        unused = (varies(found[0]) or model.rewards != "env") and not needs(0)
+        whole = model.sums == "whole episode"
+        if unused or (whole and not any(map(varies, prediction.parts(point[0], 1)))):
+            residual = tied = 1.0
     uses_critic = critic and model.order != "shuffled" and needs(1)
     if uses_critic and model.columns != "whole":
         rates = slopes[0] / slopes[1]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 import zlib
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -186,16 +186,28 @@ def _after_step(*_: Any) -> None:
     current().paused -= 1
 
 
-def _note_birth(cls: Any, method: str, argument: int) -> None:
+def _before_each_call(cls: Any, method: str, note: Callable[[tuple[Any, ...]], None]) -> None:
     original = getattr(cls, method)
 
     @functools.wraps(original)
     def noted(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > argument and args[argument] is not None:
-            _births[id(args[argument])] = weakref.ref(args[argument]), stack()
+        note(args)
         return original(*args, **kwargs)
 
     setattr(cls, method, noted)
+
+
+def _note_birth(args: tuple[Any, ...], position: int = 0) -> None:
+    if len(args) > position and args[position] is not None:
+        _births[id(args[position])] = weakref.ref(args[position]), stack()
+
+
+def _note_clearing(_: object) -> None:
+    current().cleared_at = site()
+
+
+def _count_optimizer(_: object) -> None:
+    current().optimizers += 1
 
 
 def _note_copies() -> None:
@@ -209,34 +221,13 @@ def _note_copies() -> None:
     torch.nn.Parameter.__deepcopy__ = copy_and_note  # type: ignore[method-assign]
 
 
-def _note_clearing(cls: Any) -> None:
-    clear = cls.zero_grad
-
-    @functools.wraps(clear)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        current().cleared_at = site()
-        return clear(*args, **kwargs)
-
-    cls.zero_grad = noted
-
-
-def _count_optimizers() -> None:
-    add = torch.optim.Optimizer.add_param_group
-
-    def add_and_count(optimizer: Any, param_group: Any) -> None:
-        current().optimizers += 1
-        add(optimizer, param_group)
-
-    torch.optim.Optimizer.add_param_group = add_and_count  # type: ignore[method-assign, assignment]
-
-
 def install() -> None:
     before_steps(_before_step)
     after_steps(_after_step)
-    _note_birth(torch.nn.Module, "__init__", 0)
-    _note_birth(torch.nn.Module, "register_parameter", 2)
-    _note_birth(torch.optim.Optimizer, "__init__", 0)
-    _note_clearing(torch.nn.Module)
-    _note_clearing(torch.optim.Optimizer)
+    module, optimizer = torch.nn.Module, torch.optim.Optimizer
+    for cls in module, optimizer:
+        _before_each_call(cls, "__init__", _note_birth)
+        _before_each_call(cls, "zero_grad", _note_clearing)
+    _before_each_call(module, "register_parameter", functools.partial(_note_birth, position=2))
+    _before_each_call(optimizer, "add_param_group", _count_optimizer)
     _note_copies()
-    _count_optimizers()

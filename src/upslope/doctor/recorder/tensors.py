@@ -24,8 +24,10 @@ NARROW_INPUT = 256
 WIDE_INPUT_BYTES = 24 * 2**20
 
 _LAYERS = {"linear", "conv1d", "conv2d", "conv3d", "embedding"}
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell"}
-_RECURRENT |= {"rnn_relu_cell"}
+_RECURRENT = {
+    *("lstm", "gru", "rnn_tanh", "rnn_relu"),
+    *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
+}
 _MAX_MEMORIES = 256
 _PRODUCTS = {"matmul", "mm", "mv", "addmm"}
 _MOVES = {

@@ -51,12 +51,13 @@ def check(facts: Facts) -> Result:
                     around=True,
                     caused_by=("unused-critic",),
                 )
-    cuts = facts.policy_audit.covers(CUT) if facts.policy_audit else 0
-    if skip := unfit(facts):
-        return skip
-    if not cuts or not (facts.policy_audit and facts.policy_audit.fit.uses_critic):
-        cut = facts.policy_audit and CUT in facts.policy_audit.rollouts.ends
-        return Skip("no rollout was seen to bootstrap in the middle of an episode", bool(cut))
+    policy = facts.policy_audit
+    if unfit(facts) or policy is None:
+        return passed(facts)
+    cuts = policy.covers(CUT)
+    if not cuts or not policy.fit.uses_critic:
+        applies = CUT in policy.rollouts.ends
+        return Skip("no rollout was seen to bootstrap in the middle of an episode", applies)
     return passed(facts, f" and {counted(cuts, 'unfinished rollout')}", rollouts=cuts)
 
 

@@ -8,7 +8,8 @@ from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op, Site, unpacked
-from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules import needs
+from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
 from upslope.wording import counted
 
 _LAST_OPS = 50
@@ -70,9 +71,7 @@ def check(facts: Facts) -> Result:
             facts, spoiled.time, "NaN", what, [*(op.site for op in users[:1]), spoiled.site]
         )
     passes = len(facts.trace.backwards)
-    if not passes:
-        return Skip("no backward pass was seen")
-    return Pass(
+    return needs.gradients(facts) or Pass(
         f"all was finite in {counted(passes, 'backward pass', 'backward passes')}",
         {"backward_passes": passes},
     )

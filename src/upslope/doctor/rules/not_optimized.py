@@ -6,6 +6,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.copies import unsynced_copy
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Site
+from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.wording import counted
 
@@ -25,8 +26,8 @@ def check(facts: Facts) -> Result:
             fix="Call `loss.backward()`, with its brackets, before `optimizer.step()`.",
             around=True,
         )
-    if not trace.backwards:
-        return Skip("no backward pass was seen")
+    if skip := needs.gradients(facts):
+        return skip
     if (
         not trace.optimizer_steps
         and not moved

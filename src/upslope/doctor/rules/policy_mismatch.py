@@ -76,15 +76,15 @@ def _input_sites(facts: Facts, pair: Pair) -> list[Site | None]:
 
 def _output_sites(facts: Facts, pair: Pair) -> list[Site | None]:
     """Where the two paths from the network part. The learning side comes first."""
-    score = next(each for each in pair.batch.scores if pair.row in each.rows).op
+    score = pair.log_prob
     draw = facts.sampled.samples[pair.acting_row][0].op
 
     def path(op: Op) -> list[Op]:
         found = ancestors([op], lambda each: each not in facts.graph.entries)
         return sorted((each for each in found if each.layers), key=lambda each: each.time)
 
-    learning, acting = path(score), path(draw)
-    own = [op.site for op in learning if op.site not in {each.site for each in acting}]
+    acting = {op.site for op in path(draw)}
+    own = [op.site for op in path(score) if op.site not in acting]
     return [*own[:1], score.site]
 
 

@@ -62,7 +62,7 @@ def _crosses_resets(facts: Facts, layers: set[int]) -> Fault | None:
 def _sites(facts: Facts, pair: Pair, layers: set[int]) -> list[Site | None]:
     """Where single steps were shuffled, or else where learning got its hidden state."""
     graph = facts.graph
-    score = next(each for each in pair.batch.scores if pair.row in each.rows).op
+    score = pair.log_prob
     since = graph.row_times[pair.batch.rows].min()
     behind = ancestors([score], lambda op: op.time >= since)
     calls = sorted(
