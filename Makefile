@@ -4,8 +4,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 # The tests of the mathematics, the settings and single runs. The rest take ten minutes more.
-QUICK := adapt advantages best cli contract distributions doctor_audit evaluate events frames \
-	interface learners losses mishaps paths policy settings single_file spaces stored tasks train
+QUICK := algorithm cli config policy storage tasks test_evaluate.py test_interface.py \
+	$(patsubst %,backends/test_%.py,distributions learners losses) \
+	$(patsubst %,envs/test_%.py,adapt frames validation) \
+	$(patsubst %,run/test_%.py,best mishaps train) doctor/test_doctor_audit.py
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo lint quick test rules doctor bench kills scores pong
@@ -21,7 +23,7 @@ lint: .venv/with-dev
 	$(BIN)/lint-imports
 
 quick: lint
-	$(PYTEST) $(QUICK:%=tests/test_%.py)
+	$(PYTEST) $(QUICK:%=tests/%)
 
 test: lint
 	$(PYTEST)

@@ -12,19 +12,19 @@ import machine
 from stopwatch import timing
 
 import upslope
-from upslope.envs.plain import PlainEnvs
-from upslope.envs.vector import GymnasiumEnvs
+from upslope.config.file import read_config
+from upslope.config.run import RunConfig
+from upslope.envs.sync import SyncEnvs
+from upslope.envs.vector import VectorEnvs
 from upslope.learners.autograd import AutogradLearner
 from upslope.learners.fused.learner import FusedLearner
 from upslope.policy.distributions import Categorical, Gaussian
 from upslope.policy.encoder import Encoder
-from upslope.runs.config import read_config
-from upslope.settings.job import Job
 from upslope.training import loop
 
-PONG = Job.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
+PONG = RunConfig.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
 PARTS = {
-    "Env": [(PlainEnvs, "step"), (GymnasiumEnvs, "step")],
+    "Env": [(SyncEnvs, "step"), (VectorEnvs, "step")],
     "Acting": [
         (Encoder, "encode"),
         *((learner, "act") for learner in (FusedLearner, AutogradLearner)),

@@ -12,8 +12,8 @@ import machine
 import numpy as np
 
 import upslope
-from upslope.runs.config import read_config
-from upslope.settings.job import Job
+from upslope.config.file import read_config
+from upslope.config.run import RunConfig
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 HARSH = {"envs": 4, "horizon": 5, "minibatches": 1, "epochs": 80, "lr": 0.01, "lr_final": 0.01}
@@ -21,7 +21,7 @@ HARSH = {"envs": 4, "horizon": 5, "minibatches": 1, "epochs": 80, "lr": 0.01, "l
 
 def routing(seeds: Sequence[int]) -> None:
     example = runpy.run_path(str(EXAMPLES / "routing.py"))
-    penalized = Job.from_flat(read_config(EXAMPLES / "routing-a3c.toml"))
+    penalized = RunConfig.from_flat(read_config(EXAMPLES / "routing-a3c.toml"))
     print("| Env | Steps | Pairs delivered, worst | Hops over the fewest, median | Worst |")
     print("|---|--:|--:|--:|--:|")
     for name, algorithm, steps in [

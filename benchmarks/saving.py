@@ -19,8 +19,8 @@ from stopwatch import timing
 
 import upslope
 from upslope.report import reporter
-from upslope.runs.folder import RunFolder
-from upslope.runs.logs import Logs
+from upslope.storage.folder import RunFolder
+from upslope.storage.logs import Logs
 from upslope.training.best import ByRecentReturn
 from upslope.training.journal import Journal
 from upslope.training.keeper import Keeper

@@ -5,12 +5,12 @@ import shlex
 from pathlib import Path
 
 import pytest
-from toys import TAXI
+from tiny_envs import TAXI
 
 from upslope import PPO, Error
 from upslope.cli.main import main
-from upslope.settings.algorithms import ALGORITHMS
-from upslope.settings.job import Job
+from upslope.config.algorithms import ALGORITHMS
+from upslope.config.run import RunConfig
 
 ROOT = Path(__file__).parents[1]
 
@@ -32,7 +32,7 @@ def test_every_setting_is_listed_with_its_description_and_defaults():
     }
     expected = [
         f"| `{name}` | {field.default} | {field.description} |"
-        for name, field in Job.model_fields.items()
+        for name, field in RunConfig.model_fields.items()
         if field.description
     ]
     for name, field in fields.items():
@@ -58,7 +58,7 @@ def test_each_name_from_another_library_gets_an_error_that_gives_ours(command):
         (theirs, ours.strip(" `"))
         for *others, ours in rows
         for theirs in re.findall("`([a-z_]+)`", "".join(others))
-        if theirs not in {*PPO.model_fields, *Job.model_fields}
+        if theirs not in {*PPO.model_fields, *RunConfig.model_fields}
     ]
     assert len(pairs) > 20
     for theirs, ours in pairs:

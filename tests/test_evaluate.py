@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from toys import MODES, Clock, Ladder, Match, Spaces, vectorized
+from tiny_envs import MODES, Clock, Ladder, Match, Spaces, vectorized
 
 import upslope
 from upslope.training import evaluation

@@ -12,9 +12,9 @@ from scipy.sparse.csgraph import shortest_path
 
 import upslope
 from upslope.cli.main import main
+from upslope.config.run import RunConfig
 from upslope.policy.held import columns_on
 from upslope.running import execute, prepare
-from upslope.settings.job import Job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -31,7 +31,7 @@ def test_clipped_ppo_with_several_epochs_learns_cartpole(backend):
 def test_the_ratio_is_one_on_the_first_minibatch_and_only_there(env, backend):
     algorithm = upslope.PPO(envs=4, horizon=64, epochs=2, minibatches=4, target_kl=np.inf)
     worst = []
-    with prepare(Job(algorithm=algorithm, steps=3000, backend=backend), env) as setup:
+    with prepare(RunConfig(algorithm=algorithm, steps=3000, backend=backend), env) as setup:
         network, differentiate = setup.state.agent.network, setup.learner.differentiate
 
         def measure(batch):

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from upslope.errors import Error
-from upslope.tasks.registering import register_tasks
+from upslope.tasks import register_tasks
 
 __all__ = [
     "A2C",
@@ -31,13 +31,13 @@ register_tasks()
 
 if TYPE_CHECKING:
     from upslope.api import Evaluation, Policy, Run, evaluate, load, resume, train
+    from upslope.config.algorithms import A2C, A3C, PPO, REINFORCE
     from upslope.doctor.examination import diagnose
-    from upslope.envs.adapting import adapt
-    from upslope.settings.algorithms import A2C, A3C, PPO, REINFORCE
+    from upslope.envs.adapter import adapt
 else:
     _WITHOUT_TORCH = {
-        **dict.fromkeys(["A2C", "A3C", "PPO", "REINFORCE"], "upslope.settings.algorithms"),
-        "adapt": "upslope.envs.adapting",
+        **dict.fromkeys(["A2C", "A3C", "PPO", "REINFORCE"], "upslope.config.algorithms"),
+        "adapt": "upslope.envs.adapter",
         "diagnose": "upslope.doctor.examination",
     }
 

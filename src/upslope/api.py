@@ -5,18 +5,17 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from upslope.envs.naming import EnvLike, check_options
+from upslope.config.algorithms import PPO, Algorithm
+from upslope.config.run import EvalConfig, RunConfig, with_names
+from upslope.envs.lookup import EnvLike, check_options
 from upslope.errors import InputError
-from upslope.paths import keeping_directory
+from upslope.files import keeping_directory
 from upslope.policy.policy import Policy, agent_of
 from upslope.policy.trunks import MakeNetwork
 from upslope.ranks import joined
 from upslope.running import OnUpdate, PathOrText, Run, execute, load_agent, prepare, prepare_again
-from upslope.runs.folder import new_folder, old_folder
-from upslope.runs.interrupts import interruptible
-from upslope.runs.naming import described
-from upslope.settings.algorithms import PPO, Algorithm
-from upslope.settings.job import Job, Trial
+from upslope.signals import interruptible
+from upslope.storage.folder import new_folder, old_folder
 from upslope.training.evaluation import Evaluation, play
 
 __all__ = ["Evaluation", "Policy", "Run", "evaluate", "load", "resume", "train"]
@@ -62,7 +61,7 @@ def train(
     Raises:
         upslope.Error: With the cause and the repair.
     """
-    job = Job.model_validate(
+    config = RunConfig.model_validate(
         {
             "algorithm": algorithm,
             "env_options": env_options or {},
@@ -75,14 +74,14 @@ def train(
         }
     )
     _check_listener(on_update)
-    request = described(job, env, network, init)
+    request = with_names(config, env, network, init)
     path = None if out is None else Path(out).expanduser()
     with (
         keeping_directory(),
         joined() as ranks,
         new_folder(path, request) if path and ranks.first else nullcontext() as folder,
         interruptible(),
-        prepare(job, env, network, init, ranks) as prepared,
+        prepare(config, env, network, init, ranks) as prepared,
     ):
         return execute(prepared, folder, on_update)
 
@@ -129,11 +128,11 @@ def evaluate(
 ) -> Evaluation:
     """Play whole episodes, the `i`th from `reset(seed=seed + i)`, and score them in the env's own
     reward. `env` and `env_options` are as for `train`."""
-    trial = Trial(episodes=episodes, seed=seed)
+    eval_config = EvalConfig(episodes=episodes, seed=seed)
     agent, options = agent_of(policy), dict(env_options or {})
     with keeping_directory():
         check_options(env, options, agent.origin.env_options)
-        return play(agent, env, options, trial, deterministic)
+        return play(agent, env, options, eval_config, deterministic)
 
 
 def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Policy:

@@ -10,21 +10,21 @@ from typing import Any
 
 from torch.cuda import OutOfMemoryError
 
-from upslope.envs.importing import find_network
-from upslope.envs.naming import EnvLike, check_options
+from upslope.config.algorithms import A3C
+from upslope.config.run import UNNAMED, RunConfig, absolute_name, unnamed_options, with_names
+from upslope.envs.imports import find_network
+from upslope.envs.lookup import EnvLike, check_options
 from upslope.errors import InputError, RunError, describe
 from upslope.policy.agent import Agent
 from upslope.policy.file import open_agent, read_stored
 from upslope.policy.policy import Policy, agent_of
 from upslope.policy.trunks import MakeNetwork
 from upslope.ranks import ALONE, Ranks
-from upslope.report.notebook import cell_html, notebook_progress
+from upslope.report.progress import cell_html, notebook_progress
 from upslope.report.reporter import reporting
-from upslope.runs.folder import RunFolder, policy_file
-from upslope.runs.metrics import Row
-from upslope.runs.naming import absolute, described, unnamed_options
-from upslope.settings.algorithms import A3C
-from upslope.settings.job import UNNAMED, Job
+from upslope.storage.folder import RunFolder, policy_file
+from upslope.storage.logs import Row
+from upslope.text import counted
 from upslope.training.asynchronous import asynchronous_updates
 from upslope.training.best import ByEvaluation, ByRecentReturn
 from upslope.training.edits import fingerprints_so_far, say_what_is_imported
@@ -34,7 +34,6 @@ from upslope.training.loop import Listener, Update, announce, updates
 from upslope.training.resuming import Past, make_way, read_past, restore_envs, restore_state
 from upslope.training.setup import Materials, Setup, set_up
 from upslope.training.symptoms import Symptoms
-from upslope.wording import counted
 
 PathOrText = str | PathLike[str]
 OnUpdate = Callable[[Row], object]
@@ -63,7 +62,7 @@ class Prepared(Setup):
 
 @contextmanager
 def prepare(
-    job: Job,
+    config: RunConfig,
     env: EnvLike,
     network: MakeNetwork | str | None = None,
     init: Policy | PathOrText | None = None,
@@ -71,9 +70,9 @@ def prepare(
     past: Past | None = None,
 ) -> Iterator[Prepared]:
     """Whatever can be refused is refused on entry. Nothing is written."""
-    _require_named(job, network)
+    _require_named(config, network)
     if past is None:
-        check_options(env, job.env_options)
+        check_options(env, config.env_options)
     start: Agent | None
     if past is None:
         start = _initial_agent(init, network)
@@ -82,21 +81,21 @@ def prepare(
     if network is None and start is not None:
         network = start.make_network
     materials = Materials(
-        env=absolute(env) if isinstance(env, str) else env,
-        env_options=job.env_options,
-        network=absolute(network) if isinstance(network, str) else network,
+        env=absolute_name(env) if isinstance(env, str) else env,
+        env_options=config.env_options,
+        network=absolute_name(network) if isinstance(network, str) else network,
         init=start,
     )
     with (
-        set_up(described(job, env, network, init), materials, ranks=ranks) as setup,
+        set_up(with_names(config, env, network, init), materials, ranks=ranks) as setup,
         ExitStack() as stack,
     ):
         if past is not None:
             restore_state(setup, past)
-        if isinstance(job.algorithm, A3C) and setup.state.step < job.steps:
+        if isinstance(config.algorithm, A3C) and setup.state.step < config.steps:
             stream = stack.enter_context(asynchronous_updates(setup, materials))
         else:
-            stream = updates(setup.job, setup.state, setup.envs, setup.learner, ranks)
+            stream = updates(setup.config, setup.state, setup.envs, setup.learner, ranks)
         yield Prepared(**vars(setup), updates=stream, materials=materials, past=past)
 
 
@@ -111,23 +110,26 @@ def prepare_again(
 ) -> Iterator[Prepared]:
     """`prepare`, for the run in the first rank's folder. What is None is as the folder has it.
     `env_options` makes the new ones from the folder's."""
-    found: Any = folder and (folder.name, folder.job, read_past(folder))
+    found: Any = folder and (folder.name, folder.config, read_past(folder))
     path, recorded, past = ranks.gather(found)[0]
     changes = {"steps": steps, "env_options": env_options(recorded.env_options)}
-    job = recorded.replace(**{name: new for name, new in changes.items() if new is not None})
-    env, network = job.env if env is None else env, job.network if network is None else network
+    config = recorded.replace(**{name: new for name, new in changes.items() if new is not None})
+    env, network = (
+        config.env if env is None else env,
+        config.network if network is None else network,
+    )
     if env is None:
         raise InputError(
             f"The env of {path} was a Python object, or had one as an option. Give it "
             "again: env=MyEnv in Python, or --env file.py:MyEnv."
         )
-    if past is not None and job.steps < min(past.step, recorded.steps):
+    if past is not None and config.steps < min(past.step, recorded.steps):
         raise InputError(
             f"{path} has taken {counted(past.step, 'step')} already. steps is the new total, "
-            f"and not what to add: for {job.steps:,} more, give {past.step + job.steps}."
+            f"and not what to add: for {config.steps:,} more, give {past.step + config.steps}."
         )
-    check_options(env, job.env_options, recorded.env_options)
-    with prepare(job, env, network, job.init, ranks, past) as prepared:
+    check_options(env, config.env_options, recorded.env_options)
+    with prepare(config, env, network, config.init, ranks, past) as prepared:
         if folder is not None and past is not None:
             say_what_is_imported(prepared, past, folder)
         yield prepared
@@ -135,17 +137,17 @@ def prepare_again(
 
 def execute(prepared: Prepared, folder: RunFolder | None, on_update: OnUpdate | None) -> Run:
     """Train. However the loop ends, its last finished update is saved."""
-    job, state, past = prepared.job, prepared.state, prepared.past
+    config, state, past = prepared.config, prepared.state, prepared.past
     rows, checkpoint = (list(past.rows), past.checkpoint) if past else ([], None)
     listeners: list[Listener] = [Symptoms(prepared)] if prepared.ranks.first else []
-    if job.eval_every and prepared.ranks.first:
+    if config.eval_every and prepared.ranks.first:
         listeners.append(ByEvaluation(prepared, prepared.materials))
     elif folder is not None:
         listeners.append(ByRecentReturn(prepared))
     listeners.append(_of_rows(rows.append))
-    can_replay = folder is not None and not job.ranks and not isinstance(job.algorithm, A3C)
+    can_replay = folder is not None and not config.ranks and not isinstance(config.algorithm, A3C)
     journal = Journal(prepared.envs, state) if can_replay else None
-    if past is not None and state.step < job.steps:
+    if past is not None and state.step < config.steps:
         restore_envs(prepared, past, journal)
     with ExitStack() as stack:
         if folder is not None:
@@ -156,17 +158,17 @@ def execute(prepared: Prepared, folder: RunFolder | None, on_update: OnUpdate | 
                 stack.enter_context(reporting(prepared, folder)),
                 stack.enter_context(keeper),
             )
-        hearers = stack.enter_context(notebook_progress(job.steps)), on_update
+        hearers = stack.enter_context(notebook_progress(config.steps)), on_update
         listeners += [_of_rows(hear) for hear in hearers if hear is not None]
         try:
             announce(state, prepared.envs.label, prepared.updates, listeners, prepared.ranks)
         except (MemoryError, OutOfMemoryError) as error:
             raise RunError(
-                f"The memory ran out on {job.device} after {counted(state.step, 'step')}. Lower "
+                f"The memory ran out on {config.device} after {counted(state.step, 'step')}. Lower "
                 "horizon, or free some."
             ) from error
         except RuntimeError as error:
-            if job.device == "cpu" or not re.search("CUDA|cuDNN|CUBLAS", str(error)):
+            if config.device == "cpu" or not re.search("CUDA|cuDNN|CUBLAS", str(error)):
                 raise
             raise RunError(
                 f"The GPU failed after {counted(state.step, 'step')}: {describe(error):.300}. It "
@@ -194,13 +196,13 @@ def _initial_agent(
     return None if init is None else agent_of(init)
 
 
-def _require_named(job: Job, network: MakeNetwork | str | None) -> None:
+def _require_named(config: RunConfig, network: MakeNetwork | str | None) -> None:
     if network == UNNAMED:
         raise InputError(
             "The network of the run was a Python object. Name it with --network, or in Python, "
             "give it again as network."
         )
-    for name in unnamed_options(job):
+    for name in unnamed_options(config):
         raise InputError(
             f"The env option {name!r} of the run was a Python object. Give it again, in "
             "env_options or with --env-option."

@@ -8,11 +8,10 @@ import sys
 from itertools import takewhile
 from pathlib import Path
 
-from upslope.cli.outcome import Outcome
-from upslope.cli.terminal import say
+from upslope.cli.terminal import Outcome, say
+from upslope.config.validation import has_thousands_dot
 from upslope.errors import InputError
-from upslope.settings.validated import has_thousands_dot
-from upslope.wording import counted
+from upslope.text import counted
 
 SUMMARY = "Run your own PyTorch script for a few updates, and name what keeps it from learning."
 

@@ -5,16 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from upslope.cli.loading import load_trainer
-from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import add_env_option, add_policy, output_file
-from upslope.cli.terminal import say
-from upslope.disk import make_parent, replace_file
+from upslope.cli.terminal import Outcome, say
+from upslope.config.run import EvalConfig, absolute_name
 from upslope.errors import Error, InputError
-from upslope.paths import fixed
-from upslope.runs.folder import holds_run, policy_file
-from upslope.runs.naming import absolute
-from upslope.settings.job import Trial
-from upslope.wording import counted
+from upslope.files import fixed, make_parent, replace_file
+from upslope.storage.folder import holds_run, policy_file
+from upslope.text import counted
 
 SUMMARY = "Score a policy, taking its likeliest action at each step."
 
@@ -36,31 +33,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    trial = Trial(episodes=arguments.episodes, seed=arguments.seed)
+    eval_config = EvalConfig(episodes=arguments.episodes, seed=arguments.seed)
     path = Path(arguments.path).expanduser()
     file = policy_file(path)
 
     load_trainer()
     from upslope.api import evaluate, load
     from upslope.policy.policy import agent_of
-    from upslope.report.filming import film
+    from upslope.report.gif import film
 
     policy = load(file, network=arguments.network)
     trained = agent_of(policy).origin
     env = arguments.env or _recorded_env(trained.env, path)
-    options = trained.env_options if absolute(env) == trained.env else {}
+    options = trained.env_options if absolute_name(env) == trained.env else {}
     options = options | dict(arguments.env_option)
-    result = evaluate(policy, env, episodes=trial.episodes, seed=trial.seed, env_options=options)
+    result = evaluate(
+        policy, env, episodes=eval_config.episodes, seed=eval_config.seed, env_options=options
+    )
     files, status = {}, 0
     if arguments.gif:
         try:
-            files = _write_gif(arguments.gif, film(agent_of(policy), env, options, trial))
+            files = _write_gif(arguments.gif, film(agent_of(policy), env, options, eval_config))
         except Error as error:  # The score stands.
             say(f"error: {error}")
             status = error.status
     score = f"{result.mean:.2f} ± {result.std:.2f}"
     lines = [
-        f"Mean return over {counted(trial.episodes, 'episode')} of {env}: {score}",
+        f"Mean return over {counted(eval_config.episodes, 'episode')} of {env}: {score}",
         *(f"{_TITLES[kind]}: {file}" for kind, file in files.items()),
     ]
     return Outcome(asdict(result) | files, "\n".join(lines), status)

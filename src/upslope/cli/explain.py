@@ -2,7 +2,7 @@
 
 import argparse
 
-from upslope.cli.outcome import Outcome
+from upslope.cli.terminal import Outcome
 
 SUMMARY = "Explain one of the doctor's rules, or list them."
 

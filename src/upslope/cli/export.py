@@ -4,12 +4,11 @@ import argparse
 from importlib.util import find_spec
 from pathlib import Path
 
-from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import add_policy, output_file
-from upslope.disk import make_parent, replace_file
+from upslope.cli.terminal import Outcome
 from upslope.errors import InputError
-from upslope.paths import fixed
-from upslope.runs.folder import policy_file
+from upslope.files import fixed, make_parent, replace_file
+from upslope.storage.folder import policy_file
 
 SUMMARY = "Write a policy as one ONNX file, from raw observations to env actions."
 

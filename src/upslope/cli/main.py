@@ -9,13 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from upslope.cli import doctor, evaluate, explain, export, report, resume, train
-from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import Parser
-from upslope.cli.terminal import say, saying_the_log
+from upslope.cli.terminal import Outcome, printing_the_log, say
 from upslope.errors import Error, RunError, describe
-from upslope.paths import keeping_directory
-from upslope.runs.interrupts import Terminated
-from upslope.wording import printable
+from upslope.files import keeping_directory
+from upslope.signals import Terminated
+from upslope.text import printable
 
 _COMMANDS = {
     "train": train,
@@ -54,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             keeping_directory(),
             redirect_stdout(sys.stderr),
             warnings.catch_warnings(),
-            saying_the_log(),
+            printing_the_log(),
         ):
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             try:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from upslope.cli.terminal import say
+from upslope.config.env_options import literal
+from upslope.config.other_libraries import our_name
+from upslope.config.validation import has_thousands_comma, has_thousands_dot
 from upslope.errors import InputError, did_you_mean
-from upslope.settings.options import literal
-from upslope.settings.other_names import our_name
-from upslope.settings.validated import has_thousands_comma, has_thousands_dot
 
 _WORDS = {
     "yes": "true",

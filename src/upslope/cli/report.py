@@ -4,12 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import output_file
+from upslope.cli.terminal import Outcome
 from upslope.errors import InputError
-from upslope.report.wording import figure
-from upslope.runs.folder import REPORT, holds_run, runs_in
-from upslope.wording import counted
+from upslope.storage.folder import REPORT, holds_run, runs_in
+from upslope.text import counted, figure
 
 SUMMARY = "Write a run's page again, or one that compares runs."
 
@@ -39,9 +38,9 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 
 def compare(paths: list[Path], page: Path) -> Outcome:
-    from upslope.report.groups import grouped
+    from upslope.report.comparison import grouped
     from upslope.report.pages import write_comparison
-    from upslope.report.record import read_record
+    from upslope.report.run_data import read_run_data
 
     # `runs/*` also matches the files that lie beside the runs.
     paths = [path for path in paths if not path.is_file()] or paths
@@ -49,7 +48,7 @@ def compare(paths: list[Path], page: Path) -> Outcome:
     records, unread = [], []
     for folder in folders.values():
         try:
-            records.append(read_record(folder))
+            records.append(read_run_data(folder))
         except InputError as error:
             unread.append(f"{folder} is left out: {error}")
     if not records:

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from upslope.cli.loading import load_trainer
-from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import add_env_option
-from upslope.cli.seeds import train_together
+from upslope.cli.seeds import SEED_WORKER, train_together
+from upslope.cli.terminal import Outcome
 from upslope.cli.train import train_in
 from upslope.ranks import joined
-from upslope.runs.folder import holds_run, old_folder
-from upslope.runs.interrupts import interruptible, stop_when_input_closes
-from upslope.runs.team import MEMBER
+from upslope.signals import interruptible, stop_when_input_closes
+from upslope.storage.folder import holds_run, old_folder
 
 SUMMARY = "Go on with a run that stopped, or extend one that has finished."
 
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome | None:
-    if os.environ.pop(MEMBER, None):
+    if os.environ.pop(SEED_WORKER, None):
         stop_when_input_closes()
     path = Path(arguments.path).expanduser()
     seeds = [] if holds_run(path) else sorted(filter(holds_run, path.glob("seed-*")))

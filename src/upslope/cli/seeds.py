@@ -1,31 +1,37 @@
-"""`--seeds`: a folder of runs, trained side by side and then compared."""
+"""`--seeds`: one run for each seed, trained side by side and then compared."""
 
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from upslope.cli.outcome import Outcome
 from upslope.cli.report import compare
-from upslope.cli.terminal import say
-from upslope.errors import InputError, RunError
-from upslope.paths import FollowedFolder
-from upslope.runs.folder import REPORT, holds_run, requested
-from upslope.runs.team import Team
-from upslope.settings.job import Job
-from upslope.settings.validated import has_thousands_comma
-from upslope.wording import counted
+from upslope.cli.terminal import Outcome, say
+from upslope.config.run import RunConfig
+from upslope.config.validation import has_thousands_comma
+from upslope.errors import InputError, RunError, ending
+from upslope.files import FollowedFolder
+from upslope.processes import cores
+from upslope.storage.folder import REPORT, holds_run, read_run_config, requested
+from upslope.text import command_line, counted
 
 
-def train_seeds(parent: Path, job: Job, words: list[str]) -> Outcome:
+def train_seeds(parent: Path, config: RunConfig, words: list[str]) -> Outcome:
     """Every seed's request is noted first, so that `resume` also finds those that never began."""
     for word in filter(has_thousands_comma, words):
         raise InputError(f"In --seeds {word}, a comma parts two seeds. Write each without one.")
     seeds = " ".join(words).replace(",", " ").split()
-    jobs = {each.seed: each for each in (job.replace(seed=seed) for seed in seeds)}
-    if len(jobs) < len(seeds) or not seeds:
+    configs = {each.seed: each for each in (config.replace(seed=seed) for seed in seeds)}
+    if len(configs) < len(seeds) or not seeds:
         raise InputError("Give each seed once, as in --seeds 1 2 3. Equal seeds make equal runs.")
     if holds_run(parent):
         raise InputError(f"{parent} already holds a run. Name another folder.")
-    folders = {parent / f"seed-{seed}": each for seed, each in jobs.items()}
+    folders = {parent / f"seed-{seed}": each for seed, each in configs.items()}
     with ExitStack() as stack:
         for folder, each in folders.items():
             stack.enter_context(requested(folder, each))
@@ -35,11 +41,75 @@ def train_seeds(parent: Path, job: Job, words: list[str]) -> Outcome:
 def train_together(parent: Path, folders: list[Path], flags: list[str]) -> Outcome:
     """`flags` are for `upslope resume`."""
     with closing(FollowedFolder(parent)) as followed:
-        team = Team(followed, [folder.name for folder in folders], flags, say)
-        say(f"Training {counted(len(folders), 'run')} in {parent}, {team.width} at a time")
-        failures = team.train()
+        pool = SeedPool(followed, [folder.name for folder in folders], flags, say)
+        say(f"Training {counted(len(folders), 'run')} in {parent}, {pool.width} at a time")
+        failures = pool.train()
         parent = followed.name
     outcome = compare([parent], parent / REPORT)
     if failures:
         raise RunError("\n".join([*failures, f"The rest have finished. Report: {parent / REPORT}"]))
     return outcome._replace(result={"path": str(parent), **outcome.result})
+
+
+SEED_WORKER = "UPSLOPE_SEED_WORKER"
+"""The environment variable that tells a process to stop when its standard input closes."""
+
+_ERROR = "error: "
+_REFUSED = 2
+
+
+class SeedPool:
+    def __init__(
+        self, parent: FollowedFolder, names: list[str], flags: list[str], say: Callable[[str], None]
+    ) -> None:
+        """`names` are those of the run folders in `parent`."""
+        self._parent, self._names, self._flags, self._say = parent, names, flags, say
+        folders = [parent.name / name for name in names]
+        each = max(getattr(read_run_config(folder).algorithm, "workers", 1) for folder in folders)
+        self.width = max(1, min(len(folders), cores() // each))
+        self._threads = cores() // self.width
+        self._processes: list[subprocess.Popen[str]] = []
+        self._starting, self._stopped = threading.Lock(), False
+
+    def train(self) -> list[str]:
+        """Why each run that failed did so. The others go on; but a refusal stops them all."""
+        with ThreadPoolExecutor(self.width) as pool:
+            try:
+                futures = [pool.submit(self._resume, name) for name in self._names]
+                return [failure for done in as_completed(futures) if (failure := done.result())]
+            except (KeyboardInterrupt, SystemExit):
+                command = command_line("upslope", "resume", self._parent.name)
+                logging.getLogger("upslope").warning("Saving each run. To go on: %s", command)
+                raise
+            finally:
+                with self._starting:
+                    self._stopped = True
+                for process in self._processes:
+                    assert process.stdin is not None
+                    process.stdin.close()
+
+    def _resume(self, name: str) -> str | None:
+        folder = self._parent.name / name
+        with self._starting:
+            if self._stopped:
+                return None
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "upslope", "resume", *self._flags, "--", folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env={**os.environ, "OMP_NUM_THREADS": str(self._threads), SEED_WORKER: "1"},
+                errors="replace",
+            )
+            self._processes.append(process)
+        error = ""
+        with process:
+            for line in process.stderr or ():
+                if error or line.startswith(_ERROR):
+                    error += line
+                elif not self._stopped:
+                    self._say(f"{folder.name}: {line.rstrip()}")
+        reason = error.removeprefix(_ERROR).strip() or f"It {ending(process.returncode)}."
+        if process.returncode == _REFUSED:
+            raise InputError(reason)
+        return f"{folder}: {reason}" if process.returncode else None

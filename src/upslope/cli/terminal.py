@@ -1,11 +1,19 @@
-"""Messages, which may quote a user's text."""
+"""What the commands print: results, messages and the progress bar."""
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
-from upslope.wording import printable
+from upslope.text import counted, printable
+
+
+class Outcome(NamedTuple):
+    result: dict[str, Any]
+    """For `--json`."""
+    text: str
+    status: int = 0
 
 
 def say(text: str) -> None:
@@ -14,8 +22,8 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def saying_the_log() -> Iterator[None]:
-    logger, handler = logging.getLogger("upslope"), _Sayer()
+def printing_the_log() -> Iterator[None]:
+    logger, handler = logging.getLogger("upslope"), _Printer()
     logger.addHandler(handler)
     propagate, logger.propagate = logger.propagate, False
     try:
@@ -25,6 +33,34 @@ def saying_the_log() -> Iterator[None]:
         logger.propagate = propagate
 
 
-class _Sayer(logging.Handler):
+class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
+
+
+BAR_SECONDS = 0.1
+LOG_SECONDS = 5.0
+
+
+@contextmanager
+def showing_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    from upslope.report.progress import throttled
+
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        with throttled(steps, LOG_SECONDS, lambda _, text: say(text)) as hear:
+            yield hear
+        return
+
+    columns = BarColumn(bar_width=18), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=console, auto_refresh=False)
+    task = bar.add_task(f"0/{counted(steps, 'step')}", total=steps)
+
+    def show(step: int, text: str) -> None:
+        bar.update(task, completed=step, description=text, refresh=True)
+
+    with bar, throttled(steps, BAR_SECONDS, show) as hear:
+        yield hear

@@ -8,19 +8,17 @@ from typing import TYPE_CHECKING, Any
 from pydantic.fields import FieldInfo
 
 from upslope.cli.loading import load_trainer
-from upslope.cli.outcome import Outcome
 from upslope.cli.parsing import add_env_option
 from upslope.cli.seeds import train_seeds
-from upslope.cli.terminal import say
+from upslope.cli.terminal import Outcome, say
+from upslope.config.algorithms import ALGORITHMS, name_of
+from upslope.config.file import read_config
+from upslope.config.run import RunConfig, with_names
 from upslope.errors import InputError
 from upslope.ranks import joined
-from upslope.runs.config import read_config
-from upslope.runs.folder import BEST, REPORT, RunFolder, fresh_folder, new_folder
-from upslope.runs.interrupts import interruptible
-from upslope.runs.naming import described
-from upslope.settings.algorithms import ALGORITHMS, name_of
-from upslope.settings.job import Job
-from upslope.wording import command_line, counted
+from upslope.signals import interruptible
+from upslope.storage.folder import BEST, REPORT, RunFolder, fresh_folder, new_folder
+from upslope.text import command_line, counted
 
 if TYPE_CHECKING:
     from upslope.running import Prepared
@@ -50,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="Train a run for each of these seeds, side by side, and compare them.",
     )
-    for name, field in Job.model_fields.items():
+    for name, field in RunConfig.model_fields.items():
         if field.description:
             _add_flag(parser, name, field, _spelled(field.default))
     group = parser.add_argument_group("algorithm settings")
@@ -59,13 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome | None:
-    job = _job(arguments)
-    if job.env is None:
+    config = _config(arguments)
+    if config.env is None:
         raise InputError("Name an env, as in: upslope train ppo CartPole-v1")
     if arguments.seeds and arguments.seed is not None:
         raise InputError("Give --seed for one run or --seeds for several, and not both.")
-    title = f"{name_of(job.algorithm)}-{job.env.strip().rpartition(':')[2]}"
-    request = described(job, job.env, job.network, job.init)
+    title = f"{name_of(config.algorithm)}-{config.env.strip().rpartition(':')[2]}"
+    request = with_names(config, config.env, config.network, config.init)
     with joined() as ranks, ExitStack() as stack:
         if arguments.seeds and ranks.count > 1:
             raise InputError("--seeds starts processes of its own. Run it without torchrun.")
@@ -82,63 +80,63 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
             load_trainer()
             from upslope.running import prepare
 
-            with prepare(job, job.env, job.network, job.init, ranks) as prepared:
+            with prepare(config, config.env, config.network, config.init, ranks) as prepared:
                 return train_in(folder, prepared)
 
 
 def train_in(folder: RunFolder | None, prepared: "Prepared") -> Outcome | None:
     """Only the first rank has a folder, and the others have nothing to say."""
-    from upslope.cli.progress import showing_progress
+    from upslope.cli.terminal import showing_progress
     from upslope.running import execute
 
-    job, state = prepared.job, prepared.state
+    config, state = prepared.config, prepared.state
     if folder is None:
         execute(prepared, None, None)
         return None
     if state.step == 0:
         say(
-            f"Training {name_of(job.algorithm).upper()} on {prepared.envs.label} with the "
-            f"{job.backend} learner{_helpers(job)}, into {folder.name}"
+            f"Training {name_of(config.algorithm).upper()} on {prepared.envs.label} with the "
+            f"{config.backend} learner{_helpers(config)}, into {folder.name}"
         )
-    elif state.step < job.steps:
-        say(f"Resuming {folder.name} from step {state.step:,} of {job.steps:,}")
+    elif state.step < config.steps:
+        say(f"Resuming {folder.name} from step {state.step:,} of {config.steps:,}")
     else:
         say(f"{folder.name} has finished. To extend it, give a new total with --steps.")
-    with showing_progress(job.steps) as show:
+    with showing_progress(config.steps) as show:
         rows = execute(prepared, folder, show).metrics
     command: list[str | Path] = ["upslope", "eval", folder.name]
-    if job.network is not None:
-        command += ["--network", job.network]
+    if config.network is not None:
+        command += ["--network", config.network]
     if state.best is not None:
-        measure = "evaluation" if job.eval_every else "recent return"
+        measure = "evaluation" if config.eval_every else "recent return"
         say(
             f"The best {measure} was {state.best.score:,.4g}, at step {state.best.step:,}. "
             f"That policy is {folder.name / BEST}."
         )
     return Outcome(
-        {"path": str(folder.name), "backend": job.backend, **(rows[-1] if rows else {})},
+        {"path": str(folder.name), "backend": config.backend, **(rows[-1] if rows else {})},
         f"Trained for {counted(state.step, 'step')} in {state.seconds:.1f} s. "
         f"Report: {folder.name / REPORT}\n"
         f"To score it: {command_line(*command)}",
     )
 
 
-def _helpers(job: Job) -> str:
-    counts = {"rank": job.ranks or 0, "env worker": int(job.algorithm.env_workers)}
-    place = "" if job.device == "cpu" else f" on {job.device}"
+def _helpers(config: RunConfig) -> str:
+    counts = {"rank": config.ranks or 0, "env worker": int(config.algorithm.env_workers)}
+    place = "" if config.device == "cpu" else f" on {config.device}"
     return place + "".join(f", {counted(count, name)}" for name, count in counts.items() if count)
 
 
-def _job(arguments: argparse.Namespace) -> Job:
+def _config(arguments: argparse.Namespace) -> RunConfig:
     flat = {} if arguments.config is None else read_config(Path(arguments.config).expanduser())
-    names = {*Job.model_fields, *_algorithm_fields()}
+    names = {*RunConfig.model_fields, *_algorithm_fields()}
     flat |= {k: value for k, value in vars(arguments).items() if k in names and value is not None}
     if arguments.hidden is not None:
         flat["hidden"] = " ".join(arguments.hidden)
     flat["env_options"] = flat.get("env_options", {}) | dict(arguments.env_option)
     if "algorithm" not in flat:
         raise InputError("Name an algorithm and an env, as in: upslope train ppo CartPole-v1")
-    return Job.from_flat(flat)
+    return RunConfig.from_flat(flat)
 
 
 def _algorithm_fields() -> dict[str, dict[str, FieldInfo]]:

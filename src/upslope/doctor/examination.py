@@ -27,7 +27,7 @@ from upslope.doctor.supervisor.program import Program, find_program, find_python
 from upslope.doctor.supervisor.scratch import MAX_FILES, copy_folder
 from upslope.doctor.syntax import usage
 from upslope.errors import InputError
-from upslope.wording import counted
+from upslope.text import counted
 
 _MAX_SOURCES = 200
 

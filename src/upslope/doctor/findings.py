@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from upslope.wording import printable
+from upslope.text import printable
 
 _WIDTH = 96
 _MAX_SOURCE_LINE = 200

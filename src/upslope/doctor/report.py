@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from upslope.doctor.findings import Finding, labelled
 from upslope.doctor.supervisor.backup import ChangedFile
-from upslope.wording import counted, printable
+from upslope.text import counted, printable
 
 _OBSERVED = {
     "env_steps": ("env step", "env steps"),

@@ -91,10 +91,10 @@ def make_games(
     if render_mode is None:
         return games
     games.metadata["render_fps"] = 60 / options["frameskip"]
-    return _Shown(games, Games(num_envs=count, **options | _SCREEN))
+    return _Rendered(games, Games(num_envs=count, **options | _SCREEN))
 
 
-class _Shown(VectorWrapper):
+class _Rendered(VectorWrapper):
     """ALE's vector env cannot render, so a twin plays the same games at the screen's own size."""
 
     def __init__(self, games: VectorEnv[Any, Any, Any], twin: VectorEnv[Any, Any, Any]) -> None:

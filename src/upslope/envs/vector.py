@@ -9,20 +9,20 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upslope.arrays import Array
-from upslope.envs.adapting import layers_of
-from upslope.envs.contract import read_batch, read_step
-from upslope.envs.legacy import five_values
-from upslope.envs.masking import GetMask, MaskReader, mask_key
-from upslope.envs.protocol import Saved, Step
-from upslope.envs.saving import Saver
+from upslope.envs.adapter import layers_of
+from upslope.envs.interface import EnvState, Step
+from upslope.envs.masks import GetMask, MaskReader, mask_key
+from upslope.envs.old_gym import five_values
+from upslope.envs.state.saver import StateSaver
+from upslope.envs.validation import read_batch, read_step
 from upslope.errors import RunError, ending
-from upslope.policy.layout import Layout
 from upslope.policy.masks import PLURAL_KEY
+from upslope.policy.observations import Layout
 
 _GRACE_SECONDS = 2.0
 
 
-class GymnasiumEnvs:
+class VectorEnvs:
     def __init__(self, label: str, env: VectorEnv[Any, Any, Any]) -> None:
         self.label, self.count = label, env.num_envs
         self.observation_space = env.single_observation_space
@@ -86,11 +86,11 @@ class GymnasiumEnvs:
         return Step(observations, rewards, terminated, truncated, valid, finals)
 
     def follow(self) -> None:
-        self._saver = Saver([self._env], self.count)
+        self._saver = StateSaver([self._env], self.count)
 
-    def save(self, at_start: bool = False) -> Saved:
+    def save(self, at_start: bool = False) -> EnvState:
         data, replayable = self._saver.save(at_start)
-        return Saved(data | {"valid": self._all if at_start else self._valid}, replayable)
+        return EnvState(data | {"valid": self._all if at_start else self._valid}, replayable)
 
     def restore(self, data: Any) -> list[str]:
         self._valid = data["valid"]

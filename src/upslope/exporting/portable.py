@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical, Circular, Gaussian, Squashed
-from upslope.policy.features import FEATURE_LIMIT, OneHot, Part, Pixels, scale_of
+from upslope.policy.encoder import FEATURE_LIMIT, OneHot, Part, Pixels, scale_of
 from upslope.policy.masks import MASKED, mask_leaf
 
 

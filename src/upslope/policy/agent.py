@@ -12,8 +12,8 @@ from upslope.policy.distributions import Distribution
 from upslope.policy.distributions.categorical import masked
 from upslope.policy.encoder import Encoder
 from upslope.policy.held import Features, columns_on
-from upslope.policy.moments import Moments
 from upslope.policy.network import Architecture, Network, Trunk
+from upslope.policy.normalization import Moments
 from upslope.policy.trunks import MakeNetwork
 
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from upslope.policy.images import channels_last, sides_of
 from upslope.policy.network import orthogonal
+from upslope.policy.observations import channels_last, sides_of
 
 FEATURES = 256
 _LAYERS = [(16, 20), (32, 9), (32, 4)]

@@ -1,5 +1,6 @@
-"""From an env's observations to the features that a rollout stores and a network reads."""
+"""Encodes observations as a network's features: standardized vectors, one-hot codes, pixels."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -8,12 +9,151 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from torch import Tensor
 
-from upslope.arrays import Array
-from upslope.policy.features import OneHot, Part, Pixels, Vectors
+from upslope.arrays import Array, require_finite
+from upslope.errors import InputError
 from upslope.policy.held import Features, columns_on
-from upslope.policy.images import is_image, top_of
-from upslope.policy.layout import Layout, Leaf, columns, record_dtype
-from upslope.policy.moments import Tally
+from upslope.policy.normalization import Moments, RunningMeanStd
+from upslope.policy.observations import Layout, Leaf, columns, is_image, record_dtype, top_of
+
+FEATURE_LIMIT = 10.0
+"""Standardized numbers are clipped to this many deviations."""
+
+PIXEL_FLOOR = 1 / 16
+"""The least that a pixel is divided by, as a share of its range. Most pixels hardly ever change."""
+
+_MEASURED_FRAMES = 128
+_CACHED_NUMBERS = 2**14
+
+
+class Part:
+    """What the three kinds share. New observations go into `tally`; `moments`, the statistics in
+    use, hold still until they are replaced."""
+
+    size = 0
+    """Its share of the feature vector."""
+    moments: Moments | None = None
+    tally: RunningMeanStd | None = None
+
+    def __init__(self, shape: tuple[int, ...], normalize: bool) -> None:
+        self.shape = shape
+        """As a user's network receives it."""
+        if normalize:
+            self.start_from(Moments.empty(math.prod(shape)))
+
+    def start_from(self, moments: Moments) -> None:
+        self.tally = RunningMeanStd(moments)
+        self.use(moments)
+
+    def use(self, moments: Moments) -> None:
+        self.moments = moments
+
+    def learn(self, observations: Array) -> None:
+        if self.tally is not None:
+            self.tally.include(observations.reshape(-1, math.prod(self.shape)))
+
+    def encode(self, observations: Array) -> Array:
+        raise NotImplementedError
+
+
+def scale_of(moments: Moments) -> Array:
+    return np.asarray(1 / np.sqrt(moments.variance + 1e-12))
+
+
+class Vectors(Part):
+    """Numbers, flattened and, if asked, standardized."""
+
+    def __init__(self, shape: tuple[int, ...], normalize: bool) -> None:
+        self.size = math.prod(shape)
+        super().__init__(shape, normalize)
+
+    def use(self, moments: Moments) -> None:
+        self.moments = moments
+        self._rows = (moments.mean, scale_of(moments), -FEATURE_LIMIT, FEATURE_LIMIT)
+        self._tiled: tuple[Array, ...] = ()
+
+    def encode(self, observations: Array) -> Array:
+        """`[batch, *shape]` to float32 `[batch, size]`."""
+        features = require_finite(observations, "an observation").reshape(-1, self.size)
+        if self.moments is not None:
+            # In float64, so that a small signal on a large offset survives.
+            mean, scale, low, high = self._operands(features)
+            features = np.minimum(np.maximum((features - mean) * scale, low), high)
+        return features.astype(np.float32, order="C")
+
+    def _operands(self, features: Array) -> tuple[Any, ...]:
+        """Tiled to a small batch's shape, where broadcasting would cost more than the rest."""
+        if features.size > _CACHED_NUMBERS:
+            return self._rows
+        tiled = self._tiled
+        if not tiled or tiled[0].shape != features.shape:
+            tiled = self._tiled = tuple(np.full(features.shape, row) for row in self._rows)
+        return tiled
+
+
+class OneHot(Part):
+    """Discrete values, one feature for each. They need no statistics."""
+
+    def __init__(self, space: "Discrete[Any] | MultiDiscrete[Any]") -> None:
+        self._space = space
+        self.counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(int)
+        self.starts, self.offsets = np.ravel(space.start), self.counts.cumsum() - self.counts
+        self.size = int(self.counts.sum())
+        super().__init__((self.size,), normalize=False)
+
+    def encode(self, observations: Array) -> Array:
+        """`[batch, *space.shape]` to float32 `[batch, size]`."""
+        values = require_finite(observations, "an observation").reshape(-1, len(self.counts))
+        indices = values.astype(np.int64) - self.starts
+        outside = (indices < 0) | (indices >= self.counts) | (values % 1 != 0)
+        if outside.any():
+            raise InputError(
+                f"The observation {values[outside][0]:g} is not in {self._space!s:.200}. "
+                "Correct the observation or the space."
+            )
+        features = np.zeros((len(indices), self.size), np.float32)
+        features[np.arange(len(indices))[:, None], indices + self.offsets] = 1
+        return features
+
+
+class Pixels(Part):
+    """Images stay as they are in a rollout, and are scaled on their way into the network.
+
+    Each pixel is standardized. That removes the background, and lets a small thing that passes by,
+    such as a ball, stand out beside large ones that keep changing in one place, such as a score.
+    """
+
+    def __init__(self, shape: tuple[int, ...], top: float, raw: bool, normalize: bool) -> None:
+        self.dtype = np.dtype((np.uint8 if raw else np.float32, shape))
+        self.top, self._unmeasured = (
+            top,
+            torch.from_numpy(np.array([0, 1 / top], np.float32)).unbind(),
+        )
+        self._centre, self._scale = self._unmeasured
+        super().__init__(shape, normalize)
+
+    def use(self, moments: Moments) -> None:
+        self.moments = moments
+        if moments.count:
+            scale = 1 / np.maximum(np.sqrt(moments.variance), PIXEL_FLOOR * self.top)
+            both = np.array([moments.mean, scale], np.float32).reshape(2, *self.shape)
+            self._centre, self._scale = torch.from_numpy(both)
+        else:
+            self._centre, self._scale = self._unmeasured
+
+    def learn(self, observations: Array) -> None:
+        """Frames in a row are much alike, so an even spread of them tells as much as all."""
+        rows = np.linspace(0, len(observations) - 1, min(len(observations), _MEASURED_FRAMES))
+        super().learn(observations[rows.astype(int)].astype(np.float32))
+
+    def encode(self, observations: Array) -> Array:
+        if observations.dtype != np.uint8:
+            require_finite(observations, "an observation")
+        return observations
+
+    def scaled(self, images: Tensor) -> Tensor:
+        """`[batch, *shape]`, to float32."""
+        self._centre, self._scale = self._centre.to(images.device), self._scale.to(images.device)
+        return (images - self._centre).mul_(self._scale)
 
 
 class Encoder:
@@ -55,7 +195,7 @@ class Encoder:
         return [vector, *map(Pixels.scaled, self.images.values(), images)]
 
     @property
-    def tallies(self) -> list[Tally]:
+    def tallies(self) -> list[RunningMeanStd]:
         return [part.tally for part in self.parts if part.tally is not None]
 
     def learn(self, observations: Array) -> None:

@@ -13,16 +13,16 @@ import torch
 from safetensors import safe_open
 
 from upslope.arrays import Array
-from upslope.disk import replace_file
+from upslope.config.env_options import restored, stored
 from upslope.errors import InputError, describe
+from upslope.files import replace_file
 from upslope.policy.agent import Agent, Origin, Weights, architecture_for
 from upslope.policy.distributions import distribution_for
 from upslope.policy.encoder import Encoder
-from upslope.policy.moments import Moments
 from upslope.policy.network import Network
+from upslope.policy.normalization import Moments
 from upslope.policy.spaces import load_space, store_space
 from upslope.policy.trunks import MakeNetwork, trunk_for
-from upslope.settings.options import restored, stored
 
 FORMAT = 1
 HEADER_KEY = "upslope"
@@ -31,7 +31,7 @@ _OPTIONAL: dict[str, Any] = {"images": [], "own_network": False, "frames": 1, "p
 """What the absence of these keys means."""
 
 
-class Stored(NamedTuple):
+class StoredAgent(NamedTuple):
     """An agent as plain data."""
 
     description: dict[str, Any]
@@ -42,27 +42,27 @@ class DamagedError(InputError):
     """The file is not as Upslope wrote it."""
 
 
-def write_stored(agent: Stored, path: Path) -> None:
+def write_stored(agent: StoredAgent, path: Path) -> None:
     description = json.dumps({**agent.description, "checksum": _checksum(agent)})
     tensors = {name: np.asarray(array, order="C") for name, array in agent.tensors.items()}
     replace_file(path, safetensors.numpy.save(tensors, {HEADER_KEY: description}))
 
 
-def read_stored(path: Path) -> Stored:
-    with blaming(path), safe_open(path, framework="numpy") as file:
+def read_stored(path: Path) -> StoredAgent:
+    with reading_policy_file(path), safe_open(path, framework="numpy") as file:
         description = json.loads((file.metadata() or {})[HEADER_KEY])
         if description["format"] > FORMAT:
             raise InputError(
                 f"{path} has format {description['format']}, and this Upslope reads up to "
                 f"{FORMAT}. Upgrade Upslope."
             )
-        agent = Stored(description, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+        agent = StoredAgent(description, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         if description.pop("checksum", None) not in (None, _checksum(agent)):
             raise ValueError("its contents do not match its checksum")
     return agent
 
 
-def open_agent(agent: Stored, path: Path, make_network: MakeNetwork | None) -> Agent:
+def open_agent(agent: StoredAgent, path: Path, make_network: MakeNetwork | None) -> Agent:
     """`rebuild`, for what was read from `path`."""
     if make_network is None and agent.description.get("own_network"):
         raise InputError(
@@ -71,12 +71,12 @@ def open_agent(agent: Stored, path: Path, make_network: MakeNetwork | None) -> A
         )
     if make_network is not None and not agent.description.get("own_network"):
         raise InputError(f"{path} has no network of your own. Leave network out.")
-    with blaming(path):
+    with reading_policy_file(path):
         return rebuild(agent, make_network)
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def reading_policy_file(path: Path) -> Iterator[None]:
     """What the file holds may be anything, and so may the way in which reading it fails."""
     try:
         yield
@@ -89,12 +89,12 @@ def blaming(path: Path) -> Iterator[None]:
         ) from error
 
 
-def store(agent: Agent) -> Stored:
+def store(agent: Agent) -> StoredAgent:
     untrained = agent.network.untrained(frozen=True) | agent.network.untrained(frozen=False)
     return store_copy(agent, agent.weights(), untrained)
 
 
-def store_copy(agent: Agent, weights: Weights, untrained: dict[str, Array]) -> Stored:
+def store_copy(agent: Agent, weights: Weights, untrained: dict[str, Array]) -> StoredAgent:
     """The agent as it was when these copies were made. It works after a GPU has failed."""
     encoder, origin = agent.encoder, agent.origin
     entries = agent.network.unflattened(weights.flat) | untrained
@@ -117,10 +117,10 @@ def store_copy(agent: Agent, weights: Weights, untrained: dict[str, Array]) -> S
         description[key] = None if moments is None else moments.count
         if moments is not None:
             tensors |= {f"{key}.mean": moments.mean, f"{key}.variance": moments.variance}
-    return Stored(description, tensors)
+    return StoredAgent(description, tensors)
 
 
-def rebuild(agent: Stored, make_network: MakeNetwork | None) -> Agent:
+def rebuild(agent: StoredAgent, make_network: MakeNetwork | None) -> Agent:
     description, tensors = _OPTIONAL | agent.description, agent.tensors
     observations, actions = (
         load_space(description[role], role, tensors) for role in ("observations", "actions")
@@ -163,7 +163,7 @@ def rebuild(agent: Stored, make_network: MakeNetwork | None) -> Agent:
     )
 
 
-def _checksum(agent: Stored) -> int:
+def _checksum(agent: StoredAgent) -> int:
     """It leaves out the env's name, which may have to be edited once its file has moved."""
     checksum = zlib.crc32(json.dumps({**agent.description, "env": None}, sort_keys=True).encode())
     for name, array in sorted(agent.tensors.items()):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from upslope.arrays import Array
-from upslope.policy.layout import columns
+from upslope.policy.observations import columns
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ import torch
 from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array, require_finite
-from upslope.disk import make_parent
 from upslope.errors import InputError
+from upslope.files import make_parent
 from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical
 from upslope.policy.file import store, write_stored
-from upslope.policy.layout import at
 from upslope.policy.masks import mask_in, mask_leaf
+from upslope.policy.observations import at
 
 
 class Policy:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from upslope.errors import InputError, describe
 from upslope.policy.convolutions import FEATURES, Convolutions
 from upslope.policy.encoder import Encoder
-from upslope.policy.layout import nest
 from upslope.policy.network import Trunk, on_cpu
+from upslope.policy.observations import nest
 
 MakeNetwork = Callable[[Space[Any]], nn.Module]
 

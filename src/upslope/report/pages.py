@@ -8,19 +8,18 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from upslope.disk import make_parent, replace_file
-from upslope.report import wording
+from upslope.files import make_parent, replace_file
 from upslope.report.charts import POINTS, Chart, Line, chart
-from upslope.report.groups import Group
-from upslope.report.record import Metrics, Record, read_record
-from upslope.runs.folder import REPORT
-from upslope.wording import counted
+from upslope.report.comparison import Group
+from upslope.report.run_data import Metrics, RunData, read_run_data
+from upslope.storage.folder import REPORT
+from upslope.text import counted, duration, figure, spelled
 
 MAX_GIF_BYTES = 25_000_000
 
 
 def write_report(folder: Path, page: Path | None = None) -> Path:
-    record = read_record(folder)
+    record = read_run_data(folder)
     metrics = record.metrics
 
     def diagnostic(name: str, floor: float | None = None) -> Chart | None:
@@ -40,7 +39,7 @@ def write_report(folder: Path, page: Path | None = None) -> Path:
 
 
 def write_comparison(
-    envs: dict[str, list[Group]], records: Sequence[Record], unread: list[str], page: Path
+    envs: dict[str, list[Group]], records: Sequence[RunData], unread: list[str], page: Path
 ) -> Path:
     def curves(groups: list[Group], against: str) -> Chart | None:
         return chart([group.line(against, series) for series, group in enumerate(groups)])
@@ -81,7 +80,5 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(
-        figure=wording.figure, duration=wording.duration, spelled=wording.spelled, counted=counted
-    )
+    templates.filters.update(figure=figure, duration=duration, spelled=spelled, counted=counted)
     return templates

@@ -1,18 +1,21 @@
-"""A run's progress, as a line of text every so often."""
+"""A run's progress as a line of text, and as a bar in a Jupyter cell."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from upslope.runs.metrics import Row
-from upslope.wording import counted
+from upslope.report.pages import learning_curve, rendered
+from upslope.report.run_data import Metrics
+from upslope.storage.logs import Row
+from upslope.text import counted
 
 OnRow = Callable[[Row], None]
 
 
 @contextmanager
-def following(steps: int, gap: float, show: Callable[[int, str], object]) -> Iterator[OnRow]:
+def throttled(steps: int, gap: float, show: Callable[[int, str], object]) -> Iterator[OnRow]:
     """Yields a listener, which shows the step and a line every `gap` seconds, and at the end."""
     first: Row = {}
     unshown: Row = {}
@@ -42,3 +45,28 @@ def _line(first: Row, row: Row, steps: int) -> str:
         left = timedelta(seconds=round(max(0, steps - row["step"]) / speed))
         parts += [f"{speed:,.0f}/s", f"{left} left"]
     return "  ".join(parts)
+
+
+_GAP_SECONDS = 0.5
+
+
+@contextmanager
+def notebook_progress(steps: int) -> Iterator[OnRow | None]:
+    """Yields a listener, or None outside a notebook."""
+    ipython = sys.modules.get("IPython")
+    if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
+        yield None
+        return
+
+    def bar(step: int, text: str) -> dict[str, str]:
+        html = rendered("progress.html", step=step, steps=steps, text=text)
+        return {"text/html": html, "text/plain": text}
+
+    cell = ipython.display.display(bar(0, f"0/{counted(steps, 'step')}"), raw=True, display_id=True)
+    with throttled(steps, _GAP_SECONDS, lambda *now: cell.update(bar(*now), raw=True)) as hear:
+        yield hear
+
+
+def cell_html(rows: list[Row]) -> str:
+    metrics = Metrics(rows)
+    return rendered("cell.html", metrics=metrics, learning=learning_curve(metrics))

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from upslope.errors import Error, describe
 from upslope.report.pages import write_report
-from upslope.runs.folder import RunFolder
-from upslope.runs.status import Ending, Status, write_status
+from upslope.storage.folder import RunFolder
+from upslope.storage.logs import Ending, Status, write_status
 from upslope.training.loop import Listener
 from upslope.training.setup import Setup
 
@@ -40,7 +40,7 @@ def reporting(setup: Setup, folder: RunFolder) -> Iterator[Listener]:
         failure = describe(error)
         raise
     finally:
-        reached: Ending = "finished" if (folder.step or 0) >= setup.job.steps else "stopped"
+        reached: Ending = "finished" if (folder.step or 0) >= setup.config.steps else "stopped"
         try:
             if folder.step is not None:
                 note("failed" if failure else reached, failure)

@@ -43,7 +43,7 @@ class Rotation(gymnasium.Env[Array, Array]):
 
     def render(self) -> Any:
         """The last action's angle, and the target that it was aimed at."""
-        from upslope.tasks.drawing import dial
+        from upslope.tasks.rendering import dial
 
         return dial(*self.last_aim or (self.target, None)) if self.render_mode else None
 

@@ -8,8 +8,8 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from pydantic import Field
 
 from upslope.arrays import Array
+from upslope.config.validation import Validated, Whole
 from upslope.errors import InputError
-from upslope.settings.validated import Validated, Whole
 
 HOP, ARRIVAL, NO_LINK = -1.0, 100.0, -1000.0
 
@@ -72,7 +72,7 @@ class Routing(gymnasium.Env[Array, Any]):
         return np.array([self.node, self.goal]), reward, self.node == self.goal, False, self._info()
 
     def render(self) -> Any:
-        from upslope.tasks.drawing import network
+        from upslope.tasks.rendering import network
 
         return network(self.links, self.route, self.goal) if self.render_mode else None
 

@@ -17,18 +17,18 @@ import numpy as np
 import torch
 
 from upslope.arrays import Array
-from upslope.envs.importing import find_network
-from upslope.envs.registrations import register, registrations
+from upslope.config.algorithms import A3C
+from upslope.config.run import RunConfig
+from upslope.envs.imports import find_network
+from upslope.envs.lookup import register, registrations
 from upslope.errors import RunError
 from upslope.learners.protocol import Adam
-from upslope.policy.file import Stored, rebuild, store
-from upslope.settings.algorithms import A3C
-from upslope.settings.job import Job
+from upslope.policy.file import StoredAgent, rebuild, store
+from upslope.processes import CONTEXT, DiedError, Parent, Workers, running
+from upslope.text import counted
 from upslope.training.loop import Update, updates
 from upslope.training.setup import Materials, Setup, learner_for, set_up
 from upslope.training.state import State
-from upslope.wording import counted
-from upslope.workers import CONTEXT, DiedError, Parent, Workers, running
 
 
 class Report(NamedTuple):
@@ -44,18 +44,18 @@ class Report(NamedTuple):
 def asynchronous_updates(setup: Setup, materials: Materials) -> Iterator[Iterator[Update]]:
     """Like `loop.updates`. The workers are ready on entry, begin with the first row that is asked
     for, and are gone on exit."""
-    job, state = setup.job, setup.state
-    assert isinstance(job.algorithm, A3C)
-    count = job.algorithm.workers
+    config, state = setup.config, setup.state
+    assert isinstance(config.algorithm, A3C)
+    count = config.algorithm.workers
     memory = [_shared(array) for array in (np.zeros(count), *_shareable(state))]
     _attach(state, memory)[0] = state.step
     work = partial(
         _work,
-        job,
+        config,
         replace(materials, init=None),
         store(state.agent),
         registrations(),
-        np.random.SeedSequence([job.seed, state.step]).spawn(count),
+        np.random.SeedSequence([config.seed, state.step]).spawn(count),
     )
     with running(work, count, memory) as workers:
         yield _gather(state, setup.envs.label, workers)
@@ -77,9 +77,9 @@ def _gather(state: State, label: str, workers: Workers) -> Iterator[Update]:
 
 
 def _work(
-    job: Job,
+    config: RunConfig,
     materials: Materials,
-    agent: Stored,
+    agent: StoredAgent,
     ids: dict[str, bytes],
     seeds: list[np.random.SeedSequence],
     rank: int,
@@ -88,12 +88,12 @@ def _work(
     logging.getLogger("upslope").disabled = rank > 0  # The others would only say the same.
     register(ids)
     init = rebuild(agent, find_network(materials.network))
-    with set_up(job, replace(materials, init=init), seeds[rank]) as setup:
+    with set_up(config, replace(materials, init=init), seeds[rank]) as setup:
         state, episodes = setup.state, setup.state.episodes
         steps = _attach(state, parent.shared)
         state.step = known = int(steps.sum())
         parent.ready()
-        for update in updates(job, state, setup.envs, learner_for(job, state)):
+        for update in updates(config, state, setup.envs, learner_for(config, state)):
             steps[rank] += state.step - known  # Each counts in a place of its own, so none is lost.
             parent.send(Report(state.step - known, episodes.count, list(episodes.recent), update))
             episodes.count = 0

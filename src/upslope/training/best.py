@@ -1,7 +1,7 @@
 """Listeners that keep the best policy so far, since a policy can collapse late."""
 
-from upslope.runs.metrics import fair_sample
-from upslope.settings.job import Trial
+from upslope.config.run import EvalConfig
+from upslope.storage.logs import fair_sample
 from upslope.training.evaluation import play
 from upslope.training.loop import Update
 from upslope.training.setup import Materials, Setup
@@ -30,16 +30,19 @@ class ByEvaluation:
     """It also adds `eval_return` to each row."""
 
     def __init__(self, setup: Setup, materials: Materials) -> None:
-        self._job, self._state, self._materials = setup.job, setup.state, materials
-        self._trial = Trial(episodes=setup.job.eval_episodes, seed=_EVALUATION_SEED)
+        self._config, self._state, self._materials = setup.config, setup.state, materials
+        self._trial = EvalConfig(episodes=setup.config.eval_episodes, seed=_EVALUATION_SEED)
 
     def __call__(self, update: Update) -> None:
-        job, state, materials = self._job, self._state, self._materials
+        config, state, materials = self._config, self._state, self._materials
         if update.row is None:
             return
         update.row["eval_return"] = None
         last = state.notes.get("evaluated_at", 0)
-        if state.step // job.eval_every > last // job.eval_every or state.step >= job.steps > last:
+        if (
+            state.step // config.eval_every > last // config.eval_every
+            or state.step >= config.steps > last
+        ):
             score = play(state.agent, materials.env, materials.env_options, self._trial, True).mean
             update.row["eval_return"], state.notes["evaluated_at"] = score, state.step
             _offer(state, Best(score, state.step, state.weights))

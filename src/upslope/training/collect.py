@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from upslope.arrays import Array, require_finite
-from upslope.envs.protocol import Envs
+from upslope.envs.interface import Envs
 from upslope.errors import RunError, describe
 from upslope.learners.protocol import Learner
+from upslope.text import counted
 from upslope.training.rollout import Rollout
 from upslope.training.soundness import diverged
 from upslope.training.state import State
-from upslope.wording import counted
 
 
 def collect(state: State, envs: Envs, learner: Learner, horizon: int) -> Rollout:

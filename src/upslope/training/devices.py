@@ -12,32 +12,32 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
+from upslope.config.algorithms import A3C
+from upslope.config.run import RunConfig
 from upslope.errors import InputError, describe
 from upslope.policy.encoder import Encoder
 from upslope.policy.network import Trunk
 from upslope.ranks import Ranks, local_rank, local_ranks
-from upslope.settings.algorithms import A3C
-from upslope.settings.job import Job
-from upslope.wording import counted
+from upslope.text import counted
 
 SMALL_NETWORK = 250_000
 """Below this many parameters, one operation is too short to be worth a GPU or a second thread."""
 
 
-def require_device(job: Job) -> None:
-    if job.device in ("auto", "cpu"):
+def require_device(config: RunConfig) -> None:
+    if config.device in ("auto", "cpu"):
         return
-    cuda = re.fullmatch(r"cuda(?::(0|[1-9][0-9]{0,3}))?", job.device)
+    cuda = re.fullmatch(r"cuda(?::(0|[1-9][0-9]{0,3}))?", config.device)
     if cuda is None:
-        raise InputError(f"There is no device {job.device!r}. Use auto, cpu, cuda or cuda:N.")
-    if job.backend == "fused":
+        raise InputError(f"There is no device {config.device!r}. Use auto, cpu, cuda or cuda:N.")
+    if config.backend == "fused":
         raise InputError("The fused learner runs on the CPU. Leave backend or device at 'auto'.")
-    if isinstance(job.algorithm, A3C):
+    if isinstance(config.algorithm, A3C):
         raise InputError("A3C shares its model in the CPU's memory. Leave device at 'auto'.")
     gpus = counted(torch.cuda.device_count(), "GPU")
     if int(cuda[1] or 0) >= torch.cuda.device_count():
         raise InputError(
-            f"There is no device {job.device!r}: torch sees {gpus}. "
+            f"There is no device {config.device!r}: torch sees {gpus}. "
             "Leave device at 'auto', or to resume, set it to 'cpu' in settings.toml."
         )
     if local_ranks() > torch.cuda.device_count():
@@ -47,15 +47,17 @@ def require_device(job: Job) -> None:
         )
 
 
-def placed(job: Job, encoder: Encoder, trunk: Trunk | None, heavy: bool, ranks: Ranks) -> Job:
+def placed(
+    config: RunConfig, encoder: Encoder, trunk: Trunk | None, heavy: bool, ranks: Ranks
+) -> RunConfig:
     """Resolve `device` and `backend`. A `heavy` network reads images, or is large."""
-    if job.backend == "fused" and trunk is not None:
+    if config.backend == "fused" and trunk is not None:
         raise InputError(
             "The fused learner has no convolutions for images, and cannot run a network of your "
             "own. Leave backend at 'auto'."
         )
-    device, backend = job.device, job.backend
-    gains = heavy and backend != "fused" and not isinstance(job.algorithm, A3C)
+    device, backend = config.device, config.backend
+    gains = heavy and backend != "fused" and not isinstance(config.algorithm, A3C)
     if ranks.count > 1:
         device = _take_own_gpu(device, gains, ranks)
     usable = ranks.gather(device == "auto" and gains and _runs_on_a_gpu(encoder, trunk))
@@ -63,7 +65,7 @@ def placed(job: Job, encoder: Encoder, trunk: Trunk | None, heavy: bool, ranks: 
         device = "cuda" if all(usable) else "cpu"
     if backend == "auto":
         backend = "fused" if trunk is None and device == "cpu" else "autograd"
-    return job.replace(device=device, backend=backend)
+    return config.replace(device=device, backend=backend)
 
 
 def _take_own_gpu(device: str, gains: bool, ranks: Ranks) -> str:

@@ -3,19 +3,22 @@
 import logging
 from pathlib import Path
 
-from upslope.envs.fingerprint import file_of
-from upslope.envs.importing import module_named
-from upslope.paths import fixed, shown
-from upslope.runs.config import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in, read_versions
-from upslope.runs.folder import RunFolder, settings_file
+from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in, read_versions
+from upslope.envs.imports import module_named
+from upslope.envs.state.fingerprint import file_of
+from upslope.files import fixed, shown
+from upslope.storage.folder import RunFolder, settings_file
+from upslope.text import command_line
 from upslope.training.resuming import Past
 from upslope.training.setup import Setup
-from upslope.wording import command_line
 
 
 def say_what_is_imported(setup: Setup, past: Past, folder: RunFolder) -> None:
     """A run names a file by its absolute path, so a copied project would run the original's."""
-    named = [("env", setup.job.env, ENV_SOURCE), ("network", setup.job.network, NETWORK_SOURCE)]
+    named = [
+        ("env", setup.config.env, ENV_SOURCE),
+        ("network", setup.config.network, NETWORK_SOURCE),
+    ]
     for role, name, key in named:
         module = module_named(name)
         if name is None or module is None or (file := file_of(module)) is None:
@@ -36,7 +39,7 @@ def fingerprints_so_far(setup: Setup, past: Past | None, folder: RunFolder) -> d
     if past is None or past.step == 0:
         return setup.fingerprints
     recorded = fingerprints_in(read_versions(settings_file(folder.path)))
-    if past.step < setup.job.steps:
+    if past.step < setup.config.steps:
         for key, old in recorded.items():
             if not old.endswith(new := setup.fingerprints.get(key, "none")):
                 recorded[key] = f"{old}+{new}"

@@ -8,8 +8,8 @@ import numpy as np
 
 from upslope.arrays import Array
 from upslope.objectives.advantages import discounted_sums
-from upslope.policy.moments import Moments, Tally
-from upslope.runs.metrics import RECENT
+from upslope.policy.normalization import Moments, RunningMeanStd
+from upslope.storage.logs import RECENT
 from upslope.training.rollout import Rollout
 
 
@@ -20,7 +20,7 @@ class Episodes:
         """The return and the length of each."""
         self.unfinished = np.zeros((envs, 3))
         """For each env: the episode's return, its length and its discounted return, so far."""
-        self.discounted = Tally(Moments.empty())
+        self.discounted = RunningMeanStd(Moments.empty())
         """Of the discounted return so far, over all steps."""
 
     def record(self, rollout: Rollout, gamma: float) -> None:

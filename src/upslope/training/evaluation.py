@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from upslope.arrays import Array, require_finite
-from upslope.envs.generators import seeded_globals
-from upslope.envs.naming import EnvLike, EnvSource, find_env
-from upslope.envs.opening import open_envs
-from upslope.envs.protocol import Envs
-from upslope.envs.stacking import StackedEnvs
+from upslope.config.run import EvalConfig
+from upslope.envs.frame_stack import FrameStack
+from upslope.envs.interface import Envs
+from upslope.envs.lookup import EnvLike, EnvSource, find_env
+from upslope.envs.make import make_envs
+from upslope.envs.random_state import seeded_globals
 from upslope.errors import RunError, describe
 from upslope.policy.agent import Agent
 from upslope.policy.spaces import alike
-from upslope.settings.job import Trial
+from upslope.text import counted
 from upslope.training.warm import check_spaces
-from upslope.wording import counted
 
 ENVS = 16
 """The most episodes played side by side."""
@@ -38,28 +38,38 @@ class Evaluation:
 
 
 def play(
-    agent: Agent, env: EnvLike, options: dict[str, Any], trial: Trial, deterministic: bool
+    agent: Agent,
+    env: EnvLike,
+    options: dict[str, Any],
+    eval_config: EvalConfig,
+    deterministic: bool,
 ) -> Evaluation:
     source = find_env(env, options, agent.origin.preprocessing, scoring=True)
-    return play_source(agent, source, trial, deterministic)
+    return play_source(agent, source, eval_config, deterministic)
 
 
-def play_source(agent: Agent, source: EnvSource, trial: Trial, deterministic: bool) -> Evaluation:
+def play_source(
+    agent: Agent, source: EnvSource, eval_config: EvalConfig, deterministic: bool
+) -> Evaluation:
     """Episode `i` starts from `reset(seed=seed + i)`. Every episode that starts is counted: taking
     the first ones to finish would favour short ones."""
-    for_globals, for_actions = np.random.SeedSequence(trial.seed).spawn(2)
+    for_globals, for_actions = np.random.SeedSequence(eval_config.seed).spawn(2)
     rng = None if deterministic else np.random.default_rng(for_actions)
-    count = math.ceil(trial.episodes / math.ceil(trial.episodes / ENVS))  # Rounds of equal size.
+    count = math.ceil(
+        eval_config.episodes / math.ceil(eval_config.episodes / ENVS)
+    )  # Rounds of equal size.
     returns: list[float] = []
     cut = 0
-    with seeded_globals(for_globals), open_envs(source, count) as envs:
+    with seeded_globals(for_globals), make_envs(source, count) as envs:
         stacked = alike(agent.encoder.space, envs.observation_space, bounds=False)
         if agent.origin.frames > 1 and not stacked and not source.preprocessing:
-            envs = StackedEnvs(envs, agent.origin.frames)
+            envs = FrameStack(envs, agent.origin.frames)
         check_spaces(agent, envs)
-        while (wanted := min(trial.episodes - len(returns), envs.count)) > 0:
+        while (wanted := min(eval_config.episodes - len(returns), envs.count)) > 0:
             try:
-                totals, unfinished = _round(agent, envs, trial.seed + len(returns), wanted, rng)
+                totals, unfinished = _round(
+                    agent, envs, eval_config.seed + len(returns), wanted, rng
+                )
             except Exception as error:
                 raise RunError(f"Evaluation on {envs.label} failed: {describe(error)}") from error
             returns += totals.tolist()

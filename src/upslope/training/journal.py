@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upslope.arrays import Array
-from upslope.envs.generators import global_states, set_global_states
-from upslope.envs.protocol import Envs
-from upslope.envs.taping import REPLAY_SECONDS
-from upslope.policy.layout import columns
+from upslope.envs.interface import Envs
+from upslope.envs.random_state import global_states, set_global_states
+from upslope.envs.state.saver import REPLAY_SECONDS
+from upslope.policy.observations import columns
 from upslope.training.state import State
 
 MAX_SAMPLE_BYTES = 2**25

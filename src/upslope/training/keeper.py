@@ -13,18 +13,17 @@ from typing import Any, NamedTuple
 import torch
 
 from upslope.arrays import Array
-from upslope.envs.generators import global_states
-from upslope.paths import FolderGoneError
+from upslope.config.env_options import stored
+from upslope.config.file import versions
+from upslope.config.run import RunConfig
+from upslope.envs.random_state import global_states
+from upslope.files import FolderGoneError
 from upslope.policy.agent import Weights
-from upslope.policy.file import Stored, store_copy, write_stored
-from upslope.runs.checkpoints import write_checkpoint
-from upslope.runs.config import versions
-from upslope.runs.folder import BEST, CHECKPOINTS, POLICY, RunFolder
-from upslope.runs.interrupts import undisturbed
-from upslope.runs.logs import Logs, continuing
-from upslope.runs.metrics import Row
-from upslope.settings.job import Job
-from upslope.settings.options import stored
+from upslope.policy.file import StoredAgent, store_copy, write_stored
+from upslope.signals import signals_deferred
+from upslope.storage.checkpoints import write_checkpoint
+from upslope.storage.folder import BEST, CHECKPOINTS, POLICY, RunFolder
+from upslope.storage.logs import Logs, Row, open_logs
 from upslope.training.journal import Journal, Page
 from upslope.training.loop import Update
 from upslope.training.setup import Setup
@@ -60,7 +59,7 @@ class Keeper:
     ) -> None:
         self._state, self._journal = setup.state, journal
         self._folder, self._logs, self._rows = folder, logs, rows
-        self._conditions = conditions_of(setup.job) | setup.fingerprints
+        self._conditions = conditions_of(setup.config) | setup.fingerprints
         self._frozen = setup.state.agent.network.untrained(frozen=True)
         self._last = self._now()
         self._written = self._last if saved else None
@@ -68,7 +67,7 @@ class Keeper:
         self._saved_at = self._heard_at = time.monotonic()
 
     def __call__(self, update: Update) -> None:
-        with undisturbed():
+        with signals_deferred():
             if self._journal is not None:
                 self._journal.add(update.samples, update.rewards)
             moment = self._now()
@@ -129,7 +128,7 @@ class Keeper:
         envs = self._journal.part if self._journal and not page else None
         return Moment(state.weights, buffers, state.best, state.save(), generators, page, envs)
 
-    def _stored(self, weights: Weights) -> Stored:
+    def _stored(self, weights: Weights) -> StoredAgent:
         return store_copy(self._state.agent, weights, self._frozen | self._last.buffers)
 
 
@@ -139,24 +138,24 @@ def keeping(
 ) -> Iterator[Keeper]:
     """`saved` says that the run starts from a checkpoint, which is left as it is. The caller adds
     each new row to `rows` before the keeper hears of it."""
-    folder.settle(setup.job)
-    with continuing(folder, rows) as logs:
+    folder.settle(setup.config)
+    with open_logs(folder, rows) as logs:
         keeper = Keeper(setup, journal, folder, logs, rows, saved)
         try:
             keeper.checkpoint()
             yield keeper
         finally:
-            with undisturbed():
+            with signals_deferred():
                 try:
                     keeper.save()
                 except FolderGoneError:
                     keeper.rescue()
 
 
-def conditions_of(job: Job) -> dict[str, Any]:
+def conditions_of(config: RunConfig) -> dict[str, Any]:
     """What has to stay the same for a resumed run to take the same path."""
-    settings = {**job.flat(), "hidden": list(job.algorithm.hidden)}
-    settings["env_options"] = stored(job.env_options)
+    settings = {**config.flat(), "hidden": list(config.algorithm.hidden)}
+    settings["env_options"] = stored(config.env_options)
     for name in "steps", "env", "network", "init":
         settings.pop(name, None)
     return {**settings, **versions(), "the thread count": torch.get_num_threads()}

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.arrays import Array
-from upslope.envs.protocol import Envs
+from upslope.config.run import RunConfig
+from upslope.envs.interface import Envs
 from upslope.learners.protocol import Learner
 from upslope.ranks import ALONE, Ranks
-from upslope.runs.metrics import Row
-from upslope.settings.job import Job
+from upslope.storage.logs import Row
 from upslope.training.collect import collect
 from upslope.training.estimate import estimate
 from upslope.training.pooling import pooling
@@ -43,12 +43,12 @@ Listener = Callable[[Update], object]
 
 
 def updates(
-    job: Job, state: State, envs: Envs, learner: Learner, ranks: Ranks = ALONE
+    config: RunConfig, state: State, envs: Envs, learner: Learner, ranks: Ranks = ALONE
 ) -> Iterator[Update]:
-    """Train until `job.steps`. Every A3C worker runs this, and every rank."""
-    settings, recipe = job.algorithm, recipe_for(job.algorithm)
-    while state.step < job.steps:
-        lr = settings.lr + (settings.lr_final - settings.lr) * state.step / job.steps
+    """Train until `config.steps`. Every A3C worker runs this, and every rank."""
+    settings, recipe = config.algorithm, recipe_for(config.algorithm)
+    while state.step < config.steps:
+        lr = settings.lr + (settings.lr_final - settings.lr) * state.step / config.steps
 
         with pooling(state, ranks):
             rollout = collect(state, envs, learner, settings.horizon)
@@ -58,7 +58,7 @@ def updates(
             rollout = rollout.ending_at_rewards()
         if state.pending is not None:
             rollout, state.pending = state.pending.followed_by(rollout), None
-        if recipe.max_pending and state.step < job.steps:
+        if recipe.max_pending and state.step < config.steps:
             rollout, state.pending = split_finished(rollout, recipe.max_pending)
         largest = max(ranks.gather(int(np.count_nonzero(rollout.valid))))
         if largest == 0:

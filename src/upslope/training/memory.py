@@ -1,4 +1,4 @@
-"""How much memory a job needs, so that one too large is refused before it takes any."""
+"""How much memory a config needs, so that one too large is refused before it takes any."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,15 +7,14 @@ from typing import Any
 import psutil
 from gymnasium.spaces import Space
 
+from upslope.config.run import RunConfig
 from upslope.errors import InputError
 from upslope.policy.agent import architecture_for
 from upslope.policy.distributions import distribution_for
-from upslope.policy.encoder import Encoder
-from upslope.policy.features import OneHot
+from upslope.policy.encoder import Encoder, OneHot
 from upslope.policy.network import Trunk, mlp_size
 from upslope.ranks import local_ranks
-from upslope.settings.job import Job
-from upslope.wording import counted
+from upslope.text import counted
 
 _PARAMETER_BYTES = 4 * 12
 """The weight, its gradient and Adam's moments; their copies for a checkpoint, and its bytes."""
@@ -33,7 +32,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def require_memory(
-    job: Job,
+    config: RunConfig,
     observations: Space[Any],
     actions: Space[Any],
     envs: int,
@@ -43,22 +42,22 @@ def require_memory(
     trunk: Trunk | None = None,
 ) -> None:
     """`observations` is the space of one frame, and `env_bytes` what one copy of the env takes."""
-    settings, encoder = job.algorithm, Encoder(observations, normalize=False)
+    settings, encoder = config.algorithm, Encoder(observations, normalize=False)
     distribution = distribution_for(actions, "auto")
     shape = architecture_for(encoder, trunk, distribution, settings.hidden, critic=True)
-    inputs = shape.features if trunk else 0 if job.network else frames * encoder.size
+    inputs = shape.features if trunk else 0 if config.network else frames * encoder.size
     parameters = shape.spread + sum(
         mlp_size((inputs, *widths[1:])) for widths in (shape.actor_widths, shape.critic_widths)
     )
     parameters += sum(part.numel() for part in trunk.parameters()) if trunk else 0
 
     steps = envs * settings.horizon
-    waiting = min(envs * getattr(settings, "max_pending", 0), job.steps)
+    waiting = min(envs * getattr(settings, "max_pending", 0), config.steps)
     # A step is held three times over: in the rollout, in the batch and in the shuffled batch.
     step_bytes = 3 * (frames * encoder.dtype.itemsize + 2 * shape.outputs) + _STEP_BYTES
     rollout = (steps + waiting) * step_bytes + 2 * steps * frames * encoder.layout.dtype.itemsize
-    on_cpu = job.device in ("auto", "cpu")
-    if on_cpu and not encoder.images and (job.backend == "autograd" or job.network):
+    on_cpu = config.device in ("auto", "cpu")
+    if on_cpu and not encoder.images and (config.backend == "autograd" or config.network):
         rollout += (steps + waiting) // settings.minibatches * 12 * sum(settings.hidden)
 
     workers = getattr(settings, "workers", 0)

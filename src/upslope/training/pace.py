@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from upslope.arrays import Array
-from upslope.envs.generators import seeded_globals
-from upslope.envs.naming import EnvSource
-from upslope.envs.opening import open_envs
-from upslope.envs.plain import PlainEnvs
+from upslope.envs.lookup import EnvSource
+from upslope.envs.make import make_envs
+from upslope.envs.random_state import seeded_globals
+from upslope.envs.sync import SyncEnvs
 from upslope.policy.distributions import Distribution, distribution_for
 from upslope.policy.distributions.categorical import masked
 from upslope.policy.network import INITIAL_SPREAD
-from upslope.workers import cores
+from upslope.processes import cores
 
 MAX_WORKERS = 16
 START_SECONDS = 2.0
@@ -64,9 +64,9 @@ def _timed_steps(source: EnvSource) -> Generator[tuple[float, float], None, None
     with (
         warnings.catch_warnings(action="ignore"),
         seeded_globals(np.random.SeedSequence(0)),
-        open_envs(source, 1) as envs,
+        make_envs(source, 1) as envs,
     ):
-        if not isinstance(envs, PlainEnvs):
+        if not isinstance(envs, SyncEnvs):
             return
         envs.reset(0)
         distribution, rng = distribution_for(envs.action_space, "auto"), np.random.default_rng(0)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 
-from upslope.policy.moments import Moments
+from upslope.policy.normalization import Moments
 from upslope.ranks import Ranks
-from upslope.runs.metrics import RECENT
+from upslope.storage.logs import RECENT
 from upslope.training.state import State
 
 

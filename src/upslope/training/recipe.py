@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from upslope.settings.algorithms import A2C, A3C, PPO, REINFORCE, Algorithm
+from upslope.config.algorithms import A2C, A3C, PPO, REINFORCE, Algorithm
 
 
 @dataclass(frozen=True, kw_only=True)

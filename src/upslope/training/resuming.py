@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from upslope.envs.generators import seed_globals, set_global_states
+from upslope.config.algorithms import A3C
+from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in
+from upslope.config.run import RunConfig
+from upslope.envs.random_state import seed_globals, set_global_states
 from upslope.errors import InputError
-from upslope.policy.file import DamagedError, Stored, read_stored
-from upslope.runs.checkpoints import Checkpoint, newest_checkpoint, retire_after
-from upslope.runs.config import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in
-from upslope.runs.folder import BEST, CHECKPOINTS, METRICS, POLICY, SETTINGS, RunFolder
-from upslope.runs.metrics import Row, damaged_lines, read_rows
-from upslope.settings.algorithms import A3C
-from upslope.settings.job import Job
+from upslope.policy.file import DamagedError, StoredAgent, read_stored
+from upslope.storage.checkpoints import Checkpoint, newest_checkpoint, retire_after
+from upslope.storage.folder import BEST, CHECKPOINTS, METRICS, POLICY, SETTINGS, RunFolder
+from upslope.storage.logs import Row, damaged_lines, read_rows
+from upslope.text import command_line
 from upslope.training.journal import Journal
 from upslope.training.keeper import conditions_of
 from upslope.training.setup import Setup, first_observations
-from upslope.wording import command_line
 
 _FIXED = (
     "algorithm",
@@ -39,7 +39,7 @@ _MOST_NAMES = 12
 class Past:
     """Plain data, which can be sent to other ranks."""
 
-    agent: Stored
+    agent: StoredAgent
     file: Path
     checkpoint: Checkpoint | None
     """None if only the policy is left."""
@@ -57,7 +57,7 @@ def read_past(folder: RunFolder) -> Past | None:
     """None if the run has saved nothing."""
     rows, policy = list(read_rows(folder.path / METRICS)), folder.path / POLICY
     if checkpoint := newest_checkpoint(folder.path / CHECKPOINTS):
-        _require_same_shape(folder.job, checkpoint)
+        _require_same_shape(folder.config, checkpoint)
         step = checkpoint.training["state"]["step"]
         rows = [row for row in rows if row["step"] <= step]
         return Past(checkpoint.agent, checkpoint.path, checkpoint, step, rows)
@@ -97,7 +97,7 @@ def restore_state(setup: Setup, past: Past) -> None:
         state.step, state.seconds = past.step, last.get("seconds", 0.0)
         state.episodes.count = last.get("episodes", 0)
     else:
-        _require_same_shape(setup.job, past.checkpoint)  # A vector env sets `envs` itself.
+        _require_same_shape(setup.config, past.checkpoint)  # A vector env sets `envs` itself.
         state.restore(past.checkpoint.training["state"])
 
 
@@ -107,7 +107,7 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
     label, reasons = setup.envs.label, []
     if past.checkpoint is None:
         reasons.append("there is no whole checkpoint, so only the policy is carried on")
-    elif setup.job.ranks or training["conditions"].get("ranks"):
+    elif setup.config.ranks or training["conditions"].get("ranks"):
         reasons.append("the envs of several ranks are not saved, and are made afresh")
     elif journal is None:
         reasons.append("A3C's workers race, and their envs are made afresh")
@@ -119,7 +119,7 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
         reasons.append(f"{label} did not replay its last steps, so it starts new episodes")
     if training.get("generators"):
         set_global_states(training["generators"])
-    if reasons and not isinstance(setup.job.algorithm, A3C):
+    if reasons and not isinstance(setup.config.algorithm, A3C):
         _start_new_episodes(setup)
         if journal is not None:
             journal.restart()
@@ -133,10 +133,10 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
     then = training.get("conditions", {})
     reasons += [
         f"{name} was {then[name]}, and is now {value}"
-        for name, value in conditions_of(setup.job).items()
+        for name, value in conditions_of(setup.config).items()
         if then.get(name, value) != value
     ]
-    if setup.job.device != "cpu":
+    if setup.config.device != "cpu":
         reasons.append("a GPU does not repeat its arithmetic")
     if reasons and setup.ranks.first:
         text = (
@@ -149,7 +149,7 @@ def restore_envs(setup: Setup, past: Past, journal: Journal | None) -> None:
 def _other_code(setup: Setup, past: Past) -> list[str]:
     """A file that has only moved is the same env. Without a fingerprint, that cannot be told."""
     then, reasons = past.fingerprints, []
-    was, now = past.agent.description["env"], setup.job.env
+    was, now = past.agent.description["env"], setup.config.env
     if was and now and was != now:
         comparable = ENV_SOURCE in then and ENV_SOURCE in setup.fingerprints
         if not comparable or was.rpartition(":")[2] != now.rpartition(":")[2]:
@@ -189,7 +189,7 @@ def _nothing_to_go_on_from(folder: RunFolder) -> str:
 
 def _start_new_episodes(setup: Setup) -> None:
     state = setup.state
-    seeds = np.random.SeedSequence([setup.job.seed, state.step, setup.ranks.rank])
+    seeds = np.random.SeedSequence([setup.config.seed, state.step, setup.ranks.rank])
     for_globals, for_envs, for_actions = seeds.spawn(3)
     seed_globals(for_globals)
     state.rng = np.random.default_rng(for_actions)
@@ -197,8 +197,8 @@ def _start_new_episodes(setup: Setup) -> None:
     state.pending, state.episodes.unfinished = None, np.zeros_like(state.episodes.unfinished)
 
 
-def _require_same_shape(job: Job, checkpoint: Checkpoint) -> None:
-    then, now = checkpoint.training["conditions"], conditions_of(job)
+def _require_same_shape(config: RunConfig, checkpoint: Checkpoint) -> None:
+    then, now = checkpoint.training["conditions"], conditions_of(config)
     for name in _FIXED:
         if then.get(name) != now.get(name):
             raise InputError(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from upslope.arrays import Array
-from upslope.policy.layout import columns
+from upslope.policy.observations import columns
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Check a job against its env, resolve every `auto`, and build what the loop needs."""
+"""Check a config against its env, resolve every `auto`, and build what the loop needs."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from upslope.arrays import Array
-from upslope.envs.fingerprint import fingerprint
-from upslope.envs.generators import seed_globals, seeded_globals
-from upslope.envs.importing import find_network, module_named
-from upslope.envs.naming import EnvLike, EnvSource, find_env
-from upslope.envs.protocol import Envs
-from upslope.envs.stacking import StackedEnvs
+from upslope.config.algorithms import A3C, Algorithm
+from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
+from upslope.config.run import RunConfig
+from upslope.envs.frame_stack import FrameStack
+from upslope.envs.imports import find_network, module_named
+from upslope.envs.interface import Envs
+from upslope.envs.lookup import EnvLike, EnvSource, find_env
+from upslope.envs.random_state import seed_globals, seeded_globals
+from upslope.envs.state.fingerprint import fingerprint
 from upslope.errors import refusing
 from upslope.learners.autograd import AutogradLearner
 from upslope.learners.averaging import Averaging
@@ -25,9 +28,6 @@ from upslope.policy.encoder import Encoder
 from upslope.policy.network import Network
 from upslope.policy.trunks import MakeNetwork, trunk_for
 from upslope.ranks import ALONE, Ranks
-from upslope.runs.config import ENV_SOURCE, NETWORK_SOURCE
-from upslope.settings.algorithms import A3C, Algorithm
-from upslope.settings.job import Job
 from upslope.training import warm
 from upslope.training.agreement import require_same_run, shared_by
 from upslope.training.devices import SMALL_NETWORK, one_thread, placed, require_device
@@ -40,7 +40,7 @@ from upslope.training.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class Materials:
-    """What a job works on. Unlike its settings, these may be Python objects."""
+    """What a config works on. Unlike its settings, these may be Python objects."""
 
     env: EnvLike
     env_options: dict[str, Any] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Materials:
 
 @dataclass(frozen=True)
 class Setup:
-    job: Job
+    config: RunConfig
     """With no `auto` left."""
     state: State
     envs: Envs
@@ -63,16 +63,16 @@ class Setup:
 
 @contextmanager
 def set_up(
-    job: Job,
+    config: RunConfig,
     materials: Materials,
     seeds: np.random.SeedSequence | None = None,
     ranks: Ranks = ALONE,
 ) -> Iterator[Setup]:
     """Whatever can be refused is refused on entry. Nothing is written."""
-    require_device(job)
-    job, init = shared_by(ranks, job), materials.init
-    settings = job.algorithm if init is None else warm.inherit(job.algorithm, init)
-    for_globals, for_envs, for_actions = (seeds or np.random.SeedSequence(job.seed)).spawn(3)
+    require_device(config)
+    config, init = shared_by(ranks, config), materials.init
+    settings = config.algorithm if init is None else warm.inherit(config.algorithm, init)
+    for_globals, for_envs, for_actions = (seeds or np.random.SeedSequence(config.seed)).spawn(3)
     with ExitStack() as stack:
         preprocessing = dict(init.origin.preprocessing) if init else {}
         if settings.frames != "auto":
@@ -84,11 +84,11 @@ def set_up(
         stack.enter_context(seeded_globals(for_globals))
         frames = (source.preprocessing or preprocessing).get("stack_num", 1)
         to_stack = 1 if source.preprocessing else frames
-        opening = open_training_envs(job.replace(algorithm=settings), find, to_stack)
+        opening = open_training_envs(config.replace(algorithm=settings), find, to_stack)
         envs, env_workers = stack.enter_context(opening)
         settings = settings.replace(env_workers=env_workers)
         if to_stack > 1:
-            envs = StackedEnvs(envs, to_stack)
+            envs = FrameStack(envs, to_stack)
 
         encoder = Encoder(
             envs.observation_space,
@@ -103,20 +103,20 @@ def set_up(
         shape = architecture_for(encoder, trunk, distribution, settings.hidden, critic)
         size = shape.size + sum(part.numel() for part in (trunk.parameters() if trunk else ()))
         heavy = size >= SMALL_NETWORK or bool(encoder.images)
-        job = placed(job.replace(algorithm=settings), encoder, trunk, heavy, ranks)
+        config = placed(config.replace(algorithm=settings), encoder, trunk, heavy, ranks)
         if trunk is not None:
-            require_memory(job, encoder.space, envs.action_space, envs.count, trunk=trunk)
-        if job.backend == "fused":
+            require_memory(config, encoder.space, envs.action_space, envs.count, trunk=trunk)
+        if config.backend == "fused":
             import upslope.learners.fused.learner  # noqa: F401  Its BLAS is limited once loaded.
         if isinstance(settings, A3C) or not heavy:
             stack.enter_context(one_thread())
         agent = Agent(
             encoder=encoder,
-            network=Network(shape, trunk, job.device),
+            network=Network(shape, trunk, config.device),
             distribution=distribution,
             origin=Origin(
-                env=job.env,
-                env_options=job.env_options if job.env else {},
+                env=config.env,
+                env_options=config.env_options if config.env else {},
                 frames=frames,
                 preprocessing=source.preprocessing,
             ),
@@ -124,10 +124,10 @@ def set_up(
         )
         if init is not None:
             warm.copy(init, agent)
-        require_same_run(job, agent, ranks)
+        require_same_run(config, agent, ranks)
         ranks.copy_first(agent.network.flat)
         if not ranks.first:  # Until here all drew the same, so that frozen weights are equal too.
-            own = np.random.SeedSequence(job.seed, spawn_key=(3, ranks.rank))
+            own = np.random.SeedSequence(config.seed, spawn_key=(3, ranks.rank))
             for_globals, for_envs, for_actions = own.spawn(3)
             seed_globals(for_globals)
 
@@ -139,12 +139,12 @@ def set_up(
             observations=first_observations(envs, encoder, for_envs),
             episodes=Episodes(envs.count),
         )
-        learner = learner_for(job, state)
+        learner = learner_for(config, state)
         yield Setup(
-            job,
+            config,
             state,
             envs,
-            Averaging(learner, ranks) if job.ranks else learner,
+            Averaging(learner, ranks) if config.ranks else learner,
             ranks,
             source,
             fingerprints,
@@ -158,14 +158,14 @@ def first_observations(envs: Envs, encoder: Encoder, seed: np.random.SeedSequenc
     return observations
 
 
-def learner_for(job: Job, state: State) -> Learner:
+def learner_for(config: RunConfig, state: State) -> Learner:
     objective = Objective(
-        clip=recipe_for(job.algorithm).clip,
-        value_weight=job.algorithm.value_weight,
-        entropy_weight=job.algorithm.entropy,
-        max_grad_norm=job.algorithm.max_grad_norm,
+        clip=recipe_for(config.algorithm).clip,
+        value_weight=config.algorithm.value_weight,
+        entropy_weight=config.algorithm.entropy,
+        max_grad_norm=config.algorithm.max_grad_norm,
     )
-    if job.backend == "autograd":
+    if config.backend == "autograd":
         return AutogradLearner(state.agent, state.adam, objective)
     from upslope.learners.fused.learner import FusedLearner  # Only this path pays for Numba.
 

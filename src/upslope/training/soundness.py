@@ -4,8 +4,8 @@ import math
 
 from upslope.errors import RunError
 from upslope.policy.agent import Weights
+from upslope.text import counted
 from upslope.training.state import State
-from upslope.wording import counted
 
 _LARGEST_WEIGHT = 1e18
 """Beyond it, the product of two overflows float32."""

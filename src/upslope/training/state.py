@@ -9,7 +9,7 @@ import torch
 from upslope.arrays import Array
 from upslope.learners.protocol import Adam
 from upslope.policy.agent import Agent, Weights
-from upslope.policy.moments import Moments, Tally
+from upslope.policy.normalization import Moments, RunningMeanStd
 from upslope.training.episodes import Episodes
 from upslope.training.rollout import Rollout
 
@@ -43,7 +43,7 @@ class State:
     """Numbers that listeners carry from one update to the next."""
 
     @property
-    def tallies(self) -> list[Tally]:
+    def tallies(self) -> list[RunningMeanStd]:
         """Of the reward, and then of the observations."""
         return [self.episodes.discounted, *self.agent.encoder.tallies]
 

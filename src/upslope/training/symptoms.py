@@ -29,7 +29,7 @@ class Symptoms:
     """A listener. What it remembers is in the state, so a resumed run does not repeat itself."""
 
     def __init__(self, setup: Setup) -> None:
-        self._job, self._state, self._envs = setup.job, setup.state, setup.envs
+        self._config, self._state, self._envs = setup.config, setup.state, setup.envs
         self._notes = setup.state.notes
         self._checks: dict[str, Callable[[Update], str | None]] = {
             "env": lambda _: setup.source.warning,
@@ -120,7 +120,7 @@ class Symptoms:
         return bool(notes["updates"] <= EARLY_UPDATES or score <= (lowest + highest) / 2)
 
     def _ends_in_earnest(self) -> bool:
-        return self._state.step >= self._job.steps >= FEW_STEPS * self._envs.count
+        return self._state.step >= self._config.steps >= FEW_STEPS * self._envs.count
 
     def _lasts(self, name: str, present: bool) -> bool:
         self._notes[name] = self._notes.get(name, 0) + 1 if present else 0

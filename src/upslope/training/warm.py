@@ -1,12 +1,11 @@
 """A trained agent on another env: whether it fits, and the warm start of `init`."""
 
-from upslope.envs.protocol import Envs
+from upslope.config.algorithms import Algorithm
+from upslope.envs.interface import Envs
 from upslope.errors import InputError
 from upslope.policy.agent import Agent
-from upslope.policy.images import top_of
-from upslope.policy.layout import Layout
+from upslope.policy.observations import Layout, top_of
 from upslope.policy.spaces import alike
-from upslope.settings.algorithms import Algorithm
 
 
 def check_spaces(agent: Agent, envs: Envs) -> None:

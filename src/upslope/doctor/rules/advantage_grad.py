@@ -6,7 +6,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Backward, Op
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
-from upslope.wording import counted
+from upslope.text import counted
 
 _ERRORS = {"sub", "rsub", "mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
 _LINEAR = {

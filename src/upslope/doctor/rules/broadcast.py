@@ -9,7 +9,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.wording import counted
+from upslope.text import counted
 
 _PAIRWISE = {"add", "sub", "rsub", "mul", "div", "min", "max", "where", "log_prob"}
 _SUMS = {"add", "sub", "rsub"}

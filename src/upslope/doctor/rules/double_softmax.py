@@ -7,7 +7,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import SOFTMAXES
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.wording import counted
+from upslope.text import counted
 
 
 def check(facts: Facts) -> Result:

@@ -8,7 +8,7 @@ from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.steps import Step
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.wording import counted
+from upslope.text import counted
 
 
 def check(facts: Facts) -> Result:

@@ -5,7 +5,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.wording import counted
+from upslope.text import counted
 
 
 def check(facts: Facts) -> Result:

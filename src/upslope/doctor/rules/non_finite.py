@@ -10,7 +10,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op, Site, unpacked
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
-from upslope.wording import counted
+from upslope.text import counted
 
 _LAST_OPS = 50
 _CAUSES = ("squash", "step-too-large", "unscaled-input", "double-softmax", "reward-scale")

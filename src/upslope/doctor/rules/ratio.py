@@ -9,7 +9,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Op
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.wording import counted
+from upslope.text import counted
 
 _OTHER_POLICY = (
     *("train-mode-noise", "softmax-axis", "double-softmax", "action-mismatch", "squash"),

@@ -6,7 +6,7 @@ from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
-from upslope.wording import counted
+from upslope.text import counted
 
 
 def check(facts: Facts) -> Result:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from upslope.wording import counted
+from upslope.text import counted
 
 ENOUGH_EVENTS = 60_000
 ENOUGH_SECONDS = 7

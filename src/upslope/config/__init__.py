@@ -1,0 +1,1 @@
+"""Validated settings, and config files. Nothing here imports NumPy, so `--help` is quick."""

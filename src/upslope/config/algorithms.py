@@ -1,0 +1,192 @@
+"""Each algorithm's settings. The descriptions here are the command's help and the docs' table."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from upslope.config.other_libraries import our_name
+from upslope.config.validation import AnyCase, Number, OneOrMore, Validated, Whole
+from upslope.errors import InputError
+from upslope.text import counted
+
+
+def _setting(description: str, **limits: Any) -> Any:
+    return Field(description=description, **limits)
+
+
+Weight = Annotated[Number, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Limit = Annotated[Number, Field(gt=0)]
+Count = Annotated[Whole, Field(ge=1, lt=2**63)]
+
+# Settings whose default depends on the algorithm.
+Envs = Annotated[Count, _setting("Copies of the env, stepped together; in A3C, by each worker.")]
+Horizon = Annotated[Count, _setting("Steps that each env takes between updates.")]
+Rate = Annotated[Limit, _setting("Adam's learning rate at the start.", allow_inf_nan=False)]
+Entropy = Annotated[Weight, _setting("Weight of the entropy bonus, which keeps exploration alive.")]
+Minibatches = Annotated[Count, _setting("Gradient steps in each pass over a batch.")]
+Lambda = Annotated[
+    Share | Literal["auto"],
+    AnyCase,
+    _setting(
+        "GAE's lambda: 1 gives n-step returns, 0 one-step errors. "
+        "`auto` is 0.98 for discrete actions and 0.9 for a Box."
+    ),
+]
+
+
+class Algorithm(Validated):
+    """The settings that every algorithm has."""
+
+    envs: Envs
+    horizon: Horizon
+    minibatches: Minibatches
+    lr: Rate
+    lr_final: Annotated[
+        Weight, _setting("The rate that `lr` falls to, in a straight line, by the last step.")
+    ] = 0.0
+    gamma: Annotated[Share, _setting("The discount on each later reward.")] = 0.99
+    entropy: Entropy
+    value_weight: Annotated[Weight, _setting("Weight of the critic's squared error.")] = 0.5
+    max_grad_norm: Annotated[
+        Limit, _setting("A longer gradient is scaled down to this norm; `inf` turns it off.")
+    ] = 0.5
+    hidden: Annotated[
+        tuple[Count, ...],
+        OneOrMore,
+        _setting("Widths of the tanh layers, in the actor and in the critic.", max_length=64),
+    ] = (64, 64)
+    distribution: Annotated[
+        Literal["auto", "categorical", "gaussian", "squashed", "circular"],
+        AnyCase,
+        _setting(
+            "`auto` is `categorical` for discrete actions and `gaussian` for a Box, which may also "
+            "be `squashed` into its bounds or, for angles, `circular`."
+        ),
+    ] = "auto"
+    frames: Annotated[
+        Annotated[Count, Field(le=1024)] | Literal["auto"],
+        AnyCase,
+        _setting("The policy sees this many of the last observations. `auto` is 1, or 4 on Atari."),
+    ] = "auto"
+    end_at_reward: Annotated[
+        bool, _setting("End each return at the next reward, as suits games of separate rallies.")
+    ] = False
+    normalize_observations: Annotated[
+        bool, _setting("Standardize Box observations by their running mean and deviation.")
+    ] = True
+    normalize_rewards: Annotated[
+        bool, _setting("Divide rewards by the running size of the discounted return.")
+    ] = True
+    normalize_advantages: Annotated[bool, _setting("Standardize each batch's advantages.")] = True
+    env_workers: Annotated[
+        Annotated[Whole, Field(ge=0, le=256)] | Literal["auto"],
+        AnyCase,
+        _setting("Processes that step the envs; 0 is this one. `auto` goes by the env's speed."),
+    ] = "auto"
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.minibatches > self.envs * self.horizon:
+            raise InputError(
+                f"{self.minibatches} minibatches cannot be cut from {counted(self.envs, 'env')} × "
+                f"{counted(self.horizon, 'step')}. Lower minibatches, or raise envs or horizon."
+            )
+        if self.env_workers != "auto" and self.env_workers > self.envs:
+            raise InputError(
+                f"{self.env_workers} env_workers cannot share {counted(self.envs, 'env')}. "
+                "Lower env_workers, or raise envs."
+            )
+        if self.env_workers not in (0, "auto") and isinstance(self, A3C):
+            raise InputError("A3C's workers step their own envs. Leave env_workers out.")
+        if self.lr_final > self.lr:
+            raise InputError(
+                f"lr_final ({self.lr_final:g}) is above lr ({self.lr:g}). It is the rate that lr "
+                "falls to: lower it, or make the two equal for a constant rate."
+            )
+        return self
+
+    @classmethod
+    def _explain_unknown(cls, name: str) -> str:
+        owners = [other.__name__ for other in ALGORITHMS.values() if name in other.model_fields]
+        if owners:
+            return f"{cls.__name__} has no setting {name!r}. It belongs to {' and '.join(owners)}."
+        if advice := our_name(name):
+            return f"{cls.__name__} has no setting {name!r}.{advice}"
+        return super()._explain_unknown(name)
+
+
+class REINFORCE(Algorithm):
+    """The policy gradient with Monte Carlo returns, and an optional learned baseline."""
+
+    envs: Envs = 16
+    horizon: Horizon = 128
+    minibatches: Minibatches = 1
+    lr: Rate = 3e-3
+    entropy: Entropy = 0.0
+    baseline: Annotated[bool, _setting("Subtract a learned value from each return.")] = True
+    max_pending: Annotated[
+        Count, _setting("Steps that may wait for an episode to end, before its return is cut.")
+    ] = 2048
+
+
+class A2C(Algorithm):
+    """Advantage actor-critic: one pass over each short rollout."""
+
+    envs: Envs = 16
+    horizon: Horizon = 16
+    minibatches: Minibatches = 1
+    lr: Rate = 1e-3
+    entropy: Entropy = 0.01
+    gae_lambda: Lambda = "auto"
+
+
+class A3C(Algorithm):
+    """Asynchronous advantage actor-critic: processes that update one model, without locks."""
+
+    envs: Envs = 16
+    horizon: Horizon = 16
+    minibatches: Minibatches = 1
+    lr: Rate = 1e-3
+    entropy: Entropy = 0.01
+    workers: Annotated[Count, _setting("Processes, each with envs of its own.", le=256)] = 2
+
+
+class PPO(Algorithm):
+    """Proximal policy optimization: several passes over each rollout, with a clipped ratio."""
+
+    envs: Envs = 16
+    horizon: Horizon = 64
+    minibatches: Minibatches = 4
+    lr: Rate = 1e-3
+    entropy: Entropy = 0.01
+    gae_lambda: Lambda = "auto"
+    epochs: Annotated[Count, _setting("Passes over each batch.", le=100_000)] = 6
+    clip: Annotated[
+        Limit, _setting("The probability ratio is clipped to 1 ± this value; `inf` turns it off.")
+    ] = 0.2
+    target_kl: Annotated[
+        Limit, _setting("An update stops once a minibatch's KL passes this; `inf` turns it off.")
+    ] = 0.05
+
+
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "reinforce": REINFORCE,
+    "a2c": A2C,
+    "a3c": A3C,
+    "ppo": PPO,
+}
+
+
+def algorithm_named(name: object) -> type[Algorithm]:
+    """The settings class for a name in any letter case."""
+    try:
+        return ALGORITHMS[str(name).strip().casefold()]
+    except KeyError:
+        raise InputError(
+            f"There is no algorithm {name!r}. Choose from {', '.join(ALGORITHMS)}."
+        ) from None
+
+
+def name_of(algorithm: Algorithm) -> str:
+    return next(name for name, kind in ALGORITHMS.items() if isinstance(algorithm, kind))

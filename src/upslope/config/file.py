@@ -1,0 +1,97 @@
+"""Config files. A run's own `settings.toml` is one."""
+
+import tomllib
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from upslope.config.env_options import restored, stored
+from upslope.config.run import RunConfig
+from upslope.config.validation import has_thousands_dot
+from upslope.errors import InputError
+
+FORMAT = 1
+"""Of the whole run folder, apart from the policy file, which carries its own."""
+
+MAX_BYTES = 1_000_000
+
+ENV_SOURCE, NETWORK_SOURCE = "env_source", "network_source"
+"""Under `[versions]`: the fingerprints of the user's own code."""
+
+
+def read_versions(path: Path) -> dict[str, Any]:
+    """Of the packages and of the user's code that made a run."""
+    return table if isinstance(table := _read_table(path).get("versions"), dict) else {}
+
+
+def fingerprints_in(versions: dict[str, Any]) -> dict[str, str]:
+    return {name: str(versions[name]) for name in (ENV_SOURCE, NETWORK_SOURCE) if name in versions}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's settings, in the flat form that `RunConfig.from_flat` validates."""
+    settings: dict[str, Any] = {}
+    typed = _read_table(path, parse_float=str)
+    for key, value in _read_table(path).items():
+        if isinstance(value, float) and has_thousands_dot(typed[key]):
+            value = typed[key]  # As text, so that a count such as `steps = 1.000` is refused.
+        name = key.casefold().replace("-", "_")
+        if name in settings:
+            raise InputError(f"{path} sets {name} twice, in two spellings. Remove one.")
+        settings[name] = value
+    settings.pop("versions", None)
+    if (number := settings.pop("format", FORMAT)) not in range(1, FORMAT + 1):
+        raise InputError(
+            f"{path} has format {number!r}, and this Upslope reads up to {FORMAT}. "
+            + ("Upgrade Upslope." if isinstance(number, int) else "Write it as a bare number.")
+        )
+    for name, value in settings.items():
+        if isinstance(value, dict) != (name == "env_options"):
+            raise InputError(
+                f"In {path}, {name} has the wrong form. Settings stand at the top of the file, "
+                "under no heading; only the env's options follow one, [env_options]."
+            )
+    return settings | {"env_options": restored(settings.get("env_options", {}))}
+
+
+def config_text(
+    config: RunConfig, given_only: bool = False, fingerprints: dict[str, str] | None = None
+) -> str:
+    """`given_only` leaves out defaults, which an `init` may yet replace."""
+    heading = "# To repeat this run: upslope train --config settings.toml\n"
+    if config.env is None:
+        heading = (
+            "# The env, or an option of it, was a Python object: name an env to use this file.\n"
+        )
+    given = config.model_fields_set | config.algorithm.model_fields_set
+    flat = {name: value for name, value in config.flat().items() if name in given or not given_only}
+    tables = {
+        "env_options": stored(config.env_options),
+        "versions": versions() | (fingerprints or {}),
+    }
+    return heading + tomli_w.dumps({"format": FORMAT, **flat, **tables})
+
+
+@cache
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("upslope", "torch", "gymnasium", "numpy", "numba")}
+
+
+def _read_table(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=parse_float)
+    except OSError as error:
+        raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Write a setting on each line, as in lr = 3e-4 or "
+            'env = "CartPole-v1".'
+        ) from error

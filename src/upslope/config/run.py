@@ -1,0 +1,136 @@
+"""A run's settings, and how they record its env, its network and its initial policy."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from os import PathLike
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator
+
+from upslope.config.algorithms import ALGORITHMS, Algorithm, algorithm_named, name_of
+from upslope.config.env_options import can_store
+from upslope.config.other_libraries import our_name
+from upslope.config.validation import AnyCase, Validated, Whole
+from upslope.errors import InputError, did_you_mean, refusing
+from upslope.files import fixed
+
+Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
+
+MAX_EPISODES = 10_000_000
+"""In one evaluation."""
+
+UNNAMED = "(a Python object)"
+"""Recorded for a network, an init or an env option that has no name, so no repeat goes without."""
+
+
+class RunConfig(Validated):
+    """A run's settings. `env` is None where the env is a Python object, which has no name."""
+
+    algorithm: Algorithm
+    env: str | None = None
+    env_options: dict[str, Any] = Field(default_factory=dict)
+    steps: Annotated[
+        Whole, Field(ge=1, description="Env steps in all. The last rollout may pass it.")
+    ] = 100_000
+    seed: Annotated[Seed, Field(description="Seeds the weights, the actions and the envs.")] = 0
+    device: Annotated[
+        str,
+        AnyCase,
+        Field(description="`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU for a heavy network."),
+    ] = "auto"
+    backend: Annotated[
+        Literal["auto", "fused", "autograd"],
+        AnyCase,
+        Field(
+            description="`auto` is `fused`, or `autograd` for images, your own network or a GPU."
+        ),
+    ] = "auto"
+    network: Annotated[
+        str | None, Field(description="A network of your own, as `file.py:name` or `module:name`.")
+    ] = None
+    init: Annotated[str | None, Field(description="A run folder or policy to start from.")] = None
+    eval_every: Annotated[
+        Whole,
+        Field(
+            ge=0, description="Steps between evaluations, which choose the best policy; 0 is off."
+        ),
+    ] = 0
+    eval_episodes: Annotated[
+        Whole, Field(ge=1, le=MAX_EPISODES, description="Episodes in each of those.")
+    ] = 10
+    ranks: Annotated[Whole, Field(ge=1)] | None = None
+    """A record of how many processes `torchrun` started, if it started several."""
+
+    @field_validator("algorithm", mode="before")
+    @classmethod
+    def _check_algorithm(cls, algorithm: Any) -> Any:
+        if not isinstance(algorithm, tuple(ALGORITHMS.values())):
+            raise ValueError("it should be settings, such as upslope.PPO() or upslope.A2C(lr=1e-3)")
+        return algorithm
+
+    @classmethod
+    def from_flat(cls, flat: Mapping[str, Any]) -> Self:
+        """Read the config's settings and its algorithm's, which stand side by side."""
+        kinds: list[type[Validated]] = [cls, *ALGORITHMS.values()]
+        names = [name for kind in kinds for name in kind.model_fields]
+        for name in flat:
+            if name not in names:
+                advice = our_name(name) or did_you_mean(name, names)
+                advice = advice or " `upslope train --help` lists them."
+                raise InputError(f"There is no setting {name!r}.{advice}")
+        own = {name: value for name, value in flat.items() if name in cls.model_fields}
+        rest = {name: value for name, value in flat.items() if name not in own}
+        return cls(**{**own, "algorithm": algorithm_named(flat["algorithm"])(**rest)})
+
+    def flat(self) -> dict[str, Any]:
+        """The inverse of `from_flat`."""
+        own = {name: value for name, value in self if value is not None}
+        return {**own, "algorithm": name_of(self.algorithm), **dict(self.algorithm)}
+
+
+class EvalConfig(Validated):
+    """An evaluation's settings."""
+
+    episodes: Annotated[Whole, Field(ge=1, le=MAX_EPISODES)]
+    seed: Seed
+
+
+class AdaptConfig(Validated):
+    """The numbers that `adapt` takes."""
+
+    actions: Annotated[Whole, Field(ge=1, lt=2**31)] = 1
+    max_steps: Annotated[Whole, Field(ge=1)] | None = None
+
+
+def with_names(config: RunConfig, env: object, network: object, init: object) -> RunConfig:
+    """The config, with names that find each again from any folder."""
+    # A copy, since the env may change a list that it is given.
+    options = {
+        name: deepcopy(value) if can_store({name: value}) else UNNAMED
+        for name, value in config.env_options.items()
+    }
+    if isinstance(init, str | PathLike) and init != UNNAMED:
+        init = str(fixed(init))
+    config = config.replace(env_options=options)
+    return config.replace(
+        env=absolute_name(env) if isinstance(env, str) and not unnamed_options(config) else None,
+        network=_or_unnamed(absolute_name(network) if isinstance(network, str) else network),
+        init=_or_unnamed(init),
+    )
+
+
+def absolute_name(name: str) -> str:
+    location, _, member = name.strip().rpartition(":")
+    if location.endswith(".py"):
+        with refusing(f"{location} is no path"):
+            return f"{fixed(location)}:{member}"
+    return name.strip()
+
+
+def unnamed_options(config: RunConfig) -> list[str]:
+    options = config.env_options.items()
+    return [name for name, value in options if isinstance(value, str) and value == UNNAMED]
+
+
+def _or_unnamed(name: Any) -> str | None:
+    return name if isinstance(name, str | None) else UNNAMED

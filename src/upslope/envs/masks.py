@@ -1,0 +1,120 @@
+"""Finds an env's action masks: in a method, an attribute, its info or its observation."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from upslope.arrays import Array
+from upslope.envs.old_gym import modern_space
+from upslope.errors import TrainingWarning
+from upslope.policy.masks import KEY, PLURAL_KEY, Choices, mask_in, mask_leaf
+from upslope.policy.observations import Layout
+
+GetMask = Callable[[], Any]
+
+
+class MaskReader:
+    """An action is legal unless a mask says otherwise: one in a Dict observation, or one that the
+    caller found in an info or got from the env."""
+
+    def __init__(self, layout: Layout, actions: Space[Any], count: int) -> None:
+        self._actions, self._choices = actions, Choices(actions)
+        self._leaf = mask_leaf(layout, self._choices.size)
+        self.applies = self._choices.size > 0
+        self.in_observations = self._leaf is not None
+        self.all_legal = np.ones((count, self._choices.size), bool)
+        self._expects_masks = self._has_warned = False
+        self._methods: dict[int, GetMask] = {}
+        self._attributes: dict[int, GetMask] = {}
+
+    @property
+    def asks_envs(self) -> bool:
+        return bool(self._methods or self._attributes)
+
+    def attach(self, envs: Sequence[Sequence[Any]]) -> None:
+        """Find the masks that envs offer as methods, properties or attributes. Each env is its
+        layers, from the outermost wrapper in. Call it after a reset, which may set them."""
+        for index, layers in enumerate(envs if self.applies else ()):
+            for layer in reversed(layers):  # The outermost one wins.
+                if callable(method := _attribute(layer, PLURAL_KEY)):
+                    self._methods[index] = method
+                elif not self.in_observations and (getter := self._other_getter(layer)):
+                    self._attributes[index] = getter
+
+    def read(self, observations: Array, found: dict[int, Any], idle: Array | None) -> Array:
+        """`found` has a mask for some envs. An `idle` env's next action is ignored, so it may stand
+        in a final state with no legal one."""
+        for index, method in self._methods.items():
+            found[index] = method()
+        for index, getter in self._attributes.items():
+            if index not in found:
+                found[index] = getter()
+        if (found or self._expects_masks) and self.applies and not self.in_observations:
+            self._warn_of_gaps(found, idle)
+        if not self.in_observations and not (found and self.applies):
+            return self.all_legal
+        numbers = self.all_legal.astype(np.float64)
+        for index, mask in found.items():
+            if mask is not None:
+                numbers[index] = self._choices.read(mask)
+        if self._leaf is not None:
+            carried = mask_in(observations, self._leaf)
+            self._choices.read(carried[0])
+            numbers *= carried
+        if idle is not None:
+            numbers[idle] = 1
+        return self._choices.legal(numbers)
+
+    def _warn_of_gaps(self, found: dict[int, Any], idle: Array | None) -> None:
+        self._expects_masks = True
+        count = len(self.all_legal)
+        if len(found) == count or self._has_warned:
+            return
+        if any(index not in found and (idle is None or not idle[index]) for index in range(count)):
+            self._has_warned = True
+            warnings.warn(
+                "The env's info has an action mask at some times and not at others, and every "
+                "action then counts as legal. Return one from reset, and from each step.",
+                TrainingWarning,
+                stacklevel=1,
+            )
+
+    def _other_getter(self, layer: Any) -> GetMask | None:
+        """Not from under a wrapper that changes the actions, nor from a method that needs more."""
+        own = getattr(layer, "single_action_space", getattr(layer, "action_space", None))
+        if isinstance(own := modern_space(own), Space) and own != self._actions:
+            return None
+        for name in PLURAL_KEY, KEY:
+            if not callable(value := _attribute(layer, name)):
+                if value is not _ABSENT:
+                    return partial(getattr, layer, name)
+            elif _takes_nothing(value):
+                getter: GetMask = value
+                return getter
+        return None
+
+
+def mask_key(values: Mapping[str, Any]) -> str | None:
+    """Of an info, or of a dict observation."""
+    return KEY if KEY in values else PLURAL_KEY if PLURAL_KEY in values else None
+
+
+_ABSENT = object()
+
+
+def _attribute(layer: Any, name: str) -> Any:
+    """An AttributeError inside a property is the env's error, and does not mean "no mask"."""
+    return getattr(layer, name) if hasattr(type(layer), name) else getattr(layer, name, _ABSENT)
+
+
+def _takes_nothing(method: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(method).bind()
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,128 @@
+"""Envs that are stepped in worker processes, several to each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from upslope.arrays import Array
+from upslope.envs.interface import Envs, EnvState, Step
+from upslope.envs.lookup import EnvSource, register, registrations
+from upslope.envs.make import make_envs
+from upslope.envs.random_state import global_states, seed_globals, set_global_states
+from upslope.errors import RunError, describe
+from upslope.processes import Parent, Workers, running
+
+
+class SubprocEnvs:
+    """Copy `i` gets the seed that it would get in one process, and so plays the same episodes,
+    unless it draws from the global generators, or is part of a vector env."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        shares = self._each("describe")
+        self.label, _, self.observation_space, self.action_space, self.has_time_limit = shares[0]
+        *self._starts, self.count = accumulate((share[1] for share in shares), initial=0)
+        self._rows = list(map(slice, self._starts, [*self._starts[1:], self.count]))
+
+    def reset(self, seed: int) -> Array:
+        observations, self.masks = _joined(self._each("reset", [seed + i for i in self._starts]))
+        return observations
+
+    def step(self, actions: Array) -> Step:
+        answers = self._each("step", [actions[rows] for rows in self._rows])
+        self.masks, *columns = _joined([answer[:-1] for answer in answers])
+        return Step._make([*columns, [final for answer in answers for final in answer[-1]]])
+
+    def follow(self) -> None:
+        self._each("follow")
+
+    def save(self, at_start: bool = False) -> EnvState:
+        shares, replayable = zip(*self._each("save", [at_start] * len(self._rows)), strict=True)
+        return EnvState({"workers": list(shares)}, all(replayable))
+
+    def restore(self, data: Any) -> list[str]:
+        return [name for names in self._each("restore", data["workers"]) for name in names]
+
+    def _each(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
+        methods = [method] * len(self._workers.processes)
+        answers = self._workers.ask(list(zip(methods, *arguments, strict=True)))
+        for answer in answers:
+            if isinstance(answer, RunError):
+                raise answer
+        return answers
+
+
+@contextmanager
+def make_subproc_envs(
+    find: Callable[[], EnvSource], count: int, workers: int
+) -> Iterator[SubprocEnvs]:
+    """`make_envs`, for what `find` finds in each worker."""
+    counts = [len(share) for share in np.array_split(np.arange(count), workers)]
+    seeds = np.random.SeedSequence(np.random.randint(2**31)).spawn(workers)
+    with running(partial(_work, find, registrations(), counts, seeds), workers) as pool:
+        yield SubprocEnvs(pool)
+
+
+def _joined(answers: Sequence[Sequence[Array]]) -> list[Array]:
+    return [np.concatenate(column) for column in zip(*answers, strict=True)]
+
+
+class _WorkerEnvs:
+    """A worker's envs. Its global generators are theirs alone, so they are seeded and saved too."""
+
+    def __init__(self, envs: Envs) -> None:
+        self._envs = envs
+
+    def describe(self) -> tuple[Any, ...]:
+        envs = self._envs
+        spaces = envs.observation_space, envs.action_space
+        return envs.label, envs.count, *spaces, envs.has_time_limit
+
+    def reset(self, seed: int) -> tuple[Array, Array]:
+        seed_globals(np.random.SeedSequence(seed))
+        return self._envs.reset(seed), self._envs.masks
+
+    def step(self, actions: Array) -> tuple[Any, ...]:
+        step = self._envs.step(actions)
+        return self._envs.masks, *step
+
+    def follow(self) -> None:
+        self._first_globals = global_states()
+        self._envs.follow()
+
+    def save(self, at_start: bool) -> EnvState:
+        data, replayable = self._envs.save(at_start)
+        states = self._first_globals if at_start else global_states()
+        return EnvState({"envs": data, "globals": states}, replayable)
+
+    def restore(self, data: Any) -> list[str]:
+        left_out = self._envs.restore(data["envs"])
+        set_global_states(data["globals"])
+        return left_out
+
+
+def _work(
+    find: Callable[[], EnvSource],
+    ids: dict[str, bytes],
+    counts: list[int],
+    seeds: list[np.random.SeedSequence],
+    rank: int,
+    parent: Parent,
+) -> None:
+    """It outlives an env's error, since a replay that fails is followed by a reset."""
+    register(ids)
+    source = find()
+    seed_globals(seeds[rank])
+    with make_envs(source, counts[rank]) as envs:
+        share = _WorkerEnvs(envs)
+        method, *arguments = parent.ready()
+        while True:
+            try:
+                answer = getattr(share, method)(*arguments)
+            except Exception as error:
+                answer = RunError(f"In worker {rank}: {describe(error)}")
+            method, *arguments = parent.answer(answer)

@@ -1,0 +1,120 @@
+"""Ordinary envs, stepped one after another in this process."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from upslope.arrays import Array
+from upslope.envs.adapter import Adapted, layers_of
+from upslope.envs.interface import EnvState, Step
+from upslope.envs.masks import MaskReader, mask_key
+from upslope.envs.old_gym import OldGymWrapper, five_values, modern_space, start
+from upslope.envs.state.saver import StateSaver
+from upslope.envs.validation import FLAGS, NUMBERS, read_step
+from upslope.errors import InputError
+from upslope.policy.observations import Layout
+
+
+class SyncEnvs:
+    """Each is reset as its episode ends, so every step is valid. They may be in the old style."""
+
+    def __init__(self, label: str, envs: list[Any]) -> None:
+        if len({id(_core(env)) for env in envs}) < len(envs):
+            raise InputError(
+                f"{label} returns the same env each time it is called. Make a new one inside it."
+            )
+        for *wrappers, core in map(_layers, envs):
+            if wrappers and type(wrappers[-1]).__module__.startswith("gymnasium."):
+                wrappers[-1].env = OldGymWrapper(core)
+        self.label, self.count = label, len(envs)
+        self.observation_space = modern_space(envs[0].observation_space)
+        self.action_space = modern_space(envs[0].action_space)
+        self.has_time_limit = any(
+            isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(envs[0])
+        )
+        self._envs = envs
+        self._layout = Layout(self.observation_space)
+        self._reader = MaskReader(self._layout, self.action_space, self.count)
+        self._layers = list(map(layers_of, envs))
+        self.masks = self._reader.all_legal
+        self._discrete = isinstance(self.action_space, Discrete)
+        self._valid = np.ones(self.count, bool)
+
+    def reset(self, seed: int) -> Array:
+        observations = np.empty(self.count, self._layout.dtype)
+        found: dict[int, Any] = {}
+        for index, env in enumerate(self._envs):
+            observation, info = start(env, seed + index)
+            observations[index] = self._layout.pack(observation)
+            self._note_mask(observation, info, index, found)
+        self._reader.attach(self._layers)
+        self.masks = self._reader.read(observations, found, None)
+        return observations
+
+    def step(self, actions: Array) -> Step:
+        observations, pack = np.empty(self.count, self._layout.dtype), self._layout.pack
+        ready, rewards = self._layout.ready_shape, np.empty(self.count)
+        terminations, truncations = np.zeros(self.count, bool), np.zeros(self.count, bool)
+        finals: list[Array] = []
+        found: dict[int, Any] = {}
+        each = actions.tolist() if self._discrete else [actions[i, ...] for i in range(self.count)]
+        for index, env in enumerate(self._envs):
+            result = env.step(each[index])
+            if type(result) is not tuple or len(result) != 5:
+                result = five_values(result)
+            observation, reward, terminated, truncated, info = result
+            if not (
+                type(reward) in NUMBERS
+                and type(terminated) in FLAGS
+                and type(truncated) in FLAGS
+                and type(info) is dict
+            ):
+                observation, reward, terminated, truncated, info = read_step(result)
+            rewards[index] = reward
+            if terminated or truncated:
+                terminations[index], truncations[index] = terminated, truncated
+                if truncated:
+                    finals.append(np.array(pack(observation), observations.dtype))
+                observation, info = start(env)
+            if info or ready is None:
+                self._note_mask(observation, info, index, found)
+            if (
+                type(observation) is not np.ndarray
+                or observation.shape != ready
+                or observation.dtype.kind not in "fiub"
+            ):
+                observation = pack(observation)
+            observations[index] = observation
+        self.masks = self._reader.read(observations, found, None)
+        return Step(observations, rewards, terminations, truncations, self._valid, finals)
+
+    def follow(self) -> None:
+        parts = [[*_layers(env)[:-1], _core(env)] for env in self._envs]
+        self._saver = StateSaver(self._envs, self.count, parts)
+
+    def save(self, at_start: bool = False) -> EnvState:
+        return self._saver.save(at_start)
+
+    def restore(self, data: Any) -> list[str]:
+        return self._saver.restore(data, self._discrete)
+
+    def _note_mask(self, observation: Any, info: Any, index: int, found: dict[int, Any]) -> None:
+        """In the info, or else under a key of a dict observation that its space leaves out."""
+        if key := mask_key(info):
+            found[index] = info[key]
+        elif isinstance(observation, dict):
+            key = mask_key(observation)
+            if key and (key,) not in self._layout.leaves:
+                found[index] = observation[key]
+
+
+def _layers(env: Any) -> list[Any]:
+    """From the outermost wrapper in."""
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def _core(env: Any) -> Any:
+    core = _layers(env)[-1]
+    return core.plain if isinstance(core, Adapted) else core

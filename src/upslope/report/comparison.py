@@ -1,0 +1,167 @@
+"""Compares runs: groups those that differ only by seed, and summarizes each group.
+
+The statistics follow Agarwal and others, "Deep Reinforcement Learning at the Edge of the
+Statistical Precipice" (2021).
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from upslope.arrays import Array
+from upslope.config.algorithms import ALGORITHMS
+from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
+from upslope.report.charts import Line
+from upslope.report.run_data import RunData
+from upslope.text import spelled
+
+_GRID = 200
+_OWN = {name for kind in ALGORITHMS.values() for name in kind.model_fields}
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[RunData]
+    """Those that count: one for each seed, and each with a return."""
+    notes: list[str]
+
+    def line(self, against: str, series: int) -> Line:
+        """Over the stretch that all the runs cover, so that every point has the same seeds."""
+        curves = [run.metrics.curve("return", against) for run in self.runs]
+        start = max((x[0] if len(x) else np.inf for x, _ in curves), default=np.inf)
+        stop = min((x[-1] for x, _ in curves if len(x)), default=0)
+        if start > stop:
+            return Line(np.empty(0), np.empty(0))
+        grid = np.linspace(start, stop, _GRID)
+        returns = np.array([np.interp(grid, *curve) for curve in curves])
+        return Line(grid, interquartile_mean(returns), interval(returns), self.label, series)
+
+    def summary(self) -> dict[str, Any]:
+        """Of each run's last return."""
+        finals = np.array([run.metrics.last("return") for run in self.runs], float)
+        ends = interval(finals)
+        return {
+            "label": self.label,
+            "seeds": [run.config.seed for run in self.runs],
+            "iqm": float(interquartile_mean(finals)) if self.runs else None,
+            "interval": None if ends is None else ends.tolist(),
+            "notes": self.notes,
+        }
+
+
+def grouped(records: Sequence[RunData]) -> dict[str, list[Group]]:
+    """By env, since returns from two envs share no scale. A run that has not begun is in no group:
+    its settings are not resolved yet."""
+    envs: dict[str, dict[str, list[RunData]]] = {}
+    unnamed = {(run.env, run.status.spaces) for run in records if run.config.env is None}
+    namesakes = Counter(name for name, _ in unnamed)
+    begun = [run for run in records if run.begun]
+    # A measurement chooses the workers, so they part only runs that are otherwise the same.
+    repeated = _kinds(begun, ()) > _kinds(begun, ("env_workers",))
+    ignored = ("seed",) if repeated else ("seed", "env_workers")
+    for record in begun:
+        env = record.config.env or record.env
+        if record.config.env is None and namesakes[env] > 1:
+            env += f", {record.status.spaces}"
+        envs.setdefault(env, {}).setdefault(_key(record, ignored), []).append(record)
+    return {env: _groups(list(sets.values()), ignored) for env, sets in envs.items()}
+
+
+def _groups(sets: list[list[RunData]], ignored: Sequence[str]) -> list[Group]:
+    firsts = [runs[0] for runs in sets]
+    groups = list(map(_group, _labels(firsts, ignored), sets))
+    for key, role in (ENV_SOURCE, "env"), (NETWORK_SOURCE, "network"):
+        if (
+            len({run.experiment.get(key) for run in firsts if run.config.network or role == "env"})
+            > 1
+        ):
+            for group, run in zip(groups, firsts, strict=True):
+                if key in run.experiment:
+                    group.notes.append(
+                        f"The {role}'s code differs between runs. {key}={run.experiment[key]} is "
+                        f"the code that {run.path} was trained with."
+                    )
+    return groups
+
+
+def _key(record: RunData, ignored: Sequence[str]) -> str:
+    return repr(sorted(item for item in record.experiment.items() if item[0] not in ignored))
+
+
+def _kinds(records: list[RunData], ignored: Sequence[str]) -> int:
+    return len({_key(record, ignored) for record in records})
+
+
+def _labels(records: list[RunData], ignored: Sequence[str]) -> list[str]:
+    """The algorithm, and the settings that differ. Where each algorithm has its own default, that
+    goes without saying."""
+    labels = [[record.experiment["algorithm"].upper()] for record in records]
+    for name in dict.fromkeys(name for record in records for name in record.experiment):
+        values = {
+            index: record.experiment.get(name)
+            for index, record in enumerate(records)
+            if name in record.experiment or name not in _OWN
+        }
+        usual = name in _OWN and all(
+            value == type(records[index].config.algorithm).model_fields[name].default
+            for index, value in values.items()
+        )
+        if (
+            name not in ("algorithm", *ignored)
+            and not usual
+            and len({*map(repr, values.values())}) > 1
+        ):
+            for index, value in values.items():
+                shown = spelled(value) if name in records[index].experiment else "unset"
+                labels[index].append(f"{name.removeprefix('env_options.')}={shown}")
+    return list(map(" ".join, labels))
+
+
+def _group(label: str, records: list[RunData]) -> Group:
+    runs: dict[int, RunData] = {}
+    notes = []
+    for record in sorted(records, key=lambda run: (run.config.seed, -len(run.metrics))):
+        if record.metrics.last("return") is None:
+            notes.append(f"{record.path} is left out: no episode has ended in it.")
+        elif (first := runs.setdefault(record.config.seed, record)) is not record:
+            notes.append(f"{record.path} is left out: it has the same seed as {first.path}.")
+        elif record.ending != "finished":
+            notes.append(
+                f"{record.path} is {record.ending} at step {record.metrics.last('step'):,.0f}. "
+                "The curve ends with the shortest run."
+            )
+    if len(runs) < MIN_SEEDS:
+        notes.append(
+            f"Too few seeds for an interval: {label} has {len(runs)}, and it takes {MIN_SEEDS}."
+        )
+    elif len(runs) < FAIR_SEEDS:
+        notes.append(f"With under {FAIR_SEEDS} seeds, an interval is narrower than it should be.")
+    return Group(label, list(runs.values()), notes)
+
+
+MIN_SEEDS = 3
+"""For an interval. With two, it would be just the two runs."""
+FAIR_SEEDS = 10
+"""With fewer, a bootstrap interval is too narrow."""
+RESAMPLES = 5000
+
+
+def interquartile_mean(values: Array) -> Array:
+    """The mean without the lowest and the highest quarter of the seeds, each rounded down."""
+    cut = len(values) // 4
+    return np.asarray(np.sort(values, axis=0)[cut : len(values) - cut].mean(axis=0))
+
+
+def interval(values: Array) -> Array | None:
+    """`[2, ...]`: the 95% percentile bootstrap interval of that mean, if there are seeds enough."""
+    seeds = len(values)
+    if seeds < MIN_SEEDS:
+        return None
+    draws = np.random.default_rng(0).integers(seeds, size=(seeds, RESAMPLES))
+    return np.apply_along_axis(
+        lambda column: np.quantile(interquartile_mean(column[draws]), [0.025, 0.975]), 0, values
+    )

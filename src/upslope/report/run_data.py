@@ -1,0 +1,97 @@
+"""What a page needs of one run, read from its folder. The run may be going on, or have crashed."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upslope.arrays import Array
+from upslope.config.file import fingerprints_in, read_versions
+from upslope.config.run import RunConfig
+from upslope.storage.folder import METRICS, SETTINGS, read_run_config, settings_file
+from upslope.storage.logs import Row, Status, fair_sample, read_rows, read_status
+
+_SHOWN = (
+    *("step", "seconds", "return", "eval_return", "length", "episodes"),
+    *("entropy", "approx_kl", "clip_fraction", "explained_variance", "grad_norm"),
+)
+
+
+class Metrics:
+    """Rows as columns, which take a tenth of their memory."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        numbers = (tuple(map(_number, map(row.get, _SHOWN))) for row in rows)
+        self._table = np.fromiter(numbers, [(name, float) for name in _SHOWN])
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def column(self, name: str) -> Array:
+        """NaN where it is not defined."""
+        return self._table[name]
+
+    def curve(self, name: str, against: str = "step") -> tuple[Array, Array]:
+        """x and y, wherever both are defined."""
+        x, y = self._table[against], self._table[name]
+        defined = np.isfinite(x) & np.isfinite(y)
+        return x[defined], y[defined]
+
+    def last(self, name: str) -> float | None:
+        _, values = self.curve(name)
+        return float(values[-1]) if len(values) else None
+
+
+@dataclass(frozen=True)
+class RunData:
+    path: Path
+    config: RunConfig
+    versions: dict[str, Any]
+    status: Status
+    metrics: Metrics
+    begun: bool
+
+    @property
+    def env(self) -> str:
+        return self.status.env or (self.config.env or "an unnamed env").rpartition(":")[2]
+
+    @property
+    def ending(self) -> str:
+        reached = (self.metrics.last("step") or 0) >= self.config.steps
+        return self.status.ending or ("finished" if reached else "unfinished")
+
+    @property
+    def highest_return(self) -> float | None:
+        """Once enough episodes have ended to be a fair sample, as for the best policy. In a run
+        with fewer, it is the last return."""
+        enough = min(fair_sample(self.config.algorithm.envs), self.metrics.last("episodes") or 0)
+        returns = self.metrics.column("return")[~(self.metrics.column("episodes") < enough)]
+        return max(returns[np.isfinite(returns)].tolist(), default=None)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """With each of the env's options as a setting of its own."""
+        flat = self.config.flat()
+        options = {f"env_options.{name}": value for name, value in flat.pop("env_options").items()}
+        return flat | options
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """The settings, and the fingerprints of the code that they name."""
+        return self.settings | fingerprints_in(self.versions)
+
+
+def read_run_data(folder: Path) -> RunData:
+    config, file = read_run_config(folder), settings_file(folder)
+    metrics = Metrics(read_rows(folder / METRICS))
+    return RunData(
+        folder, config, read_versions(file), read_status(folder), metrics, file.name == SETTINGS
+    )
+
+
+def _number(value: Any) -> float:
+    """NaN for anything else, and for a number too large to take differences of."""
+    return value if isinstance(value, float | int) and -1e300 < value < 1e300 else math.nan

@@ -1,1 +1,0 @@
-"""What a user can set, validated. Nothing here imports NumPy or torch."""

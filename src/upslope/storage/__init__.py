@@ -1,0 +1,1 @@
+"""The run folder and the files in it. See docs/files.md."""

@@ -1,0 +1,151 @@
+"""A run's logs: `metrics.jsonl`, TensorBoard's event files and `status.json`."""
+
+import json
+import struct
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import google_crc32c
+from pydantic import BaseModel
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from upslope.errors import InputError
+from upslope.files import Log, appending, replace_file
+from upslope.storage.folder import METRICS, STATUS, RunFolder
+
+Row = dict[str, Any]
+
+RECENT = 32
+"""Episodes in the mean that a row reports."""
+
+
+def fair_sample(envs: int) -> int:
+    """How many episodes have to end before `return` is fair: the first are the short ones."""
+    return RECENT + envs
+
+
+def _json_line(row: Row) -> bytes:
+    return f"{json.dumps(row)}\n".encode()
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Without a line that was cut short, as the last may be by a kill or a full disk."""
+    return filter(None, _lines(path))
+
+
+def damaged_lines(path: Path) -> int:
+    """How many lines are no row, apart from the last."""
+    return [row is None for row in _lines(path)][:-1].count(True)
+
+
+def _lines(path: Path) -> Iterator[Row | None]:
+    if not path.exists():
+        return
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            for text in filter(str.strip, file):
+                row = None
+                with suppress(ValueError, RecursionError):
+                    row = json.loads(text)
+                yield row if isinstance(row, dict) and type(row.get("step")) is int else None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _new_event_file(folder: Path) -> Path:
+    """One for each stretch of training. TensorBoard reads them in the order of their names."""
+    return folder / f"events.out.tfevents.{time.time():.6f}"
+
+
+def _first_events(step: int) -> bytes:
+    """It makes TensorBoard drop what earlier files hold beyond `step`, as a resume does."""
+    start = SessionLog(status=SessionLog.START)
+    events = Event(file_version="brain.Event:2"), Event(step=step + 1, session_log=start)
+    return b"".join(map(_record, events))
+
+
+def _event(row: Row) -> bytes:
+    event = Event(step=row["step"])
+    add = event.summary.value.add
+    for name, value in row.items():
+        if value is not None and name != "step":
+            add(tag=name, simple_value=value)
+    return _record(event)
+
+
+def _record(event: Event) -> bytes:
+    """TensorBoard's own writer sums in Python, and imports TensorFlow where that is installed."""
+    event.wall_time = time.time()
+    content: bytes = event.SerializeToString()
+    length = struct.pack("<Q", len(content))
+    return length + _checksum(length) + content + _checksum(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+class Logs:
+    def __init__(self, folder: RunFolder, step: int, stack: ExitStack) -> None:
+        self._folder, self._step, self._stack = folder, step, stack
+        self._metrics = self._open(lambda path: path / METRICS)
+        self._events: Log | None = None
+
+    def append(self, row: Row) -> None:
+        if self._events is None:
+            self._events = self._open(_new_event_file)
+            self._events.append(_first_events(self._step))
+        self._events.append(_event(row))
+        self._metrics.append(_json_line(row))
+
+    def sync(self, rows: Iterable[Row]) -> None:
+        """A checkpoint must not outlast the `rows` that lead up to it."""
+        if not self._metrics.is_at(self._folder.path / METRICS):
+            _write_rows(self._folder, rows)
+            self._metrics = self._open(lambda path: path / METRICS)
+        self._metrics.sync()
+
+    def _open(self, file_in: Callable[[Path], Path]) -> Log:
+        return self._folder.write(lambda path: self._stack.enter_context(appending(file_in(path))))
+
+
+def _write_rows(folder: RunFolder, rows: Iterable[Row]) -> None:
+    content = b"".join(map(_json_line, rows))
+    folder.write(lambda path: replace_file(path / METRICS, content))
+
+
+@contextmanager
+def open_logs(folder: RunFolder, rows: list[Row]) -> Iterator[Logs]:
+    """The logs, with just these rows."""
+    _write_rows(folder, rows)
+    with ExitStack() as stack:
+        yield Logs(folder, rows[-1]["step"] if rows else 0, stack)
+
+
+Ending = Literal["finished", "stopped", "failed"]
+
+
+class Status(BaseModel, frozen=True):
+    env: str | None = None
+    """What messages call it. An env that is a Python object has no other name."""
+    spaces: str | None = None
+    ending: Ending | None = None
+    """None while it trains, and so also after a kill."""
+    error: str | None = None
+    warnings: list[str] = []
+
+
+def write_status(folder: Path, status: Status) -> None:
+    replace_file(folder / STATUS, json.dumps(status.model_dump()).encode())
+
+
+def read_status(folder: Path) -> Status:
+    """Nothing depends on the file, so a report can do without it."""
+    try:
+        return Status.model_validate(json.loads((folder / STATUS).read_bytes()))
+    except (OSError, ValueError):
+        return Status()

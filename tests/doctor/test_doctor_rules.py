@@ -1,0 +1,222 @@
+"""The rules, on the scripts in `scripts/`.
+
+Each rule has a folder there, with `faulty*.py` and, as near misses, `healthy*.py`. In a faulty
+script, `# here` marks the line that the finding must point at. To test one rule:
+
+    pytest tests/test_doctor_rules.py -k softmax_axis
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from doctor_cases import SCRIPTS
+
+from upslope.doctor.analysis.trace import read
+from upslope.doctor.diagnosis import run_rules
+from upslope.doctor.locations import Sources
+from upslope.doctor.rules import RULES
+from upslope.doctor.supervisor import process
+from upslope.doctor.supervisor.budget import Budget
+
+# Importing torch takes longer than a script does, so one process runs each in a fork.
+DRIVER = """
+import os, runpy, sys, gymnasium, torch, upslope_recorder.recording as recording
+torch.set_num_threads(1)
+torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # Slow only the first time.
+for name in sys.argv[1:]:
+    if os.fork() == 0:
+        os.mkdir(name)
+        recording.SETTINGS["traces"] = name
+        try:
+            runpy.run_path(os.path.abspath(name + ".py"))
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        os._exit(0)
+    os.wait()
+"""
+
+
+def scripts(*patterns):
+    files = sorted(file for pattern in patterns for file in SCRIPTS.glob(f"{pattern}.py"))
+    names = [str(file.relative_to(SCRIPTS).with_suffix("")) for file in files]
+    assert names
+    return pytest.mark.parametrize("name", names)
+
+
+@pytest.fixture(scope="module")
+def examined(request, tmp_path_factory):
+    """Records only the scripts of the tests that were selected."""
+    ours = (item for item in request.session.items if "examined" in item.fixturenames)
+    names = sorted({item.callspec.params["name"] for item in ours if item.module is request.module})
+    scratch = tmp_path_factory.mktemp("doctor").resolve()
+    copy = Path(shutil.copytree(SCRIPTS, scratch / "copy"))
+    settings = {
+        "folder": str(SCRIPTS),
+        "copy": str(copy),
+        "tmp": str(tmp_path_factory.mktemp("tmp")),
+        "imports_gym": False,
+        "four_values": False,
+        "differentiates": True,
+    }
+    command = [sys.executable, "-c", DRIVER, *names]
+    ending = process.run(command, copy, scratch, Budget(900, 1000), settings)
+    assert ending.status == 0, ending.stderr
+    reports = {}
+
+    def examine(name):
+        if name not in reports:
+            crashed = f"{name}.py" in ending.stderr.partition("Traceback")[2]
+            assert not crashed or name.startswith("non_finite/faulty"), ending.stderr
+            traces = [read(file) for file in sorted((copy / name).glob("*.trace"))]
+            assert not [trouble for trace in traces for trouble in trace.troubles]
+            reports[name] = run_rules(traces, Sources(copy, SCRIPTS, Path()))
+            assert "doctor itself failed" not in str(reports[name].not_checked)
+        return reports[name]
+
+    return examine
+
+
+def verified(report):
+    return {each.rule for each in report.verified}
+
+
+def test_every_rule_has_a_faulty_script_and_a_healthy_one():
+    for kind in "faulty", "healthy":
+        folders = {file.parent.name for file in SCRIPTS.glob(f"*/{kind}.py")}
+        assert folders == {name.replace("-", "_") for name in RULES}
+
+
+@scripts("*/faulty*")
+def test_a_fault_ranks_first_at_its_line(examined, name):
+    report = examined(name)
+    first = report.findings[0]
+    assert first.rule == name.partition("/")[0].replace("_", "-")
+    assert first.excerpt[first.focus - first.line].endswith("# here"), first
+    assert first.end_line - first.line < 8
+
+
+@scripts("*/healthy*")
+def test_a_near_miss_is_healthy(examined, name):
+    report = examined(name)
+    assert (report.findings, report.reason, report.verdict) == ([], None, "healthy")
+
+
+@scripts("correct/*")
+def test_the_discount_is_recovered_however_a_script_is_written(examined, name):
+    report = examined(name)
+    assert (report.findings, report.reason, report.verdict) == ([], None, "healthy")
+    assert report.recovered["gamma"] == pytest.approx(0.9, abs=1e-3)
+
+
+@scripts("*/*")
+def test_each_rule_ends_once_and_each_pass_has_its_evidence(examined, name):
+    report = examined(name)
+    results = [*report.findings, *report.verified, *report.not_checked]
+    assert sorted(each.rule for each in results) == sorted(RULES)
+    assert all(each.measured and each.evidence for each in report.verified)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("unused_critic/healthy", {"gamma": 0.95, "lambda": 0.8, "entropy_weight": 0.02}),
+        ("clip/healthy", {"clip": [0.9, 1.1], "critic": True}),
+        ("returns_misaligned/healthy", {"entropy_weight": 0, "shaped_rewards": True}),
+        ("broadcast/healthy_entropy", {"entropy_weight": 0.01}),
+        ("truncation/faulty", {"lambda": 0.8, "n_steps": None}),
+        ("correct/five_step_gae", {"lambda": 0.8}),
+        ("correct/sliding_window", {"n_steps": 3}),
+    ],
+)
+def test_settings_are_recovered(examined, name, expected):
+    assert {key: examined(name).recovered.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "measured", "absent"),
+    [
+        (
+            "truncation/healthy",
+            {"policy-mismatch", "wrong-sign", "greedy-action"},
+            {"clip", "squash", "train-mode-noise", "recurrent-state", "pathwise-sample"},
+        ),
+        ("unused_critic/healthy", {"ratio", "truncation", "bootstrap-state"}, {"worker-seeds"}),
+        ("recurrent_state/healthy", {"recurrent-state"}, {"single-frame"}),
+        ("recurrent_state/faulty", set(), {"train-mode-noise", "policy-mismatch"}),
+        ("correct/numpy_acting", {"returns-misaligned"}, {"policy-mismatch"}),
+        ("correct/actor_processes", {"policy-mismatch", "episode-boundary"}, set()),
+        (
+            "inconclusive/bandit",
+            {"softmax-axis", "action-mismatch"},
+            {"wrong-sign", "step-too-large"},
+        ),
+        ("bootstrap_state/faulty", set(), {"truncation"}),
+        ("inconclusive/boltzmann_dqn", {"stale-gradients", "non-finite"}, {"double-softmax"}),
+    ],
+)
+def test_only_what_was_measured_is_verified(examined, name, measured, absent):
+    assert verified(examined(name)) & (measured | absent) == measured
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (
+            "train_mode_noise/faulty_ppo",
+            [("train-mode-noise", None), ("ratio", "train-mode-noise")],
+        ),
+        ("bootstrap_state/faulty_last_state", [("bootstrap-state", None)]),
+        ("broadcast/faulty_constant_target", [("broadcast", None)]),
+        ("dead_units/faulty_with_synced_copy", [("dead-units", None)]),
+        ("softmax_axis/faulty", [("softmax-axis", None)]),
+        ("env_contract/faulty_own_time_limit", [("env-contract", None)]),
+    ],
+)
+def test_a_consequence_follows_its_cause_and_nothing_else_is_named(examined, name, expected):
+    assert [(each.rule, each.caused_by) for each in examined(name).findings] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("bootstrap_state/faulty_last_state", "from the rollout's last state"),
+        ("bootstrap_state/faulty_discounted_once", "discounted once"),
+        ("bootstrap_state/faulty_no_bootstrap", "as if its episode had ended"),
+    ],
+)
+def test_a_mistaken_bootstrap_is_told_from_the_others(examined, name, words):
+    assert words in examined(name).findings[0].message
+
+
+@scripts("double_softmax/faulty_cross_entropy")
+def test_a_loss_with_a_logarithm_is_never_said_to_lack_one(examined, name):
+    assert "no-log-prob" not in [each.rule for each in examined(name).findings]
+
+
+@scripts("env_contract/faulty_one_step_too_many")
+def test_a_harmless_finding_does_not_hide_a_gradient_that_fits_no_model(examined, name):
+    report = examined(name)
+    assert [each.severity for each in report.findings] == ["warning"]
+    assert "fit no model" in " ".join(str(report).partition("warning[")[0].split())
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("inconclusive/supervised", "stepped no env"),
+        ("inconclusive/bandit", "stepped no env"),
+        ("inconclusive/q_learning", "no policy gradient"),
+        ("inconclusive/boltzmann_dqn", "no policy gradient"),
+        ("inconclusive/ddpg", "no policy gradient"),
+        ("inconclusive/sac_without_rsample", "no policy gradient"),
+        ("inconclusive/wgan", "stepped no env"),
+        ("inconclusive/one_update", "Fewer than two updates"),
+        ("inconclusive/noisy_returns", "fit no model"),
+    ],
+)
+def test_what_cannot_be_verified_is_never_healthy(examined, name, reason):
+    report = examined(name)
+    assert (report.verdict, report.findings) == ("inconclusive", [])
+    assert reason in report.reason

@@ -1,0 +1,104 @@
+"""What each of two ranks does for test_ranks.py. It saves what it found as RANK.pickle."""
+
+import math
+import pickle
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from agents import make_agent, make_batch, make_learner
+from folders import timeless, weights
+from gymnasium.spaces import Box, Discrete
+from homemade import Globals
+from tiny_envs import Ladder
+
+import upslope
+from upslope.learners.averaging import Averaging
+from upslope.policy.policy import agent_of
+from upslope.ranks import joined
+from upslope.training.estimate import estimate
+from upslope.training.rollout import Rollout
+
+HEADS = [(Discrete(3), "auto"), (Box(-1, 1, (2,)), "squashed")]
+CUTS = [25, 7, 0, 50]
+SIZE = 50
+
+
+def steps(backend, head, wrap, part):
+    """The diagnostics, the gradient and the weights, for each of some steps."""
+    agent, found = make_agent(head), []
+    learner = wrap(make_learner(backend, agent))
+    for seed, cut in enumerate(CUTS):
+        diagnostics = learner.differentiate(part(make_batch(make_agent(head), SIZE, seed), cut))
+        gradient = learner.gradient.numpy().copy()
+        learner.descend(0.01)
+        found.append(np.concatenate([diagnostics, gradient, agent.network.flat.numpy()]))
+    return np.array(found)
+
+
+def estimated(ranks, envs):
+    """Advantages `[time, env]` and the explained variance, for these of five envs."""
+    rng, learner = np.random.default_rng(0), make_learner("autograd", make_agent(HEADS[0]))
+    features = rng.normal(size=(5, 5, 3)).astype(np.float32)[:, envs]
+    rewards = (rng.normal(size=(4, 5)) + np.arange(5))[:, envs]
+    none = np.zeros(rewards.shape, bool)
+    rollout = Rollout(
+        **dict.fromkeys(["masks", "samples", "log_probs", "terminated", "truncated"], none),
+        features=features[:-1],
+        rewards=rewards,
+        valid=~none,
+        final_features=features[0, :0],
+        next_features=np.ascontiguousarray(features[-1]),
+    )
+    settings = {"gamma": 0.9, "gae_lambda": 0.8, "reward_scale": 2, "standardize": True}
+    batch, explained = estimate(rollout, learner, ranks, **settings)
+    return batch.advantages.reshape(4, -1), explained
+
+
+class Noting(gymnasium.Wrapper):
+    def __init__(self, notes):
+        super().__init__(Globals())
+        self.notes = notes
+
+    def step(self, action):
+        self.notes["acted on"].append(self.env.x)
+        result = self.env.step(action)
+        self.notes["episodes"] += bool(result[2] or result[3])
+        return result
+
+
+def trained(env, algorithm, **arguments):
+    run = upslope.train(env, algorithm.replace(env_workers=0), **arguments)
+    moments = agent_of(run.policy).encoder.parts[0].moments
+    return {"weights": weights(run.policy), "moments": moments, "rows": timeless(run.metrics)}
+
+
+def main(ranks):
+    def own_part(batch, cut):
+        return batch.part(0, cut) if ranks.first else batch.part(cut, SIZE)
+
+    found = {"estimated": estimated(ranks, slice(0, 2) if ranks.first else slice(2, 5))}
+    for backend in "fused", "autograd":
+        for index, head in enumerate(HEADS):
+            found[backend, index] = steps(backend, head, lambda x: Averaging(x, ranks), own_part)
+        notes = {"acted on": [], "episodes": 0}
+        settings = upslope.PPO(envs=3, horizon=10, target_kl=1e-4, lr=0.01)
+        run = trained(lambda notes=notes: Noting(notes), settings, steps=600, backend=backend)
+        found[backend] = run | notes
+
+    # Episodes end at different times, so a rank often has no steps to learn from, or too few.
+    uneven = upslope.REINFORCE(envs=1, horizon=4, minibatches=4)
+    found["uneven"] = trained(Ladder, uneven, steps=200, env_options={"length": 3 + 8 * ranks.rank})
+    limit = math.inf if ranks.first else 96
+    small = upslope.A2C(envs=2, horizon=8)
+    found["stopped"] = trained(Ladder, small, out="run", on_update=lambda r: r["step"] < limit)
+    try:
+        upslope.train(Ladder, seed=ranks.rank)
+    except upslope.Error as error:
+        found["refusal"] = str(error)
+    Path(f"{ranks.rank}.pickle").write_bytes(pickle.dumps(found))
+
+
+if __name__ == "__main__":
+    with joined() as ranks:
+        main(ranks)
