@@ -37,6 +37,7 @@ doctor: .venv/with-bench
 bench: .venv/with-peers
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/solving.py
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/breakdown.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/saving.py

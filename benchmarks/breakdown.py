@@ -1,10 +1,5 @@
-"""Where the time of PPO's loop goes, and how long the command takes to reach it."""
+"""Where the time of PPO's loop goes."""
 
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +7,15 @@ import machine
 from stopwatch import timing
 
 import upslope
+from upslope.algorithm import loop
+from upslope.backends.numba.learner import FusedLearner
+from upslope.backends.torch.learner import AutogradLearner
 from upslope.config.file import read_config
 from upslope.config.run import RunConfig
 from upslope.envs.sync import SyncEnvs
 from upslope.envs.vector import VectorEnvs
-from upslope.learners.autograd import AutogradLearner
-from upslope.learners.fused.learner import FusedLearner
 from upslope.policy.distributions import Categorical, Gaussian
 from upslope.policy.encoder import Encoder
-from upslope.training import loop
 
 PONG = RunConfig.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
 PARTS = {
@@ -28,9 +23,9 @@ PARTS = {
     "Acting": [
         (Encoder, "encode"),
         *((learner, "act") for learner in (FusedLearner, AutogradLearner)),
-        *((distribution, "decode") for distribution in (Categorical, Gaussian)),
+        *((distribution, "to_env") for distribution in (Categorical, Gaussian)),
     ],
-    "Update": [(loop, "estimate"), (loop, "update")],
+    "Update": [(loop, "_estimate_advantages"), (loop, "_optimize")],
 }
 DEFAULTS = upslope.PPO(env_workers=0)
 CASES: list[tuple[str, str, Any, dict[str, Any]]] = [
@@ -45,16 +40,6 @@ CASES: list[tuple[str, str, Any, dict[str, Any]]] = [
 UPDATES = 20
 
 
-def command_seconds(*words: str) -> float:
-    times = []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as folder:
-            started = time.perf_counter()
-            subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True)
-            times.append(time.perf_counter() - started)
-    return statistics.median(times)
-
-
 def main() -> None:
     print(f"\n{machine.describe()}\n")
     print(f"| Env | Settings | Steps a second | {' | '.join(PARTS)} | The rest |")
@@ -67,14 +52,6 @@ def main() -> None:
         parts = [*spent.values(), last["seconds"] - spent.total()]
         shares = " | ".join(f"{part / last['seconds']:.0%}" for part in parts)
         print(f"| {env} | {title} | {last['step'] / last['seconds']:,.0f} | {shares} |", flush=True)
-
-    whole = command_seconds("-m", "upslope", "train", "ppo", "CartPole-v1", "--steps=1")
-    libraries = command_seconds(
-        "-c", "import os, gymnasium, numba, scipy.linalg, torch; os._exit(0)"
-    )
-    print(
-        f"\nA command of one update takes {whole:.1f} s, and its libraries' import {libraries:.1f}."
-    )
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureC
 from stable_baselines3.common.vec_env import VecFrameStack
 
 import upslope
+from upslope.backends.torch.trunks import FEATURES, Convolutions
 from upslope.config.file import read_config
 from upslope.config.run import RunConfig
-from upslope.policy.convolutions import FEATURES, Convolutions
 
 EXAMPLE = RunConfig.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
 UPDATES = 4

@@ -18,25 +18,24 @@ import mlflow
 from stopwatch import timing
 
 import upslope
-from upslope.report import reporter
+from upslope.run import callbacks
+from upslope.run.action_log import ActionLog
+from upslope.run.checkpointer import Checkpointer
 from upslope.storage.folder import RunFolder
 from upslope.storage.logs import Logs
-from upslope.training.best import ByRecentReturn
-from upslope.training.journal import Journal
-from upslope.training.keeper import Keeper
 
 STEPS = 2_000_000
 RECIPE = Path(__file__).parents[1] / "examples/dashboard.py"
 PARTS = {
     "The folder, in all": [
         (RunFolder, "settle"),
-        (Journal, "__init__"),
-        (ByRecentReturn, "__call__"),
-        *((Keeper, name) for name in ("__init__", "__call__", "checkpoint", "save")),
-        *((reporter, name) for name in ("write_status", "write_report")),
+        (ActionLog, "__init__"),
+        (callbacks.BestByRecentReturn, "__call__"),
+        *((Checkpointer, name) for name in ("__init__", "__call__", "checkpoint", "save")),
+        *((callbacks, name) for name in ("write_status", "write_report")),
     ],
     "Of that, metrics and TensorBoard": [(Logs, "append")],
-    "Of that, the report": [(reporter, "write_report")],
+    "Of that, the report": [(callbacks, "write_report")],
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from upslope.cli.main import main
-from upslope.training import journal
+from upslope.run import action_log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -40,7 +40,7 @@ def no_worker_is_left():
 def saving_envs(request, monkeypatch):
     """Left alone, the clock decides when the envs are saved. Both extremes must be exact."""
     if request.param == "often":
-        monkeypatch.setattr(journal, "_MIN_GAP_SECONDS", 0)
-        monkeypatch.setattr(journal, "_SAVING_SHARE", math.inf)
+        monkeypatch.setattr(action_log, "_MIN_GAP_SECONDS", 0)
+        monkeypatch.setattr(action_log, "_SAVING_SHARE", math.inf)
     else:
-        monkeypatch.setattr(journal, "_MIN_GAP_SECONDS", math.inf)
+        monkeypatch.setattr(action_log, "_MIN_GAP_SECONDS", math.inf)

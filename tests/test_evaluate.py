@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from tiny_envs import MODES, Clock, Ladder, Match, Spaces, vectorized
 
 import upslope
-from upslope.training import evaluation
+from upslope import evaluation
 
 
 def barely_trained(env):

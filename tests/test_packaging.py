@@ -18,7 +18,7 @@ def test_the_wheel_trains_even_where_no_cache_can_be_written():
         wheel.extractall("site")
     assert Path("site/upslope/py.typed").exists()
     # A file where a folder is needed stops any user, root included.
-    blocked = Path("site/upslope/learners/fused/__pycache__").absolute()
+    blocked = Path("site/upslope/backends/numba/__pycache__").absolute()
     blocked.touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
 

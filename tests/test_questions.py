@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 from scipy.sparse.csgraph import shortest_path
+from watching import train_with
 
 import upslope
+from upslope.backends.torch.trunks import columns_on
 from upslope.cli.main import main
 from upslope.config.run import RunConfig
-from upslope.policy.held import columns_on
-from upslope.running import execute, prepare
+from upslope.run.setup import set_up
+from upslope.run.trainer import learner_for
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -31,25 +33,27 @@ def test_clipped_ppo_with_several_epochs_learns_cartpole(backend):
 def test_the_ratio_is_one_on_the_first_minibatch_and_only_there(env, backend):
     algorithm = upslope.PPO(envs=4, horizon=64, epochs=2, minibatches=4, target_kl=np.inf)
     worst = []
-    with prepare(RunConfig(algorithm=algorithm, steps=3000, backend=backend), env) as setup:
-        network, differentiate = setup.state.agent.network, setup.learner.differentiate
+    with set_up(RunConfig(algorithm=algorithm, steps=3000, backend=backend), env) as setup:
+        network, learner = setup.state.agent.network, learner_for(setup)
+        compute_gradients = learner.compute_gradients
 
         def measure(batch):
-            outputs = network.actor(columns_on(batch.features, "cpu")[0])
+            features = columns_on(batch.features, "cpu")[0].numpy()
+            outputs = torch.tensor(network.actor_outputs(features))
             if env == "CartPole-v1":
                 choice = torch.distributions.Categorical(logits=outputs[:, None])
                 now = torch.distributions.Independent(choice, 1)
             else:
                 normal = torch.distributions.Normal(
-                    outputs, (5 * (network.spread / 5).tanh()).exp()
+                    outputs, (5 * (torch.tensor(network.raw_log_std) / 5).tanh()).exp()
                 )
                 now = torch.distributions.Independent(normal, 1)
-            log_ratios = now.log_prob(torch.tensor(batch.samples)) - torch.tensor(batch.log_probs)
+            log_ratios = now.log_prob(torch.tensor(batch.actions)) - torch.tensor(batch.log_probs)
             worst.append(log_ratios.expm1().abs().max().item())
-            return differentiate(batch)
+            return compute_gradients(batch)
 
-        setup.learner.differentiate = measure
-        execute(setup, None, None)
+        learner.compute_gradients = measure
+        train_with(setup, learner)
     by_update = np.reshape(worst, (-1, 8))
     assert len(by_update) > 10
     assert by_update[:, 0].max() < 1e-5

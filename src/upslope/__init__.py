@@ -1,13 +1,14 @@
 """Policy-gradient agents that are correct and fast.
 
 The names in `__all__` are the public interface. Each is imported on first use, so that importing
-the package loads neither torch nor Numba.
+the package is quick.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from upslope.errors import Error
+from upslope.import_hooks import after_import
 from upslope.tasks import register_tasks
 
 __all__ = [
@@ -27,7 +28,7 @@ __all__ = [
     "train",
 ]
 
-register_tasks()
+after_import("gymnasium", register_tasks)
 
 if TYPE_CHECKING:
     from upslope.api import Evaluation, Policy, Run, evaluate, load, resume, train
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from upslope.doctor.examination import diagnose
     from upslope.envs.adapter import adapt
 else:
-    _WITHOUT_TORCH = {
+    _MODULES = {
         **dict.fromkeys(["A2C", "A3C", "PPO", "REINFORCE"], "upslope.config.algorithms"),
         "adapt": "upslope.envs.adapter",
         "diagnose": "upslope.doctor.examination",
@@ -44,7 +45,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'upslope' has no attribute {name!r}")
-        return getattr(import_module(_WITHOUT_TORCH.get(name, "upslope.api")), name)
+        return getattr(import_module(_MODULES.get(name, "upslope.api")), name)
 
     def __dir__() -> list[str]:
         return __all__

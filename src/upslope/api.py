@@ -1,7 +1,8 @@
-"""The public functions."""
+"""The public functions. The command line calls them too."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,35 @@ from upslope.config.algorithms import PPO, Algorithm
 from upslope.config.run import EvalConfig, RunConfig, with_names
 from upslope.envs.lookup import EnvLike, check_options
 from upslope.errors import InputError
+from upslope.evaluation import Evaluation, play
 from upslope.files import keeping_directory
+from upslope.policy.network import MakeNetwork
 from upslope.policy.policy import Policy, agent_of
-from upslope.policy.trunks import MakeNetwork
 from upslope.ranks import joined
-from upslope.running import OnUpdate, PathOrText, Run, execute, load_agent, prepare, prepare_again
+from upslope.report.progress import cell_html
+from upslope.run.callbacks import OnUpdate
+from upslope.run.resume import set_up_resumed
+from upslope.run.setup import set_up
+from upslope.run.trainer import run_training
+from upslope.run.warm_start import PathOrText, load_agent
 from upslope.signals import interruptible
 from upslope.storage.folder import new_folder, old_folder
-from upslope.training.evaluation import Evaluation, play
+from upslope.storage.logs import Row
 
 __all__ = ["Evaluation", "Policy", "Run", "evaluate", "load", "resume", "train"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """The trained policy, one row of metrics for each update, and the run folder, if any."""
+
+    policy: Policy
+    metrics: list[Row] = field(repr=False)
+    path: Path | None
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the learning curve."""
+        return cell_html(self.metrics)
 
 
 def train(
@@ -42,7 +62,7 @@ def train(
     Args:
         env: A Gymnasium id, `"module:name"`, `"file.py:name"`, an env class or a factory.
         algorithm: `PPO(...)`, `A2C(...)`, `A3C(...)` or `REINFORCE(...)`.
-        steps: Env steps in all. The last rollout may pass it.
+        steps: Total env steps. The last rollout may go a little past it.
         seed: On the CPU, the same seed and settings give the same weights, A3C aside. If the
             env draws from a global generator, set `env_workers` too.
         out: The run folder to write. With None, nothing is written.
@@ -73,7 +93,7 @@ def train(
             "eval_episodes": eval_episodes,
         }
     )
-    _check_listener(on_update)
+    _check_on_update(on_update)
     request = with_names(config, env, network, init)
     path = None if out is None else Path(out).expanduser()
     with (
@@ -81,9 +101,10 @@ def train(
         joined() as ranks,
         new_folder(path, request) if path and ranks.first else nullcontext() as folder,
         interruptible(),
-        prepare(config, env, network, init, ranks) as prepared,
+        set_up(config, env, network, init, ranks) as setup,
     ):
-        return execute(prepared, folder, on_update)
+        rows = run_training(setup, folder, on_update)
+        return Run(Policy(setup.state.agent), rows, folder.name if folder else None)
 
 
 def resume(
@@ -95,26 +116,27 @@ def resume(
     env_options: Mapping[str, Any] | None = None,
     on_update: OnUpdate | None = None,
 ) -> Run:
-    """Go on with the run in a folder, from its newest whole checkpoint. It ends as if it had never
+    """Continue the run in a folder from its newest intact checkpoint. It ends as if it had never
     stopped, or else warns that it is not exact. The result holds the whole run's metrics.
 
     Args:
         path: The run folder. The env and the network that it names are imported.
-        steps: A new total, for which the learning rate's schedule is worked out again.
+        steps: A new total. The learning rate's decay is recomputed for it, which raises the rate.
         env: Needed if the run's env was a Python object. It gets the run's `env_options`.
         network: Needed if the run's network was a Python object.
         env_options: Replaces the run's. Needed if one of those was no Python literal.
         on_update: As for `train`. It gets only the new rows.
     """
-    _check_listener(on_update)
+    _check_on_update(on_update)
     with (
         keeping_directory(),
         joined() as ranks,
         old_folder(Path(path).expanduser()) if ranks.first else nullcontext() as folder,
         interruptible(),
-        prepare_again(folder, ranks, steps, env, lambda _: env_options, network) as prepared,
+        set_up_resumed(folder, ranks, steps, env, env_options, network) as (setup, saved),
     ):
-        return execute(prepared, folder, on_update)
+        rows = run_training(setup, folder, on_update, saved)
+        return Run(Policy(setup.state.agent), rows, folder.name if folder else None)
 
 
 def evaluate(
@@ -142,6 +164,6 @@ def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Polic
         return Policy(load_agent(path, network))
 
 
-def _check_listener(on_update: object) -> None:
+def _check_on_update(on_update: object) -> None:
     if on_update is not None and not callable(on_update):
         raise InputError("on_update should be a function that takes one row of metrics.")

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from upslope.text import counted
+
 
 class Error(Exception):
     """The base of every error that a user can cause."""
@@ -27,6 +29,13 @@ class RunError(Error):
 
 class TrainingWarning(UserWarning):
     """The run goes on, but shows a sign that it will not learn."""
+
+
+def diverged(what: str, label: str, step: int) -> RunError:
+    return RunError(
+        f"After {counted(step, 'step')} of {label}, {what} no longer finite. Lower lr, or leave "
+        "normalize_observations and normalize_rewards on."
+    )
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -1,7 +1,7 @@
 """Worker processes that cannot hang their parent, and cannot outlive it.
 
 This module imports nothing heavy, so that a new worker is deaf to Ctrl-C and watching its parent
-before it spends seconds on importing torch.
+before it spends seconds on importing the env's libraries.
 """
 
 import multiprocessing

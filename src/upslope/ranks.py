@@ -5,13 +5,17 @@ Nothing here imports torch until there are several.
 
 import atexit
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from upslope.config.algorithms import A3C
+from upslope.config.run import RunConfig
 from upslope.errors import InputError, RunError, describe
+from upslope.text import counted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,20 +40,19 @@ class Ranks:
         if self.count == 1:
             return [own]
         given: list[Any] = [None] * self.count
-        with _together() as distributed:
+        with _communicating() as distributed:
             distributed.all_gather_object(given, own)
         return given
 
     def sum(self, tensor: "Tensor") -> None:
         """In place."""
-        with _together() as distributed:
+        with _communicating() as distributed:
             distributed.all_reduce(tensor, group=_group_for(tensor))
 
     def copy_first(self, tensor: "Tensor") -> None:
         """In place."""
-        if self.count > 1:
-            with _together() as distributed:
-                distributed.broadcast(tensor, 0, group=_group_for(tensor))
+        with _communicating() as distributed:
+            distributed.broadcast(tensor, 0, group=_group_for(tensor))
 
 
 ALONE = Ranks()
@@ -65,8 +68,8 @@ def joined() -> Iterator[Ranks]:
 
     if not distributed.is_initialized():
         try:
-            _take_a_core()
-            with _patient_threads():
+            _pin_to_a_core()
+            with _batch_scheduling():
                 distributed.init_process_group("gloo")
         except (ValueError, RuntimeError) as error:
             raise InputError(
@@ -79,6 +82,19 @@ def joined() -> Iterator[Ranks]:
     except BaseException:
         _leave()
         raise
+
+
+def resolve_ranks(config: RunConfig, ranks: Ranks) -> RunConfig:
+    """Record how many ranks there are, and warn if the settings come from another number."""
+    if ranks.count > 1 and isinstance(config.algorithm, A3C):
+        raise InputError("A3C starts workers of its own. Run it without torchrun, or use A2C.")
+    if config.ranks and config.ranks != ranks.count and ranks.first:
+        warnings.warn(
+            f"These settings are from a run of {counted(config.ranks, 'rank')}, and this one has "
+            f"{ranks.count}, so its batches differ. For the same, give torchrun that number.",
+            stacklevel=1,
+        )
+    return config.replace(ranks=ranks.count if ranks.count > 1 else None)
 
 
 def local_ranks() -> int:
@@ -106,8 +122,8 @@ def _gpu_group() -> Any:
     return distributed.new_group(backend="nccl")
 
 
-def _take_a_core() -> None:
-    """If there is just one for each rank. Gloo's threads then never displace another rank."""
+def _pin_to_a_core() -> None:
+    """Only if there are as many cores as ranks. Gloo's threads then never displace another rank."""
     with suppress(AttributeError, OSError):
         cores = sorted(os.sched_getaffinity(0))
         if local_ranks() == len(cores):
@@ -115,7 +131,7 @@ def _take_a_core() -> None:
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
+def _batch_scheduling() -> Iterator[None]:
     """Threads that start within it do not push another off its core when they wake.
 
     With a rank on every core, Gloo's threads otherwise hold each other up for whole time slices,
@@ -138,7 +154,7 @@ def _leave() -> None:
 
 
 @contextmanager
-def _together() -> Iterator[Any]:
+def _communicating() -> Iterator[Any]:
     import torch.distributed as distributed
 
     try:

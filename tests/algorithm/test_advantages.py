@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from upslope.objectives.advantages import (
+from upslope.algorithm.advantages import (
     discounted_sums,
     explained_variance,
     generalized_advantages,
@@ -71,9 +71,11 @@ def test_a_time_limit_bootstraps_from_the_final_state_and_stops_the_sum():
 
 
 def test_standardized():
-    np.testing.assert_allclose(standardized(np.array([1.0, 5.0])), [-1, 1])
-    assert standardized(np.array([3.0])).tolist() == [3]
-    assert standardized(np.array([3.0, 3.0])).tolist() == [0, 0]
+    batch = np.array([1.0, 5.0])
+    np.testing.assert_allclose(standardized(batch, among=batch), [-1, 1])
+    np.testing.assert_allclose(standardized(np.array([[7.0]]), among=batch), [[2]])
+    assert standardized(np.array([3.0]), among=np.array([3.0])).tolist() == [3]
+    assert standardized(np.full(2, 3.0), among=np.full(2, 3.0)).tolist() == [0, 0]
 
 
 def test_explained_variance():

@@ -8,9 +8,11 @@ from tiny_envs import MODES, Aim, Clock, Ladder, vectorized
 from watching import RAW, joined, watch
 
 import upslope
+from upslope.algorithm.collector import EnvCollector
 from upslope.config.run import RunConfig
 from upslope.policy.normalization import Moments
-from upslope.running import execute, prepare
+from upslope.run.setup import set_up
+from upslope.run.trainer import learner_for, run_training
 
 WORTH = {"terminated": [1, 2, 2], "both": [1, 2, 2], "truncated": [1.5, 3, 4]}
 
@@ -23,9 +25,9 @@ each_mode = pytest.mark.parametrize("mode", MODES)
 def test_the_critic_learns_the_true_values(kind, ending, mode, backend):
     env = vectorized(partial(Ladder, ending), mode, 2)
     algorithm = kind(envs=2, horizon=5, minibatches=1, gamma=0.5, lr=0.1, hidden=(), **RAW)
-    with prepare(RunConfig(algorithm=algorithm, steps=1500, backend=backend), env) as setup:
-        execute(setup, None, None)
-        values = setup.learner.values(np.eye(3, dtype=np.float32))
+    with set_up(RunConfig(algorithm=algorithm, steps=1500, backend=backend), env) as setup:
+        run_training(setup)
+        values = learner_for(setup).values(np.eye(3, dtype=np.float32))
     np.testing.assert_allclose(values, WORTH[ending], atol=0.03)
 
 
@@ -89,22 +91,22 @@ def test_reinforce_cuts_an_endless_episode_at_max_pending():
 @each_mode
 def test_statistics_cover_exactly_the_real_steps(mode):
     algorithm = upslope.A2C(envs=1, horizon=4, gamma=0.5)
-    with prepare(RunConfig(algorithm=algorithm, steps=30), vectorized(Clock, mode, 1)) as setup:
-        length = int(setup.state.observations[0, 0])
-        execute(setup, None, None)
+    with set_up(RunConfig(algorithm=algorithm, steps=30), vectorized(Clock, mode, 1)) as setup:
+        length = int(setup.state.open_episodes.observations[0, 0])
+        run_training(setup)
     times = np.arange(setup.state.step) % length
     moments = setup.state.agent.encoder.parts[0].moments
     np.testing.assert_allclose(moments.mean, [length, times.mean()])
     np.testing.assert_allclose(moments.variance, [0, times.var()], atol=1e-12)
     discounted = np.array([1, 2.5, 4.25, 6.125])[times]
-    assert setup.state.episodes.reward_scale() == pytest.approx(np.sqrt(np.mean(discounted**2)))
+    assert setup.state.reward_scale() == pytest.approx(np.sqrt(np.mean(discounted**2)))
 
 
 def test_moments_match_numpy_on_a_large_offset():
     samples = np.random.default_rng(0).normal(1e9, [1, 30], (100, 2))
     moments = Moments.empty(2)
     for part in np.split(samples, [1, 1, 8, 70]):
-        moments = moments.including(part)
+        moments = moments.merged(Moments.of(part))
     np.testing.assert_allclose(moments.mean, samples.mean(axis=0), rtol=1e-14)
     np.testing.assert_allclose(moments.variance, samples.var(axis=0), rtol=1e-6)
 
@@ -130,3 +132,32 @@ def test_returns_can_end_at_each_reward_while_episodes_are_reported_whole(kind, 
     rungs = joined(batches, "features").argmax(axis=1)
     assert joined(batches, "returns").tolist() == np.array([0.5, 1, 2])[rungs].tolist()
     assert (run.metrics[0]["return"], run.metrics[0]["length"]) == (5, 4)
+
+
+def test_collecting_changes_no_total_and_no_statistic_until_they_are_merged():
+    algorithm = upslope.A2C(envs=3, horizon=5)
+    with set_up(RunConfig(algorithm=algorithm), Clock) as setup:
+        state = setup.state
+        collector = EnvCollector(setup.envs, learner_for(setup), algorithm)
+        rollout, statistics = collector.collect(state)
+    assert rollout.features.shape == (5, 3, 2)
+    assert (state.step, state.episodes, list(state.recent)) == (0, 0, [])
+    assert [running.read().count for running in state.running] == [0, 0]
+    state.merge(statistics)
+    assert (state.step, state.episodes) == (15, rollout.truncated.sum())
+    assert [running.read().count for running in state.running] == [15, 15]
+
+
+def test_first_weights_are_orthogonal_and_follow_the_seed():
+    def network(seed):
+        config = RunConfig(algorithm=upslope.PPO(hidden=(8, 3)), seed=seed)
+        with set_up(config, "CartPole-v1") as setup:
+            return setup.state.agent.network
+
+    first = network(0)
+    gains = [2**0.5, 2**0.5, 0.01, 2**0.5, 2**0.5, 1]
+    for layer, gain in zip(first.actor + first.critic, gains, strict=True):
+        np.testing.assert_allclose(np.linalg.svd(layer[:-1], compute_uv=False), gain, rtol=1e-5)
+        assert not layer[-1].any()
+    assert np.array_equal(first.parameters, network(0).parameters)
+    assert not np.array_equal(first.parameters, network(1).parameters)

@@ -33,7 +33,7 @@ def gpu(request):
 
 
 def flat(policy):
-    return agent_of(policy).network.flat.cpu().numpy()
+    return agent_of(policy).network.parameters
 
 
 class Rooted(torch.nn.Module):

@@ -11,25 +11,25 @@ import torch
 from agents import act, make_agent, make_learner
 from gymnasium.spaces import Box, MultiDiscrete
 
+from upslope.backends.torch.distributions import Squashed
 from upslope.policy.distributions import distribution_for
 
 
-def draw(backend, head, outputs, spread=(), size=4000, mask=True):
+def draw(backend, head, outputs, raw_log_std=(), size=4000, mask=True):
     """From a policy with these parameters: samples, their log-probabilities, and its entropy."""
     agent = make_agent(head, hidden=())
-    agent.network.actor[0].weight.data[:] = 0
-    agent.network.actor[0].bias.data[:] = torch.tensor(outputs)
-    agent.network.spread.data[:] = torch.tensor(spread)
+    agent.network.actor[0][:-1], agent.network.actor[0][-1] = 0, outputs
+    agent.network.raw_log_std[:] = raw_log_std
     learner = make_learner(backend, agent)
     batch = act(learner, agent, size, mask)
-    diagnostics = learner.differentiate(batch)
+    diagnostics = learner.compute_gradients(batch)
     assert diagnostics.approx_kl == pytest.approx(0, abs=1e-6)
-    assert learner.gradient.isfinite().all()
-    return batch.samples, batch.log_probs, diagnostics.entropy
+    assert torch.as_tensor(learner.gradient).isfinite().all()
+    return batch.actions, batch.log_probs, diagnostics.entropy
 
 
-def deviation(spread):
-    return np.exp(5 * np.tanh(np.divide(spread, 5)))
+def deviation(raw_log_std):
+    return np.exp(5 * np.tanh(np.divide(raw_log_std, 5)))
 
 
 def is_uniform(shares):
@@ -53,21 +53,23 @@ def test_categorical_groups_are_independent_and_masked(backend):
     assert entropy == pytest.approx(scipy.stats.entropy(joint), abs=1e-5)
 
 
-@pytest.mark.parametrize("spread", [0.0, -1.0, 1e6, -1e6])
-def test_gaussian_agrees_with_scipy_and_its_deviation_is_bounded(backend, spread):
-    means, spreads = [0.25, -1.5], [spread, 0.5]
-    samples, log_probs, entropy = draw(backend, (Box(-1, 1, (2,)), "auto"), means, spreads)
-    normal = scipy.stats.norm(means, deviation(spreads))
+@pytest.mark.parametrize("raw_log_std", [0.0, -1.0, 1e6, -1e6])
+def test_gaussian_agrees_with_scipy_and_its_deviation_is_bounded(backend, raw_log_std):
+    means, raw_log_stds = [0.25, -1.5], [raw_log_std, 0.5]
+    samples, log_probs, entropy = draw(backend, (Box(-1, 1, (2,)), "auto"), means, raw_log_stds)
+    normal = scipy.stats.norm(means, deviation(raw_log_stds))
     assert is_uniform(normal.cdf(samples))
     np.testing.assert_allclose(log_probs, normal.logpdf(samples).sum(axis=1), atol=5e-4)
     assert entropy == pytest.approx(normal.entropy().sum(), abs=1e-5)
 
 
-@pytest.mark.parametrize("spread", [-1e6, -1.0, 0.0, 2.0, 1e6])
+@pytest.mark.parametrize("raw_log_std", [-1e6, -1.0, 0.0, 2.0, 1e6])
 @pytest.mark.parametrize("mean", [0.0, -0.75, 12.0, 300.0])
-def test_squashed_agrees_with_scipy_and_quadrature(backend, mean, spread):
-    samples, log_probs, entropy = draw(backend, (Box(-1, 1, (1,)), "squashed"), [mean], [spread])
-    normal = scipy.stats.norm(mean, deviation(spread))
+def test_squashed_agrees_with_scipy_and_quadrature(backend, mean, raw_log_std):
+    samples, log_probs, entropy = draw(
+        backend, (Box(-1, 1, (1,)), "squashed"), [mean], [raw_log_std]
+    )
+    normal = scipy.stats.norm(mean, deviation(raw_log_std))
     # This logistic has the distribution function (1 + tanh u) / 2, so its density is the slope.
     logistic = scipy.stats.logistic(scale=0.5)
 
@@ -82,9 +84,9 @@ def test_squashed_agrees_with_scipy_and_quadrature(backend, mean, spread):
 
 
 def test_the_squashed_density_of_the_action_integrates_to_one():
-    squashed = distribution_for(Box(-1, 1, (1,)), "squashed")
+    squashed = Squashed(torch.tensor([-0.5]))
     actions = torch.linspace(-1, 1, 100_001, dtype=torch.float64)[1:-1, None]
-    log_probs = squashed.log_prob(torch.tensor([[0.8]]), torch.tensor([-0.5]), actions.atanh())
+    log_probs = squashed.log_prob(torch.tensor([[0.8]]), actions.atanh())
     assert scipy.integrate.simpson(log_probs.exp(), x=actions[:, 0]) == pytest.approx(1, abs=1e-6)
 
 
@@ -107,6 +109,6 @@ def test_circular_agrees_with_scipy(backend, angle, kappa):
 )
 def test_samples_map_onto_any_finite_bounds(name, samples):
     space = Box(np.float32([0, -0.1]), np.float32([360, 0.7]))
-    actions = distribution_for(space, name).decode(np.float32([samples, samples]).T)
+    actions = distribution_for(space, name).to_env(np.float32([samples, samples]).T)
     np.testing.assert_allclose(actions, [[0, -0.1], [180, 0.3], [270, 0.5], [360, 0.7]], rtol=1e-6)
     assert all(map(space.contains, actions))

@@ -51,9 +51,9 @@ def spread_out(agent):
     space, last = deepcopy(agent.encoder.space), agent.network.actor[-1]
     space.seed(0)
     packed = [agent.encoder.layout.pack(space.sample()) for _ in range(50)]
-    outputs = agent.network.actor(agent.inputs(agent.encoder.encode(np.array(packed)))).detach()
-    last.weight.data /= outputs.std(0)[:, None]
-    last.bias.data.sub_(outputs.mean(0)).div_(outputs.std(0))
+    outputs = agent.network.actor_outputs(agent.encoder.encode(np.array(packed)))
+    last[-1] -= outputs.mean(0)
+    last /= outputs.std(0, ddof=1)
 
 
 @pytest.fixture

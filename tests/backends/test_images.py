@@ -10,8 +10,8 @@ from tiny_envs import Cue, Spaces
 from watching import watch
 
 import upslope
-from upslope.policy.convolutions import Convolutions
-from upslope.policy.encoder import Pixels
+from upslope.backends.torch.trunks import Convolutions, TorchTrunk
+from upslope.policy.encoder import Encoder
 from upslope.policy.observations import is_image
 
 QUICK = upslope.PPO(envs=4, horizon=32, epochs=3)
@@ -61,7 +61,7 @@ def test_an_image_and_a_number_are_read_together(kind):
         return {"camera": picture((cue + shift) % 3), "shift": shift}
 
     env = partial(Cue, Dict(camera=LAYOUTS["channels last"][0], shift=Discrete(2)), show)
-    run = upslope.train(env, kind(envs=8, horizon=8, lr=1e-3, entropy=0.1), steps=16_000)
+    run = upslope.train(env, kind(envs=16, horizon=8, lr=2e-3, entropy=0.3), steps=32_000)
     assert upslope.evaluate(run.policy, env, episodes=50).mean > 0.8  # Either alone gets half.
 
 
@@ -111,12 +111,13 @@ def test_pixels_on_another_scale_are_refused():
 def test_each_pixel_is_standardized_with_a_floor():
     images = np.full((100, 8, 8), 90, np.uint8)
     images[::2, 0, 0], images[0, 1, 1] = 190, 154  # A score that flickers, and a passing ball.
-    pixels = Pixels((8, 8), 255, raw=True, normalize=True)
-    pixels.learn(images)
-    pixels.use(pixels.tally.read())
+    encoder = Encoder(Box(0, 255, (8, 8), np.uint8), normalize=True)
+    encoder.running[0].merge(*encoder.moments_of(images))
+    encoder.refresh()
     expected = np.zeros((8, 8))
     expected[0, 0], expected[1, 1] = 1, 0.99 * 64 / (255 / 16)
-    np.testing.assert_allclose(pixels.scaled(torch.tensor(images[:1]))[0], expected, atol=1e-4)
+    _, scaled = TorchTrunk(encoder).tensors(encoder.encode(images[:1]))
+    np.testing.assert_allclose(scaled[0], expected, atol=1e-4)
 
 
 def test_the_fused_learner_is_refused():

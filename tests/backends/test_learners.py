@@ -1,6 +1,7 @@
 """The fused learner against autograd, and both against torch's own optimizer."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,11 +11,8 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upslope.learners.fused.mlp import CHUNK
-from upslope.learners.fused.passes import tanh_in_place
-from upslope.learners.protocol import Objective
-from upslope.policy.agent import Agent
-from upslope.policy.network import Network
+from upslope import PPO
+from upslope.backends.numba.mlp import CHUNK, tanh_in_place
 
 
 def heads(size):
@@ -35,10 +33,10 @@ shapes = st.fixed_dictionaries(
     }
 )
 objectives = st.builds(
-    Objective,
+    PPO,
     clip=st.sampled_from([0.05, 0.2, 1.5, math.inf]),
     value_weight=st.sampled_from([0.0, 0.5, 2.0]),
-    entropy_weight=st.sampled_from([0.0, 0.01, 1.0]),
+    entropy=st.sampled_from([0.0, 0.01, 1.0]),
     max_grad_norm=st.sampled_from([0.01, 0.5, math.inf]),
 )
 sizes = st.integers(1, 70) | st.sampled_from([CHUNK, CHUNK + 1, 3 * CHUNK - 7])
@@ -51,8 +49,10 @@ def test_fused_gradients_match_autograd(shape, objective, size):
     batch = make_batch(agent, size, shape["seed"])
     fused, reference = (make_learner(name, agent, objective) for name in LEARNERS)
     for learner in fused, reference:
-        learner.differentiate(make_batch(agent, 5))  # An earlier gradient must leave no trace.
-    assert fused.differentiate(batch) == pytest.approx(reference.differentiate(batch), 1e-4, 1e-5)
+        learner.compute_gradients(make_batch(agent, 5))  # An earlier gradient must leave no trace.
+    assert fused.compute_gradients(batch) == pytest.approx(
+        reference.compute_gradients(batch), 1e-4, 1e-5
+    )
     tolerance = 1e-5 * max(1, reference.gradient.abs().max())
     np.testing.assert_allclose(fused.gradient, reference.gradient, rtol=0, atol=tolerance)
 
@@ -70,20 +70,35 @@ def test_fused_acting_and_values_match_autograd(shape, size):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@given(shapes, sizes)
+def test_numpy_and_both_learners_agree_with_torchs_own_layers(shape, size):
+    agent = make_agent(**shape)
+    batch, layers = make_batch(agent, size, shape["seed"]), []
+    for inputs, outputs in pairwise(agent.network.architecture.actor_widths):
+        layers += [torch.nn.Linear(inputs, outputs), torch.nn.Tanh()]
+    model = torch.nn.ModuleDict({"actor": torch.nn.Sequential(*layers[:-1])})
+    arrays = agent.network.arrays()
+    model.load_state_dict({name: torch.tensor(arrays[name]) for name in model.state_dict()})
+    expected = model.actor(torch.tensor(batch.features)).detach()
+    np.testing.assert_allclose(agent.network.actor_outputs(batch.features), expected, atol=1e-5)
+    fused, reference = (make_learner(name, agent).log_probs(batch) for name in LEARNERS)
+    np.testing.assert_allclose(fused, reference, atol=1e-4)
+
+
 @pytest.mark.parametrize("backend", LEARNERS)
 @given(shape=shapes, objective=objectives, lr=st.sampled_from([1e-4, 1e-2]))
 def test_steps_match_torchs_adam_and_clipping(backend, shape, objective, lr):
     agent = make_agent(**shape)
     learner = make_learner(backend, agent, objective)
-    expected = torch.nn.Parameter(agent.network.flat.double())
+    expected = torch.nn.Parameter(torch.tensor(agent.network.parameters).double())
     optimizer = torch.optim.Adam([expected], lr=lr, eps=1e-5)
     for step in range(5):
-        learner.differentiate(make_batch(agent, 20, step))
-        expected.grad = learner.gradient.double()
+        learner.compute_gradients(make_batch(agent, 20, step))
+        expected.grad = torch.as_tensor(learner.gradient).double()
         norm = torch.nn.utils.clip_grad_norm_([expected], objective.max_grad_norm)
         optimizer.step()
-        assert learner.descend(lr) == pytest.approx(norm.item(), rel=1e-5)
-        np.testing.assert_allclose(agent.network.flat, expected.detach(), rtol=0, atol=1e-6)
+        assert learner.apply_gradients(lr) == pytest.approx(norm.item(), rel=1e-5)
+        np.testing.assert_allclose(agent.network.parameters, expected.detach(), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("field", ["features", "log_probs", "advantages", "returns"])
@@ -92,18 +107,18 @@ def test_a_nan_reaches_the_norm_and_never_the_weights(backend, head, field):
     agent = make_agent(head)
     learner, batch, before = make_learner(backend, agent), make_batch(agent, 9), make_agent(head)
     getattr(batch, field)[4] = np.nan
-    learner.differentiate(batch)
-    assert math.isnan(learner.descend(0.1))
-    assert torch.equal(agent.network.flat, before.network.flat)
+    learner.compute_gradients(batch)
+    assert math.isnan(learner.apply_gradients(0.1))
+    assert np.array_equal(agent.network.parameters, before.network.parameters)
 
 
 def test_huge_logits_stay_finite(backend):
     agent = make_agent((Discrete(3), "auto"))
-    agent.network.actor[-1].bias.data[:] = torch.tensor([-1e4, 1e4, 0])
+    agent.network.actor[-1][-1] = [-1e4, 1e4, 0]
     learner = make_learner(backend, agent)
-    assert set(act(learner, agent, 50).samples.flat) == {1}
-    assert learner.differentiate(act(learner, agent, 50)).entropy == 0
-    assert math.isfinite(learner.descend(0.1))
+    assert set(act(learner, agent, 50).actions.flat) == {1}
+    assert learner.compute_gradients(act(learner, agent, 50)).entropy == 0
+    assert math.isfinite(learner.apply_gradients(0.1))
 
 
 def test_the_fused_tanh_is_accurate_everywhere():
@@ -118,10 +133,7 @@ def test_the_fused_tanh_is_accurate_everywhere():
 @pytest.mark.parametrize("head", heads(2), ids=str)
 def test_cuda_gradients_match_the_cpus(head):
     on_cpu = make_agent(head)
-    network = Network(on_cpu.network.architecture, device="cuda")
-    network.flat.copy_(on_cpu.network.flat)
-    on_gpu = Agent(encoder=on_cpu.encoder, network=network, distribution=on_cpu.distribution)
-    cpu, gpu = make_learner("autograd", on_cpu), make_learner("autograd", on_gpu)
+    cpu, gpu = (make_learner("autograd", on_cpu, device=device) for device in ("cpu", "cuda"))
     for learner in cpu, gpu:
-        learner.differentiate(make_batch(on_cpu, 50))
+        learner.compute_gradients(make_batch(on_cpu, 50))
     np.testing.assert_allclose(gpu.gradient.cpu(), cpu.gradient, atol=1e-4)

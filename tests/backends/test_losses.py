@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 import torch
 
-from upslope.objectives import losses
+from upslope.backends.torch import learner as losses
 
 RATIOS = [1.5, 1.5, 0.5, 0.5, 1.1]
 ADVANTAGES = [2.0, -2.0, 3.0, -3.0, 1.0]

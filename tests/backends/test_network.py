@@ -48,7 +48,7 @@ def test_it_meets_few_batch_sizes_and_the_padding_has_no_effect():
     module.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
     features = np.random.default_rng(0).normal(size=(512, 4)).astype(np.float32)
     for rows in range(1, 513):
-        inputs, plain = agent.inputs(features[:rows]), torch.from_numpy(features[:rows])
+        inputs, plain = agent.network.trunk.read(features[:rows]), torch.from_numpy(features[:rows])
         torch.testing.assert_close(inputs, plain @ module.weight.T + module.bias)
         (gradient,) = torch.autograd.grad(inputs.sum(), module.bias)
         assert gradient.tolist() == [rows] * 8

@@ -209,7 +209,7 @@ def test_an_ambiguous_config_file_is_refused(command, line, message):
 
 def test_a_run_that_was_trained_with_text_for_a_truth_value_still_goes_on(command, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("upslope.running.check_options", lambda *_: None)
+        patch.setattr("upslope.run.setup.check_options", lambda *_: None)
         upslope.train("FrozenLake-v1", steps=1, out="run", env_options={"is_slippery": "no"})
     assert command("eval", "run")[0] == command("resume", "run", "--steps=2000")[0] == 0
     for name in "eval", "resume":

@@ -16,7 +16,8 @@ from gymnasium.wrappers import TimeLimit
 import upslope
 from upslope.cli.main import main
 from upslope.config.run import RunConfig
-from upslope.running import execute, prepare
+from upslope.run.setup import set_up
+from upslope.run.trainer import learner_for, run_training
 
 ENDINGS = {
     3: lambda done: (done,),
@@ -205,9 +206,9 @@ def test_an_old_time_limit_bootstraps(info, worth):
     algorithm = upslope.A2C(
         envs=1, horizon=4, gamma=0.5, lr=0.1, normalize_rewards=False, hidden=()
     )
-    with prepare(RunConfig(algorithm=algorithm, steps=1000), make) as prepared:
-        execute(prepared, None, None)
-        assert prepared.learner.values(np.ones((1, 1), np.float32)) == pytest.approx(
+    with set_up(RunConfig(algorithm=algorithm, steps=1000), make) as setup:
+        run_training(setup)
+        assert learner_for(setup).values(np.ones((1, 1), np.float32)) == pytest.approx(
             worth, abs=0.02
         )
 

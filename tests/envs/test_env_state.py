@@ -20,7 +20,7 @@ from folders import outcome, until
 from homemade import Walk
 
 import upslope
-from upslope.training import journal
+from upslope.run import action_log
 
 SMALL = upslope.PPO(envs=2, horizon=8, epochs=1, hidden=(4,), env_workers=0)
 STOP, STEPS = 320, 800
@@ -353,7 +353,7 @@ class TestWithEnvsSaved:
             return gymnasium.vector.SyncVectorEnv(pair) if vector else WithSimulator()
 
         monkeypatch.setattr("upslope.envs.state.saver.MAX_STEPS", 0)
-        monkeypatch.setattr(journal, "REPLAY_SECONDS", 0)
+        monkeypatch.setattr(action_log, "REPLAY_SECONDS", 0)
         upslope.train(make, SMALL, steps=STEPS, out="run", on_update=until(STOP))
         counts, count = [], WithSimulator.count
         monkeypatch.setattr(WithSimulator, "count", lambda env: counts.append(count(env)) or 0)

@@ -18,7 +18,7 @@ from tiny_envs import TAXI, Faulty, Ladder, Spaces
 
 import upslope
 from upslope.errors import InputError, RunError
-from upslope.training import pace
+from upslope.run import env_workers
 
 TWO = upslope.PPO(envs=5, horizon=60, epochs=1, env_workers=2)
 
@@ -48,7 +48,7 @@ def test_workers_change_nothing_in_a_run(env, settings):
 
 
 def test_an_env_on_the_global_generators_resumes_exactly(monkeypatch):
-    monkeypatch.setattr("upslope.training.journal._MIN_GAP_SECONDS", 0)
+    monkeypatch.setattr("upslope.run.action_log._MIN_GAP_SECONDS", 0)
     stopped(Globals, TWO, 900, steps=1500)
     upslope.resume("run", env=Globals)
     assert outcome("run") == outcome("whole")
@@ -94,7 +94,7 @@ def test_auto_gives_workers_to_a_slow_env_unless_it_cannot_travel():
 
 
 def test_workers_that_could_not_start_leave_no_trace_in_the_run(monkeypatch):
-    monkeypatch.setattr("upslope.training.placement.workers_for", lambda *_: 2)
+    monkeypatch.setattr("upslope.run.env_workers.workers_for", lambda *_: 2)
     lock = threading.Lock()
     tried, untried = (
         upslope.train(lambda: lock and Globals(), TWO.replace(env_workers=count), steps=1).policy
@@ -126,7 +126,7 @@ def test_auto_keeps_a_short_run_in_one_process_and_its_probe_changes_nothing():
     ],
 )
 def test_the_count_follows_the_step_time_and_the_cores(seconds, busy, steps, cores, workers):
-    assert pace.best_count(seconds, busy, 16, steps, cores) == workers
+    assert env_workers.best_count(seconds, busy, 16, steps, cores) == workers
 
 
 def test_a_worker_starts_without_torch():

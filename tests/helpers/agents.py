@@ -3,21 +3,20 @@
 import math
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 from torch import nn
 
-from upslope.learners.autograd import AutogradLearner
-from upslope.learners.fused.learner import FusedLearner
-from upslope.learners.protocol import Adam, Batch, Objective
+from upslope import PPO, backends
+from upslope.algorithm.rollout import Batch
+from upslope.algorithm.state import State
 from upslope.policy.agent import Agent, architecture_for
 from upslope.policy.distributions import distribution_for
 from upslope.policy.encoder import Encoder
 from upslope.policy.masks import Choices
 from upslope.policy.network import Network
 
-LEARNERS = {"fused": FusedLearner, "autograd": AutogradLearner}
-PLAIN = Objective(clip=0.2, value_weight=0.5, entropy_weight=0.01, max_grad_norm=0.5)
+LEARNERS = "fused", "autograd"
+PLAIN = PPO(clip=0.2, value_weight=0.5, entropy=0.01, max_grad_norm=0.5)
 
 
 def make_agent(head, features=3, hidden=(8,), critic=True, seed=0):
@@ -26,14 +25,15 @@ def make_agent(head, features=3, hidden=(8,), critic=True, seed=0):
     encoder, distribution = Encoder(Box(-1, 1, (features,)), False), distribution_for(*head)
     network = Network(architecture_for(encoder, None, distribution, hidden, critic))
     rng = np.random.default_rng(seed)
-    for parameter in network.parameters():
-        fan_in = parameter.shape[1] if parameter.ndim == 2 else 4
-        parameter.data.copy_(torch.tensor(rng.normal(size=parameter.shape) / math.sqrt(fan_in)))
+    for array in network.arrays().values():
+        fan_in = array.shape[1] if array.ndim == 2 else 4
+        array[...] = rng.normal(size=array.shape) / math.sqrt(fan_in)
     return Agent(encoder=encoder, network=network, distribution=distribution)
 
 
-def make_learner(backend, agent, objective=PLAIN):
-    return LEARNERS[backend](agent, Adam.start(agent.network.flat), objective)
+def make_learner(backend, agent, settings=PLAIN, device="cpu"):
+    adam = State(agent, None, np.zeros(1)).adam
+    return backends.make_learner(backend, device, agent, adam, settings)
 
 
 def make_batch(agent, size, seed=0):
@@ -43,17 +43,17 @@ def make_batch(agent, size, seed=0):
     masks = rng.random((size, choices.size)) < 0.7
     for start, count in zip(choices.edges, choices.counts, strict=False):
         masks[np.arange(size), start + rng.integers(count, size=size)] = True
-    samples, log_probs = make_learner("autograd", agent).act(features, masks, rng)
+    actions, log_probs = make_learner("autograd", agent).act(features, masks, rng)
     staleness, advantages, returns = rng.normal(size=(3, size)).astype(np.float32)
-    return Batch(features, masks, samples, log_probs + 0.3 * staleness, advantages, returns)
+    return Batch(features, masks, actions, log_probs + 0.3 * staleness, advantages, returns)
 
 
 def act(learner, agent, size, mask=True):
-    """Fresh samples, all from one state."""
+    """Fresh actions, all from one state."""
     features = np.ones((size, agent.encoder.size), np.float32)
     masks = np.full((size, Choices(agent.distribution.space).size), mask, bool)
-    samples, log_probs = learner.act(features, masks, np.random.default_rng(0))
-    return Batch(features, masks, samples, log_probs, *np.ones((2, size), np.float32))
+    actions, log_probs = learner.act(features, masks, np.random.default_rng(0))
+    return Batch(features, masks, actions, log_probs, *np.ones((2, size), np.float32))
 
 
 def layers(space, width=8):

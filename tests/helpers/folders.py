@@ -10,7 +10,7 @@ from upslope.policy.policy import agent_of
 
 
 def weights(policy):
-    return agent_of(policy).network.flat.numpy().tobytes()
+    return agent_of(policy).network.parameters.tobytes()
 
 
 def timeless(rows):

@@ -13,11 +13,11 @@ from homemade import Globals
 from tiny_envs import Ladder
 
 import upslope
-from upslope.learners.averaging import Averaging
+from upslope.algorithm.loop import _estimate_advantages
+from upslope.algorithm.rollout import Rollout
 from upslope.policy.policy import agent_of
 from upslope.ranks import joined
-from upslope.training.estimate import estimate
-from upslope.training.rollout import Rollout
+from upslope.run.distributed import DistributedLearner
 
 HEADS = [(Discrete(3), "auto"), (Box(-1, 1, (2,)), "squashed")]
 CUTS = [25, 7, 0, 50]
@@ -29,10 +29,10 @@ def steps(backend, head, wrap, part):
     agent, found = make_agent(head), []
     learner = wrap(make_learner(backend, agent))
     for seed, cut in enumerate(CUTS):
-        diagnostics = learner.differentiate(part(make_batch(make_agent(head), SIZE, seed), cut))
-        gradient = learner.gradient.numpy().copy()
-        learner.descend(0.01)
-        found.append(np.concatenate([diagnostics, gradient, agent.network.flat.numpy()]))
+        diagnostics = learner.compute_gradients(part(make_batch(make_agent(head), SIZE, seed), cut))
+        gradient = np.array(learner.gradient.tolist())
+        learner.apply_gradients(0.01)
+        found.append(np.concatenate([diagnostics, gradient, agent.network.parameters]))
     return np.array(found)
 
 
@@ -43,16 +43,18 @@ def estimated(ranks, envs):
     rewards = (rng.normal(size=(4, 5)) + np.arange(5))[:, envs]
     none = np.zeros(rewards.shape, bool)
     rollout = Rollout(
-        **dict.fromkeys(["masks", "samples", "log_probs", "terminated", "truncated"], none),
+        **dict.fromkeys(["masks", "actions", "log_probs", "terminated", "truncated"], none),
         features=features[:-1],
         rewards=rewards,
         valid=~none,
         final_features=features[0, :0],
         next_features=np.ascontiguousarray(features[-1]),
     )
-    settings = {"gamma": 0.9, "gae_lambda": 0.8, "reward_scale": 2, "standardize": True}
-    batch, explained = estimate(rollout, learner, ranks, **settings)
-    return batch.advantages.reshape(4, -1), explained
+    if ranks.count > 1:
+        learner = DistributedLearner(learner, ranks)
+    settings = upslope.PPO(gamma=0.9, gae_lambda=0.8)
+    advantages, _, explained = _estimate_advantages(rollout, 2, learner, settings)
+    return advantages, explained
 
 
 class Noting(gymnasium.Wrapper):
@@ -75,12 +77,14 @@ def trained(env, algorithm, **arguments):
 
 def main(ranks):
     def own_part(batch, cut):
-        return batch.part(0, cut) if ranks.first else batch.part(cut, SIZE)
+        return batch.slice(0, cut) if ranks.first else batch.slice(cut, SIZE)
 
     found = {"estimated": estimated(ranks, slice(0, 2) if ranks.first else slice(2, 5))}
     for backend in "fused", "autograd":
         for index, head in enumerate(HEADS):
-            found[backend, index] = steps(backend, head, lambda x: Averaging(x, ranks), own_part)
+            found[backend, index] = steps(
+                backend, head, lambda x: DistributedLearner(x, ranks), own_part
+            )
         notes = {"acted on": [], "episodes": 0}
         settings = upslope.PPO(envs=3, horizon=10, target_kl=1e-4, lr=0.01)
         run = trained(lambda notes=notes: Noting(notes), settings, steps=600, backend=backend)

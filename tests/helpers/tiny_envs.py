@@ -157,9 +157,9 @@ class Cue(gymnasium.Env):
         super().reset(seed=seed)
         if seed is not None:
             self.observation_space.seed(seed)
-            self.samples = [self.observation_space.sample() for _ in range(7)]
+            self.actions = [self.observation_space.sample() for _ in range(7)]
         self.cue, which = divmod(int(self.np_random.integers(21)), 7)
-        self.shown = self.show(self.samples[which], self.cue)
+        self.shown = self.show(self.actions[which], self.cue)
         return self.shown, {}
 
     def step(self, action):

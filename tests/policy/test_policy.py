@@ -50,7 +50,7 @@ def test_any_supported_spaces_train_save_load_and_act(observations, actions):
 def test_samples_are_scaled_to_the_bounds_and_clipped():
     low, high = np.float32([[10, 0, -np.inf, -LARGEST], [30, np.inf, np.inf, LARGEST]])
     samples = np.float32([[-3] * 4, [0.5] * 4, [3] * 4])
-    assert distribution_for(Box(low, high), "auto").decode(samples).tolist() == [
+    assert distribution_for(Box(low, high), "auto").to_env(samples).tolist() == [
         [10, 0, -3, -3],
         [25, 0.5, 0.5, 0.5],
         [30, 3, 3, 3],

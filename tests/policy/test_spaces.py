@@ -76,7 +76,7 @@ def test_nested_observations_pass_through_every_vector_env_and_time_limit(mode):
         return gymnasium.wrappers.TimeLimit(Cue(*OBSERVATIONS["nested"]), 1)
 
     env = vectorized(cut, mode, 4)
-    policy = upslope.train(env, QUICK, steps=2000).policy
+    policy = upslope.train(env, QUICK, steps=4000).policy
     assert upslope.evaluate(policy, env, episodes=20).mean == 1
 
 

@@ -25,7 +25,7 @@ from tiny_envs import Aim, Faulty, Spaces
 import upslope
 from upslope.cli.main import main
 from upslope.errors import InputError, RunError
-from upslope.training import memory
+from upslope.run import memory
 
 SMALL = upslope.PPO(envs=2, horizon=4, epochs=2)
 
@@ -199,12 +199,14 @@ def test_a_damaged_policy_is_refused_by_name_and_a_resume_restores_it(damage, ca
 
 
 def test_without_checkpoints_the_policy_is_carried_on():
-    first = upslope.train("CartPole-v1", steps=20_000, out="run").metrics
+    first = upslope.train("CartPole-v1", steps=20_000, out="run")
     shutil.rmtree("run/checkpoints")
     with pytest.warns(UserWarning, match="not exact: there is no whole checkpoint"):
-        *earlier, new = upslope.resume("run", steps=first[-1]["step"] + 1).metrics
-    assert earlier == first
-    assert new["entropy"] == pytest.approx(first[-1]["entropy"], abs=0.03)
+        resumed = upslope.resume("run", steps=first.metrics[-1]["step"] + 1)
+    assert resumed.metrics[:-1] == first.metrics
+    # The one further update has a learning rate of 5e-8.
+    before, after = (np.frombuffer(weights(run.policy), np.float32) for run in (first, resumed))
+    np.testing.assert_allclose(after, before, rtol=0, atol=1e-5)
 
 
 def test_a_torn_or_resaved_metrics_file_is_mended():

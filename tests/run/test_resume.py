@@ -18,7 +18,7 @@ from tiny_envs import MODES, TAXI, Aim, vectorized
 import upslope
 from upslope.cli.main import main
 from upslope.errors import InputError
-from upslope.training import journal
+from upslope.run import action_log
 
 SMALL = upslope.PPO(envs=3, horizon=8, epochs=2, hidden=(8,))
 WAITING = upslope.REINFORCE(envs=3, horizon=4, hidden=(8,))
@@ -125,7 +125,7 @@ def test_atari_is_exact_while_it_can_be_replayed_from_its_start(monkeypatch):
     options = {"img_height": 16, "img_width": 16}
     algorithm = upslope.A2C(envs=1, horizon=20)
     stopped("ALE/Pong-v5", algorithm, 40, steps=80, env_options=options)
-    monkeypatch.setattr(journal, "REPLAY_SECONDS", 0)
+    monkeypatch.setattr(action_log, "REPLAY_SECONDS", 0)
     upslope.resume("run")
     assert outcome("run") == outcome("whole")
     with pytest.warns(UserWarning, match="not exact: the state of ALE/Pong-v5 cannot be stored"):

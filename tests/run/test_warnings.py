@@ -12,7 +12,7 @@ from tiny_envs import Ladder, Match, Spaces
 
 import upslope
 from upslope.cli.main import main
-from upslope.training import symptoms
+from upslope.run import training_warnings
 
 KINDS = {
     "kl": "KL divergence jumped.*Lower lr",
@@ -57,7 +57,7 @@ def test_a3c_warns_once_for_all_its_workers():
 def test_a_policy_that_grows_sure_as_it_masters_a_task_is_quiet():
     rows, algorithm = [], upslope.A2C(envs=8, horizon=8, entropy=0, lr=3e-4, lr_final=3e-4)
     assert heard(upslope.train, Match, algorithm, steps=60_000, on_update=rows.append) == []
-    assert rows[-10]["entropy"] < symptoms.COLLAPSED_SHARE * rows[0]["entropy"]
+    assert rows[-10]["entropy"] < training_warnings.COLLAPSED_SHARE * rows[0]["entropy"]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_flat_rewards_and_endless_episodes_are_named_by_the_runs_end(env, steps,
 
 def test_a_long_run_hears_early_and_not_again_when_it_is_resumed():
     env, algorithm = partial(Ladder, length=None), upslope.REINFORCE(envs=1, horizon=500)
-    stop = until(symptoms.UNENDED_STEPS)
+    stop = until(training_warnings.UNENDED_STEPS)
     found = heard(upslope.train, env, algorithm, steps=1e9, out="run", on_update=stop)
     assert found == ["episode"]
     assert heard(upslope.resume, "run", env=env, steps=9000) == []

@@ -4,7 +4,6 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from upslope.cli.loading import load_trainer
 from upslope.cli.parsing import add_env_option, add_policy, output_file
 from upslope.cli.terminal import Outcome, say
 from upslope.config.run import EvalConfig, absolute_name
@@ -37,7 +36,6 @@ def run(arguments: argparse.Namespace) -> Outcome:
     path = Path(arguments.path).expanduser()
     file = policy_file(path)
 
-    load_trainer()
     from upslope.api import evaluate, load
     from upslope.policy.policy import agent_of
     from upslope.report.gif import film

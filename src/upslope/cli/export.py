@@ -33,8 +33,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
             "pip install onnx onnxscript, or in a clone, pip install '.[onnx]'"
         )
 
-    from upslope.exporting.graph import onnx_model, signature
-    from upslope.running import load_agent
+    from upslope.backends.torch.export import onnx_model, signature
+    from upslope.run.warm_start import load_agent
 
     model = onnx_model(load_agent(file, arguments.network), masked=not arguments.no_mask)
     replace_file(make_parent(fixed(arguments.onnx)), model.SerializeToString())

@@ -2,20 +2,19 @@
 
 import argparse
 import os
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from upslope.cli.loading import load_trainer
+import upslope
 from upslope.cli.parsing import add_env_option
 from upslope.cli.seeds import SEED_WORKER, train_together
-from upslope.cli.terminal import Outcome
-from upslope.cli.train import train_in
+from upslope.cli.terminal import Outcome, showing_progress
+from upslope.cli.train import summary
 from upslope.ranks import joined
 from upslope.signals import interruptible, stop_when_input_closes
-from upslope.storage.folder import holds_run, old_folder
+from upslope.storage.folder import holds_run, read_run_config
 
-SUMMARY = "Go on with a run that stopped, or extend one that has finished."
+SUMMARY = "Continue a run that stopped, or extend one that has finished."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,22 +32,22 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
         stop_when_input_closes()
     path = Path(arguments.path).expanduser()
     seeds = [] if holds_run(path) else sorted(filter(holds_run, path.glob("seed-*")))
-
-    def options(recorded: dict[str, Any]) -> dict[str, Any]:
-        return recorded | dict(arguments.env_option)
-
-    with joined() as ranks:
+    with joined() as ranks, interruptible():
         if seeds and ranks.count == 1:
-            with interruptible():
-                return train_together(path, seeds, _flags(arguments))
-        with old_folder(path) if ranks.first else nullcontext() as folder, interruptible():
-            load_trainer()
-            from upslope.running import prepare_again
-
-            with prepare_again(
-                folder, ranks, arguments.steps, arguments.env, options, arguments.network
-            ) as prepared:
-                return train_in(folder, prepared)
+            return train_together(path, seeds, _flags(arguments))
+        found: Any = ranks.first and read_run_config(path)
+        config = ranks.gather(found)[0]  # The other ranks may not see the folder.
+        steps = None if arguments.steps is None else config.replace(steps=arguments.steps).steps
+        with showing_progress(steps or config.steps) as show:
+            run = upslope.resume(
+                path,
+                steps=steps,
+                env=arguments.env,
+                network=arguments.network,
+                env_options=config.env_options | dict(arguments.env_option),
+                on_update=show if ranks.first else None,
+            )
+        return summary(run)
 
 
 def _flags(arguments: argparse.Namespace) -> list[str]:

@@ -25,12 +25,14 @@ def say(text: str) -> None:
 def printing_the_log() -> Iterator[None]:
     logger, handler = logging.getLogger("upslope"), _Printer()
     logger.addHandler(handler)
-    propagate, logger.propagate = logger.propagate, False
+    propagate, level, logger.propagate = logger.propagate, logger.level, False
+    logger.setLevel(logging.INFO)
     try:
         yield
     finally:
         logger.removeHandler(handler)
         logger.propagate = propagate
+        logger.setLevel(level)
 
 
 class _Printer(logging.Handler):
@@ -51,8 +53,8 @@ def showing_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
 
     console = Console(stderr=True)
     if not console.is_interactive:
-        with throttled(steps, LOG_SECONDS, lambda _, text: say(text)) as hear:
-            yield hear
+        with throttled(steps, LOG_SECONDS, lambda _, text: say(text)) as on_update:
+            yield on_update
         return
 
     columns = BarColumn(bar_width=18), TextColumn("{task.description}", markup=False)
@@ -60,7 +62,13 @@ def showing_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     task = bar.add_task(f"0/{counted(steps, 'step')}", total=steps)
 
     def show(step: int, text: str) -> None:
+        bar.start()  # Only now, so that a run that is refused shows no bar.
         bar.update(task, completed=step, description=text, refresh=True)
+        if step >= steps:
+            bar.stop()
 
-    with bar, throttled(steps, BAR_SECONDS, show) as hear:
-        yield hear
+    try:
+        with throttled(steps, BAR_SECONDS, show) as on_update:
+            yield on_update
+    finally:
+        bar.stop()

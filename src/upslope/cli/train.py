@@ -3,25 +3,23 @@
 import argparse
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from upslope.cli.loading import load_trainer
+import upslope
 from upslope.cli.parsing import add_env_option
 from upslope.cli.seeds import train_seeds
-from upslope.cli.terminal import Outcome, say
+from upslope.cli.terminal import Outcome, showing_progress
 from upslope.config.algorithms import ALGORITHMS, name_of
 from upslope.config.file import read_config
 from upslope.config.run import RunConfig, with_names
 from upslope.errors import InputError
-from upslope.ranks import joined
+from upslope.files import fixed
+from upslope.ranks import joined, resolve_ranks
 from upslope.signals import interruptible
-from upslope.storage.folder import BEST, REPORT, RunFolder, fresh_folder, new_folder
+from upslope.storage.folder import REPORT, fresh_folder, read_run_config
 from upslope.text import command_line, counted
-
-if TYPE_CHECKING:
-    from upslope.running import Prepared
 
 SUMMARY = "Train a policy, and write a run folder."
 
@@ -63,68 +61,37 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
     if arguments.seeds and arguments.seed is not None:
         raise InputError("Give --seed for one run or --seeds for several, and not both.")
     title = f"{name_of(config.algorithm)}-{config.env.strip().rpartition(':')[2]}"
-    request = with_names(config, config.env, config.network, config.init)
     with joined() as ranks, ExitStack() as stack:
         if arguments.seeds and ranks.count > 1:
             raise InputError("--seeds starts processes of its own. Run it without torchrun.")
-        folder = None
-        if ranks.first:
-            out = arguments.out
-            if out is None:
-                out = stack.enter_context(fresh_folder(Path("runs"), title))
-            if arguments.seeds:
-                with interruptible():
-                    return train_seeds(Path(out).expanduser(), request, arguments.seeds)
-            folder = stack.enter_context(new_folder(Path(out).expanduser(), request))
-        with interruptible():
-            load_trainer()
-            from upslope.running import prepare
-
-            with prepare(config, config.env, config.network, config.init, ranks) as prepared:
-                return train_in(folder, prepared)
+        out = arguments.out
+        if out is None and ranks.first:
+            out = stack.enter_context(fresh_folder(Path("runs"), title))
+        stack.enter_context(interruptible())
+        if arguments.seeds:
+            request = with_names(config, config.env, config.network, config.init)
+            return train_seeds(Path(out).expanduser(), request, arguments.seeds)
+        resolve_ranks(config, ranks)  # It warns if a config file is from another number of ranks.
+        settings = {name: value for name, value in config if name != "ranks"}
+        with showing_progress(config.steps) as show:
+            run = upslope.train(**settings, out=out, on_update=show if ranks.first else None)
+        return summary(run)
 
 
-def train_in(folder: RunFolder | None, prepared: "Prepared") -> Outcome | None:
-    """Only the first rank has a folder, and the others have nothing to say."""
-    from upslope.cli.terminal import showing_progress
-    from upslope.running import execute
-
-    config, state = prepared.config, prepared.state
-    if folder is None:
-        execute(prepared, None, None)
+def summary(run: "upslope.Run") -> Outcome | None:
+    """Under `torchrun`, only the first rank has a folder, and the others print nothing."""
+    if run.path is None:
         return None
-    if state.step == 0:
-        say(
-            f"Training {name_of(config.algorithm).upper()} on {prepared.envs.label} with the "
-            f"{config.backend} learner{_helpers(config)}, into {folder.name}"
-        )
-    elif state.step < config.steps:
-        say(f"Resuming {folder.name} from step {state.step:,} of {config.steps:,}")
-    else:
-        say(f"{folder.name} has finished. To extend it, give a new total with --steps.")
-    with showing_progress(config.steps) as show:
-        rows = execute(prepared, folder, show).metrics
-    command: list[str | Path] = ["upslope", "eval", folder.name]
+    config, last = read_run_config(fixed(run.path)), run.metrics[-1] if run.metrics else {}
+    command: list[str | Path] = ["upslope", "eval", run.path]
     if config.network is not None:
         command += ["--network", config.network]
-    if state.best is not None:
-        measure = "evaluation" if config.eval_every else "recent return"
-        say(
-            f"The best {measure} was {state.best.score:,.4g}, at step {state.best.step:,}. "
-            f"That policy is {folder.name / BEST}."
-        )
+    took = f" in {last['seconds']:.1f} s" if "seconds" in last else ""
     return Outcome(
-        {"path": str(folder.name), "backend": config.backend, **(rows[-1] if rows else {})},
-        f"Trained for {counted(state.step, 'step')} in {state.seconds:.1f} s. "
-        f"Report: {folder.name / REPORT}\n"
-        f"To score it: {command_line(*command)}",
+        {"path": str(run.path), "backend": config.backend, **last},
+        f"Trained for {counted(last.get('step', config.steps), 'step')}{took}. "
+        f"Report: {run.path / REPORT}\nTo score it: {command_line(*command)}",
     )
-
-
-def _helpers(config: RunConfig) -> str:
-    counts = {"rank": config.ranks or 0, "env worker": int(config.algorithm.env_workers)}
-    place = "" if config.device == "cpu" else f" on {config.device}"
-    return place + "".join(f", {counted(count, name)}" for name, count in counts.items() if count)
 
 
 def _config(arguments: argparse.Namespace) -> RunConfig:

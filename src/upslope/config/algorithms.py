@@ -1,5 +1,6 @@
 """Each algorithm's settings. The descriptions here are the command's help and the docs' table."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -176,6 +177,17 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "a3c": A3C,
     "ppo": PPO,
 }
+
+
+def as_ppo(algorithm: Algorithm) -> PPO:
+    """The settings with which PPO's loop computes this algorithm's update.
+
+    With one epoch and no clipping, PPO's gradient is the plain policy gradient, as in A2C. With
+    λ = 1 as well, the advantage is the return minus the value, as in A3C and REINFORCE.
+    """
+    plain = {"gae_lambda": 1.0, "epochs": 1, "clip": math.inf, "target_kl": math.inf}
+    own = {name: value for name, value in algorithm if name in PPO.model_fields}
+    return PPO.model_validate(plain | own)
 
 
 def algorithm_named(name: object) -> type[Algorithm]:

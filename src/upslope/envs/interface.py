@@ -1,6 +1,6 @@
 """The interface through which the trainer steps a batch of envs, whatever their kind."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gymnasium.spaces import Space
@@ -20,6 +20,9 @@ class Step(NamedTuple):
     """False where the env ignored its action, and spent the step on a reset."""
     final_observations: Sequence[Array]
     """The last observation of each truncated episode, in the order of the envs."""
+    infos: Sequence[Mapping[str, Any]]
+    """Each env's `info` from this step, and not from a reset after it. Worker processes pass on
+    only the numbers and truth values."""
 
 
 class EnvState(NamedTuple):

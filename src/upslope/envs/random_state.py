@@ -4,10 +4,11 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
 import numpy as np
+
+from upslope.import_hooks import after_import
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
 
@@ -29,10 +30,14 @@ def set_state(generator: Generator, state: Any) -> None:
         generator.setstate(_as_tuples(state))
 
 
+_for_torch: Any = None
+"""While torch is not imported: the seed or the state that its generator gets once it is. So an env
+that draws from torch is seeded however late it imports it, and other runs never load it."""
+
+
 def global_states() -> list[Any]:
-    """An env worker loads torch only if its env does."""
     torch = sys.modules.get("torch")
-    for_torch = torch and torch.get_rng_state().numpy()
+    for_torch = torch.get_rng_state().numpy() if torch else _for_torch
     return [random.getstate(), np.random.get_state(legacy=False), for_torch]
 
 
@@ -40,9 +45,7 @@ def set_global_states(states: list[Any]) -> None:
     for_python, for_numpy, for_torch = states
     random.setstate(_as_tuples(for_python))
     np.random.set_state(for_numpy)
-    if for_torch is not None:
-        torch = import_module("torch")
-        torch.set_rng_state(torch.from_numpy(for_torch.copy()))
+    _set_torch(for_torch)
 
 
 def seed_globals(seed: np.random.SeedSequence) -> None:
@@ -50,8 +53,24 @@ def seed_globals(seed: np.random.SeedSequence) -> None:
     for_python, for_numpy, for_torch = seed.generate_state(3).tolist()
     random.seed(for_python)
     np.random.seed(for_numpy)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(for_torch)
+    _set_torch(for_torch)
+
+
+def _set_torch(state: Any) -> None:
+    """`state` is a seed, an array from `get_rng_state`, or None for a generator never seeded."""
+    global _for_torch
+    torch = sys.modules.get("torch")
+    if torch is None:
+        _for_torch = state
+    elif state is None:
+        torch.default_generator.seed()
+    elif isinstance(state, int):
+        torch.default_generator.manual_seed(state)
+    else:
+        torch.set_rng_state(torch.from_numpy(state.copy()))
+
+
+after_import("torch", lambda _: None if _for_torch is None else _set_torch(_for_torch))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,11 @@ from upslope.envs.interface import Envs, EnvState, Step
 from upslope.envs.lookup import EnvSource, register, registrations
 from upslope.envs.make import make_envs
 from upslope.envs.random_state import global_states, seed_globals, set_global_states
+from upslope.envs.validation import FLAGS, NUMBERS
 from upslope.errors import RunError, describe
 from upslope.processes import Parent, Workers, running
+
+_SCALARS = NUMBERS | FLAGS
 
 
 class SubprocEnvs:
@@ -29,13 +32,19 @@ class SubprocEnvs:
         self._rows = list(map(slice, self._starts, [*self._starts[1:], self.count]))
 
     def reset(self, seed: int) -> Array:
-        observations, self.masks = _joined(self._each("reset", [seed + i for i in self._starts]))
+        answers = self._each("reset", [seed + start for start in self._starts])
+        observations, self.masks = map(np.concatenate, zip(*answers, strict=True))
         return observations
 
     def step(self, actions: Array) -> Step:
         answers = self._each("step", [actions[rows] for rows in self._rows])
-        self.masks, *columns = _joined([answer[:-1] for answer in answers])
-        return Step._make([*columns, [final for answer in answers for final in answer[-1]]])
+        masks, steps = zip(*answers, strict=True)
+        self.masks = np.concatenate(masks)
+        joined: list[Any] = [
+            np.concatenate(parts) if isinstance(parts[0], np.ndarray) else list(chain(*parts))
+            for parts in zip(*steps, strict=True)
+        ]
+        return Step(*joined)
 
     def follow(self) -> None:
         self._each("follow")
@@ -67,10 +76,6 @@ def make_subproc_envs(
         yield SubprocEnvs(pool)
 
 
-def _joined(answers: Sequence[Sequence[Array]]) -> list[Array]:
-    return [np.concatenate(column) for column in zip(*answers, strict=True)]
-
-
 class _WorkerEnvs:
     """A worker's envs. Its global generators are theirs alone, so they are seeded and saved too."""
 
@@ -86,9 +91,13 @@ class _WorkerEnvs:
         seed_globals(np.random.SeedSequence(seed))
         return self._envs.reset(seed), self._envs.masks
 
-    def step(self, actions: Array) -> tuple[Any, ...]:
+    def step(self, actions: Array) -> tuple[Array, Step]:
         step = self._envs.step(actions)
-        return self._envs.masks, *step
+        infos = [  # Other values may be large, or impossible to pickle.
+            {key: float(value) for key, value in info.items() if type(value) in _SCALARS}
+            for info in step.infos
+        ]
+        return self._envs.masks, step._replace(infos=infos)
 
     def follow(self) -> None:
         self._first_globals = global_states()

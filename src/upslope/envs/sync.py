@@ -58,6 +58,7 @@ class SyncEnvs:
         ready, rewards = self._layout.ready_shape, np.empty(self.count)
         terminations, truncations = np.zeros(self.count, bool), np.zeros(self.count, bool)
         finals: list[Array] = []
+        infos: list[dict[str, Any]] = []
         found: dict[int, Any] = {}
         each = actions.tolist() if self._discrete else [actions[i, ...] for i in range(self.count)]
         for index, env in enumerate(self._envs):
@@ -73,6 +74,7 @@ class SyncEnvs:
             ):
                 observation, reward, terminated, truncated, info = read_step(result)
             rewards[index] = reward
+            infos.append(info)
             if terminated or truncated:
                 terminations[index], truncations[index] = terminated, truncated
                 if truncated:
@@ -88,7 +90,7 @@ class SyncEnvs:
                 observation = pack(observation)
             observations[index] = observation
         self.masks = self._reader.read(observations, found, None)
-        return Step(observations, rewards, terminations, truncations, self._valid, finals)
+        return Step(observations, rewards, terminations, truncations, self._valid, finals, infos)
 
     def follow(self) -> None:
         parts = [[*_layers(env)[:-1], _core(env)] for env in self._envs]

@@ -1,6 +1,7 @@
 """A Gymnasium vector env, in any of its three autoreset modes."""
 
 import time
+from collections.abc import Sequence
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
@@ -65,6 +66,7 @@ class VectorEnvs:
         terminated = read_batch(terminated, "terminated", self.count)
         truncated = read_batch(truncated, "truncated", self.count)
         valid, finals, found = self._valid, [], _masks_in(info)
+        infos = _Infos(info, self.count)
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
             terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
             cut = truncated.nonzero()[0].tolist()
@@ -83,7 +85,7 @@ class VectorEnvs:
             self._read_masks(observations, found)
         else:
             self.masks = self._reader.all_legal
-        return Step(observations, rewards, terminated, truncated, valid, finals)
+        return Step(observations, rewards, terminated, truncated, valid, finals, infos)
 
     def follow(self) -> None:
         self._saver = StateSaver([self._env], self.count)
@@ -106,6 +108,34 @@ class VectorEnvs:
         if self._mask_method is not None:
             found = dict(enumerate(self._mask_method()))
         self.masks = self._reader.read(observations, found, ~self._valid)
+
+
+class _Infos(Sequence[dict[str, Any]]):
+    """A vector env's `info`, as one for each env. It is split only when it is read."""
+
+    def __init__(self, info: dict[str, Any], count: int) -> None:
+        self._info, self._count = info, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        own = self._entries(self._info, range(self._count)[index])
+        return own.get("final_info", own)
+
+    def _entries(self, info: dict[str, Any], index: int) -> dict[str, Any]:
+        """Beside each key, `_key` may say which envs gave it."""
+        entries = {}
+        for key, value in info.items():
+            given = info.get(f"_{key}")
+            if (str(key)[:1] == "_" and key[1:] in info) or not (given is None or given[index]):
+                continue
+            if isinstance(value, dict):
+                entries[key] = self._entries(value, index)
+            else:
+                batched = isinstance(value, np.ndarray) and value.shape[:1] == (self._count,)
+                entries[key] = value[index] if batched else value
+        return entries
 
 
 def stop_workers(env: VectorEnv[Any, Any, Any]) -> None:

@@ -5,13 +5,10 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
-from torch import Tensor
 
 from upslope.arrays import Array, require_finite
 from upslope.errors import InputError
-from upslope.policy.held import Features, columns_on
 from upslope.policy.normalization import Moments, RunningMeanStd
 from upslope.policy.observations import Layout, Leaf, columns, is_image, record_dtype, top_of
 
@@ -26,13 +23,13 @@ _CACHED_NUMBERS = 2**14
 
 
 class Part:
-    """What the three kinds share. New observations go into `tally`; `moments`, the statistics in
-    use, hold still until they are replaced."""
+    """Encodes one leaf of the observation. `running` takes in new observations, while `moments`,
+    the statistics in use, stay fixed until the next `Encoder.refresh`."""
 
     size = 0
     """Its share of the feature vector."""
     moments: Moments | None = None
-    tally: RunningMeanStd | None = None
+    running: RunningMeanStd | None = None
 
     def __init__(self, shape: tuple[int, ...], normalize: bool) -> None:
         self.shape = shape
@@ -41,15 +38,14 @@ class Part:
             self.start_from(Moments.empty(math.prod(shape)))
 
     def start_from(self, moments: Moments) -> None:
-        self.tally = RunningMeanStd(moments)
+        self.running = RunningMeanStd(moments)
         self.use(moments)
 
     def use(self, moments: Moments) -> None:
         self.moments = moments
 
-    def learn(self, observations: Array) -> None:
-        if self.tally is not None:
-            self.tally.include(observations.reshape(-1, math.prod(self.shape)))
+    def moments_of(self, observations: Array) -> Moments:
+        return Moments.of(observations.reshape(-1, math.prod(self.shape)))
 
     def encode(self, observations: Array) -> Array:
         raise NotImplementedError
@@ -124,36 +120,26 @@ class Pixels(Part):
 
     def __init__(self, shape: tuple[int, ...], top: float, raw: bool, normalize: bool) -> None:
         self.dtype = np.dtype((np.uint8 if raw else np.float32, shape))
-        self.top, self._unmeasured = (
-            top,
-            torch.from_numpy(np.array([0, 1 / top], np.float32)).unbind(),
-        )
-        self._centre, self._scale = self._unmeasured
+        self.top = top
+        self.scaling = self._unmeasured = np.array([0, 1 / top], np.float32)
+        """What the trunk subtracts from each pixel, and what it then multiplies it by."""
         super().__init__(shape, normalize)
 
     def use(self, moments: Moments) -> None:
-        self.moments = moments
+        self.moments, self.scaling = moments, self._unmeasured
         if moments.count:
             scale = 1 / np.maximum(np.sqrt(moments.variance), PIXEL_FLOOR * self.top)
-            both = np.array([moments.mean, scale], np.float32).reshape(2, *self.shape)
-            self._centre, self._scale = torch.from_numpy(both)
-        else:
-            self._centre, self._scale = self._unmeasured
+            self.scaling = np.array([moments.mean, scale], np.float32).reshape(2, *self.shape)
 
-    def learn(self, observations: Array) -> None:
-        """Frames in a row are much alike, so an even spread of them tells as much as all."""
+    def moments_of(self, observations: Array) -> Moments:
+        """Consecutive frames are much alike, so a few evenly spaced ones tell as much as all."""
         rows = np.linspace(0, len(observations) - 1, min(len(observations), _MEASURED_FRAMES))
-        super().learn(observations[rows.astype(int)].astype(np.float32))
+        return super().moments_of(observations[rows.astype(int)].astype(np.float32))
 
     def encode(self, observations: Array) -> Array:
         if observations.dtype != np.uint8:
             require_finite(observations, "an observation")
         return observations
-
-    def scaled(self, images: Tensor) -> Tensor:
-        """`[batch, *shape]`, to float32."""
-        self._centre, self._scale = self._centre.to(images.device), self._scale.to(images.device)
-        return (images - self._centre).mul_(self._scale)
 
 
 class Encoder:
@@ -189,24 +175,21 @@ class Encoder:
             start += part.size
         return features
 
-    def tensors(self, features: Features, device: torch.device) -> list[Tensor]:
-        """The vector, and then each image, scaled."""
-        vector, *images = columns_on(features, device)
-        return [vector, *map(Pixels.scaled, self.images.values(), images)]
-
     @property
-    def tallies(self) -> list[RunningMeanStd]:
-        return [part.tally for part in self.parts if part.tally is not None]
+    def running(self) -> list[RunningMeanStd]:
+        """The running statistics of each part that is normalized."""
+        return [part.running for part in self.parts if part.running is not None]
 
-    def learn(self, observations: Array) -> None:
-        """Add to the statistics. Encoding takes no notice until `refresh`."""
-        for part, column in zip(self.parts, columns(observations), strict=True):
-            part.learn(column)
+    def moments_of(self, observations: Array) -> list[Moments]:
+        """What these observations would add to each of `running`."""
+        pairs = zip(self.parts, columns(observations), strict=True)
+        return [part.moments_of(column) for part, column in pairs if part.running is not None]
 
     def refresh(self) -> None:
+        """From now on, encode with the running statistics as they stand."""
         for part in self.parts:
-            if part.tally is not None:
-                part.use(part.tally.read())
+            if part.running is not None:
+                part.use(part.running.read())
 
 
 def _part(leaf: Leaf, normalize: bool, image: bool) -> Part:

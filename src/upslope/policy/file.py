@@ -2,33 +2,34 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
-import torch
 from safetensors import safe_open
 
 from upslope.arrays import Array
 from upslope.config.env_options import restored, stored
 from upslope.errors import InputError, describe
 from upslope.files import replace_file
-from upslope.policy.agent import Agent, Origin, Weights, architecture_for
+from upslope.policy.agent import Agent, Origin, Snapshot, architecture_for
 from upslope.policy.distributions import distribution_for
 from upslope.policy.encoder import Encoder
-from upslope.policy.network import Network
+from upslope.policy.network import MakeNetwork, Network, Trunk, mismatches
 from upslope.policy.normalization import Moments
 from upslope.policy.spaces import load_space, store_space
-from upslope.policy.trunks import MakeNetwork, trunk_for
 
 FORMAT = 1
 HEADER_KEY = "upslope"
 
 _OPTIONAL: dict[str, Any] = {"images": [], "own_network": False, "frames": 1, "preprocessing": {}}
 """What the absence of these keys means."""
+
+MakeTrunk = Callable[[Encoder, MakeNetwork | None], Trunk | None]
+"""`backends.make_trunk`. It is passed in, since this package knows nothing of torch."""
 
 
 class StoredAgent(NamedTuple):
@@ -62,7 +63,9 @@ def read_stored(path: Path) -> StoredAgent:
     return agent
 
 
-def open_agent(agent: StoredAgent, path: Path, make_network: MakeNetwork | None) -> Agent:
+def open_agent(
+    agent: StoredAgent, path: Path, make_network: MakeNetwork | None, make_trunk: MakeTrunk
+) -> Agent:
     """`rebuild`, for what was read from `path`."""
     if make_network is None and agent.description.get("own_network"):
         raise InputError(
@@ -72,7 +75,7 @@ def open_agent(agent: StoredAgent, path: Path, make_network: MakeNetwork | None)
     if make_network is not None and not agent.description.get("own_network"):
         raise InputError(f"{path} has no network of your own. Leave network out.")
     with reading_policy_file(path):
-        return rebuild(agent, make_network)
+        return rebuild(agent, make_network, make_trunk)
 
 
 @contextmanager
@@ -91,13 +94,13 @@ def reading_policy_file(path: Path) -> Iterator[None]:
 
 def store(agent: Agent) -> StoredAgent:
     untrained = agent.network.untrained(frozen=True) | agent.network.untrained(frozen=False)
-    return store_copy(agent, agent.weights(), untrained)
+    return store_snapshot(agent, agent.snapshot(), untrained)
 
 
-def store_copy(agent: Agent, weights: Weights, untrained: dict[str, Array]) -> StoredAgent:
+def store_snapshot(agent: Agent, snapshot: Snapshot, untrained: dict[str, Array]) -> StoredAgent:
     """The agent as it was when these copies were made. It works after a GPU has failed."""
     encoder, origin = agent.encoder, agent.origin
-    entries = agent.network.unflattened(weights.flat) | untrained
+    entries = agent.network.unflatten(snapshot.parameters) | untrained
     tensors = {f"network.{name}": array for name, array in entries.items()}
     description = {
         "format": FORMAT,
@@ -113,14 +116,14 @@ def store_copy(agent: Agent, weights: Weights, untrained: dict[str, Array]) -> S
         "frames": origin.frames,
         "preprocessing": origin.preprocessing,
     }
-    for key, moments in zip(_moments_keys(encoder), weights.moments, strict=True):
+    for key, moments in zip(_moments_keys(encoder), snapshot.moments, strict=True):
         description[key] = None if moments is None else moments.count
         if moments is not None:
             tensors |= {f"{key}.mean": moments.mean, f"{key}.variance": moments.variance}
     return StoredAgent(description, tensors)
 
 
-def rebuild(agent: StoredAgent, make_network: MakeNetwork | None) -> Agent:
+def rebuild(agent: StoredAgent, make_network: MakeNetwork | None, make_trunk: MakeTrunk) -> Agent:
     description, tensors = _OPTIONAL | agent.description, agent.tensors
     observations, actions = (
         load_space(description[role], role, tensors) for role in ("observations", "actions")
@@ -130,22 +133,23 @@ def rebuild(agent: StoredAgent, make_network: MakeNetwork | None) -> Agent:
         if (count := description[key]) is not None:
             part.start_from(Moments(count, tensors[f"{key}.mean"], tensors[f"{key}.variance"]))
     distribution = distribution_for(actions, description["distribution"])
-    weights = {
-        name.removeprefix("network."): torch.tensor(array, device="cpu")
+    arrays = {
+        name.removeprefix("network."): array
         for name, array in tensors.items()
         if name.startswith("network.")
     }
-    with torch.random.fork_rng(devices=[]):  # Loading must not advance the caller's generator.
-        trunk = trunk_for(encoder, make_network)
-        if trunk is not None and make_network is not None:
-            _check_own_trunk(trunk.state_dict(prefix="trunk."), weights)
-        shape = (tuple(description["hidden"]), description["critic"])
-        architecture = architecture_for(encoder, trunk, distribution, *shape)
-        mlps = [part for name, part in weights.items() if not name.startswith("trunk.")]
-        if architecture.size != sum(part.numel() for part in mlps):
-            raise ValueError("its weights do not match its description")
-        network = Network(architecture, trunk)
-    network.load_state_dict(weights)
+    of_trunk = {name: array for name, array in arrays.items() if name.startswith("trunk.")}
+    trunk = make_trunk(encoder, make_network)
+    if trunk is not None and make_network is not None:
+        _check_user_trunk(trunk.arrays(), of_trunk)
+    shape = (tuple(description["hidden"]), description["critic"])
+    architecture = architecture_for(encoder, trunk, distribution, *shape)
+    # The size is compared first, since a damaged description could ask for any amount of memory.
+    stored_size = sum(array.size for name, array in arrays.items() if name not in of_trunk)
+    network = Network(architecture, trunk) if architecture.size == stored_size else None
+    if network is None or mismatches(network.arrays(), arrays):
+        raise ValueError("its weights do not match its description")
+    network.load(arrays)
     if not isinstance(description["env"], str | None):
         raise TypeError("its env is not a name")
     origin = Origin(
@@ -178,13 +182,10 @@ def _moments_keys(encoder: Encoder) -> list[str]:
     return [f"moments.{index}" for index in range(len(encoder.parts))]
 
 
-def _check_own_trunk(built: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]) -> None:
-    for name in sorted({*built, *(name for name in saved if name.startswith("trunk."))}):
-        now, then = (
-            tuple(side[name].shape) if name in side else "absent" for side in (built, saved)
+def _check_user_trunk(built: dict[str, Array], saved: dict[str, Array]) -> None:
+    for name in mismatches(built, saved):
+        now, then = (side[name].shape if name in side else "absent" for side in (built, saved))
+        raise InputError(
+            "This network is not the one that the policy was trained with: "
+            f"{name.removeprefix('trunk.module.')} is {now} in it, and {then} in the policy."
         )
-        if now != then:
-            raise InputError(
-                "This network is not the one that the policy was trained with: "
-                f"{name.removeprefix('trunk.module.')} is {now} in it, and {then} in the policy."
-            )

@@ -1,32 +1,65 @@
-"""The actor and the critic: tanh MLPs, on an optional shared trunk, in one flat vector."""
+"""The actor and the critic: two tanh MLPs on an optional shared trunk, in one NumPy vector."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from gymnasium.spaces import Space
 
-from upslope.arrays import Array
+from upslope.arrays import Array, aligned_zeros
 
-Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+INITIAL_RAW_LOG_STD = -0.7
+"""A Gaussian's deviation then starts at 0.5. At 1, a third of the samples are clipped to the
+bounds, and a mean far beyond a bound, where no gradient brings it back, can score best."""
 
-INITIAL_SPREAD = -0.7
-"""A Gaussian's first deviation is then 0.5. At 1, a third of the samples are clipped to the bounds,
-and a mean far beyond a bound, where no gradient brings it back, can score best."""
+MakeNetwork = Callable[[Space[Any]], Any]
+"""A user's `network`: it takes the observation space and builds a `torch.nn.Module`."""
+
+
+class Trunk(Protocol):
+    """A torch module in front of both MLPs: the convolutions for images, or a user's network.
+    Its arrays are named as in a policy file."""
+
+    size: int
+    """The features that it returns."""
+    parameter_count: int
+
+    def share(self, vector: Array) -> None:
+        """Move the trained parameters into `vector`, and keep views of it."""
+
+    def run(self, features: Array) -> Array: ...
+
+    def unflatten(self, vector: Array) -> dict[str, Array]:
+        """The trained parameters that such a vector holds. No device is touched."""
+
+    def untrained(self, *, frozen: bool) -> dict[str, Array]:
+        """Copies of the frozen parameters, or else of the buffers."""
+
+    def arrays(self) -> dict[str, Array]: ...
+
+    def load(self, arrays: Mapping[str, Array]) -> None: ...
+
+
+class Views(NamedTuple):
+    """The parts of a parameter vector. A layer is `[inputs + 1, outputs]`, with the bias last."""
+
+    actor: list[Any]
+    critic: list[Any]
+    raw_log_std: Any
+    trunk: Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """Of all but the trunk."""
+    """The sizes of everything but the trunk."""
 
     features: int
     hidden: tuple[int, ...]
     outputs: int
-    spread: int
+    log_stds: int
     critic: bool
 
     @property
@@ -40,92 +73,85 @@ class Architecture:
     @property
     def size(self) -> int:
         """The number of parameters."""
-        return self.spread + mlp_size(self.actor_widths) + mlp_size(self.critic_widths)
+        return self.log_stds + mlp_size(self.actor_widths) + mlp_size(self.critic_widths)
 
-
-def on_cpu() -> torch.device:
-    """A context for building modules, whatever a program has given `torch.set_default_device`.
-    Elsewhere, each new tensor names its device, so that an env's own code keeps that default."""
-    return torch.device("cpu")
+    def split(self, vector: Any) -> Views:
+        """Works on an array or a tensor."""
+        mlps: tuple[list[Any], list[Any]] = [], []
+        start = 0
+        for layers, widths in zip(mlps, (self.actor_widths, self.critic_widths), strict=True):
+            for inputs, outputs in pairwise(widths):
+                stop = start + (inputs + 1) * outputs
+                layers.append(vector[start:stop].reshape(inputs + 1, outputs))
+                start = stop
+        return Views(*mlps, vector[start : self.size], vector[self.size :])
 
 
 def mlp_size(widths: tuple[int, ...]) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
 
 
-class Trunk(nn.Module):
-    """From `Encoder.tensors` to `[batch, size]`."""
+class Network:
+    """`parameters` owns every trained number. The layers here, the Numba kernels and torch's
+    tensors on the CPU are all views of it."""
 
-    size: int
-
-
-class Network(nn.Module):
-    """Every trained parameter is a view of `flat`. Adam, gradient clipping and the fused kernels
-    all work on that one vector, which holds the actor, the critic, the spread and then the trunk.
-    """
-
-    def __init__(
-        self, architecture: Architecture, trunk: Trunk | None = None, device: str = "cpu"
-    ) -> None:
-        super().__init__()
+    def __init__(self, architecture: Architecture, trunk: Trunk | None = None) -> None:
         self.architecture, self.trunk = architecture, trunk
-        with on_cpu():
-            self.spread = nn.Parameter(torch.full((architecture.spread,), INITIAL_SPREAD))
-            # Small last weights make the first policy nearly the same in every state.
-            self.actor = _mlp(architecture.actor_widths, last_gain=0.01)
-            self.critic = _mlp(architecture.critic_widths, 1) if architecture.critic else None
-        self.to(device, torch.float32)
+        self.parameters = aligned_zeros(architecture.size + (trunk.parameter_count if trunk else 0))
+        self.actor, self.critic, self.raw_log_std, of_trunk = architecture.split(self.parameters)
+        if trunk is not None:
+            trunk.share(of_trunk)
 
-        mlps = [*self.actor.parameters(), *(self.critic.parameters() if self.critic else ())]
-        shared = [part for part in (trunk.parameters() if trunk else ()) if part.requires_grad]
-        self.parts = [*mlps, self.spread, *shared]
-        # Each part's axes, from the outermost in memory. An MLP's matrix is `[inputs, outputs]`,
-        # torch's transpose, which is the faster for the fused forward pass. A trunk keeps its own.
-        self._orders = [
-            *(tuple(reversed(range(part.ndim))) for part in (*mlps, self.spread)),
-            *(part.dim_order() for part in shared),
-        ]
-        self.flat = self.flattened(self.parts).detach()
-        views = torch.split(self.flat, [part.numel() for part in self.parts])
-        for part, order, view in zip(self.parts, self._orders, views, strict=True):
-            part.data = view.view(part.permute(order).shape).movedim(tuple(sorted(order)), order)
+    def initialize(self, rng: np.random.Generator) -> None:
+        """Orthogonal weights and zero biases. The actor's last weights are small, so that the
+        first policy is nearly the same in every state."""
+        for layers, last_gain in (self.actor, 0.01), (self.critic, 1.0):
+            for layer in layers:
+                gain = last_gain if layer is layers[-1] else math.sqrt(2)
+                layer[:-1] = gain * _orthogonal(len(layer) - 1, layer.shape[1], rng)
+        self.raw_log_std[:] = INITIAL_RAW_LOG_STD
 
-    def unflattened(self, flat: Array) -> dict[str, Array]:
-        """A copy of `flat`, as the trained entries of `state_dict`. The device is not touched."""
-        pieces = np.split(flat, np.cumsum([part.numel() for part in self.parts])[:-1])
-        arrays = {
-            id(part): piece.reshape([part.shape[axis] for axis in order]).transpose(
-                np.argsort(order)
-            )
-            for part, order, piece in zip(self.parts, self._orders, pieces, strict=True)
-        }
-        entries = self.state_dict(keep_vars=True).items()
-        return {name: arrays[id(entry)] for name, entry in entries if id(entry) in arrays}
+    def actor_outputs(self, features: Array) -> Array:
+        units = features if self.trunk is None else self.trunk.run(features)
+        for layer in self.actor:
+            units = units @ layer[:-1] + layer[-1]
+            if layer is not self.actor[-1]:
+                units = np.tanh(units)
+        return units
+
+    def unflatten(self, vector: Array) -> dict[str, Array]:
+        """Views of a parameter vector, with the names and the shapes of a policy file. Those are
+        the `state_dict` of `nn.Sequential(Linear, Tanh, ...)`, and `spread` for `raw_log_std`."""
+        views = self.architecture.split(vector)
+        arrays = {"spread": views.raw_log_std}
+        for name, layers in ("actor", views.actor), ("critic", views.critic):
+            for index, layer in enumerate(layers):
+                arrays[f"{name}.{2 * index}.weight"] = layer[:-1].T
+                arrays[f"{name}.{2 * index}.bias"] = layer[-1]
+        return arrays | (self.trunk.unflatten(views.trunk) if self.trunk else {})
 
     def untrained(self, *, frozen: bool) -> dict[str, Array]:
-        """Copies of the rest of `state_dict`: either the frozen parameters, or the buffers."""
-        trained = set(map(id, self.parts))
-        return {
-            name: entry.detach().cpu().numpy().copy()
-            for name, entry in self.state_dict(keep_vars=True).items()
-            if id(entry) not in trained and isinstance(entry, nn.Parameter) == frozen
-        }
+        return self.trunk.untrained(frozen=frozen) if self.trunk else {}
 
-    def flattened(self, tensors: Iterable[Tensor]) -> Tensor:
-        """Tensors shaped like `parts`, laid out like `flat`."""
-        pairs = zip(tensors, self._orders, strict=True)
-        return torch.cat([tensor.permute(order).reshape(-1) for tensor, order in pairs])
+    def arrays(self) -> dict[str, Array]:
+        return self.unflatten(self.parameters) | (self.trunk.arrays() if self.trunk else {})
 
-
-def _mlp(widths: tuple[int, ...], last_gain: float) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(widths[:-1]):
-        layers += [orthogonal(nn.Linear(inputs, outputs)), nn.Tanh()]
-    return nn.Sequential(*layers, orthogonal(nn.Linear(widths[-2], widths[-1]), last_gain))
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        """Check for `mismatches` first. A layer that `arrays` lacks is left as it is."""
+        for name, view in self.unflatten(self.parameters).items():
+            view[...] = arrays.get(name, view)
+        if self.trunk is not None:
+            self.trunk.load(arrays)
 
 
-def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
-    assert layer.bias is not None
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
+def mismatches(first: Mapping[str, Array], second: Mapping[str, Array]) -> list[str]:
+    """The names that only one side has, or whose shapes differ."""
+    shapes = [{(name, array.shape) for name, array in side.items()} for side in (first, second)]
+    return sorted({name for name, _ in shapes[0] ^ shapes[1]})
+
+
+def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> Array:
+    """A uniformly random matrix with orthonormal rows or columns (Saxe et al., 2014)."""
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q *= np.sign(r.diagonal())
+    return q if rows >= columns else q.T

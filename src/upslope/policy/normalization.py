@@ -20,12 +20,13 @@ class Moments:
     def empty(cls, *shape: int) -> Self:
         return cls(0, np.zeros(shape), np.ones(shape))
 
-    def including(self, samples: Array) -> "Moments":
-        """Merge in `[sample, ...]`."""
+    @classmethod
+    def of(cls, samples: Array) -> Self:
+        """Of `[sample, ...]`."""
         if len(samples) == 0:
-            return self
+            return cls.empty(*samples.shape[1:])
         series = np.moveaxis(samples, 0, -1).copy()  # NumPy is slow at summing short rows.
-        return self.merged(Moments(len(samples), series.mean(axis=-1), series.var(axis=-1)))
+        return cls(len(samples), series.mean(axis=-1), series.var(axis=-1))
 
     def merged(self, other: "Moments") -> "Moments":
         """No raw squares are summed, so a large mean costs no digits."""
@@ -49,8 +50,8 @@ class RunningMeanStd:
         mean, variance = self.memory[1:].reshape(2, *self._shape).copy()
         return Moments(int(self.memory[0]), mean, variance)
 
-    def include(self, samples: Array) -> None:
-        self.write(self.read().including(samples))
+    def merge(self, moments: Moments) -> None:
+        self.write(self.read().merged(moments))
 
     def write(self, moments: Moments) -> None:
         self.memory[1:].reshape(2, *self._shape)[:] = moments.mean, moments.variance

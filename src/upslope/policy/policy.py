@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array, require_finite
@@ -40,22 +39,20 @@ class Policy:
         with _explained():
             observations, single = _batch(self._agent, obs)
             masks = self._masks(observations, mask)
-            actions = self._agent.decide(observations, masks, None if deterministic else self._rng)
+            actions = self._agent.act(observations, masks, None if deterministic else self._rng)
         if not single:
             return actions
         discrete = isinstance(self._agent.distribution.space, Discrete)
         return int(actions[0]) if discrete else actions[0, ...]
 
-    @torch.inference_mode()
     def probabilities(self, obs: Any, mask: Any = None) -> Array:
         """Each discrete action's probability, laid out like a mask: `[actions]`, or
         `[batch, actions]`."""
         agent, distribution = self._agent, self._categorical("Probabilities")
         with _explained():
             observations, single = _batch(agent, obs)
-            inputs = agent.inputs(agent.encoder.encode(observations))
-            outputs = agent.outputs(inputs, self._masks(observations, mask))
-        probabilities = distribution.probabilities(outputs.cpu().double()).numpy()
+            outputs = agent.outputs(observations, self._masks(observations, mask))
+        probabilities = distribution.probabilities(outputs.astype(np.float64))
         return probabilities[0] if single else probabilities
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -19,8 +19,8 @@ from upslope.envs.lookup import EnvSource, find_env
 from upslope.envs.make import close_env
 from upslope.envs.old_gym import five_values, render_mode_of, rendered, start
 from upslope.errors import InputError, describe, refusing
+from upslope.evaluation import play_source
 from upslope.policy.agent import Agent
-from upslope.training.evaluation import play_source
 
 ENOUGH_SECONDS = 8
 """Short episodes follow one another until the film is so long."""

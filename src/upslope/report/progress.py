@@ -16,23 +16,21 @@ OnRow = Callable[[Row], None]
 
 @contextmanager
 def throttled(steps: int, gap: float, show: Callable[[int, str], object]) -> Iterator[OnRow]:
-    """Yields a listener, which shows the step and a line every `gap` seconds, and at the end."""
+    """Yields an `on_update` that shows the step and a line every `gap` seconds, and at the end."""
     first: Row = {}
     unshown: Row = {}
     shown_at = -math.inf
 
-    def hear(row: Row) -> None:
+    def on_update(row: Row) -> None:
         nonlocal first, unshown, shown_at
         first, unshown = first or row, row
-        if row["seconds"] - shown_at >= gap:
+        if row["seconds"] - shown_at >= gap or row["step"] >= steps:
             shown_at, unshown = row["seconds"], {}
             show(row["step"], _line(first, row, steps))
 
-    try:
-        yield hear
-    finally:
-        if unshown:
-            show(unshown["step"], _line(first, unshown, steps))
+    yield on_update
+    if unshown:
+        show(unshown["step"], _line(first, unshown, steps))
 
 
 def _line(first: Row, row: Row, steps: int) -> str:
@@ -52,7 +50,7 @@ _GAP_SECONDS = 0.5
 
 @contextmanager
 def notebook_progress(steps: int) -> Iterator[OnRow | None]:
-    """Yields a listener, or None outside a notebook."""
+    """Yields an `on_update`, or None outside a notebook."""
     ipython = sys.modules.get("IPython")
     if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
         yield None
@@ -63,8 +61,8 @@ def notebook_progress(steps: int) -> Iterator[OnRow | None]:
         return {"text/html": html, "text/plain": text}
 
     cell = ipython.display.display(bar(0, f"0/{counted(steps, 'step')}"), raw=True, display_id=True)
-    with throttled(steps, _GAP_SECONDS, lambda *now: cell.update(bar(*now), raw=True)) as hear:
-        yield hear
+    with throttled(steps, _GAP_SECONDS, lambda *now: cell.update(bar(*now), raw=True)) as on_update:
+        yield on_update
 
 
 def cell_html(rows: list[Row]) -> str:

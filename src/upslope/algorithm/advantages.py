@@ -1,0 +1,69 @@
+"""Returns and advantages, over rollouts shaped `[time, env]`."""
+
+import numpy as np
+
+from upslope.arrays import Array
+
+
+def discounted_sums(terms: Array, discounts: Array) -> Array:
+    """Solve `sums[t] = terms[t] + discounts[t] * sums[t + 1]`, with zero after the last step.
+
+    With rewards for terms, and discounts of γ that are 0 wherever an episode ends, these are the
+    Monte Carlo returns.
+
+    A backward loop over time gives the same numbers. Here each round doubles the number of terms
+    that every sum holds, so Python runs log2(time) rounds and not one for each step.
+    """
+    assert terms.shape == discounts.shape
+    sums, discounts = terms.astype(np.float64), discounts.astype(np.float64)
+    span = 1
+    while span < len(sums):
+        sums[:-span] += discounts[:-span] * sums[span:]
+        discounts[:-span] *= discounts[span:]
+        span *= 2
+    return sums
+
+
+def generalized_advantages(
+    *,
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: float,
+    gae_lambda: float,
+) -> Array:
+    """Generalized advantage estimation (Schulman et al., 2016). Every array is `[time, env]`.
+
+        δ[t] = r[t] + γ V(s'[t]) (1 − terminated[t]) − V(s[t])
+        A[t] = δ[t] + γ λ (1 − ended[t]) A[t + 1]
+
+    `next_values` is V of the state that each step really led to: at a time limit, the episode's
+    final state and not the next episode's first. A time limit thus bootstraps, a terminal state
+    does not, and both stop the sum.
+
+    With λ = 1 the values in between cancel, and `A + V` is the discounted return up to the end of
+    the episode (Monte Carlo) or of the rollout (n-step).
+    """
+    assert rewards.ndim == 2
+    assert rewards.shape == values.shape == next_values.shape == terminated.shape == truncated.shape
+    errors = rewards + gamma * np.where(terminated, 0.0, next_values) - values
+    return discounted_sums(errors, gamma * gae_lambda * ~(terminated | truncated))
+
+
+def standardized(advantages: Array, among: Array) -> Array:
+    """`(A − mean) / deviation`, by the mean and the deviation of `among`, the whole batch. A batch
+    of one is left as it is, since centring would erase it."""
+    assert among.ndim == 1
+    if len(among) < 2:
+        return advantages
+    return np.asarray((advantages - among.mean()) / (among.std() + 1e-8))
+
+
+def explained_variance(values: Array, returns: Array) -> float | None:
+    """`1 − Var(returns − values) / Var(returns)`, or None where the returns do not vary."""
+    assert values.ndim == 1
+    assert values.shape == returns.shape
+    variance = returns.var()
+    return float(1 - (returns - values).var() / variance) if variance > 1e-12 else None

@@ -1,0 +1,75 @@
+"""Collects a rollout by stepping the envs with the current policy."""
+
+import math
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from upslope.algorithm.learner import Learner
+from upslope.algorithm.rollout import Rollout, Statistics
+from upslope.algorithm.state import State
+from upslope.arrays import Array, require_finite
+from upslope.config.algorithms import Algorithm
+from upslope.envs.interface import Envs
+from upslope.errors import RunError, describe, diverged
+from upslope.text import counted
+
+
+class Collector(Protocol):
+    def collect(self, state: State) -> tuple[Rollout, Statistics]:
+        """Of the state, it changes only `rng` and `open_episodes`."""
+
+
+class EnvCollector:
+    """Acts in this process, for `settings.horizon` steps of every env."""
+
+    def __init__(self, envs: Envs, learner: Learner, settings: Algorithm) -> None:
+        self._envs, self._learner, self._settings = envs, learner, settings
+
+    def collect(self, state: State) -> tuple[Rollout, Statistics]:
+        envs, horizon, encoder = self._envs, self._settings.horizon, state.agent.encoder
+        observations = np.empty((horizon + 1, envs.count), encoder.layout.dtype)
+        features = np.empty((horizon + 1, envs.count), encoder.dtype)
+        rewards = np.empty((horizon, envs.count))
+        records: list[tuple[Array, ...]] = []
+        finals = [np.empty(0, encoder.dtype)]
+
+        def steps_so_far() -> int:
+            return state.step + sum(int(valid.sum()) for *_, valid in records)
+
+        observations[0] = state.open_episodes.observations
+        features[0] = current = encoder.encode(observations[0])
+        for time in range(horizon):
+            masks = envs.masks
+            actions, log_probs = self._learner.act(current, masks, state.rng)
+            if not math.isfinite(log_probs.dot(log_probs)):
+                raise diverged("the policy's output is", envs.label, steps_so_far())
+            try:
+                step = envs.step(state.agent.distribution.to_env(actions))
+                rewards[time], observations[time + 1] = step.rewards, step.observations
+                require_finite(rewards[time], "a reward")
+                features[time + 1] = current = encoder.encode(observations[time + 1])
+                if cut_off := step.final_observations:
+                    finals.append(encoder.encode(np.array(cut_off, observations.dtype)))
+            except Exception as error:
+                done = counted(steps_so_far(), "step")
+                message = f"The env {envs.label} failed after {done}: {describe(error)}"
+                raise RunError(message) from error
+            records.append((masks, actions, log_probs, step.terminated, step.truncated, step.valid))
+
+        names = "masks", "actions", "log_probs", "terminated", "truncated", "valid"
+        rollout = Rollout(
+            **dict(zip(names, map(np.array, zip(*records, strict=True)), strict=True)),
+            features=features[:-1],
+            rewards=rewards,
+            final_features=np.concatenate(finals),
+            next_features=current,
+        )
+        moments = encoder.moments_of(rollout.flatten(observations[:-1]))
+        statistics = state.open_episodes.advance(
+            rollout, observations[-1].copy(), moments, self._settings.gamma
+        )
+        if self._settings.end_at_reward:
+            rollout = replace(rollout, terminated=rollout.terminated | (rewards != 0))
+        return rollout, statistics

@@ -1,0 +1,75 @@
+"""The interface to a backend, which does the network's arithmetic.
+
+`backends/numba/learner.py` is the default for an MLP on the CPU. `backends/torch/learner.py` is the
+same in plain PyTorch, and is the easier one to read.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from upslope.algorithm.rollout import Batch, Rollout
+from upslope.arrays import Array
+
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-5
+NORM_EPSILON = 1e-6
+"""Added to the gradient's norm before clipping divides by it, as in torch's `clip_grad_norm_`."""
+
+
+@dataclass
+class Adam:
+    """Adam's state, in vectors that are laid out like the network's parameters."""
+
+    parameters: Array
+    """The vector that it updates: the network's own, or in A3C the shared one."""
+    first_moment: Array
+    second_moment: Array
+    steps: Array
+    """One number, in an array so that A3C can share it."""
+
+
+class Diagnostics(NamedTuple):
+    """Means over a minibatch, before its gradient step."""
+
+    policy_loss: float
+    value_loss: float
+    entropy: float
+    approx_kl: float
+    clip_fraction: float
+
+
+class Learner(Protocol):
+    parameters: Any
+    gradient: Any
+    """These two are arrays or tensors, on the learner's device."""
+
+    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Sample a legal action for each row. Returns the actions and their log-probabilities."""
+
+    def values(self, features: Array) -> Array:
+        """The critic's value of each row, or zeros if there is no critic."""
+
+    def log_probs(self, batch: Batch) -> Array:
+        """Of the batch's actions, under the policy as it is now."""
+
+    def compute_gradients(self, batch: Batch) -> Diagnostics:
+        """Set `gradient` to that of the loss, with the weights from the settings:
+        `policy_loss + value_weight × value_loss − entropy weight × entropy`."""
+
+    def apply_gradients(self, lr: float) -> float:
+        """Clip `gradient` and take one Adam step. Returns the norm before clipping. If that is not
+        finite, nothing is changed."""
+
+    def to_device(self, rollout: Rollout) -> Rollout:
+        """Send the features to a GPU once, and not with every minibatch."""
+        return rollout
+
+    def gather(self, numbers: Array) -> Array:
+        """These numbers, joined with those of any processes that share the gradient steps."""
+        return numbers
+
+    def finish_update(self) -> None:
+        """Called after an update's last step. Afterwards, the agent has the new parameters."""
+        return

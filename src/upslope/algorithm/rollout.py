@@ -1,0 +1,93 @@
+"""What the envs did between two updates, and how it is cut into minibatches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from upslope.arrays import Array
+from upslope.policy.normalization import Moments
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    """Arrays are `[time, env, ...]`, unless they say otherwise."""
+
+    features: Array
+    """The observations, normalized and encoded as the actor saw them."""
+    masks: Array
+    actions: Array
+    log_probs: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+    """False for a step not to learn from, such as one that a vector env spent on a reset."""
+    final_features: Array
+    """`[truncation, ...]`: where each truncated episode stopped, by time and then by env."""
+    next_features: Array
+    """`[env, ...]`: where each env stands after the last step."""
+
+    def flatten(self, array: Array) -> Array:
+        """The valid steps of a `[time, env, ...]` array, as `[sample, ...]`."""
+        steps = array.reshape(self.valid.size, *array.shape[2:])
+        return steps if self.valid.all() else steps.compress(self.valid.ravel(), axis=0)
+
+
+class Statistics(NamedTuple):
+    """What a rollout adds to the run's totals, and what callbacks need to know of it."""
+
+    steps: int
+    batch_size: int
+    """The steps that are ready to learn from."""
+    episodes: int
+    recent: list[tuple[float, float]]
+    """The return and the length of the last episodes that ended."""
+    longest_open_episode: int
+    moments: list[Moments]
+    """Of the discounted return, and then of each normalized part of the observation."""
+    actions: Array
+    rewards: Array
+    valid: Array
+
+
+class Batch(NamedTuple):
+    """Steps to learn from. Every array is C-contiguous, with `[sample]` first."""
+
+    features: Array
+    masks: Array
+    actions: Array
+    log_probs: Array
+    advantages: Array
+    returns: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.features)
+
+    def take(self, rows: Array) -> "Batch":
+        return Batch(*(array.take(rows, axis=0) for array in self))
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        return Batch(*(array[start:stop] for array in self))
+
+
+def minibatches(
+    rollout: Rollout,
+    advantages: Array,
+    returns: Array,
+    epochs: int,
+    count: int,
+    rng: np.random.Generator,
+) -> Iterator[Batch]:
+    """Each epoch shuffles the valid steps, and cuts them into `count` nearly equal parts."""
+    arrays = rollout.features, rollout.masks, rollout.actions, rollout.log_probs
+    targets = advantages.astype(np.float32), returns.astype(np.float32)
+    batch = Batch(*map(rollout.flatten, arrays + targets))
+    edges = [batch.size * part // count for part in range(count + 1)]
+    for _ in range(epochs):
+        shuffled = batch.take(rng.permutation(batch.size)) if count > 1 else batch
+        for start, stop in pairwise(edges):
+            yield shuffled.slice(start, stop)

@@ -1,0 +1,107 @@
+"""All that a run changes as it goes, outside the envs. A checkpoint stores it."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from upslope.algorithm.advantages import discounted_sums
+from upslope.algorithm.learner import Adam
+from upslope.algorithm.rollout import Rollout, Statistics
+from upslope.arrays import Array, aligned_zeros
+from upslope.policy.agent import Agent, Snapshot
+from upslope.policy.normalization import Moments, RunningMeanStd
+from upslope.storage.logs import RECENT
+
+
+class Best(NamedTuple):
+    score: float
+    step: int
+    snapshot: Snapshot
+
+
+@dataclass
+class OpenEpisodes:
+    """The episode that each env is in, which runs on from one rollout into the next."""
+
+    observations: Array
+    totals: Array
+    """`[env, 3]`: the episode's return, its length and its discounted return, so far."""
+    pending: Rollout | None = None
+    """REINFORCE's steps that wait for their episode to end."""
+
+    @classmethod
+    def starting_at(cls, observations: Array) -> "OpenEpisodes":
+        return cls(observations, np.zeros((len(observations), 3)))
+
+    def advance(
+        self, rollout: Rollout, observations: Array, moments: list[Moments], gamma: float
+    ) -> Statistics:
+        """Move past a rollout that ends at `observations`, and whose own have these `moments`."""
+        rewards, ended = rollout.rewards * rollout.valid, rollout.terminated | rollout.truncated
+        terms = np.stack([rewards, rollout.valid, rewards], axis=-1)
+        totals = _running_totals(terms, np.array([1, 1, gamma]), ended, self.totals)
+        self.observations, self.totals = observations, totals[-1] * ~ended[-1, :, None]
+        steps = int(np.count_nonzero(rollout.valid))
+        return Statistics(
+            steps=steps,
+            batch_size=steps,
+            episodes=int(np.count_nonzero(ended)),
+            recent=[(total, length) for total, length, _ in totals[ended][-RECENT:].tolist()],
+            longest_open_episode=int(self.totals[:, 1].max()),
+            moments=[Moments.of(rollout.flatten(totals[:, :, 2])), *moments],
+            actions=rollout.actions,
+            rewards=rollout.rewards,
+            valid=rollout.valid,
+        )
+
+
+class State:
+    def __init__(self, agent: Agent, rng: np.random.Generator, observations: Array) -> None:
+        self.agent = agent
+        self.snapshot = agent.snapshot()
+        """The agent after the last update that left it finite."""
+        size = len(agent.network.parameters)
+        moments = aligned_zeros(size), aligned_zeros(size)
+        self.adam = Adam(agent.network.parameters, *moments, steps=np.zeros(1))
+        self.rng = rng
+        """Draws the actions and shuffles the minibatches."""
+        self.open_episodes = OpenEpisodes.starting_at(observations)
+        self.step = self.episodes = 0
+        self.seconds = 0.0
+        self.recent: deque[tuple[float, float]] = deque(maxlen=RECENT)
+        """The return and the length of the last episodes."""
+        self.discounted_returns = RunningMeanStd(Moments.empty())
+        self.best: Best | None = None
+        self.warnings: dict[str, str] = {}
+        """Those given so far, by their kind."""
+        self.notes: dict[str, Any] = {}
+        """Numbers that callbacks carry from one update to the next."""
+
+    @property
+    def running(self) -> list[RunningMeanStd]:
+        """In the order of `Statistics.moments`."""
+        return [self.discounted_returns, *self.agent.encoder.running]
+
+    def merge(self, statistics: Statistics) -> None:
+        self.step += statistics.steps
+        self.episodes += statistics.episodes
+        self.recent.extend(statistics.recent)
+        for running, moments in zip(self.running, statistics.moments, strict=False):
+            running.merge(moments)
+
+    def reward_scale(self) -> float:
+        """The discounted return's root mean square. Its deviation alone would be zero where every
+        episode pays the same, and rewards would then need clipping, which changes the task."""
+        moments = self.discounted_returns.read()
+        return math.sqrt(moments.variance + moments.mean**2) or 1.0
+
+
+def _running_totals(terms: Array, discounts: Array, ended: Array, carried: Array) -> Array:
+    """`totals[t] = terms[t] + discounts * totals[t − 1]` within each episode, `[time, env, kind]`,
+    starting from `carried`. It is a return, summed with time reversed."""
+    terms[0] += discounts * carried
+    continues = ~np.roll(ended, 1, axis=0)
+    return discounted_sums(terms[::-1], (discounts * continues[:, :, None])[::-1])[::-1]

@@ -1,0 +1,229 @@
+"""The autograd learner: PPO's loss in plain torch, for any network on any device."""
+
+import math
+import sys
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adam import adam as adam_step
+
+from upslope.algorithm.learner import (
+    ADAM_BETAS,
+    ADAM_EPSILON,
+    NORM_EPSILON,
+    Adam,
+    Diagnostics,
+    Learner,
+)
+from upslope.algorithm.rollout import Batch, Rollout
+from upslope.arrays import Array
+from upslope.backends.torch.distributions import in_torch
+from upslope.backends.torch.trunks import DeviceRows, TorchTrunk, columns_on
+from upslope.config.algorithms import PPO
+from upslope.policy.agent import Agent
+from upslope.policy.masks import MASKED
+
+CHUNK_PIXELS = 2**23
+"""A pass takes only so many pixels. As float32 activations, a large batch would fill the memory."""
+
+Layers = list[tuple[Tensor, Tensor]]
+"""An MLP's weights, `[inputs, outputs]`, and biases."""
+
+
+class AutogradLearner(Learner):
+    """On the CPU, its tensors are views of NumPy's vectors. On a GPU they are copies, which
+    `finish_update` writes back."""
+
+    def __init__(self, agent: Agent, adam: Adam, settings: PPO, device: str = "cpu") -> None:
+        self._agent, self._adam, self._settings = agent, adam, settings
+        self._device, network = torch.device(device), agent.network
+        self._adam_arrays = adam.parameters, adam.first_moment, adam.second_moment
+        self._adam_tensors = list(map(self._tensor, self._adam_arrays))
+        on_cpu = device == "cpu"
+        self.parameters = self._tensor(network.parameters) if on_cpu else self._adam_tensors[0]
+        self.gradient = torch.zeros_like(self.parameters)
+
+        views = network.architecture.split(self.parameters)
+        self._actor, self._critic = (
+            [(_leaf(layer[:-1]), _leaf(layer[-1])) for layer in layers]
+            for layers in (views.actor, views.critic)
+        )
+        raw_log_std = _leaf(views.raw_log_std)
+        self._leaves = [
+            *(leaf for pair in self._actor + self._critic for leaf in pair),
+            raw_log_std,
+        ]
+        self._distribution = in_torch(agent.distribution, raw_log_std)
+        self._trunk = cast(TorchTrunk | None, network.trunk)
+        if self._trunk is not None:
+            self._trunk.attach(views.trunk)
+        pixels = sum(math.prod(image.shape) for image in agent.encoder.images.values())
+        self._chunk = max(1, CHUNK_PIXELS // pixels) if pixels else sys.maxsize
+
+    @torch.inference_mode()
+    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        agent, outputs = self._agent, self._outputs(self._inputs(features), masks)
+        with np.errstate(all="ignore"):  # The collector reports outputs that are not finite.
+            actions = agent.distribution.sample(
+                outputs.cpu().numpy(), agent.network.raw_log_std, rng
+            )
+        return actions, self._distribution.log_prob(outputs, self._tensor(actions)).cpu().numpy()
+
+    @torch.inference_mode()
+    def values(self, features: Array) -> Array:
+        values = np.zeros(len(features), np.float32)
+        if self._critic:
+            for start in range(0, len(features), self._chunk):
+                rows = slice(start, start + self._chunk)
+                values[rows] = mlp(self._critic, self._inputs(features[rows]))[:, 0].cpu()
+        return values
+
+    @torch.inference_mode()
+    def log_probs(self, batch: Batch) -> Array:
+        outputs = self._outputs(self._inputs(batch.features), batch.masks)
+        return self._distribution.log_prob(outputs, self._tensor(batch.actions)).cpu().numpy()
+
+    def compute_gradients(self, batch: Batch) -> Diagnostics:
+        self.gradient.zero_()
+        means = []
+        for start in range(0, batch.size, self._chunk):
+            chunk = batch.slice(start, start + self._chunk)
+            gradient, diagnostics = self._gradient_of_loss(chunk)
+            self.gradient.add_(gradient, alpha=chunk.size / batch.size)
+            means.append(diagnostics * (chunk.size / batch.size))
+        return Diagnostics(*sum(means[1:], means[0]).tolist())
+
+    @torch.enable_grad()
+    def _gradient_of_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        settings, inputs = self._settings, self._inputs(batch.features)
+        old_log_probs, advantages = self._tensor(batch.log_probs), self._tensor(batch.advantages)
+
+        outputs = self._outputs(inputs, batch.masks)
+        log_probs = self._distribution.log_prob(outputs, self._tensor(batch.actions))
+        policy_loss = clipped_surrogate(log_probs, old_log_probs, advantages, settings.clip)
+        entropy = self._distribution.entropy(outputs).mean()
+        critic_loss = torch.zeros_like(policy_loss)
+        if self._critic:
+            critic_loss = value_loss(mlp(self._critic, inputs)[:, 0], self._tensor(batch.returns))
+        loss = policy_loss + settings.value_weight * critic_loss - settings.entropy * entropy
+
+        own, trunk = len(self._leaves), self._trunk
+        leaves = self._leaves + (trunk.trained if trunk else [])
+        gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+        pieces = [gradient.reshape(-1) for gradient in gradients[:own]]
+        pieces += trunk.flatten(gradients[own:]) if trunk else []
+        kl = approximate_kl(log_probs, old_log_probs)
+        clipped = clip_fraction(log_probs, old_log_probs, settings.clip)
+        diagnostics = torch.stack([policy_loss, critic_loss, entropy, kl, clipped]).detach()
+        return torch.cat(pieces), diagnostics
+
+    def apply_gradients(self, lr: float) -> float:
+        norm = float(torch.linalg.vector_norm(self.gradient))
+        if not math.isfinite(norm):
+            return norm
+        self.gradient *= min(1.0, self._settings.max_grad_norm / (norm + NORM_EPSILON))
+        parameters, first_moment, second_moment = self._adam_tensors
+        # torch's own Adam, as a function: the class would keep the state to itself, and building
+        # it imports torch's compiler, which takes seconds.
+        adam_step(
+            [parameters],
+            [self.gradient],
+            [first_moment],
+            [second_moment],
+            max_exp_avg_sqs=[],
+            state_steps=[torch.tensor(self._adam.steps[0], device="cpu")],
+            foreach=False,
+            amsgrad=False,
+            beta1=ADAM_BETAS[0],
+            beta2=ADAM_BETAS[1],
+            lr=lr,
+            weight_decay=0.0,
+            eps=ADAM_EPSILON,
+            maximize=False,
+        )
+        self._adam.steps += 1
+        return norm
+
+    def to_device(self, rollout: Rollout) -> Rollout:
+        rows = (rollout.valid.cumsum() - 1).reshape(rollout.valid.shape).view(DeviceRows)
+        rows.columns = columns_on(rollout.flatten(rollout.features), self._device)
+        return replace(rollout, features=rows)
+
+    def finish_update(self) -> None:
+        if self._device.type != "cpu":
+            for array, tensor in zip(self._adam_arrays, self._adam_tensors, strict=True):
+                array[:] = tensor.cpu().numpy()
+
+    def _inputs(self, features: Array) -> Tensor:
+        """What the actor and the critic read."""
+        if self._trunk is None:
+            return columns_on(features, self._device)[0]
+        return self._trunk.read(features)
+
+    def _outputs(self, inputs: Tensor, masks: Array) -> Tensor:
+        outputs = mlp(self._actor, inputs)
+        if np.count_nonzero(masks) == masks.size:
+            return outputs
+        return outputs.masked_fill(self._tensor(~masks), MASKED)
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def mlp(layers: Layers, units: Tensor) -> Tensor:
+    for weight, bias in layers[:-1]:
+        units = torch.addmm(bias, units, weight).tanh()
+    weight, bias = layers[-1]
+    return torch.addmm(bias, units, weight)
+
+
+def _leaf(view: Tensor) -> Tensor:
+    return view.detach().requires_grad_()
+
+
+# The losses. Every argument is `[sample]`, which is asserted, because `[sample, 1]` against
+# `[sample]` broadcasts without an error. Targets are detached here, so no caller can forget to.
+
+
+def clipped_surrogate(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float
+) -> Tensor:
+    """PPO's policy loss (Schulman et al., 2017).
+
+        ρ = π(a|s) / π_old(a|s)
+        L = −mean(min(ρ A, clamp(ρ, 1 − clip, 1 + clip) A))
+
+    On fresh data ρ = 1 and ∇ρ = ∇log π, so the gradient is that of REINFORCE and A2C.
+    """
+    _assert_vectors(log_probs, old_log_probs, advantages)
+    ratios = (log_probs - old_log_probs.detach()).exp()
+    advantages = advantages.detach()
+    clamped = ratios.clamp(1 - clip, 1 + clip)
+    return -torch.minimum(ratios * advantages, clamped * advantages).mean()
+
+
+def value_loss(values: Tensor, returns: Tensor) -> Tensor:
+    """`mean((V − G)²)`."""
+    _assert_vectors(values, returns)
+    return (values - returns.detach()).square().mean()
+
+
+def approximate_kl(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
+    """`mean(ρ − 1 − log ρ)`: an unbiased estimate of KL(π_old ‖ π) that is never negative."""
+    _assert_vectors(log_probs, old_log_probs)
+    log_ratios = (log_probs - old_log_probs).detach()
+    return (log_ratios.expm1() - log_ratios).mean()
+
+
+def clip_fraction(log_probs: Tensor, old_log_probs: Tensor, clip: float) -> Tensor:
+    """The share of samples with `|ρ − 1| > clip`."""
+    _assert_vectors(log_probs, old_log_probs)
+    return ((log_probs - old_log_probs).detach().expm1().abs() > clip).float().mean()
+
+
+def _assert_vectors(first: Tensor, *others: Tensor) -> None:
+    assert first.ndim == 1
+    assert all(other.shape == first.shape for other in others)

@@ -1,0 +1,244 @@
+"""The torch module in front of the actor and the critic: convolutions, or a user's network."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from upslope.arrays import Array
+from upslope.errors import InputError, describe
+from upslope.policy.encoder import Encoder
+from upslope.policy.network import MakeNetwork
+from upslope.policy.observations import channels_last, columns, nest, sides_of
+
+FEATURES = 256
+_LAYERS = [(16, 20), (32, 9), (32, 4)]
+"""Each convolution's channels, and about the side that it reduces the image to."""
+
+_PREFIX = "trunk."
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+class DeviceRows(np.ndarray[Any, Any]):
+    """Row numbers that stand for features on the device. Slicing and shuffling move no images."""
+
+    columns: list[Tensor]
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.columns = getattr(source, "columns", [])
+
+
+def columns_on(features: Array, device: torch.device) -> list[Tensor]:
+    """The feature vector, and then each image."""
+    if isinstance(features, DeviceRows):
+        rows = torch.from_numpy(features).to(device)
+        return [column.index_select(0, rows) for column in features.columns]
+    return [torch.from_numpy(column).to(device) for column in columns(features)]
+
+
+def build_trunk(encoder: Encoder, make: MakeNetwork | None) -> "TorchTrunk":
+    """It is built on the CPU, and does not advance the caller's generator."""
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        trunk = ImageTrunk(encoder) if make is None else UserTrunk(encoder, make)
+    trunk.to(torch.float32).find_parameters()
+    return trunk
+
+
+class TorchTrunk(nn.Module):
+    """Implements `policy.network.Trunk`. A subclass's `forward` takes what `tensors` returns."""
+
+    size: int
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self._encoder, self._device = encoder, torch.device("cpu")
+        self._scalings: dict[int, tuple[Array, Tensor]] = {}
+
+    def find_parameters(self) -> None:
+        self.trained: list[Tensor] = [part for part in self.parameters() if part.requires_grad]
+        self.parameter_count = sum(part.numel() for part in self.trained)
+        # Each parameter's axes, from the outermost in memory. It keeps that layout in the vector.
+        self._orders = [part.dim_order() for part in self.trained]
+
+    def share(self, vector: Array) -> None:
+        for piece, part in zip(self._split(vector), self.trained, strict=True):
+            piece[...] = part.detach().numpy()
+        self.attach(torch.from_numpy(vector))
+
+    def attach(self, vector: Tensor) -> None:
+        """Move to the vector's device, and make the trained parameters views of it."""
+        self.to(vector.device)
+        self._device, self._scalings = vector.device, {}
+        self.trained = [part for part in self.parameters() if part.requires_grad]
+        pieces = torch.split(vector, [part.numel() for part in self.trained])
+        for part, order, piece in zip(self.trained, self._orders, pieces, strict=True):
+            part.data = piece.view(part.permute(order).shape).movedim(tuple(sorted(order)), order)
+
+    def flatten(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Tensors that are shaped like `trained`, as pieces of such a vector."""
+        pairs = zip(tensors, self._orders, strict=True)
+        return [tensor.permute(order).reshape(-1) for tensor, order in pairs]
+
+    def unflatten(self, vector: Array) -> dict[str, Array]:
+        arrays = dict(zip(map(id, self.trained), self._split(vector), strict=True))
+        entries = self.state_dict(prefix=_PREFIX, keep_vars=True).items()
+        return {name: arrays[id(entry)] for name, entry in entries if id(entry) in arrays}
+
+    def untrained(self, *, frozen: bool) -> dict[str, Array]:
+        trained = set(map(id, self.trained))
+        return {
+            name: entry.detach().cpu().numpy().copy()
+            for name, entry in self.state_dict(prefix=_PREFIX, keep_vars=True).items()
+            if id(entry) not in trained and isinstance(entry, nn.Parameter) == frozen
+        }
+
+    def arrays(self) -> dict[str, Array]:
+        return {
+            name: entry.cpu().numpy() for name, entry in self.state_dict(prefix=_PREFIX).items()
+        }
+
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        names = self.state_dict()
+        self.load_state_dict({k: torch.tensor(arrays[_PREFIX + k], device="cpu") for k in names})
+
+    @torch.inference_mode()
+    def run(self, features: Array) -> Array:
+        return self.read(features).cpu().numpy()
+
+    def read(self, features: Array) -> Tensor:
+        """The batch is padded to one of eight sizes in each doubling. torch keeps a convolution's
+        kernels for every size that it meets, and REINFORCE's new size at each update would
+        otherwise hold on to gigabytes."""
+        rows = len(features)
+        if missing := -rows % 2 ** max(0, rows.bit_length() - 4):
+            features = features.take(range(rows + missing), axis=0, mode="clip")
+        outputs: Tensor = self(*self.tensors(features))
+        return outputs[:rows]
+
+    def tensors(self, features: Array) -> list[Tensor]:
+        """The feature vector, and then each image, standardized."""
+        vector, *images = columns_on(features, self._device)
+        for index, part in enumerate(self._encoder.images.values()):
+            if index not in self._scalings or self._scalings[index][0] is not part.scaling:
+                on_device = torch.from_numpy(part.scaling).to(self._device)
+                self._scalings[index] = part.scaling, on_device
+            centre, scale = self._scalings[index][1]
+            images[index] = (images[index] - centre).mul_(scale)
+        return [vector, *images]
+
+    def _split(self, vector: Array) -> Iterator[Array]:
+        start = 0
+        for part, order in zip(self.trained, self._orders, strict=True):
+            piece, start = vector[start : start + part.numel()], start + part.numel()
+            yield piece.reshape([part.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+class UserTrunk(TorchTrunk):
+    """The user's module. It gets float32 tensors in the shape and the nesting of the space."""
+
+    def __init__(self, encoder: Encoder, make: MakeNetwork) -> None:
+        super().__init__(encoder)
+        if isinstance(make, nn.Module):
+            raise InputError(
+                "network is a module, but should be its class, or a function that takes the "
+                "observation space and builds one."
+            )
+        try:
+            module = make(encoder.space)
+            if not isinstance(module, nn.Module):
+                raise TypeError(f"it built a {type(module).__name__}, not a torch.nn.Module")
+            # Always in evaluation mode. With dropout or batch statistics, an update would not see
+            # the policy that acted, and a row's answer would depend on the others.
+            self.module = module.to("cpu", torch.float32).eval()
+            self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
+            with torch.no_grad():
+                features = self(*self.tensors(np.zeros(3, encoder.dtype)))
+        except Exception as error:
+            raise InputError(
+                f"The network failed on the observation space {encoder.space!s:.200}: "
+                f"{describe(error)}"
+            ) from error
+        shape = tuple(features.shape) if isinstance(features, Tensor) else ()
+        if len(shape) != 2 or shape[0] != 3 or shape[1] == 0:
+            raise InputError(
+                "The network should return one tensor of [batch, features]. For a batch of 3, it "
+                f"returned {f'shape {shape}' if shape else f'a {type(features).__name__}'}."
+            )
+        self.size = shape[1]
+
+    def forward(self, vector: Tensor, *images: Tensor) -> Any:
+        parts, pictures = self._encoder.parts, iter(images)
+        pieces = vector.split([part.size for part in parts], dim=1)  # type: ignore[no-untyped-call]
+        # Copies, so that the module can change its input in place without harm to the rollout.
+        leaves = (
+            piece.reshape(-1, *part.shape).clone() if part.size else next(pictures).contiguous()
+            for part, piece in zip(parts, pieces, strict=True)
+        )
+        with _without_cudnn() if self._recurrent else nullcontext():
+            return self.module(nest(self._encoder.space, leaves))
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass in evaluation mode. `cudnn.flags` would also
+    reset the user's other flags, and raises once they have set `fp32_precision`."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
+class ImageTrunk(TorchTrunk):
+    """The vector, joined with what convolutions find in each image."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder)
+        self.images = nn.ModuleList(Convolutions(part.shape) for part in encoder.images.values())
+        self.size = encoder.size + FEATURES * len(self.images)
+
+    def forward(self, vector: Tensor, *images: Tensor) -> Tensor:
+        found = (read(image) for read, image in zip(self.images, images, strict=True))
+        return torch.cat([vector, *found], dim=1)
+
+
+class Convolutions(nn.Module):
+    """`[batch, *shape]` to `[batch, FEATURES]`. The strides follow from the image's size, so every
+    size ends in about 4 × 4 cells, and each kernel is chosen to leave no edge pixel out."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self._last, self._sides = channels_last(shape), sides_of(shape)
+        sides, inputs = self._sides, math.prod(shape) // math.prod(self._sides)
+        layers: list[nn.Module] = []
+        for channels, target in _LAYERS:
+            kernel, stride, sides = zip(*(_axis(side, target) for side in sides), strict=True)
+            layers += [_orthogonal(nn.Conv2d(inputs, channels, kernel, stride)), nn.ReLU(True)]
+            inputs = channels
+        dense = _orthogonal(nn.Linear(inputs * math.prod(sides), FEATURES))
+        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(True))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        planes = (images.movedim(-1, -3) if self._last else images).unsqueeze(1).flatten(1, -3)
+        features: Tensor = self.layers(planes)
+        return features
+
+
+def _axis(side: int, target: int) -> tuple[int, int, int]:
+    """The kernel, the stride and the output's side."""
+    stride = max(1, side // target)
+    kernel = stride + (side % stride or stride)
+    return kernel, stride, (side - kernel) // stride + 1
+
+
+def _orthogonal(layer: Layer) -> Layer:
+    assert layer.bias is not None
+    nn.init.orthogonal_(layer.weight, math.sqrt(2))
+    nn.init.zeros_(layer.bias)
+    return layer

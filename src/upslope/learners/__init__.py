@@ -1,1 +1,0 @@
-"""Acting, valuing and one gradient step, written twice: with autograd, and fused."""

@@ -1,1 +1,0 @@
-"""The fused learner: the autograd learner's arithmetic for MLPs, in Numba kernels."""

@@ -1,0 +1,206 @@
+"""Action distributions: what the actor's outputs mean, and how to draw an action from them.
+
+An action here is on the distribution's own scale. Rollouts store it so, and log-probabilities refer
+to it. `to_env` clips and rescales it for the env, and nothing ever maps it back. Each backend adds
+the log-probabilities, the entropies and their gradients.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
+
+from upslope.arrays import Array
+from upslope.errors import InputError
+from upslope.policy.masks import MASKED, Choices
+
+UNBOUNDED = 1e30
+"""Envs write the largest float32 for "no bound", so a bound past this counts as none."""
+
+KAPPA_FLOOR = 1e-12
+"""Keeps a von Mises distribution's κ off zero, where its gradient is undefined."""
+
+LOG_STD_LIMIT = 5.0
+"""`log σ = limit × tanh(raw_log_std / limit)`. A clamp would have no gradient to come back by."""
+
+# log(2 cosh u) = E|u + L| for a logistic L of scale 1/2, and L is a mixture of centred normals.
+# These five are a least-squares fit, within 5e-7 of log(2 cosh u) for every u.
+LOGISTIC_VARIANCES = np.array([0.21540988, 0.43174412, 0.85513605, 1.67928937, 3.27905442])
+LOGISTIC_WEIGHTS = np.array([0.066384863, 0.3533437166, 0.4117196487, 0.1557446615, 0.0128071102])
+
+
+class Categorical:
+    """An independent choice in each group. The outputs are the groups' logits, end to end. An
+    action is `[batch, group]`, counted from zero within each group."""
+
+    name = "categorical"
+    log_stds = 0
+
+    def __init__(self, space: "Discrete[Any] | MultiDiscrete[Any] | MultiBinary") -> None:
+        self.space = space
+        self.choices = choices = Choices(space)
+        self.size = choices.size
+        self.grid = np.arange(choices.counts.max()) < choices.counts[:, None]
+        """`[group, choice]`: true where the group has that choice."""
+        self._shape = (-1, *(space.shape or ()))
+        self._start = getattr(space, "start", 0)
+
+    def noise(self, rng: np.random.Generator, batch: int) -> Array:
+        return rng.random((batch, len(self.grid)), np.float32)
+
+    def sample(self, outputs: Array, raw_log_std: Array, rng: np.random.Generator) -> Array:
+        """The first choice at which the cumulative probability passes the uniform noise."""
+        cumulative = self._softmax(outputs).cumsum(axis=-1)
+        thresholds = self.noise(rng, len(outputs))[..., None] * cumulative[..., -1:]
+        return np.asarray((cumulative <= thresholds).sum(axis=-1), np.int64)
+
+    def mode(self, outputs: Array) -> Array:
+        return np.asarray(self._grouped(outputs).argmax(axis=-1))
+
+    def probabilities(self, outputs: Array) -> Array:
+        """Laid out like the outputs. They sum to 1 within each group."""
+        return self._softmax(outputs)[:, self.grid]
+
+    def to_env(self, actions: Array) -> Array:
+        return np.asarray(actions.reshape(self._shape) + self._start, self.space.dtype)
+
+    def _softmax(self, outputs: Array) -> Array:
+        logits = self._grouped(outputs)
+        weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+    def _grouped(self, outputs: Array) -> Array:
+        """`[batch, group, choice]`. Smaller groups are padded with masked choices."""
+        if self.size == self.grid.size:
+            return outputs.reshape(-1, *self.grid.shape)
+        logits = np.full((len(outputs), *self.grid.shape), MASKED, outputs.dtype)
+        logits[:, self.grid] = outputs
+        return logits
+
+
+class Gaussian:
+    """Independent normals. The outputs are the means, on a scale where the action's bounds are ±1.
+    The deviations are learned too, and are the same in every state."""
+
+    name = "gaussian"
+    _edge = 1.0
+
+    def __init__(self, space: Box) -> None:
+        self.space = space
+        self.size = self.log_stds = math.prod(space.shape)
+        self.bounds = Bounds(space)
+
+    def noise(self, rng: np.random.Generator, batch: int) -> Array:
+        return rng.standard_normal((batch, self.size), np.float32)
+
+    def sample(self, outputs: Array, raw_log_std: Array, rng: np.random.Generator) -> Array:
+        deviations = np.exp(LOG_STD_LIMIT * np.tanh(raw_log_std / LOG_STD_LIMIT))
+        return np.asarray(outputs + deviations * self.noise(rng, len(outputs)))
+
+    def mode(self, outputs: Array) -> Array:
+        return outputs
+
+    def to_env(self, actions: Array) -> Array:
+        return self.bounds.rescale(actions)
+
+    def at_bounds(self, actions: Array) -> Array:
+        return self.bounds.reached(actions, self._edge)
+
+
+class Squashed(Gaussian):
+    """tanh of a normal. An action is the normal's draw, u, so a saturated tanh is never inverted.
+    The density and the entropy are those of tanh u, whose slope is 1 / cosh² u."""
+
+    name = "squashed"
+    _edge = math.atanh(0.99)
+
+    def __init__(self, space: Box) -> None:
+        super().__init__(space)
+        self.bounds.require(self.name)
+
+    def to_env(self, actions: Array) -> Array:
+        return self.bounds.rescale(np.tanh(actions, dtype=np.float64))
+
+
+class Circular:
+    """Independent von Mises distributions, `p(θ) = exp(x cos θ + y sin θ) / (2π I₀(κ))`.
+
+    The outputs are the pairs (x, y) = κ (cos μ, sin μ). Every point of that plane is a valid
+    distribution, so there is no seam and nothing to saturate. An action is θ in radians, and ±π
+    stand for the space's bounds.
+    """
+
+    name = "circular"
+    log_stds = 0
+
+    def __init__(self, space: Box) -> None:
+        self.space = space
+        self.size = 2 * math.prod(space.shape)
+        self.bounds = Bounds(space)
+        self.bounds.require(self.name)
+
+    def sample(self, outputs: Array, raw_log_std: Array, rng: np.random.Generator) -> Array:
+        kappa = np.hypot(outputs[:, 0::2], outputs[:, 1::2])
+        return rng.vonmises(self.mode(outputs), kappa).astype(np.float32)
+
+    def mode(self, outputs: Array) -> Array:
+        return np.asarray(np.arctan2(outputs[:, 1::2], outputs[:, 0::2]))
+
+    def to_env(self, actions: Array) -> Array:
+        return self.bounds.rescale(actions.astype(np.float64) / math.pi)
+
+
+Distribution = Categorical | Gaussian | Squashed | Circular
+
+
+def distribution_for(space: Space[Any], name: str) -> Distribution:
+    """The distribution that the `distribution` setting asks for on this space."""
+    kinds: list[type[Any]]
+    if isinstance(space, Discrete | MultiDiscrete | MultiBinary) and all(space.shape or ()):
+        kinds = [Categorical]
+    elif isinstance(space, Box) and space.low.dtype.kind == "f" and all(space.shape):
+        kinds = [Gaussian, Squashed, Circular]
+    else:
+        raise InputError(
+            f"The action space {space!s:.200} is not supported: it should be Discrete, "
+            "MultiDiscrete, MultiBinary or a Box of floats. Convert it with a "
+            "gymnasium.ActionWrapper."
+        )
+    for kind in kinds:
+        if name in ("auto", kind.name):
+            distribution: Distribution = kind(space)
+            return distribution
+    raise InputError(
+        f"The {name} distribution does not fit the action space {space!s:.200}. "
+        f"Use {', '.join(repr(kind.name) for kind in kinds)} or 'auto'."
+    )
+
+
+class Bounds:
+    """Maps ±1 onto the bounds of a Box."""
+
+    def __init__(self, space: Box) -> None:
+        self._space = space
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        self._bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        low, high = np.where(self._bounded, low, -1.0), np.where(self._bounded, high, 1.0)
+        self.centre, self.radius = (high + low) / 2, (high - low) / 2
+
+    def require(self, distribution: str) -> None:
+        if not self._bounded.all():
+            raise InputError(
+                f"The {distribution} distribution needs finite bounds on every axis, and the "
+                f"action space is {self._space!s:.200}. Bound it, or use 'gaussian'."
+            )
+
+    def reached(self, units: Array, limit: float) -> Array:
+        """For `[batch, size]`, whether each lies beyond ±`limit`, on an axis that has bounds."""
+        return np.asarray((np.abs(units) >= limit) & self._bounded.ravel())
+
+    def rescale(self, units: Array) -> Array:
+        """`[batch, size]` to actions inside the space. An axis that lacks a bound is not scaled."""
+        space = self._space
+        actions = self.centre + self.radius * units.reshape(len(units), *space.shape)
+        clipped: Array = np.minimum(np.maximum(actions, space.low), space.high)
+        return clipped.astype(space.dtype)

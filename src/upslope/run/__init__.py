@@ -1,0 +1,1 @@
+"""Everything around the loop: setting up, callbacks, checkpoints, resuming and parallel runs."""

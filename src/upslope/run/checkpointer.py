@@ -1,0 +1,232 @@
+"""The callback that writes the run folder.
+
+After each update it copies the run's state, which is cheap, and every so often it writes that copy
+out. However the run ends, it writes the last copy: never the state that the end left behind.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from upslope.algorithm.loop import Update
+from upslope.algorithm.rollout import Rollout
+from upslope.algorithm.state import Best, State
+from upslope.arrays import Array
+from upslope.config.env_options import stored
+from upslope.config.file import versions
+from upslope.config.run import RunConfig
+from upslope.envs.random_state import global_states
+from upslope.files import FolderGoneError
+from upslope.policy.agent import Snapshot
+from upslope.policy.file import StoredAgent, store_snapshot, write_stored
+from upslope.policy.normalization import Moments
+from upslope.policy.observations import columns
+from upslope.run.action_log import ActionLog, Position
+from upslope.run.setup import Setup
+from upslope.signals import signals_deferred
+from upslope.storage.checkpoints import write_checkpoint
+from upslope.storage.folder import BEST, CHECKPOINTS, POLICY, RunFolder
+from upslope.storage.logs import Logs, Row, open_logs
+
+FIRST_GAP_SECONDS = 1.0
+GAP_SECONDS = 30.0
+"""The time between checkpoints doubles from the first to this."""
+
+_ROLLOUT_KEYS = {name: name for name in Rollout.__dataclass_fields__} | {"actions": "samples"}
+
+
+class SavePoint(NamedTuple):
+    """The run, just after an update. All of it is in the CPU's memory."""
+
+    snapshot: Snapshot
+    buffers: dict[str, Array]
+    best: Best | None
+    state: dict[str, Any]
+    generators: list[Any] | None
+    position: Position | None
+    envs: Any
+    """Without a position in the action log, what could be saved of the envs."""
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        setup: Setup,
+        action_log: ActionLog | None,
+        folder: RunFolder,
+        logs: Logs,
+        rows: list[Row],
+        saved: bool,
+    ) -> None:
+        self._state, self._action_log = setup.state, action_log
+        self._folder, self._logs, self._rows = folder, logs, rows
+        self._conditions = conditions_of(setup.config, setup.threads) | setup.fingerprints
+        self._frozen = setup.state.agent.network.untrained(frozen=True)
+        self._last = self._now()
+        self._written = self._last if saved else None
+        self._gap = FIRST_GAP_SECONDS
+        self._saved_at = self._called_at = time.monotonic()
+
+    def __call__(self, update: Update) -> None:
+        with signals_deferred():
+            if self._action_log is not None:
+                self._action_log.add(update.statistics.actions, update.statistics.rewards)
+            point = self._now()
+            if update.metrics is not None:
+                self._logs.append(update.metrics)
+            self._last = point
+            now = time.monotonic()
+            next_chance, self._called_at = 2 * now - self._called_at, now
+            if next_chance - self._saved_at >= self._gap:
+                self.save()
+                self._saved_at = self._called_at = time.monotonic()
+                self._gap = min(2 * self._gap, GAP_SECONDS)
+        if self._action_log is not None:
+            self._action_log.save_envs_if_due()
+
+    def save(self) -> None:
+        """The checkpoint comes first, since the policies can be made again from it."""
+        self._folder.require_contents()
+        self.checkpoint()
+        last, policy = self._last, self._stored(self._last.snapshot)
+        self._folder.write(lambda path: write_stored(policy, path / POLICY))
+        best = policy if last.best is None else self._stored(last.best.snapshot)
+        self._folder.write(lambda path: write_stored(best, path / BEST))
+
+    def rescue(self) -> None:
+        """Save the whole run in a new folder, since its own is gone."""
+        lost = self._folder.name
+        self._folder.replace()
+        self._written = None
+        self.save()
+        logging.getLogger("upslope").warning(
+            "%s is gone, so the run is saved in %s.", lost, self._folder.name
+        )
+
+    def checkpoint(self) -> None:
+        last, step = self._last, self._last.state["step"]
+        self._logs.sync(row for row in self._rows if row["step"] <= step)
+        if last is not self._written:
+            training = {
+                "conditions": self._conditions,
+                # Without the envs, the episodes that REINFORCE's steps wait for will never end.
+                "state": last.state if last.position else last.state | {"pending": None},
+                "generators": last.generators,
+                "journal": last.position and last.position.stored(),
+                "envs": last.envs,
+            }
+            agent = self._stored(last.snapshot)
+            self._folder.write(
+                lambda path: write_checkpoint(path / CHECKPOINTS, step, agent, training)
+            )
+        self._written, self._folder.step = last, step
+
+    def _now(self) -> SavePoint:
+        state, position = self._state, self._action_log.position() if self._action_log else None
+        # The action log's replay repeats the envs' draws. Only a user's network can make others.
+        generators = global_states() if state.agent.make_network else None
+        buffers = state.agent.network.untrained(frozen=False) if state.agent.make_network else {}
+        envs = self._action_log.partial_state if self._action_log and not position else None
+        return SavePoint(
+            state.snapshot, buffers, state.best, _stored_state(state), generators, position, envs
+        )
+
+    def _stored(self, snapshot: Snapshot) -> StoredAgent:
+        return store_snapshot(self._state.agent, snapshot, self._frozen | self._last.buffers)
+
+
+@contextmanager
+def checkpointing(
+    setup: Setup, action_log: ActionLog | None, folder: RunFolder, rows: list[Row], *, saved: bool
+) -> Iterator[Checkpointer]:
+    """`saved` says that the run starts from a checkpoint, which is left as it is. The caller adds
+    each new row to `rows` before it calls the checkpointer."""
+    folder.settle(setup.config)
+    with open_logs(folder, rows) as logs:
+        checkpointer = Checkpointer(setup, action_log, folder, logs, rows, saved)
+        try:
+            checkpointer.checkpoint()
+            yield checkpointer
+        finally:
+            with signals_deferred():
+                try:
+                    checkpointer.save()
+                except FolderGoneError:
+                    checkpointer.rescue()
+
+
+def conditions_of(config: RunConfig, threads: int) -> dict[str, Any]:
+    """What has to stay the same for a resumed run to take the same path."""
+    settings = {**config.flat(), "hidden": list(config.algorithm.hidden)}
+    settings["env_options"] = stored(config.env_options)
+    for name in "steps", "env", "network", "init":
+        settings.pop(name, None)
+    return {**settings, **versions(), "the thread count": threads}
+
+
+# The keys below are those of format 1, and keep their names whatever the code calls things.
+
+
+def _stored_state(state: State) -> dict[str, Any]:
+    """All but the agent and the observations, as JSON and arrays that training will not change."""
+    adam, best, pending = state.adam, state.best, state.open_episodes.pending
+    return {
+        "step": state.step,
+        "seconds": state.seconds,
+        "adam": {
+            "first_moment": adam.first_moment.copy(),
+            "second_moment": adam.second_moment.copy(),
+            "steps": float(adam.steps[0]),
+        },
+        "rng": state.rng.bit_generator.state,
+        "episodes": {
+            "count": state.episodes,
+            "recent": list(state.recent),
+            "unfinished": state.open_episodes.totals,
+            "discounted": state.discounted_returns.memory.copy(),
+        },
+        "pending": pending
+        and {key: columns(getattr(pending, name)) for name, key in _ROLLOUT_KEYS.items()},
+        "best": best
+        and {
+            "score": best.score,
+            "step": best.step,
+            "weights": best.snapshot.parameters,
+            "moments": [moments and vars(moments) for moments in best.snapshot.moments],
+        },
+        "warnings": dict(state.warnings),
+        "notes": dict(state.notes),
+    }
+
+
+def restore_state(state: State, stored: dict[str, Any]) -> None:
+    adam, episodes = stored["adam"], stored["episodes"]
+    state.step, state.seconds = stored["step"], stored["seconds"]
+    state.adam.first_moment[:] = adam["first_moment"]
+    state.adam.second_moment[:] = adam["second_moment"]
+    state.adam.steps[0] = adam["steps"]
+    state.rng.bit_generator.state = stored["rng"]
+    state.episodes, state.open_episodes.totals = episodes["count"], episodes["unfinished"]
+    state.recent.extend((total, length) for total, length in episodes["recent"])
+    state.discounted_returns.memory[:] = episodes["discounted"]
+    if pending := stored["pending"]:
+        dtype = state.agent.encoder.dtype
+        arrays = {name: _from_columns(pending[key], dtype) for name, key in _ROLLOUT_KEYS.items()}
+        state.open_episodes.pending = Rollout(**arrays)
+    if best := stored["best"]:
+        moments = [fields and Moments(**fields) for fields in best["moments"]]
+        state.best = Best(best["score"], best["step"], Snapshot(best["weights"].copy(), moments))
+    state.warnings, state.notes = stored["warnings"], stored["notes"]
+
+
+def _from_columns(stored: list[Array], features: np.dtype[Any]) -> Array:
+    """Only features may have several columns, of which the first is a vector."""
+    first = stored[0]
+    array = np.empty(first.shape[:-1], features) if stored[1:] else np.empty_like(first)
+    for column, values in zip(columns(array), stored, strict=True):
+        column[...] = values
+    return array

@@ -1,0 +1,119 @@
+"""Where a run's envs are stepped: in this process or, if they are slow, in worker processes."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from upslope.config.algorithms import A3C
+from upslope.config.run import RunConfig
+from upslope.envs.interface import Envs
+from upslope.envs.lookup import EnvSource
+from upslope.envs.make import CheckMemory, make_envs
+from upslope.envs.random_state import global_states, seeded_globals, set_global_states
+from upslope.envs.subproc import make_subproc_envs
+from upslope.envs.sync import SyncEnvs
+from upslope.errors import Error
+from upslope.policy.distributions import distribution_for
+from upslope.policy.masks import MASKED
+from upslope.policy.network import INITIAL_RAW_LOG_STD
+from upslope.processes import cores
+from upslope.run.memory import require_memory
+
+MAX_WORKERS = 16
+START_SECONDS = 2.0
+"""What starting the workers costs, with room to spare."""
+MESSAGE_SECONDS = 2.5e-4
+"""What each worker adds to every step."""
+GAIN = 0.25
+"""The least share of the envs' time that workers have to save."""
+
+_PROBED_STEPS = 6
+
+
+@contextmanager
+def make_training_envs(
+    config: RunConfig, find: Callable[[], EnvSource], frames: int
+) -> Iterator[tuple[Envs, int]]:
+    """The envs, and how many workers step them."""
+    settings, source = config.algorithm, find()
+    workers, steps = settings.env_workers, config.steps // (config.ranks or 1)
+    if workers == "auto":
+        workers = 0 if isinstance(settings, A3C) else workers_for(source, settings.envs, steps)
+    resolved = config.replace(algorithm=settings.replace(env_workers=workers))
+    check_memory = partial(require_memory, resolved, frames=frames)
+    with ExitStack() as stack:
+        envs: Envs
+        if workers:
+            untouched = global_states()
+            _check_memory_on_a_sample(source, settings.envs, check_memory)
+            try:
+                envs = stack.enter_context(make_subproc_envs(find, settings.envs, workers))
+            except Error:  # Under `auto`, an env that cannot be sent to a worker stays here.
+                if settings.env_workers != "auto":
+                    raise
+                workers = 0
+                set_global_states(untouched)
+        if not workers:
+            envs = stack.enter_context(make_envs(source, settings.envs, check_memory))
+        yield envs, workers
+
+
+def _check_memory_on_a_sample(source: EnvSource, count: int, check_memory: CheckMemory) -> None:
+    """No worker sees what the others take, so the size of the whole is judged here first."""
+    with make_envs(source, 1 + count // 8, lambda a, b, _, size: check_memory(a, b, count, size)):
+        pass
+
+
+def workers_for(source: EnvSource, count: int, steps: int) -> int:
+    """Resolves `auto` from the quickest of a few steps. A fast env takes only one.
+
+    A vector env has its own way of stepping many. An env that fails here is left to fail in
+    training, which saves the run and says why.
+    """
+    if source.vector or count == 1:
+        return 0
+    workers, quickest = 0, (math.inf, math.inf)
+    with suppress(Exception), closing(_timed_steps(source)) as timings:
+        for timing in islice(timings, _PROBED_STEPS):
+            quickest = min(quickest, timing)
+            if not (workers := best_count(*quickest, count, steps, cores())):
+                break
+    return workers
+
+
+def best_count(seconds: float, busy: float, count: int, steps: int, cores: int) -> int:
+    """A step of one env takes `seconds`, of which it computes for `busy` and waits for the rest."""
+
+    def total(workers: int) -> float:
+        slowest = max(-(-count // workers) * seconds, count * busy / cores)
+        return START_SECONDS + steps / count * (slowest + workers * MESSAGE_SECONDS)
+
+    best = min(range(2, min(count, MAX_WORKERS) + 1), key=total)
+    return best if total(best) < (1 - GAIN) * steps * seconds else 0
+
+
+def _timed_steps(source: EnvSource) -> Generator[tuple[float, float], None, None]:
+    """The seconds and the busy seconds of legal steps in a spare copy. The run is not touched."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        seeded_globals(np.random.SeedSequence(0)),
+        make_envs(source, 1) as envs,
+    ):
+        if not isinstance(envs, SyncEnvs):
+            return
+        envs.reset(0)
+        distribution, rng = distribution_for(envs.action_space, "auto"), np.random.default_rng(0)
+        raw_log_std = np.full(distribution.log_stds, INITIAL_RAW_LOG_STD)
+        while True:  # With the actions of an untrained policy.
+            masks = envs.masks
+            outputs = np.where(masks, 0, MASKED) if masks.size else np.zeros((1, distribution.size))
+            actions = distribution.to_env(distribution.sample(outputs, raw_log_std, rng))
+            started, computed = time.perf_counter(), time.process_time()
+            envs.step(actions)
+            yield time.perf_counter() - started, time.process_time() - computed

@@ -1,0 +1,106 @@
+"""Estimates how much memory a run needs, so that one too large is refused before it starts."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from gymnasium.spaces import Space
+
+from upslope.config.run import RunConfig
+from upslope.errors import InputError
+from upslope.policy.agent import architecture_for
+from upslope.policy.distributions import distribution_for
+from upslope.policy.encoder import Encoder, OneHot
+from upslope.policy.network import Trunk, mlp_size
+from upslope.ranks import local_ranks
+from upslope.text import counted
+
+_PARAMETER_BYTES = 4 * 12
+"""The weight, its gradient and Adam's moments; their copies for a checkpoint, and its bytes."""
+
+_STEP_BYTES = 150
+"""Besides a step's observation and action: rewards, values, running totals and advantages."""
+
+_WORKER_BYTES = 200e6
+"""An A3C worker's own Python and libraries."""
+_ENV_WORKER_BYTES = 50e6
+
+_WIDE_ONE_HOT = 100_000
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def require_memory(
+    config: RunConfig,
+    observations: Space[Any],
+    actions: Space[Any],
+    envs: int,
+    env_bytes: float = 0,
+    *,
+    frames: int = 1,
+    trunk: Trunk | None = None,
+) -> None:
+    """`observations` is the space of one frame, and `env_bytes` what one copy of the env takes."""
+    settings, encoder = config.algorithm, Encoder(observations, normalize=False)
+    distribution = distribution_for(actions, "auto")
+    shape = architecture_for(encoder, trunk, distribution, settings.hidden, critic=True)
+    inputs = shape.features if trunk else 0 if config.network else frames * encoder.size
+    parameters = shape.log_stds + sum(
+        mlp_size((inputs, *widths[1:])) for widths in (shape.actor_widths, shape.critic_widths)
+    )
+    parameters += trunk.parameter_count if trunk else 0
+
+    steps = envs * settings.horizon
+    waiting = min(envs * getattr(settings, "max_pending", 0), config.steps)
+    # A step is held three times over: in the rollout, in the batch and in the shuffled batch.
+    step_bytes = 3 * (frames * encoder.dtype.itemsize + 2 * shape.outputs) + _STEP_BYTES
+    rollout = (steps + waiting) * step_bytes + 2 * steps * frames * encoder.layout.dtype.itemsize
+    on_cpu = config.device in ("auto", "cpu")
+    if on_cpu and not encoder.images and (config.backend == "autograd" or config.network):
+        rollout += (steps + waiting) // settings.minibatches * 12 * sum(settings.hidden)
+
+    workers = getattr(settings, "workers", 0)
+    copies = max(1, workers)
+    steppers = 0 if settings.env_workers == "auto" else settings.env_workers
+    needs = {
+        f"rollouts of {counted(steps + waiting, 'step')}. Lower envs or horizon"
+        + ", or max_pending" * (waiting > steps): copies * rollout,
+        f"a network of {parameters:,} parameters. Lower hidden": (
+            (1 + workers / 2) * parameters * _PARAMETER_BYTES
+        ),
+        f"{counted(envs, 'copy', 'copies')} of the env. Lower envs": (1 + workers)
+        * envs
+        * env_bytes,
+        f"{counted(workers, 'process', 'processes')}. Lower workers": workers * _WORKER_BYTES,
+        f"{counted(steppers, 'process', 'processes')}. Lower env_workers": steppers
+        * _ENV_WORKER_BYTES,
+    }
+    if (needed := local_ranks() * sum(needs.values())) > (limit := machine_bytes()):
+        raise InputError(
+            f"These settings need about {_size(needed)} of memory, and this machine has "
+            f"{_size(limit)}. The most goes to {max(needs, key=needs.__getitem__)}."
+            + _one_hot_note(encoder)
+        )
+
+
+def machine_bytes() -> int:
+    limits = [psutil.virtual_memory().total]
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
+
+
+def _one_hot_note(encoder: Encoder) -> str:
+    inputs = sum(part.size for part in encoder.parts if isinstance(part, OneHot))
+    if inputs < _WIDE_ONE_HOT:
+        return ""
+    return (
+        f" The likely cause is the observation's {inputs:,} discrete values, each of which is an "
+        "input. If they are a quantity, use a Box."
+    )
+
+
+def _size(size: float) -> str:
+    return f"{size / 1e9:,.{1 if size < 1e11 else 0}f} GB"

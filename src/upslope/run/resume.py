@@ -1,0 +1,220 @@
+"""Reads a run folder, and sets up to continue from what it holds."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upslope.backends import make_trunk
+from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in, read_versions
+from upslope.config.run import RunConfig
+from upslope.envs.imports import find_network, module_named
+from upslope.envs.lookup import EnvLike, check_options
+from upslope.envs.state.fingerprint import file_of
+from upslope.errors import InputError
+from upslope.files import fixed, shown
+from upslope.policy.file import DamagedError, StoredAgent, open_agent, read_stored
+from upslope.policy.network import MakeNetwork
+from upslope.ranks import Ranks
+from upslope.run.checkpointer import conditions_of, restore_state
+from upslope.run.setup import Setup, require_named, set_up
+from upslope.storage.checkpoints import Checkpoint, newest_checkpoint, retire_after
+from upslope.storage.folder import (
+    BEST,
+    CHECKPOINTS,
+    METRICS,
+    POLICY,
+    SETTINGS,
+    RunFolder,
+    settings_file,
+)
+from upslope.storage.logs import Row, damaged_lines, read_rows
+from upslope.text import command_line, counted
+
+_FIXED = (
+    "algorithm",
+    "envs",
+    "baseline",
+    "hidden",
+    "distribution",
+    "frames",
+    "normalize_observations",
+)
+"""The settings that give a checkpoint its shape."""
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """What a run folder holds, as plain data that can be sent to other ranks."""
+
+    agent: StoredAgent
+    file: Path
+    checkpoint: Checkpoint | None
+    """None if only the policy is left."""
+    step: int
+    rows: list[Row]
+    """Those up to `step`. Later ones will be made again."""
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the user's code when the checkpoint was made, as far as it records them."""
+        return fingerprints_in(self.checkpoint.training["conditions"]) if self.checkpoint else {}
+
+
+@contextmanager
+def set_up_resumed(
+    folder: RunFolder | None,
+    ranks: Ranks,
+    steps: int | float | None,
+    env: EnvLike | None,
+    env_options: Mapping[str, Any] | None,
+    network: MakeNetwork | str | None,
+) -> Iterator[tuple[Setup, SavedRun | None]]:
+    """`set_up`, for the run in the first rank's folder. Arguments that are None come from it."""
+    found: Any = folder and (folder.name, folder.config, _read_saved_run(folder))
+    path, recorded, saved = ranks.gather(found)[0]
+    changes = {"steps": steps, "env_options": env_options}
+    config = recorded.replace(**{name: new for name, new in changes.items() if new is not None})
+    env = config.env if env is None else env
+    network = config.network if network is None else network
+    if env is None:
+        raise InputError(
+            f"The env of {path} was a Python object, or had one as an option. Give it "
+            "again: env=MyEnv in Python, or --env file.py:MyEnv."
+        )
+    if saved is not None and config.steps < min(saved.step, recorded.steps):
+        raise InputError(
+            f"{path} has taken {counted(saved.step, 'step')} already. steps is the new total, "
+            f"and not what to add: for {config.steps:,} more, give {saved.step + config.steps}."
+        )
+    check_options(env, config.env_options, recorded.env_options)
+    require_named(config, network)
+    start = saved and open_agent(saved.agent, saved.file, find_network(network), make_trunk)
+    with set_up(config, env, network, config.init, ranks, start=start) as setup:
+        state = setup.state
+        if saved is not None and saved.checkpoint is not None:
+            _require_same_shape(setup.config, saved.checkpoint)  # A vector env sets `envs` itself.
+            restore_state(state, saved.checkpoint.training["state"])
+        elif saved is not None and saved.rows:
+            state.step, state.seconds = saved.step, saved.rows[-1].get("seconds", 0.0)
+            state.episodes = saved.rows[-1].get("episodes", 0)
+        if folder is not None and saved is not None:
+            _log_imports(setup, saved, folder)
+        yield setup, saved
+
+
+def _read_saved_run(folder: RunFolder) -> SavedRun | None:
+    """None if the run has saved nothing."""
+    rows, policy = list(read_rows(folder.path / METRICS)), folder.path / POLICY
+    if checkpoint := newest_checkpoint(folder.path / CHECKPOINTS):
+        _require_same_shape(folder.config, checkpoint)
+        step = checkpoint.training["state"]["step"]
+        rows = [row for row in rows if row["step"] <= step]
+        return SavedRun(checkpoint.agent, checkpoint.path, checkpoint, step, rows)
+    if not policy.exists():
+        if rows or (folder.path / BEST).exists():
+            raise InputError(_nothing_to_go_on_from(folder))
+        return None
+    return SavedRun(read_stored(policy), policy, None, rows[-1]["step"] if rows else 0, rows)
+
+
+def prepare_folder(folder: RunFolder, saved: SavedRun | None) -> None:
+    """Before training writes over the folder, keep what the checkpoint cannot make again."""
+    checkpoint = saved.checkpoint if saved else None
+    metrics, reason = folder.path / METRICS, None
+    if saved is not None and not _holds_the_policy(checkpoint, folder.path / POLICY):
+        reason = f"{POLICY} is missing, or is not that of a whole checkpoint"
+    elif damaged_lines(metrics):
+        reason = f"Some of {METRICS} is damaged"
+    if saved is not None and saved.step and not metrics.exists():
+        logging.getLogger("upslope").warning(
+            "%s is missing, so the earlier rows are lost.", METRICS
+        )
+    if reason:
+        aside = folder.set_aside([POLICY, BEST, METRICS])
+        logging.getLogger("upslope").warning(
+            "%s, so the policies and the metrics are kept, as they were, in %s.",
+            reason,
+            aside,
+        )
+    retire_after(folder.path / CHECKPOINTS, checkpoint)
+
+
+def _log_imports(setup: Setup, saved: SavedRun, folder: RunFolder) -> None:
+    """Says which file the env and the network come from. A run records absolute paths, so a copied
+    project would otherwise run the original's code unnoticed."""
+    named = [
+        ("env", setup.config.env, ENV_SOURCE),
+        ("network", setup.config.network, NETWORK_SOURCE),
+    ]
+    for role, name, key in named:
+        module = module_named(name)
+        if name is None or module is None or (file := file_of(module)) is None:
+            continue
+        verdict = "The run does not record whether its code has changed."
+        if key in saved.fingerprints and key in setup.fingerprints:
+            same = saved.fingerprints[key] == setup.fingerprints[key]
+            verdict = f"Its code has {'not ' * same}changed since the run was saved."
+        location, _, member = name.rpartition(":")
+        if location.endswith(".py") and (copy := _nearer_copy(file, folder.path)):
+            flag = command_line(f"--{role}", f"{shown(copy)}:{member}")
+            verdict += f" To use the copy that is nearer to the run, add {flag}"
+        logging.getLogger("upslope").warning("The %s is imported from %s. %s", role, file, verdict)
+
+
+def fingerprints_so_far(setup: Setup, saved: SavedRun | None, folder: RunFolder) -> dict[str, str]:
+    """A run that goes on after an edit is of neither version, so it records both, as `old+new`."""
+    if saved is None or saved.step == 0:
+        return setup.fingerprints
+    recorded = fingerprints_in(read_versions(settings_file(folder.path)))
+    if saved.step < setup.config.steps:
+        for key, old in recorded.items():
+            if not old.endswith(new := setup.fingerprints.get(key, "none")):
+                recorded[key] = f"{old}+{new}"
+    return recorded
+
+
+def _nearer_copy(file: Path, run: Path) -> Path | None:
+    """A file whose path ends like this one's, under a folder that holds the run but not it."""
+    for folder in run.parents:
+        if file.is_relative_to(folder):
+            break
+        for first in range(1, len(file.parts)):
+            if (copy := folder.joinpath(*file.parts[first:])).is_file() and fixed(copy) != file:
+                return copy
+    return None
+
+
+def _holds_the_policy(checkpoint: Checkpoint | None, file: Path) -> bool:
+    if checkpoint is None:
+        return False
+    try:
+        policy = read_stored(file)
+    except DamagedError:  # Or absent, as after an early kill.
+        return not file.with_name(BEST).exists()
+    held = checkpoint.agent.tensors
+    return all(np.array_equal(held.get(name, ()), array) for name, array in policy.tensors.items())
+
+
+def _nothing_to_go_on_from(folder: RunFolder) -> str:
+    again: list[str | Path] = ["upslope", "train", "--config", folder.name / SETTINGS]
+    if (folder.path / BEST).exists():
+        again += ["--init", folder.name / BEST]
+    return (
+        f"{folder.name} has trained, but has no whole checkpoint and no {POLICY} to go on from. "
+        f"Put those back, or start a new run beside it: {command_line(*again)}"
+    )
+
+
+def _require_same_shape(config: RunConfig, checkpoint: Checkpoint) -> None:
+    then, now = checkpoint.training["conditions"], conditions_of(config, threads=1)
+    for name in _FIXED:
+        if then.get(name) != now.get(name):
+            raise InputError(
+                f"{name} was {then.get(name)}, and cannot change to {now.get(name)} within a run. "
+                f"Put it back in {SETTINGS}, or start a new run from this one with --init."
+            )

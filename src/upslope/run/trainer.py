@@ -1,0 +1,62 @@
+"""Builds a run's learner and collector, and drives the loop with them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from upslope.algorithm import loop
+from upslope.algorithm.collector import Collector, EnvCollector
+from upslope.algorithm.learner import Learner
+from upslope.algorithm.reinforce import WholeEpisodeCollector
+from upslope.backends import make_learner
+from upslope.config.algorithms import A3C, REINFORCE, as_ppo
+from upslope.run.a3c import worker_updates
+from upslope.run.callbacks import OnUpdate, callbacks_for, run_callbacks
+from upslope.run.devices import explaining_failures
+from upslope.run.monitor import Monitor
+from upslope.run.resume import SavedRun
+from upslope.run.setup import Setup
+from upslope.storage.folder import RunFolder
+from upslope.storage.logs import Row
+
+
+def run_training(
+    setup: Setup,
+    folder: RunFolder | None = None,
+    on_update: OnUpdate | None = None,
+    saved: SavedRun | None = None,
+) -> list[Row]:
+    """Returns the rows of metrics. However it ends, the last finished update is saved."""
+    config, state = setup.config, setup.state
+    rows = list(saved.rows) if saved else []
+    with ExitStack() as stack:
+        if isinstance(config.algorithm, A3C) and state.step < config.steps:
+            updates = stack.enter_context(worker_updates(setup, learner_for, local_updates))
+        else:
+            updates = local_updates(setup, learner_for(setup))
+        callbacks = stack.enter_context(callbacks_for(setup, folder, saved, rows, on_update))
+        with explaining_failures(config.device, state):
+            run_callbacks(setup, updates, callbacks)
+    return rows
+
+
+def learner_for(setup: Setup) -> Learner:
+    config, agent, adam = setup.config, setup.state.agent, setup.state.adam
+    return make_learner(config.backend, config.device, agent, adam, as_ppo(config.algorithm))
+
+
+def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
+    """The loop in this process. Under `torchrun` every rank runs it, and in A3C every worker."""
+    algorithm, steps, ranks = setup.config.algorithm, setup.config.steps, setup.ranks
+    collector: Collector = EnvCollector(setup.envs, learner, algorithm)
+    if ranks.count > 1:
+        from upslope.run.distributed import DistributedCollector, DistributedLearner
+
+        collector = DistributedCollector(collector, ranks)
+        learner = DistributedLearner(learner, ranks)
+    if isinstance(algorithm, REINFORCE):
+        collector = WholeEpisodeCollector(collector, algorithm.max_pending, steps, ranks.gather)
+    settings = as_ppo(algorithm)
+    learner = Monitor(learner, setup.state, settings, setup.envs.label)
+    for update in loop.train(settings, steps, setup.state, collector, learner):
+        yield update._replace(peak_kl=learner.take_peak_kl())

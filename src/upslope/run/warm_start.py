@@ -1,0 +1,66 @@
+"""Loads a trained agent, and starts a run from it: the `init` setting."""
+
+from os import PathLike
+from pathlib import Path
+
+from upslope.backends import make_trunk
+from upslope.config.algorithms import Algorithm
+from upslope.config.run import UNNAMED
+from upslope.envs.imports import find_network
+from upslope.errors import InputError
+from upslope.policy.agent import Agent
+from upslope.policy.file import open_agent, read_stored
+from upslope.policy.network import MakeNetwork, mismatches
+from upslope.policy.policy import Policy, agent_of
+from upslope.storage.folder import policy_file
+
+PathOrText = str | PathLike[str]
+
+
+def load_agent(path: PathOrText, network: MakeNetwork | str | None) -> Agent:
+    file = policy_file(Path(path).expanduser())
+    return open_agent(read_stored(file), file, find_network(network), make_trunk)
+
+
+def initial_agent(
+    init: Policy | PathOrText | None, network: MakeNetwork | str | None
+) -> Agent | None:
+    if init == UNNAMED:
+        raise InputError("The init of the run was a Python object. Name it with --init.")
+    if isinstance(init, str | PathLike):
+        return load_agent(init, network)
+    return None if init is None else agent_of(init)
+
+
+def inherit_settings(settings: Algorithm, init: Agent) -> Algorithm:
+    """The settings that shape a policy come from `init`. Any that is given must agree."""
+    shaped: dict[str, object] = {
+        "hidden": init.network.architecture.hidden,
+        "distribution": init.distribution.name,
+        "frames": init.origin.frames,
+    }
+    if init.encoder.can_normalize:
+        shaped["normalize_observations"] = bool(init.encoder.running)
+    for name, value in shaped.items():
+        given = getattr(settings, name)
+        if name in settings.model_fields_set and given not in (value, "auto"):
+            raise InputError(
+                f"{name} is {given}, but the init policy was made with {value}. Leave {name} out."
+            )
+    return settings.replace(**shaped)
+
+
+def copy_agent(init: Agent, agent: Agent) -> None:
+    """The weights and the statistics, so that `agent` acts just as `init` does. A critic that
+    `init` lacks starts afresh."""
+    for source, target in zip(init.encoder.parts, agent.encoder.parts, strict=True):
+        if source.moments is not None:
+            target.start_from(source.moments)
+    arrays = init.network.arrays()
+    for name in mismatches(arrays, agent.network.arrays()):
+        if not name.startswith("critic."):
+            raise InputError(
+                f"The network is not the one that the init policy has: they differ at {name}. "
+                "Leave network out, or give the same one."
+            )
+    agent.network.load(arrays)

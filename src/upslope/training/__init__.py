@@ -1,1 +1,0 @@
-"""Collect, estimate, update; and evaluation."""
