@@ -68,10 +68,12 @@ class Batch(NamedTuple):
         return len(self.features)
 
     def take(self, rows: Array) -> "Batch":
-        return Batch(*(array.take(rows, axis=0) for array in self))
+        return Batch._make([array.take(rows, axis=0) for array in self])
 
     def slice(self, start: int, stop: int) -> "Batch":
-        return Batch(*(array[start:stop] for array in self))
+        if start == 0 and stop >= self.size:
+            return self
+        return Batch._make([array[start:stop] for array in self])
 
 
 def minibatches(

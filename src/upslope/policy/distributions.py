@@ -44,7 +44,8 @@ class Categorical:
         self.grid = np.arange(choices.counts.max()) < choices.counts[:, None]
         """`[group, choice]`: true where the group has that choice."""
         self._shape = (-1, *(space.shape or ()))
-        self._start = getattr(space, "start", 0)
+        start = getattr(space, "start", 0)
+        self._start = start if np.any(start) else None
 
     def noise(self, rng: np.random.Generator, batch: int) -> Array:
         return rng.random((batch, len(self.grid)), np.float32)
@@ -63,7 +64,8 @@ class Categorical:
         return self._softmax(outputs)[:, self.grid]
 
     def to_env(self, actions: Array) -> Array:
-        return np.asarray(actions.reshape(self._shape) + self._start, self.space.dtype)
+        shaped = actions.reshape(self._shape)
+        return (shaped if self._start is None else shaped + self._start).astype(self.space.dtype)
 
     def _softmax(self, outputs: Array) -> Array:
         logits = self._grouped(outputs)

@@ -69,7 +69,9 @@ class Vectors(Part):
 
     def encode(self, observations: Array) -> Array:
         """`[batch, *shape]` to float32 `[batch, size]`."""
-        features = require_finite(observations, "an observation").reshape(-1, self.size)
+        features = require_finite(observations, "an observation")
+        if features.ndim != 2:
+            features = features.reshape(-1, self.size)
         if self.moments is not None:
             # In float64, so that a small signal on a large offset survives.
             mean, scale, low, high = self._operands(features)

@@ -70,7 +70,7 @@ class FusedLearner(Learner):
                 value_gradient, value_loss = _squared_error(values, chunk.returns, weight)
                 self._critic.backward(value_gradient)
             sums.append((policy_loss, value_loss, float(entropy), kl, clipped))
-        return Diagnostics(*(share * sum(column) for column in zip(*sums, strict=True)))
+        return Diagnostics._make([share * sum(column) for column in zip(*sums, strict=True)])
 
     def apply_gradients(self, lr: float) -> float:
         adam, norm = self._adam, _norm(self.gradient)

@@ -58,7 +58,7 @@ class Mlp:
     def __call__(self, features: Array) -> Array:
         """The outputs for any number of rows."""
         if len(features) <= CHUNK:
-            return self.forward(features)
+            return _forward(self._widths, self._parameters, features, self._activations)
         starts = range(0, len(features), CHUNK)
         return np.concatenate([self.forward(features[start : start + CHUNK]) for start in starts])
 
