@@ -12,10 +12,10 @@ from upslope.backends.numba.learner import FusedLearner
 from upslope.backends.torch.learner import AutogradLearner
 from upslope.config.file import read_config
 from upslope.config.run import RunConfig
+from upslope.envs.gymnasium_vector import VectorEnvs
 from upslope.envs.sync import SyncEnvs
-from upslope.envs.vector import VectorEnvs
 from upslope.policy.distributions import Categorical, Gaussian
-from upslope.policy.encoder import Encoder
+from upslope.policy.observation_encoder import Encoder
 
 PONG = RunConfig.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
 PARTS = {

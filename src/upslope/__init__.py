@@ -34,11 +34,11 @@ if TYPE_CHECKING:
     from upslope.api import Evaluation, Policy, Run, evaluate, load, resume, train
     from upslope.config.algorithms import A2C, A3C, PPO, REINFORCE
     from upslope.doctor.examination import diagnose
-    from upslope.envs.adapter import adapt
+    from upslope.envs.plain_class import adapt
 else:
     _MODULES = {
         **dict.fromkeys(["A2C", "A3C", "PPO", "REINFORCE"], "upslope.config.algorithms"),
-        "adapt": "upslope.envs.adapter",
+        "adapt": "upslope.envs.plain_class",
         "diagnose": "upslope.doctor.examination",
     }
 

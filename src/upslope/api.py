@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from upslope.config.algorithms import PPO, Algorithm
-from upslope.config.run import EvalConfig, RunConfig, with_names
+from upslope.config.run import EvalConfig, RunConfig, recordable
 from upslope.envs.lookup import EnvLike, check_options
 from upslope.errors import InputError
 from upslope.evaluation import Evaluation, play
-from upslope.files import keeping_directory
+from upslope.files import restoring_directory
 from upslope.policy.network import MakeNetwork
 from upslope.policy.policy import Policy, agent_of
-from upslope.ranks import joined
+from upslope.ranks import process_group
 from upslope.report.progress import cell_html
 from upslope.run.callbacks import OnUpdate
 from upslope.run.resume import set_up_resumed
@@ -64,7 +64,7 @@ def train(
         algorithm: `PPO(...)`, `A2C(...)`, `A3C(...)` or `REINFORCE(...)`.
         steps: Total env steps. The last rollout may go a little past it.
         seed: On the CPU, the same seed and settings give the same weights, A3C aside. If the
-            env draws from a global generator, set `env_workers` too.
+            env draws from a global generator, also give `env_workers` a number.
         out: The run folder to write. With None, nothing is written.
         env_options: Keyword arguments for the env.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`. `"auto"` takes a GPU, if there is one, for images
@@ -94,12 +94,12 @@ def train(
         }
     )
     _check_on_update(on_update)
-    request = with_names(config, env, network, init)
+    recorded = recordable(config, env, network, init)
     path = None if out is None else Path(out).expanduser()
     with (
-        keeping_directory(),
-        joined() as ranks,
-        new_folder(path, request) if path and ranks.first else nullcontext() as folder,
+        restoring_directory(),
+        process_group() as ranks,
+        new_folder(path, recorded) if path and ranks.first else nullcontext() as folder,
         interruptible(),
         set_up(config, env, network, init, ranks) as setup,
     ):
@@ -129,8 +129,8 @@ def resume(
     """
     _check_on_update(on_update)
     with (
-        keeping_directory(),
-        joined() as ranks,
+        restoring_directory(),
+        process_group() as ranks,
         old_folder(Path(path).expanduser()) if ranks.first else nullcontext() as folder,
         interruptible(),
         set_up_resumed(folder, ranks, steps, env, env_options, network) as (setup, saved),
@@ -152,7 +152,7 @@ def evaluate(
     reward. `env` and `env_options` are as for `train`."""
     eval_config = EvalConfig(episodes=episodes, seed=seed)
     agent, options = agent_of(policy), dict(env_options or {})
-    with keeping_directory():
+    with restoring_directory():
         check_options(env, options, agent.origin.env_options)
         return play(agent, env, options, eval_config, deterministic)
 
@@ -160,7 +160,7 @@ def evaluate(
 def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Policy:
     """Open a run folder's policy, or a policy file. It needs no env, and runs no stored code: a
     policy that was trained with a `network` of your own needs that again."""
-    with keeping_directory():
+    with restoring_directory():
         return Policy(load_agent(path, network))
 
 

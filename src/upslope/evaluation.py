@@ -17,8 +17,8 @@ from upslope.envs.make import make_envs
 from upslope.envs.random_state import seeded_globals
 from upslope.errors import InputError, RunError, describe
 from upslope.policy.agent import Agent
-from upslope.policy.observations import Layout, top_of
-from upslope.policy.spaces import alike
+from upslope.policy.observation_layout import Layout, top_of
+from upslope.policy.space_serialization import alike
 from upslope.text import counted
 
 ENVS = 16

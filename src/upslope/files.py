@@ -15,7 +15,7 @@ _start: ContextVar[Path | None] = ContextVar("start", default=None)
 
 
 @contextmanager
-def keeping_directory() -> Iterator[None]:
+def restoring_directory() -> Iterator[None]:
     """For a whole command or public function. Within it, `fixed` reads relative paths from the
     working directory that it began in. Afterwards, the process is back there."""
     here = working_directory()

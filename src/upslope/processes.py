@@ -43,7 +43,7 @@ class DiedError(RunError):
 
 
 class Parent:
-    """As a worker sees it."""
+    """A worker's connection to its parent."""
 
     def __init__(self, connection: "Connection[Any, Any]", shared: Sequence[Any]) -> None:
         self._connection, self.send = connection, connection.send
@@ -178,8 +178,8 @@ def running(work: Work, count: int, shared: Sequence[Any] = ()) -> Iterator[Work
 
 @contextmanager
 def _main_hidden() -> Iterator[None]:
-    """A spawned process runs the main script again, and so needs it behind a `__main__` guard.
-    cloudpickle sends the script's classes and functions whole, so there is no call to run it."""
+    """Keeps a spawned process from running the main script again, which would need a `__main__`
+    guard. cloudpickle sends the script's classes and functions by value."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield

@@ -59,7 +59,7 @@ ALONE = Ranks()
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
+def process_group() -> Iterator[Ranks]:
     """The group lasts for the process, unless an error ends it: then no rank waits for this one."""
     if "MASTER_ADDR" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield ALONE

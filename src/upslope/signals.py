@@ -20,7 +20,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 _UNWINDING_SECONDS = 1.0
-"""A second signal that comes sooner would cut short the way out, on which the run is saved."""
+"""A repeated signal is ignored for this long, so that the run can finish saving."""
 
 
 class Terminated(SystemExit):
@@ -66,7 +66,8 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """It raises afterwards, also for an earlier signal whose exception an env has swallowed."""
+    """Holds signals back until the block ends, and then raises any that is pending. That includes
+    an earlier one whose exception an env swallowed."""
     waiting, _request.waiting = _request.waiting, True
     try:
         yield

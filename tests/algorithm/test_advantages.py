@@ -72,10 +72,10 @@ def test_a_time_limit_bootstraps_from_the_final_state_and_stops_the_sum():
 
 def test_standardized():
     batch = np.array([1.0, 5.0])
-    np.testing.assert_allclose(standardized(batch, among=batch), [-1, 1])
-    np.testing.assert_allclose(standardized(np.array([[7.0]]), among=batch), [[2]])
-    assert standardized(np.array([3.0]), among=np.array([3.0])).tolist() == [3]
-    assert standardized(np.full(2, 3.0), among=np.full(2, 3.0)).tolist() == [0, 0]
+    np.testing.assert_allclose(standardized(batch, whole_batch=batch), [-1, 1])
+    np.testing.assert_allclose(standardized(np.array([[7.0]]), whole_batch=batch), [[2]])
+    assert standardized(np.array([3.0]), whole_batch=np.array([3.0])).tolist() == [3]
+    assert standardized(np.full(2, 3.0), whole_batch=np.full(2, 3.0)).tolist() == [0, 0]
 
 
 def test_explained_variance():

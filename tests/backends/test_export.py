@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from tiny_envs import Spaces
 
 import upslope
-from upslope.policy.observations import Layout, at
+from upslope.policy.observation_layout import Layout, at
 from upslope.policy.policy import agent_of
 
 BOUNDED = Box(np.float32([[-1, 10]]), np.float32([[3, 11]]))

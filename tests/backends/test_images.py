@@ -11,8 +11,8 @@ from watching import watch
 
 import upslope
 from upslope.backends.torch.trunks import Convolutions, TorchTrunk
-from upslope.policy.encoder import Encoder
-from upslope.policy.observations import is_image
+from upslope.policy.observation_encoder import Encoder
+from upslope.policy.observation_layout import is_image
 
 QUICK = upslope.PPO(envs=4, horizon=32, epochs=3)
 

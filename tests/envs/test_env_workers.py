@@ -18,7 +18,7 @@ from tiny_envs import TAXI, Faulty, Ladder, Spaces
 
 import upslope
 from upslope.errors import InputError, RunError
-from upslope.run import env_workers
+from upslope.run import env_worker_count
 
 TWO = upslope.PPO(envs=5, horizon=60, epochs=1, env_workers=2)
 
@@ -94,7 +94,7 @@ def test_auto_gives_workers_to_a_slow_env_unless_it_cannot_travel():
 
 
 def test_workers_that_could_not_start_leave_no_trace_in_the_run(monkeypatch):
-    monkeypatch.setattr("upslope.run.env_workers.workers_for", lambda *_: 2)
+    monkeypatch.setattr("upslope.run.env_worker_count.workers_for", lambda *_: 2)
     lock = threading.Lock()
     tried, untried = (
         upslope.train(lambda: lock and Globals(), TWO.replace(env_workers=count), steps=1).policy
@@ -126,7 +126,7 @@ def test_auto_keeps_a_short_run_in_one_process_and_its_probe_changes_nothing():
     ],
 )
 def test_the_count_follows_the_step_time_and_the_cores(seconds, busy, steps, cores, workers):
-    assert env_workers.best_count(seconds, busy, 16, steps, cores) == workers
+    assert env_worker_count.best_count(seconds, busy, 16, steps, cores) == workers
 
 
 def test_a_worker_starts_without_torch():

@@ -6,14 +6,16 @@ import numpy as np
 from gymnasium.spaces import Box
 from torch import nn
 
-from upslope import PPO, backends
+from upslope import PPO
 from upslope.algorithm.rollout import Batch
 from upslope.algorithm.state import State
+from upslope.backends.numba.learner import FusedLearner
+from upslope.backends.torch.learner import AutogradLearner
 from upslope.policy.agent import Agent, architecture_for
 from upslope.policy.distributions import distribution_for
-from upslope.policy.encoder import Encoder
 from upslope.policy.masks import Choices
 from upslope.policy.network import Network
+from upslope.policy.observation_encoder import Encoder
 
 LEARNERS = "fused", "autograd"
 PLAIN = PPO(clip=0.2, value_weight=0.5, entropy=0.01, max_grad_norm=0.5)
@@ -33,7 +35,9 @@ def make_agent(head, features=3, hidden=(8,), critic=True, seed=0):
 
 def make_learner(backend, agent, settings=PLAIN, device="cpu"):
     adam = State(agent, None, np.zeros(1)).adam
-    return backends.make_learner(backend, device, agent, adam, settings)
+    if backend == "fused":
+        return FusedLearner(agent, adam, settings)
+    return AutogradLearner(agent, adam, settings, device)
 
 
 def make_batch(agent, size, seed=0):

@@ -16,7 +16,7 @@ import upslope
 from upslope.algorithm.loop import _estimate_advantages
 from upslope.algorithm.rollout import Rollout
 from upslope.policy.policy import agent_of
-from upslope.ranks import joined
+from upslope.ranks import process_group
 from upslope.run.distributed import DistributedLearner
 
 HEADS = [(Discrete(3), "auto"), (Box(-1, 1, (2,)), "squashed")]
@@ -104,5 +104,5 @@ def main(ranks):
 
 
 if __name__ == "__main__":
-    with joined() as ranks:
+    with process_group() as ranks:
         main(ranks)

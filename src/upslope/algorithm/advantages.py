@@ -48,17 +48,17 @@ def generalized_advantages(
     """
     assert rewards.ndim == 2
     assert rewards.shape == values.shape == next_values.shape == terminated.shape == truncated.shape
-    errors = rewards + gamma * np.where(terminated, 0.0, next_values) - values
-    return discounted_sums(errors, gamma * gae_lambda * ~(terminated | truncated))
+    deltas = rewards + gamma * np.where(terminated, 0.0, next_values) - values
+    return discounted_sums(deltas, gamma * gae_lambda * ~(terminated | truncated))
 
 
-def standardized(advantages: Array, among: Array) -> Array:
-    """`(A − mean) / deviation`, by the mean and the deviation of `among`, the whole batch. A batch
+def standardized(advantages: Array, whole_batch: Array) -> Array:
+    """`(A − mean) / std`, with the mean and the standard deviation of `whole_batch`. A batch
     of one is left as it is, since centring would erase it."""
-    assert among.ndim == 1
-    if len(among) < 2:
+    assert whole_batch.ndim == 1
+    if len(whole_batch) < 2:
         return advantages
-    return np.asarray((advantages - among.mean()) / (among.std() + 1e-8))
+    return np.asarray((advantages - whole_batch.mean()) / (whole_batch.std() + 1e-8))
 
 
 def explained_variance(values: Array, returns: Array) -> float | None:

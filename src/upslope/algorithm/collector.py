@@ -30,7 +30,7 @@ class EnvCollector:
     def collect(self, state: State) -> tuple[Rollout, Statistics]:
         envs, horizon, encoder = self._envs, self._settings.horizon, state.agent.encoder
         observations = np.empty((horizon + 1, envs.count), encoder.layout.dtype)
-        features = np.empty((horizon + 1, envs.count), encoder.dtype)
+        features = np.empty((horizon + 1, envs.count), encoder.dtype)  # The same, normalized.
         rewards = np.empty((horizon, envs.count))
         records: list[tuple[Array, ...]] = []
         finals = [np.empty(0, encoder.dtype)]
@@ -41,7 +41,7 @@ class EnvCollector:
         observations[0] = state.open_episodes.observations
         features[0] = current = encoder.encode(observations[0])
         for time in range(horizon):
-            masks = envs.masks
+            masks = envs.masks  # The legal actions.
             actions, log_probs = self._learner.act(current, masks, state.rng)
             if not math.isfinite(log_probs.dot(log_probs)):
                 raise diverged("the policy's output is", envs.label, steps_so_far())
@@ -58,14 +58,22 @@ class EnvCollector:
                 raise RunError(message) from error
             records.append((masks, actions, log_probs, step.terminated, step.truncated, step.valid))
 
-        names = "masks", "actions", "log_probs", "terminated", "truncated", "valid"
+        masks, actions, log_probs, terminated, truncated, valid = (
+            np.array(column) for column in zip(*records, strict=True)
+        )
         rollout = Rollout(
-            **dict(zip(names, map(np.array, zip(*records, strict=True)), strict=True)),
             features=features[:-1],
+            masks=masks,
+            actions=actions,
+            log_probs=log_probs,
             rewards=rewards,
+            terminated=terminated,
+            truncated=truncated,
+            valid=valid,
             final_features=np.concatenate(finals),
             next_features=current,
         )
+        # The episodes' returns and lengths, and the numbers for normalizing later rollouts.
         moments = encoder.moments_of(rollout.flatten(observations[:-1]))
         statistics = state.open_episodes.advance(
             rollout, observations[-1].copy(), moments, self._settings.gamma

@@ -1,8 +1,4 @@
-"""The interface to a backend, which does the network's arithmetic.
-
-`backends/numba/learner.py` is the default for an MLP on the CPU. `backends/torch/learner.py` is the
-same in plain PyTorch, and is the easier one to read.
-"""
+"""The interface to a backend, which does the network's arithmetic."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -66,7 +62,7 @@ class Learner(Protocol):
         """Send the features to a GPU once, and not with every minibatch."""
         return rollout
 
-    def gather(self, numbers: Array) -> Array:
+    def all_gather(self, numbers: Array) -> Array:
         """These numbers, joined with those of any processes that share the gradient steps."""
         return numbers
 

@@ -2,8 +2,12 @@
 
 This is PPO (Schulman et al., 2017). A2C, A3C and REINFORCE run the same loop with one epoch and no
 clipping: see `as_ppo`.
+
+The loss and Adam's step are the learner's. `backends/numba/learner.py` is the default, with
+hand-written gradients. `backends/torch/learner.py` does the same in plain PyTorch.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +19,7 @@ from upslope.algorithm.learner import Diagnostics, Learner
 from upslope.algorithm.rollout import Batch, Rollout, Statistics, minibatches
 from upslope.algorithm.state import State
 from upslope.arrays import Array
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import PPO, Algorithm
 
 
 class Update(NamedTuple):
@@ -32,15 +36,16 @@ def train(
     while state.step < steps:
         lr = settings.lr + (settings.lr_final - settings.lr) * state.step / steps
         rollout, statistics = collector.collect(state)
-        state.merge(statistics)
+        state.merge(statistics)  # Counts the steps, and updates the running means and variances.
 
         metrics = None
-        if statistics.batch_size > 0:
-            rollout = learner.to_device(rollout)
+        if statistics.ready_steps > 0:
+            rollout = learner.to_device(rollout)  # For a GPU. The default learner does nothing.
+            # Rewards are divided by the running root mean square of the discounted return.
             scale = state.reward_scale() if settings.normalize_rewards else 1.0
             advantages, returns, explained = _estimate_advantages(rollout, scale, learner, settings)
-            count = min(settings.minibatches, statistics.batch_size)
-            batches = minibatches(rollout, advantages, returns, settings.epochs, count, state.rng)
+            parts = min(settings.minibatches, statistics.ready_steps)
+            batches = minibatches(rollout, advantages, returns, settings.epochs, parts, state.rng)
             metrics = _optimize(batches, learner, lr, settings.target_kl)
             metrics["explained_variance"] = explained
             del batches
@@ -55,9 +60,11 @@ def _estimate_advantages(
     rollout: Rollout, reward_scale: float, learner: Learner, settings: PPO
 ) -> tuple[Array, Array, float | None]:
     """The advantages and the returns, `[time, env]`, and the variance that the critic explains."""
+    # The critic runs once on the whole rollout, which is faster than once at each step.
     valid, values = rollout.valid, np.zeros(rollout.valid.shape)
     values[valid] = learner.values(rollout.flatten(rollout.features))
     next_values = np.vstack([values[1:], learner.values(rollout.next_features)])
+    # A time limit bootstraps from where the episode stopped, and not from the next one's start.
     next_values[rollout.truncated] = learner.values(rollout.final_features)
 
     advantages = generalized_advantages(
@@ -67,13 +74,15 @@ def _estimate_advantages(
         terminated=rollout.terminated,
         truncated=rollout.truncated,
         gamma=settings.gamma,
-        gae_lambda=float(settings.gae_lambda),
+        gae_lambda=float(settings.gae_lambda),  # The set-up has replaced "auto" with a number.
     )
     returns = advantages + values
 
-    all_values, all_advantages = learner.gather(values[valid]), learner.gather(advantages[valid])
+    # Under torchrun, `all_gather` joins every rank's numbers. Otherwise it returns its argument.
+    all_values = learner.all_gather(values[valid])
+    all_advantages = learner.all_gather(advantages[valid])
     if settings.normalize_advantages:
-        advantages = standardized(advantages, among=all_advantages)
+        advantages = standardized(advantages, whole_batch=all_advantages)
     return advantages, returns, explained_variance(all_values, all_values + all_advantages)
 
 
@@ -84,12 +93,23 @@ def _optimize(
     history: list[tuple[float, ...]] = []
     for batch in batches:
         diagnostics = learner.compute_gradients(batch)
-        if history and diagnostics.approx_kl > target_kl:
+        if history and diagnostics.approx_kl > target_kl:  # The first step is always taken.
             break
         grad_norm = learner.apply_gradients(lr)
         history.append((*diagnostics, grad_norm))
-    learner.finish_update()
+    learner.finish_update()  # Copies the weights back from a GPU, or from A3C's shared memory.
 
     means = [sum(column) / len(column) for column in zip(*history, strict=True)]
     names = (*Diagnostics._fields, "grad_norm")
     return {"lr": lr, **dict(zip(names, means, strict=True)), "gradient_steps": len(history)}
+
+
+def as_ppo(algorithm: Algorithm) -> PPO:
+    """The settings with which PPO's loop computes this algorithm's update.
+
+    With one epoch and no clipping, PPO's gradient is the plain policy gradient, as in A2C. With
+    λ = 1 as well, the advantage is the return minus the value, as in A3C and REINFORCE.
+    """
+    plain = {"gae_lambda": 1.0, "epochs": 1, "clip": math.inf, "target_kl": math.inf}
+    own = {name: value for name, value in algorithm if name in PPO.model_fields}
+    return PPO.model_validate(plain | own)

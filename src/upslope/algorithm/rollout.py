@@ -18,6 +18,7 @@ class Rollout:
     features: Array
     """The observations, normalized and encoded as the actor saw them."""
     masks: Array
+    """Action masks: true for each legal action."""
     actions: Array
     log_probs: Array
     rewards: Array
@@ -40,21 +41,21 @@ class Statistics(NamedTuple):
     """What a rollout adds to the run's totals, and what callbacks need to know of it."""
 
     steps: int
-    batch_size: int
-    """The steps that are ready to learn from."""
+    ready_steps: int
+    """The steps to learn from now. Only REINFORCE holds some back."""
     episodes: int
     recent: list[tuple[float, float]]
     """The return and the length of the last episodes that ended."""
     longest_open_episode: int
     moments: list[Moments]
-    """Of the discounted return, and then of each normalized part of the observation."""
+    """Of the dispartsed return, and then of each normalized part of the observation."""
     actions: Array
     rewards: Array
     valid: Array
 
 
 class Batch(NamedTuple):
-    """Steps to learn from. Every array is C-contiguous, with `[sample]` first."""
+    """A minibatch, or all of a rollout's valid steps. Arrays are contiguous `[sample, ...]`."""
 
     features: Array
     masks: Array
@@ -81,15 +82,15 @@ def minibatches(
     advantages: Array,
     returns: Array,
     epochs: int,
-    count: int,
+    parts: int,
     rng: np.random.Generator,
 ) -> Iterator[Batch]:
-    """Each epoch shuffles the valid steps, and cuts them into `count` nearly equal parts."""
+    """Each epoch shuffles the valid steps, and cuts them into `parts` nearly equal parts."""
     arrays = rollout.features, rollout.masks, rollout.actions, rollout.log_probs
     targets = advantages.astype(np.float32), returns.astype(np.float32)
     batch = Batch(*map(rollout.flatten, arrays + targets))
-    edges = [batch.size * part // count for part in range(count + 1)]
+    edges = [batch.size * part // parts for part in range(parts + 1)]
     for _ in range(epochs):
-        shuffled = batch.take(rng.permutation(batch.size)) if count > 1 else batch
+        shuffled = batch.take(rng.permutation(batch.size)) if parts > 1 else batch
         for start, stop in pairwise(edges):
             yield shuffled.slice(start, stop)

@@ -39,15 +39,17 @@ class OpenEpisodes:
     def advance(
         self, rollout: Rollout, observations: Array, moments: list[Moments], gamma: float
     ) -> Statistics:
-        """Move past a rollout that ends at `observations`, and whose own have these `moments`."""
+        """Add a rollout to each episode's totals, and return its statistics. `observations` are
+        where the envs now stand. `moments` are those of the rollout's observations."""
         rewards, ended = rollout.rewards * rollout.valid, rollout.terminated | rollout.truncated
         terms = np.stack([rewards, rollout.valid, rewards], axis=-1)
-        totals = _running_totals(terms, np.array([1, 1, gamma]), ended, self.totals)
+        discounts = np.array([1, 1, gamma])  # For the three columns of `totals`.
+        totals = _running_totals(terms, discounts, ended, self.totals)
         self.observations, self.totals = observations, totals[-1] * ~ended[-1, :, None]
         steps = int(np.count_nonzero(rollout.valid))
         return Statistics(
             steps=steps,
-            batch_size=steps,
+            ready_steps=steps,
             episodes=int(np.count_nonzero(ended)),
             recent=[(total, length) for total, length, _ in totals[ended][-RECENT:].tolist()],
             longest_open_episode=int(self.totals[:, 1].max()),
@@ -93,15 +95,15 @@ class State:
             running.merge(moments)
 
     def reward_scale(self) -> float:
-        """The discounted return's root mean square. Its deviation alone would be zero where every
-        episode pays the same, and rewards would then need clipping, which changes the task."""
+        """The root mean square of the discounted return. Its standard deviation, which VecNormalize
+        uses, can be near zero. Rewards would then need clipping, which changes the task."""
         moments = self.discounted_returns.read()
         return math.sqrt(moments.variance + moments.mean**2) or 1.0
 
 
 def _running_totals(terms: Array, discounts: Array, ended: Array, carried: Array) -> Array:
     """`totals[t] = terms[t] + discounts * totals[t − 1]` within each episode, `[time, env, kind]`,
-    starting from `carried`. It is a return, summed with time reversed."""
+    starting from `carried`. That is `discounted_sums` with time reversed."""
     terms[0] += discounts * carried
     continues = ~np.roll(ended, 1, axis=0)
     return discounted_sums(terms[::-1], (discounts * continues[:, :, None])[::-1])[::-1]

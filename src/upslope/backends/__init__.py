@@ -1,20 +1,10 @@
-"""The two learners. Each is imported on first use, so that an MLP never loads torch."""
+"""The two learners: `fused` is in numba/, and `autograd` in torch/.
 
-from upslope.algorithm.learner import Adam, Learner
-from upslope.config.algorithms import PPO
-from upslope.policy.agent import Agent
-from upslope.policy.encoder import Encoder
+Each is imported on first use, so that an MLP never loads torch.
+"""
+
 from upslope.policy.network import MakeNetwork, Trunk
-
-
-def make_learner(backend: str, device: str, agent: Agent, adam: Adam, settings: PPO) -> Learner:
-    if backend == "fused":
-        from upslope.backends.numba.learner import FusedLearner
-
-        return FusedLearner(agent, adam, settings)
-    from upslope.backends.torch.learner import AutogradLearner
-
-    return AutogradLearner(agent, adam, settings, device)
+from upslope.policy.observation_encoder import Encoder
 
 
 def make_trunk(encoder: Encoder, make_network: MakeNetwork | None) -> Trunk | None:

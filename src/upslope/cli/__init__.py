@@ -1,1 +1,1 @@
-"""Argument parsing and printing. A command imports the trainer only once their input is valid."""
+"""Argument parsing and printing. A command imports the trainer only once its input is valid."""

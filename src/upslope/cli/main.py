@@ -12,7 +12,7 @@ from upslope.cli import doctor, evaluate, explain, export, report, resume, train
 from upslope.cli.parsing import Parser
 from upslope.cli.terminal import Outcome, printing_the_log, say
 from upslope.errors import Error, RunError, describe
-from upslope.files import keeping_directory
+from upslope.files import restoring_directory
 from upslope.signals import Terminated
 from upslope.text import printable
 
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.path.append(str(Path.cwd()))
         # stdout is for the result alone, whatever the env prints.
         with (
-            keeping_directory(),
+            restoring_directory(),
             redirect_stdout(sys.stderr),
             warnings.catch_warnings(),
             printing_the_log(),

@@ -22,7 +22,7 @@ _WORDS = {
     "none": "None",
     "null": "None",
 }
-"""As text, each would count as true. An env may also want just that text."""
+"""Ambiguous option values. Each may be meant as a value or as text, and any text is truthy."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,7 +66,7 @@ def add_policy(parser: argparse.ArgumentParser) -> None:
 
 
 def output_file(*suffixes: str) -> Callable[[str], Path]:
-    """The name has to be of that kind, so that a slip cannot cost a policy."""
+    """An argparse type that checks the file's suffix, so that a typo cannot overwrite a policy."""
 
     def read(text: str) -> Path:
         path = Path(text).expanduser()

@@ -10,7 +10,7 @@ from upslope.cli.parsing import add_env_option
 from upslope.cli.seeds import SEED_WORKER, train_together
 from upslope.cli.terminal import Outcome, showing_progress
 from upslope.cli.train import summary
-from upslope.ranks import joined
+from upslope.ranks import process_group
 from upslope.signals import interruptible, stop_when_input_closes
 from upslope.storage.folder import holds_run, read_run_config
 
@@ -18,12 +18,14 @@ SUMMARY = "Continue a run that stopped, or extend one that has finished."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="DIR", help="The run folder, or that of --seeds.")
+    parser.add_argument("path", metavar="DIR", help="A run folder, or one that --seeds wrote.")
     parser.add_argument("--steps", metavar="N", help="A new total of env steps. [the run's own]")
     parser.add_argument("--env", help="The env, if it has moved or had no name. [the run's own]")
     add_env_option(parser)
     parser.add_argument(
-        "--network", metavar="FILE.py:NAME", help="Your own network, likewise. [the run's own]"
+        "--network",
+        metavar="FILE.py:NAME",
+        help="Your network, if it has moved or had no name. [the run's own]",
     )
 
 
@@ -32,7 +34,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
         stop_when_input_closes()
     path = Path(arguments.path).expanduser()
     seeds = [] if holds_run(path) else sorted(filter(holds_run, path.glob("seed-*")))
-    with joined() as ranks, interruptible():
+    with process_group() as ranks, interruptible():
         if seeds and ranks.count == 1:
             return train_together(path, seeds, _flags(arguments))
         found: Any = ranks.first and read_run_config(path)

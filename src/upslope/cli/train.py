@@ -13,10 +13,10 @@ from upslope.cli.seeds import train_seeds
 from upslope.cli.terminal import Outcome, showing_progress
 from upslope.config.algorithms import ALGORITHMS, name_of
 from upslope.config.file import read_config
-from upslope.config.run import RunConfig, with_names
+from upslope.config.run import RunConfig, recordable
 from upslope.errors import InputError
 from upslope.files import fixed
-from upslope.ranks import joined, resolve_ranks
+from upslope.ranks import process_group, resolve_ranks
 from upslope.signals import interruptible
 from upslope.storage.folder import REPORT, fresh_folder, read_run_config
 from upslope.text import command_line, counted
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
     if arguments.seeds and arguments.seed is not None:
         raise InputError("Give --seed for one run or --seeds for several, and not both.")
     title = f"{name_of(config.algorithm)}-{config.env.strip().rpartition(':')[2]}"
-    with joined() as ranks, ExitStack() as stack:
+    with process_group() as ranks, ExitStack() as stack:
         if arguments.seeds and ranks.count > 1:
             raise InputError("--seeds starts processes of its own. Run it without torchrun.")
         out = arguments.out
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
             out = stack.enter_context(fresh_folder(Path("runs"), title))
         stack.enter_context(interruptible())
         if arguments.seeds:
-            request = with_names(config, config.env, config.network, config.init)
+            request = recordable(config, config.env, config.network, config.init)
             return train_seeds(Path(out).expanduser(), request, arguments.seeds)
         resolve_ranks(config, ranks)  # It warns if a config file is from another number of ranks.
         settings = {name: value for name, value in config if name != "ranks"}

@@ -1,6 +1,5 @@
 """Each algorithm's settings. The descriptions here are the command's help and the docs' table."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -21,11 +20,11 @@ Limit = Annotated[Number, Field(gt=0)]
 Count = Annotated[Whole, Field(ge=1, lt=2**63)]
 
 # Settings whose default depends on the algorithm.
-Envs = Annotated[Count, _setting("Copies of the env, stepped together; in A3C, by each worker.")]
+Envs = Annotated[Count, _setting("Parallel copies of the env. In A3C, each worker has this many.")]
 Horizon = Annotated[Count, _setting("Steps that each env takes between updates.")]
 Rate = Annotated[Limit, _setting("Adam's learning rate at the start.", allow_inf_nan=False)]
 Entropy = Annotated[Weight, _setting("Weight of the entropy bonus, which keeps exploration alive.")]
-Minibatches = Annotated[Count, _setting("Gradient steps in each pass over a batch.")]
+Minibatches = Annotated[Count, _setting("Minibatches in each epoch, with one gradient step each.")]
 Lambda = Annotated[
     Share | Literal["auto"],
     AnyCase,
@@ -44,13 +43,13 @@ class Algorithm(Validated):
     minibatches: Minibatches
     lr: Rate
     lr_final: Annotated[
-        Weight, _setting("The rate that `lr` falls to, in a straight line, by the last step.")
+        Weight, _setting("The learning rate at the end. It decays linearly from `lr`.")
     ] = 0.0
-    gamma: Annotated[Share, _setting("The discount on each later reward.")] = 0.99
+    gamma: Annotated[Share, _setting("The discount factor.")] = 0.99
     entropy: Entropy
     value_weight: Annotated[Weight, _setting("Weight of the critic's squared error.")] = 0.5
     max_grad_norm: Annotated[
-        Limit, _setting("A longer gradient is scaled down to this norm; `inf` turns it off.")
+        Limit, _setting("The gradient's norm is clipped to this value; `inf` turns it off.")
     ] = 0.5
     hidden: Annotated[
         tuple[Count, ...],
@@ -71,19 +70,21 @@ class Algorithm(Validated):
         _setting("The policy sees this many of the last observations. `auto` is 1, or 4 on Atari."),
     ] = "auto"
     end_at_reward: Annotated[
-        bool, _setting("End each return at the next reward, as suits games of separate rallies.")
+        bool, _setting("Treat a nonzero reward as the end of the return, as suits Pong's rallies.")
     ] = False
     normalize_observations: Annotated[
         bool, _setting("Standardize Box observations by their running mean and deviation.")
     ] = True
     normalize_rewards: Annotated[
-        bool, _setting("Divide rewards by the running size of the discounted return.")
+        bool, _setting("Divide rewards by the discounted return's running root mean square.")
     ] = True
-    normalize_advantages: Annotated[bool, _setting("Standardize each batch's advantages.")] = True
+    normalize_advantages: Annotated[
+        bool, _setting("Standardize the advantages over each whole rollout.")
+    ] = True
     env_workers: Annotated[
         Annotated[Whole, Field(ge=0, le=256)] | Literal["auto"],
         AnyCase,
-        _setting("Processes that step the envs; 0 is this one. `auto` goes by the env's speed."),
+        _setting("Worker processes for the envs; 0 is none. `auto` starts some for a slow env."),
     ] = "auto"
 
     @model_validator(mode="after")
@@ -127,7 +128,7 @@ class REINFORCE(Algorithm):
     entropy: Entropy = 0.0
     baseline: Annotated[bool, _setting("Subtract a learned value from each return.")] = True
     max_pending: Annotated[
-        Count, _setting("Steps that may wait for an episode to end, before its return is cut.")
+        Count, _setting("The return of an unfinished episode is cut off after this many steps.")
     ] = 2048
 
 
@@ -150,7 +151,7 @@ class A3C(Algorithm):
     minibatches: Minibatches = 1
     lr: Rate = 1e-3
     entropy: Entropy = 0.01
-    workers: Annotated[Count, _setting("Processes, each with envs of its own.", le=256)] = 2
+    workers: Annotated[Count, _setting("Worker processes, each with its own envs.", le=256)] = 2
 
 
 class PPO(Algorithm):
@@ -162,12 +163,12 @@ class PPO(Algorithm):
     lr: Rate = 1e-3
     entropy: Entropy = 0.01
     gae_lambda: Lambda = "auto"
-    epochs: Annotated[Count, _setting("Passes over each batch.", le=100_000)] = 6
+    epochs: Annotated[Count, _setting("Passes over each rollout.", le=100_000)] = 6
     clip: Annotated[
         Limit, _setting("The probability ratio is clipped to 1 ± this value; `inf` turns it off.")
     ] = 0.2
     target_kl: Annotated[
-        Limit, _setting("An update stops once a minibatch's KL passes this; `inf` turns it off.")
+        Limit, _setting("An update stops early once the approximate KL exceeds this; `inf` is off.")
     ] = 0.05
 
 
@@ -177,17 +178,6 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "a3c": A3C,
     "ppo": PPO,
 }
-
-
-def as_ppo(algorithm: Algorithm) -> PPO:
-    """The settings with which PPO's loop computes this algorithm's update.
-
-    With one epoch and no clipping, PPO's gradient is the plain policy gradient, as in A2C. With
-    λ = 1 as well, the advantage is the return minus the value, as in A3C and REINFORCE.
-    """
-    plain = {"gae_lambda": 1.0, "epochs": 1, "clip": math.inf, "target_kl": math.inf}
-    own = {name: value for name, value in algorithm if name in PPO.model_fields}
-    return PPO.model_validate(plain | own)
 
 
 def algorithm_named(name: object) -> type[Algorithm]:

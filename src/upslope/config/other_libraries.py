@@ -24,6 +24,8 @@ _OURS = {
 _DIFFERENCES = {
     "batch_size": "It is the number of minibatches, and not their size: envs × horizon ÷ the size.",
     "anneal_lr": "It is the rate at the last step: 0 to anneal, or the same as lr for a constant.",
+    "normalize_advantage": "It applies to the whole rollout, and not to each minibatch.",
+    "norm_adv": "It applies to the whole rollout, and not to each minibatch.",
     "policy_kwargs": "It gives the layers' widths. For other changes, use network.",
 }
 

@@ -20,7 +20,7 @@ MAX_EPISODES = 10_000_000
 """In one evaluation."""
 
 UNNAMED = "(a Python object)"
-"""Recorded for a network, an init or an env option that has no name, so no repeat goes without."""
+"""Recorded in place of a Python object, so that a rerun asks for it and does not leave it out."""
 
 
 class RunConfig(Validated):
@@ -30,20 +30,20 @@ class RunConfig(Validated):
     env: str | None = None
     env_options: dict[str, Any] = Field(default_factory=dict)
     steps: Annotated[
-        Whole, Field(ge=1, description="Env steps in all. The last rollout may pass it.")
+        Whole, Field(ge=1, description="Total env steps. The last rollout may go past it.")
     ] = 100_000
     seed: Annotated[Seed, Field(description="Seeds the weights, the actions and the envs.")] = 0
     device: Annotated[
         str,
         AnyCase,
-        Field(description="`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU for a heavy network."),
+        Field(
+            description="`cpu`, `cuda` or `cuda:N`. `auto` uses a GPU for images or a big network."
+        ),
     ] = "auto"
     backend: Annotated[
         Literal["auto", "fused", "autograd"],
         AnyCase,
-        Field(
-            description="`auto` is `fused`, or `autograd` for images, your own network or a GPU."
-        ),
+        Field(description="`fused` (Numba) or `autograd` (PyTorch). `auto` prefers `fused`."),
     ] = "auto"
     network: Annotated[
         str | None, Field(description="A network of your own, as `file.py:name` or `module:name`.")
@@ -56,7 +56,7 @@ class RunConfig(Validated):
         ),
     ] = 0
     eval_episodes: Annotated[
-        Whole, Field(ge=1, le=MAX_EPISODES, description="Episodes in each of those.")
+        Whole, Field(ge=1, le=MAX_EPISODES, description="Episodes in each evaluation.")
     ] = 10
     ranks: Annotated[Whole, Field(ge=1)] | None = None
     """A record of how many processes `torchrun` started, if it started several."""
@@ -102,8 +102,9 @@ class AdaptConfig(Validated):
     max_steps: Annotated[Whole, Field(ge=1)] | None = None
 
 
-def with_names(config: RunConfig, env: object, network: object, init: object) -> RunConfig:
-    """The config, with names that find each again from any folder."""
+def recordable(config: RunConfig, env: object, network: object, init: object) -> RunConfig:
+    """The config as it is saved: with the env, the network and `init` as names or absolute
+    paths."""
     # A copy, since the env may change a list that it is given.
     options = {
         name: deepcopy(value) if can_store({name: value}) else UNNAMED

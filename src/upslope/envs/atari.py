@@ -80,7 +80,8 @@ def make_games(
     from ale_py import AtariVectorEnv
 
     class Games(AtariVectorEnv):
-        metadata: dict[str, Any] = {}  # noqa: RUF012  ALE writes here; else, into every VectorEnv's.
+        # ALE writes to `metadata`, and would otherwise change the dict that all VectorEnvs share.
+        metadata: dict[str, Any] = {}  # noqa: RUF012
 
         def reset(self, *, seed: Any = None, options: Any = None) -> Any:
             return super().reset(seed=None if seed is None else seed % _SEEDS, options=options)

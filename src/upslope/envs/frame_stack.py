@@ -7,7 +7,7 @@ from gymnasium.vector.utils import batch_space
 
 from upslope.arrays import Array
 from upslope.envs.interface import Envs, EnvState, Step
-from upslope.policy.observations import Layout, columns
+from upslope.policy.observation_layout import Layout, columns
 
 
 class FrameStack:

@@ -12,8 +12,8 @@ from upslope.errors import InputError, did_you_mean, refusing
 from upslope.files import fixed, working_directory
 
 _directories: dict[ModuleType, Path] = {}
-"""Where a module went with `os.chdir` when it was imported. Each public function undoes that when
-it returns, and a module is imported only once, so the next one has to go there for it."""
+"""The directory that each module changed to on import. Every public function restores the working
+directory when it returns, and a module is imported only once, so later calls change to it again."""
 
 
 class Named(NamedTuple):

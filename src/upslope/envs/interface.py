@@ -52,9 +52,9 @@ class Envs(Protocol):
         """Call this after the first reset, and before any step, if the envs are to be saved."""
 
     def save(self, at_start: bool = False) -> EnvState:
-        """Where the envs stand. With `at_start`, what fresh copies would need to stand where these
-        did at `follow`."""
+        """The envs' state now. With `at_start`, their state when `follow` was called."""
 
     def restore(self, data: Any) -> list[str]:
-        """Bring fresh copies, which are followed, to that point, and name the state that is left
-        out. Only a step updates `masks`. It may raise, or miss: check what the envs then show."""
+        """Load saved state into new envs, after `follow`. Returns the names of the state that was
+        not restored. `masks` is stale until the next step. It can also go wrong without raising, so
+        check the observations afterwards."""

@@ -31,7 +31,7 @@ class EnvSource:
     label: str
     """For messages."""
     make: Callable[[int], Any]
-    """Makes one env, or a vector env: if that can be chosen, of this many copies."""
+    """Makes one env, or a vector env. Where the number of copies can be chosen, it is this."""
     vector: bool = False
     """Whether `make` is known to make all the copies at once."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
@@ -107,8 +107,8 @@ def find_env(
 def check_options(
     env: EnvLike, options: dict[str, Any], trained_with: dict[str, Any] | None = None
 ) -> None:
-    """Refuse text that was meant as a truth value or a number, to go by the option's default. What
-    a run was already `trained_with` has to stay as it is."""
+    """Refuse a text option whose default is a truth value or a number, unless the run was
+    `trained_with` that same text."""
     for name, value in options.items():
         if not isinstance(value, str) or value == (trained_with or {}).get(name):
             continue
@@ -137,7 +137,7 @@ def _spec(env_id: str) -> EnvSpec:
 
 def _registered(label: str, spec: EnvSpec, options: dict[str, Any], scoring: bool) -> EnvSource:
     entry = spec.entry_point
-    # gymnasium.make applies the first two as wrappers. A vector form has its own rules, or none.
+    # Extra wrappers and these options need `gymnasium.make`, so skip the native vector env.
     plain = spec.additional_wrappers or {"max_episode_steps", "obs_type"} & {*options} or scoring
     if entry is None or (spec.vector_entry_point is not None and not plain):
         return EnvSource(

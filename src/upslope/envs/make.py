@@ -9,21 +9,21 @@ import psutil
 from gymnasium.spaces import Space
 from gymnasium.vector import VectorEnv
 
+from upslope.envs.gymnasium_vector import VectorEnvs, stop_workers
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvSource
 from upslope.envs.old_gym import modern_space
 from upslope.envs.sync import SyncEnvs
 from upslope.envs.validation import require_env
-from upslope.envs.vector import VectorEnvs, stop_workers
 from upslope.errors import describe, refusing
 
 CheckMemory = Callable[[Space[Any], Space[Any], int, float], None]
 """Takes the two spaces, the number of copies, and the bytes that each takes or 0. It may refuse."""
 
 _FEW = 64
-"""So many copies are soon made, whatever the env."""
+"""Up to this many copies of a vector env are made without a trial of their memory."""
 _TELLING_BYTES = 2**26
-"""A smaller growth of the process may be the allocator's whim."""
+"""A smaller growth of the process's memory may be noise from the allocator."""
 
 
 @contextmanager

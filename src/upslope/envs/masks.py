@@ -13,7 +13,7 @@ from upslope.arrays import Array
 from upslope.envs.old_gym import modern_space
 from upslope.errors import TrainingWarning
 from upslope.policy.masks import KEY, PLURAL_KEY, Choices, mask_in, mask_leaf
-from upslope.policy.observations import Layout
+from upslope.policy.observation_layout import Layout
 
 GetMask = Callable[[], Any]
 
@@ -85,7 +85,8 @@ class MaskReader:
             )
 
     def _other_getter(self, layer: Any) -> GetMask | None:
-        """Not from under a wrapper that changes the actions, nor from a method that needs more."""
+        """A fallback source of masks. It skips a layer whose action space differs, and a method
+        that needs arguments."""
         own = getattr(layer, "single_action_space", getattr(layer, "action_space", None))
         if isinstance(own := modern_space(own), Space) and own != self._actions:
             return None

@@ -122,7 +122,7 @@ def _work(
     rank: int,
     parent: Parent,
 ) -> None:
-    """It outlives an env's error, since a replay that fails is followed by a reset."""
+    """A worker's loop. It survives an env's error, since a failed replay is followed by a reset."""
     register(ids)
     source = find()
     seed_globals(seeds[rank])

@@ -7,14 +7,14 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array
-from upslope.envs.adapter import Adapted, layers_of
 from upslope.envs.interface import EnvState, Step
 from upslope.envs.masks import MaskReader, mask_key
 from upslope.envs.old_gym import OldGymWrapper, five_values, modern_space, start
+from upslope.envs.plain_class import Adapted, layers_of
 from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import FLAGS, NUMBERS, read_step
 from upslope.errors import InputError
-from upslope.policy.observations import Layout
+from upslope.policy.observation_layout import Layout
 
 
 class SyncEnvs:

@@ -1,7 +1,7 @@
 """What an env has to be, and what its `step` has to return.
 
 Python and NumPy would make something of nearly any value: `[False]` is true, and `None` is NaN. So
-each is read here, and one that could be misread is an error. `policy/layout.py` reads observations.
+each is read here, and one that could be misread is an error. `Layout` checks the observations.
 """
 
 from collections.abc import Mapping, Set, Sized
@@ -48,8 +48,8 @@ def refuse_other_interfaces(env: Any, opening: str) -> None:
         raise InputError(
             f"{opening} a {kind.__name__}, a vector env in the style of Stable-Baselines3's "
             "VecEnv. Upslope makes its own copies: give it the id or the function that makes one "
-            "env, and set envs to their number. It normalizes as VecNormalize does, and frames "
-            "replaces VecFrameStack."
+            "env, and set envs to their number. Its normalization replaces VecNormalize, and "
+            "frames replaces VecFrameStack."
         )
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from upslope.arrays import Array
 from upslope.policy.distributions import Distribution
-from upslope.policy.encoder import Encoder
 from upslope.policy.masks import MASKED
 from upslope.policy.network import Architecture, MakeNetwork, Network, Trunk
 from upslope.policy.normalization import Moments
+from upslope.policy.observation_encoder import Encoder
 
 
 @dataclass(frozen=True, kw_only=True)

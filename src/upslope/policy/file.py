@@ -17,10 +17,10 @@ from upslope.errors import InputError, describe
 from upslope.files import replace_file
 from upslope.policy.agent import Agent, Origin, Snapshot, architecture_for
 from upslope.policy.distributions import distribution_for
-from upslope.policy.encoder import Encoder
 from upslope.policy.network import MakeNetwork, Network, Trunk, mismatches
 from upslope.policy.normalization import Moments
-from upslope.policy.spaces import load_space, store_space
+from upslope.policy.observation_encoder import Encoder
+from upslope.policy.space_serialization import load_space, store_space
 
 FORMAT = 1
 HEADER_KEY = "upslope"

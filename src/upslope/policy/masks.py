@@ -12,7 +12,7 @@ from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete, Space
 
 from upslope.arrays import Array
 from upslope.errors import InputError
-from upslope.policy.observations import MAX_CHOICES, Layout, columns
+from upslope.policy.observation_layout import MAX_CHOICES, Layout, columns
 from upslope.text import counted
 
 KEY, PLURAL_KEY = "action_mask", "action_masks"

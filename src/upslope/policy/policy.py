@@ -16,7 +16,7 @@ from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical
 from upslope.policy.file import store, write_stored
 from upslope.policy.masks import mask_in, mask_leaf
-from upslope.policy.observations import at
+from upslope.policy.observation_layout import at
 
 
 class Policy:

@@ -60,7 +60,7 @@ def grouped(records: Sequence[RunData]) -> dict[str, list[Group]]:
     unnamed = {(run.env, run.status.spaces) for run in records if run.config.env is None}
     namesakes = Counter(name for name, _ in unnamed)
     begun = [run for run in records if run.begun]
-    # A measurement chooses the workers, so they part only runs that are otherwise the same.
+    # `env_workers` depends on a timing, so it splits groups only where nothing else differs.
     repeated = _kinds(begun, ()) > _kinds(begun, ("env_workers",))
     ignored = ("seed",) if repeated else ("seed", "env_workers")
     for record in begun:

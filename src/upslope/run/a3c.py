@@ -24,7 +24,7 @@ from upslope.envs.lookup import register, registrations
 from upslope.errors import RunError
 from upslope.policy.file import rebuild, store
 from upslope.processes import CONTEXT, DiedError, Parent, Workers, running
-from upslope.run.monitor import LearnerWrapper
+from upslope.run.divergence import LearnerWrapper
 from upslope.run.setup import Setup, set_up
 from upslope.text import counted
 

@@ -17,7 +17,7 @@ from upslope.arrays import Array
 from upslope.envs.interface import Envs
 from upslope.envs.random_state import global_states, set_global_states
 from upslope.envs.state.saver import REPLAY_SECONDS
-from upslope.policy.observations import columns
+from upslope.policy.observation_layout import columns
 
 MAX_ACTION_BYTES = 2**25
 _SAVING_SHARE = 0.005
@@ -80,7 +80,8 @@ class ActionLog:
         """Called between updates. If the envs can be saved, the log starts again from here."""
         rollouts = len(self._actions)
         if self._start is not None and self._fresh and rollouts.bit_count() == 1:
-            # Class attributes and globals need saving even there, once they prove to be state.
+            # The log still starts at the first reset. After rollouts 1, 2, 4 and so on, save the
+            # first values of any class attributes and globals that have turned out to change.
             self._start["envs"] = self._envs.save(at_start=True).data
         started = time.monotonic()
         if started < self._due and self._bytes < MAX_ACTION_BYTES / 2:
@@ -93,7 +94,8 @@ class ActionLog:
         self._due = started + min(max(gap, _MIN_GAP_SECONDS), REPLAY_SECONDS / 4)
 
     def replay(self, stored: dict[str, Any]) -> bool:
-        """Whether the envs came to show what `stored` says. If so, it goes on from there."""
+        """Restore the envs and replay the actions. Returns whether the rewards and the last
+        observations match the stored checksum."""
         envs, state = self._envs, self._state
         rewards = np.empty((len(stored["samples"]), envs.count))
         try:

@@ -18,8 +18,8 @@ from upslope.report.pages import write_report
 from upslope.report.progress import notebook_progress
 from upslope.run.action_log import ActionLog
 from upslope.run.checkpointer import checkpointing
-from upslope.run.exact_resume import restore_envs
-from upslope.run.monitor import finite_snapshot
+from upslope.run.divergence import finite_snapshot
+from upslope.run.env_restore import restore_envs
 from upslope.run.resume import SavedRun, fingerprints_so_far, prepare_folder
 from upslope.run.setup import Setup
 from upslope.run.training_warnings import TrainingWarnings
@@ -32,13 +32,13 @@ Callback = Callable[[Update], object]
 OnUpdate = Callable[[Row], object]
 
 _EVALUATION_SEED = 2**30
-"""Above every seed that a training env gets."""
+"""A training env's first seed is below this."""
 
 _log = logging.getLogger("upslope")
 
 
-def run_callbacks(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Callback]) -> None:
-    """Reads the updates, which is what trains, until a callback on any rank says to stop."""
+def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Callback]) -> None:
+    """Pass each update to the callbacks, until one of them, on any rank, says to stop."""
     state = setup.state
     started = time.perf_counter() - state.seconds
     for update in updates:
@@ -103,7 +103,7 @@ class BestByRecentReturn:
         self._acting = setup.state.step, setup.state.snapshot
 
     def __call__(self, update: Update) -> None:
-        """The score goes to the weights that earned it: the update may just have ruined them."""
+        """The return is credited to the weights from before this update, which earned it."""
         state, count = self._state, self._state.episodes
         if update.metrics is not None and count > self._count and count >= self._enough:
             _offer(state, Best(update.metrics["return"], *self._acting))

@@ -24,7 +24,7 @@ from upslope.files import FolderGoneError
 from upslope.policy.agent import Snapshot
 from upslope.policy.file import StoredAgent, store_snapshot, write_stored
 from upslope.policy.normalization import Moments
-from upslope.policy.observations import columns
+from upslope.policy.observation_layout import columns
 from upslope.run.action_log import ActionLog, Position
 from upslope.run.setup import Setup
 from upslope.signals import signals_deferred
@@ -127,7 +127,7 @@ class Checkpointer:
 
     def _now(self) -> SavePoint:
         state, position = self._state, self._action_log.position() if self._action_log else None
-        # The action log's replay repeats the envs' draws. Only a user's network can make others.
+        # A replay repeats the envs' random draws, so only a user's network needs these saved.
         generators = global_states() if state.agent.make_network else None
         buffers = state.agent.network.untrained(frozen=False) if state.agent.make_network else {}
         envs = self._action_log.partial_state if self._action_log and not position else None

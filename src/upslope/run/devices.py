@@ -14,8 +14,8 @@ from upslope.algorithm.state import State
 from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig
 from upslope.errors import InputError, RunError, describe
-from upslope.policy.encoder import Encoder
 from upslope.policy.network import Trunk
+from upslope.policy.observation_encoder import Encoder
 from upslope.ranks import Ranks, local_rank, local_ranks
 from upslope.text import counted
 
@@ -33,7 +33,7 @@ def require_device(config: RunConfig) -> None:
         raise InputError("The fused learner runs on the CPU. Leave backend or device at 'auto'.")
     if isinstance(config.algorithm, A3C):
         raise InputError("A3C shares its model in the CPU's memory. Leave device at 'auto'.")
-    from upslope.backends.torch.cuda import gpu_count
+    from upslope.backends.torch.gpu_detection import gpu_count
 
     gpus = counted(gpu_count(), "GPU")
     if int(cuda[1] or 0) >= gpu_count():
@@ -72,7 +72,7 @@ def resolve_device(
 def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
     """Make a GPU of this rank's own the current one, if the run may use one. Its name is then
     `cuda` on every rank, so that the recorded settings suit them all."""
-    from upslope.backends.torch.cuda import gpu_count, use_gpu
+    from upslope.backends.torch.gpu_detection import gpu_count, use_gpu
 
     kind, _, number = device.partition(":")
     if kind == "cpu" or (kind == "auto" and not wants_gpu):
@@ -92,7 +92,7 @@ def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
 
 
 def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
-    from upslope.backends.torch.cuda import gpu_count, runs_on_a_gpu
+    from upslope.backends.torch.gpu_detection import gpu_count, runs_on_a_gpu
 
     return local_ranks() <= gpu_count() and runs_on_a_gpu(encoder, trunk)
 

@@ -17,7 +17,7 @@ from upslope.errors import InputError
 from upslope.policy.network import Network
 from upslope.policy.normalization import Moments
 from upslope.ranks import Ranks
-from upslope.run.monitor import LearnerWrapper
+from upslope.run.divergence import LearnerWrapper
 from upslope.storage.logs import RECENT
 
 
@@ -35,7 +35,7 @@ class DistributedCollector:
         turns = [some[-i] for i in range(RECENT, 0, -1) for some in recent if len(some) >= i]
         return rollout, own._replace(
             steps=sum(steps),
-            batch_size=max(steps),
+            ready_steps=max(steps),
             episodes=sum(episodes),
             recent=turns,
             moments=[reduce(Moments.merged, parts) for parts in zip(*moments, strict=True)],
@@ -64,7 +64,7 @@ class DistributedLearner(LearnerWrapper):
         torch.div(sums[:length], size, out=self._gradient)
         return Diagnostics(*(total / size for total in totals))
 
-    def gather(self, numbers: Array) -> Array:
+    def all_gather(self, numbers: Array) -> Array:
         return np.concatenate(self._ranks.gather(numbers))
 
     def finish_update(self) -> None:

@@ -13,7 +13,7 @@ from upslope.arrays import Array
 from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C, Algorithm
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
-from upslope.config.run import UNNAMED, RunConfig, absolute_name, unnamed_options, with_names
+from upslope.config.run import UNNAMED, RunConfig, absolute_name, recordable, unnamed_options
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.interface import Envs
@@ -24,12 +24,12 @@ from upslope.errors import InputError, refusing
 from upslope.evaluation import check_spaces
 from upslope.policy.agent import Agent, Origin, architecture_for
 from upslope.policy.distributions import Categorical, Distribution, distribution_for
-from upslope.policy.encoder import Encoder
 from upslope.policy.network import MakeNetwork, Network
+from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import Policy
 from upslope.ranks import ALONE, Ranks, resolve_ranks
 from upslope.run.devices import SMALL_NETWORK, limited_threads, require_device, resolve_device
-from upslope.run.env_workers import make_training_envs
+from upslope.run.env_worker_count import make_training_envs
 from upslope.run.memory import require_memory
 from upslope.run.warm_start import PathOrText, copy_agent, inherit_settings, initial_agent
 
@@ -70,7 +70,7 @@ def set_up(
         start = initial_agent(init, network)
     if network is None and start is not None:
         network = start.make_network
-    options, config = config.env_options, with_names(config, env, network, init)
+    options, config = config.env_options, recordable(config, env, network, init)
     env = absolute_name(env) if isinstance(env, str) else env
     network = absolute_name(network) if isinstance(network, str) else network
     require_device(config)

@@ -7,13 +7,12 @@ from typing import Any
 from upslope.algorithm import loop
 from upslope.algorithm.collector import Collector, EnvCollector
 from upslope.algorithm.learner import Learner
-from upslope.algorithm.reinforce import WholeEpisodeCollector
-from upslope.backends import make_learner
-from upslope.config.algorithms import A3C, REINFORCE, as_ppo
+from upslope.algorithm.whole_episodes import WholeEpisodeCollector
+from upslope.config.algorithms import A3C, REINFORCE
 from upslope.run.a3c import worker_updates
-from upslope.run.callbacks import OnUpdate, callbacks_for, run_callbacks
+from upslope.run.callbacks import OnUpdate, callbacks_for, run_updates
 from upslope.run.devices import explaining_failures
-from upslope.run.monitor import Monitor
+from upslope.run.divergence import DivergenceGuard
 from upslope.run.resume import SavedRun
 from upslope.run.setup import Setup
 from upslope.storage.folder import RunFolder
@@ -36,13 +35,21 @@ def run_training(
             updates = local_updates(setup, learner_for(setup))
         callbacks = stack.enter_context(callbacks_for(setup, folder, saved, rows, on_update))
         with explaining_failures(config.device, state):
-            run_callbacks(setup, updates, callbacks)
+            # `updates` is a generator: each one is computed when this asks for it.
+            run_updates(setup, updates, callbacks)
     return rows
 
 
 def learner_for(setup: Setup) -> Learner:
-    config, agent, adam = setup.config, setup.state.agent, setup.state.adam
-    return make_learner(config.backend, config.device, agent, adam, as_ppo(config.algorithm))
+    agent, adam = setup.state.agent, setup.state.adam
+    settings = loop.as_ppo(setup.config.algorithm)
+    if setup.config.backend == "fused":  # The default for an MLP on the CPU.
+        from upslope.backends.numba.learner import FusedLearner
+
+        return FusedLearner(agent, adam, settings)
+    from upslope.backends.torch.learner import AutogradLearner
+
+    return AutogradLearner(agent, adam, settings, setup.config.device)
 
 
 def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
@@ -56,7 +63,8 @@ def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
         learner = DistributedLearner(learner, ranks)
     if isinstance(algorithm, REINFORCE):
         collector = WholeEpisodeCollector(collector, algorithm.max_pending, steps, ranks.gather)
-    settings = as_ppo(algorithm)
-    learner = Monitor(learner, setup.state, settings, setup.envs.label)
+    settings = loop.as_ppo(algorithm)
+    # This wrapper only watches. It raises if the loss is no longer finite.
+    learner = DivergenceGuard(learner, setup.state, settings, setup.envs.label)
     for update in loop.train(settings, steps, setup.state, collector, learner):
         yield update._replace(peak_kl=learner.take_peak_kl())

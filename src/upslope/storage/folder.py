@@ -132,7 +132,7 @@ def new_folder(name: Path, config: RunConfig) -> Iterator[RunFolder]:
 
 @contextmanager
 def requested(name: Path, config: RunConfig) -> Iterator[None]:
-    """`new_folder`, for another process to hold."""
+    """Create the folder and its request, and leave it unlocked for a child process."""
     with _claiming(name):
         made = _missing(path := fixed(name))
     with new_folder(name, config):
@@ -220,7 +220,7 @@ def _missing(path: Path) -> list[Path]:
 
 
 def _withdraw(path: Path, made: list[Path]) -> None:
-    """Take back a request that came to nothing."""
+    """Remove the request and any empty folders, if the run never started."""
     if not (path / SETTINGS).exists():
         with suppress(OSError):
             for name in REQUEST, LOCK, HOLDER:

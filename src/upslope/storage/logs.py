@@ -77,7 +77,8 @@ def _event(row: Row) -> bytes:
 
 
 def _record(event: Event) -> bytes:
-    """TensorBoard's own writer sums in Python, and imports TensorFlow where that is installed."""
+    """Frames a TFRecord. TensorBoard's own writer computes the CRC in pure Python, and imports
+    TensorFlow where that is installed."""
     event.wall_time = time.time()
     content: bytes = event.SerializeToString()
     length = struct.pack("<Q", len(content))
@@ -103,7 +104,8 @@ class Logs:
         self._metrics.append(_json_line(row))
 
     def sync(self, rows: Iterable[Row]) -> None:
-        """A checkpoint must not outlast the `rows` that lead up to it."""
+        """Flush the metrics to disk before a checkpoint. If their file was replaced, write `rows`
+        again."""
         if not self._metrics.is_at(self._folder.path / METRICS):
             _write_rows(self._folder, rows)
             self._metrics = self._open(lambda path: path / METRICS)

@@ -34,7 +34,7 @@ Kind = TypeVar("Kind", bound=Distribution)
 
 @dataclass
 class Head(Generic[Kind]):
-    """The last layer of the actor: from its outputs to log-probabilities, and back."""
+    """The action distribution on top of the actor's outputs, with hand-written gradients."""
 
     distribution: Kind
     raw_log_std: Array
@@ -50,9 +50,9 @@ class Head(Generic[Kind]):
         """The actions' log-probabilities. It keeps what `backward` needs."""
         raise NotImplementedError
 
-    def backward(self, slopes: Array, share: float) -> tuple[Array, float]:
-        """The gradient of `share × Σ (slopes × log π − entropy_weight × H)` at the outputs, and
-        Σ H. It adds to `raw_log_std_gradient` too."""
+    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
+        """The gradient of `scale × Σ (log_prob_grads × log π − entropy_weight × H)` at the
+        outputs, and Σ H. It adds to `raw_log_std_gradient` too."""
         raise NotImplementedError
 
 
@@ -67,8 +67,8 @@ class CategoricalHead(Head[Categorical]):
         self._kept = probabilities, logs, edges, actions
         return log_probs
 
-    def backward(self, slopes: Array, share: float) -> tuple[Array, float]:
-        return _categorical_gradient(*self._kept, slopes, self.entropy_weight, share)
+    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
+        return _categorical_gradient(*self._kept, log_prob_grads, self.entropy_weight, scale)
 
 
 class GaussianHead(Head[Gaussian]):
@@ -80,9 +80,11 @@ class GaussianHead(Head[Gaussian]):
         self._kept = outputs, self.raw_log_std, actions
         return _gaussian_log_probs(*self._kept)
 
-    def backward(self, slopes: Array, share: float) -> tuple[Array, float]:
+    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
         weight = self.entropy_weight
-        return _gaussian_gradient(*self._kept, slopes, weight, share, self.raw_log_std_gradient)
+        return _gaussian_gradient(
+            *self._kept, log_prob_grads, weight, scale, self.raw_log_std_gradient
+        )
 
 
 class SquashedHead(GaussianHead):
@@ -98,15 +100,15 @@ class SquashedHead(GaussianHead):
     def forward(self, outputs: Array, masks: Array, actions: Array) -> Array:
         return np.asarray(super().forward(outputs, masks, actions) + _tanh_correction(actions))
 
-    def backward(self, slopes: Array, share: float) -> tuple[Array, float]:
-        gradient, entropy = super().backward(slopes, share)
+    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
+        gradient, entropy = super().backward(log_prob_grads, scale)
         means = self._kept[0][..., None]
         deviations, log_std_slopes, _ = _deviations(self.raw_log_std)
         widths = np.sqrt(2 * (deviations[:, None] ** 2 + LOGISTIC_VARIANCES))
         scores = means / widths
         signs, bells = scipy.special.erf(scores), np.exp(-(scores**2)) / math.sqrt(math.pi)
         folded = (means * signs + widths * bells) @ LOGISTIC_WEIGHTS
-        weight = 2 * share * self.entropy_weight
+        weight = 2 * scale * self.entropy_weight
         gradient += weight * (signs @ LOGISTIC_WEIGHTS)
         of_log_std = 2 * deviations**2 * ((bells / widths) @ LOGISTIC_WEIGHTS).sum(axis=0)
         self.raw_log_std_gradient += weight * of_log_std * log_std_slopes
@@ -133,14 +135,14 @@ class CircularHead(Head[Circular]):
         peaked = (points * directions.conj()).real - kappa
         return np.asarray((peaked - np.log(2 * math.pi * scaled)).sum(axis=1))
 
-    def backward(self, slopes: Array, share: float) -> tuple[Array, float]:
+    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
         points, directions, kappa, scaled = self._kept
         length = scipy.special.i1e(kappa) / scaled
         entropy = (np.log(2 * math.pi * scaled) + kappa * (1 - length)).sum()
         of_log_prob = directions - length / kappa * points
         of_entropy = -(1 - length / kappa - length**2) * points
-        gradient = slopes[:, None] * of_log_prob - self.entropy_weight * of_entropy
-        return np.asarray(share * gradient, np.complex64).view(np.float32), entropy
+        gradient = log_prob_grads[:, None] * of_log_prob - self.entropy_weight * of_entropy
+        return np.asarray(scale * gradient, np.complex64).view(np.float32), entropy
 
 
 HEADS: dict[str, type[Head[Any]]] = {
@@ -211,9 +213,9 @@ def _categorical_gradient(
     logs: Array,
     edges: Array,
     actions: Array,
-    slopes: Array,
+    log_prob_grads: Array,
     entropy_weight: float,
-    share: float,
+    scale: float,
 ) -> tuple[Array, float]:
     """Within a group, ∂log π(a)/∂z[k] = [k = a] − p[k], and ∂H/∂z[k] = −p[k] (log p[k] + H)."""
     rows, groups = actions.shape
@@ -225,7 +227,10 @@ def _categorical_gradient(
             for choice in range(start, stop):
                 entropy -= probabilities[row, choice] * logs[row, choice]
             entropies += float(entropy)
-            slope, weight = np.float32(share * slopes[row]), np.float32(share * entropy_weight)
+            slope, weight = (
+                np.float32(scale * log_prob_grads[row]),
+                np.float32(scale * entropy_weight),
+            )
             for choice in range(start, stop):
                 of_both = weight * (logs[row, choice] + entropy) - slope
                 gradient[row, choice] = probabilities[row, choice] * of_both
@@ -272,9 +277,9 @@ def _gaussian_gradient(
     means: Array,
     raw_log_std: Array,
     actions: Array,
-    slopes: Array,
+    log_prob_grads: Array,
     entropy_weight: float,
-    share: float,
+    scale: float,
     raw_log_std_gradient: Array,
 ) -> tuple[Array, float]:
     """With z = (a − μ) / σ: ∂log π/∂μ = z / σ, ∂log π/∂log σ = z² − 1, and ∂H/∂log σ = 1."""
@@ -283,7 +288,7 @@ def _gaussian_gradient(
     for row in range(len(means)):
         for axis in range(len(raw_log_std)):
             z = (actions[row, axis] - means[row, axis]) / deviations[axis]
-            gradient[row, axis] = share * slopes[row] * z / deviations[axis]
-            of_log_std = slopes[row] * (z * z - 1) - entropy_weight
-            raw_log_std_gradient[axis] += share * of_log_std * log_std_slopes[axis]
+            gradient[row, axis] = scale * log_prob_grads[row] * z / deviations[axis]
+            of_log_std = log_prob_grads[row] * (z * z - 1) - entropy_weight
+            raw_log_std_gradient[axis] += scale * of_log_std * log_std_slopes[axis]
     return gradient, len(means) * (log_total + len(raw_log_std) / 2)

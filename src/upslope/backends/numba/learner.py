@@ -30,6 +30,7 @@ class FusedLearner(Learner):
         self.parameters = agent.network.parameters
         self.gradient = aligned_zeros(len(self.parameters))
         shape = agent.network.architecture
+        # The vectors are the actor, the critic and the log-std. Each part gets a slice of both.
         cuts = [mlp_size(shape.actor_widths), shape.size - shape.log_stds]
         parts = np.split(self.parameters, cuts), np.split(self.gradient, cuts)
         actor, critic, raw_log_std = zip(*parts, strict=True)
@@ -50,27 +51,32 @@ class FusedLearner(Learner):
         return self._head.forward(self._actor(batch.features), batch.masks, batch.actions)
 
     def compute_gradients(self, batch: Batch) -> Diagnostics:
-        settings, share = self._settings, 1 / batch.size
+        """Sets `self.gradient` to the gradient of the minibatch's mean of
+
+        clipped surrogate + value_weight × (V − G)² − entropy weight × entropy
+        """
+        settings, inverse_size = self._settings, 1 / batch.size
         sums = []
         self.gradient.fill(0)
         for start in range(0, batch.size, CHUNK):  # Few enough rows to stay in the CPU's cache.
             chunk = batch.slice(start, start + CHUNK)
             outputs = self._actor.forward(chunk.features)
             log_probs = self._head.forward(outputs, chunk.masks, chunk.actions)
-            slopes, policy_loss, kl, clipped = _clipped_surrogate(
+            log_prob_grads, policy_loss, kl, clipped = _clipped_surrogate(
                 log_probs, chunk.log_probs, chunk.advantages, settings.clip
             )
-            output_gradient, entropy = self._head.backward(slopes, share)
+            # Through the action distribution, which adds the entropy bonus, and then the MLP.
+            output_gradient, entropy = self._head.backward(log_prob_grads, inverse_size)
             self._actor.backward(output_gradient)
 
             value_loss = 0.0
             if self._critic is not None:
                 values = self._critic.forward(chunk.features)
-                weight = share * settings.value_weight
+                weight = inverse_size * settings.value_weight
                 value_gradient, value_loss = _squared_error(values, chunk.returns, weight)
                 self._critic.backward(value_gradient)
             sums.append((policy_loss, value_loss, float(entropy), kl, clipped))
-        return Diagnostics._make([share * sum(column) for column in zip(*sums, strict=True)])
+        return Diagnostics._make([inverse_size * sum(column) for column in zip(*sums, strict=True)])
 
     def apply_gradients(self, lr: float) -> float:
         adam, norm = self._adam, _norm(self.gradient)
@@ -88,20 +94,20 @@ def _clipped_surrogate(
 ) -> tuple[Array, float, float, int]:
     """With ρ = π(a|s) / π_old(a|s), a sample's loss is L = −min(ρ A, clamp(ρ, 1 ± clip) A).
 
-    Its slope, ∂L/∂log π, is −ρ A, or 0 where the clamped term is the smaller. Returns the slopes,
-    and the sums of L, of the approximate KL and of the ratios outside the clip range.
+    ∂L/∂log π is −ρ A, or 0 where the clamped term is the smaller. Returns that for each
+    sample, and the sums of L, of the approximate KL and of the ratios outside the clip range.
     """
-    slopes, loss, kl, clipped = np.empty_like(advantages), 0.0, 0.0, 0
-    for row in range(len(slopes)):
+    log_prob_grads, loss, kl, clipped = np.empty_like(advantages), 0.0, 0.0, 0
+    for row in range(len(log_prob_grads)):
         log_ratio = np.float64(log_probs[row] - old_log_probs[row])
         ratio = math.exp(log_ratio)
         plain = ratio * advantages[row]
         clamped = min(max(ratio, 1 - clip), 1 + clip) * advantages[row]
-        slopes[row] = 0.0 if clamped < plain else -plain
+        log_prob_grads[row] = 0.0 if clamped < plain else -plain
         loss -= min(plain, clamped)
         kl += ratio - 1 - log_ratio
         clipped += abs(ratio - 1) > clip
-    return slopes, loss, kl, clipped
+    return log_prob_grads, loss, kl, clipped
 
 
 @kernel

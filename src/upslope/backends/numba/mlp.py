@@ -98,7 +98,7 @@ def _backward(
     scratch: Array,
     gradient: Array,
 ) -> None:
-    """From the last layer down, each unit's activation gives way to the gradient before its tanh:
+    """Backpropagation. Each activation is overwritten with the gradient before its tanh:
 
     ∇weights += below @ above.T,    below ← (weights @ above) (1 − below²)
     """

@@ -20,8 +20,8 @@ from upslope.backends.torch.trunks import TorchTrunk
 from upslope.errors import InputError, describe
 from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical, Circular, Gaussian, Squashed
-from upslope.policy.encoder import FEATURE_LIMIT, OneHot, Part, Pixels, scale_of
 from upslope.policy.masks import MASKED, mask_leaf
+from upslope.policy.observation_encoder import FEATURE_LIMIT, OneHot, Part, Pixels, scale_of
 
 OPSET = 18
 OBSERVATION, MASK, ACTION = "observation", "mask", "action"

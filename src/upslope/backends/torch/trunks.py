@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from upslope.arrays import Array
 from upslope.errors import InputError, describe
-from upslope.policy.encoder import Encoder
 from upslope.policy.network import MakeNetwork
-from upslope.policy.observations import channels_last, columns, nest, sides_of
+from upslope.policy.observation_encoder import Encoder
+from upslope.policy.observation_layout import channels_last, columns, nest, sides_of
 
 FEATURES = 256
 _LAYERS = [(16, 20), (32, 9), (32, 4)]
@@ -111,9 +111,9 @@ class TorchTrunk(nn.Module):
         return self.read(features).cpu().numpy()
 
     def read(self, features: Array) -> Tensor:
-        """The batch is padded to one of eight sizes in each doubling. torch keeps a convolution's
-        kernels for every size that it meets, and REINFORCE's new size at each update would
-        otherwise hold on to gigabytes."""
+        """Run the trunk. The batch is padded to one of eight sizes for each power of two, because
+        torch caches a convolution's kernels for every batch size. REINFORCE has a new size at each
+        update, and would fill gigabytes."""
         rows = len(features)
         if missing := -rows % 2 ** max(0, rows.bit_length() - 4):
             features = features.take(range(rows + missing), axis=0, mode="clip")

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from upslope.envs.state.reachable_code import UserCode, location, operands
 from upslope.envs.state.serialization import SCALARS, is_record
-from upslope.envs.state.user_code import UserCode, location, operands
 
 _MAX_ITEMS = 10_000
 _MAX_DEPTH = 4
@@ -34,8 +34,8 @@ class _Module(NamedTuple):
 
 
 _first_read: dict[tuple[int, str], tuple[Any, Any]] = {}
-"""What was read of a loaded module or of a container, beside that object. An edit on the disk does
-not change the one, and training may change the other."""
+"""Caches the first reading of each module or container, with that object. A loaded module ignores
+later edits on disk, and training may change a container."""
 
 
 def fingerprint(creator: Any, name: Any = None) -> str | None:
@@ -108,7 +108,8 @@ def _is_main_block(node: ast.stmt) -> bool:
 
 
 def _scripted(code: UserCode, modules: set[str], creator: Any) -> Iterator[str]:
-    """Variables that the code assigns are its state, and seeds tell runs apart and not envs."""
+    """The text to hash for code in a script or a notebook. Variables that the code assigns are
+    state, and seeds belong to the run, so both are left out."""
     functions = [f for f in code.functions if str(f.__globals__.get("__name__")) in modules]
     if not functions and not any(cls.__module__ in modules for cls in code.classes):
         return

@@ -16,6 +16,7 @@ from upslope.envs.state.checksums import (
     is_lock_or_outlet,
     is_outlet,
 )
+from upslope.envs.state.reachable_code import UserCode
 from upslope.envs.state.serialization import (
     ABSENT,
     MUTABLE,
@@ -24,7 +25,6 @@ from upslope.envs.state.serialization import (
     class_name,
     is_record,
 )
-from upslope.envs.state.user_code import UserCode
 
 MAX_OBJECTS_AN_ENV = 2_000
 """Further ones get no name, and are stored with whatever holds them."""
@@ -151,7 +151,7 @@ class Objects:
             self._records_met, self._outlets_met = 0, []
             mark, reading = self.mark(slot)
             self._discovering = None
-            # With names, these no longer keep the container that holds them from being stored.
+            # Name the handles and log sinks in it, so that the container can still be stored.
             if name not in self.sealed and (unnamed := [*reading.handles, *self._outlets_met]):
                 for number, each in enumerate(unnamed):
                     self._name(each, f"{name}.{key}.handle{number}", self.label(slot))
@@ -191,7 +191,7 @@ class Objects:
         return bool(Checksummer(opened).read(record, to_a_handle=True).handles)
 
     def _stand_in(self, value: Any) -> Any:
-        """For code, and for an object with a name of its own, only which one it is counts."""
+        """Code and named objects enter a checksum by their identity, and not by their contents."""
         is_subject = value is self._subject
         if self._discovering is not None and not (is_subject and id(value) in self.names):
             self._meet(value, self._discovering)

@@ -198,8 +198,9 @@ class StateSaver:
         return False
 
     def _made_by_replay(self, slot: Slot, handles: list[Any]) -> bool:
-        """Handles are, if the episode made them. A simulator is judged by the observations that it
-        then gives: its memory holds timers and scratch space, which no checksum would match."""
+        """Whether replaying the episode recreates this attribute. It does for a handle that the
+        episode made. A simulator is assumed to be, and is checked by its observations: its memory
+        holds timers and scratch space, which no checksum would match."""
         if not handles and self._holds(slot, is_simulator):
             return True
         before = self._openings[root_of(slot[0])].handles.get(slot)

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from upslope.arrays import Array, require_finite
 from upslope.errors import InputError
 from upslope.policy.normalization import Moments, RunningMeanStd
-from upslope.policy.observations import Layout, Leaf, columns, is_image, record_dtype, top_of
+from upslope.policy.observation_layout import Layout, Leaf, columns, is_image, record_dtype, top_of
 
 FEATURE_LIMIT = 10.0
 """Standardized numbers are clipped to this many deviations."""

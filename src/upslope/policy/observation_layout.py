@@ -136,7 +136,8 @@ MIN_SIDE = 8
 
 
 def is_image(space: Space[Any]) -> bool:
-    """By its values: 0 to 255 on two axes or more; uint8, or 0 to 1, on three or more."""
+    """A Box with both sides of 8 or more is an image if it runs from 0 to 255. With three axes or
+    more, it also is if it is uint8, or runs from 0 to 1."""
     if not isinstance(space, Box) or len(space.shape) < 2 or 0 in space.shape:
         return False
     bounds = (space.low.min(), space.low.max(), space.high.min(), space.high.max())
@@ -150,8 +151,9 @@ def top_of(image: Any) -> float:
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:
-    """Of the last three axes, the outer one beside a square is the channels; or else the shorter.
-    Any axes before those, such as stacked frames, are channels too."""
+    """Guess between HWC and CHW from the last three axes. If two neighbours are equal, the third is
+    the channels. Otherwise the shorter end is. Earlier axes, such as stacked frames, are channels
+    too."""
     if len(shape) < 3:
         return False
     first, middle, last = shape[-3:]

@@ -1,4 +1,4 @@
-"""Watches the updates. It stops a run whose numbers are no longer finite, and measures the KL."""
+"""Stops a run whose numbers are no longer finite, and measures the KL for the warnings."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ _LARGEST_WEIGHT = 1e18
 
 _PROBED_SAMPLES = 128
 _PROBE_EVERY = 32
-"""An update of a single step has its KL measured this often, and each time at the start."""
+"""With one gradient step in each update, the KL is measured after the first 32, then every 32nd."""
 
 
 class LearnerWrapper:
@@ -31,7 +31,7 @@ class LearnerWrapper:
         return getattr(self.learner, name)
 
 
-class Monitor(LearnerWrapper):
+class DivergenceGuard(LearnerWrapper):
     def __init__(self, learner: Learner, state: State, settings: PPO, label: str) -> None:
         super().__init__(learner)
         self._state, self._label = state, label

@@ -8,8 +8,8 @@ import torch
 
 from upslope.backends.torch.trunks import TorchTrunk, columns_on
 from upslope.errors import describe
-from upslope.policy.encoder import Encoder
 from upslope.policy.network import Trunk
+from upslope.policy.observation_encoder import Encoder
 
 
 def gpu_count() -> int:

@@ -10,15 +10,15 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upslope.arrays import Array
-from upslope.envs.adapter import layers_of
 from upslope.envs.interface import EnvState, Step
 from upslope.envs.masks import GetMask, MaskReader, mask_key
 from upslope.envs.old_gym import five_values
+from upslope.envs.plain_class import layers_of
 from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import read_batch, read_step
 from upslope.errors import RunError, ending
 from upslope.policy.masks import PLURAL_KEY
-from upslope.policy.observations import Layout
+from upslope.policy.observation_layout import Layout
 
 _GRACE_SECONDS = 2.0
 
@@ -139,7 +139,8 @@ class _Infos(Sequence[dict[str, Any]]):
 
 
 def stop_workers(env: VectorEnv[Any, Any, Any]) -> None:
-    """In the middle of a step, `close` would wait for ever for an answer that it has had."""
+    """Kill an `AsyncVectorEnv`'s workers. After an interrupted step, its `close` would hang,
+    waiting for a reply that has already been read."""
     if isinstance(core := env.unwrapped, AsyncVectorEnv):
         core.closed = True
         for process in core.processes:

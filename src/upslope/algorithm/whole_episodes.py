@@ -21,7 +21,7 @@ class WholeEpisodeCollector:
     def __init__(
         self, collector: Collector, max_pending: int, steps: int, gather: Callable[[int], list[int]]
     ) -> None:
-        """`gather` gives the same number from every process that trains with this one."""
+        """`gather` collects one value from each process that trains with this one."""
         self._collector, self._gather = collector, gather
         self._max_pending, self._steps = max_pending, steps
 
@@ -33,7 +33,7 @@ class WholeEpisodeCollector:
         if state.step + statistics.steps < self._steps:
             rollout, episodes.pending = _split_finished(rollout, self._max_pending)
         ready = max(self._gather(int(np.count_nonzero(rollout.valid))))
-        return rollout, statistics._replace(batch_size=ready)
+        return rollout, statistics._replace(ready_steps=ready)
 
 
 def _joined(earlier: Rollout, later: Rollout) -> Rollout:
