@@ -8,6 +8,7 @@ import pytest
 from tiny_envs import TAXI
 
 from upslope import PPO, Error
+from upslope.algorithm import loop
 from upslope.cli.main import main
 from upslope.config.algorithms import ALGORITHMS
 from upslope.config.run import RunConfig
@@ -109,3 +110,9 @@ def test_the_diagnoses_shown_are_the_doctors_own(name, capsys, monkeypatch):
     ours = [each for each, text in zip(heads[1:], shown, strict=True) if script in text]
     assert ours
     assert all(each[0] == heads[0][0] and set(each) <= set(heads[0]) for each in ours)
+
+
+def test_the_loops_docstring_gives_ppos_defaults():
+    text = " ".join(loop.__doc__.split())
+    sizes = "{horizon} steps of {envs} envs, and it gets {epochs} epochs of {minibatches} "
+    assert sizes.format(**dict(PPO())) in text

@@ -48,7 +48,9 @@ def test_the_ratio_is_one_on_the_first_minibatch_and_only_there(env, backend):
                     outputs, (5 * (torch.tensor(network.raw_log_std) / 5).tanh()).exp()
                 )
                 now = torch.distributions.Independent(normal, 1)
-            log_ratios = now.log_prob(torch.tensor(batch.actions)) - torch.tensor(batch.log_probs)
+            log_ratios = now.log_prob(torch.tensor(batch.actions)) - torch.tensor(
+                batch.old_log_probs
+            )
             worst.append(log_ratios.expm1().abs().max().item())
             return compute_gradients(batch)
 

@@ -8,12 +8,15 @@ from types import ModuleType
 from typing import Any
 
 
-def after_import(name: str, action: Callable[[Any], None]) -> None:
-    """Call `action` with the module: now if it is loaded, or else as soon as it is."""
+def after_import(name: str, action: Callable[[Any], None]) -> Callable[[], None]:
+    """Call `action` with the module: now if it is loaded, or else as soon as it is. Returns a
+    function that cancels this."""
+    finder = _Finder(name, action)
     if name in sys.modules:
         action(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        sys.meta_path.insert(0, finder)
+    return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
 
 
 class _Finder:

@@ -36,6 +36,11 @@ def flat(policy):
     return agent_of(policy).network.parameters
 
 
+def frozen_backbone(space):
+    layers = torch.nn.Linear(3, 600), torch.nn.Linear(600, 600)
+    return torch.nn.Sequential(*layers).requires_grad_(False)
+
+
 class Rooted(torch.nn.Module):
     """Its offset is no buffer, and so stays on the CPU."""
 
@@ -54,6 +59,7 @@ class Rooted(torch.nn.Module):
         (VECTOR, SMALL, {"device": "cuda"}, "cuda", "autograd"),
         (VECTOR, LARGE, {}, "cuda", "autograd"),
         (VECTOR, LARGE, {"backend": "fused"}, "cpu", "fused"),
+        (VECTOR, SMALL, {"network": frozen_backbone}, "cuda", "autograd"),
         (IMAGE, SMALL, {}, "cuda", "autograd"),
         (IMAGE, SMALL, {"device": "cpu"}, "cpu", "autograd"),
         (IMAGE, SMALL, {"network": lambda _: torch.nn.Flatten()}, "cuda", "autograd"),

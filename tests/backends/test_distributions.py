@@ -25,7 +25,7 @@ def draw(backend, head, outputs, raw_log_std=(), size=4000, mask=True):
     diagnostics = learner.compute_gradients(batch)
     assert diagnostics.approx_kl == pytest.approx(0, abs=1e-6)
     assert torch.as_tensor(learner.gradient).isfinite().all()
-    return batch.actions, batch.log_probs, diagnostics.entropy
+    return batch.actions, batch.old_log_probs, diagnostics.entropy
 
 
 def deviation(raw_log_std):

@@ -101,7 +101,7 @@ def test_steps_match_torchs_adam_and_clipping(backend, shape, objective, lr):
         np.testing.assert_allclose(agent.network.parameters, expected.detach(), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("field", ["features", "log_probs", "advantages", "returns"])
+@pytest.mark.parametrize("field", ["features", "old_log_probs", "advantages", "returns"])
 @pytest.mark.parametrize("head", heads(2), ids=str)
 def test_a_nan_reaches_the_norm_and_never_the_weights(backend, head, field):
     agent = make_agent(head)

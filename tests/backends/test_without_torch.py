@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ HELPERS = Path(__file__).parents[1] / "helpers"
 
 def python(code, *paths):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [*paths, HELPERS]))}
+    env.pop("OMP_NUM_THREADS", None)
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
@@ -48,7 +50,13 @@ policy.save("copy.safetensors")
     assert "not exact" not in python(code, broken_torch).stderr
 
 
-def test_an_env_that_imports_it_late_is_seeded_and_resumes_exactly():
+@pytest.mark.skipif(not version("torch").endswith("+cpu"), reason="torch has to look for a GPU")
+def test_a_wide_mlp_does_not_import_a_build_that_has_no_gpu(broken_torch):
+    code = "import upslope; upslope.train('CartPole-v1', upslope.PPO(hidden=(400, 400)), steps=1)"
+    assert "torch" not in python(code, broken_torch).stderr
+
+
+def test_an_env_that_imports_it_late_is_seeded_has_one_thread_and_resumes_exactly():
     Path("late.py").write_text("""
 import gymnasium
 
@@ -60,7 +68,7 @@ class Late(gymnasium.Wrapper):
         import torch
 
         observation, _, *rest = self.env.step(action)
-        return observation, torch.rand(()).item(), *rest
+        return observation, torch.rand(()).item() + torch.get_num_threads(), *rest
 """)
     train = "upslope.train('late.py:Late', upslope.A2C(envs=2, env_workers=0), steps=320"
     python(f"import torch, upslope; {train}, out='whole')")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import scipy.stats
+import torch
 from gymnasium.spaces import Box, Discrete
 from tiny_envs import Aim, Match, Spaces
 
@@ -144,3 +145,16 @@ def test_a_tilde_is_the_home_folder(discrete, monkeypatch):
 def test_a_missing_policy_is_refused():
     with pytest.raises(upslope.Error, match="no policy at nowhere"):
         upslope.load("nowhere")
+
+
+def test_masks_work_where_numpy_raises_on_underflow():
+    policy = upslope.train("CartPole-v1", steps=1).policy
+    with np.errstate(all="raise"):
+        assert policy.probabilities([0, 0, 0, 0], mask=[0, 1]).tolist() == [0, 1]
+        assert policy.act([0, 0, 0, 0], mask=[0, 1], deterministic=False) == 1
+
+
+def test_a_tensor_that_requires_a_gradient_is_read_like_an_array():
+    policy, tensor = upslope.train("CartPole-v1", steps=1).policy, torch.ones(4, requires_grad=True)
+    assert policy.probabilities(tensor).tolist() == policy.probabilities(np.ones(4)).tolist()
+    assert policy.act(tensor) == policy.act(np.ones(4))

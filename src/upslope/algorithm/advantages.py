@@ -11,8 +11,8 @@ def discounted_sums(terms: Array, discounts: Array) -> Array:
     With rewards for terms, and discounts of γ that are 0 wherever an episode ends, these are the
     Monte Carlo returns.
 
-    A backward loop over time gives the same numbers. Here each round doubles the number of terms
-    that every sum holds, so Python runs log2(time) rounds and not one for each step.
+    The usual `for t in reversed(...)` gives the same numbers. This is a parallel scan: each round
+    doubles the terms in every sum, so Python runs log2(time) rounds and not one for each step.
     """
     assert terms.shape == discounts.shape
     sums, discounts = terms.astype(np.float64), discounts.astype(np.float64)

@@ -33,7 +33,7 @@ class EnvCollector:
         features = np.empty((horizon + 1, envs.count), encoder.dtype)  # The same, normalized.
         rewards = np.empty((horizon, envs.count))
         records: list[tuple[Array, ...]] = []
-        finals = [np.empty(0, encoder.dtype)]
+        final_features = [np.empty(0, encoder.dtype)]
 
         def steps_so_far() -> int:
             return state.step + sum(int(valid.sum()) for *_, valid in records)
@@ -43,15 +43,16 @@ class EnvCollector:
         for time in range(horizon):
             masks = envs.masks  # The legal actions.
             actions, log_probs = self._learner.act(current, masks, state.rng)
-            if not math.isfinite(log_probs.dot(log_probs)):
+            if not math.isfinite(log_probs.dot(log_probs)):  # A quick check for NaN.
                 raise diverged("the policy's output is", envs.label, steps_so_far())
             try:
                 step = envs.step(state.agent.distribution.to_env(actions))
                 rewards[time], observations[time + 1] = step.rewards, step.observations
                 require_finite(rewards[time], "a reward")
                 features[time + 1] = current = encoder.encode(observations[time + 1])
-                if cut_off := step.final_observations:
-                    finals.append(encoder.encode(np.array(cut_off, observations.dtype)))
+                if step.final_observations:  # Of the truncated episodes.
+                    final = np.array(step.final_observations, observations.dtype)
+                    final_features.append(encoder.encode(final))
             except Exception as error:
                 done = counted(steps_so_far(), "step")
                 message = f"The env {envs.label} failed after {done}: {describe(error)}"
@@ -70,7 +71,7 @@ class EnvCollector:
             terminated=terminated,
             truncated=truncated,
             valid=valid,
-            final_features=np.concatenate(finals),
+            final_features=np.concatenate(final_features),
             next_features=current,
         )
         # The episodes' returns and lengths, and the numbers for normalizing later rollouts.

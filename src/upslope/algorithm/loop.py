@@ -1,7 +1,7 @@
 """The training loop: collect a rollout, estimate its advantages, take gradient steps.
 
-This is PPO (Schulman et al., 2017). A2C, A3C and REINFORCE run the same loop with one epoch and no
-clipping: see `as_ppo`.
+This is PPO (Schulman et al., 2017). By default a rollout is 64 steps of 16 envs, and it gets 6
+epochs of 4 minibatches. A2C, A3C and REINFORCE run the same loop with other settings: see `as_ppo`.
 
 The loss and Adam's step are the learner's. `backends/numba/learner.py` is the default, with
 hand-written gradients. `backends/torch/learner.py` does the same in plain PyTorch.
@@ -39,7 +39,7 @@ def train(
         state.merge(statistics)  # Counts the steps, and updates the running means and variances.
 
         metrics = None
-        if statistics.ready_steps > 0:
+        if statistics.ready_steps > 0:  # Only REINFORCE ever has none.
             rollout = learner.to_device(rollout)  # For a GPU. The default learner does nothing.
             # Rewards are divided by the running root mean square of the discounted return.
             scale = state.reward_scale() if settings.normalize_rewards else 1.0
@@ -51,7 +51,7 @@ def train(
             del batches
 
         del rollout  # With images, it is most of the run's memory.
-        # Only now may the normalization change: the update had to see what the actor saw.
+        # Only now switch to the new observation statistics: the update must see what the actor saw.
         state.agent.encoder.refresh()
         yield Update(statistics, metrics)
 
@@ -61,6 +61,7 @@ def _estimate_advantages(
 ) -> tuple[Array, Array, float | None]:
     """The advantages and the returns, `[time, env]`, and the variance that the critic explains."""
     # The critic runs once on the whole rollout, which is faster than once at each step.
+    # `valid` leaves out the steps that a vector env spends on its resets.
     valid, values = rollout.valid, np.zeros(rollout.valid.shape)
     values[valid] = learner.values(rollout.flatten(rollout.features))
     next_values = np.vstack([values[1:], learner.values(rollout.next_features)])
@@ -83,7 +84,8 @@ def _estimate_advantages(
     all_advantages = learner.all_gather(advantages[valid])
     if settings.normalize_advantages:
         advantages = standardized(advantages, whole_batch=all_advantages)
-    return advantages, returns, explained_variance(all_values, all_values + all_advantages)
+    all_returns = all_advantages + all_values
+    return advantages, returns, explained_variance(all_values, all_returns)
 
 
 def _optimize(
@@ -108,7 +110,8 @@ def as_ppo(algorithm: Algorithm) -> PPO:
     """The settings with which PPO's loop computes this algorithm's update.
 
     With one epoch and no clipping, PPO's gradient is the plain policy gradient, as in A2C. With
-    λ = 1 as well, the advantage is the return minus the value, as in A3C and REINFORCE.
+    λ = 1 as well, the advantage is the return minus the value, as in A3C and REINFORCE. PPO's own
+    settings come back unchanged.
     """
     plain = {"gae_lambda": 1.0, "epochs": 1, "clip": math.inf, "target_kl": math.inf}
     own = {name: value for name, value in algorithm if name in PPO.model_fields}

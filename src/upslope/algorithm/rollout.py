@@ -48,7 +48,7 @@ class Statistics(NamedTuple):
     """The return and the length of the last episodes that ended."""
     longest_open_episode: int
     moments: list[Moments]
-    """Of the dispartsed return, and then of each normalized part of the observation."""
+    """Mean and variance of the discounted return, and of each normalized observation part."""
     actions: Array
     rewards: Array
     valid: Array
@@ -60,7 +60,7 @@ class Batch(NamedTuple):
     features: Array
     masks: Array
     actions: Array
-    log_probs: Array
+    old_log_probs: Array
     advantages: Array
     returns: Array
 

@@ -1,4 +1,4 @@
-"""`upslope explain`."""
+"""`upslope explain`: describes the doctor's rules."""
 
 import argparse
 

@@ -69,8 +69,9 @@ class Categorical:
 
     def _softmax(self, outputs: Array) -> Array:
         logits = self._grouped(outputs)
-        weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+        with np.errstate(under="ignore"):  # A masked choice is meant to underflow to 0.
+            weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+            return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
     def _grouped(self, outputs: Array) -> Array:
         """`[batch, group, choice]`. Smaller groups are padded with masked choices."""

@@ -26,6 +26,8 @@ class Trunk(Protocol):
     size: int
     """The features that it returns."""
     parameter_count: int
+    """Of the trained ones."""
+    frozen_count: int
 
     def share(self, vector: Array) -> None:
         """Move the trained parameters into `vector`, and keep views of it."""
@@ -113,10 +115,11 @@ class Network:
 
     def actor_outputs(self, features: Array) -> Array:
         units = features if self.trunk is None else self.trunk.run(features)
-        for layer in self.actor:
-            units = units @ layer[:-1] + layer[-1]
-            if layer is not self.actor[-1]:
-                units = np.tanh(units)
+        with np.errstate(under="ignore"):
+            for layer in self.actor:
+                units = units @ layer[:-1] + layer[-1]
+                if layer is not self.actor[-1]:
+                    units = np.tanh(units)
         return units
 
     def unflatten(self, vector: Array) -> dict[str, Array]:

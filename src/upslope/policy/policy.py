@@ -1,7 +1,8 @@
 """The trained policy, as users hold it."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -99,8 +100,11 @@ def agent_of(policy: Policy) -> Agent:
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    """Turns a failure to read the input into an error for the user."""
+    torch = sys.modules.get("torch")
     try:
-        yield
+        with torch.no_grad() if torch else nullcontext():  # NumPy can then read any CPU tensor.
+            yield
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The policy cannot act on this: {error}.") from error
 

@@ -21,7 +21,7 @@ from upslope.policy.observation_layout import columns
 
 MAX_ACTION_BYTES = 2**25
 _SAVING_SHARE = 0.005
-"""Of the run's time, that goes to saving the envs."""
+"""The share of the run's time that may go to saving the envs."""
 _MIN_GAP_SECONDS = 0.2
 
 
@@ -31,7 +31,7 @@ class Position(NamedTuple):
     start: dict[str, Any]
     actions: list[Array]
     rollouts: int
-    """How many of `actions` belong to it. The list grows on."""
+    """How many entries of `actions` belong to it. Later rollouts are appended to the same list."""
     rewards: int
     observations: Array
 
@@ -60,7 +60,7 @@ class ActionLog:
         self._due = time.monotonic() + _MIN_GAP_SECONDS
 
     def add(self, actions: Array, rewards: Array) -> None:
-        """One rollout's, `[time, env, ...]`."""
+        """Append one rollout's actions and rewards, `[time, env, ...]`."""
         self._bytes += actions.nbytes
         if self._actions and (
             self._bytes > MAX_ACTION_BYTES or self._state.seconds - self._began > REPLAY_SECONDS
@@ -96,7 +96,7 @@ class ActionLog:
     def replay(self, stored: dict[str, Any]) -> bool:
         """Restore the envs and replay the actions. Returns whether the rewards and the last
         observations match the stored checksum."""
-        envs, state = self._envs, self._state
+        envs, state, observations = self._envs, self._state, self._state.open_episodes.observations
         rewards = np.empty((len(stored["samples"]), envs.count))
         try:
             if stored["envs"] is not None:
@@ -105,18 +105,13 @@ class ActionLog:
             self._begin(stored["envs"])
             for time_, actions in enumerate(stored["samples"]):
                 step = envs.step(state.agent.distribution.to_env(actions.copy()))
-                rewards[time_], state.open_episodes.observations[...] = (
-                    step.rewards,
-                    step.observations,
-                )
+                rewards[time_], observations[...] = step.rewards, step.observations
         except Exception:  # An env that has gone another way may refuse the actions.
             return False
         if len(rewards):
             self.add(stored["samples"], rewards)
         self._began = stored["seconds"]
-        return bool(
-            _checksum(self._rewards, state.open_episodes.observations) == stored["checksum"]
-        )
+        return bool(_checksum(self._rewards, observations) == stored["checksum"])
 
     def restore_attributes(self, data: Any) -> None:
         """For envs that cannot be replayed. They then have to be reset."""
@@ -124,7 +119,7 @@ class ActionLog:
             self.left_out = self._envs.restore(data)
 
     def restart(self) -> None:
-        """After the envs were reset again, from which no replay can start."""
+        """Call this after resetting the envs again. No replay is possible until they are saved."""
         self._start, self._actions, self._due = None, [], 0.0
 
     def _begin(self, saved: Any) -> None:

@@ -1,7 +1,7 @@
 """The callback that writes the run folder.
 
 After each update it copies the run's state, which is cheap, and every so often it writes that copy
-out. However the run ends, it writes the last copy: never the state that the end left behind.
+out. However the run ends, it writes the last copy. The live state may be half updated.
 """
 
 import logging
@@ -165,7 +165,8 @@ def conditions_of(config: RunConfig, threads: int) -> dict[str, Any]:
     settings["env_options"] = stored(config.env_options)
     for name in "steps", "env", "network", "init":
         settings.pop(name, None)
-    return {**settings, **versions(), "the thread count": threads}
+    whose = "the BLAS thread count" if config.backend == "fused" else "the thread count"
+    return {**settings, **versions(), whose: threads}
 
 
 # The keys below are those of format 1, and keep their names whatever the code calls things.

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from importlib.metadata import version
+from typing import Any
 
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -14,6 +16,7 @@ from upslope.algorithm.state import State
 from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig
 from upslope.errors import InputError, RunError, describe
+from upslope.import_hooks import after_import
 from upslope.policy.network import Trunk
 from upslope.policy.observation_encoder import Encoder
 from upslope.ranks import Ranks, local_rank, local_ranks
@@ -92,6 +95,8 @@ def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
 
 
 def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
+    if "torch" not in sys.modules and version("torch").endswith("+cpu"):
+        return False  # This build has no GPU support, so importing it would only cost time.
     from upslope.backends.torch.gpu_detection import gpu_count, runs_on_a_gpu
 
     return local_ranks() <= gpu_count() and runs_on_a_gpu(encoder, trunk)
@@ -102,16 +107,18 @@ def limited_threads(backend: str, one_thread: bool) -> Iterator[int]:
     """With `one_thread`, limits torch and every BLAS. Yields the threads that the learner has."""
     # A library's threads can be limited only once it is loaded. The kernels use SciPy's BLAS.
     import_module("torch" if backend == "autograd" else "scipy.linalg")
-    torch = sys.modules.get("torch")
     with ExitStack() as stack:
+
+        def limit(torch: Any) -> None:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+
         if one_thread:
-            if torch is not None:
-                stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(1)
+            stack.callback(after_import("torch", limit))  # An env may import it at any time.
             stack.enter_context(threadpool_limits(1, user_api="blas"))
             yield 1
-        elif torch is not None and backend == "autograd":
-            yield torch.get_num_threads()
+        elif backend == "autograd":
+            yield sys.modules["torch"].get_num_threads()
         else:
             pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
             yield max((pool["num_threads"] for pool in pools), default=1)

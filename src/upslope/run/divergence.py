@@ -63,7 +63,7 @@ class DivergenceGuard(LearnerWrapper):
         if batch is not None and batch.size and (steps < _PROBE_EVERY or steps % _PROBE_EVERY == 0):
             some = batch.take(np.arange(0, batch.size, math.ceil(batch.size / _PROBED_SAMPLES)))
             with np.errstate(all="ignore"):
-                log_ratios = self.learner.log_probs(some).astype(np.float64) - some.log_probs
+                log_ratios = self.learner.log_probs(some).astype(np.float64) - some.old_log_probs
                 self._peak_kl = float(np.mean(np.expm1(log_ratios) - log_ratios))
             if math.isnan(self._peak_kl):
                 raise self._diverged()

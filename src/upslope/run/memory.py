@@ -49,7 +49,7 @@ def require_memory(
     parameters = shape.log_stds + sum(
         mlp_size((inputs, *widths[1:])) for widths in (shape.actor_widths, shape.critic_widths)
     )
-    parameters += trunk.parameter_count if trunk else 0
+    parameters += trunk.parameter_count + trunk.frozen_count if trunk else 0
 
     steps = envs * settings.horizon
     waiting = min(envs * getattr(settings, "max_pending", 0), config.steps)

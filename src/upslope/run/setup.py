@@ -104,7 +104,7 @@ def set_up(
         settings = _resolve_auto(settings, envs, distribution, frames, env_workers)
         trunk, critic = make_trunk(encoder, make_network), getattr(settings, "baseline", True)
         shape = architecture_for(encoder, trunk, distribution, settings.hidden, critic)
-        size = shape.size + (trunk.parameter_count if trunk else 0)
+        size = shape.size + (trunk.parameter_count + trunk.frozen_count if trunk else 0)
         heavy = size >= SMALL_NETWORK or bool(encoder.images)
         config = resolve_device(config.replace(algorithm=settings), encoder, trunk, heavy, ranks)
         if trunk is not None:

@@ -1,4 +1,4 @@
-"""The default learner: PPO's loss, its gradient and Adam's step, written out by hand."""
+"""The default learner: PPO's loss, its gradient and Adam's step, fused into Numba kernels."""
 
 import math
 
@@ -30,14 +30,14 @@ class FusedLearner(Learner):
         self.parameters = agent.network.parameters
         self.gradient = aligned_zeros(len(self.parameters))
         shape = agent.network.architecture
-        # The vectors are the actor, the critic and the log-std. Each part gets a slice of both.
+        # Both vectors hold the actor, the critic and the log-std, in that order.
         cuts = [mlp_size(shape.actor_widths), shape.size - shape.log_stds]
-        parts = np.split(self.parameters, cuts), np.split(self.gradient, cuts)
-        actor, critic, raw_log_std = zip(*parts, strict=True)
-        self._actor = Mlp(shape.actor_widths, *actor)
-        self._critic = Mlp(shape.critic_widths, *critic) if shape.critic else None
-        head = HEADS[agent.distribution.name]
-        self._head = head(agent.distribution, *raw_log_std, settings.entropy)
+        actor, critic, raw_log_std = np.split(self.parameters, cuts)
+        actor_grad, critic_grad, raw_log_std_grad = np.split(self.gradient, cuts)
+        self._actor = Mlp(shape.actor_widths, actor, actor_grad)
+        self._critic = Mlp(shape.critic_widths, critic, critic_grad) if shape.critic else None
+        head = HEADS[agent.distribution.name]  # The action distribution, such as a softmax.
+        self._head = head(agent.distribution, raw_log_std, raw_log_std_grad, settings.entropy)
 
     def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         return self._head.sample(self._actor(features), masks, rng)
@@ -63,7 +63,7 @@ class FusedLearner(Learner):
             outputs = self._actor.forward(chunk.features)
             log_probs = self._head.forward(outputs, chunk.masks, chunk.actions)
             log_prob_grads, policy_loss, kl, clipped = _clipped_surrogate(
-                log_probs, chunk.log_probs, chunk.advantages, settings.clip
+                log_probs, chunk.old_log_probs, chunk.advantages, settings.clip
             )
             # Through the action distribution, which adds the entropy bonus, and then the MLP.
             output_gradient, entropy = self._head.backward(log_prob_grads, inverse_size)
@@ -79,6 +79,7 @@ class FusedLearner(Learner):
         return Diagnostics._make([inverse_size * sum(column) for column in zip(*sums, strict=True)])
 
     def apply_gradients(self, lr: float) -> float:
+        """`adam.parameters` is the network's own vector, except in A3C. It changes in place."""
         adam, norm = self._adam, _norm(self.gradient)
         if math.isfinite(norm):
             adam.steps[0] += 1

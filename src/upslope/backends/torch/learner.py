@@ -99,7 +99,10 @@ class AutogradLearner(Learner):
     @torch.enable_grad()
     def _gradient_of_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         settings, inputs = self._settings, self._inputs(batch.features)
-        old_log_probs, advantages = self._tensor(batch.log_probs), self._tensor(batch.advantages)
+        old_log_probs, advantages = (
+            self._tensor(batch.old_log_probs),
+            self._tensor(batch.advantages),
+        )
 
         outputs = self._outputs(inputs, batch.masks)
         log_probs = self._distribution.log_prob(outputs, self._tensor(batch.actions))

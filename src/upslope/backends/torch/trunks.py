@@ -62,6 +62,8 @@ class TorchTrunk(nn.Module):
     def find_parameters(self) -> None:
         self.trained: list[Tensor] = [part for part in self.parameters() if part.requires_grad]
         self.parameter_count = sum(part.numel() for part in self.trained)
+        total = sum(part.numel() for part in self.parameters())
+        self.frozen_count = total - self.parameter_count
         # Each parameter's axes, from the outermost in memory. It keeps that layout in the vector.
         self._orders = [part.dim_order() for part in self.trained]
 
