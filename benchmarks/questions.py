@@ -44,7 +44,7 @@ def routing(seeds: Sequence[int]) -> None:
 
 def angles(seeds: Sequence[int]) -> None:
     misses = runpy.run_path(str(EXAMPLES / "angles.py"))["misses"]
-    print("\n| Distribution | Mean miss, worst seed | Largest miss | Harsh runs that stay sound |")
+    print("\n| Distribution | Mean miss, worst seed | Largest miss | Harsh runs that stay stable |")
     print("|---|--:|--:|--:|")
     for name in "circular", "squashed":
         algorithm = upslope.PPO(distribution=name)
