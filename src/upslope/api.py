@@ -8,7 +8,7 @@ from typing import Any
 
 from upslope.config.algorithms import PPO, Algorithm
 from upslope.config.run import EvalConfig, RunConfig, recordable
-from upslope.envs.lookup import EnvLike, check_options
+from upslope.envs.lookup import EnvLike, check_options, find_env
 from upslope.errors import InputError
 from upslope.evaluation import Evaluation, play
 from upslope.files import restoring_directory
@@ -154,7 +154,8 @@ def evaluate(
     agent, options = agent_of(policy), dict(env_options or {})
     with restoring_directory():
         check_options(env, options, agent.origin.env_options)
-        return play(agent, env, options, eval_config, deterministic)
+        source = find_env(env, options, agent.origin.preprocessing, scoring=True)
+        return play(agent, source, eval_config, deterministic)
 
 
 def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Policy:

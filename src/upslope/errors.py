@@ -1,6 +1,7 @@
-"""Errors that a user can cause. Each message names the cause and the repair."""
+"""The log, and the errors that a user can cause. Each names the cause and the repair."""
 
 import difflib
+import logging
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from upslope.text import counted
+
+log = logging.getLogger("upslope")
 
 
 class Error(Exception):

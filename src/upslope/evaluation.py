@@ -4,7 +4,6 @@ import math
 import statistics
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,13 +11,13 @@ from upslope.arrays import Array, require_finite
 from upslope.config.run import EvalConfig
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.interface import Envs
-from upslope.envs.lookup import EnvLike, EnvSource, find_env
+from upslope.envs.lookup import EnvSource
 from upslope.envs.make import make_envs
 from upslope.envs.random_state import seeded_globals
 from upslope.errors import InputError, RunError, describe
 from upslope.policy.agent import Agent
+from upslope.policy.file import alike
 from upslope.policy.observation_layout import Layout, top_of
-from upslope.policy.space_serialization import alike
 from upslope.text import counted
 
 ENVS = 16
@@ -38,17 +37,6 @@ class Evaluation:
 
 
 def play(
-    agent: Agent,
-    env: EnvLike,
-    options: dict[str, Any],
-    eval_config: EvalConfig,
-    deterministic: bool,
-) -> Evaluation:
-    source = find_env(env, options, agent.origin.preprocessing, scoring=True)
-    return play_source(agent, source, eval_config, deterministic)
-
-
-def play_source(
     agent: Agent, source: EnvSource, eval_config: EvalConfig, deterministic: bool
 ) -> Evaluation:
     """Episode `i` starts from `reset(seed=seed + i)`. Every episode that starts is counted: taking
@@ -78,7 +66,7 @@ def play_source(
             f"{cut} of {counted(len(returns), 'episode')} had not ended after {STEP_LIMIT:,} "
             "steps, so the score stops there. To play for longer or shorter, give the env a time "
             "limit.",
-            stacklevel=4,
+            stacklevel=3,
         )
     return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns)
 

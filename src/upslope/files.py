@@ -148,9 +148,7 @@ class Log:
 
     def is_at(self, path: Path) -> bool:
         """Not once it has been deleted, or replaced, as an editor or a sync tool does it."""
-        with suppress(OSError):
-            return os.path.samestat(os.fstat(self._file.fileno()), path.stat())
-        return False
+        return _is_at(self._file.fileno(), path)
 
     def sync(self) -> None:
         with writing(self._path):

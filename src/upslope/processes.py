@@ -68,14 +68,12 @@ class Workers:
 
     def messages(self) -> Iterator[Any]:
         """Let the workers begin, and yield what they send until all have finished."""
-        self.tell(pickle.dumps(None))
+        self.tell([pickle.dumps(None)] * len(self.connections))
         yield from self.until(_DONE)
 
     def ask(self, requests: Sequence[Any]) -> list[Any]:
         """One request for each worker, and their answers."""
-        for connection, request in zip(self.connections, requests, strict=True):
-            with suppress(OSError):
-                connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        self.tell([pickle.dumps(request, pickle.HIGHEST_PROTOCOL) for request in requests])
         answers = []
         for rank in range(len(requests)):
             while (answer := self._receive(rank, POLL_SECONDS)) is _NOTHING:
@@ -83,8 +81,8 @@ class Workers:
             answers.append(answer)
         return answers
 
-    def tell(self, message: bytes) -> None:
-        for connection in self.connections:
+    def tell(self, messages: Sequence[bytes]) -> None:
+        for connection, message in zip(self.connections, messages, strict=True):
             with suppress(OSError):  # `until` says why a worker is gone.
                 connection.send_bytes(message)
 
@@ -169,7 +167,7 @@ def running(work: Work, count: int, shared: Sequence[Any] = ()) -> Iterator[Work
             with theirs, _main_hidden():
                 process.start()
             workers.processes.append(process)
-        workers.tell(pickled)
+        workers.tell([pickled] * count)
         list(workers.until(_READY))
         yield workers
     finally:

@@ -8,11 +8,6 @@ import numpy as np
 from upslope.algorithm.rollout import Batch, Rollout
 from upslope.arrays import Array
 
-ADAM_BETAS = (0.9, 0.999)
-ADAM_EPSILON = 1e-5
-NORM_EPSILON = 1e-6
-"""Added to the gradient's norm before clipping divides by it, as in torch's `clip_grad_norm_`."""
-
 
 @dataclass
 class Adam:
@@ -24,6 +19,13 @@ class Adam:
     second_moment: Array
     steps: Array
     """One number, in an array so that A3C can share it."""
+    betas = (0.9, 0.999)
+    epsilon = 1e-5
+
+
+def clip_factor(norm: float, max_norm: float) -> float:
+    """What a gradient of this norm is multiplied by, as in torch's `clip_grad_norm_`."""
+    return min(1.0, max_norm / (norm + 1e-6))
 
 
 class Diagnostics(NamedTuple):

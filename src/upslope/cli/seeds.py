@@ -1,6 +1,5 @@
 """`--seeds`: one run for each seed, trained side by side and then compared."""
 
-import logging
 import os
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from upslope.cli.report import compare
 from upslope.cli.terminal import Outcome, say
 from upslope.config.run import RunConfig
 from upslope.config.validation import has_thousands_comma
-from upslope.errors import InputError, RunError, ending
+from upslope.errors import InputError, RunError, ending, log
 from upslope.files import FollowedFolder
 from upslope.processes import cores
 from upslope.storage.folder import REPORT, holds_run, read_run_config, requested
@@ -79,7 +78,7 @@ class SeedPool:
                 return [failure for done in as_completed(futures) if (failure := done.result())]
             except (KeyboardInterrupt, SystemExit):
                 command = command_line("upslope", "resume", self._parent.name)
-                logging.getLogger("upslope").warning("Saving each run. To go on: %s", command)
+                log.warning("Saving each run. To go on: %s", command)
                 raise
             finally:
                 with self._starting:

@@ -19,10 +19,8 @@ class FrameStack:
         self.observation_space = batch_space(envs.observation_space, frames)
         self.action_space = envs.action_space
         self._envs = envs
-        stacked, single = (
-            Layout(self.observation_space),
-            list(Layout(envs.observation_space).leaves),
-        )
+        stacked = Layout(self.observation_space)
+        single = list(Layout(envs.observation_space).leaves)
         self._order = [single.index(path) for path in stacked.leaves]
         """Each stack's leaf in a frame. `batch_space` sorts a Dict's keys."""
         self._stacks = np.zeros(self.count, stacked.dtype)

@@ -75,10 +75,8 @@ def _groups(sets: list[list[RunData]], ignored: Sequence[str]) -> list[Group]:
     firsts = [runs[0] for runs in sets]
     groups = list(map(_group, _labels(firsts, ignored), sets))
     for key, role in (ENV_SOURCE, "env"), (NETWORK_SOURCE, "network"):
-        if (
-            len({run.experiment.get(key) for run in firsts if run.config.network or role == "env"})
-            > 1
-        ):
+        codes = {run.experiment.get(key) for run in firsts if run.config.network or role == "env"}
+        if len(codes) > 1:
             for group, run in zip(groups, firsts, strict=True):
                 if key in run.experiment:
                     group.notes.append(
@@ -110,11 +108,8 @@ def _labels(records: list[RunData], ignored: Sequence[str]) -> list[str]:
             value == type(records[index].config.algorithm).model_fields[name].default
             for index, value in values.items()
         )
-        if (
-            name not in ("algorithm", *ignored)
-            and not usual
-            and len({*map(repr, values.values())}) > 1
-        ):
+        differs = len({*map(repr, values.values())}) > 1
+        if differs and not usual and name not in ("algorithm", *ignored):
             for index, value in values.items():
                 shown = spelled(value) if name in records[index].experiment else "unset"
                 labels[index].append(f"{name.removeprefix('env_options.')}={shown}")

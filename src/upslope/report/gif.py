@@ -19,7 +19,7 @@ from upslope.envs.lookup import EnvSource, find_env
 from upslope.envs.make import close_env
 from upslope.envs.old_gym import five_values, render_mode_of, rendered, start
 from upslope.errors import InputError, describe, refusing
-from upslope.evaluation import play_source
+from upslope.evaluation import play
 from upslope.policy.agent import Agent
 
 ENOUGH_SECONDS = 8
@@ -92,9 +92,8 @@ def film(agent: Agent, env: str, options: dict[str, Any], eval_config: EvalConfi
         writer = GifWriter(_check_rendering(make(), plain.label))
     filmed = replace(plain, make=lambda _: _filmed(make(), writer))
     for index in range(eval_config.episodes):
-        play_source(
-            agent, filmed, EvalConfig(episodes=1, seed=eval_config.seed + index), deterministic=True
-        )
+        one = EvalConfig(episodes=1, seed=eval_config.seed + index)
+        play(agent, filmed, one, deterministic=True)
         writer.end_episode()
         if writer.seconds >= ENOUGH_SECONDS:
             break
@@ -170,11 +169,8 @@ def picture(frame: Any) -> Image.Image:
     pixels = np.asarray(frame)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
-    if (
-        pixels.dtype.kind not in "biuf"
-        or pixels.ndim < 2
-        or pixels.shape[2:] not in [(), (3,), (4,)]
-    ):
+    is_picture = pixels.ndim >= 2 and pixels.shape[2:] in [(), (3,), (4,)]
+    if pixels.dtype.kind not in "biuf" or not is_picture:
         given = f"an array of shape {pixels.shape}" if pixels.ndim else f"{frame!r:.60}"
         raise ValueError(f"render() should return a [height, width, 3] array or text, not {given}")
     if pixels.dtype != np.uint8:

@@ -44,9 +44,8 @@ def write_comparison(
     def curves(groups: list[Group], against: str) -> Chart | None:
         return chart([group.line(against, series) for series, group in enumerate(groups)])
 
-    return _write(
-        make_parent(page), "comparison.html", envs=envs, runs=records, unread=unread, curves=curves
-    )
+    values = {"envs": envs, "runs": records, "unread": unread, "curves": curves}
+    return _write(make_parent(page), "comparison.html", **values)
 
 
 def learning_curve(metrics: Metrics) -> Chart | None:

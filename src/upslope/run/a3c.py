@@ -6,7 +6,6 @@ be a few updates stale, and now and then one write replaces another. The parent 
 turns the workers' reports into rows of metrics.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +20,7 @@ from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C
 from upslope.envs.imports import find_network
 from upslope.envs.lookup import register, registrations
-from upslope.errors import RunError
+from upslope.errors import RunError, log
 from upslope.policy.file import rebuild, store
 from upslope.processes import CONTEXT, DiedError, Parent, Workers, running
 from upslope.run.divergence import LearnerWrapper
@@ -59,7 +58,7 @@ def worker_updates(
     _attach(setup.state, memory)[0] = setup.state.step
 
     def work(rank: int, parent: Parent) -> None:
-        logging.getLogger("upslope").disabled = rank > 0  # The others would only say the same.
+        log.disabled = rank > 0  # The others would only say the same.
         register(ids)
         start = rebuild(agent, find_network(network), make_trunk)
         with set_up(config, env, network, start=start, seeds=seeds[rank]) as own:

@@ -1,6 +1,5 @@
 """What happens after each update: warnings, the best policy, checkpoints and `on_update`."""
 
-import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,8 @@ from upslope.algorithm.loop import Update
 from upslope.algorithm.state import Best, State
 from upslope.config.algorithms import A3C, name_of
 from upslope.config.run import EvalConfig
-from upslope.errors import Error, describe
+from upslope.envs.lookup import find_env
+from upslope.errors import Error, describe, log
 from upslope.evaluation import play
 from upslope.report.pages import write_report
 from upslope.report.progress import notebook_progress
@@ -33,8 +33,6 @@ OnUpdate = Callable[[Row], object]
 
 _EVALUATION_SEED = 2**30
 """A training env's first seed is below this."""
-
-_log = logging.getLogger("upslope")
 
 
 def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Callback]) -> None:
@@ -63,7 +61,7 @@ def callbacks_for(
     """A run's callbacks, in order. One of them appends each row of metrics to `rows`."""
     config, state = setup.config, setup.state
     if folder is not None:
-        _log.info("%s", _opening_line(setup, folder))
+        log.info("%s", _opening_line(setup, folder))
     callbacks: list[Callback] = [TrainingWarnings(setup)] if setup.ranks.first else []
     if config.eval_every and setup.ranks.first:
         callbacks.append(BestByEvaluation(setup))
@@ -90,7 +88,7 @@ def callbacks_for(
     if folder is not None and (best := state.best) is not None:
         measure = "evaluation" if config.eval_every else "recent return"
         found = f"The best {measure} was {best.score:,.4g}, at step {best.step:,}."
-        _log.info("%s That policy is %s.", found, folder.name / BEST)
+        log.info("%s That policy is %s.", found, folder.name / BEST)
 
 
 class BestByRecentReturn:
@@ -127,7 +125,9 @@ class BestByEvaluation:
             state.step // config.eval_every > last // config.eval_every
             or state.step >= config.steps > last
         ):
-            score = play(state.agent, setup.env, setup.env_options, self._eval_config, True).mean
+            preprocessing = state.agent.origin.preprocessing
+            source = find_env(setup.env, setup.env_options, preprocessing, scoring=True)
+            score = play(state.agent, source, self._eval_config, deterministic=True).mean
             update.metrics["eval_return"], state.notes["evaluated_at"] = score, state.step
             _offer(state, Best(score, state.step, state.snapshot))
 

@@ -4,7 +4,6 @@ After each update it copies the run's state, which is cheap, and every so often 
 out. However the run ends, it writes the last copy. The live state may be half updated.
 """
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from upslope.config.env_options import stored
 from upslope.config.file import versions
 from upslope.config.run import RunConfig
 from upslope.envs.random_state import global_states
+from upslope.errors import log
 from upslope.files import FolderGoneError
 from upslope.policy.agent import Snapshot
 from upslope.policy.file import StoredAgent, store_snapshot, write_stored
@@ -103,9 +103,7 @@ class Checkpointer:
         self._folder.replace()
         self._written = None
         self.save()
-        logging.getLogger("upslope").warning(
-            "%s is gone, so the run is saved in %s.", lost, self._folder.name
-        )
+        log.warning("%s is gone, so the run is saved in %s.", lost, self._folder.name)
 
     def checkpoint(self) -> None:
         last, step = self._last, self._last.state["step"]

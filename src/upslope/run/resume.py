@@ -1,6 +1,5 @@
 """Reads a run folder, and sets up to continue from what it holds."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from upslope.config.run import RunConfig
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.lookup import EnvLike, check_options
 from upslope.envs.state.fingerprint import file_of
-from upslope.errors import InputError
+from upslope.errors import InputError, log
 from upslope.files import fixed, shown
 from upslope.policy.file import DamagedError, StoredAgent, open_agent, read_stored
 from upslope.policy.network import MakeNetwork
@@ -131,15 +130,11 @@ def prepare_folder(folder: RunFolder, saved: SavedRun | None) -> None:
     elif damaged_lines(metrics):
         reason = f"Some of {METRICS} is damaged"
     if saved is not None and saved.step and not metrics.exists():
-        logging.getLogger("upslope").warning(
-            "%s is missing, so the earlier rows are lost.", METRICS
-        )
+        log.warning("%s is missing, so the earlier rows are lost.", METRICS)
     if reason:
         aside = folder.set_aside([POLICY, BEST, METRICS])
-        logging.getLogger("upslope").warning(
-            "%s, so the policies and the metrics are kept, as they were, in %s.",
-            reason,
-            aside,
+        log.warning(
+            "%s, so the policies and the metrics are kept, as they were, in %s.", reason, aside
         )
     retire_after(folder.path / CHECKPOINTS, checkpoint)
 
@@ -147,11 +142,8 @@ def prepare_folder(folder: RunFolder, saved: SavedRun | None) -> None:
 def _log_imports(setup: Setup, saved: SavedRun, folder: RunFolder) -> None:
     """Says which file the env and the network come from. A run records absolute paths, so a copied
     project would otherwise run the original's code unnoticed."""
-    named = [
-        ("env", setup.config.env, ENV_SOURCE),
-        ("network", setup.config.network, NETWORK_SOURCE),
-    ]
-    for role, name, key in named:
+    for role, key in ("env", ENV_SOURCE), ("network", NETWORK_SOURCE):
+        name = getattr(setup.config, role)
         module = module_named(name)
         if name is None or module is None or (file := file_of(module)) is None:
             continue
@@ -163,7 +155,7 @@ def _log_imports(setup: Setup, saved: SavedRun, folder: RunFolder) -> None:
         if location.endswith(".py") and (copy := _nearer_copy(file, folder.path)):
             flag = command_line(f"--{role}", f"{shown(copy)}:{member}")
             verdict += f" To use the copy that is nearer to the run, add {flag}"
-        logging.getLogger("upslope").warning("The %s is imported from %s. %s", role, file, verdict)
+        log.warning("The %s is imported from %s. %s", role, file, verdict)
 
 
 def fingerprints_so_far(setup: Setup, saved: SavedRun | None, folder: RunFolder) -> dict[str, str]:

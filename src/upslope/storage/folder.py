@@ -1,7 +1,6 @@
 """The run folder: creating it, locking it, and following it if it moves."""
 
 import itertools
-import logging
 import os
 import re
 import socket
@@ -12,7 +11,7 @@ from typing import TypeVar
 
 from upslope.config.file import config_text, read_config
 from upslope.config.run import UNNAMED, RunConfig, unnamed_options
-from upslope.errors import Error, InputError
+from upslope.errors import Error, InputError, log
 from upslope.files import FolderGoneError, FollowedFolder, fixed, replace_file, shown, writing
 from upslope.text import command_line
 
@@ -94,11 +93,9 @@ class RunFolder:
         return self.name / aside.name
 
     def resume_command(self) -> str:
-        objects = ["env"] * (self.config.env is None) + ["network"] * (
-            self.config.network == UNNAMED
-        )
-        objects += ["env_options"] * bool(unnamed_options(self.config))
-        if objects:
+        unnamed = {"env": self.config.env is None, "network": self.config.network == UNNAMED}
+        unnamed["env_options"] = bool(unnamed_options(self.config))
+        if objects := [name for name in unnamed if unnamed[name]]:
             return f"upslope.resume({str(self.name)!r}, {'=..., '.join(objects)}=...)"
         return command_line("upslope", "resume", self.name)
 
@@ -147,9 +144,7 @@ def requested(name: Path, config: RunConfig) -> Iterator[None]:
 @contextmanager
 def old_folder(name: Path) -> Iterator[RunFolder]:
     with _held(name, read_run_config(name), _RELEASE_SECONDS) as folder:
-        folder.config = read_run_config(
-            name
-        )  # The last holder may have settled it while this one waited.
+        folder.config = read_run_config(name)  # It may have changed during the wait for the lock.
         yield folder
 
 
@@ -246,7 +241,7 @@ def _held(name: Path, config: RunConfig, patience: float = 0) -> Iterator[RunFol
             if stopped and holds_run(fixed(folder.name)):
                 saved = "" if folder.step is None else f"The run is saved at step {folder.step:,}. "
                 command = folder.resume_command()
-                logging.getLogger("upslope").warning("%sTo go on: %s", saved, command)
+                log.warning("%sTo go on: %s", saved, command)
             raise
 
 

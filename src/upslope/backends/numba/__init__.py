@@ -5,12 +5,13 @@ no constant, from another file: such values arrive as arguments.
 """
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+
+from upslope.errors import log
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,7 +30,7 @@ def kernel(function: Function) -> Function:
 
 @functools.cache
 def _log_compiling() -> None:
-    logging.getLogger("upslope").warning(
+    log.warning(
         "Compiling the fused learner. This takes some seconds, once: later runs load the result."
     )
 

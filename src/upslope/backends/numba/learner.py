@@ -4,14 +4,7 @@ import math
 
 import numpy as np
 
-from upslope.algorithm.learner import (
-    ADAM_BETAS,
-    ADAM_EPSILON,
-    NORM_EPSILON,
-    Adam,
-    Diagnostics,
-    Learner,
-)
+from upslope.algorithm.learner import Adam, Diagnostics, Learner, clip_factor
 from upslope.algorithm.rollout import Batch
 from upslope.arrays import Array, aligned_zeros
 from upslope.backends.numba import kernel
@@ -84,8 +77,8 @@ class FusedLearner(Learner):
         if math.isfinite(norm):
             adam.steps[0] += 1
             vectors = adam.parameters, self.gradient, adam.first_moment, adam.second_moment
-            scale = min(1.0, self._settings.max_grad_norm / (norm + NORM_EPSILON))
-            _adam_step(*vectors, int(adam.steps[0]), scale, lr, ADAM_BETAS, ADAM_EPSILON)
+            scale = clip_factor(norm, self._settings.max_grad_norm)
+            _adam_step(*vectors, int(adam.steps[0]), scale, lr, adam.betas, adam.epsilon)
         return norm
 
 

@@ -1,13 +1,12 @@
 """Finds out which GPUs there are, and whether a network runs on one."""
 
 import copy
-import logging
 
 import numpy as np
 import torch
 
 from upslope.backends.torch.trunks import TorchTrunk, columns_on
-from upslope.errors import describe
+from upslope.errors import describe, log
 from upslope.policy.network import Trunk
 from upslope.policy.observation_encoder import Encoder
 
@@ -32,7 +31,7 @@ def runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
         else:
             columns_on(blank, device)[0].sum().item()
     except Exception as error:
-        logging.getLogger("upslope").warning(
+        log.warning(
             "Training on the CPU, since the network failed on the GPU: %.300s", describe(error)
         )
         return False

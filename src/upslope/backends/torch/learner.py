@@ -2,22 +2,16 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adam import adam as adam_step
+from torch.nn import Parameter
 
-from upslope.algorithm.learner import (
-    ADAM_BETAS,
-    ADAM_EPSILON,
-    NORM_EPSILON,
-    Adam,
-    Diagnostics,
-    Learner,
-)
+from upslope.algorithm.learner import Adam, Diagnostics, Learner, clip_factor
 from upslope.algorithm.rollout import Batch, Rollout
 from upslope.arrays import Array
 from upslope.backends.torch.distributions import in_torch
@@ -29,7 +23,7 @@ from upslope.policy.masks import MASKED
 CHUNK_PIXELS = 2**23
 """A pass takes only so many pixels. As float32 activations, a large batch would fill the memory."""
 
-Layers = list[tuple[Tensor, Tensor]]
+Layers = Sequence[tuple[Tensor, Tensor]]
 """An MLP's weights, `[inputs, outputs]`, and biases."""
 
 
@@ -48,10 +42,10 @@ class AutogradLearner(Learner):
 
         views = network.architecture.split(self.parameters)
         self._actor, self._critic = (
-            [(_leaf(layer[:-1]), _leaf(layer[-1])) for layer in layers]
+            [(Parameter(layer[:-1]), Parameter(layer[-1])) for layer in layers]
             for layers in (views.actor, views.critic)
         )
-        raw_log_std = _leaf(views.raw_log_std)
+        raw_log_std = Parameter(views.raw_log_std)
         self._leaves = [
             *(leaf for pair in self._actor + self._critic for leaf in pair),
             raw_log_std,
@@ -114,7 +108,7 @@ class AutogradLearner(Learner):
         loss = policy_loss + settings.value_weight * critic_loss - settings.entropy * entropy
 
         own, trunk = len(self._leaves), self._trunk
-        leaves = self._leaves + (trunk.trained if trunk else [])
+        leaves = [*self._leaves, *(trunk.trained if trunk else ())]
         gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
         pieces = [gradient.reshape(-1) for gradient in gradients[:own]]
         pieces += trunk.flatten(gradients[own:]) if trunk else []
@@ -127,27 +121,15 @@ class AutogradLearner(Learner):
         norm = float(torch.linalg.vector_norm(self.gradient))
         if not math.isfinite(norm):
             return norm
-        self.gradient *= min(1.0, self._settings.max_grad_norm / (norm + NORM_EPSILON))
+        self.gradient *= clip_factor(norm, self._settings.max_grad_norm)
         parameters, first_moment, second_moment = self._adam_tensors
-        # torch's own Adam, as a function: the class would keep the state to itself, and building
-        # it imports torch's compiler, which takes seconds.
-        adam_step(
-            [parameters],
-            [self.gradient],
-            [first_moment],
-            [second_moment],
-            max_exp_avg_sqs=[],
-            state_steps=[torch.tensor(self._adam.steps[0], device="cpu")],
-            foreach=False,
-            amsgrad=False,
-            beta1=ADAM_BETAS[0],
-            beta2=ADAM_BETAS[1],
-            lr=lr,
-            weight_decay=0.0,
-            eps=ADAM_EPSILON,
-            maximize=False,
-        )
+        # Adam, written out. `torch.optim.Adam` keeps its own state, which A3C could not share.
         self._adam.steps += 1
+        (beta1, beta2), step = self._adam.betas, int(self._adam.steps[0])
+        first_moment.lerp_(self.gradient, 1 - beta1)
+        second_moment.mul_(beta2).addcmul_(self.gradient, self.gradient, value=1 - beta2)
+        denominator = (second_moment.sqrt() / (1 - beta2**step) ** 0.5).add_(self._adam.epsilon)
+        parameters.addcdiv_(first_moment, denominator, value=-lr / (1 - beta1**step))
         return norm
 
     def to_device(self, rollout: Rollout) -> Rollout:
@@ -181,10 +163,6 @@ def mlp(layers: Layers, units: Tensor) -> Tensor:
         units = torch.addmm(bias, units, weight).tanh()
     weight, bias = layers[-1]
     return torch.addmm(bias, units, weight)
-
-
-def _leaf(view: Tensor) -> Tensor:
-    return view.detach().requires_grad_()
 
 
 # The losses. Every argument is `[sample]`, which is asserted, because `[sample, 1]` against
