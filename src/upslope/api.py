@@ -12,7 +12,7 @@ from upslope.envs.lookup import EnvLike, check_options, find_env
 from upslope.errors import InputError
 from upslope.evaluation import Evaluation, play
 from upslope.files import restoring_directory
-from upslope.policy.network import MakeNetwork
+from upslope.policy.model import MakeNetwork
 from upslope.policy.policy import Policy, agent_of
 from upslope.ranks import process_group
 from upslope.report.progress import cell_html

@@ -15,8 +15,8 @@ from upslope.envs.lookup import EnvSource
 from upslope.envs.make import make_envs
 from upslope.envs.random_state import seeded_globals
 from upslope.errors import InputError, RunError, describe
-from upslope.policy.agent import Agent
 from upslope.policy.file import alike
+from upslope.policy.model import Agent
 from upslope.policy.observation_layout import Layout, top_of
 from upslope.text import counted
 

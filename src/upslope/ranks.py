@@ -47,12 +47,12 @@ class Ranks:
     def sum(self, tensor: "Tensor") -> None:
         """In place."""
         with _communicating() as distributed:
-            distributed.all_reduce(tensor, group=_group_for(tensor))
+            distributed.all_reduce(tensor, group=_group_for(tensor, distributed))
 
     def copy_first(self, tensor: "Tensor") -> None:
         """In place."""
         with _communicating() as distributed:
-            distributed.broadcast(tensor, 0, group=_group_for(tensor))
+            distributed.broadcast(tensor, 0, group=_group_for(tensor, distributed))
 
 
 ALONE = Ranks()
@@ -108,15 +108,13 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-def _group_for(tensor: "Tensor") -> Any:
+def _group_for(tensor: "Tensor", distributed: Any) -> Any:
     """NCCL starts with the first tensor that is on a GPU, so a CPU run never touches CUDA."""
-    return None if tensor.device.type == "cpu" else _gpu_group()
+    return None if tensor.device.type == "cpu" else _gpu_group(distributed)
 
 
 @cache
-def _gpu_group() -> Any:
-    import torch.distributed as distributed
-
+def _gpu_group(distributed: Any) -> Any:
     if not distributed.is_nccl_available():
         return None  # As on Windows. Gloo carries them, more slowly.
     return distributed.new_group(backend="nccl")

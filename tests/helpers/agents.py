@@ -11,10 +11,9 @@ from upslope.algorithm.rollout import Batch
 from upslope.algorithm.state import State
 from upslope.backends.numba.learner import FusedLearner
 from upslope.backends.torch.learner import AutogradLearner
-from upslope.policy.agent import Agent, architecture_for
 from upslope.policy.distributions import distribution_for
 from upslope.policy.masks import Choices
-from upslope.policy.network import Network
+from upslope.policy.model import Agent, Network, architecture_for
 from upslope.policy.observation_encoder import Encoder
 
 LEARNERS = "fused", "autograd"

@@ -11,7 +11,7 @@ from upslope.algorithm.advantages import discounted_sums
 from upslope.algorithm.learner import Adam
 from upslope.algorithm.rollout import Rollout, Statistics
 from upslope.arrays import Array, aligned_zeros
-from upslope.policy.agent import Agent, Snapshot
+from upslope.policy.model import Agent, Snapshot
 from upslope.policy.normalization import Moments, RunningMeanStd
 from upslope.storage.logs import RECENT
 

@@ -3,7 +3,7 @@
 Each is imported on first use, so that an MLP never loads torch.
 """
 
-from upslope.policy.network import MakeNetwork, Trunk
+from upslope.policy.model import MakeNetwork, Trunk
 from upslope.policy.observation_encoder import Encoder
 
 

@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 
 from upslope.cli.terminal import say
 from upslope.config.env_options import literal
-from upslope.config.other_libraries import our_name
-from upslope.config.validation import has_thousands_comma, has_thousands_dot
+from upslope.config.validation import has_thousands_comma, has_thousands_dot, our_name
 from upslope.errors import InputError, did_you_mean
 
 _WORDS = {

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from upslope.errors import log
 from upslope.text import counted, printable
 
 
@@ -23,16 +24,15 @@ def say(text: str) -> None:
 
 @contextmanager
 def printing_the_log() -> Iterator[None]:
-    logger, handler = logging.getLogger("upslope"), _Printer()
-    logger.addHandler(handler)
-    propagate, level, logger.propagate = logger.propagate, logger.level, False
-    logger.setLevel(logging.INFO)
+    log.addHandler(handler := _Printer())
+    propagate, level, log.propagate = log.propagate, log.level, False
+    log.setLevel(logging.INFO)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.propagate = propagate
-        logger.setLevel(level)
+        log.removeHandler(handler)
+        log.propagate = propagate
+        log.setLevel(level)
 
 
 class _Printer(logging.Handler):

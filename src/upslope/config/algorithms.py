@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from upslope.config.other_libraries import our_name
-from upslope.config.validation import AnyCase, Number, OneOrMore, Validated, Whole
+from upslope.config.validation import AnyCase, Number, OneOrMore, Validated, Whole, our_name
 from upslope.errors import InputError
 from upslope.text import counted
 

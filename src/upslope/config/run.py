@@ -9,8 +9,7 @@ from pydantic import Field, field_validator
 
 from upslope.config.algorithms import ALGORITHMS, Algorithm, algorithm_named, name_of
 from upslope.config.env_options import can_store
-from upslope.config.other_libraries import our_name
-from upslope.config.validation import AnyCase, Validated, Whole
+from upslope.config.validation import AnyCase, Validated, Whole, our_name
 from upslope.errors import InputError, did_you_mean, refusing
 from upslope.files import fixed
 

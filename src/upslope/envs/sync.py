@@ -10,7 +10,7 @@ from upslope.arrays import Array
 from upslope.envs.interface import EnvState, Step
 from upslope.envs.masks import MaskReader, mask_key
 from upslope.envs.old_gym import OldGymWrapper, five_values, modern_space, start
-from upslope.envs.plain_class import Adapted, layers_of
+from upslope.envs.plain_class import layers_of
 from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import FLAGS, NUMBERS, read_step
 from upslope.errors import InputError
@@ -21,7 +21,7 @@ class SyncEnvs:
     """Each is reset as its episode ends, so every step is valid. They may be in the old style."""
 
     def __init__(self, label: str, envs: list[Any]) -> None:
-        if len({id(_core(env)) for env in envs}) < len(envs):
+        if len({id(layers_of(env)[-1]) for env in envs}) < len(envs):
             raise InputError(
                 f"{label} returns the same env each time it is called. Make a new one inside it."
             )
@@ -93,7 +93,7 @@ class SyncEnvs:
         return Step(observations, rewards, terminations, truncations, self._valid, finals, infos)
 
     def follow(self) -> None:
-        parts = [[*_layers(env)[:-1], _core(env)] for env in self._envs]
+        parts = [[*_layers(env)[:-1], layers_of(env)[-1]] for env in self._envs]
         self._saver = StateSaver(self._envs, self.count, parts)
 
     def save(self, at_start: bool = False) -> EnvState:
@@ -115,8 +115,3 @@ class SyncEnvs:
 def _layers(env: Any) -> list[Any]:
     """From the outermost wrapper in."""
     return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
-
-
-def _core(env: Any) -> Any:
-    core = _layers(env)[-1]
-    return core.plain if isinstance(core, Adapted) else core

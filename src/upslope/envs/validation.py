@@ -55,13 +55,9 @@ def refuse_other_interfaces(env: Any, opening: str) -> None:
 
 def read_step(result: tuple[Any, ...]) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:
     observation, reward, terminated, truncated, info = result
-    return (
-        observation,
-        read_reward(reward),
-        read_flag(terminated, "terminated"),
-        read_flag(truncated, "truncated"),
-        read_info(info),
-    )
+    reward = read_reward(reward)
+    ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+    return observation, reward, *ends, read_info(info)
 
 
 def read_reward(reward: Any) -> float:

@@ -16,9 +16,17 @@ from upslope.arrays import Array
 from upslope.config.env_options import restored, stored
 from upslope.errors import InputError, describe
 from upslope.files import replace_file
-from upslope.policy.agent import Agent, Origin, Snapshot, architecture_for
 from upslope.policy.distributions import distribution_for
-from upslope.policy.network import MakeNetwork, Network, Trunk, mismatches
+from upslope.policy.model import (
+    Agent,
+    MakeNetwork,
+    Network,
+    Origin,
+    Snapshot,
+    Trunk,
+    architecture_for,
+    mismatches,
+)
 from upslope.policy.normalization import Moments
 from upslope.policy.observation_encoder import Encoder
 

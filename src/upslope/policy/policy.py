@@ -13,10 +13,10 @@ from gymnasium.spaces import Discrete
 from upslope.arrays import Array, require_finite
 from upslope.errors import InputError
 from upslope.files import make_parent
-from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical
 from upslope.policy.file import store, write_stored
 from upslope.policy.masks import mask_in, mask_leaf
+from upslope.policy.model import Agent
 from upslope.policy.observation_layout import at
 
 

@@ -20,7 +20,7 @@ from upslope.envs.make import close_env
 from upslope.envs.old_gym import five_values, render_mode_of, rendered, start
 from upslope.errors import InputError, describe, refusing
 from upslope.evaluation import play
-from upslope.policy.agent import Agent
+from upslope.policy.model import Agent
 
 ENOUGH_SECONDS = 8
 """Short episodes follow one another until the film is so long."""

@@ -19,8 +19,7 @@ from upslope.report.progress import notebook_progress
 from upslope.run.action_log import ActionLog
 from upslope.run.checkpointer import checkpointing
 from upslope.run.divergence import finite_snapshot
-from upslope.run.env_restore import restore_envs
-from upslope.run.resume import SavedRun, fingerprints_so_far, prepare_folder
+from upslope.run.resume import SavedRun, fingerprints_so_far, prepare_folder, restore_envs
 from upslope.run.setup import Setup
 from upslope.run.training_warnings import TrainingWarnings
 from upslope.storage.folder import BEST, RunFolder

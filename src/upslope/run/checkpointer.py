@@ -21,8 +21,8 @@ from upslope.config.run import RunConfig
 from upslope.envs.random_state import global_states
 from upslope.errors import log
 from upslope.files import FolderGoneError
-from upslope.policy.agent import Snapshot
 from upslope.policy.file import StoredAgent, store_snapshot, write_stored
+from upslope.policy.model import Snapshot
 from upslope.policy.normalization import Moments
 from upslope.policy.observation_layout import columns
 from upslope.run.action_log import ActionLog, Position

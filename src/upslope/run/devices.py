@@ -17,7 +17,7 @@ from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig
 from upslope.errors import InputError, RunError, describe
 from upslope.import_hooks import after_import
-from upslope.policy.network import Trunk
+from upslope.policy.model import Trunk
 from upslope.policy.observation_encoder import Encoder
 from upslope.ranks import Ranks, local_rank, local_ranks
 from upslope.text import counted

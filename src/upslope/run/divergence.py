@@ -10,7 +10,7 @@ from upslope.algorithm.rollout import Batch
 from upslope.algorithm.state import State
 from upslope.config.algorithms import PPO
 from upslope.errors import RunError, diverged
-from upslope.policy.agent import Snapshot
+from upslope.policy.model import Snapshot
 from upslope.text import counted
 
 _LARGEST_WEIGHT = 1e18

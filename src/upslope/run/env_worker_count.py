@@ -21,7 +21,7 @@ from upslope.envs.sync import SyncEnvs
 from upslope.errors import Error
 from upslope.policy.distributions import distribution_for
 from upslope.policy.masks import MASKED
-from upslope.policy.network import INITIAL_RAW_LOG_STD
+from upslope.policy.model import INITIAL_RAW_LOG_STD
 from upslope.processes import cores
 from upslope.run.memory import require_memory
 

@@ -9,9 +9,8 @@ from gymnasium.spaces import Space
 
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
-from upslope.policy.agent import architecture_for
 from upslope.policy.distributions import distribution_for
-from upslope.policy.network import Trunk, mlp_size
+from upslope.policy.model import Trunk, architecture_for, mlp_size
 from upslope.policy.observation_encoder import Encoder, OneHot
 from upslope.ranks import local_ranks
 from upslope.text import counted

@@ -1,5 +1,6 @@
-"""Reads a run folder, and sets up to continue from what it holds."""
+"""Continues a run from its folder, and warns where that cannot be exact."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,29 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from upslope.algorithm.state import OpenEpisodes
 from upslope.backends import make_trunk
+from upslope.config.algorithms import A3C
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in, read_versions
 from upslope.config.run import RunConfig
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.lookup import EnvLike, check_options
+from upslope.envs.random_state import seed_globals, set_global_states
 from upslope.envs.state.fingerprint import file_of
 from upslope.errors import InputError, log
 from upslope.files import fixed, shown
 from upslope.policy.file import DamagedError, StoredAgent, open_agent, read_stored
-from upslope.policy.network import MakeNetwork
+from upslope.policy.model import MakeNetwork
 from upslope.ranks import Ranks
+from upslope.run.action_log import ActionLog
 from upslope.run.checkpointer import conditions_of, restore_state
-from upslope.run.setup import Setup, require_named, set_up
+from upslope.run.setup import Setup, require_named, reset_envs, set_up
 from upslope.storage.checkpoints import Checkpoint, newest_checkpoint, retire_after
-from upslope.storage.folder import (
-    BEST,
-    CHECKPOINTS,
-    METRICS,
-    POLICY,
-    SETTINGS,
-    RunFolder,
-    settings_file,
-)
+from upslope.storage.folder import BEST, CHECKPOINTS, METRICS, POLICY, SETTINGS, RunFolder
 from upslope.storage.logs import Row, damaged_lines, read_rows
 from upslope.text import command_line, counted
 
@@ -44,6 +41,8 @@ _FIXED = (
     "normalize_observations",
 )
 """The settings that give a checkpoint its shape."""
+
+_MOST_NAMES = 12
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,7 @@ def fingerprints_so_far(setup: Setup, saved: SavedRun | None, folder: RunFolder)
     """A run that goes on after an edit is of neither version, so it records both, as `old+new`."""
     if saved is None or saved.step == 0:
         return setup.fingerprints
-    recorded = fingerprints_in(read_versions(settings_file(folder.path)))
+    recorded = fingerprints_in(read_versions(folder.path / SETTINGS))
     if saved.step < setup.config.steps:
         for key, old in recorded.items():
             if not old.endswith(new := setup.fingerprints.get(key, "none")):
@@ -210,3 +209,78 @@ def _require_same_shape(config: RunConfig, checkpoint: Checkpoint) -> None:
                 f"{name} was {then.get(name)}, and cannot change to {now.get(name)} within a run. "
                 f"Put it back in {SETTINGS}, or start a new run from this one with --init."
             )
+
+
+def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) -> None:
+    """Bring the envs to where they stood, or else start new episodes."""
+    training = saved.checkpoint.training if saved.checkpoint else {}
+    label, reasons = setup.envs.label, []
+    if saved.checkpoint is None:
+        reasons.append("there is no whole checkpoint, so only the policy is carried on")
+    elif setup.config.ranks or training["conditions"].get("ranks"):
+        reasons.append("the envs of several ranks are not saved, and are made afresh")
+    elif action_log is None:
+        reasons.append("A3C's workers race, and their envs are made afresh")
+    elif training["journal"] is None:
+        if training.get("envs"):
+            action_log.restore_attributes(training["envs"])
+        reasons.append(f"the state of {label} cannot be stored, so it starts new episodes")
+    elif not action_log.replay(training["journal"]):
+        reasons.append(f"{label} did not replay its last steps, so it starts new episodes")
+    if training.get("generators"):
+        set_global_states(training["generators"])
+    if reasons and not isinstance(setup.config.algorithm, A3C):
+        _start_new_episodes(setup)
+        if action_log is not None:
+            action_log.restart()
+
+    if action_log is not None and action_log.left_out:
+        reasons.append(
+            f"{_listed(action_log.left_out)} could not be restored, and may differ (to avoid that, "
+            "keep state in numbers, arrays, lists or dicts)"
+        )
+    reasons += _code_changes(setup, saved)
+    then = training.get("conditions", {})
+    reasons += [
+        f"{name} was {then[name]}, and is now {value}"
+        for name, value in conditions_of(setup.config, setup.threads).items()
+        if then.get(name, value) != value
+    ]
+    if setup.config.device != "cpu":
+        reasons.append("a GPU does not repeat its arithmetic")
+    if reasons and setup.ranks.first:
+        text = (
+            f"Resuming from step {saved.step:,}, but the resume is not exact: {'; '.join(reasons)}."
+        )
+        setup.state.warnings["resume"] = text
+        warnings.warn(text, stacklevel=1)
+
+
+def _code_changes(setup: Setup, saved: SavedRun) -> list[str]:
+    """A file that has only moved is the same env. Without a fingerprint, that cannot be told."""
+    then, reasons = saved.fingerprints, []
+    was, now = saved.agent.description["env"], setup.config.env
+    if was and now and was != now:
+        comparable = ENV_SOURCE in then and ENV_SOURCE in setup.fingerprints
+        if not comparable or was.rpartition(":")[2] != now.rpartition(":")[2]:
+            reasons.append(f"env was {was}, and is now {now}")
+    for key, role in (ENV_SOURCE, "env"), (NETWORK_SOURCE, "network"):
+        if key in then and key in setup.fingerprints and then[key] != setup.fingerprints[key]:
+            reasons.append(f"the {role}'s code has changed")
+    return reasons
+
+
+def _listed(names: list[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    rest = len(distinct) - _MOST_NAMES
+    return ", ".join(distinct[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _start_new_episodes(setup: Setup) -> None:
+    state = setup.state
+    seeds = np.random.SeedSequence([setup.config.seed, state.step, setup.ranks.rank])
+    for_globals, for_envs, for_actions = seeds.spawn(3)
+    seed_globals(for_globals)
+    state.rng = np.random.default_rng(for_actions)
+    observations = reset_envs(setup.envs, state.agent.encoder, for_envs)
+    state.open_episodes = OpenEpisodes.starting_at(observations)

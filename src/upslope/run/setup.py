@@ -22,9 +22,8 @@ from upslope.envs.random_state import seed_globals, seeded_globals
 from upslope.envs.state.fingerprint import fingerprint
 from upslope.errors import InputError, refusing
 from upslope.evaluation import check_spaces
-from upslope.policy.agent import Agent, Origin, architecture_for
 from upslope.policy.distributions import Categorical, Distribution, distribution_for
-from upslope.policy.network import MakeNetwork, Network
+from upslope.policy.model import Agent, MakeNetwork, Network, Origin, architecture_for
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import Policy
 from upslope.ranks import ALONE, Ranks, resolve_ranks

@@ -8,9 +8,8 @@ from upslope.config.algorithms import Algorithm
 from upslope.config.run import UNNAMED
 from upslope.envs.imports import find_network
 from upslope.errors import InputError
-from upslope.policy.agent import Agent
 from upslope.policy.file import open_agent, read_stored
-from upslope.policy.network import MakeNetwork, mismatches
+from upslope.policy.model import Agent, MakeNetwork, mismatches
 from upslope.policy.policy import Policy, agent_of
 from upslope.storage.folder import policy_file
 

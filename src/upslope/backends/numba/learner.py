@@ -11,8 +11,7 @@ from upslope.backends.numba import kernel
 from upslope.backends.numba.distributions import HEADS
 from upslope.backends.numba.mlp import CHUNK, Mlp
 from upslope.config.algorithms import PPO
-from upslope.policy.agent import Agent
-from upslope.policy.network import mlp_size
+from upslope.policy.model import Agent, mlp_size
 
 _NEGLIGIBLE = np.float32(1e-30)
 

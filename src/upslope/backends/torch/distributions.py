@@ -8,12 +8,7 @@ from torch.nn.functional import softplus
 from torch.special import i0e, i1e
 
 from upslope.policy import distributions
-from upslope.policy.distributions import (
-    KAPPA_FLOOR,
-    LOG_STD_LIMIT,
-    LOGISTIC_VARIANCES,
-    LOGISTIC_WEIGHTS,
-)
+from upslope.policy.distributions import KAPPA_FLOOR, LOG_STD_LIMIT
 from upslope.policy.masks import MASKED
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -64,7 +59,8 @@ class Squashed(Gaussian):
         """`H(N) − 2 E[log cosh u]`, which falls as the mean nears saturation, so the entropy bonus
         pulls it back. Through `LOGISTIC_WEIGHTS`, the expectation is a sum of E|normal|, exact at
         deviations where quadrature would need thousands of points."""
-        added, weights = map(outputs.new_tensor, (LOGISTIC_VARIANCES, LOGISTIC_WEIGHTS))
+        added = outputs.new_tensor(distributions.LOGISTIC_VARIANCES)
+        weights = outputs.new_tensor(distributions.LOGISTIC_WEIGHTS)
         means = outputs[..., None]
         widths = (2 * ((2 * self._log_std()).exp()[:, None] + added)).sqrt()
         scores = means / widths

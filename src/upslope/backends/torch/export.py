@@ -18,9 +18,9 @@ from upslope.arrays import Array
 from upslope.backends.torch.learner import mlp
 from upslope.backends.torch.trunks import TorchTrunk
 from upslope.errors import InputError, describe
-from upslope.policy.agent import Agent
 from upslope.policy.distributions import Categorical, Circular, Gaussian, Squashed
 from upslope.policy.masks import MASKED, mask_leaf
+from upslope.policy.model import Agent
 from upslope.policy.observation_encoder import FEATURE_LIMIT, OneHot, Part, Pixels, scale_of
 
 OPSET = 18

@@ -7,7 +7,7 @@ import torch
 
 from upslope.backends.torch.trunks import TorchTrunk, columns_on
 from upslope.errors import describe, log
-from upslope.policy.network import Trunk
+from upslope.policy.model import Trunk
 from upslope.policy.observation_encoder import Encoder
 
 

@@ -17,8 +17,8 @@ from upslope.arrays import Array
 from upslope.backends.torch.distributions import in_torch
 from upslope.backends.torch.trunks import DeviceRows, TorchTrunk, columns_on
 from upslope.config.algorithms import PPO
-from upslope.policy.agent import Agent
 from upslope.policy.masks import MASKED
+from upslope.policy.model import Agent
 
 CHUNK_PIXELS = 2**23
 """A pass takes only so many pixels. As float32 activations, a large batch would fill the memory."""

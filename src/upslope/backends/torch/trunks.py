@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from upslope.arrays import Array
 from upslope.errors import InputError, describe
-from upslope.policy.network import MakeNetwork
+from upslope.policy.model import MakeNetwork
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.observation_layout import channels_last, columns, nest, sides_of
 
@@ -50,7 +50,7 @@ def build_trunk(encoder: Encoder, make: MakeNetwork | None) -> "TorchTrunk":
 
 
 class TorchTrunk(nn.Module):
-    """Implements `policy.network.Trunk`. A subclass's `forward` takes what `tensors` returns."""
+    """Implements `policy.model.Trunk`. A subclass's `forward` takes what `tensors` returns."""
 
     size: int
 

@@ -48,9 +48,8 @@ def fingerprint(creator: Any, name: Any = None) -> str | None:
         code.add(root)
     modules = code.modules | ({name} if isinstance(name, str) and code.owns(name) else set())
     scripted = {module for module in modules if module == "__main__" or not file_of(module)}
-    texts = sorted({*_imported(modules - scripted, code)}) + list(
-        _scripted(code, scripted, creator)
-    )
+    texts = sorted({*_imported(modules - scripted, code)})
+    texts += _scripted(code, scripted, creator)
     return hashlib.sha256(repr(texts).encode()).hexdigest()[:8] if texts else None
 
 

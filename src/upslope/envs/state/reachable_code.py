@@ -124,13 +124,8 @@ class UserCode:
         if id(function) not in self._methods or namespace.get("__name__") == "__main__":
             self.modules.add(str(namespace.get("__name__")))
         self.variables.add_owner(function)
-        defaults = {
-            name: parameter.default
-            for name, parameter in inspect.signature(
-                function, follow_wrapped=False
-            ).parameters.items()
-            if type(parameter.default) in (list, dict, set)
-        }
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        defaults = {p.name: p.default for p in parameters if type(p.default) in (list, dict, set)}
         for name in defaults:
             self.variables.add(defaults, name)
         yield from function.__defaults__ or ()
@@ -256,10 +251,8 @@ def _imports_in(code: CodeType, package: str | None) -> list[str]:
         for depth in range(len(parts) + 1)
     ]
     members = operands(code, "IMPORT_FROM")
-    return [
-        *filter(None, bases),
-        *(f"{base}.{name}" for base in filter(None, bases) for name in members),
-    ]
+    bases = list(filter(None, bases))
+    return [*bases, *(f"{base}.{name}" for base in bases for name in members)]
 
 
 def location(package: str) -> Path | None:

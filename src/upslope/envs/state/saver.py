@@ -58,10 +58,8 @@ class EpisodeRecorder:
         return self._env.step(action)
 
     def save(self) -> dict[str, Any] | None:
-        too_long = (
-            len(self._actions) >= MAX_STEPS or time.monotonic() - self._began > REPLAY_SECONDS
-        )
-        if self._opening is None or too_long:
+        too_slow = time.monotonic() - self._began > REPLAY_SECONDS
+        if self._opening is None or len(self._actions) >= MAX_STEPS or too_slow:
             return None
         return {**self._opening, "actions": np.array(self._actions)}
 
@@ -159,10 +157,9 @@ class StateSaver:
     def _start_recording(self) -> list[EpisodeRecorder]:
         if not self._recorders:
             for index, layers in enumerate(self._layers):
-                self._recorders.append(
-                    EpisodeRecorder(self._envs[index], layers, partial(self._open, str(index)))
-                )
-                self._envs[index] = self._recorders[-1]
+                attributes = partial(self._open, str(index))
+                self._envs[index] = EpisodeRecorder(self._envs[index], layers, attributes)
+                self._recorders.append(self._envs[index])
         return self._recorders
 
     def _watch(self, scan: Scan) -> None:
