@@ -10,7 +10,7 @@ QUICK := algorithm cli config policy storage tasks test_evaluate.py test_interfa
 	$(patsubst %,run/test_%.py,best mishaps train) doctor/test_doctor_audit.py
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo lint quick test rules doctor envs bench kills scores pong
+.PHONY: demo lint quick test rules doctor envs bench kills scores pong recurrent
 
 demo: .venv/with-render
 	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
@@ -59,6 +59,12 @@ scores: .venv/with-bench
 pong: .venv/with-bench
 	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/pong.py
+
+recurrent: .venv/with-bench
+	$(BIN)/python benchmarks/recurrent.py defaults
+	$(BIN)/python benchmarks/recurrent.py peer --seeds 3
+	$(BIN)/python benchmarks/recurrent.py speed
+	$(BIN)/python benchmarks/recurrent.py cells --seeds 3
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Upslope needs Python 3.11 or later. Name one: make PYTHON=python3.11 $(MAKECMDGOALS)")'

@@ -43,7 +43,15 @@ def test_every_setting_is_listed_with_its_description_and_defaults():
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/usage.md", "docs/envs.md", "docs/runs.md", "docs/migrating.md"]
+    "name",
+    [
+        "README.md",
+        "docs/usage.md",
+        "docs/envs.md",
+        "docs/runs.md",
+        "docs/migrating.md",
+        "docs/memory.md",
+    ],
 )
 def test_python_examples_run(name, capsys):
     for block in blocks(name, "python"):
@@ -95,6 +103,13 @@ def test_the_thermostat_example_learns_to_hold_the_temperature(capsys):
     assert main([*words, "--out", "run"]) == main(["eval", "run"]) == 0
     # A mean error under half a degree, over 100 steps.
     assert float(re.search(r"(\S+) ±", capsys.readouterr().out)[1]) > -50
+
+
+def test_the_inventory_example_learns_to_make_a_profit(command):
+    env = f"{ROOT}/examples/inventory.py:Shop"
+    assert command("train", "ppo", env, "--steps=5e4", "--out=run")[0] == 0
+    # Selling all of the mean demand, with no cost but that of the goods, would earn 1,350.
+    assert float(re.search(r"(\S+) ±", command("eval", "run")[1])[1]) > 700
 
 
 @pytest.mark.parametrize("name", ["ppo", "reinforce", "routing", "angles", "pong"])

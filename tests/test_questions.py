@@ -39,7 +39,7 @@ def test_the_ratio_is_one_on_the_first_minibatch_and_only_there(env, backend):
 
         def measure(batch):
             features = columns_on(batch.features, "cpu")[0].numpy()
-            outputs = torch.tensor(network.actor_outputs(features))
+            outputs = torch.tensor(network.actor_outputs(features, np.empty(0))[0])
             if env == "CartPole-v1":
                 choice = torch.distributions.Categorical(logits=outputs[:, None])
                 now = torch.distributions.Independent(choice, 1)

@@ -1,13 +1,13 @@
 """The public functions. The command line calls them too."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from upslope.config.algorithms import PPO, Algorithm
-from upslope.config.run import EvalConfig, RunConfig, recordable
+from upslope.config.run import EvalConfig, RunConfig, Wrapper, read_wrappers, recordable
 from upslope.envs.lookup import EnvLike, check_options, find_env
 from upslope.errors import InputError
 from upslope.evaluation import Evaluation, play
@@ -49,6 +49,7 @@ def train(
     seed: int = 0,
     out: PathOrText | None = None,
     env_options: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Wrapper] = (),
     device: str = "auto",
     backend: str = "auto",
     network: MakeNetwork | str | None = None,
@@ -67,6 +68,8 @@ def train(
             env draws from a global generator, also give `env_workers` a number.
         out: The run folder to write. With None, nothing is written.
         env_options: Keyword arguments for the env.
+        wrappers: Classes or functions that wrap each copy of the env, or their names, as for
+            `env`. They are applied in order, so the first is the innermost.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`. `"auto"` takes a GPU, if there is one, for images
             or a network of 250,000 weights or more.
         backend: `"fused"` or `"autograd"`. `"auto"` is fused wherever that applies.
@@ -85,6 +88,7 @@ def train(
         {
             "algorithm": algorithm,
             "env_options": env_options or {},
+            "wrappers": wrappers,
             "steps": steps,
             "seed": seed,
             "device": device,
@@ -101,7 +105,7 @@ def train(
         process_group() as ranks,
         new_folder(path, recorded) if path and ranks.first else nullcontext() as folder,
         interruptible(),
-        set_up(config, env, network, init, ranks) as setup,
+        set_up(config, env, network, init, ranks, wrappers=read_wrappers(wrappers)) as setup,
     ):
         rows = run_training(setup, folder, on_update)
         return Run(Policy(setup.state.agent), rows, folder.name if folder else None)
@@ -114,6 +118,7 @@ def resume(
     env: EnvLike | None = None,
     network: MakeNetwork | str | None = None,
     env_options: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Wrapper] | None = None,
     on_update: OnUpdate | None = None,
 ) -> Run:
     """Continue the run in a folder from its newest intact checkpoint. It ends as if it had never
@@ -125,15 +130,17 @@ def resume(
         env: Needed if the run's env was a Python object. It gets the run's `env_options`.
         network: Needed if the run's network was a Python object.
         env_options: Replaces the run's. Needed if one of those was no Python literal.
+        wrappers: Replaces the run's. Needed if one of those has no name to import it by.
         on_update: As for `train`. It gets only the new rows.
     """
     _check_on_update(on_update)
+    wrappers = None if wrappers is None else read_wrappers(wrappers)
     with (
         restoring_directory(),
         process_group() as ranks,
         old_folder(Path(path).expanduser()) if ranks.first else nullcontext() as folder,
         interruptible(),
-        set_up_resumed(folder, ranks, steps, env, env_options, network) as (setup, saved),
+        set_up_resumed(folder, ranks, steps, env, env_options, wrappers, network) as (setup, saved),
     ):
         rows = run_training(setup, folder, on_update, saved)
         return Run(Policy(setup.state.agent), rows, folder.name if folder else None)
@@ -147,14 +154,17 @@ def evaluate(
     seed: int = 0,
     deterministic: bool = True,
     env_options: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Wrapper] = (),
 ) -> Evaluation:
     """Play whole episodes, the `i`th from `reset(seed=seed + i)`, and score them in the env's own
-    reward. `env` and `env_options` are as for `train`."""
+    reward. `env`, `env_options` and `wrappers` are as for `train`."""
     eval_config = EvalConfig(episodes=episodes, seed=seed)
     agent, options = agent_of(policy), dict(env_options or {})
     with restoring_directory():
         check_options(env, options, agent.origin.env_options)
-        source = find_env(env, options, agent.origin.preprocessing, scoring=True)
+        source = find_env(
+            env, options, agent.origin.preprocessing, scoring=True, wrappers=read_wrappers(wrappers)
+        )
         return play(agent, source, eval_config, deterministic)
 
 

@@ -5,7 +5,6 @@ import statistics
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -45,7 +44,6 @@ def play(
     the first ones to finish would favour short ones."""
     for_globals, for_actions = np.random.SeedSequence(eval_config.seed).spawn(2)
     rng = None if deterministic else np.random.default_rng(for_actions)
-    act = partial(agent.act, rng=rng)
     rounds = math.ceil(eval_config.episodes / ENVS)
     count = math.ceil(eval_config.episodes / rounds)
     returns: list[float] = []
@@ -56,6 +54,7 @@ def play(
             envs = FrameStack(envs, agent.origin.frames)
         check_spaces(agent, envs)
         while (wanted := min(eval_config.episodes - len(returns), envs.count)) > 0:
+            act = _actor(agent, envs.count, rng)
             try:
                 totals, unfinished = play_round(act, envs, eval_config.seed + len(returns), wanted)
             except Exception as error:
@@ -72,6 +71,20 @@ def play(
     return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns)
 
 
+def _actor(
+    agent: Agent, count: int, rng: np.random.Generator | None
+) -> Callable[[Array, Array], Array]:
+    """Acts through one episode in each of `count` envs, and carries the memory along."""
+    memory = agent.initial_memory(count)
+
+    def act(observations: Array, masks: Array) -> Array:
+        nonlocal memory
+        actions, memory = agent.act(observations, masks, memory, rng)
+        return actions
+
+    return act
+
+
 def check_spaces(agent: Agent, envs: Envs) -> None:
     """Refuse an env that does not fit the agent. The bounds of an action have to match, since they
     set its scale. Those of an observation matter only for an image."""
@@ -80,9 +93,12 @@ def check_spaces(agent: Agent, envs: Envs) -> None:
         ("action", agent.distribution.space, envs.action_space, True),
     ]:
         if not alike(own, given, bounds=bounds):
+            wrappers = ", ".join(agent.origin.wrappers)
             raise InputError(
                 f"The policy's {role} space is {own!s:.200}, but that of {envs.label} is "
                 f"{given!s:.200}. Use an env with the spaces that it was trained on."
+                + f" It was trained with the wrappers {wrappers}."
+                * bool(wrappers)
             )
     leaves = list(Layout(envs.observation_space).leaves.values())
     for index, image in agent.encoder.images.items():

@@ -81,10 +81,13 @@ def test_auto_takes_a_gpu_for_a_heavy_network(gpu, space, algorithm, more, devic
         (VECTOR, Box(-1, 1, (2,)), upslope.REINFORCE(envs=2, horizon=8)),
         (VECTOR, Box(-1, 1, (2,)), SMALL.replace(distribution="squashed")),
         (VECTOR, Box(-1, 1, (2,)), SMALL.replace(distribution="circular")),
+        (VECTOR, Dict(a=Discrete(3), b=Box(-1, 1, (2,))), SMALL.replace(recurrent=True)),
+        (Dict(seen=IMAGE, felt=VECTOR), Discrete(3), SMALL.replace(recurrent=True)),
     ],
 )
-def test_a_gpu_learns_what_the_cpu_does(observations, actions, algorithm):
+def test_a_gpu_learns_what_the_cpu_does(observations, actions, algorithm, monkeypatch):
     """The stand-in does the CPU's arithmetic, so any difference is a tensor gone astray."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Its LSTM is for the CPU only.
     train = partial(upslope.train, partial(Spaces, observations, actions), algorithm, steps=48)
     with pretend_gpu():
         there = flat(train(device="cuda").policy)

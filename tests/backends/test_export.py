@@ -9,10 +9,11 @@ import onnx
 import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from mixed_envs import EVERYTHING
 from tiny_envs import Spaces
 
 import upslope
-from upslope.policy.observation_layout import Layout, at
+from upslope.policy.observation_layout import Layout, at, leaves_of
 from upslope.policy.policy import agent_of
 
 BOUNDED = Box(np.float32([[-1, 10]]), np.float32([[3, 11]]))
@@ -51,7 +52,8 @@ def spread_out(agent):
     space, last = deepcopy(agent.encoder.space), agent.network.actor[-1]
     space.seed(0)
     packed = [agent.encoder.layout.pack(space.sample()) for _ in range(50)]
-    outputs = agent.network.actor_outputs(agent.encoder.encode(np.array(packed)))
+    features = agent.encoder.encode(np.array(packed))
+    outputs, _ = agent.network.actor_outputs(features, agent.initial_memory(50))
     last[-1] -= outputs.mean(0)
     last /= outputs.std(0, ddof=1)
 
@@ -130,6 +132,57 @@ def test_a_mask_in_stacked_observations(exported):
     assert len(session.get_inputs()) == 2
     mask = np.int8([[1, 0, 0, 0], [0, 1, 1, 1]])
     assert 0 not in agree(policy, session, edit=lambda seen: seen | {"action_mask": mask})
+
+
+def by_name(role, space, values):
+    """Batches of a space's values, under the names that the graph gives their leaves."""
+    return {
+        ".".join(map(str, (role, *path))): np.array([at(each, path) for each in values], leaf.dtype)
+        for path, leaf in leaves_of(space, role)
+    }
+
+
+def run(session, feed):
+    names = [each.name for each in session.get_outputs()]
+    return dict(zip(names, session.run(None, feed), strict=True))
+
+
+def assert_same(theirs, ours):
+    assert list(theirs) == list(ours)
+    for name in ours:
+        np.testing.assert_allclose(theirs[name], ours[name], 1e-4, 1e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("actions", "distribution"),
+    [(EVERYTHING, "squashed"), (Box(-3, 40, (2,), np.int16), "gaussian")],
+)
+def test_mixed_actions_have_an_output_for_each_leaf(exported, actions, distribution):
+    policy, session = exported(None, actions, distribution=distribution)
+    batch = np.random.default_rng(0).uniform(-1, 1, (40, 2)).astype(np.float32)
+    ours = by_name("action", actions, [policy.act(each) for each in batch])
+    assert_same(run(session, {"observation": batch}), ours)
+    assert all(len(np.unique(leaf)) > 1 for leaf in ours.values())
+
+
+@pytest.mark.parametrize(
+    ("observations", "frames"), [(Box(-1, 1, (3,)), 1), (NESTED, 1), (NESTED, 3)]
+)
+def test_a_recurrent_graph_takes_and_returns_the_state(exported, observations, frames):
+    policy, session = exported(observations, EVERYTHING, recurrent=True, frames=frames)
+    space, mask = deepcopy(observations), np.array([[1, 0, 1, 1, 1, 0, 1, 1, 1, 1, 0, 1]], bool)
+    space.seed(0)
+    states = [policy.initial_state()] * 3
+    theirs = {"next_state": np.stack(states)}
+    for _ in range(5):
+        batch = [space.sample() for _ in states]
+        steps = (policy.step(*pair, mask[0]) for pair in zip(batch, states, strict=True))
+        actions, states = zip(*steps, strict=True)
+        feed = by_name("observation", space, batch) | {"state": theirs["next_state"], "mask": mask}
+        theirs = run(session, feed)
+        assert_same(
+            theirs, by_name("action", EVERYTHING, actions) | {"next_state": np.stack(states)}
+        )
 
 
 def test_a_network_of_your_own(exported, command):

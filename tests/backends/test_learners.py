@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from agents import LEARNERS, act, make_agent, make_batch, make_learner
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,9 +17,13 @@ from upslope.backends.numba.mlp import CHUNK, tanh_in_place
 
 def heads(size):
     discrete = [Discrete(size), MultiDiscrete([2, size, 3]), MultiBinary(size)]
+    mixed = Dict(a=Box(0, 5, (size,)), b=Tuple(discrete), c=Box(-3, 3, (), int))
     return [
         *((space, "categorical") for space in discrete),
         *((Box(-1, 1, (size,)), name) for name in ("gaussian", "squashed", "circular")),
+        (Tuple(discrete), "categorical"),
+        (Box(0, 9, (size,), int), "gaussian"),
+        *((mixed, name) for name in ("gaussian", "squashed", "circular")),
     ]
 
 
@@ -62,7 +66,7 @@ def test_fused_acting_and_values_match_autograd(shape, size):
     agent = make_agent(**shape)
     features, masks, *_ = make_batch(agent, size, shape["seed"])
     fused, reference = (
-        [*learner.act(features, masks, np.random.default_rng(1)), learner.values(features)]
+        [*learner.act(features, masks, np.random.default_rng(1))[:2], learner.values(features)]
         for learner in (make_learner(name, agent) for name in LEARNERS)
     )
     for ours, theirs in zip(fused, reference, strict=True):
@@ -80,7 +84,8 @@ def test_numpy_and_both_learners_agree_with_torchs_own_layers(shape, size):
     arrays = agent.network.arrays()
     model.load_state_dict({name: torch.tensor(arrays[name]) for name in model.state_dict()})
     expected = model.actor(torch.tensor(batch.features)).detach()
-    np.testing.assert_allclose(agent.network.actor_outputs(batch.features), expected, atol=1e-5)
+    outputs, _ = agent.network.actor_outputs(batch.features, agent.initial_memory(size))
+    np.testing.assert_allclose(outputs, expected, atol=1e-5)
     fused, reference = (make_learner(name, agent).log_probs(batch) for name in LEARNERS)
     np.testing.assert_allclose(fused, reference, atol=1e-4)
 

@@ -292,6 +292,15 @@ def test_our_own_learner_is_healthy(folder, algorithm):
     assert (report.verdict, report.findings, report.recovered["gamma"]) == ("healthy", [], 0.97)
 
 
+def test_our_own_recurrent_ppo_is_healthy_and_its_memory_is_verified(folder):
+    report = examined(
+        "import upslope\nupslope.train('CartPole-v1', upslope.PPO(recurrent=True))",
+        budget=Budget(updates=3),
+    )
+    assert (report.verdict, report.findings) == ("healthy", [])
+    assert {"recurrent-state", "ratio"} <= {each.rule for each in report.verified}
+
+
 @pytest.mark.parametrize(
     ("script", "words"),
     [

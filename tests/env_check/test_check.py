@@ -262,7 +262,7 @@ def test_an_env_that_allows_one_instance_is_trained_alone():
         ("CartPol-v1", {}, "Did you mean 'CartPole-v1'"),
         (Walk(), {}, "has to make its own copies"),
         (Walk, {"env_options": {"size": 3}}, "could not be made"),
-        (Walk, {"wrappers": "a:b"}, "should be a list"),
+        (Walk, {"wrappers": {"a:b"}}, "should be a list"),
         (Walk, {"wrappers": ["Flatten"]}, "with its module or file"),
         (Walk, {"wrappers": ["gymnasium.wrappers:TimeLimi"]}, "Did you mean 'TimeLimit'"),
         (Walk, {"seconds": 0}, "above 0"),

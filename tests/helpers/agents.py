@@ -20,11 +20,11 @@ LEARNERS = "fused", "autograd"
 PLAIN = PPO(clip=0.2, value_weight=0.5, entropy=0.01, max_grad_norm=0.5)
 
 
-def make_agent(head, features=3, hidden=(8,), critic=True, seed=0):
+def make_agent(head, features=3, hidden=(8,), critic=True, seed=0, lstm=0):
     """`head` is an action space and a distribution's name. Every parameter is random, so that no
     zero hides a term."""
     encoder, distribution = Encoder(Box(-1, 1, (features,)), False), distribution_for(*head)
-    network = Network(architecture_for(encoder, None, distribution, hidden, critic))
+    network = Network(architecture_for(encoder, None, distribution, hidden, critic, lstm))
     rng = np.random.default_rng(seed)
     for array in network.arrays().values():
         fan_in = array.shape[1] if array.ndim == 2 else 4
@@ -46,7 +46,7 @@ def make_batch(agent, size, seed=0):
     masks = rng.random((size, choices.size)) < 0.7
     for start, count in zip(choices.edges, choices.counts, strict=False):
         masks[np.arange(size), start + rng.integers(count, size=size)] = True
-    actions, log_probs = make_learner("autograd", agent).act(features, masks, rng)
+    actions, log_probs, _ = make_learner("autograd", agent).act(features, masks, rng)
     staleness, advantages, returns = rng.normal(size=(3, size)).astype(np.float32)
     return Batch(features, masks, actions, log_probs + 0.3 * staleness, advantages, returns)
 
@@ -55,7 +55,7 @@ def act(learner, agent, size, mask=True):
     """Fresh actions, all from one state."""
     features = np.ones((size, agent.encoder.size), np.float32)
     masks = np.full((size, Choices(agent.distribution.space).size), mask, bool)
-    actions, log_probs = learner.act(features, masks, np.random.default_rng(0))
+    actions, log_probs, _ = learner.act(features, masks, np.random.default_rng(0))
     return Batch(features, masks, actions, log_probs, *np.ones((2, size), np.float32))
 
 

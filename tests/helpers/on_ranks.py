@@ -9,7 +9,9 @@ import numpy as np
 from agents import make_agent, make_batch, make_learner
 from folders import timeless, weights
 from gymnasium.spaces import Box, Discrete
+from gymnasium.wrappers import RecordEpisodeStatistics
 from homemade import Globals
+from mixed_envs import Shop
 from tiny_envs import Ladder
 
 import upslope
@@ -93,6 +95,9 @@ def main(ranks):
     # Episodes end at different times, so a rank often has no steps to learn from, or too few.
     uneven = upslope.REINFORCE(envs=1, horizon=4, minibatches=4)
     found["uneven"] = trained(Ladder, uneven, steps=200, env_options={"length": 3 + 8 * ranks.rank})
+    everything = {"env_options": {"masks": "info"}, "wrappers": [RecordEpisodeStatistics]}
+    for name, settings in ("ppo", upslope.PPO(envs=2, horizon=8)), ("reinforce", uneven):
+        found[name] = trained(Shop, settings.replace(recurrent=True), steps=200, **everything)
     limit = math.inf if ranks.first else 96
     small = upslope.A2C(envs=2, horizon=8)
     found["stopped"] = trained(Ladder, small, out="run", on_update=lambda r: r["step"] < limit)

@@ -126,7 +126,7 @@ def described_as(policy, **changes):
         (lambda policy: described_as(policy)[:-9], "damaged"),
         (lambda policy: described_as(policy, hidden=[10**6] * 2, checksum=None), "weights do not"),
         (lambda policy: described_as(policy, frames=2), "do not match its checksum"),
-        (lambda policy: described_as(policy, format=2), "Upgrade Upslope"),
+        (lambda policy: described_as(policy, format=3), "Upgrade Upslope"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(discrete, content, message):

@@ -230,9 +230,9 @@ def rewrite(file, **changes):
 @pytest.mark.parametrize("key", ["format", "checkpoint"])
 def test_a_newer_checkpoint_is_refused_and_not_passed_over(key):
     upslope.train("CartPole-v1", SMALL, steps=24, out="run")
-    rewrite(checkpoints_in("run")[-1], checksum=None, **{key: 2})
+    rewrite(checkpoints_in("run")[-1], checksum=None, **{key: 3})
     before = contents("run")
-    with pytest.raises(InputError, match=r"format 2.*Upgrade Upslope"):
+    with pytest.raises(InputError, match=r"format 3.*Upgrade Upslope"):
         upslope.resume("run", steps=99)
     assert contents("run") == before
 

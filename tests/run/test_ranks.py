@@ -38,6 +38,13 @@ def test_two_ranks_take_the_step_of_one_process_on_the_joined_batch(found, backe
     np.testing.assert_allclose(found[0][backend, index], alone, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["ppo", "reinforce"])
+def test_ranks_share_a_recurrent_policy_with_mixed_actions(found, name):
+    first, second = (each[name] for each in found)
+    assert (first["weights"], first["rows"]) == (second["weights"], second["rows"])
+    assert first["rows"][-1]["step"] >= 200
+
+
 def test_advantages_are_standardized_over_the_joined_batch(found):
     advantages, explained = on_ranks.estimated(ALONE, slice(None))
     shares, explained_by_each = zip(*(each["estimated"] for each in found), strict=True)

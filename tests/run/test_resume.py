@@ -13,6 +13,7 @@ import pytest
 import torch
 from folders import checkpoints_in, contents, outcome, rows_in, stopped, until, weights
 from homemade import Brittle, Walk
+from mixed_envs import OpaqueShop, Shop
 from tiny_envs import MODES, TAXI, Aim, vectorized
 
 import upslope
@@ -48,6 +49,19 @@ def test_every_synchronous_algorithm_resumes_exactly(env, algorithm, saving_envs
 )
 def test_home_made_envs_resume_exactly(name, saving_envs):
     assert_exact(getattr(homemade, name), SMALL)
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm"),
+    [
+        (Shop, SMALL),
+        (OpaqueShop, SMALL.replace(recurrent=True)),
+        (vectorized(Shop, MODES[1], 3), WAITING.replace(recurrent=True, frames=2)),
+        (homemade.Pictured, WAITING.replace(recurrent=True)),
+    ],
+)
+def test_mixed_actions_and_memory_resume_exactly(env, algorithm, saving_envs):
+    assert_exact(env, algorithm)
 
 
 @pytest.mark.parametrize("saving_envs", ["often"], indirect=True)
@@ -213,7 +227,7 @@ def test_an_edited_setting_applies_and_is_reported():
         (["--network=torch.nn:Flatten"], None, "no network of your own"),
         ([], ("envs = 3", "envs = 4"), "envs was 3, and cannot change to 4"),
         ([], ("    8,", "    9,"), r"hidden was \[8\]"),
-        ([], ("format = 1", "format = 2"), "Upgrade Upslope"),
+        ([], ("format = 1", "format = 3"), "Upgrade Upslope"),
         ([], ('algorithm = "ppo"', ""), "names no algorithm"),
     ],
 )

@@ -1,6 +1,7 @@
 """Run folders from each release still open. The fixtures are never written again."""
 
 import shutil
+import tomllib
 import warnings
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from folders import rows_in
 
 import upslope
 from upslope.cli.main import main
+from upslope.policy.file import read_stored
 
 FIRST = Path(__file__).parents[1] / "fixtures" / "format-1"
+SECOND = FIRST.with_name("format-2")
 
 
 def test_policies_act_as_they_did_when_they_were_saved():
@@ -61,3 +64,39 @@ def test_home_made_envs_that_a_release_saved_go_on_where_they_stood(name, episod
         warnings.filterwarnings("ignore", r".*not exact: ([\w ]+ was \S+, and is now \S+ ?)+$")
         last = upslope.resume("run").metrics[-1]
     assert (last["episodes"], last["return"]) == (episodes, pytest.approx(score, abs=1e-4))
+
+
+def test_a_recurrent_run_with_a_wrapper_ends_where_it_would_have_ended():
+    shutil.copytree(SECOND / "cartpole", "run")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*not exact: ([\w ]+ was \S+, and is now \S+ ?)+$")
+        run = upslope.resume("run")
+    assert (run.metrics[-1]["step"], run.metrics[-1]["episodes"]) == (608, 30)
+    _, state = run.policy.step([0, 0, 0.1, 0], run.policy.initial_state())
+    np.testing.assert_allclose(state[[0, 1, 7]], [-0.146966, 0.189745, 0.533045], atol=1e-4)
+
+
+def test_a_recurrent_policy_with_mixed_actions_steps_as_it_did():
+    policy = upslope.load(SECOND / "shop.safetensors")
+    state = policy.initial_state()
+    for wish, price in (2, 10.657646), (0, 6.270816), (1, 9.65694):
+        action, state = policy.step({"wish": [wish]}, state, {"wrap": [1, 0]})
+        order = pytest.approx([price], abs=1e-4), wish + 1
+        assert action == {"order": order, "item": wish + 1, "wrap": 0}
+
+
+@pytest.mark.parametrize(
+    ("words", "formats"),
+    [
+        (["CartPole-v1", "--frames=2", "--no-recurrent"], (1, 1)),
+        (["CartPole-v1", "--recurrent"], (2, 2)),
+        (["CartPole-v1", "--wrapper=gymnasium.wrappers:FlattenObservation"], (2, 2)),
+        (["mixed_envs:Shop"], (1, 2)),
+    ],
+)
+def test_format_2_is_written_only_where_it_is_needed(words, formats):
+    assert main(["train", "a2c", *words, "--steps=1", "--out=run"]) == 0
+    settings = tomllib.loads(Path("run/settings.toml").read_text())
+    description = read_stored(Path("run/policy.safetensors")).description
+    assert (settings["format"], description["format"]) == formats
+    assert bool(settings.keys() & {"recurrent", "wrappers"}) == (formats[0] == 2)

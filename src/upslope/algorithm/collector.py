@@ -28,31 +28,35 @@ class EnvCollector:
         self._envs, self._learner, self._settings = envs, learner, settings
 
     def collect(self, state: State) -> tuple[Rollout, Statistics]:
-        envs, horizon, encoder = self._envs, self._settings.horizon, state.agent.encoder
+        envs, horizon, agent = self._envs, self._settings.horizon, state.agent
+        encoder, memory = agent.encoder, state.open_episodes.memory
         observations = np.empty((horizon + 1, envs.count), encoder.layout.dtype)
-        features = np.empty((horizon + 1, envs.count), encoder.dtype)  # The same, normalized.
+        features = np.empty((horizon + 1, envs.count), agent.feature_dtype)  # The same, normalized.
         rewards = np.empty((horizon, envs.count))
         records: list[tuple[Array, ...]] = []
-        final_features = [np.empty(0, encoder.dtype)]
+        final_features = [np.empty(0, agent.feature_dtype)]
 
         def steps_so_far() -> int:
             return state.step + sum(int(valid.sum()) for *_, valid in records)
 
         observations[0] = state.open_episodes.observations
-        features[0] = current = encoder.encode(observations[0])
+        features[0] = current = agent.features(observations[0], memory)
         for time in range(horizon):
             masks = envs.masks  # The legal actions.
-            actions, log_probs = self._learner.act(current, masks, state.rng)
+            actions, log_probs, memory = self._learner.act(current, masks, state.rng)
             if not math.isfinite(log_probs.dot(log_probs)):  # A quick check for NaN.
                 raise diverged("the policy's output is", envs.label, steps_so_far())
             try:
-                step = envs.step(state.agent.distribution.to_env(actions))
+                step = envs.step(agent.distribution.to_env(actions))
                 rewards[time], observations[time + 1] = step.rewards, step.observations
                 require_finite(rewards[time], "a reward")
-                features[time + 1] = current = encoder.encode(observations[time + 1])
                 if step.final_observations:  # Of the truncated episodes.
                     final = np.array(step.final_observations, observations.dtype)
-                    final_features.append(encoder.encode(final))
+                    final_memory = None if memory is None else memory[step.truncated]
+                    final_features.append(agent.features(final, final_memory))
+                if memory is not None:  # A recurrent policy starts each episode with none.
+                    memory[step.terminated | step.truncated | ~step.valid] = 0
+                features[time + 1] = current = agent.features(observations[time + 1], memory)
             except Exception as error:
                 done = counted(steps_so_far(), "step")
                 message = f"The env {envs.label} failed after {done}: {describe(error)}"
@@ -76,6 +80,7 @@ class EnvCollector:
         )
         # The episodes' returns and lengths, and the numbers for normalizing later rollouts.
         moments = encoder.moments_of(rollout.flatten(observations[:-1]))
+        state.open_episodes.memory = memory
         statistics = state.open_episodes.advance(
             rollout, observations[-1].copy(), moments, self._settings.gamma
         )

@@ -38,13 +38,17 @@ class Diagnostics(NamedTuple):
     clip_fraction: float
 
 
+Acted = tuple[Array, Array, Array | None]
+"""Actions, their log-probabilities, and a recurrent policy's next memory."""
+
+
 class Learner(Protocol):
     parameters: Any
     gradient: Any
     """These two are arrays or tensors, on the learner's device."""
 
-    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Sample a legal action for each row. Returns the actions and their log-probabilities."""
+    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> Acted:
+        """Sample a legal action for each row."""
 
     def values(self, features: Array) -> Array:
         """The critic's value of each row, or zeros if there is no critic."""

@@ -16,7 +16,8 @@ class Rollout:
     """Arrays are `[time, env, ...]`, unless they say otherwise."""
 
     features: Array
-    """The observations, normalized and encoded as the actor saw them."""
+    """The observations, normalized and encoded as the actor saw them, each with the memory that a
+    recurrent policy had before it."""
     masks: Array
     """Action masks: true for each legal action."""
     actions: Array
@@ -63,18 +64,32 @@ class Batch(NamedTuple):
     old_log_probs: Array
     advantages: Array
     returns: Array
+    starts: Array | None = None
+    """For a recurrent policy, true where a sequence starts, as one also does at the first sample.
+    With None, each sample stands alone."""
 
     @property
     def size(self) -> int:
         return len(self.features)
 
     def take(self, rows: Array) -> "Batch":
-        return Batch._make([array.take(rows, axis=0) for array in self])
+        """These samples, each standing alone."""
+        return Batch(*[array.take(rows, axis=0) for array in self[:-1]])
 
     def slice(self, start: int, stop: int) -> "Batch":
         if start == 0 and stop >= self.size:
             return self
-        return Batch._make([array[start:stop] for array in self])
+        return Batch._make([None if array is None else array[start:stop] for array in self])
+
+    def chunks(self, most: int) -> Iterator["Batch"]:
+        """Parts of up to `most` samples. Only a sequence that is longer than that is cut."""
+        start = 0
+        while start < self.size:
+            stop = start + most
+            if self.starts is not None and stop < self.size:
+                stop -= int(self.starts[stop:start:-1].argmax())
+            yield self.slice(start, stop)
+            start = stop
 
 
 def minibatches(
@@ -86,11 +101,49 @@ def minibatches(
     rng: np.random.Generator,
 ) -> Iterator[Batch]:
     """Each epoch shuffles the valid steps, and cuts them into `parts` nearly equal parts."""
-    arrays = rollout.features, rollout.masks, rollout.actions, rollout.log_probs
-    targets = advantages.astype(np.float32), returns.astype(np.float32)
-    batch = Batch(*map(rollout.flatten, arrays + targets))
+    batch = _whole_batch(rollout, advantages, returns)
     edges = [batch.size * part // parts for part in range(parts + 1)]
     for _ in range(epochs):
         shuffled = batch.take(rng.permutation(batch.size)) if parts > 1 else batch
         for start, stop in pairwise(edges):
             yield shuffled.slice(start, stop)
+
+
+def sequence_minibatches(
+    rollout: Rollout,
+    advantages: Array,
+    returns: Array,
+    epochs: int,
+    parts: int,
+    rng: np.random.Generator,
+) -> Iterator[Batch]:
+    """For a recurrent policy: each epoch shuffles whole sequences, and cuts only between them.
+    No sequence is longer than an equal share of the steps, so that every part gets one."""
+    batch = _whole_batch(rollout, advantages, returns)
+    sequences = _sequences(rollout, longest=max(1, batch.size // parts))
+    shares = [batch.size * part // parts for part in range(parts + 1)]
+    for _ in range(epochs):
+        order = [sequences[index] for index in rng.permutation(len(sequences))]
+        firsts = np.cumsum([0, *map(len, order)])
+        starts = np.isin(np.arange(batch.size), firsts)
+        shuffled = batch.take(np.concatenate(order))._replace(starts=starts)
+        for start, stop in pairwise(firsts[firsts.searchsorted(shares)].tolist()):
+            yield shuffled.slice(start, stop)
+
+
+def _whole_batch(rollout: Rollout, advantages: Array, returns: Array) -> Batch:
+    arrays = rollout.features, rollout.masks, rollout.actions, rollout.log_probs
+    targets = advantages.astype(np.float32), returns.astype(np.float32)
+    return Batch(*map(rollout.flatten, arrays + targets))
+
+
+def _sequences(rollout: Rollout, longest: int) -> list[Array]:
+    """The rows in `_whole_batch` of each run of steps that one env took in one episode."""
+    valid = rollout.valid
+    goes_on = valid & ~(rollout.terminated | rollout.truncated)
+    starts = ~np.vstack([np.zeros_like(valid[:1]), goes_on[:-1]])
+    rows = (valid.cumsum() - 1).reshape(valid.shape)
+    rows, starts = rows.T[valid.T], starts.T[valid.T]  # One env after another.
+    place = np.arange(len(rows))
+    steps_in = place - np.maximum.accumulate(place * starts)
+    return np.split(rows, np.flatnonzero(steps_in % longest == 0)[1:])

@@ -29,12 +29,15 @@ class OpenEpisodes:
     observations: Array
     totals: Array
     """`[env, 3]`: the episode's return, its length and its discounted return, so far."""
+    memory: Array | None
+    """A recurrent policy's, before it reads `observations`."""
     pending: Rollout | None = None
     """REINFORCE's steps that wait for their episode to end."""
 
     @classmethod
-    def starting_at(cls, observations: Array) -> "OpenEpisodes":
-        return cls(observations, np.zeros((len(observations), 3)))
+    def starting_at(cls, observations: Array, agent: Agent) -> "OpenEpisodes":
+        memory = agent.initial_memory(len(observations)) if agent.network.lstm else None
+        return cls(observations, np.zeros((len(observations), 3)), memory)
 
     def advance(
         self, rollout: Rollout, observations: Array, moments: list[Moments], gamma: float
@@ -70,7 +73,7 @@ class State:
         self.adam = Adam(agent.network.parameters, *moments, steps=np.zeros(1))
         self.rng = rng
         """Draws the actions and shuffles the minibatches."""
-        self.open_episodes = OpenEpisodes.starting_at(observations)
+        self.open_episodes = OpenEpisodes.starting_at(observations, agent)
         self.step = self.episodes = 0
         self.seconds = 0.0
         self.recent: deque[tuple[float, float]] = deque(maxlen=RECENT)

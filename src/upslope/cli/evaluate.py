@@ -4,13 +4,13 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from upslope.cli.parsing import add_env_option, add_policy, output_file
+from upslope.cli.parsing import add_env_option, add_policy, add_wrapper, output_file
 from upslope.cli.terminal import Outcome, say
-from upslope.config.run import EvalConfig, absolute_name
+from upslope.config.run import UNNAMED, EvalConfig, absolute_name, wrapper_flags
 from upslope.errors import Error, InputError
 from upslope.files import fixed, make_parent, replace_file
 from upslope.storage.folder import holds_run, policy_file
-from upslope.text import counted
+from upslope.text import command_line, counted
 
 SUMMARY = "Score a policy, taking its likeliest action at each step."
 
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy(parser)
     parser.add_argument("--env", help="The env to play. [the one it was trained on, same options]")
     add_env_option(parser)
+    add_wrapper(parser, "those that it was trained with")
     parser.add_argument("--episodes", default=50, metavar="N", help="Episodes to play. [50]")
     parser.add_argument("--seed", default=0, metavar="N", help="The first episode's seed. [0]")
     parser.add_argument(
@@ -45,19 +46,29 @@ def run(arguments: argparse.Namespace) -> Outcome:
     env = arguments.env or _recorded_env(trained.env, path)
     options = trained.env_options if absolute_name(env) == trained.env else {}
     options = options | dict(arguments.env_option)
+    wrappers = arguments.wrappers
+    if wrappers is None:
+        wrappers = _recorded_wrappers(trained.wrappers, path)
     result = evaluate(
-        policy, env, episodes=eval_config.episodes, seed=eval_config.seed, env_options=options
+        policy,
+        env,
+        episodes=eval_config.episodes,
+        seed=eval_config.seed,
+        env_options=options,
+        wrappers=wrappers,
     )
     files, status = {}, 0
     if arguments.gif:
         try:
-            files = _write_gif(arguments.gif, film(agent_of(policy), env, options, eval_config))
+            gif = film(agent_of(policy), env, options, wrappers, eval_config)
+            files = _write_gif(arguments.gif, gif)
         except Error as error:  # The score stands.
             say(f"error: {error}")
             status = error.status
     score = f"{result.mean:.2f} ± {result.std:.2f}"
+    played = " in ".join([env, *(name.rpartition(":")[2] for name in wrappers)])
     lines = [
-        f"Mean return over {counted(eval_config.episodes, 'episode')} of {env}: {score}",
+        f"Mean return over {counted(eval_config.episodes, 'episode')} of {played}: {score}",
         *(f"{_TITLES[kind]}: {file}" for kind, file in files.items()),
     ]
     return Outcome(asdict(result) | files, "\n".join(lines), status)
@@ -83,3 +94,17 @@ def _recorded_env(env: str | None, path: Path) -> str:
             "name it with --env."
         )
     return env
+
+
+def _recorded_wrappers(wrappers: tuple[str, ...], path: Path) -> tuple[str, ...]:
+    if UNNAMED in wrappers:
+        raise InputError(
+            f"{path} was trained with a wrapper that had no name. Give each wrapper with "
+            "--wrapper, or --wrapper none."
+        )
+    if wrappers and not path.is_dir():
+        raise InputError(
+            f"{path} was trained with wrappers, which means importing code. If you trust that "
+            f"code, add {command_line(*wrapper_flags(wrappers))}"
+        )
+    return wrappers

@@ -90,6 +90,25 @@ def add_env_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_wrapper(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--wrapper",
+        action=_AddWrapper,
+        dest="wrappers",
+        metavar="NAME",
+        help="A class or function that wraps the env, as module:name or file.py:name; repeatable, "
+        f"with the innermost first. `none` is no wrapper. [{default}]",
+    )
+
+
+class _AddWrapper(argparse.Action):
+    """The list is None without the flag, and empty with `--wrapper none`."""
+
+    def __call__(self, parser: Any, namespace: Any, name: Any, flag: Any = None) -> None:
+        names = [] if name.strip().casefold() == "none" else [name]
+        namespace.wrappers = [*(namespace.wrappers or ()), *names]
+
+
 def _key_and_value(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:

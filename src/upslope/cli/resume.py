@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import upslope
-from upslope.cli.parsing import add_env_option
+from upslope.cli.parsing import add_env_option, add_wrapper
 from upslope.cli.seeds import SEED_WORKER, train_together
 from upslope.cli.terminal import Outcome, showing_progress
 from upslope.cli.train import summary
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", metavar="N", help="A new total of env steps. [the run's own]")
     parser.add_argument("--env", help="The env, if it has moved or had no name. [the run's own]")
     add_env_option(parser)
+    add_wrapper(parser, "the run's own")
     parser.add_argument(
         "--network",
         metavar="FILE.py:NAME",
@@ -47,6 +48,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
                 env=arguments.env,
                 network=arguments.network,
                 env_options=config.env_options | dict(arguments.env_option),
+                wrappers=arguments.wrappers,
                 on_update=show if ranks.first else None,
             )
         return summary(run)
@@ -55,4 +57,6 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
 def _flags(arguments: argparse.Namespace) -> list[str]:
     given = {name: vars(arguments)[name] for name in ("steps", "env", "network")}
     flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    if arguments.wrappers is not None:
+        flags += [f"--wrapper={name}" for name in arguments.wrappers or ["none"]]
     return flags + [f"--env-option={key}={value!r}" for key, value in arguments.env_option]

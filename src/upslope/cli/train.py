@@ -8,7 +8,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 import upslope
-from upslope.cli.parsing import add_env_option
+from upslope.cli.parsing import add_env_option, add_wrapper
 from upslope.cli.seeds import train_seeds
 from upslope.cli.terminal import Outcome, showing_progress
 from upslope.config.algorithms import ALGORITHMS, name_of
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "and the env. Arguments and flags override it.",
     )
     add_env_option(parser)
+    add_wrapper(parser, "those in the config file")
     parser.add_argument(
         "--seeds",
         nargs="+",

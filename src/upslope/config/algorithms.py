@@ -60,7 +60,8 @@ class Algorithm(Validated):
         AnyCase,
         _setting(
             "`auto` is `categorical` for discrete actions and `gaussian` for a Box, which may also "
-            "be `squashed` into its bounds or, for angles, `circular`."
+            "be `squashed` into its bounds or, for angles, `circular`. With mixed actions, it "
+            "applies to each Box."
         ),
     ] = "auto"
     frames: Annotated[
@@ -68,6 +69,9 @@ class Algorithm(Validated):
         AnyCase,
         _setting("The policy sees this many of the last observations. `auto` is 1, or 4 on Atari."),
     ] = "auto"
+    recurrent: Annotated[
+        bool, _setting("Give the policy a memory: an LSTM, as wide as the first hidden layer.")
+    ] = False
     end_at_reward: Annotated[
         bool, _setting("Treat a nonzero reward as the end of the return, as suits Pong's rallies.")
     ] = False

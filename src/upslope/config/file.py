@@ -14,8 +14,9 @@ from upslope.config.run import RunConfig
 from upslope.config.validation import has_thousands_dot
 from upslope.errors import InputError
 
-FORMAT = 1
-"""Of the whole run folder, apart from the policy file, which carries its own."""
+FORMAT = 2
+"""The newest of a run folder, apart from its policy files, which carry their own. Settings that
+format 1 can hold are still written in it."""
 
 MAX_BYTES = 1_000_000
 
@@ -73,7 +74,10 @@ def config_text(
         "env_options": stored(config.env_options),
         "versions": versions() | (fingerprints or {}),
     }
-    return heading + tomli_w.dumps({"format": FORMAT, **flat, **tables})
+    number = 2 if config.wrappers or config.algorithm.recurrent else 1
+    if number == 1 and not given_only:  # A given `false` still has to agree with an `init`.
+        del flat["recurrent"]
+    return heading + tomli_w.dumps({"format": number, **flat, **tables})
 
 
 @cache

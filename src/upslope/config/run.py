@@ -1,6 +1,7 @@
 """A run's settings, and how they record its env, its network and its initial policy."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +16,11 @@ from upslope.files import fixed
 
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 
+Wrapper = str | Callable[[Any], Any]
+"""A class or function that takes an env and returns one, or its name."""
+
+MAX_WRAPPERS = 64
+
 MAX_EPISODES = 10_000_000
 """In one evaluation."""
 
@@ -28,6 +34,7 @@ class RunConfig(Validated):
     algorithm: Algorithm
     env: str | None = None
     env_options: dict[str, Any] = Field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()
     steps: Annotated[
         Whole, Field(ge=1, description="Total env steps. The last rollout may go past it.")
     ] = 100_000
@@ -67,6 +74,11 @@ class RunConfig(Validated):
             raise ValueError("it should be settings, such as upslope.PPO() or upslope.A2C(lr=1e-3)")
         return algorithm
 
+    @field_validator("wrappers", mode="before")
+    @classmethod
+    def _name_wrappers(cls, wrappers: Any) -> Any:
+        return tuple(map(_wrapper_name, read_wrappers(wrappers)))
+
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> Self:
         """Read the config's settings and its algorithm's, which stand side by side."""
@@ -83,7 +95,7 @@ class RunConfig(Validated):
 
     def flat(self) -> dict[str, Any]:
         """The inverse of `from_flat`."""
-        own = {name: value for name, value in self if value is not None}
+        own = {name: value for name, value in self if value not in (None, ())}
         return {**own, "algorithm": name_of(self.algorithm), **dict(self.algorithm)}
 
 
@@ -116,6 +128,43 @@ def recordable(config: RunConfig, env: object, network: object, init: object) ->
         env=absolute_name(env) if isinstance(env, str) and not unnamed_options(config) else None,
         network=_or_unnamed(absolute_name(network) if isinstance(network, str) else network),
         init=_or_unnamed(init),
+        wrappers=absolute_wrappers(config.wrappers),
+    )
+
+
+def read_wrappers(wrappers: Any) -> tuple[Wrapper, ...]:
+    """A list of them, or a single one."""
+    each = (
+        wrappers if isinstance(wrappers, list | tuple) else [] if wrappers is None else [wrappers]
+    )
+    if not all(callable(wrapper) or isinstance(wrapper, str) for wrapper in each):
+        raise InputError(
+            f"wrappers should be a list of classes, functions or their names, not {wrappers!r:.80}."
+        )
+    if len(each) > MAX_WRAPPERS:
+        raise InputError(f"There are over {MAX_WRAPPERS} wrappers. Combine some in a function.")
+    return tuple(each)
+
+
+def absolute_wrappers(wrappers: Iterable[Wrapper]) -> tuple[Wrapper, ...]:
+    return tuple(absolute_name(each) if isinstance(each, str) else each for each in wrappers)
+
+
+def wrapper_flags(names: Iterable[str]) -> list[str]:
+    return [word for name in names for word in ("--wrapper", name)]
+
+
+def _wrapper_name(wrapper: Wrapper) -> str:
+    """A class or function has a name if another process could import it by that."""
+    if isinstance(wrapper, str):
+        return wrapper.strip()
+    module, member = (getattr(wrapper, name, "") for name in ("__module__", "__name__"))
+    loaded = sys.modules.get(module)
+    is_importable = module != "__main__" and getattr(loaded, "__spec__", None) is not None
+    return (
+        f"{module}:{member}"
+        if is_importable and getattr(loaded, member, None) is wrapper
+        else UNNAMED
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from upslope.config.algorithms import PPO
 from upslope.config.env_options import as_flags
-from upslope.config.run import RunConfig
+from upslope.config.run import RunConfig, Wrapper, read_wrappers, wrapper_flags
 from upslope.doctor.diagnosis import judge
 from upslope.doctor.examination import require_seconds
 from upslope.doctor.experiments.results import Result, Skip
@@ -26,7 +26,6 @@ from upslope.env_check.worker import (
     ENOUGH_STEPS,
     Request,
     Scores,
-    Wrapper,
     examine,
     kill_children,
 )
@@ -70,18 +69,12 @@ def check(
     require_seconds(seconds)
     if not isinstance(train, bool):
         raise InputError(f"train should be True or False, and not {train!r}.")
-    if not isinstance(wrappers, list | tuple) or not all(
-        callable(each) or isinstance(each, str) for each in wrappers
-    ):
-        raise InputError(
-            f"wrappers should be a list of classes, functions or their names, not {wrappers!r:.80}."
-        )
     options = RunConfig.model_validate(
         {"algorithm": PPO(), "env_options": env_options or {}}
     ).env_options
     if not isinstance(env, str):
         find_env(env, options)  # It refuses an instance.
-    request = Request(env, options, wrappers, float(seconds), train)
+    request = Request(env, options, read_wrappers(wrappers), float(seconds), train)
     return _report(request, _run_worker(request))
 
 
@@ -228,13 +221,19 @@ def _learning_notes(request: Request, received: _Received, explained: list[str])
 def _train_command(request: Request, trained_steps: int, is_alone: bool) -> str:
     steps = int(float(f"{5 * max(trained_steps, ENOUGH_STEPS):.0e}"))
     flags = as_flags(request.options)
-    if isinstance(request.env, str) and flags is not None and not request.wrappers:
+    names = [each for each in request.wrappers if isinstance(each, str)]
+    if isinstance(request.env, str) and flags is not None and len(names) == len(request.wrappers):
+        flags += wrapper_flags(names)
         flags += [
             f"--{name}={value}".replace("_", "-") for name, value in ALONE.items() if is_alone
         ]
         words = request.env.strip(), *flags, "--steps", str(steps)
         return command_line("upslope", "train", "ppo", *words)
-    name = "make_wrapped_env" if request.wrappers else getattr(request.env, "__name__", "")
+    name = getattr(request.env, "__name__", "")
     arguments = [name if name.isidentifier() else "make_env"]
+    if isinstance(request.env, str):
+        arguments = [repr(request.env)]
     arguments += [f"upslope.PPO(**{ALONE})"] * is_alone + [f"steps={steps:_}"]
-    return f"upslope.train({', '.join(arguments + ['env_options=...'] * bool(request.options))})"
+    arguments += ["env_options=..."] * bool(request.options)
+    arguments += ["wrappers=..."] * bool(request.wrappers)
+    return f"upslope.train({', '.join(arguments)})"

@@ -17,6 +17,7 @@ from upslope.envs.plain_class import layers_of
 from upslope.envs.sync import modernize
 from upslope.envs.validation import read_step
 from upslope.errors import InputError
+from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import distribution_for
 from upslope.policy.observation_layout import Layout, columns, nest
 
@@ -86,6 +87,7 @@ class FirstOfMany:
         self.env, self._envs = env, VectorEnvs(label, env)
         self.observation_space = env.single_observation_space
         self.actions = RandomActions(env.single_action_space)
+        self._layout = ActionLayout(env.single_action_space)
         self._rng = np.random.default_rng(0)
 
     def reset(self, seed: int | None) -> tuple[Any, Array | None]:
@@ -96,7 +98,7 @@ class FirstOfMany:
         others = [
             action if mask.all() else self.actions.draw(self._rng, mask) for mask in envs.masks[1:]
         ]
-        step = envs.step(np.array([action, *others]))
+        step = envs.step(self._layout.pack([action, *others]))
         ends = bool(step.terminated[0]), bool(step.truncated[0])
         return *self._first(step.observations), float(step.rewards[0]), *ends, step.infos[0]
 

@@ -6,14 +6,14 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import psutil
 
 from upslope.config.algorithms import PPO
-from upslope.config.run import RunConfig
+from upslope.config.run import RunConfig, Wrapper
 from upslope.doctor.experiments.results import Skip
 from upslope.doctor.experiments.rules import AFTER_TRAINING, ENV_RULES
 from upslope.doctor.experiments.runner import OUT_OF_TIME, run_rules
@@ -27,7 +27,6 @@ from upslope.doctor.experiments.subject import (
 )
 from upslope.doctor.experiments.survey import Survey, Training
 from upslope.env_check.drivers import driver_for
-from upslope.envs.imports import import_callable
 from upslope.envs.lookup import EnvLike, check_options, find_env
 from upslope.envs.validation import require_env
 from upslope.errors import Error, InputError, describe, refusing
@@ -36,7 +35,6 @@ from upslope.policy.model import Agent
 from upslope.report.learning import Gain, summarized
 from upslope.storage.logs import Returns
 
-Wrapper = str | Callable[[Any], Any]
 Send = Callable[[str, Any], None]
 
 ENOUGH_STEPS = 100_000
@@ -88,8 +86,8 @@ def examine(request: Request, send: Send) -> None:
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     raise_after(request.seconds)
     try:
-        make = _factory(request)
-        source = find_env(make, request.options, scoring=True)
+        check_options(request.env, request.options)
+        source = find_env(request.env, request.options, scoring=True, wrappers=request.wrappers)
         with refusing(f"The env {source.label} could not be made"):
             env = source.make(1)
             require_env(env, source.label)
@@ -117,7 +115,7 @@ def examine(request: Request, send: Send) -> None:
         send("scores", Scores([e.total for e in whole], are_cut=not all(e.ended for e in whole)))
         send("observed", {"env_steps": subject.steps})
         if request.train and not subject.hangs:
-            _train_and_judge(survey, make, request, played, end, send)
+            _train_and_judge(survey, request, played, end, send)
     finally:
         raise_after(1)
         try:
@@ -136,34 +134,6 @@ def kill_children(pid: int) -> None:
                 child.kill()
 
 
-def _factory(request: Request) -> EnvLike:
-    """The env, or with wrappers, a function that makes it and wraps it."""
-    check_options(request.env, request.options)
-    wrappers = [_find_wrapper(each) for each in request.wrappers]
-
-    def wrapped(**options: Any) -> Any:
-        env = find_env(request.env, options, scoring=True).make(1)
-        for wrap in wrappers:
-            env = wrap(env)
-            if env is None:
-                raise InputError(f"The wrapper {getattr(wrap, '__name__', wrap)} returned no env.")
-        return env
-
-    wrapped.__name__ = find_env(request.env, request.options).label
-    return wrapped if wrappers else request.env
-
-
-def _find_wrapper(wrapper: Wrapper) -> Callable[[Any], Any]:
-    if callable(wrapper):
-        return wrapper
-    if ":" not in wrapper:
-        raise InputError(
-            f"Name the wrapper {wrapper!r} with its module or file, as in "
-            "gymnasium.wrappers:FlattenObservation or file.py:MyWrapper."
-        )
-    return import_callable(wrapper)
-
-
 def _play(subject: Subject, policy: Policy | None, count: int, seconds: float) -> list[Episode]:
     episodes: list[Episode] = []
     subject.deadline = time.monotonic() + seconds
@@ -176,7 +146,7 @@ def _play(subject: Subject, policy: Policy | None, count: int, seconds: float) -
 
 
 def _train_and_judge(
-    survey: Survey, make: EnvLike, request: Request, played: list[Episode], end: float, send: Send
+    survey: Survey, request: Request, played: list[Episode], end: float, send: Send
 ) -> None:
     subject = survey.subject
     baseline = summarized([each.total for each in played if not each.error])
@@ -184,13 +154,14 @@ def _train_and_judge(
     try:
         raise_after(max(end - time.monotonic(), 0.1))
         try:
-            agent, training = _train(make, request.options, PPO(), baseline, until)
+            agent, training = _train(request, PPO(), baseline, until)
         except InputError as error:
             # One copy may be all that it allows. If the cause is another, it recurs.
             subject.rewind(0)
             vars(subject.env)["close"] = lambda: None  # It is still needed after the training.
             alone = PPO.model_validate(ALONE)
-            agent, training = _train(lambda: subject.env, {}, alone, baseline, until)
+            only = replace(request, env=lambda: subject.env, options={}, wrappers=())
+            agent, training = _train(only, alone, baseline, until)
             send("is_alone", True)
             send("note", f"PPO trained on one copy of the env, since more failed: {error}")
     except HangError as error:
@@ -223,7 +194,7 @@ def _train_and_judge(
 
 
 def _train(
-    make: EnvLike, options: dict[str, Any], settings: PPO, baseline: Returns | None, until: float
+    request: Request, settings: PPO, baseline: Returns | None, until: float
 ) -> tuple[Agent, Training]:
     """With the default settings, but a learning rate that does not decay."""
     from upslope.run.setup import set_up
@@ -231,9 +202,11 @@ def _train(
 
     returns, started = set[float](), time.monotonic()
     config = RunConfig(
-        algorithm=settings.replace(lr_final=settings.lr), env_options=options, steps=_MOST_STEPS
+        algorithm=settings.replace(lr_final=settings.lr),
+        env_options=request.options,
+        steps=_MOST_STEPS,
     )
-    with set_up(config, make) as setup:
+    with set_up(config, request.env, wrappers=request.wrappers) as setup:
         state = setup.state
 
         def go_on(_: object) -> bool:

@@ -17,7 +17,8 @@ from upslope.envs.plain_class import layers_of
 from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import read_batch, read_step
 from upslope.errors import RunError, ending
-from upslope.policy.masks import PLURAL_KEY
+from upslope.policy.action_layout import ActionLayout
+from upslope.policy.masks import PLURAL_KEY, masks_by_row
 from upslope.policy.observation_layout import Layout
 
 _GRACE_SECONDS = 2.0
@@ -32,6 +33,7 @@ class VectorEnvs:
         self._env = env
         self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
         self._layout, self._batch = Layout(self.observation_space), (self.count,)
+        self._actions = ActionLayout(self.action_space)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
         self._mask_method: GetMask | None = None
         self._inner = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
@@ -56,8 +58,9 @@ class VectorEnvs:
         return packed
 
     def step(self, actions: Array) -> Step:
+        batch = self._actions.batched(actions)
         try:
-            observations, rewards, terminated, truncated, info = self._env.step(actions)
+            observations, rewards, terminated, truncated, info = self._env.step(batch)
         except (EOFError, ConnectionError):
             _blame_a_worker(self._env)
             raise
@@ -88,7 +91,7 @@ class VectorEnvs:
         return Step(observations, rewards, terminated, truncated, valid, finals, infos)
 
     def follow(self) -> None:
-        self._saver = StateSaver([self._env], self.count)
+        self._saver = StateSaver([self._env], self.count, self._actions)
 
     def save(self, at_start: bool = False) -> EnvState:
         data, replayable = self._saver.save(at_start)
@@ -106,7 +109,7 @@ class VectorEnvs:
     def _read_masks(self, observations: Array, found: dict[int, Any]) -> None:
         self._always_masked |= bool(found)
         if self._mask_method is not None:
-            found = dict(enumerate(self._mask_method()))
+            found = dict(enumerate(masks_by_row(self._mask_method())))
         self.masks = self._reader.read(observations, found, ~self._valid)
 
 
@@ -167,7 +170,8 @@ def _masks_in(info: dict[str, Any]) -> dict[int, Any]:
     if not info or (key := mask_key(info)) is None:
         return {}
     given = info.get(f"_{key}")
-    return {i: mask for i, mask in enumerate(info[key]) if given is None or given[i]}
+    masks = masks_by_row(info[key])
+    return {i: mask for i, mask in enumerate(masks) if given is None or given[i]}
 
 
 def _mask_method(env: VectorEnv[Any, Any, Any]) -> GetMask | None:

@@ -3,7 +3,7 @@
 import inspect
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,10 +14,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from upslope.config.run import Wrapper
 from upslope.envs import atari
 from upslope.envs.imports import import_named
 from upslope.envs.old_gym import OldGymWrapper
 from upslope.envs.validation import refuse_other_interfaces
+from upslope.envs.wrapping import find_wrapper, wrapped
 from upslope.errors import InputError, did_you_mean
 
 EnvLike = str | Callable[..., Any]
@@ -57,11 +59,27 @@ def find_env(
     options: dict[str, Any],
     preprocessing: dict[str, Any] | None = None,
     scoring: bool = False,
+    wrappers: Sequence[Wrapper] = (),
 ) -> EnvSource:
     """Resolve a Gymnasium id, `module:name`, `file.py:name`, a class or a factory.
 
     `preprocessing` applies to an Atari id. For `scoring`, each copy must take a seed of its own.
     """
+    source = _unwrapped(env, options, preprocessing or {}, scoring, scoring or bool(wrappers))
+    if not wrappers:
+        return source
+    wraps, make, label = list(map(find_wrapper, wrappers)), source.make, source.label
+    return replace(source, make=lambda count: wrapped(make(count), wraps, label))
+
+
+def _unwrapped(
+    env: EnvLike,
+    options: dict[str, Any],
+    preprocessing: dict[str, Any],
+    scoring: bool,
+    single: bool,
+) -> EnvSource:
+    """`single` passes over an id's native vector env."""
     if not isinstance(env, str):
         refuse_other_interfaces(env, "The env is")
         if isinstance(env, gymnasium.Env | VectorEnv) or not callable(env):
@@ -89,9 +107,9 @@ def find_env(
 
     spec = _spec(label)
     if not atari.is_game(spec, options):
-        source = _registered(label, spec, options, scoring)
+        source = _registered(label, spec, options, single)
         return replace(source, creator=spec.entry_point, registered=spec.kwargs)
-    options = atari.game_options(spec, preprocessing or {}, options, scoring)
+    options = atari.game_options(spec, preprocessing, options, scoring)
     used = {key: options[key] for key in atari.PREPROCESSING}
     make = partial(atari.make_games, **options)
     return EnvSource(
@@ -135,10 +153,10 @@ def _spec(env_id: str) -> EnvSpec:
     return gymnasium.registry[env_id]
 
 
-def _registered(label: str, spec: EnvSpec, options: dict[str, Any], scoring: bool) -> EnvSource:
+def _registered(label: str, spec: EnvSpec, options: dict[str, Any], single: bool) -> EnvSource:
     entry = spec.entry_point
     # Extra wrappers and these options need `gymnasium.make`, so skip the native vector env.
-    plain = spec.additional_wrappers or {"max_episode_steps", "obs_type"} & {*options} or scoring
+    plain = spec.additional_wrappers or {"max_episode_steps", "obs_type"} & {*options} or single
     if entry is None or (spec.vector_entry_point is not None and not plain):
         return EnvSource(
             label=label, make=partial(gymnasium.make_vec, spec, **options), vector=True

@@ -12,8 +12,8 @@ from gymnasium.spaces import Space
 from upslope.arrays import Array
 from upslope.envs.old_gym import modern_space
 from upslope.errors import TrainingWarning
-from upslope.policy.masks import KEY, PLURAL_KEY, Choices, mask_in, mask_leaf
-from upslope.policy.observation_layout import Layout
+from upslope.policy.masks import KEY, PLURAL_KEY, Choices, mask_in, mask_leaves
+from upslope.policy.observation_layout import Layout, children_of
 
 GetMask = Callable[[], Any]
 
@@ -24,9 +24,10 @@ class MaskReader:
 
     def __init__(self, layout: Layout, actions: Space[Any], count: int) -> None:
         self._actions, self._choices = actions, Choices(actions)
-        self._layout, self._leaf = layout, mask_leaf(layout, self._choices.size)
+        self._layout, self._leaves = layout, mask_leaves(layout, self._choices)
+        self._declared = children_of(layout.space).keys()
         self.applies = self._choices.size > 0
-        self.in_observations = self._leaf is not None
+        self.in_observations = bool(self._leaves)
         self.all_legal = np.ones((count, self._choices.size), bool)
         self._expects_masks = self._has_warned = False
         self._methods: dict[int, GetMask] = {}
@@ -52,7 +53,7 @@ class MaskReader:
         if key := mask_key(info):
             return [info[key]]
         key = mask_key(observation) if isinstance(observation, dict) else None
-        return [observation[key]] if key and (key,) not in self._layout.leaves else []
+        return [observation[key]] if key and key not in self._declared else []
 
     def read(self, observations: Array, found: dict[int, Any], idle: Array | None) -> Array:
         """`found` has a mask for some envs. An `idle` env's next action is ignored, so it may stand
@@ -70,8 +71,8 @@ class MaskReader:
         for index, mask in found.items():
             if mask is not None:
                 numbers[index] = self._choices.read(mask)
-        if self._leaf is not None:
-            carried = mask_in(observations, self._leaf)
+        if self._leaves:
+            carried = mask_in(observations, self._leaves)
             self._choices.read(carried[0])
             numbers *= carried
         if idle is not None:

@@ -25,7 +25,7 @@ def _two_values(result: Any) -> tuple[Any, dict[str, Any]]:
 def seeded_reset(env: Any, seed: int | None) -> Any:
     if seed is None:
         return env.reset()
-    if _takes_seed(env):
+    if takes_seed(env):
         return env.reset(seed=seed)
     if isinstance(env, gymnasium.Env):
         gymnasium.Env.reset(env, seed=seed)
@@ -112,7 +112,7 @@ class OldGymWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return rendered(self.env)
 
 
-def _takes_seed(env: Any) -> bool:
+def takes_seed(env: Any) -> bool:
     """A `reset(**kwargs)` proves nothing: the old wrappers pass those on to the env inside."""
     parameters = inspect.signature(env.reset).parameters
     if "seed" in parameters:
@@ -120,5 +120,5 @@ def _takes_seed(env: Any) -> bool:
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return False
     if hasattr(getattr(env, "env", None), "reset"):
-        return _takes_seed(env.env)
+        return takes_seed(env.env)
     return not callable(getattr(env, "seed", None))

@@ -4,7 +4,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array
 from upslope.envs.interface import EnvState, Step
@@ -14,6 +13,7 @@ from upslope.envs.plain_class import layers_of
 from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import FLAGS, NUMBERS, read_step
 from upslope.errors import InputError
+from upslope.policy.action_layout import ActionLayout
 from upslope.policy.observation_layout import Layout
 
 
@@ -38,7 +38,7 @@ class SyncEnvs:
         self._reader = MaskReader(self._layout, self.action_space, self.count)
         self._layers = list(map(layers_of, envs))
         self.masks = self._reader.all_legal
-        self._discrete = isinstance(self.action_space, Discrete)
+        self._actions = ActionLayout(self.action_space)
         self._valid = np.ones(self.count, bool)
 
     def reset(self, seed: int) -> Array:
@@ -59,7 +59,7 @@ class SyncEnvs:
         finals: list[Array] = []
         infos: list[dict[str, Any]] = []
         found: dict[int, Any] = {}
-        each = actions.tolist() if self._discrete else [actions[i, ...] for i in range(self.count)]
+        each = self._actions.each(actions)
         for index, env in enumerate(self._envs):
             result = env.step(each[index])
             if type(result) is not tuple or len(result) != 5:
@@ -98,13 +98,13 @@ class SyncEnvs:
 
     def follow(self) -> None:
         parts = [[*_layers(env)[:-1], layers_of(env)[-1]] for env in self._envs]
-        self._saver = StateSaver(self._envs, self.count, parts)
+        self._saver = StateSaver(self._envs, self.count, self._actions, parts)
 
     def save(self, at_start: bool = False) -> EnvState:
         return self._saver.save(at_start)
 
     def restore(self, data: Any) -> list[str]:
-        return self._saver.restore(data, self._discrete)
+        return self._saver.restore(data)
 
     def _note_mask(self, observation: Any, info: Any, index: int, found: dict[int, Any]) -> None:
         for mask in self._reader.given(observation, info):

@@ -6,6 +6,7 @@ the log-probabilities, the entropies and their gradients.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,15 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
 
 from upslope.arrays import Array
 from upslope.errors import InputError
+from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import MASKED, Choices
+from upslope.policy.observation_layout import Leaf
 
 UNBOUNDED = 1e30
 """Envs write the largest float32 for "no bound", so a bound past this counts as none."""
+
+UNBOUNDED_INTEGER = 2**31 - 1
+"""In a Box of integers, Gymnasium writes an infinite bound as the dtype's largest number."""
 
 KAPPA_FLOOR = 1e-12
 """Keeps a von Mises distribution's κ off zero, where its gradient is undefined."""
@@ -154,26 +160,115 @@ class Circular:
         return self.bounds.rescale(actions.astype(np.float64) / math.pi)
 
 
-Distribution = Categorical | Gaussian | Squashed | Circular
+Continuous = Gaussian | Squashed | Circular
+
+
+class Joint:
+    """For a Dict, a Tuple or a Box of integers: independent parts, whose log-probabilities and
+    entropies add up. One Categorical has every discrete leaf, and one continuous distribution has
+    every Box. Outputs and actions are theirs side by side, so an action's choices are floats.
+
+    An integer is a rounded continuous action, which keeps the order of its values and suits any
+    range. Each integer has an equal share of the scale, the two at the ends too.
+    """
+
+    def __init__(self, space: Space[Any], kind: type[Continuous]) -> None:
+        self.space, self.layout, self.choices = space, ActionLayout(space), Choices(space)
+        counts = self.choices.counts
+        self.discrete = Categorical(MultiDiscrete(counts)) if len(counts) else None
+        boxes = [leaf for leaf in self.layout.leaves.values() if isinstance(leaf, Box)]
+        self.continuous: Continuous | None = None
+        if boxes:
+            low, high = np.concatenate([_range_before_rounding(box) for box in boxes], axis=1)
+            self.continuous = kind(Box(low, high, dtype=np.float64))
+        self.parts = [part for part in (self.discrete, self.continuous) if part is not None]
+        self.name: str = self.parts[-1].name
+        self.size: int = sum(part.size for part in self.parts)
+        self.log_stds: int = self.parts[-1].log_stds
+
+    def split_outputs(self, outputs: Any) -> list[Any]:
+        """For each of `parts`. This and the next three take arrays or tensors."""
+        return self._split(outputs, self.choices.size)
+
+    def split_actions(self, actions: Any) -> list[Any]:
+        return self._split(actions, len(self.choices.counts))
+
+    def _split(self, rows: Any, edge: int) -> list[Any]:
+        return [rows[:, :edge], rows[:, edge:]] if len(self.parts) == 2 else [rows]
+
+    def by_leaf(self, parts: Sequence[Any]) -> Iterator[tuple[Leaf, Any]]:
+        """Each leaf of the space, with its columns of the `parts`' actions."""
+        choices, numbers = parts[0], parts[-1]
+        for leaf in self.layout.leaves.values():
+            size = math.prod(leaf.shape or ())
+            if isinstance(leaf, Box):
+                own, numbers = numbers[:, :size], numbers[:, size:]
+            else:
+                own, choices = choices[:, :size], choices[:, size:]
+            yield leaf, own
+
+    def sample(self, outputs: Array, raw_log_std: Array, rng: np.random.Generator) -> Array:
+        pairs = zip(self.parts, self.split_outputs(outputs), strict=True)
+        return np.hstack([part.sample(own, raw_log_std, rng) for part, own in pairs], dtype="f4")
+
+    def mode(self, outputs: Array) -> Array:
+        pairs = zip(self.parts, self.split_outputs(outputs), strict=True)
+        return np.hstack([part.mode(own) for part, own in pairs], dtype="f4")
+
+    def to_env(self, actions: Array) -> Array:
+        """A batch in the `layout`."""
+        pairs = zip(self.parts, self.split_actions(actions), strict=True)
+        return self.assemble([part.to_env(own) for part, own in pairs])
+
+    def assemble(self, parts: Sequence[Array]) -> Array:
+        """The same, from what each of `parts` would give an env."""
+        leaves = []
+        for leaf, values in self.by_leaf(parts):
+            if not isinstance(leaf, Box):
+                values = values + np.ravel(getattr(leaf, "start", 0))
+            elif holds_integers(leaf):
+                values = values.round().clip(*integer_bounds(leaf))
+            leaves.append(values)
+        return self.layout.join(leaves)
+
+
+def holds_integers(box: Box) -> bool:
+    return box.low.dtype.kind != "f"
+
+
+def integer_bounds(box: Box) -> Array:
+    """`[2, size]`, within the range where a float64 is exact."""
+    return np.array([box.low.ravel(), box.high.ravel()], np.float64).clip(-(2.0**53), 2.0**53)
+
+
+def _range_before_rounding(box: Box) -> Array:
+    """`[2, size]`: the lowest and the highest value."""
+    if not holds_integers(box):
+        return np.array([box.low.ravel(), box.high.ravel()], np.float64)
+    bounds = integer_bounds(box)
+    margins = np.where(np.abs(bounds) >= UNBOUNDED_INTEGER, np.inf, 0.5)
+    return np.asarray(bounds + margins * [[-1], [1]])
+
+
+Distribution = Categorical | Continuous | Joint
+
+
+def parts_of(distribution: Distribution) -> tuple[Categorical | None, Continuous | None]:
+    if isinstance(distribution, Joint):
+        return distribution.discrete, distribution.continuous
+    return (distribution, None) if isinstance(distribution, Categorical) else (None, distribution)
 
 
 def distribution_for(space: Space[Any], name: str) -> Distribution:
-    """The distribution that the `distribution` setting asks for on this space."""
-    kinds: list[type[Any]]
-    if isinstance(space, Discrete | MultiDiscrete | MultiBinary) and all(space.shape or ()):
-        kinds = [Categorical]
-    elif isinstance(space, Box) and space.low.dtype.kind == "f" and all(space.shape):
-        kinds = [Gaussian, Squashed, Circular]
-    else:
-        raise InputError(
-            f"The action space {space!s:.200} is not supported: it should be Discrete, "
-            "MultiDiscrete, MultiBinary or a Box of floats. Convert it with a "
-            "gymnasium.ActionWrapper."
-        )
+    """The distribution that the `distribution` setting asks for on this space. Where that has
+    discrete leaves beside a Box, the setting is for the Box."""
+    layout = ActionLayout(space)
+    has_box = any(isinstance(leaf, Box) for leaf in layout.leaves.values())
+    kinds: list[type[Any]] = [Gaussian, Squashed, Circular] if has_box else [Categorical]
+    is_joint = layout.nested or (isinstance(space, Box) and holds_integers(space))
     for kind in kinds:
         if name in ("auto", kind.name):
-            distribution: Distribution = kind(space)
-            return distribution
+            return Joint(space, kind) if is_joint else kind(space)
     raise InputError(
         f"The {name} distribution does not fit the action space {space!s:.200}. "
         f"Use {', '.join(repr(kind.name) for kind in kinds)} or 'auto'."

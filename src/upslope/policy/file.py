@@ -16,7 +16,7 @@ from upslope.arrays import Array
 from upslope.config.env_options import restored, stored
 from upslope.errors import InputError, describe
 from upslope.files import replace_file
-from upslope.policy.distributions import distribution_for
+from upslope.policy.distributions import Joint, distribution_for
 from upslope.policy.model import (
     Agent,
     MakeNetwork,
@@ -30,10 +30,18 @@ from upslope.policy.model import (
 from upslope.policy.normalization import Moments
 from upslope.policy.observation_encoder import Encoder
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A policy that format 1 can hold is still written in it."""
 HEADER_KEY = "upslope"
 
-_OPTIONAL: dict[str, Any] = {"images": [], "own_network": False, "frames": 1, "preprocessing": {}}
+_OPTIONAL: dict[str, Any] = {
+    "images": [],
+    "own_network": False,
+    "frames": 1,
+    "preprocessing": {},
+    "lstm": 0,
+    "wrappers": [],
+}
 """What the absence of these keys means."""
 
 MakeTrunk = Callable[[Encoder, MakeNetwork | None], Trunk | None]
@@ -111,7 +119,7 @@ def store_snapshot(agent: Agent, snapshot: Snapshot, untrained: dict[str, Array]
     entries = agent.network.unflatten(snapshot.parameters) | untrained
     tensors = {f"network.{name}": array for name, array in entries.items()}
     description = {
-        "format": FORMAT,
+        "format": 1,
         "observations": store_space(encoder.space, "observations", tensors),
         "actions": store_space(agent.distribution.space, "actions", tensors),
         "distribution": agent.distribution.name,
@@ -124,6 +132,9 @@ def store_snapshot(agent: Agent, snapshot: Snapshot, untrained: dict[str, Array]
         "frames": origin.frames,
         "preprocessing": origin.preprocessing,
     }
+    lstm = agent.network.architecture.lstm
+    if lstm or origin.wrappers or isinstance(agent.distribution, Joint):
+        description |= {"format": 2, "lstm": lstm, "wrappers": list(origin.wrappers)}
     for key, moments in zip(_moments_keys(encoder), snapshot.moments, strict=True):
         description[key] = None if moments is None else moments.count
         if moments is not None:
@@ -150,7 +161,7 @@ def rebuild(agent: StoredAgent, make_network: MakeNetwork | None, make_trunk: Ma
     trunk = make_trunk(encoder, make_network)
     if trunk is not None and make_network is not None:
         _check_user_trunk(trunk.arrays(), of_trunk)
-    shape = (tuple(description["hidden"]), description["critic"])
+    shape = (tuple(description["hidden"]), description["critic"], description["lstm"])
     architecture = architecture_for(encoder, trunk, distribution, *shape)
     # The size is compared first, since a damaged description could ask for any amount of memory.
     stored_size = sum(array.size for name, array in arrays.items() if name not in of_trunk)
@@ -160,9 +171,12 @@ def rebuild(agent: StoredAgent, make_network: MakeNetwork | None, make_trunk: Ma
     network.load(arrays)
     if not isinstance(description["env"], str | None):
         raise TypeError("its env is not a name")
+    if not all(isinstance(name, str) for name in description["wrappers"]):
+        raise TypeError("its wrappers are not names")
     origin = Origin(
         env=description["env"],
         env_options=restored(dict(description["env_options"])),
+        wrappers=tuple(description["wrappers"]),
         frames=int(description["frames"]),
         preprocessing=dict(description["preprocessing"]),
     )

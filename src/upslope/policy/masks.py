@@ -1,18 +1,27 @@
 """Action masks: one truth value for each choice, true where it is legal.
 
 A MultiDiscrete or MultiBinary action is several *groups* of choices, and its mask is theirs, end to
-end. A continuous action has no choices, so its mask is empty.
+end. So is the mask of a Dict or Tuple action. A Box has no choices, so its mask is empty.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete, Space
+from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
 from upslope.arrays import Array
 from upslope.errors import InputError
-from upslope.policy.observation_layout import MAX_CHOICES, Layout, columns
+from upslope.policy.observation_layout import (
+    MAX_CHOICES,
+    Layout,
+    Path,
+    children_of,
+    columns,
+    leaves_of,
+    place_of,
+)
 from upslope.text import counted
 
 KEY, PLURAL_KEY = "action_mask", "action_masks"
@@ -23,37 +32,30 @@ MASKED = -1e30
 
 class Choices:
     def __init__(self, space: Space[Any]) -> None:
-        counts: Any = ()
-        if isinstance(space, Discrete):
-            counts = space.n
-        elif isinstance(space, MultiDiscrete):
-            counts = space.nvec
-        elif isinstance(space, MultiBinary):
-            counts = np.full(space.shape, 2)
+        self.space = space
+        groups = {path: _counts(leaf) for path, leaf in leaves_of(space, "action")}
+        counts = np.concatenate(list(groups.values()))
         if np.sum(counts, dtype=float) > MAX_CHOICES:
             raise InputError(
                 f"The action space {space!s:.200} has over {MAX_CHOICES:,} choices, and each needs "
                 "an output of its own. Split the action into parts, with MultiDiscrete, or if it "
                 "is a quantity, use a Box."
             )
-        self.counts = np.ravel(counts).astype(np.int64)
+        self.counts = counts.astype(np.int64)
         """The choices in each group."""
         self.edges = np.concatenate([[0], self.counts.cumsum()])
         self.size = int(self.edges[-1])
+        self.sizes = {path: int(each.sum()) for path, each in groups.items() if each.size}
+        """The choices in each discrete leaf of the space."""
 
     def read(self, mask: Any) -> Array:
-        """One state's mask as users write it: whole, or a sequence of one for each group."""
-        if isinstance(mask, dict | set):
-            raise ValueError(f"an action mask should be a list or an array, and not {mask!r:.80}")
-        if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) > 0:
-            mask = np.concatenate([np.ravel(group) for group in mask])
-        numbers = np.asarray(mask).reshape(-1)
-        self._require_size(len(numbers))
-        return numbers
+        """One state's mask as users write it: whole, as a sequence of one for each group, or in the
+        dicts and tuples of the space. There, a part that is None or absent is all legal."""
+        return self._read(mask, self.space, ())
 
     def legal(self, numbers: Array) -> Array:
         """`[batch, size]` of 0 and 1, as truth values, with a legal choice in every group."""
-        self._require_size(numbers.shape[1])
+        self._require_size(numbers.shape[1], ())
         masks: Array = numbers == 1
         if np.count_nonzero(masks) + np.count_nonzero(numbers == 0) < masks.size:
             stray = numbers[~masks & (numbers != 0)][0]
@@ -68,25 +70,105 @@ class Choices:
             )
         return masks
 
-    def _require_size(self, entries: int) -> None:
-        if entries != self.size:
-            raise ValueError(
-                f"an action mask needs one entry for each of the {counted(self.size, 'action')}, "
-                f"and this one has {entries}"
+    def _read(self, mask: Any, space: Space[Any], path: Path) -> Array:
+        if mask is None and path:
+            return np.ones(self._size_at(path))
+        if (parts := _parts_of(mask, space)) is not None:
+            children = children_of(space)
+            for key in parts.keys() - children.keys():
+                raise ValueError(
+                    f"an action mask has the key {key!r}{place_of(path)}, but the action has "
+                    f"{', '.join(map(repr, children))}"
+                )
+            return np.concatenate(
+                [self._read(parts.get(key), child, (*path, key)) for key, child in children.items()]
             )
+        if isinstance(mask, dict | set):
+            raise ValueError(f"an action mask should be a list or an array, and not {mask!r:.80}")
+        if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) > 0:
+            mask = np.concatenate([np.ravel(group) for group in mask])
+        numbers = np.asarray(mask).reshape(-1)
+        self._require_size(len(numbers), path)
+        return numbers
+
+    def _size_at(self, path: Path) -> int:
+        return sum(size for leaf, size in self.sizes.items() if leaf[: len(path)] == path)
+
+    def _require_size(self, entries: int, path: Path) -> None:
+        if entries == (size := self._size_at(path) if path else self.size):
+            return
+        if path and size == 0:
+            raise ValueError(
+                f"an action mask has entries{place_of(path)}, where the action is a Box. Masks "
+                "apply to the discrete parts: give None there"
+            )
+        raise ValueError(
+            f"an action mask needs one entry for each of the {counted(size, 'action')}"
+            f"{place_of(path)}, and this one has {entries}"
+        )
 
 
-def mask_leaf(layout: Layout, size: int, frames: int = 1) -> int | None:
-    """Which leaf of a Dict observation is the mask of `size` choices. Under the plural name, a leaf
-    of another size is only an observation: it may hold several agents' masks."""
-    for index, (path, leaf) in enumerate(layout.leaves.items() if size else ()):
-        fits = math.prod(leaf.shape or ()) == size * frames
-        if path == (KEY,) or (path == (PLURAL_KEY,) and fits and (KEY,) not in layout.leaves):
-            return index
+def _counts(leaf: Space[Any]) -> Array:
+    if isinstance(leaf, Discrete | MultiDiscrete):
+        return np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec).astype(float)
+    return np.full(math.prod(leaf.shape) if isinstance(leaf, MultiBinary) else 0, 2.0)
+
+
+def _parts_of(mask: Any, space: Space[Any]) -> Mapping[Any, Any] | None:
+    """The mask of each child of the space, if it is written so."""
+    if isinstance(space, Dict) and isinstance(mask, Mapping):
+        return mask
+    if isinstance(space, Tuple) and isinstance(mask, tuple | list) and len(mask) == len(space):
+        return None if any(map(np.isscalar, mask)) else dict(enumerate(mask))
     return None
 
 
-def mask_in(observations: Array, leaf: int, frames: int = 1) -> Array:
+def masks_by_row(batch: Any) -> list[Any]:
+    """Splits a batch of masks. A vector env gives dict masks as one dict of batches, which has a
+    `_key` beside each key to say which envs gave it."""
+    if not isinstance(batch, Mapping):
+        return list(batch)
+    parts = {
+        key: masks_by_row(part)
+        for key, part in batch.items()
+        if part is not None and not (str(key)[:1] == "_" and key[1:] in batch)
+    }
+    for key in parts.keys() & {str(key)[1:] for key in batch if str(key)[:1] == "_"}:
+        pairs = zip(parts[key], batch[f"_{key}"], strict=True)
+        parts[key] = [mask if given else None for mask, given in pairs]
+    return [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)]
+
+
+def masked(outputs: Array, masks: Array) -> Array:
+    """The actor's outputs, which begin with the logits, with the masks applied."""
+    if masks.size == 0:
+        return outputs
+    logits, rest = np.split(outputs, [masks.shape[1]], axis=1)
+    return np.concatenate([np.where(masks, logits, MASKED), rest], axis=1)
+
+
+def mask_leaves(layout: Layout, choices: Choices, frames: int = 1) -> list[int]:
+    """The leaves of a Dict observation that, end to end, are the mask. Under the plural name, a
+    leaf of another size is only an observation: it may hold several agents' masks."""
+    paths = list(layout.leaves)
+    sizes = {path: math.prod(leaf.shape or ()) // frames for path, leaf in layout.leaves.items()}
+    for key in (KEY, PLURAL_KEY) if choices.size else ():
+        if (key,) in sizes and (key == KEY or sizes[key,] == choices.size):
+            return [paths.index((key,))]
+        is_nested = any(path[:1] == (key,) and path[1:] for path in paths)
+        if is_nested and children_of(choices.space):
+            for path, size in choices.sizes.items():
+                if sizes.get((key, *path)) != size:
+                    raise InputError(
+                        f"The observation needs a mask of {counted(size, 'entry', 'entries')}"
+                        f"{place_of((key, *path))}. Give one for each discrete part of the action."
+                    )
+            return [paths.index((key, *path)) for path in choices.sizes]
+    return []
+
+
+def mask_in(observations: Array, leaves: list[int], frames: int = 1) -> Array:
     """The masks that a batch of Dict observations carries; in a stack, the newest frame's."""
-    column = columns(observations)[leaf]
-    return (column[:, -1] if frames > 1 else column).reshape(len(column), -1)
+    fields = columns(observations)
+    newest = [fields[leaf][:, -1] if frames > 1 else fields[leaf] for leaf in leaves]
+    return np.concatenate([part.reshape(len(part), -1) for part in newest], axis=1)

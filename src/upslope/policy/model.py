@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -11,13 +12,17 @@ from gymnasium.spaces import Space
 
 from upslope.arrays import Array, aligned_zeros
 from upslope.policy.distributions import Distribution
-from upslope.policy.masks import MASKED
+from upslope.policy.masks import masked
+from upslope.policy.memory import NAMES, dtype_with_memory, lstm_shapes, lstm_step, with_memory
 from upslope.policy.normalization import Moments
 from upslope.policy.observation_encoder import Encoder
 
 INITIAL_RAW_LOG_STD = -0.7
 """A Gaussian's deviation then starts at 0.5. At 1, a third of the samples are clipped to the
 bounds, and a mean far beyond a bound, where no gradient brings it back, can score best."""
+
+INITIAL_FORGET_BIAS = 1.0
+"""The LSTM then starts out keeping most of its cell state from one step to the next."""
 
 MakeNetwork = Callable[[Space[Any]], Any]
 """A user's `network`: it takes the observation space and builds a `torch.nn.Module`."""
@@ -55,6 +60,7 @@ class Views(NamedTuple):
     actor: list[Any]
     critic: list[Any]
     raw_log_std: Any
+    lstm: list[Any]
     trunk: Any
 
 
@@ -67,19 +73,30 @@ class Architecture:
     outputs: int
     log_stds: int
     critic: bool
+    lstm: int = 0
+    """Its width, or 0 for none. The MLPs read its output beside the features."""
+
+    @property
+    def memory_size(self) -> int:
+        return 2 * self.lstm
+
+    @property
+    def lstm_size(self) -> int:
+        return sum(map(math.prod, lstm_shapes(self.features, self.lstm)))
 
     @property
     def actor_widths(self) -> tuple[int, ...]:
-        return (self.features, *self.hidden, self.outputs)
+        return (self.features + self.lstm, *self.hidden, self.outputs)
 
     @property
     def critic_widths(self) -> tuple[int, ...]:
-        return (self.features, *self.hidden, 1) if self.critic else ()
+        return (self.features + self.lstm, *self.hidden, 1) if self.critic else ()
 
     @property
     def size(self) -> int:
         """The number of parameters."""
-        return self.log_stds + mlp_size(self.actor_widths) + mlp_size(self.critic_widths)
+        mlps = mlp_size(self.actor_widths) + mlp_size(self.critic_widths)
+        return mlps + self.log_stds + self.lstm_size
 
     def split(self, vector: Any) -> Views:
         """Works on an array or a tensor."""
@@ -90,7 +107,11 @@ class Architecture:
                 stop = start + (inputs + 1) * outputs
                 layers.append(vector[start:stop].reshape(inputs + 1, outputs))
                 start = stop
-        return Views(*mlps, vector[start : self.size], vector[self.size :])
+        others = []
+        for shape in (self.log_stds,), *lstm_shapes(self.features, self.lstm):
+            others.append(vector[start : start + math.prod(shape)].reshape(shape))
+            start += math.prod(shape)
+        return Views(*mlps, others[0], others[1:], vector[start:])
 
 
 def mlp_size(widths: tuple[int, ...]) -> int:
@@ -104,7 +125,8 @@ class Network:
     def __init__(self, architecture: Architecture, trunk: Trunk | None = None) -> None:
         self.architecture, self.trunk = architecture, trunk
         self.parameters = aligned_zeros(architecture.size + (trunk.parameter_count if trunk else 0))
-        self.actor, self.critic, self.raw_log_std, of_trunk = architecture.split(self.parameters)
+        views = architecture.split(self.parameters)
+        self.actor, self.critic, self.raw_log_std, self.lstm, of_trunk = views
         if trunk is not None:
             trunk.share(of_trunk)
 
@@ -116,15 +138,25 @@ class Network:
                 gain = last_gain if layer is layers[-1] else math.sqrt(2)
                 layer[:-1] = gain * _orthogonal(len(layer) - 1, layer.shape[1], rng)
         self.raw_log_std[:] = INITIAL_RAW_LOG_STD
+        if self.lstm:
+            first, _, *weights, bias, _ = self.lstm
+            first[:] = math.sqrt(2) * _orthogonal(len(first), first.shape[1], rng)
+            for gate in (gate for weight in weights for gate in np.split(weight, 4)):
+                gate[:] = _orthogonal(len(gate), gate.shape[1], rng)
+            np.split(bias, 4)[1][:] = INITIAL_FORGET_BIAS
 
-    def actor_outputs(self, features: Array) -> Array:
+    def actor_outputs(self, features: Array, memory: Array) -> tuple[Array, Array]:
+        """The outputs, and the next memory. Without an LSTM, a memory is `[batch, 0]`."""
         units = features if self.trunk is None else self.trunk.run(features)
         with np.errstate(under="ignore"):
+            if self.lstm:
+                memory = lstm_step(self.lstm, units, memory)
+                units = np.hstack([units, memory[:, : self.architecture.lstm]])
             for layer in self.actor:
                 units = units @ layer[:-1] + layer[-1]
                 if layer is not self.actor[-1]:
                     units = np.tanh(units)
-        return units
+        return units, memory
 
     def unflatten(self, vector: Array) -> dict[str, Array]:
         """Views of a parameter vector, with the names and the shapes of a policy file. Those are
@@ -135,6 +167,7 @@ class Network:
             for index, layer in enumerate(layers):
                 arrays[f"{name}.{2 * index}.weight"] = layer[:-1].T
                 arrays[f"{name}.{2 * index}.bias"] = layer[-1]
+        arrays |= {f"lstm.{name}": array for name, array in zip(NAMES, views.lstm, strict=False)}
         return arrays | (self.trunk.unflatten(views.trunk) if self.trunk else {})
 
     def untrained(self, *, frozen: bool) -> dict[str, Array]:
@@ -171,6 +204,8 @@ class Origin:
     env: str | None = None
     """None if the env had no name."""
     env_options: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()
+    """Their names, as a run's settings record them."""
     frames: int = 1
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """For Atari: the emulator's options that make an observation."""
@@ -199,19 +234,36 @@ class Agent:
         moments = [part.moments for part in self.encoder.parts]
         return Snapshot(self.network.parameters.copy(), moments)
 
-    def outputs(self, observations: Array, masks: Array) -> Array:
-        """The distribution's parameters for a batch from `Layout.pack`, with the masks applied."""
-        outputs = self.network.actor_outputs(self.encoder.encode(observations))
-        return np.where(masks, outputs, MASKED) if masks.size else outputs
+    @cached_property
+    def feature_dtype(self) -> np.dtype[Any]:
+        """Of what a learner reads for one step."""
+        size = self.network.architecture.memory_size
+        return dtype_with_memory(self.encoder.dtype, size) if size else self.encoder.dtype
 
-    def act(self, observations: Array, masks: Array, rng: np.random.Generator | None) -> Array:
-        """Actions for the env: sampled, or the likeliest ones if there is no `rng`."""
-        outputs = self.outputs(observations, masks)
+    def features(self, observations: Array, memory: Array | None) -> Array:
+        """The encoded observations, and for a recurrent policy, the memory that meets them."""
+        encoded = self.encoder.encode(observations)
+        return encoded if memory is None else with_memory(encoded, memory, self.feature_dtype)
+
+    def initial_memory(self, count: int) -> Array:
+        return np.zeros((count, self.network.architecture.memory_size), np.float32)
+
+    def outputs(self, observations: Array, masks: Array, memory: Array) -> tuple[Array, Array]:
+        """The distribution's parameters for a batch from `Layout.pack`, with the masks applied,
+        and the next memory."""
+        outputs, memory = self.network.actor_outputs(self.encoder.encode(observations), memory)
+        return masked(outputs, masks), memory
+
+    def act(
+        self, observations: Array, masks: Array, memory: Array, rng: np.random.Generator | None
+    ) -> tuple[Array, Array]:
+        """Actions for the env, the likeliest if there is no `rng`, and the next memory."""
+        outputs, memory = self.outputs(observations, masks, memory)
         if rng is None:
             actions = self.distribution.mode(outputs)
         else:
             actions = self.distribution.sample(outputs, self.network.raw_log_std, rng)
-        return self.distribution.to_env(actions)
+        return self.distribution.to_env(actions), memory
 
 
 def architecture_for(
@@ -220,6 +272,7 @@ def architecture_for(
     distribution: Distribution,
     hidden: tuple[int, ...],
     critic: bool,
+    lstm: int = 0,
 ) -> Architecture:
     return Architecture(
         features=encoder.size if trunk is None else trunk.size,
@@ -227,4 +280,5 @@ def architecture_for(
         outputs=distribution.size,
         log_stds=distribution.log_stds,
         critic=critic,
+        lstm=lstm,
     )

@@ -22,11 +22,14 @@ MAX_DEPTH = 16
 MAX_CHOICES = 2**24
 """In a discrete space. Each is an input or an output of the network."""
 
+DROP_UNSUPPORTED = "upslope.wrappers:DropUnsupported"
+
 
 class Layout:
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
-        self.leaves = dict(_leaves(space, ()))
+        self.leaves: dict[Path, Leaf] = dict(leaves_of(space, "observation"))
+        _require_supported(self.leaves)
         self.nested = isinstance(space, Dict | Tuple)
         fields = [_dtype(leaf) for leaf in self.leaves.values()]
         self.dtype = record_dtype(fields) if self.nested else fields[0]
@@ -65,28 +68,53 @@ def nest(space: Space[Any], leaves: Iterator[Any]) -> Any:
     return next(leaves)
 
 
-def _leaves(space: Space[Any], path: Path) -> Iterator[tuple[Path, Leaf]]:
+def leaves_of(space: Space[Any], role: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """In the space's own order. `role` is "observation" or "action", for errors."""
     if len(path) > MAX_DEPTH:
-        raise InputError(f"The observation space nests over {MAX_DEPTH} deep. Flatten part of it.")
-    if isinstance(space, Dict | Tuple) and len(space) > 0:
-        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
-            if not isinstance(key, str | int):
-                raise InputError(f"The observation space has the key {key!r}. Make it a string.")
-            yield from _leaves(child, (*path, key))
-    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) and all(space.shape or ()):
-        if np.sum(getattr(space, "nvec", getattr(space, "n", 0)), dtype=float) > MAX_CHOICES:
+        raise InputError(f"The {role} space nests over {MAX_DEPTH} deep. Flatten part of it.")
+    if not children_of(space):
+        yield path, space
+    for key, child in children_of(space).items():
+        if not isinstance(key, str | int):
+            raise InputError(f"The {role} space has the key {key!r}. Make it a string.")
+        yield from leaves_of(child, role, (*path, key))
+
+
+def children_of(space: Space[Any]) -> dict[Any, Space[Any]]:
+    if isinstance(space, Dict):
+        return space.spaces
+    return dict(enumerate(space)) if isinstance(space, Tuple) else {}
+
+
+def with_children(space: Space[Any], children: dict[Any, Space[Any]]) -> Space[Any]:
+    """A Dict or Tuple like this one, with other children, which keep their order."""
+    return Dict(list(children.items())) if isinstance(space, Dict) else Tuple(children.values())
+
+
+def is_supported(leaf: Space[Any]) -> bool:
+    return isinstance(leaf, Box | Discrete | MultiDiscrete | MultiBinary) and all(leaf.shape or ())
+
+
+def _require_supported(leaves: dict[Path, Any]) -> None:
+    for path, leaf in leaves.items():
+        if not is_supported(leaf):
+            advice = "Convert it with a gymnasium.ObservationWrapper."
+            if any(map(is_supported, leaves.values())):
+                advice = (
+                    "If the policy needs it, convert it with a gymnasium.ObservationWrapper. "
+                    f"To drop it, add --wrapper {DROP_UNSUPPORTED} (in Python, to wrappers)."
+                )
             raise InputError(
-                f"The observation space {space!s:.200}{_place(path)} has over {MAX_CHOICES:,} "
+                f"The observation space {leaf!s:.200}{place_of(path)} is not supported: it should "
+                "be a Box, Discrete, MultiDiscrete or MultiBinary of one number or more, or a Dict "
+                f"or Tuple of those. {advice}"
+            )
+        if np.sum(getattr(leaf, "nvec", getattr(leaf, "n", 0)), dtype=float) > MAX_CHOICES:
+            raise InputError(
+                f"The observation space {leaf!s:.200}{place_of(path)} has over {MAX_CHOICES:,} "
                 "values, and each needs an input of its own. If they are a quantity, use a Box. If "
                 "each stands for several things, such as a row and a column, use MultiDiscrete."
             )
-        yield path, space
-    else:
-        raise InputError(
-            f"The observation space {space!s:.200}{_place(path)} is not supported: it should be a "
-            "Box, Discrete, MultiDiscrete or MultiBinary of one number or more, or a Dict or Tuple "
-            "of those. Convert it with a gymnasium.ObservationWrapper."
-        )
 
 
 def _dtype(leaf: Leaf) -> np.dtype[Any]:
@@ -101,7 +129,7 @@ def at(observation: Any, path: Path) -> Any:
             observation = observation[key]
     except (LookupError, TypeError):
         given = list(observation) if isinstance(observation, Mapping) else observation
-        raise ValueError(f"an observation has nothing{_place(path)}: {given!r:.80}") from None
+        raise ValueError(f"an observation has nothing{place_of(path)}: {given!r:.80}") from None
     return observation
 
 
@@ -109,25 +137,26 @@ def _read(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: Path) 
     array = np.asarray(value)
     if array.shape != shape:
         raise ValueError(
-            f"an observation has shape {array.shape}{_place(path)}, but its space says {shape}"
+            f"an observation has shape {array.shape}{place_of(path)}, but its space says {shape}"
         )
     if array.dtype.kind not in "biuf":
         for number in array.ravel().tolist():
             if isinstance(number, str | bytes | complex) or not hasattr(number, "__float__"):
                 raise ValueError(
-                    f"an observation holds {number!r:.80}{_place(path)}, which is not a real number"
+                    f"an observation holds {number!r:.80}{place_of(path)}, which is not a real "
+                    "number"
                 )
     if dtype.itemsize == 1 and array.dtype != dtype:
         wrong = array != np.clip(array, 0, 255).round()
         if wrong.any():
             raise ValueError(
-                f"an observation holds the pixel {array[wrong][0]}{_place(path)}, but its space "
+                f"an observation holds the pixel {array[wrong][0]}{place_of(path)}, but its space "
                 "says uint8"
             )
     return array
 
 
-def _place(path: Path) -> str:
+def place_of(path: Path) -> str:
     return " at " + "".join(f"[{key!r}]" for key in path) if path else ""
 
 

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from upslope.arrays import Array, require_finite
 from upslope.errors import InputError
 from upslope.files import make_parent
-from upslope.policy.distributions import Categorical
+from upslope.policy.action_layout import ActionLayout
+from upslope.policy.distributions import Categorical, parts_of
+from upslope.policy.episode_state import StateLayout
 from upslope.policy.file import store, write_stored
-from upslope.policy.masks import mask_in, mask_leaf
+from upslope.policy.masks import Choices, mask_in, mask_leaves, masks_by_row
 from upslope.policy.model import Agent
-from upslope.policy.observation_layout import at
+from upslope.policy.observation_layout import Layout, at, columns, nest
+from upslope.text import counted
 
 
 class Policy:
@@ -31,29 +33,55 @@ class Policy:
     def __init__(self, agent: Agent, seed: np.random.SeedSequence | None = None) -> None:
         self._agent = agent
         self._rng = np.random.default_rng(seed)
+        self._actions = ActionLayout(agent.distribution.space)
+        self._choices, self._states = Choices(agent.distribution.space), StateLayout(agent)
 
     def __repr__(self) -> str:
         return f"Policy({self._agent.encoder.space} -> {self._agent.distribution.space})"
 
     def act(self, obs: Any, mask: Any = None, deterministic: bool = True) -> Any:
         """The likeliest action, or a random one from the policy if not `deterministic`."""
+        agent = self._without_memory("act")
         with _explained():
-            observations, single = _batch(self._agent, obs)
-            masks = self._masks(observations, mask)
-            actions = self._agent.act(observations, masks, None if deterministic else self._rng)
-        if not single:
-            return actions
-        discrete = isinstance(self._agent.distribution.space, Discrete)
-        return int(actions[0]) if discrete else actions[0, ...]
+            observations, single = _batch(agent.encoder.layout, obs, agent.origin.frames)
+            memory = agent.initial_memory(len(observations))
+            return self._act(observations, mask, memory, deterministic, single)[0]
+
+    def initial_state(self) -> Array:
+        """The state for an episode's first `step`: a vector of zeros, which may be empty."""
+        return np.zeros(self._states.size, self._states.dtype)
+
+    def step(
+        self, obs: Any, state: Any, mask: Any = None, deterministic: bool = True
+    ) -> tuple[Any, Array]:
+        """As `act`, for any policy: returns the action, and the state for the next step.
+
+        The state holds the recurrent memory and any stacked frames, so `obs` is the env's own
+        observation. A batch has a row of `state` for each. The given state is left as it is.
+        """
+        layout, encoder = self._states, self._agent.encoder
+        with _explained():
+            observations, single = _batch(layout.observations, obs)
+            count, stacks = len(observations), []
+            states = _states(state, layout, count, single)
+            if layout.stacks:
+                stacks = layout.stacked(states, columns(observations), np)
+                observations = np.empty(count, encoder.layout.dtype)
+                observations[...] = encoder.layout.pack(nest(encoder.space, iter(stacks)), (count,))
+            memory = states[:, : layout.memory_size].astype(np.float32)
+            action, memory = self._act(observations, mask, memory, deterministic, single)
+        states = layout.following(states, memory, stacks, np)
+        return action, states[0] if single else states
 
     def probabilities(self, obs: Any, mask: Any = None) -> Array:
         """Each discrete action's probability, laid out like a mask: `[actions]`, or
         `[batch, actions]`."""
-        agent, distribution = self._agent, self._categorical("Probabilities")
+        agent, discrete = self._without_memory("probabilities"), self._discrete("Probabilities")
         with _explained():
-            observations, single = _batch(agent, obs)
-            outputs = agent.outputs(observations, self._masks(observations, mask))
-        probabilities = distribution.probabilities(outputs.astype(np.float64))
+            observations, single = _batch(agent.encoder.layout, obs, agent.origin.frames)
+            masks, memory = self._masks(observations, mask), agent.initial_memory(len(observations))
+            outputs, _ = agent.outputs(observations, masks, memory)
+        probabilities = discrete.probabilities(outputs[:, : discrete.size].astype(np.float64))
         return probabilities[0] if single else probabilities
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -63,32 +91,49 @@ class Policy:
             raise InputError(f"{path} is a folder. Name a file, such as policy.safetensors.")
         write_stored(store(self._agent), make_parent(path))
 
+    def _act(
+        self, observations: Array, mask: Any, memory: Array, deterministic: bool, single: bool
+    ) -> tuple[Any, Array]:
+        masks, rng = self._masks(observations, mask), None if deterministic else self._rng
+        actions, memory = self._agent.act(observations, masks, memory, rng)
+        return self._actions.each(actions)[0] if single else self._actions.batched(actions), memory
+
     def _masks(self, observations: Array, mask: Any) -> Array:
-        agent, count = self._agent, len(observations)
-        if mask is None and not isinstance(agent.distribution, Categorical):
-            return np.ones((count, 0), bool)
-        choices = self._categorical("Masks").choices
+        agent, choices, count = self._agent, self._choices, len(observations)
         masks = np.ones((count, choices.size), bool)
+        if mask is None and choices.size == 0:
+            return masks
+        self._discrete("Masks")
         frames = agent.origin.frames
-        if (leaf := mask_leaf(agent.encoder.layout, choices.size, frames)) is not None:
-            masks &= choices.legal(mask_in(observations, leaf, frames))
+        if leaves := mask_leaves(agent.encoder.layout, choices, frames):
+            masks &= choices.legal(mask_in(observations, leaves, frames))
         if mask is not None:
             rows = [mask]
             with suppress(TypeError, ValueError):
-                if len(mask) == count:
-                    rows = [choices.read(row) for row in mask]
+                if len(each := masks_by_row(mask)) == count:
+                    rows = [choices.read(row) for row in each]
             numbers = np.array([choices.read(row) for row in rows], float).reshape(-1, choices.size)
             # A negative entry is refused. In a mask that is added to logits, it means the opposite.
             masks &= choices.legal(np.where(require_finite(numbers, "the mask") > 0, 1, numbers))
         return choices.legal(masks)
 
-    def _categorical(self, subject: str) -> Categorical:
-        if not isinstance(self._agent.distribution, Categorical):
+    def _discrete(self, subject: str) -> Categorical:
+        discrete, _ = parts_of(self._agent.distribution)
+        if discrete is None:
             raise InputError(
                 f"{subject} are for Discrete actions, and this policy acts in "
                 f"{self._agent.distribution.space}. Use act(obs)."
             )
-        return self._agent.distribution
+        return discrete
+
+    def _without_memory(self, method: str) -> Agent:
+        if self._agent.network.lstm:
+            raise InputError(
+                f"This policy is recurrent, and {method} would give it no memory. Start each "
+                "episode with state = policy.initial_state(), and then call "
+                "action, state = policy.step(obs, state)."
+            )
+        return self._agent
 
 
 def agent_of(policy: Policy) -> Agent:
@@ -109,10 +154,26 @@ def _explained() -> Iterator[None]:
         raise InputError(f"The policy cannot act on this: {error}.") from error
 
 
-def _batch(agent: Agent, obs: Any) -> tuple[Array, bool]:
+def _states(state: Any, layout: StateLayout, count: int, single: bool) -> Array:
+    """`[count, size]`. One state never serves a batch, since that may be a stack by mistake."""
+    states = np.asarray(state, layout.dtype)
+    if state is None or states.shape[-1:] != (layout.size,):
+        raise ValueError(
+            f"the state should be {counted(layout.size, 'number')}, from initial_state() or from "
+            f"this policy's last step, and is {state!r:.80}"
+        )
+    if layout.size and states.shape[:-1] != (() if single else (count,)):
+        given = "one observation" if single else f"a batch of {counted(count, 'observation')}"
+        raise ValueError(
+            f"it was given {given}, and a state of shape {states.shape}. Give one observation, not "
+            "a stack of frames, with one state; or a batch with np.stack of a state for each"
+        )
+    return require_finite(np.broadcast_to(states, (count, layout.size)), "the state")
+
+
+def _batch(layout: Layout, obs: Any, frames: int = 1) -> tuple[Array, bool]:
     """`obs` as a batch, and whether it was a single observation. A batch of Dict or Tuple
     observations is a list of them, or one whose leaves are batches, as vector envs give."""
-    layout, frames = agent.encoder.layout, agent.origin.frames
     paired = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
     if paired and not any(path[0] == 1 and path[1:] for path in layout.leaves if path):
         raise ValueError("it is a pair. env.reset() returns (observation, info)")
@@ -127,7 +188,8 @@ def _batch(agent: Agent, obs: Any) -> tuple[Array, bool]:
             raise ValueError(
                 f"it was trained with frames={frames}, so it takes the last {frames} observations "
                 f"as one stack of shape {shape}, oldest first, and was given shape {given}. "
-                f"gymnasium.wrappers.FrameStackObservation(env, {frames}) makes such stacks"
+                f"gymnasium.wrappers.FrameStackObservation(env, {frames}) makes such stacks. Or "
+                "call step, which takes single observations"
             )
         raise ValueError(
             f"it takes an observation of shape {shape}, or a batch of them, and was given "

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -74,7 +74,13 @@ class GifWriter:
         return file.getvalue()
 
 
-def film(agent: Agent, env: str, options: dict[str, Any], eval_config: EvalConfig) -> bytes:
+def film(
+    agent: Agent,
+    env: str,
+    options: dict[str, Any],
+    wrappers: Sequence[str],
+    eval_config: EvalConfig,
+) -> bytes:
     """A GIF of an evaluation's first episodes. They are played again, so no score changes."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -83,7 +89,9 @@ def film(agent: Agent, env: str, options: dict[str, Any], eval_config: EvalConfi
         os.environ.setdefault("MUJOCO_GL", "egl")
 
     def source(**more: Any) -> EnvSource:
-        return find_env(env, options | more, agent.origin.preprocessing, scoring=True)
+        return find_env(
+            env, options | more, agent.origin.preprocessing, scoring=True, wrappers=wrappers
+        )
 
     plain = source()
     with refusing(f"The env {plain.label} could not be made"):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from upslope.config.env_options import as_flags
-from upslope.config.run import RunConfig
+from upslope.config.run import UNNAMED, RunConfig, wrapper_flags
 from upslope.report.run_data import Metrics, RunData
 from upslope.storage.logs import RECENT, Returns, fair_sample
 from upslope.text import command_line, figure
@@ -136,9 +136,10 @@ def learning_of(run: RunData) -> Learning | None:
 
 
 def check_command(config: RunConfig) -> str:
-    if config.env is None:
-        return "upslope.check(env)"
-    return command_line("upslope", "check", config.env, *as_flags(config.env_options) or ())
+    if config.env is None or UNNAMED in config.wrappers:
+        return f"upslope.check(env{', wrappers=...' * bool(config.wrappers)})"
+    flags = [*(as_flags(config.env_options) or ()), *wrapper_flags(config.wrappers)]
+    return command_line("upslope", "check", config.env, *flags)
 
 
 def trend_of(metrics: Metrics, last: Returns, baseline: Returns, envs: int) -> Trend | None:

@@ -51,6 +51,7 @@ def worker_updates(
         setup.env,
         setup.network,
     )
+    wrappers = setup.wrappers
     assert isinstance(config.algorithm, A3C)
     count, agent, ids = config.algorithm.workers, store(setup.state.agent), registrations()
     seeds = np.random.SeedSequence([config.seed, setup.state.step]).spawn(count)
@@ -61,7 +62,7 @@ def worker_updates(
         log.disabled = rank > 0  # The others would only say the same.
         register(ids)
         start = rebuild(agent, find_network(network), make_trunk)
-        with set_up(config, env, network, start=start, seeds=seeds[rank]) as own:
+        with set_up(config, env, network, wrappers=wrappers, start=start, seeds=seeds[rank]) as own:
             steps = _attach(own.state, parent.shared)
             own.state.step = int(steps.sum())
             learner = SharedLearner(learner_for(own), own.state)

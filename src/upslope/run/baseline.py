@@ -11,7 +11,7 @@ from upslope.arrays import Array
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.sync import SyncEnvs
 from upslope.evaluation import play_round
-from upslope.policy.distributions import Categorical, Distribution
+from upslope.policy.distributions import Categorical, Distribution, Joint
 from upslope.report.learning import summarized
 from upslope.run.setup import Setup
 from upslope.storage.logs import RECENT, Returns
@@ -70,6 +70,10 @@ def random_play(setup: Setup) -> Returns | None:
 
 def random_actions(distribution: Distribution, masks: Array, rng: np.random.Generator) -> Array:
     """Uniform over the legal actions, or over a Box. An axis without bounds is normal."""
+    if isinstance(distribution, Joint):
+        return distribution.assemble(
+            [random_actions(part, masks, rng) for part in distribution.parts]
+        )
     if isinstance(distribution, Categorical):
         return distribution.to_env(distribution.mode(np.where(masks, rng.random(masks.shape), -1)))
     bounds = distribution.bounds

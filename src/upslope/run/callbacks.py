@@ -129,7 +129,9 @@ class BestByEvaluation:
             or state.step >= config.steps > last
         ):
             preprocessing = state.agent.origin.preprocessing
-            source = find_env(setup.env, setup.env_options, preprocessing, scoring=True)
+            source = find_env(
+                setup.env, setup.env_options, preprocessing, scoring=True, wrappers=setup.wrappers
+            )
             score = play(state.agent, source, self._eval_config, deterministic=True).mean
             update.metrics["eval_return"], state.notes["evaluated_at"] = score, state.step
             _offer(state, Best(score, state.step, state.snapshot))

@@ -161,18 +161,19 @@ def conditions_of(config: RunConfig, threads: int) -> dict[str, Any]:
     """What has to stay the same for a resumed run to take the same path."""
     settings = {**config.flat(), "hidden": list(config.algorithm.hidden)}
     settings["env_options"] = stored(config.env_options)
-    for name in "steps", "env", "network", "init":
+    for name in "steps", "env", "wrappers", "network", "init":
         settings.pop(name, None)
     whose = "the BLAS thread count" if config.backend == "fused" else "the thread count"
     return {**settings, **versions(), whose: threads}
 
 
-# The keys below are those of format 1, and keep their names whatever the code calls things.
+# The keys below are stored in files, and keep their names whatever the code calls things.
 
 
 def _stored_state(state: State) -> dict[str, Any]:
     """All but the agent and the observations, as JSON and arrays that training will not change."""
     adam, best, pending = state.adam, state.best, state.open_episodes.pending
+    memory = state.open_episodes.memory
     return {
         "step": state.step,
         "seconds": state.seconds,
@@ -197,6 +198,7 @@ def _stored_state(state: State) -> dict[str, Any]:
             "weights": best.snapshot.parameters,
             "moments": [moments and vars(moments) for moments in best.snapshot.moments],
         },
+        **({} if memory is None else {"memory": memory}),
         "warnings": dict(state.warnings),
         "notes": dict(state.notes),
     }
@@ -212,8 +214,9 @@ def restore_state(state: State, stored: dict[str, Any]) -> None:
     state.episodes, state.open_episodes.totals = episodes["count"], episodes["unfinished"]
     state.recent.extend((total, length) for total, length in episodes["recent"])
     state.discounted_returns.memory[:] = episodes["discounted"]
+    state.open_episodes.memory = stored.get("memory")
     if pending := stored["pending"]:
-        dtype = state.agent.encoder.dtype
+        dtype = state.agent.feature_dtype
         arrays = {name: _from_columns(pending[key], dtype) for name, key in _ROLLOUT_KEYS.items()}
         state.open_episodes.pending = Rollout(**arrays)
     if best := stored["best"]:

@@ -60,6 +60,9 @@ def resolve_device(
             "The fused learner has no convolutions for images, and cannot run a network of your "
             "own. Leave backend at 'auto'."
         )
+    recurrent = config.algorithm.recurrent
+    if config.backend == "fused" and recurrent:
+        raise InputError("The fused learner has no recurrent policy. Leave backend at 'auto'.")
     device, backend = config.device, config.backend
     wants_gpu = heavy and backend != "fused" and not isinstance(config.algorithm, A3C)
     if ranks.count > 1:
@@ -68,7 +71,7 @@ def resolve_device(
     if device == "auto":
         device = "cuda" if all(usable) else "cpu"
     if backend == "auto":
-        backend = "fused" if trunk is None and device == "cpu" else "autograd"
+        backend = "fused" if trunk is None and not recurrent and device == "cpu" else "autograd"
     return config.replace(device=device, backend=backend)
 
 

@@ -76,8 +76,9 @@ class DistributedLearner(LearnerWrapper):
 def start_together(config: RunConfig, network: Network, ranks: Ranks) -> None:
     """Give every rank the first one's weights. Ranks whose settings differ are refused, since they
     would wait for each other for ever. Their paths and env workers may differ."""
-    free = ("env", "env_options", "network", "init", "env_workers")
+    free = ("env", "env_options", "wrappers", "network", "init", "env_workers")
     own = {name: value for name, value in config.flat().items() if name not in free}
+    own["the number of wrappers"] = len(config.wrappers)
     own["the number of weights"] = len(network.parameters)
     first, *others = ranks.gather(own)
     for rank, settings in enumerate(others, 1):

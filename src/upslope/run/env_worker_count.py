@@ -20,7 +20,7 @@ from upslope.envs.subproc import make_subproc_envs
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import Error
 from upslope.policy.distributions import distribution_for
-from upslope.policy.masks import MASKED
+from upslope.policy.masks import masked
 from upslope.policy.model import INITIAL_RAW_LOG_STD
 from upslope.processes import cores
 from upslope.run.memory import require_memory
@@ -111,8 +111,7 @@ def _timed_steps(source: EnvSource) -> Generator[tuple[float, float], None, None
         distribution, rng = distribution_for(envs.action_space, "auto"), np.random.default_rng(0)
         raw_log_std = np.full(distribution.log_stds, INITIAL_RAW_LOG_STD)
         while True:  # With the actions of an untrained policy.
-            masks = envs.masks
-            outputs = np.where(masks, 0, MASKED) if masks.size else np.zeros((1, distribution.size))
+            outputs = masked(np.zeros((1, distribution.size)), envs.masks)
             actions = distribution.to_env(distribution.sample(outputs, raw_log_std, rng))
             started, computed = time.perf_counter(), time.process_time()
             envs.step(actions)

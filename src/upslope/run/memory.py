@@ -1,6 +1,7 @@
 """Estimates how much memory a run needs, so that one too large is refused before it starts."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from gymnasium.spaces import Space
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
 from upslope.policy.distributions import distribution_for
-from upslope.policy.model import Trunk, architecture_for, mlp_size
+from upslope.policy.memory import lstm_width
+from upslope.policy.model import Trunk, architecture_for
 from upslope.policy.observation_encoder import Encoder, OneHot
 from upslope.ranks import local_ranks
 from upslope.text import counted
@@ -20,6 +22,9 @@ _PARAMETER_BYTES = 4 * 12
 
 _STEP_BYTES = 150
 """Besides a step's observation and action: rewards, values, running totals and advantages."""
+
+_LSTM_UNIT_BYTES = 200
+"""For each step of a minibatch: a unit's gates and states, their gradients, and the padding."""
 
 _WORKER_BYTES = 200e6
 """An A3C worker's own Python and libraries."""
@@ -43,21 +48,22 @@ def require_memory(
     """`observations` is the space of one frame, and `env_bytes` what one copy of the env takes."""
     settings, encoder = config.algorithm, Encoder(observations, normalize=False)
     distribution = distribution_for(actions, "auto")
-    shape = architecture_for(encoder, trunk, distribution, settings.hidden, critic=True)
+    width = lstm_width(settings)
+    shape = architecture_for(encoder, trunk, distribution, settings.hidden, True, width)
     inputs = shape.features if trunk else 0 if config.network else frames * encoder.size
-    parameters = shape.log_stds + sum(
-        mlp_size((inputs, *widths[1:])) for widths in (shape.actor_widths, shape.critic_widths)
-    )
+    parameters = replace(shape, features=inputs).size
     parameters += trunk.parameter_count + trunk.frozen_count if trunk else 0
 
     steps = envs * settings.horizon
     waiting = min(envs * getattr(settings, "max_pending", 0), config.steps)
     # A step is held three times over: in the rollout, in the batch and in the shuffled batch.
-    step_bytes = 3 * (frames * encoder.dtype.itemsize + 2 * shape.outputs) + _STEP_BYTES
+    feature_bytes = frames * encoder.dtype.itemsize + 4 * shape.memory_size
+    step_bytes = 3 * (feature_bytes + 2 * shape.outputs) + _STEP_BYTES
     rollout = (steps + waiting) * step_bytes + 2 * steps * frames * encoder.layout.dtype.itemsize
     on_cpu = config.device in ("auto", "cpu")
-    if on_cpu and not encoder.images and (config.backend == "autograd" or config.network):
-        rollout += (steps + waiting) // settings.minibatches * 12 * sum(settings.hidden)
+    if on_cpu and not encoder.images and (config.backend == "autograd" or config.network or width):
+        activations = 12 * sum(settings.hidden) + _LSTM_UNIT_BYTES * width
+        rollout += (steps + waiting) // settings.minibatches * activations
 
     workers = getattr(settings, "workers", 0)
     copies = max(1, workers)

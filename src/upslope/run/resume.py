@@ -1,7 +1,7 @@
 """Continues a run from its folder, and warns where that cannot be exact."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from upslope.algorithm.state import OpenEpisodes
 from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in, read_versions
-from upslope.config.run import RunConfig
+from upslope.config.run import UNNAMED, RunConfig, Wrapper
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.lookup import EnvLike, check_options
 from upslope.envs.random_state import seed_globals, set_global_states
@@ -38,6 +38,7 @@ _FIXED = (
     "hidden",
     "distribution",
     "frames",
+    "recurrent",
     "normalize_observations",
 )
 """The settings that give a checkpoint its shape."""
@@ -70,14 +71,16 @@ def set_up_resumed(
     steps: int | float | None,
     env: EnvLike | None,
     env_options: Mapping[str, Any] | None,
+    wrappers: Sequence[Wrapper] | None,
     network: MakeNetwork | str | None,
 ) -> Iterator[tuple[Setup, SavedRun | None]]:
     """`set_up`, for the run in the first rank's folder. Arguments that are None come from it."""
     found: Any = folder and (folder.name, folder.config, _read_saved_run(folder))
     path, recorded, saved = ranks.gather(found)[0]
-    changes = {"steps": steps, "env_options": env_options}
+    changes = {"steps": steps, "env_options": env_options, "wrappers": wrappers}
     config = recorded.replace(**{name: new for name, new in changes.items() if new is not None})
     env = config.env if env is None else env
+    wrappers = config.wrappers if wrappers is None else wrappers
     network = config.network if network is None else network
     if env is None:
         raise InputError(
@@ -90,9 +93,9 @@ def set_up_resumed(
             f"and not what to add: for {config.steps:,} more, give {saved.step + config.steps}."
         )
     check_options(env, config.env_options, recorded.env_options)
-    require_named(config, network)
+    require_named(config, network, wrappers)
     start = saved and open_agent(saved.agent, saved.file, find_network(network), make_trunk)
-    with set_up(config, env, network, config.init, ranks, start=start) as setup:
+    with set_up(config, env, network, config.init, ranks, wrappers=wrappers, start=start) as setup:
         state = setup.state
         if saved is not None and saved.checkpoint is not None:
             _require_same_shape(setup.config, saved.checkpoint)  # A vector env sets `envs` itself.
@@ -203,6 +206,7 @@ def _nothing_to_go_on_from(folder: RunFolder) -> str:
 
 def _require_same_shape(config: RunConfig, checkpoint: Checkpoint) -> None:
     then, now = checkpoint.training["conditions"], conditions_of(config, threads=1)
+    then = {"recurrent": False} | then  # An earlier release did not record it.
     for name in _FIXED:
         if then.get(name) != now.get(name):
             raise InputError(
@@ -264,6 +268,10 @@ def _code_changes(setup: Setup, saved: SavedRun) -> list[str]:
         comparable = ENV_SOURCE in then and ENV_SOURCE in setup.fingerprints
         if not comparable or was.rpartition(":")[2] != now.rpartition(":")[2]:
             reasons.append(f"env was {was}, and is now {now}")
+    wrapped = saved.agent.description.get("wrappers", []), setup.config.wrappers
+    was, now = (", ".join(name.rpartition(":")[2] for name in names) for names in wrapped)
+    if was != now and UNNAMED not in was + now:
+        reasons.append(f"the wrappers were {was or 'none'}, and are now {now or 'none'}")
     for key, role in (ENV_SOURCE, "env"), (NETWORK_SOURCE, "network"):
         if key in then and key in setup.fingerprints and then[key] != setup.fingerprints[key]:
             reasons.append(f"the {role}'s code has changed")
@@ -283,4 +291,4 @@ def _start_new_episodes(setup: Setup) -> None:
     seed_globals(for_globals)
     state.rng = np.random.default_rng(for_actions)
     observations = reset_envs(setup.envs, state.agent.encoder, for_envs)
-    state.open_episodes = OpenEpisodes.starting_at(observations)
+    state.open_episodes = OpenEpisodes.starting_at(observations, state.agent)

@@ -1,6 +1,6 @@
 """Checks the settings against the env, resolves every `auto`, and builds the envs and the state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,16 +13,26 @@ from upslope.arrays import Array
 from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C, Algorithm
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
-from upslope.config.run import UNNAMED, RunConfig, absolute_name, recordable, unnamed_options
+from upslope.config.run import (
+    UNNAMED,
+    RunConfig,
+    Wrapper,
+    absolute_name,
+    absolute_wrappers,
+    recordable,
+    unnamed_options,
+)
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvLike, EnvSource, check_options, find_env
 from upslope.envs.random_state import seed_globals, seeded_globals
-from upslope.envs.state.fingerprint import fingerprint
+from upslope.envs.state.fingerprint import combined, fingerprint
+from upslope.envs.wrapping import find_wrapper
 from upslope.errors import InputError, refusing
 from upslope.evaluation import check_spaces
 from upslope.policy.distributions import Categorical, Distribution, distribution_for
+from upslope.policy.memory import lstm_width
 from upslope.policy.model import Agent, MakeNetwork, Network, Origin, architecture_for
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import Policy
@@ -46,8 +56,9 @@ class Setup:
     """Of the user's own code, under `env_source` and `network_source`."""
     env: EnvLike
     env_options: dict[str, Any]
+    wrappers: Sequence[Wrapper]
     network: MakeNetwork | str | None
-    """These three may be Python objects, which `config` cannot record."""
+    """These four may be Python objects, which `config` cannot record."""
 
 
 @contextmanager
@@ -58,12 +69,15 @@ def set_up(
     init: Policy | PathOrText | None = None,
     ranks: Ranks = ALONE,
     *,
+    wrappers: Sequence[Wrapper] | None = None,
     start: Agent | None = None,
     seeds: np.random.SeedSequence | None = None,
 ) -> Iterator[Setup]:
     """Bad input is refused on entry, and nothing is written. A resumed run and an A3C worker give
-    the agent to `start` from, and `init` is then only recorded."""
-    require_named(config, network)
+    the agent to `start` from, and `init` is then only recorded. `wrappers` are those that
+    `config` names, unless some are Python objects."""
+    wrappers = absolute_wrappers(config.wrappers if wrappers is None else wrappers)
+    require_named(config, network, wrappers)
     if start is None:
         check_options(env, config.env_options)
         start = initial_agent(init, network)
@@ -81,10 +95,10 @@ def set_up(
         preprocessing = dict(start.origin.preprocessing) if start else {}
         if settings.frames != "auto":
             preprocessing["stack_num"] = settings.frames
-        find = partial(find_env, env, options, preprocessing)
+        find = partial(find_env, env, options, preprocessing, wrappers=wrappers)
         source, make_network = find(), find_network(network)
         fingerprints = {
-            ENV_SOURCE: fingerprint(source.creator, module_named(env)),
+            ENV_SOURCE: _env_fingerprint(source, env, wrappers),
             NETWORK_SOURCE: make_network and fingerprint(make_network, module_named(network)),
         }
         stack.enter_context(seeded_globals(for_globals))
@@ -102,7 +116,9 @@ def set_up(
         distribution = distribution_for(envs.action_space, settings.distribution)
         settings = _resolve_auto(settings, envs, distribution, frames, env_workers)
         trunk, critic = make_trunk(encoder, make_network), getattr(settings, "baseline", True)
-        shape = architecture_for(encoder, trunk, distribution, settings.hidden, critic)
+        shape = architecture_for(
+            encoder, trunk, distribution, settings.hidden, critic, lstm_width(settings)
+        )
         size = shape.size + (trunk.parameter_count + trunk.frozen_count if trunk else 0)
         heavy = size >= SMALL_NETWORK or bool(encoder.images)
         config = resolve_device(config.replace(algorithm=settings), encoder, trunk, heavy, ranks)
@@ -118,6 +134,7 @@ def set_up(
             origin=Origin(
                 env=config.env,
                 env_options=config.env_options if config.env else {},
+                wrappers=config.wrappers,
                 frames=frames,
                 preprocessing=source.preprocessing,
             ),
@@ -147,6 +164,7 @@ def set_up(
             fingerprints={name: text for name, text in fingerprints.items() if text},
             env=env,
             env_options=options,
+            wrappers=wrappers,
             network=network,
         )
 
@@ -158,7 +176,20 @@ def reset_envs(envs: Envs, encoder: Encoder, seed: np.random.SeedSequence) -> Ar
     return observations
 
 
-def require_named(config: RunConfig, network: MakeNetwork | str | None) -> None:
+def _env_fingerprint(source: EnvSource, env: EnvLike, wrappers: Sequence[Wrapper]) -> str | None:
+    """The wrappers count as part of the env."""
+    makers = (source.creator, env), *((find_wrapper(each), each) for each in wrappers)
+    return combined([fingerprint(maker, module_named(name)) for maker, name in makers])
+
+
+def require_named(
+    config: RunConfig, network: MakeNetwork | str | None, wrappers: Sequence[Wrapper]
+) -> None:
+    if UNNAMED in wrappers:
+        raise InputError(
+            "A wrapper of the run was a Python object. Name each wrapper with --wrapper, or in "
+            "Python, give them all again as wrappers."
+        )
     if network == UNNAMED:
         raise InputError(
             "The network of the run was a Python object. Name it with --network, or in Python, "
@@ -184,5 +215,5 @@ def _resolve_auto(
     if getattr(settings, "gae_lambda", None) == "auto":
         # Measured: the discrete control tasks gain from longer credit, and the continuous ones,
         # with their dense rewards, from leaning on the critic.
-        changes["gae_lambda"] = 0.98 if isinstance(distribution, Categorical) else 0.9
+        changes["gae_lambda"] = 0.98 if distribution.name == Categorical.name else 0.9
     return settings.replace(**changes)

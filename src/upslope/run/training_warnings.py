@@ -9,7 +9,7 @@ import numpy as np
 from upslope.algorithm.loop import Update
 from upslope.errors import TrainingWarning
 from upslope.evaluation import STEP_LIMIT
-from upslope.policy.distributions import Categorical, Gaussian
+from upslope.policy.distributions import Gaussian, parts_of
 from upslope.run.setup import Setup
 
 KL_JUMP = 1.0
@@ -58,11 +58,13 @@ class TrainingWarnings:
     def _entropy(self, update: Update) -> str | None:
         if update.metrics is None:
             return None
-        entropy, distribution = update.metrics["entropy"], self._state.agent.distribution
+        entropy = update.metrics["entropy"]
+        discrete, continuous = parts_of(self._state.agent.distribution)
         first = self._notes.setdefault("first_entropy", entropy)
         floor = COLLAPSED_SHARE * first
-        if not isinstance(distribution, Categorical):
-            floor = first + math.prod(distribution.space.shape) * math.log(COLLAPSED_SHARE)
+        if continuous is not None:
+            floor = first + math.prod(continuous.space.shape) * math.log(COLLAPSED_SHARE)
+            floor -= np.log(discrete.choices.counts).sum() if discrete else 0
         if not self._lasts(
             "collapsed", self._too_early_to_be_sure(update.metrics["return"]) and entropy < floor
         ):
@@ -73,12 +75,11 @@ class TrainingWarnings:
         )
 
     def _bounds(self, update: Update) -> str | None:
-        distribution = self._state.agent.distribution
-        if not isinstance(distribution, Gaussian):
+        _, continuous = parts_of(self._state.agent.distribution)
+        if not isinstance(continuous, Gaussian):
             return None
-        share = distribution.at_bounds(
-            update.statistics.actions.reshape(-1, distribution.size)
-        ).mean()
+        numbers = update.statistics.actions[..., -continuous.size :]  # Any choices come first.
+        share = continuous.at_bounds(numbers.reshape(-1, continuous.size)).mean()
         if not self._lasts("pinned", share > PINNED_SHARE):
             return None
         return (

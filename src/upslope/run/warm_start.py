@@ -37,6 +37,7 @@ def inherit_settings(settings: Algorithm, init: Agent) -> Algorithm:
         "hidden": init.network.architecture.hidden,
         "distribution": init.distribution.name,
         "frames": init.origin.frames,
+        "recurrent": bool(init.network.lstm),
     }
     if init.encoder.can_normalize:
         shaped["normalize_observations"] = bool(init.encoder.running)

@@ -95,6 +95,7 @@ class RunFolder:
     def resume_command(self) -> str:
         unnamed = {"env": self.config.env is None, "network": self.config.network == UNNAMED}
         unnamed["env_options"] = bool(unnamed_options(self.config))
+        unnamed["wrappers"] = UNNAMED in self.config.wrappers
         if objects := [name for name in unnamed if unnamed[name]]:
             return f"upslope.resume({str(self.name)!r}, {'=..., '.join(objects)}=...)"
         return command_line("upslope", "resume", self.name)

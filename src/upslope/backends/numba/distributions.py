@@ -5,7 +5,9 @@ which Numba cannot compile, and use NumPy.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -21,6 +23,8 @@ from upslope.policy.distributions import (
     Circular,
     Distribution,
     Gaussian,
+    Joint,
+    Squashed,
 )
 
 # Repeated from `policy`, since Numba's cache would miss a change there. Tests compare the learners.
@@ -145,12 +149,50 @@ class CircularHead(Head[Circular]):
         return np.asarray(scale * gradient, np.complex64).view(np.float32), entropy
 
 
-HEADS: dict[str, type[Head[Any]]] = {
-    "categorical": CategoricalHead,
-    "gaussian": GaussianHead,
-    "squashed": SquashedHead,
-    "circular": CircularHead,
+@dataclass
+class JointHead(Head[Joint]):
+    """The parts are independent, so each gets the same gradient at its log-probability."""
+
+    def __post_init__(self) -> None:
+        shared = self.raw_log_std, self.raw_log_std_gradient, self.entropy_weight
+        self._heads = [head_for(part, *shared) for part in self.distribution.parts]
+
+    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        each = (head.sample(own, masks, rng) for head, own in self._outputs(outputs))
+        actions, log_probs = zip(*each, strict=True)
+        return np.hstack(actions, dtype=np.float32), reduce(np.add, log_probs)
+
+    def forward(self, outputs: Array, masks: Array, actions: Array) -> Array:
+        log_probs = []
+        split = self.distribution.split_actions(actions)
+        for (head, own), taken in zip(self._outputs(outputs), split, strict=True):
+            dtype = np.int64 if isinstance(head, CategoricalHead) else np.float32
+            log_probs.append(head.forward(own, masks, np.ascontiguousarray(taken, dtype)))
+        return np.asarray(reduce(np.add, log_probs))
+
+    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
+        each = (head.backward(log_prob_grads, scale) for head in self._heads)
+        gradients, entropies = zip(*each, strict=True)
+        return np.hstack(gradients), sum(entropies)
+
+    def _outputs(self, outputs: Array) -> Iterator[tuple[Head[Any], Array]]:
+        split = map(np.ascontiguousarray, self.distribution.split_outputs(outputs))
+        return zip(self._heads, split, strict=True)
+
+
+_HEADS: dict[type[Distribution], type[Head[Any]]] = {
+    Categorical: CategoricalHead,
+    Gaussian: GaussianHead,
+    Squashed: SquashedHead,
+    Circular: CircularHead,
+    Joint: JointHead,
 }
+
+
+def head_for(
+    distribution: Distribution, raw_log_std: Array, gradient: Array, entropy_weight: float
+) -> Head[Any]:
+    return _HEADS[type(distribution)](distribution, raw_log_std, gradient, entropy_weight)
 
 
 @kernel

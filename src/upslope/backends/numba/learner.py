@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from upslope.algorithm.learner import Adam, Diagnostics, Learner, clip_factor
+from upslope.algorithm.learner import Acted, Adam, Diagnostics, Learner, clip_factor
 from upslope.algorithm.rollout import Batch
 from upslope.arrays import Array, aligned_zeros
 from upslope.backends.numba import kernel
-from upslope.backends.numba.distributions import HEADS
+from upslope.backends.numba.distributions import head_for
 from upslope.backends.numba.mlp import CHUNK, Mlp
 from upslope.config.algorithms import PPO
 from upslope.policy.model import Agent, mlp_size
@@ -28,11 +28,11 @@ class FusedLearner(Learner):
         actor_grad, critic_grad, raw_log_std_grad = np.split(self.gradient, cuts)
         self._actor = Mlp(shape.actor_widths, actor, actor_grad)
         self._critic = Mlp(shape.critic_widths, critic, critic_grad) if shape.critic else None
-        head = HEADS[agent.distribution.name]  # The action distribution, such as a softmax.
-        self._head = head(agent.distribution, raw_log_std, raw_log_std_grad, settings.entropy)
+        # The action distribution, such as a softmax.
+        self._head = head_for(agent.distribution, raw_log_std, raw_log_std_grad, settings.entropy)
 
-    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        return self._head.sample(self._actor(features), masks, rng)
+    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> Acted:
+        return *self._head.sample(self._actor(features), masks, rng), None
 
     def values(self, features: Array) -> Array:
         if self._critic is None:

@@ -1,6 +1,7 @@
 """Each distribution's log-probability and entropy. `policy/distributions.py` describes them."""
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -90,9 +91,33 @@ def _parameters(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return x, y, (x.square() + y.square() + KAPPA_FLOOR**2).sqrt()
 
 
+class Joint:
+    """The parts are independent, so their log-probabilities and their entropies add up."""
+
+    def __init__(self, joint: distributions.Joint, raw_log_std: Tensor) -> None:
+        self._joint = joint
+        self._parts = [in_torch(part, raw_log_std) for part in joint.parts]
+
+    def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        outputs_of, actions_of = (
+            self._joint.split_outputs(outputs),
+            self._joint.split_actions(actions),
+        )
+        if self._joint.discrete is not None:
+            actions_of[0] = actions_of[0].long()
+        each = zip(self._parts, outputs_of, actions_of, strict=True)
+        return reduce(torch.add, (part.log_prob(*own) for part, *own in each))
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        each = zip(self._parts, self._joint.split_outputs(outputs), strict=True)
+        return reduce(torch.add, (part.entropy(own) for part, own in each))
+
+
 def in_torch(
     distribution: distributions.Distribution, raw_log_std: Tensor
-) -> Categorical | Gaussian | Circular:
+) -> Categorical | Gaussian | Circular | Joint:
+    if isinstance(distribution, distributions.Joint):
+        return Joint(distribution, raw_log_std)
     if isinstance(distribution, distributions.Categorical):
         grid = torch.from_numpy(distribution.grid).to(raw_log_std.device)
         return Categorical(grid, distribution.size)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from upslope.algorithm.learner import Adam, Diagnostics, Learner, clip_factor
+from upslope.algorithm.learner import Acted, Adam, Diagnostics, Learner, clip_factor
 from upslope.algorithm.rollout import Batch, Rollout
 from upslope.arrays import Array
+from upslope.backends.torch import lstm
 from upslope.backends.torch.distributions import in_torch
 from upslope.backends.torch.trunks import DeviceRows, TorchTrunk, columns_on
 from upslope.config.algorithms import PPO
@@ -46,9 +47,11 @@ class AutogradLearner(Learner):
             for layers in (views.actor, views.critic)
         )
         raw_log_std = Parameter(views.raw_log_std)
+        self._lstm: list[Tensor] = [Parameter(view) for view in views.lstm]
         self._leaves = [
             *(leaf for pair in self._actor + self._critic for leaf in pair),
             raw_log_std,
+            *self._lstm,
         ]
         self._distribution = in_torch(agent.distribution, raw_log_std)
         self._trunk = cast(TorchTrunk | None, network.trunk)
@@ -58,13 +61,15 @@ class AutogradLearner(Learner):
         self._chunk = max(1, CHUNK_PIXELS // pixels) if pixels else sys.maxsize
 
     @torch.inference_mode()
-    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        agent, outputs = self._agent, self._outputs(self._inputs(features), masks)
+    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> Acted:
+        inputs, state = self._inputs(features)
+        agent, outputs = self._agent, self._outputs(inputs, masks)
         with np.errstate(all="ignore"):  # The collector reports outputs that are not finite.
             actions = agent.distribution.sample(
                 outputs.cpu().numpy(), agent.network.raw_log_std, rng
             )
-        return actions, self._distribution.log_prob(outputs, self._tensor(actions)).cpu().numpy()
+        log_probs = self._distribution.log_prob(outputs, self._tensor(actions)).cpu().numpy()
+        return actions, log_probs, torch.cat(state, dim=1).cpu().numpy() if state else None
 
     @torch.inference_mode()
     def values(self, features: Array) -> Array:
@@ -72,19 +77,20 @@ class AutogradLearner(Learner):
         if self._critic:
             for start in range(0, len(features), self._chunk):
                 rows = slice(start, start + self._chunk)
-                values[rows] = mlp(self._critic, self._inputs(features[rows]))[:, 0].cpu()
+                inputs, _ = self._inputs(features[rows])
+                values[rows] = mlp(self._critic, inputs)[:, 0].cpu()
         return values
 
     @torch.inference_mode()
     def log_probs(self, batch: Batch) -> Array:
-        outputs = self._outputs(self._inputs(batch.features), batch.masks)
+        inputs, _ = self._inputs(batch.features, batch.starts)
+        outputs = self._outputs(inputs, batch.masks)
         return self._distribution.log_prob(outputs, self._tensor(batch.actions)).cpu().numpy()
 
     def compute_gradients(self, batch: Batch) -> Diagnostics:
         self.gradient.zero_()
         means = []
-        for start in range(0, batch.size, self._chunk):
-            chunk = batch.slice(start, start + self._chunk)
+        for chunk in batch.chunks(self._chunk):
             gradient, diagnostics = self._gradient_of_loss(chunk)
             self.gradient.add_(gradient, alpha=chunk.size / batch.size)
             means.append(diagnostics * (chunk.size / batch.size))
@@ -92,7 +98,8 @@ class AutogradLearner(Learner):
 
     @torch.enable_grad()
     def _gradient_of_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        settings, inputs = self._settings, self._inputs(batch.features)
+        settings = self._settings
+        inputs, _ = self._inputs(batch.features, batch.starts)
         old_log_probs, advantages = (
             self._tensor(batch.old_log_probs),
             self._tensor(batch.advantages),
@@ -142,17 +149,29 @@ class AutogradLearner(Learner):
             for array, tensor in zip(self._adam_arrays, self._adam_tensors, strict=True):
                 array[:] = tensor.cpu().numpy()
 
-    def _inputs(self, features: Array) -> Tensor:
-        """What the actor and the critic read."""
+    def _inputs(
+        self, features: Array, starts: Array | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """What the actor and the critic read. After a single step of an LSTM, its state too."""
         if self._trunk is None:
-            return columns_on(features, self._device)[0]
-        return self._trunk.read(features)
+            [units] = columns_on(features, self._device, slice(1))
+        else:
+            units = self._trunk.read(features)
+        if not self._lstm:
+            return units, ()
+        [memory] = columns_on(features, self._device, slice(-1, None))
+        if starts is None:
+            state = lstm.step(self._lstm, units, memory)
+            return torch.cat([units, state[0]], dim=1), state
+        return torch.cat([units, lstm.unroll(self._lstm, units, memory, starts)], dim=1), ()
 
     def _outputs(self, inputs: Tensor, masks: Array) -> Tensor:
         outputs = mlp(self._actor, inputs)
         if np.count_nonzero(masks) == masks.size:
             return outputs
-        return outputs.masked_fill(self._tensor(~masks), MASKED)
+        illegal = np.zeros(outputs.shape, bool)
+        illegal[:, : masks.shape[1]] = ~masks  # The logits come first.
+        return outputs.masked_fill(self._tensor(illegal), MASKED)
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._device)

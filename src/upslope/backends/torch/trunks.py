@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from upslope.arrays import Array
+from upslope.backends.torch.lstm import without_cudnn
 from upslope.errors import InputError, describe
 from upslope.policy.model import MakeNetwork
 from upslope.policy.observation_encoder import Encoder
@@ -20,6 +21,7 @@ _LAYERS = [(16, 20), (32, 9), (32, 4)]
 """Each convolution's channels, and about the side that it reduces the image to."""
 
 _PREFIX = "trunk."
+_ALL = slice(None)
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
@@ -33,12 +35,12 @@ class DeviceRows(np.ndarray[Any, Any]):
         self.columns = getattr(source, "columns", [])
 
 
-def columns_on(features: Array, device: torch.device) -> list[Tensor]:
-    """The feature vector, and then each image."""
+def columns_on(features: Array, device: torch.device, wanted: slice = _ALL) -> list[Tensor]:
+    """Those that are wanted of: the feature vector, each image, and a recurrent policy's memory."""
     if isinstance(features, DeviceRows):
         rows = torch.from_numpy(features).to(device)
-        return [column.index_select(0, rows) for column in features.columns]
-    return [torch.from_numpy(column).to(device) for column in columns(features)]
+        return [column.index_select(0, rows) for column in features.columns[wanted]]
+    return [torch.from_numpy(column).to(device) for column in columns(features)[wanted]]
 
 
 def build_trunk(encoder: Encoder, make: MakeNetwork | None) -> "TorchTrunk":
@@ -124,7 +126,7 @@ class TorchTrunk(nn.Module):
 
     def tensors(self, features: Array) -> list[Tensor]:
         """The feature vector, and then each image, standardized."""
-        vector, *images = columns_on(features, self._device)
+        vector, *images = columns_on(features, self._device, slice(1 + len(self._encoder.images)))
         for index, part in enumerate(self._encoder.images.values()):
             if index not in self._scalings or self._scalings[index][0] is not part.scaling:
                 on_device = torch.from_numpy(part.scaling).to(self._device)
@@ -181,19 +183,8 @@ class UserTrunk(TorchTrunk):
             piece.reshape(-1, *part.shape).clone() if part.size else next(pictures).contiguous()
             for part, piece in zip(parts, pieces, strict=True)
         )
-        with _without_cudnn() if self._recurrent else nullcontext():
+        with without_cudnn() if self._recurrent else nullcontext():
             return self.module(nest(self._encoder.space, leaves))
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """cuDNN's recurrent layers have no backward pass in evaluation mode. `cudnn.flags` would also
-    reset the user's other flags, and raises once they have set `fp32_precision`."""
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = enabled
 
 
 class ImageTrunk(TorchTrunk):

@@ -101,11 +101,11 @@ class Graph:
         for call in sorted(calls, key=lambda op: op.time):
             entries = self.entries[call]
             parts = [entry.details["states"] for entry in entries]
-            count = math.prod(call.shape[:-1]) if call.name == "linear" else len(parts[0])
+            followed, own = self._sequences.inputs.get(call, ()), math.prod(call.shape[:-1])
+            count = own if call.name == "linear" or len(followed) == own else len(parts[0])
             count //= candidates.get(call, 1)
             if not count or call.size % count:
                 continue
-            followed = self._sequences.inputs.get(call, ())
             one_kind = len({entry.details["layer"] for entry in entries}) == 1
             if len(followed) == count and one_kind and call.details["layer"] in recurrent:
                 numbers = np.asarray(followed)

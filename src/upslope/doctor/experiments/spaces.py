@@ -47,8 +47,14 @@ class RandomActions:
         self.bounded = (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
         self._all_bounded = self.bounded.all()
         self._first = int(self.low) if self.kind == "Discrete" else 0
+        self._parts = {key: RandomActions(child) for key, child in _children(space).items()}
+        self._choices: int = sum(part._choices for part in self._parts.values())
+        if self.kind not in (None, "Box"):
+            self._choices = int((self.high - self.low + 1).sum())
 
     def draw(self, rng: np.random.Generator, mask: Array = None) -> Any:
+        if self._parts and not self.examples:
+            return self._draw_parts(rng, mask)
         if self.kind is None:
             return copy.deepcopy(self.examples[int(rng.random() * len(self.examples))])
         if self.kind == "Discrete":
@@ -68,6 +74,20 @@ class RandomActions:
             normal = rng.standard_normal(share.shape)
             action = np.where(self.bounded, action, normal.clip(self.low, self.high))
         return np.asarray(action, self.space.dtype)
+
+    def _draw_parts(self, rng: np.random.Generator, mask: Array) -> Any:
+        """The mask of a Dict or a Tuple is those of its discrete parts, end to end."""
+        drawn, start = {}, 0
+        for key, part in self._parts.items():
+            stop = start + part._choices
+            drawn[key], start = part.draw(rng, None if mask is None else mask[start:stop]), stop
+        return drawn if kind_of(self.space) == "Dict" else tuple(drawn.values())
+
+
+def _children(space: Any) -> dict[Any, Any]:
+    if kind_of(space) == "Dict":
+        return dict(space.spaces)
+    return dict(enumerate(space.spaces)) if kind_of(space) == "Tuple" else {}
 
 
 def leaves(space: Any, value: Any, name: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -50,7 +50,17 @@ def fingerprint(creator: Any, name: Any = None) -> str | None:
     scripted = {module for module in modules if module == "__main__" or not file_of(module)}
     texts = sorted({*_imported(modules - scripted, code)})
     texts += _scripted(code, scripted, creator)
-    return hashlib.sha256(repr(texts).encode()).hexdigest()[:8] if texts else None
+    return _digest(texts) if texts else None
+
+
+def combined(fingerprints: list[str | None]) -> str | None:
+    """One for several pieces of code. A single one stays as it is."""
+    known = [each for each in fingerprints if each is not None]
+    return _digest(known) if len(known) > 1 else next(iter(known), None)
+
+
+def _digest(texts: list[str]) -> str:
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:8]
 
 
 def file_of(module: str) -> Path | None:

@@ -8,12 +8,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from random import SystemRandom
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from upslope.envs.interface import EnvState
 from upslope.envs.old_gym import start
@@ -27,6 +25,7 @@ from upslope.envs.random_state import (
 from upslope.envs.state.attributes import SMALL_BYTES, Attributes, Scan
 from upslope.envs.state.checksums import Reading, is_lock_or_outlet, is_simulator
 from upslope.envs.state.objects import SHARED, Objects, Slot, root_of
+from upslope.policy.action_layout import ActionLayout
 
 REPLAY_SECONDS = 300.0
 """What took longer than this to play is not kept for a replay, so that a resume stays quick."""
@@ -38,9 +37,12 @@ class EpisodeRecorder:
     """Stands in for one env. It notes the random generators and the attributes before each reset,
     and each action after it. Seeding every episode would make a saved run another run."""
 
-    def __init__(self, env: Any, parts: list[Any], attributes: Callable[[], Any]) -> None:
+    def __init__(
+        self, env: Any, parts: list[Any], attributes: Callable[[], Any], layout: ActionLayout
+    ) -> None:
         """`parts` are the objects that may hold a generator: the env and its wrappers."""
         self._env, self._parts, self._attributes = env, parts, attributes
+        self._layout, self._copy = layout, deepcopy if layout.nested else copy
         self._opening: dict[str, Any] | None = None
         self._actions: list[Any] = []
         self._began = 0.0
@@ -54,23 +56,25 @@ class EpisodeRecorder:
 
     def step(self, action: Any) -> Any:
         if len(self._actions) < MAX_STEPS:
-            self._actions.append(copy(action))  # The env may clip it in place.
+            self._actions.append(self._copy(action))  # The env may clip it in place.
         return self._env.step(action)
 
     def save(self) -> dict[str, Any] | None:
         too_slow = time.monotonic() - self._began > REPLAY_SECONDS
         if self._opening is None or len(self._actions) >= MAX_STEPS or too_slow:
             return None
-        return {**self._opening, "actions": np.array(self._actions)}
+        actions = self._layout.pack(self._actions)
+        stored = self._layout.split(actions) if self._layout.nested else actions
+        return {**self._opening, "actions": stored}
 
-    def restore(self, saved: dict[str, Any], discrete: bool) -> None:
+    def restore(self, saved: dict[str, Any]) -> None:
         for name, generator in self._generators().items():
             set_state(generator, saved["generators"][name])
         set_global_states(saved["globals"])
         self.reset(seed=saved["seed"])
-        actions = saved["actions"].copy()
-        for index in range(len(actions)):
-            self.step(int(actions[index]) if discrete else actions[index, ...])
+        leaves = saved["actions"] if self._layout.nested else [saved["actions"]]
+        for action in self._layout.each(self._layout.join(leaves)):
+            self.step(action)
 
     def _generators(self) -> dict[str, Generator]:
         return {
@@ -98,9 +102,15 @@ class Opening(NamedTuple):
 class StateSaver:
     """For envs that are fresh from their first reset. Any env can be saved, if only in part."""
 
-    def __init__(self, envs: list[Any], count: int, layers: list[list[Any]] | None = None) -> None:
+    def __init__(
+        self,
+        envs: list[Any],
+        count: int,
+        actions: ActionLayout,
+        layers: list[list[Any]] | None = None,
+    ) -> None:
         """Given each env's `layers`, it may replace that env in `envs` by an `EpisodeRecorder`."""
-        self._envs, self._layers = envs, layers or []
+        self._envs, self._actions, self._layers = envs, actions, layers or []
         self._objects = Objects(envs, count)
         self._attributes = Attributes(self._objects)
         self._recorders: list[EpisodeRecorder] = []
@@ -130,7 +140,7 @@ class StateSaver:
         ]
         return EnvState(data, replayable)
 
-    def restore(self, data: dict[str, Any], discrete: bool = False) -> list[str]:
+    def restore(self, data: dict[str, Any]) -> list[str]:
         """Returns the names of what is not known to be as it was."""
         attributes, changes = self._attributes, data.get("attributes", [])
         self._objects.code.import_now(data.get("imports", ()))
@@ -139,27 +149,28 @@ class StateSaver:
             try:
                 with attributes.undone_on_error():
                     attributes.apply(changes)  # For those that were too large to note at a reset.
-                    self._replay(data["episodes"], discrete, with_attributes=True)
+                    self._replay(data["episodes"], with_attributes=True)
             except Exception:  # An attribute may say "connected", of a connection that is gone.
-                self._replay(data["episodes"], discrete, with_attributes=False)
+                self._replay(data["episodes"], with_attributes=False)
         missed = attributes.apply(changes, keep_equal="episodes" in data)
         for name, key, label, checksum in data.get("left_out", ()):
             if checksum is None or checksum != self._objects.portable_checksum((name, key)):
                 missed.append(label)
         return missed
 
-    def _replay(self, episodes: list[Any], discrete: bool, with_attributes: bool) -> None:
+    def _replay(self, episodes: list[Any], with_attributes: bool) -> None:
         for recorder, episode in zip(self._start_recording(), episodes, strict=True):
             if with_attributes:
                 self._attributes.apply(episode.get("attributes", []))
-            recorder.restore(episode, discrete)
+            recorder.restore(episode)
 
     def _start_recording(self) -> list[EpisodeRecorder]:
         if not self._recorders:
             for index, layers in enumerate(self._layers):
                 attributes = partial(self._open, str(index))
-                self._envs[index] = EpisodeRecorder(self._envs[index], layers, attributes)
-                self._recorders.append(self._envs[index])
+                recorder = EpisodeRecorder(self._envs[index], layers, attributes, self._actions)
+                self._envs[index] = recorder
+                self._recorders.append(recorder)
         return self._recorders
 
     def _watch(self, scan: Scan) -> None:
