@@ -61,6 +61,7 @@ pong: .venv/with-bench
 	$(BIN)/python benchmarks/pong.py
 
 recurrent: .venv/with-bench
+	$(BIN)/python benchmarks/mixed_actions.py
 	$(BIN)/python benchmarks/recurrent.py defaults
 	$(BIN)/python benchmarks/recurrent.py peer --seeds 3
 	$(BIN)/python benchmarks/recurrent.py speed

@@ -71,14 +71,12 @@ def ours(task: Task, seed: int, **settings: Any) -> tuple[float, float]:
     return evaluation.mean, pace(run)
 
 
-def peer(task: Task, seed: int, equal: bool, normalize: bool = True) -> Any:
-    """With its own defaults, or with Upslope's settings and its one shared LSTM."""
+def peer(task: Task, seed: int, normalize: bool) -> Any:
+    """With Upslope's default settings, and like it, one LSTM for the actor and the critic."""
     from sb3_contrib import RecurrentPPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     torch.set_num_threads(1)
-    if not equal:
-        return RecurrentPPO("MlpLstmPolicy", DummyVecEnv([task.make]), seed=seed, device="cpu")
     ppo = upslope.PPO()
     envs = DummyVecEnv([task.make] * ppo.envs)
     is_box = isinstance(envs.observation_space, Box)
@@ -102,10 +100,10 @@ def peer(task: Task, seed: int, equal: bool, normalize: bool = True) -> Any:
     )
 
 
-def theirs(task: Task, seed: int, equal: bool) -> tuple[float, float]:
-    model, started = peer(task, seed, equal), time.perf_counter()
+def theirs(task: Task, seed: int) -> tuple[float, float]:
+    model, started = peer(task, seed, normalize=True), time.perf_counter()
     steps_a_second = model.learn(task.steps).num_timesteps / (time.perf_counter() - started)
-    scale = getattr(model.get_env(), "normalize_obs", np.asarray)
+    scale = model.get_env().normalize_obs
     env, total = task.make(), 0.0
     for episode in range(EPISODES):
         observation, state, ended = env.reset(seed=1000 * seed + episode)[0], None, ()
@@ -171,7 +169,7 @@ def speed(rounds: int) -> None:
         task, pairs = whole._replace(steps=10_240), []
         for seed in range(1 + rounds):
             times = [time.perf_counter()]
-            peer(task, seed, equal=True, normalize=False).learn(task.steps)
+            peer(task, seed, normalize=False).learn(task.steps)
             times.append(time.perf_counter())
             train(task, seed, target_kl=math.inf)
             pairs.append(task.steps / np.diff([*times, time.perf_counter()]))
@@ -200,7 +198,7 @@ def main() -> None:
         trials = {"LSTM": partial(with_cell, gru=False), "GRU": partial(with_cell, gru=True)}
         scores([CART_POLE._replace(steps=100_000), FIRST, PREVIOUS], trials, seeds)
     elif arguments.table == "peer":
-        trials = {"Upslope": ours, "RecurrentPPO": partial(theirs, equal=True)}
+        trials = {"Upslope": ours, "RecurrentPPO": theirs}
         scores([FIRST, PREVIOUS, MEMORY], trials, seeds)
     else:
         speed(arguments.seeds)

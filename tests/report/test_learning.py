@@ -17,8 +17,6 @@ from upslope.run import callbacks
 from upslope.run.baseline import random_actions
 from upslope.storage.logs import Returns
 
-FILE = envs_to_check.__file__
-
 
 @pytest.mark.parametrize("sizes", [(6, 32), (32, 6), (100, 100), (3, 3)])
 def test_the_interval_is_welchs(sizes):
