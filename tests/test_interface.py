@@ -8,6 +8,7 @@ import inspect
 from pathlib import Path
 
 import upslope
+from upslope import wrappers
 from upslope.cli.main import build_parser
 
 RELEASED = Path(__file__).parent / "fixtures/interface.txt"
@@ -22,6 +23,7 @@ def arguments(name, function):
 
 
 def python_interface():
+    yield from (f"wrappers.{name}" for name in wrappers.__all__)
     for name in upslope.__all__:
         yield name
         value = getattr(upslope, name)

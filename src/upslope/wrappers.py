@@ -3,10 +3,18 @@
 from typing import Any
 
 import gymnasium
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Space
 
 from upslope.envs.old_gym import modern_space
-from upslope.policy.observation_layout import children_of, is_supported, leaves_of, with_children
+from upslope.policy.observation_layout import (
+    Path,
+    at,
+    children_of,
+    is_supported,
+    leaves_of,
+    nest,
+    with_children,
+)
 
 __all__ = ["DropUnsupported"]
 
@@ -17,28 +25,18 @@ class DropUnsupported(gymnasium.ObservationWrapper[Any, Any, Any]):
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
         whole = modern_space(env.observation_space)
-        self.observation_space, self._kept = _supported(whole)
+        self._paths = _supported_paths(whole)
+        self.observation_space = _pruned(whole)
 
     def observation(self, observation: Any) -> Any:
-        return _picked(observation, self._kept)
+        return nest(self.observation_space, (at(observation, path) for path in self._paths))
 
 
-def _supported(space: Space[Any]) -> tuple[Space[Any], Any]:
-    """What is left of the space, and for a Dict or a Tuple, its kind and the keys that are kept."""
-    children = {
-        key: _supported(child)
-        for key, child in children_of(space).items()
-        if any(is_supported(leaf) for _, leaf in leaves_of(child, "observation"))
-    }
-    if not children:
-        return space, None
-    spaces, kept = ({key: pair[index] for key, pair in children.items()} for index in (0, 1))
-    return with_children(space, spaces), (isinstance(space, Dict), kept)
+def _supported_paths(space: Space[Any]) -> list[Path]:
+    return [path for path, leaf in leaves_of(space, "observation") if is_supported(leaf)]
 
 
-def _picked(observation: Any, kept: Any) -> Any:
-    if kept is None:
-        return observation
-    is_dict, keys = kept
-    parts = {key: _picked(observation[key], inner) for key, inner in keys.items()}
-    return parts if is_dict else tuple(parts.values())
+def _pruned(space: Space[Any]) -> Space[Any]:
+    children = children_of(space).items()
+    kept = {key: _pruned(child) for key, child in children if _supported_paths(child)}
+    return with_children(space, kept) if kept else space

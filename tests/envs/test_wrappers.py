@@ -17,6 +17,7 @@ from gymnasium.wrappers import FlattenObservation, TimeLimit, TransformReward
 from tiny_envs import MODES, Ladder, Spaces, vectorized
 
 import upslope
+from upslope.errors import TrainingWarning
 from upslope.wrappers import DropUnsupported
 
 SMALL = upslope.PPO(envs=2, horizon=8, epochs=1, hidden=(8,))
@@ -239,3 +240,8 @@ def test_an_ids_copies_are_wrapped_one_by_one():
         for env in ("CartPole-v1", partial(gymnasium.make, "CartPole-v1"))
     )
     assert weights(by_id) == weights(by_hand)
+
+
+def test_a_normalizer_that_would_not_be_saved_is_warned_of():
+    with pytest.warns(TrainingWarning, match="NormalizeObservation keeps its statistics"):
+        upslope.train(Spaces, SMALL, steps=16, wrappers=["gymnasium.wrappers:NormalizeObservation"])

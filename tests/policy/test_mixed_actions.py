@@ -170,6 +170,9 @@ def test_a_batch_takes_one_mask_or_one_for_each():
     policy, two = upslope.train(partial(Spaces, None, space), SMALL, steps=1).policy, np.eye(2)
     assert policy.act(two, ([0, 1], None))[0].tolist() == [1, 1]
     assert policy.act(two, [([0, 1], None), ([1, 0], None)])[0].tolist() == [1, 0]
+    pair = upslope.train(partial(Spaces, None, Tuple([Discrete(3)] * 2)), SMALL, steps=1).policy
+    firsts, seconds = pair.act(two, (np.eye(3)[[0, 1]], np.eye(3)[[2, 0]]))
+    assert (firsts.tolist(), seconds.tolist()) == ([0, 1], [2, 0])
     shop = upslope.train(Shop, SMALL, steps=1).policy
     chosen = shop.act({"wish": [[0], [0]]}, {"item": np.eye(3)[[2, 0]], "order": None})
     assert at(chosen, ("item",)).tolist() == [3, 1]

@@ -18,7 +18,7 @@ from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import read_batch, read_step
 from upslope.errors import RunError, ending
 from upslope.policy.action_layout import ActionLayout
-from upslope.policy.masks import PLURAL_KEY, masks_by_row
+from upslope.policy.masks import PLURAL_KEY
 from upslope.policy.observation_layout import Layout
 
 _GRACE_SECONDS = 2.0
@@ -54,7 +54,7 @@ class VectorEnvs:
         self._always_masked = bool(
             self._reader.in_observations or self._reader.asks_envs or self._mask_method
         )
-        self._read_masks(packed, _masks_in(info))
+        self._read_masks(packed, self._masks_in(info))
         return packed
 
     def step(self, actions: Array) -> Step:
@@ -68,7 +68,7 @@ class VectorEnvs:
         rewards = read_batch(rewards, "reward", self.count)
         terminated = read_batch(terminated, "terminated", self.count)
         truncated = read_batch(truncated, "truncated", self.count)
-        valid, finals, found = self._valid, [], _masks_in(info)
+        valid, finals, found = self._valid, [], self._masks_in(info)
         infos = _Infos(info, self.count)
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
             terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
@@ -80,7 +80,9 @@ class VectorEnvs:
                 ended = terminated | truncated
                 observations, info = self._env.reset(options={"reset_mask": ended})
                 observations = self._layout.pack(observations, self._batch)
-                found = {i: mask for i, mask in found.items() if not ended[i]} | _masks_in(info)
+                found = {i: mask for i, mask in found.items() if not ended[i]} | self._masks_in(
+                    info
+                )
         else:
             terminated = truncated = self._none
             self._valid = self._all
@@ -106,10 +108,17 @@ class VectorEnvs:
             return observations[index, ...].copy()
         return self._layout.pack(info["final_obs"][index]).copy()
 
+    def _masks_in(self, info: dict[str, Any]) -> dict[int, Any]:
+        """Beside each key of a vector env's info, `_key` may say which envs gave it."""
+        if not info or (key := mask_key(info)) is None:
+            return {}
+        given, masks = info.get(f"_{key}"), self._reader.choices.by_row(info[key])
+        return {i: mask for i, mask in enumerate(masks) if given is None or given[i]}
+
     def _read_masks(self, observations: Array, found: dict[int, Any]) -> None:
         self._always_masked |= bool(found)
         if self._mask_method is not None:
-            found = dict(enumerate(masks_by_row(self._mask_method())))
+            found = dict(enumerate(self._reader.choices.by_row(self._mask_method())))
         self.masks = self._reader.read(observations, found, ~self._valid)
 
 
@@ -163,15 +172,6 @@ def _blame_a_worker(env: VectorEnv[Any, Any, Any]) -> None:
                 process.join()
                 if process.exitcode:  # One whose env raised has passed that on, and exits with 0.
                     raise RunError(f"Worker {rank} {ending(process.exitcode)}.")
-
-
-def _masks_in(info: dict[str, Any]) -> dict[int, Any]:
-    """Beside each key of a vector env's info, `_key` may say which envs gave it."""
-    if not info or (key := mask_key(info)) is None:
-        return {}
-    given = info.get(f"_{key}")
-    masks = masks_by_row(info[key])
-    return {i: mask for i, mask in enumerate(masks) if given is None or given[i]}
 
 
 def _mask_method(env: VectorEnv[Any, Any, Any]) -> GetMask | None:

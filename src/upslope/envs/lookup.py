@@ -19,7 +19,7 @@ from upslope.envs import atari
 from upslope.envs.imports import import_named
 from upslope.envs.old_gym import OldGymWrapper
 from upslope.envs.validation import refuse_other_interfaces
-from upslope.envs.wrapping import find_wrapper, wrapped
+from upslope.envs.wrapping import find_wrapper, warning_for, wrapped
 from upslope.errors import InputError, did_you_mean
 
 EnvLike = str | Callable[..., Any]
@@ -69,7 +69,11 @@ def find_env(
     if not wrappers:
         return source
     wraps, make, label = list(map(find_wrapper, wrappers)), source.make, source.label
-    return replace(source, make=lambda count: wrapped(make(count), wraps, label))
+    return replace(
+        source,
+        make=lambda count: wrapped(make(count), wraps, label),
+        warning=source.warning or warning_for(wraps),
+    )
 
 
 def _unwrapped(

@@ -23,12 +23,12 @@ class MaskReader:
     caller found in an info or got from the env."""
 
     def __init__(self, layout: Layout, actions: Space[Any], count: int) -> None:
-        self._actions, self._choices = actions, Choices(actions)
-        self._layout, self._leaves = layout, mask_leaves(layout, self._choices)
+        self._actions, self.choices = actions, Choices(actions)
+        self._layout, self._leaves = layout, mask_leaves(layout, self.choices)
         self._declared = children_of(layout.space).keys()
-        self.applies = self._choices.size > 0
+        self.applies = self.choices.size > 0
         self.in_observations = bool(self._leaves)
-        self.all_legal = np.ones((count, self._choices.size), bool)
+        self.all_legal = np.ones((count, self.choices.size), bool)
         self._expects_masks = self._has_warned = False
         self._methods: dict[int, GetMask] = {}
         self._attributes: dict[int, GetMask] = {}
@@ -70,14 +70,14 @@ class MaskReader:
         numbers = self.all_legal.astype(np.float64)
         for index, mask in found.items():
             if mask is not None:
-                numbers[index] = self._choices.read(mask)
+                numbers[index] = self.choices.read(mask)
         if self._leaves:
             carried = mask_in(observations, self._leaves)
-            self._choices.read(carried[0])
+            self.choices.read(carried[0])
             numbers *= carried
         if idle is not None:
             numbers[idle] = 1
-        return self._choices.legal(numbers)
+        return self.choices.legal(numbers)
 
     def _warn_of_gaps(self, found: dict[int, Any], idle: Array | None) -> None:
         self._expects_masks = True

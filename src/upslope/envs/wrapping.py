@@ -47,6 +47,16 @@ def find_wrapper(wrapper: Wrapper) -> Wrap:
     return wrap
 
 
+def warning_for(wrappers: Sequence[Wrap]) -> str | None:
+    if gymnasium.wrappers.NormalizeObservation not in map(_unbound, wrappers):
+        return None
+    return (
+        "NormalizeObservation keeps its statistics in the env, so an evaluation starts them afresh "
+        "and the policy then sees other numbers. Leave it out: Upslope normalizes observations "
+        "itself, and saves that in the policy."
+    )
+
+
 def wrapped(env: Any, wrappers: Sequence[Wrap], label: str) -> Any:
     """The first wrapper is the innermost."""
     require_env(env, label)
@@ -76,7 +86,7 @@ def _wrap(env: Any, wrap: Wrap) -> Any:
 
 
 def _require_same_kind(env: Any, wrap: Wrap, label: str) -> None:
-    if not isinstance(kind := getattr(wrap, "func", wrap), type):
+    if not isinstance(kind := _unbound(wrap), type):
         return
     if isinstance(env, VectorEnv) and issubclass(kind, gymnasium.Wrapper):
         raise InputError(
@@ -92,4 +102,9 @@ def _require_same_kind(env: Any, wrap: Wrap, label: str) -> None:
 
 
 def _label(wrap: Wrap) -> str:
-    return str(getattr(getattr(wrap, "func", wrap), "__name__", type(wrap).__name__))
+    return str(getattr(_unbound(wrap), "__name__", type(wrap).__name__))
+
+
+def _unbound(wrap: Wrap) -> Any:
+    """The class or function inside a `partial`."""
+    return getattr(wrap, "func", wrap)

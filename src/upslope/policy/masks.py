@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
 from upslope.arrays import Array
 from upslope.errors import InputError
@@ -52,6 +52,11 @@ class Choices:
         """One state's mask as users write it: whole, as a sequence of one for each group, or in the
         dicts and tuples of the space. There, a part that is None or absent is all legal."""
         return self._read(mask, self.space, ())
+
+    def by_row(self, batch: Any) -> list[Any]:
+        """Splits a batch of masks: a sequence of them, or dicts and tuples with a batch at each
+        leaf, as a vector env gives them."""
+        return _by_row(batch, self.space)
 
     def legal(self, numbers: Array) -> Array:
         """`[batch, size]` of 0 and 1, as truth values, with a legal choice in every group."""
@@ -116,35 +121,38 @@ def _counts(leaf: Space[Any]) -> Array:
 
 def _parts_of(mask: Any, space: Space[Any]) -> Mapping[Any, Any] | None:
     """The mask of each child of the space, if it is written so."""
-    if isinstance(space, Dict) and isinstance(mask, Mapping):
+    if children_of(space) and isinstance(mask, Mapping):
         return mask
     if isinstance(space, Tuple) and isinstance(mask, tuple | list) and len(mask) == len(space):
         return None if any(map(np.isscalar, mask)) else dict(enumerate(mask))
     return None
 
 
-def masks_by_row(batch: Any) -> list[Any]:
-    """Splits a batch of masks. A vector env gives dict masks as one dict of batches, which has a
-    `_key` beside each key to say which envs gave it."""
+def _by_row(batch: Any, space: Space[Any]) -> list[Any]:
+    if isinstance(space, Tuple) and isinstance(batch, tuple):
+        batch = dict(enumerate(batch)) if all(map(_is_part_of_a_batch, batch)) else batch
     if not isinstance(batch, Mapping):
         return list(batch)
-    parts = {
-        key: masks_by_row(part)
-        for key, part in batch.items()
-        if part is not None and not (str(key)[:1] == "_" and key[1:] in batch)
-    }
-    for key in parts.keys() & {str(key)[1:] for key in batch if str(key)[:1] == "_"}:
-        pairs = zip(parts[key], batch[f"_{key}"], strict=True)
-        parts[key] = [mask if given else None for mask, given in pairs]
+    # Beside each key of a vector env's info, `_key` says which envs gave it.
+    given = {key[1:]: batch[key] for key in batch if str(key)[:1] == "_" and key[1:] in batch}
+    parts, children = {}, children_of(space)
+    for key, part in batch.items():
+        if part is not None and not (str(key)[:1] == "_" and key[1:] in given):
+            rows = enumerate(_by_row(part, children.get(key, space)))
+            parts[key] = [mask if key not in given or given[key][i] else None for i, mask in rows]
     return [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)]
+
+
+def _is_part_of_a_batch(part: Any) -> bool:
+    """A Tuple's masks may be a tuple of batches, or a tuple with one whole mask for each row."""
+    return part is None or isinstance(part, Mapping) or getattr(part, "ndim", 0) > 1
 
 
 def masked(outputs: Array, masks: Array) -> Array:
     """The actor's outputs, which begin with the logits, with the masks applied."""
-    if masks.size == 0:
-        return outputs
-    logits, rest = np.split(outputs, [masks.shape[1]], axis=1)
-    return np.concatenate([np.where(masks, logits, MASKED), rest], axis=1)
+    outputs = outputs.copy()
+    outputs[:, : masks.shape[1]][~masks] = MASKED
+    return outputs
 
 
 def mask_leaves(layout: Layout, choices: Choices, frames: int = 1) -> list[int]:

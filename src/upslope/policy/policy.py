@@ -16,7 +16,7 @@ from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import Categorical, parts_of
 from upslope.policy.episode_state import StateLayout
 from upslope.policy.file import store, write_stored
-from upslope.policy.masks import Choices, mask_in, mask_leaves, masks_by_row
+from upslope.policy.masks import Choices, mask_in, mask_leaves
 from upslope.policy.model import Agent
 from upslope.policy.observation_layout import Layout, at, columns, nest
 from upslope.text import counted
@@ -110,7 +110,7 @@ class Policy:
         if mask is not None:
             rows = [mask]
             with suppress(TypeError, ValueError):
-                if len(each := masks_by_row(mask)) == count:
+                if len(each := choices.by_row(mask)) == count:
                     rows = [choices.read(row) for row in each]
             numbers = np.array([choices.read(row) for row in rows], float).reshape(-1, choices.size)
             # A negative entry is refused. In a mask that is added to logits, it means the opposite.
