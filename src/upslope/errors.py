@@ -53,8 +53,11 @@ def describe(error: BaseException) -> str:
     if isinstance(error, Error):
         return str(error)
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, AssertionError) and not str(error) and frames and frames[-1].line:
+        text += f" at `{frames[-1].line:.200}`"
     libraries = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+    for frame in reversed(frames):
         if not frame.filename.startswith(libraries):
             return f"{text} ({frame.filename}, line {frame.lineno})"
     return text

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import tomllib
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +15,11 @@ import tiny_envs
 from folders import outcome, stopped, weights
 from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
 from gymnasium.wrappers import FlattenObservation, TimeLimit, TransformReward
+from mixed_envs import Shop
 from tiny_envs import MODES, Ladder, Spaces, vectorized
 
 import upslope
+from upslope.envs.wrapping import wrapped
 from upslope.errors import TrainingWarning
 from upslope.wrappers import DropUnsupported
 
@@ -40,6 +43,9 @@ class Counting(gymnasium.RewardWrapper):
     def reward(self, reward):
         self.count += 1
         return reward + self.count % 5
+
+def picky(env):
+    assert env is None
 
 def forgetful(env):
     pass
@@ -202,7 +208,8 @@ def test_a_vector_env_takes_a_vector_wrapper():
         (Ladder, "gymnasium.wrappers.vector:ClipAction", "wraps a vector env"),
         (vectorized(Ladder, MODES[1], 2), "w.py:PlusOne", "wraps a single env"),
         ("ALE/Pong-v5", "w.py:PlusOne", "obs_type=rgb"),
-        (Ladder, str, "The wrapper str made a str"),
+        (Ladder, str, "str returned no env, but .*return it wrapped"),
+        (Ladder, "w.py:picky", "AssertionError at `assert env is None`"),
         (Ladder, 3, "should be a list of classes"),
     ],
 )
@@ -245,3 +252,19 @@ def test_an_ids_copies_are_wrapped_one_by_one():
 def test_a_normalizer_that_would_not_be_saved_is_warned_of():
     with pytest.warns(TrainingWarning, match="NormalizeObservation keeps its statistics"):
         upslope.train(Spaces, SMALL, steps=16, wrappers=["gymnasium.wrappers:NormalizeObservation"])
+
+
+class Bare:
+    def __init__(self, env):
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.reset, self.step = env.reset, env.step
+
+
+@pytest.mark.parametrize(
+    ("masks", "hiding"), [("observation", FlattenObservation), ("method", Bare)]
+)
+def test_a_wrapper_that_hides_the_mask_is_warned_of(masks, hiding):
+    with warnings.catch_warnings(action="error"):
+        wrapped(Shop(masks), [gymnasium.Wrapper], "Shop")
+    with pytest.warns(TrainingWarning, match=f"{hiding.__name__} hides the action mask of Shop"):
+        wrapped(Shop(masks), [hiding], "Shop")

@@ -17,8 +17,8 @@ from torch.distributions import Categorical, Normal
 import upslope
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import distribution_for
-from upslope.policy.masks import Choices
-from upslope.policy.observation_layout import at, leaves_of
+from upslope.policy.masks import Choices, mask_leaves
+from upslope.policy.observation_layout import Layout, at, leaves_of
 from upslope.run.baseline import random_actions
 
 SMALL = upslope.PPO(envs=3, horizon=8, epochs=1, hidden=(8,))
@@ -165,6 +165,21 @@ def test_a_mask_that_does_not_fit_is_explained(mask, words):
         Choices(PAIR).read(mask)
 
 
+@pytest.mark.parametrize(
+    "space", [Dict({"b": Discrete(2), "a": Discrete(3)}), MultiDiscrete([3, 2])]
+)
+def test_a_list_of_masks_in_another_order_is_refused(space):
+    assert Choices(space).read([[1, 1, 0], [1, 0]]).tolist() == [1, 1, 0, 1, 0]
+    with pytest.raises(ValueError, match=r"have \[2, 3\] entries, but .* have \[3, 2\] choices"):
+        Choices(space).read([[1, 0], [1, 1, 0]])
+
+
+@pytest.mark.parametrize("around", [lambda space: space, lambda space: Dict(crew=space)])
+def test_an_observation_may_hold_a_tuple_with_a_mask_for_each_group(around):
+    layout = Layout(Dict(a=Box(0, 1), action_mask=around(Tuple([MultiBinary(2), MultiBinary(3)]))))
+    assert mask_leaves(layout, Choices(around(MultiDiscrete([2, 3])))) == [1, 2]
+
+
 def test_a_batch_takes_one_mask_or_one_for_each():
     space = Tuple([Discrete(2), Box(0, 1)])
     policy, two = upslope.train(partial(Spaces, None, space), SMALL, steps=1).policy, np.eye(2)
@@ -183,6 +198,7 @@ def test_a_batch_takes_one_mask_or_one_for_each():
     [
         (None, Dict(a=Discrete(2), say=Text(5)), {}, r"at \['say'\] is not supported"),
         (None, Tuple([Discrete(2), Dict()]), {}, r"at \[1\] is not supported"),
+        (None, {"a": Discrete(2)}, {}, r"a plain dict. Put it in gymnasium.spaces.Dict"),
         (None, PAIR, {"distribution": "categorical"}, "does not fit"),
         (None, Dict(a=Box(0, np.inf)), {"distribution": "squashed"}, "needs finite bounds"),
         (

@@ -142,7 +142,7 @@ def _report(request: Request, received: _Received) -> EnvReport:
     advice = "Unless that is meant, repair it. Then train" if explained else "Train it in full"
     advice = "After the repair, train it" if has_errors else advice
     trained_steps = 0 if explained else received.observed.get("training_steps", 0)
-    command = _train_command(request, trained_steps, received.is_alone)
+    command = _train_command(request, trained_steps, received.is_alone, "hidden-state" in explained)
     report = replace(
         report,
         reason=_doubt(received) or report.reason,
@@ -218,12 +218,13 @@ def _learning_notes(request: Request, received: _Received, explained: list[str])
             )
 
 
-def _train_command(request: Request, trained_steps: int, is_alone: bool) -> str:
+def _train_command(request: Request, trained_steps: int, is_alone: bool, hides_state: bool) -> str:
+    settings = (ALONE if is_alone else {}) | ({"recurrent": True} if hides_state else {})
     steps = int(float(f"{5 * max(trained_steps, ENOUGH_STEPS):.0e}"))
     flags = as_flags(request.options)
     names = [each for each in request.wrappers if isinstance(each, str)]
     if isinstance(request.env, str) and flags is not None and len(names) == len(request.wrappers):
-        flags += wrapper_flags(names)
+        flags += wrapper_flags(names) + ["--recurrent"] * hides_state
         flags += [
             f"--{name}={value}".replace("_", "-") for name, value in ALONE.items() if is_alone
         ]
@@ -233,7 +234,7 @@ def _train_command(request: Request, trained_steps: int, is_alone: bool) -> str:
     arguments = [name if name.isidentifier() else "make_env"]
     if isinstance(request.env, str):
         arguments = [repr(request.env)]
-    arguments += [f"upslope.PPO(**{ALONE})"] * is_alone + [f"steps={steps:_}"]
+    arguments += [f"upslope.PPO(**{settings})"] * bool(settings) + [f"steps={steps:_}"]
     arguments += ["env_options=..."] * bool(request.options)
     arguments += ["wrappers=..."] * bool(request.wrappers)
     return f"upslope.train({', '.join(arguments)})"

@@ -1,6 +1,7 @@
 """The `wrappers` setting: finds a user's wrappers, and puts them around an env."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from upslope.envs.imports import import_callable
 from upslope.envs.old_gym import OldGymWrapper, modern_space, takes_seed
 from upslope.envs.plain_class import Adapted, layers_of
 from upslope.envs.validation import require_env
-from upslope.errors import InputError, refusing
+from upslope.errors import InputError, TrainingWarning, refusing
+from upslope.policy.masks import KEY, PLURAL_KEY
+from upslope.policy.observation_layout import children_of
 
 Wrap = Callable[[Any], Any]
 
@@ -63,10 +66,22 @@ def wrapped(env: Any, wrappers: Sequence[Wrap], label: str) -> Any:
     for wrap in wrappers:
         _require_same_kind(env, wrap, label)
         with refusing(f"The wrapper {_label(wrap)} failed on {label}"):
-            env = _wrap(env, wrap)
-        if env is None:
-            raise InputError(f"The wrapper {_label(wrap)} returned no env.")
-        require_env(env, f"The wrapper {_label(wrap)}")
+            outer = _wrap(env, wrap)
+        if not hasattr(outer, "step"):
+            raise InputError(
+                f"The wrapper {_label(wrap)} returned no env, but {outer!r:.80}. It should take "
+                "the env, and return it wrapped."
+            )
+        require_env(outer, f"The wrapper {_label(wrap)}")
+        if _shows_a_mask(env) and not _shows_a_mask(outer):
+            warnings.warn(
+                f"The wrapper {_label(wrap)} hides the action mask of {label}. Unless the mask is "
+                "in info too, every action now counts as legal. Give the wrapper an "
+                "action_masks() method, or leave it out.",
+                TrainingWarning,
+                stacklevel=1,
+            )
+        env = outer
     return env
 
 
@@ -83,6 +98,16 @@ def _wrap(env: Any, wrap: Wrap) -> Any:
         if isinstance(layer, _NEW_STYLE) and layer.env is env and not takes_seed(env):
             layer.env = OldGymWrapper(env)
     return outer
+
+
+def _shows_a_mask(env: Any) -> bool:
+    """In its observation, or as an attribute. One in `info` shows only once it is stepped."""
+    keys = children_of(modern_space(env.observation_space))
+    return any(
+        name in keys
+        or any(hasattr(type(each), name) or hasattr(each, name) for each in layers_of(env))
+        for name in (KEY, PLURAL_KEY)
+    )
 
 
 def _require_same_kind(env: Any, wrap: Wrap, label: str) -> None:

@@ -13,7 +13,6 @@ from gymnasium.spaces import Dict, Discrete, Space, Tuple
 from upslope.arrays import Array
 from upslope.errors import InputError
 from upslope.policy.observation_layout import (
-    Leaf,
     Path,
     at,
     columns,
@@ -28,8 +27,13 @@ from upslope.policy.observation_layout import (
 class ActionLayout:
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
-        self.leaves: dict[Path, Leaf] = dict(leaves_of(space, "action"))
+        self.leaves: dict[Path, Any] = dict(leaves_of(space, "action"))
         for path, leaf in self.leaves.items():
+            if isinstance(leaf, dict | tuple | list):
+                raise InputError(
+                    f"The action space{place_of(path)} is a plain {type(leaf).__name__}. Put it "
+                    f"in gymnasium.spaces.{'Dict' if isinstance(leaf, dict) else 'Tuple'}(...)."
+                )
             if not is_supported(leaf):
                 raise InputError(
                     f"The action space {leaf!s:.200}{place_of(path)} is not supported: it should "

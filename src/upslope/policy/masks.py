@@ -91,13 +91,25 @@ class Choices:
         if isinstance(mask, dict | set):
             raise ValueError(f"an action mask should be a list or an array, and not {mask!r:.80}")
         if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) > 0:
-            mask = np.concatenate([np.ravel(group) for group in mask])
+            groups = [np.ravel(group) for group in mask]
+            self._require_order([len(group) for group in groups], path)
+            mask = np.concatenate(groups)
         numbers = np.asarray(mask).reshape(-1)
         self._require_size(len(numbers), path)
         return numbers
 
     def _size_at(self, path: Path) -> int:
         return sum(size for leaf, size in self.sizes.items() if leaf[: len(path)] == path)
+
+    def _require_order(self, given: list[int], path: Path) -> None:
+        """Masks of the right sizes in another order would have the right total."""
+        for sizes in () if path else (self.counts.tolist(), list(self.sizes.values())):
+            if given != sizes and sorted(given) == sorted(sizes):
+                raise ValueError(
+                    f"the parts of an action mask have {given} entries, but those of "
+                    f"{self.space!s:.200} have {sizes} choices. Follow that order, or for a Dict, "
+                    "give a dict"
+                )
 
     def _require_size(self, entries: int, path: Path) -> None:
         if entries == (size := self._size_at(path) if path else self.size):
@@ -107,9 +119,12 @@ class Choices:
                 f"an action mask has entries{place_of(path)}, where the action is a Box. Masks "
                 "apply to the discrete parts: give None there"
             )
+        is_stack = entries > size > 1 and entries % size == 0
         raise ValueError(
             f"an action mask needs one entry for each of the {counted(size, 'action')}"
             f"{place_of(path)}, and this one has {entries}"
+            + ". If a wrapper stacks frames, use the frames setting in its place"
+            * is_stack
         )
 
 
@@ -160,18 +175,26 @@ def mask_leaves(layout: Layout, choices: Choices, frames: int = 1) -> list[int]:
     leaf of another size is only an observation: it may hold several agents' masks."""
     paths = list(layout.leaves)
     sizes = {path: math.prod(leaf.shape or ()) // frames for path, leaf in layout.leaves.items()}
+
+    def at(path: Path) -> list[Path]:
+        """The leaf there, or those of a Tuple with a mask for each group."""
+        return [p for p in paths if p == path or (p[:-1] == path and isinstance(p[-1], int))]
+
     for key in (KEY, PLURAL_KEY) if choices.size else ():
         if (key,) in sizes and (key == KEY or sizes[key,] == choices.size):
             return [paths.index((key,))]
-        is_nested = any(path[:1] == (key,) and path[1:] for path in paths)
-        if is_nested and children_of(choices.space):
-            for path, size in choices.sizes.items():
-                if sizes.get((key, *path)) != size:
-                    raise InputError(
-                        f"The observation needs a mask of {counted(size, 'entry', 'entries')}"
-                        f"{place_of((key, *path))}. Give one for each discrete part of the action."
-                    )
-            return [paths.index((key, *path)) for path in choices.sizes]
+        parts = {path: at((key, *path)) for path in choices.sizes}
+        misfits = [
+            p for p, own in parts.items() if sum(map(sizes.__getitem__, own)) != choices.sizes[p]
+        ]
+        if not misfits:
+            return [paths.index(path) for own in parts.values() for path in own]
+        if misfits[0] and any(path[:1] == (key,) and path[1:] for path in paths):
+            entries = counted(choices.sizes[misfits[0]], "entry", "entries")
+            raise InputError(
+                f"The observation needs a mask of {entries}{place_of((key, *misfits[0]))}. Give "
+                "one for each discrete part of the action."
+            )
     return []
 
 

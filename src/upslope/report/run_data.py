@@ -76,8 +76,7 @@ class RunData:
         """With each of the env's options as a setting of its own."""
         flat = self.config.flat()
         options = {f"env_options.{name}": value for name, value in flat.pop("env_options").items()}
-        if self.config.wrappers:
-            flat["wrappers"] = ", ".join(self.config.wrappers)
+        flat["wrappers"] = ", ".join(self.config.wrappers) or "none"
         return flat | options
 
     @property

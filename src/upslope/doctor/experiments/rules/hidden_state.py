@@ -38,7 +38,7 @@ def check(survey: Survey) -> Result:
         severity="warning",
         around=True,
         fix=f"Add {listed(names)} to the observation. If it is hidden on purpose, the agent needs "
-        "memory, such as stacked frames.",
+        "memory: stacked frames, or a recurrent policy.",
         caused_by=("stale-observation", "observation-space"),
         only_if_unexplained=True,
     )
