@@ -54,7 +54,7 @@ class EnvCollector:
                     final = np.array(step.final_observations, observations.dtype)
                     final_memory = None if memory is None else memory[step.truncated]
                     final_features.append(agent.features(final, final_memory))
-                if memory is not None:  # A recurrent policy starts each episode with none.
+                if memory is not None:  # It is zero when an episode starts.
                     memory[step.terminated | step.truncated | ~step.valid] = 0
                 features[time + 1] = current = agent.features(observations[time + 1], memory)
             except Exception as error:

@@ -10,7 +10,7 @@ from torch import Tensor
 from upslope.arrays import Array
 
 _FREE_PADDING = 2048
-"""So many padded steps cost about as much as another call."""
+"""A group may have this many padded steps more than real ones, which keeps the calls few."""
 
 
 def step(lstm: list[Tensor], inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
