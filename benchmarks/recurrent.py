@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import gymnasium
@@ -71,21 +71,18 @@ def ours(task: Task, seed: int, **settings: Any) -> tuple[float, float]:
     return evaluation.mean, pace(run)
 
 
-def peer(task: Task, seed: int, settings: Literal["own", "equal", "equal and bare"]) -> Any:
-    """Its `own` defaults, or Upslope's, with one LSTM for the actor and the critic. Without
-    VecNormalize it is `bare`, and does less work than Upslope."""
+def peer(task: Task, seed: int, normalize: bool) -> Any:
+    """With Upslope's default settings, and like it, one LSTM for the actor and the critic."""
     from sb3_contrib import RecurrentPPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     torch.set_num_threads(1)
-    if settings == "own":
-        return RecurrentPPO("MlpLstmPolicy", DummyVecEnv([task.make]), seed=seed, device="cpu")
     ppo = upslope.PPO()
     envs = DummyVecEnv([task.make] * ppo.envs)
     is_box = isinstance(envs.observation_space, Box)
     return RecurrentPPO(
         "MlpLstmPolicy",
-        VecNormalize(envs, norm_obs=is_box) if settings == "equal" else envs,
+        VecNormalize(envs, norm_obs=is_box) if normalize else envs,
         n_steps=ppo.horizon,
         batch_size=ppo.envs * ppo.horizon // ppo.minibatches,
         n_epochs=ppo.epochs,
@@ -103,10 +100,10 @@ def peer(task: Task, seed: int, settings: Literal["own", "equal", "equal and bar
     )
 
 
-def theirs(task: Task, seed: int, settings: Literal["own", "equal"]) -> tuple[float, float]:
-    model, started = peer(task, seed, settings), time.perf_counter()
+def theirs(task: Task, seed: int) -> tuple[float, float]:
+    model, started = peer(task, seed, normalize=True), time.perf_counter()
     steps_a_second = model.learn(task.steps).num_timesteps / (time.perf_counter() - started)
-    scale = getattr(model.get_env(), "normalize_obs", np.asarray)
+    scale = model.get_env().normalize_obs
     env, total = task.make(), 0.0
     for episode in range(EPISODES):
         observation, state, ended = env.reset(seed=1000 * seed + episode)[0], None, ()
@@ -172,7 +169,7 @@ def speed(rounds: int) -> None:
         task, pairs = whole._replace(steps=10_240), []
         for seed in range(1 + rounds):
             times = [time.perf_counter()]
-            peer(task, seed, "equal and bare").learn(task.steps)
+            peer(task, seed, normalize=False).learn(task.steps)
             times.append(time.perf_counter())
             train(task, seed, target_kl=math.inf)
             pairs.append(task.steps / np.diff([*times, time.perf_counter()]))
@@ -187,7 +184,7 @@ def speed(rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["defaults", "cells", "peer", "peer-defaults", "speed"])
+    parser.add_argument("table", choices=["defaults", "cells", "peer", "speed"])
     parser.add_argument("--seeds", type=int, default=5, help="For speed, the rounds.")
     parser.add_argument("--first-seed", type=int, default=1000, help="Tuning used seeds below 100.")
     arguments = parser.parse_args()
@@ -201,10 +198,8 @@ def main() -> None:
         trials = {"LSTM": partial(with_cell, gru=False), "GRU": partial(with_cell, gru=True)}
         scores([CART_POLE._replace(steps=100_000), FIRST, PREVIOUS], trials, seeds)
     elif arguments.table == "peer":
-        trials = {"Upslope": ours, "RecurrentPPO": partial(theirs, settings="equal")}
+        trials = {"Upslope": ours, "RecurrentPPO": theirs}
         scores([FIRST, PREVIOUS, MEMORY], trials, seeds)
-    elif arguments.table == "peer-defaults":
-        scores([FIRST, PREVIOUS], {"RecurrentPPO": partial(theirs, settings="own")}, seeds)
     else:
         speed(arguments.seeds)
 
