@@ -64,7 +64,6 @@ recurrent: .venv/with-bench
 	$(BIN)/python benchmarks/mixed_actions.py
 	$(BIN)/python benchmarks/recurrent.py defaults
 	$(BIN)/python benchmarks/recurrent.py peer --seeds 3
-	$(BIN)/python benchmarks/recurrent.py peer-defaults --seeds 2
 	$(BIN)/python benchmarks/recurrent.py speed
 	$(BIN)/python benchmarks/recurrent.py cells --seeds 3
 
