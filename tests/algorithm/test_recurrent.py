@@ -20,7 +20,7 @@ from watching import RAW, train_with
 
 import upslope
 from upslope.algorithm.collector import EnvCollector
-from upslope.algorithm.rollout import Batch, Rollout, sequence_minibatches
+from upslope.algorithm.rollout import Batch, Rollout, minibatches
 from upslope.backends.torch import learner as autograd
 from upslope.backends.torch import lstm
 from upslope.config.run import RunConfig
@@ -149,7 +149,7 @@ def test_minibatches_are_whole_sequences_and_hold_each_step_once(time, envs, par
     fields = dict.fromkeys(Rollout.__dataclass_fields__, numbers)
     rollout = replace(Rollout(**fields), terminated=ended, truncated=ended & idle, valid=~idle)
     parts = min(parts, steps := int((~idle).sum()))
-    batches = list(sequence_minibatches(rollout, numbers, numbers, 1, parts, rng))
+    batches = list(minibatches(rollout, numbers, numbers, 1, parts, rng, recurrent=True))
     assert len(batches) == parts
     assert sorted(np.concatenate([batch.actions for batch in batches])) == numbers[~idle].tolist()
     for batch in batches:

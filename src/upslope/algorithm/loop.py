@@ -16,7 +16,7 @@ import numpy as np
 from upslope.algorithm.advantages import explained_variance, generalized_advantages, standardized
 from upslope.algorithm.collector import Collector
 from upslope.algorithm.learner import Diagnostics, Learner
-from upslope.algorithm.rollout import Batch, Rollout, Statistics, minibatches, sequence_minibatches
+from upslope.algorithm.rollout import Batch, Rollout, Statistics, minibatches
 from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.config.algorithms import PPO, Algorithm
@@ -45,8 +45,9 @@ def train(
             scale = state.reward_scale() if settings.normalize_rewards else 1.0
             advantages, returns, explained = _estimate_advantages(rollout, scale, learner, settings)
             parts = min(settings.minibatches, statistics.ready_steps)
-            cut = sequence_minibatches if settings.recurrent else minibatches
-            batches = cut(rollout, advantages, returns, settings.epochs, parts, state.rng)
+            batches = minibatches(
+                rollout, advantages, returns, settings.epochs, parts, state.rng, settings.recurrent
+            )
             metrics = _optimize(batches, learner, lr, settings.target_kl)
             metrics["explained_variance"] = explained
             del batches

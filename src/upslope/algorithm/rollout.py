@@ -99,46 +99,33 @@ def minibatches(
     epochs: int,
     parts: int,
     rng: np.random.Generator,
+    recurrent: bool = False,
 ) -> Iterator[Batch]:
-    """Each epoch shuffles the valid steps, and cuts them into `parts` nearly equal parts."""
-    batch = _whole_batch(rollout, advantages, returns)
-    edges = [batch.size * part // parts for part in range(parts + 1)]
+    """Each epoch shuffles the valid steps, and cuts them into `parts` nearly equal parts.
+
+    For a `recurrent` policy it shuffles whole sequences, and cuts only between them. No sequence is
+    longer than an equal share of the steps, so that every part gets one.
+    """
+    arrays = rollout.features, rollout.masks, rollout.actions, rollout.log_probs
+    targets = advantages.astype(np.float32), returns.astype(np.float32)
+    batch = Batch(*map(rollout.flatten, arrays + targets))
+    edges = shares = [batch.size * part // parts for part in range(parts + 1)]
+    sequences = _sequences(rollout, longest=max(1, batch.size // parts)) if recurrent else []
     for _ in range(epochs):
-        shuffled = batch.take(rng.permutation(batch.size)) if parts > 1 else batch
+        if recurrent:
+            order = [sequences[index] for index in rng.permutation(len(sequences))]
+            firsts = np.cumsum([0, *map(len, order)])
+            starts = np.isin(np.arange(batch.size), firsts)
+            shuffled = batch.take(np.concatenate(order))._replace(starts=starts)
+            edges = firsts[firsts.searchsorted(shares)].tolist()
+        else:
+            shuffled = batch.take(rng.permutation(batch.size)) if parts > 1 else batch
         for start, stop in pairwise(edges):
             yield shuffled.slice(start, stop)
 
 
-def sequence_minibatches(
-    rollout: Rollout,
-    advantages: Array,
-    returns: Array,
-    epochs: int,
-    parts: int,
-    rng: np.random.Generator,
-) -> Iterator[Batch]:
-    """For a recurrent policy: each epoch shuffles whole sequences, and cuts only between them.
-    No sequence is longer than an equal share of the steps, so that every part gets one."""
-    batch = _whole_batch(rollout, advantages, returns)
-    sequences = _sequences(rollout, longest=max(1, batch.size // parts))
-    shares = [batch.size * part // parts for part in range(parts + 1)]
-    for _ in range(epochs):
-        order = [sequences[index] for index in rng.permutation(len(sequences))]
-        firsts = np.cumsum([0, *map(len, order)])
-        starts = np.isin(np.arange(batch.size), firsts)
-        shuffled = batch.take(np.concatenate(order))._replace(starts=starts)
-        for start, stop in pairwise(firsts[firsts.searchsorted(shares)].tolist()):
-            yield shuffled.slice(start, stop)
-
-
-def _whole_batch(rollout: Rollout, advantages: Array, returns: Array) -> Batch:
-    arrays = rollout.features, rollout.masks, rollout.actions, rollout.log_probs
-    targets = advantages.astype(np.float32), returns.astype(np.float32)
-    return Batch(*map(rollout.flatten, arrays + targets))
-
-
 def _sequences(rollout: Rollout, longest: int) -> list[Array]:
-    """The rows in `_whole_batch` of each run of steps that one env took in one episode."""
+    """For each run of steps that one env took in one episode, its rows among the valid steps."""
     valid = rollout.valid
     goes_on = valid & ~(rollout.terminated | rollout.truncated)
     starts = ~np.vstack([np.zeros_like(valid[:1]), goes_on[:-1]])

@@ -35,6 +35,7 @@ class Policy:
         self._rng = np.random.default_rng(seed)
         self._actions = ActionLayout(agent.distribution.space)
         self._choices, self._states = Choices(agent.distribution.space), StateLayout(agent)
+        self._mask_leaves = mask_leaves(agent.encoder.layout, self._choices, agent.origin.frames)
 
     def __repr__(self) -> str:
         return f"Policy({self._agent.encoder.space} -> {self._agent.distribution.space})"
@@ -104,9 +105,8 @@ class Policy:
         if mask is None and choices.size == 0:
             return masks
         self._discrete("Masks")
-        frames = agent.origin.frames
-        if leaves := mask_leaves(agent.encoder.layout, choices, frames):
-            masks &= choices.legal(mask_in(observations, leaves, frames))
+        if self._mask_leaves:
+            masks &= choices.legal(mask_in(observations, self._mask_leaves, agent.origin.frames))
         if mask is not None:
             rows = [mask]
             with suppress(TypeError, ValueError):
