@@ -22,6 +22,7 @@ __all__ = [
     "Run",
     "adapt",
     "check",
+    "compiled",
     "diagnose",
     "evaluate",
     "load",
@@ -36,12 +37,14 @@ if TYPE_CHECKING:
     from upslope.config.algorithms import A2C, A3C, PPO, REINFORCE
     from upslope.doctor.examination import diagnose
     from upslope.env_check.check import check
+    from upslope.envs.compiled.env import compiled
     from upslope.envs.plain_class import adapt
 else:
     _MODULES = {
         **dict.fromkeys(["A2C", "A3C", "PPO", "REINFORCE"], "upslope.config.algorithms"),
         "adapt": "upslope.envs.plain_class",
         "check": "upslope.env_check.check",
+        "compiled": "upslope.envs.compiled.env",
         "diagnose": "upslope.doctor.examination",
     }
 

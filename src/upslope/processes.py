@@ -57,6 +57,10 @@ class Parent:
         request, self.began = self.answer(_READY), True
         return request
 
+    def has_left(self) -> bool:
+        """Ask this during a long request. The parent sends nothing then, unless it hangs up."""
+        return self._connection.poll()
+
     def answer(self, answer: Any) -> Any:
         """Returns the next request."""
         self._connection.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))

@@ -8,7 +8,7 @@ from tiny_envs import MODES, Aim, Clock, Ladder, vectorized
 from watching import RAW, joined, watch
 
 import upslope
-from upslope.algorithm.collector import EnvCollector
+from upslope.algorithm.collector import EnvCollector, LocalRunner
 from upslope.config.run import RunConfig
 from upslope.policy.normalization import Moments
 from upslope.run.setup import set_up
@@ -138,7 +138,8 @@ def test_collecting_changes_no_total_and_no_statistic_until_they_are_merged():
     algorithm = upslope.A2C(envs=3, horizon=5)
     with set_up(RunConfig(algorithm=algorithm), Clock) as setup:
         state = setup.state
-        collector = EnvCollector(setup.envs, learner_for(setup), algorithm)
+        runner = LocalRunner(setup.envs, setup.state.agent, learner_for(setup))
+        collector = EnvCollector(runner, algorithm)
         rollout, statistics = collector.collect(state)
     assert rollout.features.shape == (5, 3, 2)
     assert (state.step, state.episodes, list(state.recent)) == (0, 0, [])

@@ -19,7 +19,7 @@ from tiny_envs import MODES, Clock, vectorized
 from watching import RAW, train_with
 
 import upslope
-from upslope.algorithm.collector import EnvCollector
+from upslope.algorithm.collector import EnvCollector, LocalRunner
 from upslope.algorithm.rollout import Batch, Rollout, minibatches
 from upslope.backends.torch import learner as autograd
 from upslope.backends.torch import lstm
@@ -122,7 +122,7 @@ def test_memory_starts_at_zero_and_a_time_limit_bootstraps_with_the_episodes_own
     algorithm = upslope.PPO(**SMALL, **RAW)
     with set_up(RunConfig(algorithm=algorithm), vectorized(Clock, mode, 3)) as setup:
         learner, arrays = trainer.learner_for(setup), setup.state.agent.network.arrays()
-        collector = EnvCollector(setup.envs, learner, algorithm)
+        collector = EnvCollector(LocalRunner(setup.envs, setup.state.agent, learner), algorithm)
         rollouts = [collector.collect(setup.state)[0] for _ in range(2)]
     cell = TorchsOwn(arrays)
 

@@ -61,7 +61,7 @@ class Rooted(torch.nn.Module):
         (VECTOR, LARGE, {"backend": "fused"}, "cpu", "fused"),
         (VECTOR, SMALL, {"network": frozen_backbone}, "cuda", "autograd"),
         (IMAGE, SMALL, {}, "cuda", "autograd"),
-        (IMAGE, SMALL, {"device": "cpu"}, "cpu", "autograd"),
+        (IMAGE, SMALL, {"device": "cpu"}, "cpu", "fused"),
         (IMAGE, SMALL, {"network": lambda _: torch.nn.Flatten()}, "cuda", "autograd"),
         (IMAGE, SMALL, {"network": Rooted}, "cpu", "autograd"),
     ],

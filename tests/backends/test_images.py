@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from tiny_envs import Cue, Spaces
+from tiny_envs import Cue
 from watching import watch
 
 import upslope
@@ -67,9 +67,7 @@ def test_an_image_and_a_number_are_read_together(kind):
 
 def test_frames_stay_bytes_until_the_network_reads_them():
     _, batches = watch(shown("channels last"), upslope.A2C(), 1)
-    assert (
-        sum(column.nbytes for column in batches[0].features.columns) == 16 * 16 * picture(0).nbytes
-    )
+    assert batches[0].features.nbytes == 16 * 16 * picture(0).nbytes
 
 
 def test_the_update_sees_the_pixels_that_the_actor_saw():
@@ -118,8 +116,3 @@ def test_each_pixel_is_standardized_with_a_floor():
     expected[0, 0], expected[1, 1] = 1, 0.99 * 64 / (255 / 16)
     _, scaled = TorchTrunk(encoder).tensors(encoder.encode(images[:1]))
     np.testing.assert_allclose(scaled[0], expected, atol=1e-4)
-
-
-def test_the_fused_learner_is_refused():
-    with pytest.raises(upslope.Error, match="no convolutions"):
-        upslope.train(partial(Spaces, LAYOUTS["grey"][0]), backend="fused")

@@ -6,13 +6,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from agents import LEARNERS, act, make_agent, make_batch, make_learner
+from agents import LEARNERS, act, make_agent, make_batch, make_learner, sample
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upslope import PPO
-from upslope.backends.numba.mlp import CHUNK, tanh_in_place
+from upslope.backends.numba.program import CHUNK
 
 
 def heads(size):
@@ -61,12 +61,52 @@ def test_fused_gradients_match_autograd(shape, objective, size):
     np.testing.assert_allclose(fused.gradient, reference.gradient, rtol=0, atol=tolerance)
 
 
+def images(side):
+    layouts = (side, 9), (side, 11, 3), (2, 21, side), (2, side, 8, 3)
+    spaces = [Box(0, 255, shape, np.uint8) for shape in layouts] + [Box(0, 1, (3, side, side))]
+    return [*spaces, Dict(a=spaces[1], b=Discrete(3), c=spaces[-1], d=Box(-1, 1, (2,)))]
+
+
+pictures = st.sampled_from([8, 13, 42, 45, 84]).flatmap(lambda side: st.sampled_from(images(side)))
+
+
+@given(shapes, pictures, st.sampled_from([1, 7, 20]), st.integers(1, 2))
+def test_fused_convolutions_match_autograd(shape, space, size, threads):
+    agent = make_agent(**shape, space=space)
+    batch = make_batch(agent, size, shape["seed"])
+    fused, reference = (make_learner(name, agent, threads=threads) for name in LEARNERS)
+    np.testing.assert_allclose(
+        fused.values(batch.features), reference.values(batch.features), atol=1e-5
+    )
+    fused.compute_gradients(make_batch(agent, 17))
+    assert fused.compute_gradients(batch) == pytest.approx(
+        reference.compute_gradients(batch), 1e-4, 1e-5
+    )
+    tolerance = 1e-5 * max(1, reference.gradient.abs().max())
+    np.testing.assert_allclose(fused.gradient, reference.gradient, rtol=0, atol=tolerance)
+
+
+@given(shapes, sizes, st.integers(1, 3))
+def test_a_rows_action_depends_on_neither_the_other_rows_nor_the_threads(shape, size, threads):
+    agent = make_agent(**shape)
+    features, masks, *_ = make_batch(agent, size, shape["seed"])
+    rows = features, masks, agent.distribution.noise(np.random.default_rng(0), size)
+    learner = make_learner("fused", agent, threads=threads)
+    learner.start_rollout()
+    singly = [learner.act(*(array[row : row + 1] for array in rows))[:2] for row in range(size)]
+    for whole, parts in zip(learner.act(*rows), zip(*singly, strict=True), strict=False):
+        np.testing.assert_array_equal(whole, np.concatenate(parts))
+
+
 @given(shapes, sizes)
 def test_fused_acting_and_values_match_autograd(shape, size):
     agent = make_agent(**shape)
     features, masks, *_ = make_batch(agent, size, shape["seed"])
     fused, reference = (
-        [*learner.act(features, masks, np.random.default_rng(1))[:2], learner.values(features)]
+        [
+            *sample(learner, agent, features, masks, np.random.default_rng(1)),
+            learner.values(features),
+        ]
         for learner in (make_learner(name, agent) for name in LEARNERS)
     )
     for ours, theirs in zip(fused, reference, strict=True):
@@ -129,9 +169,11 @@ def test_huge_logits_stay_finite(backend):
 def test_the_fused_tanh_is_accurate_everywhere():
     inputs = np.concatenate([np.linspace(-12, 12, 1_000_001), [1e30, -np.inf, np.nan, 1e-20]])
     numbers = inputs.astype(np.float32)
-    expected = np.tanh(numbers.astype(np.float64))
-    tanh_in_place(numbers)
-    np.testing.assert_allclose(numbers, expected, rtol=4e-7, atol=0)
+    agent = make_agent((Discrete(2), "auto"), features=1, hidden=(16,))
+    first, last = agent.network.critic
+    first[:], last[:] = [[1], [0]], np.eye(17, 1)
+    values = make_learner("fused", agent).values(numbers[:, None])
+    np.testing.assert_allclose(values, np.tanh(numbers.astype(np.float64)), rtol=4e-7, atol=0)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -18,6 +18,7 @@ from tiny_envs import TAXI, Faulty, Ladder, Spaces
 
 import upslope
 from upslope.errors import InputError, RunError
+from upslope.processes import Workers
 from upslope.run import env_worker_count
 
 TWO = upslope.PPO(envs=5, horizon=60, epochs=1, env_workers=2)
@@ -34,6 +35,8 @@ def recorded_workers():
     [
         (TAXI, {"horizon": 120}),
         ("Pendulum-v1", {"horizon": 120, "frames": 2}),
+        (lambda: gymnasium.make("CartPole-v1", max_episode_steps=19), {}),
+        (Walk, {"recurrent": True}),
         (lambda: Spaces(Dict(a=Box(0, 255, (8, 8, 1), np.uint8), b=Box(0, 1, (2,)))), {}),
     ],
 )
@@ -45,6 +48,43 @@ def test_workers_change_nothing_in_a_run(env, settings):
     )
     assert weights(apart.policy) == weights(together.policy)
     assert timeless(apart.metrics) == timeless(together.metrics)
+
+
+def test_there_is_one_exchange_for_each_rollout(monkeypatch):
+    requests, ask = [], Workers.ask
+    monkeypatch.setattr(Workers, "ask", lambda *both: requests.append(both[1][0][0]) or ask(*both))
+    upslope.train(Walk, TWO, steps=900)
+    assert requests == ["describe", "reset", "assign", "perform", "perform", "perform"]
+
+
+def test_stacked_frames_resume_exactly(saving_envs):
+    stopped(Walk, TWO.replace(frames=3), 600, steps=1200)
+    upslope.resume("run", env=Walk)
+    assert outcome("run") == outcome("whole")
+
+
+class Slow(Walk):
+    def step(self, action):
+        Path("began").touch()
+        time.sleep(0.01)
+        return super().step(action)
+
+    def close(self):
+        Path(f"closed-{os.getpid()}").touch()
+
+
+def test_an_interrupted_worker_leaves_its_rollout_and_closes_its_envs(monkeypatch):
+    def interrupted(self, *arguments):
+        if Path("began").exists():
+            raise KeyboardInterrupt
+        return receive(self, *arguments)
+
+    upslope.train(Walk, steps=1)  # So that the workers find the kernels compiled.
+    receive = Workers._receive
+    monkeypatch.setattr(Workers, "_receive", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        upslope.train(Slow, TWO.replace(envs=2, horizon=5000))
+    assert len({*Path().glob("closed-*")} - {Path(f"closed-{os.getpid()}")}) == 2
 
 
 def test_an_env_on_the_global_generators_resumes_exactly(monkeypatch):
@@ -69,7 +109,8 @@ class Mortal(Ladder):
 
 
 def test_a_worker_that_dies_is_named_and_the_run_is_saved():
-    with pytest.raises(RunError, match=r"after 45 steps: Worker 0 exited with status 7"):
+    """It takes its rollout with it, so the count is that of the last update."""
+    with pytest.raises(RunError, match=r"after 40 steps: Worker 0 exited with status 7"):
         upslope.train(Mortal, TWO.replace(horizon=4), env_options={"length": 99}, out="run")
     assert rows_in("run")[-1]["step"] == 40
 
@@ -130,5 +171,5 @@ def test_the_count_follows_the_step_time_and_the_cores(seconds, busy, steps, cor
 
 
 def test_a_worker_starts_without_torch():
-    script = "import sys, upslope.envs.subproc; sys.exit('torch' in sys.modules)"
+    script = "import sys, upslope.run.rollout_workers; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -85,7 +85,9 @@ def test_every_action_is_in_its_space_and_survives_packing(space, reach):
     distribution, layout = distribution_for(space, "auto"), ActionLayout(space)
     rng, all_legal = np.random.default_rng(0), np.ones((5, Choices(space).size), bool)
     outputs = reach * rng.standard_normal((5, distribution.size), np.float32)
-    sampled = distribution.sample(outputs, np.zeros(distribution.log_stds, np.float32), rng)
+    sampled = distribution.sample(
+        outputs, np.zeros(distribution.log_stds, np.float32), distribution.noise(rng, len(outputs))
+    )
     for actions in distribution.to_env(sampled), random_actions(distribution, all_legal, rng):
         assert all(map(space.contains, layout.each(actions)))
         assert (layout.pack(layout.each(actions)) == actions).all()

@@ -1,18 +1,19 @@
 """Collects a rollout by stepping the envs with the current policy."""
 
 import math
-from dataclasses import replace
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from upslope.algorithm.learner import Learner
+from upslope.algorithm.learner import Actor
 from upslope.algorithm.rollout import Rollout, Statistics
 from upslope.algorithm.state import State
 from upslope.arrays import Array, require_finite
 from upslope.config.algorithms import Algorithm
 from upslope.envs.interface import Envs
 from upslope.errors import RunError, describe, diverged
+from upslope.policy.model import Agent
 from upslope.text import counted
 
 
@@ -21,15 +22,78 @@ class Collector(Protocol):
         """Of the state, it changes only `rng` and `open_episodes`."""
 
 
-class EnvCollector:
-    """Acts in this process, for `settings.horizon` steps of every env."""
+class Start(NamedTuple):
+    """All that a rollout depends on, besides the agent and the envs."""
 
-    def __init__(self, envs: Envs, learner: Learner, settings: Algorithm) -> None:
-        self._envs, self._learner, self._settings = envs, learner, settings
+    observations: Array
+    memory: Array | None
+    noise: Array
+    """`[time, env, ...]`: the random numbers that the actions are sampled with."""
+
+
+class Played(NamedTuple):
+    rollout: Rollout
+    observations: Array
+    """`[time + 1, env]`, as the envs gave them."""
+    memory: Array | None
+
+
+class Runner(Protocol):
+    """Acts and steps the envs: here, in worker processes, or in one kernel. All three give the same
+    rollout."""
+
+    envs: Envs
+
+    def run(self, start: Start) -> Played:
+        """Or it raises `RolloutError`."""
+
+
+@dataclass
+class RolloutError(Exception):
+    steps: int
+    """Those of this rollout that were taken before."""
+    env_error: str | None
+    """None if the envs did no wrong, and the policy's output was not finite."""
+
+
+@dataclass
+class EnvCollector:
+    runner: Runner
+    settings: Algorithm
 
     def collect(self, state: State) -> tuple[Rollout, Statistics]:
-        envs, horizon, agent = self._envs, self._settings.horizon, state.agent
-        encoder, memory = agent.encoder, state.open_episodes.memory
+        agent, episodes, settings = state.agent, state.open_episodes, self.settings
+        shape = settings.horizon, len(episodes.observations)
+        noise = agent.distribution.noise(state.rng, math.prod(shape)).reshape(*shape, -1)
+        start = Start(episodes.observations, episodes.memory, noise)
+        try:
+            rollout, observations, episodes.memory = self.runner.run(start)
+        except RolloutError as error:
+            label, steps = self.runner.envs.label, state.step + error.steps
+            if error.env_error is None:
+                raise diverged("the policy's output is", label, steps) from None
+            message = f"The env {label} failed after {counted(steps, 'step')}: {error.env_error}"
+            raise RunError(message) from error.__cause__
+
+        # The episodes' returns and lengths, and the numbers for normalizing later rollouts.
+        moments = agent.encoder.moments_of(rollout.flatten(observations[:-1]))
+        statistics = episodes.advance(rollout, observations[-1].copy(), moments, settings.gamma)
+        if settings.end_at_reward:
+            rollout = replace(rollout, terminated=rollout.terminated | (rollout.rewards != 0))
+        return rollout, statistics
+
+
+@dataclass
+class LocalRunner:
+    """Acts in this process, one step at a time."""
+
+    envs: Envs
+    agent: Agent
+    actor: Actor
+
+    def run(self, start: Start) -> Played:
+        envs, agent, horizon = self.envs, self.agent, len(start.noise)
+        encoder, memory = agent.encoder, start.memory
         observations = np.empty((horizon + 1, envs.count), encoder.layout.dtype)
         features = np.empty((horizon + 1, envs.count), agent.feature_dtype)  # The same, normalized.
         rewards = np.empty((horizon, envs.count))
@@ -37,15 +101,16 @@ class EnvCollector:
         final_features = [np.empty(0, agent.feature_dtype)]
 
         def steps_so_far() -> int:
-            return state.step + sum(int(valid.sum()) for *_, valid in records)
+            return sum(int(valid.sum()) for *_, valid in records)
 
-        observations[0] = state.open_episodes.observations
+        self.actor.start_rollout()
+        observations[0] = start.observations
         features[0] = current = agent.features(observations[0], memory)
-        for time in range(horizon):
+        for time, noise in enumerate(start.noise):
             masks = envs.masks  # The legal actions.
-            actions, log_probs, memory = self._learner.act(current, masks, state.rng)
+            actions, log_probs, memory = self.actor.act(current, masks, noise)
             if not math.isfinite(log_probs.dot(log_probs)):  # A quick check for NaN.
-                raise diverged("the policy's output is", envs.label, steps_so_far())
+                raise RolloutError(steps_so_far(), None)
             try:
                 step = envs.step(agent.distribution.to_env(actions))
                 rewards[time], observations[time + 1] = step.rewards, step.observations
@@ -58,9 +123,7 @@ class EnvCollector:
                     memory[step.terminated | step.truncated | ~step.valid] = 0
                 features[time + 1] = current = agent.features(observations[time + 1], memory)
             except Exception as error:
-                done = counted(steps_so_far(), "step")
-                message = f"The env {envs.label} failed after {done}: {describe(error)}"
-                raise RunError(message) from error
+                raise RolloutError(steps_so_far(), describe(error)) from error
             records.append((masks, actions, log_probs, step.terminated, step.truncated, step.valid))
 
         masks, actions, log_probs, terminated, truncated, valid = (
@@ -78,12 +141,4 @@ class EnvCollector:
             final_features=np.concatenate(final_features),
             next_features=current,
         )
-        # The episodes' returns and lengths, and the numbers for normalizing later rollouts.
-        moments = encoder.moments_of(rollout.flatten(observations[:-1]))
-        state.open_episodes.memory = memory
-        statistics = state.open_episodes.advance(
-            rollout, observations[-1].copy(), moments, self._settings.gamma
-        )
-        if self._settings.end_at_reward:
-            rollout = replace(rollout, terminated=rollout.terminated | (rewards != 0))
-        return rollout, statistics
+        return Played(rollout, observations, memory)

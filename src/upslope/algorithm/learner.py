@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from upslope.algorithm.rollout import Batch, Rollout
 from upslope.arrays import Array
 
@@ -42,13 +40,19 @@ Acted = tuple[Array, Array, Array | None]
 """Actions, their log-probabilities, and a recurrent policy's next memory."""
 
 
-class Learner(Protocol):
+class Actor(Protocol):
+    def start_rollout(self) -> None:
+        """Call this before `act`, whenever the agent may have changed."""
+        return
+
+    def act(self, features: Array, masks: Array, noise: Array) -> Acted:
+        """Sample a legal action for each row, with the distribution's `noise`."""
+
+
+class Learner(Actor, Protocol):
     parameters: Any
     gradient: Any
     """These two are arrays or tensors, on the learner's device."""
-
-    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> Acted:
-        """Sample a legal action for each row."""
 
     def values(self, features: Array) -> Array:
         """The critic's value of each row, or zeros if there is no critic."""

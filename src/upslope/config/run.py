@@ -113,6 +113,13 @@ class AdaptConfig(Validated):
     max_steps: Annotated[Whole, Field(ge=1)] | None = None
 
 
+class CompiledConfig(Validated):
+    """The numbers that `compiled` takes."""
+
+    state_size: Annotated[Whole, Field(ge=0, le=2**24)] = 0
+    max_steps: Annotated[Whole, Field(ge=1)] | None = None
+
+
 def recordable(config: RunConfig, env: object, network: object, init: object) -> RunConfig:
     """The config as it is saved: with the env, the network and `init` as names or absolute
     paths."""

@@ -18,44 +18,44 @@ class FrameStack:
         self.label, self.count, self.has_time_limit = envs.label, envs.count, envs.has_time_limit
         self.observation_space = batch_space(envs.observation_space, frames)
         self.action_space = envs.action_space
-        self.envs = envs
+        self.envs, self.frames = envs, frames
         stacked = Layout(self.observation_space)
         single = list(Layout(envs.observation_space).leaves)
         self._order = [single.index(path) for path in stacked.leaves]
         """Each stack's leaf in a frame. `batch_space` sorts a Dict's keys."""
-        self._stacks = np.zeros(self.count, stacked.dtype)
+        self.stacks = np.zeros(self.count, stacked.dtype)
 
     @property
     def masks(self) -> Array:
         return self.envs.masks
 
     def reset(self, seed: int) -> Array:
-        self._stacks = self._pushed(self._stacks, self.envs.reset(seed), np.ones(self.count, bool))
-        return self._stacks
+        self.stacks = self._pushed(self.stacks, self.envs.reset(seed), np.ones(self.count, bool))
+        return self.stacks
 
     def step(self, actions: Array) -> Step:
         step, finals = self.envs.step(actions), []
         if step.final_observations:
             last = np.array(step.final_observations)
             finals = list(
-                self._pushed(self._stacks[step.truncated], last, np.zeros(len(last), bool))
+                self._pushed(self.stacks[step.truncated], last, np.zeros(len(last), bool))
             )
         fresh = step.terminated | step.truncated | ~step.valid
-        self._stacks = self._pushed(self._stacks, step.observations, fresh)
-        return step._replace(observations=self._stacks, final_observations=finals)
+        self.stacks = self._pushed(self.stacks, step.observations, fresh)
+        return step._replace(observations=self.stacks, final_observations=finals)
 
     def follow(self) -> None:
-        self._first_stacks = self._stacks
+        self._first_stacks = self.stacks
         self.envs.follow()
 
     def save(self, at_start: bool = False) -> EnvState:
         data, replayable = self.envs.save(at_start)
-        stacks = self._first_stacks if at_start else self._stacks
+        stacks = self._first_stacks if at_start else self.stacks
         return EnvState({"envs": data, "stacks": columns(stacks)}, replayable)
 
     def restore(self, data: Any) -> list[str]:
-        self._stacks = np.empty_like(self._stacks)
-        for column, stored in zip(columns(self._stacks), data["stacks"], strict=True):
+        self.stacks = np.empty_like(self.stacks)
+        for column, stored in zip(columns(self.stacks), data["stacks"], strict=True):
             column[...] = stored
         return self.envs.restore(data["envs"])
 

@@ -19,6 +19,8 @@ from upslope.processes import Parent, Workers, running
 
 _SCALARS = NUMBERS | FLAGS
 
+MakeTask = Callable[[Envs, Parent], Callable[[Any], Any]]
+
 
 class SubprocEnvs:
     """Copy `i` gets the seed that it would get in one process, and so plays the same episodes,
@@ -29,7 +31,8 @@ class SubprocEnvs:
         shares = self._each("describe")
         self.label, _, self.observation_space, self.action_space, self.has_time_limit = shares[0]
         *self._starts, self.count = accumulate((share[1] for share in shares), initial=0)
-        self._rows = list(map(slice, self._starts, [*self._starts[1:], self.count]))
+        self.rows = list(map(slice, self._starts, [*self._starts[1:], self.count]))
+        """Which of the envs each worker has."""
 
     def reset(self, seed: int) -> Array:
         answers = self._each("reset", [seed + start for start in self._starts])
@@ -37,7 +40,7 @@ class SubprocEnvs:
         return observations
 
     def step(self, actions: Array) -> Step:
-        answers = self._each("step", [actions[rows] for rows in self._rows])
+        answers = self._each("step", [actions[rows] for rows in self.rows])
         masks, steps = zip(*answers, strict=True)
         self.masks = np.concatenate(masks)
         joined: list[Any] = [
@@ -46,11 +49,18 @@ class SubprocEnvs:
         ]
         return Step(*joined)
 
+    def assign(self, make_task: MakeTask) -> None:
+        """Each worker makes its task once, and `perform` then calls it."""
+        self._each("assign", [make_task] * len(self.rows))
+
+    def perform(self, requests: Sequence[Any]) -> list[Any]:
+        return self._each("perform", requests)
+
     def follow(self) -> None:
         self._each("follow")
 
     def save(self, at_start: bool = False) -> EnvState:
-        shares, replayable = zip(*self._each("save", [at_start] * len(self._rows)), strict=True)
+        shares, replayable = zip(*self._each("save", [at_start] * len(self.rows)), strict=True)
         return EnvState({"workers": list(shares)}, all(replayable))
 
     def restore(self, data: Any) -> list[str]:
@@ -79,8 +89,8 @@ def make_subproc_envs(
 class _WorkerEnvs:
     """A worker's envs. Its global generators are theirs alone, so they are seeded and saved too."""
 
-    def __init__(self, envs: Envs) -> None:
-        self._envs = envs
+    def __init__(self, envs: Envs, parent: Parent) -> None:
+        self._envs, self._parent = envs, parent
 
     def describe(self) -> tuple[Any, ...]:
         envs = self._envs
@@ -98,6 +108,9 @@ class _WorkerEnvs:
             for info in step.infos
         ]
         return self._envs.masks, step._replace(infos=infos)
+
+    def assign(self, make_task: MakeTask) -> None:
+        self.perform = make_task(self._envs, self._parent)
 
     def follow(self) -> None:
         self._first_globals = global_states()
@@ -127,7 +140,7 @@ def _work(
     source = find()
     seed_globals(seeds[rank])
     with make_envs(source, counts[rank]) as envs:
-        share = _WorkerEnvs(envs)
+        share = _WorkerEnvs(envs, parent)
         method, *arguments = parent.ready()
         while True:
             try:

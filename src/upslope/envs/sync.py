@@ -36,7 +36,8 @@ class SyncEnvs:
         self._envs = envs
         self._layout = Layout(self.observation_space)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
-        self._layers = list(map(layers_of, envs))
+        self.layers = list(map(layers_of, envs))
+        """Of each env, from its outermost wrapper in."""
         self.masks = self._reader.all_legal
         self._actions = ActionLayout(self.action_space)
         self._valid = np.ones(self.count, bool)
@@ -48,7 +49,7 @@ class SyncEnvs:
             observation, info = start(env, seed + index)
             observations[index] = self._layout.pack(observation)
             self._note_mask(observation, info, index, found)
-        self._reader.attach(self._layers)
+        self._reader.attach(self.layers)
         self.masks = self._reader.read(observations, found, None)
         return observations
 
@@ -94,7 +95,7 @@ class SyncEnvs:
 
     def first(self, count: int) -> "SyncEnvs":
         """Up to `count` of the same envs, without what `follow` may have put around them."""
-        return SyncEnvs(self.label, [layers[0] for layers in self._layers[:count]])
+        return SyncEnvs(self.label, [layers[0] for layers in self.layers[:count]])
 
     def follow(self) -> None:
         parts = [[*_layers(env)[:-1], layers_of(env)[-1]] for env in self._envs]

@@ -3,6 +3,9 @@
 An action here is on the distribution's own scale. Rollouts store it so, and log-probabilities refer
 to it. `to_env` clips and rescales it for the env, and nothing ever maps it back. Each backend adds
 the log-probabilities, the entropies and their gradients.
+
+`sample` is a function of each row's `noise`, which has a fixed size. So a rollout's noise can be
+drawn beforehand, and its actions are the same wherever they are then taken.
 """
 
 import math
@@ -30,6 +33,9 @@ KAPPA_FLOOR = 1e-12
 LOG_STD_LIMIT = 5.0
 """`log σ = limit × tanh(raw_log_std / limit)`. A clamp would have no gradient to come back by."""
 
+VON_MISES_TRIES = 16
+"""Each is accepted with a probability of 0.65 or more, so all fail for under one in ten million."""
+
 # log(2 cosh u) = E|u + L| for a logistic L of scale 1/2, and L is a mixture of centred normals.
 # These five are a least-squares fit, within 5e-7 of log(2 cosh u) for every u.
 LOGISTIC_VARIANCES = np.array([0.21540988, 0.43174412, 0.85513605, 1.67928937, 3.27905442])
@@ -56,10 +62,10 @@ class Categorical:
     def noise(self, rng: np.random.Generator, batch: int) -> Array:
         return rng.random((batch, len(self.grid)), np.float32)
 
-    def sample(self, outputs: Array, raw_log_std: Array, rng: np.random.Generator) -> Array:
+    def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
         """The first choice at which the cumulative probability passes the uniform noise."""
         cumulative = self._softmax(outputs).cumsum(axis=-1)
-        thresholds = self.noise(rng, len(outputs))[..., None] * cumulative[..., -1:]
+        thresholds = noise[..., None] * cumulative[..., -1:]
         return np.asarray((cumulative <= thresholds).sum(axis=-1), np.int64)
 
     def mode(self, outputs: Array) -> Array:
@@ -103,9 +109,9 @@ class Gaussian:
     def noise(self, rng: np.random.Generator, batch: int) -> Array:
         return rng.standard_normal((batch, self.size), np.float32)
 
-    def sample(self, outputs: Array, raw_log_std: Array, rng: np.random.Generator) -> Array:
+    def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
         deviations = np.exp(LOG_STD_LIMIT * np.tanh(raw_log_std / LOG_STD_LIMIT))
-        return np.asarray(outputs + deviations * self.noise(rng, len(outputs)))
+        return np.asarray(outputs + deviations * noise)
 
     def mode(self, outputs: Array) -> Array:
         return outputs
@@ -129,7 +135,9 @@ class Squashed(Gaussian):
         self.bounds.require(self.name)
 
     def to_env(self, actions: Array) -> Array:
-        return self.bounds.rescale(np.tanh(actions, dtype=np.float64))
+        # The C library's tanh, as in a compiled rollout. NumPy's own may differ in the last bit.
+        units = np.fromiter(map(math.tanh, actions.ravel().tolist()), np.float64, actions.size)
+        return self.bounds.rescale(units.reshape(actions.shape))
 
 
 class Circular:
@@ -149,9 +157,28 @@ class Circular:
         self.bounds = Bounds(space)
         self.bounds.require(self.name)
 
-    def sample(self, outputs: Array, raw_log_std: Array, rng: np.random.Generator) -> Array:
-        kappa = np.hypot(outputs[:, 0::2], outputs[:, 1::2])
-        return rng.vonmises(self.mode(outputs), kappa).astype(np.float32)
+    def noise(self, rng: np.random.Generator, batch: int) -> Array:
+        return rng.random((batch, self.size * VON_MISES_TRIES), np.float32)
+
+    def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
+        """By rejection from a wrapped Cauchy distribution (Best and Fisher, 1979). At an angle φ
+        from the mean, its density goes as 1 / c, and the von Mises one as exp(−c), where
+
+        c = least + 2 κ sin²(φ / 2),    least = 1/2 + √(1/4 + κ²) − κ
+        """
+        points = outputs.astype(np.float64)
+        kappa = np.hypot(points[:, 0::2], points[:, 1::2])[..., None]
+        pairs = noise.astype(np.float64).reshape(len(noise), self.size // 2, VON_MISES_TRIES, 2)
+        least = 0.5 + 0.25 / (np.hypot(0.5, kappa) + kappa)
+        tangents = np.tan(math.pi * (pairs[..., 0] - 0.5))
+        halves = np.arctan(np.sqrt(least / (least + 2 * kappa)) * tangents)
+        c = least + 2 * kappa * np.sin(halves) ** 2
+        with np.errstate(under="ignore"):
+            accepted = pairs[..., 1] < c * np.exp(1 - c)
+        accepted[..., -1] = True
+        half = np.take_along_axis(halves, accepted.argmax(axis=-1, keepdims=True), axis=-1)
+        angles = self.mode(points) + 2 * half[..., 0]
+        return np.asarray(np.arctan2(np.sin(angles), np.cos(angles)), np.float32)
 
     def mode(self, outputs: Array) -> Array:
         return np.asarray(np.arctan2(outputs[:, 1::2], outputs[:, 0::2]))
@@ -207,9 +234,12 @@ class Joint:
                 own, choices = choices[:, :size], choices[:, size:]
             yield leaf, own
 
-    def sample(self, outputs: Array, raw_log_std: Array, rng: np.random.Generator) -> Array:
-        pairs = zip(self.parts, self.split_outputs(outputs), strict=True)
-        return np.hstack([part.sample(own, raw_log_std, rng) for part, own in pairs], dtype="f4")
+    def noise(self, rng: np.random.Generator, batch: int) -> Array:
+        return np.hstack([part.noise(rng, batch) for part in self.parts])
+
+    def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
+        each = zip(self.parts, self.split_outputs(outputs), self.split_actions(noise), strict=True)
+        return np.hstack([part.sample(own, raw_log_std, z) for part, own, z in each], dtype="f4")
 
     def mode(self, outputs: Array) -> Array:
         pairs = zip(self.parts, self.split_outputs(outputs), strict=True)

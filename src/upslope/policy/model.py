@@ -1,7 +1,7 @@
 """The actor-critic model: its parameters in one NumPy vector, and the agent that acts."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -16,6 +16,7 @@ from upslope.policy.masks import masked
 from upslope.policy.memory import NAMES, dtype_with_memory, lstm_shapes, lstm_step, with_memory
 from upslope.policy.normalization import Moments
 from upslope.policy.observation_encoder import Encoder
+from upslope.policy.observation_layout import sides_of
 
 INITIAL_RAW_LOG_STD = -0.7
 """A Gaussian's deviation then starts at 0.5. At 1, a third of the samples are clipped to the
@@ -23,6 +24,9 @@ bounds, and a mean far beyond a bound, where no gradient brings it back, can sco
 
 INITIAL_FORGET_BIAS = 1.0
 """The LSTM then starts out keeping most of its cell state from one step to the next."""
+
+_CONVOLUTIONS = [(16, 20), (32, 9), (32, 4)]
+"""Each one's channels, and about the side that it reduces an image to."""
 
 MakeNetwork = Callable[[Space[Any]], Any]
 """A user's `network`: it takes the observation space and builds a `torch.nn.Module`."""
@@ -52,6 +56,25 @@ class Trunk(Protocol):
     def arrays(self) -> dict[str, Array]: ...
 
     def load(self, arrays: Mapping[str, Array]) -> None: ...
+
+
+class Convolution(NamedTuple):
+    channels: int
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    sides: tuple[int, int]
+    """Of its output."""
+
+
+def convolutions_for(shape: tuple[int, ...]) -> Iterator[Convolution]:
+    """The strides follow from the image's size, so every size ends in about 4 × 4 cells. Each
+    kernel is chosen to leave no edge pixel out."""
+    sides = np.array(sides_of(shape))
+    for channels, target in _CONVOLUTIONS:
+        stride = np.maximum(1, sides // target)
+        kernel = stride + np.where(sides % stride, sides % stride, stride)
+        sides = (sides - kernel) // stride + 1
+        yield Convolution(channels, *(tuple(pair.tolist()) for pair in (kernel, stride, sides)))
 
 
 class Views(NamedTuple):
@@ -262,7 +285,8 @@ class Agent:
         if rng is None:
             actions = self.distribution.mode(outputs)
         else:
-            actions = self.distribution.sample(outputs, self.network.raw_log_std, rng)
+            noise = self.distribution.noise(rng, len(outputs))
+            actions = self.distribution.sample(outputs, self.network.raw_log_std, noise)
         return self.distribution.to_env(actions), memory
 
 

@@ -11,6 +11,7 @@ from upslope.algorithm.loop import Update
 from upslope.algorithm.state import Best, State
 from upslope.config.algorithms import A3C, name_of
 from upslope.config.run import EvalConfig
+from upslope.envs.compiled.env import compiled_copies
 from upslope.envs.lookup import find_env
 from upslope.errors import Error, describe, log
 from upslope.evaluation import play
@@ -208,6 +209,8 @@ def _opening_line(setup: Setup, folder: RunFolder) -> str:
         return f"Resuming {folder.name} from step {step:,} of {config.steps:,}"
     counts = {"rank": config.ranks or 0, "env worker": int(config.algorithm.env_workers)}
     where = "" if config.device == "cpu" else f" on {config.device}"
+    if config.backend == "fused" and compiled_copies(setup.envs):
+        where += " and compiled rollouts"
     where += "".join(f", {counted(count, name)}" for name, count in counts.items() if count)
     return (
         f"Training {name_of(config.algorithm).upper()} on {setup.envs.label} with the "

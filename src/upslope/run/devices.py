@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_limits
 
 from upslope.algorithm.state import State
 from upslope.config.algorithms import A3C
@@ -19,11 +19,15 @@ from upslope.errors import InputError, RunError, describe
 from upslope.import_hooks import after_import
 from upslope.policy.model import Trunk
 from upslope.policy.observation_encoder import Encoder
+from upslope.processes import cores
 from upslope.ranks import Ranks, local_rank, local_ranks
 from upslope.text import counted
 
 SMALL_NETWORK = 250_000
 """Below this many parameters, one operation is too short to be worth a GPU or a second thread."""
+
+MAX_FUSED_THREADS = 8
+"""Each has its own copy of the weights and the gradient, which more threads would not repay."""
 
 
 def require_device(config: RunConfig) -> None:
@@ -51,17 +55,23 @@ def require_device(config: RunConfig) -> None:
         )
 
 
+def needs_autograd(config: RunConfig) -> bool:
+    """Whether the settings rule out the fused learner. A device of `auto` may yet do so."""
+    on_gpu = config.device not in ("auto", "cpu")
+    return bool(
+        config.backend == "autograd" or config.network or config.algorithm.recurrent or on_gpu
+    )
+
+
 def resolve_device(
     config: RunConfig, encoder: Encoder, trunk: Trunk | None, heavy: bool, ranks: Ranks
 ) -> RunConfig:
     """Resolve `device` and `backend`. A `heavy` network reads images, or is large."""
-    if config.backend == "fused" and trunk is not None:
+    if config.backend == "fused" and config.network:
         raise InputError(
-            "The fused learner has no convolutions for images, and cannot run a network of your "
-            "own. Leave backend at 'auto'."
+            "The fused learner cannot run a network of your own. Leave backend at 'auto'."
         )
-    recurrent = config.algorithm.recurrent
-    if config.backend == "fused" and recurrent:
+    if config.backend == "fused" and config.algorithm.recurrent:
         raise InputError("The fused learner has no recurrent policy. Leave backend at 'auto'.")
     device, backend = config.device, config.backend
     wants_gpu = heavy and backend != "fused" and not isinstance(config.algorithm, A3C)
@@ -70,9 +80,8 @@ def resolve_device(
     usable = ranks.gather(device == "auto" and wants_gpu and _runs_on_a_gpu(encoder, trunk))
     if device == "auto":
         device = "cuda" if all(usable) else "cpu"
-    if backend == "auto":
-        backend = "fused" if trunk is None and not recurrent and device == "cpu" else "autograd"
-    return config.replace(device=device, backend=backend)
+    config = config.replace(device=device)
+    return config.replace(backend="autograd" if needs_autograd(config) else "fused")
 
 
 def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
@@ -108,8 +117,8 @@ def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
 @contextmanager
 def limited_threads(backend: str, one_thread: bool) -> Iterator[int]:
     """With `one_thread`, limits torch and every BLAS. Yields the threads that the learner has."""
-    # A library's threads can be limited only once it is loaded. The kernels use SciPy's BLAS.
-    import_module("torch" if backend == "autograd" else "scipy.linalg")
+    if backend == "autograd":
+        import_module("torch")
     with ExitStack() as stack:
 
         def limit(torch: Any) -> None:
@@ -123,8 +132,7 @@ def limited_threads(backend: str, one_thread: bool) -> Iterator[int]:
         elif backend == "autograd":
             yield sys.modules["torch"].get_num_threads()
         else:
-            pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
-            yield max((pool["num_threads"] for pool in pools), default=1)
+            yield min(cores(), MAX_FUSED_THREADS)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 
 from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig
+from upslope.envs.compiled.env import compiled_copies
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvSource
 from upslope.envs.make import CheckMemory, make_envs
@@ -23,13 +24,14 @@ from upslope.policy.distributions import distribution_for
 from upslope.policy.masks import masked
 from upslope.policy.model import INITIAL_RAW_LOG_STD
 from upslope.processes import cores
+from upslope.run.devices import needs_autograd
 from upslope.run.memory import require_memory
 
 MAX_WORKERS = 16
-START_SECONDS = 2.0
+START_SECONDS = 3.0
 """What starting the workers costs, with room to spare."""
 MESSAGE_SECONDS = 2.5e-4
-"""What each worker adds to every step."""
+"""What each worker adds to every exchange."""
 GAIN = 0.25
 """The least share of the envs' time that workers have to save."""
 
@@ -44,7 +46,9 @@ def make_training_envs(
     settings, source = config.algorithm, find()
     workers, steps = settings.env_workers, config.steps // (config.ranks or 1)
     if workers == "auto":
-        workers = 0 if isinstance(settings, A3C) else workers_for(source, settings.envs, steps)
+        horizon = 1 if needs_autograd(config) else settings.horizon
+        is_a3c = isinstance(settings, A3C)
+        workers = 0 if is_a3c else workers_for(source, settings.envs, steps, horizon)
     resolved = config.replace(algorithm=settings.replace(env_workers=workers))
     check_memory = partial(require_memory, resolved, frames=frames)
     with ExitStack() as stack:
@@ -70,11 +74,11 @@ def _check_memory_on_a_sample(source: EnvSource, count: int, check_memory: Check
         pass
 
 
-def workers_for(source: EnvSource, count: int, steps: int) -> int:
+def workers_for(source: EnvSource, count: int, steps: int, horizon: int) -> int:
     """Resolves `auto` from the quickest of a few steps. A fast env takes only one.
 
-    A vector env has its own way of stepping many. An env that fails here is left to fail in
-    training, which saves the run and says why.
+    A vector env and a compiled one have their own ways of stepping many. An env that fails here is
+    left to fail in training, which saves the run and says why.
     """
     if source.vector or count == 1:
         return 0
@@ -82,17 +86,20 @@ def workers_for(source: EnvSource, count: int, steps: int) -> int:
     with suppress(Exception), closing(_timed_steps(source)) as timings:
         for timing in islice(timings, _PROBED_STEPS):
             quickest = min(quickest, timing)
-            if not (workers := best_count(*quickest, count, steps, cores())):
+            if not (workers := best_count(*quickest, count, steps, cores(), horizon)):
                 break
     return workers
 
 
-def best_count(seconds: float, busy: float, count: int, steps: int, cores: int) -> int:
-    """A step of one env takes `seconds`, of which it computes for `busy` and waits for the rest."""
+def best_count(
+    seconds: float, busy: float, count: int, steps: int, cores: int, horizon: int = 1
+) -> int:
+    """A step of one env takes `seconds`, of which it computes for `busy` and waits for the rest.
+    The workers take `horizon` steps for each exchange with the parent."""
 
     def total(workers: int) -> float:
         slowest = max(-(-count // workers) * seconds, count * busy / cores)
-        return START_SECONDS + steps / count * (slowest + workers * MESSAGE_SECONDS)
+        return START_SECONDS + steps / count * (slowest + workers * MESSAGE_SECONDS / horizon)
 
     best = min(range(2, min(count, MAX_WORKERS) + 1), key=total)
     return best if total(best) < (1 - GAIN) * steps * seconds else 0
@@ -105,14 +112,16 @@ def _timed_steps(source: EnvSource) -> Generator[tuple[float, float], None, None
         seeded_globals(np.random.SeedSequence(0)),
         make_envs(source, 1) as envs,
     ):
-        if not isinstance(envs, SyncEnvs):
+        if not isinstance(envs, SyncEnvs) or compiled_copies(envs):
             return
         envs.reset(0)
         distribution, rng = distribution_for(envs.action_space, "auto"), np.random.default_rng(0)
         raw_log_std = np.full(distribution.log_stds, INITIAL_RAW_LOG_STD)
         while True:  # With the actions of an untrained policy.
             outputs = masked(np.zeros((1, distribution.size)), envs.masks)
-            actions = distribution.to_env(distribution.sample(outputs, raw_log_std, rng))
+            actions = distribution.to_env(
+                distribution.sample(outputs, raw_log_std, distribution.noise(rng, 1))
+            )
             started, computed = time.perf_counter(), time.process_time()
             envs.step(actions)
             yield time.perf_counter() - started, time.process_time() - computed

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from upslope.algorithm import loop
-from upslope.algorithm.collector import Collector, EnvCollector
+from upslope.algorithm.collector import Collector, EnvCollector, LocalRunner, Runner
 from upslope.algorithm.learner import Learner
 from upslope.algorithm.whole_episodes import WholeEpisodeCollector
 from upslope.config.algorithms import A3C, REINFORCE
@@ -46,16 +46,27 @@ def learner_for(setup: Setup) -> Learner:
     if setup.config.backend == "fused":  # The default for an MLP on the CPU.
         from upslope.backends.numba.learner import FusedLearner
 
-        return FusedLearner(agent, adam, settings)
+        return FusedLearner(agent, adam, settings, setup.threads)
     from upslope.backends.torch.learner import AutogradLearner
 
     return AutogradLearner(agent, adam, settings, setup.config.device)
 
 
+def runner_for(setup: Setup, learner: Learner) -> Runner:
+    """torch's rounding depends on the batch, so its learner acts here, on all the envs at once."""
+    if setup.config.backend != "fused":
+        return LocalRunner(setup.envs, setup.state.agent, learner)
+    from upslope.backends.numba.rollout import fused_runner
+    from upslope.run.rollout_workers import WorkerRunner
+
+    make = WorkerRunner if setup.config.algorithm.env_workers else fused_runner
+    return make(setup.envs, setup.state.agent, cast(Any, learner))
+
+
 def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
     """The loop in this process. Under `torchrun` every rank runs it, and in A3C every worker."""
     algorithm, steps, ranks = setup.config.algorithm, setup.config.steps, setup.ranks
-    collector: Collector = EnvCollector(setup.envs, learner, algorithm)
+    collector: Collector = EnvCollector(runner_for(setup, learner), algorithm)
     if ranks.count > 1:
         from upslope.run.distributed import DistributedCollector, DistributedLearner
 

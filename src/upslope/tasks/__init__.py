@@ -9,3 +9,7 @@ def register_tasks(gymnasium: Any) -> None:
             "upslope/Routing-v0", "upslope.tasks.routing:Routing", max_episode_steps=50
         )
         gymnasium.register("upslope/Rotation-v0", "upslope.tasks.rotation:Rotation")
+        limits = {"CartPole": 500, "Pendulum": 200, "Routing": 50, "Rotation": None}
+        for name, limit in limits.items():
+            entry_point = f"upslope.envs.compiled.tasks:{name.lower()}"
+            gymnasium.register(f"upslope/Compiled{name}-v0", entry_point, max_episode_steps=limit)

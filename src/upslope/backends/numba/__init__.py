@@ -1,11 +1,9 @@
-"""The fused learner: an MLP's passes, loss and optimizer as Numba kernels.
-
-Numba's cache notices a change only in a kernel's own file. So a kernel calls no kernel, and reads
-no constant, from another file: such values arrive as arguments.
-"""
+"""The fused learner: a network's passes, its loss and its optimizer as Numba kernels."""
 
 import functools
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,17 +13,32 @@ from upslope.errors import log
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Enough freedom to vectorize sums. Full fastmath would also assume that NaN never occurs, and
-# hide the ones that must stop a run.
-_OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy"}
+_PACKAGE = Path(__file__).parents[2]
+_FOLDERS = "backends/numba", "envs/compiled", "policy"
+_SOURCES = sorted(source for folder in _FOLDERS for source in (_PACKAGE / folder).glob("*.py"))
+_VERSION = zlib.crc32(b"".join(source.read_bytes() for source in _SOURCES))
+"""Of every file whose code or constants a kernel uses. Numba's cache watches only the kernel's own
+file, so this goes into the name that the kernel is cached under."""
 
 
-def kernel(function: Function) -> Function:
-    """Compile on first use, and keep the result on disk."""
-    try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
-        return cast(Function, numba.njit(**_OPTIONS)(function))
+def kernel(*, inner: bool = False, fastmath: str = "") -> Callable[[Function], Function]:
+    """Compile on first use, and keep the result on disk. A kernel allocates nothing, and releases
+    the GIL. An `inner` one can be called only from other kernels, and compiles sooner.
+
+    `fastmath` names LLVM's liberties. Never give it `nnan`, which would hide the NaN that must stop
+    a run.
+    """
+    options = {"nogil": True, "error_model": "numpy", "fastmath": set(fastmath.split())}
+    options |= {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": inner}
+
+    def compiled(function: Function) -> Function:
+        function.__qualname__ += f"_{_VERSION:08x}"
+        try:
+            return cast(Function, numba.njit(cache=not inner, **options)(function))
+        except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
+            return cast(Function, numba.njit(**options)(function))
+
+    return compiled
 
 
 @functools.cache

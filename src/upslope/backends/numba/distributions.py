@@ -1,336 +1,231 @@
-"""Each distribution's log-probability and entropy, with gradients that are derived by hand.
+"""Each distribution's samples, log-probability and entropy, with gradients derived by hand.
 
-The common two, categorical and Gaussian, are kernels. The others need SciPy's special functions,
-which Numba cannot compile, and use NumPy.
+Any action is some groups of choices, followed by some axes of one continuous distribution. So the
+same kernels serve every action space, and are compiled once. Here an action is a row of float32.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import reduce
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
 from upslope.arrays import Array
 from upslope.backends.numba import kernel
+from upslope.backends.numba.intrinsics import Pointer, at
 from upslope.policy.distributions import (
     KAPPA_FLOOR,
+    LOG_STD_LIMIT,
     LOGISTIC_VARIANCES,
     LOGISTIC_WEIGHTS,
-    Categorical,
+    VON_MISES_TRIES,
     Circular,
     Distribution,
     Gaussian,
-    Joint,
     Squashed,
+    parts_of,
 )
+from upslope.policy.masks import MASKED
 
-# Repeated from `policy`, since Numba's cache would miss a change there. Tests compare the learners.
-_MASKED = np.float32(-1e30)
-_LOG_STD_LIMIT = 5.0
+GAUSSIAN, SQUASHED, CIRCULAR = range(3)
+_KINDS = {Gaussian: GAUSSIAN, Squashed: SQUASHED, Circular: CIRCULAR}
 
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-
-Kind = TypeVar("Kind", bound=Distribution)
+_MASKED, _ZERO = np.float32(MASKED), np.float32(0)
+_LOG_TWO, _LOG_TWO_PI, _ROOT_PI = math.log(2), math.log(2 * math.pi), math.sqrt(math.pi)
 
 
-@dataclass
-class Head(Generic[Kind]):
-    """The action distribution on top of the actor's outputs, with hand-written gradients."""
+class Head(NamedTuple):
+    """The action distribution on top of the actor, for one chunk of samples."""
 
-    distribution: Kind
+    outputs: Array
     raw_log_std: Array
-    raw_log_std_gradient: Array
-    entropy_weight: float
+    edges: Array
+    """Of the groups of choices, among the outputs."""
+    kind: int
+    axes: int
+    results: Array
+    """`[sample, 2, 1 + outputs + log-stds]`: the log-probability, and its derivatives with respect
+    to each output and each raw log-std. Then the same for the entropy."""
 
-    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Actions, and their log-probabilities."""
-        actions = self.distribution.sample(outputs, self.raw_log_std, rng)
-        return actions, self.forward(outputs, masks, actions).astype(np.float32)
-
-    def forward(self, outputs: Array, masks: Array, actions: Array) -> Array:
-        """The actions' log-probabilities. It keeps what `backward` needs."""
-        raise NotImplementedError
-
-    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
-        """The gradient of `scale × Σ (log_prob_grads × log π − entropy_weight × H)` at the
-        outputs, and Σ H. It adds to `raw_log_std_gradient` too."""
-        raise NotImplementedError
-
-
-class CategoricalHead(Head[Categorical]):
-    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        noise = self.distribution.noise(rng, len(outputs))
-        return _categorical_sample(outputs, masks, self.distribution.choices.edges, noise)
-
-    def forward(self, outputs: Array, masks: Array, actions: Array) -> Array:
-        edges = self.distribution.choices.edges
-        log_probs, probabilities, logs = _categorical_log_probs(outputs, masks, edges, actions)
-        self._kept = probabilities, logs, edges, actions
-        return log_probs
-
-    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
-        return _categorical_gradient(*self._kept, log_prob_grads, self.entropy_weight, scale)
+    @classmethod
+    def of(cls, distribution: Distribution, outputs: Array, raw_log_std: Array) -> "Head":
+        discrete, continuous = parts_of(distribution)
+        edges = discrete.choices.edges if discrete else np.zeros(1, np.int64)
+        kind = _KINDS[type(continuous)] if continuous else GAUSSIAN
+        axes = math.prod(continuous.space.shape) if continuous else 0
+        results = np.zeros((len(outputs), 2, 1 + distribution.size + distribution.log_stds))
+        return cls(outputs, raw_log_std, edges, kind, axes, results)
 
 
-class GaussianHead(Head[Gaussian]):
-    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        noise = self.distribution.noise(rng, len(outputs))
-        return _gaussian_sample(outputs, self.raw_log_std, noise)
-
-    def forward(self, outputs: Array, masks: Array, actions: Array) -> Array:
-        self._kept = outputs, self.raw_log_std, actions
-        return _gaussian_log_probs(*self._kept)
-
-    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
-        weight = self.entropy_weight
-        return _gaussian_gradient(
-            *self._kept, log_prob_grads, weight, scale, self.raw_log_std_gradient
-        )
-
-
-class SquashedHead(GaussianHead):
-    """The tanh's term in the density depends on no parameter, so only the entropy adds a gradient.
-
-    With w² = 2 (σ² + a mixture variance): ∂E|·|/∂μ = erf(μ / w), ∂E|·|/∂σ² = exp(−μ²/w²) / (w √π).
-    """
-
-    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        actions, log_probs = super().sample(outputs, masks, rng)
-        return actions, log_probs + _tanh_correction(actions)
-
-    def forward(self, outputs: Array, masks: Array, actions: Array) -> Array:
-        return np.asarray(super().forward(outputs, masks, actions) + _tanh_correction(actions))
-
-    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
-        gradient, entropy = super().backward(log_prob_grads, scale)
-        means = self._kept[0][..., None]
-        deviations, log_std_slopes, _ = _deviations(self.raw_log_std)
-        widths = np.sqrt(2 * (deviations[:, None] ** 2 + LOGISTIC_VARIANCES))
-        scores = means / widths
-        signs, bells = scipy.special.erf(scores), np.exp(-(scores**2)) / math.sqrt(math.pi)
-        folded = (means * signs + widths * bells) @ LOGISTIC_WEIGHTS
-        weight = 2 * scale * self.entropy_weight
-        gradient += weight * (signs @ LOGISTIC_WEIGHTS)
-        of_log_std = 2 * deviations**2 * ((bells / widths) @ LOGISTIC_WEIGHTS).sum(axis=0)
-        self.raw_log_std_gradient += weight * of_log_std * log_std_slopes
-        return gradient, entropy - 2 * (folded - math.log(2)).sum()
-
-
-def _tanh_correction(actions: Array) -> Array:
-    """`2 Σ log cosh u`."""
-    return np.asarray(2 * (np.logaddexp(actions, -actions) - math.log(2)).sum(axis=1))
-
-
-class CircularHead(Head[Circular]):
-    """With z = x + iy and A = I₁(κ) / I₀(κ), as complex numbers:
-
-    ∇log π(θ) = exp(iθ) − A z / κ,    ∇H = −A'(κ) z,    A' = 1 − A / κ − A²
-    """
-
-    def forward(self, outputs: Array, masks: Array, actions: Array) -> Array:
-        points = outputs.astype(np.float64).view(np.complex128)
-        directions = np.exp(1j * actions.astype(np.float64))
-        kappa = np.hypot(abs(points), KAPPA_FLOOR)
-        scaled = scipy.special.i0e(kappa)
-        self._kept = points, directions, kappa, scaled
-        peaked = (points * directions.conj()).real - kappa
-        return np.asarray((peaked - np.log(2 * math.pi * scaled)).sum(axis=1))
-
-    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
-        points, directions, kappa, scaled = self._kept
-        length = scipy.special.i1e(kappa) / scaled
-        entropy = (np.log(2 * math.pi * scaled) + kappa * (1 - length)).sum()
-        of_log_prob = directions - length / kappa * points
-        of_entropy = -(1 - length / kappa - length**2) * points
-        gradient = log_prob_grads[:, None] * of_log_prob - self.entropy_weight * of_entropy
-        return np.asarray(scale * gradient, np.complex64).view(np.float32), entropy
-
-
-@dataclass
-class JointHead(Head[Joint]):
-    """The parts are independent, so each gets the same gradient at its log-probability."""
-
-    def __post_init__(self) -> None:
-        shared = self.raw_log_std, self.raw_log_std_gradient, self.entropy_weight
-        self._heads = [head_for(part, *shared) for part in self.distribution.parts]
-
-    def sample(self, outputs: Array, masks: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        each = (head.sample(own, masks, rng) for head, own in self._outputs(outputs))
-        actions, log_probs = zip(*each, strict=True)
-        return np.hstack(actions, dtype=np.float32), reduce(np.add, log_probs)
-
-    def forward(self, outputs: Array, masks: Array, actions: Array) -> Array:
-        log_probs = []
-        split = self.distribution.split_actions(actions)
-        for (head, own), taken in zip(self._outputs(outputs), split, strict=True):
-            dtype = np.int64 if isinstance(head, CategoricalHead) else np.float32
-            log_probs.append(head.forward(own, masks, np.ascontiguousarray(taken, dtype)))
-        return np.asarray(reduce(np.add, log_probs))
-
-    def backward(self, log_prob_grads: Array, scale: float) -> tuple[Array, float]:
-        each = (head.backward(log_prob_grads, scale) for head in self._heads)
-        gradients, entropies = zip(*each, strict=True)
-        return np.hstack(gradients), sum(entropies)
-
-    def _outputs(self, outputs: Array) -> Iterator[tuple[Head[Any], Array]]:
-        split = map(np.ascontiguousarray, self.distribution.split_outputs(outputs))
-        return zip(self._heads, split, strict=True)
-
-
-_HEADS: dict[type[Distribution], type[Head[Any]]] = {
-    Categorical: CategoricalHead,
-    Gaussian: GaussianHead,
-    Squashed: SquashedHead,
-    Circular: CircularHead,
-    Joint: JointHead,
-}
-
-
-def head_for(
-    distribution: Distribution, raw_log_std: Array, gradient: Array, entropy_weight: float
-) -> Head[Any]:
-    return _HEADS[type(distribution)](distribution, raw_log_std, gradient, entropy_weight)
-
-
-@kernel
-def _softmax(logits: Array, masks: Array, edges: Array) -> tuple[Array, Array]:
-    """Each row's probabilities within each group of choices, and their logarithms."""
-    probabilities, logs = np.empty_like(logits), np.empty_like(logits)
-    for group in range(len(edges) - 1):
-        start, stop = np.uint64(edges[group]), np.uint64(edges[group + 1])
-        for row in range(len(logits)):
-            top, total = _MASKED, np.float32(0)
-            for choice in range(start, stop):
-                logs[row, choice] = logits[row, choice] if masks[row, choice] else _MASKED
-                top = max(top, logs[row, choice])
-            for choice in range(start, stop):
-                logs[row, choice] -= top
-                probabilities[row, choice] = np.exp(logs[row, choice])
-                total += probabilities[row, choice]
-            log_total = np.log(total)
-            for choice in range(start, stop):
-                probabilities[row, choice] /= total
-                logs[row, choice] -= log_total
-    return probabilities, logs
-
-
-@kernel
-def _categorical_sample(
-    logits: Array, masks: Array, edges: Array, noise: Array
-) -> tuple[Array, Array]:
-    rows, groups = noise.shape
-    actions, log_probs = np.empty((rows, groups), np.int64), np.zeros(rows, np.float32)
-    probabilities, logs = _softmax(logits, masks, edges)
-    for row in range(rows):
+@kernel(inner=True)
+def sample(head: Head, masks: Pointer, noise: Pointer, actions: Pointer, samples: int) -> None:
+    """Fills `actions`, as each distribution's own `sample` would with this noise."""
+    edges, axes = at(head.edges, 0), head.axes
+    groups = len(head.edges) - 1
+    choices, draws = edges[groups], 2 * VON_MISES_TRIES if head.kind == CIRCULAR else 1
+    weights = at(head.results, 0)
+    for row in range(samples):
+        outputs, legal = at(head.outputs, row * head.outputs.shape[1]), at(masks, row * choices)
+        action, own = at(actions, row * (groups + axes)), at(noise, row * (groups + draws * axes))
         for group in range(groups):
+            start, stop = edges[group], edges[group + 1]
+            _, total = _weigh(outputs, legal, start, stop, weights)
             # Rounding can leave the sum short of the noise: then take the last possible choice.
-            action, cumulative = edges[group], 0.0
-            for choice in range(edges[group], edges[group + 1]):
-                if cumulative <= noise[row, group] and probabilities[row, choice] > 0:
-                    action = choice
-                cumulative += probabilities[row, choice]
-            actions[row, group] = action - edges[group]
-            log_probs[row] += logs[row, action]
-    return actions, log_probs
-
-
-@kernel
-def _categorical_log_probs(
-    logits: Array, masks: Array, edges: Array, actions: Array
-) -> tuple[Array, Array, Array]:
-    probabilities, logs = _softmax(logits, masks, edges)
-    log_probs = np.zeros(len(actions), np.float32)
-    for row in range(len(actions)):
-        for group in range(actions.shape[1]):
-            log_probs[row] += logs[row, edges[group] + actions[row, group]]
-    return log_probs, probabilities, logs
-
-
-@kernel
-def _categorical_gradient(
-    probabilities: Array,
-    logs: Array,
-    edges: Array,
-    actions: Array,
-    log_prob_grads: Array,
-    entropy_weight: float,
-    scale: float,
-) -> tuple[Array, float]:
-    """Within a group, ∂log π(a)/∂z[k] = [k = a] − p[k], and ∂H/∂z[k] = −p[k] (log p[k] + H)."""
-    rows, groups = actions.shape
-    gradient, entropies = np.empty_like(logs), 0.0
-    for group in range(groups):
-        start, stop = np.uint64(edges[group]), np.uint64(edges[group + 1])
-        for row in range(rows):
-            entropy = np.float32(0)
+            taken, cumulative = start, 0.0
             for choice in range(start, stop):
-                entropy -= probabilities[row, choice] * logs[row, choice]
-            entropies += float(entropy)
-            slope, weight = (
-                np.float32(scale * log_prob_grads[row]),
-                np.float32(scale * entropy_weight),
-            )
+                if cumulative <= own[group] * total and weights[choice] > 0:
+                    taken = choice
+                cumulative += weights[choice]
+            action[group] = taken - start
+        for axis in range(axes):
+            draw = at(own, groups + draws * axis)
+            if head.kind == CIRCULAR:
+                x, y = outputs[choices + 2 * axis], outputs[choices + 2 * axis + 1]
+                action[groups + axis] = _von_mises_sample(np.float64(x), np.float64(y), draw)
+            else:
+                log_std = LOG_STD_LIMIT * math.tanh(at(head.raw_log_std, axis)[0] / LOG_STD_LIMIT)
+                action[groups + axis] = outputs[choices + axis] + math.exp(log_std) * draw[0]
+
+
+@kernel(inner=True)
+def evaluate(head: Head, masks: Pointer, actions: Pointer, samples: int) -> None:
+    """Fills `head.results`. The parts of an action are independent, so their terms add up."""
+    edges, axes, width = at(head.edges, 0), head.axes, head.results.shape[2]
+    groups, stride = len(head.edges) - 1, head.outputs.shape[1]
+    choices = edges[groups]
+    for row in range(samples):
+        outputs, legal = at(head.outputs, row * stride), at(masks, row * choices)
+        log_prob, entropy = (
+            at(head.results, 2 * row * width),
+            at(head.results, (2 * row + 1) * width),
+        )
+        log_prob[0] = entropy[0] = 0
+        slopes, entropy_slopes = at(log_prob, 1), at(entropy, 1)
+        for group in range(groups):
+            # ∂log π(a)/∂z[k] = [k = a] − p[k],    ∂H/∂z[k] = −p[k] (log p[k] + H)
+            start, stop = edges[group], edges[group + 1]
+            top, total = _weigh(outputs, legal, start, stop, slopes)
+            log_total, share, own = math.log(np.float32(total)), -1 / total, 0.0
             for choice in range(start, stop):
-                of_both = weight * (logs[row, choice] + entropy) - slope
-                gradient[row, choice] = probabilities[row, choice] * of_both
-            gradient[row, edges[group] + actions[row, group]] += slope
-    return gradient, entropies
+                log = (outputs[choice] - top if legal[choice] else _MASKED) - log_total
+                slopes[choice], entropy_slopes[choice] = slopes[choice] * share, log
+                own += slopes[choice] * log
+            taken = start + np.int64(actions[row * (groups + axes) + group])
+            log_prob[0] += entropy_slopes[taken]
+            entropy[0] += own
+            for choice in range(start, stop):
+                entropy_slopes[choice] = slopes[choice] * (entropy_slopes[choice] + own)
+            slopes[taken] += 1
+
+    for axis in range(axes):
+        squashed = deviation = 0.0
+        if head.kind != CIRCULAR:
+            squashed = math.tanh(at(head.raw_log_std, axis)[0] / LOG_STD_LIMIT)
+            deviation = math.exp(LOG_STD_LIMIT * squashed)
+        for row in range(samples):
+            outputs = at(head.outputs, row * stride)
+            action = np.float64(actions[row * (groups + axes) + groups + axis])
+            if head.kind == CIRCULAR:
+                first = choices + 2 * axis
+                second = first + 1
+                terms = _von_mises(np.float64(outputs[first]), np.float64(outputs[second]), action)
+                chain = 1.0
+            else:
+                first, second = choices + axis, choices + axes + axis
+                mean, log_std = np.float64(outputs[first]), LOG_STD_LIMIT * squashed
+                terms = _normal(mean, deviation, log_std, action, head.kind == SQUASHED)
+                chain = 1 - squashed * squashed
+            for which in range(2):
+                result = at(head.results, (2 * row + which) * width)
+                value, of_first, of_second = terms[1] if which else terms[0]
+                result[0] += value
+                result[1 + first], result[1 + second] = of_first, of_second * chain
 
 
-@kernel
-def _deviations(raw_log_std: Array) -> tuple[Array, Array, float]:
-    """σ, the derivative of log σ with respect to `raw_log_std`, and Σ log(σ √2π)."""
-    deviations, slopes, log_total = np.empty(len(raw_log_std)), np.empty(len(raw_log_std)), 0.0
-    for axis in range(len(raw_log_std)):
-        squashed = math.tanh(raw_log_std[axis] / _LOG_STD_LIMIT)
-        deviations[axis], slopes[axis] = math.exp(_LOG_STD_LIMIT * squashed), 1 - squashed**2
-        log_total += _LOG_STD_LIMIT * squashed + _HALF_LOG_TWO_PI
-    return deviations, slopes, log_total
+Terms = tuple[tuple[float, float, float], tuple[float, float, float]]
+"""The log-probability and its derivatives with respect to two parameters; then the entropy's."""
 
 
-@kernel
-def _gaussian_log_probs(means: Array, raw_log_std: Array, actions: Array) -> Array:
-    deviations, _, log_total = _deviations(raw_log_std)
-    log_probs = np.empty(len(means), np.float32)
-    for row in range(len(means)):
-        squares = 0.0
-        for axis in range(len(deviations)):
-            squares += ((actions[row, axis] - means[row, axis]) / deviations[axis]) ** 2
-        log_probs[row] = -squares / 2 - log_total
-    return log_probs
+@kernel(inner=True)
+def _weigh(
+    logits: Pointer, legal: Pointer, start: int, stop: int, weights: Pointer
+) -> tuple[Any, float]:
+    """Sets a group's `weights = exp(logits − top)`, and returns the top logit and their sum."""
+    top, total = _MASKED, 0.0
+    for choice in range(start, stop):
+        top = logits[choice] if legal[choice] and logits[choice] > top else top
+    for choice in range(start, stop):
+        weights[choice] = math.exp(logits[choice] - top) if legal[choice] else _ZERO
+        total += weights[choice]
+    return top, total
 
 
-@kernel
-def _gaussian_sample(means: Array, raw_log_std: Array, noise: Array) -> tuple[Array, Array]:
-    deviations, _, _ = _deviations(raw_log_std)
-    actions = np.empty_like(means)
-    for row in range(len(means)):
-        for axis in range(len(raw_log_std)):
-            actions[row, axis] = means[row, axis] + deviations[axis] * noise[row, axis]
-    # From the rounded actions and not from the noise, since they are what the update will see.
-    return actions, _gaussian_log_probs(means, raw_log_std, actions)
+@kernel(inner=True)
+def _normal(mean: float, deviation: float, log_std: float, action: float, squash: bool) -> Terms:
+    """With respect to μ and log σ. With z = (a − μ) / σ:
+
+        ∂log π/∂μ = z / σ,    ∂log π/∂log σ = z² − 1,    ∂H/∂log σ = 1
+
+    Squashing adds 2 log cosh a to the log-probability, and takes its mean from the entropy. That
+    is a mixture of folded normals' means. With w² = 2 (σ² + a mixture variance):
+
+        ∂E|·|/∂μ = erf(μ / w),    ∂E|·|/∂σ² = exp(−μ²/w²) / (w √π)
+    """
+    z = (action - mean) / deviation
+    log_prob, entropy = -(z * z + _LOG_TWO_PI) / 2 - log_std, (1 + _LOG_TWO_PI) / 2 + log_std
+    of_mean, of_log_std = 0.0, 1.0
+    if squash:
+        log_prob += 2 * (abs(action) + math.log1p(math.exp(-2 * abs(action))) - _LOG_TWO)
+        entropy += 2 * _LOG_TWO
+        for part in range(len(LOGISTIC_WEIGHTS)):
+            weight = 2 * at(LOGISTIC_WEIGHTS, part)[0]
+            width = math.sqrt(2 * (deviation * deviation + at(LOGISTIC_VARIANCES, part)[0]))
+            score = mean / width
+            sign, bell = math.erf(score), math.exp(-score * score) / _ROOT_PI
+            entropy -= weight * (mean * sign + width * bell)
+            of_mean -= weight * sign
+            of_log_std -= weight * 2 * deviation * deviation * bell / width
+    return (log_prob, z / deviation, z * z - 1), (entropy, of_mean, of_log_std)
 
 
-@kernel
-def _gaussian_gradient(
-    means: Array,
-    raw_log_std: Array,
-    actions: Array,
-    log_prob_grads: Array,
-    entropy_weight: float,
-    scale: float,
-    raw_log_std_gradient: Array,
-) -> tuple[Array, float]:
-    """With z = (a − μ) / σ: ∂log π/∂μ = z / σ, ∂log π/∂log σ = z² − 1, and ∂H/∂log σ = 1."""
-    deviations, log_std_slopes, log_total = _deviations(raw_log_std)
-    gradient = np.empty_like(means)
-    for row in range(len(means)):
-        for axis in range(len(raw_log_std)):
-            z = (actions[row, axis] - means[row, axis]) / deviations[axis]
-            gradient[row, axis] = scale * log_prob_grads[row] * z / deviations[axis]
-            of_log_std = log_prob_grads[row] * (z * z - 1) - entropy_weight
-            raw_log_std_gradient[axis] += scale * of_log_std * log_std_slopes[axis]
-    return gradient, len(means) * (log_total + len(raw_log_std) / 2)
+@kernel(inner=True)
+def _von_mises(x: float, y: float, angle: float) -> Terms:
+    """With respect to x and y. With A = I₁(κ) / I₀(κ):
+
+    ∇log π(θ) = (cos θ, sin θ) − A (x, y) / κ,    ∇H = −A'(κ) (x, y),    A' = 1 − A / κ − A²
+    """
+    kappa = math.sqrt(x * x + y * y + KAPPA_FLOOR * KAPPA_FLOOR)
+    # I₀ and I₁ times exp(−κ), by their power series, or for a large κ their asymptotic ones.
+    is_small = kappa < 20
+    even = math.exp(-kappa) if is_small else 1 / math.sqrt(2 * math.pi * kappa)
+    odd = even * kappa / 2 if is_small else even
+    i0 = i1 = k = 0.0
+    while even > 1e-16 * i0:
+        i0, i1, k = i0 + even, i1 + odd, k + 1
+        if is_small:
+            even, odd = even * kappa * kappa / (4 * k * k), odd * kappa * kappa / (4 * k * (k + 1))
+        else:
+            square = (2 * k - 1) * (2 * k - 1)
+            even, odd = even * square / (8 * k * kappa), odd * (square - 4) / (8 * k * kappa)
+    length, log_scale = i1 / i0, _LOG_TWO_PI + math.log(i0)
+    cosine, sine, pull = math.cos(angle), math.sin(angle), length / kappa
+    slope = 1 - pull - length * length
+    return (
+        (x * cosine + y * sine - kappa - log_scale, cosine - pull * x, sine - pull * y),
+        (log_scale + kappa * (1 - length), -slope * x, -slope * y),
+    )
+
+
+@kernel(inner=True)
+def _von_mises_sample(x: float, y: float, noise: Pointer) -> float:
+    """See `Circular.sample`."""
+    kappa = math.sqrt(x * x + y * y)
+    least = 0.5 + 0.25 / (math.sqrt(0.25 + kappa * kappa) + kappa)
+    half = 0.0
+    for attempt in range(VON_MISES_TRIES):
+        tangent = math.tan(math.pi * (noise[2 * attempt] - 0.5))
+        half = math.atan(math.sqrt(least / (least + 2 * kappa)) * tangent)
+        c = least + 2 * kappa * math.sin(half) * math.sin(half)
+        if noise[2 * attempt + 1] < c * math.exp(1 - c):
+            break
+    angle = math.atan2(y, x) + 2 * half
+    return math.atan2(math.sin(angle), math.cos(angle))

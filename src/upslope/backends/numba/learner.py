@@ -4,71 +4,71 @@ import math
 
 import numpy as np
 
-from upslope.algorithm.learner import Acted, Adam, Diagnostics, Learner, clip_factor
+from upslope.algorithm.learner import Adam, Diagnostics, Learner, clip_factor
 from upslope.algorithm.rollout import Batch
 from upslope.arrays import Array, aligned_zeros
-from upslope.backends.numba import kernel
-from upslope.backends.numba.distributions import head_for
-from upslope.backends.numba.mlp import CHUNK, Mlp
+from upslope.backends.numba import distributions, kernel, passes
+from upslope.backends.numba.actor import FusedActor, Workspace, as_bytes
+from upslope.backends.numba.distributions import Head
+from upslope.backends.numba.intrinsics import at
+from upslope.backends.numba.program import Program
 from upslope.config.algorithms import PPO
-from upslope.policy.model import Agent, mlp_size
+from upslope.policy.model import Agent
 
 _NEGLIGIBLE = np.float32(1e-30)
+_NO_NOISE = np.empty((0, 0), np.float32)
 
 
-class FusedLearner(Learner):
-    def __init__(self, agent: Agent, adam: Adam, settings: PPO) -> None:
+class FusedLearner(FusedActor, Learner):
+    def __init__(self, agent: Agent, adam: Adam, settings: PPO, threads: int = 1) -> None:
+        super().__init__(Program(agent), agent.distribution, agent.network.parameters, threads)
         self._adam, self._settings = adam, settings
-        self.parameters = agent.network.parameters
-        self.gradient = aligned_zeros(len(self.parameters))
-        shape = agent.network.architecture
-        # Both vectors hold the actor, the critic and the log-std, in that order.
-        cuts = [mlp_size(shape.actor_widths), shape.size - shape.log_stds]
-        actor, critic, raw_log_std = np.split(self.parameters, cuts)
-        actor_grad, critic_grad, raw_log_std_grad = np.split(self.gradient, cuts)
-        self._actor = Mlp(shape.actor_widths, actor, actor_grad)
-        self._critic = Mlp(shape.critic_widths, critic, critic_grad) if shape.critic else None
-        # The action distribution, such as a softmax.
-        self._head = head_for(agent.distribution, raw_log_std, raw_log_std_grad, settings.entropy)
-
-    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> Acted:
-        return *self._head.sample(self._actor(features), masks, rng), None
+        # Each thread's gradient, and its part for the log-stds. The first thread's gets the sum.
+        gradients = [aligned_zeros(len(self.parameters)) for _ in self.workspaces]
+        self._gradients = {
+            workspace: (gradient, agent.network.architecture.split(gradient).raw_log_std)
+            for workspace, gradient in zip(self.workspaces, gradients, strict=True)
+        }
+        self.gradient = gradients[0]
 
     def values(self, features: Array) -> Array:
-        if self._critic is None:
-            return np.zeros(len(features), np.float32)
-        return self._critic(features)[:, 0]
+        values = np.zeros(len(features), np.float32)
+        program, given = self.program, as_bytes(features)
+
+        def part(own: Workspace, start: int, stop: int) -> None:
+            own.load()
+            _values(
+                program.critic, own.memory, program.offsets, own.values, given, values, start, stop
+            )
+
+        if program.values is not None and len(values):
+            self.in_threads(part, len(values))
+        return values
 
     def log_probs(self, batch: Batch) -> Array:
-        return self._head.forward(self._actor(batch.features), batch.masks, batch.actions)
+        self.start_rollout()
+        return self._act(batch.features, batch.masks, _NO_NOISE, _floats(batch.actions))
 
     def compute_gradients(self, batch: Batch) -> Diagnostics:
-        """Sets `self.gradient` to the gradient of the minibatch's mean of
+        settings, program, size = self._settings, self.program, batch.size
+        samples = as_bytes(batch.features), batch.masks, _floats(batch.actions)
+        targets = batch.old_log_probs, batch.advantages, batch.returns
+        weights = settings.clip, settings.entropy, settings.value_weight, 1 / size
 
-        clipped surrogate + value_weight × (V − G)² − entropy weight × entropy
-        """
-        settings, inverse_size = self._settings, 1 / batch.size
-        sums = []
-        self.gradient.fill(0)
-        for start in range(0, batch.size, CHUNK):  # Few enough rows to stay in the CPU's cache.
-            chunk = batch.slice(start, start + CHUNK)
-            outputs = self._actor.forward(chunk.features)
-            log_probs = self._head.forward(outputs, chunk.masks, chunk.actions)
-            log_prob_grads, policy_loss, kl, clipped = _clipped_surrogate(
-                log_probs, chunk.old_log_probs, chunk.advantages, settings.clip
+        def part(own: Workspace, start: int, stop: int) -> tuple[Array, tuple[float, ...]]:
+            gradient, of_log_stds = self._gradients[own]
+            own.load(transposed=True)
+            network = program.forward, program.backward, own.memory, program.offsets, program.places
+            ends = own.head, own.output_gradient, own.values, own.value_gradient
+            return gradient, _gradient(
+                *network, *ends, *samples, *targets, *weights, gradient, of_log_stds, start, stop
             )
-            # Through the action distribution, which adds the entropy bonus, and then the MLP.
-            output_gradient, entropy = self._head.backward(log_prob_grads, inverse_size)
-            self._actor.backward(output_gradient)
 
-            value_loss = 0.0
-            if self._critic is not None:
-                values = self._critic.forward(chunk.features)
-                weight = inverse_size * settings.value_weight
-                value_gradient, value_loss = _squared_error(values, chunk.returns, weight)
-                self._critic.backward(value_gradient)
-            sums.append((policy_loss, value_loss, float(entropy), kl, clipped))
-        return Diagnostics._make([inverse_size * sum(column) for column in zip(*sums, strict=True)])
+        (_, means), *others = self.in_threads(part, size)
+        for gradient, shares in others:
+            self.gradient += gradient
+            means = tuple(mean + share for mean, share in zip(means, shares, strict=True))
+        return Diagnostics(*means)
 
     def apply_gradients(self, lr: float) -> float:
         """`adam.parameters` is the network's own vector, except in A3C. It changes in place."""
@@ -81,40 +81,106 @@ class FusedLearner(Learner):
         return norm
 
 
-@kernel
-def _clipped_surrogate(
-    log_probs: Array, old_log_probs: Array, advantages: Array, clip: float
-) -> tuple[Array, float, float, int]:
-    """With ρ = π(a|s) / π_old(a|s), a sample's loss is L = −min(ρ A, clamp(ρ, 1 ± clip) A).
+def _floats(actions: Array) -> Array:
+    return np.ascontiguousarray(actions, np.float32)
 
-    ∂L/∂log π is −ρ A, or 0 where the clamped term is the smaller. Returns that for each
-    sample, and the sums of L, of the approximate KL and of the ratios outside the clip range.
+
+@kernel()
+def _gradient(
+    forward: Array,
+    backward: Array,
+    memory: Array,
+    offsets: Array,
+    places: Array,
+    head: Head,
+    output_gradient: Array,
+    values: Array,
+    value_gradient: Array,
+    features: Array,
+    masks: Array,
+    actions: Array,
+    old_log_probs: Array,
+    advantages: Array,
+    returns: Array,
+    clip: float,
+    entropy_weight: float,
+    value_weight: float,
+    scale: float,
+    gradient: Array,
+    log_std_gradient: Array,
+    start: int,
+    stop: int,
+) -> tuple[float, ...]:
+    """Sets `gradient` to that of `scale` times the sum, over these rows, of
+
+        −min(ρ A, clamp(ρ, 1 ± clip) A) + value_weight × (V − G)² − entropy_weight × H
+
+    With ρ = π(a|s) / π_old(a|s), the first term's derivative with respect to log π is −ρ A, or 0
+    where the clamped one is the smaller. Returns the `Diagnostics`, summed and scaled likewise.
     """
-    log_prob_grads, loss, kl, clipped = np.empty_like(advantages), 0.0, 0.0, 0
-    for row in range(len(log_prob_grads)):
-        log_ratio = np.float64(log_probs[row] - old_log_probs[row])
-        ratio = math.exp(log_ratio)
-        plain = ratio * advantages[row]
-        clamped = min(max(ratio, 1 - clip), 1 + clip) * advantages[row]
-        log_prob_grads[row] = 0.0 if clamped < plain else -plain
-        loss -= min(plain, clamped)
-        kl += ratio - 1 - log_ratio
-        clipped += abs(ratio - 1) > clip
-    return log_prob_grads, loss, kl, clipped
+    chunk, width, log_stds = len(head.outputs), head.results.shape[2], len(log_std_gradient)
+    outputs, of_log_stds = width - 1 - log_stds, at(log_std_gradient, 0)
+    policy_loss = value_loss = entropies = kl = clipped = 0.0
+    for index in range(len(gradient)):
+        at(gradient, 0)[index] = 0
+    while start < stop:
+        samples = chunk if start + chunk < stop else stop - start
+        passes.run(forward, memory, offsets, at(features, 0), start, samples)
+        legal, taken = at(masks, start * masks.shape[1]), at(actions, start * actions.shape[1])
+        distributions.evaluate(head, legal, taken, samples)
+        for row in range(samples):
+            log_prob = at(head.results, 2 * row * width)
+            entropy, advantage = at(log_prob, width), at(advantages, start)[row]
+            log_ratio = np.float64(np.float32(log_prob[0]) - at(old_log_probs, start)[row])
+            ratio = math.exp(log_ratio)
+            clamped = 1 - clip if ratio < 1 - clip else 1 + clip if ratio > 1 + clip else ratio
+            is_cut = clamped * advantage < ratio * advantage
+            slope, bonus = 0.0 if is_cut else -scale * ratio * advantage, scale * entropy_weight
+            of_outputs = at(output_gradient, row * output_gradient.shape[1])
+            for i in range(width - 1):
+                total = slope * log_prob[1 + i] - bonus * entropy[1 + i]
+                if i < outputs:
+                    of_outputs[i] = total
+                else:
+                    of_log_stds[i - outputs] += total
+            policy_loss -= (clamped if is_cut else ratio) * advantage
+            entropies += entropy[0]
+            kl += ratio - 1 - log_ratio
+            clipped += abs(ratio - 1) > clip
+            if len(values):
+                error = at(values, row * values.shape[1])[0] - at(returns, start)[row]
+                at(value_gradient, row * values.shape[1])[0] = scale * value_weight * 2 * error
+                value_loss += error * error
+        passes.run(backward, memory, offsets, at(features, 0), start, samples)
+        start += samples
+
+    sums, own = at(memory, 0), at(places, 2 * len(gradient))
+    for index in range(len(gradient)):
+        at(gradient, 0)[index] += sums[own[index]]
+        sums[own[index]] = 0
+    return scale * policy_loss, scale * value_loss, scale * entropies, scale * kl, scale * clipped
 
 
-@kernel
-def _squared_error(values: Array, returns: Array, weight: float) -> tuple[Array, float]:
-    """`weight × ∂(V − G)²/∂V` for each sample, and Σ (V − G)²."""
-    gradient, loss = np.empty_like(values), 0.0
-    for row in range(len(values)):
-        error = values[row, 0] - returns[row]
-        loss += error * error
-        gradient[row, 0] = weight * 2 * error
-    return gradient, loss
+@kernel()
+def _values(
+    operations: Array,
+    memory: Array,
+    offsets: Array,
+    outputs: Array,
+    features: Array,
+    values: Array,
+    start: int,
+    stop: int,
+) -> None:
+    while start < stop:
+        samples = len(outputs) if start + len(outputs) < stop else stop - start
+        passes.run(operations, memory, offsets, at(features, 0), start, samples)
+        for row in range(samples):
+            at(values, start)[row] = at(outputs, row * outputs.shape[1])[0]
+        start += samples
 
 
-@kernel
+@kernel(fastmath="contract reassoc nsz")
 def _norm(gradient: Array) -> float:
     total = np.float32(0)
     for index in range(len(gradient)):
@@ -122,7 +188,7 @@ def _norm(gradient: Array) -> float:
     return math.sqrt(total)
 
 
-@kernel
+@kernel(fastmath="contract")
 def _adam_step(
     parameters: Array,
     gradient: Array,

@@ -61,12 +61,12 @@ class AutogradLearner(Learner):
         self._chunk = max(1, CHUNK_PIXELS // pixels) if pixels else sys.maxsize
 
     @torch.inference_mode()
-    def act(self, features: Array, masks: Array, rng: np.random.Generator) -> Acted:
+    def act(self, features: Array, masks: Array, noise: Array) -> Acted:
         inputs, state = self._inputs(features)
         agent, outputs = self._agent, self._outputs(inputs, masks)
         with np.errstate(all="ignore"):  # The collector reports outputs that are not finite.
             actions = agent.distribution.sample(
-                outputs.cpu().numpy(), agent.network.raw_log_std, rng
+                outputs.cpu().numpy(), agent.network.raw_log_std, noise
             )
         log_probs = self._distribution.log_prob(outputs, self._tensor(actions)).cpu().numpy()
         return actions, log_probs, torch.cat(state, dim=1).cpu().numpy() if state else None

@@ -12,13 +12,11 @@ from torch import Tensor, nn
 from upslope.arrays import Array
 from upslope.backends.torch.lstm import without_cudnn
 from upslope.errors import InputError, describe
-from upslope.policy.model import MakeNetwork
+from upslope.policy.model import MakeNetwork, convolutions_for
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.observation_layout import channels_last, columns, nest, sides_of
 
 FEATURES = 256
-_LAYERS = [(16, 20), (32, 9), (32, 4)]
-"""Each convolution's channels, and about the side that it reduces the image to."""
 
 _PREFIX = "trunk."
 _ALL = slice(None)
@@ -201,19 +199,18 @@ class ImageTrunk(TorchTrunk):
 
 
 class Convolutions(nn.Module):
-    """`[batch, *shape]` to `[batch, FEATURES]`. The strides follow from the image's size, so every
-    size ends in about 4 × 4 cells, and each kernel is chosen to leave no edge pixel out."""
+    """`[batch, *shape]` to `[batch, FEATURES]`."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._last, self._sides = channels_last(shape), sides_of(shape)
-        sides, inputs = self._sides, math.prod(shape) // math.prod(self._sides)
+        self._last = channels_last(shape)
+        inputs = math.prod(shape) // math.prod(sides_of(shape))
         layers: list[nn.Module] = []
-        for channels, target in _LAYERS:
-            kernel, stride, sides = zip(*(_axis(side, target) for side in sides), strict=True)
+        convolutions = list(convolutions_for(shape))
+        for channels, kernel, stride, _ in convolutions:
             layers += [_orthogonal(nn.Conv2d(inputs, channels, kernel, stride)), nn.ReLU(True)]
             inputs = channels
-        dense = _orthogonal(nn.Linear(inputs * math.prod(sides), FEATURES))
+        dense = _orthogonal(nn.Linear(inputs * math.prod(convolutions[-1].sides), FEATURES))
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(True))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -221,13 +218,6 @@ class Convolutions(nn.Module):
         planes = (images.movedim(-1, -3) if self._last else images).unsqueeze(1).flatten(1, -3)
         features: Tensor = self.layers(planes)
         return features
-
-
-def _axis(side: int, target: int) -> tuple[int, int, int]:
-    """The kernel, the stride and the output's side."""
-    stride = max(1, side // target)
-    kernel = stride + (side % stride or stride)
-    return kernel, stride, (side - kernel) // stride + 1
 
 
 def _orthogonal(layer: Layer) -> Layer:

@@ -1,0 +1,1 @@
+"""Compiled envs: two plain functions, turned into machine code that a kernel can call."""

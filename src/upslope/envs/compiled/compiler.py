@@ -1,0 +1,312 @@
+"""Compiles an env's functions, and writes the one C function through which they are called.
+
+That function unpacks the action, and packs whatever the user's functions return. `definition.py`
+has its signature.
+"""
+
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from types import FunctionType
+from typing import Any, cast
+
+import numba
+import numpy as np
+from gymnasium.spaces import Dict, Space, Tuple
+from numba import types
+from numba.core import cgutils
+from numba.core.errors import NumbaWarning
+from numba.extending import intrinsic
+
+from upslope.envs.compiled.definition import MASK, RESET, RESULTS, Definition, holds_floats
+from upslope.envs.compiled.freezing import Freezer, inner_jit, refusal
+from upslope.errors import InputError
+from upslope.policy.action_layout import ActionLayout
+from upslope.policy.masks import Choices
+from upslope.policy.observation_layout import Layout, children_of, leaves_of, record_dtype
+
+CODE: dict[str, "Code"] = {}
+"""All that this process has compiled, by the digest of what went into it."""
+
+_NUMBERS = types.Integer, types.Float, types.Boolean
+_GENERATOR = numba.typeof(np.random.default_rng(0))
+_PARAMETERS = "operation, state, action, generator, address"
+_SIGNATURE = types.int64(types.int64, *[types.voidptr] * 4)
+_PLACE = re.compile(r'File "(.+)", line (\d+)|Raised from (.+) \((\d+)')
+_NOISE = re.compile(r"\x1b\[\d*m|Failed in nopython mode pipeline.*")
+
+
+def compile_env(definition: Definition) -> str:
+    """Returns its key in `CODE`."""
+    key = _freeze(definition, copies=False)[0].digest.hexdigest()
+    if key not in CODE:
+        CODE[key] = Code(definition)
+    return key
+
+
+def _freeze(definition: Definition, copies: bool) -> tuple[Freezer, dict[str, Any]]:
+    """Also returns each role's function, followed by its options."""
+    freezer, frozen = Freezer(definition.functions["step"].__module__, copies), {}
+    freezer.note(definition.state_size)
+    for space in definition.observation_space, definition.action_space:
+        for path, leaf in leaves_of(space, "observation or action"):
+            sizes = getattr(leaf, "nvec", getattr(leaf, "n", 0))
+            freezer.note(
+                path,
+                type(leaf),
+                getattr(leaf, "shape", None),
+                getattr(leaf, "dtype", None),
+                np.ravel(sizes).tolist(),
+            )
+    for role, function in definition.functions.items():
+        if role != "render":
+            values = definition.options[role].values()
+            options = [freezer.freeze(value, function.__code__) for value in values]
+            frozen[role] = freezer.function(cast(FunctionType, function)), *options
+    return freezer, frozen
+
+
+class Code:
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self.observations = Layout(definition.observation_space).leaves
+        self.actions = ActionLayout(definition.action_space).leaves
+        self.choices, self.has_mask = (
+            Choices(definition.action_space),
+            "mask" in definition.functions,
+        )
+        leaves: list[Any] = [*self.observations.values(), *self.actions.values()]
+        if any(leaf.dtype == np.float16 for leaf in leaves):
+            raise InputError("Numba has no float16. Make the env's spaces float32.")
+        if self.has_mask and not self.choices.size:
+            raise InputError("A Box action has no choices to mask. Leave mask out.")
+        self.action_dtype = record_dtype(
+            [np.dtype((_slot(leaf), leaf.shape)) for leaf in self.actions.values()]
+        )
+        size = sum(math.prod(leaf.shape or ()) for leaf in self.observations.values())
+        self.results = max(RESULTS + size, self.choices.size)
+
+        self._freezer, frozen = _freeze(definition, copies=True)
+        self._names: dict[str, Any] = {
+            "np": np,
+            "carray": numba.carray,
+            "_generator": _generator,
+            "_at": _at,
+        }
+        with warnings.catch_warnings(action="ignore", category=NumbaWarning):
+            calls = {role: self._compile(role, *each) for role, each in frozen.items()}
+            self._function = numba.cfunc(_SIGNATURE)(self._define(self._dispatch(calls)))
+        self.address, self.call = self._function.address, self._function.ctypes
+
+    def _compile(self, role: str, function: Any, *options: Any) -> list[str]:
+        """The lines that call one of the user's functions, and write its results."""
+        definition = self._definition
+        arguments = [f"carray(_at(state, 0, np.float64), {definition.state_size})"]
+        if role == "step":
+            arguments.append(self._action(definition.action_space, iter(self._action_leaves())))
+        arguments += ["_generator(generator)"] * (role != "mask") + [*map(self._name, options)]
+        line = f"return {self._name(function)}({', '.join(arguments)})"
+        caller = inner_jit(self._define(["def call(state, action, generator):", f"    {line}"]))
+        code = function.py_func.__code__
+        refuse = partial(refusal, code.co_filename, code.co_firstlineno)
+        try:
+            caller.compile((types.voidptr,) * 3)
+        except Exception as error:
+            raise self._explained(error) or refuse(_reason(error)) from None
+
+        kind = caller.nopython_signatures[0].return_type
+        lines = [f"{role} = {self._name(caller)}(state, action, generator)"]
+        try:
+            return [*lines, *self._results(role, kind)]
+        except TypeError as error:
+            raise refuse(f"{role} {error}") from None
+
+    def _results(self, role: str, kind: Any) -> Iterator[str]:
+        if role == "mask":
+            yield from _numbers(role, kind, (self.choices.size,), np.dtype(float), "0")
+            return
+        value = role
+        if role == "step":
+            if not isinstance(kind, types.BaseTuple) or len(kind) != 3:
+                given = f"{len(kind)} values" if isinstance(kind, types.BaseTuple) else _named(kind)
+                raise TypeError(
+                    f"should return (observation, reward, terminated) on every path, but "
+                    f"returns {given}. A time limit is max_steps."
+                )
+            for index, name in (1, "reward"), (2, "terminated"):
+                if not isinstance(kind[index], _NUMBERS):
+                    raise TypeError(f"returns {_named(kind[index])} as {name}, and not one number.")
+                yield f"results[{index - 1}] = step[{index}]"
+            if isinstance(kind[2], types.Float) or (
+                isinstance(kind[1], types.Boolean) and not isinstance(kind[2], types.Boolean)
+            ):
+                raise TypeError(
+                    "should return the reward second, and third True or False for terminated."
+                )
+            value, kind = "step[0]", kind[0]
+        start = RESULTS
+        for part, own, leaf in _parts(value, kind, self._definition.observation_space):
+            yield from _numbers(part, own, leaf.shape, leaf.dtype, str(start))
+            start += math.prod(leaf.shape)
+
+    def _action_leaves(self) -> Iterator[str]:
+        start = 0
+        for leaf in self.actions.values():
+            pointer = f"_at(action, {start}, np.{_slot(leaf).__name__})"
+            shape = tuple(map(int, leaf.shape))
+            yield f"carray({pointer}, {shape})" if shape else f"{pointer}[0]"
+            start += math.prod(shape)
+
+    def _action(self, space: Space[Any], leaves: Iterator[str]) -> str:
+        parts = {key: self._action(child, leaves) for key, child in children_of(space).items()}
+        if isinstance(space, Dict):
+            # With values of unlike types, Numba resolves the keys as it compiles.
+            return (
+                "{'': None, " + ", ".join(f"{key!r}: {part}" for key, part in parts.items()) + "}"
+            )
+        return f"({', '.join(parts.values())},)" if isinstance(space, Tuple) else next(leaves)
+
+    def _dispatch(self, calls: dict[str, list[str]]) -> list[str]:
+        clear = f"for i in range({self._definition.state_size}): _at(state, 0, np.float64)[i] = 0"
+        branches = {
+            f"if operation == {RESET}:": [clear, *calls["reset"]],
+            f"elif operation == {MASK}:": calls.get("mask", ["pass"]),
+            "else:": calls["step"],
+        }
+        head = f"def call({_PARAMETERS}):"
+        lines = [head, "    results = _at(address, 0, np.float64)"]
+        for test, body in branches.items():
+            lines += [f"    {test}", *(f"        {line}" for line in body)]
+        # Numba takes seconds over a long `try`, so that gets a function of its own.
+        unguarded = self._name(inner_jit(self._define([*lines, "    return 0"])))
+        attempt = f"    try: return {unguarded}({_PARAMETERS})"
+        return [head, attempt, "    except Exception: return 1"]
+
+    def _name(self, value: Any) -> str:
+        self._names[name := f"_constant_{len(self._names)}"] = value
+        return name
+
+    def _define(self, lines: list[str]) -> Any:
+        namespace = self._names | {"__name__": __name__}
+        exec("\n".join(lines), namespace)
+        return namespace["call"]
+
+    def _explained(self, error: Exception) -> InputError | None:
+        """Numba's message runs to pages. Its first place in the user's code is the deepest."""
+        files = {function.__code__.co_filename for function in self._freezer.functions}
+        for match in _PLACE.finditer(_NOISE.sub("", str(error))):
+            shown, line = filter(None, match.groups())
+            for file in files:
+                if Path(file).resolve() == Path(shown).resolve():
+                    return refusal(file, int(line), _reason(error))
+        return None
+
+
+def _reason(error: Exception) -> str:
+    text = _NOISE.sub("", str(error)).strip()
+    if found := re.search(
+        r"Untyped global name '(\w+)'|Unknown attribute '(\w+)' of type (\w+)", text
+    ):
+        if found[3] == "NumPyRandomGeneratorType":
+            return f"Numba has no rng.{found[2]}. Use rng.integers, rng.random or rng.normal."
+        return (
+            f"Numba cannot use {found[1] or found[2]}. It takes numbers, arrays, tuples and plain "
+            "functions, and most of math and NumPy."
+        )
+    if re.search(r"setitem\(readonly|Cannot modify readonly|STORE_GLOBAL", text):
+        return "Globals and options are constants. Keep all that changes in state."
+    if re.search(r">>> [gs]etitem\(.*, [(a-zA-Z]*float64", text):
+        return "An index must be an integer, and state holds floats. Write int(...) around it."
+    if found := re.search(r">>> (.*)", text):
+        return f"Numba has no {found[1]:.200}."
+    return f"{text.splitlines()[0] if text else type(error).__name__:.300}"
+
+
+def _named(kind: Any) -> str:
+    return "None" if isinstance(kind, types.NoneType | types.Optional) else f"{kind!s:.80}"
+
+
+def _slot(leaf: Any) -> type[Any]:
+    return np.float64 if holds_floats(leaf) else np.int64
+
+
+def _parts(value: str, kind: Any, space: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each leaf of an observation: its expression, its type and its space."""
+    children = children_of(space)
+    if not children:
+        yield value, kind, space
+        return
+    if isinstance(space, Tuple) and isinstance(kind, types.BaseTuple):
+        kinds = dict(enumerate(kind))
+    elif isinstance(space, Dict) and isinstance(kind, types.LiteralStrKeyDict):
+        kinds = dict(zip(kind.fields, kind.types, strict=True))
+    elif isinstance(space, Dict) and isinstance(kind, types.DictType):
+        kinds = dict.fromkeys(children, kind.value_type)
+    else:
+        kinds = {}
+    if kinds.keys() != children.keys():
+        form = "a dict with the keys" if isinstance(space, Dict) else "a tuple with the parts"
+        raise TypeError(f"should return {form} of {space!s:.200}, but returns {_named(kind)}.")
+    for key, child in children.items():
+        yield from _parts(f"{value}[{key!r}]", kinds[key], child)
+
+
+def _numbers(
+    value: str, kind: Any, shape: tuple[int, ...], dtype: Any, start: str
+) -> Iterator[str]:
+    """The lines that write a number, or nested sequences of them, to `results` from `start` on."""
+    size, stride = math.prod(shape), math.prod(shape[1:])
+    if isinstance(kind, _NUMBERS) and size == 1:
+        yield f"results[{start}] = np.{dtype.name.replace('bool', 'bool_')}({value})"
+        if dtype.kind != "f":
+            yield f"if results[{start}] != {value}: return 1"
+    elif isinstance(kind, types.BaseTuple | types.LiteralList) and shape[:1] == (len(kind.types),):
+        for index, item in enumerate(kind.types):
+            place = f"{start} + {index * stride}"
+            yield from _numbers(f"{value}[{index}]", item, shape[1:], dtype, place)
+    elif isinstance(kind, types.Array) and kind.ndim == 0:
+        yield from _numbers(f"{value}[()]", kind.dtype, shape, dtype, start)
+    elif isinstance(kind, types.Array | types.List) and shape:
+        is_deep = isinstance(kind, types.Array) and kind.ndim > 1
+        item, counter = kind.copy(ndim=kind.ndim - 1) if is_deep else kind.dtype, f"i{len(shape)}"
+        yield f"if len({value}) != {shape[0]}: return 1"
+        yield f"for {counter} in range({shape[0]}):"
+        place = f"{start} + {counter} * {stride}"
+        yield from (
+            f"    {line}" for line in _numbers(f"{value}[{counter}]", item, shape[1:], dtype, place)
+        )
+    else:
+        raise TypeError(
+            f"returns {_named(kind)}, where its space asks for numbers of shape {shape}."
+        )
+
+
+@intrinsic
+def _at(_: Any, address: Any, index: Any, number: Any) -> Any:
+    """A pointer to the number with this index, of this NumPy type."""
+    pointer = types.CPointer(number.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.gep(builder.bitcast(values[0], context.get_value_type(pointer)), [values[1]])
+
+    return pointer(address, types.intp, number), emit
+
+
+@intrinsic
+def _generator(_: Any, address: Any) -> Any:
+    """Numba's view of a NumPy generator, from its `bitgen_t`: a state and three functions."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = builder.bitcast(values[0], cgutils.intp_t.as_pointer())
+        bits = cgutils.create_struct_proxy(types.npy_bitgen)(context, builder)
+        names = "state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double"
+        for index, name in enumerate(names):
+            setattr(bits, name, builder.load(builder.gep(words, [cgutils.intp_t(index)])))
+        generator = cgutils.create_struct_proxy(_GENERATOR)(context, builder)
+        generator.bit_generator = bits._getvalue()
+        return generator._getvalue()
+
+    return _GENERATOR(address), emit
