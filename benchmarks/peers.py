@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from importlib import import_module
 from io import StringIO
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,12 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import RescaleAction, TransformAction
 
 NAMES = {"SB3": "stable_baselines3", "sbx": "sbx", "RLtools": "rltools"}
+
+NATIVE_CARTPOLE = {
+    "path": str(Path(__file__).with_name("rltools_cartpole")),
+    "observation_dim": 4,
+    "action_dim": 1,
+}
 
 Make = Callable[[], gymnasium.Env]
 
@@ -25,8 +32,9 @@ def baselines_model(peer: str, make: Make, envs: int, seed: int, **settings: Any
     return algorithm("MlpPolicy", DummyVecEnv([make] * envs), device="cpu", seed=seed, **settings)
 
 
-def rltools_loop(make: Make, name: str, seed: int, **settings: Any) -> Any:
-    """Each `step()` is one update. It is compiled under `name`, in the temporary folder."""
+def rltools_loop(make: Make, name: str, seed: int, native: bool = False, **settings: Any) -> Any:
+    """Each `step()` is one update. It is compiled under `name`, in the temporary folder. The
+    `native` env is CartPole in C++."""
     import rltools
 
     seeds = np.random.default_rng(seed)
@@ -42,7 +50,7 @@ def rltools_loop(make: Make, name: str, seed: int, **settings: Any) -> Any:
     limit = make().spec.max_episode_steps
     with redirect_stdout(StringIO()):
         module = rltools.PPO(
-            continuous,
+            NATIVE_CARTPOLE if native else continuous,
             interface_name=name,
             enable_evaluation=False,
             EPISODE_STEP_LIMIT=limit,

@@ -25,6 +25,8 @@ import upslope
 EPOCHS = MINIBATCHES = 4
 HIDDEN = 64
 LR = 3e-4
+LONGER = 8
+"""Those with compiled envs take this many times the steps, so that turns last about as long."""
 
 
 class Shape(NamedTuple):
@@ -95,12 +97,13 @@ def train_sbx(shape: Shape, _: int) -> int:
 
 
 @cache
-def rltools_loop(shape: Shape) -> Any:
+def rltools_loop(native: bool, shape: Shape) -> Any:
     """One for all turns, since making one calls the compiler."""
     return peers.rltools_loop(
         shape.make,
-        f"speed_{SHAPES.index(shape)}",
+        f"speed_{shape.env[:4]}_{shape.envs}_{native}",
         0,
+        native,
         TOTAL_STEP_LIMIT=10**9,
         N_ENVIRONMENTS=shape.envs,
         ON_POLICY_RUNNER_STEPS_PER_ENV=shape.horizon,
@@ -114,29 +117,61 @@ def rltools_loop(shape: Shape) -> Any:
     )
 
 
-def train_rltools(shape: Shape, _: int) -> int:
+def train_rltools(native: bool, shape: Shape, _: int) -> int:
     for _ in range(shape.steps // (shape.envs * shape.horizon)):
-        rltools_loop(shape).step()
+        rltools_loop(native, shape).step()
     return shape.steps
 
 
+@cache
+def jax_trainer(shape: Shape) -> Callable[[int], float]:
+    from jax_ppo import trainer
+
+    updates = shape.steps // (shape.envs * shape.horizon)
+    return trainer(shape.env, shape.envs, shape.horizon, updates, EPOCHS, MINIBATCHES, HIDDEN, LR)
+
+
+def train_jax(shape: Shape, seed: int) -> int:
+    length = jax_trainer(shape)(seed)
+    assert length > 100, "It did not learn."
+    return shape.steps
+
+
+def train_compiled(shape: Shape, seed: int) -> int:
+    name = f"upslope/Compiled{shape.env.partition('-')[0]}-v0"
+    return train_upslope("fused", True, shape._replace(env=name), seed)
+
+
 Train = Callable[[Shape, int], int]
+COMPILED: dict[str, Train] = {
+    "RLtools, C++ env": partial(train_rltools, True),
+    "JAX with gymnax": train_jax,
+    "Upslope, compiled env": train_compiled,
+}
+CARTPOLE_ONLY = "RLtools, C++ env", "JAX with gymnax"
 ENTRANTS: dict[str, Train] = {
     "SB3": train_sb3,
     "sbx": train_sbx,
-    "RLtools": train_rltools,
+    "RLtools": partial(train_rltools, False),
     "Upslope": partial(train_upslope, "fused", True),
     "Upslope, plain envs": partial(train_upslope, "fused", False),
     "Upslope, autograd": partial(train_upslope, "autograd", True),
+    **COMPILED,
 }
 
 
-def speed(train: Train, shape: Shape, seed: int) -> float:
+def speed(name: str, shape: Shape, seed: int) -> float:
+    if name in CARTPOLE_ONLY and shape.env != "CartPole-v1":
+        return math.nan
+    if name in COMPILED:
+        shape = shape._replace(steps=LONGER * shape.steps)
     started = time.perf_counter()
-    return train(shape, seed) / (time.perf_counter() - started)
+    return ENTRANTS[name](shape, seed) / (time.perf_counter() - started)
 
 
 def cell(speeds: list[float], of_sb3: list[float]) -> str:
+    if math.isnan(speeds[0]):
+        return ""
     ratios = [mine / theirs for mine, theirs in zip(speeds, of_sb3, strict=True)]
     times = f"{statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f})"
     return f"{statistics.median(speeds):,.0f}" + f", {times}" * (speeds is not of_sb3)
@@ -151,7 +186,7 @@ def main() -> None:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     os.environ["OMP_NUM_THREADS"] = "1"
 
-    print(machine.describe("stable-baselines3", "sbx-rl", "jax", "rltools"), end="\n\n")
+    print(machine.describe("stable-baselines3", "sbx-rl", "jax", "gymnax", "rltools"), end="\n\n")
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {
@@ -164,7 +199,7 @@ def main() -> None:
             speeds: dict[str, list[float]] = {name: [] for name in processes}
             for seed in range(1 + arguments.rounds):
                 for name, process in processes.items():
-                    measured = process.submit(speed, ENTRANTS[name], shape, seed).result()
+                    measured = process.submit(speed, name, shape, seed).result()
                     speeds[name] += [measured] if seed else []  # The first turn warms up.
             for name in processes:
                 cells[name].append(cell(speeds[name], speeds["SB3"]))
