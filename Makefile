@@ -43,6 +43,7 @@ bench: .venv/with-peers
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/solving.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/startup.py --cold --rounds 3
 	$(BIN)/python benchmarks/breakdown.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/saving.py
@@ -59,6 +60,7 @@ scores: .venv/with-bench
 pong: .venv/with-bench
 	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/pong.py
+	$(BIN)/python benchmarks/pong.py --algorithms ppo --seeds 2000 --env ALE/Pong-v5
 
 recurrent: .venv/with-bench
 	$(BIN)/python benchmarks/mixed_actions.py

@@ -1,6 +1,6 @@
 """Train and score the two Pong examples through the command line, and draw their curves.
 
-A run takes 10 to 13 minutes on two cores. Runs that have finished under `--out` are kept.
+Runs that have finished under `--out` are kept.
 """
 
 import argparse
@@ -19,11 +19,12 @@ COLOURS = {"ppo": "#1b6ca8", "reinforce": "#d1662a"}
 GAMES, TARGET = 20, 18
 
 
-def measure(algorithm: str, seed: int, folder: Path) -> dict[str, float]:
+def measure(algorithm: str, env: str, seed: int, folder: Path) -> dict[str, float]:
     record = folder / "benchmark.json"
     if not record.exists():
         config, started = EXAMPLES / f"pong-{algorithm}.toml", time.perf_counter()
-        peak = peak_megabytes(["train", f"--config={config}", f"--seed={seed}", f"--out={folder}"])
+        flags = f"--config={config}", f"--seed={seed}", f"--out={folder}"
+        peak = peak_megabytes(["train", algorithm, env, *flags])
         minutes = (time.perf_counter() - started) / 60
         command = [sys.executable, "-m", "upslope", "eval", folder, f"--episodes={GAMES}", "--json"]
         score = json.loads(subprocess.check_output(command))
@@ -39,7 +40,8 @@ def curve(folder: Path) -> list[tuple[int, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithms", nargs="+", choices=COLOURS, default=list(COLOURS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1000, 1001, 1002])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[*range(2000, 2005)])
+    parser.add_argument("--env", default="PongNoFrameskip-v4")
     parser.add_argument("--out", type=Path, default=Path("runs/pong"))
     arguments = parser.parse_args()
 
@@ -50,8 +52,8 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|")
     for algorithm in arguments.algorithms:
         for seed in arguments.seeds:
-            folder = arguments.out / f"{algorithm}-{seed}"
-            result, points = measure(algorithm, seed, folder), curve(folder)
+            folder = arguments.out / f"{algorithm}-{arguments.env.replace('/', '-')}-{seed}"
+            result, points = measure(algorithm, arguments.env, seed, folder), curve(folder)
             reached = next((f"{step:,}" for step, mean in points if mean >= TARGET), "never")
             print(
                 f"| {algorithm.upper()} | {seed} | {result['mean']:.1f} "

@@ -1,7 +1,7 @@
 """How soon `upslope train ppo CartPole-v1` makes its first update, and how fast it then trains.
 
 To compare with another version, name the `src` folder of its checkout. The two take turns, each in
-a fresh process with its kernels cached.
+a fresh process with its kernels cached, or with `--cold`, compiled anew.
 """
 
 import argparse
@@ -19,15 +19,16 @@ import machine
 STEPS = 300_000
 
 
-def measure(source: Path) -> tuple[float, float, float]:
+def measure(source: Path, cold: bool) -> tuple[float, float, float]:
     """Seconds until the first row of metrics, steps a second after it, and peak megabytes."""
     with tempfile.TemporaryDirectory() as folder:
-        metrics = Path(folder, "metrics.jsonl")
-        words = "train", "ppo", "CartPole-v1", f"--steps={STEPS}", f"--out={folder}"
+        metrics = Path(folder, "run/metrics.jsonl")
+        words = "train", "ppo", "CartPole-v1", f"--steps={STEPS}", f"--out={folder}/run"
+        cache = {"NUMBA_CACHE_DIR": str(Path(folder, "kernels"))} if cold else {}
         started = time.perf_counter()
         process = subprocess.Popen(
             [sys.executable, "-m", "upslope", *words],
-            env={**os.environ, "PYTHONPATH": str(source.absolute())},
+            env={**os.environ, **cache, "PYTHONPATH": str(source.absolute())},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
@@ -50,9 +51,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", nargs="?", type=Path, metavar="SRC")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--cold", action="store_true")
     arguments = parser.parse_args()
     sources = [Path(__file__).parents[1] / "src", *filter(None, [arguments.other])]
-    _, *rounds = ([measure(source) for source in sources] for _ in range(1 + arguments.rounds))
+    _, *rounds = (
+        [measure(source, arguments.cold) for source in sources] for _ in range(1 + arguments.rounds)
+    )
 
     print(f"\n{machine.describe()}\n")
     print("| Source | First update, s | Steps a second | Peak memory, MB |\n|---|--:|--:|--:|")

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import sys
 import tomllib
 from copy import deepcopy
@@ -304,3 +305,14 @@ def test_wrong_arguments_are_refused(changes, words):
     given |= {"observation_space": Discrete(2), "action_space": Discrete(2)}
     with pytest.raises(InputError, match=words):
         upslope.compiled(**given | changes)
+
+
+def test_the_readmes_env_is_the_example_and_is_learned():
+    root = Path(__file__).parents[2]
+    [shown] = re.findall(
+        r"```python\n([^`]*upslope.compiled[^`]*)```", (root / "README.md").read_text("utf-8")
+    )
+    example = (root / "examples/docking.py").read_text("utf-8").splitlines()
+    assert set(shown.splitlines()[:-1]) <= set(example)
+    exec(shown, names := {"__name__": "__main__"})
+    assert upslope.evaluate(names["run"].policy, names["docking"], episodes=50).mean > 5

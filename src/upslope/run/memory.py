@@ -14,11 +14,16 @@ from upslope.policy.distributions import distribution_for
 from upslope.policy.memory import lstm_width
 from upslope.policy.model import Trunk, architecture_for
 from upslope.policy.observation_encoder import Encoder, OneHot
+from upslope.processes import cores
 from upslope.ranks import local_ranks
+from upslope.run.devices import MAX_FUSED_THREADS, SMALL_NETWORK, needs_autograd
 from upslope.text import counted
 
 _PARAMETER_BYTES = 4 * 12
 """The weight, its gradient and Adam's moments; their copies for a checkpoint, and its bytes."""
+
+_THREAD_BYTES = 4 * 4
+"""For each weight and each of the fused learner's threads: two copies, and two of its gradient."""
 
 _STEP_BYTES = 150
 """Besides a step's observation and action: rewards, values, running totals and advantages."""
@@ -28,7 +33,8 @@ _LSTM_UNIT_BYTES = 200
 
 _WORKER_BYTES = 200e6
 """An A3C worker's own Python and libraries."""
-_ENV_WORKER_BYTES = 50e6
+_ENV_WORKER_BYTES = 150e6
+"""With Numba, which it acts with."""
 
 _WIDE_ONE_HOT = 100_000
 
@@ -65,14 +71,16 @@ def require_memory(
         activations = 12 * sum(settings.hidden) + _LSTM_UNIT_BYTES * width
         rollout += (steps + waiting) // settings.minibatches * activations
 
+    threads = min(cores(), MAX_FUSED_THREADS) if parameters >= SMALL_NETWORK else 1
+    parameter_bytes = _PARAMETER_BYTES + (0 if needs_autograd(config) else threads * _THREAD_BYTES)
     workers = getattr(settings, "workers", 0)
     copies = max(1, workers)
     steppers = 0 if settings.env_workers == "auto" else settings.env_workers
     needs = {
         f"rollouts of {counted(steps + waiting, 'step')}. Lower envs or horizon"
-        + ", or max_pending" * (waiting > steps): copies * rollout,
+        + ", or max_pending" * (waiting > steps): copies * (1 + bool(steppers)) * rollout,
         f"a network of {parameters:,} parameters. Lower hidden": (
-            (1 + workers / 2) * parameters * _PARAMETER_BYTES
+            (1 + workers / 2) * parameters * parameter_bytes
         ),
         f"{counted(envs, 'copy', 'copies')} of the env. Lower envs": (1 + workers)
         * envs

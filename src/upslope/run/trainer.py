@@ -43,7 +43,7 @@ def run_training(
 def learner_for(setup: Setup) -> Learner:
     agent, adam = setup.state.agent, setup.state.adam
     settings = loop.as_ppo(setup.config.algorithm)
-    if setup.config.backend == "fused":  # The default for an MLP on the CPU.
+    if setup.config.backend == "fused":  # The default on the CPU.
         from upslope.backends.numba.learner import FusedLearner
 
         return FusedLearner(agent, adam, settings, setup.threads)

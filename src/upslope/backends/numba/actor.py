@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ from upslope.backends.numba.program import Program
 from upslope.policy.distributions import Categorical, Distribution
 
 Result = TypeVar("Result")
+
+_BYTE = np.dtype(np.uint8)
 
 _THREAD_ROWS = 8
 """The fewest samples that are worth a thread."""
@@ -33,6 +36,7 @@ class Workspace:
         self.head = Head.of(
             distribution, outputs, program.architecture.split(parameters).raw_log_std
         )
+        self.act = partial(act, program.actor, self.memory, program.offsets, self.head)
         self._scalings: dict[int, Array] = {}
 
     def load(self, transposed: bool = False) -> None:
@@ -67,13 +71,12 @@ class FusedActor(Actor):
         return actions.astype(self.action_dtype, copy=False), log_probs, None
 
     def _act(self, features: Array, masks: Array, noise: Array, actions: Array) -> Array:
-        log_probs, program = np.empty(len(features), np.float32), self.program
+        log_probs = np.empty(len(features), np.float32)
         arrays = as_bytes(features), np.ascontiguousarray(masks), noise, actions, log_probs
-
-        def part(own: Workspace, start: int, stop: int) -> None:
-            act(program.actor, own.memory, program.offsets, own.head, *arrays, start, stop)
-
-        self.in_threads(part, len(features))
+        if len(self.workspaces) == 1:  # On every step of a small network, where each call counts.
+            self.workspaces[0].act(*arrays, 0, len(features))
+        else:
+            self.in_threads(lambda own, *rows: own.act(*arrays, *rows), len(features))
         return log_probs
 
     def in_threads(self, part: Callable[[Workspace, int, int], Result], rows: int) -> list[Result]:
@@ -89,7 +92,7 @@ class FusedActor(Actor):
 
 def as_bytes(features: Array) -> Array:
     """One type for the kernels, whatever the features hold."""
-    return features.ravel().view(np.uint8)
+    return features.ravel().view(_BYTE)
 
 
 @kernel()

@@ -196,4 +196,6 @@ def _tile(height: int, vectors: int) -> Any:
     return intrinsic(typed)
 
 
-wide_tile, short_tile, narrow_tile = _tile(TILE_ROWS, 2), _tile(4, 2), _tile(TILE_ROWS, 1)
+tile, short_tile, narrow_tile = _tile(TILE_ROWS, 2), _tile(4, 2), _tile(TILE_ROWS, 1)
+wide_tile = _tile(TILE_ROWS, 4)
+"""For AVX-512, which has twice the registers."""

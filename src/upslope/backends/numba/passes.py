@@ -19,6 +19,7 @@ from upslope.backends.numba.intrinsics import (
     at,
     narrow_tile,
     short_tile,
+    tile,
     wide_tile,
 )
 
@@ -126,8 +127,11 @@ def _multiply(product: Any, memory: Pointer, offsets: Pointer, samples: int) -> 
                     narrow_tile(target, into, *factors, height, add)
                 elif is_short:
                     short_tile(target, into, *factors, height, add)
-                else:
+                elif LANES == 16 and column + 4 * LANES <= width:
                     wide_tile(target, into, *factors, height, add)
+                    column += 2 * LANES
+                else:
+                    tile(target, into, *factors, height, add)
                 column += 2 * LANES
             row += 4 if is_short else TILE_ROWS
         first += count

@@ -22,7 +22,7 @@ from upslope.policy.observation_encoder import Pixels
 from upslope.policy.observation_layout import channels_last, sides_of
 
 CHUNK = 96
-_CHUNK_INPUTS = 2**19
+_CHUNK_INPUTS = 2**17
 """With large observations, a chunk has fewer samples, and about this many numbers."""
 _THIN = 4
 """Up to this many outputs, dot products are quicker than tiles."""

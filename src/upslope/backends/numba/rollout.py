@@ -89,8 +89,9 @@ class KernelRunner:
         network = actor.program.actor, own.memory, actor.program.offsets, own.head
         scratch = np.empty(len(self._decoding)), np.empty(code.results)
         codes = _encoding(self._agent.encoder), self._decoding
-        env = int(code.address), bool(code.has_mask), states, table
-        truncations = _rollout(*network, as_bytes(arrays.features), arrays, *codes, *env, *scratch)
+        env = code.address, code.has_mask, states, table
+        rest: tuple[Any, ...] = *codes, *env, *scratch
+        truncations = _rollout(*network, as_bytes(arrays.features), arrays, *rest)
         if truncations < 0:
             for generator, state in zip(generators, before, strict=True):
                 generator.state = state
