@@ -1,4 +1,4 @@
-"""Train and score the two Pong examples through the command line, and draw their curves.
+"""Train the two Pong examples until their training mean is 18, score them, and draw their curves.
 
 Runs that have finished under `--out` are kept.
 """
@@ -7,12 +7,14 @@ import argparse
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import machine
 from matplotlib.figure import Figure
-from memory import peak_megabytes
+
+import upslope
+from upslope.config.file import read_config
+from upslope.config.run import RunConfig
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 COLOURS = {"ppo": "#1b6ca8", "reinforce": "#d1662a"}
@@ -22,13 +24,19 @@ GAMES, TARGET = 20, 18
 def measure(algorithm: str, env: str, seed: int, folder: Path) -> dict[str, float]:
     record = folder / "benchmark.json"
     if not record.exists():
-        config, started = EXAMPLES / f"pong-{algorithm}.toml", time.perf_counter()
-        flags = f"--config={config}", f"--seed={seed}", f"--out={folder}"
-        peak = peak_megabytes(["train", algorithm, env, *flags])
-        minutes = (time.perf_counter() - started) / 60
+        config = RunConfig.from_flat(read_config(EXAMPLES / f"pong-{algorithm}.toml"))
+        run = upslope.train(
+            env,
+            config.algorithm,
+            steps=config.steps,
+            seed=seed,
+            env_options=config.env_options,
+            out=folder,
+            on_update=lambda row: (row["return"] or 0) < TARGET,
+        )
         command = [sys.executable, "-m", "upslope", "eval", folder, f"--episodes={GAMES}", "--json"]
         score = json.loads(subprocess.check_output(command))
-        record.write_text(json.dumps({**score, "minutes": minutes, "peak": peak}))
+        record.write_text(json.dumps({**score, "minutes": run.metrics[-1]["seconds"] / 60}))
     return json.loads(record.read_text())
 
 
@@ -40,7 +48,7 @@ def curve(folder: Path) -> list[tuple[int, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithms", nargs="+", choices=COLOURS, default=list(COLOURS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[*range(2000, 2005)])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[*range(3000, 3005)])
     parser.add_argument("--env", default="PongNoFrameskip-v4")
     parser.add_argument("--out", type=Path, default=Path("runs/pong"))
     arguments = parser.parse_args()
@@ -48,8 +56,8 @@ def main() -> None:
     figure = Figure((7, 3.4), layout="constrained")
     axes = figure.subplots()
     print(machine.describe("ale-py"), end="\n\n")
-    print(f"| Algorithm | Seed | Score | Worst game | Training mean at {TARGET} | Time | Memory |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(f"| Algorithm | Seed | Score | Worst game | Training mean at {TARGET} | Time |")
+    print("|---|--:|--:|--:|--:|--:|")
     for algorithm in arguments.algorithms:
         for seed in arguments.seeds:
             folder = arguments.out / f"{algorithm}-{arguments.env.replace('/', '-')}-{seed}"
@@ -57,8 +65,7 @@ def main() -> None:
             reached = next((f"{step:,}" for step, mean in points if mean >= TARGET), "never")
             print(
                 f"| {algorithm.upper()} | {seed} | {result['mean']:.1f} "
-                f"| {min(result['returns']):.0f} | {reached} | {result['minutes']:.1f} min "
-                f"| {result['peak']:.0f} MB |",
+                f"| {min(result['returns']):.0f} | {reached} | {result['minutes']:.1f} min |",
                 flush=True,
             )
             label = algorithm.upper() if seed == arguments.seeds[0] else None

@@ -58,7 +58,7 @@ def describe(error: BaseException) -> str:
         text += f" at `{frames[-1].line:.200}`"
     libraries = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
     for frame in reversed(frames):
-        if not frame.filename.startswith(libraries):
+        if not frame.filename.startswith(libraries) and not frame.filename.endswith(".pyx"):
             return f"{text} ({frame.filename}, line {frame.lineno})"
     return text
 

@@ -17,7 +17,9 @@ from gymnasium.utils.env_checker import check_env
 
 import upslope
 from upslope.algorithm.collector import LocalRunner
-from upslope.errors import InputError, RunError
+from upslope.errors import InputError, RunError, TrainingWarning
+
+pytestmark = pytest.mark.filterwarnings("error:Compiled, the env")
 
 SMALL = upslope.PPO(envs=5, horizon=23, epochs=2, hidden=(16,))
 
@@ -63,7 +65,7 @@ def observe(state, rng):
 
 
 def start(state, rng, spread=1.0):
-    state[:2] = rng.normal(0, spread, 2)
+    state[0], state[1] = rng.normal(0, spread), rng.normal(0, spread)
     return observe(state, rng)
 
 
@@ -130,8 +132,9 @@ def test_the_kernel_gives_the_python_loops_run(env, settings, monkeypatch):
 
 @pytest.mark.usefixtures("no_worker_is_left")
 def test_workers_change_nothing_and_auto_starts_none():
-    apart = upslope.train(mixed, SMALL.replace(env_workers=2), steps=400)
-    together = upslope.train(mixed, SMALL, steps=400)
+    env = "upslope/CompiledPendulum-v0"
+    apart = upslope.train(env, SMALL.replace(env_workers=2), steps=1100)
+    together = upslope.train(env, SMALL, steps=1100)
     assert weights(apart.policy) == weights(together.policy)
     upslope.train(mixed, steps=1e10, out="run", on_update=lambda _: False)
     assert tomllib.loads(Path("run/settings.toml").read_text())["env_workers"] == 0
@@ -246,7 +249,15 @@ def test_the_command_trains_and_films(script, command):
     [
         ("state[1] = np.random.rand()", "Draw from rng"),
         ("state[1] = random.random()", "Draw from rng"),
-        ("state[1] = rng.choice(3)", "no rng.choice"),
+        ("state[1] = rng.vonmises(0, 1)", "no rng.vonmises"),
+        ("state[1] = rng.choice(3, size=2)[0]", "one item"),
+        ("state[1] = rng.integers(state[0])", "takes integers"),
+        ("state[1] = sum(x for x in state)", r"Put \[\.\.\.\] around it"),
+        ("state[1] = np.concatenate([state, state])[0]", "takes a tuple"),
+        ("state[1] = state.astype(int)[0]", r"astype\(np\.int64\)"),
+        ("state[1] = acton", "acton is not defined. Did you mean 'action'"),
+        ("PAYS[action] += 1", "are constants"),
+        ("return state, 1.0, False, False, {}", "with no info"),
         ("CALLS['step'] = 1", "cannot use CALLS"),
         ("TABLE[0] = 1", "are constants"),
         ("state[1] = TABLE[state[0]]", r"Write int\(\.\.\.\)"),
@@ -279,8 +290,9 @@ def test_a_wrong_result_is_refused(script, line, words):
     ("line", "words"),
     [
         ("look_up(10**9 * (state[0] > 30))", r"IndexError.*mine\.py, line 11"),
-        ("state[np.array([2 * (state[0] > 30)])] = 1", rf"IndexError.*line {LINE}"),
+        ("state[np.array([1 - 4 * (state[0] > 30)])] = 1", rf"IndexError.*line {LINE}"),
         ("state[1] = 1 / (31 - state[0])", rf"divide by zero.*line {LINE}"),
+        ("state[1] = rng.integers(0, int(state[0] < 31))", rf"ValueError.*line {LINE}"),
         ("state[1] = np.nan if state[0] > 30 else 0", "an observation is not a finite"),
         ("if state[0] > 30: return np.zeros(3), 0.0, False", r"shape \(3,\)"),
     ],
@@ -316,3 +328,43 @@ def test_the_readmes_env_is_the_example_and_is_learned():
     assert set(shown.splitlines()[:-1]) <= set(example)
     exec(shown, names := {"__name__": "__main__"})
     assert upslope.evaluate(names["run"].policy, names["docking"], episodes=50).mean > 5
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("if action: later = 1\n    state[1] = later", "UnboundLocalError"),
+        ("state[1] = rng.normal(0, -1.0)", "scale < 0"),
+    ],
+)
+def test_a_mistake_that_only_python_raises_is_refused(script, line, words):
+    env = script(line)["env"]
+    for _ in range(2):
+        with pytest.raises(InputError, match=rf"In plain Python.*{words}.*mine\.py, line"):
+            env()
+
+
+def test_a_number_that_differs_from_pythons_is_warned_of(script):
+    with pytest.warns(TrainingWarning, match=r"gives the state \[1\. 0\.\], but in plain Python"):
+        script("state[1] = 2 ** -(action + 1)")["env"]()
+
+
+def idioms(state, rng):
+    shares, flags = np.array([0.2, 0.0, 0.5, 0.3]), [x > 0.5 for x in rng.random(2)]
+    draws = rng.integers(4), rng.integers(2, 5, endpoint=True), rng.integers(9, size=2)[1]
+    picks = (
+        rng.choice(7),
+        rng.choice((5, 6, 8)),
+        rng.choice(4, p=shares),
+        rng.choice(shares, p=shares),
+    )
+    return (*draws, *picks, np.clip(rng.normal(), -1, 0.5), float(any(flags)), float(all(flags)))
+
+
+def test_what_numba_lacks_gives_numpys_own_numbers():
+    spaces = {"observation_space": Box(-9, 9, (10,), float), "action_space": Discrete(2)}
+    env = upslope.compiled(
+        idioms, lambda s, a, rng: (np.zeros(10), 0, True), state_size=0, **spaces
+    )()
+    for seed in range(200):
+        assert env.reset(seed=seed)[0].tolist() == list(idioms(None, np.random.default_rng(seed)))

@@ -36,7 +36,7 @@ def recorded_workers():
         (TAXI, {"horizon": 120}),
         ("Pendulum-v1", {"horizon": 120, "frames": 2}),
         (lambda: gymnasium.make("CartPole-v1", max_episode_steps=19), {}),
-        (Walk, {"recurrent": True}),
+        ("Pendulum-v1", {"recurrent": True}),
         (lambda: Spaces(Dict(a=Box(0, 255, (8, 8, 1), np.uint8), b=Box(0, 1, (2,)))), {}),
     ],
 )
@@ -53,13 +53,14 @@ def test_workers_change_nothing_in_a_run(env, settings):
 def test_there_is_one_exchange_for_each_rollout(monkeypatch):
     requests, ask = [], Workers.ask
     monkeypatch.setattr(Workers, "ask", lambda *both: requests.append(both[1][0][0]) or ask(*both))
-    upslope.train(Walk, TWO, steps=900)
+    upslope.train("Pendulum-v1", TWO, steps=900)
     assert requests == ["describe", "reset", "assign", "perform", "perform", "perform"]
 
 
-def test_stacked_frames_resume_exactly(saving_envs):
-    stopped(Walk, TWO.replace(frames=3), 600, steps=1200)
-    upslope.resume("run", env=Walk)
+def test_stacked_frames_resume_exactly(monkeypatch):
+    monkeypatch.setattr("upslope.run.action_log._MIN_GAP_SECONDS", 0)
+    stopped("Pendulum-v1", TWO.replace(frames=3), 600, steps=1200)
+    upslope.resume("run")
     assert outcome("run") == outcome("whole")
 
 

@@ -5,11 +5,8 @@ has its signature.
 """
 
 import math
-import re
 import warnings
 from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
 from types import FunctionType
 from typing import Any, cast
 
@@ -17,13 +14,14 @@ import numba
 import numpy as np
 from gymnasium.spaces import Dict, Space, Tuple
 from numba import types
-from numba.core import cgutils
-from numba.core.errors import NumbaWarning
+from numba.core.errors import NumbaError, NumbaWarning
 from numba.extending import intrinsic
 
 from upslope.envs.compiled.definition import MASK, RESET, RESULTS, Definition, holds_floats
-from upslope.envs.compiled.freezing import Freezer, inner_jit, refusal
-from upslope.errors import InputError
+from upslope.envs.compiled.extensions import NUMBERS, generator_at
+from upslope.envs.compiled.freezing import Freezer, inner_jit
+from upslope.envs.compiled.messages import explained, refusal
+from upslope.errors import InputError, log
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import Choices
 from upslope.policy.observation_layout import Layout, children_of, leaves_of, record_dtype
@@ -31,18 +29,15 @@ from upslope.policy.observation_layout import Layout, children_of, leaves_of, re
 CODE: dict[str, "Code"] = {}
 """All that this process has compiled, by the digest of what went into it."""
 
-_NUMBERS = types.Integer, types.Float, types.Boolean
-_GENERATOR = numba.typeof(np.random.default_rng(0))
 _PARAMETERS = "operation, state, action, generator, address"
 _SIGNATURE = types.int64(types.int64, *[types.voidptr] * 4)
-_PLACE = re.compile(r'File "(.+)", line (\d+)|Raised from (.+) \((\d+)')
-_NOISE = re.compile(r"\x1b\[\d*m|Failed in nopython mode pipeline.*")
 
 
 def compile_env(definition: Definition) -> str:
     """Returns its key in `CODE`."""
     key = _freeze(definition, copies=False)[0].digest.hexdigest()
     if key not in CODE:
+        log.info("Compiling the env.")
         CODE[key] = Code(definition)
     return key
 
@@ -53,14 +48,8 @@ def _freeze(definition: Definition, copies: bool) -> tuple[Freezer, dict[str, An
     freezer.note(definition.state_size)
     for space in definition.observation_space, definition.action_space:
         for path, leaf in leaves_of(space, "observation or action"):
-            sizes = getattr(leaf, "nvec", getattr(leaf, "n", 0))
-            freezer.note(
-                path,
-                type(leaf),
-                getattr(leaf, "shape", None),
-                getattr(leaf, "dtype", None),
-                np.ravel(sizes).tolist(),
-            )
+            facts = (getattr(leaf, name, 0) for name in ("shape", "dtype", "n", "nvec"))
+            freezer.note(path, type(leaf), *(np.ravel(fact).tolist() for fact in facts))
     for role, function in definition.functions.items():
         if role != "render":
             values = definition.options[role].values()
@@ -74,10 +63,8 @@ class Code:
         self._definition = definition
         self.observations = Layout(definition.observation_space).leaves
         self.actions = ActionLayout(definition.action_space).leaves
-        self.choices, self.has_mask = (
-            Choices(definition.action_space),
-            "mask" in definition.functions,
-        )
+        self.choices = Choices(definition.action_space)
+        self.has_mask, self.is_tried = "mask" in definition.functions, False
         leaves: list[Any] = [*self.observations.values(), *self.actions.values()]
         if any(leaf.dtype == np.float16 for leaf in leaves):
             raise InputError("Numba has no float16. Make the env's spaces float32.")
@@ -90,12 +77,7 @@ class Code:
         self.results = max(RESULTS + size, self.choices.size)
 
         self._freezer, frozen = _freeze(definition, copies=True)
-        self._names: dict[str, Any] = {
-            "np": np,
-            "carray": numba.carray,
-            "_generator": _generator,
-            "_at": _at,
-        }
+        self._names = {"np": np, "carray": numba.carray, "_generator": generator_at, "_at": _at}
         with warnings.catch_warnings(action="ignore", category=NumbaWarning):
             calls = {role: self._compile(role, *each) for role, each in frozen.items()}
             self._function = numba.cfunc(_SIGNATURE)(self._define(self._dispatch(calls)))
@@ -105,24 +87,32 @@ class Code:
         """The lines that call one of the user's functions, and write its results."""
         definition = self._definition
         arguments = [f"carray(_at(state, 0, np.float64), {definition.state_size})"]
+        for name, value in zip(definition.options[role], options, strict=True):
+            try:
+                numba.typeof(value)
+            except (ValueError, NumbaError):
+                raise InputError(
+                    f"Numba cannot use the env option {name!r}, {value!r:.80}. Give numbers, text, "
+                    "arrays, tuples or lists of up to 1,000 items."
+                ) from None
         if role == "step":
             arguments.append(self._action(definition.action_space, iter(self._action_leaves())))
         arguments += ["_generator(generator)"] * (role != "mask") + [*map(self._name, options)]
         line = f"return {self._name(function)}({', '.join(arguments)})"
         caller = inner_jit(self._define(["def call(state, action, generator):", f"    {line}"]))
         code = function.py_func.__code__
-        refuse = partial(refusal, code.co_filename, code.co_firstlineno)
         try:
             caller.compile((types.voidptr,) * 3)
         except Exception as error:
-            raise self._explained(error) or refuse(_reason(error)) from None
+            files = {each.__code__.co_filename for each in self._freezer.functions}
+            raise explained(error, code, files) from None
 
         kind = caller.nopython_signatures[0].return_type
         lines = [f"{role} = {self._name(caller)}(state, action, generator)"]
         try:
             return [*lines, *self._results(role, kind)]
         except TypeError as error:
-            raise refuse(f"{role} {error}") from None
+            raise refusal(code.co_filename, code.co_firstlineno, f"{role} {error}") from None
 
     def _results(self, role: str, kind: Any) -> Iterator[str]:
         if role == "mask":
@@ -137,7 +127,7 @@ class Code:
                     f"returns {given}. A time limit is max_steps."
                 )
             for index, name in (1, "reward"), (2, "terminated"):
-                if not isinstance(kind[index], _NUMBERS):
+                if not isinstance(kind[index], NUMBERS):
                     raise TypeError(f"returns {_named(kind[index])} as {name}, and not one number.")
                 yield f"results[{index - 1}] = step[{index}]"
             if isinstance(kind[2], types.Float) or (
@@ -194,36 +184,6 @@ class Code:
         exec("\n".join(lines), namespace)
         return namespace["call"]
 
-    def _explained(self, error: Exception) -> InputError | None:
-        """Numba's message runs to pages. Its first place in the user's code is the deepest."""
-        files = {function.__code__.co_filename for function in self._freezer.functions}
-        for match in _PLACE.finditer(_NOISE.sub("", str(error))):
-            shown, line = filter(None, match.groups())
-            for file in files:
-                if Path(file).resolve() == Path(shown).resolve():
-                    return refusal(file, int(line), _reason(error))
-        return None
-
-
-def _reason(error: Exception) -> str:
-    text = _NOISE.sub("", str(error)).strip()
-    if found := re.search(
-        r"Untyped global name '(\w+)'|Unknown attribute '(\w+)' of type (\w+)", text
-    ):
-        if found[3] == "NumPyRandomGeneratorType":
-            return f"Numba has no rng.{found[2]}. Use rng.integers, rng.random or rng.normal."
-        return (
-            f"Numba cannot use {found[1] or found[2]}. It takes numbers, arrays, tuples and plain "
-            "functions, and most of math and NumPy."
-        )
-    if re.search(r"setitem\(readonly|Cannot modify readonly|STORE_GLOBAL", text):
-        return "Globals and options are constants. Keep all that changes in state."
-    if re.search(r">>> [gs]etitem\(.*, [(a-zA-Z]*float64", text):
-        return "An index must be an integer, and state holds floats. Write int(...) around it."
-    if found := re.search(r">>> (.*)", text):
-        return f"Numba has no {found[1]:.200}."
-    return f"{text.splitlines()[0] if text else type(error).__name__:.300}"
-
 
 def _named(kind: Any) -> str:
     return "None" if isinstance(kind, types.NoneType | types.Optional) else f"{kind!s:.80}"
@@ -259,7 +219,7 @@ def _numbers(
 ) -> Iterator[str]:
     """The lines that write a number, or nested sequences of them, to `results` from `start` on."""
     size, stride = math.prod(shape), math.prod(shape[1:])
-    if isinstance(kind, _NUMBERS) and size == 1:
+    if isinstance(kind, NUMBERS) and size == 1:
         yield f"results[{start}] = np.{dtype.name.replace('bool', 'bool_')}({value})"
         if dtype.kind != "f":
             yield f"if results[{start}] != {value}: return 1"
@@ -293,20 +253,3 @@ def _at(_: Any, address: Any, index: Any, number: Any) -> Any:
         return builder.gep(builder.bitcast(values[0], context.get_value_type(pointer)), [values[1]])
 
     return pointer(address, types.intp, number), emit
-
-
-@intrinsic
-def _generator(_: Any, address: Any) -> Any:
-    """Numba's view of a NumPy generator, from its `bitgen_t`: a state and three functions."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words = builder.bitcast(values[0], cgutils.intp_t.as_pointer())
-        bits = cgutils.create_struct_proxy(types.npy_bitgen)(context, builder)
-        names = "state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double"
-        for index, name in enumerate(names):
-            setattr(bits, name, builder.load(builder.gep(words, [cgutils.intp_t(index)])))
-        generator = cgutils.create_struct_proxy(_GENERATOR)(context, builder)
-        generator.bit_generator = bits._getvalue()
-        return generator._getvalue()
-
-    return _GENERATOR(address), emit

@@ -15,6 +15,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from upslope.arrays import Array
 from upslope.config.run import CompiledConfig
 from upslope.envs.compiled.definition import MASK, RESET, RESULTS, STEP, Definition, holds_floats
+from upslope.envs.compiled.trial import compare_with_python
 from upslope.envs.interface import Envs
 from upslope.envs.old_gym import OldGymWrapper, modern_space
 from upslope.envs.sync import SyncEnvs
@@ -82,7 +83,11 @@ def compiled(
             advice = did_you_mean(name, known) or " Add it as a parameter of reset or step."
             raise InputError(f"The compiled env has no option {name!r}.{advice}")
         values = {role: _values(own, options) for role, own in own_options.items()}
-        env = CompiledEnv(Definition(functions, values, config.state_size, *spaces), render_mode)
+        definition = Definition(functions, values, config.state_size, *spaces)
+        env = CompiledEnv(definition, render_mode)
+        if not env.code.is_tried:
+            compare_with_python(CompiledEnv(definition, None), definition)
+            env.code.is_tried = True
         return env if config.max_steps is None else TimeLimit(env, config.max_steps)
 
     factory.__name__ = CompiledEnv.__name__
@@ -152,6 +157,10 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             raise NotImplementedError
         return self._definition.call("render", self.state.copy())
 
+    def as_given(self, action: Any) -> Any:
+        """The action as the user's `step` gets it."""
+        return self._unpacked(self._packed(action))
+
     def _masks(self) -> Array:
         choices: Choices = self.code.choices
         return choices.legal(self._call(MASK)[None, : choices.size]).ravel()
@@ -167,6 +176,10 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
                     f"The action {action!r:.80} does not fit {self.action_space!s:.200}."
                 )
         return packed
+
+    def _unpacked(self, packed: Array) -> Any:
+        leaves = (packed[name] for name in packed.dtype.names or ())
+        return nest(self.action_space, (leaf if leaf.ndim else leaf.item() for leaf in leaves))
 
     def _observation(self, results: Array) -> Any:
         start, leaves = RESULTS, []
@@ -201,15 +214,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             if action is None:
                 observation = definition.call("reset", np.zeros_like(state), rng)
             else:
-                leaves = (action[name] for name in action.dtype.names or ())
-                spaces = self.code.actions.values()
-                values = (
-                    int(value) if isinstance(space, Discrete) else value
-                    for value, space in zip(leaves, spaces, strict=True)
-                )
-                observation, *_ = definition.call(
-                    "step", state, nest(self.action_space, values), rng
-                )
+                observation, *_ = definition.call("step", state, self._unpacked(action), rng)
         for path, leaf in self.code.observations.items():
             value = np.asarray(at(observation, path))
             Layout(leaf).pack(

@@ -4,9 +4,9 @@ Numba bakes globals into the code. So machine code is reused only where every fu
 is the same, and none is kept on disk.
 """
 
+import builtins
 import dis
 import hashlib
-import linecache
 import marshal
 import random
 from collections.abc import Iterator
@@ -19,8 +19,9 @@ import numba
 import numpy as np
 from numba.extending import is_jitted
 
+from upslope.envs.compiled.messages import refusal
 from upslope.envs.state.reachable_code import UserCode, operands
-from upslope.errors import InputError
+from upslope.errors import did_you_mean
 
 _SCALARS = bool, int, float, complex, str, bytes, np.generic, type(None)
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
@@ -29,12 +30,6 @@ _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 def inner_jit(function: FunctionType) -> Any:
     """Only other compiled code can call the result."""
     return numba.njit(boundscheck=True, no_cfunc_wrapper=True, no_cpython_wrapper=True)(function)
-
-
-def refusal(file: str, line: int, reason: str) -> InputError:
-    source = linecache.getline(file, line).strip()
-    shown = f"\n    {source:.200}" if source else ""
-    return InputError(f"The env cannot be compiled ({file}, line {line}): {reason}{shown}")
 
 
 class Freezer:
@@ -65,7 +60,9 @@ class Freezer:
         if isinstance(value, list | tuple):  # Numba takes no list as a constant.
             self.note(type(value), getattr(value, "_fields", None), len(value))
             items = [self.freeze(item, reader) for item in value]
-            return getattr(value, "_make", _alike)(items)
+            return (
+                _alike(items) if isinstance(value, list) else getattr(value, "_make", tuple)(items)
+            )
         self.note(value if isinstance(value, _SCALARS) else id(value), type(value))
         self.others.append(value)
         return value
@@ -87,6 +84,7 @@ class Freezer:
         read = {name: given[name] for name in operands(code, "LOAD_GLOBAL") if name in given}
         closed = [cell.cell_contents for cell in function.__closure__ or ()]
         _refuse_hazards(code, read | dict(zip(code.co_freevars, closed, strict=True)))
+        _refuse_unknown_names(code, {*given, *dir(builtins)})
         namespace.update(zip(read, self._each(tuple(read.values()), code), strict=True))
         for cell, value in zip(cells, closed, strict=True):
             cell.cell_contents = self.freeze(value, code)
@@ -140,6 +138,15 @@ def _refuse_hazards(code: CodeType, names: dict[str, Any]) -> None:
             raise refusal(code.co_filename, line, reason)
         if attribute == "flat":
             raise refusal(code.co_filename, line, "Numba checks no index of flat. Use ravel().")
+
+
+def _refuse_unknown_names(code: CodeType, known: set[str]) -> None:
+    """Numba would not give their line."""
+    unknown = {*operands(code, "LOAD_GLOBAL")} - known
+    for line, name, _ in _loads(code):
+        if name in unknown:
+            advice = did_you_mean(name, [*code.co_varnames, *known])
+            raise refusal(code.co_filename, line, f"{name} is not defined.{advice}")
 
 
 @cache
