@@ -77,10 +77,8 @@ class KernelRunner:
         envs, actor, code, copies = self.envs, self._actor, self._code, self._copies
         arrays, own = self._arrays(start), actor.workspaces[0]
         states, table = np.array([copy.core.state for copy in copies]), np.zeros(envs.count, _COPY)
-        table["generator"], table["limit"] = (
-            [generator_address(c.core) for c in copies],
-            self._limits,
-        )
+        table["generator"] = [generator_address(copy.core) for copy in copies]
+        table["limit"] = self._limits
         table["elapsed"] = [c.time_limits[0]._elapsed_steps if c.time_limits else 0 for c in copies]
         generators = [copy.core.np_random.bit_generator for copy in copies]
         before = [generator.state for generator in generators]
@@ -121,10 +119,8 @@ class KernelRunner:
             truncated=np.empty(steps, bool),
             final_features=np.zeros((int(most_truncations), encoder.size), np.float32),
         )
-        arrays.observations[:count], arrays.masks[:count] = (
-            first.reshape(count, -1),
-            self.envs.masks,
-        )
+        arrays.observations[:count] = first.reshape(count, -1)
+        arrays.masks[:count] = self.envs.masks
         arrays.features[:count] = encoder.encode(start.observations)
         return arrays
 
@@ -156,11 +152,8 @@ def _encoding(encoder: Encoder) -> Array:
         table = np.zeros(len(part.counts) if isinstance(part, OneHot) else part.size, _ENCODING)
         table["place"], table["scale"], table["limit"] = place + np.arange(len(table)), 1, np.inf
         if isinstance(part, OneHot):
-            table["place"], table["count"], table["mean"] = (
-                place + part.offsets,
-                part.counts,
-                part.starts,
-            )
+            table["place"] = place + part.offsets
+            table["count"], table["mean"] = part.counts, part.starts
         elif part.moments is not None:
             table["mean"], table["scale"] = part.moments.mean, scale_of(part.moments)
             table["limit"] = FEATURE_LIMIT
@@ -184,10 +177,8 @@ def _decoding(distribution: Distribution) -> Array:
         (axes if isinstance(leaf, Box) else choices).append(table)
     table = np.concatenate(axes)
     if (continuous := parts_of(distribution)[1]) is not None:
-        table["centre"], table["radius"] = (
-            continuous.bounds.centre.ravel(),
-            continuous.bounds.radius.ravel(),
-        )
+        table["centre"] = continuous.bounds.centre.ravel()
+        table["radius"] = continuous.bounds.radius.ravel()
     return np.concatenate([*choices, table])
 
 
@@ -209,36 +200,15 @@ def _rollout(
     results: Array,
 ) -> int:
     """Fills `arrays`. Returns the number of truncations, or −1 on any failure."""
-    (
-        observations,
-        features,
-        masks,
-        noise,
-        actions,
-        log_probs,
-        rewards,
-        terminated,
-        truncated,
-        finals,
-    ) = arrays
+    observations, features, masks, noise, actions, log_probs = arrays[:6]
+    rewards, terminated, truncated, finals = arrays[6:]
+    acting = operations, memory, offsets, head, feature_bytes, masks, noise, actions, log_probs
     count, width, truncations = len(copies), features.shape[1], 0
     given, returned, seen = at(action, 0), at(results, 0), at(results, RESULTS)
     for row in range(len(rewards)):
         index, following = row % count, row + count
         if index == 0:
-            rows = row, following
-            act(
-                operations,
-                memory,
-                offsets,
-                head,
-                feature_bytes,
-                masks,
-                noise,
-                actions,
-                log_probs,
-                *rows,
-            )
+            act(*acting, row, following)
         if not math.isfinite(log_probs[row] * log_probs[row]):
             return -1
         copy, state = copies[index], at(states, index * states.shape[1])
