@@ -55,7 +55,7 @@ def interruptible() -> Iterator[None]:
         yield
     except Exception:
         # Compiled code and imports wrap what passes through them, and workers die of the signal.
-        _obey()
+        raise_pending_signal()
         raise
     finally:
         for number, default in ours.items():
@@ -66,15 +66,14 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Holds signals back until the block ends, and then raises any that is pending. That includes
-    an earlier one whose exception an env swallowed."""
+    """Holds signals back until the block ends, and then raises any that is pending."""
     waiting, _request.waiting = _request.waiting, True
     try:
         yield
     finally:
         _request.waiting = waiting
     if not waiting:
-        _obey()
+        raise_pending_signal()
 
 
 def stop_when_input_closes() -> None:
@@ -103,10 +102,11 @@ def _hear(number: int, _: object) -> None:
     repeated = _request.number and time.monotonic() - _request.raised_at < _UNWINDING_SECONDS
     _request.number = _request.number or number
     if not _request.waiting and not repeated:
-        _obey()
+        raise_pending_signal()
 
 
-def _obey() -> None:
+def raise_pending_signal() -> None:
+    """Also one that was raised before, in case an env or Numba's compiler swallowed it."""
     if _request.number is not None:
         _request.raised_at = time.monotonic()
         stop = KeyboardInterrupt() if _request.number == signal.SIGINT else None

@@ -2,17 +2,19 @@
 
 import math
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from agents import LEARNERS, act, make_agent, make_batch, make_learner, sample
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from upslope import PPO
 from upslope.backends.numba.program import CHUNK
+from upslope.backends.torch.learner import mlp
 
 
 def heads(size):
@@ -99,17 +101,30 @@ def test_a_rows_action_depends_on_neither_the_other_rows_nor_the_threads(shape, 
 
 
 @given(shapes, sizes)
+@example(  # One angle's two outputs are under 0.006.
+    {"features": 8, "hidden": (), "head": (Box(-1, 1, (3,)), "circular"), "seed": 2_240_281_833}, 17
+)
 def test_fused_acting_and_values_match_autograd(shape, size):
+    """The outputs are compared first, and then both sample from the same ones. Near the origin, an
+    angle would magnify their rounding without limit."""
     agent = make_agent(**shape)
     features, masks, *_ = make_batch(agent, size, shape["seed"])
-    fused, reference = (
-        [
-            *sample(learner, agent, features, masks, np.random.default_rng(1)),
-            learner.values(features),
+    fused, reference = learners = [make_learner(name, agent) for name in LEARNERS]
+    outputs = np.empty((size, agent.distribution.size), np.float32)
+    for row, own in enumerate(outputs):
+        sample(fused, agent, features[[row]], masks[[row]], np.random.default_rng(1))
+        own[:] = fused.workspaces[0].head.outputs[0, : len(own)]
+
+    def compared_and_replaced(layers, inputs):
+        np.testing.assert_allclose(outputs, mlp(layers, inputs), atol=1e-5)
+        return torch.tensor(outputs)
+
+    with mock.patch("upslope.backends.torch.learner.mlp", compared_and_replaced):
+        acted = [
+            sample(each, agent, features, masks, np.random.default_rng(1)) for each in learners
         ]
-        for learner in (make_learner(name, agent) for name in LEARNERS)
-    )
-    for ours, theirs in zip(fused, reference, strict=True):
+    values = fused.values(features), reference.values(features)
+    for ours, theirs in [*zip(*acted, strict=True), values]:
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 

@@ -166,6 +166,13 @@ def test_a_signal_stops_a_run_whatever_the_env_does_with_it(number, then, step, 
     assert outcome("run") == outcome("whole")
 
 
+def test_a_swallowed_signal_also_stops_a_run_with_no_folder(default_handlers):
+    rows, env = [], signalling(signal.SIGINT, 10, swallowing)
+    with pytest.raises(KeyboardInterrupt):
+        upslope.train(env, SMALL, steps=80, on_update=rows.append)
+    assert rows[-1]["step"] == 24
+
+
 def test_ctrl_c_in_the_middle_of_an_update_saves_the_one_before(default_handlers):
     passes = []
 

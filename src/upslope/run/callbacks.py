@@ -25,7 +25,7 @@ from upslope.run.divergence import finite_snapshot
 from upslope.run.resume import SavedRun, fingerprints_so_far, prepare_folder, restore_envs
 from upslope.run.setup import Setup
 from upslope.run.training_warnings import TrainingWarnings
-from upslope.signals import signals_deferred
+from upslope.signals import raise_pending_signal
 from upslope.storage.folder import BEST, RunFolder
 from upslope.storage.logs import Ending, Row, Status, fair_sample, write_status
 from upslope.text import counted
@@ -43,12 +43,12 @@ def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Cal
     state = setup.state
     started = time.perf_counter() - state.seconds
     for update in updates:
-        with signals_deferred():  # It also raises a signal that Numba's compiler swallowed.
-            state.snapshot = finite_snapshot(state, setup.envs.label)
+        state.snapshot = finite_snapshot(state, setup.envs.label)
         state.seconds = time.perf_counter() - started
         if update.metrics is not None:
             update = update._replace(metrics=_row(state, update.metrics))
         answers = [callback(update) for callback in callbacks]
+        raise_pending_signal()
         stop = any(answer is False or answer is np.False_ for answer in answers)
         if any(setup.ranks.gather(stop)):
             return

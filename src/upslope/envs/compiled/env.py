@@ -244,12 +244,13 @@ _KNOWN_WRAPPERS = TimeLimit, OrderEnforcing, PassiveEnvChecker, OldGymWrapper
 def compiled_copies(envs: Envs) -> list[Copy]:
     """Empty, unless the rollout kernel can run these envs: copies of one compiled env, with no
     wrapper that it would miss, and with neither images nor masks in their observations."""
-    layout, choices = Layout(envs.observation_space), Choices(envs.action_space)
-    if any(map(is_image, layout.leaves.values())) or mask_leaves(layout, choices):
-        return []
     copies: list[Copy] = []
     for *wrappers, core in envs.layers if isinstance(envs, SyncEnvs) else ():
         if type(core) is not CompiledEnv or not {*map(type, wrappers)} <= {*_KNOWN_WRAPPERS}:
             return []
         copies.append(Copy(core, [each for each in wrappers if type(each) is TimeLimit]))
-    return copies if len({copy.core.key for copy in copies}) == 1 else []
+    if len({copy.core.key for copy in copies}) != 1:
+        return []
+    layout, choices = Layout(envs.observation_space), Choices(envs.action_space)
+    has_images = any(map(is_image, layout.leaves.values()))
+    return [] if has_images or mask_leaves(layout, choices) else copies
