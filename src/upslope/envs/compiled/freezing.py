@@ -72,7 +72,7 @@ class Freezer:
             self.note(list(self.functions).index(function))
             return self.functions[function]
         code, given = function.__code__, function.__globals__
-        namespace = {"__name__": str(function.__module__), "__builtins__": function.__builtins__}
+        namespace = {"__name__": str(function.__module__), "__builtins__": given["__builtins__"]}
         cells = tuple(CellType() for _ in code.co_freevars)
         copy = FunctionType(code, namespace, function.__name__, None, cells)
         copy.__defaults__ = function.__defaults__ and self._each(function.__defaults__, code)
