@@ -60,7 +60,7 @@ scores: .venv/with-bench
 pong: .venv/with-bench
 	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/pong.py
-	$(BIN)/python benchmarks/pong.py --algorithms ppo --seeds 2000 --env ALE/Pong-v5
+	$(BIN)/python benchmarks/pong.py --algorithms ppo --seeds 4000 --env ALE/Pong-v5
 
 recurrent: .venv/with-bench
 	$(BIN)/python benchmarks/mixed_actions.py

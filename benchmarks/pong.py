@@ -48,7 +48,7 @@ def curve(folder: Path) -> list[tuple[int, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithms", nargs="+", choices=COLOURS, default=list(COLOURS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[*range(3000, 3005)])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[*range(4000, 4005)])
     parser.add_argument("--env", default="PongNoFrameskip-v4")
     parser.add_argument("--out", type=Path, default=Path("runs/pong"))
     arguments = parser.parse_args()
