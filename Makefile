@@ -8,7 +8,7 @@ QUICK := algorithm cli config policy storage tasks test_evaluate.py test_interfa
 	$(patsubst %,backends/test_%.py,distributions learners losses) \
 	$(patsubst %,envs/test_%.py,adapt frames validation) \
 	$(patsubst %,run/test_%.py,best mishaps train) doctor/test_doctor_audit.py
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo lint quick test rules doctor envs bench kills scores pong recurrent
 
@@ -54,7 +54,7 @@ kills: .venv/with-upslope
 
 scores: .venv/with-bench
 	$(BIN)/python benchmarks/scores.py
-	$(BIN)/python benchmarks/scores.py --long --seeds 5
+	$(BIN)/python benchmarks/scores.py --long --seeds 5 --first-seed 1000
 	$(BIN)/python benchmarks/questions.py
 
 pong: .venv/with-bench

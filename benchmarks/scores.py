@@ -44,7 +44,7 @@ def score(task: Task, seed: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--first-seed", type=int, default=1000, help="Tuning used seeds below 100.")
+    parser.add_argument("--first-seed", type=int, default=2000, help="Tuning used seeds below 100.")
     parser.add_argument(
         "--long", action="store_true", help="Box2D and MuJoCo, for a million steps."
     )
