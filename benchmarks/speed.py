@@ -179,7 +179,7 @@ def cell(speeds: list[float], of_sb3: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--without", nargs="+", choices=list(ENTRANTS)[1:], default=[])
     arguments = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
