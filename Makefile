@@ -4,10 +4,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 # The tests of the mathematics, the settings and single runs. The rest take ten minutes more.
-QUICK := algorithm cli config policy storage tasks test_evaluate.py test_interface.py \
+QUICK := algorithm cli config policy storage tasks evaluation test_interface.py \
 	$(patsubst %,backends/test_%.py,distributions learners losses) \
 	$(patsubst %,envs/test_%.py,adapt frames validation) \
-	$(patsubst %,run/test_%.py,best mishaps train) doctor/test_doctor_audit.py
+	$(patsubst %,run/test_%.py,best metrics mishaps train) doctor/test_doctor_audit.py
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo lint quick test rules doctor envs bench kills scores pong recurrent

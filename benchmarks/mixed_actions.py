@@ -3,6 +3,7 @@
 import argparse
 import runpy
 import statistics
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -15,19 +16,9 @@ STEPS, EPISODES = 1_000_000, 200
 
 
 def by_rule(low: float, high: float, first_seed: int, episodes: int) -> float:
-    """Once the stock and the orders cover fewer than `low` days of demand, it orders from the cheap
-    supplier up to `high` days."""
     example = runpy.run_path(str(EXAMPLE))
-    env, total = example["Shop"](), 0.0
-    for seed in range(first_seed, first_seed + episodes):
-        (seen, _), truncated = env.reset(seed=seed), False
-        while not truncated:
-            position, demand = seen["stock"][0] + seen["due"].sum(), seen["demand"][0]
-            supplier = example["CHEAP" if position < low * demand else "NOBODY"]
-            units = min(max(round(high * demand - position), 0), env.action_space["units"].high)
-            seen, reward, _, truncated, _ = env.step({"supplier": supplier, "units": units})
-            total += reward
-    return total / episodes
+    rule = partial(example["reorder"], low=low, high=high)
+    return upslope.evaluate(rule, example["Shop"], episodes=episodes, seed=first_seed).mean
 
 
 def main() -> None:

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 from tiny_envs import TAXI
 
+import upslope
 from upslope import PPO, Error
 from upslope.algorithm import loop
 from upslope.cli.main import main
 from upslope.config.algorithms import ALGORITHMS
 from upslope.config.run import RunConfig
+from upslope.tuning.search import DEFAULT_SEARCH
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,6 +53,7 @@ def test_every_setting_is_listed_with_its_description_and_defaults():
         "docs/runs.md",
         "docs/migrating.md",
         "docs/memory.md",
+        "docs/metrics.md",
     ],
 )
 def test_python_examples_run(name, capsys):
@@ -92,6 +95,11 @@ def test_the_export_example_picks_a_legal_action():
     assert names["info"]["action_mask"][names["actions"][0]]
 
 
+def test_the_default_searches_shown_are_the_codes():
+    for name, words in DEFAULT_SEARCH.items():
+        assert f"| {name.upper()} | `{' '.join(words)}` |" in page("docs/tuning.md")
+
+
 def test_the_config_example_trains():
     Path("config.toml").write_text(blocks("docs/settings.md", "toml")[0])
     assert main(["train", "--config", "config.toml", "--steps", "1"]) == 0
@@ -103,6 +111,30 @@ def test_the_thermostat_example_learns_to_hold_the_temperature(capsys):
     assert main([*words, "--out", "run"]) == main(["eval", "run"]) == 0
     # A mean error under half a degree, over 100 steps.
     assert float(re.search(r"(\S+) ±", capsys.readouterr().out)[1]) > -50
+
+
+def test_the_walkthrough_runs_from_check_to_onnx(command):
+    """As typed, but with less work in each command."""
+    less = {
+        "check": ["--no-train"],
+        "train": ["--steps=5e3"],
+        "tune": ["--steps=2e3", "--trials=3", "--confirm=2", "--jobs=1", "--eval-episodes=2"],
+        "eval": ["--episodes=5"],
+    }
+    Path("examples").symlink_to(ROOT / "examples")
+    lines = "".join(blocks("docs/walkthrough.md", "sh")).replace("\\\n", "").splitlines()
+    printed = {}
+    for _, name, *words in (shlex.split(line, comments=True) for line in lines):
+        status, printed[name], errors = command(name, *words, *less.get(name, []))
+        assert status == 0, errors
+    assert list(printed) == ["check", "train", "eval", "tune", "report", "export"]
+    assert re.search(r"info/fill_rate: \S+ against 0\.9\d+: .* 95% interval", printed["eval"])
+    assert "reorder" in Path("runs/tuned/report.html").read_text()
+    exec(blocks("docs/walkthrough.md", "python")[0], names := {})
+    seen = {key: value[0] for key, value in names["inputs"].items() if key != "mask"}
+    policy = upslope.load("runs/tuned")
+    expected = policy.act(dict(zip(["stock", "due", "demand"], seen.values(), strict=True)))
+    assert [names["supplier"][0], names["units"][0]] == [expected["supplier"], expected["units"]]
 
 
 def test_the_inventory_example_learns_to_make_a_profit(command):

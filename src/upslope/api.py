@@ -8,11 +8,13 @@ from typing import Any
 
 from upslope.config.algorithms import PPO, Algorithm
 from upslope.config.run import EvalConfig, RunConfig, Wrapper, read_wrappers, recordable
+from upslope.envs.info import Episode
 from upslope.envs.lookup import EnvLike, check_options, find_env
 from upslope.errors import InputError
-from upslope.evaluation import Evaluation, play
+from upslope.evaluation.episodes import Evaluation, evaluation_of, play
+from upslope.evaluation.players import Player, player_for
 from upslope.files import restoring_directory
-from upslope.policy.model import MakeNetwork
+from upslope.policy.model import MakeNetwork, Origin
 from upslope.policy.policy import Policy, agent_of
 from upslope.ranks import process_group
 from upslope.report.progress import cell_html
@@ -57,6 +59,8 @@ def train(
     on_update: OnUpdate | None = None,
     eval_every: int | float = 0,
     eval_episodes: int = 10,
+    metric: str = "return",
+    stop_at: float | None = None,
 ) -> Run:
     """Train a policy.
 
@@ -78,8 +82,11 @@ def train(
         init: A policy to start from, or its file or run folder. It is left as it is.
         on_update: Gets each row of metrics. If it returns False, the run stops and is saved.
         eval_every: Steps between evaluations, which then choose the run folder's best policy.
-            With 0, the training episodes' recent return chooses it.
+            With 0, the recent training episodes choose it.
         eval_episodes: Episodes in each evaluation.
+        metric: The row's key that chooses the best policy, such as `"info/fill_rate"`. A leading
+            `-` means that lower is better.
+        stop_at: The run stops once the metric reaches this value.
 
     Raises:
         upslope.Error: With the cause and the repair.
@@ -95,6 +102,8 @@ def train(
             "backend": backend,
             "eval_every": eval_every,
             "eval_episodes": eval_episodes,
+            "metric": metric,
+            "stop_at": stop_at,
         }
     )
     _check_on_update(on_update)
@@ -147,7 +156,7 @@ def resume(
 
 
 def evaluate(
-    policy: Policy,
+    policy: Any,
     env: EnvLike,
     *,
     episodes: int,
@@ -157,15 +166,34 @@ def evaluate(
     wrappers: Sequence[Wrapper] = (),
 ) -> Evaluation:
     """Play whole episodes, the `i`th from `reset(seed=seed + i)`, and score them in the env's own
-    reward. `env`, `env_options` and `wrappers` are as for `train`."""
+    reward. `env`, `env_options` and `wrappers` are as for `train`.
+
+    `policy` is a `Policy`, or a baseline: `"random"`, a function of the observation, or an object
+    with such an `act` method.
+    """
     eval_config = EvalConfig(episodes=episodes, seed=seed)
-    agent, options = agent_of(policy), dict(env_options or {})
+    player = player_for(policy, deterministic)
+    origin = agent_of(policy).origin if isinstance(policy, Policy) else Origin()
+    options = dict(env_options or {})
+    return evaluation_of(play_episodes(player, origin, env, options, wrappers, eval_config))
+
+
+def play_episodes(
+    player: Player,
+    origin: Origin,
+    env: EnvLike,
+    options: dict[str, Any],
+    wrappers: Sequence[Wrapper],
+    eval_config: EvalConfig,
+) -> list[Episode]:
+    """For the command line, which compares a policy and a baseline episode by episode. `origin`
+    is the policy's."""
     with restoring_directory():
-        check_options(env, options, agent.origin.env_options)
+        check_options(env, options, origin.env_options)
         source = find_env(
-            env, options, agent.origin.preprocessing, scoring=True, wrappers=read_wrappers(wrappers)
+            env, options, origin.preprocessing, scoring=True, wrappers=read_wrappers(wrappers)
         )
-        return play(agent, source, eval_config, deterministic)
+        return play(player, source, eval_config)
 
 
 def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Policy:

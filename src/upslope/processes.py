@@ -84,7 +84,7 @@ class Workers:
         self.tell([pickle.dumps(request, pickle.HIGHEST_PROTOCOL) for request in requests])
         answers = []
         for rank in range(len(requests)):
-            while (answer := self._receive(rank, POLL_SECONDS)) is _NOTHING:
+            while (answer := self.receive(rank, POLL_SECONDS)) is _NOTHING:
                 pass
             answers.append(answer)
         return answers
@@ -101,7 +101,7 @@ class Workers:
                 raise TimeoutError
             wait(list(busy.values()), POLL_SECONDS)
             for rank in list(busy):
-                message = self._receive(rank)
+                message = self.receive(rank)
                 if isinstance(message, Error):
                     raise message
                 if message == last:
@@ -109,7 +109,7 @@ class Workers:
                 elif message is not _NOTHING:
                     yield message
 
-    def _receive(self, rank: int, patience: float = 0) -> Any:
+    def receive(self, rank: int, patience: float = 0) -> Any:
         """A dead worker's own children may hold its pipe open, so the process is watched too."""
         process, connection = self.processes[rank], self.connections[rank]
         with suppress(EOFError, OSError):

@@ -1,11 +1,14 @@
 """Upslope's own wrappers, for `--wrapper` and `wrappers`."""
 
+import math
 from typing import Any
 
 import gymnasium
 from gymnasium.spaces import Space
 
-from upslope.envs.old_gym import modern_space
+from upslope.envs.info import MEAN, SUM, numbers_in
+from upslope.envs.old_gym import OldGymWrapper, modern_space
+from upslope.envs.validation import read_info
 from upslope.policy.observation_layout import (
     Path,
     at,
@@ -16,7 +19,7 @@ from upslope.policy.observation_layout import (
     with_children,
 )
 
-__all__ = ["DropUnsupported"]
+__all__ = ["DropUnsupported", "EpisodeTotals"]
 
 
 class DropUnsupported(gymnasium.ObservationWrapper[Any, Any, Any]):
@@ -30,6 +33,30 @@ class DropUnsupported(gymnasium.ObservationWrapper[Any, Any, Any]):
 
     def observation(self, observation: Any) -> Any:
         return nest(self.observation_space, (at(observation, path) for path in self._paths))
+
+
+class EpisodeTotals(OldGymWrapper):
+    """Adds to `info` the sum and the mean of each of its numbers over the episode so far, as
+    `episode_sum/KEY` and `episode_mean/KEY`. A step without the key, or with NaN, is left out."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._sums: dict[str, float] = {}
+        self._counts: dict[str, int] = {}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._sums, self._counts = {}, {}
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        *result, info = super().step(action)
+        sums, counts, info = self._sums, self._counts, read_info(info)
+        for key, value in numbers_in(info).items():
+            if not math.isnan(value):
+                sums[key], counts[key] = sums.get(key, 0.0) + value, counts.get(key, 0) + 1
+        # At every step, since a time limit around this wrapper may end the episode at any.
+        means = {key: total / counts[key] for key, total in sums.items()}
+        return *result, {**info, SUM: dict(sums), MEAN: means}
 
 
 def _supported_paths(space: Space[Any]) -> list[Path]:

@@ -1,6 +1,7 @@
 """What each of two ranks does for test_ranks.py. It saves what it found as RANK.pickle."""
 
 import math
+import os
 import pickle
 from pathlib import Path
 
@@ -68,7 +69,7 @@ class Noting(gymnasium.Wrapper):
         self.notes["acted on"].append(self.env.x)
         result = self.env.step(action)
         self.notes["episodes"] += bool(result[2] or result[3])
-        return result
+        return *result[:4], {f"rank {os.environ.get('RANK')}": 1}
 
 
 def trained(env, algorithm, **arguments):

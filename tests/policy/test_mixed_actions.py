@@ -15,11 +15,11 @@ from tiny_envs import MODES, Spaces, vectorized
 from torch.distributions import Categorical, Normal
 
 import upslope
+from upslope.evaluation.players import random_actions
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import distribution_for
 from upslope.policy.masks import Choices, mask_leaves
 from upslope.policy.observation_layout import Layout, at, leaves_of
-from upslope.run.baseline import random_actions
 
 SMALL = upslope.PPO(envs=3, horizon=8, epochs=1, hidden=(8,))
 

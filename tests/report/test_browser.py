@@ -86,6 +86,24 @@ def test_a_comparison(visit, command):
         assert page.locator("img").count() == 0
 
 
+def test_keys_from_info_and_a_baseline(visit, command):
+    Path("own.py").write_text(
+        "from tiny_envs import Ladder\n"
+        "class Own(Ladder):\n"
+        "    def step(self, action):\n"
+        f"        return *super().step(action)[:4], dict.fromkeys({NAMES!r}, action)\n"
+        f"globals()[{NAMES[0]!r}] = lambda observation: 1\n"
+    )
+    assert command("train", "ppo", "own.py:Own", "--steps=5000", "--out=run")[0] == 0
+    assert command("eval", "run", f"--baseline=own.py:{NAMES[0]}")[0] == 0
+    assert command("report", "run", "run")[0] == 0
+    for file in "comparison.html", "run/report.html":
+        page = visit(file, 360)
+        assert all(f"info/{name}" in page.inner_text("main") for name in NAMES)
+        assert page.locator("img").count() == 0
+    assert f"Against {NAMES[0]}" in page.inner_text("main")
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_names_stay_text_in_a_terminal(name, command, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")

@@ -10,11 +10,11 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from scipy import stats
 
 import upslope
+from upslope.evaluation.players import random_actions
 from upslope.policy.distributions import distribution_for
 from upslope.report.learning import Gain, summarized, trend_of
 from upslope.report.run_data import Metrics
 from upslope.run import callbacks
-from upslope.run.baseline import random_actions
 from upslope.storage.logs import Returns
 
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from upslope.algorithm.learner import Actor
 from upslope.algorithm.rollout import Rollout, Statistics
-from upslope.algorithm.state import State
+from upslope.algorithm.state import Infos, State
 from upslope.arrays import Array, require_finite
 from upslope.config.algorithms import Algorithm
+from upslope.envs.info import Info, numbers_in
 from upslope.envs.interface import Envs
 from upslope.errors import RunError, describe, diverged
 from upslope.policy.model import Agent
+from upslope.storage.logs import RECENT
 from upslope.text import counted
 
 
@@ -36,6 +38,7 @@ class Played(NamedTuple):
     observations: Array
     """`[time + 1, env]`, as the envs gave them."""
     memory: Array | None
+    infos: Infos
 
 
 class Runner(Protocol):
@@ -67,7 +70,7 @@ class EnvCollector:
         noise = agent.distribution.noise(state.rng, math.prod(shape)).reshape(*shape, -1)
         start = Start(episodes.observations, episodes.memory, noise)
         try:
-            rollout, observations, episodes.memory = self.runner.run(start)
+            rollout, observations, episodes.memory, infos = self.runner.run(start)
         except RolloutError as error:
             label, steps = self.runner.envs.label, state.step + error.steps
             if error.env_error is None:
@@ -77,7 +80,8 @@ class EnvCollector:
 
         # The episodes' returns and lengths, and the numbers for normalizing later rollouts.
         moments = agent.encoder.moments_of(rollout.flatten(observations[:-1]))
-        statistics = episodes.advance(rollout, observations[-1].copy(), moments, settings.gamma)
+        following = observations[-1].copy()
+        statistics = episodes.advance(rollout, following, infos, moments, settings.gamma)
         if settings.end_at_reward:
             rollout = replace(rollout, terminated=rollout.terminated | (rollout.rewards != 0))
         return rollout, statistics
@@ -99,6 +103,8 @@ class LocalRunner:
         rewards = np.empty((horizon, envs.count))
         records: list[tuple[Array, ...]] = []
         final_features = [np.empty(0, agent.feature_dtype)]
+        infos: Infos = {}
+        no_infos: list[Info] = [{}] * envs.count
 
         def steps_so_far() -> int:
             return sum(int(valid.sum()) for *_, valid in records)
@@ -119,6 +125,9 @@ class LocalRunner:
                     final = np.array(step.final_observations, observations.dtype)
                     final_memory = None if memory is None else memory[step.truncated]
                     final_features.append(agent.features(final, final_memory))
+                if step.infos != no_infos:
+                    for index in (step.terminated | step.truncated).nonzero()[0][-RECENT:].tolist():
+                        infos[time, index] = numbers_in(step.infos[index])
                 if memory is not None:  # It is zero when an episode starts.
                     memory[step.terminated | step.truncated | ~step.valid] = 0
                 features[time + 1] = current = agent.features(observations[time + 1], memory)
@@ -141,4 +150,4 @@ class LocalRunner:
             final_features=np.concatenate(final_features),
             next_features=current,
         )
-        return Played(rollout, observations, memory)
+        return Played(rollout, observations, memory, infos)

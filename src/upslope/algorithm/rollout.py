@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.arrays import Array
+from upslope.envs.info import Episode
 from upslope.policy.normalization import Moments
 
 
@@ -45,8 +46,8 @@ class Statistics(NamedTuple):
     ready_steps: int
     """The steps to learn from now. Only REINFORCE holds some back."""
     episodes: int
-    recent: list[tuple[float, float]]
-    """The return and the length of the last episodes that ended."""
+    recent: list[Episode]
+    """The last episodes that ended."""
     longest_open_episode: int
     moments: list[Moments]
     """Mean and variance of the discounted return, and of each normalized observation part."""

@@ -2,7 +2,9 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +13,18 @@ from upslope.algorithm.advantages import discounted_sums
 from upslope.algorithm.learner import Adam
 from upslope.algorithm.rollout import Rollout, Statistics
 from upslope.arrays import Array, aligned_zeros
+from upslope.envs.info import Episode, Info, InfoKeys
 from upslope.policy.model import Agent, Snapshot
 from upslope.policy.normalization import Moments, RunningMeanStd
 from upslope.storage.logs import RECENT
 
+Infos = dict[tuple[int, int], Info]
+"""By time and env, for the episodes that ended in a rollout. One with no `info` may be absent."""
+
 
 class Best(NamedTuple):
     score: float
+    """The run's metric, negated if lower is better."""
     step: int
     snapshot: Snapshot
 
@@ -40,7 +47,12 @@ class OpenEpisodes:
         return cls(observations, np.zeros((len(observations), 3)), memory)
 
     def advance(
-        self, rollout: Rollout, observations: Array, moments: list[Moments], gamma: float
+        self,
+        rollout: Rollout,
+        observations: Array,
+        infos: Infos,
+        moments: list[Moments],
+        gamma: float,
     ) -> Statistics:
         """Add a rollout to each episode's totals, and return its statistics. `observations` are
         where the envs now stand. `moments` are those of the rollout's observations."""
@@ -50,11 +62,16 @@ class OpenEpisodes:
         totals = _running_totals(terms, discounts, ended, self.totals)
         self.observations, self.totals = observations, totals[-1] * ~ended[-1, :, None]
         steps = int(np.count_nonzero(rollout.valid))
+        last = np.argwhere(ended)[-RECENT:].tolist() if infos else []
+        last_infos: Iterable[Info] = [
+            infos.get((time, index), {}) for time, index in last
+        ] or repeat({})
+        returns, lengths, _ = totals[ended][-RECENT:].T.tolist()
         return Statistics(
             steps=steps,
             ready_steps=steps,
             episodes=int(np.count_nonzero(ended)),
-            recent=[(total, length) for total, length, _ in totals[ended][-RECENT:].tolist()],
+            recent=list(map(Episode, returns, lengths, last_infos)),
             longest_open_episode=int(self.totals[:, 1].max()),
             moments=[Moments.of(rollout.flatten(totals[:, :, 2])), *moments],
             actions=rollout.actions,
@@ -64,7 +81,13 @@ class OpenEpisodes:
 
 
 class State:
-    def __init__(self, agent: Agent, rng: np.random.Generator, observations: Array) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        rng: np.random.Generator,
+        observations: Array,
+        info_keys: InfoKeys | None = None,
+    ) -> None:
         self.agent = agent
         self.snapshot = agent.snapshot()
         """The agent after the last update that left it finite."""
@@ -76,8 +99,9 @@ class State:
         self.open_episodes = OpenEpisodes.starting_at(observations, agent)
         self.step = self.episodes = 0
         self.seconds = 0.0
-        self.recent: deque[tuple[float, float]] = deque(maxlen=RECENT)
-        """The return and the length of the last episodes."""
+        self.recent: deque[Episode] = deque(maxlen=RECENT)
+        """The last episodes that ended."""
+        self.info_keys = info_keys or InfoKeys()
         self.discounted_returns = RunningMeanStd(Moments.empty())
         self.best: Best | None = None
         self.warnings: dict[str, str] = {}
@@ -93,7 +117,7 @@ class State:
     def merge(self, statistics: Statistics) -> None:
         self.step += statistics.steps
         self.episodes += statistics.episodes
-        self.recent.extend(statistics.recent)
+        self.recent.extend(map(self.info_keys.admit, statistics.recent))
         for running, moments in zip(self.running, statistics.moments, strict=False):
             running.merge(moments)
 

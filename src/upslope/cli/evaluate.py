@@ -1,18 +1,28 @@
 """`upslope eval`."""
 
 import argparse
+import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from upslope.cli.parsing import add_env_option, add_policy, add_wrapper, output_file
 from upslope.cli.terminal import Outcome, say
-from upslope.config.run import UNNAMED, EvalConfig, absolute_name, wrapper_flags
+from upslope.config.goal import INFO
+from upslope.config.run import UNNAMED, EvalConfig, absolute_name, absolute_wrappers, wrapper_flags
 from upslope.errors import Error, InputError
-from upslope.files import fixed, make_parent, replace_file
-from upslope.storage.folder import holds_run, policy_file
-from upslope.text import command_line, counted
+from upslope.files import fixed, make_parent, replace_file, shown
+from upslope.storage.folder import BEST, POLICY, holds_run, policy_file
+from upslope.text import command_line, counted, figure
 
-SUMMARY = "Score a policy, taking its likeliest action at each step."
+if TYPE_CHECKING:
+    from upslope.envs.info import Episode
+    from upslope.evaluation.differences import Difference
+    from upslope.report.run_data import RunData
+
+SUMMARY = "Score a policy, alone or against a baseline."
 
 _TITLES = {"gif": "GIF", "report": "Report"}
 
@@ -25,6 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", default=50, metavar="N", help="Episodes to play. [50]")
     parser.add_argument("--seed", default=0, metavar="N", help="The first episode's seed. [0]")
     parser.add_argument(
+        "--stochastic",
+        action="store_true",
+        help="Sample each action, as training does. [take the likeliest]",
+    )
+    parser.add_argument(
+        "--baseline",
+        metavar="random|FILE.py:NAME",
+        help="Also play this on the same seeds, and compare: random actions, a function of the "
+        "observation, or an object with act. It is drawn in the run's report.",
+    )
+    parser.add_argument(
         "--gif",
         metavar="FILE",
         type=output_file(".gif"),
@@ -35,43 +56,111 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Outcome:
     eval_config = EvalConfig(episodes=arguments.episodes, seed=arguments.seed)
     path = Path(arguments.path).expanduser()
-    file = policy_file(path)
+    file = fixed(policy_file(path))
 
-    from upslope.api import evaluate, load
+    from upslope.api import load, play_episodes
+    from upslope.evaluation.differences import differences
+    from upslope.evaluation.episodes import evaluation_of
+    from upslope.evaluation.players import RANDOM, AgentPlayer, find_baseline
     from upslope.policy.policy import agent_of
     from upslope.report.gif import film
 
-    policy = load(file, network=arguments.network)
-    trained = agent_of(policy).origin
+    agent = agent_of(load(policy_file(path), network=arguments.network))
+    trained, deterministic = agent.origin, not arguments.stochastic
     env = arguments.env or _recorded_env(trained.env, path)
     options = trained.env_options if absolute_name(env) == trained.env else {}
     options = options | dict(arguments.env_option)
     wrappers = arguments.wrappers
     if wrappers is None:
         wrappers = _recorded_wrappers(trained.wrappers, path)
-    result = evaluate(
-        policy,
-        env,
-        episodes=eval_config.episodes,
-        seed=eval_config.seed,
-        env_options=options,
-        wrappers=wrappers,
-    )
-    files, status = {}, 0
-    if arguments.gif:
-        try:
-            gif = film(agent_of(policy), env, options, wrappers, eval_config)
-            files = _write_gif(arguments.gif, gif)
-        except Error as error:  # The score stands.
-            say(f"error: {error}")
-            status = error.status
-    score = f"{result.mean:.2f} ± {result.std:.2f}"
+    task = trained, env, options, wrappers, eval_config
+    # The baseline goes first, so that a mistake in it shows at once.
+    baseline = None if arguments.baseline is None else find_baseline(arguments.baseline)
+    theirs = baseline and play_episodes(baseline, *task)
+    ours = play_episodes(AgentPlayer(agent, deterministic), *task)
+
+    evaluation = evaluation_of(ours)
     played = " in ".join([env, *(name.rpartition(":")[2] for name in wrappers)])
-    lines = [
-        f"Mean return over {counted(eval_config.episodes, 'episode')} of {played}: {score}",
-        *(f"{_TITLES[kind]}: {file}" for kind, file in files.items()),
-    ]
-    return Outcome(asdict(result) | files, "\n".join(lines), status)
+    played += ", with sampled actions" * arguments.stochastic
+    score = f"{evaluation.mean:.2f} ± {evaluation.std:.2f}"
+    lines = [f"Mean return over {counted(eval_config.episodes, 'episode')} of {played}: {score}"]
+    lines += _info_lines(evaluation.info, ours)
+    result, status = asdict(evaluation), 0
+    now = absolute_name(env), options, absolute_wrappers(wrappers)
+    record = _run_beside(file, now == (trained.env, trained.env_options, trained.wrappers))
+    if record and deterministic and file.name == POLICY:
+        lines += _sampling_gap(record, evaluation.mean, eval_config.episodes)
+    if theirs:
+        _, colon, name = arguments.baseline.strip().rpartition(":")
+        name, found = name if colon else RANDOM, differences(ours, theirs)
+        lines += _baseline_lines(name, found, eval_config.episodes)
+        result["baseline"] = {"name": name, **asdict(evaluation_of(theirs))}
+        result["differences"] = {key: each.model_dump() for key, each in found.items()}
+
+    files: dict[str, str] = {}
+    try:
+        if theirs and record:
+            files |= _write_baseline(record, name, found, file.name, arguments.stochastic)
+        elif theirs and holds_run(file.parent):
+            lines.append("The baseline is not drawn in the report, since the env is not the run's.")
+        if arguments.gif:
+            gif = film(agent, env, options, wrappers, eval_config, deterministic)
+            files |= _write_gif(arguments.gif, gif)
+    except Error as error:  # The score stands.
+        say(f"error: {error}")
+        status = error.status
+    lines += (f"{_TITLES[kind]}: {file}" for kind, file in files.items())
+    return Outcome(result | files, "\n".join(lines), status)
+
+
+def _info_lines(means: dict[str, float], episodes: "list[Episode]") -> Iterator[str]:
+    from upslope.envs.info import values_of
+
+    for key, mean in means.items():
+        count = sum(not math.isnan(value) for value in values_of(key, episodes))
+        some = f", in the {counted(count, 'episode')} that gave it" * (count < len(episodes))
+        yield f"  {INFO}{key}: {figure(mean)}{some}"
+
+
+def _baseline_lines(name: str, found: "dict[str, Difference]", episodes: int) -> Iterator[str]:
+    yield f"Against the baseline {name}, on the same seeds:"
+    for key, each in found.items():
+        some = f" ({counted(each.pairs, 'pair')})" * (each.pairs < episodes)
+        yield f"  {key}: {figure(each.policy)} against {figure(each.baseline)}{some}: {each}"
+    if (gain := found.get("return")) and gain.is_clear:
+        yield f"The policy earns {'more' if gain.mean > 0 else 'less'} than {name}."
+    else:
+        yield "These episodes show no clear difference in return."
+
+
+def _run_beside(file: Path, has_same_env: bool) -> "RunData | None":
+    """The run whose policy this is, if its scores can be compared with this evaluation's."""
+    from upslope.report.run_data import read_run_data
+
+    with suppress(InputError):
+        if has_same_env and file.name in (POLICY, BEST):
+            return read_run_data(file.parent)
+    return None
+
+
+def _sampling_gap(record: "RunData", mean: float, episodes: int) -> list[str]:
+    """A higher score than in training is what one expects, and needs no comment."""
+    from upslope.report.learning import sampling_gap
+
+    is_lower = mean < (record.metrics.last("return") or 0)
+    return [gap] if is_lower and (gap := sampling_gap(record, mean, episodes)) else []
+
+
+def _write_baseline(
+    record: "RunData", name: str, found: "dict[str, Difference]", policy: str, stochastic: bool
+) -> dict[str, str]:
+    from upslope.report.baselines import Baseline, add_baseline
+    from upslope.report.pages import write_report
+
+    step = int(record.metrics.last("step") or 0)
+    baseline = Baseline(policy=policy, step=step, stochastic=stochastic, differences=found)
+    add_baseline(record.path, name, baseline)
+    return {"report": str(shown(write_report(record.path)))}
 
 
 def _write_gif(name: Path, content: bytes) -> dict[str, str]:

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 
-from upslope.cli import check, doctor, evaluate, explain, export, report, resume, train
+from upslope.cli import check, doctor, evaluate, explain, export, report, resume, train, tune
 from upslope.cli.parsing import Parser
 from upslope.cli.terminal import Outcome, printing_the_log, say
 from upslope.errors import Error, RunError, describe
@@ -19,6 +19,7 @@ from upslope.text import printable
 _COMMANDS = {
     "train": train,
     "resume": resume,
+    "tune": tune,
     "eval": evaluate,
     "report": report,
     "export": export,

@@ -27,6 +27,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        args = args and _with_joined_metric(args)
         ours = list(takewhile(lambda word: word != "--", args or ()))
         for word in ours:
             flag = word.partition("=")[0]
@@ -46,6 +47,17 @@ class Parser(argparse.ArgumentParser):
             raise InputError(f"There is no flag {flags[0]}. {self.epilog}")
         namespace.arguments = [*namespace.arguments, *rest, *args[len(ours) + 1 :]]
         return namespace, []
+
+
+def _with_joined_metric(words: list[str]) -> list[str]:
+    """Argparse would take the value in `--metric -length` for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--metric"] and re.match("-[^-]", word) and "--" not in joined:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def add_policy(parser: argparse.ArgumentParser) -> None:

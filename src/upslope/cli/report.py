@@ -63,7 +63,15 @@ def compare(paths: list[Path], page: Path) -> Outcome:
 
 
 def _line(group: dict[str, Any]) -> str:
-    seeds, ends = len(group["seeds"]), group["interval"]
     text = f"{group['label']} on {group['env']}: return {figure(group['iqm'])}"
-    text += f" over {counted(seeds, 'seed')}"
-    return text + (f", 95% interval {figure(ends[0])} to {figure(ends[1])}" if ends else "")
+    text += f" over {counted(len(group['seeds']), 'seed')}{_interval(group)}"
+    others = {"evaluation": group["evaluation"], **group["metrics"]}
+    lines = (
+        f"  {key} {figure(last['iqm'])}{_interval(last)}" for key, last in others.items() if last
+    )
+    return "\n".join([text, *lines])
+
+
+def _interval(last: dict[str, Any]) -> str:
+    ends = last["interval"]
+    return f", 95% interval {figure(ends[0])} to {figure(ends[1])}" if ends else ""

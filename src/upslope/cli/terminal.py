@@ -1,13 +1,14 @@
 """What the commands print: results, messages and the progress bar."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from upslope.errors import log
-from upslope.text import counted, printable
+from upslope.text import printable
 
 
 class Outcome(NamedTuple):
@@ -17,9 +18,13 @@ class Outcome(NamedTuple):
     status: int = 0
 
 
+_PASSWORD = re.compile(r"(://[^\s:/]*:)\S+(?=@)|((?<=[?&])password=)[^\s&]+")
+"""In a URL. A message may repeat one that was typed in the wrong place."""
+
+
 def say(text: str) -> None:
     with suppress(OSError):  # A log on a full disk, or a closed pipe, is no reason to stop a run.
-        print(printable(text), file=sys.stderr)
+        print(printable(_PASSWORD.sub(r"\1\2***", text)), file=sys.stderr)
 
 
 @contextmanager
@@ -45,30 +50,42 @@ LOG_SECONDS = 5.0
 
 
 @contextmanager
-def showing_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """Yields `show(done, total, text)`. Without a terminal, that prints the text as a line."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    from upslope.report.progress import throttled
-
     console = Console(stderr=True)
     if not console.is_interactive:
-        with throttled(steps, LOG_SECONDS, lambda _, text: say(text)) as on_update:
-            yield on_update
+        yield lambda _, __, text: say(text)
         return
 
     columns = BarColumn(bar_width=18), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, auto_refresh=False)
-    task = bar.add_task(f"0/{counted(steps, 'step')}", total=steps)
+    task = bar.add_task("")
 
-    def show(step: int, text: str) -> None:
+    def show(done: int, total: int, text: str) -> None:
+        bar.update(task, completed=done, total=total, description=text)
         bar.start()  # Only now, so that a run that is refused shows no bar.
-        bar.update(task, completed=step, description=text, refresh=True)
-        if step >= steps:
+        bar.refresh()
+        if done >= total:
             bar.stop()
 
     try:
-        with throttled(steps, BAR_SECONDS, show) as on_update:
-            yield on_update
+        yield show
     finally:
         bar.stop()
+
+
+@contextmanager
+def showing_progress(steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    from rich.console import Console
+
+    from upslope.report.progress import throttled
+
+    gap = BAR_SECONDS if Console(stderr=True).is_interactive else LOG_SECONDS
+    with (
+        progress_bar() as show,
+        throttled(steps, gap, lambda step, text: show(step, steps, text)) as on_update,
+    ):
+        yield on_update

@@ -1,6 +1,7 @@
 """`upslope train`."""
 
 import argparse
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -26,13 +27,24 @@ SUMMARY = "Train a policy, and write a run folder."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s ALGORITHM ENV [options]"
+    parser.add_argument("--out", metavar="DIR", help="The run folder. [a fresh one under runs/]")
+    parser.add_argument(
+        "--seeds",
+        nargs="+",
+        metavar="N",
+        help="Train a run for each of these seeds, side by side, and compare them.",
+    )
+    add_settings(parser)
+
+
+def add_settings(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    """The arguments that `config_from` reads."""
     # argparse would leave a second optional positional empty once a flag came between the two.
     for name, text in [
         ("algorithm", f"{', '.join(ALGORITHMS)}."),
         ("env", "A Gymnasium id, module:name or file.py:name."),
     ]:
         parser.add_argument(name, metavar=name.upper(), help=text).required = False
-    parser.add_argument("--out", metavar="DIR", help="The run folder. [a fresh one under runs/]")
     parser.add_argument(
         "--config",
         metavar="FILE",
@@ -41,14 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_env_option(parser)
     add_wrapper(parser, "those in the config file")
-    parser.add_argument(
-        "--seeds",
-        nargs="+",
-        metavar="N",
-        help="Train a run for each of these seeds, side by side, and compare them.",
-    )
     for name, field in RunConfig.model_fields.items():
-        if field.description:
+        if field.description and name not in without:
             _add_flag(parser, name, field, _spelled(field.default))
     group = parser.add_argument_group("algorithm settings")
     for name, fields in _algorithm_fields().items():
@@ -56,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome | None:
-    config = _config(arguments)
+    config = config_from(arguments)
     if config.env is None:
         raise InputError("Name an env, as in: upslope train ppo CartPole-v1")
     if arguments.seeds and arguments.seed is not None:
@@ -81,7 +87,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
 
 def summary(run: "upslope.Run") -> Outcome | None:
     """Under `torchrun`, only the first rank has a folder, and the others print nothing."""
-    from upslope.report.learning import NO_VERDICT, check_command, learning_of
+    from upslope.report.learning import NO_VERDICT, check_command, final_sampling_gap, learning_of
     from upslope.report.run_data import read_run_data
 
     if run.path is None:
@@ -91,6 +97,8 @@ def summary(run: "upslope.Run") -> Outcome | None:
     verdict = f"{learning.headline}: {learning.details}" if learning else NO_VERDICT
     if learning and learning.needs_check:
         verdict += f" To find out why: {check_command(config)}"
+    if gap := final_sampling_gap(record):
+        verdict = f"{gap}\n{verdict}"
     command: list[str | Path] = ["upslope", "eval", run.path]
     if config.network is not None:
         command += ["--network", config.network]
@@ -107,7 +115,7 @@ def summary(run: "upslope.Run") -> Outcome | None:
     )
 
 
-def _config(arguments: argparse.Namespace) -> RunConfig:
+def config_from(arguments: argparse.Namespace) -> RunConfig:
     flat = {} if arguments.config is None else read_config(Path(arguments.config).expanduser())
     names = {*RunConfig.model_fields, *_algorithm_fields()}
     flat |= {k: value for k, value in vars(arguments).items() if k in names and value is not None}

@@ -60,24 +60,27 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def config_text(
-    config: RunConfig, given_only: bool = False, fingerprints: dict[str, str] | None = None
+    config: RunConfig,
+    given_only: bool = False,
+    fingerprints: dict[str, str] | None = None,
+    heading: str = "To repeat this run: upslope train --config settings.toml",
 ) -> str:
     """`given_only` leaves out defaults, which an `init` may yet replace."""
-    heading = "# To repeat this run: upslope train --config settings.toml\n"
     if config.env is None:
-        heading = (
-            "# The env, or an option of it, was a Python object: name an env to use this file.\n"
-        )
+        heading = "The env, or an option of it, was a Python object: name an env to use this file."
     given = config.model_fields_set | config.algorithm.model_fields_set
     flat = {name: value for name, value in config.flat().items() if name in given or not given_only}
     tables = {
         "env_options": stored(config.env_options),
         "versions": versions() | (fingerprints or {}),
     }
-    number = 2 if config.wrappers or config.algorithm.recurrent else 1
+    has_goal = config.metric != "return" or config.stop_at is not None
+    number = 2 if config.wrappers or config.algorithm.recurrent or has_goal else 1
+    if number == 1:
+        flat.pop("metric", None)
     if number == 1 and not given_only:  # A given `false` still has to agree with an `init`.
         del flat["recurrent"]
-    return heading + tomli_w.dumps({"format": number, **flat, **tables})
+    return f"# {heading}\n" + tomli_w.dumps({"format": number, **flat, **tables})
 
 
 @cache

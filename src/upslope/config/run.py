@@ -6,11 +6,12 @@ from copy import deepcopy
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, StringConstraints, field_validator
 
 from upslope.config.algorithms import ALGORITHMS, Algorithm, algorithm_named, name_of
 from upslope.config.env_options import can_store
-from upslope.config.validation import AnyCase, Validated, Whole, our_name
+from upslope.config.goal import Goal
+from upslope.config.validation import AnyCase, Number, Validated, Whole, our_name
 from upslope.errors import InputError, did_you_mean, refusing
 from upslope.files import fixed
 
@@ -64,8 +65,24 @@ class RunConfig(Validated):
     eval_episodes: Annotated[
         Whole, Field(ge=1, le=MAX_EPISODES, description="Episodes in each evaluation.")
     ] = 10
+    metric: Annotated[
+        str,
+        StringConstraints(strip_whitespace=True),
+        Field(
+            description="The row's key that chooses the best policy, such as `info/fill_rate`. "
+            "A leading `-` means that lower is better."
+        ),
+    ] = "return"
+    stop_at: Annotated[
+        Annotated[Number, Field(allow_inf_nan=False)] | None,
+        Field(description="The run stops once the metric reaches this value."),
+    ] = None
     ranks: Annotated[Whole, Field(ge=1)] | None = None
     """A record of how many processes `torchrun` started, if it started several."""
+
+    @property
+    def goal(self) -> Goal:
+        return Goal.of(self.metric, self.stop_at, bool(self.eval_every))
 
     @field_validator("algorithm", mode="before")
     @classmethod
@@ -104,6 +121,21 @@ class EvalConfig(Validated):
 
     episodes: Annotated[Whole, Field(ge=1, le=MAX_EPISODES)]
     seed: Seed
+
+
+class TuneConfig(Validated):
+    """A study's own settings."""
+
+    trials: Annotated[
+        Whole, Field(ge=1, le=10_000, description="Trials in the whole study, with the defaults.")
+    ] = 40
+    confirm: Annotated[
+        Whole,
+        Field(ge=2, le=1000, description="Fresh seeds on which the winner meets the defaults."),
+    ] = 5
+    jobs: Annotated[
+        Annotated[Whole, Field(ge=1, le=256)] | None, Field(description="Trials to run at a time.")
+    ] = None
 
 
 class AdaptConfig(Validated):

@@ -211,8 +211,8 @@ def _train(
 
         def go_on(_: object) -> bool:
             nonlocal started
-            returns.update(round(total, 9) for total, _ in state.recent if len(returns) < 2)
-            recent = summarized([total for total, _ in state.recent])
+            returns.update(round(total, 9) for total, *_ in state.recent if len(returns) < 2)
+            recent = summarized([episode.total for episode in state.recent])
             has_learned = baseline and recent and Gain.of(recent, baseline).is_clear
             started, last = time.monotonic(), started
             has_time = started + (started - last) < until

@@ -32,6 +32,7 @@ class VectorEnvs:
         self.has_time_limit = bool(env.spec and env.spec.max_episode_steps)
         self._env = env
         self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
+        self._no_infos: list[dict[str, Any]] = [{}] * self.count
         self._layout, self._batch = Layout(self.observation_space), (self.count,)
         self._actions = ActionLayout(self.action_space)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
@@ -69,7 +70,7 @@ class VectorEnvs:
         terminated = read_batch(terminated, "terminated", self.count)
         truncated = read_batch(truncated, "truncated", self.count)
         valid, finals, found = self._valid, [], self._masks_in(info)
-        infos = _Infos(info, self.count)
+        infos = _Infos(info, self.count) if info else self._no_infos
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
             terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
             cut = truncated.nonzero()[0].tolist()

@@ -9,15 +9,13 @@ from typing import Any
 import numpy as np
 
 from upslope.arrays import Array
+from upslope.envs.info import numbers_in
 from upslope.envs.interface import Envs, EnvState, Step
 from upslope.envs.lookup import EnvSource, register, registrations
 from upslope.envs.make import make_envs
 from upslope.envs.random_state import global_states, seed_globals, set_global_states
-from upslope.envs.validation import FLAGS, NUMBERS
 from upslope.errors import RunError, describe
 from upslope.processes import Parent, Workers, running
-
-_SCALARS = NUMBERS | FLAGS
 
 MakeTask = Callable[[Envs, Parent], Callable[[Any], Any]]
 
@@ -103,10 +101,8 @@ class _WorkerEnvs:
 
     def step(self, actions: Array) -> tuple[Array, Step]:
         step = self._envs.step(actions)
-        infos = [  # Other values may be large, or impossible to pickle.
-            {key: float(value) for key, value in info.items() if type(value) in _SCALARS}
-            for info in step.infos
-        ]
+        # Other values may be large, or impossible to pickle.
+        infos = [numbers_in(info) if info else {} for info in step.infos]
         return self._envs.masks, step._replace(infos=infos)
 
     def assign(self, make_task: MakeTask) -> None:

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 
 from upslope.arrays import Array
+from upslope.envs.info import detached
 from upslope.envs.interface import EnvState, Step
 from upslope.envs.masks import MaskReader
 from upslope.envs.old_gym import OldGymWrapper, five_values, modern_space, start
@@ -76,7 +77,7 @@ class SyncEnvs:
             rewards[index] = reward
             infos.append(info)
             if terminated or truncated:
-                infos[-1] = dict(info)  # The env's `reset` may reuse its dict.
+                infos[-1] = detached(info)
                 terminations[index], truncations[index] = terminated, truncated
                 if truncated:
                     finals.append(np.array(pack(observation), observations.dtype))

@@ -14,9 +14,11 @@ import numpy as np
 from upslope.arrays import Array
 from upslope.config.algorithms import ALGORITHMS
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
+from upslope.config.goal import EVAL
 from upslope.report.charts import Line
+from upslope.report.learning import final_sampling_gap
 from upslope.report.run_data import RunData
-from upslope.text import spelled
+from upslope.text import counted, spelled
 
 _GRID = 200
 _OWN = {name for kind in ALGORITHMS.values() for name in kind.model_fields}
@@ -29,9 +31,9 @@ class Group:
     """Those that count: one for each seed, and each with a return."""
     notes: list[str]
 
-    def line(self, against: str, series: int) -> Line:
+    def line(self, against: str, series: int, key: str = "return") -> Line:
         """Over the stretch that all the runs cover, so that every point has the same seeds."""
-        curves = [run.metrics.curve("return", against) for run in self.runs]
+        curves = [run.metrics.curve(key, against) for run in self.runs]
         start = max((x[0] if len(x) else np.inf for x, _ in curves), default=np.inf)
         stop = min((x[-1] for x, _ in curves if len(x)), default=0)
         if start > stop:
@@ -40,17 +42,30 @@ class Group:
         returns = np.array([np.interp(grid, *curve) for curve in curves])
         return Line(grid, interquartile_mean(returns), interval(returns), self.label, series)
 
+    def last(self, key: str) -> dict[str, Any] | None:
+        """Of each run's last value. None unless every run has one."""
+        finals = [run.metrics.last(key) for run in self.runs]
+        if not finals or None in finals:
+            return None
+        ends = interval(values := np.array(finals, float))
+        iqm = float(interquartile_mean(values))
+        return {"iqm": iqm, "interval": None if ends is None else ends.tolist()}
+
     def summary(self) -> dict[str, Any]:
-        """Of each run's last return."""
-        finals = np.array([run.metrics.last("return") for run in self.runs], float)
-        ends = interval(finals)
         return {
             "label": self.label,
             "seeds": [run.config.seed for run in self.runs],
-            "iqm": float(interquartile_mean(finals)) if self.runs else None,
-            "interval": None if ends is None else ends.tolist(),
+            **(self.last("return") or {"iqm": None, "interval": None}),
+            "evaluation": self.last("eval_return"),
+            "metrics": {key: last for key in info_keys([self]) if (last := self.last(key))},
             "notes": self.notes,
         }
+
+
+def info_keys(groups: Sequence[Group]) -> list[str]:
+    """Each `info/KEY` of their runs, followed by its `eval_info/KEY`."""
+    names = (name for group in groups for run in group.runs for name in run.metrics.info_keys)
+    return [key for name in dict.fromkeys(names) for key in (name, EVAL + name)]
 
 
 def grouped(records: Sequence[RunData]) -> dict[str, list[Group]]:
@@ -129,6 +144,10 @@ def _group(label: str, records: list[RunData]) -> Group:
                 f"{record.path} is {record.ending} at step {record.metrics.last('step'):,.0f}. "
                 "The curve ends with the shortest run."
             )
+    if gaps := {run.path: gap for run in runs.values() if (gap := final_sampling_gap(run))}:
+        path, gap = next(iter(gaps.items()))
+        others = f", and likewise in {counted(len(gaps) - 1, 'other run')} of {label}"
+        notes.append(f"In {path}{others * (len(gaps) > 1)}: {gap}")
     if len(runs) < MIN_SEEDS:
         notes.append(
             f"Too few seeds for an interval: {label} has {len(runs)}, and it takes {MIN_SEEDS}."

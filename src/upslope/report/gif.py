@@ -19,7 +19,8 @@ from upslope.envs.lookup import EnvSource, find_env
 from upslope.envs.make import close_env
 from upslope.envs.old_gym import five_values, render_mode_of, rendered, start
 from upslope.errors import InputError, describe, refusing
-from upslope.evaluation import play
+from upslope.evaluation.episodes import play
+from upslope.evaluation.players import AgentPlayer
 from upslope.policy.model import Agent
 
 ENOUGH_SECONDS = 8
@@ -80,6 +81,7 @@ def film(
     options: dict[str, Any],
     wrappers: Sequence[str],
     eval_config: EvalConfig,
+    deterministic: bool = True,
 ) -> bytes:
     """A GIF of an evaluation's first episodes. They are played again, so no score changes."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -101,7 +103,7 @@ def film(
     filmed = replace(plain, make=lambda _: _filmed(make(), writer))
     for index in range(eval_config.episodes):
         one = EvalConfig(episodes=1, seed=eval_config.seed + index)
-        play(agent, filmed, one, deterministic=True)
+        play(AgentPlayer(agent, deterministic), filmed, one)
         writer.end_episode()
         if writer.seconds >= ENOUGH_SECONDS:
             break

@@ -24,6 +24,7 @@ _STILL_GAINING = 0.05
 """Of the whole gain so far."""
 _COLLAPSED = 0.5
 """The share of the highest gain that has been lost again."""
+_WIDE_GAP = 0.5
 
 Trend = Literal["still improving", "levelled off", "collapsed"]
 
@@ -133,6 +134,35 @@ def learning_of(run: RunData) -> Learning | None:
         Gain.of(status.last_episodes, baseline),
         trend_of(run.metrics, status.last_episodes, baseline, run.config.algorithm.envs),
     )
+
+
+def sampling_gap(run: RunData, likeliest: float | None, episodes: int) -> str | None:
+    """Says so if the `likeliest` actions, over that many `episodes`, score far from the last
+    training episodes: by half of the larger score, and by four standard errors."""
+    sampled, last = run.metrics.last("return"), run.status.last_episodes
+    if sampled is None or likeliest is None:
+        return None
+    error = last.std * math.sqrt(1 / last.episodes + 1 / episodes) if last else 0
+    if abs(sampled - likeliest) <= max(_WIDE_GAP * max(abs(sampled), abs(likeliest)), 4 * error):
+        return None
+    cause = (
+        "The policy may rely on its randomness: score that with `upslope eval --stochastic`, or "
+        "lower entropy."
+        if likeliest < sampled
+        else "Exploration is costly here, or the policy was still improving: go by the evaluation."
+    )
+    return (
+        f"Sampled and likeliest actions score very differently: {figure(sampled)} in training, "
+        f"and {figure(likeliest)} in evaluation. {cause}"
+    )
+
+
+def final_sampling_gap(run: RunData) -> str | None:
+    """Of the run's own evaluation, if it made one after its last update."""
+    steps, scores = run.metrics.curve("eval_return")
+    if not len(steps) or steps[-1] != run.metrics.last("step"):
+        return None
+    return sampling_gap(run, float(scores[-1]), run.config.eval_episodes)
 
 
 def check_command(config: RunConfig) -> str:

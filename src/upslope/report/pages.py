@@ -6,28 +6,33 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from upslope.config.goal import EVAL
 from upslope.files import make_parent, replace_file
+from upslope.report.baselines import Baseline, read_baselines
 from upslope.report.charts import POINTS, Chart, Line, chart
-from upslope.report.comparison import Group
-from upslope.report.learning import NO_VERDICT, check_command, learning_of
+from upslope.report.comparison import Group, info_keys
+from upslope.report.learning import NO_VERDICT, check_command, final_sampling_gap, learning_of
 from upslope.report.run_data import Metrics, RunData, read_run_data
 from upslope.storage.folder import REPORT
 from upslope.text import counted, duration, figure, spelled
 
 MAX_GIF_BYTES = 25_000_000
+_FIRST_DASHED = 10
+"""The first series that is dashed, and has neither training's colour nor evaluation's."""
 
 
 def write_report(folder: Path, page: Path | None = None) -> Path:
     record = read_run_data(folder)
-    metrics = record.metrics
+    metrics, baselines = record.metrics, read_baselines(folder)
 
     def diagnostic(name: str, floor: float | None = None) -> Chart | None:
         x, y = metrics.curve(name)
         return chart([Line(x, y if floor is None else y.clip(floor))])
 
-    return _write(
+    return write_page(
         make_parent(page) if page else folder / REPORT,
         "run.html",
         run=record,
@@ -35,7 +40,9 @@ def write_report(folder: Path, page: Path | None = None) -> Path:
         verdict=learning_of(record),
         no_verdict=NO_VERDICT,
         check=check_command(record.config),
-        learning=learning_curve(metrics),
+        gap=final_sampling_gap(record),
+        baselines=baselines,
+        curve=lambda key: learning_curve(metrics, key, baselines),
         diagnostic=diagnostic,
         thinned=len(metrics) > POINTS,
         **_gif_in(folder),
@@ -45,23 +52,38 @@ def write_report(folder: Path, page: Path | None = None) -> Path:
 def write_comparison(
     envs: dict[str, list[Group]], records: Sequence[RunData], unread: list[str], page: Path
 ) -> Path:
-    def curves(groups: list[Group], against: str) -> Chart | None:
-        return chart([group.line(against, series) for series, group in enumerate(groups)])
+    def curves(groups: list[Group], key: str, against: str = "step") -> Chart | None:
+        return chart([group.line(against, series, key) for series, group in enumerate(groups)])
 
-    values = {"envs": envs, "runs": records, "unread": unread, "curves": curves}
-    return _write(make_parent(page), "comparison.html", **values)
+    def measured(groups: list[Group]) -> list[str]:
+        return [key for key in info_keys(groups) if any(group.last(key) for group in groups)]
+
+    values = {"envs": envs, "runs": records, "unread": unread}
+    page = make_parent(page)
+    return write_page(page, "comparison.html", **values, curves=curves, measured=measured)
 
 
-def learning_curve(metrics: Metrics) -> Chart | None:
-    training = Line(*metrics.curve("return"), label="training")
-    return chart([training, Line(*metrics.curve("eval_return"), label="evaluation", series=1)])
+def learning_curve(
+    metrics: Metrics, key: str = "return", baselines: dict[str, Baseline] | None = None
+) -> Chart | None:
+    """A row's key in training and in evaluations, with a level line for each baseline."""
+    lines = [
+        Line(*metrics.curve(key), label="training"),
+        Line(*metrics.curve(EVAL + key), label="evaluation", series=1),
+    ]
+    across = np.array([0, metrics.last("step") or 0])
+    for series, (name, baseline) in enumerate((baselines or {}).items(), _FIRST_DASHED):
+        if key in baseline.differences:
+            level = np.full(2, baseline.differences[key].baseline)
+            lines.append(Line(across, level, label=name, series=series))
+    return chart(lines)
 
 
 def rendered(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(values)
 
 
-def _write(page: Path, template: str, **values: Any) -> Path:
+def write_page(page: Path, template: str, **values: Any) -> Path:
     replace_file(page, rendered(template, **values).encode(errors="replace"))
     return page
 

@@ -1,6 +1,7 @@
 """What a page needs of one run, read from its folder. The run may be going on, or have crashed."""
 
 import math
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,33 +11,53 @@ import numpy as np
 
 from upslope.arrays import Array
 from upslope.config.file import fingerprints_in, read_versions
+from upslope.config.goal import EVAL, INFO
 from upslope.config.run import RunConfig
+from upslope.envs.info import MAX_KEYS
 from upslope.storage.folder import METRICS, SETTINGS, read_run_config, settings_file
 from upslope.storage.logs import Row, Status, fair_sample, read_rows, read_status
 
-_SHOWN = (
+_SHOWN = {
     *("step", "seconds", "return", "eval_return", "length", "episodes"),
     *("entropy", "approx_kl", "clip_fraction", "explained_variance", "grad_norm"),
-)
+}
 
 
 class Metrics:
     """Rows as columns, which take a tenth of their memory."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        numbers = (tuple(map(_number, map(row.get, _SHOWN))) for row in rows)
-        self._table = np.fromiter(numbers, [(name, float) for name in _SHOWN])
+        self._columns = {name: array("d") for name in _SHOWN}
+        self.info_keys: list[str] = []
+        """Each `info/KEY` that training or an evaluation gave."""
+        known: set[str] = set()
+        for index, row in enumerate(rows):
+            if not row.keys() <= known:
+                known.update(row)
+                self._add_info_columns(row, index)
+            for name, column in self._columns.items():
+                column.append(_number(row.get(name)))
+
+    def _add_info_columns(self, row: Row, length: int) -> None:
+        for name in (key.removeprefix(EVAL) for key in row):
+            is_new = name.startswith(INFO) and name not in self._columns
+            if is_new and len(self.info_keys) <= MAX_KEYS:  # The metric's key may be one more.
+                self.info_keys.append(name)
+                for key in name, EVAL + name:
+                    self._columns[key] = array("d", [math.nan]) * length
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._columns["step"])
 
     def column(self, name: str) -> Array:
         """NaN where it is not defined."""
-        return self._table[name]
+        if name not in self._columns:
+            return np.full(len(self), math.nan)
+        return np.frombuffer(self._columns[name])
 
     def curve(self, name: str, against: str = "step") -> tuple[Array, Array]:
         """x and y, wherever both are defined."""
-        x, y = self._table[against], self._table[name]
+        x, y = self.column(against), self.column(name)
         defined = np.isfinite(x) & np.isfinite(y)
         return x[defined], y[defined]
 

@@ -10,8 +10,8 @@ from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.sync import SyncEnvs
-from upslope.evaluation import play_round
-from upslope.policy.distributions import Categorical, Distribution, Joint
+from upslope.evaluation.episodes import play_round
+from upslope.evaluation.players import random_actions
 from upslope.report.learning import summarized
 from upslope.run.setup import Setup
 from upslope.storage.logs import RECENT, Returns
@@ -32,9 +32,9 @@ class FirstEpisodes:
     def __call__(self, update: Update) -> None:
         state, statistics = self._state, update.statistics
         if state.episodes - statistics.episodes < RECENT // 2 and statistics.episodes:
-            new = [total for total, _ in statistics.recent]
+            new = [episode.total for episode in statistics.recent]
             state.notes[_FIRST] = [*state.notes.get(_FIRST, []), *new]
-            state.notes[_FIRST_LENGTH] = max(length for _, length in statistics.recent)
+            state.notes[_FIRST_LENGTH] = max(episode.length for episode in statistics.recent)
 
 
 def first_episodes(state: State) -> Returns | None:
@@ -63,21 +63,6 @@ def random_play(setup: Setup) -> Returns | None:
         if isinstance(envs, SyncEnvs):
             envs = envs.first(int(steps_left / length))
         while len(returns) < _ENOUGH_EPISODES and steps_left >= envs.count * length:
-            totals, _ = play_round(act, envs, int(rng.integers(2**30)), envs.count)
-            returns += totals.tolist()
+            episodes, _ = play_round(act, envs, int(rng.integers(2**30)), envs.count)
+            returns += [episode.total for episode in episodes]
     return summarized(returns) if len(returns) >= _FEWEST_EPISODES else None
-
-
-def random_actions(distribution: Distribution, masks: Array, rng: np.random.Generator) -> Array:
-    """Uniform over the legal actions, or over a Box. An axis without bounds is normal."""
-    if isinstance(distribution, Joint):
-        return distribution.assemble(
-            [random_actions(part, masks, rng) for part in distribution.parts]
-        )
-    if isinstance(distribution, Categorical):
-        return distribution.to_env(distribution.mode(np.where(masks, rng.random(masks.shape), -1)))
-    bounds = distribution.bounds
-    units = rng.uniform(-1, 1, (len(masks), *bounds.bounded.shape))
-    if not bounds.bounded.all():
-        units = np.where(bounds.bounded, units, rng.standard_normal(units.shape))
-    return bounds.rescale(units)

@@ -8,13 +8,10 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from upslope.algorithm.loop import Update
-from upslope.algorithm.state import Best, State
+from upslope.algorithm.state import State
 from upslope.config.algorithms import A3C, name_of
-from upslope.config.run import EvalConfig
 from upslope.envs.compiled.env import compiled_copies
-from upslope.envs.lookup import find_env
 from upslope.errors import Error, describe, log
-from upslope.evaluation import play
 from upslope.report.learning import summarized
 from upslope.report.pages import write_report
 from upslope.report.progress import notebook_progress
@@ -22,20 +19,18 @@ from upslope.run.action_log import ActionLog
 from upslope.run.baseline import FirstEpisodes, first_episodes, random_play
 from upslope.run.checkpointer import checkpointing
 from upslope.run.divergence import finite_snapshot
+from upslope.run.goal import BestKeeper, Evaluator, episode_means, has_finished, has_reached_goal
 from upslope.run.resume import SavedRun, fingerprints_so_far, prepare_folder, restore_envs
 from upslope.run.setup import Setup
 from upslope.run.training_warnings import TrainingWarnings
 from upslope.signals import raise_pending_signal
-from upslope.storage.folder import BEST, RunFolder
-from upslope.storage.logs import Ending, Row, Status, fair_sample, write_status
+from upslope.storage.folder import BEST, SETTINGS, RunFolder
+from upslope.storage.logs import Ending, Row, Status, write_status
 from upslope.text import counted
 
 Callback = Callable[[Update], object]
 """It returns False to stop the run."""
 OnUpdate = Callable[[Row], object]
-
-_EVALUATION_SEED = 2**30
-"""A training env's first seed is below this."""
 
 
 def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Callback]) -> None:
@@ -70,14 +65,14 @@ def callbacks_for(
         [TrainingWarnings(setup), FirstEpisodes(state)] if setup.ranks.first else []
     )
     if config.eval_every and setup.ranks.first:
-        callbacks.append(BestByEvaluation(setup))
-    elif folder is not None:
-        callbacks.append(BestByRecentReturn(setup))
+        callbacks.append(Evaluator(setup))
+    if folder is not None or (config.stop_at is not None and setup.ranks.first):
+        callbacks.append(BestKeeper(setup))
     callbacks.append(_with_rows(rows.append))
 
     can_replay = folder is not None and not config.ranks and not isinstance(config.algorithm, A3C)
     action_log = ActionLog(setup.envs, state) if can_replay else None
-    if saved is not None and state.step < config.steps:
+    if saved is not None and not has_finished(setup):
         restore_envs(setup, saved, action_log)
     with ExitStack() as stack:
         if folder is not None:
@@ -91,59 +86,25 @@ def callbacks_for(
             )
         readers = stack.enter_context(notebook_progress(config.steps)), on_update
         yield callbacks + [_with_rows(reader) for reader in readers if reader is not None]
-    if folder is not None and (best := state.best) is not None:
-        measure = "evaluation" if config.eval_every else "recent return"
-        found = f"The best {measure} was {best.score:,.4g}, at step {best.step:,}."
-        log.info("%s That policy is %s.", found, folder.name / BEST)
+    if folder is not None and (line := _closing_line(setup, folder)):
+        log.info("%s", line)
 
 
-class BestByRecentReturn:
-    """Keeps the best policy so far, since a policy can collapse late."""
-
-    def __init__(self, setup: Setup) -> None:
-        self._state = setup.state
-        self._enough = fair_sample(setup.envs.count)
-        self._count = setup.state.episodes
-        self._acting = setup.state.step, setup.state.snapshot
-
-    def __call__(self, update: Update) -> None:
-        """The return is credited to the weights from before this update, which earned it."""
-        state, count = self._state, self._state.episodes
-        if update.metrics is not None and count > self._count and count >= self._enough:
-            _offer(state, Best(update.metrics["return"], *self._acting))
-        self._count, self._acting = count, (state.step, state.snapshot)
-
-
-class BestByEvaluation:
-    """Keeps the policy that evaluates best, and adds `eval_return` to each row."""
-
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._eval_config = EvalConfig(episodes=setup.config.eval_episodes, seed=_EVALUATION_SEED)
-
-    def __call__(self, update: Update) -> None:
-        setup, config, state = self._setup, self._setup.config, self._setup.state
-        if update.metrics is None:
-            return
-        update.metrics["eval_return"] = None
-        last = state.notes.get("evaluated_at", 0)
-        if (
-            state.step // config.eval_every > last // config.eval_every
-            or state.step >= config.steps > last
-        ):
-            preprocessing = state.agent.origin.preprocessing
-            source = find_env(
-                setup.env, setup.env_options, preprocessing, scoring=True, wrappers=setup.wrappers
-            )
-            score = play(state.agent, source, self._eval_config, deterministic=True).mean
-            update.metrics["eval_return"], state.notes["evaluated_at"] = score, state.step
-            _offer(state, Best(score, state.step, state.snapshot))
-
-
-def _offer(state: State, candidate: Best) -> None:
-    """Of two that score the same, the later has learned more."""
-    if state.best is None or candidate.score >= state.best.score:
-        state.best = candidate
+def _closing_line(setup: Setup, folder: RunFolder) -> str | None:
+    config, best = setup.config, setup.state.best
+    if best is None:
+        if config.metric == "return" and config.stop_at is None:
+            return None
+        return (
+            f"Too few episodes gave {config.goal.name} to judge by, so {BEST} is the last policy."
+        )
+    goal = config.goal
+    measure = {"return": "recent return", "eval_return": "evaluation"}.get(goal.key, goal.key)
+    found = f"The best {measure} was {goal.sign * best.score:,.4g}, at step {best.step:,}"
+    if goal.stop_at is not None:
+        verb = "reaches" if has_reached_goal(setup) else "falls short of"
+        found += f", which {verb} stop_at = {goal.stop_at:g}"
+    return f"{found}. That policy is {folder.name / BEST}."
 
 
 @contextmanager
@@ -159,7 +120,7 @@ def _reporting(setup: Setup, folder: RunFolder) -> Iterator[Callback]:
             ending=ending,
             error=error,
             warnings=list(state.warnings.values()),
-            last_episodes=summarized([total for total, _ in state.recent]) if ending else None,
+            last_episodes=summarized([each.total for each in state.recent]) if ending else None,
             random_play=baseline,
             first_episodes=first_episodes(state),
         )
@@ -179,7 +140,8 @@ def _reporting(setup: Setup, folder: RunFolder) -> Iterator[Callback]:
         failure = describe(error)
         raise
     finally:
-        reached: Ending = "finished" if (folder.step or 0) >= setup.config.steps else "stopped"
+        is_saved = folder.step == state.step
+        reached: Ending = "finished" if is_saved and has_finished(setup) else "stopped"
         try:
             if folder.step is not None:
                 note("failed" if failure else reached, failure)
@@ -194,10 +156,8 @@ def _with_rows(reader: OnUpdate) -> Callback:
 
 
 def _row(state: State, metrics: Row) -> Row:
-    means = [sum(column) / len(column) for column in zip(*state.recent, strict=True)]
-    mean_return, mean_length = means or (None, None)
-    row = {"step": state.step, "seconds": state.seconds, "return": mean_return}
-    row |= {"length": mean_length, "episodes": state.episodes, **metrics}
+    row: Row = {"step": state.step, "seconds": state.seconds}
+    row |= {**episode_means(state.recent, state.info_keys), "episodes": state.episodes, **metrics}
     if not state.agent.network.critic:
         row |= {"value_loss": None, "explained_variance": None}
     return row
@@ -205,6 +165,11 @@ def _row(state: State, metrics: Row) -> Row:
 
 def _opening_line(setup: Setup, folder: RunFolder) -> str:
     config, step = setup.config, setup.state.step
+    if has_reached_goal(setup):
+        return (
+            f"{folder.name} has reached stop_at = {config.stop_at:g}. To go further, change or "
+            f"remove that line in {folder.name / SETTINGS}."
+        )
     if step >= config.steps:
         return f"{folder.name} has finished. To extend it, give a new total with --steps."
     if step > 0:

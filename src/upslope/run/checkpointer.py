@@ -7,6 +7,7 @@ out. However the run ends, it writes the last copy. The live state may be half u
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from upslope.arrays import Array
 from upslope.config.env_options import stored
 from upslope.config.file import versions
 from upslope.config.run import RunConfig
+from upslope.envs.info import Episode
 from upslope.envs.random_state import global_states
 from upslope.errors import log
 from upslope.files import FolderGoneError
@@ -161,7 +163,7 @@ def conditions_of(config: RunConfig, threads: int) -> dict[str, Any]:
     """What has to stay the same for a resumed run to take the same path."""
     settings = {**config.flat(), "hidden": list(config.algorithm.hidden)}
     settings["env_options"] = stored(config.env_options)
-    for name in "steps", "env", "wrappers", "network", "init":
+    for name in "steps", "stop_at", "env", "wrappers", "network", "init":
         settings.pop(name, None)
     whose = "the BLAS thread count" if config.backend == "fused" else "the thread count"
     return {**settings, **versions(), whose: threads}
@@ -173,7 +175,7 @@ def conditions_of(config: RunConfig, threads: int) -> dict[str, Any]:
 def _stored_state(state: State) -> dict[str, Any]:
     """All but the agent and the observations, as JSON and arrays that training will not change."""
     adam, best, pending = state.adam, state.best, state.open_episodes.pending
-    memory = state.open_episodes.memory
+    memory, has_info = state.open_episodes.memory, bool(state.info_keys.names)
     return {
         "step": state.step,
         "seconds": state.seconds,
@@ -185,9 +187,12 @@ def _stored_state(state: State) -> dict[str, Any]:
         "rng": state.rng.bit_generator.state,
         "episodes": {
             "count": state.episodes,
-            "recent": list(state.recent),
+            "recent": [episode[:2] for episode in state.recent],
             "unfinished": state.open_episodes.totals,
             "discounted": state.discounted_returns.memory.copy(),
+            "info_keys": list(state.info_keys.names),
+            # As pairs, so that no key of the user's can be taken for one of the file's.
+            "infos": [list(episode.info.items()) for episode in state.recent if has_info],
         },
         "pending": pending
         and {key: columns(getattr(pending, name)) for name, key in _ROLLOUT_KEYS.items()},
@@ -212,7 +217,9 @@ def restore_state(state: State, stored: dict[str, Any]) -> None:
     state.adam.steps[0] = adam["steps"]
     state.rng.bit_generator.state = stored["rng"]
     state.episodes, state.open_episodes.totals = episodes["count"], episodes["unfinished"]
-    state.recent.extend((total, length) for total, length in episodes["recent"])
+    for numbers, info in zip_longest(episodes["recent"], episodes.get("infos", ()), fillvalue=()):
+        state.recent.append(Episode._make([*numbers, dict(info)]))
+    state.info_keys.names = dict.fromkeys(episodes.get("info_keys", ()))
     state.discounted_returns.memory[:] = episodes["discounted"]
     state.open_episodes.memory = stored.get("memory")
     if pending := stored["pending"]:

@@ -100,6 +100,9 @@ def set_up_resumed(
         if saved is not None and saved.checkpoint is not None:
             _require_same_shape(setup.config, saved.checkpoint)  # A vector env sets `envs` itself.
             restore_state(state, saved.checkpoint.training["state"])
+            then = saved.checkpoint.training["conditions"]
+            if then.get("metric", "return") != config.metric:
+                state.best = None  # Its score is of another measure.
         elif saved is not None and saved.rows:
             state.step, state.seconds = saved.step, saved.rows[-1].get("seconds", 0.0)
             state.episodes = saved.rows[-1].get("episodes", 0)

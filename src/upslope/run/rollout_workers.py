@@ -50,7 +50,13 @@ class WorkerRunner:
         observations = np.concatenate([answer.observations for answer in answers], axis=1)
         if isinstance(self.envs, FrameStack):  # A checkpoint takes the stacks from here.
             self.envs.stacks = observations[-1].copy()
-        return Played(_side_by_side([answer.rollout for answer in answers]), observations, None)
+        infos = {
+            (time, rows.start + index): info
+            for answer, rows in zip(answers, shares, strict=True)
+            for (time, index), info in answer.infos.items()
+        }
+        rollout = _side_by_side([answer.rollout for answer in answers])
+        return Played(rollout, observations, None, infos)
 
 
 def _side_by_side(rollouts: list[Rollout]) -> Rollout:

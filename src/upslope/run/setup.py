@@ -24,13 +24,14 @@ from upslope.config.run import (
 )
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.imports import find_network, module_named
+from upslope.envs.info import InfoKeys
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvLike, EnvSource, check_options, find_env
 from upslope.envs.random_state import seed_globals, seeded_globals
 from upslope.envs.state.fingerprint import combined, fingerprint
 from upslope.envs.wrapping import find_wrapper
 from upslope.errors import InputError, refusing
-from upslope.evaluation import check_spaces
+from upslope.evaluation.players import check_spaces
 from upslope.policy.distributions import Categorical, Distribution, distribution_for
 from upslope.policy.memory import lstm_width
 from upslope.policy.model import Agent, MakeNetwork, Network, Origin, architecture_for
@@ -154,9 +155,10 @@ def set_up(
             seed_globals(for_globals)
 
         observations = reset_envs(envs, encoder, for_envs)
+        info_keys = InfoKeys(config.goal.info_key)
         yield Setup(
             config=config,
-            state=State(agent, np.random.default_rng(for_actions), observations),
+            state=State(agent, np.random.default_rng(for_actions), observations, info_keys),
             envs=envs,
             ranks=ranks,
             threads=threads,

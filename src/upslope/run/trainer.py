@@ -13,6 +13,7 @@ from upslope.run.a3c import worker_updates
 from upslope.run.callbacks import OnUpdate, callbacks_for, run_updates
 from upslope.run.devices import explaining_failures
 from upslope.run.divergence import DivergenceGuard
+from upslope.run.goal import check_metric, has_finished
 from upslope.run.resume import SavedRun
 from upslope.run.setup import Setup
 from upslope.storage.folder import RunFolder
@@ -28,8 +29,13 @@ def run_training(
     """Returns the rows of metrics. However it ends, the last finished update is saved."""
     config, state = setup.config, setup.state
     rows = list(saved.rows) if saved else []
+    if state.step == 0 or (state.best is None and config.metric != "return"):
+        check_metric(setup)
     with ExitStack() as stack:
-        if isinstance(config.algorithm, A3C) and state.step < config.steps:
+        updates: Iterator[loop.Update]
+        if has_finished(setup):
+            updates = iter(())
+        elif isinstance(config.algorithm, A3C):
             updates = stack.enter_context(worker_updates(setup, learner_for, local_updates))
         else:
             updates = local_updates(setup, learner_for(setup))

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from upslope.algorithm.loop import Update
+from upslope.envs.info import TOO_MANY_KEYS
 from upslope.errors import TrainingWarning
-from upslope.evaluation import STEP_LIMIT
+from upslope.evaluation.episodes import STEP_LIMIT
 from upslope.policy.distributions import Gaussian, parts_of
 from upslope.run.setup import Setup
 
@@ -38,6 +39,7 @@ class TrainingWarnings:
             "bounds": self._bounds,
             "reward": self._reward,
             "episode": self._episode,
+            "info": lambda _: TOO_MANY_KEYS if setup.state.info_keys.overflowed else None,
         }
 
     def __call__(self, update: Update) -> None:
@@ -94,7 +96,7 @@ class TrainingWarnings:
         if self._notes.get("varied") or not (rewards := statistics.rewards[statistics.valid]).size:
             return None
         first = self._notes.setdefault("first_reward", float(rewards[0]))
-        returns = {total for total, _ in self._state.recent}
+        returns = {episode.total for episode in self._state.recent}
         self._notes["varied"] = bool(np.any(rewards != first)) or len(returns) > 1
         if self._notes["varied"] or not (self._state.step >= FLAT_STEPS or self._ends_a_real_run()):
             return None

@@ -143,7 +143,7 @@ class KernelRunner:
             next_features=arrays.features[-count:],
         )
         observations = np.frombuffer(arrays.observations, self._agent.encoder.layout.dtype)
-        return Played(rollout, by_time(observations), None)
+        return Played(rollout, by_time(observations), None, {})
 
 
 def _encoding(encoder: Encoder) -> Array:

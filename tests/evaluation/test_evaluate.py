@@ -7,7 +7,6 @@ from gymnasium.spaces import Box, Discrete
 from tiny_envs import MODES, Clock, Ladder, Match, Spaces, vectorized
 
 import upslope
-from upslope import evaluation
 
 
 def barely_trained(env):
@@ -40,7 +39,7 @@ def test_random_actions_repeat_with_the_seed():
 
 
 def test_only_an_env_without_a_time_limit_is_cut(monkeypatch):
-    monkeypatch.setattr(evaluation, "STEP_LIMIT", 10)
+    monkeypatch.setattr("upslope.evaluation.episodes.STEP_LIMIT", 10)
     policy, endless = barely_trained(Ladder), partial(Ladder, length=None)
     with pytest.warns(UserWarning, match="2 of 2 episodes had not ended after 10 steps"):
         assert upslope.evaluate(policy, endless, episodes=2).returns == [17, 17]

@@ -1,0 +1,1 @@
+"""Scores a policy or a baseline on whole episodes."""

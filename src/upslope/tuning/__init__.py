@@ -1,0 +1,1 @@
+"""`upslope tune`: a search for better settings. `tuner.py` has its three stages."""

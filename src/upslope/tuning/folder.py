@@ -1,0 +1,91 @@
+"""A study's folder. `study.json` there says which experiment it belongs to."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL
+
+from upslope.config.run import RunConfig
+from upslope.errors import InputError
+from upslope.files import fixed, make_parent, replace_file
+from upslope.storage.folder import REPORT, holds_run, locked
+from upslope.tuning.database import local_url, opened
+from upslope.tuning.results import BEST_CONFIG
+from upslope.tuning.search import Dimension, Settings
+from upslope.tuning.study import Study, study_name
+
+STUDY = "study.json"
+FORMAT = 1
+
+_NO_BEARING = ("stop_at", "eval_every", "device", "backend", "env_workers", "ranks")
+"""Settings that may differ between the commands of one study."""
+
+
+def experiment_of(
+    config: RunConfig, fingerprints: dict[str, str], search: Sequence[Dimension]
+) -> dict[str, str]:
+    """What comparable trials share. Files count by name, since folders differ by machine."""
+    flat = {name: value for name, value in config.flat().items() if name not in _NO_BEARING}
+    for name in {"env", "network", "init"} & flat.keys():
+        flat[name] = Path(flat[name]).name if Path(flat[name]).is_absolute() else flat[name]
+    flat["wrappers"] = [Path(name).name for name in config.wrappers]
+    flat["env_options"] = dict(sorted(config.env_options.items()))
+    flat["search"] = " ".join(map(str, search))
+    return {name: str(value) for name, value in (flat | fingerprints).items()}
+
+
+@contextmanager
+def open_study(
+    name: Path,
+    url: URL | None,
+    experiment: dict[str, str],
+    search: Sequence[Dimension],
+    defaults: Settings,
+    seed: int,
+) -> Iterator[Study]:
+    """Without a `url`, the study is in the folder, and one command has it at a time."""
+    folder, record = fixed(name), {"format": FORMAT, "shared": url is not None, **experiment}
+    _require_same(name, record)
+    with ExitStack() as stack:
+        storage = None if url is None else stack.enter_context(opened(url))
+        make_parent(folder / STUDY)
+        with ExitStack() as holding:
+            (holding if url else stack).enter_context(locked(name, patience=3))
+            replace_file(folder / STUDY, json.dumps(record, indent=2).encode())
+        storage = storage or stack.enter_context(opened(local_url(folder)))
+        study = Study(storage, study_name(experiment), search, defaults, seed)
+        if url is None:  # With the lock held, those are left from a command that was killed.
+            study.give_up_running(own_only=False)
+        yield study
+
+
+def _require_same(name: Path, record: dict[str, Any]) -> None:
+    folder = fixed(name)
+    try:
+        stored = dict(json.loads((folder / STUDY).read_bytes()))
+    except FileNotFoundError:
+        if holds_run(folder) or any((folder / file).exists() for file in (BEST_CONFIG, REPORT)):
+            raise InputError(f"{name} holds a run or other results. Name another folder.") from None
+        return
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{name} cannot hold a study: {error}. Name another folder.") from None
+    if stored.get("format") != FORMAT:
+        raise InputError(f"{name} holds a study in a format that is new. Upgrade Upslope.")
+    if stored.get("shared") != record["shared"]:
+        advice = "Give the same --storage" if stored.get("shared") else "Leave --storage out"
+        raise InputError(f"The study in {name} is stored elsewhere. {advice}, or another folder.")
+    changes = [
+        f"the {key.removesuffix('_source')}'s code has changed"
+        if key.endswith("_source")
+        else f"{key} was {stored.get(key, 'unset')}, and is now {record.get(key, 'unset')}"
+        for key in stored | record
+        if stored.get(key) != record.get(key)
+    ]
+    if changes:
+        raise InputError(
+            f"{name} holds another study: {'; '.join(changes)}. Their trials cannot be compared, "
+            "so undo that, or name another folder."
+        )
