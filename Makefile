@@ -10,7 +10,7 @@ QUICK := algorithm cli config policy storage tasks evaluation test_interface.py 
 	$(patsubst %,run/test_%.py,best metrics mishaps train) doctor/test_doctor_audit.py
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo lint quick test rules doctor envs bench kills scores pong recurrent
+.PHONY: demo lint quick test rules doctor envs bench kills scores pong recurrent tuning
 
 demo: .venv/with-render
 	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
@@ -68,6 +68,12 @@ recurrent: .venv/with-bench
 	$(BIN)/python benchmarks/recurrent.py peer --seeds 3
 	$(BIN)/python benchmarks/recurrent.py speed
 	$(BIN)/python benchmarks/recurrent.py cells --seeds 3
+
+tuning: .venv/with-bench
+	$(BIN)/python benchmarks/tracking.py
+	$(BIN)/python benchmarks/tuning.py weak
+	$(BIN)/python benchmarks/tuning.py defaults
+	$(BIN)/python benchmarks/shared_study.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Upslope needs Python 3.11 or later. Name one: make PYTHON=python3.11 $(MAKECMDGOALS)")'

@@ -60,7 +60,7 @@ def test_it_finds_the_peak_prunes_and_survives_failures_in_one_process():
     processes, seeds, episodes = zip(
         *map(str.split, Path("log").read_text().splitlines()), strict=True
     )
-    assert (len(set(processes)), len(seeds)) == (1, 40 + 3 * 2 + 2 * 5)
+    assert (len(set(processes)), len(seeds)) == (1, 40 + 4 * 2 + 2 * 5)
     for column in seeds, episodes:  # The confirmation's had no part in the choice.
         assert (len(set(column[-10:])), set(column[-10:]) & set(column[:-10])) == (5, set())
     results.write(Path())

@@ -78,7 +78,8 @@ class Study:
             storage=storage,
             study_name=name,
             direction="maximize",
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
+            # A median pruner compares only with survivors, so it soon prunes nearly everything.
+            pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2),
             load_if_exists=True,
         )
         self._distributions = {each.name: _distribution(each) for each in search}
@@ -130,12 +131,13 @@ class Study:
         return trial.number, settings
 
     def should_prune(self, number: int, stage: int, score: float) -> bool:
-        with suppress(UpdateFinishedTrialError):  # Another command has given it up.
-            self._own[number].report(score, stage)
-            return (
-                self._own[number].should_prune() and "default" not in self._own[number].user_attrs
-            )
-        return True
+        trial = self._own[number]
+        try:
+            trial.report(score, stage)
+            is_poor = trial.should_prune()
+        except UpdateFinishedTrialError:  # Another command has given it up.
+            return True
+        return is_poor and number >= _UNPRUNED_TRIALS and "default" not in trial.user_attrs
 
     def tell(self, number: int, result: Result) -> None:
         trial = self._own[number]

@@ -17,6 +17,7 @@ from upslope.tuning.pool import Job, Pool
 from upslope.tuning.study import Study, Trial
 
 FINALISTS = 3
+"""Or a tenth of the trials, if that is more."""
 FINAL_SEEDS = 2
 HOPELESS = 10
 """If this many trials have ended, and all have failed, the settings are not the cause."""
@@ -76,7 +77,8 @@ class Tuner:
             with suppress(Exception):  # The database may be what failed.
                 self._study.give_up_running(own_only=True)
         finished = [trial for trial in ended if trial.state == "finished"]
-        finalists = sorted(finished, key=lambda trial: trial.rank, reverse=True)[:FINALISTS]
+        finished.sort(key=lambda trial: trial.rank, reverse=True)
+        finalists = finished[: max(FINALISTS, trials // 10)]
         seeds = range(_FINAL, _FINAL + FINAL_SEEDS * (len(finalists) > 1))
         again = self._rerun("Final", finalists, seeds)
         scores = {each.number: [each.result.score, *again[each.number]] for each in finalists}
