@@ -19,6 +19,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
+import optuna
+from optuna.trial import TrialState
+
 TRIALS = 24
 TUNE = ["tune", "ppo", "CartPole-v1", f"--trials={TRIALS}", "--steps=2e4", "--jobs=1", "--json"]
 
@@ -58,7 +61,9 @@ def main() -> None:
         while len(re.findall("(?m)^Trial ", before)) < TRIALS // 3:
             before += (line := victim.stderr.readline())
             assert line, before
-        time.sleep(0.2)  # Into its next trial.
+        study = optuna.load_study(study_name=None, storage=url)
+        while len(study.get_trials(states=[TrialState.RUNNING])) < 2:  # Until each is in a trial.
+            time.sleep(0.05)
         victim.kill()
         before += victim.communicate()[1]
         out, err = survivor.communicate()
