@@ -9,13 +9,16 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import gymnasium
 import machine
 
 import upslope
+from upslope.config.run import RunConfig
 from upslope.evaluation.differences import paired_difference
 from upslope.tuning.folder import open_study
 from upslope.tuning.pool import worker_pool
 from upslope.tuning.search import read_search, settings_of
+from upslope.tuning.trial import Training
 from upslope.tuning.tuner import Tuner
 
 WEAK = {"MountainCarContinuous-v0": (100_000, 60), "InvertedDoublePendulum-v5": (200_000, 40)}
@@ -62,14 +65,19 @@ TASKS = [
     Task("Hopper-v5", 100_000, 0, 2000),
 ]
 SEARCH = (
-    "lr=4e-4:2e-3 gamma=0.98:0.998 entropy=5e-4:0.02 horizon=32:256 epochs=4:12 minibatches=2:16"
+    "lr=5e-4:2e-3 gamma=0.985:0.997 entropy=0.003:0.06 gae_lambda=0.75:0.95 horizon=48:128 "
+    "epochs=4:12 minibatches=2:8"
 )
+"""`gae_lambda` is that for a Box. With discrete actions it stays `auto`."""
 
 
 def on_all_tasks(job, report) -> float:
     """The mean of the scaled scores. No env can make up for more than a tenth of another."""
-    algorithm, scores = upslope.PPO(env_workers=0, **job.settings), []
+    scores = []
     for stage, task in enumerate(TASKS, 1):
+        algorithm = upslope.PPO(env_workers=0, **job.settings)
+        if isinstance(gymnasium.make(task.env).action_space, gymnasium.spaces.Discrete):
+            algorithm = algorithm.replace(gae_lambda="auto")
         run = upslope.train(task.env, algorithm, steps=task.steps, seed=job.seed)
         mean = upslope.evaluate(run.policy, task.env, episodes=32, seed=32 * job.episode_set).mean
         scores.append(min(max((mean - task.poor) / (task.good - task.poor), 0), 1.1))
@@ -80,8 +88,9 @@ def on_all_tasks(job, report) -> float:
 
 
 def defaults(out: Path, trials: int, confirm: int) -> None:
-    search = read_search(SEARCH.split(), upslope.PPO())
-    usual = settings_of(upslope.PPO(), [each.name for each in search])
+    search = read_search([SEARCH], upslope.PPO())
+    for_box = Training(RunConfig(algorithm=upslope.PPO(), env="Pendulum-v1")).check()[0].algorithm
+    usual = settings_of(for_box, [each.name for each in search])
     experiment = {"tasks": str(TASKS), "search": SEARCH, "defaults": str(usual)}
     with (
         open_study(out / "defaults", None, experiment, search, usual, seed=0) as study,
@@ -101,7 +110,7 @@ def main() -> None:
     parser.add_argument("which", choices=["weak", "defaults"])
     parser.add_argument("--out", type=Path, default=Path("runs/tuning"), help="It can be resumed.")
     parser.add_argument("--envs", nargs="+", choices=WEAK, default=list(WEAK))
-    parser.add_argument("--trials", type=int, default=24, help="For the defaults.")
+    parser.add_argument("--trials", type=int, default=32, help="For the defaults.")
     parser.add_argument("--confirm", type=int, default=3, help="For the defaults.")
     arguments = parser.parse_args()
     print(machine.describe("optuna"), end="\n\n")

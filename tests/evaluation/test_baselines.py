@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import re
 from functools import partial
 from pathlib import Path
@@ -78,6 +79,44 @@ def test_an_object_plays_one_episode_at_a_time_and_is_reset_before_each(mode):
         assert result.info == pytest.approx({"risk": 2 / 3, "safe": 1 / 3})
 
 
+class Weather(Ladder):
+    """Each copy has a climate of its own. All its luck is from the global generators."""
+
+    def __init__(self):
+        super().__init__()
+        self.climate = random.random()
+
+    def reset(self):
+        self.length = np.random.randint(1, 9)
+        return super().reset()[0]
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.climate + random.random(), *rest
+
+
+class Fleet(gymnasium.vector.VectorEnv):
+    """One generator serves all the copies."""
+
+    num_envs = 5
+    single_observation_space = single_action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.pay = np.random.default_rng(seed).random(5)
+        return np.zeros(5, int), {}
+
+    def step(self, actions):
+        return np.zeros(5, int), self.pay, np.ones(5, bool), np.zeros(5, bool), {}
+
+
+@pytest.mark.parametrize("env", [Weather, Fleet])
+def test_every_kind_of_player_meets_the_same_luck(env):
+    policy = upslope.train(env, upslope.PPO(envs=2, horizon=4), steps=1).policy
+    players = policy, "random", lambda _: 1
+    first, *others = (upslope.evaluate(each, env, episodes=23).returns for each in players)
+    assert (others, len(set(first))) == ([first, first], 23)
+
+
 def test_random_play_repeats_with_its_seed_and_keeps_to_the_mask():
     play = partial(upslope.evaluate, " Random", Tradeoff, episodes=600)
     assert play() == play() != play(seed=1)
@@ -105,7 +144,9 @@ def test_a_number_past_a_boxs_bounds_is_passed_on_with_a_warning():
 
 
 def test_a_baselines_own_error_names_its_line():
-    with pytest.raises(upslope.Error, match=r"<lambda> raised ZeroDivisionError.*test_baselines"):
+    with pytest.raises(
+        upslope.Error, match=r"<lambda> raised ZeroDivisionError.*test_baselines.*given 0"
+    ):
         upslope.evaluate(lambda _: 1 / 0, Ladder, episodes=1)
 
 

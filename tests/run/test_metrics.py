@@ -178,6 +178,11 @@ def test_a_run_stops_at_the_first_row_that_reaches_the_goal(metric, stop_at, eva
     assert last["step"] < 1e4
 
 
+def test_a_goal_that_is_met_at_once_gets_a_hint_about_the_sign():
+    with pytest.warns(TrainingWarning, match="If lower is better, give -info/risk"):
+        upslope.train(Tradeoff, SMALL, metric="info/risk", stop_at=0.1)
+
+
 def test_a_run_that_reached_its_goal_is_finished_until_the_goal_moves(command):
     flags = ["--metric", "-info/safe", "--stop-at", "0.2", "--envs=4", "--horizon=12", "--out=run"]
     status, _, err = command("train", "ppo", TRADEOFF, *flags)

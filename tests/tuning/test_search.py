@@ -47,6 +47,8 @@ def test_choices_may_be_widths_words_and_truth_values():
         ("entropy=0,01", "a dot marks decimals"),
         ("horizon=512,1,024", "a dot marks decimals"),
         ("lr=1e-2:1e-4", "from a lower number"),
+        ("lr=1e-4-1e-2", "Write a range"),
+        ("epochs=2..8", "Write a range"),
         ("lr=0:1", "lr cannot be '0'"),
         ("epochs=1.5:3", "epochs cannot be 1.5"),
         ("clip=0.1:inf", "finite number"),

@@ -104,6 +104,14 @@ def test_a_verdict_counts_the_runs_that_failed(winner, defaults, is_ahead, is_be
     assert (confirmation.is_ahead, confirmation.is_better) == (is_ahead, is_better)
 
 
+def test_runs_that_fail_after_the_search_give_their_cause_and_no_verdict():
+    results = tuned(lambda job, _: job.seed if job.seed < 2_000_000 else 1 / 0, 2)
+    [error] = results.as_json()["errors"]
+    assert (results.headline, "ZeroDivisionError" in error) == ("Not confirmed", True)
+    results.write(Path())
+    assert error in Path("report.html").read_text()
+
+
 def test_a_crash_costs_one_trial_and_a_single_kill_none():
     def objective(job, report):
         if job.seed == 1 or (job.seed == 2 and not Path("killed").exists()):

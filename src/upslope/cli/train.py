@@ -19,7 +19,7 @@ from upslope.errors import InputError
 from upslope.files import fixed
 from upslope.ranks import process_group, resolve_ranks
 from upslope.signals import interruptible
-from upslope.storage.folder import REPORT, fresh_folder
+from upslope.storage.folder import BEST, REPORT, fresh_folder
 from upslope.text import command_line, counted
 
 SUMMARY = "Train a policy, and write a run folder."
@@ -99,7 +99,11 @@ def summary(run: "upslope.Run") -> Outcome | None:
         verdict += f" To find out why: {check_command(config)}"
     if gap := final_sampling_gap(record):
         verdict = f"{gap}\n{verdict}"
-    command: list[str | Path] = ["upslope", "eval", run.path]
+    command: list[str | Path] = [
+        "upslope",
+        "eval",
+        run.path / BEST if config.has_goal else run.path,
+    ]
     if config.network is not None:
         command += ["--network", config.network]
     took = f" in {last['seconds']:.1f} s" if "seconds" in last else ""

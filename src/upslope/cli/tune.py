@@ -104,6 +104,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     lines = [
         f"The winner is trial {winner.number}: {_spelled(winner)}",
         f"{results.headline}: {results.details}",
+        *(f"A run after the search failed: {error}" for error in conclusion.errors[:3]),
         f"Report: {files['report']}",
         f"To train: {command_line('upslope', 'train', '--config', files['config'])}",
     ]

@@ -74,8 +74,7 @@ def config_text(
         "env_options": stored(config.env_options),
         "versions": versions() | (fingerprints or {}),
     }
-    has_goal = config.metric != "return" or config.stop_at is not None
-    number = 2 if config.wrappers or config.algorithm.recurrent or has_goal else 1
+    number = 2 if config.wrappers or config.algorithm.recurrent or config.has_goal else 1
     if number == 1:
         flat.pop("metric", None)
     if number == 1 and not given_only:  # A given `false` still has to agree with an `init`.

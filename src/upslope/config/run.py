@@ -84,6 +84,11 @@ class RunConfig(Validated):
     def goal(self) -> Goal:
         return Goal.of(self.metric, self.stop_at, bool(self.eval_every))
 
+    @property
+    def has_goal(self) -> bool:
+        """Whether the user has set one."""
+        return self.metric != "return" or self.stop_at is not None
+
     @field_validator("algorithm", mode="before")
     @classmethod
     def _check_algorithm(cls, algorithm: Any) -> Any:

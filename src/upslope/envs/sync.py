@@ -94,9 +94,9 @@ class SyncEnvs:
         self.masks = self._reader.read(observations, found, None)
         return Step(observations, rewards, terminations, truncations, self._valid, finals, infos)
 
-    def first(self, count: int) -> "SyncEnvs":
-        """Up to `count` of the same envs, without what `follow` may have put around them."""
-        return SyncEnvs(self.label, [layers[0] for layers in self.layers[:count]])
+    def some(self, rows: slice) -> "SyncEnvs":
+        """Some of the same envs, without what `follow` may have put around them."""
+        return SyncEnvs(self.label, [layers[0] for layers in self.layers[rows]])
 
     def follow(self) -> None:
         parts = [[*_layers(env)[:-1], layers_of(env)[-1]] for env in self._envs]

@@ -1,9 +1,10 @@
 """Play whole episodes, and score them in the env's own reward."""
 
 import math
+import pickle
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +15,8 @@ from upslope.envs.info import TOO_MANY_KEYS, Episode, Info, InfoKeys, mean_of, n
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvSource
 from upslope.envs.make import make_envs
-from upslope.envs.random_state import seeded_globals
+from upslope.envs.random_state import global_states, seed_globals, seeded_globals
+from upslope.envs.sync import SyncEnvs
 from upslope.errors import RunError, describe
 from upslope.evaluation.players import Act, Player
 from upslope.text import counted
@@ -50,25 +52,11 @@ def play(
 ) -> list[Episode]:
     """Episode `i` starts from `reset(seed=seed + i)`. Every episode that starts is counted: taking
     the first ones to finish would favour short ones. A run gives its own `keys`."""
-    for_globals, for_actions = np.random.SeedSequence(eval_config.seed).spawn(2)
-    rng, tracked = np.random.default_rng(for_actions), keys or InfoKeys()
-    width = math.ceil(eval_config.episodes / math.ceil(eval_config.episodes / ENVS))
+    tracked, cut = keys or InfoKeys(), 0
     episodes: list[Episode] = []
-    cut = 0
-    with (
-        seeded_globals(for_globals),
-        make_envs(source, width if player.side_by_side else 1) as envs,
-    ):
-        envs = player.fitted(envs)
-        width = envs.count if player.side_by_side else 1
-        while (wanted := min(eval_config.episodes - len(episodes), width)) > 0:
-            try:
-                act, seed = player.start(envs, rng), eval_config.seed + len(episodes)
-                played, unfinished = play_round(act, envs, seed, wanted)
-            except Exception as error:
-                raise RunError(f"Evaluation on {envs.label} failed: {describe(error)}") from error
-            episodes += map(tracked.admit, played)
-            cut += unfinished
+    for some, unfinished in _play(player, source, eval_config, together=player.side_by_side):
+        episodes += map(tracked.admit, some)
+        cut += unfinished
     if cut:
         warnings.warn(
             f"{cut} of {counted(len(episodes), 'episode')} had not ended after {STEP_LIMIT:,} "
@@ -81,11 +69,53 @@ def play(
     return episodes
 
 
-def play_round(act: Act, envs: Envs, seed: int, wanted: int) -> tuple[list[Episode], int]:
-    """One episode in each of the first `wanted` envs, and how many of them were cut."""
+def _play(
+    player: Player, source: EnvSource, eval_config: EvalConfig, together: bool
+) -> Iterator[tuple[list[Episode], int]]:
+    """Episode `i` has the same copy of the env and the same seed whoever plays it, whether the
+    copies are stepped `together` or in turn. So two players' episodes form pairs."""
+    total = eval_config.episodes
+    for_globals, for_actions = np.random.SeedSequence(eval_config.seed).spawn(2)
+    rng, width = np.random.default_rng(for_actions), math.ceil(total / math.ceil(total / ENVS))
+
+    def round_of(envs: Envs, seed: int, rows: range) -> tuple[list[Episode], int, bool]:
+        """Also whether it drew from the global generators."""
+        seed_globals(np.random.SeedSequence(seed))
+        before = pickle.dumps(global_states())
+        try:
+            episodes, cut = play_round(player.start(envs, rng, rows), envs, seed, rows)
+        except Exception as error:
+            raise RunError(f"Evaluation on {envs.label} failed: {describe(error)}") from error
+        return episodes, cut, pickle.dumps(global_states()) != before
+
+    with seeded_globals(for_globals), make_envs(source, width) as copies:
+        envs, can_part = player.fitted(copies), isinstance(copies, SyncEnvs)
+        singles = []
+        if isinstance(copies, SyncEnvs) and not together:
+            singles = [player.fitted(copies.some(slice(i, i + 1))) for i in range(copies.count)]
+        for first in range(0, total, envs.count):
+            seed, rows = eval_config.seed + first, range(min(total - first, envs.count))
+            if not together:
+                for row in rows:
+                    if singles:
+                        yield round_of(singles[row], seed + row, range(1))[:2]
+                    else:  # A vector env plays the whole round again for each of its copies.
+                        yield round_of(envs, seed, range(row, row + 1))[:2]
+                continue
+            episodes, cut, drew = round_of(envs, seed, rows)
+            if drew and can_part and first == 0 and envs.count > 1:
+                break  # Copies that share a generator change each other's episodes.
+            yield episodes, cut
+        else:
+            return
+    yield from _play(player, source, eval_config, together=False)
+
+
+def play_round(act: Act, envs: Envs, seed: int, rows: range) -> tuple[list[Episode], int]:
+    """One episode in each of those envs, and how many of them were cut."""
     observations, totals, lengths = envs.reset(seed), np.zeros(envs.count), np.zeros(envs.count)
-    playing, steps, cut = np.arange(envs.count) < wanted, 0, 0
-    infos: list[Info] = [{}] * wanted
+    playing, steps, cut = np.isin(np.arange(envs.count), rows), 0, 0
+    infos: dict[int, Info] = {}
     while playing.any():
         step, steps = envs.step(act(observations, envs.masks)), steps + 1
         np.add(totals, step.rewards, out=totals, where=playing)
@@ -96,5 +126,5 @@ def play_round(act: Act, envs: Envs, seed: int, wanted: int) -> tuple[list[Episo
         for index in ended.nonzero()[0].tolist():
             infos[index], playing[index] = numbers_in(step.infos[index]), False
         observations = step.observations
-    returns = require_finite(totals[:wanted], "a return").tolist()
-    return list(map(Episode, returns, lengths.tolist(), infos)), cut
+    returns = require_finite(totals[rows], "a return").tolist()
+    return list(map(Episode, returns, lengths[rows].tolist(), (infos[row] for row in rows))), cut

@@ -35,8 +35,8 @@ class Player(Protocol):
     def fitted(self, envs: Envs) -> Envs:
         """The envs as it plays them. It refuses those that it cannot play."""
 
-    def start(self, envs: Envs, rng: np.random.Generator) -> Act:
-        """Begins one episode in each env."""
+    def start(self, envs: Envs, rng: np.random.Generator, rows: range) -> Act:
+        """Begins one episode in each of those envs. Any others need only some legal action."""
 
 
 def player_for(policy: Any, deterministic: bool = True) -> Player:
@@ -85,7 +85,7 @@ class AgentPlayer:
         check_spaces(agent, envs)
         return envs
 
-    def start(self, envs: Envs, rng: np.random.Generator) -> Act:
+    def start(self, envs: Envs, rng: np.random.Generator, rows: range) -> Act:
         memory, noise = self.agent.initial_memory(envs.count), None if self._deterministic else rng
 
         def act(observations: Array, masks: Array) -> Array:
@@ -127,7 +127,7 @@ class RandomPlayer:
         self._distribution = distribution_for(envs.action_space, "auto")
         return envs
 
-    def start(self, envs: Envs, rng: np.random.Generator) -> Act:
+    def start(self, envs: Envs, rng: np.random.Generator, rows: range) -> Act:
         return lambda _, masks: random_actions(self._distribution, masks, rng)
 
 
@@ -168,29 +168,34 @@ class FunctionPlayer:
         self._distribution = distribution_for(envs.action_space, "auto")
         return envs
 
-    def start(self, envs: Envs, rng: np.random.Generator) -> Act:
+    def start(self, envs: Envs, rng: np.random.Generator, rows: range) -> Act:
         if callable(self._reset):
             self._reset()
 
+        [row] = rows
+
         def act(observations: Array, masks: Array) -> Array:
-            more = {"mask": masks[0].copy()} if self._takes_mask else {}
+            more = {"mask": masks[row].copy()} if self._takes_mask else {}
             try:
-                action = self._act(self._first_of(observations), **more)
+                action = self._act(self._unpacked(observations, row), **more)
             except Exception as error:
-                raise RunError(f"{self._label} raised {describe(error)}") from error
-            actions = self._packed(action, masks[0])
-            if envs.count > 1:  # The user's own vector env. Only its first copy is scored.
-                others = random_actions(self._distribution, masks[1:], rng)
-                actions = np.concatenate([actions, others.astype(actions.dtype)])
+                given = self._unpacked(observations, row)
+                raise RunError(
+                    f"{self._label} raised {describe(error)}. It was given {given!r:.300}"
+                ) from error
+            actions = self._packed(action, masks[row])
+            if envs.count > 1:  # A vector env, whose other copies have to be stepped too.
+                others = random_actions(self._distribution, masks, rng).astype(actions.dtype)
+                actions = np.concatenate([others[:row], actions, others[row + 1 :]])
             return actions
 
         return act
 
-    def _first_of(self, observations: Array) -> Any:
+    def _unpacked(self, observations: Array, row: int) -> Any:
         """With the types of its space, unless that would change the numbers that the env gave."""
         layout, parts = self._observations, []
         for leaf, column in zip(layout.leaves.values(), columns(observations), strict=True):
-            given = column[0, ...]
+            given = column[row, ...]
             with np.errstate(all="ignore"):
                 typed = given.astype(leaf.dtype)
             part = typed if (typed == given).all() else given.copy()

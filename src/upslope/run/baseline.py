@@ -61,8 +61,8 @@ def random_play(setup: Setup) -> Returns | None:
 
     with suppress(Exception):  # The run is saved, and an env that fails now must not undo that.
         if isinstance(envs, SyncEnvs):
-            envs = envs.first(int(steps_left / length))
+            envs = envs.some(slice(int(steps_left / length)))
         while len(returns) < _ENOUGH_EPISODES and steps_left >= envs.count * length:
-            episodes, _ = play_round(act, envs, int(rng.integers(2**30)), envs.count)
+            episodes, _ = play_round(act, envs, int(rng.integers(2**30)), range(envs.count))
             returns += [episode.total for episode in episodes]
     return summarized(returns) if len(returns) >= _FEWEST_EPISODES else None

@@ -93,18 +93,18 @@ def callbacks_for(
 def _closing_line(setup: Setup, folder: RunFolder) -> str | None:
     config, best = setup.config, setup.state.best
     if best is None:
-        if config.metric == "return" and config.stop_at is None:
+        if not config.has_goal:
             return None
         return (
             f"Too few episodes gave {config.goal.name} to judge by, so {BEST} is the last policy."
         )
     goal = config.goal
     measure = {"return": "recent return", "eval_return": "evaluation"}.get(goal.key, goal.key)
-    found = f"The best {measure} was {goal.sign * best.score:,.4g}, at step {best.step:,}"
+    found = f"The best {measure} was {goal.sign * best.score:,.4g}"
     if goal.stop_at is not None:
         verb = "reaches" if has_reached_goal(setup) else "falls short of"
         found += f", which {verb} stop_at = {goal.stop_at:g}"
-    return f"{found}. That policy is {folder.name / BEST}."
+    return f"{found}. That policy, from step {best.step:,}, is {folder.name / BEST}."
 
 
 @contextmanager

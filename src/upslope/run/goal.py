@@ -5,15 +5,16 @@ from collections.abc import Collection
 
 from upslope.algorithm.loop import Update
 from upslope.algorithm.state import Best
-from upslope.config.goal import EPISODE_KEYS, EVAL, INFO, OTHER_KEYS
+from upslope.config.goal import EPISODE_KEYS, EVAL, INFO, OTHER_KEYS, Goal
 from upslope.config.run import EvalConfig
 from upslope.envs.info import MAX_KEYS, Episode, InfoKeys, mean_of, values_of
 from upslope.envs.lookup import EnvSource, find_env
-from upslope.errors import InputError, RunError, did_you_mean
+from upslope.errors import InputError, RunError, TrainingWarning, did_you_mean
 from upslope.evaluation.episodes import STEP_LIMIT, play
 from upslope.evaluation.players import AgentPlayer, RandomPlayer
 from upslope.run.setup import Setup
 from upslope.storage.logs import RECENT, Row, fair_sample
+from upslope.text import figure
 
 EVALUATION_SEED = 2**30
 """A training env's first seed is below this."""
@@ -83,9 +84,19 @@ class BestKeeper:
         self._count, self._acting = state.episodes, now
         if value is not None:
             score = self._goal.sign * value
+            if state.best is None and self._goal.is_reached_by(score):
+                warnings.warn(_reached_at_once(self._goal, value), TrainingWarning, stacklevel=1)
             if state.best is None or score >= state.best.score:  # The later has learned more.
                 state.best = Best(score, *credited)
         return not has_reached_goal(self._setup)
+
+
+def _reached_at_once(goal: Goal, value: float) -> str:
+    other, metric = ("lower", f"-{goal.name}") if goal.sign > 0 else ("higher", goal.name)
+    return (
+        f"The very first {goal.key}, {figure(value)}, reaches stop_at = {goal.stop_at:g}, so the "
+        f"run ends. If {other} is better, give {metric} as the metric."
+    )
 
 
 def check_metric(setup: Setup) -> None:

@@ -56,13 +56,16 @@ class Results:
 
     @property
     def headline(self) -> str:
+        fresh = self.conclusion.confirmation if self.conclusion else None
+        if fresh is not None and fresh.difference() is None and not fresh.is_better:
+            return "Not confirmed"
         return f"{'Better' if self.is_better else 'No better'} than the defaults"
 
     @property
     def details(self) -> str:
         assert self.conclusion is not None
         if (fresh := self.conclusion.confirmation) is None:
-            return f"they won among the {counted(len(self.trials), 'trial')}."
+            return f"no other trial of the {len(self.trials):,} came out ahead of them."
         text = f"on {counted(len(fresh.seeds), 'fresh seed')}, "
         if gain := fresh.difference(self.config.goal.sign):
             text += f"{self.config.goal.name} was {figure(gain.policy)} against "
@@ -73,7 +76,10 @@ class Results:
             text += f" {whose} failed on {scores.count(None)} of them." * (None in scores)
         if not fresh.is_ahead:
             return f"{text} So {BEST_CONFIG} keeps the defaults."
-        return text + " The lead may be luck: a larger --confirm can tell." * (not fresh.is_better)
+        doubt = (
+            f" {BEST_CONFIG} has the winner, whose lead may be luck: a larger --confirm can tell."
+        )
+        return text if fresh.is_better else text + doubt
 
     def as_json(self) -> dict[str, Any]:
         assert self.conclusion is not None
@@ -92,6 +98,7 @@ class Results:
                 "difference": gain and gain.mean,
                 "interval": gain and gain.interval,
             },
+            "errors": self.conclusion.errors,
             "importance": self.importance,
         }
 

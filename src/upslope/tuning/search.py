@@ -126,7 +126,8 @@ def read_search(words: Sequence[str], algorithm: Algorithm) -> list[Dimension]:
 
 
 def _dimension(name: str, text: str, algorithm: Algorithm) -> Dimension:
-    if not text or (":" in text and ("," in text or text.count(":") > 1)):
+    has_other_dash = re.search(r"\d(-|\u2013|\.\.)[\d.]", text)
+    if not text or has_other_dash or (":" in text and ("," in text or text.count(":") > 1)):
         raise InputError(
             "Write a range, as in lr=1e-4:1e-2, or choices, as in epochs=4,8. A dot marks decimals."
         )

@@ -63,11 +63,14 @@ class Conclusion:
     """Each one's scores: from its trial, and then from the final."""
     confirmation: Confirmation | None
     """None if the defaults won."""
+    errors: list[str]
+    """Why runs failed in the final and the confirmation. Each is given once."""
 
 
 class Tuner:
     def __init__(self, study: Study, pool: Pool, on_progress: OnProgress) -> None:
         self._study, self._pool, self._on_progress = study, pool, on_progress
+        self._errors: dict[str, None] = {}
 
     def tune(self, trials: int, fresh_seeds: int) -> Conclusion:
         """It goes on from whatever the study already holds."""
@@ -84,13 +87,13 @@ class Tuner:
         scores = {each.number: [each.result.score, *again[each.number]] for each in finalists}
         winner = max(finalists, key=lambda trial: _mean(scores[trial.number]))
         if winner.settings == self._study.defaults:
-            return Conclusion(winner, scores, None)
+            return Conclusion(winner, scores, None, list(self._errors))
         defaults = next(trial for trial in ended if trial.is_default)
         seeds = range(_CONFIRMATION, _CONFIRMATION + fresh_seeds)
         fresh = self._rerun("Confirmation", [winner, defaults], seeds)
         used = [self._seed(offset) for offset in seeds]
         confirmation = Confirmation(used, fresh[winner.number], fresh[defaults.number])
-        return Conclusion(winner, scores, confirmation)
+        return Conclusion(winner, scores, confirmation, list(self._errors))
 
     def _search(self, wanted: int) -> list[Trial]:
         study, pool = self._study, self._pool
@@ -135,6 +138,7 @@ class Tuner:
                     pool.start(key, jobs[key])
             for (number, offset), result in pool.poll(lambda *_: False):
                 study.add_rerun(number, offset, result)
+        self._errors |= dict.fromkeys(filter(None, (results[key].error for key in jobs)))
         return {
             trial.number: [results[trial.number, offset].score for offset in offsets]
             for trial in trials
