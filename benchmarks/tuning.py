@@ -14,7 +14,7 @@ import machine
 
 import upslope
 from upslope.config.run import RunConfig
-from upslope.evaluation.differences import paired_difference
+from upslope.intervals import paired_difference
 from upslope.tuning.folder import open_study
 from upslope.tuning.pool import worker_pool
 from upslope.tuning.search import read_search, settings_of
@@ -110,8 +110,8 @@ def main() -> None:
     parser.add_argument("which", choices=["weak", "defaults"])
     parser.add_argument("--out", type=Path, default=Path("runs/tuning"), help="It can be resumed.")
     parser.add_argument("--envs", nargs="+", choices=WEAK, default=list(WEAK))
-    parser.add_argument("--trials", type=int, default=32, help="For the defaults.")
-    parser.add_argument("--confirm", type=int, default=3, help="For the defaults.")
+    parser.add_argument("--trials", type=int, default=24, help="For the defaults.")
+    parser.add_argument("--confirm", type=int, default=2, help="For the defaults.")
     arguments = parser.parse_args()
     print(machine.describe("optuna"), end="\n\n")
     if arguments.which == "weak":

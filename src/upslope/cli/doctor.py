@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,9 +13,11 @@ from upslope.cli.parsing import positive
 from upslope.cli.terminal import Outcome, say
 from upslope.config.validation import has_thousands_dot
 from upslope.errors import InputError
+from upslope.files import shown
 from upslope.text import counted
 
 if TYPE_CHECKING:
+    from upslope.doctor.examination import Examination
     from upslope.doctor.report import Report
 
 SUMMARY = "Run your own PyTorch script for a few updates, and name what keeps it from learning."
@@ -46,6 +49,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="warning",
         help="The mildest finding that makes the exit status 1. [warning]",
     )
+    writing = parser.add_mutually_exclusive_group()
+    writing.add_argument(
+        "--diff",
+        action="store_true",
+        help="Print a patch that repairs the script, once a rerun has proven it. Write nothing.",
+    )
+    writing.add_argument(
+        "--fix", action="store_true", help="Apply that patch, and keep each original as NAME.orig."
+    )
+    parser.add_argument(
+        "--compare",
+        type=positive,
+        metavar="SECONDS",
+        help="Also run the original and the patched script for this long on each of five seeds, "
+        "and say whether the patched one learns better.",
+    )
     parser.add_argument(
         "--python",
         default=sys.executable,
@@ -71,7 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    from upslope.doctor.examination import examine
+    from upslope.doctor.examination import Examination
     from upslope.doctor.supervisor.budget import Budget
 
     ignored, words = _split(arguments)
@@ -82,15 +101,43 @@ def run(arguments: argparse.Namespace) -> Outcome:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.stderr.isatty():
         say(f"Running {target} for up to {counted(arguments.seconds, 'second')}...")
-    report = examine(
-        target,
-        words,
-        python=arguments.python,
-        budget=Budget(arguments.seconds, arguments.updates),
-        megabytes=arguments.copy_mb,
-        ignore=ignored,
-    )
-    return outcome_of(report, arguments.fail_on)
+    budget = Budget(arguments.seconds, arguments.updates)
+    examination = Examination(target, words, arguments.python, budget, arguments.copy_mb, ignored)
+    if arguments.diff or arguments.fix or arguments.compare:
+        return _repaired(examination, arguments)
+    return outcome_of(examination.report(), arguments.fail_on)
+
+
+def _repaired(examination: "Examination", arguments: argparse.Namespace) -> Outcome:
+    """As in Ruff, `--diff` has stdout to itself, and `--fix` exits as the repaired script would."""
+    from upslope.doctor.comparison import compare
+    from upslope.doctor.repair import repair
+
+    report = examination.report()
+    found = repair(report, examination.report_with)
+    patch, result, endings = found.patch, found.as_json(), [str(found)]
+    if arguments.compare:
+        result["comparison"] = None
+        endings.append("There is no patch to compare the script with.")
+    if arguments.compare and patch.files:
+        comparison = compare(examination.episodes, patch.contents, arguments.compare)
+        result["comparison"], endings[-1] = comparison.as_json(), str(comparison)
+    if arguments.fix:
+        backups = dict(zip(patch.files.values(), map(shown, patch.apply()), strict=True))
+        result["backups"] = list(map(str, backups.values()))
+        endings += [f"Fixed {file.name}. The original is {x}." for file, x in backups.items()]
+    elif patch.files:
+        endings.append("Nothing was written. --fix applies the patch.")
+
+    findings = [replace(each, patches=[]) for each in report.findings]  # The patch supersedes them.
+    report = replace(report, findings=findings, changed_files=examination.changed_files)
+    status = outcome_of(found.after if arguments.fix else report, arguments.fail_on).status
+    diff = patch.diff().decode(errors="replace").replace("\r\n", "\n").expandtabs(4).rstrip("\n")
+    if arguments.diff and not arguments.json and not os.isatty(1):
+        say("\n\n".join([str(report), *endings]))
+        return Outcome({}, patch.diff(), status)
+    text = "\n\n".join(filter(None, [str(report), diff, *endings]))
+    return Outcome(report.as_json() | result, text, status)
 
 
 def outcome_of(report: "Report", fail_on: str = "warning") -> Outcome:

@@ -19,7 +19,7 @@ from upslope.text import command_line, counted, figure
 
 if TYPE_CHECKING:
     from upslope.envs.info import Episode
-    from upslope.evaluation.differences import Difference
+    from upslope.intervals import Difference
     from upslope.report.run_data import RunData
 
 SUMMARY = "Score a policy, alone or against a baseline."
@@ -59,8 +59,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     file = fixed(policy_file(path))
 
     from upslope.api import load, play_episodes
-    from upslope.evaluation.differences import differences
-    from upslope.evaluation.episodes import evaluation_of
+    from upslope.evaluation.episodes import differences, evaluation_of
     from upslope.evaluation.players import RANDOM, AgentPlayer, find_baseline
     from upslope.policy.policy import agent_of
     from upslope.report.gif import film

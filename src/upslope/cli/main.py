@@ -73,5 +73,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     if outcome is None:
         return 0
-    print(json.dumps(outcome.result) if arguments.json else printable(outcome.text))
+    if isinstance(outcome.text, bytes):
+        sys.stdout.buffer.write(outcome.text)
+    else:
+        print(json.dumps(outcome.result) if arguments.json else printable(outcome.text))
     return outcome.status

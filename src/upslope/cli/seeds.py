@@ -48,7 +48,7 @@ def train_together(parent: Path, folders: list[Path], flags: list[str]) -> Outco
     outcome = compare([parent], parent / REPORT)
     if failures:
         raise RunError("\n".join([*failures, f"The rest have finished. Report: {parent / REPORT}"]))
-    text = f"{outcome.text}\n{_verdict([parent / folder.name for folder in folders])}"
+    text = f"{outcome.text!s}\n{_verdict([parent / folder.name for folder in folders])}"
     return Outcome({"path": str(parent), **outcome.result}, text, outcome.status)
 
 

@@ -14,7 +14,8 @@ from upslope.text import printable
 class Outcome(NamedTuple):
     result: dict[str, Any]
     """For `--json`."""
-    text: str
+    text: str | bytes
+    """Bytes are for another program, and are written as they are."""
     status: int = 0
 
 

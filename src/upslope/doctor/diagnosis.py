@@ -13,6 +13,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.learners import find_learners
 from upslope.doctor.analysis.trace import Trace
 from upslope.doctor.analysis.warm_up import closed_gate
+from upslope.doctor.candidates import candidates
 from upslope.doctor.experiments.runner import FAILED
 from upslope.doctor.findings import Finding
 from upslope.doctor.locations import Sources
@@ -42,7 +43,7 @@ def run_rules(
     }
     if not any(trace.ops for trace in traces):  # A table may learn from an env, too.
         skips: dict[str, Result] = dict.fromkeys(RULES, Skip("PyTorch computed nothing"))
-        report = judge(skips | (experiments or {}), sources, ignored)
+        report = judge(skips | (experiments or {}), sources, ignored, editable=True)
         return replace(
             report, reason="The script computed nothing with PyTorch.", observed=observed
         )
@@ -63,7 +64,7 @@ def run_rules(
 
     measured = _fitting(experiments or {}, learner)
     results = {name: _result(rule, learners, measured.get(name)) for name, rule in RULES.items()}
-    report = judge(results, sources, ignored)
+    report = judge(results, sources, ignored, editable=True)
     if report.reason:
         return replace(report, observed=observed)
     errors = any(isinstance(r, Fault) and r.severity == "error" for r in results.values())
@@ -78,7 +79,12 @@ def run_rules(
     )
 
 
-def judge(results: dict[str, Result], sources: Sources, ignored: Collection[str] = ()) -> Report:
+def judge(
+    results: dict[str, Result],
+    sources: Sources,
+    ignored: Collection[str] = (),
+    editable: bool = False,
+) -> Report:
     """Ranks and places the faults. Its only reason for doubt is a rule that failed to run."""
     results = {name: results[name] for name in RULES if name in results}
     found = {name: each for name, each in results.items() if isinstance(each, Fault)}
@@ -98,7 +104,7 @@ def judge(results: dict[str, Result], sources: Sources, ignored: Collection[str]
     failed = any(skip.why.startswith(FAILED) for skip in skipped.values())
     return Report(
         "Some of the doctor's own checks failed on this code." if failed else None,
-        [_finding(name, fault, cause, sources) for name, fault, cause in _ranked(faults)],
+        [_finding(name, fault, cause, sources, editable) for name, fault, cause in _ranked(faults)],
         [
             Verified(
                 name, RULES[name].verified, each.measured, plain(each.evidence), RULES[name].family
@@ -145,7 +151,9 @@ def _fitting(experiments: dict[str, Result], facts: Facts) -> dict[str, Result]:
     return experiments | {name: Skip(excuses[name], applies=False) for name in found}
 
 
-def _finding(name: str, fault: Fault, cause: str | None, sources: Sources) -> Finding:
+def _finding(
+    name: str, fault: Fault, cause: str | None, sources: Sources, editable: bool
+) -> Finding:
     return Finding(
         rule=name,
         severity=fault.severity,
@@ -155,6 +163,7 @@ def _finding(name: str, fault: Fault, cause: str | None, sources: Sources) -> Fi
         why=RULES[name].why,
         fix=fault.fix or RULES[name].fix,
         caused_by=cause,
+        patches=candidates(name, fault, sources) if editable else [],
         **asdict(sources.locate(fault.sites, fault.around)),
     )
 

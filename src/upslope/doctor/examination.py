@@ -6,13 +6,16 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from upslope.doctor.analysis.trace import Trace, read
+from upslope.doctor.comparison import Episodes, read_episodes
 from upslope.doctor.crashes import missing_file, with_ending
 from upslope.doctor.diagnosis import run_rules
 from upslope.doctor.experiments.rules import ENV_RULES
@@ -22,9 +25,10 @@ from upslope.doctor.recorder import OLDEST_TORCH
 from upslope.doctor.report import Report
 from upslope.doctor.rules import rule_named
 from upslope.doctor.supervisor import process
-from upslope.doctor.supervisor.backup import backed_up
-from upslope.doctor.supervisor.budget import Budget
+from upslope.doctor.supervisor.backup import ChangedFile, backed_up
+from upslope.doctor.supervisor.budget import Budget, Stopwatch
 from upslope.doctor.supervisor.notebook import read_notebook
+from upslope.doctor.supervisor.process import tells_of_a_crash
 from upslope.doctor.supervisor.program import Program, find_program, find_python
 from upslope.doctor.supervisor.scratch import MAX_FILES, copy_folder
 from upslope.doctor.syntax import usage
@@ -83,82 +87,128 @@ def examine(
     ignore: Iterable[str] = (),
 ) -> Report:
     """`target` is the path of a script or a notebook, or else the name of a module."""
-    if os.name != "posix":
-        raise InputError("The doctor needs Linux or macOS. On Windows, run it under WSL.")
-    ignored = {rule_named(name).name for name in ignore}
-    program, python = find_program(target), find_python(python)
-    report, missing = _examine(program, arguments, python, budget, megabytes, ignored)
-    # Scripts often reach into the folder above their own, for code or data.
-    wider = missing and not report.observed["backward_passes"] and program.widened(missing)
-    if not wider:
-        return report
-    again, _ = _examine(wider, arguments, python, budget, megabytes, ignored)
-    note = f"The script needs {missing}, so it ran again in a copy of {wider.folder}."
-    changed_files = [*report.changed_files, *again.changed_files]
-    return replace(again, notes=[*again.notes, note], changed_files=changed_files)
+    return Examination(target, arguments, python, budget, megabytes, ignore).report()
 
 
-def _examine(
-    program: Program,
-    arguments: Sequence[str],
-    python: str,
-    budget: Budget,
-    megabytes: float,
-    ignored: set[str],
-) -> tuple[Report, Path | None]:
-    """The report, and any file for want of which the script crashed."""
-    with ExitStack() as stack:
-        scratch = _temporary_folder(stack, None)
-        # The path of a socket in it may have only about 100 characters.
-        tmp = _temporary_folder(stack, "/tmp" if os.access("/tmp", os.W_OK) else None)
-        copy = scratch / "copy"
-        left_out = copy_folder(program.folder, program.script, copy, megabytes, program.needs)
-        script, sources = _script_in_copy(program, copy)
-        cwd = copy / program.cwd.relative_to(program.folder)
-        neighbours = sorted(
-            (script.parent if script else copy).rglob("*.py"), key=lambda file: len(file.parts)
-        )
-        used = usage([*filter(None, [script]), *neighbours[:_MAX_SOURCES]])
-        settings = {
-            "folder": str(program.folder),
-            "copy": f"{copy}{os.sep}",
-            "tmp": str(tmp),
-            "experiment_seconds": 0 if ENV_RULES.keys() <= ignored else EXPERIMENT_SECONDS,
-            **used._asdict(),
-        }
-        start = ["-m", program.module] if program.module else [str(script)]
-        command = [python, *start, *(_in_copy(each, program.folder, copy) for each in arguments)]
-        roots = [program.import_root, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-        import_path = [
-            _in_copy(str(Path(each).resolve()), program.folder, copy) for each in roots if each
-        ]
-        with backed_up(program.folder, [scratch, tmp]) as changed_files:
-            ending = process.run(command, cwd, scratch, budget, settings, import_path)
-        gc.disable()  # A trace is many small objects and no garbage.
-        stack.callback(gc.enable)
-        traces = [read(file) for file in sorted((scratch / "traces").glob("*.trace"))]
-        asides = {key: value for trace in traces for key, value in trace.asides.items()}
-        if "old torch" in asides:
-            raise InputError(
-                f"{python} has torch {asides['old torch']}, which is too old to be recorded. "
-                f"Install torch {OLDEST_TORCH}.0 or later there, or name another with --python."
+class _Stage(NamedTuple):
+    """A copy of the user's folder, and how to start the script in it."""
+
+    scratch: Path
+    cwd: Path
+    sources: Sources
+    left_out: list[Path]
+    run: Callable[..., process.Ending]
+
+
+class Examination:
+    """Runs one script as often as is needed, each time in a fresh copy of its folder."""
+
+    def __init__(
+        self,
+        target: Path | str,
+        arguments: Sequence[str],
+        python: str,
+        budget: Budget,
+        megabytes: float,
+        ignore: Iterable[str],
+    ) -> None:
+        if os.name != "posix":
+            raise InputError("The doctor needs Linux or macOS. On Windows, run it under WSL.")
+        self._ignored = {rule_named(name).name for name in ignore}
+        self._program, self._python = find_program(target), find_python(python)
+        self._arguments, self._budget, self._megabytes = arguments, budget, megabytes
+        self.changed_files: list[ChangedFile] = []
+        """In the user's folder, over all the runs."""
+
+    def report(self) -> Report:
+        report, missing = self._examine({})
+        # Scripts often reach into the folder above their own, for code or data.
+        is_early = missing and not report.observed["backward_passes"]
+        if missing and is_early and (wider := self._program.widened(missing)):
+            self._program = wider
+            report, _ = self._examine({})
+            note = f"The script needs {missing}, so it ran again in a copy of {wider.folder}."
+            report = replace(report, notes=[*report.notes, note])
+        return replace(report, changed_files=list(self.changed_files))
+
+    def report_with(self, contents: Mapping[Path, bytes]) -> Report:
+        """With these in place of the user's files. Call `report` first."""
+        return self._examine(contents)[0]
+
+    def episodes(
+        self, contents: Mapping[Path, bytes], seconds: float, seed: int, stop: threading.Event
+    ) -> Episodes:
+        """A run that records only its episodes' returns. Several may go on at once."""
+        with self._staged(contents, {"seed": seed, "experiment_seconds": 0}) as stage:
+            traces = stage.scratch / "traces"
+            ending = stage.run(stopwatch=Stopwatch(traces, seconds, stop))
+            return read_episodes(traces, bool(ending.status) or tells_of_a_crash(ending.stderr))
+
+    def _examine(self, contents: Mapping[Path, bytes]) -> tuple[Report, Path | None]:
+        """The report, and any file for want of which the script crashed."""
+        seconds = 0 if ENV_RULES.keys() <= self._ignored else EXPERIMENT_SECONDS
+        with self._staged(contents, {"experiment_seconds": seconds}) as stage, ExitStack() as stack:
+            ending, sources, folder = stage.run(), stage.sources, stage.scratch / "traces"
+            gc.disable()  # A trace is many small objects and no garbage.
+            stack.callback(gc.enable)
+            traces = [read(file) for file in sorted(folder.glob("*.trace"))]
+            asides = {key: value for trace in traces for key, value in trace.asides.items()}
+            if "old torch" in asides:
+                raise InputError(
+                    f"{self._python} has torch {asides['old torch']}, which is too old to be "
+                    f"recorded. Install torch {OLDEST_TORCH}.0 or later there, or name another "
+                    "with --python."
+                )
+            report = run_rules(traces, sources, self._ignored, read_experiments(folder))
+            notes = [
+                *report.notes,
+                *_notes(traces, asides, sources, stage.left_out),
+                *filter(None, [ending.note]),
+            ]
+            missing = missing_file(ending, sources, stage.cwd)
+            report = with_ending(replace(report, notes=notes), ending, sources, missing, asides)
+            is_clean = report.verified and not (report.findings or report.crash)
+            steps = None
+            if is_clean and report.observed["env_steps"]:
+                steps = " ".join(
+                    filter(None, [report.next_step, next_step(asides.get("env"), sources)])
+                )
+            return replace(report, next_step=steps), missing
+
+    @contextmanager
+    def _staged(self, contents: Mapping[Path, bytes], more: dict[str, Any]) -> Iterator[_Stage]:
+        """`more` are further settings for the recorder."""
+        program, folder = self._program, self._program.folder
+        with ExitStack() as stack:
+            scratch = _temporary_folder(stack, None)
+            # The path of a socket in it may have only about 100 characters.
+            tmp = _temporary_folder(stack, "/tmp" if os.access("/tmp", os.W_OK) else None)
+            copy = scratch / "copy"
+            left_out = copy_folder(folder, program.script, copy, self._megabytes, program.needs)
+            for file, content in contents.items():
+                (copy / file.relative_to(folder)).write_bytes(content)
+            script, sources = _script_in_copy(program, copy)
+            cwd = copy / program.cwd.relative_to(folder)
+            neighbours = sorted(
+                (script.parent if script else copy).rglob("*.py"), key=lambda file: len(file.parts)
             )
-        report = run_rules(traces, sources, ignored, read_experiments(scratch / "traces"))
-        notes = [
-            *report.notes,
-            *_notes(traces, asides, sources, left_out),
-            *filter(None, [ending.note]),
-        ]
-        report = replace(report, notes=notes, changed_files=changed_files)
-        missing = missing_file(ending, sources, cwd)
-        report = with_ending(report, ending, sources, missing, asides)
-        is_clean = report.verified and not (report.findings or report.crash)
-        steps = None
-        if is_clean and report.observed["env_steps"]:
-            steps = " ".join(
-                filter(None, [report.next_step, next_step(asides.get("env"), sources)])
-            )
-        return replace(report, next_step=steps), missing
+            used = usage([*filter(None, [script]), *neighbours[:_MAX_SOURCES]])
+            paths = {"folder": str(folder), "copy": f"{copy}{os.sep}", "tmp": str(tmp)}
+            start = ["-m", program.module] if program.module else [str(script)]
+            command = [self._python, *start, *(_in_copy(x, folder, copy) for x in self._arguments)]
+            roots = [program.import_root, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+            import_path = [_in_copy(str(Path(x).resolve()), folder, copy) for x in roots if x]
+            settings = paths | more | used._asdict()
+
+            def run(stopwatch: Stopwatch | None = None) -> process.Ending:
+                with backed_up(folder, [scratch, tmp]) as changed_files:
+                    ending = process.run(
+                        command, cwd, scratch, self._budget, settings, import_path, stopwatch
+                    )
+                self.changed_files += changed_files
+                return ending
+
+            yield _Stage(scratch, cwd, sources, left_out, run)
 
 
 def _temporary_folder(stack: ExitStack, parent: str | None) -> Path:
@@ -175,7 +225,8 @@ def _script_in_copy(program: Program, copy: Path) -> tuple[Path | None, Sources]
     """A notebook is written out as a script."""
     folder, here = program.folder, Path.cwd().resolve()
     near = folder.is_relative_to(here) or here.is_relative_to(folder)
-    sources = Sources(copy, folder, Path(os.path.relpath(folder)) if near else folder)
+    shown_as = Path(os.path.relpath(folder)) if near else folder
+    sources = Sources(copy, folder, shown_as, script=program.script)
     if program.script is None:
         return None, sources
     name = program.script.relative_to(folder)
@@ -183,7 +234,7 @@ def _script_in_copy(program: Program, copy: Path) -> tuple[Path | None, Sources]
         raise InputError(f"{program.script} could not be read. Check its permissions.")
     if not program.is_notebook:
         return copy / name, sources
-    notebook = read_notebook(program.script, lambda path: _in_copy(path, folder, copy))
+    notebook = read_notebook(copy / name, program.script, lambda x: _in_copy(x, folder, copy))
     script = copy / f"{name}.py"
     script.write_text(notebook.code, encoding="utf-8", errors="replace")
     return script, replace(sources, notebook=(script, notebook, str(sources.shown_as / name)))

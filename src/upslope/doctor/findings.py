@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from upslope.doctor.patch import Patch
 from upslope.text import printable
 
 _WIDTH = 96
@@ -35,6 +36,13 @@ class Finding(Location):
     why: str
     fix: str
     caused_by: str | None = None
+    patches: list[Patch] = field(default_factory=list, repr=False)
+    """Candidates for its repair, the likeliest first. None is proven yet."""
+
+    @property
+    def edit(self) -> str | None:
+        """The likeliest one's changed lines. A consequence is mended at its cause."""
+        return self.patches[0].preview if self.patches and not self.caused_by else None
 
     def __str__(self) -> str:
         return printable("\n".join(self._lines()))
@@ -52,6 +60,9 @@ class Finding(Location):
             yield f"     = likely a consequence of {self.caused_by}"
         for label, text in ("evidence", self.measured), ("why", self.why), ("fix", self.fix):
             yield labelled(label, text, "     = ")
+        if self.edit:
+            yield "     = likely edit, which --diff proves by a rerun and --fix applies:"
+            yield from (f"       {line[:_MAX_SOURCE_LINE]}" for line in self.edit.split("\n"))
 
 
 def labelled(label: str, text: str, indent: str = "") -> str:

@@ -23,6 +23,8 @@ class Sources:
     """How the user would name the folder that was copied."""
     notebook: tuple[Path, Notebook, str] | None = None
     """The script that was made from a notebook, the notebook, and its name."""
+    script: Path | None = None
+    """The user's own file that was named."""
 
     def locate(self, sites: Sequence[Site | None], around: bool) -> Location:
         known = [site for site in sites if site]

@@ -66,8 +66,10 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         found: dict[str, Any] = {"verdict": self.verdict, **plain(asdict(self))}
-        for finding in found["findings"]:
-            del finding["excerpt"]
+        for entry, finding in zip(found["findings"], self.findings, strict=True):
+            del entry["excerpt"], entry["patches"]
+            if self.is_of_a_script:
+                entry["edit"] = finding.edit
         return found
 
     def __repr__(self) -> str:

@@ -244,3 +244,5 @@ LOST_GAIN = 0.7
 """The share of what training gained that an evaluation must lose. Its settings differ a little."""
 OTHER_SCALE = 0.4
 """Of the inputs' size. A running normalizer drifts by less between training and evaluation."""
+FEWEST_PIXELS = 64
+"""An input of this many numbers from 0 to 255 is taken for an image of 8 × 8 or more."""

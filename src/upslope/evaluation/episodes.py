@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from upslope.arrays import require_finite
+from upslope.config.goal import INFO
 from upslope.config.run import EvalConfig
 from upslope.envs.info import TOO_MANY_KEYS, Episode, Info, InfoKeys, mean_of, numbers_in, values_of
 from upslope.envs.interface import Envs
@@ -19,6 +20,7 @@ from upslope.envs.random_state import global_states, seed_globals, seeded_global
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import RunError, describe
 from upslope.evaluation.players import Act, Player
+from upslope.intervals import Difference, paired_difference
 from upslope.text import counted
 
 ENVS = 16
@@ -45,6 +47,16 @@ def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
     means = {key: mean_of(values_of(key, episodes)) for key in keys}
     info = {key: mean for key, mean in means.items() if mean is not None}
     return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns, info)
+
+
+def differences(policy: Sequence[Episode], baseline: Sequence[Episode]) -> dict[str, Difference]:
+    """Of the return and of each number in `info`, by its key in a row."""
+    both = policy, baseline
+    scores = {"return": [[episode.total for episode in episodes] for episodes in both]}
+    for key in dict.fromkeys(key for episode in (*policy, *baseline) for key in episode.info):
+        scores[INFO + key] = [values_of(key, episodes) for episodes in both]
+    found = {key: paired_difference(*pair) for key, pair in scores.items()}
+    return {key: difference for key, difference in found.items() if difference is not None}
 
 
 def play(

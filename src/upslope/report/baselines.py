@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
-from upslope.evaluation.differences import Difference
 from upslope.files import replace_file
+from upslope.intervals import Difference
 
 BASELINES = "baselines.json"
 

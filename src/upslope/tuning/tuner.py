@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from upslope.errors import RunError
-from upslope.evaluation.differences import Difference, paired_difference
+from upslope.intervals import Difference, paired_difference
 from upslope.text import counted
 from upslope.tuning.pool import Job, Pool
 from upslope.tuning.study import Study, Trial

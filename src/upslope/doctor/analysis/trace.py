@@ -44,6 +44,8 @@ class Op:
     """The nearest layers that it comes from."""
     live_layers: frozenset[int] = frozenset()
     """Those of them that its gradient would reach."""
+    span: tuple[int, int, int, int] | None = None
+    """The call's first line and column, and its last line and column."""
 
     @property
     def value(self) -> Array | None:
@@ -254,10 +256,11 @@ def read(*files: Path) -> Trace:
         times = times_by_thread[thread]
         times.append(time)
         if kind == "op":
-            name, parents, site, shape, live, value, details = rest
+            name, parents, site, shape, live, value, details, *span = rest
             inputs = [ops[times[parent]] for parent in parents]
             details = _renumbered(details, times) if trace.has_actors else details
             ops[time] = Op(time, name, inputs, site, shape or (), live, value, details, thread)
+            ops[time].span = span[0] if span else None
         elif kind == "backward":
             site, losses, gradients, fresh, held = rest
             reached = {ops[times[node]]: gradients[node] for node in sorted(gradients)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal, Sequence, Tuple, Union
+from typing import Any, Iterator, Literal, Sequence, Tuple, Union
 
 Site = Tuple[str, int]
 Severity = Literal["error", "warning"]
@@ -28,6 +28,8 @@ class Fault:
     """Report it only if none of those fires: it would be the same fault under another name."""
     last_resort: bool = False
     """Report it only if no error was found."""
+    edits: Sequence[Iterator[Any]] = ()
+    """Offers of a repair, from the functions in `doctor/edits`. The likeliest comes first."""
 
 
 @dataclass(frozen=True)

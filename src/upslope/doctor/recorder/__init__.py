@@ -15,7 +15,7 @@ OLDEST_TORCH = 2
 
 
 def install() -> None:
-    from . import envs, headless, imports, old_gym, recording, write_guard
+    from . import envs, episodes, headless, imports, old_gym, recording, write_guard
 
     def refuse_old_torch(torch: Any) -> None:
         if int(torch.__version__.partition(".")[0]) < OLDEST_TORCH:
@@ -35,4 +35,4 @@ def install() -> None:
     write_guard.install()
     headless.install()
     old_gym.install()
-    imports.after("torch", watch_torch)
+    imports.after("torch", episodes.shift_seeds if episodes.IS_ON else watch_torch)

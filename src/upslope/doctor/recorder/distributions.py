@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from . import tensors
-from .recording import Recording, current, site
+from .recording import Recording, current, site, span, users_frame
 
 _METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
 
@@ -45,6 +45,7 @@ def _watched(method: Any) -> Any:
 
 def _record(recording: Recording, distribution: Any, name: str, given: Any, result: Any) -> None:
     graph, line = tensors.of(recording), site()
+    graph.span = span(users_frame())
     args, kwargs = given
     arguments = [graph.tag(tensor, line) for tensor in tensors.within([*args, *kwargs.values()])]
     transforms, base = [], distribution

@@ -8,7 +8,7 @@ import sys
 import types
 from typing import Any
 
-from . import lines, watch
+from . import episodes, lines, watch
 from .env_copy import EnvCopies
 from .recording import Recording, current, fingerprints, packed, site
 from .transitions import about, first_observation, flat, transition
@@ -76,6 +76,8 @@ def observe(name: str, method: Any, env: Any, args: Any, kwargs: Any) -> Any:
         modes = [getattr(env, "render_mode", None), *args, *kwargs.values()]
         wanted = any(isinstance(mode, str) and mode != "human" for mode in modes)
         return method(env, *args, **kwargs) if wanted else None
+    if episodes.IS_ON:
+        return episodes.observe(name, method, env, args, kwargs)
     recording = current()
     envs = recording.envs = recording.envs or Envs()
     if recording.is_resting and envs.depth:

@@ -170,12 +170,32 @@ def is_users(filename: str) -> bool:
     return at_home or filename.startswith(SETTINGS["copy"])
 
 
-def site() -> tuple[str, int] | None:
-    """The innermost line of the user's own code that is running."""
+def users_frame() -> Any:
+    """The innermost one of the user's own code, or None."""
     frame: Any = sys._getframe(1)
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
+    return frame
+
+
+def site() -> tuple[str, int] | None:
+    """The innermost line of the user's own code that is running."""
+    frame = users_frame()
     return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+
+def span(frame: Any) -> tuple[int, ...] | None:
+    """The lines and columns of the expression that a frame is in, from Python 3.11 on."""
+    if frame is None or not hasattr(frame.f_code, "co_positions"):
+        return None
+    key = id(frame.f_code), frame.f_lasti
+    if key not in _spans:  # The code is held, so that other code cannot take its address.
+        first, last, start, end = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+        _spans[key] = None if end is None else (first, start, last, end), frame.f_code
+    return _spans[key][0]
+
+
+_spans: dict[tuple[int, int], tuple[tuple[int, ...] | None, Any]] = {}
 
 
 def stack() -> tuple[tuple[str, int], ...]:

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import parameters, tensors, watch
-from .recording import Recording, current, end_thread, is_users, packed, site
+from .recording import Recording, current, end_thread, is_users, packed, site, span
 
 _TORCH = Path(torch.__file__).parent
 _HOUSEKEEPING = tuple(
@@ -75,7 +75,9 @@ def _record(recording: Any, name: str, func: Any, args: Any, kwargs: Any, result
         frame = frame.f_back
     line = frame and (frame.f_code.co_filename, frame.f_lineno)
     call = tensors.Call(name, func, args, kwargs, line, parameters.made_at(module))
-    tensors.of(recording).record(call, result)
+    graph = tensors.of(recording)
+    graph.span = span(frame)
+    graph.record(call, result)
 
 
 def _backward(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any:

@@ -100,6 +100,8 @@ class Tensors:
         self._weights_kept: dict[Any, int] = {}
         self._wide_bytes = 0
         self._recurrent = False
+        self.span: tuple[int, ...] | None = None
+        """Of the call that is being recorded."""
 
     def known(self, tensor: Tensor) -> Tag | None:
         tag = self._tags.get(id(tensor))
@@ -124,7 +126,8 @@ class Tensors:
         if not outputs:
             tag = self.known(inputs[0]) if name in _EXITS and inputs else None
             if tag is not None and tag.layers:
-                self._recording.add("op", "exit", (tag.node,), call.site, None, False, None, {})
+                event: Any = "exit", (tag.node,), call.site, None, False, None, {}, self.span
+                self._recording.add("op", *event)
             return
         if inputs and result is inputs[0]:
             in_place = call.name.endswith("_") or call.kwargs.get("inplace")
@@ -184,7 +187,7 @@ class Tensors:
         value = packed(as_array(tensor)) if small else None
         nodes = tuple(parent.node for parent in parents)
         live = tensor.requires_grad
-        event = name, nodes, site, tuple(tensor.shape), live, value, details
+        event = name, nodes, site, tuple(tensor.shape), live, value, details, self.span
         node = self._recording.add("op", *event)
         if live and not hidden:
             hook = partial(_keep_gradient, self._parameters.gradients, node, small)

@@ -1,6 +1,7 @@
 """The log-probability belongs to another action than the one sampled and taken."""
 
 from collections import Counter, defaultdict
+from itertools import islice
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Array, Op, Site
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -43,6 +45,11 @@ def check(facts: Facts) -> Result:
             f"they differ in {share:.0%} of {len(drawn):,} steps",
             {"share": share, "steps": len(drawn)},
             _sites(facts, score.op, strangers[0][2][0].op),
+            edits=[
+                expressions.reuse_draw(strangers[0][2][0].op, op)
+                for op in islice(ancestors(score.op.parents[-1:]), 4)
+                if op.name == "sample"
+            ],
             caused_by=(*_CAUSES, "squash"),
         )
     several = [draws for _, _, draws in drawn if len(draws) > 1]
@@ -74,6 +81,11 @@ def check(facts: Facts) -> Result:
             severity="error" if twice else "warning",
             caused_by=_CAUSES,
             around=not twice,
+            edits=[
+                expressions.reuse_draw(draws[0].op, draws[-1].op)
+                for _, _, draws in drawn[:1]
+                if len(draws) > 1
+            ],
         )
     if score.sample is not None and not drawn:
         piled = float(((ours == ours.max(axis=0)) | (ours == ours.min(axis=0))).any(axis=1).mean())
@@ -125,6 +137,11 @@ def _in_replay(replay: Replay) -> Result:
             {"rows": rows, "values": first.estimate.size},
             sites,
             fix="Gather along the actions' axis: `values.gather(1, actions)`.",
+            edits=[
+                expressions.set_axis(op, 1)
+                for op in ancestors([first.estimate], lambda op: op not in replay.outputs)
+                if op.name == "gather"
+            ],
         )
     ours, theirs = replay.trained_and_taken()
     if len(ours) < thresholds.MIN_STEPS:

@@ -7,6 +7,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.trace import Backward, Op
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
 from upslope.text import counted
@@ -32,6 +33,13 @@ def check(facts: Facts) -> Result:
                     {"gradient": _largest(batch.backward, advantages)},
                     [product.site, advantages.site],
                     fix="Multiply by `advantage.detach()`.",
+                    edits=[
+                        expressions.detach(
+                            (op, factor)
+                            for op, _, factor in batch.surrogate.weightings
+                            if factor.live_layers & facts.critic
+                        )
+                    ],
                 )
     for backward in facts.trace.backwards[:60]:
         linear: set[Op] = set()
@@ -45,6 +53,7 @@ def check(facts: Facts) -> Result:
                     {"gradient": min(_largest(backward, side) for side in sides)},
                     [op.site, *(side.site for side in sides)],
                     fix="Detach the target, or the next state's value in it.",
+                    edits=[expressions.detach([(op, target)]) for target in _target_among(sides)],
                 )
             straight = op.name in _LINEAR and not (op.name == "mul" and len(sides) == 2)
             if op.details.get("layer") in facts.critic or (sides and straight):
@@ -55,6 +64,13 @@ def check(facts: Facts) -> Result:
         "the critic through an advantage or a target",
         {"backward_passes": passes},
     )
+
+
+def _target_among(sides: list[Op]) -> list[Op]:
+    """The side with more arithmetic after the critic, which is where the rewards are added."""
+    tails = (ancestors([side], lambda op: op.live and "layer" not in op.details) for side in sides)
+    counts = [sum(op.live and op.name in ("add", "mul") for op in tail) for tail in tails]
+    return [side for side, count in zip(sides, counts, strict=True) if count > min(counts)]
 
 
 def _in_targets(replay: Replay) -> Result:
@@ -69,6 +85,7 @@ def _in_targets(replay: Replay) -> Result:
                 [each.target.site, each.error.site],
                 fix="Detach the target, or compute it under `torch.no_grad()`.",
                 around=True,
+                edits=[expressions.detach([(each.error, each.target)])],
             )
     return Pass(
         f"in {counted(len(regressions), 'regression')}, no gradient reached the trained network "

@@ -3,6 +3,7 @@
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import CUT
 from upslope.doctor.analysis.sites import bootstrap_sites
+from upslope.doctor.edits import returns
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -44,6 +45,13 @@ _MISTAKES = {
         "another row's state",
     ): "each target bootstraps from a state that its step did not reach",
 }
+_REDUCTIONS = (
+    "the batch's best value",
+    "the best action's index",
+    "the mean over the actions",
+    "the worst action",
+    "the larger of two critics",
+)
 _MILD = "nothing", "zero", "dropped", "the larger of two critics"
 _FIXES = {
     "zero": "Unless the episode has ended, start the sum from the critic's value of the "
@@ -65,10 +73,16 @@ def check(facts: Facts) -> Result:
     for subject, audit in exact_audits(facts):
         for mistake, message in _MISTAKES.items():
             if mistake in audit.faults.items():
+                sites = bootstrap_sites(facts, audit)
+                edit = (
+                    returns.take_best_value
+                    if mistake[1] in _REDUCTIONS
+                    else returns.bootstrap_from_next
+                )
                 return Fault(
                     _MISTAKES["inside", "own"] if facts.replay and mistake[1] == "own" else message,
                     *residuals(subject, audit),
-                    bootstrap_sites(facts, audit),
+                    sites,
                     severity="warning" if mistake[1] in _MILD else "error",
                     fix=_FIXES.get(
                         "replay"
@@ -79,6 +93,7 @@ def check(facts: Facts) -> Result:
                     ),
                     around=True,
                     caused_by=("unused-critic", "stale-observation"),
+                    edits=[edit(sites)] * (mistake[1] in (*_REDUCTIONS, "own", "first")),
                 )
     policy = facts.audit
     if unfit(facts) or policy is None:

@@ -7,6 +7,7 @@ import numpy as np
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -37,6 +38,7 @@ def check(facts: Facts) -> Result:
             f"`{op.name}` takes shapes {left} and {right}, and works on {result}",
             {"left": left, "right": right, "result": result},
             [op.site],
+            edits=[expressions.align_shapes(op, left, right)],
         )
     pairwise = sum(
         len(op.parents) > 1 and (op.name in _PAIRWISE or op.name in _LOSSES) for op in inside

@@ -8,6 +8,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import by_row
 from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.analysis.trace import Array
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -31,6 +32,7 @@ def check(facts: Facts) -> Result:
             {"low": low, "high": high},
             [clamp.site, *sites],
             caused_by=("ratio",),
+            edits=[expressions.clip_around_one(clamp, low, high)],
         )
     if clamp.parents[0] in surrogate.scored - set(surrogate.ratios) and any(
         p.name == "mul" for p in clamp.parents[:1]
@@ -40,6 +42,11 @@ def check(facts: Facts) -> Result:
             "its input is the ratio already multiplied by the advantage",
             {"low": low, "high": high},
             [clamp.site, *sites],
+            edits=[
+                expressions.clip_before_weighting(clamp, each)
+                for each in clamp.parents[0].parents
+                if each in surrogate.scored
+            ],
         )
     ratios, advantages, factors = map(
         np.concatenate, zip(*(_rows(facts, b) for b in batches), strict=True)
@@ -51,6 +58,18 @@ def check(facts: Facts) -> Result:
         (above & (factors < 0) & (ratios < thresholds.DUAL_CLIP[1]))
         | (below & (factors > 0) & (ratios > thresholds.DUAL_CLIP[0]))
     )
+    edits = [
+        expressions.weight_before_choosing(choice, product, factor)
+        for choice in surrogate.choices
+        for product, ours, factor in surrogate.weightings
+        if ours is choice
+    ]
+    edits += [expressions.call_instead(op, expressions.MIN_AND_MAX) for op in surrogate.choices[:1]]
+    edits += [
+        expressions.choose_the_worse(clamp, *each)
+        for each in surrogate.weightings
+        if not surrogate.choices
+    ]
     if pushed.sum() >= thresholds.MIN_REPEATS:
         return Fault(
             "steps that are past the clip keep being pushed",
@@ -58,6 +77,7 @@ def check(facts: Facts) -> Result:
             "pushed further out",
             {"pushed": int(pushed.sum()), "outside": int((above | below).sum())},
             sites,
+            edits=edits,
             caused_by=("ratio", "wrong-sign", "broadcast", "old-policy-grad"),
         )
     if silenced.sum() >= thresholds.MIN_REPEATS:
@@ -66,6 +86,7 @@ def check(facts: Facts) -> Result:
             f"{silenced.sum():,} rows whose advantage points back into the range got no gradient",
             {"silenced": int(silenced.sum())},
             sites,
+            edits=edits,
             caused_by=("ratio", "wrong-sign", "broadcast", "old-policy-grad"),
         )
     if (above | below).sum() < thresholds.MIN_REPEATS:

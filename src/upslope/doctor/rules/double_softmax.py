@@ -5,6 +5,7 @@ import numpy as np
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import SOFTMAXES
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -26,6 +27,7 @@ def check(facts: Facts) -> Result:
                     f"the probabilities given to `Categorical` go as low as {values.min():.3g}",
                     {"lowest": float(values.min())},
                     [op.site],
+                    edits=[expressions.normalize_once(op)],
                 )
         elif last is not None and last.name in ("softmax", "sigmoid", "exp"):
             count = values.shape[-1]
@@ -38,6 +40,7 @@ def check(facts: Facts) -> Result:
                     f"more than {ceiling:.0%}",
                     {"highest_probability": ceiling},
                     [op.site, last.origin],
+                    edits=[expressions.normalize_once(op)] * (last.name != "sigmoid"),
                 )
     for batch in facts.batches[:5]:
         normalized = any(op.name in ("logsumexp", "log") for op in batch.backward.reached)
@@ -50,6 +53,7 @@ def check(facts: Facts) -> Result:
                     {"normalized": False},
                     [score.op.site],
                     fix="Pick from `F.log_softmax(logits, dim=-1)`.",
+                    edits=[expressions.apply(score.op, score.op.parents[0], ".log_softmax(-1)")],
                 )
     if not seen:
         return Skip("the policy has no softmax", applies=False)

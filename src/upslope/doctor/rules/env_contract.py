@@ -6,6 +6,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.steps import Step
+from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -28,6 +29,7 @@ def check(facts: Facts) -> Result:
             "reset",
             {"steps_after_end": len(overruns), "steps": len(steps)},
             [overruns[0].site],
+            edits=[env_loop.end_on_both_flags(overruns[0].site)],
             fix="End the episode, and reset, when `terminated or truncated`.",
             around=True,
         )
@@ -39,6 +41,7 @@ def check(facts: Facts) -> Result:
             "reset",
             {"steps_after_limit": len(late), "steps": len(steps)},
             [late[0].site],
+            edits=[env_loop.end_on_both_flags(late[0].site)],
             severity="warning",
             fix="End the episode when `terminated or truncated`. For longer episodes, pass "
             "`max_episode_steps` to `gym.make`.",
@@ -53,6 +56,7 @@ def check(facts: Facts) -> Result:
                     "and the outcome differs from the clipped action's",
                     {"action": over.value, "low": over.low, "high": over.high},
                     [facts.steps[0].site, *action_sites(facts)],
+                    edits=[env_loop.clip_action(facts.steps[0].site)],
                     severity="warning",
                     fix="Clip the action that goes to the env, and keep the unclipped sample for "
                     "the loss.",

@@ -6,6 +6,7 @@ from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import LIMIT, TERMINAL
 from upslope.doctor.analysis.sites import return_sites, running_sum_sites
+from upslope.doctor.edits import returns
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -41,16 +42,24 @@ def check(facts: Facts) -> Result:
             if mistake in audit.faults.items():
                 if facts.replay and mistake[1] == "inverted" and not audit.covers(TERMINAL, LIMIT):
                     message = "each target is its reward alone, as under an inverted done mask"
+                sites = (running_sum_sites if "runs on" in mistake[1] else return_sites)(
+                    facts, audit
+                )
                 return Fault(
                     message,
                     *residuals(subject, audit),
-                    (running_sum_sites if "runs on" in mistake[1] else return_sites)(facts, audit),
+                    sites,
                     severity="warning"
                     if mistake[1] == "on the reward" and _ends_pay_as_usual(audit)
                     else "error",
                     fix=_TARGET if facts.replay else None,
                     around=True,
                     caused_by=("stale-observation",),
+                    edits=[
+                        returns.invert_mask(sites, facts.steps[0].site)
+                        if "inverted" in mistake[1]
+                        else returns.add_mask(sites)
+                    ],
                 )
     ends = facts.audit.covers(TERMINAL, LIMIT) if facts.audit else 0
     if not ends:

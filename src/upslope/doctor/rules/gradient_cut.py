@@ -3,7 +3,8 @@
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.analysis.trace import Op, Site
+from upslope.doctor.analysis.trace import Op
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -31,6 +32,7 @@ def check(facts: Facts) -> Result:
     }
     # Other kinds of training stop gradients inside a network on purpose, as before an encoder.
     if cut and (facts.policy or not trained):
+        breaks = _breaks(facts, cut)
         return Fault(
             f"no gradient reaches the {subject}"
             if not trained
@@ -38,7 +40,8 @@ def check(facts: Facts) -> Result:
             f"{len(cut)} of its {counted(len(graph.body(used)), 'layer')} got none in "
             + counted(len(backwards), "backward pass", "backward passes"),
             {"layers_without_gradient": len(cut), "backward_passes": len(backwards)},
-            _breaks(facts, cut),
+            [op.site for op in breaks],
+            edits=[expressions.keep_the_graph(breaks)],
             around=not trained,
         )
 
@@ -53,7 +56,8 @@ def check(facts: Facts) -> Result:
             "no gradient reaches the critic",
             f"an optimizer holds it, but it got none in {len(backwards):,} backward passes",
             {"backward_passes": len(backwards)},
-            _breaks(facts, idle),
+            [op.site for op in _breaks(facts, idle)],
+            edits=[expressions.keep_the_graph(_breaks(facts, idle))],
             fix="Keep the critic's output in torch for its own loss, and detach only the copy that "
             "goes into the advantages.",
             around=True,
@@ -72,6 +76,7 @@ def check(facts: Facts) -> Result:
             {"backward_passes": len(losses)},
             [*(op.site for op in cuts[:1]), *(loss.site for loss in backward.losses)],
             fix="Give the critic `actor(states)` itself, or a draw by `rsample()`.",
+            edits=[expressions.keep_the_graph(cuts)],
             around=True,
         )
 
@@ -86,12 +91,13 @@ def check(facts: Facts) -> Result:
         for op in graph.ops.values():
             if op.time < backwards[0].time and not after.isdisjoint(op.parents):
                 after.update([op] if op.live else [])
-                ends += [] if op.live else [op.site]
+                ends += [] if op.live else [op]
         return Fault(
             "no gradient reaches the log-probabilities",
             f"they were computed, but got none in {len(backwards)} backward passes",
             {"backward_passes": len(backwards)},
-            ends[:1] or [scores[0].site],
+            [op.site for op in (ends or scores)[:1]],
+            edits=[expressions.keep_the_graph(ends)],
             around=True,
         )
     layers = len(graph.body(used) & reached)
@@ -118,7 +124,7 @@ def _in_loss(facts: Facts, head: int) -> bool:
     )
 
 
-def _breaks(facts: Facts, cut: set[int]) -> list[Site | None]:
+def _breaks(facts: Facts, cut: set[int]) -> list[Op]:
     backwards = facts.trace.backwards[:8]
     inside = list(ancestors(loss for each in backwards for loss in each.losses))
     ours = [op for op in inside if any(parent.layers & cut for parent in op.parents)]
@@ -131,7 +137,7 @@ def _breaks(facts: Facts, cut: set[int]) -> list[Site | None]:
         and any(p.live_layers & cut for p in op.parents)
     ]
     if broken:
-        return [op.site for op in broken]
+        return broken
     # The numbers left torch and came back, or were made under `no_grad`.
     before = [
         op
@@ -145,7 +151,7 @@ def _breaks(facts: Facts, cut: set[int]) -> list[Site | None]:
     ]
     dropped = [op for op in dropped if op.layers or op.name == "exit"]
     scoring = [op for op in ours if op.name in ("log_prob", "log", "gather")]
-    return [op.site for op in dropped[::-1] or scoring or ours or before[::-1]][:1]
+    return (dropped[::-1] or scoring or ours or before[::-1])[:1]
 
 
 RULE = Rule(

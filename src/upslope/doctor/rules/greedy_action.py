@@ -8,6 +8,8 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Site
+from upslope.doctor.edits import expressions
+from upslope.doctor.edits.source import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -49,6 +51,7 @@ def check(facts: Facts) -> Result:
                 },
                 action_sites(facts),
                 severity="error" if always else "warning",
+                edits=_edits(facts) * bool(always),
                 around=True,
                 caused_by=()
                 if always
@@ -87,6 +90,17 @@ def check(facts: Facts) -> Result:
         f"in {len(gap):,} steps, the action is typically {np.median(gap):.2g} from the mean",
         {"typical_distance": float(np.median(gap)), "steps": len(gap)},
     )
+
+
+def _edits(facts: Facts) -> list[Edits]:
+    sites = action_sites(facts)
+    ops = facts.graph.named.get("argmax", []) + facts.graph.on(facts.policy, "exit")
+    edits = []
+    for op in [op for op in ops if op.site in sites][:1]:
+        read = op.parents[0].value
+        is_logits = read is not None and not probabilities.is_probabilities(read)
+        edits.append(expressions.sample_instead(op, is_logits))
+    return edits
 
 
 def _without_epsilon(facts: Facts) -> Result:

@@ -3,6 +3,8 @@
 import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -18,6 +20,11 @@ def check(facts: Facts) -> Result:
                     f"that they meet their {advantages.size} advantages",
                     {"steps": advantages.size},
                     [ours.site, product.site],
+                    edits=[
+                        expressions.keep_rows_apart(op)
+                        for op in ancestors([ours], lambda op: op.size == 1)
+                        if op.size == 1 and op.name in ("mean", "sum", "cross_entropy", "nll_loss")
+                    ],
                 )
     rows = [len(batch.rows) for batch in facts.batches[:10] if np.ptp(batch.advantages)]
     if not rows:

@@ -2,6 +2,7 @@
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import loss_sites
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import passed, residuals
 from upslope.doctor.rules.rule import Fault, Result, Rule
@@ -14,6 +15,11 @@ def check(facts: Facts) -> Result:
             "the loss has no logarithm in it",
             *residuals("the advantages that your loss uses", audit),
             loss_sites(facts),
+            edits=[
+                expressions.take_logarithm(product, ours)
+                for batch in facts.batches[:1]
+                for product, ours, _ in batch.surrogate.weightings[:1]
+            ],
         )
     return passed(facts)
 

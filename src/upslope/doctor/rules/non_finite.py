@@ -8,6 +8,7 @@ from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op, Site, unpacked
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
 from upslope.text import counted
@@ -85,6 +86,7 @@ def _fault(facts: Facts, time: int, kind: str, what: str, sites: list[Site | Non
         {"gradient_steps": updates},
         sites,
         caused_by=_CAUSES,
+        edits=[expressions.avoid_singularity(site) for site in sites[:1]],
     )
 
 

@@ -7,6 +7,7 @@ from upslope.doctor.analysis.copies import unsynced_copy
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Site
 from upslope.doctor.analysis.warm_up import closed_gate
+from upslope.doctor.edits import training
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -26,6 +27,7 @@ def check(facts: Facts) -> Result:
             [trace.optimizer_steps[0].site],
             fix="Call `loss.backward()`, with its brackets, before `optimizer.step()`.",
             around=True,
+            edits=[training.add_brackets(trace.optimizer_steps[0].site, "backward")],
         )
     if skip := needs.gradients(facts):
         return _never_begins(facts) or skip
@@ -177,12 +179,16 @@ def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
     backward = next(each for each in facts.trace.backwards if stuck[0] in each.fresh)
     whole = any(node in facts.graph.heads for node in stuck)
     sites: list[Site | None] = [backward.site, *(step.site for step in steps[:2])]
-    fix = None
+    fix, edits = (
+        None,
+        [training.optimize(first.site, backward.site, steps[0].made if steps else None)],
+    )
     if holding and holding[0].held[stuck[0]]:
         reason, sites = f"their optimizer steps at a rate of {holding[0].rate:g}", [holding[0].made]
     elif holding:
         reason = "their gradients are gone by the time that the optimizer steps"
         sites = [holding[0].cleared, *sites]
+        edits = [training.clear_earlier(holding[0].cleared, backward.site)]
     elif idle or not steps:
         reason = (
             "the optimizer steps other tensors, which have no gradient"
@@ -204,6 +210,7 @@ def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
         {"tensors": len(stuck), "backward_passes": passes},
         sites,
         fix=fix,
+        edits=edits,
     )
 
 

@@ -3,7 +3,9 @@
 import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Array, Backward, Op
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
 from upslope.text import counted
@@ -27,12 +29,18 @@ def check(facts: Facts) -> Result:
                 f"{share:.1g} of their size",
                 {"net_over_gross": share},
                 [comparison.site, min(sides, key=lambda side: side.time).site],
+                edits=[expressions.detach([(comparison, min(sides, key=_first_pass))])],
             )
     ratios = sum(len(batch.surrogate.ratios) for batch in facts.batches)
     return Pass(
         f"in {counted(ratios, 'ratio')}, the policy gets its gradient through one side only",
         {"ratios": ratios},
     )
+
+
+def _first_pass(side: Op) -> int:
+    """When the network made it. It may have been stacked or indexed much later."""
+    return min(op.time for op in ancestors([side], lambda op: op.live) if "layer" in op.details)
 
 
 def _pull(backward: Backward, side: Op, probability: bool) -> Array:

@@ -4,6 +4,7 @@ import numpy as np
 
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -21,6 +22,10 @@ def check(facts: Facts) -> Result:
                     f"a gradient of up to {size:.2g} flows back through the action itself",
                     {"gradient": size},
                     [drawn.site, score.op.site],
+                    edits=[
+                        expressions.call_instead(drawn, {"rsample": "sample"}),
+                        expressions.detach([(score.op, sample)]),
+                    ],
                 )
     rows = sum(len(b.rows) for b in facts.batches[:5] if b.scores[0].sample is not None)
     if not rows:

@@ -7,6 +7,7 @@ from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.copies import unsynced_copy
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Op
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -28,6 +29,8 @@ def check(facts: Facts) -> Result:
     sites = [op.site for pair in list(batches[0].surrogate.ratios.items())[:1] for op in pair]
     comparison = next(iter(batches[0].surrogate.ratios.values()))
     sites += [side.site for side in comparison.parents[::-1]]
+    ratio = next(iter(batches[0].surrogate.ratios))
+    edits = [expressions.ratio_from_logs(ratio, comparison), expressions.swap_operands(comparison)]
     if fault := _against_an_unsynced_copy(facts, comparison):
         return fault
     moved = [
@@ -56,6 +59,7 @@ def check(facts: Facts) -> Result:
             f"as the weights move, its change misses that of the probability by {miss:.0%}",
             {"relative_miss": miss},
             sites,
+            edits=edits,
             caused_by=_OTHER_POLICY,
         )
     fresh = np.concatenate([b.ratios[b.fresh] for b in batches if b.ratios is not None])
@@ -76,6 +80,7 @@ def check(facts: Facts) -> Result:
             severity="error" if np.concatenate(same).all() else "warning",
             fix="Compute the old and the new log-probability from the same input, action and "
             "distribution, and keep them in the same order.",
+            edits=edits[:1],
             caused_by=_OTHER_POLICY,
         )
     if batches[0].ratios_per_row > 1:

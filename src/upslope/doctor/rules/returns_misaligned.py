@@ -9,6 +9,7 @@ from upslope.doctor.analysis.sites import (
     series_sites,
     storing_sum_sites,
 )
+from upslope.doctor.edits import returns
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals
 from upslope.doctor.rules.rule import Fault, Result, Rule
@@ -56,6 +57,10 @@ def check(facts: Facts) -> Result:
                 else None,
                 around=lagged or not stored,
                 caused_by=("stale-observation",),
+                edits=[returns.store_reward(stored, facts.steps[0].site)]
+                * (mistake[1] in ("total so far", "step number"))
+                + [returns.sum_backward(summed)]
+                * ("reversed" in mistake[1] or "past" in mistake[1]),
             )
         gamma = audit.fit.gamma
         if audit.fit.myopic and not audit.faults:

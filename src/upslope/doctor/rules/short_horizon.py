@@ -7,6 +7,7 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import return_sites
+from upslope.doctor.edits import training
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import unfit
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -35,13 +36,16 @@ def check(facts: Facts) -> Result:
         return Pass(measured, evidence)
     uses = return_sites(facts, audit)
     made = [step.made for step in facts.trace.optimizer_steps[:1]]
+    sites = [*facts.definitions.of_value(gamma, [*uses, *made]), *uses]
+    enough = 1 - float(f"{min(0.01, 0.5 / delay):.1g}")
     return Fault(
         "the discount hides the rewards from the actions that earn them",
         measured,
         evidence,
-        [*facts.definitions.of_value(gamma, [*uses, *made]), *uses],
+        sites,
         severity="warning",
-        fix=f"Raise the discount to about {1 - float(f'{min(0.01, 0.5 / delay):.1g}'):g}.",
+        fix=f"Raise the discount to about {enough:g}.",
+        edits=[training.set_number(sites, gamma, [enough])],
     )
 
 

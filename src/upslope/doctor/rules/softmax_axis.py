@@ -3,6 +3,7 @@
 import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -29,6 +30,7 @@ def check(facts: Facts) -> Result:
                 f"sum to {total:.3g}",
                 {"shape": op.shape, "axis": axis, "sum": total},
                 [op.origin, op.site],
+                edits=[expressions.set_axis(op, -1)],
             )
     if not checked:
         return Skip("no softmax is called on the network's outputs", applies=False)

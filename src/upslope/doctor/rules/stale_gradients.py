@@ -4,6 +4,7 @@ from collections import Counter
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Backward, Move, OptimizerStep
+from upslope.doctor.edits import training
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -48,12 +49,15 @@ def check(facts: Facts) -> Result:
         moves = sum(node in move.along for move in trace.moves)
         if count >= max(2, moves / 2) and (node in own or not own):
             backward = culprits[node]
-            following = [step.site for step in trace.optimizer_steps if step.time > backward.time]
+            later = [step for step in trace.optimizer_steps if step.time > backward.time]
+            following = [step.site for step in later]
+            holding = [step.site for step in later if node in step.held]
             return Fault(
                 "gradients that were already applied are applied again",
                 f"in {count} of {moves} updates, `.grad` still held the previous update's gradient",
                 {"stale_updates": count, "updates": moves},
                 [backward.site, *following[:1]],
+                edits=[training.clear_gradients(backward.site, holding)],
             )
     updates = max(Counter(node for move in trace.moves for node in move.along).values(), default=0)
     if updates < 2 or any(count and (node in own or not own) for node, count in repeats.items()):

@@ -10,6 +10,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.sites import storing_sites
 from upslope.doctor.analysis.steps import Step
+from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -39,6 +40,7 @@ def check(facts: Facts) -> Result:
             "env's changed",
             {"unchanged": len(stuck), "steps": len(changed)},
             [stuck[0].site],
+            edits=[env_loop.advance_state(stuck[0].site)],
             around=True,
         )
     restarts = [
@@ -54,6 +56,7 @@ def check(facts: Facts) -> Result:
             f"{counted(len(restarts), 'reset')}",
             {"missed": len(missed), "resets": len(restarts)},
             [missed[0].reset],
+            edits=[env_loop.keep_first_observation(missed[0].reset, missed[0].site)],
             around=True,
         )
     doubled = [step for step in steps if step.discarded and step.row >= 0 and step.before]
@@ -113,6 +116,7 @@ def _written_over(facts: Facts, replay: Replay) -> Fault | None:
         {"distinct_in_loss": len(states), "distinct_acted": len(seen)},
         [facts.steps[0].site, *storing_sites(facts)[:1]],
         fix="The env changes one array in place. Store `state.copy()`.",
+        edits=[env_loop.copy_observations([], facts.steps[0].site)],
         around=True,
     )
 
@@ -132,6 +136,10 @@ def _stored_late(facts: Facts, replay: Replay) -> Fault | None:
                 [facts.steps[0].site, *storing_sites(facts)[:1]],
                 fix="Store the state before you replace it with the next one. If the env changes "
                 "one array in place, copy it before the step.",
+                edits=[
+                    env_loop.store_before_advancing(facts.steps[0].site),
+                    env_loop.copy_observations([], facts.steps[0].site),
+                ],
                 around=True,
             )
     return None
@@ -159,6 +167,7 @@ def _in_the_loss(facts: Facts) -> Fault | None:
                     {"distinct_in_loss": distinct, "distinct_acted": len(np.unique(acted))},
                     sites,
                     fix="The env changes one array in place. Store `state.copy()`.",
+                    edits=[env_loop.copy_observations(storing_sites(facts), facts.steps[0].site)],
                     around=True,
                 )
             steps = [facts.steps[index] for index in range(update.start, update.end)]
@@ -182,6 +191,7 @@ def _in_the_loss(facts: Facts) -> Fault | None:
                     {"rows": len(read), "never_acted_on": int(only_finals.sum())},
                     sites,
                     fix="Store the state before you replace it with the next one.",
+                    edits=[env_loop.store_before_advancing(facts.steps[0].site)],
                     around=True,
                 )
     return None

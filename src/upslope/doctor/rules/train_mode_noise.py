@@ -7,6 +7,9 @@ from upslope.doctor.analysis.consistency import consistency
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
+from upslope.doctor.analysis.trace import Op
+from upslope.doctor.edits import training
+from upslope.doctor.edits.source import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.policy_mismatch import agreement
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -27,7 +30,13 @@ def check(facts: Facts) -> Result:
         f"for the same state and weights, the outputs differ by {gap:.0%} of their size",
         {"relative_gap": gap},
         [op.origin for op in found.noise],
+        edits=_edits(found.noise),
     )
+
+
+def _edits(noise: list[Op]) -> list[Edits]:
+    drops = [op for op in noise if "dropout" in op.name]
+    return [training.remove_layers(drops) if drops else training.normalize_each_row(noise)]
 
 
 def _in_values(facts: Facts, replay: Replay) -> Result:
@@ -51,6 +60,7 @@ def _in_values(facts: Facts, replay: Replay) -> Result:
                 [op.origin for op in drops or norms],
                 severity="warning",
                 fix="Remove the layer, or call `eval()` for acting and on the target network.",
+                edits=_edits(drops or norms),
             )
     return Skip("nothing is in training mode while acting or in the targets", applies=False)
 

@@ -3,6 +3,7 @@
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import LIMIT
 from upslope.doctor.analysis.sites import flag_sites, return_sites
+from upslope.doctor.edits import returns
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -19,6 +20,7 @@ def check(facts: Facts) -> Result:
                 severity="warning",
                 around=True,
                 caused_by=("unused-critic",),
+                edits=[returns.mask_only_terminals(facts.steps[0].site)],
             )
     policy = facts.audit
     if unfit(facts) or policy is None:

@@ -5,8 +5,16 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.trace import Array
+from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+
+
+def _are_pixels(values: Array) -> bool:
+    return values.shape[1] >= thresholds.FEWEST_PIXELS and bool(
+        values.min() >= 0 and values.max() <= 255
+    )
 
 
 def check(facts: Facts) -> Result:
@@ -43,6 +51,7 @@ def check(facts: Facts) -> Result:
             {"largest": largest, "typical": float(sizes.max())},
             [*made[:4], entries[0].site],
             severity="warning",
+            edits=[expressions.divide_inputs(graph.passes, 255)] * _are_pixels(values),
         )
     codes = np.unique(values)
     is_index = (

@@ -9,6 +9,7 @@ from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import seeding_sites
 from upslope.doctor.analysis.steps import Step
+from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -50,6 +51,7 @@ def check(facts: Facts) -> Result:
                 severity="warning",
                 around=True,
                 caused_by=("greedy-action",),
+                edits=[env_loop.seed_each_worker(site) for site in entry if peer is not other],
             )
         starts = [
             [step.before.state for step in env_index if step.age == 0 and step.before][:4]

@@ -9,6 +9,8 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.sites import action_sites, loss_sites, target_sites
+from upslope.doctor.edits import expressions
+from upslope.doctor.edits.source import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import passed, residuals, subject
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -35,6 +37,7 @@ def check(facts: Facts) -> Result:
             [*loss_sites(facts), *behind[:2], *target_sites(facts)]
             if direction > 0
             else [step.made for step in facts.trace.optimizer_steps[:1]] + loss_sites(facts),
+            edits=_sign_edits(facts),
         )
     entropy = dynamics.entropy(facts)
     if entropy and entropy.weight * direction < 0:
@@ -46,6 +49,7 @@ def check(facts: Facts) -> Result:
             [*(loss.site for loss in batch.backward.losses), entropy.op.site],
             fix="Subtract the entropy from the loss. Written by hand, it is `-(p * "
             "p.log()).sum(-1)`.",
+            edits=[expressions.flip_term(entropy.op, batch.backward.reached)],
         )
     if audit and audit.exact and audit.faults.get("rewards") == "negated":
         return Fault(
@@ -56,6 +60,27 @@ def check(facts: Facts) -> Result:
             fix="Store the reward as the env gives it.",
         )
     return needs.env(facts) or passed(facts, " and with a positive slope")
+
+
+def _sign_edits(facts: Facts) -> list[Edits]:
+    """A value less its return; a minus too many; a minus too few."""
+    if not facts.batches:
+        return []
+    surrogate = facts.batches[0].surrogate
+    differences = [
+        op
+        for _, _, advantages in surrogate.weightings[:1]
+        for op in ancestors([advantages])
+        if op.name == "sub" and len(op.parents) == 2
+        if op.parents[0].layers and not op.parents[1].layers
+    ]
+    last = sorted(surrogate.scored, key=lambda op: -op.time)
+    terms = surrogate.choices or [product for product, _, _ in surrogate.weightings]
+    return [
+        *map(expressions.swap_operands, differences[:1]),
+        *map(expressions.unwrap, [op for op in last if op.name == "neg"][:1]),
+        *map(expressions.negate, terms[:1]),
+    ]
 
 
 def _against_values(facts: Facts, replay: Replay) -> Fault | None:
@@ -72,6 +97,7 @@ def _against_values(facts: Facts, replay: Replay) -> Fault | None:
             [loss.site for loss in backward.losses],
             fix="The actor's loss is `-critic(states, actor(states)).mean()`.",
             around=True,
+            edits=[expressions.negate(loss) for loss in backward.losses],
         )
     found = choices(facts)
     if found and found.worst > thresholds.NEARLY_ALL:
@@ -82,6 +108,7 @@ def _against_values(facts: Facts, replay: Replay) -> Fault | None:
             action_sites(facts),
             severity="warning",
             fix="Take the `argmax` of the values.",
+            edits=[expressions.rename_at(action_sites(facts), {"argmin": "argmax", "min": "max"})],
         )
     return None
 

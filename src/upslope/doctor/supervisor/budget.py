@@ -1,10 +1,12 @@
 """When a script has shown enough, or has had enough time."""
 
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from upslope.doctor.recorder.episodes import SUFFIX
 from upslope.text import counted
 
 ENOUGH_EVENTS = 60_000
@@ -13,6 +15,8 @@ ENOUGH_SECONDS = 7
 The seconds count from the first one, so that slow imports take nothing from them."""
 MAX_EVENTS = 500_000
 MAX_BYTES = 300 * 2**20
+START_SECONDS = 60
+"""Under `--compare`, the longest wait for a script's first env step, from which its time counts."""
 _FUTILE_ATTEMPTS = 50
 _PATIENCE = 1 / 15, 1 / 2, 4 / 5
 """The share of the time limit to wait for a first backward pass, by how many of two signs say that
@@ -101,3 +105,24 @@ class Progress:
             f"The script was stopped after it had computed for {counted(round(waited), 'second')} "
             "with no backward pass. If its training starts later, pass --updates 2."
         )
+
+
+class Stopwatch:
+    """Stands in for `Progress`, and ends a run when its time is up."""
+
+    def __init__(self, traces: Path, seconds: float, stop: threading.Event) -> None:
+        self._traces, self._seconds, self._stop = traces, seconds, stop
+        self._deadline, self._has_begun = time.monotonic() + START_SECONDS, False
+
+    def refresh(self) -> None:
+        if not self._has_begun and any(self._traces.glob(f"*{SUFFIX}")):
+            self._deadline, self._has_begun = time.monotonic() + self._seconds, True
+
+    def idle_seconds(self) -> float:
+        return 0
+
+    def suffices(self) -> bool:
+        return time.monotonic() > self._deadline or self._stop.is_set()
+
+    def reason_to_give_up(self) -> None:
+        return None

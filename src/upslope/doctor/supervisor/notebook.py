@@ -34,10 +34,13 @@ class Notebook:
     skipped: list[tuple[int, int]]
 
 
-def read_notebook(path: Path, relocate: Callable[[str], str] = str) -> Notebook:
-    """`relocate` rewrites the path that `%cd` is given."""
+def read_notebook(
+    path: Path, name: Path | None = None, relocate: Callable[[str], str] = str
+) -> Notebook:
+    """Messages call it `name`. `relocate` rewrites the path that `%cd` is given."""
+    name = name or path
     if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES >> 20} MB. Clear its outputs and save it.")
+        raise InputError(f"{name} is over {MAX_BYTES >> 20} MB. Clear its outputs and save it.")
     try:
         cells = [
             (number, re.split(r"\r?\n", "".join(cell["source"])))
@@ -46,7 +49,7 @@ def read_notebook(path: Path, relocate: Callable[[str], str] = str) -> Notebook:
         ]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(
-            f"{path} is not a notebook that Jupyter saved ({type(error).__name__}: {error}). "
+            f"{name} is not a notebook that Jupyter saved ({type(error).__name__}: {error}). "
             "Open it there and save it again."
         ) from error
     lines, places, skipped = [_PRELUDE], [(1, 1)], []

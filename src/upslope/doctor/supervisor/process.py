@@ -27,7 +27,9 @@ from upslope.doctor.supervisor.budget import (
     MAX_EVENTS,
     Budget,
     Progress,
+    Stopwatch,
 )
+from upslope.processes import cores
 
 CRASH_MARK = "upslope doctor: an exception was not caught"
 _TAIL_BYTES = 2**15
@@ -80,9 +82,12 @@ def run(
     budget: Budget,
     settings: dict[str, Any],
     import_path: Sequence[str] = (),
+    stopwatch: Stopwatch | None = None,
 ) -> Ending:
-    """Leaves a trace for each thread in `scratch / "traces"`."""
+    """Leaves a trace for each thread in `scratch / "traces"`. A `stopwatch` replaces the budget."""
     environment = _environment(scratch, budget, settings, import_path) | {"PWD": str(cwd)}
+    if stopwatch:  # Two such runs share the machine.
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, cores() // 2)))
     guard = [sys.executable, "-I", "-S", "-c", _GUARD]
     with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
         script = subprocess.Popen(
@@ -97,7 +102,7 @@ def run(
         with script:
             try:
                 progress = Progress(scratch / "traces", budget, settings["differentiates"])
-                ending = _watch(script, progress)
+                ending = _watch(script, stopwatch or progress)
                 # An actor that waits still holds its last steps, and so may a script that hangs.
                 if ending.status is None and (progress.threads != 1 or ending.note):
                     os.killpg(leader.pid, STOP_SIGNAL)
@@ -150,7 +155,7 @@ def tells_of_a_crash(stderr: str) -> bool:
     return CRASH_MARK in stderr or (of_a_worker is not None and "Traceback (most" in stderr)
 
 
-def _watch(script: subprocess.Popen[bytes], progress: Progress) -> Ending:
+def _watch(script: subprocess.Popen[bytes], progress: Progress | Stopwatch) -> Ending:
     checked = time.monotonic()
     tails: dict[Any, bytes] = {script.stdout: b"", script.stderr: b""}
     with selectors.DefaultSelector() as selector:

@@ -1,4 +1,4 @@
-"""How much two players differ, when both were scored on the same seeds."""
+"""The difference between paired scores, with its confidence interval."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from upslope.config.goal import INFO
-from upslope.envs.info import Episode, values_of
 from upslope.text import figure
 
 
@@ -48,13 +46,3 @@ def paired_difference(policy: Sequence[float], baseline: Sequence[float]) -> Dif
         interval = mean - margin, mean + margin
     ours, theirs = scores.mean(axis=1).tolist()
     return Difference(policy=ours, baseline=theirs, mean=mean, interval=interval, pairs=pairs)
-
-
-def differences(policy: Sequence[Episode], baseline: Sequence[Episode]) -> dict[str, Difference]:
-    """Of the return and of each number in `info`, by its key in a row."""
-    both = policy, baseline
-    scores = {"return": [[episode.total for episode in episodes] for episodes in both]}
-    for key in dict.fromkeys(key for episode in (*policy, *baseline) for key in episode.info):
-        scores[INFO + key] = [values_of(key, episodes) for episodes in both]
-    found = {key: paired_difference(*pair) for key, pair in scores.items()}
-    return {key: difference for key, difference in found.items() if difference is not None}
