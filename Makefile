@@ -33,6 +33,7 @@ rules: .venv/with-upslope
 
 doctor: .venv/with-bench
 	$(BIN)/python benchmarks/doctor.py
+	$(BIN)/python benchmarks/repairs.py
 
 envs: .venv/with-bench
 	$(BIN)/python benchmarks/env_check.py sound

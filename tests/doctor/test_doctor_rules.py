@@ -258,3 +258,57 @@ def test_what_cannot_be_verified_is_never_healthy(examined, name, reason):
     report = examined(name)
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert reason in report.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "new"),
+    [
+        ("action_mismatch/faulty", "env.step(action.numpy())"),
+        ("action_mismatch/faulty_q_wrong_axis", "gather(1, actions[:, None])"),
+        ("advantage_grad/faulty", "ratio * live.detach(), ratio.clamp(0.9, 1.1) * live.detach()"),
+        ("advantage_grad/faulty_q_target", "F.smooth_l1_loss(values, goals.detach())"),
+        ("advantage_grad/faulty_target_graph", "critic(s2[i]) * (1 - dead[i])).detach())"),
+        ("bootstrap_state/faulty", "r + 0.95 * critic(s2) * (1 - dead) - values"),
+        ("bootstrap_state/faulty_q_batch_maximum", "target(reached).max(dim=1).values"),
+        ("bootstrap_state/faulty_q_own_state", "future = target(reached)"),
+        ("broadcast/faulty", "-(log_probs * weights).mean()"),
+        ("clip/faulty", "gain = torch.min("),
+        ("clip/faulty_clip_range", "ratio.clamp(1 - 0.1, 1 + 0.1)"),
+        ("dead_units/faulty", "Categorical(logits=actor(x) - 5)"),
+        ("double_softmax/faulty", "Categorical(probs=actor(x).softmax(-1))"),
+        ("env_contract/faulty", "np.clip(action.numpy(), env.action_space.low, "),
+        ("episode_boundary/faulty", "0.95 * 0.8 * carry * (1 - over[t])"),
+        ("episode_boundary/faulty_mask_inverted", "0.8 * (1 - over[t]) * carry"),
+        ("gradient_cut/faulty_new_leaf", "torch.stack(list(terms)).mean()"),
+        ("gradient_cut/faulty_sac_sample", "normal.rsample()"),
+        ("greedy_action/faulty", "Categorical(logits=actor(torch.tensor(state))).sample()"),
+        ("mean_log_prob/faulty", 'torch.stack(actions), reduction="none")'),
+        ("no_log_prob/faulty", "-(log_probs.log() * weights)"),
+        ("not_optimized/faulty", "Adam(actor.parameters(), lr=3e-3)"),
+        ("not_optimized/faulty_moved_then_initialized", "*critic.parameters()], lr=3e-3)"),
+        ("old_policy_grad/faulty", "- torch.stack(olds)[i].detach())"),
+        ("pathwise_sample/faulty", "policy(torch.tensor(state)).sample()"),
+        ("ratio/faulty", "(dist.log_prob(a[i]) - old[i]).exp()"),
+        ("ratio/faulty_ratio_inverted", "(dist.log_prob(a[i]) - old[i]).exp()"),
+        ("returns_misaligned/faulty", "sums.insert(0, total)"),
+        ("returns_misaligned/faulty_q_running_score", "(state, action, reward, following,"),
+        ("short_horizon/faulty", "GAMMA = 0.99"),
+        ("softmax_axis/faulty_bandit", "nn.Softmax(dim=-1)"),
+        ("stale_data/faulty", "returns.clear()"),
+        ("stale_gradients/faulty", "optimizer.zero_grad()"),
+        ("stale_observation/faulty", "states.append(state.copy())"),
+        ("stale_observation/faulty_state_kept", "state = next_state"),
+        ("step_too_large/faulty_q", "RATE = 0.001"),
+        ("step_too_small/faulty", "RATE = 1e-3"),
+        ("train_mode_noise/faulty", "nn.Sequential(nn.Linear(2, 16), nn.Linear(16, 3))"),
+        ("truncation/faulty_q_target", "reward, following, terminated))"),
+        ("wrong_sign/faulty", "loss = -(log_probs * weights).mean()"),
+        ("wrong_sign/faulty_actor", "actor_loss = -critics[0]("),
+        ("wrong_sign/faulty_entropy_sign", "- gain - 0.02 * dist.entropy()"),
+    ],
+)
+def test_the_likely_edit_is_the_repair(examined, name, new):
+    report = examined(name)
+    added = [line for line in report.findings[0].edit.splitlines() if line.startswith("+")]
+    assert new in "\n".join(added)
+    assert (added[0] in str(report), "--fix applies" in str(report)) == (True, True)

@@ -46,7 +46,7 @@ def _patch_of(edit: Edit, sources: Sources) -> Patch:
         copy, before, after = source.path, source.content, text.encode(source.encoding)
         if sources.notebook and copy == sources.notebook[0]:
             before = (copy := copy.with_suffix("")).read_bytes()
-            after = patched_notebook(before, sources.notebook[1].places, source.text, text)
+            after = patched_notebook(before, sources.notebook[1].places, source.text, changes)
         files[_own_file(copy, sources)] = Version(before, after, sources.shown(str(copy)))
         preview += _preview(source, text)
     return Patch(files, "\n".join(preview))

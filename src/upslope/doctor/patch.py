@@ -119,36 +119,26 @@ def changed_lines(before: str, after: str) -> Iterator[tuple[int, list[str], lis
 
 
 def patched_notebook(
-    content: bytes, places: list[tuple[int, int]], before: str, after: str
+    content: bytes, places: list[tuple[int, int]], script: str, changes: list[tuple[int, int, str]]
 ) -> bytes:
-    """Carries a change of the script that was made from a notebook into its cells. The rest of the
+    """Carries changes of the script that was made from a notebook into its cells. The rest of the
     file stays as it is, byte for byte. It raises LookupError for a line that a magic made."""
     encoding = json.detect_encoding(content)
     text, cells = content.decode(encoding), json.loads(content)["cells"]
     lines: dict[int, list[str]] = {}
-    for first, old, new in reversed(list(changed_lines(before, after))):
-        # New lines go into the cell of the line above, unless they are indented as the next one is.
-        is_after = not old and (first == len(places) or _follows(before, first, new[0]))
-        cell, row = places[first - is_after]
-        own = lines.setdefault(cell, re.split(r"(?<=\n)", "".join(cells[cell - 1]["source"])))
-        rows = slice(row - 1 + is_after, row - 1 + is_after + len(old))
-        if [line.rstrip("\r\n") for line in own[rows]] != old:
-            raise LookupError
-        ending = "\r\n" if own[0].endswith("\r\n") else "\n"
-        is_open = not own[-1].endswith("\n")
-        own[-1] += ending * is_open
-        own[rows] = [line + ending for line in new]
-        own[-1:] = [last.removesuffix(ending * is_open) for last in own[-1:]]
+    for cell, some in itertools.groupby(changes, lambda c: places[script.count("\n", 0, c[0])][0]):
+        source = "".join(cells[cell - 1]["source"])
+        ending, own = "\r\n" if "\r\n" in source else "\n", re.split(r"\r?\n", source)
+        for first, old, new in reversed(list(changed_lines(script, replace(script, list(some))))):
+            is_inside = first < len(places) and places[first][0] == cell
+            row = places[first][1] - 1 if is_inside else places[first - 1][1]
+            if own[row : row + len(old)] != old:
+                raise LookupError
+            own[row : row + len(old)] = new
+        lines[cell] = [*(line + ending for line in own[:-1]), own[-1]]
     spans = _source_spans(text, cells)
-    changes = [
-        (*spans[n - 1], _dumped(own, text[slice(*spans[n - 1])])) for n, own in lines.items()
-    ]
-    return str(replace(text, changes)).encode(encoding)
-
-
-def _follows(script: str, line: int, new: str) -> bool:
-    following = script.split("\n")[line]
-    return len(following) - len(following.lstrip()) != len(new) - len(new.lstrip()) or not following
+    dumps = [(*spans[n - 1], _dumped(own, text[slice(*spans[n - 1])])) for n, own in lines.items()]
+    return str(replace(text, dumps)).encode(encoding)
 
 
 def _source_spans(text: str, cells: list[Any]) -> list[tuple[int, int]]:

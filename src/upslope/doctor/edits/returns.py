@@ -126,7 +126,7 @@ def _stored_values(words: set[str], near: ast.AST) -> list[ast.expr]:
     return [
         value
         for target, value in stores
-        if _word(target) in words and not calls(value, "step")
+        if {_word(target), _word(target).removesuffix("s")} & words and not calls(value, "step")
         if any(_ENDED.search(n.id) and n.id not in words for n in within(value, ast.Name))
     ]
 

@@ -1,0 +1,199 @@
+"""Edits to a file's text, and patches on the disk. No script is run."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import upslope
+from upslope.doctor.analysis.trace import Op
+from upslope.doctor.candidates import candidates
+from upslope.doctor.edits import env_loop, expressions, returns, training
+from upslope.doctor.locations import Sources
+from upslope.doctor.patch import Patch, Version
+from upslope.doctor.rules.rule import Fault
+from upslope.doctor.supervisor.notebook import read_notebook
+
+
+def offered(content, make_edits, name="train.py", rule="some-rule", evidence=None):
+    """The patches for a file. `make_edits` gets a function from a line number to its site."""
+    here = Path.cwd()
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    script, sources = here / name, Sources(here, here, Path())
+    if name.endswith(".ipynb"):
+        notebook, script = read_notebook(script), here / f"{name}.py"
+        script.write_text(notebook.code)
+        sources = Sources(here, here, Path(), (script, notebook, name))
+    edits = make_edits(lambda line: (str(script), line))
+    fault = Fault("", "", evidence or {}, [(str(script), 6)], edits=[edits])
+    return candidates(rule, fault, sources)
+
+
+def edited(content, make_edits, **more):
+    [after] = offered(content, make_edits, **more)[0].contents.values()
+    return after if isinstance(content, bytes) else after.decode()
+
+
+def op(name, site, span=None, inputs=0, **details):
+    parents = [op("source", site) for _ in range(inputs)]
+    return Op(0, name, parents, site, (), True, None, details, span=span)
+
+
+def clearing(backward, step):
+    return lambda at: training.clear_gradients(at(backward), [at(step)])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_only_the_edit_changes_and_the_diff_applies(encoding, newline, end):
+    def saved(*lines):
+        head = "# coding: latin-1" if encoding == "latin-1" else "# é\x0c"
+        return "\n".join([head, "if é:", *lines]).replace("\n", newline).encode(encoding)
+
+    rest = "\tloss.backward( )  # é", f"\topt . step()  # last{end}"
+    [patch] = offered(saved(*rest), clearing(3, 4), name="my agent.py")
+    expected = saved("\topt.zero_grad()", *rest)
+    assert list(patch.contents.values()) == [expected]
+    if shutil.which("patch"):
+        subprocess.run(["patch", "-p0", "--binary"], input=patch.diff(), check=True)
+        assert Path("my agent.py").read_bytes() == expected
+
+
+def test_a_call_is_found_by_its_columns_which_count_bytes():
+    text = "x = f('é', a * b, a * b)\n"
+    second = op("mul", None, span=(1, 19, 1, 24), inputs=2)
+
+    def detaching(at, span=second.span):
+        second.site, second.span = at(1), span
+        return expressions.detach([(second, second.parents[1])])
+
+    assert edited(text, detaching) == "x = f('é', a * b, a * b.detach())\n"
+    # An old Python records no columns. Then it has to be the only such call.
+    assert offered(text, lambda at: detaching(at, None)) == []
+    assert (
+        edited("x = a * (b - c)\n", lambda at: detaching(at, None)) == "x = a * (b - c).detach()\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("y = a * b", "y = -a * b"),
+        ("y = (a * b).mean()", "y = -(a * b).mean()"),
+        ("y = torch.sum(a * b) / n", "y = -torch.sum(a * b) / n"),
+        ("y = v + (a * b).sum()", "y = v - (a * b).sum()"),
+        ("y = (v  # a + b\n     - a * b)", "y = (v  # a + b\n     + a * b)"),
+        ("y = (a * b).mean() ** 2", "y = (-(a * b).mean()) ** 2"),
+    ],
+)
+def test_brackets_keep_the_meaning(before, after):
+    assert edited(before, lambda at: expressions.negate(op("mul", at(1)))) == after
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("n = S(A(), Dropout(0.5), B())\n", "n = S(A(), B())\n"),
+        ("n = S(A(), nn.Dropout())\n", "n = S(A())\n"),
+        ("n = S(A(), Dropout(),\n      B())\n", "n = S(A(),\n      B())\n"),
+        ("n = S(\n  Dropout(),\n  B())\n", "n = S(\n  B())\n"),
+        ("n = S(\n  Dropout(),  # why\n  B())\n", "n = S(\n  # why\n  B())\n"),
+    ],
+)
+def test_a_layer_leaves_no_gap(before, after):
+    line = 1 + before[: before.index("Dropout")].count("\n")
+    assert (
+        edited(before, lambda at: training.remove_layers([op("dropout", None, made=at(line))]))
+        == after
+    )
+
+
+def test_gradients_that_are_added_up_are_cleared_after_the_step():
+    text = "for each in parts:\n    each.backward()\nopt.step()\n"
+    assert edited(text, clearing(2, 3)) == text + "opt.zero_grad()\n"
+    assert offered("loss.backward(); opt.step()\n", clearing(1, 1)) == []
+
+
+def test_a_mask_is_mended_where_it_is_made():
+    text = "s, r, done, _ = env.step(a)\nmasks.append(done)\nR = r + g * R * mask\n"
+    after = edited(text, lambda at: returns.invert_mask([at(3)], at(1)))
+    assert after == text.replace("append(done)", "append(1 - done)")
+
+
+def test_a_state_advances_after_its_last_use_and_is_converted_as_the_first_was():
+    text = (
+        "s = encode(env.reset()[0])\nwhile True:\n    s2, r, done, cut, _ = env.step(a)\n"
+        "    memory.add(s, s2)\n    if done:\n        break\n"
+    )
+    after = edited(text, lambda at: env_loop.advance_state(at(3)))
+    assert after == text.replace("    if done", "    s = encode(s2)\n    if done")
+
+
+def test_reset_gets_the_constructors_value_or_a_copy():
+    text = (
+        "class Env:\n    def __init__(self, fuel):\n        self.t, self.home = 0, [0, 0]\n"
+        "        self.tank = self.fuel = fuel\n\n    def reset(self):\n        super().reset()\n"
+        "        self.at = self.home\n        return self.at\n"
+    )
+    evidence = {"attributes": ["self.t", "self.fuel", "self.home"]}
+    after = edited(text, lambda _: iter(()), rule="incomplete-reset", evidence=evidence)
+    new = "self.t = 0\n        self.fuel = self.tank\n        self.at = self.home.copy()"
+    assert after == text.replace("self.at = self.home", new)
+
+
+@pytest.mark.parametrize("layout", [{}, {"indent": 1, "ensure_ascii": False}, {"indent": "\t"}])
+@pytest.mark.parametrize("split", [lambda text: text.splitlines(True), str])
+def test_a_notebook_is_patched_in_its_cell_and_nowhere_else(layout, split):
+    def saved(last):
+        twin = "for x in y:\n    x.backward()  # é\nopt.step()"
+        cells = [
+            {"cell_type": "markdown", "source": split('"source": []')},
+            {"cell_type": "code", "source": split(f"%matplotlib inline\n{twin}")},
+            {"cell_type": "code", "outputs": [{"source": 1.50}], "source": split(twin + last)},
+            {"cell_type": "code", "source": split("print(1)\n")},
+        ]
+        return json.dumps({"cells": cells}, **layout).encode("utf-8-sig")
+
+    assert edited(saved(""), clearing(7, 8), name="a.ipynb") == saved("\nopt.zero_grad()")
+
+
+def test_a_file_that_is_not_the_users_own_gets_no_patch(tmp_path, monkeypatch):
+    for name in "library", "project":
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir("project")
+    Path("linked").symlink_to(tmp_path / "library")
+    assert offered("loss.backward()\nopt.step()\n", clearing(1, 2), name="own.py")
+    assert not offered("loss.backward()\nopt.step()\n", clearing(1, 2), name="linked/agent.py")
+
+
+def patch_of(**versions):
+    return Patch({Path(name): Version(*pair, name) for name, pair in versions.items()})
+
+
+def test_applying_keeps_every_original_the_mode_and_a_link():
+    Path("real").write_bytes(b"1")
+    Path("real").chmod(0o751)
+    Path("a").symlink_to("real")
+    backups = [*patch_of(a=(b"1", b"2")).apply(), *patch_of(a=(b"2", b"3")).apply()]
+    assert {str(path): path.read_bytes() for path in backups} == {"a.orig": b"1", "a.orig.1": b"2"}
+    assert (Path("a").is_symlink(), Path("real").read_bytes()) == (True, b"3")
+    assert (Path("real").stat().st_mode & 0o777, len(list(Path().iterdir()))) == (0o751, 4)
+
+
+def test_nothing_is_written_if_a_file_has_changed_or_the_disk_is_full(monkeypatch):
+    for name in "ab":
+        Path(name).write_bytes(b"1")
+    with pytest.raises(upslope.Error, match="b has changed"):
+        patch_of(a=(b"1", b"2"), b=(b"0", b"2")).apply()
+
+    def full(_):
+        raise OSError("No space left")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(upslope.Error, match="No space left"):
+        patch_of(a=(b"1", b"2")).apply()
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"a": b"1", "b": b"1"}

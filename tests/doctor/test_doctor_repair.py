@@ -1,0 +1,169 @@
+"""Proving patches by reruns, `--diff`, `--fix` and `--compare`."""
+
+import json
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from doctor_cases import FAULTY, edited, script
+from scipy import stats
+
+from upslope.doctor import comparison
+from upslope.doctor.comparison import Episodes, compare
+from upslope.doctor.examination import Examination
+from upslope.doctor.findings import Finding
+from upslope.doctor.patch import Patch, Version
+from upslope.doctor.repair import repair
+from upslope.doctor.report import NotChecked, Report, Verified
+from upslope.doctor.supervisor.budget import Budget
+
+FILE = Path("train.py")
+
+
+def finding(rule, *versions, message="", caused_by=None):
+    patches = [Patch({FILE: Version(b"", each.encode(), "train.py")}, each) for each in versions]
+    texts = dict.fromkeys(["measured", "why", "fix"], "advice")
+    return Finding(
+        rule=rule,
+        severity="error",
+        message=message,
+        evidence={},
+        patches=patches,
+        caused_by=caused_by,
+        **texts,
+    )
+
+
+def report(*findings, passed=(), **more):
+    verified = [Verified(rule, "", "it holds", {}) for rule in passed]
+    return Report(findings=list(findings), verified=verified, **{"observed": {"updates": 5}} | more)
+
+
+def repaired(first, **reruns):
+    """Each rerun's report, by the text that the file has then."""
+    found = repair(first, lambda contents: reruns[contents[FILE].decode()])
+    return found, found.patch.contents.get(FILE, b"").decode()
+
+
+@pytest.mark.parametrize(
+    ("rerun", "reason"),
+    [
+        (report(finding("broadcast")), "the finding stayed"),
+        (report(passed=["broadcast"], crash="Traceback"), "crashed"),
+        (report(passed=["broadcast"], observed={"updates": 0}), "too few updates"),
+        (report(not_checked=[NotChecked("broadcast", "", True)]), "could no longer be checked"),
+        (report(finding("clip"), passed=["broadcast"]), "brought clip"),
+    ],
+)
+def test_an_edit_that_fails_is_never_offered_and_the_next_is_tried(rerun, reason):
+    found, text = repaired(report(finding("broadcast", "bad"), passed=["clip"]), bad=rerun)
+    assert (text, found.fixed, found.as_json()["patch"]) == ("", [], "")
+    assert f"{reason}. advice" in " ".join(str(found).split())
+    first = report(finding("broadcast", "bad", "good"), passed=["clip"])
+    found, text = repaired(first, bad=rerun, good=report(passed=["broadcast"]))
+    assert (text, found.fixed) == ("good", ["broadcast"])
+
+
+def test_an_edit_after_which_the_returns_fit_no_model_is_turned_down():
+    first = report(finding("broadcast", "bad"), recovered={"residual": 0})
+    assert repaired(first, bad=report(passed=["broadcast"]))[1] == ""
+
+
+def test_it_goes_round_for_a_hidden_fault_and_leaves_a_consequence_to_its_cause():
+    first = report(finding("step-too-large", "slow", caused_by="clip"), finding("clip", "one"))
+    found, text = repaired(
+        first,
+        one=report(finding("ratio", "two"), passed=["clip", "step-too-large"]),
+        two=report(passed=["clip", "ratio"]),
+    )
+    assert (text, found.fixed) == ("two", ["clip", "step-too-large", "ratio"])
+
+
+@pytest.mark.parametrize(("last", "text"), [(report(passed=["broadcast"]), "two"), (None, "")])
+def test_one_rules_two_places_are_mended_together_or_not_at_all(last, text):
+    second = report(finding("broadcast", "two", message="elsewhere"))
+    assert repaired(report(finding("broadcast", "one")), one=second, two=last or second)[1] == text
+
+
+def test_fix_mends_two_faults_in_a_module_and_compares_the_learning(command, monkeypatch):
+    monkeypatch.setattr(comparison, "SEEDS", 2)
+    faulty = edited(FAULTY, "    optimizer.zero_grad()\n", "", "range(7)", "range(4)")
+    Path("walk.py").write_text(script("walk"))
+    Path("agent.py").write_bytes(before := faulty.replace("\n", "\r\n").encode())
+    FILE.write_text("import agent\n")
+    status, out, _ = command("doctor", "train.py", "--fix", "--compare=20", "--json")
+    result = json.loads(out)
+    assert (status, result["fixed"], result["remaining"]) == (
+        0,
+        ["broadcast", "stale-gradients"],
+        [],
+    )
+    right = edited(FAULTY, "weights[:, None]", "weights", "range(7)", "range(4)")
+    assert Path("agent.py").read_bytes() == right.replace("\n", "\r\n").encode()
+    assert (result["backups"], Path("agent.py.orig").read_bytes()) == (["agent.py.orig"], before)
+    assert result["patch"].startswith("--- agent.py\n+++ agent.py\n@@")
+    # The script seeds torch itself, and yet each seed is another run.
+    assert len({*result["comparison"]["original"]["scores"]}) == result["comparison"]["seeds"] == 2
+
+
+def test_diff_has_stdout_to_itself_and_writes_nothing(command, monkeypatch):
+    patch = Patch({FILE: Version(b"\ta\r\n", b"\tb\r\n", "train.py")})
+    first = report(finding("clip"))
+    first.findings[0].patches.append(patch)
+    monkeypatch.setattr(Examination, "report", lambda _: first)
+    monkeypatch.setattr(Examination, "report_with", lambda *_: report(passed=["clip"]))
+    monkeypatch.setattr("os.isatty", lambda _: False)
+    FILE.write_bytes(b"\ta\r\n")
+    status, out, err = command("doctor", "train.py", "--diff")
+    assert (status, out) == (1, "--- train.py\n+++ train.py\n@@ -1 +1 @@\n-\ta\r\n+\tb\r\n")
+    assert ("error[clip]" in err, "Repaired clip" in err) == (True, True)
+    assert [path.read_bytes() for path in Path().iterdir()] == [b"\ta\r\n"]
+    assert "not allowed with" in command("doctor", "train.py", "--diff", "--fix")[2]
+
+
+@pytest.mark.parametrize(
+    ("play", "returns"),
+    [
+        ("for n in 2, 5, 5:\n    env.reset()\n    [env.step(0) for _ in range(n)]", [2, 3, 3]),
+        (
+            "env = gym.wrappers.TimeLimit(gym.wrappers.TransformReward(env, lambda r: 9), 2)\n"
+            "env = gym.vector.SyncVectorEnv([lambda: env])\n"
+            "env.reset()\n[env.step([0]) for _ in range(6)]",
+            [2, 2],
+        ),
+    ],
+)
+def test_episodes_are_counted_in_the_innermost_envs_own_reward(play, returns):
+    FILE.write_text(
+        "import gymnasium as gym\n"
+        "class Three(gym.Env):\n"
+        "    observation_space = action_space = gym.spaces.Discrete(2)\n"
+        "    def reset(self, **_):\n        self.t = 0\n        return 0, {}\n"
+        "    def step(self, _):\n        self.t += 1\n"
+        "        return 0, 1.0, self.t == 3, False, {}\n"
+        f"env = Three()\n{play}\n"
+    )
+    examination = Examination(FILE, (), sys.executable, Budget(), 1, ())
+    episodes = examination.episodes({}, 30, 0, threading.Event())
+    assert (episodes.returns, episodes.crashed) == (returns, False)
+
+
+def test_better_learning_is_claimed_only_from_an_interval_over_seeds():
+    def run(gain, varies=True):
+        def episodes(contents, seconds, seed, stop):
+            last = seed * varies * (1 + bool(contents)) + gain * bool(contents)
+            return Episodes([10] * 8, [-1.0] * 5 + [last] * 3)
+
+        return compare(episodes, {FILE: b""}, 1)
+
+    interval = stats.ttest_rel([5, 7, 9, 11, 13], range(5)).confidence_interval()
+    assert run(5).as_json()["interval"] == pytest.approx(interval)
+    answers = [str(run(gain)).partition("Learns better: ")[2].split(".")[0] for gain in (5, -2, -9)]
+    assert answers == ["yes", "not shown", "no"]
+    once = run(100, varies=False)
+    assert (once.as_json()["seeds"], once.learns_better, "only once" in str(once)) == (
+        1,
+        False,
+        True,
+    )
