@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from upslope.doctor.analysis.trace import Site
@@ -53,10 +54,13 @@ class EnvStep:
         """The statements nearby that keep what the env's `reset` returns."""
         return [each for each in in_scope(self.statement, ast.Assign) if calls(each, "reset")]
 
+    def first_reset(self) -> ast.Assign:
+        """The one that the first step follows."""
+        return [each for each in self.resets() if start_of(each) < start_of(self.statement)][-1]
+
     def state(self) -> str:
         """The variable that the first observation of an episode goes into."""
-        before = [each for each in self.resets() if start_of(each) < start_of(self.statement)]
-        target = before[-1].targets[0]
+        target = self.first_reset().targets[0]
         while isinstance(target, ast.Tuple):
             target = target.elts[0]
         return text(target)
@@ -76,15 +80,11 @@ def advance_state(site: Site | None) -> Edits:
     name, naming = step.named(0, f"next_{state.rpartition('.')[2]}")
     if name == state:
         return
-    # Before a `break`, or a reset that sets the state itself, but after the old state's last use.
-    is_end = [isinstance(each, ast.If) and not reads(state, each) for each in step.later]
-    last = len(is_end)
-    while last and is_end[last - 1]:
-        last -= 1
-    value = name
-    for reset in step.resets()[:1]:  # The first observation may be converted, and so must this.
-        value = _converted_like(reset, state, name)
-    yield [*naming, insert_after([step.statement, *step.later][last], f"{state} = {value}")]
+    # Before a reset sets the state itself, and before a `break`; after the old state's last use.
+    before = [step.statement, *takewhile(lambda each: not calls(each, "reset"), step.later)]
+    last = [each for each in before if not isinstance(each, ast.If) or reads(state, each)][-1]
+    value = _converted_like(step.first_reset(), state, name)
+    yield [*naming, insert_after(last, f"{state} = {value}")]
 
 
 def _converted_like(reset: ast.Assign, state: str, name: str) -> str:

@@ -10,6 +10,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.return_models import rewards_of
 from upslope.doctor.analysis.sites import return_sites
+from upslope.doctor.edits import training
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -41,11 +42,14 @@ def check(facts: Facts) -> Result:
         *(step.made for step in facts.trace.optimizer_steps[:1]),
     ]
     factor = float(f"{ratio / thresholds.USUAL_ENTROPY:.1g}")
+    old = abs(entropy.weight)
+    sites = [*facts.definitions.of_value(old, uses), *uses[:1]]
     return Fault(
         "the entropy bonus keeps the policy near random",
         measured,
         {"ratio": ratio, "factor": factor},
-        [*facts.definitions.of_value(abs(entropy.weight), uses), *uses[:1]],
+        sites,
+        edits=[training.set_number(sites, old, [float(f"{old / factor:.1g}")])],
         severity="warning",
         fix=f"Divide the entropy's weight by about {factor:,g}.",
         last_resort=True,
