@@ -80,6 +80,13 @@ def test_it_goes_round_for_a_hidden_fault_and_leaves_a_consequence_to_its_cause(
     assert (text, found.fixed) == ("two", ["clip", "step-too-large", "ratio"])
 
 
+def test_a_finding_that_only_drops_out_of_sight_is_not_called_repaired():
+    first = report(finding("clip", "one"), finding("single-frame"))
+    found, _ = repaired(first, one=report(passed=["clip"]))
+    assert (found.fixed, found.unsettled) == (["clip"], ["single-frame"])
+    assert "healthy" not in str(found)
+
+
 @pytest.mark.parametrize(("last", "text"), [(report(passed=["broadcast"]), "two"), (None, "")])
 def test_one_rules_two_places_are_mended_together_or_not_at_all(last, text):
     second = report(finding("broadcast", "two", message="elsewhere"))

@@ -131,7 +131,8 @@ def _repaired(examination: "Examination", arguments: argparse.Namespace) -> Outc
 
     findings = [replace(each, patches=[]) for each in report.findings]  # The patch supersedes them.
     report = replace(report, findings=findings, changed_files=examination.changed_files)
-    status = outcome_of(found.after if arguments.fix else report, arguments.fail_on).status
+    judged = found.after if arguments.fix and not found.unsettled else report
+    status = outcome_of(judged, arguments.fail_on).status
     diff = patch.diff().decode(errors="replace").replace("\r\n", "\n").expandtabs(4).rstrip("\n")
     if arguments.diff and not arguments.json and not os.isatty(1):
         say("\n\n".join([str(report), *endings]))

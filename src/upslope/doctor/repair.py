@@ -27,12 +27,15 @@ class Repair:
     """By rule, why each of its edits was turned down."""
     after: Report
     """Of the script with the patch."""
+    unsettled: list[str]
+    """Rules that had a finding, and that neither passed nor failed in the last rerun."""
 
     def as_json(self) -> dict[str, Any]:
         return {
             "patch": self.patch.diff().decode(errors="surrogateescape"),
             "fixed": self.fixed,
             "remaining": self.after.as_json()["findings"],
+            "unsettled": self.unsettled,
         }
 
     def __str__(self) -> str:
@@ -47,7 +50,9 @@ class Repair:
             if finding.caused_by:
                 why = f"It is likely a consequence of {finding.caused_by}."
             lines.append(labelled(f"Not repaired {finding.rule}", f"{why} {finding.fix}"))
-        if self.fixed:
+        for rule in self.unsettled:
+            lines.append(labelled(f"Not repaired {rule}", "The rerun could not check it again."))
+        if self.fixed and not self.unsettled:
             doubt = f" {self.after.reason}" if self.after.reason else ""
             lines.append(labelled("With the patch", f"{self.after.verdict}.{doubt}"))
         return "\n".join(lines) or "There is nothing to repair."
@@ -57,6 +62,7 @@ def repair(report: Report, examine: Examine) -> Repair:
     """Goes round until no finding is left whose edits have not been tried on the latest script."""
     prover = _Prover(examine)
     patch, fixed, tried = Patch(), list[str](), set[tuple[str, str]]()
+    named = [each.rule for each in report.findings]
     while True:
         waiting = [
             each
@@ -64,7 +70,9 @@ def repair(report: Report, examine: Examine) -> Repair:
             if each.patches and not each.caused_by and _attempt(each) not in tried
         ]
         if not waiting:
-            return Repair(patch, list(dict.fromkeys(fixed)), prover.failures, report)
+            settled = {*fixed, *(each.rule for each in report.findings)}
+            unsettled = [rule for rule in named if rule not in settled]
+            return Repair(patch, list(dict.fromkeys(fixed)), prover.failures, report, unsettled)
         tried.add(_attempt(finding := waiting[0]))
         if proven := prover.prove(finding, patch, report):
             patch, after = proven
