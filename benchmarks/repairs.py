@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", type=Path, help="Folders with faulty.py and fixed.py.")
     parser.add_argument("--only", choices=["faulty", "fixed"])
     arguments = parser.parse_args()
-    cases = arguments.cases or sorted(CASES.iterdir())
+    cases = arguments.cases or sorted(CASES.glob("f*"))
     for kind in [arguments.only] if arguments.only else ["faulty", "fixed"]:
         patched = 0
         for case in cases:

@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("which", choices=["weak", "defaults"])
     parser.add_argument("--out", type=Path, default=Path("runs/tuning"), help="It can be resumed.")
     parser.add_argument("--envs", nargs="+", choices=WEAK, default=list(WEAK))
-    parser.add_argument("--trials", type=int, default=24, help="For the defaults.")
+    parser.add_argument("--trials", type=int, default=12, help="For the defaults.")
     parser.add_argument("--confirm", type=int, default=2, help="For the defaults.")
     arguments = parser.parse_args()
     print(machine.describe("optuna"), end="\n\n")

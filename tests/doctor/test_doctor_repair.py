@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,11 @@ def test_an_edit_that_fails_is_never_offered_and_the_next_is_tried(rerun, reason
 def test_an_edit_after_which_the_returns_fit_no_model_is_turned_down():
     first = report(finding("broadcast", "bad"), recovered={"residual": 0})
     assert repaired(first, bad=report(passed=["broadcast"]))[1] == ""
+
+
+def test_a_guess_at_a_sum_may_not_trade_one_mistake_for_another():
+    rerun = report(replace(finding("truncation"), severity="warning"), passed=["episode-boundary"])
+    assert repaired(report(finding("episode-boundary", "bad")), bad=rerun)[1] == ""
 
 
 def test_it_goes_round_for_a_hidden_fault_and_leaves_a_consequence_to_its_cause():

@@ -8,12 +8,14 @@ from typing import Any
 from upslope.doctor.findings import Finding, labelled
 from upslope.doctor.patch import Patch
 from upslope.doctor.report import Report
-from upslope.doctor.rules import RULES
 from upslope.errors import log
 
 MAX_RERUNS = 24
 MAX_CHAIN = 3
 """The most places at which one rule's fault is mended, one after another."""
+
+_OF_THE_SUM = {"returns-misaligned", "episode-boundary", "bootstrap-state", "truncation"}
+"""Rules about how returns are summed. Their edits are guesses, and are held to more."""
 
 Examine = Callable[[dict[Path, bytes]], Report]
 """Runs the script with these contents in place of its files'."""
@@ -132,12 +134,10 @@ def _objection(finding: Finding, before: Report, after: Report) -> str | None:
         return "the loss no longer fitted any model of the returns"
     known, passed = {each.rule for each in before.findings}, {each.rule for each in before.verified}
     for each in after.findings:
-        # A fault that the first one hid could not be checked before. One fit shows all of a sum's.
-        was_checked = each.rule in passed or (
-            RULES[each.rule].tier == RULES[finding.rule].tier == "returns"
-        )
-        is_serious = each.severity == "error" or RULES[each.rule].tier == "returns"
-        if each.rule not in known and was_checked and is_serious:
+        # A fault that the first one hid could not be checked before. But one fit shows all the
+        # mistakes in a sum, so any new one there is the edit's own.
+        is_new_error = each.severity == "error" and each.rule in passed
+        if each.rule not in known and (is_new_error or {each.rule, finding.rule} <= _OF_THE_SUM):
             return f"it brought {each.rule}"
     is_gone = all(each.rule != finding.rule for each in after.findings)
     if is_gone and not _is_cleared(finding.rule, after):
@@ -155,6 +155,6 @@ def _is_another(new: Finding, old: Finding) -> bool:
     def line(finding: Finding) -> list[str]:
         return finding.excerpt[(finding.focus or 0) - (finding.line or 0) :][:1]
 
-    if RULES[old.rule].tier == "returns" and old.rule != "wrong-sign":
+    if old.rule in _OF_THE_SUM:
         return False  # A wrong guess at a sum also makes another mistake of the same rule.
     return new.message != old.message or (new.focus != old.focus and line(new) != line(old))
