@@ -118,6 +118,38 @@ def test_gradients_that_are_added_up_are_cleared_after_the_step():
     assert offered("loss.backward(); opt.step()\n", clearing(1, 1)) == []
 
 
+def test_only_the_lists_behind_the_loss_are_emptied():
+    text = (
+        "logps, scores = [], []\nwhile True:\n    env.step(a)\n    logps.append(p)\n"
+        "    scores.append(r)\n    if mean(scores) > 9:\n        break\n"
+        "    loss = stack(logps).sum()\n    loss.backward()\n    opt.step()\n"
+    )
+    assert (
+        edited(text, lambda at: training.empty_memory([], at(10))) == text + "    logps.clear()\n"
+    )
+
+
+def test_code_that_the_rerun_may_not_reach_is_left_working():
+    loop = "for _ in x:\n    s, r, done, _, _ = env.step(a)\n    if done:\n        break\n"
+    ours = loop.replace("_, _ =", "truncated, _ =").replace("if done", "if done or truncated")
+    assert edited(loop * 2, lambda at: env_loop.end_on_both_flags(at(2))) == ours + loop
+
+    text = (
+        "class N:\n    def __init__(self):\n        self.a = A()\n        self.drop = Dropout()\n"
+        "    def forward(self, x):\n        return self.drop(self.a(x))\n"
+        "    def predict(self, x):\n        return self.drop(self.a(x))\n"
+    )
+    after = edited(text, lambda at: training.remove_layers([op("dropout", at(6), made=at(4))]))
+    assert ("drop" in after.lower(), after.count("return self.a(x)")) == (False, 2)
+    after = edited(text, lambda at: expressions.divide_inputs([op("a", at(6))], 255))
+    assert after.count("self.a(x / 255)") == 2
+
+
+def test_brackets_beside_a_keyword_stay():
+    text = "s, r, a, b, _ = env.step(x)\ndone = a or b\nmasks.append(not(done))\n"
+    assert "not(a)" in edited(text, lambda at: returns.mask_only_terminals(at(1)))
+
+
 def test_a_mask_is_mended_where_it_is_made():
     text = "s, r, done, _ = env.step(a)\nmasks.append(done)\nR = r + g * R * mask\n"
     after = edited(text, lambda at: returns.invert_mask([at(3)], at(1)))
@@ -189,6 +221,10 @@ def test_nothing_is_written_if_a_file_has_changed_or_the_disk_is_full(monkeypatc
         Path(name).write_bytes(b"1")
     with pytest.raises(upslope.Error, match="b has changed"):
         patch_of(a=(b"1", b"2"), b=(b"0", b"2")).apply()
+
+    Path("b").chmod(0o444)
+    with pytest.raises(upslope.Error, match="b is read-only"):
+        patch_of(b=(b"1", b"2")).apply()
 
     def full(_):
         raise OSError("No space left")

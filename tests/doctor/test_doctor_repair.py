@@ -11,7 +11,7 @@ from doctor_cases import FAULTY, edited, script
 from scipy import stats
 
 from upslope.doctor import comparison
-from upslope.doctor.comparison import Episodes, compare
+from upslope.doctor.comparison import Comparison, Episodes, compare
 from upslope.doctor.examination import Examination
 from upslope.doctor.findings import Finding
 from upslope.doctor.patch import Patch, Version
@@ -54,6 +54,7 @@ def repaired(first, **reruns):
         (report(passed=["broadcast"], crash="Traceback"), "crashed"),
         (report(passed=["broadcast"], observed={"updates": 0}), "too few updates"),
         (report(not_checked=[NotChecked("broadcast", "", True)]), "could no longer be checked"),
+        (report(not_checked=[NotChecked("broadcast", "", False)]), "could no longer be checked"),
         (report(finding("clip"), passed=["broadcast"]), "brought clip"),
     ],
 )
@@ -145,6 +146,12 @@ def test_diff_has_stdout_to_itself_and_writes_nothing(command, monkeypatch):
             "env.reset()\n[env.step([0]) for _ in range(6)]",
             [2, 2],
         ),
+        (
+            "class Looping(Three):\n    def step(self, a):\n        result = super().step(a)\n"
+            "        result[2] and self.reset()\n        return result\n"
+            "env = Looping()\nenv.reset()\n[env.step(0) for _ in range(7)]",
+            [3, 3],
+        ),
     ],
 )
 def test_episodes_are_counted_in_the_innermost_envs_own_reward(play, returns):
@@ -174,6 +181,8 @@ def test_better_learning_is_claimed_only_from_an_interval_over_seeds():
     assert run(5).as_json()["interval"] == pytest.approx(interval)
     answers = [str(run(gain)).partition("Learns better: ")[2].split(".")[0] for gain in (5, -2, -9)]
     assert answers == ["yes", "not shown", "no"]
+    crashed = [Episodes([1], [100.0 + seed], crashed=not seed) for seed in range(5)]
+    assert "not shown" in str(Comparison(1, [Episodes([1], [0.0])] * 5, crashed))
     once = run(100, varies=False)
     assert (once.as_json()["seeds"], once.learns_better, "only once" in str(once)) == (
         1,

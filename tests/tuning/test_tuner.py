@@ -126,7 +126,7 @@ def test_a_crash_costs_one_trial_and_a_single_kill_none():
 
 def test_a_study_in_which_nothing_works_ends_early_with_the_cause():
     study = new_study()
-    with pytest.raises(upslope.Error, match=r"Every trial has failed.*ZeroDivisionError"):
+    with pytest.raises(upslope.Error, match=r"None of 10 trials has finished.*ZeroDivisionError"):
         tuned(lambda *_: 1 / 0, 500, study)
     assert len(study.trials()) == 10
 

@@ -80,8 +80,9 @@ class Comparison:
 
     @property
     def learns_better(self) -> bool:
-        gain, crashed = self.gain, any(run.crashed for run in self.patched)
-        return gain is not None and gain.is_clear and gain.mean > 0 and not crashed
+        """A patched run that crashed, or that ended no episode, counts against it."""
+        gain, all_ran = self.gain, all(run.returns and not run.crashed for run in self.patched)
+        return gain is not None and gain.is_clear and gain.mean > 0 and all_ran
 
     def as_json(self) -> dict[str, Any]:
         def side(runs: list[Episodes]) -> dict[str, Any]:
@@ -103,10 +104,11 @@ class Comparison:
         }
 
     def __str__(self) -> str:
-        gain, runs = self.gain, counted(len(self.original), "seed")
+        gain = self.gain
         if gain is None:
             return labelled("Learns better", "unknown. No episode ended in one of the two scripts.")
-        answer = "yes" if self.learns_better else "no" if gain.is_clear else "not shown"
+        is_worse, runs = gain.is_clear and gain.mean < 0, counted(gain.pairs, "seed")
+        answer = "yes" if self.learns_better else "no" if is_worse else "not shown"
         text = (
             f"{answer}. Over {runs} of up to {counted(self.seconds, 'second')}, the last episodes "
             f"paid {figure(gain.policy)} with the patch and {figure(gain.baseline)} without "
@@ -114,6 +116,8 @@ class Comparison:
         )
         if len(self.original) == 1:
             text += " The script repeats itself whatever torch's seed is, so it ran only once."
+        if unscored := len(self.original) - gain.pairs:
+            text += f" On {counted(unscored, 'more seed')}, one of the two ended no episode."
         for name, side in ("original", self.original), ("patched script", self.patched):
             crashes = sum(run.crashed for run in side)
             text += f" The {name} crashed in {counted(crashes, 'run')}." * bool(crashes)

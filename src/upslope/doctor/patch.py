@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -56,27 +57,30 @@ class Patch:
 
     def apply(self) -> list[Path]:
         """Returns where the originals are kept. Nothing is replaced until every file is ready."""
-        backups: list[Path] = []
+        backups, done = list[Path](), ""
         with ExitStack() as stack:
             try:
                 staged = {path: _staged(path, v.after, stack) for path, v in self.files.items()}
-                self._require_unchanged()
+                self._require_replaceable()
                 backups += (_backed_up(path, v.before) for path, v in self.files.items())
                 for path, file in staged.items():
                     file.replace(path.resolve())
+                    done += f" {self.files[path].name} is already patched."
             except OSError as error:
                 raise RunError(
-                    f"The patch cannot be written: {error}. To only print it, use --diff."
+                    f"The patch cannot be written: {error}.{done} To only print it, use --diff."
                 ) from error
         return backups
 
-    def _require_unchanged(self) -> None:
+    def _require_replaceable(self) -> None:
         for path, version in self.files.items():
             if not path.exists() or path.read_bytes() != version.before:
                 raise InputError(
                     f"{version.name} has changed since the doctor read it, so nothing was written. "
                     "Run the command again."
                 )
+            if not path.stat().st_mode & stat.S_IWUSR:
+                raise InputError(f"{version.name} is read-only. Make it writable, or use --diff.")
 
 
 _NO_NEWLINE = b"\n\\ No newline at end of file\n"

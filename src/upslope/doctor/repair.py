@@ -146,8 +146,9 @@ def _objection(finding: Finding, before: Report, after: Report) -> str | None:
 
 
 def _is_cleared(rule: str, report: Report) -> bool:
-    """It passed, or the script no longer has the part that it is about."""
-    has_no_part = any(each.rule == rule and not each.applies for each in report.not_checked)
+    """It passed. Only the rule about dropout may instead have nothing left to check."""
+    skips = {each.rule for each in report.not_checked if not each.applies}
+    has_no_part = rule == "train-mode-noise" and rule in skips and report.reason is None
     return has_no_part or any(each.rule == rule for each in report.verified)
 
 

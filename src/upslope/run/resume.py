@@ -13,6 +13,7 @@ from upslope.algorithm.state import OpenEpisodes
 from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in, read_versions
+from upslope.config.goal import Goal
 from upslope.config.run import UNNAMED, RunConfig, Wrapper
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.lookup import EnvLike, check_options
@@ -101,7 +102,8 @@ def set_up_resumed(
             _require_same_shape(setup.config, saved.checkpoint)  # A vector env sets `envs` itself.
             restore_state(state, saved.checkpoint.training["state"])
             then = saved.checkpoint.training["conditions"]
-            if then.get("metric", "return") != config.metric:
+            was = Goal.of(then.get("metric", "return"), config.stop_at, bool(then["eval_every"]))
+            if was != config.goal:
                 state.best = None  # Its score is of another measure.
         elif saved is not None and saved.rows:
             state.step, state.seconds = saved.step, saved.rows[-1].get("seconds", 0.0)

@@ -1,5 +1,6 @@
 """A study's folder. `study.json` there says which experiment it belongs to."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,7 @@ from sqlalchemy import URL
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
 from upslope.files import fixed, make_parent, replace_file
-from upslope.storage.folder import REPORT, holds_run, locked
+from upslope.storage.folder import REPORT, holds_run, locked, policy_file
 from upslope.tuning.database import local_url, opened
 from upslope.tuning.results import BEST_CONFIG
 from upslope.tuning.search import Dimension, Settings
@@ -29,7 +30,9 @@ def experiment_of(
 ) -> dict[str, str]:
     """What comparable trials share. Files count by name, since folders differ by machine."""
     flat = {name: value for name, value in config.flat().items() if name not in _NO_BEARING}
-    for name in {"env", "network", "init"} & flat.keys():
+    if config.init is not None:
+        flat["init"] = hashlib.sha256(policy_file(Path(config.init)).read_bytes()).hexdigest()[:12]
+    for name in {"env", "network"} & flat.keys():
         flat[name] = Path(flat[name]).name if Path(flat[name]).is_absolute() else flat[name]
     flat["wrappers"] = [Path(name).name for name in config.wrappers]
     flat["env_options"] = dict(sorted(config.env_options.items()))

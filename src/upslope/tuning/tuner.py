@@ -80,6 +80,8 @@ class Tuner:
             with suppress(Exception):  # The database may be what failed.
                 self._study.give_up_running(own_only=True)
         finished = [trial for trial in ended if trial.state == "finished"]
+        if not finished:
+            raise RunError(_hopeless(ended))
         finished.sort(key=lambda trial: trial.rank, reverse=True)
         finalists = finished[: max(FINALISTS, trials // 10)]
         seeds = range(_FINAL, _FINAL + FINAL_SEEDS * (len(finalists) > 1))
@@ -103,11 +105,8 @@ class Tuner:
             self._on_progress("Trials", len(ended), max(wanted, len(ended)))
             is_needed = len(ended) + running < wanted or study.lacks_defaults()
             is_over = not (is_needed or running or pool.keys)
-            if (is_over or len(ended) >= HOPELESS) and all(t.state == "failed" for t in ended):
-                raise RunError(
-                    f"Every trial has failed, {counted(len(ended), 'trial')} in all. The first: "
-                    f"{ended[0].result.error}"
-                )
+            if len(ended) >= HOPELESS and all(trial.state == "failed" for trial in ended):
+                raise RunError(_hopeless(ended))
             if is_over:
                 return ended
             if is_needed and pool.has_room:
@@ -146,6 +145,11 @@ class Tuner:
 
     def _seed(self, offset: int) -> int:
         return (self._study.seed + offset) % 2**63
+
+
+def _hopeless(ended: Sequence[Trial]) -> str:
+    errors = [trial.result.error for trial in ended if trial.result.error]
+    return f"None of {counted(len(ended), 'trial')} has finished. The first to fail: {errors[0]}"
 
 
 def _episode_set(offset: int) -> int:

@@ -160,13 +160,14 @@ def end_on_both_flags(site: Site | None) -> Edits:
         return
     for used, (missing, name) in (2, (3, "truncated")), (3, (2, "terminated")):
         flag, (other, naming) = text(step.targets[used]), step.named(missing, name)
-        uses = [use for use in reads(flag, scope_of(step.statement)) if controls_flow(use)]
+        loop = around(step.statement, ast.For, ast.While)[0]
+        uses = [use for use in reads(flag, loop) if controls_flow(use)]
         copies = [
             each.value
             for each in step.later
             if isinstance(each, ast.Assign) and text(each.value) == flag
         ]
-        if not (uses or copies) or reads(other, scope_of(step.statement)):
+        if not (uses or copies) or reads(other, loop):
             continue
         loops = [
             each for use in uses for each in around(use, ast.While) if use in ast.walk(each.test)

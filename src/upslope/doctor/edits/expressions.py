@@ -12,6 +12,7 @@ from upslope.doctor.edits.source import (
     UnplacedError,
     add_argument,
     append,
+    around,
     assignments,
     atom,
     calls,
@@ -363,6 +364,15 @@ def avoid_singularity(site: Site | None) -> Edits:
 
 
 def divide_inputs(entries: Iterable[Op], divisor: int) -> Edits:
-    """At each call that feeds the network's first layer, so that acting and learning agree."""
-    nodes = dict.fromkeys(node_of(op) for op in {(e.site, e.span): e for e in entries}.values())
-    yield [replace(node.args[0], f"{atom(node.args[0])} / {divisor}") for node in nodes]
+    """At every call of the network's first layer, recorded or not, so that training and evaluation
+    agree. A network that is handed on under another name cannot be followed."""
+    nodes = [node_of(op) for op in {(each.site, each.span): each for each in entries}.values()]
+    edit = []
+    for node in nodes:
+        owner = [*around(node, ast.ClassDef), source_of(node).tree][0]
+        for use in reads(text(node.func), owner):
+            if getattr(call := parent(use), "func", None) is use:
+                edit.append(replace(call.args[0], f"{atom(call.args[0])} / {divisor}"))
+            elif not isinstance(call, ast.Attribute):
+                return
+    yield edit

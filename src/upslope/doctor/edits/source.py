@@ -230,7 +230,10 @@ def replace(node: ast.AST, new: str) -> Change:
     else:
         is_owner = isinstance(outer, ast.Attribute | ast.Subscript) and node is outer.value
         needs_brackets, is_bracketed = is_owner and ours < _ATOM, is_bracketed and is_owner
-    if is_bracketed and not needs_brackets and "\n" not in new:
+    touches_word = re.search(
+        r"\w", source.text[start - 2 : start - 1] + source.text[end + 1 : end + 2]
+    )
+    if is_bracketed and not (needs_brackets or touches_word or "\n" in new):
         start, end = start - 1, end + 1
     return Change(source, start, end, f"({new})" if needs_brackets and not is_bracketed else new)
 

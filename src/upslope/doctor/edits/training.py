@@ -173,9 +173,13 @@ def remove_layers(ops: Iterable[Op]) -> Edits:
         for layer in built[-1:] if op.name == "relu" else built:
             outer = parent(layer)
             if isinstance(outer, ast.Assign):
-                edit.append(bypassed(node_of(op)))
-                uses = reads(text(outer.targets[0]), source_of(outer).tree)
-                edit += [delete(outer)] if op.name != "relu" or len(uses) == 1 else []
+                owner = [*around(outer, ast.ClassDef), source_of(outer).tree][0]
+                uses = reads(text(outer.targets[0]), owner)
+                is_only_called = all(getattr(parent(use), "func", None) is use for use in uses)
+                if is_only_called and (op.name != "relu" or len(uses) == 1):
+                    edit += [delete(outer), *(bypassed(parent(use)) for use in uses)]
+                else:
+                    edit.append(bypassed(node_of(op)))
             elif isinstance(outer, ast.Call) and callee(outer) == "append":
                 edit.append(delete(statement_of(layer)))
             else:
@@ -206,7 +210,7 @@ def empty_memory(stores: Iterable[Site | None], step_site: Site | None) -> Edits
             if isinstance(made.value, ast.Call) and callee(made.value) in classes:
                 yield from _renew(made, last)
         return
-    kept = [name for name in _growing_lists(step) if _is_learned_from(name, step)]
+    kept = [name for name in _growing_lists(step) if name in _behind_the_loss(step)]
     if kept:
         yield [insert_after(last, *(f"{name}.clear()" for name in kept))]
 
@@ -239,8 +243,22 @@ def _growing_lists(step: ast.stmt) -> list[str]:
     ]
 
 
-def _is_learned_from(name: str, step: ast.stmt) -> bool:
-    """A list that is only logged, such as the scores, has to stay."""
-    uses = (statement_of(use) for use in reads(name, scope_of(step)))
-    earlier = [use for use in uses if start_of(use) < start_of(step)]
-    return any(not calls(use, "append", "extend", "print") for use in earlier)
+def _behind_the_loss(step: ast.stmt) -> set[str]:
+    """The names that the loss is made from. A list that is only logged, such as the scores, is
+    not among them."""
+
+    def names(*nodes: ast.AST) -> set[str]:
+        found = (each for node in nodes for each in ast.walk(node))
+        return {text(each) for each in found if isinstance(each, ast.Name | ast.Attribute)} - {
+            "self"
+        }
+
+    flows = [(names(*each.targets), names(each.value)) for each in in_scope(step, ast.Assign)]
+    flows += [(names(each.target), names(each.value)) for each in in_scope(step, ast.AugAssign)]
+    flows += [(names(each.target), names(each.iter)) for each in in_scope(step, ast.For)]
+    for call in calls(scope_of(step), "append", "extend", "insert"):
+        flows.append((names(operands(call)[0]), names(*call.args)))
+    needed = names(*calls(scope_of(step), "backward"))
+    while more := set().union(*(read for made, read in flows if made & needed)) - needed:
+        needed |= more
+    return needed

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from .recording import SETTINGS
@@ -34,10 +35,18 @@ _calls = threading.local()
 
 
 def observe(name: str, method: Any, env: Any, args: Any, kwargs: Any) -> Any:
-    _calls.count = mine = getattr(_calls, "count", 0) + 1
-    result = method(env, *args, **kwargs)
+    outer = getattr(_calls, "innermost", None)
+    if outer is not None and outer.env is env:  # Its `step` calls its own `reset`, say.
+        return method(env, *args, **kwargs)
+    _calls.innermost = call = SimpleNamespace(env=env, is_wrapper=False)
+    if outer is not None:
+        outer.is_wrapper = True
+    try:
+        result = method(env, *args, **kwargs)
+    finally:
+        _calls.innermost = outer
     # An AsyncVectorEnv's workers note their own episodes.
-    if _calls.count == mine and not hasattr(env, "processes") and "numpy" in sys.modules:
+    if not (call.is_wrapper or hasattr(env, "processes")) and "numpy" in sys.modules:
         tally = _tallies.get(id(env)) or _tallies.setdefault(id(env), _Tally(env))
         try:
             _reset(tally) if name == "reset" else _step(tally, result)
