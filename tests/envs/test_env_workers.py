@@ -81,8 +81,8 @@ def test_an_interrupted_worker_leaves_its_rollout_and_closes_its_envs(monkeypatc
         return receive(self, *arguments)
 
     upslope.train(Walk, steps=1)  # So that the workers find the kernels compiled.
-    receive = Workers._receive
-    monkeypatch.setattr(Workers, "_receive", interrupted)
+    receive = Workers.receive
+    monkeypatch.setattr(Workers, "receive", interrupted)
     with pytest.raises(KeyboardInterrupt):
         upslope.train(Slow, TWO.replace(envs=2, horizon=5000))
     assert len({*Path().glob("closed-*")} - {Path(f"closed-{os.getpid()}")}) == 2
