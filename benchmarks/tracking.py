@@ -48,7 +48,7 @@ def seconds(env, steps: int, wrappers=()) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     print(machine.describe(), end="\n\n")
     print("| Env | Time over that with an empty `info` (quartiles) |\n|---|--:|")

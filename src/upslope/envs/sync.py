@@ -15,6 +15,7 @@ from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import FLAGS, NUMBERS, read_step
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
+from upslope.policy.masks import KEY, PLURAL_KEY
 from upslope.policy.observation_layout import Layout
 
 
@@ -82,7 +83,7 @@ class SyncEnvs:
                 if truncated:
                     finals.append(np.array(pack(observation), observations.dtype))
                 observation, info = start(env)
-            if info or ready is None:
+            if ready is None or (info and (KEY in info or PLURAL_KEY in info)):
                 self._note_mask(observation, info, index, found)
             if (
                 type(observation) is not np.ndarray
