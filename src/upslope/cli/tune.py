@@ -116,7 +116,8 @@ def _config(arguments: argparse.Namespace) -> RunConfig:
     config = config_from(arguments)
     if "eval_episodes" not in config.model_fields_set:
         config = config.replace(eval_episodes=EVAL_EPISODES)
-    config = recordable(config.replace(steps=config.steps), config.env, config.network, config.init)
+    config = config.replace(steps=config.steps)  # Counts as given, so best.toml always has it.
+    config = recordable(config, config.env, config.network, config.init)
     if config.env is None:
         raise InputError("Name an env, as in: upslope tune ppo CartPole-v1 --out runs/study")
     return config.replace(ranks=None)

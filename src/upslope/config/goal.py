@@ -14,6 +14,10 @@ OTHER_KEYS = (
 )
 
 
+def is_episode_mean(key: str) -> bool:
+    return key in EPISODE_KEYS or key.startswith(INFO)
+
+
 @dataclass(frozen=True)
 class Goal:
     key: str
@@ -26,7 +30,7 @@ class Goal:
     def of(cls, metric: str, stop_at: float | None, evaluates: bool) -> "Goal":
         """Where a run `evaluates`, a mean over episodes is taken from its evaluations."""
         key = metric.removeprefix("-")
-        if evaluates and (key in EPISODE_KEYS or key.startswith(INFO)):
+        if evaluates and is_episode_mean(key):
             key = EVAL + key
         return cls(key, -1 if metric.startswith("-") else 1, stop_at)
 

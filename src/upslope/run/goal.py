@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from upslope.algorithm.loop import Update
 from upslope.algorithm.state import Best
-from upslope.config.goal import EPISODE_KEYS, EVAL, INFO, OTHER_KEYS, Goal
+from upslope.config.goal import EPISODE_KEYS, EVAL, INFO, OTHER_KEYS, Goal, is_episode_mean
 from upslope.config.run import EvalConfig
 from upslope.envs.info import MAX_KEYS, Episode, InfoKeys, mean_of, values_of
 from upslope.envs.lookup import EnvSource, find_env
@@ -67,7 +67,7 @@ class BestKeeper:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._goal = setup, setup.config.goal
-        self._from_training = self._goal.key in EPISODE_KEYS or self._goal.key.startswith(INFO)
+        self._from_training = is_episode_mean(self._goal.key)
         self._enough = fair_sample(setup.envs.count)
         self._count = setup.state.episodes
         self._acting = setup.state.step, setup.state.snapshot

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from upslope.config.goal import EPISODE_KEYS, INFO
+from upslope.config.goal import is_episode_mean
 from upslope.config.run import EvalConfig, RunConfig
 from upslope.envs.info import InfoKeys
 from upslope.errors import InputError, RunError
@@ -61,7 +61,7 @@ class Training:
             set_up(config, config.env, config.network, config.init) as setup,
         ):
             check_metric(setup)
-        if not (config.goal.name in EPISODE_KEYS or config.goal.name.startswith(INFO)):
+        if not is_episode_mean(config.goal.name):
             raise InputError(
                 f"Trials are scored by playing episodes, which have no {config.goal.name}. Give "
                 "return, length or an info/KEY as the metric."

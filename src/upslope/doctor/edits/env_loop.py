@@ -191,7 +191,6 @@ def reset_attributes(sites: Sequence[Site | None], names: Iterable[str]) -> Edit
     [start] = (each for each in within(parent(reset), ast.FunctionDef) if each.name == "__init__")
     arguments = {each.arg for each in within(start.args, ast.arg)} - {"self"}
     own, first = _values_in(reset), _values_in(start)
-    kept = {text(value): name for name, value in first.items()}
     copies, lines = [], []
     for name in names:
         aliases = [value for key, value in own.items() if name in (key, text(value))]
@@ -201,7 +200,9 @@ def reset_attributes(sites: Sequence[Site | None], names: Iterable[str]) -> Edit
             value = text(first[name])
             if value in arguments:  # The constructor may have kept it under another name too.
                 others = [key for key, each in first.items() if text(each) == value and key != name]
-                value = others[0] if others else kept[""]
+                if not others:
+                    raise UnplacedError
+                value = others[0]
             lines.append(f"{name} = {value}")
     body = [each for each in reset.body if not _is_preamble(each)]
     yield copies + ([insert_before(body[0], *lines)] if lines else [])

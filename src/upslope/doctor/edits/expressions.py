@@ -12,10 +12,10 @@ from upslope.doctor.edits.source import (
     UnplacedError,
     add_argument,
     append,
-    around,
     assignments,
     atom,
     calls,
+    class_or_module_of,
     delete,
     in_scope,
     name_for,
@@ -369,8 +369,7 @@ def divide_inputs(entries: Iterable[Op], divisor: int) -> Edits:
     nodes = [node_of(op) for op in {(each.site, each.span): each for each in entries}.values()]
     edit = []
     for node in nodes:
-        owner = [*around(node, ast.ClassDef), source_of(node).tree][0]
-        for use in reads(text(node.func), owner):
+        for use in reads(text(node.func), class_or_module_of(node)):
             if getattr(call := parent(use), "func", None) is use:
                 edit.append(replace(call.args[0], f"{atom(call.args[0])} / {divisor}"))
             elif not isinstance(call, ast.Attribute):

@@ -95,6 +95,10 @@ def scope_of(node: ast.AST) -> Any:
     return around(node, ast.FunctionDef, ast.Module)[0]
 
 
+def class_or_module_of(node: ast.AST) -> Any:
+    return around(node, ast.ClassDef, ast.Module)[0]
+
+
 def within(node: ast.AST, kind: type[T]) -> list[T]:
     """In the order of the text."""
     return sorted((each for each in ast.walk(node) if isinstance(each, kind)), key=start_of)

@@ -13,6 +13,7 @@ from upslope.doctor.edits.source import (
     assigned_by,
     assignments,
     calls,
+    class_or_module_of,
     delete,
     in_scope,
     insert_after,
@@ -173,8 +174,7 @@ def remove_layers(ops: Iterable[Op]) -> Edits:
         for layer in built[-1:] if op.name == "relu" else built:
             outer = parent(layer)
             if isinstance(outer, ast.Assign):
-                owner = [*around(outer, ast.ClassDef), source_of(outer).tree][0]
-                uses = reads(text(outer.targets[0]), owner)
+                uses = reads(text(outer.targets[0]), class_or_module_of(outer))
                 is_only_called = all(getattr(parent(use), "func", None) is use for use in uses)
                 if is_only_called and (op.name != "relu" or len(uses) == 1):
                     edit += [delete(outer), *(bypassed(parent(use)) for use in uses)]
@@ -210,7 +210,8 @@ def empty_memory(stores: Iterable[Site | None], step_site: Site | None) -> Edits
             if isinstance(made.value, ast.Call) and callee(made.value) in classes:
                 yield from _renew(made, last)
         return
-    kept = [name for name in _growing_lists(step) if name in _behind_the_loss(step)]
+    needed = _behind_the_loss(step)
+    kept = [name for name in _growing_lists(step) if name in needed]
     if kept:
         yield [insert_after(last, *(f"{name}.clear()" for name in kept))]
 
@@ -232,7 +233,7 @@ def _renew(made: ast.Assign, last: ast.stmt) -> Edits:
 def _growing_lists(step: ast.stmt) -> list[str]:
     """Those of its function, or of its class, that start empty and are never set again."""
     values: dict[str, list[ast.expr]] = {}
-    for statement in within([*around(step, ast.ClassDef), source_of(step).tree][0], ast.Assign):
+    for statement in within(class_or_module_of(step), ast.Assign):
         for name, value in assigned_by(statement):
             values.setdefault(name, []).append(value)
     once = {name: each[0] for name, each in values.items() if len(each) == 1}
