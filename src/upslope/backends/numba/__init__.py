@@ -7,15 +7,29 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import codegen, event
 
 from upslope.errors import log
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+def _target_features() -> str:
+    """Return the CPU features that Numba compiles for. They are the host's, unless
+    `NUMBA_CPU_FEATURES` or `NUMBA_CPU_NAME=generic` says otherwise."""
+    chosen: str | None = numba.config.CPU_FEATURES
+    if chosen is not None:
+        return chosen
+    return str(codegen.get_host_cpu_features())
+
+
+LANES = 16 if "+avx512f" in _target_features() else 8
+"""The float32 numbers in a vector. Memory is laid out for this width, so a kernel that was compiled
+for another would write out of bounds. It is therefore part of each kernel's name in the cache."""
+
 _PACKAGE = Path(__file__).parents[2]
-_FOLDERS = "backends/numba", "envs/compiled", "policy"
-_SOURCES = sorted(source for folder in _FOLDERS for source in (_PACKAGE / folder).glob("*.py"))
+_PATTERNS = "backends/numba/*.py", "envs/compiled/definition.py", "policy/*.py"
+_SOURCES = sorted(source for pattern in _PATTERNS for source in _PACKAGE.glob(pattern))
 _VERSION = zlib.crc32(b"".join(source.read_bytes() for source in _SOURCES))
 """Of every file whose code or constants a kernel uses. Numba's cache watches only the kernel's own
 file, so this goes into the name that the kernel is cached under."""
@@ -32,7 +46,7 @@ def kernel(*, inner: bool = False, fastmath: str = "") -> Callable[[Function], F
     options |= {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": inner}
 
     def compiled(function: Function) -> Function:
-        function.__qualname__ += f"_{_VERSION:08x}"
+        function.__qualname__ += f"_{_VERSION:08x}_{LANES}"
         try:
             return cast(Function, numba.njit(cache=not inner, **options)(function))
         except RuntimeError:  # Neither the package's folder nor the user's cache is writable.

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
+import numba
 import numpy as np
 
 from upslope.algorithm.learner import Acted, Actor
@@ -15,6 +16,7 @@ from upslope.backends.numba import distributions, kernel, passes
 from upslope.backends.numba.distributions import Head
 from upslope.backends.numba.intrinsics import at
 from upslope.backends.numba.program import Program
+from upslope.errors import InputError
 from upslope.policy.distributions import Categorical, Distribution
 
 Result = TypeVar("Result")
@@ -54,6 +56,11 @@ class FusedActor(Actor):
     def __init__(
         self, program: Program, distribution: Distribution, parameters: Array, threads: int = 1
     ) -> None:
+        if numba.config.DISABLE_JIT:
+            raise InputError(
+                "NUMBA_DISABLE_JIT is set, and the fused learner runs only as machine code. Unset "
+                "it, or set backend to 'autograd'."
+            )
         self.program, self.parameters = program, parameters
         self.workspaces = [Workspace(program, distribution, parameters) for _ in range(threads)]
         self._pool = ThreadPoolExecutor(threads)

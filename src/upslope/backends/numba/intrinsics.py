@@ -11,11 +11,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-LANES = 16 if "+avx512f" in get_host_cpu_features() else 8
-"""The float32 numbers in a vector."""
+from upslope.backends.numba import LANES
+
 TILE_ROWS = 6
 """Six rows of two vectors, with their operands, fill AVX2's sixteen registers."""
 

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upslope.arrays import Array
-from upslope.backends.numba import intrinsics, kernel
+from upslope.backends.numba import LANES, intrinsics, kernel
 from upslope.backends.numba.intrinsics import (
-    LANES,
     TILE_ROWS,
     Pointer,
     as_floats,

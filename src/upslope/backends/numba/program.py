@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.arrays import Array, aligned_zeros
-from upslope.backends.numba import passes
-from upslope.backends.numba.intrinsics import LANES, TILE_ROWS
+from upslope.backends.numba import LANES, passes
+from upslope.backends.numba.intrinsics import TILE_ROWS
 from upslope.backends.numba.passes import OPERATION, Operation
 from upslope.policy.model import Agent, convolutions_for
 from upslope.policy.observation_encoder import Pixels

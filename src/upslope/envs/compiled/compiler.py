@@ -34,7 +34,12 @@ _SIGNATURE = types.int64(types.int64, *[types.voidptr] * 4)
 
 
 def compile_env(definition: Definition) -> str:
-    """Returns its key in `CODE`."""
+    """Compile the env, unless this process has already. Returns its key in `CODE`."""
+    if numba.config.DISABLE_JIT:
+        raise InputError(
+            "NUMBA_DISABLE_JIT is set, so the env cannot be compiled. Unset it. To debug the "
+            "env's functions, call them directly: they are plain Python."
+        )
     key = _freeze(definition, copies=False)[0].digest.hexdigest()
     if key not in CODE:
         log.info("Compiling the env.")
