@@ -39,7 +39,8 @@ def test_a_healthy_run_is_quiet(env, kind):
 
 @pytest.mark.parametrize("kind", [upslope.PPO, upslope.A2C])
 def test_far_too_large_a_step_jumps_and_collapses(kind, backend):
-    found = heard(upslope.train, "CartPole-v1", kind(lr=1), steps=8000, backend=backend)
+    """With an lr of 1, PPO's entropy often settles near the threshold, on either side of it."""
+    found = heard(upslope.train, "CartPole-v1", kind(lr=30), steps=8000, backend=backend)
     assert found == ["entropy", "kl"]
 
 
