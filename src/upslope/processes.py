@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import os
 import pickle
+import re
 import select
 import signal
 import sys
@@ -19,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, TextIO
 
 import cloudpickle
 
@@ -32,7 +33,16 @@ POLL_SECONDS = 0.5
 GRACE_SECONDS = 3.0
 """For a worker to finish its step and close its envs, before it is killed."""
 
+JOB_NUMBER = "UPSLOPE_JOB_NUMBER"
+"""The environment variable behind `job_number`."""
+
 _LINGER_SECONDS = 0.003
+
+_NO_MEMORY = re.compile(
+    "out of memory|_ALLOC_FAILED|(can't|Cannot) allocate memory|not enough memory"
+    "|failed to map segment"
+)
+"""In the words of CUDA and its libraries, of torch on the CPU, and of the dynamic loader."""
 
 Work = Callable[[int, "Parent"], None]
 """`work(rank, parent)`."""
@@ -148,6 +158,42 @@ def _linger(connection: "Connection[Any, Any]") -> None:
             os.sched_yield()
 
 
+def make_stderr_lossy() -> None:
+    """Drop whatever stderr cannot take. A log on a full disk, or a closed pipe, is no reason to
+    stop a run, even if it is the env that prints."""
+    sys.stderr = io.TextIOWrapper(
+        _LossyBuffer(sys.stderr), sys.stderr.encoding, "backslashreplace", line_buffering=True
+    )
+
+
+class _LossyBuffer(io.BufferedIOBase):
+    name = "<stderr>"
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, content: Any) -> int:
+        with suppress(OSError):
+            self._stream.buffer.write(content)
+            self._stream.buffer.flush()
+        return len(content)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
+    def isatty(self) -> bool:
+        return self._stream.isatty()
+
+
+def job_number() -> int | None:
+    """Return this process's place among the runs that `tune` or `--seeds` trains side by side."""
+    number = os.environ.get(JOB_NUMBER, "")
+    return int(number) if number.isdecimal() else None
+
+
 def cores() -> int:
     """This process's share of the machine. `torchrun` and `--seeds` give it as OMP_NUM_THREADS."""
     affinity = getattr(os, "sched_getaffinity", None)
@@ -156,23 +202,41 @@ def cores() -> int:
     return max(1, min(count, int(share))) if share.isdecimal() else count
 
 
+def ran_out_of_memory(error: BaseException | None) -> bool:
+    """Return whether the error, or one that led to it, is a lack of memory on any device."""
+    while error is not None:
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            return True
+        if isinstance(error, RuntimeError | OSError | ImportError) and _NO_MEMORY.search(
+            str(error)
+        ):
+            return True
+        error = error.__context__
+    return False
+
+
 @contextmanager
 def running(
-    work: Work, count: int, shared: Sequence[Any] = (), may_fork: bool = False
+    work: Work, count: int, shared: Sequence[Any] = (), may_fork: bool = False, fork: bool = False
 ) -> Iterator[Workers]:
     """Start `count` workers, and enter once all are ready. `work` may hold lambdas and closures.
     `shared` holds arrays from `CONTEXT.RawArray`. With `may_fork`, work that cannot be pickled is
-    inherited by forked workers."""
+    inherited by forked workers. With `fork`, all work is."""
     context: Any = CONTEXT
+    inherited = None
     try:
-        pickled, inherited = _dumps(work), None
+        pickled = pickle.dumps(None) if fork else _dumps(work)
     except Exception as error:
         if not may_fork or sys.platform == "win32":
             raise InputError(
                 f"The env or the network cannot be sent to a worker process: {describe(error)}. "
                 "Open files, locks and connections inside the env, and not around it."
             ) from error
-        context, pickled, inherited = multiprocessing.get_context("fork"), pickle.dumps(None), work
+        pickled = pickle.dumps(None)
+        fork = True
+    if fork:
+        context = multiprocessing.get_context("fork")
+        inherited = work
     workers = Workers()
     try:
         for rank in range(count):
@@ -224,6 +288,7 @@ def _serve(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and stops us.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if to_stderr:
+        make_stderr_lossy()
         sys.stdout = sys.stderr
     parent = Parent(connection, shared)
     # Once the parent has closed the pipe, there is nobody left to tell.

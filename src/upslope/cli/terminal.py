@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from upslope.errors import log
@@ -24,8 +24,7 @@ _PASSWORD = re.compile(r"(://[^\s:/]*:)\S+(?=@)|((?<=[?&])password=)[^\s&]+")
 
 
 def say(text: str) -> None:
-    with suppress(OSError):  # A log on a full disk, or a closed pipe, is no reason to stop a run.
-        print(printable(_PASSWORD.sub(r"\1\2***", text)), file=sys.stderr)
+    print(printable(_PASSWORD.sub(r"\1\2***", text)), file=sys.stderr)
 
 
 @contextmanager

@@ -26,7 +26,8 @@ ENV_SOURCE, NETWORK_SOURCE = "env_source", "network_source"
 
 def read_versions(path: Path) -> dict[str, Any]:
     """Of the packages and of the user's code that made a run."""
-    return table if isinstance(table := _read_table(path).get("versions"), dict) else {}
+    table = _parse(path, _read_text(path)).get("versions")
+    return table if isinstance(table, dict) else {}
 
 
 def fingerprints_in(versions: dict[str, Any]) -> dict[str, str]:
@@ -36,8 +37,9 @@ def fingerprints_in(versions: dict[str, Any]) -> dict[str, str]:
 def read_config(path: Path) -> dict[str, Any]:
     """The file's settings, in the flat form that `RunConfig.from_flat` validates."""
     settings: dict[str, Any] = {}
-    typed = _read_table(path, parse_float=str)
-    for key, value in _read_table(path).items():
+    text = _read_text(path)  # Only once, since it may be a pipe.
+    typed = _parse(path, text, parse_float=str)
+    for key, value in _parse(path, text).items():
         if isinstance(value, float) and has_thousands_dot(typed[key]):
             value = typed[key]  # As text, so that a count such as `steps = 1.000` is refused.
         name = key.casefold().replace("-", "_")
@@ -87,15 +89,22 @@ def versions() -> dict[str, str]:
     return {name: version(name) for name in ("upslope", "torch", "gymnasium", "numpy", "numba")}
 
 
-def _read_table(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+def _read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=parse_float)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
+    return text
+
+
+def _parse(path: Path, text: str, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text, parse_float=parse_float)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Write a setting on each line, as in lr = 3e-4 or "

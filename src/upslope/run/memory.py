@@ -1,5 +1,7 @@
 """Estimates how much memory a run needs, so that one too large is refused before it starts."""
 
+import math
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -89,20 +91,38 @@ def require_memory(
         f"{counted(steppers, 'process', 'processes')}. Lower env_workers": steppers
         * _ENV_WORKER_BYTES,
     }
-    if (needed := local_ranks() * sum(needs.values())) > (limit := machine_bytes()):
+    needed = local_ranks() * sum(needs.values())
+    limit, limited_by = machine_bytes(), "this machine has"
+    if needed <= limit:
+        needed = rollout + parameters * parameter_bytes + envs * env_bytes
+        limit, limited_by = process_bytes(), "ulimit leaves this process"
+    if needed > limit:
         raise InputError(
-            f"These settings need about {_size(needed)} of memory, and this machine has "
+            f"These settings need about {_size(needed)} of memory, and {limited_by} "
             f"{_size(limit)}. The most goes to {max(needs, key=needs.__getitem__)}."
             + _one_hot_note(encoder)
         )
 
 
-def machine_bytes() -> int:
+def machine_bytes() -> float:
     limits = [psutil.virtual_memory().total]
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))
     return min(limits)
+
+
+def process_bytes() -> float:
+    """Return how much more this process may allocate under `ulimit -v` and `ulimit -d`."""
+    room = math.inf
+    if sys.platform == "linux":  # Other systems lack these limits, or do not enforce them.
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            limit, _ = process.rlimit(kind)
+            if limit != psutil.RLIM_INFINITY:
+                room = min(room, max(0, limit - taken))
+    return room
 
 
 def _one_hot_note(encoder: Encoder) -> str:
