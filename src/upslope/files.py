@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from os import PathLike
@@ -112,6 +113,10 @@ def _path_of(descriptor: int) -> Path | None:
 
 PARTIAL = ".partial"
 
+RELEASE_SECONDS = 30.0
+_IN_USE = (5, 32)
+"""Windows's codes for a file that is open elsewhere: access denied, and a sharing violation."""
+
 
 def replace_file(path: Path, content: bytes) -> None:
     """The content reaches the disk before it takes the name, so a power cut cannot empty it."""
@@ -122,10 +127,34 @@ def replace_file(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            rename_file(partial, path)
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def rename_file(path: Path, target: Path) -> None:
+    """Rename a file, replacing any that has the new name."""
+    _once_released(lambda: path.replace(target))
+
+
+def delete_file(path: Path) -> None:
+    """Delete a file, if it exists."""
+    _once_released(lambda: path.unlink(missing_ok=True))
+
+
+def _once_released(change: Callable[[], object]) -> None:
+    """Make a change, waiting for any process that has the file open. Windows neither renames nor
+    deletes a file that a virus scanner or `upslope eval` is reading."""
+    deadline = time.monotonic() + RELEASE_SECONDS
+    while True:
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.02)
 
 
 def make_parent(path: Path) -> Path:

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from upslope.arrays import Array
 from upslope.errors import InputError
-from upslope.files import PARTIAL, shown, writing
+from upslope.files import PARTIAL, rename_file, shown, writing
 from upslope.policy.file import (
     DamagedError,
     StoredAgent,
@@ -48,7 +49,8 @@ def write_checkpoint(folder: Path, step: int, agent: StoredAgent, training: dict
         folder.mkdir(exist_ok=True)
     write_stored(whole, folder / f"step-{step:012}.safetensors")
     for path in [*_newest_first(folder)[KEPT:], *folder.glob(f"*{PARTIAL}")]:
-        with writing(path):
+        # Windows keeps a file that another process is reading. It goes with a later checkpoint.
+        with writing(path), suppress(PermissionError):
             path.unlink()
 
 
@@ -72,7 +74,7 @@ def retire_after(folder: Path, kept: Checkpoint | None) -> None:
         if kept is not None and path == kept.path:
             break
         with writing(path):
-            path.replace(path.with_suffix(".damaged"))
+            rename_file(path, path.with_suffix(".damaged"))
 
 
 def _newest_first(folder: Path) -> list[Path]:
