@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from upslope.config.algorithms import A3C
@@ -41,7 +40,7 @@ class Ranks:
             return [own]
         given: list[Any] = [None] * self.count
         with _communicating() as distributed:
-            distributed.all_gather_object(given, own)
+            distributed.all_gather_object(given, own, group=_groups["gloo"])
         return given
 
     def sum(self, tensor: "Tensor") -> None:
@@ -57,31 +56,46 @@ class Ranks:
 
 ALONE = Ranks()
 
+_groups: dict[str, Any] = {}
+"""The process groups that Upslope has made, by backend. None stands for the default group."""
+
 
 @contextmanager
 def process_group() -> Iterator[Ranks]:
-    """The group lasts for the process, unless an error ends it: then no rank waits for this one."""
+    """Join the other ranks. An error ends Upslope's groups, so that no rank waits for this one.
+
+    If the program has made the default group, that is left alone: it may be NCCL's, which carries
+    no CPU tensors. Otherwise Upslope makes it, and keeps it for later runs.
+    """
     if "MASTER_ADDR" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield ALONE
         return
     import torch.distributed as distributed
 
-    if not distributed.is_initialized():
-        try:
+    is_a_guest = distributed.is_initialized() and not _groups
+    try:
+        if is_a_guest:
+            with _batch_scheduling():
+                _groups["gloo"] = distributed.new_group(backend="gloo")
+        elif not distributed.is_initialized():
             _pin_to_a_core()
             with _batch_scheduling():
                 distributed.init_process_group("gloo")
-        except (ValueError, RuntimeError) as error:
-            raise InputError(
-                f"WORLD_SIZE and MASTER_ADDR are set, but the other ranks cannot be joined: "
-                f"{describe(error):.300}. Start them all with torchrun, or unset the two."
-            ) from error
-        atexit.register(_leave)
+            _groups.clear()
+            _groups["gloo"] = None
+            atexit.register(_leave)
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"WORLD_SIZE and MASTER_ADDR are set, but the other ranks cannot be joined: "
+            f"{describe(error):.300}. Start them all with torchrun, or unset the two."
+        ) from error
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size())
     except BaseException:
         _leave()
         raise
+    if is_a_guest:
+        _leave()
 
 
 def resolve_ranks(config: RunConfig, ranks: Ranks) -> RunConfig:
@@ -110,14 +124,11 @@ def local_rank() -> int:
 
 def _group_for(tensor: "Tensor", distributed: Any) -> Any:
     """NCCL starts with the first tensor that is on a GPU, so a CPU run never touches CUDA."""
-    return None if tensor.device.type == "cpu" else _gpu_group(distributed)
-
-
-@cache
-def _gpu_group(distributed: Any) -> Any:
-    if not distributed.is_nccl_available():
-        return None  # As on Windows. Gloo carries them, more slowly.
-    return distributed.new_group(backend="nccl")
+    if tensor.device.type == "cpu" or not distributed.is_nccl_available():
+        return _groups["gloo"]  # Windows has no NCCL. Gloo carries a GPU's tensors, more slowly.
+    if "nccl" not in _groups:
+        _groups["nccl"] = distributed.new_group(backend="nccl")
+    return _groups["nccl"]
 
 
 def _pin_to_a_core() -> None:
@@ -146,9 +157,10 @@ def _batch_scheduling() -> Iterator[None]:
 def _leave() -> None:
     import torch.distributed as distributed
 
-    _gpu_group.cache_clear()
-    if distributed.is_initialized():
-        distributed.destroy_process_group()
+    while _groups:
+        _, group = _groups.popitem()  # The newest first, since the default one ends them all.
+        if distributed.is_initialized():
+            distributed.destroy_process_group(group)
 
 
 @contextmanager

@@ -87,6 +87,31 @@ def test_a3c_is_refused_and_another_count_of_ranks_is_pointed_out():
         assert resolve_ranks(RunConfig(algorithm=upslope.PPO(), ranks=4), ALONE).ranks is None
 
 
+WITH_A_GROUP_OF_ITS_OWN = """
+import pathlib
+import torch.distributed as distributed
+import upslope
+
+distributed.init_process_group("cuda:gloo")  # Like NCCL's, it carries no CPU tensors.
+rank = distributed.get_rank()
+try:
+    upslope.train("CartPole-v1", seed=rank)
+except upslope.Error as error:
+    assert "seed is 0 on rank 0" in str(error), error
+run = upslope.train("CartPole-v1", steps=1)
+pathlib.Path(str(rank)).write_text(f"{run.metrics[0]['step']} {distributed.get_backend()}")
+distributed.destroy_process_group()
+"""
+
+
+def test_a_programs_own_group_is_neither_used_nor_ended():
+    Path("script.py").write_text(WITH_A_GROUP_OF_ITS_OWN)
+    subprocess.run([sys.executable, *TWO, "script.py"], check=True, timeout=300)
+    assert Path("0").read_text() == Path("1").read_text()
+    steps, backend = Path("0").read_text().split()
+    assert (1024 < int(steps) <= 2048, backend) == (True, "cuda:gloo")
+
+
 def on_two_nodes(stack, *words):
     """Each has a folder of its own, as if they shared no disk."""
     with socket.create_server(("127.0.0.1", 0)) as free:
