@@ -16,6 +16,7 @@ from tiny_envs import Match, Spaces
 
 import upslope
 from upslope import ranks
+from upslope.errors import InputError
 from upslope.policy.policy import agent_of
 
 SMALL = upslope.PPO(envs=2, horizon=8, epochs=2, minibatches=2, hidden=(8,))
@@ -113,6 +114,79 @@ def test_policies_and_runs_move_between_devices(gpu):
     settings.write_text(settings.read_text().replace('"cuda"', '"cpu"'))
     with pytest.warns(UserWarning, match="device was cuda, and is now cpu"):
         assert upslope.resume("run", env=Match, steps=800).policy.act(states).tolist() == right
+
+
+class Anchored(torch.nn.Module):
+    """It sends its input to the GPU itself."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+
+    def forward(self, vectors):
+        return self.layers(vectors.to("cuda"))
+
+
+class Movable(Anchored):
+    def forward(self, vectors):
+        return self.layers(vectors)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_network_that_names_the_gpu_trains_there_and_is_loaded(gpu, device):
+    train = partial(upslope.train, partial(Spaces, VECTOR), SMALL, steps=48)
+    observation = np.float32([0.1, 0.5, 0.9])
+    with gpu():
+        expected = train(network=Movable, device="cuda").policy.probabilities(observation)
+        trained = train(network=Anchored, device=device, out="run").policy
+        for policy in trained, upslope.load("run", network=Anchored):
+            np.testing.assert_allclose(policy.probabilities(observation), expected, atol=1e-5)
+        with pytest.raises(InputError, match="runs only on a GPU"):
+            train(network=Anchored, device="cpu")
+
+
+def test_a_network_that_fails_on_the_gpu_that_was_asked_for_is_refused(gpu):
+    with gpu(), pytest.raises(InputError, match=r"failed on cuda: .*same device"):
+        upslope.train(partial(Spaces, IMAGE), SMALL, network=Rooted, device="cuda", out="run")
+    assert not Path("run").exists()
+
+
+def test_the_trained_policy_needs_the_gpu_no_more():
+    image = np.full(IMAGE.shape, 99, np.uint8)
+    with pretend_gpu() as memory:
+        run = upslope.train(partial(Spaces, IMAGE), SMALL, steps=32, device="cuda", out="run")
+        memory.failed = True
+        probabilities = run.policy.probabilities(image)
+    np.testing.assert_allclose(probabilities, upslope.load("run").probabilities(image), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("device", "error"),
+    [
+        ("cuda", torch.OutOfMemoryError("CUDA out of memory.")),
+        ("cpu", RuntimeError("DefaultCPUAllocator: can't allocate memory")),
+    ],
+)
+def test_a_learner_that_does_not_fit_is_explained(device, error):
+    with (
+        pretend_gpu(),
+        patch.object(torch, "zeros_like", side_effect=error),
+        pytest.raises(upslope.Error, match=f"The memory ran out on {device} after 0 steps"),
+    ):
+        upslope.train(partial(Spaces, VECTOR), SMALL, device=device, backend="autograd")
+
+
+@pytest.mark.parametrize(
+    ("space", "device", "taken"),
+    [(IMAGE, "auto", [1]), (VECTOR, "cuda", [1]), (VECTOR, "auto", [])],
+)
+def test_jobs_that_run_side_by_side_take_the_gpus_in_turn(space, device, taken, monkeypatch):
+    calls = []
+    monkeypatch.setenv("UPSLOPE_JOB_NUMBER", "3")
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    with pretend_gpu(), patch.object(torch.cuda, "device_count", lambda: 2):
+        upslope.train(partial(Spaces, space), SMALL, steps=1, device=device)
+    assert calls == taken
 
 
 def test_more_epochs_send_no_more_images_and_wait_twice_a_gradient_step():

@@ -16,7 +16,7 @@ from upslope.config.run import RunConfig
 from upslope.config.validation import has_thousands_comma
 from upslope.errors import InputError, RunError, ending, log
 from upslope.files import FollowedFolder
-from upslope.processes import cores
+from upslope.processes import JOB_NUMBER, cores
 from upslope.storage.folder import REPORT, holds_run, read_run_config, requested
 from upslope.text import command_line, counted
 
@@ -106,6 +106,11 @@ class SeedPool:
 
     def _resume(self, name: str) -> str | None:
         folder = self._parent.name / name
+        variables = {
+            "OMP_NUM_THREADS": str(self._threads),
+            SEED_WORKER: "1",
+            JOB_NUMBER: str(self._names.index(name)),
+        }
         with self._starting:
             if self._stopped:
                 return None
@@ -114,7 +119,7 @@ class SeedPool:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                env={**os.environ, "OMP_NUM_THREADS": str(self._threads), SEED_WORKER: "1"},
+                env=os.environ | variables,
                 errors="replace",
             )
             self._processes.append(process)

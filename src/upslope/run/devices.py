@@ -15,11 +15,11 @@ from threadpoolctl import threadpool_limits
 from upslope.algorithm.state import State
 from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig
-from upslope.errors import InputError, RunError, describe
+from upslope.errors import InputError, RunError, describe, log
 from upslope.import_hooks import after_import
 from upslope.policy.model import Trunk
 from upslope.policy.observation_encoder import Encoder
-from upslope.processes import cores
+from upslope.processes import cores, job_number, ran_out_of_memory
 from upslope.ranks import Ranks, local_rank, local_ranks
 from upslope.text import counted
 
@@ -73,15 +73,47 @@ def resolve_device(
         )
     if config.backend == "fused" and config.algorithm.recurrent:
         raise InputError("The fused learner has no recurrent policy. Leave backend at 'auto'.")
-    device, backend = config.device, config.backend
-    wants_gpu = heavy and backend != "fused" and not isinstance(config.algorithm, A3C)
+    device = config.device
+    allows_gpu = config.backend != "fused" and not isinstance(config.algorithm, A3C)
+    needs_gpu = trunk is not None and _needs_a_gpu(trunk, allows_gpu and device != "cpu")
+    if needs_gpu and device == "auto":
+        device = "cuda"
+    wants_gpu = device == "cuda" or (device == "auto" and heavy and allows_gpu)
     if ranks.count > 1:
         device = _take_own_gpu(device, wants_gpu, ranks)
+    elif wants_gpu and not needs_gpu:  # Such a network may already hold tensors on the first GPU.
+        _take_turns_with_other_jobs()
+    if device not in ("auto", "cpu"):
+        from upslope.backends.torch.gpu_detection import try_on_gpu
+
+        try_on_gpu(encoder, trunk, device)
     usable = ranks.gather(device == "auto" and wants_gpu and _runs_on_a_gpu(encoder, trunk))
     if device == "auto":
         device = "cuda" if all(usable) else "cpu"
     config = config.replace(device=device)
     return config.replace(backend="autograd" if needs_autograd(config) else "fused")
+
+
+def _needs_a_gpu(trunk: Trunk, may_have_one: bool) -> bool:
+    """Return whether the network runs only on a GPU. If the run may not have one, refuse it."""
+    from upslope.backends.torch.gpu_detection import cpu_failure
+
+    failure = cpu_failure(trunk)
+    if failure is not None and not may_have_one:
+        raise InputError(
+            f"The network runs only on a GPU, and these settings train on the CPU: {failure:.300}. "
+            "Let it follow its input's device."
+        )
+    return failure is not None
+
+
+def _take_turns_with_other_jobs() -> None:
+    """Spread the runs of `tune` and `--seeds` over the GPUs."""
+    number = job_number()
+    if number is not None and _has_gpu_support():
+        from upslope.backends.torch.gpu_detection import gpu_count, use_gpu
+
+        use_gpu(number % max(1, gpu_count()))
 
 
 def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
@@ -106,12 +138,24 @@ def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
     return kind
 
 
-def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
-    if "torch" not in sys.modules and version("torch").endswith("+cpu"):
-        return False  # This build has no GPU support, so importing it would only cost time.
-    from upslope.backends.torch.gpu_detection import gpu_count, runs_on_a_gpu
+def _has_gpu_support() -> bool:
+    """Return False for a build of torch without it, which would only cost time to import."""
+    return "torch" in sys.modules or not version("torch").endswith("+cpu")
 
-    return local_ranks() <= gpu_count() and runs_on_a_gpu(encoder, trunk)
+
+def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
+    if not _has_gpu_support():
+        return False
+    from upslope.backends.torch.gpu_detection import gpu_count, try_on_gpu
+
+    if local_ranks() > gpu_count():
+        return False
+    try:
+        try_on_gpu(encoder, trunk, "cuda")
+    except InputError as error:
+        log.warning("%s Training on the CPU.", error)
+        return False
+    return True
 
 
 @contextmanager
@@ -142,7 +186,7 @@ def explaining_failures(device: str, state: State) -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         steps = counted(state.step, "step")
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        if ran_out_of_memory(error):
             raise RunError(
                 f"The memory ran out on {device} after {steps}. Lower horizon, or free some."
             ) from error

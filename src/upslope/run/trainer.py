@@ -38,12 +38,23 @@ def run_training(
         elif isinstance(config.algorithm, A3C):
             updates = stack.enter_context(worker_updates(setup, learner_for, local_updates))
         else:
-            updates = local_updates(setup, learner_for(setup))
+            with explaining_failures(config.device, state):
+                learner = learner_for(setup)
+            updates = local_updates(setup, learner)
         callbacks = stack.enter_context(callbacks_for(setup, folder, saved, rows, on_update))
         with explaining_failures(config.device, state):
             # `updates` is a generator: each one is computed when this asks for it.
             run_updates(setup, updates, callbacks)
+    with explaining_failures(config.device, state):
+        _leave_the_gpu(setup)
     return rows
+
+
+def _leave_the_gpu(setup: Setup) -> None:
+    """Put the trunk back on the CPU, so that the trained policy is like one that was loaded."""
+    network = setup.state.agent.network
+    if network.trunk is not None and setup.config.device != "cpu":
+        network.trunk.share(network.architecture.split(network.parameters).trunk)
 
 
 def learner_for(setup: Setup) -> Learner:

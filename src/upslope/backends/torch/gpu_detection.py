@@ -1,12 +1,13 @@
 """Finds out which GPUs there are, and whether a network runs on one."""
 
 import copy
+from typing import cast
 
 import numpy as np
 import torch
 
 from upslope.backends.torch.trunks import TorchTrunk, columns_on
-from upslope.errors import describe, log
+from upslope.errors import InputError, describe
 from upslope.policy.model import Trunk
 from upslope.policy.observation_encoder import Encoder
 
@@ -20,9 +21,15 @@ def use_gpu(index: int) -> None:
         torch.cuda.set_device(index)
 
 
-def runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
-    """A GPU may be full or too old, and a user's network may hold tensors that do not move."""
-    blank, device = np.zeros(3, encoder.dtype), torch.device("cuda")
+def cpu_failure(trunk: Trunk) -> str | None:
+    """Return why the network cannot run on the CPU, or None if it can."""
+    return cast(TorchTrunk, trunk).cpu_failure
+
+
+def try_on_gpu(encoder: Encoder, trunk: Trunk | None, name: str) -> None:
+    """Run the network on the GPU of that name. Raises `InputError` if that fails: a GPU may be full
+    or too old, and a user's network may hold tensors that do not move."""
+    blank, device = np.zeros(3, encoder.dtype), torch.device(name)
     try:
         if isinstance(trunk, TorchTrunk):
             trial = copy.deepcopy(trunk)
@@ -31,8 +38,4 @@ def runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
         else:
             columns_on(blank, device)[0].sum().item()
     except Exception as error:
-        log.warning(
-            "Training on the CPU, since the network failed on the GPU: %.300s", describe(error)
-        )
-        return False
-    return True
+        raise InputError(f"The network failed on {name}: {describe(error):.300}.") from error

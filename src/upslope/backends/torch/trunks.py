@@ -1,8 +1,9 @@
 """The torch module in front of the actor and the critic: convolutions, or a user's network."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,6 +54,8 @@ class TorchTrunk(nn.Module):
     """Implements `policy.model.Trunk`. A subclass's `forward` takes what `tensors` returns."""
 
     size: int
+    cpu_failure: str | None = None
+    """Why it runs only on a GPU, as a network does whose `forward` names one."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
@@ -69,7 +72,7 @@ class TorchTrunk(nn.Module):
 
     def share(self, vector: Array) -> None:
         for piece, part in zip(self._split(vector), self.trained, strict=True):
-            piece[...] = part.detach().numpy()
+            piece[...] = part.detach().cpu().numpy()
         self.attach(torch.from_numpy(vector))
 
     def attach(self, vector: Tensor) -> None:
@@ -158,8 +161,7 @@ class UserTrunk(TorchTrunk):
             # the policy that acted, and a row's answer would depend on the others.
             self.module = module.to("cpu", torch.float32).eval()
             self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
-            with torch.no_grad():
-                features = self(*self.tensors(np.zeros(3, encoder.dtype)))
+            features = self._try_out()
         except Exception as error:
             raise InputError(
                 f"The network failed on the observation space {encoder.space!s:.200}: "
@@ -173,7 +175,32 @@ class UserTrunk(TorchTrunk):
             )
         self.size = shape[1]
 
+    @torch.no_grad()
+    def _try_out(self) -> Any:
+        """Run a blank batch on the CPU, and if that fails, on a GPU."""
+        blank = self.tensors(np.zeros(3, self._encoder.dtype))
+        try:
+            return self(*blank)
+        except Exception as error:
+            if not torch.cuda.is_available():
+                raise
+            self.cpu_failure = describe(error)
+        return self(*blank)
+
     def forward(self, vector: Tensor, *images: Tensor) -> Any:
+        if self.cpu_failure is None or self._device.type != "cpu":
+            return self._call(self.module, vector, images)
+        # Outside training the weights stay in NumPy's vector, so each pass sends the GPU a copy.
+        weights = {}
+        for name, weight in chain(self.module.named_parameters(), self.module.named_buffers()):
+            weights[name] = weight.to("cuda")
+
+        def module(observations: Any) -> Any:
+            return torch.func.functional_call(self.module, weights, (observations,))
+
+        return self._call(module, vector.to("cuda"), [image.to("cuda") for image in images])
+
+    def _call(self, module: Callable[[Any], Any], vector: Tensor, images: Iterable[Tensor]) -> Any:
         parts, pictures = self._encoder.parts, iter(images)
         pieces = vector.split([part.size for part in parts], dim=1)  # type: ignore[no-untyped-call]
         # Copies, so that the module can change its input in place without harm to the rollout.
@@ -182,7 +209,7 @@ class UserTrunk(TorchTrunk):
             for part, piece in zip(parts, pieces, strict=True)
         )
         with without_cudnn() if self._recurrent else nullcontext():
-            return self.module(nest(self._encoder.space, leaves))
+            return module(nest(self._encoder.space, leaves))
 
 
 class ImageTrunk(TorchTrunk):
