@@ -2,6 +2,9 @@
 
 import math
 import os
+import signal
+import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,8 +13,10 @@ from optuna.storages import InMemoryStorage
 
 import upslope
 from upslope.config.run import RunConfig
+from upslope.processes import job_number
+from upslope.tuning import pool as pool_module
 from upslope.tuning import study as study_module
-from upslope.tuning.pool import Result, worker_pool
+from upslope.tuning.pool import Job, Result, worker_pool
 from upslope.tuning.results import Results
 from upslope.tuning.search import read_search
 from upslope.tuning.study import Study
@@ -21,6 +26,12 @@ pytestmark = pytest.mark.usefixtures("no_worker_is_left")
 
 DEFAULTS = {"clip": 0.2, "lr": 1e-3}
 CONFIG = RunConfig(algorithm=upslope.PPO(), env="Maze-v0")
+
+
+@pytest.fixture(autouse=True)
+def without_libraries(monkeypatch):
+    """These objectives train nothing, so their workers need not load the trainer."""
+    monkeypatch.setattr(pool_module, "LIBRARIES", ())
 
 
 def new_study(storage=None, search="lr=1e-5:1 clip=0.1:0.4"):
@@ -39,10 +50,10 @@ def tuned(objective, trials, study=None, jobs=1):
         return Results.of(CONFIG, study, tuner.tune(trials, 5))
 
 
-def test_it_finds_the_peak_prunes_and_survives_failures_in_one_process():
+def test_it_finds_the_peak_prunes_and_survives_failures():
     def objective(job, report):
         with Path("log").open("a") as log:
-            print(os.getpid(), job.seed, job.episode_set, file=log)
+            print(os.getppid(), job.seed, job.episode_set, file=log)
         if job.settings["lr"] > 0.2:
             raise FloatingPointError("<diverged>")
         score = -abs(math.log10(job.settings["lr"] / 0.03))
@@ -57,10 +68,10 @@ def test_it_finds_the_peak_prunes_and_survives_failures_in_one_process():
     assert results.is_better
     assert results.importance["lr"] > 2 * results.importance["clip"]
 
-    processes, seeds, episodes = zip(
+    workers, seeds, episodes = zip(
         *map(str.split, Path("log").read_text().splitlines()), strict=True
     )
-    assert (len(set(processes)), len(seeds)) == (1, 40 + 4 * 2 + 2 * 5)
+    assert (len(set(workers)), len(seeds)) == (1, 40 + 4 * 2 + 2 * 5)
     for column in seeds, episodes:  # The confirmation's had no part in the choice.
         assert (len(set(column[-10:])), set(column[-10:]) & set(column[:-10])) == (5, set())
     results.write(Path())
@@ -122,6 +133,60 @@ def test_a_crash_costs_one_trial_and_a_single_kill_none():
     trials = tuned(objective, 3).trials
     assert [trial.state for trial in trials] == ["finished", "failed", "finished"]
     assert "exited with status 9" in trials[1].result.error
+
+
+def results_of(objective, count, jobs):
+    """The results of the jobs with the seeds up to `count`."""
+    results, seeds = {}, list(range(count))
+    with worker_pool(objective, jobs) as pool:
+        while seeds or pool.keys:
+            while seeds and pool.has_room:
+                seed = seeds.pop(0)
+                pool.start(seed, Job({}, seed, 0))
+            results.update(pool.poll(lambda *_: False))
+    return [results[seed] for seed in range(count)]
+
+
+def test_each_job_starts_with_fresh_globals_and_ends_as_a_program_does():
+    Path("counting.py").write_text(
+        "import atexit\n"
+        "log = open('log', 'a')\n"
+        "atexit.register(log.write, 'ended ')\n"
+        "class Env:\n"
+        "    steps = 0\n"
+    )
+    sys.path.append(str(Path.cwd()))
+
+    def objective(job, report):
+        from counting import Env
+
+        Env.steps += 1
+        os.environ["MARKS"] = os.environ.get("MARKS", "") + "x"
+        return Env.steps + len(os.environ["MARKS"])
+
+    assert [result.score for result in results_of(objective, 3, jobs=1)] == [2, 2, 2]
+    assert Path("log").read_text() == "ended " * 3
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_job_whose_memory_the_others_took_runs_again_and_fewer_run_at_once(is_killed):
+    def objective(job, report):
+        """There is memory for the first worker only, and job 4 is too large even for that."""
+        worker = job_number()
+        with Path("tries").open("a") as log:
+            log.write(str(worker))
+        while job.seed == 0 and "1" not in Path("tries").read_text():
+            time.sleep(0.01)
+        if worker == 1 or job.seed == 4:
+            if is_killed:
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return worker
+
+    results = results_of(objective, 6, jobs=2)
+    assert [result.score for result in results] == [0, 0, 0, 0, None, 0]
+    assert ("signal 9" if is_killed else "out of memory") in results[4].error
+    assert Path("tries").read_text().count("1") == 1
 
 
 def test_a_study_in_which_nothing_works_ends_early_with_the_cause():

@@ -1,113 +1,146 @@
-"""Worker processes that run one job after another, so that only the first pays for start-up.
+"""Hands jobs to worker processes, and gives a second try to one that a mishap has ended.
 
-They know nothing of Optuna or of its database: they ask the parent whether to go on.
+The workers know nothing of Optuna or of its database: they ask the pool whether to go on.
 """
 
-import os
 import pickle
-import time
-import warnings
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
-from upslope.errors import describe, ending, log
-from upslope.processes import POLL_SECONDS, DiedError, Parent, Workers, cores, running
-from upslope.signals import interruptible, raise_pending_signal
+from upslope.errors import Error, log
+from upslope.processes import JOB_NUMBER, POLL_SECONDS, DiedError, Workers, cores, running
+from upslope.text import counted
+from upslope.tuning.worker import LIBRARIES, Job, Mishap, Objective, Progress, Result, death, serve
+
+__all__ = ["Job", "Pool", "Result", "worker_pool"]
 
 
-class Job(NamedTuple):
-    settings: dict[str, Any]
-    seed: int
-    episode_set: int
-    """Jobs with the same number are scored on the same episodes."""
-    may_prune: bool = False
-
-
-class Result(NamedTuple):
-    score: float | None
-    """Higher is better. For a pruned job it is the last one, and for one that failed, None."""
-    seconds: float
-    error: str | None = None
-    pruned: bool = False
-
-
-Objective = Callable[[Job, Callable[[int, float], None]], float]
-"""Returns a job's score. On the way it may report `(stage, score)`, which raises to prune it."""
-
-
-class _PrunedError(Exception):
-    pass
+@dataclass
+class _Task:
+    key: Any
+    job: Job
+    has_crashed: bool = False
+    crowd: int = 0
+    """The most tasks that have run at once during its latest try, itself included."""
+    failed_crowd: int | None = None
+    """The crowd in which its memory ran out. Its next try is then alone."""
 
 
 @dataclass
 class _Slot:
+    number: int
     stack: ExitStack = field(default_factory=ExitStack)
     worker: Workers | None = None
-    key: Any = None
-    job: Job | None = None
-    has_crashed: bool = False
+    task: _Task | None = None
 
 
 class Pool:
     def __init__(self, objective: Objective, size: int) -> None:
-        self._work = partial(_work, cloudpickle.dumps(objective), max(1, cores() // size))
-        self._slots = [_Slot() for _ in range(size)]
+        self._objective = cloudpickle.dumps(objective)
+        self._threads = max(1, cores() // size)
+        self._slots = [_Slot(number) for number in range(size)]
+        self._waiting: list[_Task] = []
 
     @property
     def keys(self) -> list[Any]:
-        """Of the jobs that are running."""
-        return [slot.key for slot in self._slots if slot.job is not None]
+        """Of the jobs that have not ended."""
+        return [task.key for task in self._running() + self._waiting]
 
     @property
     def has_room(self) -> bool:
-        return len(self.keys) < len(self._slots)
+        return not self._waiting and self._has_free_slot()
 
     def start(self, key: Any, job: Job) -> None:
-        slot = next(slot for slot in self._slots if slot.job is None)
-        slot.key, slot.job, slot.has_crashed = key, job, False
-        self._send(slot)
+        self._waiting.append(_Task(key, job))
+        self._start_waiting()
 
     def poll(self, should_prune: Callable[[Any, int, float], bool]) -> Iterator[tuple[Any, Result]]:
-        """Waits briefly, and yields each job that has ended."""
-        busy = [(slot, slot.worker) for slot in self._slots if slot.job and slot.worker]
-        wait([worker.connections[0] for _, worker in busy], POLL_SECONDS)
-        for slot, worker in busy:
+        """Wait briefly, and yield each job that has ended."""
+        self._start_waiting()
+        busy = [(slot, slot.task, slot.worker) for slot in self._slots if slot.task and slot.worker]
+        wait([worker.connections[0] for _, _, worker in busy], POLL_SECONDS)
+        for slot, task, worker in busy:
             try:
                 message = worker.receive(0)
             except DiedError:
-                message = self._replace(slot, ending(worker.processes[0].exitcode or 0))
-            if isinstance(message, Result):
-                slot.job = None
-                yield slot.key, message
-            elif isinstance(message, tuple):
-                worker.tell([pickle.dumps(should_prune(slot.key, *message))])
+                message = death(worker.processes[0].exitcode)
+                slot.stack.close()
+                slot.worker = None
+            if isinstance(message, Error):  # The worker could not load what it needs.
+                raise message
+            if isinstance(message, Progress):
+                worker.tell([pickle.dumps(should_prune(task.key, message.stage, message.score))])
+            elif isinstance(message, Result):
+                slot.task = None
+                if task.failed_crowd is not None:
+                    self._shrink(task.failed_crowd - 1)
+                yield task.key, message
+            elif isinstance(message, Mishap):
+                slot.task = None
+                failure = self._retry_or_fail(task, message)
+                if failure is not None:
+                    yield task.key, failure
 
     def close(self) -> None:
         for slot in self._slots:  # All at once, so that they close their envs side by side.
-            for process in slot.worker.processes if slot.worker and slot.job else ():
-                process.terminate()
+            if slot.worker and slot.task:
+                slot.worker.processes[0].terminate()
         for slot in self._slots:
             slot.stack.close()
 
-    def _send(self, slot: _Slot) -> None:
-        slot.worker = slot.worker or slot.stack.enter_context(running(self._work, 1))
-        slot.worker.tell([pickle.dumps(slot.job)])
+    def _running(self) -> list[_Task]:
+        return [slot.task for slot in self._slots if slot.task is not None]
 
-    def _replace(self, slot: _Slot, cause: str) -> Result | None:
-        """A job gets a second try, since something else may have killed its worker."""
-        slot.stack.close()
-        slot.worker = None
-        if slot.has_crashed:
-            return Result(None, 0.0, f"Its process {cause}, and had died on a first try too.")
-        slot.has_crashed = True
-        self._send(slot)
+    def _has_free_slot(self) -> bool:
+        tasks = self._running()
+        return len(tasks) < len(self._slots) and all(task.failed_crowd is None for task in tasks)
+
+    def _start_waiting(self) -> None:
+        while self._waiting and self._has_free_slot():
+            if self._waiting[0].failed_crowd is not None and self._running():
+                return
+            slot = next(slot for slot in self._slots if slot.task is None)
+            slot.task = self._waiting.pop(0)
+            slot.task.crowd = 0
+            tasks = self._running()
+            for task in tasks:
+                task.crowd = max(task.crowd, len(tasks))
+            if slot.worker is None:
+                slot.worker = self._new_worker(slot)
+            slot.worker.tell([pickle.dumps(slot.task.job)])
+
+    def _new_worker(self, slot: _Slot) -> Workers:
+        # This process has set a run up once, and so has imported what the jobs will.
+        libraries = [name for name in LIBRARIES if name in sys.modules]
+        variables = {"OMP_NUM_THREADS": str(self._threads), JOB_NUMBER: str(slot.number)}
+        work = partial(serve, self._objective, libraries, variables)
+        return slot.stack.enter_context(running(work, 1))
+
+    def _retry_or_fail(self, task: _Task, mishap: Mishap) -> Result | None:
+        """Queue another try and return None, unless the job itself must be the cause."""
+        if mishap.lacked_memory and task.crowd > 1:
+            task.failed_crowd = task.crowd
+        elif mishap.lacked_memory and not mishap.died:
+            return Result(None, 0.0, mishap.error)
+        elif task.has_crashed:
+            return Result(None, 0.0, f"{mishap.error}, and had died on a first try too.")
+        task.has_crashed = task.has_crashed or mishap.died
+        self._waiting.append(task)
         return None
+
+    def _shrink(self, size: int) -> None:
+        """Keep only so many slots. All are idle, since the last job ran alone."""
+        if size < len(self._slots):
+            log.warning("The memory is short, so from now on: %s at a time.", counted(size, "job"))
+        while size < len(self._slots):
+            self._slots.pop().stack.close()
 
 
 @contextmanager
@@ -117,32 +150,3 @@ def worker_pool(objective: Objective, size: int) -> Iterator[Pool]:
         yield pool
     finally:
         pool.close()
-
-
-def _work(pickled: bytes, threads: int, _: int, parent: Parent) -> None:
-    """It is ready before it imports the trainer, so that the workers start up side by side."""
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    warnings.simplefilter("ignore")  # Poor settings earn warnings, and trying them is the point.
-    log.disabled = True
-    job, objective = parent.ready(), pickle.loads(pickled)
-    with interruptible():
-        while True:
-            job = parent.answer(_run(objective, job, parent))
-
-
-def _run(objective: Objective, job: Job, parent: Parent) -> Result:
-    started, score = time.perf_counter(), None
-
-    def report(stage: int, so_far: float) -> None:
-        nonlocal score
-        score = so_far
-        if parent.answer((stage, so_far)):
-            raise _PrunedError
-
-    try:
-        return Result(objective(job, report), time.perf_counter() - started)
-    except _PrunedError:
-        return Result(score, time.perf_counter() - started, pruned=True)
-    except Exception as error:
-        raise_pending_signal()
-        return Result(None, time.perf_counter() - started, f"{describe(error):.1000}")
