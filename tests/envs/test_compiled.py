@@ -17,9 +17,7 @@ from gymnasium.utils.env_checker import check_env
 
 import upslope
 from upslope.algorithm.collector import LocalRunner
-from upslope.errors import InputError, RunError, TrainingWarning
-
-pytestmark = pytest.mark.filterwarnings("error:Compiled, the env")
+from upslope.errors import InputError, RunError
 
 SMALL = upslope.PPO(envs=5, horizon=23, epochs=2, hidden=(16,))
 
@@ -342,11 +340,6 @@ def test_a_mistake_that_only_python_raises_is_refused(script, line, words):
     for _ in range(2):
         with pytest.raises(InputError, match=rf"In plain Python.*{words}.*mine\.py, line"):
             env()
-
-
-def test_a_number_that_differs_from_pythons_is_warned_of(script):
-    with pytest.warns(TrainingWarning, match=r"gives the state \[1\. 0\.\], but in plain Python"):
-        script("state[1] = 2 ** -(action + 1)")["env"]()
 
 
 def idioms(state, rng):

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
-from upslope.algorithm.collector import LocalRunner, Played, Runner, Start
+from upslope.algorithm.collector import LocalRunner, Played, RolloutError, Runner, Start
 from upslope.algorithm.rollout import Rollout
 from upslope.arrays import Array
 from upslope.backends.numba import kernel
 from upslope.backends.numba.actor import FusedActor, act, as_bytes
 from upslope.backends.numba.distributions import CIRCULAR, SQUASHED, Head
 from upslope.backends.numba.intrinsics import Pointer, as_integers, at, call_env
-from upslope.envs.compiled.definition import MASK, RESET, RESULTS, STEP
-from upslope.envs.compiled.env import compiled_copies, generator_address
+from upslope.envs.compiled.definition import MASK, RESET, RESULTS, STEP, generator_address
+from upslope.envs.compiled.env import compiled_copies
 from upslope.envs.interface import Envs
 from upslope.envs.sync import SyncEnvs
+from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import Distribution, holds_integers, integer_bounds, parts_of
 from upslope.policy.model import Agent
@@ -77,7 +78,7 @@ class KernelRunner:
         envs, actor, code, copies = self.envs, self._actor, self._code, self._copies
         arrays, own = self._arrays(start), actor.workspaces[0]
         states, table = np.array([copy.core.state for copy in copies]), np.zeros(envs.count, _COPY)
-        table["generator"] = [generator_address(copy.core) for copy in copies]
+        table["generator"] = [generator_address(copy.core.np_random) for copy in copies]
         table["limit"] = self._limits
         table["elapsed"] = [c.time_limits[0]._elapsed_steps if c.time_limits else 0 for c in copies]
         generators = [copy.core.np_random.bit_generator for copy in copies]
@@ -94,6 +95,10 @@ class KernelRunner:
             for generator, state in zip(generators, before, strict=True):
                 generator.state = state
             return LocalRunner(envs, self._agent, actor).run(start)
+        try:
+            copies[0].core.compilation.trial.play_on_if_due(states[0])
+        except InputError as error:
+            raise RolloutError(len(arrays.rewards), str(error)) from error
 
         for copy, state, elapsed in zip(copies, states, table["elapsed"].tolist(), strict=True):
             copy.core.state[:] = state

@@ -17,39 +17,48 @@ from numba import types
 from numba.core.errors import NumbaError, NumbaWarning
 from numba.extending import intrinsic
 
-from upslope.envs.compiled.definition import MASK, RESET, RESULTS, Definition, holds_floats
+from upslope.arrays import Array
+from upslope.envs.compiled.definition import (
+    MASK,
+    RESET,
+    RESULTS,
+    Definition,
+    generator_address,
+    holds_floats,
+)
 from upslope.envs.compiled.extensions import NUMBERS, generator_at
-from upslope.envs.compiled.freezing import Freezer, inner_jit
+from upslope.envs.compiled.freezing import Freezer, Report, Target, inner_jit
 from upslope.envs.compiled.messages import explained, refusal
-from upslope.errors import InputError, log
+from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import Choices
-from upslope.policy.observation_layout import Layout, children_of, leaves_of, record_dtype
-
-CODE: dict[str, "Code"] = {}
-"""All that this process has compiled, by the digest of what went into it."""
+from upslope.policy.observation_layout import Layout, at, children_of, leaves_of, nest, record_dtype
 
 _PARAMETERS = "operation, state, action, generator, address"
 _SIGNATURE = types.int64(types.int64, *[types.voidptr] * 4)
 
 
-def compile_env(definition: Definition) -> str:
-    """Compile the env, unless this process has already. Returns its key in `CODE`."""
-    if numba.config.DISABLE_JIT:
-        raise InputError(
-            "NUMBA_DISABLE_JIT is set, so the env cannot be compiled. Unset it. To debug the "
-            "env's functions, call them directly: they are plain Python."
-        )
-    key = _freeze(definition, copies=False)[0].digest.hexdigest()
-    if key not in CODE:
-        log.info("Compiling the env.")
-        CODE[key] = Code(definition)
-    return key
+def digest_of(definition: Definition) -> str:
+    """Name all that would go into the env's machine code."""
+    return _freeze(definition, "digest")[0].digest.hexdigest()
 
 
-def _freeze(definition: Definition, copies: bool) -> tuple[Freezer, dict[str, Any]]:
-    """Also returns each role's function, followed by its options."""
-    freezer, frozen = Freezer(definition.functions["step"].__module__, copies), {}
+def in_plain_python(definition: Definition, report: Report | None = None) -> Definition:
+    """Copy the env's functions and all that they read, with nothing left that Numba runs."""
+    functions = {}
+    options = {}
+    for role, (function, *values) in _freeze(definition, "python", report)[1].items():
+        functions[role] = function
+        options[role] = dict(zip(definition.options[role], values, strict=True))
+    return definition._replace(functions=functions, options=options)
+
+
+def _freeze(
+    definition: Definition, target: Target, report: Report | None = None
+) -> tuple[Freezer, dict[str, Any]]:
+    """Freeze the env. Returns the freezer, and each role's function followed by its options."""
+    freezer = Freezer(definition.functions["step"].__module__, target, report)
+    frozen = {}
     freezer.note(definition.state_size)
     for space in definition.observation_space, definition.action_space:
         for path, leaf in leaves_of(space, "observation or action"):
@@ -64,12 +73,12 @@ def _freeze(definition: Definition, copies: bool) -> tuple[Freezer, dict[str, An
 
 
 class Code:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, report: Report | None = None) -> None:
         self._definition = definition
         self.observations = Layout(definition.observation_space).leaves
         self.actions = ActionLayout(definition.action_space).leaves
         self.choices = Choices(definition.action_space)
-        self.has_mask, self.is_tried = "mask" in definition.functions, False
+        self.has_mask = "mask" in definition.functions
         leaves: list[Any] = [*self.observations.values(), *self.actions.values()]
         if any(leaf.dtype == np.float16 for leaf in leaves):
             raise InputError("Numba has no float16. Make the env's spaces float32.")
@@ -78,15 +87,49 @@ class Code:
         self.action_dtype = record_dtype(
             [np.dtype((_slot(leaf), leaf.shape)) for leaf in self.actions.values()]
         )
-        size = sum(math.prod(leaf.shape or ()) for leaf in self.observations.values())
-        self.results = max(RESULTS + size, self.choices.size)
+        self.observation_size = 0
+        for leaf in self.observations.values():
+            self.observation_size += math.prod(leaf.shape or ())
+        self.results = max(RESULTS + self.observation_size, self.choices.size)
 
-        self._freezer, frozen = _freeze(definition, copies=True)
+        self._freezer, frozen = _freeze(definition, "numba", report)
         self._names = {"np": np, "carray": numba.carray, "_generator": generator_at, "_at": _at}
         with warnings.catch_warnings(action="ignore", category=NumbaWarning):
             calls = {role: self._compile(role, *each) for role, each in frozen.items()}
             self._function = numba.cfunc(_SIGNATURE)(self._define(self._dispatch(calls)))
-        self.address, self.call = self._function.address, self._function.ctypes
+        self.address = self._function.address
+
+    def run(
+        self, operation: int, state: Array, action: Array | None, rng: np.random.Generator
+    ) -> Array | None:
+        """Call the machine code, which changes `state`. Returns the results, or None on failure."""
+        results = np.empty(self.results)
+        action_address = 0 if action is None else action.ctypes.data
+        addresses = state.ctypes.data, action_address, generator_address(rng), results.ctypes.data
+        if self._function.ctypes(operation, *addresses):
+            return None
+        return results
+
+    def packed(self, action: Any) -> Array:
+        """Lay an action out as the machine code reads it."""
+        packed = np.zeros((), self.action_dtype)
+        for name, (path, leaf) in zip(packed.dtype.names, self.actions.items(), strict=True):
+            value = np.asarray(at(action, path))
+            place = packed[name]
+            if value.size == place.size:
+                place[...] = value.reshape(place.shape)
+            if value.size != place.size or not (holds_floats(leaf) or (place == value).all()):
+                space = self._definition.action_space
+                raise InputError(f"The action {action!r:.80} does not fit {space!s:.200}.")
+        return packed
+
+    def unpacked(self, packed: Array) -> Any:
+        """Return a packed action as the user's `step` gets it."""
+        leaves = []
+        for name in packed.dtype.names or ():
+            leaf = packed[name]
+            leaves.append(leaf if leaf.ndim else leaf.item())
+        return nest(self._definition.action_space, iter(leaves))
 
     def _compile(self, role: str, function: Any, *options: Any) -> list[str]:
         """The lines that call one of the user's functions, and write its results."""

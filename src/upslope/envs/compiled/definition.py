@@ -7,14 +7,20 @@ The results are float64: the reward, whether the episode terminated, and the obs
 For `MASK`, they are the mask.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gymnasium.spaces import Space
+from numpy.random import Generator
 
 RESET, STEP, MASK = range(3)
 RESULTS = 2
 """Where the observation starts."""
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class Definition(NamedTuple):
@@ -29,6 +35,11 @@ class Definition(NamedTuple):
     def call(self, role: str, *arguments: Any) -> Any:
         """In plain Python."""
         return self.functions[role](*arguments, **self.options[role])
+
+
+def generator_address(rng: Generator) -> int:
+    """Return the address of the C structure behind a generator."""
+    return int(_capsule_pointer(rng.bit_generator.capsule, b"BitGenerator"))
 
 
 def holds_floats(leaf: Any) -> bool:

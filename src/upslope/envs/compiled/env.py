@@ -1,11 +1,10 @@
 """`upslope.compiled`, and the Gymnasium env that it makes."""
 
-import ctypes
 import inspect
 import math
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import gymnasium
 import numpy as np
@@ -15,7 +14,6 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from upslope.arrays import Array
 from upslope.config.run import CompiledConfig
 from upslope.envs.compiled.definition import MASK, RESET, RESULTS, STEP, Definition, holds_floats
-from upslope.envs.compiled.trial import compare_with_python
 from upslope.envs.interface import Envs
 from upslope.envs.old_gym import OldGymWrapper, modern_space
 from upslope.envs.sync import SyncEnvs
@@ -31,10 +29,6 @@ _ARGUMENTS = {
     "mask": ("state",),
     "render": ("state",),
 }
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def compiled(
@@ -85,9 +79,6 @@ def compiled(
         values = {role: _values(own, options) for role, own in own_options.items()}
         definition = Definition(functions, values, config.state_size, *spaces)
         env = CompiledEnv(definition, render_mode)
-        if not env.code.is_tried:
-            compare_with_python(CompiledEnv(definition, None), definition)
-            env.code.is_tried = True
         return env if config.max_steps is None else TimeLimit(env, config.max_steps)
 
     factory.__name__ = CompiledEnv.__name__
@@ -123,7 +114,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
     """It calls the same machine code as the rollout kernel, so the two agree to the last bit."""
 
     def __init__(self, definition: Definition, render_mode: str | None) -> None:
-        from upslope.envs.compiled.compiler import compile_env
+        from upslope.envs.compiled.registry import compile_env
 
         self._definition, self.key = definition, compile_env(definition)
         self.observation_space = deepcopy(definition.observation_space)
@@ -136,20 +127,26 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             self.action_masks = self._masks
 
     @property
-    def code(self) -> Any:
+    def compilation(self) -> Any:
         """Kept outside the env, which can then be copied, pickled and saved."""
-        from upslope.envs.compiled.compiler import CODE, compile_env
+        from upslope.envs.compiled.registry import COMPILATIONS, compile_env
 
-        if self.key not in CODE:
+        if self.key not in COMPILATIONS:
             self.key = compile_env(self._definition)
-        return CODE[self.key]
+        return COMPILATIONS[self.key]
+
+    @property
+    def code(self) -> Any:
+        return self.compilation.code
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         return self._observation(self._call(RESET)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        results = self._call(STEP, self._packed(action))
+        results = self._call(STEP, self.code.packed(action))
+        if not results[1]:
+            self.compilation.trial.play_on_if_due(self.state)
         return self._observation(results), float(results[0]), bool(results[1]), False, {}
 
     def render(self) -> Any:
@@ -157,29 +154,9 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             raise NotImplementedError
         return self._definition.call("render", self.state.copy())
 
-    def as_given(self, action: Any) -> Any:
-        """The action as the user's `step` gets it."""
-        return self._unpacked(self._packed(action))
-
     def _masks(self) -> Array:
         choices: Choices = self.code.choices
         return choices.legal(self._call(MASK)[None, : choices.size]).ravel()
-
-    def _packed(self, action: Any) -> Array:
-        packed = np.zeros((), self.code.action_dtype)
-        for name, (path, leaf) in zip(packed.dtype.names, self.code.actions.items(), strict=True):
-            value, place = np.asarray(at(action, path)), packed[name]
-            if value.size == place.size:
-                place[...] = value.reshape(place.shape)
-            if value.size != place.size or not (holds_floats(leaf) or (place == value).all()):
-                raise InputError(
-                    f"The action {action!r:.80} does not fit {self.action_space!s:.200}."
-                )
-        return packed
-
-    def _unpacked(self, packed: Array) -> Any:
-        leaves = (packed[name] for name in packed.dtype.names or ())
-        return nest(self.action_space, (leaf if leaf.ndim else leaf.item() for leaf in leaves))
 
     def _observation(self, results: Array) -> Any:
         start, leaves = RESULTS, []
@@ -194,17 +171,17 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         state, before = np.array(self.state, np.float64), bits.state
         if state.shape != (self._definition.state_size,):
             raise InputError(f"The state should be {self._definition.state_size} numbers.")
-        results = np.empty(code.results)
-        addresses = state.ctypes.data, 0 if action is None else action.ctypes.data
-        if code.call(operation, *addresses, generator_address(self), results.ctypes.data):
+        results: Array | None = code.run(operation, state, action, self.np_random)
+        if results is None:
             bits.state = before
             self._explain(operation, action)
         self.state[:] = state
         return results
 
-    def _explain(self, operation: int, action: Array | None) -> None:
+    def _explain(self, operation: int, action: Array | None) -> NoReturn:
         """Machine code only says that it failed. The same call in Python says where, and why."""
-        definition, state, rng = self._definition, self.state.copy(), self.np_random
+        definition = self.compilation.trial.plain
+        state, rng = self.state.copy(), self.np_random
         with np.errstate(divide="raise", invalid="raise"):
             if operation == MASK:
                 self.code.choices.read(definition.call("mask", state))
@@ -214,7 +191,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             if action is None:
                 observation = definition.call("reset", np.zeros_like(state), rng)
             else:
-                observation, *_ = definition.call("step", state, self._unpacked(action), rng)
+                observation, *_ = definition.call("step", state, self.code.unpacked(action), rng)
         for path, leaf in self.code.observations.items():
             value = np.asarray(at(observation, path))
             Layout(leaf).pack(
@@ -226,11 +203,6 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             "The compiled code raised an error, which the same code in Python does not. Look for "
             "an integer that outgrows 64 bits."
         )
-
-
-def generator_address(env: gymnasium.Env[Any, Any]) -> int:
-    """Of the C structure behind its `np_random`."""
-    return int(_capsule_pointer(env.np_random.bit_generator.capsule, b"BitGenerator"))
 
 
 class Copy(NamedTuple):

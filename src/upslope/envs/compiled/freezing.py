@@ -9,22 +9,26 @@ import dis
 import hashlib
 import marshal
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numba
 import numpy as np
 from numba.extending import is_jitted
 
 from upslope.envs.compiled.messages import refusal
+from upslope.envs.compiled.operations import REPORT, reporting
 from upslope.envs.state.reachable_code import UserCode, operands
 from upslope.errors import did_you_mean
 
 _SCALARS = bool, int, float, complex, str, bytes, np.generic, type(None)
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+
+Target = Literal["digest", "numba", "python"]
+Report = Callable[[float, bool, Any], Any]
 
 
 def inner_jit(function: FunctionType) -> Any:
@@ -33,11 +37,15 @@ def inner_jit(function: FunctionType) -> Any:
 
 
 class Freezer:
-    """With `copies`, `freeze` returns what Numba should see. Without, it only adds to `digest`,
-    which is quick enough to do for every copy of an env."""
+    """`freeze` returns what the `target` should see: Numba, or plain Python, for which `@njit`
+    helpers are plain functions too. For "digest" it only adds to `digest`, which is quick enough to
+    do for every copy of an env. With `report`, the functions pass it each operation's value."""
 
-    def __init__(self, home: str | None, copies: bool) -> None:
-        self._code, self._home, self._copies = UserCode(), str(home), copies
+    def __init__(self, home: str | None, target: Target, report: Report | None = None) -> None:
+        self._code = UserCode()
+        self._home = str(home)
+        self._target = target
+        self._report = report
         self._code.adopt(home)
         self.digest = hashlib.sha256()
         self.functions: dict[FunctionType, Any] = {}
@@ -56,13 +64,13 @@ class Freezer:
         if isinstance(value, np.ndarray):
             self.note(value.dtype, value.shape)
             self.digest.update(value.tobytes())
-            return _read_only(value) if self._copies else value
+            return value if self._target == "digest" else _read_only(value)
         if isinstance(value, list | tuple):  # Numba takes no list as a constant.
             self.note(type(value), getattr(value, "_fields", None), len(value))
             items = [self.freeze(item, reader) for item in value]
-            return (
-                _alike(items) if isinstance(value, list) else getattr(value, "_make", tuple)(items)
-            )
+            if isinstance(value, tuple):
+                return getattr(value, "_make", tuple)(items)
+            return items if self._target == "python" else _alike(items)
         self.note(value if isinstance(value, _SCALARS) else id(value), type(value))
         self.others.append(value)
         return value
@@ -75,10 +83,13 @@ class Freezer:
         namespace = {"__name__": str(function.__module__), "__builtins__": given["__builtins__"]}
         cells = tuple(CellType() for _ in code.co_freevars)
         copy = FunctionType(code, namespace, function.__name__, None, cells)
+        if self._report is not None:
+            copy.__code__ = reporting(code)
+            namespace[REPORT] = self._report
         copy.__defaults__ = function.__defaults__ and self._each(function.__defaults__, code)
         copy.__kwdefaults__ = dict(function.__kwdefaults__ or {})
         self._each(tuple(copy.__kwdefaults__.values()), code)
-        self.functions[function] = inner_jit(copy) if self._copies else None
+        self.functions[function] = inner_jit(copy) if self._target == "numba" else copy
         self.digest.update(_marshalled(code))
 
         read = {name: given[name] for name in operands(code, "LOAD_GLOBAL") if name in given}

@@ -43,9 +43,14 @@ _REASONS = {
 
 
 def refusal(file: str, line: int, reason: str) -> InputError:
+    return InputError(at_line("The env cannot be compiled", file, line, reason))
+
+
+def at_line(verdict: str, file: str, line: int, reason: str) -> str:
+    """Write a message that names a line of the user's, and shows it."""
     source = linecache.getline(file, line).strip()
     shown = f"\n    {source:.200}" if source else ""
-    return InputError(f"The env cannot be compiled ({file}, line {line}): {reason}{shown}")
+    return f"{verdict} ({file}, line {line}): {reason}{shown}"
 
 
 def explained(error: Exception, function: CodeType, own_files: Collection[str]) -> InputError:

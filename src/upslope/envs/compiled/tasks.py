@@ -60,7 +60,8 @@ def _swing(state: Array, action: Array, rng: Generator, g: float = 10.0) -> Outc
     seconds, torque = 0.05, min(max(action[0], -2.0), 2.0)
     from_top = (state[0] + math.pi) % math.tau - math.pi
     cost = from_top**2 + 0.1 * state[1] ** 2 + 0.001 * torque**2
-    spin = state[1] + (1.5 * g * math.sin(state[0]) + np.float32(3 * torque)) * seconds
+    push = float(np.float32(3 * torque))
+    spin = state[1] + (1.5 * g * math.sin(state[0]) + push) * seconds
     state[1] = min(max(spin, -8.0), 8.0)
     state[0] += state[1] * seconds
     return (math.cos(state[0]), math.sin(state[0]), state[1]), -cost, False
