@@ -2,21 +2,20 @@
 
 import json
 import os
-import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
 import venv
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 from doctor_cases import FAULTY, HEALTHY, edited, examined, marked, script
+from script_messages import Inbox
 
 import upslope
 from upslope.cli.main import main
@@ -72,12 +71,13 @@ def test_a_fault_in_a_module_is_shown_and_the_folder_is_untouched(folder):
     assert contents(folder) == before
 
 
-def test_recording_leaves_the_weights_bit_identical(folder, tmp_path):
-    saves = "import sys\nopen(sys.argv[1], 'wb').write(actor[0].weight.detach().numpy().tobytes())"
-    report = examined(script("clip/healthy") + saves, arguments=[str(tmp_path / "recorded")])
-    subprocess.run([sys.executable, "-B", "train.py", tmp_path / "plain"], check=True)
+def test_recording_leaves_the_weights_bit_identical(folder):
+    with Inbox() as inbox:
+        report = examined(script("clip/healthy") + inbox.sending("actor[0].weight.tolist()"))
+        subprocess.run([sys.executable, "-B", "train.py"], check=True)
+        recorded, plain = inbox.messages()
     assert report.verdict == "healthy"
-    assert (tmp_path / "recorded").read_bytes() == (tmp_path / "plain").read_bytes()
+    assert recorded == plain
 
 
 def test_another_python_needs_no_upslope_and_old_gym_has_a_stand_in(folder, tmp_path):
@@ -159,10 +159,12 @@ def test_a_script_may_import_from_the_folder_above(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "repair"), [("big.bin", "--copy-mb"), (".data/x", "hidden")])
-def test_a_file_that_the_copy_lacks_is_explained(folder, name, repair):
+def test_a_file_that_the_copy_lacks_is_read_or_explained(folder, name, repair):
     (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_bytes(bytes(2**21))
-    reason = examined(f"open({name!r})", megabytes=1).reason
+    assert examined(f"print(len(open({name!r}).read()))", megabytes=1).output == str(2**21)
+    reads = f"import subprocess\nsubprocess.run(['test', '-f', {name!r}], check=True)"
+    reason = examined(reads, megabytes=1).reason
     assert f"did not copy {folder / name}" in reason
     assert repair in reason
     assert examined("open('nowhere.bin')").reason == "The script crashed."
@@ -242,7 +244,7 @@ def test_a_wrong_argument_of_diagnose_is_named(options):
 
 
 def test_a_healthy_report_is_a_few_lines_with_the_verdict_first(folder):
-    lines = str(examined(HEALTHY)).splitlines()
+    lines = str(replace(examined(HEALTHY), unprotected=None)).splitlines()  # On any system.
     assert lines[0].startswith("Verdict: healthy.")
     labels = [line.partition(":")[0] for line in lines if not line.startswith(" ")]
     assert labels == ["Verdict", "Observed", "Recovered", "Returns", "Ruled out", "Next"]
@@ -271,15 +273,16 @@ def test_only_the_folders_own_path_is_changed_in_an_argument(folder):
     assert crash == f"/data{folder}/a --in=b"
 
 
-def test_the_update_budget_stops_a_script_without_running_its_finally(folder, tmp_path):
+def test_the_update_budget_stops_a_script_without_running_its_finally(folder):
     endless = edited(HEALTHY, "range(7)", "range(10**9)")
-    report = examined(
-        f"try:\n    exec(compile({endless!r}, __file__, 'exec'))\n"
-        f"finally:\n    open({str(tmp_path / 'saved')!r}, 'w')",
-        budget=Budget(updates=3),
-    )
+    with Inbox() as inbox:
+        report = examined(
+            f"try:\n    exec(compile({endless!r}, __file__, 'exec'))\n"
+            f"finally:\n    {inbox.sending('0')}",
+            budget=Budget(updates=3),
+        )
+        assert inbox.messages() == []
     assert report.observed["updates"] == 3
-    assert not (tmp_path / "saved").exists()
 
 
 @pytest.mark.parametrize("algorithm", ["REINFORCE", "A2C", "A3C", "PPO"])
@@ -318,49 +321,6 @@ def test_a_script_that_shows_nothing_is_inconclusive(folder, script, words):
     assert words in f"{report.reason} {report.notes} {report.crash}"
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        "open(folder + '/best.txt', 'w')",
-        "open(folder + '/.hidden/best.txt', 'w')",
-        "import shutil; shutil.rmtree(folder)",
-        "import os; os.rename(folder, folder + '-old')",
-        "import torch; torch.save(1, folder + '/best.txt')",
-    ],
-)
-def test_a_full_path_into_the_folder_is_refused(folder, change):
-    (folder / ".hidden").mkdir()
-    files = [folder / "best.txt", folder / ".hidden/best.txt"]
-    for file in files:
-        file.write_text("kept")
-    assert "Use a relative path" in examined(f"folder = {str(folder)!r}\n{change}").crash
-    assert [file.read_text() for file in files] == ["kept", "kept"]
-
-
-@pytest.mark.parametrize(
-    ("change", "kind"),
-    [
-        ("import os; os.system(f'echo new > \"{file}\"')", "changed"),
-        ("import subprocess; subprocess.run(['rm', file])", "deleted"),
-        ("import sqlite3; sqlite3.connect(file).execute('create table new (x)')", "changed"),
-        (
-            "import numpy, safetensors.numpy as s; s.save_file({'x': numpy.ones(1)}, file)",
-            "changed",
-        ),
-    ],
-)
-def test_a_file_that_gets_changed_is_named_and_can_be_had_back(folder, change, kind):
-    with closing(sqlite3.connect(file := folder / "results.db")) as database:
-        database.execute("create table old (x)")
-    old = file.read_bytes()
-    report = examined(f"file = {str(file)!r}\n{change}", megabytes=0.004)
-    [changed] = report.changed_files
-    assert (changed.file, changed.change) == (str(file), kind)
-    assert f"{file} was {kind}. Its old content is in {changed.backup}" in str(report)
-    assert contents(Path(changed.backup).parent) == {Path(changed.backup): old}
-    shutil.rmtree(Path(changed.backup).parent)
-
-
 def test_the_shells_working_directory_is_the_copy(folder, monkeypatch, tmp_path):
     monkeypatch.setenv("PWD", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -387,11 +347,11 @@ def test_no_process_is_left_even_in_another_session(folder):
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_the_script_ends_with_the_doctor(folder, tmp_path, how):
-    word, started = f"orphan-{os.getpid()}", tmp_path / "started"
-    (folder / "train.py").write_text(f"open({str(started)!r}, 'w')\nwhile True: pass")
+    word = f"orphan-{os.getpid()}"
+    (folder / "train.py").write_text("open('started', 'w')\nwhile True: pass")
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen([*COMMAND, "train.py", "--", word], env=environment) as process:
-        while not started.exists() and process.poll() is None:
+        while not any(tmp_path.glob("upslope-*/copy/started")) and process.poll() is None:
             time.sleep(0.05)
         scripts = [each for each in running(word) if each.pid != process.pid]
         process.send_signal(how)

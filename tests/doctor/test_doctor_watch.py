@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from doctor_cases import edited, examined, marked, script
+from script_messages import Inbox
 
 from upslope.doctor.supervisor.budget import Budget
 
@@ -62,24 +63,24 @@ def test_a_warm_up_that_is_only_long_is_no_fault_and_its_end_is_foreseen():
     assert "learning should begin at about step 10,000,0" in report.reason
 
 
-def test_an_evaluation_after_the_first_updates_is_seen_and_the_weights_stay_the_same(tmp_path):
-    path = str(tmp_path / "weights")
-    record = f"\nprint(actor[0].weight.tolist(), file=open({path!r}, 'a'), flush=True)\n"
-    text = edited(
-        script("untrained_evaluated/faulty"),
-        "range(7)",
-        "range(250)",
-        "\nplayer =",
-        record + "player =",
-    )
-    report = examined(text)
+def test_an_evaluation_after_the_first_updates_is_seen_and_the_weights_stay_the_same():
+    with Inbox() as inbox:
+        record = inbox.sending("actor[0].weight.tolist()")
+        text = edited(
+            script("untrained_evaluated/faulty"),
+            "range(7)",
+            "range(250)",
+            "\nplayer =",
+            f"\n{record}\nplayer =",
+        )
+        report = examined(text)
+        subprocess.run([sys.executable, "train.py"], check=True)
+        recorded, plain = inbox.messages()
     assert (report.findings[0].rule, report.findings[0].focus) == (
         "untrained-evaluated",
         marked(text),
     )
     assert report.observed["updates"] < 250
-    subprocess.run([sys.executable, "train.py"], check=True)
-    recorded, plain = (tmp_path / "weights").read_text().splitlines()
     assert recorded == plain
 
 

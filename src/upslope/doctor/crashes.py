@@ -6,11 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from upslope.doctor.locations import Sources
+from upslope.doctor.recorder.overlay import REFUSAL, Overlay
 from upslope.doctor.report import Report
+from upslope.doctor.supervisor import landlock
 from upslope.doctor.supervisor.process import CRASH_MARK, Ending, tells_of_a_crash
 
 _MAX_LINES = 30
 _MAX_OUTPUT_LINES = 40
+_DENIED = re.compile(
+    r"(?i)permission denied|permissionerror|readonly database|unable to open database"
+)
+_AFTERMATH = re.compile(r"CalledProcessError|AssertionError|FileNotFoundError|FileExistsError")
+"""How a script fails once another program, or a library that only prints, could not write."""
+_REPAIR = "Give it a relative path, which leads into the copy that the script runs in."
 
 
 def with_ending(
@@ -19,6 +27,7 @@ def with_ending(
     sources: Sources,
     missing: Path | None,
     asides: dict[str, object],
+    overlay: Overlay,
 ) -> Report:
     """`missing` is the file, if any, for want of which the script crashed."""
     if ending.status is not None and not report.observed["backward_passes"]:
@@ -30,7 +39,10 @@ def with_ending(
         return report
     crash = _in_users_terms(traceback, sources, _MAX_LINES)
     report = replace(report, crash=crash or f"The script ended with status {ending.status}.")
-    cause = _why_missing(missing, sources.folder) if missing else _doctors_doing(traceback, asides)
+    if missing:
+        cause: str | None = _why_missing(missing, sources.folder)
+    else:
+        cause = guards_doing(ending, overlay) or _doctors_doing(traceback, asides)
     if cause and report.reason is None:  # What was seen until then stands.
         return replace(report, notes=[*report.notes, cause])
     reason = "The script crashed." if "Traceback (most" in traceback else "The script exited early."
@@ -38,6 +50,8 @@ def with_ending(
         reason += " Its own arguments go after `--`."
     if "ModuleNotFoundError" in traceback or "No module named" in traceback:
         reason += " To run it in its own environment, name that Python with --python."
+    if "CalledProcessError" in traceback and landlock.version():
+        reason += " If that program writes outside the script's folder, the doctor stopped it."
     if report.findings and report.reason:
         return replace(report, reason=f"{report.reason} {cause or reason}")
     return replace(report, reason=cause or reason)
@@ -51,14 +65,59 @@ def _last_traceback(ending: Ending) -> str | None:
     return stderr[max(stderr.rfind("Traceback (most recent call last)"), 0) :]
 
 
+def guards_doing(ending: Ending, overlay: Overlay) -> str | None:
+    """Say how the guard on the user's files ended the script, if it did."""
+    traceback = _last_traceback(ending)
+    if traceback is None:
+        return None
+    message = _message_of(traceback)
+    no_fault = "That is no fault of the script's."
+    if refusal := re.search(f"{REFUSAL}.*", message):
+        return f"{refusal[0]} {no_fault}"
+    paths = re.findall(r"['\"](/[^'\"\n]+)['\"]", message)
+    paths += re.findall(r"(?<![\w./])/[\w./-]*\w", message)
+    if not _is_from_python(traceback):
+        for path in paths:
+            if overlay.has_only_a_shadow(path) or overlay.has_only_a_shadow(str(Path(path).parent)):
+                return (
+                    f"The doctor sent the script's writes to a copy, so a compiled library or "
+                    f"another program did not find {path}. {no_fault} {_REPAIR}"
+                )
+    if not landlock.version() or any(map(_is_forbidden_anyway, paths)):
+        return None
+    is_aftermath = "Traceback (most" not in traceback or _AFTERMATH.search(message)
+    if _DENIED.search(ending.stderr if is_aftermath else message):
+        return (
+            "The script most likely stopped because the doctor lets no compiled library or other "
+            f"program write to your files. {no_fault} {_REPAIR}"
+        )
+    return None
+
+
+def _is_forbidden_anyway(path: str) -> bool:
+    """Whether the user could not write to the file without the doctor either."""
+    return os.path.lexists(path) and not os.access(path, os.R_OK | os.W_OK)
+
+
+def _message_of(traceback: str) -> str:
+    return "\n".join(line for line in traceback.splitlines() if not line.startswith(" "))
+
+
+def _is_from_python(traceback: str) -> bool:
+    """Whether one of Python's file operations failed in the overlay, as it would have outside."""
+    files = re.findall(r'  File "([^"]*)", line ', traceback)
+    in_guard = files and re.search(r"upslope_recorder/.*/(write_guard|overlay)\.py$", files[-1])
+    return bool(in_guard and re.search(r"\[Errno \d+\]|TypeError", _message_of(traceback)))
+
+
 def _doctors_doing(traceback: str, asides: dict[str, object]) -> str | None:
-    frames = re.findall(r'  File "([^"]*)", line \d+, in (\S+)\n(?:    (.*)\n)?', traceback)
-    file, function, statement = frames[-1] if frames else ("", "", "")
+    frames = re.findall(r'  File "([^"]*)", line \d+, in \S+\n(?:    (.*)\n)?', traceback)
+    file, statement = frames[-1] if frames else ("", "")
     error = next(iter(re.findall(r"(?m)^\w[\w.]*(?:Error|Exception|Env|Found)\b.*", traceback)), "")
     if error.startswith("EOFError: EOF when reading a line"):
         return "The script waits for input, and the doctor gives it none."
-    if file.endswith("write_guard.py") and function == "_guard_folder":
-        return "The doctor ended the script, which was about to change your real folder."
+    if _is_from_python(traceback):
+        return None
     names_gym = re.search(r"\bgym(nasium)?\b", error) or "/gymnasium/" in file
     in_recorder = "upslope_recorder" in file and not _passes_on(statement)
     if "stand-in" in asides and (names_gym or (in_recorder and "old_gym" in file)):
@@ -86,8 +145,7 @@ def _passes_on(statement: str) -> bool:
 
 def missing_file(ending: Ending, sources: Sources, cwd: Path) -> Path | None:
     """The real file that an error names, if the copy lacks it."""
-    traceback = _last_traceback(ending) or ""
-    message = "\n".join(line for line in traceback.splitlines() if not line.startswith(" "))
+    message = _message_of(_last_traceback(ending) or "")
     names = re.findall(r"'([^'\n]+)'", message) + re.findall(r"[\w./-]*[./][\w-]+", message)
     for module in re.findall(r"No module named '(\w+)", message):  # As after `sys.path.append`.
         names += [f"{up}{module}{end}" for up in ("../", "../../") for end in (".py", "")]

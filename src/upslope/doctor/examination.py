@@ -16,15 +16,16 @@ from typing import Any, NamedTuple
 
 from upslope.doctor.analysis.trace import Trace, read
 from upslope.doctor.comparison import Episodes, read_episodes
-from upslope.doctor.crashes import missing_file, with_ending
+from upslope.doctor.crashes import guards_doing, missing_file, with_ending
 from upslope.doctor.diagnosis import run_rules
 from upslope.doctor.experiments.rules import ENV_RULES
 from upslope.doctor.locations import Sources
 from upslope.doctor.own_env import EXPERIMENT_SECONDS, next_step, read_experiments
 from upslope.doctor.recorder import OLDEST_TORCH
+from upslope.doctor.recorder.overlay import Overlay
 from upslope.doctor.report import Report
 from upslope.doctor.rules import rule_named
-from upslope.doctor.supervisor import process
+from upslope.doctor.supervisor import landlock, process
 from upslope.doctor.supervisor.backup import ChangedFile, backed_up
 from upslope.doctor.supervisor.budget import Budget, Stopwatch
 from upslope.doctor.supervisor.notebook import read_notebook
@@ -32,7 +33,7 @@ from upslope.doctor.supervisor.process import tells_of_a_crash
 from upslope.doctor.supervisor.program import Program, find_program, find_python
 from upslope.doctor.supervisor.scratch import MAX_FILES, copy_folder
 from upslope.doctor.syntax import usage
-from upslope.errors import InputError
+from upslope.errors import InputError, log
 from upslope.text import counted
 
 _MAX_SOURCES = 200
@@ -97,6 +98,7 @@ class _Stage(NamedTuple):
     cwd: Path
     sources: Sources
     left_out: list[Path]
+    overlay: Overlay
     run: Callable[..., process.Ending]
 
 
@@ -118,7 +120,7 @@ class Examination:
         self._program, self._python = find_program(target), find_python(python)
         self._arguments, self._budget, self._megabytes = arguments, budget, megabytes
         self.changed_files: list[ChangedFile] = []
-        """In the user's folder, over all the runs."""
+        """In the user's folder, over all the runs. It is watched only where it is unprotected."""
 
     def report(self) -> Report:
         report, missing = self._examine({})
@@ -129,7 +131,10 @@ class Examination:
             report, _ = self._examine({})
             note = f"The script needs {missing}, so it ran again in a copy of {wider.folder}."
             report = replace(report, notes=[*report.notes, note])
-        return replace(report, changed_files=list(self.changed_files))
+        unprotected = landlock.unprotected(self._program.folder)
+        if unprotected:
+            unprotected += f" Only {self._program.folder} was backed up and checked for changes."
+        return replace(report, unprotected=unprotected, changed_files=list(self.changed_files))
 
     def report_with(self, contents: Mapping[Path, bytes]) -> Report:
         """With these in place of the user's files. Call `report` first."""
@@ -142,6 +147,8 @@ class Examination:
         with self._staged(contents, {"seed": seed, "experiment_seconds": 0}) as stage:
             traces = stage.scratch / "traces"
             ending = stage.run(stopwatch=Stopwatch(traces, seconds, stop))
+            if cause := guards_doing(ending, stage.overlay):
+                log.warning("A run of the comparison ended early. %s", cause)
             return read_episodes(traces, bool(ending.status) or tells_of_a_crash(ending.stderr))
 
     def _examine(self, contents: Mapping[Path, bytes]) -> tuple[Report, Path | None]:
@@ -166,7 +173,9 @@ class Examination:
                 *filter(None, [ending.note]),
             ]
             missing = missing_file(ending, sources, stage.cwd)
-            report = with_ending(replace(report, notes=notes), ending, sources, missing, asides)
+            report = replace(report, notes=notes)
+            report = with_ending(report, ending, sources, missing, asides, stage.overlay)
+            report = replace(report, notes=[*report.notes, *_spared_files(stage.overlay)])
             is_clean = report.verified and not (report.findings or report.crash)
             steps = None
             if is_clean and report.observed["env_steps"]:
@@ -201,14 +210,18 @@ class Examination:
             settings = paths | more | used._asdict()
 
             def run(stopwatch: Stopwatch | None = None) -> process.Ending:
-                with backed_up(folder, [scratch, tmp]) as changed_files:
+                with ExitStack() as watching:
+                    changed_files: list[ChangedFile] = []
+                    if landlock.unprotected(folder):
+                        changed_files = watching.enter_context(backed_up(folder, [scratch, tmp]))
                     ending = process.run(
                         command, cwd, scratch, self._budget, settings, import_path, stopwatch
                     )
                 self.changed_files += changed_files
                 return ending
 
-            yield _Stage(scratch, cwd, sources, left_out, run)
+            overlay = Overlay(str(folder), str(copy), str(scratch), str(tmp))
+            yield _Stage(scratch, cwd, sources, left_out, overlay, run)
 
 
 def _temporary_folder(stack: ExitStack, parent: str | None) -> Path:
@@ -240,6 +253,19 @@ def _script_in_copy(program: Program, copy: Path) -> tuple[Path | None, Sources]
     return script, replace(sources, notebook=(script, notebook, str(sources.shown_as / name)))
 
 
+def _spared_files(overlay: Overlay) -> Iterator[str]:
+    """Name the files that the script would have overwritten, apart from libraries' caches."""
+    files = []
+    for file in overlay.replaced_files():
+        if "/." not in file and "/__pycache__/" not in file:
+            files.append(file)
+    if files:
+        yield (
+            f"The script wrote to {counted(len(files), 'file')} outside its folder, such as "
+            f"{files[0]}. The doctor sent that to a copy, which only the script's Python code saw."
+        )
+
+
 def _notes(
     traces: list[Trace], asides: dict[str, object], sources: Sources, left_out: list[Path]
 ) -> Iterator[str]:
@@ -256,7 +282,8 @@ def _notes(
     if left_out:
         yield (
             f"The script's copy of its folder lacks {counted(len(left_out), 'file')}, such as "
-            f"{left_out[0]}. It takes what can be read, up to {MAX_FILES:,} files and --copy-mb."
+            f"{left_out[0]}. Python reads the real ones, but compiled libraries and other "
+            f"programs miss them. The copy takes up to {MAX_FILES:,} files and --copy-mb."
         )
     for trouble in [each for trace in traces for each in trace.troubles][:1]:
         yield f"The recorder missed some calls: {trouble.strip().splitlines()[-1]}"

@@ -51,6 +51,8 @@ class Report:
     crash: str | None = None
     output: str | None = None
     """The end of what the script printed, if it exited before it trained."""
+    unprotected: str | None = None
+    """What the script could have done to the user's files on this system, if anything."""
     changed_files: list[ChangedFile] = field(default_factory=list)
     next_step: str | None = None
     """Advice that ends in a command."""
@@ -123,6 +125,8 @@ class Report:
             reasons = (f"{', '.join(rules)} ({why})" for why, rules in by_reason.items())
             yield labelled("Not checked", f"{'; '.join(reasons)}.")
         yield from (labelled("Note", note) for note in self.notes)
+        if self.unprotected:
+            yield labelled("Unprotected", self.unprotected)
         if self.next_step:  # The command is not wrapped, so that it can be pasted.
             advice, _, command = self.next_step.partition(": upslope")
             yield labelled("Next", advice) + f":\n  upslope{command}" * bool(command)

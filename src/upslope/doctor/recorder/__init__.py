@@ -29,10 +29,10 @@ def install() -> None:
         distributions.install()
         parameters.install()
 
+    write_guard.install()
     recording.install()
     imports.after("torch", refuse_old_torch)
     envs.install()
-    write_guard.install()
     headless.install()
     old_gym.install()
     imports.after("torch", episodes.shift_seeds if episodes.IS_ON else watch_torch)

@@ -1,63 +1,422 @@
-"""Refuses Python's own writes to the script's real folder.
+"""Sends Python's file operations through the overlay, so that they change no file of the user's.
 
-Compiled libraries and other programs get past this. The supervisor's backup is for those.
+It replaces `open` and the functions of `os`, on which pathlib, shutil, NumPy and most others are
+built, and the few of torch and sqlite3 that open a file in C. Other compiled code, and other
+programs, get past it. The supervisor has the kernel stop those.
 """
+
+# Paths are strings here, because pathlib calls the functions that this module replaces.
+# ruff: noqa: PTH108, PTH112, PTH113, PTH114, PTH116, PTH118
 
 from __future__ import annotations
 
+import errno
 import functools
+import importlib.machinery
 import os
+import shutil
+import stat
 import sys
-from pathlib import Path
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, Iterator
+from urllib.parse import quote, unquote, urlsplit
 
 from . import imports
+from .overlay import REFUSAL, Overlay, Place, error, native
 from .recording import SETTINGS
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_PATHS_CHANGED = {
-    **dict.fromkeys(["open", "os.mkdir", "os.truncate", "shutil.rmtree", "torch.save"], (0,)),
-    **{"os.remove": (0,), "os.rmdir": (0,), "os.rename": (0, 1), "os.symlink": (1,)},
-}
+_FLAGS_OF_MODES = {"w": os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_CREAT, "+": os.O_RDWR}
+_MACOS_GET_PATH = 50
+
+_Choice = Callable[[Place], str]
+"""Prepares the overlay for one kind of operation, and returns the path to do it on."""
+
+
+@functools.lru_cache(maxsize=None)
+def _overlay() -> Overlay:
+    return Overlay(SETTINGS["folder"], SETTINGS["copy"], SETTINGS["scratch"], SETTINGS["tmp"])
+
+
+class _Replacement:
+    """Calls `handler(original, ...)`. Like a built-in function, it never becomes a method."""
+
+    def __init__(self, original: Any, handler: Callable[..., Any], module: str) -> None:
+        functools.update_wrapper(self, original)
+        self.__module__ = module
+        self._name: str = original.__name__
+        self._handle = functools.partial(handler, original)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._handle(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._name
 
 
 def install() -> None:
-    sys.addaudithook(_guard_folder)
-    imports.after("torch", _audit_saves)
+    replacements = {id(open): _Replacement(open, _open, "io")}
+    for name, handler in _os_handlers().items():
+        if hasattr(os, name):
+            original = getattr(os, name)
+            replacement = _Replacement(original, handler, "os")
+            replacements[id(original)] = replacement
+            # Not `supports_dir_fd`: a folder's descriptor would list only half of the overlay.
+            for able in os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids:
+                if original in able:
+                    able.add(replacement)
+    _replace_everywhere(replacements)
+    importlib.reload(shutil)  # It reads `supports_dir_fd` as it is imported.
+    imports.after("torch", _redirect_torch)
+    imports.after("sqlite3", _redirect_sqlite)
+    sys.meta_path.append(_ShadowFinder())
+    sys.addaudithook(_refuse_other_writes)
 
 
-def _guard_folder(event: str, arguments: tuple[Any, ...]) -> None:
-    """Relative paths lead into the copy. This is for a path that is spelled out in full."""
-    if event not in _PATHS_CHANGED or (event == "open" and not arguments[2] & _WRITING):
+def _os_handlers() -> dict[str, Callable[..., Any]]:
+    handlers: dict[str, Callable[..., Any]] = {
+        "open": _os_open,
+        "listdir": _listdir,
+        "scandir": _scandir,
+        "link": _link,
+        "symlink": _symlink,
+        "rename": _rename,
+        "replace": _rename,
+        "remove": _remove,
+        "unlink": _remove,
+        "rmdir": _remove,
+    }
+    for choose, follow, names in (
+        (_to_read, True, "stat access chdir statvfs getxattr listxattr"),
+        (_to_read, False, "lstat readlink"),
+        (_to_change, True, "chmod chown chflags utime truncate setxattr removexattr"),
+        (_to_change, False, "lchmod lchown lchflags"),
+        (_to_create, False, "mkdir mkfifo mknod"),
+    ):
+        for name in names.split():
+            handlers[name] = functools.partial(_on_one_path, choose, follow)
+    return handlers
+
+
+def _replace_everywhere(replacements: dict[int, _Replacement]) -> None:
+    """Replace the functions in every module so far, since some hold them under other names."""
+    holders: list[Any] = []
+    for name, module in list(sys.modules.items()):
+        if name not in ("posix", "_io") and isinstance(module, type(sys)):
+            holders.append(module)
+        if name in ("pathlib", "glob"):  # In some versions of Python, their classes hold them.
+            holders += [value for value in vars(module).values() if isinstance(value, type)]
+    for holder in holders:
+        for name, value in list(vars(holder).items()):
+            function = value.__func__ if type(value) is staticmethod else value
+            if id(function) in replacements:
+                setattr(holder, name, replacements[id(function)])
+
+
+def _to_read(place: Place) -> str:
+    return place.current
+
+
+def _to_change(place: Place) -> str:
+    return _overlay().writable(place)
+
+
+def _to_create(place: Place) -> str:
+    if place.mode and not stat.S_ISDIR(place.mode):
+        raise error(errno.EEXIST)
+    return _overlay().writable(place)
+
+
+def _to_open(flags: int, place: Place) -> str:
+    is_a_channel = place.mode and not (stat.S_ISREG(place.mode) or stat.S_ISDIR(place.mode))
+    if flags & os.O_CREAT and flags & os.O_EXCL:
+        return _to_create(place)
+    if is_a_channel or not flags & _WRITING:
+        return place.current
+    return _overlay().writable(place, keep_content=not flags & os.O_TRUNC)
+
+
+def _find(path: Any, follow: bool = True, dir_fd: int | None = None) -> Place | None:
+    """Find a path in the overlay. Returns None for what is no path to a file, as a descriptor."""
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        return None
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        return None
+    if dir_fd is None:
+        return _overlay().find(text, follow)
+    place = _overlay().find(os.path.join(_folder_of(dir_fd), text), follow)
+    return place and place._replace(is_direct=False)
+
+
+def _folder_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, _MACOS_GET_PATH, bytes(1024)).rstrip(b"\0"))
+    return str(native.readlink(f"/proc/self/fd/{descriptor}"))
+
+
+def _target(path: Any, place: Place | None, choose: _Choice) -> Any:
+    """Return the path to give the original function: the script's own, wherever that will do."""
+    if place is None:
+        return path
+    target = choose(place)
+    if place.is_direct and target == place.path:
+        return path
+    return os.fsencode(target) if isinstance(os.fspath(path), bytes) else target
+
+
+@contextmanager
+def _errors_naming(path: Any, second: Any = None) -> Iterator[None]:
+    """Make an error name the paths that the script gave, as it would without the doctor."""
+    try:
+        yield
+    except OSError as failure:
+        if failure.errno and isinstance(path, (str, bytes, os.PathLike)):
+            failure.filename = os.fspath(path)
+            if second is not None:
+                failure.filename2 = os.fspath(second)
+        raise
+
+
+def _on_one_path(
+    choose: _Choice, follow: bool, original: Any, path: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        with _errors_naming(path):
+            place = _find(path, kwargs.get("follow_symlinks", follow), kwargs.get("dir_fd"))
+            return original(_target(path, place, choose), *args, **kwargs)
+    except OSError:
+        if original is native.access:
+            return False
+        raise
+
+
+def _open(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+    flags = 0
+    for letter in str(mode):
+        flags |= _FLAGS_OF_MODES.get(letter, 0)
+    with _errors_naming(file):
+        place = _find(file, follow=not flags & os.O_EXCL)
+        target = _target(file, place, functools.partial(_to_open, flags))
+        return original(target, mode, *args, **kwargs)
+
+
+def _os_open(original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+    choose = functools.partial(_to_open, flags)
+    follow = not flags & (os.O_NOFOLLOW | os.O_EXCL)
+    return _on_one_path(choose, follow, original, path, flags, *args, **kwargs)
+
+
+def _remove(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    with _errors_naming(path):
+        place = _find(path, False, kwargs.get("dir_fd"))
+        if place and stat.S_ISDIR(place.mode) and original is not native.rmdir:
+            raise error(errno.EISDIR)
+        if place and not stat.S_ISDIR(place.mode) and original is native.rmdir:
+            raise error(errno.ENOTDIR if place.mode else errno.ENOENT)
+        original(_target(path, place, _overlay().removable), *args, **kwargs)
+        if place:
+            _overlay().hide(place)
+
+
+def _rename(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    with _errors_naming(src, dst):
+        old = _find(src, False, kwargs.get("src_dir_fd"))
+        new = _find(dst, False, kwargs.get("dst_dir_fd"))
+        if old and not old.mode:
+            raise error(errno.ENOENT)
+        if old and new and old.real == new.real:
+            return
+        if old and new and new.mode and stat.S_ISDIR(old.mode) != stat.S_ISDIR(new.mode):
+            raise error(errno.EISDIR if stat.S_ISDIR(new.mode) else errno.ENOTDIR)
+        source = _target(src, old, _overlay().movable)
+        target = _target(dst, new, _overlay().removable)
+        try:
+            original(source, target, *args, **kwargs)
+        except OSError as failure:
+            # The doctor's folders may be on two disks, and Landlock 1 moves nothing across folders.
+            if failure.errno != errno.EXDEV or not (old and new):
+                raise
+            _move_by_copying(old.shadow, new.shadow)
+        for place in old, new:
+            if place:
+                _overlay().hide(place)
+
+
+def _move_by_copying(source: str, target: str) -> None:
+    if stat.S_ISDIR(native.lstat(source).st_mode):
+        shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+        shutil.rmtree(source)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(target)
+        shutil.copy2(source, target, follow_symlinks=False)
+        os.unlink(source)
+
+
+def _link(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    with _errors_naming(src, dst):
+        old = _find(src, kwargs.get("follow_symlinks", True), kwargs.get("src_dir_fd"))
+        new = _find(dst, False, kwargs.get("dst_dir_fd"))
+        original(_target(src, old, _to_change), _target(dst, new, _to_create), *args, **kwargs)
+
+
+def _symlink(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    with _errors_naming(src, dst):
+        new = _find(dst, False, kwargs.get("dir_fd"))
+        original(src, _target(dst, new, _to_create), *args, **kwargs)
+
+
+def _overlaid_names(path: Any) -> list[Any] | None:
+    """List a folder, or return None if the original function would list it just as well."""
+    with _errors_naming(path):
+        place = _find(path)
+        if place is None:
+            return None
+        if place.is_direct and (place.real == place.shadow or not place.has_shadow):
+            return None
+        names = _overlay().names(place)
+    if isinstance(os.fspath(path), bytes):
+        return [os.fsencode(name) for name in names]
+    return names
+
+
+def _listdir(original: Any, path: Any = None) -> Any:
+    names = _overlaid_names("." if path is None else path)
+    return original(path) if names is None else names
+
+
+def _scandir(original: Any, path: Any = None) -> Any:
+    path = "." if path is None else path
+    names = _overlaid_names(path)
+    return original(path) if names is None else _Entries(os.fspath(path), names)
+
+
+class _Entries:
+    """Stands in for the iterator that `os.scandir` returns."""
+
+    def __init__(self, folder: Any, names: list[Any]) -> None:
+        self._folder = folder
+        self._names = iter(names)
+
+    def __iter__(self) -> _Entries:
+        return self
+
+    def __next__(self) -> _Entry:
+        return _Entry(self._folder, next(self._names))
+
+    def __enter__(self) -> _Entries:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._names = iter([])
+
+
+class _Entry:
+    """Stands in for `os.DirEntry`, which cannot be made from Python."""
+
+    def __init__(self, folder: Any, name: Any) -> None:
+        self.name = name
+        self.path = os.path.join(folder, name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return os.lstat(self.path).st_ino
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
+        return False
+
+
+class _ShadowFinder:
+    """Finds a module that the script has written or downloaded, as `torch.hub` does."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        shadows = []
+        for entry in path or sys.path:
+            with suppress(OSError):
+                place = _find(entry or ".")
+                if place and place.has_shadow and place.shadow != place.path:
+                    shadows.append(place.shadow)
+        return importlib.machinery.PathFinder.find_spec(name, shadows)
+
+
+def _redirect_torch(torch: Any) -> None:
+    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        with _errors_naming(f):
+            target = _target(f, _find(f), functools.partial(_to_open, os.O_TRUNC))
+        return original(obj, target, *args, **kwargs)
+
+    def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        with _errors_naming(f):
+            return original(_target(f, _find(f), _to_read), *args, **kwargs)
+
+    for name, handler in ("save", save), ("load", load):
+        if hasattr(torch, name):
+            replacement = _Replacement(getattr(torch, name), handler, "torch")
+            setattr(torch, name, replacement)
+            setattr(torch.serialization, name, replacement)
+
+
+def _redirect_sqlite(sqlite3: Any) -> None:
+    sqlite3.connect = sqlite3.dbapi2.connect = _Replacement(sqlite3.connect, _connect, "sqlite3")
+
+
+def _connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+    """Open a database's shadow. One that is too large to copy can still be read."""
+    path = os.fsdecode(database)
+    query = ""
+    if kwargs.get("uri") and path.startswith("file:"):
+        query = urlsplit(path).query
+        path = unquote(urlsplit(path).path)
+    place = None
+    if path != ":memory:" and "mode=memory" not in query:
+        with suppress(FileNotFoundError, NotADirectoryError):  # SQLite has its own error for these.
+            place = _find(path)
+    if place is None:
+        return original(database, *args, **kwargs)
+    needs_copy = place.mode and not place.has_shadow
+    if needs_copy and not _overlay().has_room_for(native.stat(place.real).st_size):
+        uri = f"file:{quote(os.fsencode(place.real))}?immutable=1"
+    else:
+        for suffix in "-wal", "-journal":  # These may hold part of its content.
+            log = _find(place.path + suffix)
+            if log and needs_copy:
+                _to_change(log)
+        uri = f"file:{quote(os.fsencode(_to_change(place)))}?{query}"
+    kwargs["uri"] = True
+    return original(uri, *args, **kwargs)
+
+
+def _refuse_other_writes(event: str, arguments: tuple[Any, ...]) -> None:
+    """Stop a write to a real file that came past the replaced functions, as `io.FileIO`'s does."""
+    if event != "open" or not arguments[2] & _WRITING:
         return
-    for position in _PATHS_CHANGED[event]:
-        if not isinstance(arguments[position], (str, bytes, os.PathLike)):
-            continue
-        path = Path(os.fsdecode(arguments[position])).resolve()
-        if _is_protected(path) and not (event == "os.mkdir" and path.is_dir()):
-            raise PermissionError(
-                f"The doctor leaves your folder as it is, so the script may not change {path}. "
-                "Use a relative path: it leads into the copy that the script runs in."
-            )
-
-
-def _is_protected(path: Path) -> bool:
-    """The folder, what is in it, and what it is in. Libraries may keep their caches, though: in the
-    Python environment, and in the home folder's hidden ones."""
-    folder, home, around = Path(SETTINGS["folder"]), Path.home().resolve(), (path, *path.parents)
-    if path == folder or path in folder.parents:
-        return True
-    free = [Path(each).resolve() for each in (SETTINGS["scratch"], SETTINGS["tmp"], sys.prefix)]
-    free += [each for each in path.parents if each.parent == home and each.name[:1] == "."]
-    return folder in around and not any(each in around and folder in each.parents for each in free)
-
-
-def _audit_saves(torch: Any) -> None:
-    save = torch.save
-
-    @functools.wraps(save)
-    def audited(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        sys.audit("torch.save", f)  # Torch opens the file in C++, unseen by Python.
-        return save(obj, f, *args, **kwargs)
-
-    torch.save = audited
+    try:
+        place = _find(arguments[0])
+        if place is None or place.real == place.shadow:
+            return
+        status = native.stat(arguments[0])
+        is_real = os.path.samestat(status, native.stat(place.real))
+    except OSError:
+        return
+    if is_real and stat.S_ISREG(status.st_mode):
+        raise PermissionError(f"{REFUSAL}, and cannot redirect this write to {place.real}.")

@@ -1,4 +1,4 @@
-"""Keeps what the user's folder held, in case the script changes it by a full path.
+"""Keeps what the user's folder held, on a system whose kernel cannot protect it.
 
 Comparing the folder before and after sees every writer: compiled libraries and other programs too.
 A changed file is not put back, since the user may have been the one who changed it.

@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ import psutil
 
 from upslope.doctor import experiments, recorder, thresholds
 from upslope.doctor.recorder.env_copy import RESULTS
+from upslope.doctor.recorder.overlay import Overlay
 from upslope.doctor.recorder.recording import STOP_SIGNAL
+from upslope.doctor.supervisor import landlock
 from upslope.doctor.supervisor.budget import (
     ENOUGH_EVENTS,
     ENOUGH_SECONDS,
@@ -88,9 +91,11 @@ def run(
     environment = _environment(scratch, budget, settings, import_path) | {"PWD": str(cwd)}
     if stopwatch:  # Two such runs share the machine.
         environment.setdefault("OMP_NUM_THREADS", str(max(1, cores() // 2)))
+    Overlay(settings["folder"], settings["copy"], str(scratch), settings["tmp"]).create()
     guard = [sys.executable, "-I", "-S", "-c", _GUARD]
     with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
-        script = subprocess.Popen(
+        start = partial(
+            subprocess.Popen,
             command,
             cwd=cwd,
             env=environment,
@@ -99,7 +104,7 @@ def run(
             stderr=subprocess.PIPE,
             process_group=leader.pid,
         )
-        with script:
+        with landlock.confined(start, [scratch, Path(settings["tmp"])]) as script:
             try:
                 progress = Progress(scratch / "traces", budget, settings["differentiates"])
                 ending = _watch(script, stopwatch or progress)
@@ -145,6 +150,9 @@ def _environment(
         **_QUIET,
         "PYTHONPATH": os.pathsep.join([str(scratch / "site"), *import_path]),
         "TMPDIR": settings["tmp"],
+        # Compilers, which are other programs, write to these caches.
+        "TORCH_EXTENSIONS_DIR": str(scratch / "upslope-extensions"),
+        "TRITON_CACHE_DIR": str(scratch / "upslope-triton"),
         "UPSLOPE_DOCTOR": json.dumps({**settings, "crash_mark": CRASH_MARK}),
     }
 

@@ -32,11 +32,19 @@ def copy_folder(
             if file.is_dir():
                 target.mkdir(exist_ok=True)
             else:
-                shutil.copyfile(file, target)
+                _copy_file(file, target)
             room -= found[file]
         except OSError:
             left_out.append(file.relative_to(folder))
     return left_out
+
+
+def _copy_file(file: Path, target: Path) -> None:
+    """Keep the time, by which a script may find its newest checkpoint, and the right to run."""
+    shutil.copyfile(file, target)
+    status = file.stat()
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+    target.chmod(0o600 | status.st_mode & 0o777)
 
 
 def walk(
