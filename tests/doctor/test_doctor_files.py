@@ -55,6 +55,7 @@ def pretend_landlock(monkeypatch, version):
         ("data", 200, 3),
         ("data", 1e-5, 3),
         (".hidden", 200, 3),
+        ("../beside", 200, 3),
     ],
 )
 def test_a_script_sees_its_own_changes_and_the_user_sees_none(
@@ -189,9 +190,10 @@ def test_a_file_that_only_python_can_see_is_the_doctors_doing(model):
     assert f"did not find {scene}. {NO_FAULT}" in report.reason
 
 
-def test_a_write_that_cannot_be_redirected_is_refused_even_without_landlock(model, monkeypatch):
+@pytest.mark.parametrize("change", ["io.FileIO(model, 'w')", "os.fchmod(os.open(model, 0), 0)"])
+def test_a_write_that_cannot_be_redirected_is_refused_without_landlock(model, monkeypatch, change):
     pretend_landlock(monkeypatch, 0)
-    report = examined(f"import io\nio.FileIO({str(model)!r}, 'w')")
+    report = examined(f"import io, os\nmodel = {str(model)!r}\n{change}")
     assert f"cannot redirect this write to {model}. {NO_FAULT}" in report.reason
 
 

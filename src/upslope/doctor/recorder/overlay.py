@@ -54,7 +54,7 @@ class Overlay:
         self._folder = folder
         self._copy = os.path.normpath(copy)
         self._scratch = scratch
-        self._tmp = tmp
+        self._doctors_folders = tmp, os.path.join(scratch, "site"), os.path.join(scratch, "traces")
         self._shadows = os.path.join(scratch, "upslope-shadows")
         self._marks = os.path.join(scratch, "upslope-removed")
         self._list_of_copied = os.path.join(scratch, "upslope-copied")
@@ -114,13 +114,15 @@ class Overlay:
 
     def _child(self, parent: Place, name: str) -> Place:
         path = _joined(parent.path, name)
-        if path in (self._folder, self._copy):
-            return self._look(path, self._folder, self._copy, is_hidden=False)
-        if path in (self._scratch, self._tmp) or parent.real == parent.shadow:
-            mode = _mode_of(path)
-            return Place(path, path, path, path, mode, has_shadow=bool(mode))
         real = _joined(parent.real, name)
         shadow = _joined(parent.shadow, name)
+        if path == self._copy or real == self._folder:
+            return self._look(path, self._folder, self._copy, is_hidden=False)
+        if path == self._scratch:  # This is where `..` leads from the copy.
+            return Place(path, os.path.dirname(self._folder), shadow=path, current=path)
+        if path in self._doctors_folders or real == shadow:
+            mode = _mode_of(path)
+            return Place(path, path, path, path, mode, has_shadow=bool(mode))
         if parent.has_shadow:
             return self._look(path, real, shadow, parent.is_hidden)
         return Place(path, real, shadow, real, _mode_of(real), has_shadow=False)

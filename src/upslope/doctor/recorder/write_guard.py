@@ -28,6 +28,7 @@ from .recording import SETTINGS
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FLAGS_OF_MODES = {"w": os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_CREAT, "+": os.O_RDWR}
 _MACOS_GET_PATH = 50
+_CHANGES_OF_STATUS = "os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"
 
 _Choice = Callable[[Place], str]
 """Prepares the overlay for one kind of operation, and returns the path to do it on."""
@@ -145,11 +146,11 @@ def _find(path: Any, follow: bool = True, dir_fd: int | None = None) -> Place | 
         return None
     if dir_fd is None:
         return _overlay().find(text, follow)
-    place = _overlay().find(os.path.join(_folder_of(dir_fd), text), follow)
+    place = _overlay().find(os.path.join(_path_of(dir_fd), text), follow)
     return place and place._replace(is_direct=False)
 
 
-def _folder_of(descriptor: int) -> str:
+def _path_of(descriptor: int) -> str:
     if sys.platform == "darwin":
         import fcntl
 
@@ -408,10 +409,11 @@ def _connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _refuse_other_writes(event: str, arguments: tuple[Any, ...]) -> None:
     """Stop a write to a real file that came past the replaced functions, as `io.FileIO`'s does."""
-    if event != "open" or not arguments[2] & _WRITING:
+    is_by_descriptor = event in _CHANGES_OF_STATUS and isinstance(arguments[0], int)
+    if not (is_by_descriptor or (event == "open" and arguments[2] & _WRITING)):
         return
     try:
-        place = _find(arguments[0])
+        place = _find(_path_of(arguments[0]) if is_by_descriptor else arguments[0])
         if place is None or place.real == place.shadow:
             return
         status = native.stat(arguments[0])
