@@ -6,7 +6,7 @@ import statistics
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class Episodes:
     lengths: list[int]
     returns: list[float]
     crashed: bool = False
+    processes: list[str] = field(default_factory=list)
+    """The process that played each. It may be empty if there was one."""
 
     @property
     def steps(self) -> Any:
@@ -46,20 +48,42 @@ class Episodes:
         )
 
     def repeats(self, other: "Episodes") -> bool:
-        shared = min(len(self.returns), len(other.returns))
-        is_telling = len(set(self.returns[:shared])) > 1
-        return is_telling and self.returns[:shared] == other.returns[:shared]
+        """Tell whether each process played what one of the other run's did, as far as both got.
+
+        Which of two processes ends an episode first is a matter of timing, and does not count.
+        """
+        ours, theirs = self._by_process(), other._by_process()
+        if not (ours and theirs):
+            return ours == theirs
+        for episodes in ours:
+            if not any(episodes[: len(twin)] == twin[: len(episodes)] for twin in theirs):
+                return False
+        return True
+
+    @property
+    def varies(self) -> bool:
+        """Whether its episodes differ. If not, as when all fail alike, any seed might give them."""
+        return len(set(self.returns)) > 1
+
+    def _by_process(self) -> list[list[tuple[int, float]]]:
+        played: dict[str, list[tuple[int, float]]] = {}
+        processes = self.processes or [""] * len(self.returns)
+        for process, length, total in zip(processes, self.lengths, self.returns, strict=True):
+            played.setdefault(process, []).append((length, total))
+        return list(played.values())
 
 
 def read_episodes(traces: Path, crashed: bool) -> Episodes:
-    lines = (
-        line for file in traces.glob(f"*{SUFFIX}") for line in file.read_text().split("\n")[:-1]
-    )
-    rows = sorted(
-        (float(at), int(steps), float(total)) for at, steps, total in map(str.split, lines)
-    )
-    rows = [row for row in rows if row[1] and math.isfinite(row[2])]
-    return Episodes([row[1] for row in rows], [row[2] for row in rows], crashed)
+    rows = []
+    for file in traces.glob(f"*{SUFFIX}"):
+        for line in file.read_text().split("\n")[:-1]:
+            ended, steps, total = line.split()
+            if int(steps) and math.isfinite(float(total)):
+                rows.append((float(ended), int(steps), float(total), file.stem))
+    rows.sort(key=lambda row: row[0])
+    lengths = [row[1] for row in rows]
+    returns = [row[2] for row in rows]
+    return Episodes(lengths, returns, crashed, [row[3] for row in rows])
 
 
 Run = Callable[[Mapping[Path, bytes], float, int, threading.Event], Episodes]
@@ -71,6 +95,8 @@ class Comparison:
     seconds: float
     original: list[Episodes]
     patched: list[Episodes]
+    repeats: int = 0
+    """How many more seeds were run, and left out because they repeated one of these."""
 
     @property
     def gain(self) -> Difference | None:
@@ -84,11 +110,19 @@ class Comparison:
         gain, all_ran = self.gain, all(run.returns and not run.crashed for run in self.patched)
         return gain is not None and gain.is_clear and gain.mean > 0 and all_ran
 
+    @property
+    def does_harm(self) -> bool:
+        """Whether the patched script clearly learns worse, or crashed in more runs."""
+        gain = self.gain
+        if gain is not None and gain.is_clear and gain.mean < 0:
+            return True
+        return _crashes(self.patched) > _crashes(self.original)
+
     def as_json(self) -> dict[str, Any]:
         def side(runs: list[Episodes]) -> dict[str, Any]:
             return {
                 "scores": [run.score if run.returns else None for run in runs],
-                "crashes": sum(run.crashed for run in runs),
+                "crashes": _crashes(runs),
                 "curve": _curve(runs),
             }
 
@@ -105,23 +139,34 @@ class Comparison:
 
     def __str__(self) -> str:
         gain = self.gain
+        crashes = ""
+        for name, side in ("original", self.original), ("patched script", self.patched):
+            if _crashes(side):
+                crashes += f" The {name} crashed in {counted(_crashes(side), 'run')}."
         if gain is None:
-            return labelled("Learns better", "unknown. No episode ended in one of the two scripts.")
-        is_worse, runs = gain.is_clear and gain.mean < 0, counted(gain.pairs, "seed")
-        answer = "yes" if self.learns_better else "no" if is_worse else "not shown"
+            text = f"unknown. No episode ended in one of the two scripts.{crashes}"
+            return labelled("Learns better", text)
+
+        if gain.interval is None:
+            answer = "unknown"
+        elif self.learns_better:
+            answer = "yes"
+        elif gain.is_clear and gain.mean < 0:
+            answer = "no"
+        else:
+            answer = "not shown"
         text = (
-            f"{answer}. Over {runs} of up to {counted(self.seconds, 'second')}, the last episodes "
-            f"paid {figure(gain.policy)} with the patch and {figure(gain.baseline)} without "
-            f"({gain})."
+            f"{answer}. Over {counted(gain.pairs, 'seed')} of up to "
+            f"{counted(self.seconds, 'second')}, the last episodes paid {figure(gain.policy)} with "
+            f"the patch and {figure(gain.baseline)} without ({gain})."
         )
-        if len(self.original) == 1:
-            text += " The script repeats itself whatever torch's seed is, so it ran only once."
+        if self.repeats and len(self.original) == 1:
+            text += " The script repeats itself whatever torch's seed is, so it counts only once."
+        elif self.repeats:
+            text += f" {counted(self.repeats, 'more seed')} only repeated one of those."
         if unscored := len(self.original) - gain.pairs:
             text += f" On {counted(unscored, 'more seed')}, one of the two ended no episode."
-        for name, side in ("original", self.original), ("patched script", self.patched):
-            crashes = sum(run.crashed for run in side)
-            text += f" The {name} crashed in {counted(crashes, 'run')}." * bool(crashes)
-        return "\n".join([*self._plot(), labelled("Learns better", text)])
+        return "\n".join([*self._plot(), labelled("Learns better", text + crashes)])
 
     def _plot(self) -> Iterator[str]:
         curves = {"o": _curve(self.original), "#": _curve(self.patched)}
@@ -138,6 +183,10 @@ class Comparison:
             yield f"{labels.get(index, ''):>9} |{''.join(row_marks)}".rstrip()
         yield f"{'':9} +{'-' * _POINTS}"
         yield f"{'':11}0{counted(end, 'env step'):>{_POINTS - 1}}"
+
+
+def _crashes(runs: list[Episodes]) -> int:
+    return sum(run.crashed for run in runs)
 
 
 def _curve(runs: list[Episodes]) -> list[tuple[int, float]]:
@@ -158,6 +207,7 @@ def _curve(runs: list[Episodes]) -> list[tuple[int, float]]:
 def compare(run: Run, patched: Mapping[Path, bytes], seconds: float) -> Comparison:
     """The two scripts run at the same time, so that other work on the machine slows both alike."""
     pairs: list[list[Episodes]] = []
+    repeats = 0
     stop = threading.Event()
     with ThreadPoolExecutor(2) as pool:
         try:
@@ -165,9 +215,21 @@ def compare(run: Run, patched: Mapping[Path, bytes], seconds: float) -> Comparis
                 log.info("Comparing them on seed %d of %d...", seed + 1, SEEDS)
                 started = [pool.submit(run, files, seconds, seed, stop) for files in ({}, patched)]
                 pair = [each.result() for each in started]
-                if pairs and pair[1].repeats(pairs[0][1]):
+                if not any(_is_a_repeat(pair, earlier) for earlier in pairs):
+                    pairs.append(pair)
+                    continue
+                repeats += 1
+                if len(pairs) == 1:  # The seed has no effect, so the others would repeat it too.
                     break
-                pairs.append(pair)
         finally:
             stop.set()
-    return Comparison(seconds, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    return Comparison(seconds, [pair[0] for pair in pairs], [pair[1] for pair in pairs], repeats)
+
+
+def _is_a_repeat(pair: list[Episodes], earlier: list[Episodes]) -> bool:
+    """Tell whether either script only played an earlier run again.
+
+    One whose episodes are all alike does not count as that, if the seed did change the other.
+    """
+    repeated = [run for run, old in zip(pair, earlier, strict=True) if run.repeats(old)]
+    return len(repeated) == len(pair) or any(run.varies for run in repeated)
