@@ -1,5 +1,6 @@
 """Edits to a file's text, and patches on the disk. No script is run."""
 
+import itertools
 import json
 import os
 import shutil
@@ -7,39 +8,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from doctor_edits import edited, offered, op
 
 import upslope
-from upslope.doctor.analysis.trace import Op
 from upslope.doctor.candidates import candidates
-from upslope.doctor.edits import env_loop, expressions, returns, training
+from upslope.doctor.edits import env_loop, expressions, memory, network, returns, training
 from upslope.doctor.locations import Sources
 from upslope.doctor.patch import Patch, Version
 from upslope.doctor.rules.rule import Fault
-from upslope.doctor.supervisor.notebook import read_notebook
-
-
-def offered(content, make_edits, name="train.py", rule="some-rule", evidence=None):
-    """The patches for a file. `make_edits` gets a function from a line number to its site."""
-    here = Path.cwd()
-    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    script, sources = here / name, Sources(here, here, Path())
-    if name.endswith(".ipynb"):
-        notebook, script = read_notebook(script), here / f"{name}.py"
-        script.write_text(notebook.code)
-        sources = Sources(here, here, Path(), (script, notebook, name))
-    edits = make_edits(lambda line: (str(script), line))
-    fault = Fault("", "", evidence or {}, [(str(script), 6)], edits=[edits])
-    return candidates(rule, fault, sources)
-
-
-def edited(content, make_edits, **more):
-    [after] = offered(content, make_edits, **more)[0].contents.values()
-    return after if isinstance(content, bytes) else after.decode()
-
-
-def op(name, site, span=None, inputs=0, **details):
-    parents = [op("source", site) for _ in range(inputs)]
-    return Op(0, name, parents, site, (), True, None, details, span=span)
+from upslope.doctor.writing import write_patch
 
 
 def clearing(backward, step):
@@ -95,21 +72,27 @@ def test_brackets_keep_the_meaning(before, after):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"),
+    "layers",
     [
-        ("n = S(A(), Dropout(0.5), B())\n", "n = S(A(), B())\n"),
-        ("n = S(A(), nn.Dropout())\n", "n = S(A())\n"),
-        ("n = S(A(), Dropout(),\n      B())\n", "n = S(A(),\n      B())\n"),
-        ("n = S(\n  Dropout(),\n  B())\n", "n = S(\n  B())\n"),
-        ("n = S(\n  Dropout(),  # why\n  B())\n", "n = S(\n  # why\n  B())\n"),
+        "n = S(A(), Dropout(0.5), B())\n",
+        "n = S(A(), Dropout(0.5),  # why\n      B())\n",
+        "layers.append(Dropout(0.5))\n",
+        "self.drop = Dropout(0.5)\n",
     ],
 )
-def test_a_layer_leaves_no_gap(before, after):
-    line = 1 + before[: before.index("Dropout")].count("\n")
-    assert (
-        edited(before, lambda at: training.remove_layers([op("dropout", None, made=at(line))]))
-        == after
-    )
+def test_a_layer_leaves_its_place_filled_so_that_the_others_keep_their_keys(layers):
+    text = f"from torch import nn\n{layers}"
+    after = edited(text, lambda at: network.remove_layers([op("dropout", None, made=at(2))]))
+    assert after == text.replace("Dropout(0.5)", "nn.Identity()")
+
+
+@pytest.mark.parametrize(
+    ("line", "left"), [("x = F.dropout(x)", ""), ("x = F.dropout(x)  # why", "    # why\n")]
+)
+def test_a_line_that_is_taken_out_leaves_its_comment(line, left):
+    text = f"import F\nif y:\n    x = a(x)\n    {line}\nz = x\n"
+    after = edited(text, lambda at: network.remove_layers([op("dropout", at(4))]))
+    assert after == f"import F\nif y:\n    x = a(x)\n{left}z = x\n"
 
 
 def test_gradients_that_are_added_up_are_cleared_after_the_step():
@@ -124,9 +107,7 @@ def test_only_the_lists_behind_the_loss_are_emptied():
         "    scores.append(r)\n    if mean(scores) > 9:\n        break\n"
         "    loss = stack(logps).sum()\n    loss.backward()\n    opt.step()\n"
     )
-    assert (
-        edited(text, lambda at: training.empty_memory([], at(10))) == text + "    logps.clear()\n"
-    )
+    assert edited(text, lambda at: memory.empty_memory([], at(10))) == text + "    logps.clear()\n"
 
 
 def test_code_that_the_rerun_may_not_reach_is_left_working():
@@ -134,15 +115,18 @@ def test_code_that_the_rerun_may_not_reach_is_left_working():
     ours = loop.replace("_, _ =", "truncated, _ =").replace("if done", "if done or truncated")
     assert edited(loop * 2, lambda at: env_loop.end_on_both_flags(at(2))) == ours + loop
 
-    text = (
-        "class N:\n    def __init__(self):\n        self.a = A()\n        self.drop = Dropout()\n"
-        "    def forward(self, x):\n        return self.drop(self.a(x))\n"
-        "    def predict(self, x):\n        return self.drop(self.a(x))\n"
-    )
-    after = edited(text, lambda at: training.remove_layers([op("dropout", at(6), made=at(4))]))
-    assert ("drop" in after.lower(), after.count("return self.a(x)")) == (False, 2)
-    after = edited(text, lambda at: expressions.divide_inputs([op("a", at(6))], 255))
-    assert after.count("self.a(x / 255)") == 2
+
+def test_an_edit_that_crashes_is_reported_and_spoils_no_other():
+    def crashing():
+        yield {}["missing"]
+
+    here = Path.cwd()
+    Path("train.py").write_text("loss.backward()\nopt.step()\n")
+    working = clearing(1, 2)(lambda line: (str(here / "train.py"), line))
+    fault = Fault("", "", {}, [], edits=[crashing(), working])
+    [patch], [error] = candidates("some-rule", fault, Sources(here, here, Path()))
+    assert patch.preview == "+ opt.zero_grad()"
+    assert error.startswith("KeyError('missing') in crashing (test_doctor_patches.py:")
 
 
 def test_brackets_beside_a_keyword_stay():
@@ -202,34 +186,79 @@ def test_a_file_that_is_not_the_users_own_gets_no_patch(tmp_path, monkeypatch):
     assert not offered("loss.backward()\nopt.step()\n", clearing(1, 2), name="linked/agent.py")
 
 
-def patch_of(**versions):
-    return Patch({Path(name): Version(*pair, name) for name, pair in versions.items()})
+def written(**versions):
+    files = {Path(name): Version(*pair, name) for name, pair in versions.items()}
+    return write_patch(Patch(files))
+
+
+def folder():
+    return {path.name: path.read_bytes() for path in Path().iterdir()}
 
 
 def test_applying_keeps_every_original_the_mode_and_a_link():
     Path("real").write_bytes(b"1")
     Path("real").chmod(0o751)
     Path("a").symlink_to("real")
-    backups = [*patch_of(a=(b"1", b"2")).apply(), *patch_of(a=(b"2", b"3")).apply()]
+    backups = [*written(a=(b"1", b"2")), *written(a=(b"2", b"3"))]
     assert {str(path): path.read_bytes() for path in backups} == {"a.orig": b"1", "a.orig.1": b"2"}
     assert (Path("a").is_symlink(), Path("real").read_bytes()) == (True, b"3")
     assert (Path("real").stat().st_mode & 0o777, len(list(Path().iterdir()))) == (0o751, 4)
 
 
-def test_nothing_is_written_if_a_file_has_changed_or_the_disk_is_full(monkeypatch):
+def test_applying_keeps_hard_links_and_gives_the_backup_the_owner_and_mode():
+    Path("a").write_bytes(b"long")
+    Path("a").chmod(0o666)
+    Path("b").hardlink_to("a")
+    if os.getuid() == 0:
+        os.chown("a", 1234, 4321)
+    before = Path("a").stat()
+    written(a=(b"long", b"2"))
+    assert folder() == {"a": b"2", "b": b"2", "a.orig": b"long"}
+    for status in Path("a").stat(), Path("a.orig").stat():
+        assert status.st_mode == before.st_mode
+        assert (status.st_uid, status.st_gid) == (before.st_uid, before.st_gid)
+
+
+def test_nothing_is_written_if_a_file_has_changed_or_is_read_only():
     for name in "ab":
         Path(name).write_bytes(b"1")
     with pytest.raises(upslope.Error, match="b has changed"):
-        patch_of(a=(b"1", b"2"), b=(b"0", b"2")).apply()
+        written(a=(b"1", b"2"), b=(b"0", b"2"))
 
     Path("b").chmod(0o444)
     with pytest.raises(upslope.Error, match="b is read-only"):
-        patch_of(b=(b"1", b"2")).apply()
+        written(b=(b"1", b"2"))
+    assert folder() == {"a": b"1", "b": b"1"}
 
-    def full(_):
-        raise OSError("No space left")
 
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(upslope.Error, match="No space left"):
-        patch_of(a=(b"1", b"2")).apply()
-    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"a": b"1", "b": b"1"}
+def fail_writes(monkeypatch, numbers, error):
+    """Make the writes with these numbers fail. The backups are written first."""
+    counter = itertools.count(1)
+
+    def fsync(_):
+        if next(counter) in numbers:
+            raise error
+
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [(OSError("No space"), upslope.Error), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_a_write_that_fails_leaves_every_file_as_it_was(monkeypatch, number, error, raised):
+    for name in "ab":
+        Path(name).write_bytes(b"1")
+    fail_writes(monkeypatch, [number], error)
+    with pytest.raises(raised, match=str(error) or None):
+        written(a=(b"1", b"22"), b=(b"1", b"22"))
+    assert folder() == {"a": b"1", "b": b"1"}
+
+
+def test_a_file_that_cannot_be_put_back_keeps_its_backup(monkeypatch):
+    Path("a").write_bytes(b"1")
+    fail_writes(monkeypatch, [2, 3], OSError("No device"))
+    with pytest.raises(upslope.Error, match=r"a may be damaged, and its original is a\.orig"):
+        written(a=(b"1", b"2"))
+    assert folder()["a.orig"] == b"1"

@@ -22,8 +22,10 @@ from upslope.doctor.supervisor.budget import Budget
 FILE = Path("train.py")
 
 
-def finding(rule, *versions, message="", caused_by=None):
-    patches = [Patch({FILE: Version(b"", each.encode(), "train.py")}, each) for each in versions]
+def finding(rule, *versions, message="", caused_by=None, risk=None):
+    patches = []
+    for version in versions:
+        patches.append(Patch({FILE: Version(b"", version.encode(), "train.py")}, version, risk))
     texts = dict.fromkeys(["measured", "why", "fix"], "advice")
     return Finding(
         rule=rule,
@@ -82,9 +84,9 @@ def test_it_goes_round_for_a_hidden_fault_and_leaves_a_consequence_to_its_cause(
     found, text = repaired(
         first,
         one=report(finding("ratio", "two"), passed=["clip", "step-too-large"]),
-        two=report(passed=["clip", "ratio"]),
+        two=report(passed=["clip", "step-too-large", "ratio"]),
     )
-    assert (text, found.fixed) == ("two", ["clip", "step-too-large", "ratio"])
+    assert (text, found.fixed) == ("two", ["step-too-large", "clip", "ratio"])
 
 
 def test_a_finding_that_only_drops_out_of_sight_is_not_called_repaired():
@@ -98,6 +100,70 @@ def test_a_finding_that_only_drops_out_of_sight_is_not_called_repaired():
 def test_one_rules_two_places_are_mended_together_or_not_at_all(last, text):
     second = report(finding("broadcast", "two", message="elsewhere"))
     assert repaired(report(finding("broadcast", "one")), one=second, two=last or second)[1] == text
+
+
+def test_a_rule_is_repaired_only_if_it_passes_with_the_whole_patch():
+    found, text = repaired(
+        report(finding("clip", "one")),
+        one=report(finding("ratio", "two"), finding("truncation"), passed=["clip"]),
+        two=report(passed=["ratio"]),
+    )
+    assert (text, found.fixed, found.unsettled) == ("two", ["ratio"], ["clip", "truncation"])
+    assert "healthy" not in str(found)
+
+
+def test_healthy_is_said_only_of_the_rerun():
+    found, _ = repaired(report(finding("clip", "one")), one=report(passed=["clip"]))
+    assert "With the patch: healthy in the 5 updates of the rerun." in str(found)
+
+
+def test_an_edit_that_crashed_is_not_passed_off_as_no_edit():
+    crashed = replace(finding("clip"), edit_errors=["KeyError()"])
+    for text in str(crashed), str(repaired(report(crashed))[0]):
+        assert "crashed, which is a bug in Upslope: KeyError()" in text
+
+
+def test_two_places_are_only_suggested_if_the_edit_to_either_is_unsafe():
+    second = report(finding("broadcast", "two", message="elsewhere", risk="It may harm."))
+    first = report(finding("broadcast", "one"))
+    found, text = repaired(first, one=second, two=report(passed=["broadcast"]))
+    assert (text, found.suggestions["broadcast"].contents) == ("", {FILE: b"two"})
+
+
+def test_fix_writes_the_safe_edit_and_only_shows_the_unsafe_one(command, monkeypatch):
+    unsafe = finding("stale-data", "both\n", risk="It may harm.")
+    reruns = {
+        b"safe\n": report(unsafe, passed=["clip"]),
+        b"both\n": report(passed=["clip", "stale-data"]),
+    }
+    monkeypatch.setattr(Examination, "report", lambda _: report(unsafe, finding("clip", "safe\n")))
+    monkeypatch.setattr(Examination, "report_with", lambda _, contents: reruns[contents[FILE]])
+    FILE.write_bytes(b"")
+    result = json.loads(command("doctor", "train.py", "--diff", "--json")[1])
+    diff = "--- train.py\n+++ train.py\n@@ -1 +1 @@\n-safe\n+both\n"
+    assert result["suggestions"] == [{"rule": "stale-data", "patch": diff, "risk": "It may harm."}]
+    status, out, _ = command("doctor", "train.py", "--fix")
+    assert (status, FILE.read_bytes()) == (1, b"safe\n")
+    assert "Not repaired stale-data: The edit below cleared it in a rerun" in out
+    assert "    +both\n" in out
+    assert "With the patch: faulty." in out
+
+
+@pytest.mark.parametrize(("gain", "crashes"), [(-100, False), (100, True)])
+def test_fix_does_not_write_a_patch_that_the_comparison_shows_to_harm(
+    command, monkeypatch, gain, crashes
+):
+    def episodes(_, contents, seconds, seed, stop):
+        if contents:
+            return Episodes([1, 1], [0.0, seed + gain], crashed=crashes)
+        return Episodes([1, 1], [0.0, 2.0 * seed + 1])
+
+    monkeypatch.setattr(Examination, "report", lambda _: report(finding("clip", "new")))
+    monkeypatch.setattr(Examination, "report_with", lambda *_: report(passed=["clip"]))
+    monkeypatch.setattr(Examination, "episodes", episodes)
+    FILE.write_bytes(b"")
+    status, out, _ = command("doctor", "train.py", "--fix", "--compare=1")
+    assert (status, FILE.read_bytes(), "Nothing was written" in out) == (1, b"", True)
 
 
 def test_fix_mends_two_faults_in_a_module_and_compares_the_learning(command, monkeypatch):
@@ -189,3 +255,39 @@ def test_better_learning_is_claimed_only_from_an_interval_over_seeds():
         False,
         True,
     )
+
+
+def varied(seed, gain=0):
+    return Episodes([10] * 4, [0.0, 1.0, 2.0, 3.0 + seed + gain])
+
+
+def constant(value):
+    return Episodes([10] * 4, [value] * 4)
+
+
+def racing(seed):
+    """Two workers that repeat themselves, and take turns in an order that timing decides."""
+    if seed % 2:
+        return Episodes([10] * 4, [100.0, 200.0, 101.0, 201.0], processes=list("abab"))
+    return Episodes([10] * 4, [200.0, 100.0, 201.0, 101.0], processes=list("cdcd"))
+
+
+@pytest.mark.parametrize(
+    ("original", "patched", "seeds", "answer"),
+    [
+        (lambda _: constant(1.0), lambda _: constant(2.0), 1, "unknown"),
+        (lambda _: varied(0), lambda seed: varied(seed, 100), 1, "unknown"),
+        (lambda _: constant(1.0), racing, 1, "unknown"),
+        (lambda seed: varied(min(seed, 2)), lambda seed: varied(min(seed, 2), 100), 3, "yes"),
+        (lambda _: constant(-200.0), varied, 5, "yes"),
+    ],
+)
+def test_only_distinct_runs_count_towards_the_interval(original, patched, seeds, answer):
+    def episodes(contents, seconds, seed, stop):
+        return patched(seed) if contents else original(seed)
+
+    found = compare(episodes, {FILE: b""}, 1)
+    result = found.as_json()
+    assert (result["seeds"], result["learns_better"]) == (seeds, answer == "yes")
+    assert (result["interval"] is None) == (seeds == 1)
+    assert f"Learns better: {answer}." in str(found)

@@ -73,6 +73,7 @@ def examined(request, tmp_path_factory):
             traces = [read(file) for file in sorted((copy / name).glob("*.trace"))]
             assert not [trouble for trace in traces for trouble in trace.troubles]
             reports[name] = run_rules(traces, Sources(copy, SCRIPTS, Path()))
+            assert not any(finding.edit_errors for finding in reports[name].findings)
             assert "doctor itself failed" not in str(reports[name].not_checked)
         return reports[name]
 
@@ -300,7 +301,10 @@ def test_what_cannot_be_verified_is_never_healthy(examined, name, reason):
         ("stale_observation/faulty_state_kept", "state = next_state"),
         ("step_too_large/faulty_q", "RATE = 0.001"),
         ("step_too_small/faulty", "RATE = 1e-3"),
-        ("train_mode_noise/faulty", "nn.Sequential(nn.Linear(2, 16), nn.Linear(16, 3))"),
+        (
+            "train_mode_noise/faulty",
+            "nn.Sequential(nn.Linear(2, 16), nn.Identity(), nn.Linear(16, 3))",
+        ),
         ("truncation/faulty_q_target", "reward, following, terminated))"),
         ("wrong_sign/faulty", "loss = -(log_probs * weights).mean()"),
         ("wrong_sign/faulty_actor", "actor_loss = -critics[0]("),
@@ -311,4 +315,7 @@ def test_the_likely_edit_is_the_repair(examined, name, new):
     report = examined(name)
     added = [line for line in report.findings[0].edit.splitlines() if line.startswith("+")]
     assert new in "\n".join(added)
-    assert (added[0] in str(report), "--fix applies" in str(report)) == (True, True)
+    assert added[0] in str(report)
+    is_safe = name != "env_contract/faulty"
+    assert ("--fix applies" in str(report.findings[0])) == is_safe
+    assert ("check first" in str(report.findings[0])) != is_safe

@@ -53,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     writing.add_argument(
         "--diff",
         action="store_true",
-        help="Print a patch that repairs the script, once a rerun has proven it. Write nothing.",
+        help="Print a patch of the safe edits that a rerun has proven, and suggest others. Write "
+        "nothing.",
     )
     writing.add_argument(
         "--fix", action="store_true", help="Apply that patch, and keep each original as NAME.orig."
@@ -112,32 +113,45 @@ def _repaired(examination: "Examination", arguments: argparse.Namespace) -> Outc
     """As in Ruff, `--diff` has stdout to itself, and `--fix` exits as the repaired script would."""
     from upslope.doctor.comparison import compare
     from upslope.doctor.repair import repair
+    from upslope.doctor.writing import write_patch
 
     report = examination.report()
     found = repair(report, examination.report_with)
     patch, result, endings = found.patch, found.as_json(), [str(found)]
-    if arguments.compare:
-        result["comparison"] = None
-        endings.append("There is no patch to compare the script with.")
+    does_harm = False
     if arguments.compare and patch.files:
         comparison = compare(examination.episodes, patch.contents, arguments.compare)
-        result["comparison"], endings[-1] = comparison.as_json(), str(comparison)
+        does_harm = comparison.does_harm
+        result["comparison"] = comparison.as_json()
+        endings.append(str(comparison))
+    elif arguments.compare:
+        result["comparison"] = None
+        endings.append("There is no patch to compare the script with.")
+
+    judged = report
     if arguments.fix:
-        backups = dict(zip(patch.files.values(), map(shown, patch.apply()), strict=True))
-        result["backups"] = list(map(str, backups.values()))
-        endings += [f"Fixed {file.name}. The original is {x}." for file, x in backups.items()]
+        result["backups"] = []
+    if arguments.fix and does_harm:
+        endings.append("Nothing was written, since the script did worse with the patch.")
+    elif arguments.fix:
+        for file, backup in zip(patch.files.values(), write_patch(patch), strict=True):
+            result["backups"].append(str(shown(backup)))
+            endings.append(f"Fixed {file.name}. The original is {shown(backup)}.")
+            if file.name.endswith(".ipynb"):
+                endings.append("If it is open, reload it, or Jupyter may save the old one over it.")
+        if not found.unsettled:
+            judged = found.after
     elif patch.files:
         endings.append("Nothing was written. --fix applies the patch.")
-
-    findings = [replace(each, patches=[]) for each in report.findings]  # The patch supersedes them.
-    report = replace(report, findings=findings, changed_files=examination.changed_files)
-    judged = found.after if arguments.fix and not found.unsettled else report
     status = outcome_of(judged, arguments.fail_on).status
-    diff = patch.diff().decode(errors="replace").replace("\r\n", "\n").expandtabs(4).rstrip("\n")
+
+    # The patch and the suggestions supersede the findings' unproven edits.
+    findings = [replace(finding, patches=[], edit_risk=None) for finding in report.findings]
+    report = replace(report, findings=findings, changed_files=examination.changed_files)
     if arguments.diff and not arguments.json and not os.isatty(1):
         say("\n\n".join([str(report), *endings]))
         return Outcome({}, patch.diff(), status)
-    text = "\n\n".join(filter(None, [str(report), diff, *endings]))
+    text = "\n\n".join(filter(None, [str(report), str(patch), *endings]))
     return Outcome(report.as_json() | result, text, status)
 
 

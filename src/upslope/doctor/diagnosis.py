@@ -13,7 +13,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.learners import find_learners
 from upslope.doctor.analysis.trace import Trace
 from upslope.doctor.analysis.warm_up import closed_gate
-from upslope.doctor.candidates import candidates
+from upslope.doctor.candidates import Candidates, candidates
 from upslope.doctor.experiments.runner import FAILED
 from upslope.doctor.findings import Finding
 from upslope.doctor.locations import Sources
@@ -154,6 +154,7 @@ def _fitting(experiments: dict[str, Result], facts: Facts) -> dict[str, Result]:
 def _finding(
     name: str, fault: Fault, cause: str | None, sources: Sources, editable: bool
 ) -> Finding:
+    patches, errors = candidates(name, fault, sources) if editable else Candidates([], [])
     return Finding(
         rule=name,
         severity=fault.severity,
@@ -163,7 +164,9 @@ def _finding(
         why=RULES[name].why,
         fix=fault.fix or RULES[name].fix,
         caused_by=cause,
-        patches=candidates(name, fault, sources) if editable else [],
+        patches=patches,
+        edit_risk=patches[0].risk if patches and not cause else None,
+        edit_errors=errors,
         **asdict(sources.locate(fault.sites, fault.around)),
     )
 

@@ -37,7 +37,11 @@ class Finding(Location):
     fix: str
     caused_by: str | None = None
     patches: list[Patch] = field(default_factory=list, repr=False)
-    """Candidates for its repair, the likeliest first. None is proven yet."""
+    """Candidates for its repair, the safe ones first. None is proven yet."""
+    edit_risk: str | None = None
+    """Why `edit` is only a suggestion, if it is."""
+    edit_errors: list[str] = field(default_factory=list)
+    """How the doctor's own code failed, for each edit that crashed."""
 
     @property
     def edit(self) -> str | None:
@@ -61,8 +65,15 @@ class Finding(Location):
         for label, text in ("evidence", self.measured), ("why", self.why), ("fix", self.fix):
             yield labelled(label, text, "     = ")
         if self.edit:
-            yield "     = likely edit, which --diff proves by a rerun and --fix applies:"
+            if self.edit_risk:
+                yield "     = suggested edit, which --diff tries by a rerun and --fix never makes:"
+            else:
+                yield "     = likely edit, which --diff proves by a rerun and --fix applies:"
             yield from (f"       {line[:_MAX_SOURCE_LINE]}" for line in self.edit.split("\n"))
+            if self.edit_risk:
+                yield labelled("check first", self.edit_risk, "     = ")
+        for error in self.edit_errors:
+            yield labelled("an edit crashed, which is a bug in Upslope", error, "     = ")
 
 
 def labelled(label: str, text: str, indent: str = "") -> str:

@@ -1,22 +1,16 @@
-"""Edits as changes to the user's own files: as a diff, and written to the disk."""
+"""Edits as changes to the user's own files: as a diff, and in a notebook's cells."""
 
 import difflib
 import itertools
 import json
 import os
 import re
-import shutil
-import stat
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from asttokens.util import replace
-
-from upslope.errors import InputError, RunError
 
 
 @dataclass(frozen=True)
@@ -32,6 +26,8 @@ class Patch:
     files: dict[Path, Version] = field(default_factory=dict)
     preview: str = ""
     """The changed lines, for a report."""
+    risk: str | None = None
+    """What it may do to code that a rerun does not reach. With one, it is only a suggestion."""
 
     @property
     def contents(self) -> dict[Path, bytes]:
@@ -42,7 +38,16 @@ class Patch:
             path: Version(self.files.get(path, new).before, new.after, new.name)
             for path, new in later.files.items()
         }
-        return Patch(files)
+        return Patch(files, risk=self.risk or later.risk)
+
+    def since(self, earlier: "Patch") -> "Patch":
+        """Keep only what this adds to an earlier patch that it was built on."""
+        files = {}
+        for path, version in self.files.items():
+            before = earlier.contents.get(path, version.before)
+            if before != version.after:
+                files[path] = Version(before, version.after, version.name)
+        return Patch(files, risk=self.risk)
 
     def diff(self) -> bytes:
         """Unified, in each file's own encoding and line endings, for `patch -p0`."""
@@ -55,63 +60,13 @@ class Patch:
                 lines.append(line if line.endswith(b"\n") else line + _NO_NEWLINE)
         return b"".join(lines)
 
-    def apply(self) -> list[Path]:
-        """Returns where the originals are kept. Nothing is replaced until every file is ready."""
-        backups, done = list[Path](), ""
-        with ExitStack() as stack:
-            try:
-                staged = {path: _staged(path, v.after, stack) for path, v in self.files.items()}
-                self._require_replaceable()
-                backups += (_backed_up(path, v.before) for path, v in self.files.items())
-                for path, file in staged.items():
-                    file.replace(path.resolve())
-                    done += f" {self.files[path].name} is already patched."
-            except OSError as error:
-                raise RunError(
-                    f"The patch cannot be written: {error}.{done} To only print it, use --diff."
-                ) from error
-        return backups
-
-    def _require_replaceable(self) -> None:
-        for path, version in self.files.items():
-            if not path.exists() or path.read_bytes() != version.before:
-                raise InputError(
-                    f"{version.name} has changed since the doctor read it, so nothing was written. "
-                    "Run the command again."
-                )
-            if not path.stat().st_mode & stat.S_IWUSR:
-                raise InputError(f"{version.name} is read-only. Make it writable, or use --diff.")
+    def __str__(self) -> str:
+        """The diff, for reading."""
+        diff = self.diff().decode(errors="replace")
+        return diff.replace("\r\n", "\n").expandtabs(4).rstrip("\n")
 
 
 _NO_NEWLINE = b"\n\\ No newline at end of file\n"
-
-
-def _staged(path: Path, content: bytes, stack: ExitStack) -> Path:
-    """Beside the file, or beside what it links to."""
-    real = path.resolve()
-    descriptor, name = tempfile.mkstemp(prefix=f".{real.name}.", dir=real.parent)
-    stack.callback(Path(name).unlink, missing_ok=True)
-    _write(descriptor, content)
-    with suppress(FileNotFoundError):
-        shutil.copymode(real, name)
-    return Path(name)
-
-
-def _backed_up(path: Path, content: bytes) -> Path:
-    for number in itertools.count():
-        backup = path.with_name(f"{path.name}.orig{f'.{number}' * bool(number)}")
-        with suppress(FileExistsError):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            _write(os.open(backup, flags, path.stat().st_mode & 0o777), content)
-            break
-    return backup
-
-
-def _write(descriptor: int, content: bytes) -> None:
-    with os.fdopen(descriptor, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(descriptor)
 
 
 def changed_lines(before: str, after: str) -> Iterator[tuple[int, list[str], list[str]]]:
@@ -124,9 +79,9 @@ def changed_lines(before: str, after: str) -> Iterator[tuple[int, list[str], lis
 
 def patched_notebook(
     content: bytes, places: list[tuple[int, int]], script: str, changes: list[tuple[int, int, str]]
-) -> bytes:
+) -> bytes | None:
     """Carries changes of the script that was made from a notebook into its cells. The rest of the
-    file stays as it is, byte for byte. It raises LookupError for a line that a magic made."""
+    file stays as it is, byte for byte. Returns None for a line that a magic made."""
     encoding = json.detect_encoding(content)
     text, cells = content.decode(encoding), json.loads(content)["cells"]
     lines: dict[int, list[str]] = {}
@@ -137,7 +92,7 @@ def patched_notebook(
             is_inside = first < len(places) and places[first][0] == cell
             row = places[first][1] - 1 if is_inside else places[first - 1][1]
             if own[row : row + len(old)] != old:
-                raise LookupError
+                return None
             own[row : row + len(old)] = new
         lines[cell] = [*(line + ending for line in own[:-1]), own[-1]]
     spans = _source_spans(text, cells)

@@ -1,5 +1,6 @@
 """Proves patches by running the script again with each, and keeps those that hold."""
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from upslope.doctor.findings import Finding, labelled
 from upslope.doctor.patch import Patch
 from upslope.doctor.report import Report
 from upslope.errors import log
+from upslope.text import counted
 
 MAX_RERUNS = 24
 MAX_CHAIN = 3
@@ -24,7 +26,11 @@ Examine = Callable[[dict[Path, bytes]], Report]
 @dataclass(frozen=True)
 class Repair:
     patch: Patch
+    """The safe edits that held."""
     fixed: list[str]
+    """The rules that had a finding, and that passed in the patch's last rerun."""
+    suggestions: dict[str, Patch]
+    """By rule, an unsafe edit that held. Each is to the script with the patch."""
     failures: dict[str, list[str]]
     """By rule, why each of its edits was turned down."""
     after: Report
@@ -33,93 +39,132 @@ class Repair:
     """Rules that had a finding, and that neither passed nor failed in the last rerun."""
 
     def as_json(self) -> dict[str, Any]:
+        suggestions = []
+        for rule, patch in self.suggestions.items():
+            diff = patch.diff().decode(errors="surrogateescape")
+            suggestions.append({"rule": rule, "patch": diff, "risk": patch.risk})
         return {
             "patch": self.patch.diff().decode(errors="surrogateescape"),
             "fixed": self.fixed,
+            "suggestions": suggestions,
             "remaining": self.after.as_json()["findings"],
             "unsettled": self.unsettled,
         }
 
     def __str__(self) -> str:
         lines = []
+        measured = {check.rule: check.measured for check in self.after.verified}
         for rule in self.fixed:
-            passes = [each.measured for each in self.after.verified if each.rule == rule]
-            proof = f"In a rerun, {passes[0]}." if passes else "In a rerun, it is gone."
-            lines.append(labelled(f"Repaired {rule}", proof))
+            proof = measured.get(rule, "no layer was left to check")
+            lines.append(labelled(f"Repaired {rule}", f"In a rerun, {proof}."))
         for finding in self.after.findings:
-            reasons = "; ".join(dict.fromkeys(self.failures.get(finding.rule, ())))
-            why = f"No edit held in a rerun: {reasons}." if reasons else "It has no local edit."
-            if finding.caused_by:
-                why = f"It is likely a consequence of {finding.caused_by}."
-            lines.append(labelled(f"Not repaired {finding.rule}", f"{why} {finding.fix}"))
+            lines.append(labelled(f"Not repaired {finding.rule}", self._why_not(finding)))
+            if finding.rule in self.suggestions:
+                lines.append(textwrap.indent(str(self.suggestions[finding.rule]), "    "))
         for rule in self.unsettled:
             lines.append(labelled(f"Not repaired {rule}", "The rerun could not check it again."))
         if self.fixed and not self.unsettled:
-            doubt = f" {self.after.reason}" if self.after.reason else ""
-            lines.append(labelled("With the patch", f"{self.after.verdict}.{doubt}"))
-        return "\n".join(lines) or "There is nothing to repair."
+            lines.append(labelled("With the patch", self._outcome()))
+        return "\n".join(lines) or "There is no finding to repair."
+
+    def _why_not(self, finding: Finding) -> str:
+        if finding.rule in self.suggestions:
+            risk = self.suggestions[finding.rule].risk
+            return f"The edit below cleared it in a rerun, but is left for you to judge. {risk}"
+        reasons = list(dict.fromkeys(self.failures.get(finding.rule, ())))
+        sentences = []
+        if finding.caused_by:
+            sentences.append(f"It is likely a consequence of {finding.caused_by}.")
+        elif reasons:
+            sentences.append(f"No edit held in a rerun: {'; '.join(reasons)}.")
+        for error in finding.edit_errors:
+            sentences.append(f"An edit crashed, which is a bug in Upslope: {error}.")
+        return " ".join([*(sentences or ["It has no local edit."]), finding.fix])
+
+    def _outcome(self) -> str:
+        if self.after.verdict != "healthy":
+            return f"{self.after.verdict}. {self.after.reason or ''}".strip()
+        updates = counted(self.after.observed["updates"], "update")
+        return f"healthy in the {updates} of the rerun. What runs later was not checked."
 
 
 def repair(report: Report, examine: Examine) -> Repair:
-    """Goes round until no finding is left whose edits have not been tried on the latest script."""
+    """Add safe edits for as long as one holds, and then try the unsafe ones on what is left."""
     prover = _Prover(examine)
-    patch, fixed, tried = Patch(), list[str](), set[tuple[str, str]]()
-    named = [each.rule for each in report.findings]
-    while True:
-        waiting = [
-            each
-            for each in report.findings
-            if each.patches and not each.caused_by and _attempt(each) not in tried
-        ]
-        if not waiting:
-            settled = {*fixed, *(each.rule for each in report.findings)}
-            unsettled = [rule for rule in named if rule not in settled]
-            return Repair(patch, list(dict.fromkeys(fixed)), prover.failures, report, unsettled)
-        tried.add(_attempt(finding := waiting[0]))
-        if proven := prover.prove(finding, patch, report):
-            patch, after = proven
-            left = {each.rule for each in after.findings}
-            fixed += [finding.rule] + [
-                each.rule
-                for each in report.findings
-                if each.rule not in left and _is_cleared(each.rule, after)
-            ]
-            fixed, report = [rule for rule in fixed if rule not in left], after
+    patch = Patch()
+    named = [finding.rule for finding in report.findings]
+    while proven := _next_repair(prover, patch, report):
+        patch, report = proven
+        named += [finding.rule for finding in report.findings]
+
+    suggestions = {}
+    for finding in report.findings:
+        if not finding.caused_by and (proven := prover.prove(finding, patch, report, unsafe=True)):
+            suggestions[finding.rule] = proven[0].since(patch)
+
+    left = {finding.rule for finding in report.findings}
+    gone = [rule for rule in dict.fromkeys(named) if rule not in left]
+    fixed = [rule for rule in gone if _is_cleared(rule, report)]
+    unsettled = [rule for rule in gone if rule not in fixed]
+    return Repair(patch, fixed, suggestions, prover.failures, report, unsettled)
 
 
-def _attempt(finding: Finding) -> tuple[str, str]:
-    return finding.rule, finding.patches[0].preview
+def _next_repair(prover: "_Prover", patch: Patch, report: Report) -> tuple[Patch, Report] | None:
+    """Prove a safe edit for some finding. Those whose edits have failed before come last."""
+    for finding in sorted(report.findings, key=lambda finding: finding.rule in prover.failures):
+        if not finding.caused_by and (proven := prover.prove(finding, patch, report)):
+            return proven
+    return None
 
 
 class _Prover:
     def __init__(self, examine: Examine) -> None:
-        self._examine, self._reruns = examine, 0
+        self._examine = examine
+        self._reruns: dict[frozenset[tuple[Path, bytes]], Report] = {}
+        self._accepted: list[Patch] = []
         self.failures: dict[str, list[str]] = {}
 
     def prove(
-        self, finding: Finding, base: Patch, before: Report, depth: int = 1
+        self, finding: Finding, base: Patch, before: Report, unsafe: bool = False, depth: int = 1
     ) -> tuple[Patch, Report] | None:
-        """A rule reports one place at a time. So an edit after which it reports another is kept for
-        the moment, and stands only if further edits clear the rule."""
+        """Find the first of the finding's edits that holds on top of `base`.
+
+        A rule reports one place at a time. So an edit after which it reports another is kept for
+        the moment, and stands only if further edits clear the rule.
+        """
         partial: list[tuple[Finding, Patch]] = []
-        failures = self.failures.setdefault(finding.rule, [])
         for candidate in finding.patches:
-            if self._reruns == MAX_RERUNS:
-                failures.append(f"the limit of {MAX_RERUNS} reruns was reached")
+            patch = base.then(candidate)
+            if candidate.risk and not unsafe:
+                continue
+            if patch in self._accepted:
+                continue  # Two edits that undo each other would otherwise go round for ever.
+            after = self._rerun(patch, finding.rule)
+            if after is None:
+                self._fail(finding, f"the limit of {MAX_RERUNS} reruns was reached")
                 break
-            self._reruns += 1
-            log.info("Running it again with an edit for %s...", finding.rule)
-            after = self._examine((patch := base.then(candidate)).contents)
-            again = next((each for each in after.findings if each.rule == finding.rule), None)
+            again = next((later for later in after.findings if later.rule == finding.rule), None)
             objection = _objection(finding, before, after)
             if not objection and again is None:
+                self._accepted.append(patch)
                 return patch, after
             if not objection and again and again.patches and _is_another(again, finding):
                 partial.append((again, patch))
-            failures.append(objection or "the finding stayed")
+            self._fail(finding, objection or "the finding stayed")
         if partial and depth < MAX_CHAIN:
-            return self.prove(*partial[0], before, depth + 1)
+            return self.prove(*partial[0], before, unsafe, depth + 1)
         return None
+
+    def _rerun(self, patch: Patch, rule: str) -> Report | None:
+        """Examine the script with this patch, once. None if no rerun is left."""
+        key = frozenset(patch.contents.items())
+        if key not in self._reruns and len(self._reruns) < MAX_RERUNS:
+            log.info("Running it again with an edit for %s...", rule)
+            self._reruns[key] = self._examine(patch.contents)
+        return self._reruns.get(key)
+
+    def _fail(self, finding: Finding, reason: str) -> None:
+        self.failures.setdefault(finding.rule, []).append(reason)
 
 
 def _objection(finding: Finding, before: Report, after: Report) -> str | None:

@@ -6,20 +6,27 @@ from itertools import takewhile
 from typing import Any
 
 from upslope.doctor.analysis.trace import Site
+from upslope.doctor.edits.edit import Doubt, Edit, Edits, Safe, Safety, Unsafe
+from upslope.doctor.edits.project import Project
 from upslope.doctor.edits.source import (
     Change,
-    Edits,
     UnplacedError,
     append,
     around,
     assigned_by,
+    atom,
+    block_of,
     calls,
     delete,
+    end_of,
+    first,
+    holds,
     imports_of,
     in_scope,
     insert_after,
     insert_before,
     name_for,
+    only,
     operands,
     parent,
     reads,
@@ -27,10 +34,14 @@ from upslope.doctor.edits.source import (
     scope_of,
     start_of,
     statement_at,
+    statement_of,
     text,
     within,
 )
 from upslope.doctor.syntax import callee
+
+_EXITS = (ast.Break, ast.Continue, ast.Return)
+_PLAIN_MAKERS = ("array", "zeros", "ones", "full", "copy", "list", "set", "dict", "int", "float")
 
 
 class EnvStep:
@@ -40,15 +51,12 @@ class EnvStep:
         self.statement = statement = statement_at(site)
         if not (isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Tuple)):
             raise UnplacedError
-        [self.call] = calls(statement, "step")
         self.targets = statement.targets[0].elts
+        if len(calls(statement, "step")) != 1 or len(self.targets) < 2:
+            raise UnplacedError
         self.observation = text(self.targets[0])
-        self.block: list[ast.stmt] = next(
-            block
-            for block in (getattr(parent(statement), name, []) for name in ("body", "orelse"))
-            if statement in block
-        )
-        self.later = self.block[self.block.index(statement) + 1 :]
+        block = block_of(statement)
+        self.later = block[block.index(statement) + 1 :]
 
     def resets(self) -> list[ast.Assign]:
         """The statements nearby that keep what the env's `reset` returns."""
@@ -56,7 +64,8 @@ class EnvStep:
 
     def first_reset(self) -> ast.Assign:
         """The one that the first step follows."""
-        return [each for each in self.resets() if start_of(each) < start_of(self.statement)][-1]
+        earlier = [reset for reset in self.resets() if start_of(reset) < start_of(self.statement)]
+        return first(earlier[-1:])
 
     def state(self) -> str:
         """The variable that the first observation of an episode goes into."""
@@ -67,14 +76,17 @@ class EnvStep:
 
     def named(self, position: int, name: str) -> tuple[str, list[Change]]:
         """The name of one of its results. One that the script throws away is given this `name`."""
-        if not text(self.targets[position]).startswith("_"):
-            return text(self.targets[position]), []
-        if reads(name, scope_of(self.statement)):
+        old = text(self.targets[position])
+        if not old.startswith("_"):
+            return old, []
+        scope = scope_of(self.statement)
+        if reads(name, scope) or reads(old, scope):
             raise UnplacedError
         return name, [replace(self.targets[position], name)]
 
 
 def advance_state(site: Site | None) -> Edits:
+    """Add `state = next_state`. That is safe, since the state was measured to be stale."""
     step = EnvStep(site)
     state = step.state()
     name, naming = step.named(0, f"next_{state.rpartition('.')[2]}")
@@ -83,20 +95,42 @@ def advance_state(site: Site | None) -> Edits:
     # Before a reset sets the state itself, and before a `break`; after the old state's last use.
     before = [step.statement, *takewhile(lambda each: not calls(each, "reset"), step.later)]
     last = [each for each in before if not isinstance(each, ast.If) or reads(state, each)][-1]
-    value = _converted_like(step.first_reset(), state, name)
-    yield [*naming, insert_after(last, f"{state} = {value}")]
+    value = name
+    if not any(_sets(statement, name) for statement in before[1:]):  # Else it is converted already.
+        value = _converted_like(step.first_reset(), state, name)
+    change = insert_after(last, f"{state} = {value}")
+    yield Edit([*naming, change], Safe(_calls_own_code(value)))
+
+
+def _calls_own_code(expression: str) -> Doubt:
+    def doubt(project: Project) -> str | None:
+        for node in ast.walk(ast.parse(f"({expression})")):
+            if isinstance(node, ast.Call) and project.functions[callee(node)]:
+                return f"It calls `{callee(node)}` once more in every step, which may keep a state."
+        return None
+
+    return doubt
+
+
+def _sets(statement: ast.stmt, name: str) -> bool:
+    """Tell whether the statement, or one within it, assigns this variable or attribute."""
+    for node in ast.walk(statement):
+        is_set = isinstance(getattr(node, "ctx", None), ast.Store)
+        if is_set and text(node) == name:
+            return True
+    return False
 
 
 def _converted_like(reset: ast.Assign, state: str, name: str) -> str:
     """`name`, within the calls that make the state from what `reset` returns."""
-    [call] = calls(reset, "reset")
-    first: ast.AST = parent(call) if isinstance(parent(call), ast.Subscript) else call
-    if first is not reset.value and not isinstance(reset.value, ast.Tuple):
-        return text(reset.value).replace(text(first), name)
+    call = only(calls(reset, "reset"))
+    observation: ast.AST = parent(call) if isinstance(parent(call), ast.Subscript) else call
+    if observation is not reset.value and not isinstance(reset.value, ast.Tuple):
+        return text(reset.value).replace(text(observation), name)
     block = getattr(parent(reset), "body", [])
     for following in block[block.index(reset) + 1 :][:1] if reset in block else ():
         if isinstance(following, ast.Assign) and text(following.targets[0]) == state:
-            [use] = reads(state, following.value)
+            use = only(reads(state, following.value))
             start = replace(following.value, "_").start
             whole, change = text(following.value), replace(use, name)
             return whole[: change.start - start] + name + whole[change.end - start :]
@@ -104,26 +138,50 @@ def _converted_like(reset: ast.Assign, state: str, name: str) -> str:
 
 
 def keep_first_observation(reset_site: Site | None, step_site: Site | None) -> Edits:
+    """Assign what `reset` returns to the state.
+
+    That is safe if the state needs no conversion, and nothing still reads the episode's last one.
+    """
     statement, step = statement_at(reset_site), EnvStep(step_site)
-    if isinstance(statement, ast.Expr):
-        rest = ", _" * (len(step.targets) == 5)
-        yield [replace(statement, f"{step.state()}{rest} = {text(statement)}")]
+    if not isinstance(statement, ast.Expr):
+        return
+    state = step.state()
+    safety: Safety = Safe()
+    if _converted_like(step.first_reset(), state, "_") != "_":
+        safety = Unsafe("The observation must be converted as it is after the other `reset`.")
+    for loop in around(statement, ast.For, ast.While)[:1]:
+        for use in reads(state, loop):
+            if start_of(step.statement) < start_of(statement) < start_of(use):
+                safety = Unsafe("A later line may need the episode's last observation.")
+    targets = f"{state}, _" if len(step.targets) == 5 else state
+    yield Edit([replace(statement, f"{targets} = {text(statement)}")], safety)
 
 
 def copy_observations(stores: Iterable[Site | None], step_site: Site | None) -> Edits:
-    """Where each is stored. If that is after the step, it is too late, so copy each as it comes."""
+    """Copy each where it is stored. If that is after the step, it is too late: copy it as it comes.
+
+    That is safe, since a copy is equal, and only the loop that was measured gets one.
+    """
     step = EnvStep(step_site)
+    state = step.state()
     for site in list(filter(None, stores))[:1]:
-        uses = reads(step.state(), statement := statement_at(site))
+        uses = reads(state, statement := statement_at(site))
         if uses and start_of(statement) < start_of(step.statement):
-            yield [append(uses[0], ".copy()")]
-    yield [
-        insert_after(step.statement, f"{step.observation} = {step.observation}.copy()"),
-        *(insert_after(each, f"{step.state()} = {step.state()}.copy()") for each in step.resets()),
-    ]
+            yield Edit([append(uses[0], ".copy()")], Safe())
+    changes = [insert_after(step.statement, f"{step.observation} = {step.observation}.copy()")]
+    for reset in step.resets():
+        is_in_the_loop = any(holds(statement, reset) for statement in step.later)
+        is_the_states = _sets(reset, state) or reads(state, reset.targets[0])
+        if is_the_states and (is_in_the_loop or reset is step.first_reset()):
+            changes.append(insert_after(reset, f"{state} = {state}.copy()"))
+    yield Edit(changes, Safe())
 
 
 def store_before_advancing(site: Site | None) -> Edits:
+    """Let the statement that stores the state see the old one.
+
+    That is safe if no statement that it now passes has to do with the state, or leaves the loop.
+    """
     step = EnvStep(site)
     state = step.state()
     users = [each for each in step.later if isinstance(each, ast.Expr) and reads(state, each)]
@@ -133,47 +191,90 @@ def store_before_advancing(site: Site | None) -> Edits:
         if isinstance(each, ast.Assign) and text(each.targets[0]) == state
     ]
     if moves and users:
-        yield [delete(moves[0]), insert_after(users[-1], text(moves[0]))]
+        changes = [delete(moves[0]), insert_after(users[-1], text(moves[0]))]
+        yield Edit(changes, _safety_of_passing(step, moves[0], users[-1]))
     elif users and step.observation == state:
         results = [text(target) for target in step.targets[1:]]
         if not any(reads(name, users[0]) for name in results):
-            yield [delete(users[0]), insert_before(step.statement, text(users[0]))]
-        elif not reads(f"next_{state}", scope_of(step.statement)):
+            changes = [delete(users[0]), insert_before(step.statement, text(users[0]))]
+            yield Edit(changes, _safety_of_passing(step, step.statement, users[0]))
+        elif state.isidentifier() and not reads(f"next_{state}", scope_of(step.statement)):
             renamed = replace(step.targets[0], f"next_{state}")
-            yield [renamed, insert_after(users[-1], f"{state} = next_{state}")]
+            changes = [renamed, insert_after(users[-1], f"{state} = next_{state}")]
+            yield Edit(changes, _safety_of_passing(step, step.statement, users[-1]))
+
+
+def _safety_of_passing(step: EnvStep, start: ast.stmt, store: ast.stmt) -> Safety:
+    state = step.state()
+    stored = [name.id for name in within(store, ast.Name)]
+    is_moved_up = start is step.statement and not any(
+        reads(text(result), store) for result in step.targets[1:]
+    )
+    for statement in step.later:
+        if not end_of(start) <= start_of(statement) < start_of(store):
+            continue
+        leaves = any(isinstance(node, _EXITS) for node in ast.walk(statement))
+        is_needed = is_moved_up and any(_sets(statement, name) for name in stored)
+        if leaves or is_needed or reads(state, statement) or _sets(statement, state):
+            return Unsafe(f"A line in between may need the new `{state}`, or may leave the loop.")
+    return Safe()
 
 
 def clip_action(site: Site | None) -> Edits:
-    [call] = calls(statement_at(site), "step")
-    action, space = call.args[-1], f"{text(operands(call)[0])}.action_space"
+    call = only(calls(statement_at(site), "step"))
+    action, space = first(call.args[-1:]), f"{text(operands(call)[0])}.action_space"
     bounds = f"{space}.low, {space}.high"
+    safety = Unsafe("Evaluation and deployment must clip their actions in the same way.")
     if "numpy" in imports_of(call).values():
-        yield [replace(action, f"{name_for('numpy', call)}.clip({text(action)}, {bounds})")]
+        new = f"{name_for('numpy', call)}.clip({text(action)}, {bounds})"
+        yield Edit([replace(action, new)], safety)
     else:
-        yield [append(action, f".clip({bounds})")]
+        yield Edit([append(action, f".clip({bounds})")], safety)
 
 
 def end_on_both_flags(site: Site | None) -> Edits:
-    """Only the tests that end the episode change. What is stored for the bootstrap must not."""
+    """Add the missing flag to the tests that end the episode, and not to what is stored.
+
+    That is safe if those tests only leave the loop or reset. One that also counts a win, say, would
+    now count the other ending too.
+    """
     step = EnvStep(site)
     if len(step.targets) != 5:
         return
+    loop = first(around(step.statement, ast.For, ast.While))
     for used, (missing, name) in (2, (3, "truncated")), (3, (2, "terminated")):
         flag, (other, naming) = text(step.targets[used]), step.named(missing, name)
-        loop = around(step.statement, ast.For, ast.While)[0]
         uses = [use for use in reads(flag, loop) if controls_flow(use)]
-        copies = [
-            each.value
-            for each in step.later
-            if isinstance(each, ast.Assign) and text(each.value) == flag
-        ]
-        if not (uses or copies) or reads(other, loop):
+        affected = list(uses)
+        changed = list(uses)
+        for statement in step.later:
+            if isinstance(statement, ast.Assign) and text(statement.value) == flag:
+                changed.append(statement.value)
+                affected += reads(text(statement.targets[0]), scope_of(statement))
+        if not changed or reads(other, loop):
             continue
-        loops = [
-            each for use in uses for each in around(use, ast.While) if use in ast.walk(each.test)
-        ]
-        starts = [insert_before(loop, f"{other} = False") for loop in loops]
-        yield [*naming, *starts, *(replace(use, f"{flag} or {other}") for use in uses + copies)]
+        changes = [*naming, *(replace(use, f"{flag} or {other}") for use in changed)]
+        for use in uses:
+            if isinstance(statement_of(use), ast.While):
+                changes.append(insert_before(use, f"{other} = False"))
+        safety: Safety = Unsafe(f"What else depends on `{flag}` would follow `{other}` too.")
+        env_steps = [call for call in calls(loop, "step") if call.args]
+        if len(env_steps) == 1 and all(map(_only_ends_the_episode, affected)):
+            safety = Safe()
+        yield Edit(changes, safety)
+
+
+def _only_ends_the_episode(flag: ast.expr) -> bool:
+    branch = statement_of(flag)
+    if isinstance(branch, ast.While):
+        return True
+    if not isinstance(branch, ast.If):
+        return False
+    for statement in branch.body + branch.orelse:
+        is_a_reset = isinstance(statement, ast.Assign) and calls(statement, "reset")
+        if not (is_a_reset or isinstance(statement, ast.Break)):
+            return False
+    return True
 
 
 def controls_flow(node: ast.AST) -> bool:
@@ -186,28 +287,59 @@ def controls_flow(node: ast.AST) -> bool:
 
 
 def reset_attributes(sites: Sequence[Site | None], names: Iterable[str]) -> Edits:
-    """Give each the value that the constructor does, or a copy where `reset` makes an alias."""
-    reset = around(statement_at(sites[0]), ast.FunctionDef)[0]
-    [start] = (each for each in within(parent(reset), ast.FunctionDef) if each.name == "__init__")
-    arguments = {each.arg for each in within(start.args, ast.arg)} - {"self"}
-    own, first = _values_in(reset), _values_in(start)
-    copies, lines = [], []
+    """Give each the value that the constructor does, or a copy where `reset` makes an alias.
+
+    That is safe if the value is plain, and only the env's own steps use the attribute.
+    """
+    reset = first(around(statement_at(next(iter(sites), None)), ast.FunctionDef))
+    methods = within(parent(reset), ast.FunctionDef)
+    constructor = only([method for method in methods if method.name == "__init__"])
+    arguments = {argument.arg for argument in within(constructor.args, ast.arg)} - {"self"}
+    own, initial = _values_in(reset), _values_in(constructor)
+    copies, lines, doubts = [], [], []
     for name in names:
         aliases = [value for key, value in own.items() if name in (key, text(value))]
         if aliases:
             copies += [append(value, ".copy()") for value in aliases]
-        elif name in first:
-            value = text(first[name])
+        elif name in initial:
+            value = text(initial[name])
             if value in arguments:  # The constructor may have kept it under another name too.
-                others = [key for key, each in first.items() if text(each) == value and key != name]
+                others = [key for key in initial if text(initial[key]) == value and key != name]
                 if not others:
                     raise UnplacedError
                 value = others[0]
             lines.append(f"{name} = {value}")
-    body = [each for each in reset.body if not _is_preamble(each)]
-    yield copies + ([insert_before(body[0], *lines)] if lines else [])
-    if lines and len(body) > 1:  # A value may need what `reset` sets first.
-        yield [*copies, insert_before(body[-1], *lines)]
+            doubts.append(_meant_to_last(name, initial[name], parent(reset)))
+    body = [statement for statement in reset.body if not _is_preamble(statement)]
+    safety = Safe(*doubts)
+    if not lines:
+        yield Edit(copies, safety)
+        return
+    yield Edit([*copies, insert_before(first(body), *lines)], safety)
+    if len(body) > 1:  # A value may need what `reset` sets first.
+        yield Edit([*copies, insert_before(body[-1], *lines)], safety)
+
+
+def _meant_to_last(name: str, value: ast.expr, env: ast.ClassDef) -> Doubt:
+    def doubt(project: Project) -> str | None:
+        for call in within(value, ast.Call):
+            if callee(call) not in _PLAIN_MAKERS:
+                return f"It calls `{callee(call)}` again in every `reset`."
+        for use in project.fields[name.rpartition(".")[2]]:
+            if text(use.value) == "self" and not holds(env, use):
+                continue  # It is another class's own.
+            if text(use.value) != "self" or _is_set_from_outside(use, env):
+                return f"{project.place(use)} may need `{name}` to last across episodes."
+        return None
+
+    return doubt
+
+
+def _is_set_from_outside(use: ast.Attribute | ast.Subscript, env: ast.ClassDef) -> bool:
+    """Tell whether it is assigned in a method that the env itself never calls."""
+    method = getattr(scope_of(use), "name", "")
+    is_the_envs = method in ("__init__", "reset", "step") or bool(calls(env, method))
+    return isinstance(use.ctx, ast.Store) and not is_the_envs
 
 
 def _values_in(method: ast.FunctionDef) -> dict[str, Any]:
@@ -225,21 +357,23 @@ def _is_preamble(statement: ast.stmt) -> bool:
 
 def seed_each_worker(site: Site | None) -> Edits:
     """Add the worker's number to the constant seeds in its function."""
-    function = around(statement_at(site), ast.FunctionDef)[0]
-    holders = around(function, ast.ClassDef)
-    names = [each.arg for each in within(function.args, ast.arg)]
-    names += [text(each) for holder in holders for each in within(holder, ast.Attribute)]
-    number = next(n for n in names if n.rpartition(".")[2] in ("rank", "worker_id", "idx", "wid"))
+    function = first(around(statement_at(site), ast.FunctionDef))
+    names = [argument.arg for argument in within(function.args, ast.arg)]
+    for holder in around(function, ast.ClassDef):
+        names += map(text, within(holder, ast.Attribute))
+    numbers = [n for n in names if n.rpartition(".")[2] in ("rank", "worker_id", "idx", "wid")]
+    if not numbers:
+        return
+    number = numbers[0]
     seeds = [call for call in calls(function, "seed", "manual_seed") if call.args]
-    edit = [
-        replace(
-            call.args[0],
-            number if text(call.args[0]) == "0" else f"{text(call.args[0])} + {number}",
-        )
-        for call in seeds
-        if not reads(number, call)
-    ]
+    changes = []
+    for call in seeds:
+        if not reads(number, call):
+            seed = call.args[0]
+            changes.append(
+                replace(seed, number if text(seed) == "0" else f"{atom(seed)} + {number}")
+            )
     if not any(callee(call) == "manual_seed" for call in seeds):  # A fork shares torch's generator.
-        first = next(each for each in function.body if not _is_preamble(each))
-        edit.append(insert_before(first, f"{name_for('torch', function)}.manual_seed({number})"))
-    yield edit
+        start = first([statement for statement in function.body if not _is_preamble(statement)])
+        changes.append(insert_before(start, f"{name_for('torch', function)}.manual_seed({number})"))
+    yield Edit(changes, Unsafe("A seed may define the task, or be meant to change between runs."))

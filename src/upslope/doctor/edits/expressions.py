@@ -1,25 +1,42 @@
-"""Edits to the one expression that made a recorded tensor."""
+"""Edits to the one expression that made a recorded tensor.
+
+Most change a value on its way to the loss, and are safe if nothing else reads that value.
+"""
 
 import ast
 from collections.abc import Iterable
-from typing import Any
 
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op, Site
+from upslope.doctor.edits.doubts import (
+    broadcast_in_the_loss,
+    graph_in_the_loss,
+    only_in_the_loss,
+    other_callers,
+    other_inputs,
+    shape_in_the_loss,
+    sign_in_the_loss,
+)
+from upslope.doctor.edits.edit import Edit, Edits, Safe, Safety, Unsafe
 from upslope.doctor.edits.source import (
     Change,
-    Edits,
     UnplacedError,
     add_argument,
     append,
+    around,
     assignments,
     atom,
+    block_of,
+    call_of,
     calls,
-    class_or_module_of,
     delete,
+    first,
+    holds,
     in_scope,
+    method_on,
     name_for,
     node_of,
+    only,
     operands,
     parent,
     reads,
@@ -51,57 +68,83 @@ def operand(op: Op, tensor: Op) -> ast.expr:
     tensors = [each for each in given if not isinstance(each, ast.Constant)]
     if isinstance(node, ast.BinOp) and len(op.parents) != len(tensors):
         raise UnplacedError
-    return tensors[op.parents.index(tensor)]
+    return first(tensors[op.parents.index(tensor) :])
 
 
 def detach(inputs: Iterable[tuple[Op, Op]]) -> Edits:
-    """Each is an op, and the input that should pass no gradient on."""
-    yield [append(operand(op, tensor), ".detach()") for op, tensor in inputs]
+    """Stop the gradient at these inputs of these ops. That is safe, since no value changes."""
+    nodes = [operand(op, tensor) for op, tensor in inputs]
+    changes = [append(node, ".detach()") for node in nodes]
+    yield Edit(changes, Safe(*map(other_inputs, nodes)))
+
+
+def draw_without_graph(draw: Op) -> Edits:
+    """Call `sample` for `rsample`. The values are the same, and only another loss could tell."""
+    call = call_of(draw)
+    if callee(call) == "rsample":
+        yield Edit([rename(call, "sample")], Safe(other_callers(call)))
 
 
 def apply(op: Op, tensor: Op, method: str) -> Edits:
-    yield [append(operand(op, tensor), method)]
+    node = operand(op, tensor)
+    yield Edit([append(node, method)], only_in_the_loss(node))
 
 
 def take_logarithm(product: Op, probability: Op) -> Edits:
     node = operand(product, probability)
-    yield [append(node.operand if isinstance(node, ast.UnaryOp) else node, ".log()")]
-
-
-def call_instead(op: Op, names: dict[str, str]) -> Edits:
-    """Another function, by the name that the script called."""
-    call = node_of(op)
-    if isinstance(call, ast.Call) and callee(call) in names:
-        yield [rename(call, names[callee(call)])]
-
-
-def rename_at(sites: Iterable[Site | None], names: dict[str, str]) -> Edits:
-    """As `call_instead`, for a call on one of these lines that NumPy may have made."""
-    for site in filter(None, sites):
-        yield from ([rename(c, names[callee(c)])] for c in calls(statement_at(site), *names))
+    if isinstance(node, ast.UnaryOp):
+        node = node.operand
+    yield Edit([append(node, ".log()")], only_in_the_loss(node))
 
 
 MIN_AND_MAX = {"min": "max", "max": "min", "minimum": "maximum", "maximum": "minimum"}
 
 
+def swap_min_and_max(op: Op) -> Edits:
+    call = call_of(op)
+    if callee(call) in MIN_AND_MAX:
+        yield Edit([rename(call, MIN_AND_MAX[callee(call)])], only_in_the_loss(call))
+
+
+def take_the_highest(sites: Iterable[Site | None]) -> Edits:
+    """Call `argmax` for an `argmin` on one of these lines, which NumPy may have made."""
+    names = {"argmin": "argmax", "min": "max"}
+    safety = Unsafe("The rewards may be costs, and other code may still take the lowest value.")
+    for site in filter(None, sites):
+        for call in calls(statement_at(site), *names):
+            yield Edit([rename(call, names[callee(call)])], safety)
+
+
 def set_axis(op: Op, axis: int) -> Edits:
-    call = node_of(op) if op.origin == op.site else None
+    """Give a softmax or a `gather` another axis.
+
+    A softmax over the last axis is safe: it is the actions' for one state and for any batch.
+    """
+    call = call_of(op) if op.origin == op.site else None
+    safety = Safe()
     if call is None or callee(call) != op.name:  # It is a module.
-        [call] = calls(statement_at(op.origin), "Softmax", "LogSoftmax")
-        given = [*call.args, *(each.value for each in call.keywords)]
+        call = only(calls(statement_at(op.origin), "Softmax", "LogSoftmax"))
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
     else:
-        named = [each.value for each in call.keywords if each.arg in ("dim", "axis")]
-        given = named or operands(call)[1 : len(operands(call)) - len(call.keywords)]
-    yield [replace(given[0], str(axis)) if given else add_argument(call, f"dim={axis}")]
+        inputs = operands(call)
+        named = [keyword.value for keyword in call.keywords if keyword.arg in ("dim", "axis")]
+        given = named or inputs[1 : len(inputs) - len(call.keywords)]
+        safety = Safe(other_inputs(first(inputs)))
+    if op.name == "gather":
+        safety = only_in_the_loss(call)
+    if given:
+        yield Edit([replace(given[0], str(axis))], safety)
+    else:
+        yield Edit([add_argument(call, f"dim={axis}")], safety)
 
 
 def align_shapes(op: Op, left: tuple[int, ...], right: tuple[int, ...]) -> Edits:
     """Flatten the column, or else make a column of the other."""
     if op.name == "getitem":
-        node = node_of(op)
-        if isinstance(node.value, ast.Name) and isinstance(node.slice, ast.Tuple):
-            rows = f"{name_for('torch', node)}.arange(len({node.value.id}))"
-            yield [replace(node.slice.elts[0], rows)]
+        match node := node_of(op):
+            case ast.Subscript(value=ast.Name(id=name), slice=ast.Tuple(elts=[index, *_])):
+                rows = f"{name_for('torch', node)}.arange(len({name}))"
+                yield Edit([replace(index, rows)], broadcast_in_the_loss(node))
         return
     sides = [(left, op.parents[0]), (right, op.parents[-1])][op.name == "log_prob" :]
     for shape, tensor in sorted(sides, key=lambda side: -len(side[0])):
@@ -115,15 +158,19 @@ def align_shapes(op: Op, left: tuple[int, ...], right: tuple[int, ...]) -> Edits
 
 def _reshaped(node: ast.expr, suffix: str) -> Edits:
     """Where it is made, if that serves its other uses too or only takes a reshaping away."""
-    earlier = [each for each in assignments(node) if start_of(each) < start_of(statement_of(node))]
-    for value in [each.value for each in earlier[-1:]]:
+    use = start_of(statement_of(node))
+    earlier = [statement for statement in assignments(node) if start_of(statement) < use]
+    if earlier:
+        value = earlier[-1].value
         is_shared = len(reads(text(node), scope_of(node))) > 1
         if suffix == ".squeeze(-1)" and (flat := _before_unsqueezing(value)):
-            yield [replace(value, text(flat))]
+            yield Edit([replace(value, text(flat))], shape_in_the_loss(value))
         elif is_shared and len(earlier) == 1:
-            yield [append(value, suffix)]
-    flat = _before_unsqueezing(node) if suffix == ".squeeze(-1)" else None
-    yield [replace(node, text(flat)) if flat else append(node, suffix)]
+            yield Edit([append(value, suffix)], shape_in_the_loss(value))
+    change = append(node, suffix)
+    if suffix == ".squeeze(-1)" and (flat := _before_unsqueezing(node)):
+        change = replace(node, text(flat))
+    yield Edit([change], broadcast_in_the_loss(node))
 
 
 def _before_unsqueezing(node: ast.expr) -> ast.expr | None:
@@ -137,20 +184,23 @@ def _before_unsqueezing(node: ast.expr) -> ast.expr | None:
 
 
 def swap_operands(op: Op) -> Edits:
-    left, right = operands(node_of(op))[:2]
-    yield [replace(left, text(right)), replace(right, text(left))]
-
-
-def unwrap(op: Op) -> Edits:
-    """Leave out this call or operator, and keep what it was applied to."""
     node = node_of(op)
-    if change := bypassed(node) if op.origin == op.site or op.name == "neg" else None:
-        yield [change]
+    if isinstance(node, ast.expr) and len(operands(node)) > 1:
+        left, right = operands(node)[:2]
+        changes = [replace(left, text(right)), replace(right, text(left))]
+        yield Edit(changes, only_in_the_loss(node))
+
+
+def drop_minus(op: Op) -> Edits:
+    node = node_of(op)
+    yield Edit([bypassed(node)], sign_in_the_loss(first(operands(node))))
 
 
 def bypassed(node: ast.expr) -> Change:
-    inner, statement = operands(node)[0], parent(node)
-    if isinstance(statement, ast.Assign) and text(statement.targets[0]) == text(inner):
+    """Leave out this call or operator, and keep what it was applied to."""
+    inner, statement = first(operands(node)), parent(node)
+    is_in_place = isinstance(statement, ast.Assign) and text(statement.targets[0]) == text(inner)
+    if is_in_place and len(block_of(statement)) > 1:
         return delete(statement)
     return replace(node, text(inner))
 
@@ -158,32 +208,41 @@ def bypassed(node: ast.expr) -> Change:
 def negate(op: Op) -> Edits:
     """At the front of the term that this op is in: outside any `mean` or `sum` around it."""
     node = node_of(op)
+    if not isinstance(node, ast.expr):
+        return
+    safety = sign_in_the_loss(node)
     while True:
         outer = parent(parent(node)) if isinstance(parent(node), ast.Attribute) else parent(node)
         if not (isinstance(outer, ast.Call) and callee(outer) in ("mean", "sum")):
             break
         node = outer
     if isinstance(outer, ast.BinOp) and node is outer.right and _is_sum(outer):
-        yield [_flipped(outer)]
+        yield Edit([_flipped(outer)], safety)
     elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        yield [replace(node, text(node.operand))]
-    elif isinstance(node, ast.expr):
+        yield Edit([replace(node, text(node.operand))], safety)
+    else:
         is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div)
-        yield [replace(node, "-" + (text(node) if is_product else atom(node)))]
+        yield Edit([replace(node, "-" + (text(node) if is_product else atom(node)))], safety)
 
 
 def flip_term(term: Op, ops: Iterable[Op]) -> Edits:
-    """At the first sum among `ops` where this term meets another."""
+    """Change the term's sign in the first sum among `ops` where it meets another."""
     after = {term}
     for op in ops:
-        ours = [each for each in op.parents if each in after]
-        if ours and op.name in ("add", "sub") and len(op.parents) - len(ours) == 1:
-            if op.parents[1] is ours[0] and _is_sum(node := node_of(op)):
-                yield [_flipped(node)]
-            else:
-                yield from negate(ours[0])
+        ours = [tensor for tensor in op.parents if tensor in after]
+        if not ours:
+            continue
+        if op.name in ("add", "sub") and len(op.parents) - len(ours) == 1:
+            node = node_of(op)
+            value = operand(op, ours[0])
+            if op.parents[1] is ours[0] and _is_sum(node):
+                yield Edit([_flipped(node)], sign_in_the_loss(value))
+            elif isinstance(value, ast.UnaryOp) and isinstance(value.op, ast.USub):
+                yield Edit([replace(value, text(value.operand))], sign_in_the_loss(value))
+            elif isinstance(node, ast.BinOp):
+                yield Edit([replace(value, f"-{atom(value)}")], sign_in_the_loss(value))
             return
-        after.update([op] if ours else [])
+        after.add(op)
 
 
 def _is_sum(node: ast.AST) -> bool:
@@ -195,44 +254,58 @@ def _flipped(node: ast.BinOp) -> Change:
 
 
 def normalize_once(op: Op) -> Edits:
-    """`op` takes probabilities for logits, or logits for probabilities."""
-    call = node_of(op)
+    """Mend an op that takes probabilities for logits, or logits for probabilities.
+
+    That is safe, since it gives the same kind of result as before, and now the right one.
+    """
+    call = call_of(op)
+    value = first(operands(call))
     if op.name.startswith("Categorical"):
         wanted = "logits" if op.name.endswith("probs") else "probs"
-        named = [each for each in call.keywords if each.arg in ("logits", "probs")]
-        given, value = (named[0], named[0].value) if named else (call.args[0], call.args[0])
-        yield [replace(given, text(given))._replace(text=f"{wanted}={text(value)}")]
-    elif op.name == "softmax":
-        yield from unwrap(op)
+        named = [keyword for keyword in call.keywords if keyword.arg in ("logits", "probs")]
+        given = first([*named, *call.args])
+        value = named[0].value if named else call.args[0]
+        changes = [replace(given, text(given))._replace(text=f"{wanted}={text(value)}")]
+    elif op.name == "softmax" and op.origin == op.site:
+        changes = [bypassed(call)]
     elif op.name == "log_softmax" and op.origin == op.site:
-        yield [replace(call, f"{atom(operands(call)[0])}.log()")]
+        changes = [replace(call, f"{atom(value)}.log()")]
     elif callee(call) == "cross_entropy":
-        yield [rename(call, "nll_loss"), append(call.args[0], ".log()")]
+        changes = [rename(call, "nll_loss"), append(value, ".log()")]
+    else:
+        return
+    yield Edit(changes, Safe(other_inputs(value)))
 
 
 def clip_around_one(clamp: Op, low: float, high: float) -> Edits:
-    lower, upper = operands(node_of(clamp))[1:3]
+    call = call_of(clamp)
+    if len(operands(call)) != 3:
+        return
+    _, lower, upper = operands(call)
     if high < 1 < low:
-        yield [replace(lower, text(upper)), replace(upper, text(lower))]
+        changes = [replace(lower, text(upper)), replace(upper, text(lower))]
     elif low == -high:
-        yield [replace(lower, f"1 - {atom(upper)}"), replace(upper, f"1 + {atom(upper)}")]
+        changes = [replace(lower, f"1 - {atom(upper)}"), replace(upper, f"1 + {atom(upper)}")]
+    else:
+        return
+    yield Edit(changes, only_in_the_loss(call))
 
 
 def clip_before_weighting(clamp: Op, ratio: Op) -> Edits:
-    call, product = node_of(clamp), clamp.parents[0]
-    [other] = (operand(product, each) for each in product.parents if each is not ratio)
+    call, product = call_of(clamp), clamp.parents[0]
+    other = only([operand(product, factor) for factor in product.parents if factor is not ratio])
     value, *bounds = operands(call)
     if value is node_of(product):
         inside = f"{atom(operand(product, ratio))}.clamp({', '.join(map(text, bounds))})"
-        yield [replace(call, f"{inside} * {atom(other)}")]
+        yield Edit([replace(call, f"{inside} * {atom(other)}")], only_in_the_loss(call))
 
 
 def weight_before_choosing(choice: Op, product: Op, advantages: Op) -> Edits:
     """`min(ratio, clipped) * advantage` is pessimistic only where the advantage is positive."""
-    call, weight = node_of(choice), atom(operand(product, advantages))
+    call, weight = call_of(choice), atom(operand(product, advantages))
     if parent(call) is node_of(product):
-        terms = ", ".join(f"{atom(each)} * {weight}" for each in call.args)
-        yield [replace(parent(call), f"{text(call.func)}({terms})")]
+        terms = ", ".join(f"{atom(argument)} * {weight}" for argument in call.args)
+        yield Edit([replace(parent(call), f"{text(call.func)}({terms})")], only_in_the_loss(call))
 
 
 def choose_the_worse(clamp: Op, product: Op, ours: Op, advantages: Op) -> Edits:
@@ -240,7 +313,8 @@ def choose_the_worse(clamp: Op, product: Op, ours: Op, advantages: Op) -> Edits:
     node = node_of(product)
     if ours is clamp and isinstance(node, ast.BinOp):
         plain = f"{atom(operands(node_of(clamp))[0])} * {atom(operand(product, advantages))}"
-        yield [replace(node, f"{name_for('torch', node)}.min({plain}, {text(node)})")]
+        new = f"{name_for('torch', node)}.min({plain}, {text(node)})"
+        yield Edit([replace(node, new)], only_in_the_loss(node))
 
 
 def ratio_from_logs(ratio: Op, comparison: Op) -> Edits:
@@ -250,48 +324,51 @@ def ratio_from_logs(ratio: Op, comparison: Op) -> Edits:
     is_raised = any(op.name == "exp" for op in ancestors([ratio], lambda op: op is not comparison))
     difference = f"{text(node.left)} - {atom(node.right)}"
     if comparison.name == "div" or not is_raised:
-        yield [replace(node, difference if is_raised else f"({difference}).exp()")]
+        new = difference if is_raised else f"({difference}).exp()"
+        yield Edit([replace(node, new)], only_in_the_loss(node))
 
 
 def keep_rows_apart(op: Op) -> Edits:
     """`op` reduces the log-probabilities of all steps to one number."""
-    call = node_of(op)
-    if op.name in ("mean", "sum") and len(operands(call)) == 1:
-        is_flat = len(op.parents[0].shape) == 1
-        yield [bypassed(call) if is_flat else replace(call, f"{atom(operands(call)[0])}.sum(-1)")]
+    call = call_of(op)
+    safety: Safety = shape_in_the_loss(call)
+    if op.name in ("mean", "sum"):
+        value = only(operands(call))
+        if len(op.parents[0].shape) == 1:
+            yield Edit([bypassed(call)], safety)
+        else:
+            yield Edit([replace(call, f"{atom(value)}.sum(-1)")], safety)
         return
     if op.origin != op.site:
-        [call] = calls(statement_at(op.origin), "CrossEntropyLoss", "NLLLoss")
-    given = [each.value for each in call.keywords if each.arg == "reduction"]
-    yield [replace(given[0], '"none"') if given else add_argument(call, 'reduction="none"')]
+        call = only(calls(statement_at(op.origin), "CrossEntropyLoss", "NLLLoss"))
+        safety = Unsafe("Every other call of that loss gets a number for each row, too.")
+    given = [keyword.value for keyword in call.keywords if keyword.arg == "reduction"]
+    if given:
+        yield Edit([replace(given[0], '"none"')], safety)
+    else:
+        yield Edit([add_argument(call, 'reduction="none"')], safety)
 
 
 def keep_the_graph(cuts: Iterable[Op]) -> Edits:
-    """Each of `cuts` loses the gradient of its input."""
-    for op in list(dict.fromkeys(cuts))[:1]:
-        node = node_of(op)
-        if op.name == "sample":
-            yield from call_instead(op, {"sample": "rsample"})
-            return
-        while _cuts(outer := _applied_to(node)):
-            node = outer
-        kept = node
-        while _cuts(kept):
-            kept = operands(kept)[0]
-        if kept is not node:
-            yield from _with_conversions_removed(node, kept)
-        elif isinstance(node, ast.Call) and callee(node) in (*_TO_TENSOR, "Variable"):
-            yield [_stacked(node)]
-            yield [replace(node, text(node.args[0]))]
-
-
-def _applied_to(node: ast.AST) -> Any:
-    """The method call, or the attribute, that has this node as its owner."""
-    outer = parent(node)
-    if not isinstance(outer, ast.Attribute):
-        return None
-    call = parent(outer)
-    return call if getattr(call, "func", None) is outer else outer
+    """Let the gradient through the first of these ops, each of which loses that of its input."""
+    op = next(iter(cuts), None)
+    if op is None:
+        return
+    node = node_of(op)
+    if op.name == "sample":
+        if isinstance(node, ast.Call) and callee(node) == "sample":
+            yield Edit([rename(node, "rsample")], graph_in_the_loss(node))
+        return
+    while _cuts(outer := method_on(node)):
+        node = outer
+    kept = node
+    while _cuts(kept):
+        kept = first(operands(kept))
+    if kept is not node:
+        yield from _with_conversions_removed(node, kept)
+    elif isinstance(node, ast.Call) and callee(node) in (*_TO_TENSOR, "Variable"):
+        yield Edit([_stacked(node)], graph_in_the_loss(node))
+        yield Edit([replace(node, text(node.args[0]))], graph_in_the_loss(node))
 
 
 def _cuts(node: ast.AST | None) -> bool:
@@ -299,55 +376,83 @@ def _cuts(node: ast.AST | None) -> bool:
     return name in (*_CUTS, "cpu")
 
 
-def _with_conversions_removed(node: ast.AST, kept: ast.AST) -> Edits:
+def _with_conversions_removed(node: ast.expr, kept: ast.expr) -> Edits:
     """The numbers may have left torch, and be brought back by a later `torch.tensor`."""
-    change, outer, tree = replace(node, text(kept)), parent(node), source_of(node).tree
+    change, outer = replace(node, text(kept)), parent(node)
+    safety = graph_in_the_loss(node)
     if isinstance(outer, ast.Call) and callee(outer) in (*_TO_TENSOR, "Variable", "from_numpy"):
-        yield [replace(outer, text(kept))]
+        yield Edit([replace(outer, text(kept))], safety)
     elif isinstance(outer, ast.Call) and callee(outer) == "append":
         name = text(operands(outer)[0]).rpartition(".")[2]
-        back = [c for c in calls(tree, *_TO_TENSOR) if text(c.args[0]).rpartition(".")[2] == name]
-        yield [change, *map(_stacked, back)]
+        conversions = []
+        for call in calls(source_of(node).tree, *_TO_TENSOR):
+            if call.args and text(call.args[0]).rpartition(".")[2] == name:
+                conversions.append(call)
+        changes = [change, *map(_stacked, conversions)]
+        yield Edit(changes, graph_in_the_loss(node, *conversions))
     else:
         name = text(outer.targets[0]) if isinstance(outer, ast.Assign) else ""
         back = [c for c in in_scope(node, ast.Call) if callee(c) in _TO_TENSOR and reads(name, c)]
-        for call in back[:1]:
-            value, maker = call.args[0], text(call.func)
+        if back:
+            call, value = back[0], first(back[0].args)
+            both = graph_in_the_loss(node, call)
             if isinstance(value, ast.BinOp) and text(value.left) == name:  # Times a list, say.
                 sign = source_of(value).text[slice(*set_operator(value, "")[1:3])]
-                yield [change, replace(call, f"{name} {sign} {maker}({text(value.right)})")]
-            yield [change, replace(call, text(value))]
-        yield [change]
+                new = f"{name} {sign} {text(call.func)}({text(value.right)})"
+                yield Edit([change, replace(call, new)], both)
+            yield Edit([change, replace(call, text(value))], both)
+        yield Edit([change], safety)
 
 
 def _stacked(call: ast.Call) -> Change:
-    return replace(call, f"{name_for('torch', call)}.stack({text(call.args[0])})")
+    return replace(call, f"{name_for('torch', call)}.stack({text(first(call.args))})")
 
 
-def reuse_draw(first: Op, second: Op) -> Edits:
-    earlier, later = sorted([node_of(first), node_of(second)], key=start_of)
+def reuse_draw(one: Op, other: Op) -> Edits:
+    """Use the earlier draw for the later. That is safe if its variable is sure to hold it there."""
+    earlier, later = sorted([node_of(one), node_of(other)], key=start_of)
     statement = parent(earlier)
-    if isinstance(statement, ast.Assign) and scope_of(earlier) is scope_of(later):
-        yield [replace(later, text(statement.targets[0]))]
+    if not isinstance(statement, ast.Assign) or scope_of(earlier) is not scope_of(later):
+        return
+    name = text(statement.targets[0])
+    is_sure = any(holds(sibling, later) for sibling in block_of(statement))
+    for assignment in assignments(statement.targets[0]):
+        if start_of(statement) < start_of(assignment) < start_of(statement_of(later)):
+            is_sure = False
+    safety = Safe() if is_sure else Unsafe(f"On another path, `{name}` may not hold that draw.")
+    yield Edit([replace(later, name)], safety)
 
 
 def sample_instead(op: Op, is_logits: bool) -> Edits:
-    """`op` is an argmax in torch, or else the probabilities' way out to one in NumPy."""
-    [call] = calls(statement_at(op.site), "argmax")
-    given = operands(call)[0]
+    """Draw an action in place of an argmax: `op` itself, or one in NumPy that `op` leads out to.
+
+    That is safe in the loop that trains. Evaluation, which should stay greedy, may share any other.
+    """
+    call = only(calls(statement_at(op.site), "argmax"))
+    given = first(operands(call))
+    safety: Safety = Unsafe("Evaluation may use that line too, and would no longer be greedy.")
+    is_in_training = any(calls(loop, "backward") for loop in around(call, ast.For, ast.While))
+    if is_in_training and not around(call, ast.IfExp) and not _is_in_a_branch_of_a_loop(call):
+        safety = Safe(other_callers(call))
     if isinstance(given, ast.Attribute) and given.attr in ("probs", "logits"):
-        yield [replace(call, f"{text(given.value)}.sample()")]
+        new = f"{text(given.value)}.sample()"
     elif op.name == "argmax":
         family = f"{name_for('torch', call)}.distributions.Categorical"
         family = "Categorical" if reads("Categorical", source_of(call).tree) else family
-        yield [replace(call, f"{family}({'logits=' * is_logits}{text(given)}).sample()")]
+        new = f"{family}({'logits=' * is_logits}{text(given)}).sample()"
     elif not is_logits:
-        count = op.parents[0].shape[-1]
-        yield [replace(call, f"{name_for('numpy', call)}.random.choice({count}, p={text(given)})")]
+        new = f"{name_for('numpy', call)}.random.choice({op.parents[0].shape[-1]}, p={text(given)})"
+    else:
+        return
+    yield Edit([replace(call, new)], safety)
+
+
+def _is_in_a_branch_of_a_loop(node: ast.AST) -> bool:
+    return any(around(branch, ast.For, ast.While) for branch in around(node, ast.If))
 
 
 def avoid_singularity(site: Site | None) -> Edits:
-    """A deviation that may be zero, or a logarithm of a probability that may be."""
+    """Add 1e-8 to a deviation or a probability that may be zero. No other value would show it."""
     statement = statement_at(site)
     nodes: list[ast.BinOp | ast.AugAssign] = [
         *within(statement, ast.BinOp),
@@ -355,23 +460,20 @@ def avoid_singularity(site: Site | None) -> Edits:
     ]
     for node in nodes:
         divisor = operands(node)[1]
-        values = [divisor, *(each.value for each in assignments(divisor))]
-        is_deviation = any(isinstance(each, ast.Call) and callee(each) == "std" for each in values)
+        values = [divisor, *(assignment.value for assignment in assignments(divisor))]
+        is_deviation = any(isinstance(v, ast.Call) and callee(v) == "std" for v in values)
         if isinstance(node.op, ast.Div) and is_deviation:
-            yield [replace(divisor, f"{text(divisor)} + 1e-8")]
+            yield Edit([replace(divisor, f"{text(divisor)} + 1e-8")], Safe())
     for call in calls(statement, "log"):
-        yield [replace(value := operands(call)[0], f"{text(value)} + 1e-8")]
+        value = first(operands(call))
+        yield Edit([replace(value, f"{text(value)} + 1e-8")], Safe())
 
 
 def divide_inputs(entries: Iterable[Op], divisor: int) -> Edits:
-    """At every call of the network's first layer, recorded or not, so that training and evaluation
-    agree. A network that is handed on under another name cannot be followed."""
-    nodes = [node_of(op) for op in {(each.site, each.span): each for each in entries}.values()]
-    edit = []
-    for node in nodes:
-        for use in reads(text(node.func), class_or_module_of(node)):
-            if getattr(call := parent(use), "func", None) is use:
-                edit.append(replace(call.args[0], f"{atom(call.args[0])} / {divisor}"))
-            elif not isinstance(call, ast.Attribute):
-                return
-    yield edit
+    """Divide the input at each recorded call of the network."""
+    changes = []
+    for op in {(op.site, op.span): op for op in entries}.values():
+        given = first(call_of(op).args)
+        changes.append(replace(given, f"{atom(given)} / {divisor}"))
+    risk = f"Every other caller of the network must divide by {divisor} too, and only once."
+    yield Edit(changes, Unsafe(risk))

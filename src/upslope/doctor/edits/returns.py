@@ -2,23 +2,27 @@
 
 Lists and NumPy leave no recorded call, so these go by the lines that the audit found, and by what
 people call their variables. That only orders the guesses: the rerun's audit has to fit exactly.
+A guess that fits may still change what other code reads, so each is safe only if the value that it
+changes goes nowhere but into the sum.
 """
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from upslope.doctor.analysis.trace import Site
+from upslope.doctor.edits.doubts import only_in_the_loss, only_in_the_sum
+from upslope.doctor.edits.edit import Edit, Edits, Safety, Unsafe
 from upslope.doctor.edits.env_loop import EnvStep, controls_flow
 from upslope.doctor.edits.expressions import MIN_AND_MAX
 from upslope.doctor.edits.source import (
     Change,
-    Edits,
     around,
     assignments,
     atom,
     calls,
+    first,
     in_scope,
     operands,
     parent,
@@ -99,23 +103,52 @@ def invert_mask(sites: Sites, step_site: Site | None) -> Edits:
     statements = _statements(sites)
     factors = [factor for each in statements for factor in _flags_in(each)]
     if wrong := [factor for factor in factors if not _says_goes_on(factor)]:
-        yield list(map(_inverted, wrong))
-        yield [_inverted(factor, "~{}") for factor in wrong]
+        yield Edit(list(map(_inverted, wrong)), only_in_the_sum(*wrong))
+        yield Edit([_inverted(factor, "~{}") for factor in wrong], only_in_the_sum(*wrong))
     for statement in statements:
         tests = [each.test for each in within(statement, ast.IfExp)]
         for test in tests + [each.test for each in in_scope(statement, ast.If)]:
             if _ENDED.search(_word(_negated(test) or test)) and not controls_flow(test):
-                yield [_inverted(test, "not {}")]
-    for value in _stored_values({_word(_negated(each) or each) for each in factors}, statements[0]):
+                yield Edit([_inverted(test, "not {}")], _safety_of_inverting(test))
+    words = {_word(_negated(factor) or factor) for factor in factors}
+    for value in _stored_values(words, first(statements)):
         if isinstance(value, ast.IfExp):
-            yield [replace(value.body, text(value.orelse)), replace(value.orelse, text(value.body))]
+            body, orelse = value.body, value.orelse
+            changes = [replace(body, text(orelse)), replace(orelse, text(body))]
         else:
-            inner = [each for each in within(value, ast.expr) if _negated(each)]
-            yield [_inverted(inner[0] if inner else value)]
+            inner = [node for node in within(value, ast.expr) if _negated(node)]
+            changes = [_inverted(inner[0] if inner else value)]
+        yield Edit(changes, only_in_the_sum(value))
     for use in _stored_flags(EnvStep(step_site)):
-        yield [_inverted(parent(use) if _negated(parent(use)) else use, "not {}")]
+        flag = parent(use) if _negated(parent(use)) else use
+        yield Edit([_inverted(flag, "not {}")], only_in_the_sum(flag))
     if factors and not wrong:
-        yield list(map(_inverted, factors))
+        safety = Unsafe("The formula reads rightly, so the fault may be where the mask is made.")
+        yield Edit(list(map(_inverted, factors)), safety)
+
+
+def _safety_of_inverting(test: ast.expr) -> Safety:
+    """An `if` may be turned round if its branches only set what the sum reads."""
+    branch = parent(test)
+    if isinstance(branch, ast.IfExp):
+        return only_in_the_sum(branch)
+    return _safety_of_changing(branch.body + branch.orelse, only_in_the_sum)
+
+
+def _safety_of_changing(statements: list[ast.stmt], safety_of: Callable[..., Safety]) -> Safety:
+    """Judge by the values that these statements assign or store. They may do nothing else."""
+    values = []
+    waiting = list(statements)
+    for statement in waiting:
+        if isinstance(statement, ast.Assign | ast.AugAssign):
+            values.append(statement.value)
+        elif isinstance(statement, ast.Expr) and (stores := calls(statement, "append", "insert")):
+            values += stores[0].args[-1:]
+        elif isinstance(statement, ast.If):
+            waiting += statement.body + statement.orelse
+        else:
+            return Unsafe("It also changes when the other statements in that block run.")
+    return safety_of(*values)
 
 
 def _stored_values(words: set[str], near: ast.AST) -> list[ast.expr]:
@@ -151,8 +184,10 @@ def mask_only_terminals(step_site: Site | None) -> Edits:
     step = EnvStep(step_site)
     uses = _stored_flags(step) if len(step.targets) == 5 else []
     changes = [replace(use, text(step.targets[2])) for use in uses]
-    yield from ([change] for change in changes)
-    yield changes
+    for use, change in zip(uses, changes, strict=True):
+        yield Edit([change], only_in_the_sum(use))
+    if len(uses) > 1:
+        yield Edit(changes, only_in_the_sum(*uses))
 
 
 def add_mask(sites: Sites) -> Edits:
@@ -165,7 +200,9 @@ def add_mask(sites: Sites) -> Edits:
         products = [t for t in terms if isinstance(t, ast.BinOp) and isinstance(t.op, ast.Mult)]
         for product in products[:1]:
             for mask in _masks_at_hand(statement):
-                yield [replace(product, f"{text(product)} * {mask}")]
+                yield Edit(
+                    [replace(product, f"{text(product)} * {mask}")], only_in_the_sum(product)
+                )
 
 
 def _masks_at_hand(statement: ast.stmt) -> Iterable[str]:
@@ -216,13 +253,13 @@ def bootstrap_from_next(sites: Sites) -> Edits:
             if isinstance(node, ast.Attribute):  # A field of a batch.
                 names = {each.attr for each in within(source_of(node).tree, ast.Attribute)}
                 for name in sorted({f"next_{word}"} & (names | {"next_observations"})):
-                    yield [replace(node, f"{text(node.value)}.{name}")]
+                    yield Edit([replace(node, f"{text(node.value)}.{name}")], only_in_the_sum(node))
             elif word in bound:
                 stem = word.removesuffix("s") or word
                 namesakes = [name for name in likely if stem in name and len(stem) > 1]
                 namesakes += [name for name in likely if name.strip("n2_1p") == stem]
                 for name in namesakes or likely[:2] * bool(_STATE.search(word)):
-                    yield [replace(node, name)]
+                    yield Edit([replace(node, name)], only_in_the_sum(node))
         for item in within(statement, ast.Subscript):
             is_discounted = isinstance(getattr(parent(item), "op", None), ast.Mult)
             is_next = isinstance(parent(item), ast.Assign) and _NEXT.search(
@@ -230,7 +267,7 @@ def bootstrap_from_next(sites: Sites) -> Edits:
             )
             is_value = (is_discounted or is_next) and item not in _flags_in(statement)
             if isinstance(item.slice, ast.Name) and is_value:
-                yield [replace(item.slice, f"{item.slice.id} + 1")]
+                yield Edit([replace(item.slice, f"{item.slice.id} + 1")], only_in_the_sum(item))
 
 
 def take_best_value(sites: Sites) -> Edits:
@@ -239,39 +276,40 @@ def take_best_value(sites: Sites) -> Edits:
     for call in (c for s in statements for c in calls(s, *MIN_AND_MAX, "argmax", "mean")):
         outer, given = parent(call), operands(call)
         if getattr(outer, "attr", None) == "indices":
-            yield [replace(outer, f"{text(call)}.values")]
+            change = replace(outer, f"{text(call)}.values")
         elif isinstance(outer, ast.Subscript) and text(outer.slice) == "1":
-            yield [replace(outer.slice, "0")]
+            change = replace(outer.slice, "0")
         elif callee(call) in ("argmax", "mean"):
-            yield [rename(call, "amax")]
+            change = rename(call, "amax")
         elif callee(call) == "max" and len(given) == 1:
-            yield [replace(call, f"{atom(given[0])}.max(dim=1).values")]
-        elif callee(call) == "max" and text(given[1]) == "0":
-            yield [replace(given[1], "1")]
+            change = replace(call, f"{atom(given[0])}.max(dim=1).values")
+        elif callee(call) == "max" and len(given) > 1 and text(given[1]) == "0":
+            change = replace(given[1], "1")
         else:
-            yield [rename(call, MIN_AND_MAX[callee(call)])]
+            change = rename(call, MIN_AND_MAX[callee(call)])
+        yield Edit([change], only_in_the_sum(call))
 
 
 def sum_backward(sites: Sites) -> Edits:
     """Run the sum's loop from the last step, and keep its results in forward order."""
     for statement in _statements(sites)[:2]:
         for loop in around(statement, ast.For)[:1]:
-            edit = []
+            changes = []
             if not re.search(r"reversed|::\s*-1|-1\s*\)$|flip", text(loop.iter)):
                 pairs = isinstance(loop.iter, ast.Call) and callee(loop.iter) in (
                     "zip",
                     "enumerate",
                 )
                 items = f"list({text(loop.iter)})" if pairs else text(loop.iter)
-                edit.append(replace(loop.iter, f"reversed({items})"))
+                changes.append(replace(loop.iter, f"reversed({items})"))
             for call in calls(loop, "append", "insert")[:1]:
-                name, value = text(operands(call)[0]), text(call.args[-1])
+                name, value = text(operands(call)[0]), text(first(call.args[-1:]))
                 is_flipped = _is_flipped_later(name, loop)
                 if callee(call) == "append" and not is_flipped:
-                    edit.append(replace(call, f"{name}.insert(0, {value})"))
+                    changes.append(replace(call, f"{name}.insert(0, {value})"))
                 elif callee(call) == "insert" and is_flipped:
-                    edit.append(replace(call, f"{name}.append({value})"))
-            yield edit
+                    changes.append(replace(call, f"{name}.append({value})"))
+            yield Edit(changes, _safety_of_changing(loop.body, only_in_the_loss))
 
 
 def _is_flipped_later(name: str, loop: ast.For) -> bool:
@@ -291,4 +329,4 @@ def store_reward(sites: Sites, step_site: Site | None) -> Edits:
             items = [item for each in given for item in getattr(each, "elts", [each])]
             for item in items:
                 if not isinstance(item, ast.Call) and any(reads(each, item) for each in counters):
-                    yield [*naming, replace(item, name)]
+                    yield Edit([*naming, replace(item, name)], only_in_the_sum(item))

@@ -5,7 +5,7 @@ import io
 import re
 import tokenize
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -59,15 +59,25 @@ class Change(NamedTuple):
     text: str
 
 
-Edit = list[Change]
-Edits = Iterator[Edit]
+def only(nodes: list[T]) -> T:
+    """Return the one node. Raises `UnplacedError` if there are none or several."""
+    if len(nodes) != 1:
+        raise UnplacedError
+    return nodes[0]
+
+
+def first(nodes: Sequence[T]) -> T:
+    """Return the first node. Raises `UnplacedError` if there is none."""
+    if not nodes:
+        raise UnplacedError
+    return nodes[0]
 
 
 def tree_of(file: str) -> ast.Module:
     return _source(Path(file), Path(file).read_bytes()).tree
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=1024)  # A project's nodes are compared by identity, so each file has one tree.
 def _source(path: Path, content: bytes) -> Source:
     return Source(path, content)
 
@@ -85,6 +95,31 @@ def around(node: ast.AST, *kinds: type) -> list[Any]:
     """The nodes of those kinds that hold this one, or are it, from the inside out."""
     rest = around(parent(node), *kinds) if parent(node) else []
     return [node, *rest] if isinstance(node, kinds) else rest
+
+
+def holds(outer: ast.AST, node: ast.AST | None) -> bool:
+    """Tell whether the node is within `outer`, or is it."""
+    while node is not None and node is not outer:
+        node = parent(node)
+    return node is outer
+
+
+def method_on(node: ast.AST) -> Any:
+    """Find the method call, or else the attribute, that has this node as its owner."""
+    outer = parent(node)
+    if not isinstance(outer, ast.Attribute):
+        return None
+    call = parent(outer)
+    return call if getattr(call, "func", None) is outer else outer
+
+
+def block_of(statement: ast.stmt) -> list[ast.stmt]:
+    """Find the list of statements that this one is in."""
+    for name in "body", "orelse", "finalbody":
+        block: list[ast.stmt] = getattr(parent(statement), name, [])
+        if statement in block:
+            return block
+    raise UnplacedError
 
 
 def statement_of(node: ast.AST) -> Any:
@@ -118,12 +153,21 @@ def start_of(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
+def end_of(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+
+
 def statement_at(site: Site | None) -> Any:
     """The innermost that covers this line."""
-    if site is not None:
-        for node in reversed(within(tree_of(site[0]), ast.stmt)):
-            if node.lineno <= site[1] <= (node.end_lineno or 0):
-                return node
+    if site is None:
+        raise UnplacedError
+    try:
+        tree = tree_of(site[0])
+    except (OSError, SyntaxError) as error:  # It is no file, or is written for a newer Python.
+        raise UnplacedError from error
+    for node in reversed(within(tree, ast.stmt)):
+        if node.lineno <= site[1] <= (node.end_lineno or 0):
+            return node
     raise UnplacedError
 
 
@@ -138,9 +182,15 @@ def node_of(op: Op) -> Any:
         found = [node for node in nodes if (node.end_lineno, node.end_col_offset) == op.span[2:]]
         exact = [node for node in found if start_of(node) == op.span[:2]]
         found = exact or [node for node in found if isinstance(node, ast.Call)][-1:]
-    if len(found) != 1:
+    return only(found)
+
+
+def call_of(op: Op) -> ast.Call:
+    """As `node_of`, for an edit that knows only the form of a call."""
+    node = node_of(op)
+    if not isinstance(node, ast.Call):
         raise UnplacedError
-    return found[0]
+    return node
 
 
 def _name_of(node: ast.AST) -> str | None:
@@ -195,6 +245,19 @@ def name_for(module: str, node: ast.AST) -> str:
 def assignments(node: ast.AST) -> list[ast.Assign]:
     """Those in its scope that give this name, or this attribute, a value by itself."""
     return [each for each in in_scope(node, ast.Assign) if text(each.targets[0]) == text(node)]
+
+
+def targets_of(statement: ast.stmt) -> list[Any]:
+    """List what an assignment or a `for` sets."""
+    if isinstance(statement, ast.Assign):
+        return statement.targets
+    if isinstance(statement, ast.AugAssign | ast.AnnAssign | ast.For):
+        return [statement.target]
+    return []
+
+
+def parameters_of(function: ast.FunctionDef) -> list[str]:
+    return [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
 
 
 def assigned_by(statement: ast.Assign) -> Iterator[tuple[str, ast.expr]]:
@@ -278,22 +341,15 @@ def insert_after(node: ast.AST, *lines: str) -> Change:
     return Change(source_of(node), end, end, "".join(newline + indent + x for x in lines))
 
 
-def delete(node: ast.AST) -> Change:
-    """A statement, or an element of a list or of a call's arguments. A comment beside it stays."""
-    source, (start, end) = source_of(node), _range(node)
-    if isinstance(node, ast.stmt):
-        _lines_of(node)
-    elif comma := re.compile(r" *, *").match(source.text, end):
-        end = comma.end()
-    elif comma := re.search(r", *$", source.text[:start].rpartition("\n")[2]):
-        start -= len(comma[0])
-    before = source.text[:start].rpartition("\n")[2]
-    if rest := re.compile(r"[ \t]*(\r?\n|\Z|(?=#))").match(source.text, end):
-        if not before.strip():
-            end, start = rest.end(), start - len(before) * (rest[1] != "")
-        elif rest[1]:
-            start -= len(before) - len(before.rstrip())
-    return Change(source, start, end, "")
+def delete(statement: ast.stmt) -> Change:
+    """Take out a statement with its line. A comment beside it stays."""
+    source = source_of(statement)
+    line_start, line_end, _, newline = _lines_of(statement)
+    start, end = _range(statement)
+    comment = source.text.find("#", end, line_end)
+    if comment >= 0:
+        return Change(source, start, comment, "")
+    return Change(source, line_start, min(line_end + len(newline), len(source.text)), "")
 
 
 def _lines_of(statement: ast.stmt) -> tuple[int, int, str, str]:

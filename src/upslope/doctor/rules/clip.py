@@ -64,7 +64,7 @@ def check(facts: Facts) -> Result:
         for product, ours, factor in surrogate.weightings
         if ours is choice
     ]
-    edits += [expressions.call_instead(op, expressions.MIN_AND_MAX) for op in surrogate.choices[:1]]
+    edits += [expressions.swap_min_and_max(op) for op in surrogate.choices[:1]]
     edits += [
         expressions.choose_the_worse(clamp, *each)
         for each in surrogate.weightings

@@ -8,7 +8,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import SOFTMAXES, by_row
 from upslope.doctor.analysis.trace import Op, unpacked
-from upslope.doctor.edits import training
+from upslope.doctor.edits import network
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -50,7 +50,7 @@ def check(facts: Facts) -> Result:
                 [calls[0].origin, built] if early.any() else [built, calls[0].origin],
                 severity="warning",
                 around=not early.any(),
-                edits=[training.remove_layers(calls)] * last,
+                edits=[network.remove_layers(calls)] * last,
                 caused_by=("step-too-large", "unscaled-input") if early.sum() > late.sum() else (),
             )
     varied = 0
@@ -108,7 +108,7 @@ def _relu_on_logits(facts: Facts) -> Fault | None:
         [relus[0].origin, relus[0].site],
         severity="warning",
         fix="Remove the ReLU after the last layer. Logits may be negative.",
-        edits=[training.remove_layers(relus)],
+        edits=[network.remove_layers(relus)],
     )
 
 

@@ -10,7 +10,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.return_models import rewards_of
 from upslope.doctor.analysis.sites import return_sites
-from upslope.doctor.edits import training
+from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -49,7 +49,7 @@ def check(facts: Facts) -> Result:
         measured,
         {"ratio": ratio, "factor": factor},
         sites,
-        edits=[training.set_number(sites, old, [float(f"{old / factor:.1g}")])],
+        edits=[settings.set_weight(sites, old, float(f"{old / factor:.1g}"))],
         severity="warning",
         fix=f"Divide the entropy's weight by about {factor:,g}.",
         last_resort=True,

@@ -9,7 +9,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Site
 from upslope.doctor.edits import expressions
-from upslope.doctor.edits.source import Edits
+from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 

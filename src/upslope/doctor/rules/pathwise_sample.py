@@ -23,7 +23,7 @@ def check(facts: Facts) -> Result:
                     {"gradient": size},
                     [drawn.site, score.op.site],
                     edits=[
-                        expressions.call_instead(drawn, {"rsample": "sample"}),
+                        expressions.draw_without_graph(drawn),
                         expressions.detach([(score.op, sample)]),
                     ],
                 )

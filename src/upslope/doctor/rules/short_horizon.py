@@ -7,7 +7,7 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import return_sites
-from upslope.doctor.edits import training
+from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import unfit
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -45,7 +45,7 @@ def check(facts: Facts) -> Result:
         sites,
         severity="warning",
         fix=f"Raise the discount to about {enough:g}.",
-        edits=[training.set_number(sites, gamma, [enough])],
+        edits=[settings.set_weight(sites, gamma, enough)],
     )
 
 

@@ -6,7 +6,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import loss_sites
-from upslope.doctor.edits import training
+from upslope.doctor.edits import memory
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -46,7 +46,7 @@ def check(facts: Facts) -> Result:
             sites,
             severity="warning" if corrected else "error",
             edits=[
-                training.empty_memory((note.site for note in facts.trace.stored), step.site)
+                memory.empty_memory((note.site for note in facts.trace.stored), step.site)
                 for step in facts.trace.optimizer_steps[-1:]
             ],
             around=True,

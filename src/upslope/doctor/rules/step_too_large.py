@@ -12,7 +12,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.analysis.sites import optimizer_sites
 from upslope.doctor.analysis.trace import Array
-from upslope.doctor.edits import training
+from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -44,7 +44,7 @@ def check(facts: Facts) -> Result:
                 f"{rate}the KL divergence across one update is {distance:.3g}, where 0.02 is usual",
                 {"kl": distance},
                 sites,
-                edits=[training.set_rate(step, sites, 0.1)],
+                edits=[settings.set_rate(step, sites, 0.1)],
                 severity="warning",
                 caused_by=_CAUSES,
             )
@@ -68,7 +68,7 @@ def check(facts: Facts) -> Result:
             f"then gets {certainty:.1%} in all states",
             {"kl": max(jumps), "top_probability": certainty},
             sites,
-            edits=[training.set_rate(step, sites, 0.1)],
+            edits=[settings.set_rate(step, sites, 0.1)],
             severity="warning",
             caused_by=_CAUSES,
         )
@@ -102,7 +102,7 @@ def _in_weights(facts: Facts) -> Result:
         severity="warning",
         fix=f"Divide the learning rate by about {float(f'{factor:.1g}'):,g}.",
         caused_by=("unscaled-input", "stale-gradients"),
-        edits=[training.set_rate(step, sites, 1 / factor)],
+        edits=[settings.set_rate(step, sites, 1 / factor)],
     )
 
 

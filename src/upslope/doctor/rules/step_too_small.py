@@ -7,7 +7,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.movement import Movement, movements
 from upslope.doctor.analysis.sites import optimizer_sites
 from upslope.doctor.analysis.trace import OptimizerStep
-from upslope.doctor.edits import training
+from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -53,7 +53,7 @@ def check(facts: Facts) -> Result:
         f"{factor:,g}{', or use Adam' * bool(step and step.name == 'SGD')}.",
         caused_by=_CAUSES,
         only_if_unexplained=True,
-        edits=[training.set_rate(step, sites, factor)],
+        edits=[settings.set_rate(step, sites, factor)],
     )
 
 

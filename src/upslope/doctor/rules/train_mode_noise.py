@@ -8,8 +8,8 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.trace import Op
-from upslope.doctor.edits import training
-from upslope.doctor.edits.source import Edits
+from upslope.doctor.edits import network
+from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.policy_mismatch import agreement
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -36,7 +36,7 @@ def check(facts: Facts) -> Result:
 
 def _edits(noise: list[Op]) -> list[Edits]:
     drops = [op for op in noise if "dropout" in op.name]
-    return [training.remove_layers(drops) if drops else training.normalize_each_row(noise)]
+    return [network.remove_layers(drops) if drops else network.normalize_each_row(noise)]
 
 
 def _in_values(facts: Facts, replay: Replay) -> Result:

@@ -10,7 +10,7 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.sites import action_sites, loss_sites, target_sites
 from upslope.doctor.edits import expressions
-from upslope.doctor.edits.source import Edits
+from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import passed, residuals, subject
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -78,7 +78,7 @@ def _sign_edits(facts: Facts) -> list[Edits]:
     terms = surrogate.choices or [product for product, _, _ in surrogate.weightings]
     return [
         *map(expressions.swap_operands, differences[:1]),
-        *map(expressions.unwrap, [op for op in last if op.name == "neg"][:1]),
+        *map(expressions.drop_minus, [op for op in last if op.name == "neg"][:1]),
         *map(expressions.negate, terms[:1]),
     ]
 
@@ -108,7 +108,7 @@ def _against_values(facts: Facts, replay: Replay) -> Fault | None:
             action_sites(facts),
             severity="warning",
             fix="Take the `argmax` of the values.",
-            edits=[expressions.rename_at(action_sites(facts), {"argmin": "argmax", "min": "max"})],
+            edits=[expressions.take_the_highest(action_sites(facts))],
         )
     return None
 
