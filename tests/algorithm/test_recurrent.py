@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import gymnasium
 import homemade
 import numpy as np
 import pytest
@@ -82,6 +83,11 @@ def test_padding_stays_in_proportion_to_the_steps():
     assert padded < 3 * lengths.sum()
 
 
+def short_cartpoles():
+    """Their episodes end even if the untrained policy happens to balance."""
+    return gymnasium.make_vec("CartPole-v1", 3, max_episode_steps=25)
+
+
 def linear(space):
     return torch.nn.Linear(space.shape[0], 4)
 
@@ -90,8 +96,8 @@ def linear(space):
     ("env", "algorithm", "network"),
     [
         *((vectorized(Shop, mode, 3), upslope.PPO(**SMALL), None) for mode in MODES),
-        ("CartPole-v1", upslope.PPO(**SMALL, minibatches=11, end_at_reward=True), None),
-        ("CartPole-v1", upslope.REINFORCE(**SMALL), None),
+        (short_cartpoles, upslope.PPO(**SMALL, minibatches=11, end_at_reward=True), None),
+        (short_cartpoles, upslope.REINFORCE(**SMALL), None),
         (homemade.Walk, upslope.A2C(**SMALL, frames=2), None),
         (homemade.Walk, upslope.PPO(**SMALL), linear),
         (homemade.Pictured, upslope.PPO(**SMALL), None),
