@@ -24,6 +24,12 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    """Every test starts as a user who has trained with nothing yet."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
 @pytest.fixture
 def command(capsys):
     """Runs the command in this process, and returns its status, stdout and stderr."""

@@ -30,6 +30,13 @@ from upslope.storage.logs import Row
 __all__ = ["Evaluation", "Policy", "Run", "evaluate", "load", "resume", "train"]
 
 
+class _NotGiven(tuple[Wrapper, ...]):
+    """An empty default that can be told from an empty argument."""
+
+
+_NOT_GIVEN = _NotGiven()
+
+
 @dataclass(frozen=True)
 class Run:
     """The trained policy, one row of metrics for each update, and the run folder, if any."""
@@ -68,10 +75,10 @@ def train(
         env: A Gymnasium id, `"module:name"`, `"file.py:name"`, an env class or a factory.
         algorithm: `PPO(...)`, `A2C(...)`, `A3C(...)` or `REINFORCE(...)`.
         steps: Total env steps. The last rollout may go a little past it.
-        seed: On the CPU, the same seed and settings give the same weights, A3C aside. If the
-            env draws from a global generator, also give `env_workers` a number.
+        seed: On the CPU, the same seed and settings give the same weights, A3C aside.
         out: The run folder to write. With None, nothing is written.
-        env_options: Keyword arguments for the env.
+        env_options: Keyword arguments for the env. Each copy of the env gets its own copy of any
+            dict or list among them. Keys and passwords are never stored.
         wrappers: Classes or functions that wrap each copy of the env, or their names, as for
             `env`. They are applied in order, so the first is the innermost.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`. `"auto"` takes a GPU, if there is one, for images
@@ -114,7 +121,9 @@ def train(
         process_group() as ranks,
         new_folder(path, recorded) if path and ranks.first else nullcontext() as folder,
         interruptible(),
-        set_up(config, env, network, init, ranks, wrappers=read_wrappers(wrappers)) as setup,
+        set_up(
+            config, env, network, init, ranks, wrappers=read_wrappers(wrappers), on_update=on_update
+        ) as setup,
     ):
         rows = run_training(setup, folder, on_update)
         return Run(Policy(setup.state.agent), rows, folder.name if folder else None)
@@ -134,11 +143,12 @@ def resume(
     stopped, or else warns that it is not exact. The result holds the whole run's metrics.
 
     Args:
-        path: The run folder. The env and the network that it names are imported.
+        path: The run folder. The env and the network that it names are imported, if you have
+            trained with them. Otherwise, give them yourself.
         steps: A new total. The learning rate's decay is recomputed for it, which raises the rate.
         env: Needed if the run's env was a Python object. It gets the run's `env_options`.
         network: Needed if the run's network was a Python object.
-        env_options: Replaces the run's. Needed if one of those was no Python literal.
+        env_options: Replaces the run's. Needed if one of those was a secret, or no Python literal.
         wrappers: Replaces the run's. Needed if one of those has no name to import it by.
         on_update: As for `train`. It gets only the new rows.
     """
@@ -163,10 +173,11 @@ def evaluate(
     seed: int = 0,
     deterministic: bool = True,
     env_options: Mapping[str, Any] | None = None,
-    wrappers: Sequence[Wrapper] = (),
+    wrappers: Sequence[Wrapper] = _NOT_GIVEN,
 ) -> Evaluation:
     """Play whole episodes, the `i`th from `reset(seed=seed + i)`, and score them in the env's own
-    reward. `env`, `env_options` and `wrappers` are as for `train`.
+    reward. `env`, `env_options` and `wrappers` are as for `train`. A policy that was trained with
+    wrappers needs them again, or `wrappers=[]` to play without.
 
     `policy` is a `Policy`, or a baseline: `"random"`, a function of the observation, or an object
     with such an `act` method.
@@ -174,6 +185,12 @@ def evaluate(
     eval_config = EvalConfig(episodes=episodes, seed=seed)
     player = player_for(policy, deterministic)
     origin = agent_of(policy).origin if isinstance(policy, Policy) else Origin()
+    if origin.wrappers and wrappers is _NOT_GIVEN:
+        raise InputError(
+            f"The policy was trained with the wrappers {list(origin.wrappers)}, and without them "
+            "it would play another task. Give them again as wrappers. To play the env just as you "
+            "gave it, pass wrappers=[]."
+        )
     options = dict(env_options or {})
     return evaluation_of(play_episodes(player, origin, env, options, wrappers, eval_config))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from upslope.credentials import scrubbed
 from upslope.text import counted
 
 log = logging.getLogger("upslope")
@@ -34,11 +35,15 @@ class TrainingWarning(UserWarning):
     """The run goes on, but shows a sign that it will not learn."""
 
 
-def diverged(what: str, label: str, step: int) -> RunError:
-    return RunError(
-        f"After {counted(step, 'step')} of {label}, {what} no longer finite. Lower lr, or leave "
-        "normalize_observations and normalize_rewards on."
-    )
+def diverged(what: str, label: str, step: int, has_own_network: bool = False) -> RunError:
+    advice = "Lower lr, or leave normalize_observations and normalize_rewards on."
+    if has_own_network:
+        advice = (
+            "Lower lr, or look for a NaN in your network. It gets a Box of real numbers beyond ±1 "
+            "standardized, so if it reads flags or indices from one, give those a space of their "
+            "own, or turn normalize_observations off."
+        )
+    return RunError(f"After {counted(step, 'step')} of {label}, {what} no longer finite. {advice}")
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
@@ -51,8 +56,8 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 def describe(error: BaseException) -> str:
     """Someone else's exception, with the last line of the user's own code that it came through."""
     if isinstance(error, Error):
-        return str(error)
-    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+        return scrubbed(str(error))
+    text = scrubbed(f"{type(error).__name__}: {error}").removesuffix(": ")
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AssertionError) and not str(error) and frames and frames[-1].line:
         text += f" at `{frames[-1].line:.200}`"

@@ -1,7 +1,7 @@
 """The difference between paired scores, with its confidence interval."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from pydantic import BaseModel
@@ -19,6 +19,7 @@ class Difference(BaseModel, frozen=True, allow_inf_nan=False):
     interval: tuple[float, float] | None
     """Student's, at 95%. None for a single pair."""
     pairs: int
+    """The distinct ones."""
 
     @property
     def is_clear(self) -> bool:
@@ -31,18 +32,51 @@ class Difference(BaseModel, frozen=True, allow_inf_nan=False):
         return f"{text}, 95% interval {figure(self.interval[0])} to {figure(self.interval[1])}"
 
 
-def paired_difference(policy: Sequence[float], baseline: Sequence[float]) -> Difference | None:
-    """None if no pair has two numbers. One that is too large to square counts as undefined."""
+def paired_difference(
+    policy: Sequence[float], baseline: Sequence[float], labels: Sequence[Hashable] | None = None
+) -> Difference | None:
+    """Compare paired scores. Returns None if no pair has two numbers of a usable size.
+
+    Pairs with the same label repeat each other. They all count in the mean, and as one sample in
+    its error. With d for the N differences, and g for the n labels, that error is
+
+        sqrt(n / (n − 1) × Σ_g (Σ_{i in g} (d_i − mean))²) / N
+
+    which is the usual s / sqrt(n) if no pair is repeated (Liang and Zeger, 1986).
+    """
     from scipy.special import stdtrit  # It takes a tenth of a second, and few commands need it.
 
     scores = np.array([policy, baseline], float)
-    scores = scores[:, (abs(scores) < 1e150).all(axis=0)]
-    gaps = scores[0] - scores[1]
-    if not (pairs := len(gaps)):
+    defined = np.flatnonzero((abs(scores) < 1e150).all(axis=0))
+    if len(defined) == 0:
         return None
-    interval, mean = None, float(gaps.mean())
+    ours, theirs = scores[:, defined]
+    mean = float(np.mean(ours - theirs))
+    residuals: dict[Hashable, float] = {}
+    for index, residual in zip(defined.tolist(), (ours - theirs - mean).tolist(), strict=True):
+        label = index if labels is None else labels[index]
+        residuals[label] = residuals.get(label, 0.0) + residual
+    pairs = len(residuals)
+    interval = None
     if pairs > 1:
-        margin = stdtrit(pairs - 1, 0.975) * gaps.std(ddof=1) / math.sqrt(pairs)
+        error = math.sqrt(pairs / (pairs - 1)) * math.hypot(*residuals.values()) / len(defined)
+        margin = stdtrit(pairs - 1, 0.975) * error
         interval = mean - margin, mean + margin
-    ours, theirs = scores.mean(axis=1).tolist()
-    return Difference(policy=ours, baseline=theirs, mean=mean, interval=interval, pairs=pairs)
+    return Difference(
+        policy=ours.mean(), baseline=theirs.mean(), mean=mean, interval=interval, pairs=pairs
+    )
+
+
+def can_recur_by_chance(score: float) -> bool:
+    """Say whether a score is a round number, such as a count or a few fixed rewards add up to.
+    One with many digits comes twice only if the same episode was played twice."""
+    is_whole = math.isfinite(score) and abs(score - round(score)) < 1e-9 * abs(score)
+    return is_whole or math.isclose(score, float(f"{score:.4g}"), rel_tol=1e-6)
+
+
+def score_labels(scores: Sequence[float]) -> list[Hashable]:
+    """Label scores for `paired_difference`, so that repeats which are no chance share a label."""
+    labels: list[Hashable] = []
+    for index, score in enumerate(scores):
+        labels.append(index if can_recur_by_chance(score) else repr(score))
+    return labels

@@ -37,7 +37,7 @@ def figure(value: float | None) -> str:
     """To about four digits."""
     if value is None:
         return "none"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
 
 
 def duration(seconds: float | None) -> str:

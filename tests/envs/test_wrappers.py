@@ -249,9 +249,13 @@ def test_an_ids_copies_are_wrapped_one_by_one():
     assert weights(by_id) == weights(by_hand)
 
 
-def test_a_normalizer_that_would_not_be_saved_is_warned_of():
-    with pytest.warns(TrainingWarning, match="NormalizeObservation keeps its statistics"):
-        upslope.train(Spaces, SMALL, steps=16, wrappers=["gymnasium.wrappers:NormalizeObservation"])
+def test_a_run_that_began_with_a_normalizer_resumes_with_a_warning(monkeypatch):
+    wrappers = ["gymnasium.wrappers:NormalizeObservation"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("upslope.envs.lookup.normalizer_fault", lambda _: None)
+        upslope.train("Pendulum-v1", SMALL, steps=16, wrappers=wrappers, out="run")
+    with pytest.warns(TrainingWarning, match="NormalizeObservation, which keeps its statistics"):
+        assert upslope.resume("run", steps=64).metrics[-1]["step"] >= 64
 
 
 class Bare:

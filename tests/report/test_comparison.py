@@ -1,6 +1,5 @@
 """Groups of seeds, their statistics, and `--seeds`."""
 
-import itertools
 import json
 import os
 import re
@@ -53,10 +52,15 @@ def test_the_interval_is_scipys_percentile_bootstrap(seeds):
     assert (abs(interval(values) - theirs) < 0.04 * (theirs.high - theirs.low)).all()
 
 
-def test_the_interval_of_five_seeds_is_that_of_all_resamples():
-    values = np.array([1.0, 2, 4, 8, 16])
-    means = stats.trim_mean(list(itertools.product(values, repeat=5)), 0.25, axis=1)
-    np.testing.assert_allclose(interval(values), np.quantile(means, [0.025, 0.975]))
+def test_the_interval_of_three_seeds_is_students():
+    values = np.array([1.0, 2, 8])
+    np.testing.assert_allclose(interval(values), stats.ttest_1samp(values, 0).confidence_interval())
+
+
+@pytest.mark.parametrize("seeds", range(3, 10))
+def test_the_interval_of_few_seeds_holds_the_truth_19_times_in_20(seeds):
+    low, high = interval(np.random.default_rng(seeds).normal(size=(seeds, 4000)))
+    assert 0.92 < np.mean((low < 0) & (high > 0)) < 0.97
 
 
 def test_runs_are_grouped_by_all_but_their_seed_and_labelled_by_what_differs(command):
@@ -71,7 +75,8 @@ def test_runs_are_grouped_by_all_but_their_seed_and_labelled_by_what_differs(com
         [0, 1, 2, 3],
         6,
     )
-    assert fast["interval"] == [1, 100]
+    # Of 5, 5, 7 and 7, with two seeds kept: 6 ± 12.706 sqrt(4 / 2).
+    assert fast["interval"] == pytest.approx([-11.969, 23.969], abs=1e-3)
     assert (slow["label"], slow["iqm"], slow["interval"]) == ("PPO lr=0.001 size=3", 3, None)
     assert "Too few seeds for an interval" in slow["notes"][0]
     assert (other["env"], other["label"]) == ("Other-v0", "PPO")
@@ -116,7 +121,8 @@ def test_curves_against_steps_and_seconds_cover_what_all_the_runs_share():
     ((group,),) = grouped([read_run_data(Path(run)) for run in runs]).values()
     steps, seconds = group.line("step", 0), group.line("seconds", 0)
     assert (steps.x[0], steps.x[-1], seconds.x[0], seconds.x[-1]) == (100, 600, 3, 9)
-    np.testing.assert_allclose([steps.y, *steps.band], np.outer([2, 1, 3], steps.x / 100))
+    ends = stats.ttest_1samp([1, 2, 3], 0).confidence_interval()
+    np.testing.assert_allclose([steps.y, *steps.band], np.outer([2, *ends], steps.x / 100))
     np.testing.assert_allclose(seconds.y, seconds.x)
     assert "3 is unfinished at step 600" in group.notes[0]
 

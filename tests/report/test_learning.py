@@ -147,3 +147,15 @@ def test_one_lucky_episode_is_no_collapse(episodes_per_row, rows_lifted):
     ]
     nothing = Returns(mean=0, std=0, episodes=32)
     assert trend_of(Metrics(rows), nothing, nothing, envs=16) == "levelled off"
+
+
+@pytest.mark.parametrize(("fall_begins", "std"), [(0.5, 100), (0.7, 130), (0.9, 100)])
+def test_a_run_that_has_fallen_has_not_levelled_off(fall_begins, std):
+    shares = np.linspace(0.01, 1, 100)
+    returns = np.interp(shares, [0, 0.3, fall_begins, 1], [22, 450, 450, 302])
+    rows = [
+        {"step": 1000 * n, "return": float(value), "episodes": 10 * n}
+        for n, value in enumerate(returns, 1)
+    ]
+    last, baseline = Returns(mean=302, std=std, episodes=32), Returns(mean=22, std=9, episodes=32)
+    assert trend_of(Metrics(rows), last, baseline, envs=16) == "fallen"

@@ -1,6 +1,7 @@
 """A policy can collapse late, so the run folder also keeps the best one."""
 
 import tomllib
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -37,14 +38,15 @@ def test_the_best_policy_outlives_a_late_collapse(eval_every):
 
 
 def test_the_best_is_the_policy_that_earned_the_highest_recent_return():
-    rows = upslope.train("CartPole-v1", upslope.A2C(lr=0.05), steps=20_000, out="run").metrics
+    """Where all episodes are equally long, the last to end are a fair sample."""
+    train = partial(upslope.train, "Pendulum-v1", upslope.A2C(lr=0.05), steps=30_000)
+    rows = train(out="run").metrics
     pairs = [
         (after["return"], before["step"])
         for before, after in pairwise(rows)
         if after["episodes"] > before["episodes"] and after["episodes"] >= 32 + 16
     ]
-    stop = until(max(pairs)[1])
-    then = upslope.train("CartPole-v1", upslope.A2C(lr=0.05), steps=20_000, on_update=stop)
+    then = train(on_update=until(max(pairs)[1]))
     assert len(then.metrics) < len(rows)
     assert weights(upslope.load("run/best.safetensors")) == weights(then.policy)
 

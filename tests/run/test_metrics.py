@@ -94,7 +94,11 @@ def test_workers_give_the_rows_of_one_process(backend):
 def test_a3cs_workers_report_info_and_stop_at_the_goal():
     settings = upslope.A3C(envs=2, horizon=12)
     run = upslope.train(Numbered, settings, steps=1e9, metric="info/number", stop_at=30)
-    assert run.metrics[-1]["info/number"] >= 30 > run.metrics[-2]["info/number"]
+    # A sample is one worker's last 32 episodes. Their mean passes 30 in its tenth rollout, when
+    # each of its envs has played 40. The other worker has had no tenth.
+    assert 10 <= len(run.metrics) <= 19
+    assert run.metrics[-1]["episodes"] == 8 * len(run.metrics)
+    assert run.metrics[-1]["info/number"] > 9
 
 
 def test_odd_keys_reach_every_file_and_a_resume_is_exact():

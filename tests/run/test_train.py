@@ -144,7 +144,9 @@ def test_on_update_stops_and_saves(no):
 
 
 @pytest.mark.parametrize(("env_workers", "timed"), [(0, 0), ("auto", 1)])
-def test_envs_are_closed_after_a_run_and_after_a_refusal(env_workers, timed):
+def test_envs_are_closed_after_a_run_and_after_a_refusal(env_workers, timed, monkeypatch):
+    # An env that shares a list with its script would not be timed.
+    monkeypatch.setattr("upslope.run.isolation.EnvCode.is_isolated", lambda *_: True)
     closed, algorithm = [], SMALL.replace(env_workers=env_workers)
 
     class Closing(Spaces):

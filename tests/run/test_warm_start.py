@@ -1,5 +1,6 @@
 """`init=`: training on from a policy."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -67,3 +68,12 @@ def test_a_warm_start_is_recorded_and_repeats():
     assert main(["train", "--config=b/settings.toml", "--out=c"]) == 0
     a, b, c = (Path(run, "policy.safetensors").read_bytes() for run in "abc")
     assert a != b == c
+
+
+@pytest.mark.parametrize("kind", [upslope.PPO, upslope.A3C])
+def test_actions_change_only_by_learning_where_the_states_differ(kind, trained):
+    elsewhere, expected = partial(Aim, offset=1e4 + 2), trained.act(STATES)
+    upslope.train(elsewhere, kind(lr=1e-12, envs=4), steps=3000, init=trained, out="run")
+    with warnings.catch_warnings(action="ignore"):  # A3C's resume is not exact.
+        run = upslope.resume("run", env=elsewhere, steps=6000)
+    np.testing.assert_allclose(run.policy.act(STATES), expected, atol=1e-4)

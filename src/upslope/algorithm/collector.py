@@ -74,14 +74,16 @@ class EnvCollector:
         except RolloutError as error:
             label, steps = self.runner.envs.label, state.step + error.steps
             if error.env_error is None:
-                raise diverged("the policy's output is", label, steps) from None
+                has_own_network = agent.make_network is not None
+                raise diverged("the policy's output is", label, steps, has_own_network) from None
             message = f"The env {label} failed after {counted(steps, 'step')}: {error.env_error}"
             raise RunError(message) from error.__cause__
 
         # The episodes' returns and lengths, and the numbers for normalizing later rollouts.
         moments = agent.encoder.moments_of(rollout.flatten(observations[:-1]))
         following = observations[-1].copy()
-        statistics = episodes.advance(rollout, following, infos, moments, settings.gamma)
+        info_key = state.info_keys.wanted
+        statistics = episodes.advance(rollout, following, infos, moments, settings.gamma, info_key)
         if settings.end_at_reward:
             rollout = replace(rollout, terminated=rollout.terminated | (rollout.rewards != 0))
         return rollout, statistics

@@ -48,6 +48,10 @@ class Statistics(NamedTuple):
     episodes: int
     recent: list[Episode]
     """The last episodes that ended."""
+    sample: Array | None
+    """A fair sample of episodes, if one has just been completed. See `fair_sample.py`."""
+    awaits_sample: bool
+    """Whether one has been chosen, and some of its episodes go on."""
     longest_open_episode: int
     moments: list[Moments]
     """Mean and variance of the discounted return, and of each normalized observation part."""

@@ -3,17 +3,18 @@
 import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from upslope.algorithm.advantages import discounted_sums
+from upslope.algorithm.fair_sample import FairSampler
 from upslope.algorithm.learner import Adam
 from upslope.algorithm.rollout import Rollout, Statistics
 from upslope.arrays import Array, aligned_zeros
-from upslope.envs.info import Episode, Info, InfoKeys
+from upslope.envs.info import Episode, Info, InfoKeys, value_in
 from upslope.policy.model import Agent, Snapshot
 from upslope.policy.normalization import Moments, RunningMeanStd
 from upslope.storage.logs import RECENT
@@ -40,6 +41,7 @@ class OpenEpisodes:
     """A recurrent policy's, before it reads `observations`."""
     pending: Rollout | None = None
     """REINFORCE's steps that wait for their episode to end."""
+    sampler: FairSampler = field(default_factory=FairSampler)
 
     @classmethod
     def starting_at(cls, observations: Array, agent: Agent) -> "OpenEpisodes":
@@ -53,9 +55,11 @@ class OpenEpisodes:
         infos: Infos,
         moments: list[Moments],
         gamma: float,
+        info_key: str | None = None,
     ) -> Statistics:
         """Add a rollout to each episode's totals, and return its statistics. `observations` are
-        where the envs now stand. `moments` are those of the rollout's observations."""
+        where the envs now stand. `moments` are those of the rollout's observations.
+        `info_key` is the run's metric, if that comes from `info`."""
         rewards, ended = rollout.rewards * rollout.valid, rollout.terminated | rollout.truncated
         terms = np.stack([rewards, rollout.valid, rewards], axis=-1)
         discounts = np.array([1, 1, gamma])  # For the three columns of `totals`.
@@ -66,12 +70,17 @@ class OpenEpisodes:
         last_infos: Iterable[Info] = [
             infos.get((time, index), {}) for time, index in last
         ] or repeat({})
-        returns, lengths, _ = totals[ended][-RECENT:].T.tolist()
+        outcomes = totals[ended]
+        returns, lengths, _ = outcomes[-RECENT:].T.tolist()
+        outcomes[:, 2] = np.nan if info_key is None else _info_values(info_key, infos, ended)
+        sample = self.sampler.advance(ended, outcomes, self.totals[:, 1])
         return Statistics(
             steps=steps,
             ready_steps=steps,
             episodes=int(np.count_nonzero(ended)),
             recent=list(map(Episode, returns, lengths, last_infos)),
+            sample=sample,
+            awaits_sample=len(self.sampler.waiting) > 0,
             longest_open_episode=int(self.totals[:, 1].max()),
             moments=[Moments.of(rollout.flatten(totals[:, :, 2])), *moments],
             actions=rollout.actions,
@@ -104,6 +113,8 @@ class State:
         self.info_keys = info_keys or InfoKeys()
         self.discounted_returns = RunningMeanStd(Moments.empty())
         self.best: Best | None = None
+        self.candidate: Best | None = None
+        """The policy that the awaited sample of episodes will score. Its score is 0 till then."""
         self.warnings: dict[str, str] = {}
         """Those given so far, by their kind."""
         self.notes: dict[str, Any] = {}
@@ -126,6 +137,15 @@ class State:
         uses, can be near zero. Rewards would then need clipping, which changes the task."""
         moments = self.discounted_returns.read()
         return math.sqrt(moments.variance + moments.mean**2) or 1.0
+
+
+def _info_values(key: str, infos: Infos, ended: Array) -> list[float]:
+    """Return that number for each episode that ended, or NaN where its `info` was not kept."""
+    values = []
+    for time, index in np.argwhere(ended).tolist():
+        info = infos.get((time, index))
+        values.append(math.nan if info is None else value_in(info, key))
+    return values
 
 
 def _running_totals(terms: Array, discounts: Array, ended: Array, carried: Array) -> Array:

@@ -11,7 +11,7 @@ from upslope.cli.parsing import add_env_option, add_wrapper, positive
 from upslope.cli.terminal import Outcome, say
 from upslope.config.run import UNNAMED
 from upslope.errors import InputError
-from upslope.storage.folder import holds_run, read_run_config
+from upslope.storage.folder import holds_run, read_run_config, require_trusted_run
 from upslope.text import counted
 
 SUMMARY = "Experiment on an env, and name what keeps an agent from learning it."
@@ -52,4 +52,5 @@ def _recorded(folder: Path, given: list[str] | None) -> tuple[str, dict[str, Any
             f"The env of {folder}, or a wrapper of it, was a Python object. Name them, as in: "
             "upslope check file.py:MyEnv --wrapper file.py:MyWrapper"
         )
+    require_trusted_run(folder, config.env, config.wrappers if given is None else ())
     return config.env, config.env_options, list(config.wrappers)

@@ -2,19 +2,21 @@
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from upslope.cli.parsing import add_env_option, add_policy, add_wrapper, output_file
 from upslope.cli.terminal import Outcome, say
+from upslope.config.file import ENV_SOURCE
 from upslope.config.goal import INFO
 from upslope.config.run import UNNAMED, EvalConfig, absolute_name, absolute_wrappers, wrapper_flags
+from upslope.credentials import redacted
 from upslope.errors import Error, InputError
 from upslope.files import fixed, make_parent, replace_file, shown
-from upslope.storage.folder import BEST, POLICY, holds_run, policy_file
+from upslope.storage.folder import BEST, POLICY, holds_run, policy_file, require_trusted_run
 from upslope.text import command_line, counted, figure
 
 if TYPE_CHECKING:
@@ -72,6 +74,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
     wrappers = arguments.wrappers
     if wrappers is None:
         wrappers = _recorded_wrappers(trained.wrappers, path)
+    require_trusted_run(
+        path,
+        None if arguments.env else env,
+        wrappers if arguments.wrappers is None else (),
+    )
     task = trained, env, options, wrappers, eval_config
     # The baseline goes first, so that a mistake in it shows at once.
     baseline = None if arguments.baseline is None else find_baseline(arguments.baseline)
@@ -81,12 +88,16 @@ def run(arguments: argparse.Namespace) -> Outcome:
     evaluation = evaluation_of(ours)
     played = " in ".join([env, *(name.rpartition(":")[2] for name in wrappers)])
     played += ", with sampled actions" * arguments.stochastic
-    score = f"{evaluation.mean:.2f} ± {evaluation.std:.2f}"
+    score = f"{_score(evaluation.mean)} ± {_score(evaluation.std)}"
     lines = [f"Mean return over {counted(eval_config.episodes, 'episode')} of {played}: {score}"]
     lines += _info_lines(evaluation.info, ours)
     result, status = asdict(evaluation), 0
-    now = absolute_name(env), options, absolute_wrappers(wrappers)
-    record = _run_beside(file, now == (trained.env, trained.env_options, trained.wrappers))
+    now = absolute_name(env), redacted(options), absolute_wrappers(wrappers)
+    then = trained.env, redacted(trained.env_options), trained.wrappers
+    record = _run_beside(file, now == then)
+    if record and _has_other_code(record, env, options, wrappers):
+        lines.append("The env's code has changed since the run, so this score is not comparable.")
+        record = None
     if record and deterministic and file.name == POLICY:
         lines += _sampling_gap(record, evaluation.mean, eval_config.episodes)
     if theirs:
@@ -112,6 +123,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
     return Outcome(result | files, "\n".join(lines), status)
 
 
+def _score(value: float) -> str:
+    """Spell a return with two decimals, or with three digits if it is small."""
+    return f"{value + 0.0:.2f}" if value == 0 or abs(value) >= 1 else f"{value:#.3g}"
+
+
 def _info_lines(means: dict[str, float], episodes: "list[Episode]") -> Iterator[str]:
     from upslope.envs.info import values_of
 
@@ -123,10 +139,20 @@ def _info_lines(means: dict[str, float], episodes: "list[Episode]") -> Iterator[
 
 def _baseline_lines(name: str, found: "dict[str, Difference]", episodes: int) -> Iterator[str]:
     yield f"Against the baseline {name}, on the same seeds:"
-    for key, each in found.items():
-        some = f" ({counted(each.pairs, 'pair')})" * (each.pairs < episodes)
-        yield f"  {key}: {figure(each.policy)} against {figure(each.baseline)}{some}: {each}"
-    if (gain := found.get("return")) and gain.is_clear:
+    for key, difference in found.items():
+        scores = f"{figure(difference.policy)} against {figure(difference.baseline)}"
+        if difference.pairs < episodes:
+            scores += f" ({counted(difference.pairs, 'pair')})"
+        yield f"  {key}: {scores}: {difference}"
+    gain = found.get("return")
+    if gain and 1 < gain.pairs < episodes:
+        yield f"The env repeats itself, so the {episodes:,} episodes count as {gain.pairs:,}."
+    if gain and gain.pairs == 1 < episodes:
+        yield (
+            f"All {episodes:,} episodes are the same one, which cannot tell skill from luck. For a "
+            "verdict, let reset draw its episode from self.np_random."
+        )
+    elif gain and gain.is_clear:
         yield f"The policy earns {'more' if gain.mean > 0 else 'less'} than {name}."
     else:
         yield "These episodes show no clear difference in return."
@@ -140,6 +166,20 @@ def _run_beside(file: Path, has_same_env: bool) -> "RunData | None":
         if has_same_env and file.name in (POLICY, BEST):
             return read_run_data(file.parent)
     return None
+
+
+def _has_other_code(
+    record: "RunData", env: str, options: dict[str, Any], wrappers: Sequence[str]
+) -> bool:
+    """Say whether the env's code is not what the whole run was trained on, as far as it records."""
+    from upslope.envs.lookup import find_env
+    from upslope.run.setup import env_fingerprint
+
+    recorded = record.versions.get(ENV_SOURCE)
+    if recorded is None:
+        return False
+    wrappers_now = absolute_wrappers(wrappers)
+    return bool(recorded != env_fingerprint(find_env(env, options), env, wrappers_now))
 
 
 def _sampling_gap(record: "RunData", mean: float, episodes: int) -> list[str]:

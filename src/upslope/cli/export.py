@@ -36,10 +36,19 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from upslope.backends.torch.export import onnx_model, signature
     from upslope.run.warm_start import load_agent
 
-    model = onnx_model(load_agent(file, arguments.network), masked=not arguments.no_mask)
+    agent = load_agent(file, arguments.network)
+    model = onnx_model(agent, masked=not arguments.no_mask)
+    wrappers = list(agent.origin.wrappers)
+    if wrappers:  # By name alone, since their paths are this computer's.
+        names = ", ".join(wrapper.rpartition(":")[2] for wrapper in wrappers)
+        model.metadata_props.add(key="wrappers", value=names)
     replace_file(make_parent(fixed(arguments.onnx)), model.SerializeToString())
     ends = signature(model)
     lines = [f"  {role[:-1]} {name}: {kind}" for role in ends for name, kind in ends[role].items()]
-    return Outcome(
-        {"path": str(arguments.onnx), **ends}, "\n".join([f"Wrote {arguments.onnx}", *lines])
-    )
+    if wrappers:
+        lines.append(
+            f"Its inputs and outputs are those of the env wrapped in {', '.join(wrappers)}. The "
+            "wrappers are not in the file, so apply them wherever it acts."
+        )
+    result = {"path": str(arguments.onnx), **ends, "wrappers": wrappers}
+    return Outcome(result, "\n".join([f"Wrote {arguments.onnx}", *lines]))

@@ -7,7 +7,7 @@ from typing import Any
 from upslope.cli.parsing import output_file
 from upslope.cli.terminal import Outcome
 from upslope.errors import InputError
-from upslope.storage.folder import REPORT, holds_run, runs_in
+from upslope.storage.folder import REPORT, holds_run, require_own_page, runs_in
 from upslope.text import counted, figure
 
 SUMMARY = "Write a run's page again, or one that compares runs."
@@ -32,7 +32,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
     paths = [Path(path).expanduser() for path in arguments.paths]
     if len(paths) > 1 or not holds_run(paths[0]):
-        return compare(paths, arguments.out or (COMPARISON if paths[1:] else paths[0] / REPORT))
+        page = arguments.out
+        if page is None:
+            page = COMPARISON if len(paths) > 1 else paths[0] / REPORT
+            require_own_page(page)
+        return compare(paths, page)
     page = write_report(paths[0], arguments.out)
     return Outcome({"report": str(page)}, f"Report: {page}")
 

@@ -12,7 +12,7 @@ from upslope.cli.terminal import Outcome, showing_progress
 from upslope.cli.train import summary
 from upslope.ranks import process_group
 from upslope.signals import interruptible, stop_when_input_closes
-from upslope.storage.folder import holds_run, read_run_config
+from upslope.storage.folder import REPORT, holds_run, read_run_config, require_own_page
 
 SUMMARY = "Continue a run that stopped, or extend one that has finished."
 
@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
     seeds = [] if holds_run(path) else sorted(filter(holds_run, path.glob("seed-*")))
     with process_group() as ranks, interruptible():
         if seeds and ranks.count == 1:
+            require_own_page(path / REPORT)
             return train_together(path, seeds, _flags(arguments))
         found: Any = ranks.first and read_run_config(path)
         config = ranks.gather(found)[0]  # The other ranks may not see the folder.

@@ -13,13 +13,21 @@ from upslope.cli.parsing import add_env_option, add_wrapper
 from upslope.cli.seeds import train_seeds
 from upslope.cli.terminal import Outcome, showing_progress
 from upslope.config.algorithms import ALGORITHMS, name_of
+from upslope.config.env_options import secret_flags
 from upslope.config.file import read_config
-from upslope.config.run import RunConfig, recordable
+from upslope.config.run import RunConfig, recordable, wrapper_flags
 from upslope.errors import InputError
 from upslope.files import fixed
 from upslope.ranks import process_group, resolve_ranks
 from upslope.signals import interruptible
-from upslope.storage.folder import BEST, REPORT, fresh_folder
+from upslope.storage.folder import (
+    BEST,
+    REPORT,
+    fresh_folder,
+    is_record_of_a_run,
+    require_own_page,
+    require_trusted_run,
+)
 from upslope.text import command_line, counted
 
 SUMMARY = "Train a policy, and write a run folder."
@@ -76,6 +84,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
             out = stack.enter_context(fresh_folder(Path("runs"), title))
         stack.enter_context(interruptible())
         if arguments.seeds:
+            require_own_page(Path(out).expanduser() / REPORT)
             request = recordable(config, config.env, config.network, config.init)
             return train_seeds(Path(out).expanduser(), request, arguments.seeds)
         resolve_ranks(config, ranks)  # It warns if a config file is from another number of ranks.
@@ -99,13 +108,14 @@ def summary(run: "upslope.Run") -> Outcome | None:
         verdict += f" To find out why: {check_command(config)}"
     if gap := final_sampling_gap(record):
         verdict = f"{gap}\n{verdict}"
-    command: list[str | Path] = [
-        "upslope",
-        "eval",
-        run.path / BEST if config.has_goal else run.path,
-    ]
+    command: list[str | Path] = ["upslope", "eval", run.path]
+    if config.has_goal:  # A policy file alone imports nothing, so its code has to be named.
+        command = ["upslope", "eval", run.path / BEST, *wrapper_flags(config.wrappers)]
+        if config.env is not None and ":" in config.env:
+            command += ["--env", config.env]
     if config.network is not None:
         command += ["--network", config.network]
+    command += secret_flags(config.env_options)
     took = f" in {last['seconds']:.1f} s" if "seconds" in last else ""
     return Outcome(
         {
@@ -120,7 +130,8 @@ def summary(run: "upslope.Run") -> Outcome | None:
 
 
 def config_from(arguments: argparse.Namespace) -> RunConfig:
-    flat = {} if arguments.config is None else read_config(Path(arguments.config).expanduser())
+    file = None if arguments.config is None else Path(arguments.config).expanduser()
+    flat = {} if file is None else read_config(file)
     names = {*RunConfig.model_fields, *_algorithm_fields()}
     flat |= {k: value for k, value in vars(arguments).items() if k in names and value is not None}
     if arguments.hidden is not None:
@@ -128,7 +139,15 @@ def config_from(arguments: argparse.Namespace) -> RunConfig:
     flat["env_options"] = flat.get("env_options", {}) | dict(arguments.env_option)
     if "algorithm" not in flat:
         raise InputError("Name an algorithm and an env, as in: upslope train ppo CartPole-v1")
-    return RunConfig.from_flat(flat)
+    config = RunConfig.from_flat(flat)
+    if file is not None and is_record_of_a_run(file):
+        require_trusted_run(
+            file.parent,
+            config.env if arguments.env is None else None,
+            config.wrappers if arguments.wrappers is None else (),
+            config.network if arguments.network is None else None,
+        )
+    return config
 
 
 def _algorithm_fields() -> dict[str, dict[str, FieldInfo]]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from upslope.cli.terminal import Outcome, progress_bar, say
 from upslope.cli.train import add_settings, config_from
+from upslope.config.env_options import secret_flags
 from upslope.config.run import RunConfig, TuneConfig, recordable
 from upslope.errors import InputError
 from upslope.files import fixed
@@ -101,12 +102,17 @@ def run(arguments: argparse.Namespace) -> Outcome:
         (results := Results.of(config, study, conclusion)).write(fixed(out))
 
     winner, files = conclusion.winner, {"config": out / BEST_CONFIG, "report": out / REPORT}
+    flags_to_train: list[str | Path] = [
+        "--config",
+        files["config"],
+        *secret_flags(config.env_options),
+    ]
     lines = [
         f"The winner is trial {winner.number}: {_spelled(winner)}",
         f"{results.headline}: {results.details}",
         *(f"A run after the search failed: {error}" for error in conclusion.errors[:3]),
         f"Report: {files['report']}",
-        f"To train: {command_line('upslope', 'train', '--config', files['config'])}",
+        f"To train: {command_line('upslope', 'train', *flags_to_train)}",
     ]
     paths = {"path": str(out)} | {kind: str(file) for kind, file in files.items()}
     return Outcome(paths | results.as_json(), "\n".join(lines))

@@ -9,6 +9,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from upslope.credentials import redacted, withheld_options
 from upslope.errors import InputError
 
 _LITERAL = "python"
@@ -33,6 +34,11 @@ def literal(text: str) -> Any:
 
 
 def stored(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options as every file holds them: in plain values, and without their secrets."""
+    return _encoded(redacted(options))
+
+
+def _encoded(options: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value if _is_plain(value) and not _is_literal(value) else {_LITERAL: repr(value)}
         for name, value in options.items()
@@ -53,7 +59,7 @@ def restored(options: dict[str, Any]) -> dict[str, Any]:
 
 def can_store(options: dict[str, Any]) -> bool:
     try:
-        return restored(stored(options)) == options
+        return restored(_encoded(options)) == options
     except InputError:
         return False
 
@@ -71,13 +77,23 @@ def _is_literal(value: Any) -> bool:
 
 
 def as_flags(options: dict[str, Any]) -> list[str] | None:
-    """The `--env-option` flags that give these options. None if one is not a Python literal."""
+    """Return the `--env-option` flags that give these options, without their secrets. Returns None
+    if one is not a Python literal."""
     if not can_store(options):
         return None
-    flags = []
+    flags, secrets = [], withheld_options(redacted(options))
     for name, value in options.items():
-        is_bare = isinstance(value, str) and _reads_as_text(value)
-        flags += ["--env-option", f"{name}={value if is_bare else repr(value)}"]
+        if name not in secrets:
+            is_bare = isinstance(value, str) and _reads_as_text(value)
+            flags += ["--env-option", f"{name}={value if is_bare else repr(value)}"]
+    return flags + secret_flags(options)
+
+
+def secret_flags(options: dict[str, Any]) -> list[str]:
+    """Return the flags that a suggested command needs for the options that are not stored."""
+    flags = []
+    for name in withheld_options(redacted(options)):
+        flags += ["--env-option", f"{name}=..."]
     return flags
 
 

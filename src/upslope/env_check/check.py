@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from upslope.config.algorithms import PPO
 from upslope.config.env_options import as_flags
 from upslope.config.run import RunConfig, Wrapper, read_wrappers, wrapper_flags
+from upslope.credentials import scrubbed
 from upslope.doctor.diagnosis import judge
 from upslope.doctor.examination import require_seconds
 from upslope.doctor.experiments.results import Result, Skip
@@ -29,7 +30,7 @@ from upslope.env_check.worker import (
     examine,
     kill_children,
 )
-from upslope.envs.lookup import EnvLike, find_env, register, registrations
+from upslope.envs.lookup import EnvLike, find_env, register, registrations, require_secrets
 from upslope.errors import InputError, ending
 from upslope.processes import DiedError, Parent, running
 from upslope.report.learning import Gain, summarized
@@ -72,6 +73,7 @@ def check(
     options = RunConfig.model_validate(
         {"algorithm": PPO(), "env_options": env_options or {}}
     ).env_options
+    require_secrets(options)
     if not isinstance(env, str):
         find_env(env, options)  # It refuses an instance.
     request = Request(env, options, read_wrappers(wrappers), float(seconds), train)
@@ -150,9 +152,9 @@ def _report(request: Request, received: _Received) -> EnvReport:
         findings=[
             replace(each, file=each.file and _cell_or_file(each.file)) for each in report.findings
         ],
-        notes=notes,
+        notes=list(map(scrubbed, notes)),
         next_step=None if received.crash or received.failure else f"{advice}: {command}",
-        crash=received.crash and received.crash.replace(f"{here}{os.sep}", ""),
+        crash=received.crash and scrubbed(received.crash).replace(f"{here}{os.sep}", ""),
     )
     own = {each.name: getattr(report, each.name) for each in fields(report)}
     return EnvReport(

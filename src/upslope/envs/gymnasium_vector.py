@@ -40,6 +40,7 @@ class VectorEnvs:
         self._inner = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
         for inner in self._inner:
             _hold_to_contract(inner)
+        _keep_info_whole(env.unwrapped)
         self.masks = self._reader.all_legal
         # The attribute comes first: some envs share their metadata between instances.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -48,6 +49,7 @@ class VectorEnvs:
     def reset(self, seed: int) -> Array:
         self._valid = self._all
         observations, info = self._env.reset(seed=seed)
+        info = self._batched(info)
         packed = np.array(self._layout.pack(observations, self._batch), self._layout.dtype.base)
         self._reader.attach(list(map(layers_of, self._inner)))
         if self._reader.applies and not self._reader.asks_envs:
@@ -65,6 +67,8 @@ class VectorEnvs:
         except (EOFError, ConnectionError):
             _blame_a_worker(self._env)
             raise
+        if type(info) is not dict:
+            info = self._batched(info)
         observations = self._layout.pack(observations, self._batch)
         rewards = read_batch(rewards, "reward", self.count)
         terminated = read_batch(terminated, "terminated", self.count)
@@ -81,9 +85,8 @@ class VectorEnvs:
                 ended = terminated | truncated
                 observations, info = self._env.reset(options={"reset_mask": ended})
                 observations = self._layout.pack(observations, self._batch)
-                found = {i: mask for i, mask in found.items() if not ended[i]} | self._masks_in(
-                    info
-                )
+                found = {i: mask for i, mask in found.items() if not ended[i]}
+                found |= self._masks_in(self._batched(info))
         else:
             terminated = truncated = self._none
             self._valid = self._all
@@ -103,6 +106,15 @@ class VectorEnvs:
     def restore(self, data: Any) -> list[str]:
         self._valid = data["valid"]
         return self._saver.restore(data)
+
+    def _batched(self, info: Any) -> Any:
+        """Undo `DictInfoToList`, which gives a list with one dict for each env."""
+        if not isinstance(info, list | tuple):
+            return info
+        batched: dict[str, Any] = {}
+        for index, own in enumerate(info):
+            batched = self._env.unwrapped._add_info(batched, own, index)
+        return batched
 
     def _final(self, index: int, observations: Array, info: dict[str, Any]) -> Array:
         if self._mode is not AutoresetMode.SAME_STEP:
@@ -185,6 +197,27 @@ def _mask_method(env: VectorEnv[Any, Any, Any]) -> GetMask | None:
         if (masks := getattr(owner, PLURAL_KEY, None)) is not None:
             return masks if callable(masks) else partial(getattr, owner, PLURAL_KEY)
     return None
+
+
+def _keep_info_whole(env: VectorEnv[Any, Any, Any]) -> None:
+    """Widen a key's array before a value is put in it. Gymnasium gives the array the type of the
+    first env's value, so after an integer 0, it would cut the other envs' 0.7 to 0."""
+    add_info = env._add_info
+
+    def add_widened(batched: dict[str, Any], own: dict[str, Any], index: int) -> dict[str, Any]:
+        for key, value in own.items():
+            column = batched.get(key)
+            if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+                batched[key] = _widened(column, value)
+        return add_info(batched, own, index)
+
+    vars(env)["_add_info"] = add_widened
+
+
+def _widened(column: Array, value: Any) -> Array:
+    if not isinstance(value, int | float | np.generic | np.ndarray):
+        return column.astype(object) if column.ndim == 1 else column
+    return column.astype(np.promote_types(column.dtype, np.asarray(value).dtype), copy=False)
 
 
 def _hold_to_contract(env: Any) -> None:

@@ -27,6 +27,8 @@ class Episode(NamedTuple):
     """Its return."""
     length: float
     info: Info
+    checksum: int = 0
+    """In an evaluation: of its first observation, and of the last one that was acted on."""
 
 
 def numbers_in(info: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, float]:
@@ -92,9 +94,12 @@ TOO_MANY_KEYS = (
 
 
 def values_of(key: str, episodes: Iterable[Episode]) -> list[float]:
-    """One for each episode, NaN where it has none. A sum to which no step added is 0."""
-    missing = 0.0 if key.startswith(f"{SUM}/") else math.nan
-    return [episode.info.get(key, missing) for episode in episodes]
+    return [value_in(episode.info, key) for episode in episodes]
+
+
+def value_in(info: Info, key: str) -> float:
+    """Return NaN where an episode has no such number. A sum to which no step added is 0."""
+    return info.get(key, 0.0 if key.startswith(f"{SUM}/") else math.nan)
 
 
 def mean_of(values: Sequence[float]) -> float | None:

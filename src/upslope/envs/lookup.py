@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,12 +16,15 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from upslope.config.run import Wrapper
+from upslope.credentials import remember_secrets, withheld_options
 from upslope.envs import atari
 from upslope.envs.imports import import_named
+from upslope.envs.normalizers import normalizer_fault
 from upslope.envs.old_gym import OldGymWrapper
+from upslope.envs.options import own_copy
 from upslope.envs.validation import refuse_other_interfaces
-from upslope.envs.wrapping import find_wrapper, warning_for, wrapped
-from upslope.errors import InputError, did_you_mean
+from upslope.envs.wrapping import find_wrapper, wrapped
+from upslope.errors import InputError, TrainingWarning, did_you_mean
 
 EnvLike = str | Callable[..., Any]
 
@@ -60,20 +64,42 @@ def find_env(
     preprocessing: dict[str, Any] | None = None,
     scoring: bool = False,
     wrappers: Sequence[Wrapper] = (),
+    has_begun: bool = False,
 ) -> EnvSource:
     """Resolve a Gymnasium id, `module:name`, `file.py:name`, a class or a factory.
 
     `preprocessing` applies to an Atari id. For `scoring`, each copy must take a seed of its own.
+    An env with a running normalizer is refused when it is made, unless its run `has_begun`.
     """
+    require_secrets(options)
     source = _unwrapped(env, options, preprocessing or {}, scoring, scoring or bool(wrappers))
-    if not wrappers:
-        return source
-    wraps, make, label = list(map(find_wrapper, wrappers)), source.make, source.label
-    return replace(
-        source,
-        make=lambda count: wrapped(make(count), wraps, label),
-        warning=source.warning or warning_for(wraps),
-    )
+    wraps = list(map(find_wrapper, wrappers))
+
+    def make(count: int) -> Any:
+        made = source.make(count)
+        if wraps:
+            made = wrapped(made, wraps, source.label)
+        if fault := normalizer_fault(made):
+            message = f"{source.label} is wrapped in {fault}."
+            if not has_begun:
+                with suppress(Exception):
+                    made.close()
+                raise InputError(message)
+            warnings.warn(message, TrainingWarning, stacklevel=1)
+        return made
+
+    return replace(source, make=make)
+
+
+def require_secrets(options: dict[str, Any]) -> None:
+    """Refuse options that were recorded without their secrets. Later messages leave out the secrets
+    of options that pass."""
+    for name in withheld_options(options):
+        raise InputError(
+            f"The env option {name!r} holds a key or a password, which is never stored. Give it "
+            f"again: --env-option {name}=..., or in Python, in env_options with the others."
+        )
+    remember_secrets(options)
 
 
 def _unwrapped(
@@ -93,14 +119,16 @@ def _unwrapped(
             )
         inner = env.func if isinstance(env, partial) else env
         label = getattr(inner, "__name__", type(env).__name__)
-        return EnvSource(label=label, make=lambda _: env(**options), creator=env)
+        return EnvSource(label=label, make=lambda _: env(**own_copy(options)), creator=env)
 
     name = label = env.strip()
     if ":" in name[1:]:
         named = import_named(name)
         location, label = name.rpartition(":")[0], named.member
         if callable(factory := getattr(named.module, label, None)):
-            return EnvSource(label=label, make=lambda _: factory(**options), creator=factory)
+            return EnvSource(
+                label=label, make=lambda _: factory(**own_copy(options)), creator=factory
+            )
         if label not in gymnasium.registry:
             raise InputError(
                 f"{location} has no class or function {label!r}, and registers no such id."
@@ -163,7 +191,9 @@ def _registered(label: str, spec: EnvSpec, options: dict[str, Any], single: bool
     plain = spec.additional_wrappers or {"max_episode_steps", "obs_type"} & {*options} or single
     if entry is None or (spec.vector_entry_point is not None and not plain):
         return EnvSource(
-            label=label, make=partial(gymnasium.make_vec, spec, **options), vector=True
+            label=label,
+            make=lambda count: gymnasium.make_vec(spec, count, **own_copy(options)),
+            vector=True,
         )
 
     def make(_: int) -> Any:
@@ -175,7 +205,7 @@ def _registered(label: str, spec: EnvSpec, options: dict[str, Any], single: bool
 
         if hasattr(creator, "metadata"):  # `make` looks there for render modes.
             vars(modernized).update(metadata=creator.metadata)
-        return gymnasium.make(replace(spec, entry_point=modernized), **options)
+        return gymnasium.make(replace(spec, entry_point=modernized), **own_copy(options))
 
     return EnvSource(label=label, make=make)
 

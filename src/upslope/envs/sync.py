@@ -20,9 +20,12 @@ from upslope.policy.observation_layout import Layout
 
 
 class SyncEnvs:
-    """Each is reset as its episode ends, so every step is valid. They may be in the old style."""
+    """Each is reset as its episode ends, so every step is valid. They may be in the old style.
 
-    def __init__(self, label: str, envs: list[Any]) -> None:
+    Without `autoreset` there is only one env, and the caller resets it after each episode.
+    """
+
+    def __init__(self, label: str, envs: list[Any], autoreset: bool = True) -> None:
         if len({id(layers_of(env)[-1]) for env in envs}) < len(envs):
             raise InputError(
                 f"{label} returns the same env each time it is called. Make a new one inside it."
@@ -35,7 +38,7 @@ class SyncEnvs:
         self.has_time_limit = any(
             isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(envs[0])
         )
-        self._envs = envs
+        self._envs, self._autoreset = envs, autoreset
         self._layout = Layout(self.observation_space)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
         self.layers = list(map(layers_of, envs))
@@ -82,6 +85,11 @@ class SyncEnvs:
                 terminations[index], truncations[index] = terminated, truncated
                 if truncated:
                     finals.append(np.array(pack(observation), observations.dtype))
+                if not self._autoreset:  # A terminal state may have no observation and no mask.
+                    blank = np.zeros_like(observations)
+                    return Step(
+                        blank, rewards, terminations, truncations, self._valid, finals, infos
+                    )
                 observation, info = start(env)
             if ready is None or (info and (KEY in info or PLURAL_KEY in info)):
                 self._note_mask(observation, info, index, found)
@@ -98,6 +106,11 @@ class SyncEnvs:
     def some(self, rows: slice) -> "SyncEnvs":
         """Some of the same envs, without what `follow` may have put around them."""
         return SyncEnvs(self.label, [layers[0] for layers in self.layers[rows]])
+
+    def one(self, index: int) -> "SyncEnvs":
+        """Return one of the envs, for playing single episodes. It is not reset when one ends, since
+        a second reset would skip an entry of a data set."""
+        return SyncEnvs(self.label, [self.layers[index][0]], autoreset=False)
 
     def follow(self) -> None:
         parts = [[*_layers(env)[:-1], layers_of(env)[-1]] for env in self._envs]

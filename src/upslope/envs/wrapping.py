@@ -50,16 +50,6 @@ def find_wrapper(wrapper: Wrapper) -> Wrap:
     return wrap
 
 
-def warning_for(wrappers: Sequence[Wrap]) -> str | None:
-    if gymnasium.wrappers.NormalizeObservation not in map(_unbound, wrappers):
-        return None
-    return (
-        "NormalizeObservation keeps its statistics in the env, so an evaluation starts them afresh "
-        "and the policy then sees other numbers. Leave it out: Upslope normalizes observations "
-        "itself, and saves that in the policy."
-    )
-
-
 def wrapped(env: Any, wrappers: Sequence[Wrap], label: str) -> Any:
     """The first wrapper is the innermost."""
     require_env(env, label)

@@ -4,7 +4,9 @@ import math
 import pickle
 import statistics
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +22,7 @@ from upslope.envs.random_state import global_states, seed_globals, seeded_global
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import RunError, describe
 from upslope.evaluation.players import Act, Player
+from upslope.evaluation.repeats import TRIED_COPIES, Luck, luck_of, sample_labels
 from upslope.intervals import Difference, paired_difference
 from upslope.text import counted
 
@@ -55,18 +58,27 @@ def differences(policy: Sequence[Episode], baseline: Sequence[Episode]) -> dict[
     scores = {"return": [[episode.total for episode in episodes] for episodes in both]}
     for key in dict.fromkeys(key for episode in (*policy, *baseline) for key in episode.info):
         scores[INFO + key] = [values_of(key, episodes) for episodes in both]
-    found = {key: paired_difference(*pair) for key, pair in scores.items()}
+    labels = sample_labels(policy, baseline)
+    found = {key: paired_difference(ours, theirs, labels) for key, (ours, theirs) in scores.items()}
     return {key: difference for key, difference in found.items() if difference is not None}
 
 
 def play(
-    player: Player, source: EnvSource, eval_config: EvalConfig, keys: InfoKeys | None = None
+    player: Player,
+    source: EnvSource,
+    eval_config: EvalConfig,
+    keys: InfoKeys | None = None,
+    used_before: int = 0,
 ) -> list[Episode]:
     """Episode `i` starts from `reset(seed=seed + i)`. Every episode that starts is counted: taking
-    the first ones to finish would favour short ones. A run gives its own `keys`."""
+    the first ones to finish would favour short ones. A run gives its own `keys`.
+
+    New seeds give no new episodes in an env that goes by its history. Such an env first plays the
+    episodes that have been `used_before`, and those are dropped.
+    """
     tracked, cut = keys or InfoKeys(), 0
     episodes: list[Episode] = []
-    for some, unfinished in _play(player, source, eval_config, together=player.side_by_side):
+    for some, unfinished in _play(player, source, eval_config, player.side_by_side, used_before):
         episodes += map(tracked.admit, some)
         cut += unfinished
     if cut:
@@ -82,51 +94,79 @@ def play(
 
 
 def _play(
-    player: Player, source: EnvSource, eval_config: EvalConfig, together: bool
+    player: Player, source: EnvSource, eval_config: EvalConfig, together: bool, used_before: int
 ) -> Iterator[tuple[list[Episode], int]]:
-    """Episode `i` has the same copy of the env and the same seed whoever plays it, whether the
-    copies are stepped `together` or in turn. So two players' episodes form pairs."""
+    """Yield some episodes at a time, and how many of them were cut.
+
+    Episode `i` has the same copy of the env and the same seed whoever plays it, whether the copies
+    are stepped `together` or in turn. So two players' episodes form pairs. Where copies may repeat
+    each other, a single one plays all the episodes.
+    """
     total = eval_config.episodes
     for_globals, for_actions = np.random.SeedSequence(eval_config.seed).spawn(2)
-    rng, width = np.random.default_rng(for_actions), math.ceil(total / math.ceil(total / ENVS))
+    rng = np.random.default_rng(for_actions)
+    width = math.ceil(total / math.ceil(total / ENVS))
 
-    def round_of(envs: Envs, seed: int, rows: range) -> tuple[list[Episode], int, bool]:
-        """Also whether it drew from the global generators."""
+    def round_of(envs: Envs, seed: int, rows: range) -> tuple[list[Episode], int]:
         seed_globals(np.random.SeedSequence(seed))
-        before = pickle.dumps(global_states())
-        try:
-            episodes, cut = play_round(player.start(envs, rng, rows), envs, seed, rows)
-        except Exception as error:
-            raise RunError(f"Evaluation on {envs.label} failed: {describe(error)}") from error
-        return episodes, cut, pickle.dumps(global_states()) != before
+        with _explained(envs):
+            return play_round(player.start(envs, rng, rows), envs, seed, rows)
 
     with seeded_globals(for_globals), make_envs(source, width) as copies:
-        envs, can_part = player.fitted(copies), isinstance(copies, SyncEnvs)
-        singles = []
-        if isinstance(copies, SyncEnvs) and not together:
-            singles = [player.fitted(copies.some(slice(i, i + 1))) for i in range(copies.count)]
+        envs = player.fitted(copies)
+        luck, untouched = Luck.UNKNOWN, 0
+        if total > TRIED_COPIES:
+            with _explained(envs):
+                luck, untouched = luck_of(copies, eval_config.seed), TRIED_COPIES
+
+        if luck is not Luck.SEED and isinstance(copies, SyncEnvs):
+            single = player.fitted(copies.one(untouched))
+            for _ in range(used_before if luck is Luck.HISTORY else 0):
+                round_of(single, eval_config.seed, range(1))
+            for index in range(total):
+                yield round_of(single, eval_config.seed + index, range(1))
+            return
+
         for first in range(0, total, envs.count):
-            seed, rows = eval_config.seed + first, range(min(total - first, envs.count))
-            if not together:
-                for row in rows:
-                    if singles:
-                        yield round_of(singles[row], seed + row, range(1))[:2]
-                    else:  # A vector env plays the whole round again for each of its copies.
-                        yield round_of(envs, seed, range(row, row + 1))[:2]
+            seed = eval_config.seed + first
+            rows = range(min(total - first, envs.count))
+            if together and luck is not Luck.HISTORY:
+                played = round_of(envs, seed, rows)
+                if first == 0 and isinstance(copies, SyncEnvs) and _drew_from_globals(seed):
+                    break  # Copies that share a generator change each other's episodes.
+                yield played
                 continue
-            episodes, cut, drew = round_of(envs, seed, rows)
-            if drew and can_part and first == 0 and envs.count > 1:
-                break  # Copies that share a generator change each other's episodes.
-            yield episodes, cut
+            for row in rows:
+                if isinstance(copies, SyncEnvs):
+                    single = player.fitted(copies.one(row))
+                    yield round_of(single, seed + row, range(1))
+                else:  # A vector env plays the whole round again for each of its copies.
+                    yield round_of(envs, seed, range(row, row + 1))
         else:
             return
-    yield from _play(player, source, eval_config, together=False)
+    yield from _play(player, source, eval_config, False, used_before)
+
+
+@contextmanager
+def _explained(envs: Envs) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RunError(f"Evaluation on {envs.label} failed: {describe(error)}") from error
+
+
+def _drew_from_globals(seed: int) -> bool:
+    """Say whether the global generators have moved since they were given this seed."""
+    now = pickle.dumps(global_states())
+    seed_globals(np.random.SeedSequence(seed))
+    return pickle.dumps(global_states()) != now
 
 
 def play_round(act: Act, envs: Envs, seed: int, rows: range) -> tuple[list[Episode], int]:
-    """One episode in each of those envs, and how many of them were cut."""
+    """Play one episode in each of those envs. Returns them, and how many of them were cut."""
     observations, totals, lengths = envs.reset(seed), np.zeros(envs.count), np.zeros(envs.count)
     playing, steps, cut = np.isin(np.arange(envs.count), rows), 0, 0
+    checksums = {row: zlib.crc32(observations[row].tobytes()) for row in rows}
     infos: dict[int, Info] = {}
     while playing.any():
         step, steps = envs.step(act(observations, envs.masks)), steps + 1
@@ -137,6 +177,12 @@ def play_round(act: Act, envs: Envs, seed: int, rows: range) -> tuple[list[Episo
             cut, ended = int(np.sum(playing & ~ended)), playing
         for index in ended.nonzero()[0].tolist():
             infos[index], playing[index] = numbers_in(step.infos[index]), False
+            checksums[index] = zlib.crc32(observations[index].tobytes(), checksums[index])
         observations = step.observations
-    returns = require_finite(totals[rows], "a return").tolist()
-    return list(map(Episode, returns, lengths[rows].tolist(), (infos[row] for row in rows))), cut
+    require_finite(totals[rows], "a return")
+    episodes = []
+    for row in rows:
+        episodes.append(
+            Episode(float(totals[row]), float(lengths[row]), infos[row], checksums[row])
+        )
+    return episodes, cut

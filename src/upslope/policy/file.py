@@ -147,7 +147,12 @@ def rebuild(agent: StoredAgent, make_network: MakeNetwork | None, make_trunk: Ma
     observations, actions = (
         load_space(description[role], role, tensors) for role in ("observations", "actions")
     )
-    encoder = Encoder(observations, normalize=False, images=description["images"])
+    encoder = Encoder(
+        observations,
+        normalize=False,
+        images=description["images"],
+        for_own_network=description["own_network"],
+    )
     for key, part in zip(_moments_keys(encoder), encoder.parts, strict=True):
         if (count := description[key]) is not None:
             part.start_from(Moments(count, tensors[f"{key}.mean"], tensors[f"{key}.variance"]))

@@ -147,19 +147,27 @@ class Pixels(Part):
 class Encoder:
     """Features are a float32 vector of `size`. Where there are images, they are records: the vector
     and then each image. `images` names the leaves that are images; by default, `is_image` does.
+    A user's own network may read flags and indices, so for one, those are not standardized.
     """
 
     def __init__(
-        self, space: Space[Any], normalize: bool, images: Collection[int] | None = None
+        self,
+        space: Space[Any],
+        normalize: bool,
+        images: Collection[int] | None = None,
+        for_own_network: bool = False,
     ) -> None:
         self.space, self.layout = space, Layout(space)
-        self.parts = [
-            _part(leaf, normalize, is_image(leaf) if images is None else index in images)
-            for index, leaf in enumerate(self.layout.leaves.values())
-        ]
+        self.parts: list[Part] = []
+        self.can_normalize = False
+        for index, leaf in enumerate(self.layout.leaves.values()):
+            image = is_image(leaf) if images is None else index in images
+            stays_raw = for_own_network and not image and _may_hold_flags(leaf)
+            can_normalize = isinstance(leaf, Box) and not stays_raw
+            self.parts.append(_part(leaf, normalize and can_normalize, image))
+            self.can_normalize |= can_normalize
         self.images = {i: part for i, part in enumerate(self.parts) if isinstance(part, Pixels)}
         self.size = sum(part.size for part in self.parts)
-        self.can_normalize = any(isinstance(leaf, Box) for leaf in self.layout.leaves.values())
         vector = np.dtype((np.float32, (self.size,)))
         fields = [vector, *(part.dtype for part in self.images.values())]
         self.dtype = record_dtype(fields) if self.images else vector
@@ -193,12 +201,22 @@ class Encoder:
             if part.running is not None:
                 part.use(part.running.read())
 
+    def freeze(self) -> None:
+        """Keep the statistics in use for good, and take in no more observations."""
+        for part in self.parts:
+            part.running = None
+
+
+def _may_hold_flags(leaf: Leaf) -> bool:
+    """Say whether it is a Box of truth values or integers, or one that is bounded within ±1."""
+    if not isinstance(leaf, Box):
+        return False
+    return leaf.dtype.kind != "f" or bool((leaf.low >= -1).all() and (leaf.high <= 1).all())
+
 
 def _part(leaf: Leaf, normalize: bool, image: bool) -> Part:
     if isinstance(leaf, Discrete | MultiDiscrete):
         return OneHot(leaf)
-    if not isinstance(leaf, Box):
-        return Vectors(leaf.shape, normalize=False)
-    if image:
+    if image and isinstance(leaf, Box):
         return Pixels(leaf.shape, top_of(leaf), leaf.dtype == np.uint8, normalize)
     return Vectors(leaf.shape, normalize)

@@ -6,8 +6,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from upslope.files import replace_file
 from upslope.intervals import Difference
-
-BASELINES = "baselines.json"
+from upslope.storage.folder import BASELINES
 
 
 class Baseline(BaseModel, frozen=True):

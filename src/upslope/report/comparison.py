@@ -16,7 +16,7 @@ from upslope.config.algorithms import ALGORITHMS
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
 from upslope.config.goal import EVAL
 from upslope.report.charts import Line
-from upslope.report.learning import final_sampling_gap
+from upslope.report.learning import final_sampling_gap, student_quantile
 from upslope.report.run_data import RunData
 from upslope.text import counted, spelled
 
@@ -152,15 +152,13 @@ def _group(label: str, records: list[RunData]) -> Group:
         notes.append(
             f"Too few seeds for an interval: {label} has {len(runs)}, and it takes {MIN_SEEDS}."
         )
-    elif len(runs) < FAIR_SEEDS:
-        notes.append(f"With under {FAIR_SEEDS} seeds, an interval is narrower than it should be.")
     return Group(label, list(runs.values()), notes)
 
 
 MIN_SEEDS = 3
 """For an interval. With two, it would be just the two runs."""
-FAIR_SEEDS = 10
-"""With fewer, a bootstrap interval is too narrow."""
+BOOTSTRAP_SEEDS = 10
+"""With fewer, a bootstrap interval is too narrow: that of three seeds misses one time in four."""
 RESAMPLES = 5000
 
 
@@ -171,11 +169,29 @@ def interquartile_mean(values: Array) -> Array:
 
 
 def interval(values: Array) -> Array | None:
-    """`[2, ...]`: the 95% percentile bootstrap interval of that mean, if there are seeds enough."""
+    """Return `[2, ...]`, the 95% interval of that mean, if there are seeds enough."""
     seeds = len(values)
     if seeds < MIN_SEEDS:
         return None
+    if seeds < BOOTSTRAP_SEEDS:
+        return _student_interval(values)
     draws = np.random.default_rng(0).integers(seeds, size=(seeds, RESAMPLES))
     return np.apply_along_axis(
         lambda column: np.quantile(interquartile_mean(column[draws]), [0.025, 0.975]), 0, values
     )
+
+
+def _student_interval(values: Array) -> Array:
+    """Return Student's interval for a trimmed mean (Tukey and McLaughlin, 1963).
+
+    With h seeds kept, and w the values after each one that was cut is moved to the nearest that was
+    kept, the standard error is sqrt(Σ (w − mean(w))² / (h (h − 1))), with h − 1 degrees of freedom.
+    """
+    ordered = np.sort(values, axis=0)
+    cut = len(values) // 4
+    kept = len(values) - 2 * cut
+    winsorized = np.clip(ordered, ordered[cut], ordered[-1 - cut])
+    error = np.sqrt(len(values) * winsorized.var(axis=0) / (kept * (kept - 1)))
+    margin = student_quantile(kept - 1) * error
+    centre = interquartile_mean(values)
+    return np.array([centre - margin, centre + margin])

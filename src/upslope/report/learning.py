@@ -11,22 +11,28 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from upslope.config.env_options import as_flags
 from upslope.config.run import UNNAMED, RunConfig, wrapper_flags
+from upslope.intervals import score_labels
 from upslope.report.run_data import Metrics, RunData
-from upslope.storage.logs import RECENT, Returns, fair_sample
+from upslope.storage.logs import RECENT, Returns, warm_up_episodes
 from upslope.text import command_line, figure
 
-NO_VERDICT = "The run has too few episodes on record to say whether it has learned."
+NO_VERDICT = (
+    "The run has too few episodes on record, or too few that differ, to say whether it has learned."
+)
 MIN_EPISODES = 3
 _CONFIDENCE = 0.95
+_FEW_DEGREES = 4
 _WINDOW = 0.2
 """The trend compares the last such share of the steps with the one before it."""
 _STILL_GAINING = 0.05
 """Of the whole gain so far."""
 _COLLAPSED = 0.5
 """The share of the highest gain that has been lost again."""
+_FALLEN = 0.15
+"""Likewise. A run that has lost this much has not levelled off."""
 _WIDE_GAP = 0.5
 
-Trend = Literal["still improving", "levelled off", "collapsed"]
+Trend = Literal["still improving", "levelled off", "fallen", "collapsed"]
 
 
 def summarized(returns: Sequence[float]) -> Returns | None:
@@ -34,7 +40,10 @@ def summarized(returns: Sequence[float]) -> Returns | None:
     if len(returns) < MIN_EPISODES:
         return None
     mean, std = statistics.fmean(returns), float(np.std(returns, ddof=1))
-    return Returns(mean=mean, std=std, episodes=len(returns)) if math.isfinite(std) else None
+    if not math.isfinite(std):
+        return None
+    distinct = len(set(score_labels(returns)))
+    return Returns(mean=mean, std=std if distinct > 1 else 0, episodes=distinct)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,9 @@ class Gain:
             gain = gain if abs(gain) > rounding else 0
             return cls(gain, gain)
         shares = zip(variances, samples, strict=True)
-        freedom = 1 / sum((part / variance) ** 2 / (each.episodes - 1) for part, each in shares)
+        freedom = 1 / sum(
+            (part / variance) ** 2 / max(1, sample.episodes - 1) for part, sample in shares
+        )
         margin = student_quantile(freedom) * math.sqrt(variance)
         return cls(gain - margin, gain + margin)
 
@@ -69,6 +80,10 @@ class Gain:
 def student_quantile(freedom: float) -> float:
     """For a two-sided interval, by the Cornish-Fisher series (Abramowitz and Stegun, 26.7.5).
     Importing SciPy's would take a twentieth of a default run."""
+    if freedom < _FEW_DEGREES:  # The series falls short there: 11.3 for 12.7, at one degree.
+        from scipy.special import stdtrit
+
+        return float(stdtrit(freedom, (1 + _CONFIDENCE) / 2))
     z = statistics.NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
     terms = (
         z,
@@ -115,6 +130,7 @@ class Learning:
         trend = {
             "still improving": " It is still improving.",
             "levelled off": " It has levelled off.",
+            "fallen": " It has fallen from its best.",
             "collapsed": " It has collapsed from its best.",
             None: " The curve is too short or too noisy to show a trend.",
         }[self.trend]
@@ -126,6 +142,8 @@ def learning_of(run: RunData) -> Learning | None:
     status = run.status
     baseline = status.random_play or status.first_episodes
     if status.last_episodes is None or baseline is None:
+        return None
+    if status.last_episodes.episodes == baseline.episodes == 1:
         return None
     return Learning(
         status.last_episodes,
@@ -174,7 +192,7 @@ def check_command(config: RunConfig) -> str:
 
 def trend_of(metrics: Metrics, last: Returns, baseline: Returns, envs: int) -> Trend | None:
     steps, returns, episodes = (metrics.column(name) for name in ("step", "return", "episodes"))
-    fair = np.isfinite(returns) & (episodes >= fair_sample(envs))
+    fair = np.isfinite(returns) & (episodes >= warm_up_episodes(envs))
     steps, returns, episodes = steps[fair], returns[fair], episodes[fair]
     if not len(steps):
         return None
@@ -197,7 +215,12 @@ def trend_of(metrics: Metrics, last: Returns, baseline: Returns, envs: int) -> T
     # Rows share their episodes, and none covers more than RECENT.
     count = np.clip(np.ptp(episodes[window == 0]), RECENT, RECENT * np.sum(window == 0))
     rise, error = now - before, max(last.std, jitter * math.sqrt(RECENT)) * math.sqrt(2 / count)
-    if rise <= _STILL_GAINING * abs(now - baseline.mean):
+    whole_gain = abs(now - baseline.mean)
+    if -rise > max(_STILL_GAINING * whole_gain, 3 * error):
+        return "fallen"
+    if lost > _FALLEN * gained and gained > 4 * noise:
+        return "fallen" if lost > 3 * noise else None
+    if rise <= _STILL_GAINING * whole_gain:
         return "levelled off"
     if not Gain.of(last, baseline).is_clear or now - baseline.mean < 3 * error:
         return "still improving" if rise > 3 * error else "levelled off"

@@ -13,9 +13,10 @@ from upslope.arrays import Array
 from upslope.config.file import fingerprints_in, read_versions
 from upslope.config.goal import EVAL, INFO
 from upslope.config.run import RunConfig
+from upslope.credentials import redacted
 from upslope.envs.info import MAX_KEYS
 from upslope.storage.folder import METRICS, SETTINGS, read_run_config, settings_file
-from upslope.storage.logs import Row, Status, fair_sample, read_rows, read_status
+from upslope.storage.logs import Row, Status, read_rows, read_status, warm_up_episodes
 
 _SHOWN = {
     *("step", "seconds", "return", "eval_return", "length", "episodes"),
@@ -88,7 +89,9 @@ class RunData:
     def highest_return(self) -> float | None:
         """Once enough episodes have ended to be a fair sample, as for the best policy. In a run
         with fewer, it is the last return."""
-        enough = min(fair_sample(self.config.algorithm.envs), self.metrics.last("episodes") or 0)
+        enough = min(
+            warm_up_episodes(self.config.algorithm.envs), self.metrics.last("episodes") or 0
+        )
         returns = self.metrics.column("return")[~(self.metrics.column("episodes") < enough)]
         return max(returns[np.isfinite(returns)].tolist(), default=None)
 
@@ -96,7 +99,8 @@ class RunData:
     def settings(self) -> dict[str, Any]:
         """With each of the env's options as a setting of its own."""
         flat = self.config.flat()
-        options = {f"env_options.{name}": value for name, value in flat.pop("env_options").items()}
+        given = redacted(flat.pop("env_options"))  # An earlier release stored secrets.
+        options = {f"env_options.{name}": value for name, value in given.items()}
         flat["wrappers"] = ", ".join(self.config.wrappers) or "none"
         return flat | options
 

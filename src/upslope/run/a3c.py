@@ -62,7 +62,9 @@ def worker_updates(
         log.disabled = rank > 0  # The others would only say the same.
         register(ids)
         start = rebuild(agent, find_network(network), make_trunk)
-        with set_up(config, env, network, wrappers=wrappers, start=start, seeds=seeds[rank]) as own:
+        with set_up(
+            config, env, network, config.init, wrappers=wrappers, start=start, seeds=seeds[rank]
+        ) as own:
             steps = _attach(own.state, parent.shared)
             own.state.step = int(steps.sum())
             learner = SharedLearner(learner_for(own), own.state)

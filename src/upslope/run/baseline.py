@@ -1,46 +1,95 @@
-"""What a run's return is compared with: random play, or else its own first episodes."""
+"""The returns that say whether a run has learned: its own last ones, beside those of random play
+or else its own first ones."""
 
 import math
+import warnings
 from contextlib import suppress
 
 import numpy as np
 
+from upslope.algorithm.fair_sample import LENGTH, RETURN
 from upslope.algorithm.loop import Update
 from upslope.algorithm.state import State
 from upslope.arrays import Array
+from upslope.config.run import EvalConfig
 from upslope.envs.frame_stack import FrameStack
+from upslope.envs.make import make_envs
+from upslope.envs.random_state import seeded_globals
 from upslope.envs.sync import SyncEnvs
-from upslope.evaluation.episodes import play_round
-from upslope.evaluation.players import random_actions
+from upslope.evaluation.episodes import play, play_round
+from upslope.evaluation.players import AgentPlayer, Player, RandomPlayer, random_actions
+from upslope.evaluation.repeats import TRIED_COPIES, Luck, luck_of
 from upslope.report.learning import summarized
+from upslope.run.goal import EVALUATION_SEED, scoring_source
 from upslope.run.setup import Setup
 from upslope.storage.logs import RECENT, Returns
 
 STEP_SHARE = 0.017
 """Of the run's steps. A random step costs less than a step of training, so also of its time."""
+_REPLAY_SHARE = 0.05
+"""Of the run's steps, for each of two players, where training's own episodes repeat each other."""
 _FEWEST_EPISODES = 6
 _ENOUGH_EPISODES = 2 * RECENT
-_FIRST, _FIRST_LENGTH = "first_returns", "first_length"
+_FIRST, _FIRST_LENGTH, _LAST = "first_returns", "first_length", "last_returns"
 
 
-class FirstEpisodes:
-    """A callback that notes the returns of the run's first episodes."""
+class SampleNotes:
+    """A callback that notes the returns of the run's first and latest fair sample of episodes."""
 
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._notes = state.notes
 
     def __call__(self, update: Update) -> None:
-        state, statistics = self._state, update.statistics
-        if state.episodes - statistics.episodes < RECENT // 2 and statistics.episodes:
-            new = [episode.total for episode in statistics.recent]
-            state.notes[_FIRST] = [*state.notes.get(_FIRST, []), *new]
-            state.notes[_FIRST_LENGTH] = max(episode.length for episode in statistics.recent)
+        sample = update.statistics.sample
+        if sample is None:
+            return
+        self._notes[_LAST] = sample[:, RETURN].tolist()
+        if _FIRST not in self._notes:
+            self._notes[_FIRST] = self._notes[_LAST]
+            self._notes[_FIRST_LENGTH] = float(sample[:, LENGTH].max())
+
+
+def last_episodes(state: State) -> Returns | None:
+    recent = [episode.total for episode in state.recent]
+    return summarized(state.notes.get(_LAST, recent))
 
 
 def first_episodes(state: State) -> Returns | None:
-    """None while they are still among the last episodes."""
+    """Returns None while they are still among the last episodes."""
     returns = state.notes.get(_FIRST, [])
-    return summarized(returns) if state.episodes >= len(returns) + len(state.recent) else None
+    is_past = state.episodes >= len(returns) + len(state.recent)
+    return summarized(returns) if is_past and returns != state.notes.get(_LAST) else None
+
+
+def copies_repeat_each_other(setup: Setup) -> bool:
+    """Say whether all the training's envs had the same luck, so that its last 32 episodes are only
+    a few. New copies are tried, since the run's own have drifted apart."""
+    if setup.envs.count == 1 or setup.source.vector or _FIRST not in setup.state.notes:
+        return False
+    with (
+        suppress(Exception),  # The run is saved, and an env that fails now must not undo that.
+        seeded_globals(np.random.SeedSequence(EVALUATION_SEED)),
+        warnings.catch_warnings(action="ignore"),
+        make_envs(scoring_source(setup), TRIED_COPIES) as copies,
+    ):
+        return luck_of(copies, EVALUATION_SEED) is Luck.HISTORY
+    return False
+
+
+def played_anew(setup: Setup) -> tuple[Returns | None, Returns | None]:
+    """Return the scores of the policy and of random play, each on one new copy of the env."""
+    state = setup.state
+    longest = max(state.notes[_FIRST_LENGTH], *(episode.length for episode in state.recent))
+    count = int(np.clip(_REPLAY_SHARE * state.step / longest, _FEWEST_EPISODES, RECENT))
+    eval_config = EvalConfig(episodes=count, seed=EVALUATION_SEED)
+
+    def scores_of(player: Player) -> Returns | None:
+        episodes = play(player, scoring_source(setup), eval_config)
+        return summarized([episode.total for episode in episodes])
+
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return scores_of(AgentPlayer(state.agent, deterministic=False)), scores_of(RandomPlayer())
+    return None, None
 
 
 def random_play(setup: Setup) -> Returns | None:

@@ -11,12 +11,19 @@ from upslope.algorithm.loop import Update
 from upslope.algorithm.state import State
 from upslope.config.algorithms import A3C, name_of
 from upslope.envs.compiled.env import compiled_copies
+from upslope.envs.options import OptionWatch
 from upslope.errors import Error, describe, log
-from upslope.report.learning import summarized
 from upslope.report.pages import write_report
 from upslope.report.progress import notebook_progress
 from upslope.run.action_log import ActionLog
-from upslope.run.baseline import FirstEpisodes, first_episodes, random_play
+from upslope.run.baseline import (
+    SampleNotes,
+    copies_repeat_each_other,
+    first_episodes,
+    last_episodes,
+    played_anew,
+    random_play,
+)
 from upslope.run.checkpointer import checkpointing
 from upslope.run.divergence import finite_snapshot
 from upslope.run.goal import BestKeeper, Evaluator, episode_means, has_finished, has_reached_goal
@@ -25,7 +32,7 @@ from upslope.run.setup import Setup
 from upslope.run.training_warnings import TrainingWarnings
 from upslope.signals import raise_pending_signal
 from upslope.storage.folder import BEST, SETTINGS, RunFolder
-from upslope.storage.logs import Ending, Row, Status, write_status
+from upslope.storage.logs import Ending, Returns, Row, Status, write_status
 from upslope.text import counted
 
 Callback = Callable[[Update], object]
@@ -62,7 +69,7 @@ def callbacks_for(
     if folder is not None:
         log.info("%s", _opening_line(setup, folder))
     callbacks: list[Callback] = (
-        [TrainingWarnings(setup), FirstEpisodes(state)] if setup.ranks.first else []
+        [TrainingWarnings(setup), SampleNotes(state)] if setup.ranks.first else []
     )
     if config.eval_every and setup.ranks.first:
         callbacks.append(Evaluator(setup))
@@ -85,7 +92,10 @@ def callbacks_for(
                 stack.enter_context(checkpointing(setup, action_log, folder, rows, saved=resumed)),
             )
         readers = stack.enter_context(notebook_progress(config.steps)), on_update
-        yield callbacks + [_with_rows(reader) for reader in readers if reader is not None]
+        callbacks += [_with_rows(reader) for reader in readers if reader is not None]
+        if on_update is not None:
+            callbacks.append(OptionWatch(setup.env_options))
+        yield callbacks
     if folder is not None and (line := _closing_line(setup, folder)):
         log.info("%s", line)
 
@@ -111,7 +121,7 @@ def _closing_line(setup: Setup, folder: RunFolder) -> str | None:
 def _reporting(setup: Setup, folder: RunFolder) -> Iterator[Callback]:
     """Keeps `status.json` up to date, and writes the report however the run ends."""
     state, envs, noted = setup.state, setup.envs, None
-    baseline = None
+    scores: dict[str, Returns | None] = {}
 
     def note(ending: Ending | None = None, error: str | None = None) -> None:
         status = Status(
@@ -120,11 +130,10 @@ def _reporting(setup: Setup, folder: RunFolder) -> Iterator[Callback]:
             ending=ending,
             error=error,
             warnings=list(state.warnings.values()),
-            last_episodes=summarized([each.total for each in state.recent]) if ending else None,
-            random_play=baseline,
+            last_episodes=last_episodes(state) if ending else None,
             first_episodes=first_episodes(state),
         )
-        folder.write(lambda path: write_status(path, status))
+        folder.write(lambda path: write_status(path, status.model_copy(update=scores)))
 
     def callback(_: object) -> None:
         nonlocal noted
@@ -135,7 +144,10 @@ def _reporting(setup: Setup, folder: RunFolder) -> Iterator[Callback]:
     failure = None
     try:
         yield callback
-        baseline = random_play(setup)
+        if copies_repeat_each_other(setup):
+            scores["last_episodes"], scores["random_play"] = played_anew(setup)
+        else:
+            scores["random_play"] = random_play(setup)
     except Exception as error:
         failure = describe(error)
         raise

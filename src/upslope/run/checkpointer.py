@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from upslope.algorithm.fair_sample import FairSampler
 from upslope.algorithm.loop import Update
 from upslope.algorithm.rollout import Rollout
 from upslope.algorithm.state import Best, State
@@ -37,6 +38,9 @@ from upslope.storage.logs import Logs, Row, open_logs
 FIRST_GAP_SECONDS = 1.0
 GAP_SECONDS = 30.0
 """The time between checkpoints doubles from the first to this."""
+
+NORMALIZATION = "the observations' normalization"
+"""A condition of warm starts."""
 
 _ROLLOUT_KEYS = {name: name for name in Rollout.__dataclass_fields__} | {"actions": "samples"}
 
@@ -66,7 +70,7 @@ class Checkpointer:
     ) -> None:
         self._state, self._action_log = setup.state, action_log
         self._folder, self._logs, self._rows = folder, logs, rows
-        self._conditions = conditions_of(setup.config, setup.threads) | setup.fingerprints
+        self._conditions = conditions_of(setup) | setup.fingerprints
         self._frozen = setup.state.agent.network.untrained(frozen=True)
         self._last = self._now()
         self._written = self._last if saved else None
@@ -159,14 +163,28 @@ def checkpointing(
                     checkpointer.rescue()
 
 
-def conditions_of(config: RunConfig, threads: int) -> dict[str, Any]:
-    """What has to stay the same for a resumed run to take the same path."""
+def conditions_of(setup: Setup) -> dict[str, Any]:
+    """Return what has to stay the same for a resumed run to take the same path."""
+    config = setup.config
+    conditions = {**settings_of(config), **versions()}
+    if config.backend == "fused":
+        conditions["the BLAS thread count"] = setup.threads
+        if setup.state.agent.network.trunk is None:
+            del conditions["torch"]
+    else:
+        conditions["the thread count"] = setup.threads
+    if config.init is not None and config.algorithm.normalize_observations:
+        conditions[NORMALIZATION] = "fixed"
+    return conditions
+
+
+def settings_of(config: RunConfig) -> dict[str, Any]:
+    """Return the settings that bear on a run's path, as a checkpoint holds them."""
     settings = {**config.flat(), "hidden": list(config.algorithm.hidden)}
     settings["env_options"] = stored(config.env_options)
     for name in "steps", "stop_at", "env", "wrappers", "network", "init":
         settings.pop(name, None)
-    whose = "the BLAS thread count" if config.backend == "fused" else "the thread count"
-    return {**settings, **versions(), whose: threads}
+    return settings
 
 
 # The keys below are stored in files, and keep their names whatever the code calls things.
@@ -174,7 +192,7 @@ def conditions_of(config: RunConfig, threads: int) -> dict[str, Any]:
 
 def _stored_state(state: State) -> dict[str, Any]:
     """All but the agent and the observations, as JSON and arrays that training will not change."""
-    adam, best, pending = state.adam, state.best, state.open_episodes.pending
+    adam, pending = state.adam, state.open_episodes.pending
     memory, has_info = state.open_episodes.memory, bool(state.info_keys.names)
     return {
         "step": state.step,
@@ -196,13 +214,9 @@ def _stored_state(state: State) -> dict[str, Any]:
         },
         "pending": pending
         and {key: columns(getattr(pending, name)) for name, key in _ROLLOUT_KEYS.items()},
-        "best": best
-        and {
-            "score": best.score,
-            "step": best.step,
-            "weights": best.snapshot.parameters,
-            "moments": [moments and vars(moments) for moments in best.snapshot.moments],
-        },
+        "best": _stored_best(state.best),
+        "candidate": _stored_best(state.candidate),
+        "sampler": dict(vars(state.open_episodes.sampler)),
         **({} if memory is None else {"memory": memory}),
         "warnings": dict(state.warnings),
         "notes": dict(state.notes),
@@ -218,7 +232,7 @@ def restore_state(state: State, stored: dict[str, Any]) -> None:
     state.rng.bit_generator.state = stored["rng"]
     state.episodes, state.open_episodes.totals = episodes["count"], episodes["unfinished"]
     for numbers, info in zip_longest(episodes["recent"], episodes.get("infos", ()), fillvalue=()):
-        state.recent.append(Episode._make([*numbers, dict(info)]))
+        state.recent.append(Episode._make([*numbers, dict(info), 0]))
     state.info_keys.names = dict.fromkeys(episodes.get("info_keys", ()))
     state.discounted_returns.memory[:] = episodes["discounted"]
     state.open_episodes.memory = stored.get("memory")
@@ -226,10 +240,28 @@ def restore_state(state: State, stored: dict[str, Any]) -> None:
         dtype = state.agent.feature_dtype
         arrays = {name: _from_columns(pending[key], dtype) for name, key in _ROLLOUT_KEYS.items()}
         state.open_episodes.pending = Rollout(**arrays)
-    if best := stored["best"]:
-        moments = [fields and Moments(**fields) for fields in best["moments"]]
-        state.best = Best(best["score"], best["step"], Snapshot(best["weights"].copy(), moments))
+    state.best = _restored_best(stored["best"])
+    state.candidate = _restored_best(stored.get("candidate"))
+    state.open_episodes.sampler = FairSampler(**stored.get("sampler", {}))
     state.warnings, state.notes = stored["warnings"], stored["notes"]
+
+
+def _stored_best(best: Best | None) -> dict[str, Any] | None:
+    if best is None:
+        return None
+    return {
+        "score": best.score,
+        "step": best.step,
+        "weights": best.snapshot.parameters,
+        "moments": [moments and vars(moments) for moments in best.snapshot.moments],
+    }
+
+
+def _restored_best(stored: dict[str, Any] | None) -> Best | None:
+    if stored is None:
+        return None
+    moments = [fields and Moments(**fields) for fields in stored["moments"]]
+    return Best(stored["score"], stored["step"], Snapshot(stored["weights"].copy(), moments))
 
 
 def _from_columns(stored: list[Array], features: np.dtype[Any]) -> Array:

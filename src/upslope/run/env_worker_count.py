@@ -1,17 +1,19 @@
 """Where a run's envs are stepped: in this process or, if they are slow, in worker processes."""
 
 import math
+import pickle
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from upslope.config.algorithms import A3C
-from upslope.config.run import RunConfig
+from upslope.config.run import RunConfig, Wrapper
 from upslope.envs.compiled.env import compiled_copies
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvSource
@@ -19,12 +21,13 @@ from upslope.envs.make import CheckMemory, make_envs
 from upslope.envs.random_state import global_states, seeded_globals, set_global_states
 from upslope.envs.subproc import make_subproc_envs
 from upslope.envs.sync import SyncEnvs
-from upslope.errors import Error
+from upslope.errors import Error, InputError, refusing
 from upslope.policy.distributions import distribution_for
 from upslope.policy.masks import masked
 from upslope.policy.model import INITIAL_RAW_LOG_STD
 from upslope.processes import cores
 from upslope.run.devices import needs_autograd
+from upslope.run.isolation import EnvCode
 from upslope.run.memory import require_memory
 
 MAX_WORKERS = 16
@@ -40,15 +43,30 @@ _PROBED_STEPS = 6
 
 @contextmanager
 def make_training_envs(
-    config: RunConfig, find: Callable[[], EnvSource], frames: int
+    config: RunConfig,
+    find: Callable[[], EnvSource],
+    frames: int,
+    options: dict[str, Any],
+    wrappers: Sequence[Wrapper],
+    on_update: object,
 ) -> Iterator[tuple[Envs, int]]:
-    """The envs, and how many workers step them."""
+    """Yield the envs, and how many workers step them.
+
+    `auto` goes by a timing, which must not change what the run computes. So it starts workers only
+    for an env that plays the same in them.
+    """
     settings, source = config.algorithm, find()
-    workers, steps = settings.env_workers, config.steps // (config.ranks or 1)
+    workers = settings.env_workers
     if workers == "auto":
-        horizon = 1 if needs_autograd(config) else settings.horizon
-        is_a3c = isinstance(settings, A3C)
-        workers = 0 if is_a3c else workers_for(source, settings.envs, steps, horizon)
+        workers = 0
+        if not isinstance(settings, A3C) and not source.vector:
+            with refusing(f"The env {source.label} could not be made"):
+                code = EnvCode(source, wrappers)
+            if code.is_isolated(options, on_update):
+                horizon = 1 if needs_autograd(config) else settings.horizon
+                steps = config.steps // (config.ranks or 1)
+                workers = workers_for(source, settings.envs, steps, horizon)
+                find = partial(_find_unchanged, find, wrappers, code.outline())
     resolved = config.replace(algorithm=settings.replace(env_workers=workers))
     check_memory = partial(require_memory, resolved, frames=frames)
     with ExitStack() as stack:
@@ -68,6 +86,16 @@ def make_training_envs(
         yield envs, workers
 
 
+def _find_unchanged(
+    find: Callable[[], EnvSource], wrappers: Sequence[Wrapper], outline: list[str]
+) -> EnvSource:
+    """Find the env in a worker. Raises `InputError` if it is not as the script has left it."""
+    source = find()
+    if EnvCode(source, wrappers).outline() != outline:
+        raise InputError("The script has changed the env's module.")
+    return source
+
+
 def _check_memory_on_a_sample(source: EnvSource, count: int, check_memory: CheckMemory) -> None:
     """No worker sees what the others take, so the size of the whole is judged here first."""
     with make_envs(source, 1 + count // 8, lambda a, b, _, size: check_memory(a, b, count, size)):
@@ -80,7 +108,7 @@ def workers_for(source: EnvSource, count: int, steps: int, horizon: int) -> int:
     A vector env and a compiled one have their own ways of stepping many. An env that fails here is
     left to fail in training, which saves the run and says why.
     """
-    if source.vector or count == 1:
+    if count == 1:
         return 0
     workers, quickest = 0, (math.inf, math.inf)
     with suppress(Exception), closing(_timed_steps(source)) as timings:
@@ -106,12 +134,15 @@ def best_count(
 
 
 def _timed_steps(source: EnvSource) -> Generator[tuple[float, float], None, None]:
-    """The seconds and the busy seconds of legal steps in a spare copy. The run is not touched."""
+    """Yield the seconds and the busy seconds of legal steps in a spare copy. An env that may not
+    have workers, as when a library draws from a global generator for it, takes no time."""
     with (
         warnings.catch_warnings(action="ignore"),
         seeded_globals(np.random.SeedSequence(0)),
-        make_envs(source, 1) as envs,
+        ExitStack() as stack,
     ):
+        untouched = pickle.dumps(global_states())
+        envs = stack.enter_context(make_envs(source, 1))
         if not isinstance(envs, SyncEnvs) or compiled_copies(envs):
             return
         envs.reset(0)
@@ -124,4 +155,5 @@ def _timed_steps(source: EnvSource) -> Generator[tuple[float, float], None, None
             )
             started, computed = time.perf_counter(), time.process_time()
             envs.step(actions)
-            yield time.perf_counter() - started, time.process_time() - computed
+            timing = time.perf_counter() - started, time.process_time() - computed
+            yield timing if pickle.dumps(global_states()) == untouched else (0, 0)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection
 
+from upslope.algorithm.fair_sample import INFO_VALUE, LENGTH, RETURN
 from upslope.algorithm.loop import Update
 from upslope.algorithm.state import Best
 from upslope.config.goal import EPISODE_KEYS, EVAL, INFO, OTHER_KEYS, Goal, is_episode_mean
@@ -13,7 +14,7 @@ from upslope.errors import InputError, RunError, TrainingWarning, did_you_mean
 from upslope.evaluation.episodes import STEP_LIMIT, play
 from upslope.evaluation.players import AgentPlayer, RandomPlayer
 from upslope.run.setup import Setup
-from upslope.storage.logs import RECENT, Row, fair_sample
+from upslope.storage.logs import RECENT, Row, warm_up_episodes
 from upslope.text import figure
 
 EVALUATION_SEED = 2**30
@@ -23,7 +24,8 @@ _NEEDS_CRITIC = ("value_loss", "explained_variance")
 
 
 def episode_means(episodes: Collection[Episode], keys: InfoKeys) -> Row:
-    returns, lengths, _ = list(zip(*episodes, strict=True)) or ((), (), ())
+    returns = [episode.total for episode in episodes]
+    lengths = [episode.length for episode in episodes]
     means = {"return": mean_of(returns), "length": mean_of(lengths)}
     return means | {INFO + key: mean_of(values_of(key, episodes)) for key in keys.names}
 
@@ -67,28 +69,40 @@ class BestKeeper:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._goal = setup, setup.config.goal
-        self._from_training = is_episode_mean(self._goal.key)
-        self._enough = fair_sample(setup.envs.count)
-        self._count = setup.state.episodes
-        self._acting = setup.state.step, setup.state.snapshot
+        self._acting = Best(0.0, setup.state.step, setup.state.snapshot)
+        """The policy from before this update, which played its rollout."""
 
     def __call__(self, update: Update) -> bool:
         """Returns False once the run has reached `stop_at`."""
         state = self._setup.state
-        value = (update.metrics or {}).get(self._goal.key)
-        credited = now = state.step, state.snapshot
-        if self._from_training:  # The weights from before this update played those episodes.
-            credited = self._acting
-            if state.episodes == self._count or state.episodes < self._enough:
-                value = None
-        self._count, self._acting = state.episodes, now
-        if value is not None:
-            score = self._goal.sign * value
-            if state.best is None and self._goal.is_reached_by(score):
-                warnings.warn(_reached_at_once(self._goal, value), TrainingWarning, stacklevel=1)
-            if state.best is None or score >= state.best.score:  # The later has learned more.
-                state.best = Best(score, *credited)
+        latest = Best(0.0, state.step, state.snapshot)
+        if is_episode_mean(self._goal.key):
+            self._judge_by_training(update)
+        else:
+            self._judge(latest, (update.metrics or {}).get(self._goal.key))
+        self._acting = latest
         return not has_reached_goal(self._setup)
+
+    def _judge_by_training(self, update: Update) -> None:
+        """A sample scores the policy that was acting when its episodes were chosen."""
+        state, statistics = self._setup.state, update.statistics
+        candidate = state.candidate or self._acting
+        if statistics.sample is not None:
+            column = {"return": RETURN, "length": LENGTH}.get(self._goal.key, INFO_VALUE)
+            if state.episodes >= warm_up_episodes(self._setup.envs.count):
+                self._judge(candidate, mean_of(statistics.sample[:, column].tolist()))
+            state.candidate = None
+        elif statistics.awaits_sample:
+            state.candidate = candidate
+
+    def _judge(self, policy: Best, value: float | None) -> None:
+        if value is None:
+            return
+        state, score = self._setup.state, self._goal.sign * value
+        if state.best is None and self._goal.is_reached_by(score):
+            warnings.warn(_reached_at_once(self._goal, value), TrainingWarning, stacklevel=1)
+        if state.best is None or score >= state.best.score:  # The later has learned more.
+            state.best = policy._replace(score=score)
 
 
 def _reached_at_once(goal: Goal, value: float) -> str:
@@ -134,5 +148,10 @@ def check_metric(setup: Setup) -> None:
 def scoring_source(setup: Setup) -> EnvSource:
     preprocessing = setup.state.agent.origin.preprocessing
     return find_env(
-        setup.env, setup.env_options, preprocessing, scoring=True, wrappers=setup.wrappers
+        setup.env,
+        setup.env_options,
+        preprocessing,
+        scoring=True,
+        wrappers=setup.wrappers,
+        has_begun=True,
     )

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from upslope.algorithm.fair_sample import FairSampler
 from upslope.algorithm.state import OpenEpisodes
 from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C
+from upslope.config.env_options import restored, stored
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE, fingerprints_in, read_versions
 from upslope.config.goal import Goal
 from upslope.config.run import UNNAMED, RunConfig, Wrapper
@@ -25,10 +27,18 @@ from upslope.policy.file import DamagedError, StoredAgent, open_agent, read_stor
 from upslope.policy.model import MakeNetwork
 from upslope.ranks import Ranks
 from upslope.run.action_log import ActionLog
-from upslope.run.checkpointer import conditions_of, restore_state
+from upslope.run.checkpointer import NORMALIZATION, conditions_of, restore_state, settings_of
 from upslope.run.setup import Setup, require_named, reset_envs, set_up
 from upslope.storage.checkpoints import Checkpoint, newest_checkpoint, retire_after
-from upslope.storage.folder import BEST, CHECKPOINTS, METRICS, POLICY, SETTINGS, RunFolder
+from upslope.storage.folder import (
+    BEST,
+    CHECKPOINTS,
+    METRICS,
+    POLICY,
+    SETTINGS,
+    RunFolder,
+    require_trusted_run,
+)
 from upslope.storage.logs import Row, damaged_lines, read_rows
 from upslope.text import command_line, counted
 
@@ -76,6 +86,13 @@ def set_up_resumed(
     network: MakeNetwork | str | None,
 ) -> Iterator[tuple[Setup, SavedRun | None]]:
     """`set_up`, for the run in the first rank's folder. Arguments that are None come from it."""
+    if folder is not None:
+        require_trusted_run(
+            folder.name,
+            folder.config.env if env is None else None,
+            folder.config.wrappers if wrappers is None else (),
+            folder.config.network if network is None else None,
+        )
     found: Any = folder and (folder.name, folder.config, _read_saved_run(folder))
     path, recorded, saved = ranks.gather(found)[0]
     changes = {"steps": steps, "env_options": env_options, "wrappers": wrappers}
@@ -105,6 +122,8 @@ def set_up_resumed(
             was = Goal.of(then.get("metric", "return"), config.stop_at, bool(then["eval_every"]))
             if was != config.goal:
                 state.best = None  # Its score is of another measure.
+            if config.goal.info_key not in (None, was.info_key):
+                state.open_episodes.sampler, state.candidate = FairSampler(), None
         elif saved is not None and saved.rows:
             state.step, state.seconds = saved.step, saved.rows[-1].get("seconds", 0.0)
             state.episodes = saved.rows[-1].get("episodes", 0)
@@ -210,7 +229,7 @@ def _nothing_to_go_on_from(folder: RunFolder) -> str:
 
 
 def _require_same_shape(config: RunConfig, checkpoint: Checkpoint) -> None:
-    then, now = checkpoint.training["conditions"], conditions_of(config, threads=1)
+    then, now = checkpoint.training["conditions"], settings_of(config)
     then = {"recurrent": False} | then  # An earlier release did not record it.
     for name in _FIXED:
         if then.get(name) != now.get(name):
@@ -249,12 +268,8 @@ def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) ->
             "keep state in numbers, arrays, lists or dicts)"
         )
     reasons += _code_changes(setup, saved)
-    then = training.get("conditions", {})
-    reasons += [
-        f"{name} was {then[name]}, and is now {value}"
-        for name, value in conditions_of(setup.config, setup.threads).items()
-        if then.get(name, value) != value
-    ]
+    if saved.checkpoint is not None:
+        reasons += _changed_conditions(setup, training["conditions"])
     if setup.config.device != "cpu":
         reasons.append("a GPU does not repeat its arithmetic")
     if reasons and setup.ranks.first:
@@ -263,6 +278,17 @@ def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) ->
         )
         setup.state.warnings["resume"] = text
         warnings.warn(text, stacklevel=1)
+
+
+def _changed_conditions(setup: Setup, recorded: dict[str, Any]) -> list[str]:
+    # An earlier release stored secrets, and let the statistics of a warm start move on.
+    then = {NORMALIZATION: "moving"} | recorded
+    then["env_options"] = stored(restored(recorded.get("env_options", {})))
+    reasons = []
+    for name, value in conditions_of(setup).items():
+        if then.get(name, value) != value:
+            reasons.append(f"{name} was {then[name]}, and is now {value}")
+    return reasons
 
 
 def _code_changes(setup: Setup, saved: SavedRun) -> list[str]:
@@ -297,3 +323,4 @@ def _start_new_episodes(setup: Setup) -> None:
     state.rng = np.random.default_rng(for_actions)
     observations = reset_envs(setup.envs, state.agent.encoder, for_envs)
     state.open_episodes = OpenEpisodes.starting_at(observations, state.agent)
+    state.candidate = None

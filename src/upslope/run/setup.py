@@ -73,12 +73,15 @@ def set_up(
     wrappers: Sequence[Wrapper] | None = None,
     start: Agent | None = None,
     seeds: np.random.SeedSequence | None = None,
+    on_update: object = None,
 ) -> Iterator[Setup]:
     """Bad input is refused on entry, and nothing is written. A resumed run and an A3C worker give
     the agent to `start` from, and `init` is then only recorded. `wrappers` are those that
-    `config` names, unless some are Python objects."""
+    `config` names, unless some are Python objects. `on_update` is only looked at, since it may
+    steer the envs."""
     wrappers = absolute_wrappers(config.wrappers if wrappers is None else wrappers)
     require_named(config, network, wrappers)
+    has_begun = start is not None
     if start is None:
         check_options(env, config.env_options)
         start = initial_agent(init, network)
@@ -96,24 +99,30 @@ def set_up(
         preprocessing = dict(start.origin.preprocessing) if start else {}
         if settings.frames != "auto":
             preprocessing["stack_num"] = settings.frames
-        find = partial(find_env, env, options, preprocessing, wrappers=wrappers)
+        find = partial(
+            find_env, env, options, preprocessing, wrappers=wrappers, has_begun=has_begun
+        )
         source, make_network = find(), find_network(network)
         fingerprints = {
-            ENV_SOURCE: _env_fingerprint(source, env, wrappers),
+            ENV_SOURCE: env_fingerprint(source, env, wrappers),
             NETWORK_SOURCE: make_network and fingerprint(make_network, module_named(network)),
         }
         stack.enter_context(seeded_globals(for_globals))
         frames = (source.preprocessing or preprocessing).get("stack_num", 1)
         to_stack = 1 if source.preprocessing else frames
-        opening = make_training_envs(config.replace(algorithm=settings), find, to_stack)
+        opening = make_training_envs(
+            config.replace(algorithm=settings), find, to_stack, options, wrappers, on_update
+        )
         envs, env_workers = stack.enter_context(opening)
         if to_stack > 1:
             envs = FrameStack(envs, to_stack)
 
-        images = None if start is None else start.encoder.images
-        encoder = Encoder(envs.observation_space, settings.normalize_observations, images)
-        if start is not None:
+        if start is None:
+            normalize, images = settings.normalize_observations, None
+        else:  # `copy_agent` gives statistics to just the parts that have them in `start`.
+            normalize, images = False, start.encoder.images
             check_spaces(start, envs)
+        encoder = Encoder(envs.observation_space, normalize, images, make_network is not None)
         distribution = distribution_for(envs.action_space, settings.distribution)
         settings = _resolve_auto(settings, envs, distribution, frames, env_workers)
         trunk, critic = make_trunk(encoder, make_network), getattr(settings, "baseline", True)
@@ -145,6 +154,8 @@ def set_up(
         agent.network.initialize(np.random.default_rng(for_weights))
         if start is not None:
             copy_agent(start, agent)
+        if config.init is not None:  # The weights were learned for these statistics.
+            encoder.freeze()
         if ranks.count > 1:
             from upslope.run.distributed import start_together
 
@@ -178,7 +189,7 @@ def reset_envs(envs: Envs, encoder: Encoder, seed: np.random.SeedSequence) -> Ar
     return observations
 
 
-def _env_fingerprint(source: EnvSource, env: EnvLike, wrappers: Sequence[Wrapper]) -> str | None:
+def env_fingerprint(source: EnvSource, env: EnvLike, wrappers: Sequence[Wrapper]) -> str | None:
     """The wrappers count as part of the env."""
     makers = (source.creator, env), *((find_wrapper(each), each) for each in wrappers)
     return combined([fingerprint(maker, module_named(name)) for maker, name in makers])

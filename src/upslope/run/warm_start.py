@@ -39,8 +39,9 @@ def inherit_settings(settings: Algorithm, init: Agent) -> Algorithm:
         "frames": init.origin.frames,
         "recurrent": bool(init.network.lstm),
     }
-    if init.encoder.can_normalize:
-        shaped["normalize_observations"] = bool(init.encoder.running)
+    is_normalized = any(part.moments is not None for part in init.encoder.parts)
+    if is_normalized or init.encoder.can_normalize:
+        shaped["normalize_observations"] = is_normalized
     for name, value in shaped.items():
         given = getattr(settings, name)
         if name in settings.model_fields_set and given not in (value, "auto"):

@@ -9,10 +9,12 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from upslope.config.file import config_text, read_config
+from upslope.config.env_options import secret_flags
+from upslope.config.file import config_text, read_config, read_versions
 from upslope.config.run import UNNAMED, RunConfig, unnamed_options
 from upslope.errors import Error, InputError, log
 from upslope.files import FolderGoneError, FollowedFolder, fixed, replace_file, shown, writing
+from upslope.storage.trust import code_named, remember_code, require_trust
 from upslope.text import command_line
 
 REQUEST = "request.toml"
@@ -23,6 +25,12 @@ BEST = "best.safetensors"
 CHECKPOINTS = "checkpoints"
 STATUS = "status.json"
 REPORT = "report.html"
+BASELINES = "baselines.json"
+
+_TRAINED = (METRICS, POLICY, BEST, CHECKPOINTS)
+
+_PAGE_TITLE = " · Upslope</title>".encode()
+_PAGE_HEAD_BYTES = 8192
 
 _RELEASE_SECONDS = 3.0
 """`resume` waits this long for a process that has just been stopped to save and leave."""
@@ -69,6 +77,7 @@ class RunFolder:
         self.write(lambda path: replace_file(path / SETTINGS, text.encode()))
         (self.path / REQUEST).unlink(missing_ok=True)
         self.config = config
+        remember_code(config)
 
     def require_contents(self) -> None:
         """A folder that has been emptied is as good as deleted."""
@@ -96,9 +105,12 @@ class RunFolder:
         unnamed = {"env": self.config.env is None, "network": self.config.network == UNNAMED}
         unnamed["env_options"] = bool(unnamed_options(self.config))
         unnamed["wrappers"] = UNNAMED in self.config.wrappers
-        if objects := [name for name in unnamed if unnamed[name]]:
-            return f"upslope.resume({str(self.name)!r}, {'=..., '.join(objects)}=...)"
-        return command_line("upslope", "resume", self.name)
+        flags = secret_flags(self.config.env_options)
+        if not any(unnamed.values()):
+            return command_line("upslope", "resume", self.name, *flags)
+        unnamed["env_options"] |= bool(flags)
+        objects = [name for name in unnamed if unnamed[name]]
+        return f"upslope.resume({str(self.name)!r}, {'=..., '.join(objects)}=...)"
 
     def _hold(self, name: Path, patience: float) -> None:
         with _claiming(name):
@@ -113,12 +125,15 @@ def new_folder(name: Path, config: RunConfig) -> Iterator[RunFolder]:
     with _claiming(name):
         made = _missing(path)
         path.mkdir(parents=True, exist_ok=True)
+        if not _has_any(path, SETTINGS, *_TRAINED):
+            _require_no_namesakes(name, path)
     with _held(name, config) as folder:
-        if any((path / file).exists() for file in (SETTINGS, METRICS, POLICY, BEST, CHECKPOINTS)):
+        if _has_any(path, SETTINGS, *_TRAINED):
             raise InputError(
                 f"{name} already holds a run. Name another folder, or go on with it: "
                 f"{command_line('upslope', 'resume', name)}"
             )
+        remember_code(config)
         try:
             replace_file(path / REQUEST, config_text(config, given_only=True).encode())
             yield folder
@@ -126,6 +141,23 @@ def new_folder(name: Path, config: RunConfig) -> Iterator[RunFolder]:
             with suppress(FolderGoneError):
                 _withdraw(folder.path, made)
             raise
+
+
+def _require_no_namesakes(name: Path, path: Path) -> None:
+    """Refuse a folder in which a run would replace a file of the user's own."""
+    taken = [file for file in (STATUS, REPORT, BASELINES) if (path / file).is_file()]
+    if (path / REQUEST).exists():
+        try:
+            is_request = "upslope" in read_versions(path / REQUEST)
+        except InputError:
+            is_request = False
+        if not is_request:
+            taken.append(REQUEST)
+    if taken:
+        raise InputError(
+            f"{name} already has {' and '.join(taken)}, which the run would replace. Name another "
+            "folder, such as a new one inside it."
+        )
 
 
 @contextmanager
@@ -153,6 +185,21 @@ def holds_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in (SETTINGS, REQUEST))  # noqa: PTH110  It never raises.
 
 
+def is_record_of_a_run(file: Path) -> bool:
+    """Tell a run's `settings.toml` from a config file that someone wrote."""
+    return file.name in (SETTINGS, REQUEST) and _has_any(file.parent, *_TRAINED)
+
+
+def require_own_page(page: Path) -> None:
+    """Refuse to replace a file that Upslope did not write, unless the user has named it."""
+    with suppress(OSError), fixed(page).open("rb") as file:
+        if _PAGE_TITLE not in file.read(_PAGE_HEAD_BYTES):
+            raise InputError(
+                f"{page} is not a page of Upslope's, and would be replaced. Move it, or give "
+                "another --out."
+            )
+
+
 def runs_in(path: Path) -> list[Path]:
     """The run folder itself; or else those in it, and in its folders of seeds."""
     inside = [*path.glob("*"), *path.glob("*/seed-*")]
@@ -176,6 +223,21 @@ def read_run_config(path: Path) -> RunConfig:
         return RunConfig.from_flat(flat)
     except InputError as error:
         raise InputError(f"In {file}: {error}") from None
+
+
+def require_trusted_run(
+    path: Path, env: str | None = None, wrappers: Sequence[str] = (), network: str | None = None
+) -> None:
+    """Refuse to import these names on a folder's word alone. Leave out those that the user gave."""
+    wanted = code_named(env, wrappers, network)
+    if not wanted:
+        return
+    settings = None
+    with suppress(InputError):
+        config = read_run_config(path)
+        if set(wanted) <= set(code_named(config.env, config.wrappers, config.network)):
+            settings = fixed(path) / SETTINGS
+    require_trust(path, wanted, settings)
 
 
 @contextmanager
@@ -209,6 +271,10 @@ def policy_file(path: Path) -> Path:
             f"There is no policy at {file}. Give a run folder or a policy file{example}."
         )
     return file
+
+
+def _has_any(path: Path, *files: str) -> bool:
+    return any((path / file).exists() for file in files)
 
 
 def _missing(path: Path) -> list[Path]:

@@ -22,8 +22,8 @@ RECENT = 32
 """Episodes in the mean that a row reports."""
 
 
-def fair_sample(envs: int) -> int:
-    """How many episodes have to end before `return` is fair: the first are the short ones."""
+def warm_up_episodes(envs: int) -> int:
+    """Return how many episodes have to end before a run is judged by them."""
     return RECENT + envs
 
 
@@ -134,7 +134,8 @@ Ending = Literal["finished", "stopped", "failed"]
 class Returns(BaseModel, frozen=True):
     mean: float
     std: float
-    episodes: int = Field(ge=2)
+    episodes: int = Field(ge=1)
+    """The distinct ones."""
 
 
 class Status(BaseModel, frozen=True):

@@ -7,9 +7,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from optuna import get_all_study_names
 from sqlalchemy import URL
 
+from upslope.config.env_options import literal
 from upslope.config.run import RunConfig
+from upslope.credentials import redacted, scrubbed
 from upslope.errors import InputError
 from upslope.files import fixed, make_parent, replace_file
 from upslope.storage.folder import REPORT, holds_run, locked, policy_file
@@ -50,7 +53,9 @@ def open_study(
     seed: int,
 ) -> Iterator[Study]:
     """Without a `url`, the study is in the folder, and one command has it at a time."""
-    folder, record = fixed(name), {"format": FORMAT, "shared": url is not None, **experiment}
+    folder = fixed(name)
+    public = _without_secrets(experiment)
+    record = {"format": FORMAT, "shared": url is not None, **public}
     _require_same(name, record)
     with ExitStack() as stack:
         storage = None if url is None else stack.enter_context(opened(url))
@@ -59,10 +64,23 @@ def open_study(
             (holding if url else stack).enter_context(locked(name, patience=3))
             replace_file(folder / STUDY, json.dumps(record, indent=2).encode())
         storage = storage or stack.enter_context(opened(local_url(folder)))
-        study = Study(storage, study_name(experiment), search, defaults, seed)
+        # An earlier release named a study after its secrets too.
+        is_earlier = study_name(experiment) in get_all_study_names(storage)
+        title = study_name(experiment if is_earlier else public)
+        study = Study(storage, title, search, defaults, seed)
         if url is None:  # With the lock held, those are left from a command that was killed.
             study.give_up_running(own_only=False)
         yield study
+
+
+def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
+    """Return an experiment with the secrets taken out of the text of its options."""
+    text = str(record.get("env_options"))
+    try:
+        text = str(redacted(dict(literal(text))))
+    except (ValueError, TypeError):  # An infinity prints as a name.
+        text = scrubbed(text)
+    return record | {"env_options": text}
 
 
 def _require_same(name: Path, record: dict[str, Any]) -> None:
@@ -80,6 +98,7 @@ def _require_same(name: Path, record: dict[str, Any]) -> None:
     if stored.get("shared") != record["shared"]:
         advice = "Give the same --storage" if stored.get("shared") else "Leave --storage out"
         raise InputError(f"The study in {name} is stored elsewhere. {advice}, or another folder.")
+    stored = _without_secrets(stored)
     changes = [
         f"the {key.removesuffix('_source')}'s code has changed"
         if key.endswith("_source")

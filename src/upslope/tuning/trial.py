@@ -78,6 +78,8 @@ class Training:
     def _score(self, setup: Setup, job: Job, count: int) -> float | None:
         goal, seed = self.config.goal, EVALUATION_SEED + job.episode_set * self.config.eval_episodes
         keys, player = InfoKeys(goal.info_key), AgentPlayer(setup.state.agent)
-        episodes = play(player, scoring_source(setup), EvalConfig(episodes=count, seed=seed), keys)
+        eval_config = EvalConfig(episodes=count, seed=seed)
+        used_before = job.episode_set * self.config.eval_episodes
+        episodes = play(player, scoring_source(setup), eval_config, keys, used_before)
         value = episode_means(episodes, keys).get(goal.name)
         return None if value is None else goal.sign * value

@@ -1,0 +1,114 @@
+"""Finds episodes that are only another one over again, and so are no new sample.
+
+An env that ignores its seed repeats itself. It may be a backtest, keep a cursor into its data, or
+draw from a generator that its constructor seeded.
+"""
+
+import pickle
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from enum import Enum, auto
+
+import numpy as np
+
+from upslope.envs.info import Episode
+from upslope.envs.interface import Envs
+from upslope.envs.random_state import Generator, seed_globals, state_of
+from upslope.envs.sync import SyncEnvs
+from upslope.intervals import can_recur_by_chance
+
+TRIED_COPIES = 2
+"""`luck_of` resets this many copies, and leaves any others as they were made."""
+
+_TELLING_VARIETY = 4
+"""This many different episodes do not come again in the same order by chance."""
+
+
+class Luck(Enum):
+    """What makes one episode of an env differ from another."""
+
+    SEED = auto()
+    """The seed, or the copy. Copies can play side by side."""
+    HISTORY = auto()
+    """The episodes that it has played before. Copies repeat each other."""
+    UNKNOWN = auto()
+    """Every episode starts alike, so it may be either."""
+
+
+def luck_of(envs: Envs, seed: int) -> Luck:
+    """Tell an env's kind from a few resets of new copies. No step is taken."""
+    if not isinstance(envs, SyncEnvs):
+        return _luck_of_vector_env(envs, seed)
+
+    def first_observation(index: int, seed: int) -> bytes:
+        seed_globals(np.random.SeedSequence(seed))
+        return envs.one(index).reset(seed).tobytes()
+
+    first = first_observation(0, seed)
+    if first_observation(1, seed) != first:
+        return Luck.SEED
+    again = first_observation(0, seed)
+    with_other_seed = first_observation(1, seed + 1)
+    if again != first or _generator_states(envs.layers[0]) & _generator_states(envs.layers[1]):
+        return Luck.HISTORY
+    return Luck.UNKNOWN if with_other_seed == first else Luck.SEED
+
+
+def _luck_of_vector_env(envs: Envs, seed: int) -> Luck:
+    def first_observations() -> set[bytes]:
+        seed_globals(np.random.SeedSequence(seed))
+        return {observation.tobytes() for observation in envs.reset(seed)}
+
+    first = first_observations()
+    if envs.count > 1 and len(first) == 1 and first_observations() != first:
+        return Luck.HISTORY
+    return Luck.SEED
+
+
+def _generator_states(layers: list[object]) -> set[bytes]:
+    """After resets with different seeds, two copies share a state only if it ignores the seed."""
+    states = set()
+    for layer in layers:
+        for value in getattr(layer, "__dict__", {}).values():
+            if isinstance(value, Generator):
+                states.add(pickle.dumps(state_of(value)))
+    return states
+
+
+def sample_labels(policy: Sequence[Episode], baseline: Sequence[Episode]) -> list[Hashable]:
+    """Label each pair of episodes, so that pairs which repeat each other share a label.
+
+    Two tosses of a coin may be equal and are still two samples. So equal episodes count as one only
+    if the whole series runs in a cycle, or if their return is too exact to recur by chance.
+    """
+    ours = [_outline(episode) for episode in policy]
+    theirs = [_outline(episode) for episode in baseline]
+    cycle = _cycle_length(list(zip(ours, theirs, strict=True)))
+    labels: list[Hashable] = [index % cycle for index in range(len(ours))]
+    for side, outlines in enumerate([theirs, ours]):
+        counts = Counter(outlines)
+        for index, outline in enumerate(outlines):
+            if counts[outline] > 1 and not can_recur_by_chance(outline[0]):
+                labels[index] = side, outline
+    return labels
+
+
+def _outline(episode: Episode) -> tuple[float, float, int]:
+    return episode.total, episode.length, episode.checksum
+
+
+def _cycle_length(series: Sequence[Hashable]) -> int:
+    """Return the period of a series, or its length if it has none that chance would not explain."""
+    # overlaps[i] is the length of the longest start of the series that also ends at i, as in
+    # Knuth, Morris and Pratt's search.
+    overlaps = [0] * len(series)
+    for index in range(1, len(series)):
+        overlap = overlaps[index - 1]
+        while overlap and series[index] != series[overlap]:
+            overlap = overlaps[overlap - 1]
+        overlaps[index] = overlap + (series[index] == series[overlap])
+    period = len(series) - overlaps[-1]
+    comes_twice = 2 * period <= len(series)
+    if comes_twice or len(set(series[period:])) >= _TELLING_VARIETY:
+        return period
+    return len(series)
