@@ -51,7 +51,7 @@ def pretend_landlock(monkeypatch, version):
         ("{tmp}/outside", 200, 3),
         ("{tmp}/outside", 200, 1),
         ("{tmp}/outside", 200, 0),
-        ("{tmp}/project/data", 200, 3),
+        ("{tmp}/./project/data", 200, 3),  # The dot keeps it from being pointed at the copy.
         ("data", 200, 3),
         ("data", 1e-5, 3),
         (".hidden", 200, 3),

@@ -56,7 +56,10 @@ class _Replacement:
 
 
 def install() -> None:
-    replacements = {id(open): _Replacement(open, _open, "io")}
+    replacements = {
+        id(open): _Replacement(open, _open, "io"),
+        id(os.path.realpath): _Replacement(os.path.realpath, _realpath, "os.path"),
+    }
     for name, handler in _os_handlers().items():
         if hasattr(os, name):
             original = getattr(os, name)
@@ -208,6 +211,15 @@ def _os_open(original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) ->
     choose = functools.partial(_to_open, flags)
     follow = not flags & (os.O_NOFOLLOW | os.O_EXCL)
     return _on_one_path(choose, follow, original, path, flags, *args, **kwargs)
+
+
+def _realpath(original: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    """Walk a path once, and not once for each part. Importing torch resolves thousands."""
+    with suppress(OSError):
+        place = _find(filename)
+        if place and place.mode and isinstance(filename, str):
+            return place.path
+    return original(filename, *args, **kwargs)
 
 
 def _remove(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
