@@ -1,16 +1,20 @@
 """An edit to an env's code makes another experiment, and a resume says what it runs."""
 
+import datetime
 import json
 import shutil
 import subprocess
 import sys
 import tomllib
+from copy import deepcopy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import upslope
 from upslope.envs import imports
+from upslope.envs.state.fingerprint import combined, fingerprint, is_same_code
 
 QUICK = ["--envs=2", "--horizon=4", "--steps=16"]
 ENV = """
@@ -153,6 +157,48 @@ def test_in_a_main_script_only_what_the_env_reaches_counts():
         assert fingerprint(*change) != first, change
 
 
+def fingerprint_of(source, **values):
+    """Of a script's function that returns the expression, given these globals."""
+    names = {"__name__": "__main__", **values}
+    exec(f"def make(self): self.size = 1; return {source}", names)
+    return fingerprint(names["make"])
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("N_SEEDS", 3, 4),
+        ("SEEDS", [1, 2], [1, 3]),
+        ("PRICE_PER_SEED", 2, 3),
+        ("MAZE_SEED", 1, 2),
+        ("size", 5, 6),
+        ("STOCK", {"seeds": 3, "apples": 1}, {"seeds": 3, "apples": 2}),
+        ("PRICES", np.zeros(20_000), np.arange(20_000) // 19_999 * 1.0),
+        ("DAYS", range(5), range(6)),
+        ("START", datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)),
+        ("DATA", Path("a.csv"), Path("b.csv")),
+    ],
+)
+def test_a_constant_counts_whatever_its_name_size_or_type(name, first, second):
+    before = fingerprint_of(name, **{name: first})
+    after = fingerprint_of(name, **{name: second})
+    assert not is_same_code(before, after)
+    assert not is_same_code(combined([before, "0"]), combined([after, "0"]))
+    assert fingerprint_of(name, **{name: deepcopy(first)}) == before
+
+
+@pytest.mark.parametrize("name", ["SEED", "env_seed"])
+def test_the_runs_seed_does_not_count(name):
+    assert fingerprint_of(name, **{name: 1}) == fingerprint_of(name, **{name: 2})
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="It is a fingerprint of bytecode.")
+def test_a_fingerprint_that_an_earlier_release_stored_is_of_the_same_code():
+    current = fingerprint_of("N_SEEDS * PAY", N_SEEDS=3, PAY=[1, {"a": (2.5,)}])
+    assert is_same_code("642a2f13", current)
+    assert is_same_code("fa08d4cd", combined([current, "0"]))
+
+
 def test_resume_says_which_file_it_imports_and_whether_that_has_changed(shop, command):
     file = Path("project/env.py").resolve()
     shop("run"), shop("kept")
@@ -180,11 +226,10 @@ def test_a_copied_project_is_told_of_its_own_file(shop, command, monkeypatch):
     assert (status, f"from {Path.cwd()}/env.py." in err, "--env" in err) == (0, True, False)
 
 
-def test_another_env_in_the_settings_is_reported(shop):
+def test_another_env_is_reported(shop):
     shop("a")
-    edit("a/settings.toml", ":Shop", ":Other")
     with pytest.warns(UserWarning, match=r"not exact: env was .*:Shop, and is now .*:Other\.$"):
-        upslope.resume("a", steps=32)
+        upslope.resume("a", steps=32, env="project/env.py:Other")
 
     upslope.train("FrozenLake-v1", steps=1, out="b")
     edit("b/settings.toml", '"FrozenLake-v1"', '"gymnasium.envs.toy_text:FrozenLakeEnv"')

@@ -357,9 +357,15 @@ class TestWithEnvsSaved:
         upslope.train(make, SMALL, steps=STEPS, out="run", on_update=until(STOP))
         counts, count = [], WithSimulator.count
         monkeypatch.setattr(WithSimulator, "count", lambda env: counts.append(count(env)) or 0)
+        noted = []
+
+        def note_and_stop(row):
+            noted.append(counts[-1])
+            return False
+
         with pytest.warns(UserWarning, match=r"starts new episodes; WithSimulator\.wind could not"):
-            upslope.resume("run", env=make, on_update=lambda _: False)
-        assert counts[-1] >= STOP // 2 // 5
+            upslope.resume("run", env=make, on_update=note_and_stop)
+        assert noted[0] >= STOP // 2 // 5
 
     def test_a_repair_to_a_class_attribute_holds(self, monkeypatch):
         class Priced(InClass):
@@ -371,7 +377,8 @@ class TestWithEnvsSaved:
 
         stop(Priced)
         Priced.price = 1000
-        assert upslope.resume("run", env=Priced).metrics[-1]["return"] > 4000
+        with pytest.warns(UserWarning, match=r"not exact: Priced\.price"):
+            assert upslope.resume("run", env=Priced).metrics[-1]["return"] > 4000
 
     def test_a_value_that_raises_when_it_is_looked_at_costs_no_run(self):
         class Touchy:

@@ -22,6 +22,7 @@ class Scan(NamedTuple):
     changes: list[Any]
     """`[object, attribute, value]` for each slot that can be stored."""
     left_out: dict[Slot, Reading]
+    unchanged: list[Slot]
 
 
 class Attributes:
@@ -34,7 +35,7 @@ class Attributes:
 
     def scan(self) -> Scan:
         """Of the objects that the envs still hold."""
-        objects, writer, scan = self._objects, self._writer(), Scan([], {})
+        objects, writer, scan = self._objects, self._writer(), Scan([], {}, [])
         waiting, seen = deque(objects.roots), set(objects.roots)
         while waiting:
             name = waiting.popleft()
@@ -49,6 +50,8 @@ class Attributes:
                         scan.changes.append([name, key, self._write(writer, slot)])
                     except OpaqueError:
                         scan.left_out[slot] = reading
+                elif slot not in scan.left_out:
+                    scan.unchanged.append(slot)
             fresh = [each for each in dict.fromkeys(objects.reached) if each not in seen]
             waiting += fresh
             seen.update(fresh)
@@ -64,7 +67,7 @@ class Attributes:
             self._changed.update(
                 slot
                 for slot in self._shared_slots()
-                if slot not in known and not callable(self._objects.value(slot))
+                if slot not in known and not _is_callable(self._objects.value(slot))
             )
 
     def small_values(self, slots: Iterable[Slot]) -> list[Any]:
@@ -97,7 +100,7 @@ class Attributes:
         """Returns the labels of those that could not be set. With `keep_equal`, a value that is
         right already stays the same object, which may be a view of a simulator's memory."""
         objects, failed = self._objects, []
-        reader = Reader(objects.by_name, objects.classes)
+        reader = Reader(objects.by_name | objects.secrets, objects.classes)
         for name, key, written in changes:
             try:
                 if not key:
@@ -138,10 +141,18 @@ class Attributes:
         return not self._objects.code.variables.in_closure(variable)
 
     def _writer(self) -> Writer:
-        return Writer(self._objects.names, self._objects.classes)
+        secrets = {text: name for name, text in self._objects.secrets.items()}
+        return Writer(self._objects.names, self._objects.classes, secrets)
 
     def _write(self, writer: Writer, slot: Slot, max_bytes: int | None = None) -> Any:
         name, key = slot
         if name in self._objects.sealed:
             raise OpaqueError
-        return writer.entry(self._objects.value(slot), in_place=not key, max_bytes=max_bytes)
+        value = self._objects.value(slot)
+        return writer.entry(
+            value, self._objects.attribute_name(slot), in_place=not key, max_bytes=max_bytes
+        )
+
+
+def _is_callable(value: Any) -> bool:
+    return callable(value) or type(value) is classmethod

@@ -102,6 +102,21 @@ class Checksummer(pickle.Pickler):
         return id, (reduced[:2],), *reduced[2:5]
 
 
+class ContentChecksummer(Checksummer):
+    """Gives equal values the same checksum in every process, whichever of their parts are one
+    object, and whatever order a set has. It is slower, and cannot read a cycle."""
+
+    def __init__(self, replace: Callable[[Any], Any]) -> None:
+        super().__init__(replace)
+        self.fast = True
+
+    def persistent_id(self, value: Any) -> Any:
+        if not issubclass(type(value), set | frozenset):
+            return None
+        reader = ContentChecksummer(self._replace)
+        return sum(reader.read(item).checksum or 0 for item in value)
+
+
 def _is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return bool(torch and isinstance(value, torch.Tensor) and value.dtype != torch.bfloat16)

@@ -1,8 +1,11 @@
 """The objects that copies of an env hold, under names that find them again in fresh copies."""
 
+import pickle
 import re
+import zlib
 from collections.abc import MutableMapping
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import gymnasium
@@ -11,12 +14,14 @@ from gymnasium.vector import VectorEnv
 from upslope.envs.state.checksums import (
     LOCKS,
     Checksummer,
+    ContentChecksummer,
     Reading,
     is_code,
     is_lock_or_outlet,
     is_outlet,
 )
 from upslope.envs.state.reachable_code import UserCode
+from upslope.envs.state.secret_text import secrets_in
 from upslope.envs.state.serialization import (
     ABSENT,
     MUTABLE,
@@ -54,6 +59,8 @@ class Objects:
         self.first_marks: dict[str, dict[str, Any]] = {}
         self.sealed: set[str] = set()
         """Compared whole, and never set: handles, and libraries' objects that wrap one."""
+        self.secrets: dict[str, str] = {}
+        """The keys and passwords that the fresh envs hold, each under a name."""
         self.reached: list[str] = []
         """`mark` adds the name of each object that it meets."""
         self.code = UserCode()
@@ -101,6 +108,13 @@ class Objects:
         owner = self._labels.get(name, name) if name != SHARED else ""
         return re.sub(r"#\d+", "", ".".join(filter(None, (owner, key))))
 
+    def attribute_name(self, slot: Slot) -> str:
+        """Return the name that the value stands under. For a container, that is its holder's."""
+        return (slot[1] or slot[0]).rpartition(".")[2]
+
+    def holds_a_secret(self, slot: Slot) -> bool:
+        return bool(secrets_in(self.attribute_name(slot), self.value(slot)))
+
     def mark(self, slot: Slot) -> tuple[Any, Reading]:
         value = self.value(slot)
         if value is ABSENT or type(value) in SCALARS:
@@ -120,12 +134,35 @@ class Objects:
         return self._checksummer.read(self._subject, max_bytes, to_a_handle=True)
 
     def portable_checksum(self, slot: Slot) -> int | None:
-        """One that another process gets too. None if the slot is unknown, or holds a handle."""
-        if slot[0] not in self.by_name:
+        """One that another process gets too. None if the slot is unknown, or holds a handle or a
+        secret, which might be guessed from its checksum."""
+        if slot[0] not in self.by_name or self.holds_a_secret(slot):
             return None
         self._portable = True
         reading, self._portable = self._read(self.value(slot)), False
         return None if reading.handles else reading.checksum
+
+    def constant_checksum(self, slot: Slot) -> int | None:
+        """Like `portable_checksum`, for a value that a constructor makes anew in each process. Code
+        counts only by its name. None also for a named object, which has slots of its own."""
+        value = self.value(slot)
+        if (slot[1] and id(value) in self.names) or self.holds_a_secret(slot):
+            return None
+        if type(value) in SCALARS:
+            return zlib.crc32(pickle.dumps(value, 5))
+
+        def stand_in(part: Any) -> Any:
+            if _is_fixture(part):
+                return str(getattr(part, "__qualname__", ""))
+            return None if part is value else self.names.get(id(part))
+
+        reading = ContentChecksummer(stand_in).read(value)
+        return None if reading.handles else reading.checksum
+
+    def checksum(self, value: Any) -> int | None:
+        """Read any value. None if it holds a handle."""
+        self._subject = None
+        return self._checksummer.read(value, to_a_handle=True).checksum
 
     def are_equal(self, first: Any, second: Any) -> bool:
         self._subject = None
@@ -147,6 +184,8 @@ class Objects:
             with suppress(Exception):  # A dead proxy raises at any question.
                 if key and (isinstance(value, MUTABLE) or _has_own_state(value)):
                     self._name(value, f"{name}.{key}", self.label(slot))
+                for place, secret in secrets_in(self.attribute_name(slot), value).items():
+                    self.secrets[f"{name}.{key}.secret{place}"] = secret
             self._discovering = None if name in self.sealed else slot
             self._records_met, self._outlets_met = 0, []
             mark, reading = self.mark(slot)
@@ -204,8 +243,10 @@ class Objects:
         if not _is_fixture(value) or (inside_sealed and isinstance(value, LOCKS)):
             return None
         title = getattr(value, "__qualname__", "")
+        if self._portable:
+            return _described(value, title)
         # A bound method is a new object each time that it is looked up.
-        return title if self._portable else (title, id(getattr(value, "__self__", value)))
+        return title, id(getattr(value, "__self__", value))
 
     def _meet(self, value: Any, slot: Slot) -> None:
         if is_code(value):
@@ -218,6 +259,22 @@ class Objects:
             self._name(value, f"{place}.{self._records_met}", self.label(slot))
         else:
             self.classes.setdefault(class_name(value), type(value))
+
+
+def _described(fixture: Any, title: str) -> Any:
+    """Tell apart functions of one name, such as the lambdas that a curriculum makes in turn."""
+    function = getattr(fixture, "__func__", fixture)
+    if type(function) is not FunctionType:
+        return title
+    closed = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            closed.append(cell.cell_contents)
+    code = function.__code__
+    constants = [constant for constant in code.co_consts if type(constant) in SCALARS]
+    defaults = function.__defaults__, function.__kwdefaults__
+    owner = getattr(fixture, "__self__", None)
+    return title, code.co_code, code.co_names, constants, defaults, closed, owner
 
 
 def _is_fixture(value: Any) -> bool:

@@ -31,6 +31,8 @@ class UserCode:
     def __init__(self) -> None:
         self.classes: list[type] = []
         self.functions: list[FunctionType] = []
+        self.caches: list[Any] = []
+        """Those of the functions that `functools` has given a cache, as it wrapped them."""
         self.modules: set[str] = set()
         self.variables = Variables()
         self.imported: list[str] = []
@@ -95,6 +97,8 @@ class UserCode:
         elif kind is ModuleType:
             self.modules.update(filter(self.owns, [value.__name__]))
         elif kind is _CACHED:
+            if type(value.__wrapped__) is FunctionType and self.owns(value.__module__):
+                self.caches.append(value)
             yield value.__wrapped__
         else:
             yield kind
@@ -187,7 +191,7 @@ class Variables(MutableMapping[str, Any]):
             keys += [
                 f"{prefix}.{name}"
                 for name, value in vars(owner).items()
-                if not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__")
+                if not name.startswith(("__", "_abc_")) and _is_variable(value)
             ]
         return iter(keys)
 
@@ -219,6 +223,12 @@ class Variables(MutableMapping[str, Any]):
     def _find(self, key: str) -> tuple[Any, str]:
         prefix, dot, name = key.rpartition(".")
         return (self._owners[prefix], name) if dot else self._places[key]
+
+
+def _is_variable(member: Any) -> bool:
+    """A method counts, since the env may replace it. Other descriptors, as a property, do not."""
+    kind = type(member)
+    return kind in (FunctionType, staticmethod, classmethod) or not hasattr(kind, "__get__")
 
 
 def _is_generated(member: Any, cls: type) -> bool:

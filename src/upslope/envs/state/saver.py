@@ -15,15 +15,12 @@ from typing import Any, NamedTuple
 
 from upslope.envs.interface import EnvState
 from upslope.envs.old_gym import start
-from upslope.envs.random_state import (
-    Generator,
-    global_states,
-    set_global_states,
-    set_state,
-    state_of,
-)
+from upslope.envs.random_state import Generator, global_states, set_global_states
 from upslope.envs.state.attributes import SMALL_BYTES, Attributes, Scan
+from upslope.envs.state.caches import Caches
 from upslope.envs.state.checksums import Reading, is_lock_or_outlet, is_simulator
+from upslope.envs.state.constants import Constants
+from upslope.envs.state.generators import set_whole_state, whole_state_of
 from upslope.envs.state.objects import SHARED, Objects, Slot, root_of
 from upslope.policy.action_layout import ActionLayout
 
@@ -48,7 +45,7 @@ class EpisodeRecorder:
         self._began = 0.0
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-        own = {name: state_of(generator) for name, generator in self._generators().items()}
+        own = {name: whole_state_of(generator) for name, generator in self._generators().items()}
         self._opening = {"seed": seed, "generators": own, "globals": global_states()}
         self._opening["attributes"] = self._attributes()
         self._actions, self._began = [], time.monotonic()
@@ -69,7 +66,7 @@ class EpisodeRecorder:
 
     def restore(self, saved: dict[str, Any]) -> None:
         for name, generator in self._generators().items():
-            set_state(generator, saved["generators"][name])
+            set_whole_state(generator, saved["generators"][name])
         set_global_states(saved["globals"])
         self.reset(seed=saved["seed"])
         leaves = saved["actions"] if self._layout.nested else [saved["actions"]]
@@ -113,17 +110,25 @@ class StateSaver:
         self._envs, self._actions, self._layers = envs, actions, layers or []
         self._objects = Objects(envs, count)
         self._attributes = Attributes(self._objects)
+        self._constants = Constants(self._objects)
+        self._caches = Caches(self._objects)
         self._recorders: list[EpisodeRecorder] = []
         self._watches: dict[str, Watch] = defaultdict(lambda: Watch([], []))
         self._openings: dict[str, Opening] = defaultdict(lambda: Opening([], {}))
 
     def save(self, at_start: bool) -> EnvState:
         objects, attributes = self._objects, self._attributes
+        data: dict[str, Any] = {}
         if at_start:
-            return EnvState({"attributes": attributes.shared_at_start()}, replayable=True)
+            data["attributes"] = attributes.shared_at_start()
+            data["constants"] = self._constants.save(attributes.scan().unchanged, at_start)
+            return EnvState(data, replayable=True)
         attributes.follow_late_imports()
         scan = attributes.scan()
-        data: dict[str, Any] = {"attributes": scan.changes, "imports": [*objects.code.imported]}
+        data["attributes"] = scan.changes
+        data["constants"] = self._constants.save(scan.unchanged, at_start)
+        data["imports"] = list(objects.code.imported)
+        data["caches"] = self._caches.with_state()
         if not scan.left_out:
             return EnvState(data, replayable=True)
 
@@ -143,6 +148,9 @@ class StateSaver:
     def restore(self, data: dict[str, Any]) -> list[str]:
         """Returns the names of what is not known to be as it was."""
         attributes, changes = self._attributes, data.get("attributes", [])
+        missed = list(data.get("caches", ()))
+        if "constants" in data:
+            missed += self._constants.differing(data["constants"])
         self._objects.code.import_now(data.get("imports", ()))
         attributes.follow_late_imports()
         if "episodes" in data:
@@ -152,7 +160,7 @@ class StateSaver:
                     self._replay(data["episodes"], with_attributes=True)
             except Exception:  # An attribute may say "connected", of a connection that is gone.
                 self._replay(data["episodes"], with_attributes=False)
-        missed = attributes.apply(changes, keep_equal="episodes" in data)
+        missed += attributes.apply(changes, keep_equal="episodes" in data)
         for name, key, label, checksum in data.get("left_out", ()):
             if checksum is None or checksum != self._objects.portable_checksum((name, key)):
                 missed.append(label)

@@ -23,7 +23,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from upslope.envs.random_state import Generator, set_state, state_of
+from upslope.envs.random_state import Generator
+from upslope.envs.state.generators import set_whole_state, whole_state_of
+from upslope.envs.state.secret_text import is_secret
 
 MAX_BYTES = 2**26
 _MAX_BASE_BYTES = 2**22
@@ -53,7 +55,7 @@ _FROM_TEXT: dict[type, Callable[[str], Any]] = {
 
 
 class OpaqueError(Exception):
-    """A value cannot be written: it is too large, or of a kind that this form lacks."""
+    """A value cannot be written: it is too large, a secret, or of a kind that this form lacks."""
 
 
 def is_record(value: Any) -> bool:
@@ -107,16 +109,20 @@ def class_name(value: Any) -> str:
 
 
 class Writer:
-    """`names` are those of objects that a fresh env has too, by their `id`."""
+    """`names` are those of objects that a fresh env has too, by their `id`. `secrets` are the
+    names of its secrets, by their text. Only the name of one is written."""
 
-    def __init__(self, names: Mapping[int, str], classes: Mapping[str, type]) -> None:
+    def __init__(
+        self, names: Mapping[int, str], classes: Mapping[str, type], secrets: Mapping[str, str]
+    ) -> None:
         self._names, self._classes, self._bytes = names, classes, 0
+        self._secrets = secrets
         self._limit = MAX_BYTES
         self._new: dict[int, str] = {}
         self.mentioned: list[str] = []
         """Those of `names` that the written values refer to."""
 
-    def entry(self, value: Any, *, in_place: bool, max_bytes: int | None = None) -> Any:
+    def entry(self, value: Any, key: str, *, in_place: bool, max_bytes: int | None = None) -> Any:
         """One attribute, or `in_place`, one container's contents. If it cannot be written, the
         other entries are not affected."""
         if value is ABSENT:
@@ -124,15 +130,20 @@ class Writer:
         before, count = self._bytes, len(self._new)
         self._limit = min(MAX_BYTES, before + (max_bytes or MAX_BYTES))
         try:
-            return self.contents(value) if in_place else self.write(value)
+            return self.contents(value, key) if in_place else self.write(value, key)
         except Exception as error:
             self._bytes = before
             while len(self._new) > count:
                 self._new.popitem()
             raise OpaqueError from error
 
-    def write(self, value: Any) -> Any:
+    def write(self, value: Any, key: Any = "") -> Any:
+        """Write a value that stands under `key`, which is an attribute's name or a dict's key."""
         self._count(_VALUE_BYTES)
+        if type(value) is str and value in self._secrets:
+            return ["same", self._secrets[value]]
+        if type(value) is str and is_secret(key, value):
+            raise OpaqueError
         if type(value) in SCALARS:
             return value
         if name := self._names.get(id(value)):
@@ -149,12 +160,13 @@ class Writer:
         if type(value) is timedelta:
             return [kind, [value.days, value.seconds, value.microseconds]]
         if type(value) in (tuple, frozenset):
-            return [kind, [self.write(item) for item in value]]
+            return [kind, [self.write(item, key) for item in value]]
         known = self._classes.get(kind) is type(value)
         if known and isinstance(value, Enum):
             return ["member", [kind, value.name]]
         if known and isinstance(value, tuple):
-            return ["fields", [kind, [self.write(item) for item in value]]]
+            fields = getattr(value, "_fields", [key] * len(value))
+            return ["fields", [kind, list(map(self.write, value, fields))]]
 
         self._new[id(value)] = name = f"#{len(self._new)}"
         if known and is_record(value):
@@ -165,19 +177,19 @@ class Writer:
             layout = [[*value.shape], value.dtype.str, offset, [*value.strides]]
             return ["view", [self.write(base), *layout], name]
         if type(value) is deque:
-            return [kind, [value.maxlen, self.contents(value)], name]
+            return [kind, [value.maxlen, self.contents(value, key)], name]
         if isinstance(value, MUTABLE) and kind in (*_EMPTY, "ndarray"):
-            return [kind, self.contents(value), name]
+            return [kind, self.contents(value, key), name]
         raise OpaqueError
 
-    def contents(self, value: Any) -> Any:
+    def contents(self, value: Any, key: Any = "") -> Any:
         """What `Reader.fill` puts into a mutable value."""
         if isinstance(value, Generator):
-            return state_of(value)
+            return whole_state_of(value)
         if isinstance(value, dict):
-            return [[self.write(key), self.write(item)] for key, item in value.items()]
+            return [[self.write(inner), self.write(item, inner)] for inner, item in value.items()]
         if not isinstance(value, np.ndarray):
-            return [self.write(item) for item in value]
+            return [self.write(item, key) for item in value]
         if not _is_numeric(value):
             raise OpaqueError
         self._count(value.nbytes)
@@ -239,7 +251,7 @@ class Reader:
 
     def fill(self, value: Any, contents: Any) -> None:
         if isinstance(value, Generator):
-            set_state(value, contents)
+            set_whole_state(value, contents)
         elif isinstance(value, np.ndarray):
             value[...] = contents
         elif isinstance(value, dict | _WithSlots):
