@@ -145,6 +145,17 @@ def test_a_study_confirms_on_episodes_that_its_search_did_not_see():
         assert training(Job({}, 0, episode_set), print) == pytest.approx(expected)
 
 
+def test_check_plays_on_through_the_data():
+    """Every action pays the same on a day, and only the first two days pay nothing."""
+
+    class Calendar(Market):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, float(self.day > 1), *rest
+
+    assert upslope.check(partial(Calendar, days=1000), seconds=8).scores["random"] > 4
+
+
 def test_small_returns_keep_their_digits(command):
     Path("small.py").write_text(
         "import gymnasium, repeating_envs\n"

@@ -142,6 +142,15 @@ def test_an_event_that_an_episode_never_had_sums_to_zero():
     assert info["episode_sum/crash"] == 3 / 4
 
 
+def test_a_flag_that_is_given_only_when_true_is_a_rate():
+    env = giving(lambda env: {"is_success": True} if env.np_random.random() < 0.5 else {})
+    info = upslope.evaluate("random", env, episodes=400).info
+    assert info["is_success"] == pytest.approx(0.5, abs=0.08)
+    rows = upslope.train(env, SMALL, steps=1000, metric="info/is_success", stop_at=0.95).metrics
+    assert rows[-1]["step"] >= 1000
+    assert np.mean([row["info/is_success"] for row in rows]) == pytest.approx(0.5, abs=0.1)
+
+
 def test_episode_totals_resume_in_the_middle_of_an_episode():
     stopped(Numbered, SMALL.replace(horizon=5), at=50, steps=200, wrappers=[EpisodeTotals])
     upslope.resume("run", env=Numbered)

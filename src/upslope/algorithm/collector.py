@@ -15,7 +15,6 @@ from upslope.envs.info import Info, numbers_in
 from upslope.envs.interface import Envs
 from upslope.errors import RunError, describe, diverged
 from upslope.policy.model import Agent
-from upslope.storage.logs import RECENT
 from upslope.text import counted
 
 
@@ -128,7 +127,7 @@ class LocalRunner:
                     final_memory = None if memory is None else memory[step.truncated]
                     final_features.append(agent.features(final, final_memory))
                 if step.infos != no_infos:
-                    for index in (step.terminated | step.truncated).nonzero()[0][-RECENT:].tolist():
+                    for index in (step.terminated | step.truncated).nonzero()[0].tolist():
                         infos[time, index] = numbers_in(step.infos[index])
                 if memory is not None:  # It is zero when an episode starts.
                     memory[step.terminated | step.truncated | ~step.valid] = 0

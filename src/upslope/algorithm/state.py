@@ -14,7 +14,7 @@ from upslope.algorithm.fair_sample import FairSampler
 from upslope.algorithm.learner import Adam
 from upslope.algorithm.rollout import Rollout, Statistics
 from upslope.arrays import Array, aligned_zeros
-from upslope.envs.info import Episode, Info, InfoKeys, value_in
+from upslope.envs.info import ABSENT, Episode, Info, InfoKeys
 from upslope.policy.model import Agent, Snapshot
 from upslope.policy.normalization import Moments, RunningMeanStd
 from upslope.storage.logs import RECENT
@@ -140,11 +140,10 @@ class State:
 
 
 def _info_values(key: str, infos: Infos, ended: Array) -> list[float]:
-    """Return that number for each episode that ended, or NaN where its `info` was not kept."""
+    """Return that number for each episode that ended."""
     values = []
     for time, index in np.argwhere(ended).tolist():
-        info = infos.get((time, index))
-        values.append(math.nan if info is None else value_in(info, key))
+        values.append(infos.get((time, index), {}).get(key, ABSENT))
     return values
 
 

@@ -205,7 +205,7 @@ def _learning_notes(request: Request, received: _Received, explained: list[str])
         cut = f", cut at {LONGEST_EPISODE:,} steps" * scores.are_cut
         measured = (
             f"after {counted(steps, 'step')} it earns {figure(trained.mean)}, against "
-            f"{figure(random.mean)} for random play on the same {trained.episodes} seeds{cut} "
+            f"{figure(random.mean)} for random play on the same {len(scores.random)} seeds{cut} "
             f"({gain})"
         )
         if gain.is_clear:

@@ -138,11 +138,24 @@ def _play(subject: Subject, policy: Policy | None, count: int, seconds: float) -
     episodes: list[Episode] = []
     subject.deadline = time.monotonic() + seconds
     with suppress(OutOfTimeError):
+        plays_on = _goes_by_history(subject)
         while len(episodes) < count and (
             len(episodes) < 10 or sum(map(len, episodes)) < _SCORED_STEPS
         ):
-            episodes.append(subject.play(_FIRST_SEED + len(episodes), policy))
+            rewind = not (plays_on and episodes and episodes[-1].ended)
+            episodes.append(subject.play(_FIRST_SEED + len(episodes), policy, rewind=rewind))
     return episodes
+
+
+def _goes_by_history(subject: Subject) -> bool:
+    """Say whether only playing on gives a new start, as with a cursor into a data set."""
+    with_other_seed = subject.play(_FIRST_SEED + 1, steps=0)
+    first = subject.play(_FIRST_SEED, steps=0)
+    if subject.renews or not first.matches(with_other_seed):
+        return False
+    whole = subject.play(_FIRST_SEED)
+    following = subject.play(_FIRST_SEED, steps=0, rewind=False)
+    return whole.ended and not first.matches(following)
 
 
 def _train_and_judge(

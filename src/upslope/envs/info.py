@@ -93,13 +93,22 @@ TOO_MANY_KEYS = (
 )
 
 
+ABSENT = -math.inf
+"""Stands for an episode that does not have a key. No number in an `Info` is infinite."""
+
+
 def values_of(key: str, episodes: Iterable[Episode]) -> list[float]:
-    return [value_in(episode.info, key) for episode in episodes]
+    """Return one value for each episode, with NaN for those that do not count in a mean."""
+    return filled_in(key, [episode.info.get(key, ABSENT) for episode in episodes])
 
 
-def value_in(info: Info, key: str) -> float:
-    """Return NaN where an episode has no such number. A sum to which no step added is 0."""
-    return info.get(key, 0.0 if key.startswith(f"{SUM}/") else math.nan)
+def filled_in(key: str, values: Sequence[float]) -> list[float]:
+    """Replace `ABSENT` with 0 in a sum to which no step added, and in a flag that an env gives only
+    when it is true. In any other key, replace it with NaN."""
+    given = {value for value in values if math.isfinite(value)}
+    counts_as_zero = key.startswith(f"{SUM}/") or given == {1}
+    missing = 0.0 if counts_as_zero else math.nan
+    return [missing if value == ABSENT else value for value in values]
 
 
 def mean_of(values: Sequence[float]) -> float | None:

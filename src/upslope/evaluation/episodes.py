@@ -57,7 +57,8 @@ def differences(policy: Sequence[Episode], baseline: Sequence[Episode]) -> dict[
     both = policy, baseline
     scores = {"return": [[episode.total for episode in episodes] for episodes in both]}
     for key in dict.fromkeys(key for episode in (*policy, *baseline) for key in episode.info):
-        scores[INFO + key] = [values_of(key, episodes) for episodes in both]
+        values = values_of(key, [*policy, *baseline])
+        scores[INFO + key] = [values[: len(policy)], values[len(policy) :]]
     labels = sample_labels(policy, baseline)
     found = {key: paired_difference(ours, theirs, labels) for key, (ours, theirs) in scores.items()}
     return {key: difference for key, difference in found.items() if difference is not None}

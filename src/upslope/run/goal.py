@@ -6,9 +6,10 @@ from collections.abc import Collection
 from upslope.algorithm.fair_sample import INFO_VALUE, LENGTH, RETURN
 from upslope.algorithm.loop import Update
 from upslope.algorithm.state import Best
+from upslope.arrays import Array
 from upslope.config.goal import EPISODE_KEYS, EVAL, INFO, OTHER_KEYS, Goal, is_episode_mean
 from upslope.config.run import EvalConfig
-from upslope.envs.info import MAX_KEYS, Episode, InfoKeys, mean_of, values_of
+from upslope.envs.info import MAX_KEYS, Episode, InfoKeys, filled_in, mean_of, values_of
 from upslope.envs.lookup import EnvSource, find_env
 from upslope.errors import InputError, RunError, TrainingWarning, did_you_mean
 from upslope.evaluation.episodes import STEP_LIMIT, play
@@ -88,12 +89,16 @@ class BestKeeper:
         state, statistics = self._setup.state, update.statistics
         candidate = state.candidate or self._acting
         if statistics.sample is not None:
-            column = {"return": RETURN, "length": LENGTH}.get(self._goal.key, INFO_VALUE)
             if state.episodes >= warm_up_episodes(self._setup.envs.count):
-                self._judge(candidate, mean_of(statistics.sample[:, column].tolist()))
+                self._judge(candidate, self._mean_over(statistics.sample))
             state.candidate = None
         elif statistics.awaits_sample:
             state.candidate = candidate
+
+    def _mean_over(self, sample: Array) -> float | None:
+        if self._goal.info_key is not None:
+            return mean_of(filled_in(self._goal.info_key, sample[:, INFO_VALUE].tolist()))
+        return mean_of(sample[:, RETURN if self._goal.key == "return" else LENGTH].tolist())
 
     def _judge(self, policy: Best, value: float | None) -> None:
         if value is None:
