@@ -13,10 +13,10 @@ from doctor_edits import edited, offered, op
 import upslope
 from upslope.doctor.candidates import candidates
 from upslope.doctor.edits import env_loop, expressions, memory, network, returns, training
+from upslope.doctor.edits.writing import write_patch
 from upslope.doctor.locations import Sources
 from upslope.doctor.patch import Patch, Version
 from upslope.doctor.rules.rule import Fault
-from upslope.doctor.writing import write_patch
 
 
 def clearing(backward, step):

@@ -297,7 +297,7 @@ def test_only_the_measured_call_of_a_network_is_scaled():
 
 def test_a_relu_that_a_loop_gives_every_layer_is_left_alone():
     text = (
-        "from torch import nn\ndef mlp(ns):\n    for n in ns:\n        layers.append(nn.ReLU())\n"
+        "from torch import nn\ndef mlp(ns):\n    for n in ns:\n        net += [A(n), nn.ReLU()]\n"
     )
     assert offered(text, lambda at: network.remove_layers([op("relu", None, made=at(4))])) == []
 

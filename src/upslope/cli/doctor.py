@@ -112,8 +112,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
 def _repaired(examination: "Examination", arguments: argparse.Namespace) -> Outcome:
     """As in Ruff, `--diff` has stdout to itself, and `--fix` exits as the repaired script would."""
     from upslope.doctor.comparison import compare
+    from upslope.doctor.edits.writing import write_patch
     from upslope.doctor.repair import repair
-    from upslope.doctor.writing import write_patch
 
     report = examination.report()
     found = repair(report, examination.report_with)
