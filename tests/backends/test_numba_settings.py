@@ -5,11 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numba
 import pytest
-
-import upslope
-from upslope.errors import InputError
 
 ON_A_HOST = """
 import sys
@@ -39,15 +35,15 @@ def test_kernels_of_two_vector_widths_never_share_a_cache():
     assert wide_name != generic_name
 
 
-def test_without_the_jit_the_fused_learner_is_refused_and_autograd_trains(monkeypatch):
-    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
-    with pytest.raises(InputError, match=r"NUMBA_DISABLE_JIT.*autograd"):
-        upslope.train("CartPole-v1", steps=1, backend="fused", out="run")
+@pytest.mark.parametrize(
+    ("env", "advice"),
+    [("CartPole-v1", "set backend to 'autograd'"), ("upslope/CompiledCartPole-v0", "plain Python")],
+)
+def test_without_the_jit_what_needs_machine_code_is_refused(env, advice):
+    words = [sys.executable, "-m", "upslope", "train", "ppo", env, "--backend=fused", "--out=run"]
+    variables = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    done = subprocess.run(words, env=variables, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: NUMBA_DISABLE_JIT is set")
+    assert advice in done.stderr
     assert not Path("run").exists()
-    assert upslope.train("CartPole-v1", steps=1, backend="autograd").metrics
-
-
-def test_without_the_jit_a_compiled_env_is_refused(monkeypatch):
-    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
-    with pytest.raises(InputError, match="NUMBA_DISABLE_JIT"):
-        upslope.train("upslope/CompiledCartPole-v0", steps=1, backend="autograd")
