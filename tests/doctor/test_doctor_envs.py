@@ -105,10 +105,11 @@ def test_a_sound_script_is_given_the_check_command():
 )
 def test_an_env_that_reaches_outside_is_left_alone(edits, why, tmp_path_factory):
     log = tmp_path_factory.mktemp("elsewhere") / "log"
-    report = examined(f"LOG = {str(log)!r}\n" + edited(SCRIPT, *edits))
+    count = "\nassert len(open(LOG).read()) in (0, 8 * 4 * 8)"
+    report = examined(f"LOG = {str(log)!r}\n" + edited(SCRIPT, *edits) + count)
     assert report.verdict == "healthy"
     assert why in why_skipped(report)["action-ignored"]
-    assert len(Path(log).read_text()) in (0, 8 * 4 * 8)
+    assert (report.crash, log.exists()) == (None, False)
 
 
 def test_a_script_with_its_own_time_limit_may_have_an_endless_env():

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from tiny_envs import MODES, TAXI, Aim, vectorized
 import upslope
 from upslope.cli.main import main
 from upslope.errors import InputError
-from upslope.run import action_log
+from upslope.run import action_log, checkpointer
 
 SMALL = upslope.PPO(envs=3, horizon=8, epochs=2, hidden=(8,))
 WAITING = upslope.REINFORCE(envs=3, horizon=4, hidden=(8,))
@@ -108,7 +109,8 @@ class TestWithEnvsSaved:
         upslope.train(Brittle, SMALL, steps=700, out="whole")
         with pytest.raises(upslope.Error, match="licence server"):
             upslope.train(partial(Brittle, fails_after=99), SMALL, steps=700, out="run")
-        upslope.resume("run", env=Brittle)
+        with pytest.warns(UserWarning, match=r"Brittle\.fails_after"):
+            upslope.resume("run", env=Brittle)
         assert outcome("run") == outcome("whole")
 
     @pytest.mark.parametrize("env", [homemade.Weather, homemade.Compiled])
@@ -257,3 +259,29 @@ def test_the_last_three_checkpoints_are_kept_and_each_is_a_policy():
         run = upslope.resume("run", env=Walk, steps=steps)
     assert [int(path.stem[5:]) for path in checkpoints_in("run")] == [48, 72, 96]
     assert weights(upslope.load(checkpoints_in("run")[-1])) == weights(run.policy)
+
+
+def test_another_kind_of_cpu_is_not_exact(monkeypatch):
+    upslope.train("CartPole-v1", SMALL, steps=100, out="run")
+    monkeypatch.setattr("upslope.run.checkpointer.cpu_kind", lambda: "other")
+    with pytest.warns(UserWarning, match="the CPU was .*, and is now other"):
+        upslope.resume("run", steps=200)
+
+
+def test_a_new_torch_matters_only_to_a_run_that_uses_it(backend, monkeypatch):
+    upslope.train("CartPole-v1", SMALL, steps=100, backend=backend, out="run")
+    newer = checkpointer.versions() | {"torch": "99.0"}
+    monkeypatch.setattr(checkpointer, "versions", lambda: newer)
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        upslope.resume("run", steps=200)
+    is_told = any("torch was" in str(warning.message) for warning in heard)
+    assert is_told == (backend == "autograd")
+
+
+def test_the_best_policy_is_kept_when_the_metric_changes():
+    upslope.train("CartPole-v1", SMALL, steps=2000, metric="length", out="run")
+    best, settings = Path("run/best.safetensors").read_bytes(), Path("run/settings.toml")
+    settings.write_text(settings.read_text().replace('"length"', '"-length"'))
+    with pytest.warns(UserWarning, match="metric was length"):
+        upslope.resume("run", steps=3000)
+    assert Path("run/before-resume-1/best.safetensors").read_bytes() == best

@@ -173,13 +173,14 @@ def _has_other_code(
 ) -> bool:
     """Say whether the env's code is not what the whole run was trained on, as far as it records."""
     from upslope.envs.lookup import find_env
+    from upslope.envs.state.fingerprint import is_same_code
     from upslope.run.setup import env_fingerprint
 
     recorded = record.versions.get(ENV_SOURCE)
     if recorded is None:
         return False
-    wrappers_now = absolute_wrappers(wrappers)
-    return bool(recorded != env_fingerprint(find_env(env, options), env, wrappers_now))
+    current = env_fingerprint(find_env(env, options), env, absolute_wrappers(wrappers))
+    return not is_same_code(recorded, current or "none")
 
 
 def _sampling_gap(record: "RunData", mean: float, episodes: int) -> list[str]:

@@ -29,6 +29,7 @@ from upslope.policy.model import Snapshot
 from upslope.policy.normalization import Moments
 from upslope.policy.observation_layout import columns
 from upslope.run.action_log import ActionLog, Position
+from upslope.run.cpu import cpu_kind
 from upslope.run.setup import Setup
 from upslope.signals import signals_deferred
 from upslope.storage.checkpoints import write_checkpoint
@@ -166,7 +167,7 @@ def checkpointing(
 def conditions_of(setup: Setup) -> dict[str, Any]:
     """Return what has to stay the same for a resumed run to take the same path."""
     config = setup.config
-    conditions = {**settings_of(config), **versions()}
+    conditions = {**settings_of(config), **versions(), "the CPU": cpu_kind()}
     if config.backend == "fused":
         conditions["the BLAS thread count"] = setup.threads
         if setup.state.agent.network.trunk is None:

@@ -20,7 +20,7 @@ from upslope.config.run import UNNAMED, RunConfig, Wrapper
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.lookup import EnvLike, check_options
 from upslope.envs.random_state import seed_globals, set_global_states
-from upslope.envs.state.fingerprint import file_of
+from upslope.envs.state.fingerprint import file_of, is_same_code
 from upslope.errors import InputError, log
 from upslope.files import fixed, shown
 from upslope.policy.file import DamagedError, StoredAgent, open_agent, read_stored
@@ -120,8 +120,11 @@ def set_up_resumed(
             restore_state(state, saved.checkpoint.training["state"])
             then = saved.checkpoint.training["conditions"]
             was = Goal.of(then.get("metric", "return"), config.stop_at, bool(then["eval_every"]))
-            if was != config.goal:
+            if was != config.goal and state.best is not None:
                 state.best = None  # Its score is of another measure.
+                if folder is not None:
+                    aside = folder.set_aside([BEST])
+                    log.warning("The best policy is chosen afresh. The last is kept in %s.", aside)
             if config.goal.info_key not in (None, was.info_key):
                 state.open_episodes.sampler, state.candidate = FairSampler(), None
         elif saved is not None and saved.rows:
@@ -175,7 +178,7 @@ def _log_imports(setup: Setup, saved: SavedRun, folder: RunFolder) -> None:
             continue
         verdict = "The run does not record whether its code has changed."
         if key in saved.fingerprints and key in setup.fingerprints:
-            same = saved.fingerprints[key] == setup.fingerprints[key]
+            same = is_same_code(saved.fingerprints[key], setup.fingerprints[key])
             verdict = f"Its code has {'not ' * same}changed since the run was saved."
         location, _, member = name.rpartition(":")
         if location.endswith(".py") and (copy := _nearer_copy(file, folder.path)):
@@ -191,7 +194,8 @@ def fingerprints_so_far(setup: Setup, saved: SavedRun | None, folder: RunFolder)
     recorded = fingerprints_in(read_versions(folder.path / SETTINGS))
     if saved.step < setup.config.steps:
         for key, old in recorded.items():
-            if not old.endswith(new := setup.fingerprints.get(key, "none")):
+            new = setup.fingerprints.get(key, "none")
+            if not is_same_code(old.rpartition("+")[2], new):
                 recorded[key] = f"{old}+{new}"
     return recorded
 
@@ -265,7 +269,7 @@ def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) ->
     if action_log is not None and action_log.left_out:
         reasons.append(
             f"{_listed(action_log.left_out)} could not be restored, and may differ (to avoid that, "
-            "keep state in numbers, arrays, lists or dicts)"
+            "keep state in numbers, arrays, lists or dicts, and seed what the constructor draws)"
         )
     reasons += _code_changes(setup, saved)
     if saved.checkpoint is not None:
@@ -304,7 +308,8 @@ def _code_changes(setup: Setup, saved: SavedRun) -> list[str]:
     if was != now and UNNAMED not in was + now:
         reasons.append(f"the wrappers were {was or 'none'}, and are now {now or 'none'}")
     for key, role in (ENV_SOURCE, "env"), (NETWORK_SOURCE, "network"):
-        if key in then and key in setup.fingerprints and then[key] != setup.fingerprints[key]:
+        current = setup.fingerprints.get(key)
+        if key in then and current is not None and not is_same_code(then[key], current):
             reasons.append(f"the {role}'s code has changed")
     return reasons
 

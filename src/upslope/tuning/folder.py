@@ -11,8 +11,10 @@ from optuna import get_all_study_names
 from sqlalchemy import URL
 
 from upslope.config.env_options import literal
+from upslope.config.file import fingerprints_in
 from upslope.config.run import RunConfig
 from upslope.credentials import redacted, scrubbed
+from upslope.envs.state.fingerprint import is_same_code
 from upslope.errors import InputError
 from upslope.files import fixed, make_parent, replace_file
 from upslope.storage.folder import REPORT, holds_run, locked, policy_file
@@ -64,13 +66,22 @@ def open_study(
             (holding if url else stack).enter_context(locked(name, patience=3))
             replace_file(folder / STUDY, json.dumps(record, indent=2).encode())
         storage = storage or stack.enter_context(opened(local_url(folder)))
-        # An earlier release named a study after its secrets too.
-        is_earlier = study_name(experiment) in get_all_study_names(storage)
-        title = study_name(experiment if is_earlier else public)
+        title = _first_format_name(experiment)
+        if title not in get_all_study_names(storage):
+            title = study_name(public)
         study = Study(storage, title, search, defaults, seed)
         if url is None:  # With the lock held, those are left from a command that was killed.
             study.give_up_running(own_only=False)
         yield study
+
+
+def _first_format_name(experiment: dict[str, str]) -> str:
+    """Return the name that the first release gave this study. It covered the options' secrets, and
+    only the outline of each fingerprint."""
+    named = dict(experiment)
+    for key in fingerprints_in(experiment):
+        named[key] = experiment[key].partition(".")[0]
+    return study_name(named)
 
 
 def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
@@ -99,6 +110,9 @@ def _require_same(name: Path, record: dict[str, Any]) -> None:
         advice = "Give the same --storage" if stored.get("shared") else "Leave --storage out"
         raise InputError(f"The study in {name} is stored elsewhere. {advice}, or another folder.")
     stored = _without_secrets(stored)
+    for key, recorded in fingerprints_in(stored).items():
+        if is_same_code(recorded, record.get(key, "none")):
+            stored[key] = record[key]
     changes = [
         f"the {key.removesuffix('_source')}'s code has changed"
         if key.endswith("_source")
