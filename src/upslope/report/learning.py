@@ -30,6 +30,8 @@ _COLLAPSED = 0.5
 """The share of the highest gain that has been lost again."""
 _FALLEN = 0.15
 """Likewise. A run that has lost this much has not levelled off."""
+_FEWEST_FLAT_ROWS = 10
+"""A shorter curve that rises within its noise is not called flat."""
 _WIDE_GAP = 0.5
 
 Trend = Literal["still improving", "levelled off", "fallen", "collapsed"]
@@ -223,5 +225,7 @@ def trend_of(metrics: Metrics, last: Returns, baseline: Returns, envs: int) -> T
     if rise <= _STILL_GAINING * whole_gain:
         return "levelled off"
     if not Gain.of(last, baseline).is_clear or now - baseline.mean < 3 * error:
-        return "still improving" if rise > 3 * error else "levelled off"
+        if rise > 3 * error:
+            return "still improving"
+        return "levelled off" if len(returns) >= _FEWEST_FLAT_ROWS else None
     return "still improving" if rise > error else None
