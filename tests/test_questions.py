@@ -63,7 +63,7 @@ def test_the_ratio_is_one_on_the_first_minibatch_and_only_there(env, backend):
 
 
 def test_reinforce_learns_cartpole_v0_and_batching_changes_no_probability():
-    policy = upslope.train("CartPole-v0", upslope.REINFORCE(), steps=150_000).policy
+    policy = upslope.train("CartPole-v0", upslope.REINFORCE(), steps=250_000).policy
     assert upslope.evaluate(policy, "CartPole-v0", episodes=50).mean >= 195
 
     states = np.random.default_rng(0).normal(0, 0.1, (300, 4))

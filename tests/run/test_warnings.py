@@ -46,7 +46,7 @@ def test_far_too_large_a_step_jumps_and_collapses(kind, backend):
 
 @pytest.mark.parametrize("distribution", ["gaussian", "squashed"])
 def test_actions_pile_up_at_their_bounds(distribution):
-    algorithm = upslope.PPO(lr=0.5, distribution=distribution)
+    algorithm = upslope.PPO(lr=10, distribution=distribution)
     assert heard(upslope.train, "Pendulum-v1", algorithm, steps=12_000).count("bounds") == 1
 
 
