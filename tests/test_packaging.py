@@ -3,10 +3,12 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,6 +33,16 @@ def test_the_wheel_trains_even_where_no_cache_can_be_written():
     )
     assert result.stderr.count("Compiling the fused learner") == 1
     assert json.loads(result.stdout)["return"] > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [("tensorboard", "2.16.1"), ("tensorboard", "2.17.0"), ("google-crc32c", "1.6.0")],
+)
+def test_releases_that_are_known_to_do_harm_are_ruled_out(name, version):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    ranges = {need.name: need.specifier for need in map(Requirement, project["dependencies"])}
+    assert version not in ranges[name]
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.stem)
