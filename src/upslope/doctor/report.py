@@ -72,6 +72,8 @@ class Report:
             del entry["excerpt"], entry["patches"]
             if self.is_of_a_script:
                 entry["edit"] = finding.edit
+            else:
+                del entry["edit_risk"], entry["edit_errors"]
         return found
 
     def __repr__(self) -> str:

@@ -95,7 +95,7 @@ def run(
     guard = [sys.executable, "-I", "-S", "-c", _GUARD]
     with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
         start = partial(
-            subprocess.Popen,
+            subprocess.Popen[bytes],
             command,
             cwd=cwd,
             env=environment,
