@@ -8,27 +8,33 @@ SECRET = "(a secret)"
 
 _ALWAYS_SECRET = re.compile(
     r"""(
-        password | passwd | passphrase | secret | credentials? | authorization
-        | (^|_) (pass | pwd | pw | auth | cookies? | creds)
-        | (api | access | secret | private | license | auth | app | client | account) _? key
+        (password | passwd | passphrase | secret | credential | authorization | cookie) s?
+        | webhook (_url)?
+        | (^|_) (pass | pwd | pw | auth | creds)
+        | (api | access | secret | private | license | auth | app | client | account)
+            _? key (s | _id)?
         | (^ | api | access | auth | bearer | refresh | session | bot) _? token
-    ) s? (_?\d+)? $""",
+    ) (_?\d+)? $""",
     re.VERBOSE,
 )
-_MAYBE_SECRET = re.compile(r"(^|_)(key|token)s?(_?\d+)?$")
+_MAYBE_SECRET = re.compile(r"(^|_)(key|token|api|app_?id)s?(_?\d+)?$")
 """Names such as `wandb_key` and `hf_token`, but also `sort_key` and `pad_token`."""
-_PLAIN_WORD = re.compile(
-    r"""[A-Za-z][a-z]{0,14} \d{0,2} ([_ /-] [a-z]{1,15} \d{0,2})*  # robot0_eef_pos
-        | [<\[] .{0,18} [>\]]  # <pad>
-        | .{0,4}""",
+_LOOKS_RANDOM = re.compile(
+    r"""[A-Za-z0-9]{16}
+        | (?=[A-Za-z]*\d) (?=\d*[A-Za-z]) [A-Za-z0-9]{12}
+        | [A-Za-z] \d+ [A-Za-z]+ \d+ [A-Za-z]""",
     re.VERBOSE,
 )
+_TICKER_OR_MARK = re.compile(r"[A-Z]{2,5}([-/_][A-Z]{2,5})?|[<\[].{0,18}[>\]]")
+"""What a plain `token` may hold without being a secret, such as `ETH` or `<pad>`."""
 
 _SECRETS_IN_TEXT = [
     re.compile(r"://[^\s/:]*:(?P<secret>[^\s]{1,500})@"),  # postgresql://me:PASSWORD@host
     re.compile(r"://(?P<secret>[\w-]{16,500})@"),  # https://TOKEN@host
+    re.compile(r"(/webhooks/|hooks\.slack\.com/services/|/bot\d+:)(?P<secret>[\w/-]+)"),
     re.compile(
-        r"(password|passwd|pwd|secret|token|api[_-]?key|accountkey|[?&](key|sig|signature|auth))"
+        r"(password|passwd|pwd|secret|token|api[_-]?key|accountkey"
+        r"|[?&](key|sig|signature|auth|appid))"
         r"""["']?\s?[=:]\s?["']?(?P<secret>[^\s&;,"']+)""",
         re.IGNORECASE,
     ),
@@ -39,6 +45,7 @@ _SECRETS_IN_TEXT = [
 
 _SMALLEST_SECRET_NUMBER = 1000
 """A command line reads `password=123456` as a number. `secret=7` is a guessing game's answer."""
+_LONGEST_NAME = 40
 _SHORTEST_SCRUBBED = 4
 """A shorter secret would match too much other text."""
 
@@ -77,7 +84,14 @@ def _redacted(value: Any, name: str) -> Any:
             entries[key] = _redacted(item, inner_name)
         return value if all(entries[key] is value[key] for key in value) else entries
     if type(value) in (list, tuple, set):
-        items = [_redacted(item, name) for item in value]
+        items, inner_name = [], name
+        for item in value:
+            items.append(_redacted(item, inner_name))
+            # A flag or a header names the next item, as in ["--password", "..."].
+            names_next = isinstance(item, str) and "-" in item and len(item) < _LONGEST_NAME
+            names_next = names_next or item == "Authorization"
+            is_free = not _ALWAYS_SECRET.search(name)
+            inner_name = _snake_case(item).lstrip("_") if names_next and is_free else name
         is_same = all(item is given for item, given in zip(items, value, strict=True))
         return value if is_same else type(value)(items)
     if _is_secret(value, name):
@@ -90,15 +104,14 @@ def _redacted(value: Any, name: str) -> Any:
 
 def _is_secret(value: Any, name: str) -> bool:
     if type(value) is int:
-        is_count = name.endswith("s") and not name.endswith("pass")
         is_long = value >= _SMALLEST_SECRET_NUMBER
-        return is_long and not is_count and bool(_ALWAYS_SECRET.search(name))
+        return is_long and not name.endswith("token") and bool(_ALWAYS_SECRET.search(name))
     if not isinstance(value, str | bytes) or not value:
         return False
+    text = value if isinstance(value, str) else value.decode(errors="replace")
     if _ALWAYS_SECRET.search(name):
-        return True
-    is_plain_word = isinstance(value, str) and _PLAIN_WORD.fullmatch(value)
-    return bool(_MAYBE_SECRET.search(name)) and not is_plain_word
+        return not (name == "token" and _TICKER_OR_MARK.fullmatch(text))
+    return bool(_MAYBE_SECRET.search(name) and _LOOKS_RANDOM.search(text))
 
 
 def _redacted_text(text: str) -> str:

@@ -4,9 +4,11 @@ import difflib
 import logging
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from upslope.credentials import scrubbed
 from upslope.text import counted
@@ -71,6 +73,24 @@ def describe(error: BaseException) -> str:
 def ending(status: int) -> str:
     """How a process ended, by its exit code."""
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+@contextmanager
+def sparing_our_warnings() -> Iterator[None]:
+    """Limit to other modules any filter for all warnings that a user's code sets within this block.
+
+    Some env packages ignore every warning, which would hide that a resume is not exact. Others turn
+    every warning into an error, which would end the run.
+    """
+    before = list(warnings.filters)
+    try:
+        yield
+    finally:
+        for entry in reversed(list(warnings.filters)):
+            action, message, category, module, _ = entry
+            if entry not in before and message is None and module is None:
+                cast(list[object], warnings.filters).remove(entry)
+                warnings.filterwarnings(action, "", category, r"(?!upslope\.)")  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -74,9 +74,9 @@ def can_recur_by_chance(score: float) -> bool:
     return is_whole or math.isclose(score, float(f"{score:.4g}"), rel_tol=1e-6)
 
 
-def score_labels(scores: Sequence[float]) -> list[Hashable]:
-    """Label scores for `paired_difference`, so that repeats which are no chance share a label."""
+def score_labels(*sides: Sequence[float]) -> list[Hashable]:
+    """Label single or paired scores, so that repeats which are no chance share a label."""
     labels: list[Hashable] = []
-    for index, score in enumerate(scores):
-        labels.append(index if can_recur_by_chance(score) else repr(score))
+    for index, scores in enumerate(zip(*sides, strict=True)):
+        labels.append(index if all(map(can_recur_by_chance, scores)) else scores)
     return labels

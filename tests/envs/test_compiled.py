@@ -236,7 +236,7 @@ def test_no_cache_hides_an_edit(script):
 def test_the_command_trains_and_films(script, command):
     script()
     assert (
-        "compiled rollouts" in command("train", "ppo", "mine.py:env", "--steps=8e3", "--out=run")[2]
+        "compiled rollouts" in command("train", "ppo", "mine.py:env", "--steps=3e4", "--out=run")[2]
     )
     assert upslope.evaluate(upslope.load("run"), "mine.py:env", episodes=2).mean == 250
     assert command("eval", "run", "--episodes=1", "--gif=play.gif")[0] == 0

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
-from repeating_envs import Coin, Market, buy, sell
+from repeating_envs import Coin, Market, Stream, buy, sell
 from scipy import stats
 
 import upslope
@@ -19,8 +19,9 @@ from upslope.evaluation.players import player_for
 from upslope.policy.model import Origin
 from upslope.report.learning import learning_of, summarized
 from upslope.report.run_data import read_run_data
-from upslope.tuning.pool import Job
 from upslope.tuning.trial import Training
+from upslope.tuning.tuner import Confirmation
+from upslope.tuning.worker import Job
 
 TINY = upslope.PPO(envs=2, horizon=4)
 
@@ -51,6 +52,7 @@ def plain_loop(env, act, episodes):
         partial(Market, days=100, jitter=0.1),
         Coin,
         partial(Coin, seeded_start=True),
+        partial(Stream, jitter=0.1),
     ],
 )
 def test_an_env_that_goes_by_its_history_plays_on_as_in_a_plain_loop(env):
@@ -88,6 +90,26 @@ def test_a_cursor_that_goes_round_only_in_part_counts_each_day_once(whole_number
 def test_a_backtest_has_no_interval(baseline):
     difference = compared(Market, buy, baseline)
     assert (difference.pairs, difference.interval, difference.is_clear) == (1, None, False)
+
+
+def test_a_few_data_sets_in_a_random_order_count_once_each():
+    class Shuffled(Market):
+        def reset(self, *, seed=None, options=None):
+            self.day = np.random.default_rng(seed).integers(5)
+            return super().reset(seed=seed)
+
+    assert compared(partial(Shuffled, days=5, whole_numbers=True), buy, sell).pairs == 5
+
+
+def test_both_players_meet_what_a_constructor_draws_with_no_seed():
+    difference = compared(partial(Market, path=None), buy, buy)
+    assert difference.policy == difference.baseline != 0
+
+
+def test_random_play_does_not_begin_in_the_middle_of_an_episode():
+    upslope.train(Stream, upslope.PPO(lr=1e-9, epochs=1), steps=12_288, out="run")
+    learning = learning_of(read_run_data(Path("run")))
+    assert learning.baseline.mean == pytest.approx(5, abs=1)
 
 
 def test_eval_gives_no_verdict_on_a_backtest(command):
@@ -143,6 +165,12 @@ def test_a_study_confirms_on_episodes_that_its_search_did_not_see():
     for episode_set in 0, 2:
         expected = np.mean(returns[5 * episode_set :][:5])
         assert training(Job({}, 0, episode_set), print) == pytest.approx(expected)
+
+
+def test_seeds_that_all_play_the_same_backtest_alike_confirm_nothing():
+    confirmation = Confirmation([1, 2, 3], [0.0123456] * 3, [0.0] * 3)
+    assert (confirmation.difference().pairs, confirmation.is_better) == (1, False)
+    assert Confirmation([1, 2, 3], [500.0] * 3, [9.0] * 3).is_better
 
 
 def test_check_plays_on_through_the_data():

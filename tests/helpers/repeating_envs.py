@@ -46,6 +46,25 @@ class Coin(gymnasium.Env):
         return np.zeros(1), shared + 0.2 * own[action], self.time == 4, False, {}
 
 
+class Stream(gymnasium.Env):
+    """Only `step` moves its cursor, and an episode ends where a batch of the data does."""
+
+    observation_space, action_space = Box(0, 1, (1,), np.float64), Discrete(2)
+
+    def __init__(self, jitter=0):
+        self.labels, self.cursor = np.random.default_rng(0).integers(2, size=700), 0
+        self.jitter = jitter
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.jitter * self.np_random.random(1), {}
+
+    def step(self, action):
+        self.cursor += 1
+        reward = float(action == self.labels[self.cursor % 700]) + 1e-4 * self.cursor * self.jitter
+        return np.zeros(1), reward, self.cursor % 10 == 0, False, {}
+
+
 def buy(observation):
     return 1
 

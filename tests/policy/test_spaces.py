@@ -90,7 +90,7 @@ def test_bounded_distributions_learn_several_dimensions(distribution, backend):
             return -np.square((action - answers[self.cue]) / (space.high - space.low)).sum()
 
     algorithm = upslope.PPO(envs=4, horizon=64, lr=3e-3, distribution=distribution)
-    upslope.train(partial(Near, actions=space), algorithm, steps=8000, backend=backend, out="run")
+    upslope.train(partial(Near, actions=space), algorithm, steps=16e3, backend=backend, out="run")
     misses = (upslope.load("run").act([0, 1, 2]) - answers) / (space.high - space.low)
     assert np.abs(misses).max() < 0.05
 

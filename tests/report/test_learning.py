@@ -77,12 +77,14 @@ def test_a_run_that_learned_says_so_last_and_atop_its_report(command):
 
 
 def test_a_run_that_did_not_points_to_check(command):
-    """The env's luck is seeded, or one run in forty would beat random play by chance."""
+    """Every walk pays the same, or one run in forty would beat random play by chance."""
     Path("deaf.py").write_text(
         "from envs_to_check import Walk\n"
         "class Deaf(Walk):\n"
         "    def move(self, action):\n"
         "        super().move(int(self.np_random.integers(2)))\n"
+        "    def pay(self):\n"
+        "        return float(self.x == self.goal or self.time == 12)\n"
     )
     env = f"{Path.cwd() / 'deaf.py'}:Deaf"
     _, text, _ = command("train", "ppo", env, "--steps=3e4", "--env-workers=0", "--out=run")

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import tomllib
 import warnings
 from functools import partial
@@ -285,3 +287,36 @@ def test_the_best_policy_is_kept_when_the_metric_changes():
     with pytest.warns(UserWarning, match="metric was length"):
         upslope.resume("run", steps=3000)
     assert Path("run/before-resume-1/best.safetensors").read_bytes() == best
+
+
+@pytest.mark.parametrize("action", ["error", "ignore"])
+def test_an_envs_filter_for_all_warnings_neither_hides_ours_nor_ends_the_run(action):
+    Path("loud.py").write_text(
+        "import gymnasium, warnings\n"
+        f"warnings.filterwarnings({action!r})\n"
+        "class Pole(gymnasium.Wrapper):\n"
+        "    def __init__(self): super().__init__(gymnasium.make('CartPole-v1'))\n"
+    )
+    with warnings.catch_warnings():
+        upslope.train("loud.py:Pole", SMALL, steps=100, out="run")
+    settings = Path("run/settings.toml")
+    settings.write_text(settings.read_text().replace("gamma = 0.99", "gamma = 0.9"))
+    command = [sys.executable, "-m", "upslope", "resume", "run", "--steps=200"]
+    errors = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "not exact: gamma was 0.99, and is now 0.9." in errors
+
+
+def test_a_space_that_has_been_printed_is_the_same_space():
+    Path("shared.py").write_text(
+        "import gymnasium, numpy as np\n"
+        "class Still(gymnasium.Env):\n"
+        "    observation_space = gymnasium.spaces.Box(-9, 9, (1,))\n"
+        "    action_space = gymnasium.spaces.Discrete(2)\n"
+        "    def reset(self, **_): return np.zeros(1, 'f'), {}\n"
+        "    def step(self, action): return np.zeros(1, 'f'), action, True, False, {}\n"
+    )
+    for folder in "first", "run":
+        upslope.train("shared.py:Still", SMALL, steps=100, out=folder)
+    command = [sys.executable, "-m", "upslope", "resume", "run", "--steps=200"]
+    errors = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "not exact" not in errors

@@ -43,12 +43,19 @@ def leaks(folder, *texts):
     ("options", "recorded"),
     [
         ({"password": 123456, "apiKey": "abc"}, {"password": SECRET, "apiKey": SECRET}),
-        ({"hf_token": "x9Y2k7Q1", "KEY": "A1B2C3"}, {"hf_token": SECRET, "KEY": SECRET}),
+        ({"hf_token": "x9Y2k7Q1", "KEY": "A1B2C3D4"}, {"hf_token": SECRET, "KEY": SECRET}),
         ({"auth": ("me", "pw")}, {"auth": (SECRET, SECRET)}),
         ({"c": [{"X-API-Key": "k", "size": 3}]}, {"c": [{"X-API-Key": SECRET, "size": 3}]}),
         ({"url": "redis://:p@ss/w@host/0"}, {"url": f"redis://:{SECRET}@host/0"}),
         ({"url": "https://h/q?apikey=K&x=1"}, {"url": f"https://h/q?apikey={SECRET}&x=1"}),
         ({"dsn": "host=h password=pw user=u"}, {"dsn": f"host=h password={SECRET} user=u"}),
+        (
+            {"APCA_API_KEY_ID": "K", "appid": "9f8e7d6c"},
+            {"APCA_API_KEY_ID": SECRET, "appid": SECRET},
+        ),
+        ({"headers": [("X-Api-Key", "k")]}, {"headers": [("X-Api-Key", SECRET)]}),
+        ({"args": ["--password", "k", "-v"]}, {"args": ["--password", SECRET, "-v"]}),
+        ({"url": "https://h/api/webhooks/1/k"}, {"url": f"https://h/api/webhooks/{SECRET}"}),
         ({"header": "Bearer abcd1234efgh"}, {"header": f"Bearer {SECRET}"}),
     ],
 )
@@ -66,6 +73,11 @@ def test_ordinary_options_are_no_secrets():
         "obs_key": "desired_goal",
         "obs_keys": ["robot0_eef_pos", "object-state"],
         "key": "Close",
+        "token": "WETH-USDC",
+        "tokens": ["BTC", "eth"],
+        "dataset_key": "BTCUSDT_1h",
+        "s3_key": "prices/2020/aapl.csv",
+        "columns": ["token", "price"],
         "has_key": True,
         "key_color": "red",
         "monkey": "A1B2C3",
@@ -116,7 +128,8 @@ def test_an_envs_error_does_not_pass_it_on(command):
     assert ("no reply from" in out, leaks("run", out, err)) == (True, [])
 
 
-def test_seeds_get_it_and_store_none(command):
+def test_seeds_get_it_and_store_none(command, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "helpers"))
     words = "train", "ppo", "market.py:make", *QUICK, *FLAGS, "--seeds", "1", "--out=runs"
     status, out, err = command(*words)
     assert (status, leaks("runs", out, err)) == (0, [])

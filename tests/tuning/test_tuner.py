@@ -16,11 +16,12 @@ from upslope.config.run import RunConfig
 from upslope.processes import job_number
 from upslope.tuning import pool as pool_module
 from upslope.tuning import study as study_module
-from upslope.tuning.pool import Job, Result, worker_pool
+from upslope.tuning.pool import worker_pool
 from upslope.tuning.results import Results
 from upslope.tuning.search import read_search
 from upslope.tuning.study import Study
 from upslope.tuning.tuner import Confirmation, Tuner
+from upslope.tuning.worker import Job, Result
 
 pytestmark = pytest.mark.usefixtures("no_worker_is_left")
 

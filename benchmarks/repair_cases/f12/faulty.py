@@ -1,4 +1,5 @@
 import random
+
 import numpy as np
 import torch
 from torch import nn, optim

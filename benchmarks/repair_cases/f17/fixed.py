@@ -1,4 +1,6 @@
-import gymnasium as gym, numpy as np, torch
+import gymnasium as gym
+import numpy as np
+import torch
 import torch.nn as tnn
 
 

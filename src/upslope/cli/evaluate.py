@@ -79,6 +79,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
         None if arguments.env else env,
         wrappers if arguments.wrappers is None else (),
     )
+    now = absolute_name(env), redacted(options), absolute_wrappers(wrappers)
+    then = trained.env, redacted(trained.env_options), trained.wrappers
+    record = _run_beside(file, now == then)
+    # As in training, the code is read before an env is made, which may import more.
+    is_edited = record is not None and _has_other_code(record, env, options, wrappers)
     task = trained, env, options, wrappers, eval_config
     # The baseline goes first, so that a mistake in it shows at once.
     baseline = None if arguments.baseline is None else find_baseline(arguments.baseline)
@@ -92,10 +97,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     lines = [f"Mean return over {counted(eval_config.episodes, 'episode')} of {played}: {score}"]
     lines += _info_lines(evaluation.info, ours)
     result, status = asdict(evaluation), 0
-    now = absolute_name(env), redacted(options), absolute_wrappers(wrappers)
-    then = trained.env, redacted(trained.env_options), trained.wrappers
-    record = _run_beside(file, now == then)
-    if record and _has_other_code(record, env, options, wrappers):
+    if is_edited:
         lines.append("The env's code has changed since the run, so this score is not comparable.")
         record = None
     if record and deterministic and file.name == POLICY:

@@ -1,5 +1,6 @@
 """`--seeds`: one run for each seed, trained side by side and then compared."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,11 +10,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from upslope.cli.report import compare
 from upslope.cli.terminal import Outcome, say
-from upslope.config.run import RunConfig
+from upslope.config.env_options import encoded
+from upslope.config.run import RunConfig, wrapper_flags
 from upslope.config.validation import has_thousands_comma
+from upslope.credentials import redacted, withheld_options
 from upslope.errors import InputError, RunError, ending, log
 from upslope.files import FollowedFolder
 from upslope.processes import JOB_NUMBER, cores
@@ -35,13 +39,21 @@ def train_seeds(parent: Path, config: RunConfig, words: list[str]) -> Outcome:
     with ExitStack() as stack:
         for folder, each in folders.items():
             stack.enter_context(requested(folder, each))
-        return train_together(parent, list(folders), [])
+        # The folders alone would not do: they hold no secrets, and their code needs trust.
+        flags = [f"--env={config.env}", *wrapper_flags(config.wrappers)]
+        if config.network is not None:
+            flags.append(f"--network={config.network}")
+        names = withheld_options(redacted(config.env_options))
+        secrets = {name: config.env_options[name] for name in names}
+        return train_together(parent, list(folders), flags, secrets)
 
 
-def train_together(parent: Path, folders: list[Path], flags: list[str]) -> Outcome:
-    """`flags` are for `upslope resume`."""
+def train_together(
+    parent: Path, folders: list[Path], flags: list[str], options: dict[str, Any]
+) -> Outcome:
+    """Run `upslope resume` on each folder, with these flags and these further env options."""
     with closing(FollowedFolder(parent)) as followed:
-        pool = SeedPool(followed, [folder.name for folder in folders], flags, say)
+        pool = SeedPool(followed, [folder.name for folder in folders], flags, options, say)
         say(f"Training {counted(len(folders), 'run')} in {parent}, {pool.width} at a time")
         failures = pool.train()
         parent = followed.name
@@ -68,7 +80,8 @@ def _verdict(folders: list[Path]) -> str:
 
 
 SEED_WORKER = "UPSLOPE_SEED_WORKER"
-"""The environment variable that tells a process to stop when its standard input closes."""
+"""The environment variable that tells a process to stop when its standard input closes. It holds
+env options as JSON, since other users could read a secret on a command line."""
 
 _ERROR = "error: "
 _REFUSED = 2
@@ -76,10 +89,16 @@ _REFUSED = 2
 
 class SeedPool:
     def __init__(
-        self, parent: FollowedFolder, names: list[str], flags: list[str], say: Callable[[str], None]
+        self,
+        parent: FollowedFolder,
+        names: list[str],
+        flags: list[str],
+        options: dict[str, Any],
+        say: Callable[[str], None],
     ) -> None:
         """`names` are those of the run folders in `parent`."""
         self._parent, self._names, self._flags, self._say = parent, names, flags, say
+        self._options = options
         folders = [parent.name / name for name in names]
         each = max(getattr(read_run_config(folder).algorithm, "workers", 1) for folder in folders)
         self.width = max(1, min(len(folders), cores() // each))
@@ -108,7 +127,7 @@ class SeedPool:
         folder = self._parent.name / name
         variables = {
             "OMP_NUM_THREADS": str(self._threads),
-            SEED_WORKER: "1",
+            SEED_WORKER: json.dumps(encoded(self._options)),
             JOB_NUMBER: str(self._names.index(name)),
         }
         with self._starting:

@@ -35,10 +35,11 @@ def literal(text: str) -> Any:
 
 def stored(options: dict[str, Any]) -> dict[str, Any]:
     """Return the options as every file holds them: in plain values, and without their secrets."""
-    return _encoded(redacted(options))
+    return encoded(redacted(options))
 
 
-def _encoded(options: dict[str, Any]) -> dict[str, Any]:
+def encoded(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options in values that JSON and TOML can hold. `restored` is its inverse."""
     return {
         name: value if _is_plain(value) and not _is_literal(value) else {_LITERAL: repr(value)}
         for name, value in options.items()
@@ -59,7 +60,7 @@ def restored(options: dict[str, Any]) -> dict[str, Any]:
 
 def can_store(options: dict[str, Any]) -> bool:
     try:
-        return restored(_encoded(options)) == options
+        return restored(encoded(options)) == options
     except InputError:
         return False
 

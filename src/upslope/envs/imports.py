@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from upslope.errors import InputError, did_you_mean, refusing
+from upslope.errors import InputError, did_you_mean, refusing, sparing_our_warnings
 from upslope.files import fixed, working_directory
 
 _directories: dict[ModuleType, Path] = {}
@@ -29,7 +29,7 @@ class Named(NamedTuple):
 def import_named(name: str) -> Named:
     location, _, member = name.rpartition(":")
     before = working_directory()
-    with refusing(f"Importing {location} failed"):
+    with refusing(f"Importing {location} failed"), sparing_our_warnings():
         if not location.endswith(".py"):
             module = importlib.import_module(location)
         elif (path := fixed(location)).is_file():

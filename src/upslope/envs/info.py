@@ -27,8 +27,8 @@ class Episode(NamedTuple):
     """Its return."""
     length: float
     info: Info
-    checksum: int = 0
-    """In an evaluation: of its first observation, and of the last one that was acted on."""
+    glimpses: tuple[float, ...] = ()
+    """In an evaluation: some numbers of the first and the last observation that were acted on."""
 
 
 def numbers_in(info: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, float]:

@@ -24,7 +24,7 @@ from upslope.envs.old_gym import OldGymWrapper
 from upslope.envs.options import own_copy
 from upslope.envs.validation import refuse_other_interfaces
 from upslope.envs.wrapping import find_wrapper, wrapped
-from upslope.errors import InputError, TrainingWarning, did_you_mean
+from upslope.errors import InputError, TrainingWarning, did_you_mean, sparing_our_warnings
 
 EnvLike = str | Callable[..., Any]
 
@@ -76,9 +76,10 @@ def find_env(
     wraps = list(map(find_wrapper, wrappers))
 
     def make(count: int) -> Any:
-        made = source.make(count)
-        if wraps:
-            made = wrapped(made, wraps, source.label)
+        with sparing_our_warnings():
+            made = source.make(count)
+            if wraps:
+                made = wrapped(made, wraps, source.label)
         if fault := normalizer_fault(made):
             message = f"{source.label} is wrapped in {fault}."
             if not has_begun:

@@ -83,6 +83,19 @@ def seeded_globals(seed: np.random.SeedSequence) -> Iterator[None]:
         set_global_states(saved)
 
 
+@contextmanager
+def seeded_entropy(seed: np.random.SeedSequence) -> Iterator[None]:
+    """Make NumPy's unseeded generators repeatable, such as `default_rng()` or an env's `np_random`
+    before its first reset. They would take their seeds from the system."""
+    module = vars(np.random.bit_generator)
+    from_system = module["randbits"]
+    module["randbits"] = random.Random(int(seed.generate_state(1)[0])).getrandbits
+    try:
+        yield
+    finally:
+        module["randbits"] = from_system
+
+
 def _as_tuples(state: Any) -> tuple[Any, ...]:
     """JSON gives them back as lists."""
     version, words, spare = state

@@ -4,7 +4,6 @@ import math
 import pickle
 import statistics
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,11 +17,18 @@ from upslope.envs.info import TOO_MANY_KEYS, Episode, Info, InfoKeys, mean_of, n
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvSource
 from upslope.envs.make import make_envs
-from upslope.envs.random_state import global_states, seed_globals, seeded_globals
+from upslope.envs.random_state import global_states, seed_globals, seeded_entropy, seeded_globals
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import RunError, describe
 from upslope.evaluation.players import Act, Player
-from upslope.evaluation.repeats import TRIED_COPIES, Luck, luck_of, sample_labels
+from upslope.evaluation.repeats import (
+    TRIED_COPIES,
+    Luck,
+    carries_on,
+    glimpse_of,
+    luck_of,
+    sample_labels,
+)
 from upslope.intervals import Difference, paired_difference
 from upslope.text import counted
 
@@ -49,7 +55,9 @@ def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
     keys = dict.fromkeys(key for episode in episodes for key in episode.info)
     means = {key: mean_of(values_of(key, episodes)) for key in keys}
     info = {key: mean for key, mean in means.items() if mean is not None}
-    return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns, info)
+    mean = mean_of(returns)  # As in a row of metrics, so that the two agree to the last bit.
+    assert mean is not None
+    return Evaluation(mean, statistics.pstdev(returns), returns, info)
 
 
 def differences(policy: Sequence[Episode], baseline: Sequence[Episode]) -> dict[str, Difference]:
@@ -113,12 +121,20 @@ def _play(
         with _explained(envs):
             return play_round(player.start(envs, rng, rows), envs, seed, rows)
 
-    with seeded_globals(for_globals), make_envs(source, width) as copies:
+    with (
+        seeded_globals(for_globals),
+        seeded_entropy(for_globals),
+        make_envs(source, width) as copies,
+    ):
         envs = player.fitted(copies)
         luck, untouched = Luck.UNKNOWN, 0
         if total > TRIED_COPIES:
             with _explained(envs):
                 luck, untouched = luck_of(copies, eval_config.seed), TRIED_COPIES
+                # Playing on trial takes three episodes, which a small evaluation is spared.
+                matters = used_before > 0 or (luck is Luck.SEED and total > ENVS)
+                if matters and carries_on(copies, player, eval_config.seed):
+                    luck = Luck.HISTORY
 
         if luck is not Luck.SEED and isinstance(copies, SyncEnvs):
             single = player.fitted(copies.one(untouched))
@@ -167,7 +183,7 @@ def play_round(act: Act, envs: Envs, seed: int, rows: range) -> tuple[list[Episo
     """Play one episode in each of those envs. Returns them, and how many of them were cut."""
     observations, totals, lengths = envs.reset(seed), np.zeros(envs.count), np.zeros(envs.count)
     playing, steps, cut = np.isin(np.arange(envs.count), rows), 0, 0
-    checksums = {row: zlib.crc32(observations[row].tobytes()) for row in rows}
+    glimpses = {row: glimpse_of(observations, row) for row in rows}
     infos: dict[int, Info] = {}
     while playing.any():
         step, steps = envs.step(act(observations, envs.masks)), steps + 1
@@ -178,12 +194,10 @@ def play_round(act: Act, envs: Envs, seed: int, rows: range) -> tuple[list[Episo
             cut, ended = int(np.sum(playing & ~ended)), playing
         for index in ended.nonzero()[0].tolist():
             infos[index], playing[index] = numbers_in(step.infos[index]), False
-            checksums[index] = zlib.crc32(observations[index].tobytes(), checksums[index])
+            glimpses[index] += glimpse_of(observations, index)
         observations = step.observations
     require_finite(totals[rows], "a return")
     episodes = []
     for row in rows:
-        episodes.append(
-            Episode(float(totals[row]), float(lengths[row]), infos[row], checksums[row])
-        )
+        episodes.append(Episode(float(totals[row]), float(lengths[row]), infos[row], glimpses[row]))
     return episodes, cut

@@ -5,20 +5,27 @@ draw from a generator that its constructor seeded.
 """
 
 import pickle
+import zlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from enum import Enum, auto
 
 import numpy as np
 
+from upslope.arrays import Array
 from upslope.envs.info import Episode
 from upslope.envs.interface import Envs
 from upslope.envs.random_state import Generator, seed_globals, state_of
 from upslope.envs.sync import SyncEnvs
+from upslope.evaluation.players import Player
 from upslope.intervals import can_recur_by_chance
+from upslope.policy.observation_layout import columns
 
 TRIED_COPIES = 2
-"""`luck_of` resets this many copies, and leaves any others as they were made."""
+"""This many copies are tried, and any others are left as they were made."""
+
+_TRIED_STEPS = 2000
+_GLIMPSED_NUMBERS = 8
 
 _TELLING_VARIETY = 4
 """This many different episodes do not come again in the same order by chance."""
@@ -54,6 +61,32 @@ def luck_of(envs: Envs, seed: int) -> Luck:
     return Luck.UNKNOWN if with_other_seed == first else Luck.SEED
 
 
+def carries_on(envs: Envs, player: Player, seed: int) -> bool:
+    """Say whether two new copies play the same episode, and then another one, all from one seed.
+
+    That finds what resets alone do not show, such as a cursor that only `step` moves.
+    """
+    if not isinstance(envs, SyncEnvs):
+        return False
+
+    def checksum_of_episode(index: int) -> int:
+        env = player.fitted(envs.one(index))
+        seed_globals(np.random.SeedSequence(seed))
+        act = player.start(env, np.random.default_rng(seed), range(1))
+        observations, checksum = env.reset(seed), 0
+        for _ in range(_TRIED_STEPS):
+            checksum = zlib.crc32(observations.tobytes(), checksum)
+            step = env.step(act(observations, env.masks))
+            checksum = zlib.crc32(step.rewards.tobytes(), checksum)
+            if step.terminated[0] or step.truncated[0]:
+                break
+            observations = step.observations
+        return checksum
+
+    first = checksum_of_episode(0)
+    return checksum_of_episode(0) != first and checksum_of_episode(1) == first
+
+
 def _luck_of_vector_env(envs: Envs, seed: int) -> Luck:
     def first_observations() -> set[bytes]:
         seed_globals(np.random.SeedSequence(seed))
@@ -79,7 +112,7 @@ def sample_labels(policy: Sequence[Episode], baseline: Sequence[Episode]) -> lis
     """Label each pair of episodes, so that pairs which repeat each other share a label.
 
     Two tosses of a coin may be equal and are still two samples. So equal episodes count as one only
-    if the whole series runs in a cycle, or if their return is too exact to recur by chance.
+    if the whole series runs in a cycle, or if they hold a number too exact to recur by chance.
     """
     ours = [_outline(episode) for episode in policy]
     theirs = [_outline(episode) for episode in baseline]
@@ -88,13 +121,22 @@ def sample_labels(policy: Sequence[Episode], baseline: Sequence[Episode]) -> lis
     for side, outlines in enumerate([theirs, ours]):
         counts = Counter(outlines)
         for index, outline in enumerate(outlines):
-            if counts[outline] > 1 and not can_recur_by_chance(outline[0]):
+            if counts[outline] > 1 and not all(map(can_recur_by_chance, outline)):
                 labels[index] = side, outline
     return labels
 
 
-def _outline(episode: Episode) -> tuple[float, float, int]:
-    return episode.total, episode.length, episode.checksum
+def glimpse_of(observations: Array, row: int) -> tuple[float, ...]:
+    """Return a few evenly spaced numbers of one observation, which tell episodes apart."""
+    numbers = []
+    for column in columns(observations):
+        values = np.ravel(column[row])
+        numbers += values[:: max(1, len(values) // _GLIMPSED_NUMBERS)].tolist()
+    return tuple(numbers)
+
+
+def _outline(episode: Episode) -> tuple[float, ...]:
+    return episode.total, episode.length, *episode.glimpses
 
 
 def _cycle_length(series: Sequence[Hashable]) -> int:

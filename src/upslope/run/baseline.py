@@ -18,7 +18,7 @@ from upslope.envs.random_state import seeded_globals
 from upslope.envs.sync import SyncEnvs
 from upslope.evaluation.episodes import play, play_round
 from upslope.evaluation.players import AgentPlayer, Player, RandomPlayer, random_actions
-from upslope.evaluation.repeats import TRIED_COPIES, Luck, luck_of
+from upslope.evaluation.repeats import TRIED_COPIES, Luck, carries_on, luck_of
 from upslope.report.learning import summarized
 from upslope.run.goal import EVALUATION_SEED, scoring_source
 from upslope.run.setup import Setup
@@ -72,16 +72,24 @@ def copies_repeat_each_other(setup: Setup) -> bool:
         warnings.catch_warnings(action="ignore"),
         make_envs(scoring_source(setup), TRIED_COPIES) as copies,
     ):
-        return luck_of(copies, EVALUATION_SEED) is Luck.HISTORY
+        if luck_of(copies, EVALUATION_SEED) is Luck.HISTORY:
+            return True
+        steps_needed = _FEWEST_EPISODES * setup.state.notes[_FIRST_LENGTH]
+        can_afford_play = steps_needed <= _REPLAY_SHARE * setup.state.step
+        return can_afford_play and carries_on(copies, RandomPlayer(), EVALUATION_SEED)
     return False
 
 
 def played_anew(setup: Setup) -> tuple[Returns | None, Returns | None]:
-    """Return the scores of the policy and of random play, each on one new copy of the env."""
+    """Return the scores of the policy and of random play, each on one new copy of the env.
+    They are None if too few episodes fit."""
     state = setup.state
     longest = max(state.notes[_FIRST_LENGTH], *(episode.length for episode in state.recent))
-    count = int(np.clip(_REPLAY_SHARE * state.step / longest, _FEWEST_EPISODES, RECENT))
-    eval_config = EvalConfig(episodes=count, seed=EVALUATION_SEED)
+    count = min(int(_REPLAY_SHARE * state.step / longest), RECENT)
+    if count < _FEWEST_EPISODES:
+        return None, None
+    seed = EVALUATION_SEED + setup.config.seed % 2**20 * RECENT  # Each run has luck of its own.
+    eval_config = EvalConfig(episodes=count, seed=seed)
 
     def scores_of(player: Player) -> Returns | None:
         episodes = play(player, scoring_source(setup), eval_config)

@@ -233,7 +233,7 @@ def restore_state(state: State, stored: dict[str, Any]) -> None:
     state.rng.bit_generator.state = stored["rng"]
     state.episodes, state.open_episodes.totals = episodes["count"], episodes["unfinished"]
     for numbers, info in zip_longest(episodes["recent"], episodes.get("infos", ()), fillvalue=()):
-        state.recent.append(Episode._make([*numbers, dict(info), 0]))
+        state.recent.append(Episode._make([*numbers, dict(info), ()]))
     state.info_keys.names = dict.fromkeys(episodes.get("info_keys", ()))
     state.discounted_returns.memory[:] = episodes["discounted"]
     state.open_episodes.memory = stored.get("memory")

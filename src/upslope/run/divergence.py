@@ -69,7 +69,10 @@ class DivergenceGuard(LearnerWrapper):
                 raise self._diverged()
 
     def _diverged(self) -> RunError:
-        return diverged("the loss or its gradient is", self._label, self._state.step)
+        has_own_network = self._state.agent.make_network is not None
+        return diverged(
+            "the loss or its gradient is", self._label, self._state.step, has_own_network
+        )
 
 
 def finite_snapshot(state: State, label: str) -> Snapshot:

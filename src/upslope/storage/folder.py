@@ -13,7 +13,15 @@ from upslope.config.env_options import secret_flags
 from upslope.config.file import config_text, read_config, read_versions
 from upslope.config.run import UNNAMED, RunConfig, unnamed_options
 from upslope.errors import Error, InputError, log
-from upslope.files import FolderGoneError, FollowedFolder, fixed, replace_file, shown, writing
+from upslope.files import (
+    FolderGoneError,
+    FollowedFolder,
+    delete_file,
+    fixed,
+    replace_file,
+    shown,
+    writing,
+)
 from upslope.storage.trust import code_named, remember_code, require_trust
 from upslope.text import command_line
 
@@ -75,7 +83,7 @@ class RunFolder:
         """Record the settings that the run will use."""
         text = config_text(config, fingerprints=self.fingerprints)
         self.write(lambda path: replace_file(path / SETTINGS, text.encode()))
-        (self.path / REQUEST).unlink(missing_ok=True)
+        delete_file(self.path / REQUEST)
         self.config = config
         remember_code(config)
 

@@ -19,8 +19,6 @@ from upslope.processes import JOB_NUMBER, POLL_SECONDS, DiedError, Workers, core
 from upslope.text import counted
 from upslope.tuning.worker import LIBRARIES, Job, Mishap, Objective, Progress, Result, death, serve
 
-__all__ = ["Job", "Pool", "Result", "worker_pool"]
-
 
 @dataclass
 class _Task:

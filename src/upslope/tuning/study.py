@@ -24,8 +24,8 @@ from optuna.exceptions import ExperimentalWarning, UpdateFinishedTrialError
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from upslope.tuning.pool import Result
 from upslope.tuning.search import Choice, Dimension, Settings, typed
+from upslope.tuning.worker import Result
 
 BEAT_SECONDS = 5.0
 SILENT_SECONDS = 30.0

@@ -14,7 +14,7 @@ from upslope.run.goal import EVALUATION_SEED, check_metric, episode_means, scori
 from upslope.run.setup import Setup, set_up
 from upslope.run.trainer import run_training
 from upslope.storage.logs import Row
-from upslope.tuning.pool import Job
+from upslope.tuning.worker import Job
 
 STAGES = 3
 """A trial may be pruned after each but the last of this many equal stretches."""

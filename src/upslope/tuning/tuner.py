@@ -11,10 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from upslope.errors import RunError
-from upslope.intervals import Difference, paired_difference
+from upslope.intervals import Difference, paired_difference, score_labels
 from upslope.text import counted
-from upslope.tuning.pool import Job, Pool
+from upslope.tuning.pool import Pool
 from upslope.tuning.study import Study, Trial
+from upslope.tuning.worker import Job
 
 FINALISTS = 3
 """Or a tenth of the trials, if that is more."""
@@ -37,8 +38,10 @@ class Confirmation:
     """Scores, with None for a run that failed."""
 
     def difference(self, sign: int = 1) -> Difference | None:
-        sides = self.winner, self.defaults
-        return paired_difference(*([math.nan if x is None else sign * x for x in s] for s in sides))
+        """Compare the seeds' scores. Seeds whose policies played the same episodes count once."""
+        winner = [math.nan if score is None else sign * score for score in self.winner]
+        defaults = [math.nan if score is None else sign * score for score in self.defaults]
+        return paired_difference(winner, defaults, score_labels(winner, defaults))
 
     @property
     def is_ahead(self) -> bool:

@@ -12,7 +12,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,16 +93,18 @@ def run(
     Overlay(settings["folder"], settings["copy"], str(scratch), settings["tmp"]).create()
     guard = [sys.executable, "-I", "-S", "-c", _GUARD]
     with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
-        start = partial(
-            subprocess.Popen[bytes],
-            command,
-            cwd=cwd,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            process_group=leader.pid,
-        )
+
+        def start() -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=leader.pid,
+            )
+
         with landlock.confined(start, [scratch, Path(settings["tmp"])]) as script:
             try:
                 progress = Progress(scratch / "traces", budget, settings["differentiates"])

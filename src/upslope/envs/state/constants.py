@@ -84,6 +84,8 @@ class Constants:
         if _tells_of_the_process(objects.value(slot)):
             return False
         kind = type(objects.by_name[name])
+        if issubclass(kind, gymnasium.Space) and str(key).endswith("_repr"):
+            return False  # A Box fills these in when it is first printed.
         if kind is EnvSpec or (kind.__name__, key) == ("CompiledEnv", "key"):
             return False
         holder, _, attribute = name.rpartition(".")
