@@ -367,7 +367,7 @@ def test_a_linked_folder_is_in_the_copy_under_both_names(folder, tmp_path):
     (folder / "code/data").symlink_to("../data")
     copy = tmp_path / "scratch" / "copy"
     copy_folder(folder, folder / "code/train.py", copy, megabytes=1)
-    assert sorted(copy.rglob("*.csv")) == [copy / "code/data/x.csv", copy / "data/x.csv"]
+    assert (copy / "code/data/x.csv").samefile(copy / "data/x.csv")
 
 
 def test_a_large_folder_is_copied_only_in_part(folder, tmp_path):

@@ -254,3 +254,17 @@ def test_an_older_landlock_stops_writes_and_the_report_names_its_gap(model, monk
     pretend_landlock(monkeypatch, 2)
     report = examined(f"import os\nos.system('echo new > {model}; rm {model}')")
     assert "`truncate`" in report.unprotected
+
+
+def test_a_link_within_the_project_is_a_link_in_the_copy():
+    Path("runs/1").mkdir(parents=True)
+    Path("runs/latest").symlink_to("1")
+    moving = "import os\nos.remove('runs/latest')\nos.symlink('2', 'runs/latest')\n"
+    assert examined(moving).crash is None
+    assert Path("runs/latest").readlink() == Path("1")
+
+
+@needs_landlock
+def test_a_scripts_own_typo_is_not_put_down_to_an_earlier_refusal(model):
+    report = examined(f"import os\nos.system('cp /dev/null {model}')\nopen('modle.pt')\n")
+    assert report.reason == "The script crashed."

@@ -125,6 +125,16 @@ HARMED = {
         restoring("detach", 1),
         "if step > 9999:\n    extra = tensor(values.numpy())\n(extra * y).backward()\n",
     ),
+    "a pretrained part that a detach freezes": (
+        "features = trunk(x).detach()\nloss = head(features).mean()\nloss.backward()\n",
+        restoring("detach", 1),
+        "trunk.load_state_dict(torch.load('trunk.pt'))\n",
+    ),
+    "a pretrained part that the optimizer leaves out": (
+        OPTIMIZING,
+        optimizing(2),
+        "critic.load_state_dict(torch.load('critic.pt'))\n",
+    ),
     "a draw that evaluation converts": (
         SAMPLING,
         restoring("sample", 3),

@@ -74,8 +74,7 @@ def guards_doing(ending: Ending, overlay: Overlay) -> str | None:
     no_fault = "That is no fault of the script's."
     if refusal := re.search(f"{REFUSAL}.*", message):
         return f"{refusal[0]} {no_fault}"
-    paths = re.findall(r"['\"](/[^'\"\n]+)['\"]", message)
-    paths += re.findall(r"(?<![\w./])/[\w./-]*\w", message)
+    paths = _full_paths_in(message)
     if not _is_from_python(traceback):
         for path in paths:
             if overlay.has_only_a_shadow(path) or overlay.has_only_a_shadow(str(Path(path).parent)):
@@ -86,12 +85,30 @@ def guards_doing(ending: Ending, overlay: Overlay) -> str | None:
     if not landlock.version() or any(map(_is_forbidden_anyway, paths)):
         return None
     is_aftermath = "Traceback (most" not in traceback or _AFTERMATH.search(message)
-    if _DENIED.search(ending.stderr if is_aftermath else message):
+    output = ending.stderr if is_aftermath else message
+    denials = [line for line in output.splitlines() if _DENIED.search(line)]
+    if re.search("FileNotFoundError|FileExistsError", message):  # The script may have a typo.
+        denials = [line for line in denials if _is_about(line, message)]
+    if denials:
         return (
             "The script most likely stopped because the doctor lets no compiled library or other "
             f"program write to your files. {no_fault} {_REPAIR}"
         )
     return None
+
+
+def _full_paths_in(text: str) -> list[str]:
+    quoted = re.findall(r"['\"](/[^'\"\n]+)['\"]", text)
+    return quoted + re.findall(r"(?<![\w./])/[\w./-]*\w", text)
+
+
+def _is_about(denial: str, message: str) -> bool:
+    """Say whether a refused write was to the path that an error names, or above or below it."""
+    for refused in map(Path, _full_paths_in(denial)):
+        for failed in map(Path, _full_paths_in(message)):
+            if refused.is_relative_to(failed) or failed.is_relative_to(refused):
+                return True
+    return False
 
 
 def _is_forbidden_anyway(path: str) -> bool:

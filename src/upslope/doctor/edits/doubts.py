@@ -150,6 +150,17 @@ def any_use_of(field: str, harm: str) -> Doubt:
     return doubt
 
 
+def loaded_weights(project: Project) -> str | None:
+    """Look for weights that come from a file. They may be frozen on purpose."""
+    loads = [*project.calls["from_pretrained"], *project.calls["load_file"]]
+    for call in project.calls["load"]:
+        if text(call.func).startswith(("torch.", "T.", "th.", "load")):
+            loads.append(call)
+    for call in loads:
+        return f"{project.place(call)} loads weights, which may be frozen on purpose."
+    return None
+
+
 def unseen_programs(project: Project) -> str | None:
     """Look for code that no edit's argument covers. This holds for every edit."""
     if project.unreadable:

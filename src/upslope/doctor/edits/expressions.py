@@ -11,6 +11,7 @@ from upslope.doctor.analysis.trace import Op, Site
 from upslope.doctor.edits.doubts import (
     broadcast_in_the_loss,
     graph_in_the_loss,
+    loaded_weights,
     only_in_the_loss,
     other_callers,
     other_inputs,
@@ -365,7 +366,10 @@ def keep_the_graph(cuts: Iterable[Op]) -> Edits:
     while _cuts(kept):
         kept = first(operands(kept))
     if kept is not node:
-        yield from _with_conversions_removed(node, kept)
+        for edit in _with_conversions_removed(node, kept):
+            if op.name == "detach":  # That is also how a pretrained part is frozen.
+                edit = Edit(edit.changes, Safe(edit.safety.risk_in, loaded_weights))
+            yield edit
     elif isinstance(node, ast.Call) and callee(node) in (*_TO_TENSOR, "Variable"):
         yield Edit([_stacked(node)], graph_in_the_loss(node))
         yield Edit([replace(node, text(node.args[0]))], graph_in_the_loss(node))

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.edits.doubts import any_use_of
+from upslope.doctor.edits.doubts import any_use_of, loaded_weights
 from upslope.doctor.edits.edit import Doubt, Edit, Edits, Safe, Safety, Unsafe
 from upslope.doctor.edits.project import Project
 from upslope.doctor.edits.source import (
@@ -141,7 +141,8 @@ def _step_it(name: str, backward: ast.stmt) -> Edits:
 def _hand_over(owner: ast.Assign, optimizer: ast.Call) -> Edits:
     """Give an optimizer the owner's parameters. One with groups is left alone, for their rates.
 
-    That is safe unless other code counts on which parameters the optimizer holds.
+    That is safe unless other code counts on which parameters the optimizer holds, or they are
+    left out so as to stay as they were loaded.
     """
     given = optimizer.args[0]
     if not _is_one_group(given):
@@ -171,7 +172,7 @@ def _hand_over(owner: ast.Assign, optimizer: ast.Call) -> Edits:
         new = f"{text(given)} + list({name}.parameters())"
     else:
         new = f"[*{text(given)}, {item}]"
-    yield Edit([replace(given, new)], Safe(_counts_on_it(optimizer, name)))
+    yield Edit([replace(given, new)], Safe(_counts_on_it(optimizer, name), loaded_weights))
 
 
 def _is_one_group(given: ast.expr) -> bool:

@@ -36,7 +36,25 @@ def copy_folder(
             room -= found[file]
         except OSError:
             left_out.append(file.relative_to(folder))
+    for file in found:
+        if file not in first and file.is_symlink() and file.parent == file.parent.resolve():
+            _link_again(file, folder, copy)
     return left_out
+
+
+def _link_again(link: Path, folder: Path, copy: Path) -> None:
+    """Make the copy of a link within the folder a link too, since a script may move `latest`."""
+    if not link.resolve().is_relative_to(folder):
+        return
+    target = copy / link.resolve().relative_to(folder)
+    copied = copy / link.relative_to(folder)
+    if not (target.exists() and copied.exists()):
+        return
+    if copied.is_dir():
+        shutil.rmtree(copied)
+    else:
+        copied.unlink()
+    copied.symlink_to(os.path.relpath(target, copied.parent), target.is_dir())
 
 
 def _copy_file(file: Path, target: Path) -> None:
