@@ -56,7 +56,7 @@ def test_ranks_play_their_own_episodes_and_share_all_else(found, backend):
     first, second = (each[backend] for each in found)
     assert (first["weights"], first["rows"]) == (second["weights"], second["rows"])
     assert min(row["gradient_steps"] for row in first["rows"]) < 24  # They stopped early together.
-    assert first["rows"][-1]["info/rank 0"] == first["rows"][-1]["info/rank 1"] == 1
+    assert first["rows"][-1]["info/rank 0"] == first["rows"][-1]["info/rank 1"] == 0.5
     assert not set(first["acted on"]) & set(second["acted on"])
     seen, last = first["acted on"] + second["acted on"], first["rows"][-1]
     assert last["step"] == len(seen) == 600

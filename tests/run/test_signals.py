@@ -161,7 +161,9 @@ def test_a_signal_stops_a_run_whatever_the_env_does_with_it(number, then, step, 
         upslope.train(env, SMALL, steps=80, out="run")
     assert getattr(caught.value, "code", 130) == STATUSES[number]
     assert saved_step() == rows_in("run")[-1]["step"] == step
-    upslope.resume("run", env=env)
+    # The env noted its signal after the last saved update, and nothing else may differ.
+    with pytest.warns(UserWarning, match=r"not exact: sent \([^)]*\) could not be restored[^;]*$"):
+        upslope.resume("run", env=env)
     upslope.train(Walk, SMALL, steps=80, out="whole")
     assert outcome("run") == outcome("whole")
 
