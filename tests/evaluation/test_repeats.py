@@ -112,6 +112,21 @@ def test_random_play_does_not_begin_in_the_middle_of_an_episode():
     assert learning.baseline.mean == pytest.approx(5, abs=1)
 
 
+def test_a_run_makes_no_copy_of_its_env_after_training():
+    class Logging(Coin):
+        def __init__(self):
+            super().__init__()
+            Path("log").write_text("")
+
+        def step(self, action):
+            with Path("log").open("a") as log:
+                log.write(".")
+            return super().step(action)
+
+    upslope.train(Logging, steps=2048, out="run")
+    assert len(Path("log").read_text()) > 2048
+
+
 def test_eval_gives_no_verdict_on_a_backtest(command):
     upslope.train("repeating_envs:Market", TINY, steps=1, out="run")
     out = command("eval", "run", "--baseline=random")[1]

@@ -48,8 +48,7 @@ def luck_of(envs: Envs, seed: int) -> Luck:
         return _luck_of_vector_env(envs, seed)
 
     def first_observation(index: int, seed: int) -> bytes:
-        seed_globals(np.random.SeedSequence(seed))
-        return envs.one(index).reset(seed).tobytes()
+        return first_observations(envs.one(index), seed).tobytes()
 
     first = first_observation(0, seed)
     if first_observation(1, seed) != first:
@@ -69,31 +68,38 @@ def carries_on(envs: Envs, player: Player, seed: int) -> bool:
     if not isinstance(envs, SyncEnvs):
         return False
 
-    def checksum_of_episode(index: int) -> int:
-        env = player.fitted(envs.one(index))
-        seed_globals(np.random.SeedSequence(seed))
-        act = player.start(env, np.random.default_rng(seed), range(1))
-        observations, checksum = env.reset(seed), 0
-        for _ in range(_TRIED_STEPS):
-            checksum = zlib.crc32(observations.tobytes(), checksum)
-            step = env.step(act(observations, env.masks))
-            checksum = zlib.crc32(step.rewards.tobytes(), checksum)
-            if step.terminated[0] or step.truncated[0]:
-                break
-            observations = step.observations
-        return checksum
+    first = episode_checksum(envs.one(0), player, seed)
+    if episode_checksum(envs.one(0), player, seed) == first:
+        return False
+    return episode_checksum(envs.one(1), player, seed) == first
 
-    first = checksum_of_episode(0)
-    return checksum_of_episode(0) != first and checksum_of_episode(1) == first
+
+def episode_checksum(single: Envs, player: Player, seed: int) -> int:
+    """Play an episode with every generator seeded, and checksum its observations and rewards."""
+    env = player.fitted(single)
+    seed_globals(np.random.SeedSequence(seed))
+    act = player.start(env, np.random.default_rng(seed), range(1))
+    observations, checksum = env.reset(seed), 0
+    for _ in range(_TRIED_STEPS):
+        checksum = zlib.crc32(observations.tobytes(), checksum)
+        step = env.step(act(observations, env.masks))
+        checksum = zlib.crc32(step.rewards.tobytes(), checksum)
+        if step.terminated[0] or step.truncated[0]:
+            break
+        observations = step.observations
+    return checksum
+
+
+def first_observations(envs: Envs, seed: int) -> Array:
+    """Reset the envs, with the global generators seeded too."""
+    seed_globals(np.random.SeedSequence(seed))
+    return envs.reset(seed).copy()
 
 
 def _luck_of_vector_env(envs: Envs, seed: int) -> Luck:
-    def first_observations() -> set[bytes]:
-        seed_globals(np.random.SeedSequence(seed))
-        return {observation.tobytes() for observation in envs.reset(seed)}
-
-    first = first_observations()
-    if envs.count > 1 and len(first) == 1 and first_observations() != first:
+    first = first_observations(envs, seed)
+    start_alike = envs.count > 1 and len({row.tobytes() for row in first}) == 1
+    if start_alike and first_observations(envs, seed).tobytes() != first.tobytes():
         return Luck.HISTORY
     return Luck.SEED
 

@@ -2,7 +2,6 @@
 or else its own first ones."""
 
 import math
-import warnings
 from contextlib import suppress
 
 import numpy as np
@@ -11,16 +10,13 @@ from upslope.algorithm.fair_sample import LENGTH, RETURN
 from upslope.algorithm.loop import Update
 from upslope.algorithm.state import State
 from upslope.arrays import Array
-from upslope.config.run import EvalConfig
 from upslope.envs.frame_stack import FrameStack
-from upslope.envs.make import make_envs
-from upslope.envs.random_state import seeded_globals
+from upslope.envs.interface import Envs
 from upslope.envs.sync import SyncEnvs
-from upslope.evaluation.episodes import play, play_round
+from upslope.evaluation.episodes import play_round
 from upslope.evaluation.players import AgentPlayer, Player, RandomPlayer, random_actions
-from upslope.evaluation.repeats import TRIED_COPIES, Luck, carries_on, luck_of
+from upslope.evaluation.repeats import episode_checksum, first_observations
 from upslope.report.learning import summarized
-from upslope.run.goal import EVALUATION_SEED, scoring_source
 from upslope.run.setup import Setup
 from upslope.storage.logs import RECENT, Returns
 
@@ -61,47 +57,57 @@ def first_episodes(state: State) -> Returns | None:
     return summarized(returns) if is_past and returns != state.notes.get(_LAST) else None
 
 
-def copies_repeat_each_other(setup: Setup) -> bool:
-    """Say whether all the training's envs had the same luck, so that its last 32 episodes are only
-    a few. New copies are tried, since the run's own have drifted apart."""
-    if setup.envs.count == 1 or setup.source.vector or _FIRST not in setup.state.notes:
-        return False
-    with (
-        suppress(Exception),  # The run is saved, and an env that fails now must not undo that.
-        seeded_globals(np.random.SeedSequence(EVALUATION_SEED)),
-        warnings.catch_warnings(action="ignore"),
-        make_envs(scoring_source(setup), TRIED_COPIES) as copies,
-    ):
-        if luck_of(copies, EVALUATION_SEED) is Luck.HISTORY:
-            return True
-        steps_needed = _FEWEST_EPISODES * setup.state.notes[_FIRST_LENGTH]
-        can_afford_play = steps_needed <= _REPLAY_SHARE * setup.state.step
-        return can_afford_play and carries_on(copies, RandomPlayer(), EVALUATION_SEED)
-    return False
+def final_scores(setup: Setup) -> dict[str, Returns | None]:
+    """Return the fields of `Status` that take some play. It is on the run's own envs, since a new
+    copy's constructor may empty the env's log. So call it after the last save.
 
-
-def played_anew(setup: Setup) -> tuple[Returns | None, Returns | None]:
-    """Return the scores of the policy and of random play, each on one new copy of the env.
-    They are None if too few episodes fit."""
+    If an env goes by its history, its copies may all have had the same luck, and the last 32
+    episodes of training are then only a few. So the policy plays anew, on one copy.
+    """
+    envs = setup.envs.envs if isinstance(setup.envs, FrameStack) else setup.envs
     state = setup.state
+    if _FIRST not in state.notes or setup.source.vector:
+        return {"random_play": random_play(setup)}
     longest = max(state.notes[_FIRST_LENGTH], *(episode.length for episode in state.recent))
     count = min(int(_REPLAY_SHARE * state.step / longest), RECENT)
-    if count < _FEWEST_EPISODES:
-        return None, None
-    seed = EVALUATION_SEED + setup.config.seed % 2**20 * RECENT  # Each run has luck of its own.
-    eval_config = EvalConfig(episodes=count, seed=seed)
+    single = envs.one(0) if isinstance(envs, SyncEnvs) and count >= _FEWEST_EPISODES else None
 
-    def scores_of(player: Player) -> Returns | None:
-        episodes = play(player, scoring_source(setup), eval_config)
-        return summarized([episode.total for episode in episodes])
+    with suppress(Exception):  # The run is saved, and an env that fails now must not undo that.
+        if single is not None and _episodes_differ(single):
+            policy = AgentPlayer(state.agent, deterministic=False)
+            return {
+                "last_episodes": _scores_of(policy, single, count, setup.config.seed),
+                "random_play": _scores_of(RandomPlayer(), single, count, setup.config.seed),
+            }
+        if single is None and envs.count > 1 and _starts_differ(envs):
+            return {"last_episodes": None}
+    return {"random_play": random_play(setup)}
 
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        return scores_of(AgentPlayer(state.agent, deterministic=False)), scores_of(RandomPlayer())
-    return None, None
+
+def _episodes_differ(single: Envs) -> bool:
+    """Say whether one seed and the same actions give two different episodes."""
+    episode_checksum(single, RandomPlayer(), 0)  # It may be the rest of an episode of training.
+    return episode_checksum(single, RandomPlayer(), 0) != episode_checksum(
+        single, RandomPlayer(), 0
+    )
+
+
+def _starts_differ(envs: Envs) -> bool:
+    return first_observations(envs, 0).tobytes() != first_observations(envs, 0).tobytes()
+
+
+def _scores_of(player: Player, single: Envs, count: int, seed: int) -> Returns | None:
+    env, rng = player.fitted(single), np.random.default_rng(seed)
+    returns = []
+    for _ in range(count):
+        act = player.start(env, rng, range(1))
+        [episode], _ = play_round(act, env, int(rng.integers(2**30)), range(1))
+        returns.append(episode.total)
+    return summarized(returns)
 
 
 def random_play(setup: Setup) -> Returns | None:
-    """None if too few episodes fit. It uses the run's own envs, so call it after the last save."""
+    """Score random actions on the run's own envs. Returns None if too few episodes fit."""
     state, rng = setup.state, np.random.default_rng(setup.config.seed)
     steps_left, length = STEP_SHARE * state.step, state.notes.get(_FIRST_LENGTH, math.inf)
     if steps_left < _FEWEST_EPISODES * length:

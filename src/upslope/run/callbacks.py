@@ -18,11 +18,9 @@ from upslope.report.progress import notebook_progress
 from upslope.run.action_log import ActionLog
 from upslope.run.baseline import (
     SampleNotes,
-    copies_repeat_each_other,
+    final_scores,
     first_episodes,
     last_episodes,
-    played_anew,
-    random_play,
 )
 from upslope.run.checkpointer import checkpointing
 from upslope.run.divergence import finite_snapshot
@@ -144,10 +142,7 @@ def _reporting(setup: Setup, folder: RunFolder) -> Iterator[Callback]:
     failure = None
     try:
         yield callback
-        if copies_repeat_each_other(setup):
-            scores["last_episodes"], scores["random_play"] = played_anew(setup)
-        else:
-            scores["random_play"] = random_play(setup)
+        scores = final_scores(setup)
     except Exception as error:
         failure = describe(error)
         raise

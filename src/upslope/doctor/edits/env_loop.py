@@ -149,8 +149,8 @@ def keep_first_observation(reset_site: Site | None, step_site: Site | None) -> E
     safety: Safety = Safe()
     if _converted_like(step.first_reset(), state, "_") != "_":
         safety = Unsafe("The observation must be converted as it is after the other `reset`.")
-    for loop in around(statement, ast.For, ast.While)[:1]:
-        for use in reads(state, loop):
+    if loops := around(statement, ast.For, ast.While):
+        for use in reads(state, loops[0]):
             if start_of(step.statement) < start_of(statement) < start_of(use):
                 safety = Unsafe("A later line may need the episode's last observation.")
     targets = f"{state}, _" if len(step.targets) == 5 else state

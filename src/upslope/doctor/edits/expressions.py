@@ -443,7 +443,8 @@ def sample_instead(op: Op, is_logits: bool) -> Edits:
     elif op.name == "argmax":
         family = f"{name_for('torch', call)}.distributions.Categorical"
         family = "Categorical" if reads("Categorical", source_of(call).tree) else family
-        new = f"{family}({'logits=' * is_logits}{text(given)}).sample()"
+        keyword = "logits=" if is_logits else ""
+        new = f"{family}({keyword}{text(given)}).sample()"
     elif not is_logits:
         new = f"{name_for('numpy', call)}.random.choice({op.parents[0].shape[-1]}, p={text(given)})"
     else:
