@@ -63,7 +63,9 @@ def test_a_warm_up_that_is_only_long_is_no_fault_and_its_end_is_foreseen():
     assert "learning should begin at about step 10,000,0" in report.reason
 
 
-def test_an_evaluation_after_the_first_updates_is_seen_and_the_weights_stay_the_same():
+def test_an_evaluation_after_the_first_updates_is_seen_and_the_weights_stay_the_same(monkeypatch):
+    # Or a fast machine would tape all 250 updates before its time for the first ones is up.
+    monkeypatch.setattr("upslope.doctor.supervisor.process.ENOUGH_EVENTS", 10_000)
     with Inbox() as inbox:
         record = inbox.sending("actor[0].weight.tolist()")
         text = edited(
