@@ -16,7 +16,7 @@ from homemade import Walk
 from scipy import stats
 
 import upslope
-from upslope.errors import RunError
+from upslope.errors import RunError, TrainingWarning
 
 TINY = upslope.PPO(envs=2, horizon=4)
 
@@ -144,3 +144,16 @@ def test_auto_starts_no_workers_that_would_miss_what_the_script_has_set(monkeypa
     monkeypatch.delitem(sys.modules, "settable", raising=False)
     __import__("settable").LENGTH = 2
     assert recorded_workers("settable:make", monkeypatch) == 0
+
+
+def test_a_script_that_steers_envs_in_the_workers_it_asked_for_is_told():
+    shared = SimpleNamespace(bonus=0)
+    with pytest.warns(TrainingWarning, match=r"shared\.bonus has changed here") as heard:
+        upslope.train(
+            Paying,
+            TINY.replace(env_workers=2),
+            steps=24,
+            env_options=options() | {"shared": shared},
+            on_update=lambda row: setattr(shared, "bonus", row["step"]),
+        )
+    assert sum("has changed here" in str(warning.message) for warning in heard) == 1

@@ -51,7 +51,7 @@ class OptionWatch:
 
     def __call__(self, _: object) -> None:
         for name, first in self._first.items():
-            if not _is_unchanged(self._options[name], first):
+            if not is_unchanged(self._options[name], first):
                 raise RunError(
                     f"The env option {name} was changed during training, but each env has its own "
                     "copy of it. To steer the envs, put the value in an object that they all hold, "
@@ -59,7 +59,8 @@ class OptionWatch:
                 )
 
 
-def _is_unchanged(value: Any, first: Any) -> bool:
+def is_unchanged(value: Any, first: Any) -> bool:
+    """Compare a value with an `own_copy` that was made of it earlier."""
     if value is first:
         return True
     if type(value) is not type(first):
@@ -71,7 +72,7 @@ def _is_unchanged(value: Any, first: Any) -> bool:
     except ValueError:  # An array inside has no single truth value.
         if isinstance(first, dict):
             return value.keys() == first.keys() and all(
-                _is_unchanged(value[key], first[key]) for key in first
+                is_unchanged(value[key], first[key]) for key in first
             )
         is_sequence = isinstance(first, list | tuple)
-        return is_sequence and len(value) == len(first) and all(map(_is_unchanged, value, first))
+        return is_sequence and len(value) == len(first) and all(map(is_unchanged, value, first))

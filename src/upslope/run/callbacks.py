@@ -25,6 +25,7 @@ from upslope.run.baseline import (
 from upslope.run.checkpointer import checkpointing
 from upslope.run.divergence import finite_snapshot
 from upslope.run.goal import BestKeeper, Evaluator, episode_means, has_finished, has_reached_goal
+from upslope.run.isolation import EnvCode, SteeringWatch
 from upslope.run.resume import SavedRun, fingerprints_so_far, prepare_folder, restore_envs
 from upslope.run.setup import Setup
 from upslope.run.training_warnings import TrainingWarnings
@@ -93,6 +94,9 @@ def callbacks_for(
         callbacks += [_with_rows(reader) for reader in readers if reader is not None]
         if on_update is not None:
             callbacks.append(OptionWatch(setup.env_options))
+            if config.algorithm.env_workers or isinstance(config.algorithm, A3C):
+                code = EnvCode(setup.source, setup.wrappers)
+                callbacks.append(SteeringWatch(code, setup.env_options))
         yield callbacks
     if folder is not None and (line := _closing_line(setup, folder)):
         log.info("%s", line)

@@ -7,6 +7,7 @@ the env's code, and any doubt counts against the workers.
 import dis
 import random
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from types import CodeType, FunctionType, ModuleType
@@ -18,9 +19,10 @@ from gymnasium.spaces import Space
 
 from upslope.config.run import Wrapper
 from upslope.envs.lookup import EnvSource
-from upslope.envs.options import holds_objects
+from upslope.envs.options import holds_objects, is_unchanged, own_copy
 from upslope.envs.state.reachable_code import UserCode, operands
 from upslope.envs.wrapping import find_wrapper
+from upslope.errors import TrainingWarning
 
 _CONSTANTS = (str, bytes, int, float, range, Enum, np.generic, np.dtype, type(None))
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
@@ -51,7 +53,7 @@ class EnvCode:
         """Say whether the copies can be told nothing, by each other or by the script."""
         if holds_objects(options) or not all(map(_is_constant, self._arguments)):
             return False
-        variables = self._data_variables()
+        variables = self.data_variables()
         if not all(map(_is_constant, variables.values())):
             return False
         names = {key.rpartition(".")[2].partition("#")[0] for key in variables}
@@ -73,7 +75,7 @@ class EnvCode:
                 outline.append(f"{key} = {value!r}")
         return sorted(outline)
 
-    def _data_variables(self) -> dict[str, Any]:
+    def data_variables(self) -> dict[str, Any]:
         """Return the globals and class attributes, apart from code, spaces and `metadata`."""
         variables = {}
         for key, value in self._code.variables.items():
@@ -87,6 +89,35 @@ class EnvCode:
         for function in self._code.functions:
             names.update(operands(function.__code__, *operations))
         return names
+
+
+class SteeringWatch:
+    """A callback that warns if the script changes what envs in other processes have copied."""
+
+    def __init__(self, code: EnvCode, options: dict[str, Any]) -> None:
+        self._code, self._options = code, options
+        self._first = own_copy(self._values())
+
+    def __call__(self, _: object) -> None:
+        for name, value in self._values().items():
+            if name in self._first and not is_unchanged(value, self._first[name]):
+                del self._first[name]
+                warnings.warn(
+                    f"{name} has changed here, but the envs are in worker processes, and keep "
+                    "their own copy of it. For them to follow it, set env_workers to 0, and use "
+                    "A2C in the place of A3C.",
+                    TrainingWarning,
+                    stacklevel=1,
+                )
+
+    def _values(self) -> dict[str, Any]:
+        """Return what the env's code can read, with each object's own public attributes."""
+        values = self._code.data_variables() | self._options
+        for name, value in list(values.items()):
+            for attribute, inner in getattr(value, "__dict__", {}).items():
+                if not attribute.startswith("_"):
+                    values[f"{name}.{attribute}"] = inner
+        return values
 
 
 def _is_constant(value: Any) -> bool:
