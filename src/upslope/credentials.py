@@ -63,6 +63,11 @@ def withheld_options(options: dict[str, Any]) -> list[str]:
     return [name for name, value in options.items() if _holds_marker(value)]
 
 
+def secret_options(options: dict[str, Any]) -> list[str]:
+    """Name the options that cannot be recorded whole, and so have to be given again."""
+    return withheld_options(redacted(options))
+
+
 def remember_secrets(options: dict[str, Any]) -> None:
     """From now on, `scrubbed` removes the secrets of these options."""
     redacted(options)

@@ -17,7 +17,7 @@ from upslope.cli.terminal import Outcome, say
 from upslope.config.env_options import encoded
 from upslope.config.run import RunConfig, wrapper_flags
 from upslope.config.validation import has_thousands_comma
-from upslope.credentials import redacted, withheld_options
+from upslope.credentials import secret_options
 from upslope.errors import InputError, RunError, ending, log
 from upslope.files import FollowedFolder
 from upslope.processes import JOB_NUMBER, cores
@@ -43,7 +43,7 @@ def train_seeds(parent: Path, config: RunConfig, words: list[str]) -> Outcome:
         flags = [f"--env={config.env}", *wrapper_flags(config.wrappers)]
         if config.network is not None:
             flags.append(f"--network={config.network}")
-        names = withheld_options(redacted(config.env_options))
+        names = secret_options(config.env_options)
         secrets = {name: config.env_options[name] for name in names}
         return train_together(parent, list(folders), flags, secrets)
 

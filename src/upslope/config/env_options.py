@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from upslope.credentials import redacted, withheld_options
+from upslope.credentials import redacted, secret_options
 from upslope.errors import InputError
 
 _LITERAL = "python"
@@ -82,7 +82,8 @@ def as_flags(options: dict[str, Any]) -> list[str] | None:
     if one is not a Python literal."""
     if not can_store(options):
         return None
-    flags, secrets = [], withheld_options(redacted(options))
+    flags = []
+    secrets = secret_options(options)
     for name, value in options.items():
         if name not in secrets:
             is_bare = isinstance(value, str) and _reads_as_text(value)
@@ -93,7 +94,7 @@ def as_flags(options: dict[str, Any]) -> list[str] | None:
 def secret_flags(options: dict[str, Any]) -> list[str]:
     """Return the flags that a suggested command needs for the options that are not stored."""
     flags = []
-    for name in withheld_options(redacted(options)):
+    for name in secret_options(options):
         flags += ["--env-option", f"{name}=..."]
     return flags
 

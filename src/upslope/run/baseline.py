@@ -87,9 +87,9 @@ def final_scores(setup: Setup) -> dict[str, Returns | None]:
 def _episodes_differ(single: Envs) -> bool:
     """Say whether one seed and the same actions give two different episodes."""
     episode_checksum(single, RandomPlayer(), 0)  # It may be the rest of an episode of training.
-    return episode_checksum(single, RandomPlayer(), 0) != episode_checksum(
-        single, RandomPlayer(), 0
-    )
+    first = episode_checksum(single, RandomPlayer(), 0)
+    second = episode_checksum(single, RandomPlayer(), 0)
+    return first != second
 
 
 def _starts_differ(envs: Envs) -> bool:

@@ -66,6 +66,7 @@ def make_training_envs(
                 horizon = 1 if needs_autograd(config) else settings.horizon
                 steps = config.steps // (config.ranks or 1)
                 workers = workers_for(source, settings.envs, steps, horizon)
+            if workers:
                 find = partial(_find_unchanged, find, wrappers, code.outline())
     resolved = config.replace(algorithm=settings.replace(env_workers=workers))
     check_memory = partial(require_memory, resolved, frames=frames)
