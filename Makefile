@@ -10,7 +10,7 @@ QUICK := algorithm cli config policy storage tasks evaluation test_interface.py 
 	$(patsubst %,run/test_%.py,best metrics mishaps train) doctor/test_doctor_audit.py
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo lint quick test rules doctor envs bench kills scores pong recurrent tuning
+.PHONY: demo lint quick test pin rules doctor envs bench kills scores pong recurrent tuning
 
 demo: .venv/with-render
 	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
@@ -27,6 +27,9 @@ quick: lint
 
 test: lint
 	$(PYTEST)
+
+pin: .venv/with-dev
+	$(BIN)/python tests/helpers/pins.py
 
 rules: .venv/with-upslope
 	$(BIN)/python -c 'from upslope.doctor.pages import manual; print(manual())' > docs/rules.md
@@ -81,10 +84,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/with-upslope: pyproject.toml constraints.txt | $(BIN)/python
-	@echo "Installing Upslope into .venv. PyTorch makes this take a few minutes, once."
 	$(INSTALL) .
 	@touch $@
 
-.venv/with-%: .venv/with-upslope
+.venv/with-%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Upslope into .venv, with its $* extra."
 	$(INSTALL) '.[$*]'
 	@touch $@

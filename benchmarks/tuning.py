@@ -14,7 +14,7 @@ import machine
 
 import upslope
 from upslope.config.run import RunConfig
-from upslope.intervals import paired_difference
+from upslope.stats import paired_difference
 from upslope.tuning.folder import open_study
 from upslope.tuning.pool import worker_pool
 from upslope.tuning.search import read_search, settings_of

@@ -41,7 +41,8 @@ def test_the_wheel_trains_even_where_no_cache_can_be_written():
 )
 def test_releases_that_are_known_to_do_harm_are_ruled_out(name, version):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    ranges = {need.name: need.specifier for need in map(Requirement, project["dependencies"])}
+    needs = project["dependencies"] + project["optional-dependencies"]["tensorboard"]
+    ranges = {need.name: need.specifier for need in map(Requirement, needs)}
     assert version not in ranges[name]
 
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from upslope.errors import Error
-from upslope.import_hooks import after_import
+from upslope.portable.import_hooks import after_import
 from upslope.tasks import register_tasks
 
 __all__ = [

@@ -14,9 +14,9 @@ from upslope.errors import InputError
 from upslope.evaluation.episodes import Evaluation, evaluation_of, play
 from upslope.evaluation.players import Player, player_for
 from upslope.files import restoring_directory
+from upslope.parallel.ranks import process_group
 from upslope.policy.model import MakeNetwork, Origin
 from upslope.policy.policy import Policy, agent_of
-from upslope.ranks import process_group
 from upslope.report.progress import cell_html
 from upslope.run.callbacks import OnUpdate
 from upslope.run.resume import set_up_resumed

@@ -15,8 +15,8 @@ from pretend_gpu import pretend_gpu
 from tiny_envs import Match, Spaces
 
 import upslope
-from upslope import ranks
 from upslope.errors import InputError
+from upslope.parallel import ranks
 from upslope.policy.policy import agent_of
 
 SMALL = upslope.PPO(envs=2, horizon=8, epochs=2, minibatches=2, hidden=(8,))

@@ -199,6 +199,6 @@ def test_a_network_of_your_own(exported, command):
 def test_a_missing_package_is_named_and_a_policy_is_never_replaced(command, monkeypatch):
     upslope.train(Spaces, steps=1, out="run")
     assert "is no .onnx file" in command("export", "run", "--onnx=run/policy.safetensors")[2]
-    monkeypatch.setattr("upslope.cli.export.find_spec", lambda _: None)
+    monkeypatch.setattr("upslope.extras.find_spec", lambda _: None)
     status, _, err = command("export", "run", "--onnx=p.onnx")
-    assert (status, "pip install onnx onnxscript" in err) == (2, True)
+    assert (status, "pip install 'upslope[onnx]'" in err) == (2, True)

@@ -3,79 +3,49 @@
 Each rule has a folder there, with `faulty*.py` and, as near misses, `healthy*.py`. In a faulty
 script, `# here` marks the line that the finding must point at. To test one rule:
 
-    pytest tests/test_doctor_rules.py -k softmax_axis
+    pytest tests/doctor/test_doctor_rules.py -k softmax_axis
 """
 
-import shutil
-import sys
-from pathlib import Path
+from fnmatch import fnmatch
+from functools import cache
 
 import pytest
-from doctor_cases import SCRIPTS
+from doctor_cases import SCRIPTS, script_names
+from pins import outline, pinned
+from recorded_scripts import RecordedScripts
 
-from upslope.doctor.analysis.trace import read
-from upslope.doctor.diagnosis import run_rules
-from upslope.doctor.locations import Sources
 from upslope.doctor.rules import RULES
-from upslope.doctor.supervisor import process
-from upslope.doctor.supervisor.budget import Budget
-
-# Importing torch takes longer than a script does, so one process runs each in a fork.
-DRIVER = """
-import os, runpy, sys, gymnasium, torch, upslope_recorder.recorder.recording as recording
-torch.set_num_threads(1)
-torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # Slow only the first time.
-for name in sys.argv[1:]:
-    if os.fork() == 0:
-        os.mkdir(name)
-        recording.SETTINGS["traces"] = name
-        try:
-            runpy.run_path(os.path.abspath(name + ".py"))
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        os._exit(0)
-    os.wait()
-"""
 
 
 def scripts(*patterns):
-    files = sorted(file for pattern in patterns for file in SCRIPTS.glob(f"{pattern}.py"))
-    names = [str(file.relative_to(SCRIPTS).with_suffix("")) for file in files]
+    names = []
+    for name in script_names():
+        if any(fnmatch(name, pattern) for pattern in patterns):
+            names.append(name)
     assert names
     return pytest.mark.parametrize("name", names)
 
 
 @pytest.fixture(scope="module")
-def examined(request, tmp_path_factory):
-    """Records only the scripts of the tests that were selected."""
-    ours = (item for item in request.session.items if "examined" in item.fixturenames)
-    names = sorted({item.callspec.params["name"] for item in ours if item.module is request.module})
-    scratch = tmp_path_factory.mktemp("doctor").resolve()
-    copy = Path(shutil.copytree(SCRIPTS, scratch / "copy"))
-    settings = {
-        "folder": str(SCRIPTS),
-        "copy": str(copy),
-        "tmp": str(tmp_path_factory.mktemp("tmp")),
-        "imports_gym": False,
-        "four_values": False,
-        "differentiates": True,
-        "experiment_seconds": 0,
-    }
-    command = [sys.executable, "-c", DRIVER, *names]
-    ending = process.run(command, copy, scratch, Budget(900, 1000), settings)
-    assert ending.status == 0, ending.stderr
-    reports = {}
+def examined(request):
+    """Return a function from a script's name to its report. Only selected tests are recorded."""
+    names = set()
+    for item in request.session.items:
+        if item.module is request.module and "examined" in item.fixturenames:
+            names.add(item.callspec.params["name"])
+    recorded = RecordedScripts(request.config.cache.mkdir("traces"))
+    recorded.record(sorted(names))
 
+    @cache
     def examine(name):
-        if name not in reports:
-            crashed = f"{name}.py" in ending.stderr.partition("Traceback")[2]
-            assert not crashed or name.startswith("non_finite/faulty"), ending.stderr
-            traces = [read(file) for file in sorted((copy / name).glob("*.trace"))]
-            assert not [trouble for trace in traces for trouble in trace.troubles]
-            reports[name] = run_rules(traces, Sources(copy, SCRIPTS, Path()))
-            assert not any(finding.edit_errors for finding in reports[name].findings)
-            assert "doctor itself failed" not in str(reports[name].not_checked)
-        return reports[name]
+        stderr = recorded.stderr(name)
+        assert "Traceback" not in stderr or name.startswith("non_finite/faulty"), stderr
+        traces = recorded.traces(name)
+        assert not [trouble for trace in traces for trouble in trace.troubles]
+        report = recorded.report(traces)
+        assert not any(finding.edit_errors for finding in report.findings)
+        assert "doctor itself failed" not in str(report.not_checked)
+        return report
 
     return examine
 
@@ -111,6 +81,11 @@ def test_the_discount_is_recovered_however_a_script_is_written(examined, name):
     report = examined(name)
     assert (report.findings, report.reason, report.verdict) == ([], None, "healthy")
     assert report.recovered["gamma"] == pytest.approx(0.9, abs=1e-3)
+
+
+@scripts("*/*")
+def test_the_report_is_the_pinned_one(examined, name):
+    assert outline(examined(name)) == pinned("reports")[name]
 
 
 @scripts("*/*")

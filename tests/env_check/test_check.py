@@ -12,7 +12,7 @@ from envs_to_check import FallingIsFree, GoalLeftOut, OutOfReach, Walk
 
 import upslope
 from upslope.cli.main import main
-from upslope.doctor.experiments.rules import ENV_RULES
+from upslope.env_experiments.rules import ENV_RULES
 
 FILE = envs_to_check.__file__
 ROOT = Path(__file__).parents[2]

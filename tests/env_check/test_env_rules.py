@@ -12,13 +12,13 @@ import pytest
 from envs_to_check import FAULTY, SOUND, GlobalCoinsEaten, GoalLeftOut, SpeedLeftOut, StartAliased
 
 from upslope.doctor.diagnosis import judge
-from upslope.doctor.experiments.rules import ENV_RULES
-from upslope.doctor.experiments.runner import run_rules
-from upslope.doctor.experiments.snapshot import Snapshot
-from upslope.doctor.experiments.subject import Subject
-from upslope.doctor.experiments.survey import Survey
 from upslope.doctor.locations import Sources
 from upslope.env_check.drivers import driver_for
+from upslope.env_experiments.rules import ENV_RULES
+from upslope.env_experiments.runner import run_rules
+from upslope.env_experiments.snapshot import Snapshot
+from upslope.env_experiments.subject import Subject
+from upslope.env_experiments.survey import Survey
 from upslope.envs.random_state import seeded_globals
 
 

@@ -18,7 +18,7 @@ from tiny_envs import TAXI, Faulty, Ladder, Spaces
 
 import upslope
 from upslope.errors import InputError, RunError
-from upslope.processes import Workers
+from upslope.parallel.processes import Workers
 from upslope.run import env_worker_count
 
 TWO = upslope.PPO(envs=5, horizon=60, epochs=1, env_workers=2)

@@ -17,7 +17,7 @@ from scipy import stats
 from tiny_envs import MODES, TAXI, Ladder, vectorized
 
 import upslope
-from upslope.intervals import paired_difference
+from upslope.stats import paired_difference
 
 
 class Echo(gymnasium.Env):

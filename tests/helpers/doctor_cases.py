@@ -29,3 +29,9 @@ def marked(text):
 def examined(text, **options):
     Path("train.py").write_text(text)
     return examine(Path("train.py"), **options)
+
+
+def script_names():
+    """List all the scripts, as in `broadcast/faulty`."""
+    files = SCRIPTS.rglob("*.py")
+    return sorted(str(file.relative_to(SCRIPTS).with_suffix("")) for file in files)

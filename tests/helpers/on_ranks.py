@@ -18,8 +18,8 @@ from tiny_envs import Ladder
 import upslope
 from upslope.algorithm.loop import _estimate_advantages
 from upslope.algorithm.rollout import Rollout
+from upslope.parallel.ranks import process_group
 from upslope.policy.policy import agent_of
-from upslope.ranks import process_group
 from upslope.run.distributed import DistributedLearner
 
 HEADS = [(Discrete(3), "auto"), (Box(-1, 1, (2,)), "squashed")]

@@ -19,7 +19,7 @@ from tiny_envs import Ladder, Match
 
 import upslope
 from upslope.cli import seeds as seeds_command
-from upslope.processes import cores
+from upslope.parallel.processes import cores
 from upslope.report.comparison import grouped, interquartile_mean, interval
 from upslope.report.run_data import read_run_data
 

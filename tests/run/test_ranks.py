@@ -18,7 +18,7 @@ from processes import has_rows, launched, wait_for
 import upslope
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
-from upslope.ranks import ALONE, Ranks, resolve_ranks
+from upslope.parallel.ranks import ALONE, Ranks, resolve_ranks
 
 TORCHRUN = ["-m", "torch.distributed.run"]
 TWO = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

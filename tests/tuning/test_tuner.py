@@ -13,7 +13,7 @@ from optuna.storages import InMemoryStorage
 
 import upslope
 from upslope.config.run import RunConfig
-from upslope.processes import job_number
+from upslope.parallel.processes import job_number
 from upslope.tuning import pool as pool_module
 from upslope.tuning import study as study_module
 from upslope.tuning.pool import worker_pool

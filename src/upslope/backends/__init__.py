@@ -3,6 +3,7 @@
 Each is imported on first use, so that an MLP never loads torch.
 """
 
+from upslope.extras import require_extra
 from upslope.policy.model import MakeNetwork, Trunk
 from upslope.policy.observation_encoder import Encoder
 
@@ -10,6 +11,7 @@ from upslope.policy.observation_encoder import Encoder
 def make_trunk(encoder: Encoder, make_network: MakeNetwork | None) -> Trunk | None:
     if make_network is None and not encoder.images:
         return None
+    require_extra("torch", "A policy that reads images or has a network of your own")
     from upslope.backends.torch.trunks import build_trunk
 
     return build_trunk(encoder, make_network)

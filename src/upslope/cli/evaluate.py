@@ -21,8 +21,8 @@ from upslope.text import command_line, counted, figure
 
 if TYPE_CHECKING:
     from upslope.envs.info import Episode
-    from upslope.intervals import Difference
     from upslope.report.run_data import RunData
+    from upslope.stats import Difference
 
 SUMMARY = "Score a policy, alone or against a baseline."
 

@@ -1,12 +1,11 @@
 """`upslope export`."""
 
 import argparse
-from importlib.util import find_spec
 from pathlib import Path
 
 from upslope.cli.parsing import add_policy, output_file
 from upslope.cli.terminal import Outcome
-from upslope.errors import InputError
+from upslope.extras import require_extra
 from upslope.files import fixed, make_parent, replace_file
 from upslope.storage.folder import policy_file
 
@@ -27,11 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Outcome:
     file = policy_file(Path(arguments.path).expanduser())
-    if find_spec("onnxscript") is None:
-        raise InputError(
-            "Exporting needs the onnx and onnxscript packages. Install them with: "
-            "pip install onnx onnxscript, or in a clone, pip install '.[onnx]'"
-        )
+    require_extra("onnx", "Exporting")
 
     from upslope.backends.torch.export import onnx_model, signature
     from upslope.run.warm_start import load_agent

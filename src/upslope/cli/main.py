@@ -16,7 +16,7 @@ from upslope.cli.streams import SYSTEM_FAILURE, prepare_streams, writing_to_stdo
 from upslope.cli.terminal import Outcome, printing_the_log, say
 from upslope.errors import Error, RunError, describe
 from upslope.files import restoring_directory
-from upslope.processes import ran_out_of_memory
+from upslope.parallel.processes import ran_out_of_memory
 from upslope.signals import Terminated
 from upslope.text import printable
 

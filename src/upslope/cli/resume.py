@@ -12,7 +12,7 @@ from upslope.cli.seeds import SEED_WORKER, train_together
 from upslope.cli.terminal import Outcome, showing_progress
 from upslope.cli.train import summary
 from upslope.config.env_options import restored
-from upslope.ranks import process_group
+from upslope.parallel.ranks import process_group
 from upslope.signals import interruptible, stop_when_input_closes
 from upslope.storage.folder import REPORT, holds_run, read_run_config, require_own_page
 

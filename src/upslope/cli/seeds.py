@@ -20,7 +20,7 @@ from upslope.config.validation import has_thousands_comma
 from upslope.credentials import secret_options
 from upslope.errors import InputError, RunError, ending, log
 from upslope.files import FollowedFolder
-from upslope.processes import JOB_NUMBER, cores
+from upslope.parallel.processes import JOB_NUMBER, cores
 from upslope.storage.folder import REPORT, holds_run, read_run_config, requested
 from upslope.text import command_line, counted
 

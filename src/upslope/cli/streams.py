@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from upslope.errors import Error
-from upslope.processes import make_stderr_lossy
+from upslope.parallel.processes import make_stderr_lossy
 
 SYSTEM_FAILURE = 4
 """The exit status when neither the input nor the work is at fault. 1 and 3 are verdicts."""

@@ -18,7 +18,7 @@ from upslope.config.file import read_config
 from upslope.config.run import RunConfig, recordable, wrapper_flags
 from upslope.errors import InputError
 from upslope.files import fixed
-from upslope.ranks import process_group, resolve_ranks
+from upslope.parallel.ranks import process_group, resolve_ranks
 from upslope.signals import interruptible
 from upslope.storage.folder import (
     BEST,

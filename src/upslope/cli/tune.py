@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +11,9 @@ from upslope.cli.train import add_settings, config_from
 from upslope.config.env_options import secret_flags
 from upslope.config.run import RunConfig, TuneConfig, recordable
 from upslope.errors import InputError
+from upslope.extras import require_extra
 from upslope.files import fixed
-from upslope.processes import cores
+from upslope.parallel.processes import cores
 from upslope.signals import interruptible
 from upslope.storage.folder import REPORT
 from upslope.text import command_line, counted, figure
@@ -70,11 +70,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     algorithm, out = config.algorithm, Path(arguments.out).expanduser()
     words = arguments.search
     search = read_search(words, algorithm) if words else default_search(algorithm, fixed=flags)
-    if find_spec("optuna") is None:
-        raise InputError(
-            "tune needs the tune extra. Install it with: pip install 'upslope[tune]', or in a "
-            "clone, pip install '.[tune]'"
-        )
+    require_extra("tune", "tune")
 
     from upslope.tuning.database import read_url
     from upslope.tuning.folder import experiment_of, open_study

@@ -2,8 +2,9 @@
 
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,12 @@ def config_text(
 
 @cache
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("upslope", "torch", "gymnasium", "numpy", "numba")}
+    """Return the versions of those libraries that bear on a run's numbers and are installed."""
+    installed = {}
+    for name in "upslope", "torch", "gymnasium", "numpy", "numba":
+        with suppress(PackageNotFoundError):
+            installed[name] = version(name)
+    return installed
 
 
 def _read_text(path: Path) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from upslope.doctor.findings import labelled
 from upslope.doctor.recorder.episodes import SUFFIX
 from upslope.errors import log
-from upslope.intervals import Difference, paired_difference
+from upslope.stats import Difference, paired_difference
 from upslope.text import counted, figure
 
 SEEDS = 5

@@ -10,6 +10,7 @@ from upslope.doctor.recorder.overlay import REFUSAL, Overlay
 from upslope.doctor.report import Report
 from upslope.doctor.supervisor import landlock
 from upslope.doctor.supervisor.process import CRASH_MARK, Ending, tells_of_a_crash
+from upslope.extras import has_extra, how_to_install
 
 _MAX_LINES = 30
 _MAX_OUTPUT_LINES = 40
@@ -50,6 +51,8 @@ def with_ending(
         reason += " Its own arguments go after `--`."
     if "ModuleNotFoundError" in traceback or "No module named" in traceback:
         reason += " To run it in its own environment, name that Python with --python."
+    if "No module named 'torch'" in traceback and not has_extra("torch"):
+        reason += f" To run it in Upslope's, that needs the torch extra. {how_to_install('torch')}"
     if "CalledProcessError" in traceback and landlock.version():
         reason += " If that program writes outside the script's folder, the doctor stopped it."
     if report.findings and report.reason:

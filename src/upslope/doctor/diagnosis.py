@@ -14,13 +14,13 @@ from upslope.doctor.analysis.learners import find_learners
 from upslope.doctor.analysis.trace import Trace
 from upslope.doctor.analysis.warm_up import closed_gate
 from upslope.doctor.candidates import Candidates, candidates
-from upslope.doctor.experiments.runner import FAILED
 from upslope.doctor.findings import Finding
 from upslope.doctor.locations import Sources
 from upslope.doctor.report import NotChecked, Report, Verified, plain
 from upslope.doctor.rules import RULES
 from upslope.doctor.rules.audited import fitted, subject
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.env_experiments.runner import FAILED
 
 _MAX_LEARNERS = 2
 """Workers run the same code, so the rules read only the busiest."""

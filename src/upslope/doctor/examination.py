@@ -18,7 +18,6 @@ from upslope.doctor.analysis.trace import Trace, read
 from upslope.doctor.comparison import Episodes, read_episodes
 from upslope.doctor.crashes import guards_doing, missing_file, with_ending
 from upslope.doctor.diagnosis import run_rules
-from upslope.doctor.experiments.rules import ENV_RULES
 from upslope.doctor.locations import Sources
 from upslope.doctor.own_env import EXPERIMENT_SECONDS, next_step, read_experiments
 from upslope.doctor.recorder import OLDEST_TORCH
@@ -33,6 +32,7 @@ from upslope.doctor.supervisor.process import tells_of_a_crash
 from upslope.doctor.supervisor.program import Program, find_program, find_python
 from upslope.doctor.supervisor.scratch import MAX_FILES, copy_folder
 from upslope.doctor.syntax import usage
+from upslope.env_experiments.rules import ENV_RULES
 from upslope.errors import InputError, log
 from upslope.text import counted
 

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from upslope.doctor.experiments.results import Fault, Pass, Result, Skip, listed
-from upslope.doctor.experiments.rules import ENV_RULES
 from upslope.doctor.locations import Sources
 from upslope.doctor.recorder.env_copy import RESULTS
 from upslope.doctor.syntax import runs_on_import
+from upslope.env_experiments.results import Fault, Pass, Result, Skip, listed
+from upslope.env_experiments.rules import ENV_RULES
 from upslope.text import command_line
 
 EXPERIMENT_SECONDS = 8

@@ -15,11 +15,6 @@ from upslope.config.run import RunConfig, Wrapper, read_wrappers, wrapper_flags
 from upslope.credentials import scrubbed
 from upslope.doctor.diagnosis import judge
 from upslope.doctor.examination import require_seconds
-from upslope.doctor.experiments.results import Result, Skip
-from upslope.doctor.experiments.rules import ENV_RULES
-from upslope.doctor.experiments.runner import OUT_OF_TIME
-from upslope.doctor.experiments.subject import LONGEST_EPISODE
-from upslope.doctor.experiments.survey import UNREPEATABLE
 from upslope.doctor.locations import Sources
 from upslope.doctor.report import Report
 from upslope.env_check.worker import (
@@ -30,9 +25,14 @@ from upslope.env_check.worker import (
     examine,
     kill_children,
 )
+from upslope.env_experiments.results import Result, Skip
+from upslope.env_experiments.rules import ENV_RULES
+from upslope.env_experiments.runner import OUT_OF_TIME
+from upslope.env_experiments.subject import LONGEST_EPISODE
+from upslope.env_experiments.survey import UNREPEATABLE
 from upslope.envs.lookup import EnvLike, find_env, register, registrations, require_secrets
 from upslope.errors import InputError, ending
-from upslope.processes import DiedError, Parent, running
+from upslope.parallel.processes import DiedError, Parent, running
 from upslope.report.learning import Gain, summarized
 from upslope.text import command_line, counted, figure
 

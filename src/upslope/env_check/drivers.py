@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from upslope.arrays import Array
-from upslope.doctor.experiments.spaces import RandomActions
+from upslope.env_experiments.spaces import RandomActions
 from upslope.envs.gymnasium_vector import VectorEnvs
 from upslope.envs.make import close_env
 from upslope.envs.masks import MaskReader

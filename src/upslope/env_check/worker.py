@@ -14,10 +14,11 @@ import psutil
 
 from upslope.config.algorithms import PPO
 from upslope.config.run import RunConfig, Wrapper
-from upslope.doctor.experiments.results import Skip
-from upslope.doctor.experiments.rules import AFTER_TRAINING, ENV_RULES
-from upslope.doctor.experiments.runner import OUT_OF_TIME, run_rules
-from upslope.doctor.experiments.subject import (
+from upslope.env_check.drivers import driver_for
+from upslope.env_experiments.results import Skip
+from upslope.env_experiments.rules import AFTER_TRAINING, ENV_RULES
+from upslope.env_experiments.runner import OUT_OF_TIME, run_rules
+from upslope.env_experiments.subject import (
     Episode,
     HangError,
     OutOfTimeError,
@@ -25,8 +26,7 @@ from upslope.doctor.experiments.subject import (
     Subject,
     raise_after,
 )
-from upslope.doctor.experiments.survey import Survey, Training
-from upslope.env_check.drivers import driver_for
+from upslope.env_experiments.survey import Survey, Training
 from upslope.envs.lookup import EnvLike, check_options, find_env
 from upslope.envs.validation import require_env
 from upslope.errors import Error, InputError, describe, refusing

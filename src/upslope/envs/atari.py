@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from upslope.errors import InputError
+from upslope.extras import how_to_install
 
 PREPROCESSING = {
     "img_height": 84,
@@ -37,8 +38,7 @@ def register_games(env_id: str) -> None:
     except ImportError:
         if re.search(r"^ale/|noframeskip", env_id, re.IGNORECASE):
             raise InputError(
-                f"{env_id} is an Atari game, which needs the atari extra. Install it with: "
-                "pip install 'upslope[atari]', or in a clone, pip install '.[atari]'"
+                f"{env_id} is an Atari game, which needs the atari extra. {how_to_install('atari')}"
             ) from None
 
 

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from upslope.errors import InputError, did_you_mean, refusing, sparing_our_warnings
+from upslope.extras import require_extra
 from upslope.files import fixed, working_directory
 
 _directories: dict[ModuleType, Path] = {}
@@ -58,6 +59,7 @@ def find_network(network: Any) -> Any:
             f"The network is {network!r:.100}. Give a class or a function that takes the "
             "observation space, or name one, as in file.py:MyNetwork."
         )
+    require_extra("torch", "A network of your own")
     return import_callable(network)
 
 

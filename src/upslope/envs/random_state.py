@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from upslope.import_hooks import after_import
+from upslope.portable.import_hooks import after_import
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
 

@@ -15,7 +15,7 @@ from upslope.envs.lookup import EnvSource, register, registrations
 from upslope.envs.make import make_envs
 from upslope.envs.random_state import global_states, seed_globals, set_global_states
 from upslope.errors import RunError, describe
-from upslope.processes import Parent, Workers, running
+from upslope.parallel.processes import Parent, Workers, running
 
 MakeTask = Callable[[Envs, Parent], Callable[[Any], Any]]
 

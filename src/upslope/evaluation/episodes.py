@@ -29,7 +29,7 @@ from upslope.evaluation.repeats import (
     luck_of,
     sample_labels,
 )
-from upslope.intervals import Difference, paired_difference
+from upslope.stats import Difference, paired_difference
 from upslope.text import counted
 
 ENVS = 16

@@ -18,8 +18,8 @@ from upslope.envs.interface import Envs
 from upslope.envs.random_state import Generator, seed_globals, state_of
 from upslope.envs.sync import SyncEnvs
 from upslope.evaluation.players import Player
-from upslope.intervals import can_recur_by_chance
 from upslope.policy.observation_layout import columns
+from upslope.stats import can_recur_by_chance
 
 TRIED_COPIES = 2
 """This many copies are tried, and any others are left as they were made."""

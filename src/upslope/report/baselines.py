@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 from upslope.files import replace_file
-from upslope.intervals import Difference
+from upslope.stats import Difference
 from upslope.storage.folder import BASELINES
 
 

@@ -16,8 +16,9 @@ from upslope.config.algorithms import ALGORITHMS
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
 from upslope.config.goal import EVAL
 from upslope.report.charts import Line
-from upslope.report.learning import final_sampling_gap, student_quantile
+from upslope.report.learning import final_sampling_gap
 from upslope.report.run_data import RunData
+from upslope.stats import student_quantile
 from upslope.text import counted, spelled
 
 _GRID = 200

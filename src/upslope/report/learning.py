@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from upslope.config.env_options import as_flags
 from upslope.config.run import UNNAMED, RunConfig, wrapper_flags
-from upslope.intervals import score_labels
 from upslope.report.run_data import Metrics, RunData
+from upslope.stats import score_labels, student_quantile
 from upslope.storage.logs import RECENT, Returns, warm_up_episodes
 from upslope.text import command_line, figure
 
@@ -20,8 +20,6 @@ NO_VERDICT = (
     "The run has too few episodes on record, or too few that differ, to say whether it has learned."
 )
 MIN_EPISODES = 3
-_CONFIDENCE = 0.95
-_FEW_DEGREES = 4
 _WINDOW = 0.2
 """The trend compares the last such share of the steps with the one before it."""
 _STILL_GAINING = 0.05
@@ -77,24 +75,6 @@ class Gain:
 
     def __str__(self) -> str:
         return f"a gain of {figure(self.low)} to {figure(self.high)}, at 95% confidence"
-
-
-def student_quantile(freedom: float) -> float:
-    """For a two-sided interval, by the Cornish-Fisher series (Abramowitz and Stegun, 26.7.5).
-    Importing SciPy's would take a twentieth of a default run."""
-    if freedom < _FEW_DEGREES:  # The series falls short there: 11.3 for 12.7, at one degree.
-        from scipy.special import stdtrit
-
-        return float(stdtrit(freedom, (1 + _CONFIDENCE) / 2))
-    z = statistics.NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
-    terms = (
-        z,
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return sum(term / freedom**power for power, term in enumerate(terms))
 
 
 @dataclass(frozen=True)

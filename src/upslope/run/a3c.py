@@ -21,8 +21,8 @@ from upslope.config.algorithms import A3C
 from upslope.envs.imports import find_network
 from upslope.envs.lookup import register, registrations
 from upslope.errors import RunError, log
+from upslope.parallel.processes import CONTEXT, DiedError, Parent, Workers, running
 from upslope.policy.file import rebuild, store
-from upslope.processes import CONTEXT, DiedError, Parent, Workers, running
 from upslope.run.divergence import LearnerWrapper
 from upslope.run.setup import Setup, set_up
 from upslope.text import counted

@@ -171,7 +171,7 @@ def conditions_of(setup: Setup) -> dict[str, Any]:
     if config.backend == "fused":
         conditions["the BLAS thread count"] = setup.threads
         if setup.state.agent.network.trunk is None:
-            del conditions["torch"]
+            conditions.pop("torch", None)
     else:
         conditions["the thread count"] = setup.threads
     if config.init is not None and config.algorithm.normalize_observations:

@@ -7,20 +7,21 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
 from upslope.algorithm.state import State
 from upslope.config.algorithms import A3C
+from upslope.config.file import versions
 from upslope.config.run import RunConfig
 from upslope.errors import InputError, RunError, describe, log
-from upslope.import_hooks import after_import
+from upslope.extras import require_extra
+from upslope.parallel.processes import cores, job_number, ran_out_of_memory
+from upslope.parallel.ranks import Ranks, local_rank, local_ranks
 from upslope.policy.model import Trunk
 from upslope.policy.observation_encoder import Encoder
-from upslope.processes import cores, job_number, ran_out_of_memory
-from upslope.ranks import Ranks, local_rank, local_ranks
+from upslope.portable.import_hooks import after_import
 from upslope.text import counted
 
 SMALL_NETWORK = 250_000
@@ -40,6 +41,7 @@ def require_device(config: RunConfig) -> None:
         raise InputError("The fused learner runs on the CPU. Leave backend or device at 'auto'.")
     if isinstance(config.algorithm, A3C):
         raise InputError("A3C shares its model in the CPU's memory. Leave device at 'auto'.")
+    require_extra("torch", "A GPU")
     from upslope.backends.torch.gpu_detection import gpu_count
 
     gpus = counted(gpu_count(), "GPU")
@@ -73,6 +75,10 @@ def resolve_device(
         )
     if config.backend == "fused" and config.algorithm.recurrent:
         raise InputError("The fused learner has no recurrent policy. Leave backend at 'auto'.")
+    if config.algorithm.recurrent:
+        require_extra("torch", "Training a recurrent policy")
+    if config.backend == "autograd":
+        require_extra("torch", "The autograd learner")
     device = config.device
     allows_gpu = config.backend != "fused" and not isinstance(config.algorithm, A3C)
     needs_gpu = trunk is not None and _needs_a_gpu(trunk, allows_gpu and device != "cpu")
@@ -139,8 +145,11 @@ def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
 
 
 def _has_gpu_support() -> bool:
-    """Return False for a build of torch without it, which would only cost time to import."""
-    return "torch" in sys.modules or not version("torch").endswith("+cpu")
+    """Return False without torch, and for a CPU build, which would only cost time to import."""
+    if "torch" in sys.modules:
+        return True
+    version = versions().get("torch")
+    return version is not None and not version.endswith("+cpu")
 
 
 def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:

@@ -14,9 +14,9 @@ from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
+from upslope.parallel.ranks import Ranks
 from upslope.policy.model import Network
 from upslope.policy.normalization import Moments
-from upslope.ranks import Ranks
 from upslope.run.divergence import LearnerWrapper
 from upslope.storage.logs import RECENT
 

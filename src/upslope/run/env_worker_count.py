@@ -22,10 +22,10 @@ from upslope.envs.random_state import global_states, seeded_globals, set_global_
 from upslope.envs.subproc import make_subproc_envs
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import Error, InputError, refusing
+from upslope.parallel.processes import cores
 from upslope.policy.distributions import distribution_for
 from upslope.policy.masks import masked
 from upslope.policy.model import INITIAL_RAW_LOG_STD
-from upslope.processes import cores
 from upslope.run.devices import needs_autograd
 from upslope.run.isolation import EnvCode
 from upslope.run.memory import require_memory

@@ -12,12 +12,12 @@ from gymnasium.spaces import Space
 
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
+from upslope.parallel.processes import cores
+from upslope.parallel.ranks import local_ranks
 from upslope.policy.distributions import distribution_for
 from upslope.policy.memory import lstm_width
 from upslope.policy.model import Trunk, architecture_for
 from upslope.policy.observation_encoder import Encoder, OneHot
-from upslope.processes import cores
-from upslope.ranks import local_ranks
 from upslope.run.devices import MAX_FUSED_THREADS, SMALL_NETWORK, needs_autograd
 from upslope.text import counted
 

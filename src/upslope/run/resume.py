@@ -23,9 +23,9 @@ from upslope.envs.random_state import seed_globals, set_global_states
 from upslope.envs.state.fingerprint import file_of, is_same_code
 from upslope.errors import InputError, log
 from upslope.files import fixed, shown
+from upslope.parallel.ranks import Ranks
 from upslope.policy.file import DamagedError, StoredAgent, open_agent, read_stored
 from upslope.policy.model import MakeNetwork
-from upslope.ranks import Ranks
 from upslope.run.action_log import ActionLog
 from upslope.run.checkpointer import NORMALIZATION, conditions_of, restore_state, settings_of
 from upslope.run.setup import Setup, require_named, reset_envs, set_up

@@ -19,10 +19,10 @@ from upslope.envs.frame_stack import FrameStack
 from upslope.envs.interface import Envs
 from upslope.envs.subproc import SubprocEnvs
 from upslope.errors import RunError, log
+from upslope.parallel.processes import POLL_SECONDS, Parent
 from upslope.policy.distributions import Distribution
 from upslope.policy.model import Agent, Network, Snapshot
 from upslope.policy.observation_encoder import Encoder
-from upslope.processes import POLL_SECONDS, Parent
 
 
 class WorkerRunner:

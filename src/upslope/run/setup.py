@@ -32,12 +32,12 @@ from upslope.envs.state.fingerprint import combined, fingerprint
 from upslope.envs.wrapping import find_wrapper
 from upslope.errors import InputError, refusing
 from upslope.evaluation.players import check_spaces
+from upslope.parallel.ranks import ALONE, Ranks, resolve_ranks
 from upslope.policy.distributions import Categorical, Distribution, distribution_for
 from upslope.policy.memory import lstm_width
 from upslope.policy.model import Agent, MakeNetwork, Network, Origin, architecture_for
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import Policy
-from upslope.ranks import ALONE, Ranks, resolve_ranks
 from upslope.run.devices import SMALL_NETWORK, limited_threads, require_device, resolve_device
 from upslope.run.env_worker_count import make_training_envs
 from upslope.run.memory import require_memory

@@ -1,20 +1,18 @@
 """A run's logs: `metrics.jsonl`, TensorBoard's event files and `status.json`."""
 
 import json
-import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-import google_crc32c
 from pydantic import BaseModel, Field
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from upslope.errors import InputError
 from upslope.files import Log, appending, replace_file
 from upslope.storage.folder import METRICS, STATUS, RunFolder
+from upslope.storage.tensorboard_events import opening_events, scalars_event
 
 Row = dict[str, Any]
 
@@ -60,34 +58,12 @@ def _new_event_file(folder: Path) -> Path:
     return folder / f"events.out.tfevents.{time.time():.6f}"
 
 
-def _first_events(step: int) -> bytes:
-    """It makes TensorBoard drop what earlier files hold beyond `step`, as a resume does."""
-    start = SessionLog(status=SessionLog.START)
-    events = Event(file_version="brain.Event:2"), Event(step=step + 1, session_log=start)
-    return b"".join(map(_record, events))
-
-
 def _event(row: Row) -> bytes:
-    event = Event(step=row["step"])
-    add = event.summary.value.add
+    scalars = {}
     for name, value in row.items():
         if value is not None and name != "step":
-            add(tag=name, simple_value=value)
-    return _record(event)
-
-
-def _record(event: Event) -> bytes:
-    """Frames a TFRecord. TensorBoard's own writer computes the CRC in pure Python, and imports
-    TensorFlow where that is installed."""
-    event.wall_time = time.time()
-    content: bytes = event.SerializeToString()
-    length = struct.pack("<Q", len(content))
-    return length + _checksum(length) + content + _checksum(content)
-
-
-def _checksum(content: bytes) -> bytes:
-    crc = google_crc32c.value(content)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+            scalars[name] = value
+    return scalars_event(row["step"], scalars)
 
 
 class Logs:
@@ -99,7 +75,7 @@ class Logs:
     def append(self, row: Row) -> None:
         if self._events is None:
             self._events = self._open(_new_event_file)
-            self._events.append(_first_events(self._step))
+            self._events.append(opening_events(self._step))
         self._events.append(_event(row))
         self._metrics.append(_json_line(row))
 

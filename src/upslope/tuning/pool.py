@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from upslope.errors import Error, log
-from upslope.processes import JOB_NUMBER, POLL_SECONDS, DiedError, Workers, cores, running
+from upslope.parallel.processes import JOB_NUMBER, POLL_SECONDS, DiedError, Workers, cores, running
 from upslope.text import counted
 from upslope.tuning.worker import LIBRARIES, Job, Mishap, Objective, Progress, Result, death, serve
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from upslope.errors import RunError
-from upslope.intervals import Difference, paired_difference, score_labels
+from upslope.stats import Difference, paired_difference, score_labels
 from upslope.text import counted
 from upslope.tuning.pool import Pool
 from upslope.tuning.study import Study, Trial

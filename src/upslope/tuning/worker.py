@@ -19,7 +19,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from upslope.errors import describe, ending, log
-from upslope.processes import DiedError, Parent, ran_out_of_memory, running
+from upslope.parallel.processes import DiedError, Parent, ran_out_of_memory, running
 from upslope.signals import interruptible, raise_pending_signal
 
 CAN_FORK = sys.platform == "linux"

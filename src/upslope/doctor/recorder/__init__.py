@@ -15,7 +15,8 @@ OLDEST_TORCH = 2
 
 
 def install() -> None:
-    from . import envs, episodes, headless, imports, old_gym, recording, write_guard
+    from ...portable.import_hooks import after_import
+    from . import envs, episodes, headless, old_gym, recording, write_guard
 
     def refuse_old_torch(torch: Any) -> None:
         if int(torch.__version__.partition(".")[0]) < OLDEST_TORCH:
@@ -31,8 +32,8 @@ def install() -> None:
 
     write_guard.install()
     recording.install()
-    imports.after("torch", refuse_old_torch)
+    after_import("torch", refuse_old_torch)
     envs.install()
     headless.install()
     old_gym.install()
-    imports.after("torch", episodes.shift_seeds if episodes.IS_ON else watch_torch)
+    after_import("torch", episodes.shift_seeds if episodes.IS_ON else watch_torch)

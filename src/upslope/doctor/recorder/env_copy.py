@@ -33,7 +33,7 @@ class Watched:
     """One env, and the calls that the script has made of it."""
 
     def __init__(self, env: Any, reset_args: Any, reset_kwargs: Any) -> None:
-        from ..experiments.snapshot import Snapshot
+        from ...env_experiments.snapshot import Snapshot
 
         self.env, self.snapshot = env, Snapshot(env)
         self.reset_args, self.reset_kwargs = reset_args, reset_kwargs
@@ -49,7 +49,7 @@ class Watched:
         self._values: dict[Any, Any] | None = None
 
     def note_values(self) -> None:
-        from ..experiments.variables import find_variables
+        from ...env_experiments.variables import find_variables
 
         if self._values is None:
             found = find_variables(self.env, self.snapshot)
@@ -79,7 +79,7 @@ class EnvCopies:
             watched.compare_values()
         if self._is_done or id(env) in self._watched or len(self._watched) >= _MAX_ENVS:
             return
-        from ..experiments.snapshot import layers_of
+        from ...env_experiments.snapshot import layers_of
 
         files = [_file_of(type(layer)) for layer in layers_of(env)]
         self._watched[id(env)] = Watched(env, args, kwargs) if any(files) else None
@@ -149,12 +149,12 @@ def _fork(watched: Watched) -> None:
 
 
 def _experiment(watched: Watched, results: int) -> None:
-    from ..experiments.results import Skip
-    from ..experiments.rules import ENV_RULES
-    from ..experiments.runner import FAILED, run_rules
-    from ..experiments.snapshot import Snapshot
-    from ..experiments.subject import Subject
-    from ..experiments.survey import Survey
+    from ...env_experiments.results import Skip
+    from ...env_experiments.rules import ENV_RULES
+    from ...env_experiments.runner import FAILED, run_rules
+    from ...env_experiments.snapshot import Snapshot
+    from ...env_experiments.subject import Subject
+    from ...env_experiments.survey import Survey
     from .script_driver import ScriptDriver
 
     def send(name: str, result: Any) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from . import imports
+from ...portable.import_hooks import after_import
 
 
 def install() -> None:
-    imports.after("matplotlib.pyplot", _no_plot_windows)
-    imports.after("cv2", _no_image_windows)
+    after_import("matplotlib.pyplot", _no_plot_windows)
+    after_import("cv2", _no_image_windows)
     for name in ("gymnasium", "gym"):
-        imports.after(name, _no_env_windows)
+        after_import(name, _no_env_windows)
 
 
 def _nothing(*_: Any, **__: Any) -> None:

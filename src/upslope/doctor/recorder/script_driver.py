@@ -7,9 +7,9 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..experiments.results import Fault, Result, Skip, listed
-from ..experiments.snapshot import layers_of
-from ..experiments.spaces import Array, RandomActions, flattened, kind_of
+from ...env_experiments.results import Fault, Result, Skip, listed
+from ...env_experiments.snapshot import layers_of
+from ...env_experiments.spaces import Array, RandomActions, flattened, kind_of
 from .transitions import first_observation, transition
 
 _ON_ATTRIBUTES = "incomplete-reset", "stale-observation", "hidden-state", "fixed-seed"

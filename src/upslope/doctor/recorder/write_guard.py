@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator
 from urllib.parse import quote, unquote, urlsplit
 
-from . import imports
+from ...portable.import_hooks import after_import
 from .overlay import REFUSAL, Overlay, Place, error, native
 from .recording import SETTINGS
 
@@ -71,8 +71,8 @@ def install() -> None:
                     able.add(replacement)
     _replace_everywhere(replacements)
     importlib.reload(shutil)  # It reads `supports_dir_fd` as it is imported.
-    imports.after("torch", _redirect_torch)
-    imports.after("sqlite3", _redirect_sqlite)
+    after_import("torch", _redirect_torch)
+    after_import("sqlite3", _redirect_sqlite)
     sys.meta_path.append(_ShadowFinder())
     sys.addaudithook(_refuse_other_writes)
 

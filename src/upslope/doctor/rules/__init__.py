@@ -2,8 +2,8 @@
 
 import importlib.util
 
-from upslope.doctor.experiments.rules import ENV_RULES
 from upslope.doctor.rules.rule import Rule
+from upslope.env_experiments.rules import ENV_RULES
 from upslope.errors import InputError, did_you_mean
 
 # Findings are ranked in this order: first what stops all learning, then what bends the gradient,

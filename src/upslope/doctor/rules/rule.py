@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.experiments.results import Fault, Page, Pass, Result, Severity, Skip
+from upslope.env_experiments.results import Fault, Page, Pass, Result, Severity, Skip
 
 __all__ = ["Fault", "Need", "Pass", "Result", "Rule", "Severity", "Skip"]
 

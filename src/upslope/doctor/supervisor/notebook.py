@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from upslope.errors import InputError
+from upslope.extras import require_extra
 
 MAX_BYTES = 64 * 2**20
 _CALL = re.compile(r"(.*?)get_ipython\(\)\.(run_line_magic|system|getoutput)(\(.*\))")
@@ -38,6 +39,7 @@ def read_notebook(
     path: Path, name: Path | None = None, relocate: Callable[[str], str] = str
 ) -> Notebook:
     """Messages call it `name`. `relocate` rewrites the path that `%cd` is given."""
+    require_extra("notebook", "Reading a notebook")
     name = name or path
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{name} is over {MAX_BYTES >> 20} MB. Clear its outputs and save it.")

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from upslope.doctor import experiments, recorder, thresholds
+from upslope.doctor import thresholds
 from upslope.doctor.recorder.env_copy import RESULTS
 from upslope.doctor.recorder.overlay import Overlay
 from upslope.doctor.recorder.recording import STOP_SIGNAL
@@ -31,13 +31,15 @@ from upslope.doctor.supervisor.budget import (
     Progress,
     Stopwatch,
 )
-from upslope.processes import cores
+from upslope.parallel.processes import cores
 
 CRASH_MARK = "upslope doctor: an exception was not caught"
 _TAIL_BYTES = 2**15
 _IDLE_AFTER_CRASH = 3
 _FLUSH_SECONDS = 0.1
 _HANG_SECONDS = 2
+_COPIED_PACKAGES = "doctor/recorder", "env_experiments", "portable"
+"""These run in the script's own Python, where they are a package named `upslope_recorder`."""
 
 _QUIET = {
     "MPLBACKEND": "Agg",
@@ -56,8 +58,8 @@ _QUIET = {
 }
 _SITECUSTOMIZE = """\
 import importlib.machinery, os, sys
-import upslope_recorder.recorder
-upslope_recorder.recorder.install()
+import upslope_recorder.doctor.recorder
+upslope_recorder.doctor.recorder.install()
 _rest = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _rest)
 if _hidden:
@@ -125,11 +127,10 @@ def _environment(
 ) -> dict[str, str]:
     for name in ("site", "traces"):
         (scratch / name).mkdir()
-    for package in recorder, experiments:
-        source = Path(package.__path__[0])
+    for package in _COPIED_PACKAGES:
         shutil.copytree(
-            source,
-            scratch / "site" / "upslope_recorder" / source.name,
+            Path(__file__).parents[2] / package,
+            scratch / "site" / "upslope_recorder" / package,
             ignore=shutil.ignore_patterns("__pycache__"),
             copy_function=shutil.copyfile,
         )

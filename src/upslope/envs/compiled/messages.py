@@ -7,11 +7,15 @@ from pathlib import Path
 from types import CodeType
 
 from upslope.errors import InputError
+from upslope.extras import how_to_install
 
 _PLACE = re.compile(r'File "(.+)", line (\d+)|Raised from (.+) \((\d+)')
 _NOISE = re.compile(r"\x1b\[\d*m|Failed in nopython mode pipeline.*")
 
 _REASONS = {
+    r"scipy \S+ is required": (
+        f"Numba's matrix products and np.linalg need the linalg extra. {how_to_install('linalg')}"
+    ),
     r"setitem\((readonly|\w*Tuple)|Cannot modify readonly|STORE_GLOBAL"
     r"|attribute '(append|pop|extend)' of type \w*Tuple": (
         "Globals, options and tuples are constants. Keep all that changes in state."

@@ -2,11 +2,47 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
 from upslope.text import figure
+
+CONFIDENCE = 0.95
+_NEWTON_STEPS = 12
+"""Enough for one degree of freedom, whose quantile of 12.7 is the farthest from 0."""
+
+
+def student_quantile(freedom: float) -> float:
+    """Return the t for which Student's distribution has 95% of its mass between −t and t.
+
+    With n degrees of freedom, which is at least 1 and need not be whole, its density is
+
+        f(x) = Γ((n + 1) / 2) / (Γ(n / 2) sqrt(n π)) × (1 + x² / n) ^ (−(n + 1) / 2)
+
+    Newton's method solves ∫₀ᵗ f = 0.475. That integral is concave in t, so the steps rise to the
+    answer from 0. SciPy has this function, and would add 140 MB to every install.
+    """
+    log_scale = math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)
+    log_scale -= math.log(freedom * math.pi) / 2
+
+    def density(x: Any) -> Any:
+        return np.exp(log_scale - (freedom + 1) / 2 * np.log1p(x**2 / freedom))
+
+    nodes, weights = _quadrature()
+    quantile = 0.0
+    for _ in range(_NEWTON_STEPS):
+        mass = quantile / 2 * (weights @ density(quantile * (nodes + 1) / 2))
+        quantile += (CONFIDENCE / 2 - mass) / density(quantile)
+    return float(quantile)
+
+
+@cache
+def _quadrature() -> tuple[Any, Any]:
+    """Return the nodes and weights that integrate a smooth function from −1 to 1."""
+    return np.polynomial.legendre.leggauss(48)
 
 
 class Difference(BaseModel, frozen=True, allow_inf_nan=False):
@@ -44,8 +80,6 @@ def paired_difference(
 
     which is the usual s / sqrt(n) if no pair is repeated (Liang and Zeger, 1986).
     """
-    from scipy.special import stdtrit  # It takes a tenth of a second, and few commands need it.
-
     scores = np.array([policy, baseline], float)
     defined = np.flatnonzero((abs(scores) < 1e150).all(axis=0))
     if len(defined) == 0:
@@ -60,7 +94,7 @@ def paired_difference(
     interval = None
     if pairs > 1:
         error = math.sqrt(pairs / (pairs - 1)) * math.hypot(*residuals.values()) / len(defined)
-        margin = stdtrit(pairs - 1, 0.975) * error
+        margin = student_quantile(pairs - 1) * error
         interval = mean - margin, mean + margin
     return Difference(
         policy=ours.mean(), baseline=theirs.mean(), mean=mean, interval=interval, pairs=pairs

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig
 from upslope.errors import InputError, RunError, describe
+from upslope.extras import require_extra
 from upslope.text import counted
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ def process_group() -> Iterator[Ranks]:
     if "MASTER_ADDR" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield ALONE
         return
+    require_extra("torch", "Training on several ranks")
     import torch.distributed as distributed
 
     is_a_guest = distributed.is_initialized() and not _groups

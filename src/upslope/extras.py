@@ -1,0 +1,31 @@
+"""The optional parts of an install, and the error that names the one that is missing."""
+
+from importlib.util import find_spec
+
+from upslope.errors import InputError
+
+_MODULES = {
+    "notebook": ["IPython"],
+    "onnx": ["onnx", "onnxscript", "torch"],
+    "torch": ["torch"],
+    "tune": ["optuna", "sqlalchemy"],
+}
+"""What Upslope imports from those extras of pyproject.toml that it asks for in advance."""
+
+
+def has_extra(extra: str) -> bool:
+    """Return whether the extra's packages are installed, without importing them."""
+    return all(find_spec(module) is not None for module in _MODULES[extra])
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Raise `InputError` unless the extra is installed. `purpose` starts its first sentence."""
+    if not has_extra(extra):
+        raise InputError(f"{purpose} needs the {extra} extra. {how_to_install(extra)}")
+
+
+def how_to_install(extra: str) -> str:
+    """Write the sentence that gives the commands."""
+    return (
+        f"Install it with: pip install 'upslope[{extra}]', or in a clone, pip install '.[{extra}]'"
+    )

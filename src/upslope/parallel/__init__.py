@@ -1,0 +1,1 @@
+"""Other processes: workers, a pool of jobs, and the ranks of `torchrun`."""

@@ -1,0 +1,88 @@
+"""Encodes the three kinds of event that a run writes for TensorBoard.
+
+TensorBoard's own package would add 60 MB to every install, for about forty bytes an event. An event
+is a protocol buffer, whose field numbers are those of TensorBoard's `event.proto` and
+`summary.proto`. A file is a sequence of events, each framed as a TFRecord.
+"""
+
+import struct
+import time
+from collections.abc import Mapping
+
+import google_crc32c
+import numpy as np
+
+# The fields of `Event`.
+_WALL_TIME = 1
+_STEP = 2
+_FILE_VERSION = 3
+_SUMMARY = 5
+_SESSION_LOG = 7
+
+# The fields of the messages inside it.
+_SUMMARY_VALUE = 1
+_VALUE_TAG = 1
+_VALUE_NUMBER = 2
+_SESSION_STATUS = 1
+_STATUS_START = 1
+
+# How a field's bytes are laid out.
+_VARINT = 0
+_FLOAT64 = 1
+_BYTES = 2
+_FLOAT32 = 5
+
+
+def opening_events(step: int) -> bytes:
+    """Start a file. TensorBoard then drops what earlier files hold beyond `step`."""
+    version = _bytes_field(_FILE_VERSION, b"brain.Event:2")
+    start = _bytes_field(_SESSION_LOG, _integer_field(_SESSION_STATUS, _STATUS_START))
+    return _record(0, version) + _record(step + 1, start)
+
+
+def scalars_event(step: int, scalars: Mapping[str, float]) -> bytes:
+    """Encode one point of each named curve."""
+    with np.errstate(over="ignore"):  # A number beyond float32 becomes infinite.
+        numbers = np.array(list(scalars.values()), "<f4").tobytes()
+    values = []
+    for index, name in enumerate(scalars):
+        tag = _bytes_field(_VALUE_TAG, name.encode(errors="replace"))
+        number = _key(_VALUE_NUMBER, _FLOAT32) + numbers[4 * index : 4 * index + 4]
+        values.append(_bytes_field(_SUMMARY_VALUE, tag + number))
+    return _record(step, _bytes_field(_SUMMARY, b"".join(values)))
+
+
+def _record(step: int, fields: bytes) -> bytes:
+    """Make an event of the time, the step and these fields, and frame it."""
+    wall_time = _key(_WALL_TIME, _FLOAT64) + struct.pack("<d", time.time())
+    event = wall_time + _integer_field(_STEP, step) + fields
+    length = struct.pack("<Q", len(event))
+    return length + _masked_checksum(length) + event + _masked_checksum(event)
+
+
+def _masked_checksum(content: bytes) -> bytes:
+    checksum = google_crc32c.value(content)
+    rotated = checksum >> 15 | checksum << 17
+    return struct.pack("<I", (rotated + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _integer_field(field: int, number: int) -> bytes:
+    return _key(field, _VARINT) + _varint(number)
+
+
+def _bytes_field(field: int, content: bytes) -> bytes:
+    return _key(field, _BYTES) + _varint(len(content)) + content
+
+
+def _key(field: int, layout: int) -> bytes:
+    return bytes([field << 3 | layout])
+
+
+def _varint(number: int) -> bytes:
+    """Encode a whole number in groups of seven bits, lowest first. A top bit says more follow."""
+    groups = []
+    while number >= 0x80:
+        groups.append(number & 0x7F | 0x80)
+        number >>= 7
+    groups.append(number)
+    return bytes(groups)

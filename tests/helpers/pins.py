@@ -1,0 +1,55 @@
+"""What today's code gives, so that a change that was meant to alter nothing can be checked.
+
+After a change that is meant to alter it, run `make pin` and read the diff of `tests/pins/`.
+"""
+
+import json
+import os
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+import pinned_runs
+from doctor_cases import script_names
+from recorded_scripts import RecordedScripts
+
+TESTS = Path(__file__).resolve().parents[1]
+
+
+def pinned(kind):
+    return json.loads((TESTS / f"pins/{kind}.json").read_text())
+
+
+def outline(report):
+    """Keep those parts of a report that do not depend on the CPU's rounding."""
+    findings = []
+    for finding in report.findings:
+        message = re.sub(r"\d[\d.,]*", "N", finding.message)
+        findings.append(f"{finding.severity}[{finding.rule}] line {finding.focus}: {message}")
+        if finding.edit:
+            findings.append(re.sub(r"\d[\d.e-]*", "N", finding.edit))
+    verified = " ".join(passed.rule for passed in report.verified)
+    return {"verdict": report.verdict, "findings": findings, "verified": verified}
+
+
+def write_pins():
+    warnings.simplefilter("ignore")
+    os.chdir(tempfile.mkdtemp())
+    weights = {}
+    for name in pinned_runs.RUNS:
+        weights[name] = pinned_runs.projections(pinned_runs.trained_weights(name))
+
+    recorded = RecordedScripts(TESTS.parent / ".pytest_cache/d/traces")
+    names = [name for name in script_names() if "/" in name]
+    recorded.record(names)
+    reports = {}
+    for name in names:
+        reports[name] = outline(recorded.report(recorded.traces(name)))
+
+    for kind, values in ("weights", weights), ("reports", reports):
+        (TESTS / f"pins/{kind}.json").write_text(json.dumps(values, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    write_pins()
