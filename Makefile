@@ -10,7 +10,7 @@ QUICK := algorithm cli config policy storage tasks evaluation test_interface.py 
 	$(patsubst %,run/test_%.py,best metrics mishaps train) doctor/test_doctor_audit.py
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo lint quick test pin rules doctor envs bench kills scores pong recurrent tuning
+.PHONY: demo lint quick test plain pin rules doctor envs bench kills scores pong recurrent tuning
 
 demo: .venv/with-render
 	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
@@ -27,6 +27,11 @@ quick: lint
 
 test: lint
 	$(PYTEST)
+
+plain:
+	$(PYTHON) -m venv --clear .venv-plain
+	.venv-plain/bin/python -m pip install --quiet --constraint constraints.txt .
+	.venv-plain/bin/python tests/plain_install.py
 
 pin: .venv/with-dev
 	$(BIN)/python tests/helpers/pins.py
