@@ -124,7 +124,7 @@ def test_an_edit_that_crashes_is_reported_and_spoils_no_other():
     Path("train.py").write_text("loss.backward()\nopt.step()\n")
     working = clearing(1, 2)(lambda line: (str(here / "train.py"), line))
     fault = Fault("", "", {}, [], edits=[crashing(), working])
-    [patch], [error] = candidates("some-rule", fault, Sources(here, here, Path()))
+    [patch], [error] = candidates("broadcast", fault, Sources(here, here, Path()))
     assert patch.preview == "+ opt.zero_grad()"
     assert error.startswith("KeyError('missing') in crashing (test_doctor_patches.py:")
 

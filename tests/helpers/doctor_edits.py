@@ -9,7 +9,7 @@ from upslope.doctor.rules.rule import Fault
 from upslope.doctor.supervisor.notebook import read_notebook
 
 
-def offered(content, make_edits, name="train.py", rule="some-rule", evidence=None):
+def offered(content, make_edits, name="train.py", rule="broadcast", evidence=None):
     """Return the patches for a file. `make_edits` gets a function from a line to its site."""
     here = Path.cwd()
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())

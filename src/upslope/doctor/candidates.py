@@ -13,11 +13,11 @@ from asttokens.util import replace
 
 from upslope.doctor.edits.doubts import unseen_programs
 from upslope.doctor.edits.edit import Edit
-from upslope.doctor.edits.env_loop import reset_attributes
 from upslope.doctor.edits.project import Project
 from upslope.doctor.edits.source import Source, UnplacedError
 from upslope.doctor.locations import Sources
 from upslope.doctor.patch import Patch, Version, changed_lines, patched_notebook
+from upslope.doctor.rules import RULES
 from upslope.doctor.rules.rule import Fault
 
 MAX_CANDIDATES = 4
@@ -34,8 +34,8 @@ class Candidates(NamedTuple):
 def candidates(rule: str, fault: Fault, sources: Sources) -> Candidates:
     """Make a patch of each edit that knows the code's form. One that crashes spoils no other."""
     offers = list(fault.edits)
-    if rule == "incomplete-reset":  # Its experiment runs in the user's Python, and cannot edit.
-        offers.append(reset_attributes(fault.sites, fault.evidence.get("attributes", ())))
+    if offer_edits := RULES[rule].offer_edits:
+        offers.append(offer_edits(fault))
     patches: list[Patch] = []
     errors: list[str] = []
     for offer in offers:

@@ -9,15 +9,13 @@ from typing import Any
 from upslope.doctor.findings import Finding, labelled
 from upslope.doctor.patch import Patch
 from upslope.doctor.report import Report
+from upslope.doctor.rules import RULES
 from upslope.errors import log
 from upslope.text import counted
 
 MAX_RERUNS = 24
 MAX_CHAIN = 3
 """The most places at which one rule's fault is mended, one after another."""
-
-_OF_THE_SUM = {"returns-misaligned", "episode-boundary", "bootstrap-state", "truncation"}
-"""Rules about how returns are summed. Their edits are guesses, and are held to more."""
 
 Examine = Callable[[dict[Path, bytes]], Report]
 """Runs the script with these contents in place of its files'."""
@@ -182,7 +180,10 @@ def _objection(finding: Finding, before: Report, after: Report) -> str | None:
         # A fault that the first one hid could not be checked before. But one fit shows all the
         # mistakes in a sum, so any new one there is the edit's own.
         is_new_error = each.severity == "error" and each.rule in passed
-        if each.rule not in known and (is_new_error or {each.rule, finding.rule} <= _OF_THE_SUM):
+        both_check_sum = (
+            RULES[each.rule].checks_return_sum and RULES[finding.rule].checks_return_sum
+        )
+        if each.rule not in known and (is_new_error or both_check_sum):
             return f"it brought {each.rule}"
     is_gone = all(each.rule != finding.rule for each in after.findings)
     if is_gone and not _is_cleared(finding.rule, after):
@@ -193,7 +194,7 @@ def _objection(finding: Finding, before: Report, after: Report) -> str | None:
 def _is_cleared(rule: str, report: Report) -> bool:
     """It passed. Only the rule about dropout may instead have nothing left to check."""
     skips = {each.rule for each in report.not_checked if not each.applies}
-    has_no_part = rule == "train-mode-noise" and rule in skips and report.reason is None
+    has_no_part = RULES[rule].repair_removes_subject and rule in skips and report.reason is None
     return has_no_part or any(each.rule == rule for each in report.verified)
 
 
@@ -201,6 +202,6 @@ def _is_another(new: Finding, old: Finding) -> bool:
     def line(finding: Finding) -> list[str]:
         return finding.excerpt[(finding.focus or 0) - (finding.line or 0) :][:1]
 
-    if old.rule in _OF_THE_SUM:
+    if RULES[old.rule].checks_return_sum:
         return False  # A wrong guess at a sum also makes another mistake of the same rule.
     return new.message != old.message or (new.focus != old.focus and line(new) != line(old))

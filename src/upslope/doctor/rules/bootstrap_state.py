@@ -123,4 +123,5 @@ RULE = Rule(
     bad="total = 0 if done else values[-1]",
     good="total = 0 if done else critic(next_state).item()",
     check=check,
+    checks_return_sum=True,
 )

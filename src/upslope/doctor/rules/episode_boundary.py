@@ -84,4 +84,5 @@ RULE = Rule(
     bad="total = reward + gamma * total",
     good="total = reward + gamma * total * (1 - done)",
     check=check,
+    checks_return_sum=True,
 )

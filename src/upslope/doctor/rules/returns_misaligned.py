@@ -114,4 +114,5 @@ RULE = Rule(
     "    total = reward + gamma * total\n"
     "    returns.insert(0, total)",
     check=check,
+    checks_return_sum=True,
 )

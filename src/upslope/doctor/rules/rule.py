@@ -1,28 +1,48 @@
-"""What a rule is: what it needs, its check, and its explanation."""
+"""Defines a rule: one known fault, with its explanation, its check and how it is repaired."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.edits.edit import Edits
 from upslope.env_experiments.results import Fault, Page, Pass, Result, Severity, Skip
 
 __all__ = ["Fault", "Need", "Pass", "Result", "Rule", "Severity", "Skip"]
 
 Need = Callable[[Facts], Skip | None]
+"""A precondition of a check. It returns None if the script meets it, or else why it does not."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rule(Page):
+    """One fault that the doctor looks for. The fields of `Page` explain it to the user."""
+
     name: str
     family: str
+    """The heading that it is listed under, such as "Returns"."""
     tier: Literal["general", "sampling", "returns", "value-based", "env", "progress", "experiment"]
-    """Those of the general tier run on any PyTorch training."""
+    """The kind of script that it runs on. A "general" rule runs on any PyTorch training."""
     needs: tuple[Need, ...]
-    """From `needs.py`. The check runs only if all of them are met."""
+    """Preconditions, from `needs.py`. The check runs only if all of them are met."""
     check: Callable[[Facts], Result] | None
-    """None where an experiment on the env gives the result."""
+    """The check of a recorded script. It is None if only an experiment on the env decides."""
+
+    offer_edits: Callable[[Fault], Edits] | None = None
+    """Offers edits for a fault that an experiment on the env found. An experiment runs in the
+    user's Python, without the code that edits, so its fault comes with no edits."""
+    checks_return_sum: bool = False
+    """Whether it checks how rewards are summed into returns. The edits of such rules are guesses,
+    so a new finding from any one of them rejects an edit that was made for any other."""
+    repair_removes_subject: bool = False
+    """Whether its repair may remove what it checks, as when a dropout layer is deleted. A rerun
+    in which the rule does not apply then counts as a pass."""
 
     def run(self, facts: Facts) -> Result | None:
-        unmet = (skip for need in self.needs if (skip := need(facts)))
-        return next(unmet, None) or (self.check(facts) if self.check else None)
+        """Check a script, or skip it if a need is unmet. Return None if there is no check."""
+        for need in self.needs:
+            if skip := need(facts):
+                return skip
+        if self.check is None:
+            return None
+        return self.check(facts)

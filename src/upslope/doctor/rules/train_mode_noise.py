@@ -82,4 +82,5 @@ RULE = Rule(
     bad="nn.Sequential(nn.Linear(4, 64), nn.Dropout(0.5), nn.ReLU(), nn.Linear(64, 2))",
     good="nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 2))",
     check=check,
+    repair_removes_subject=True,
 )

@@ -53,4 +53,5 @@ RULE = Rule(
     bad="target = reward + gamma * next_value * (1 - (terminated or truncated))",
     good="target = reward + gamma * next_value * (1 - terminated)",
     check=check,
+    checks_return_sum=True,
 )
