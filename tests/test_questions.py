@@ -15,6 +15,7 @@ import upslope
 from upslope.backends.torch.trunks import columns_on
 from upslope.cli.main import main
 from upslope.config.run import RunConfig
+from upslope.envs.recipe import Recipe
 from upslope.run.setup import set_up
 from upslope.run.trainer import learner_for
 
@@ -33,7 +34,7 @@ def test_clipped_ppo_with_several_epochs_learns_cartpole(backend):
 def test_the_ratio_is_one_on_the_first_minibatch_and_only_there(env, backend):
     algorithm = upslope.PPO(envs=4, horizon=64, epochs=2, minibatches=4, target_kl=np.inf)
     worst = []
-    with set_up(RunConfig(algorithm=algorithm, steps=3000, backend=backend), env) as setup:
+    with set_up(RunConfig(algorithm=algorithm, steps=3000, backend=backend), Recipe(env)) as setup:
         network, learner = setup.state.agent.network, learner_for(setup)
         compute_gradients = learner.compute_gradients
 

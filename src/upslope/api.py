@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from upslope.config.algorithms import PPO, Algorithm
-from upslope.config.run import EvalConfig, RunConfig, Wrapper, read_wrappers, recordable
+from upslope.config.run import EvalConfig, RunConfig, Wrapper, read_wrappers
 from upslope.envs.info import Episode
-from upslope.envs.lookup import EnvLike, check_options, find_env
+from upslope.envs.lookup import EnvLike, check_options
+from upslope.envs.recipe import Recipe
 from upslope.errors import InputError
 from upslope.evaluation.episodes import Evaluation, evaluation_of, play
 from upslope.evaluation.players import Player, player_for
@@ -114,16 +115,15 @@ def train(
         }
     )
     _check_on_update(on_update)
-    recorded = recordable(config, env, network, init)
+    recipe = Recipe(env, config.env_options, read_wrappers(wrappers), network)
+    recorded = recipe.recorded_in(config, init)
     path = None if out is None else Path(out).expanduser()
     with (
         restoring_directory(),
         process_group() as ranks,
         new_folder(path, recorded) if path and ranks.first else nullcontext() as folder,
         interruptible(),
-        set_up(
-            config, env, network, init, ranks, wrappers=read_wrappers(wrappers), on_update=on_update
-        ) as setup,
+        set_up(config, recipe, ranks=ranks, init=init, on_update=on_update) as setup,
     ):
         rows = run_training(setup, folder, on_update)
         return Run(Policy(setup.state.agent), rows, folder.name if folder else None)
@@ -191,25 +191,18 @@ def evaluate(
             "it would play another task. Give them again as wrappers. To play the env just as you "
             "gave it, pass wrappers=[]."
         )
-    options = dict(env_options or {})
-    return evaluation_of(play_episodes(player, origin, env, options, wrappers, eval_config))
+    recipe = Recipe(env, dict(env_options or {}), read_wrappers(wrappers))
+    return evaluation_of(play_episodes(player, origin, recipe, eval_config))
 
 
 def play_episodes(
-    player: Player,
-    origin: Origin,
-    env: EnvLike,
-    options: dict[str, Any],
-    wrappers: Sequence[Wrapper],
-    eval_config: EvalConfig,
+    player: Player, origin: Origin, recipe: Recipe, eval_config: EvalConfig
 ) -> list[Episode]:
     """For the command line, which compares a policy and a baseline episode by episode. `origin`
     is the policy's."""
     with restoring_directory():
-        check_options(env, options, origin.env_options)
-        source = find_env(
-            env, options, origin.preprocessing, scoring=True, wrappers=read_wrappers(wrappers)
-        )
+        check_options(recipe.env, recipe.options, origin.env_options)
+        source = recipe.scoring_source(origin.preprocessing)
         return play(player, source, eval_config)
 
 

@@ -10,6 +10,7 @@ from watching import RAW, joined, watch
 import upslope
 from upslope.algorithm.collector import EnvCollector, LocalRunner
 from upslope.config.run import RunConfig
+from upslope.envs.recipe import Recipe
 from upslope.policy.normalization import Moments
 from upslope.run.setup import set_up
 from upslope.run.trainer import learner_for, run_training
@@ -25,7 +26,7 @@ each_mode = pytest.mark.parametrize("mode", MODES)
 def test_the_critic_learns_the_true_values(kind, ending, mode, backend):
     env = vectorized(partial(Ladder, ending), mode, 2)
     algorithm = kind(envs=2, horizon=5, minibatches=1, gamma=0.5, lr=0.1, hidden=(), **RAW)
-    with set_up(RunConfig(algorithm=algorithm, steps=1500, backend=backend), env) as setup:
+    with set_up(RunConfig(algorithm=algorithm, steps=1500, backend=backend), Recipe(env)) as setup:
         run_training(setup)
         values = learner_for(setup).values(np.eye(3, dtype=np.float32))
     np.testing.assert_allclose(values, WORTH[ending], atol=0.03)
@@ -91,7 +92,9 @@ def test_reinforce_cuts_an_endless_episode_at_max_pending():
 @each_mode
 def test_statistics_cover_exactly_the_real_steps(mode):
     algorithm = upslope.A2C(envs=1, horizon=4, gamma=0.5)
-    with set_up(RunConfig(algorithm=algorithm, steps=30), vectorized(Clock, mode, 1)) as setup:
+    with set_up(
+        RunConfig(algorithm=algorithm, steps=30), Recipe(vectorized(Clock, mode, 1))
+    ) as setup:
         length = int(setup.state.open_episodes.observations[0, 0])
         run_training(setup)
     times = np.arange(setup.state.step) % length
@@ -136,7 +139,7 @@ def test_returns_can_end_at_each_reward_while_episodes_are_reported_whole(kind, 
 
 def test_collecting_changes_no_total_and_no_statistic_until_they_are_merged():
     algorithm = upslope.A2C(envs=3, horizon=5)
-    with set_up(RunConfig(algorithm=algorithm), Clock) as setup:
+    with set_up(RunConfig(algorithm=algorithm), Recipe(Clock)) as setup:
         state = setup.state
         runner = LocalRunner(setup.envs, setup.state.agent, learner_for(setup))
         collector = EnvCollector(runner, algorithm)
@@ -152,7 +155,7 @@ def test_collecting_changes_no_total_and_no_statistic_until_they_are_merged():
 def test_first_weights_are_orthogonal_and_follow_the_seed():
     def network(seed):
         config = RunConfig(algorithm=upslope.PPO(hidden=(8, 3)), seed=seed)
-        with set_up(config, "CartPole-v1") as setup:
+        with set_up(config, Recipe("CartPole-v1")) as setup:
             return setup.state.agent.network
 
     first = network(0)

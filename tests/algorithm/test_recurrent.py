@@ -25,6 +25,7 @@ from upslope.algorithm.rollout import Batch, Rollout, minibatches
 from upslope.backends.torch import learner as autograd
 from upslope.backends.torch import lstm
 from upslope.config.run import RunConfig
+from upslope.envs.recipe import Recipe
 from upslope.policy.memory import with_memory
 from upslope.run import trainer
 from upslope.run.setup import set_up
@@ -105,7 +106,7 @@ def linear(space):
 )
 def test_learning_sees_the_log_probabilities_of_acting(env, algorithm, network):
     """The weights are large, so that a wrong memory shows, and they never change."""
-    with set_up(RunConfig(algorithm=algorithm, steps=300), env, network) as setup:
+    with set_up(RunConfig(algorithm=algorithm, steps=300), Recipe(env, network=network)) as setup:
         setup.state.agent.network.actor[-1] *= 100
         learner, gaps, across_resets = trainer.learner_for(setup), [], []
 
@@ -126,7 +127,7 @@ def test_learning_sees_the_log_probabilities_of_acting(env, algorithm, network):
 @pytest.mark.parametrize("mode", MODES)
 def test_memory_starts_at_zero_and_a_time_limit_bootstraps_with_the_episodes_own(mode):
     algorithm = upslope.PPO(**SMALL, **RAW)
-    with set_up(RunConfig(algorithm=algorithm), vectorized(Clock, mode, 3)) as setup:
+    with set_up(RunConfig(algorithm=algorithm), Recipe(vectorized(Clock, mode, 3))) as setup:
         learner, arrays = trainer.learner_for(setup), setup.state.agent.network.arrays()
         collector = EnvCollector(LocalRunner(setup.envs, setup.state.agent, learner), algorithm)
         rollouts = [collector.collect(setup.state)[0] for _ in range(2)]

@@ -16,6 +16,7 @@ from gymnasium.wrappers import TimeLimit
 import upslope
 from upslope.cli.main import main
 from upslope.config.run import RunConfig
+from upslope.envs.recipe import Recipe
 from upslope.run.setup import set_up
 from upslope.run.trainer import learner_for, run_training
 
@@ -206,7 +207,7 @@ def test_an_old_time_limit_bootstraps(info, worth):
     algorithm = upslope.A2C(
         envs=1, horizon=4, gamma=0.5, lr=0.1, normalize_rewards=False, hidden=()
     )
-    with set_up(RunConfig(algorithm=algorithm, steps=1000), make) as setup:
+    with set_up(RunConfig(algorithm=algorithm, steps=1000), Recipe(make)) as setup:
         run_training(setup)
         assert learner_for(setup).values(np.ones((1, 1), np.float32)) == pytest.approx(
             worth, abs=0.02

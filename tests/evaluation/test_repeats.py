@@ -14,6 +14,7 @@ from scipy import stats
 import upslope
 from upslope.api import play_episodes
 from upslope.config.run import EvalConfig, RunConfig
+from upslope.envs.recipe import Recipe
 from upslope.evaluation.episodes import differences
 from upslope.evaluation.players import player_for
 from upslope.policy.model import Origin
@@ -29,7 +30,7 @@ TINY = upslope.PPO(envs=2, horizon=4)
 def compared(env, first, second, episodes=48):
     config = EvalConfig(episodes=episodes, seed=0)
     sides = [
-        play_episodes(player_for(who), Origin(), env, {}, (), config) for who in (first, second)
+        play_episodes(player_for(who), Origin(), Recipe(env), config) for who in (first, second)
     ]
     return differences(*sides)["return"]
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import numpy as np
 
 from upslope.config.run import RunConfig
+from upslope.envs.recipe import Recipe
 from upslope.run import trainer
 from upslope.run.setup import set_up
 
@@ -20,7 +21,7 @@ def train_with(setup, learner):
 def watch(env, algorithm, steps, values=None):
     """Train, and return the run and each batch that the learner saw. `values` is a fixed critic."""
     batches = []
-    with set_up(RunConfig(algorithm=algorithm, steps=steps), env) as setup:
+    with set_up(RunConfig(algorithm=algorithm, steps=steps), Recipe(env)) as setup:
         learner = trainer.learner_for(setup)
         compute_gradients = learner.compute_gradients
         learner.compute_gradients = lambda batch: batches.append(batch) or compute_gradients(batch)

@@ -20,6 +20,7 @@ from tiny_envs import Faulty, Ladder, Match, Spaces
 import upslope
 from upslope.cli.main import main
 from upslope.config.run import RunConfig
+from upslope.envs.recipe import Recipe
 from upslope.run.setup import set_up
 from upslope.run.trainer import learner_for, run_training
 
@@ -47,7 +48,7 @@ def test_it_learns_cartpole_and_writes_the_same_folder_as_the_others(capsys):
 def test_workers_share_one_model_and_one_adam_and_learn_n_step_values(backend):
     algorithm = upslope.A3C(envs=2, horizon=5, gamma=0.5, lr=0.1, hidden=(), **RAW)
     config = RunConfig(algorithm=algorithm, steps=6000, backend=backend)
-    with set_up(config, partial(Ladder, "truncated")) as setup:
+    with set_up(config, Recipe(partial(Ladder, "truncated"))) as setup:
         rows = run_training(setup)
         values = learner_for(setup).values(np.eye(3, dtype=np.float32))
         adam = setup.state.adam

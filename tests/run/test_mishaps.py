@@ -27,7 +27,7 @@ from tiny_envs import Aim, Faulty, Spaces
 import upslope
 from upslope.cli.main import main
 from upslope.errors import InputError, RunError
-from upslope.run import memory
+from upslope.run import ram
 
 SMALL = upslope.PPO(envs=2, horizon=4, epochs=2)
 
@@ -293,7 +293,7 @@ def test_heavy_envs_count_too(monkeypatch, env_workers, already_held):
             super().__init__()
             made.append(spare.pop() if spare else new_pages(40 * 10**6))
 
-    monkeypatch.setattr(memory, "machine_bytes", lambda: 8e9)
+    monkeypatch.setattr(ram, "machine_bytes", lambda: 8e9)
     gc.collect()  # Garbage would otherwise be freed while the envs are measured.
     with pytest.raises(InputError, match=r"about [34]\d\.\d GB.*1,000 copies of the env"):
         upslope.train(Heavy, upslope.PPO(envs=1000, env_workers=env_workers))
@@ -302,7 +302,7 @@ def test_heavy_envs_count_too(monkeypatch, env_workers, already_held):
 
 
 def test_many_workers_count_too(monkeypatch):
-    monkeypatch.setattr(memory, "machine_bytes", lambda: 8e9)
+    monkeypatch.setattr(ram, "machine_bytes", lambda: 8e9)
     with pytest.raises(InputError, match=r"200 processes\. Lower workers"):
         upslope.train(Spaces, upslope.A3C(workers=200))
 

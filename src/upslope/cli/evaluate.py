@@ -12,7 +12,14 @@ from upslope.cli.parsing import add_env_option, add_policy, add_wrapper, output_
 from upslope.cli.terminal import Outcome, say
 from upslope.config.file import ENV_SOURCE
 from upslope.config.goal import INFO
-from upslope.config.run import UNNAMED, EvalConfig, absolute_name, absolute_wrappers, wrapper_flags
+from upslope.config.run import (
+    UNNAMED,
+    EvalConfig,
+    absolute_name,
+    absolute_wrappers,
+    read_wrappers,
+    wrapper_flags,
+)
 from upslope.credentials import redacted
 from upslope.errors import Error, InputError
 from upslope.files import fixed, make_parent, replace_file, shown
@@ -61,6 +68,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     file = fixed(policy_file(path))
 
     from upslope.api import load, play_episodes
+    from upslope.envs.recipe import Recipe
     from upslope.evaluation.episodes import differences, evaluation_of
     from upslope.evaluation.players import RANDOM, AgentPlayer, find_baseline
     from upslope.policy.policy import agent_of
@@ -84,7 +92,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     record = _run_beside(file, now == then)
     # As in training, the code is read before an env is made, which may import more.
     is_edited = record is not None and _has_other_code(record, env, options, wrappers)
-    task = trained, env, options, wrappers, eval_config
+    task = trained, Recipe(env, options, read_wrappers(wrappers)), eval_config
     # The baseline goes first, so that a mistake in it shows at once.
     baseline = None if arguments.baseline is None else find_baseline(arguments.baseline)
     theirs = baseline and play_episodes(baseline, *task)
@@ -174,14 +182,13 @@ def _has_other_code(
     record: "RunData", env: str, options: dict[str, Any], wrappers: Sequence[str]
 ) -> bool:
     """Say whether the env's code is not what the whole run was trained on, as far as it records."""
-    from upslope.envs.lookup import find_env
+    from upslope.envs.recipe import Recipe
     from upslope.envs.state.fingerprint import is_same_code
-    from upslope.run.setup import env_fingerprint
 
     recorded = record.versions.get(ENV_SOURCE)
     if recorded is None:
         return False
-    current = env_fingerprint(find_env(env, options), env, absolute_wrappers(wrappers))
+    current = Recipe(env, options, absolute_wrappers(wrappers)).env_fingerprint()
     return not is_same_code(recorded, current or "none")
 
 

@@ -210,16 +210,16 @@ def _train(
     request: Request, settings: PPO, baseline: Returns | None, until: float
 ) -> tuple[Agent, Training]:
     """With the default settings, but a learning rate that does not decay."""
+    from upslope.envs.recipe import Recipe
     from upslope.run.setup import set_up
     from upslope.run.trainer import run_training
 
     returns, started = set[float](), time.monotonic()
     config = RunConfig(
         algorithm=settings.replace(lr_final=settings.lr),
-        env_options=request.options,
         steps=_MOST_STEPS,
     )
-    with set_up(config, request.env, wrappers=request.wrappers) as setup:
+    with set_up(config, Recipe(request.env, request.options, tuple(request.wrappers))) as setup:
         state = setup.state
 
         def go_on(_: object) -> bool:

@@ -46,12 +46,7 @@ def worker_updates(
 ) -> Iterator[Iterator[Update]]:
     """The updates of all workers, as they arrive. The workers are ready on entry, begin when the
     first update is asked for, and are gone on exit."""
-    config, env, network = (
-        setup.config.replace(env_options=setup.env_options),
-        setup.env,
-        setup.network,
-    )
-    wrappers = setup.wrappers
+    config, recipe = setup.config, setup.recipe
     assert isinstance(config.algorithm, A3C)
     count, agent, ids = config.algorithm.workers, store(setup.state.agent), registrations()
     seeds = np.random.SeedSequence([config.seed, setup.state.step]).spawn(count)
@@ -61,10 +56,8 @@ def worker_updates(
     def work(rank: int, parent: Parent) -> None:
         log.disabled = rank > 0  # The others would only say the same.
         register(ids)
-        start = rebuild(agent, find_network(network), make_trunk)
-        with set_up(
-            config, env, network, config.init, wrappers=wrappers, start=start, seeds=seeds[rank]
-        ) as own:
+        start = rebuild(agent, find_network(recipe.network), make_trunk)
+        with set_up(config, recipe, resumed=start, seed=seeds[rank]) as own:
             steps = _attach(own.state, parent.shared)
             own.state.step = int(steps.sum())
             learner = SharedLearner(learner_for(own), own.state)

@@ -93,10 +93,10 @@ def callbacks_for(
         readers = stack.enter_context(notebook_progress(config.steps)), on_update
         callbacks += [_with_rows(reader) for reader in readers if reader is not None]
         if on_update is not None:
-            callbacks.append(OptionWatch(setup.env_options))
+            callbacks.append(OptionWatch(setup.recipe.options))
             if config.algorithm.env_workers or isinstance(config.algorithm, A3C):
-                code = EnvCode(setup.source, setup.wrappers)
-                callbacks.append(SteeringWatch(code, setup.env_options))
+                code = EnvCode(setup.source, setup.recipe.wrappers)
+                callbacks.append(SteeringWatch(code, setup.recipe.options))
         yield callbacks
     if folder is not None and (line := _closing_line(setup, folder)):
         log.info("%s", line)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvSource
 from upslope.envs.make import CheckMemory, make_envs
 from upslope.envs.random_state import global_states, seeded_globals, set_global_states
+from upslope.envs.recipe import Recipe
 from upslope.envs.subproc import make_subproc_envs
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import Error, InputError, refusing
@@ -28,7 +28,9 @@ from upslope.policy.masks import masked
 from upslope.policy.model import INITIAL_RAW_LOG_STD
 from upslope.run.devices import needs_autograd
 from upslope.run.isolation import EnvCode
-from upslope.run.memory import require_memory
+from upslope.run.ram import require_memory
+
+FindEnv = Callable[[], EnvSource]
 
 MAX_WORKERS = 16
 START_SECONDS = 3.0
@@ -44,10 +46,9 @@ _PROBED_STEPS = 6
 @contextmanager
 def make_training_envs(
     config: RunConfig,
-    find: Callable[[], EnvSource],
+    recipe: Recipe,
+    find: FindEnv,
     frames: int,
-    options: dict[str, Any],
-    wrappers: Sequence[Wrapper],
     on_update: object,
 ) -> Iterator[tuple[Envs, int]]:
     """Yield the envs, and how many workers step them.
@@ -56,6 +57,7 @@ def make_training_envs(
     for an env that plays the same in them.
     """
     settings, source = config.algorithm, find()
+    options, wrappers = recipe.options, recipe.wrappers
     workers = settings.env_workers
     if workers == "auto":
         workers = 0

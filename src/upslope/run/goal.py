@@ -10,7 +10,7 @@ from upslope.arrays import Array
 from upslope.config.goal import EPISODE_KEYS, EVAL, INFO, OTHER_KEYS, Goal, is_episode_mean
 from upslope.config.run import EvalConfig
 from upslope.envs.info import MAX_KEYS, Episode, InfoKeys, filled_in, mean_of, values_of
-from upslope.envs.lookup import EnvSource, find_env
+from upslope.envs.lookup import EnvSource
 from upslope.errors import InputError, RunError, TrainingWarning, did_you_mean
 from upslope.evaluation.episodes import STEP_LIMIT, play
 from upslope.evaluation.players import AgentPlayer, RandomPlayer
@@ -152,11 +152,4 @@ def check_metric(setup: Setup) -> None:
 
 def scoring_source(setup: Setup) -> EnvSource:
     preprocessing = setup.state.agent.origin.preprocessing
-    return find_env(
-        setup.env,
-        setup.env_options,
-        preprocessing,
-        scoring=True,
-        wrappers=setup.wrappers,
-        has_begun=True,
-    )
+    return setup.recipe.scoring_source(preprocessing, has_begun=True)

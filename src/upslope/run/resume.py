@@ -20,6 +20,7 @@ from upslope.config.run import UNNAMED, RunConfig, Wrapper
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.lookup import EnvLike, check_options
 from upslope.envs.random_state import seed_globals, set_global_states
+from upslope.envs.recipe import Recipe
 from upslope.envs.state.fingerprint import file_of, is_same_code
 from upslope.errors import InputError, log
 from upslope.files import fixed, shown
@@ -28,7 +29,7 @@ from upslope.policy.file import DamagedError, StoredAgent, open_agent, read_stor
 from upslope.policy.model import MakeNetwork
 from upslope.run.action_log import ActionLog
 from upslope.run.checkpointer import NORMALIZATION, conditions_of, restore_state, settings_of
-from upslope.run.setup import Setup, require_named, reset_envs, set_up
+from upslope.run.setup import Setup, reset_envs, set_up
 from upslope.storage.checkpoints import Checkpoint, newest_checkpoint, retire_after
 from upslope.storage.folder import (
     BEST,
@@ -111,9 +112,10 @@ def set_up_resumed(
             f"and not what to add: for {config.steps:,} more, give {saved.step + config.steps}."
         )
     check_options(env, config.env_options, recorded.env_options)
-    require_named(config, network, wrappers)
+    recipe = Recipe(env, config.env_options, tuple(wrappers), network)
+    recipe.require_complete()
     start = saved and open_agent(saved.agent, saved.file, find_network(network), make_trunk)
-    with set_up(config, env, network, config.init, ranks, wrappers=wrappers, start=start) as setup:
+    with set_up(config, recipe, ranks=ranks, resumed=start) as setup:
         state = setup.state
         if saved is not None and saved.checkpoint is not None:
             _require_same_shape(setup.config, saved.checkpoint)  # A vector env sets `envs` itself.

@@ -1,10 +1,10 @@
 """Checks the settings against the env, resolves every `auto`, and builds the envs and the state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,220 +13,324 @@ from upslope.arrays import Array
 from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C, Algorithm
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
-from upslope.config.run import (
-    UNNAMED,
-    RunConfig,
-    Wrapper,
-    absolute_name,
-    absolute_wrappers,
-    recordable,
-    unnamed_options,
-)
+from upslope.config.run import RunConfig
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.imports import find_network, module_named
 from upslope.envs.info import InfoKeys
 from upslope.envs.interface import Envs
-from upslope.envs.lookup import EnvLike, EnvSource, check_options, find_env
+from upslope.envs.lookup import EnvSource, check_options, find_env
 from upslope.envs.random_state import seed_globals, seeded_globals
-from upslope.envs.state.fingerprint import combined, fingerprint
-from upslope.envs.wrapping import find_wrapper
-from upslope.errors import InputError, refusing
+from upslope.envs.recipe import Recipe
+from upslope.envs.state.fingerprint import fingerprint
+from upslope.errors import refusing
 from upslope.evaluation.players import check_spaces
 from upslope.parallel.ranks import ALONE, Ranks, resolve_ranks
 from upslope.policy.distributions import Categorical, Distribution, distribution_for
 from upslope.policy.memory import lstm_width
-from upslope.policy.model import Agent, MakeNetwork, Network, Origin, architecture_for
+from upslope.policy.model import (
+    Agent,
+    Architecture,
+    MakeNetwork,
+    Network,
+    Origin,
+    Trunk,
+    architecture_for,
+)
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import Policy
 from upslope.run.devices import SMALL_NETWORK, limited_threads, require_device, resolve_device
-from upslope.run.env_worker_count import make_training_envs
-from upslope.run.memory import require_memory
+from upslope.run.env_worker_count import FindEnv, make_training_envs
+from upslope.run.ram import require_memory
 from upslope.run.warm_start import PathOrText, copy_agent, inherit_settings, initial_agent
+
+# Measured: the discrete control tasks gain from longer credit, and the continuous ones, with their
+# dense rewards, from leaning on the critic.
+_DISCRETE_GAE_LAMBDA = 0.98
+_CONTINUOUS_GAE_LAMBDA = 0.9
+
+# The children of a run's seed: `Seeds` takes numbers 0 to 2, and these two follow.
+_OTHER_RANKS_STREAM = 3
+_WEIGHTS_STREAM = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """A run that is ready to train. Its envs are open and have been reset."""
+
     config: RunConfig
-    """With no `auto` left."""
+    """The settings as they are saved, with no `auto` left."""
+    recipe: Recipe
+    """The user's env and network, which may be Python objects that `config` cannot record."""
     state: State
     envs: Envs
     ranks: Ranks
     threads: int
     source: EnvSource
     fingerprints: dict[str, str]
-    """Of the user's own code, under `env_source` and `network_source`."""
-    env: EnvLike
-    env_options: dict[str, Any]
-    wrappers: Sequence[Wrapper]
-    network: MakeNetwork | str | None
-    """These four may be Python objects, which `config` cannot record."""
+    """Digests of the user's code, under `ENV_SOURCE` and `NETWORK_SOURCE`."""
+
+
+class Seeds(NamedTuple):
+    """Independent seeds for the three sources of randomness in a rollout."""
+
+    global_generators: np.random.SeedSequence
+    envs: np.random.SeedSequence
+    actions: np.random.SeedSequence
+
+    @classmethod
+    def spawned_from(cls, parent: np.random.SeedSequence) -> Self:
+        return cls(*parent.spawn(3))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Design:
+    """The parts of an agent that are known before its weights are allocated."""
+
+    encoder: Encoder
+    distribution: Distribution
+    trunk: Trunk | None
+    """The convolutions or the user's network, which the actor and the critic share."""
+    architecture: Architecture
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether the agent computes enough to gain from several threads or a GPU."""
+        weights = self.architecture.size
+        if self.trunk is not None:
+            weights += self.trunk.parameter_count + self.trunk.frozen_count
+        return weights >= SMALL_NETWORK or bool(self.encoder.images)
+
+    def build(self, origin: Origin, make_network: MakeNetwork | None) -> Agent:
+        """Allocate the agent, whose weights are then still to be initialized."""
+        return Agent(
+            encoder=self.encoder,
+            network=Network(self.architecture, self.trunk),
+            distribution=self.distribution,
+            origin=origin,
+            make_network=make_network,
+        )
 
 
 @contextmanager
 def set_up(
     config: RunConfig,
-    env: EnvLike,
-    network: MakeNetwork | str | None = None,
-    init: Policy | PathOrText | None = None,
-    ranks: Ranks = ALONE,
+    recipe: Recipe,
     *,
-    wrappers: Sequence[Wrapper] | None = None,
-    start: Agent | None = None,
-    seeds: np.random.SeedSequence | None = None,
+    ranks: Ranks = ALONE,
+    init: Policy | PathOrText | None = None,
+    resumed: Agent | None = None,
+    seed: np.random.SeedSequence | None = None,
     on_update: object = None,
 ) -> Iterator[Setup]:
-    """Bad input is refused on entry, and nothing is written. A resumed run and an A3C worker give
-    the agent to `start` from, and `init` is then only recorded. `wrappers` are those that
-    `config` names, unless some are Python objects. `on_update` is only looked at, since it may
-    steer the envs."""
-    wrappers = absolute_wrappers(config.wrappers if wrappers is None else wrappers)
-    require_named(config, network, wrappers)
-    has_begun = start is not None
-    if start is None:
-        check_options(env, config.env_options)
-        start = initial_agent(init, network)
-    if network is None and start is not None:
-        network = start.make_network
-    options, config = config.env_options, recordable(config, env, network, init)
-    env = absolute_name(env) if isinstance(env, str) else env
-    network = absolute_name(network) if isinstance(network, str) else network
-    require_device(config)
-    config = resolve_ranks(config, ranks)
-    settings = config.algorithm if start is None else inherit_settings(config.algorithm, start)
-    for_globals, for_envs, for_actions = (seeds or np.random.SeedSequence(config.seed)).spawn(3)
+    """Yield a run that is ready to train, and close its envs afterwards.
+
+    Bad input is refused on entry, and nothing is written.
+
+    Args:
+        config: The settings. Its env, options, wrappers and network are replaced by the recipe's.
+        recipe: What to make the envs and the network from.
+        ranks: The processes that `torchrun` started.
+        init: The policy that a new run starts from, in place of `config.init`.
+        resumed: The agent of a run that has begun, for a resume or an A3C worker. The run's
+            `init` is then only recorded.
+        seed: Seeds the envs and the actions in place of `config.seed`.
+        on_update: The user's callback. It is only inspected, since it may steer the envs.
+    """
+    if init is None:
+        init = config.init
+    start = _starting_agent(recipe, init, resumed)
+    if recipe.network is None and start is not None:
+        recipe = replace(recipe, network=start.make_network)
+    config = _checked_config(recipe.recorded_in(config, init), ranks, start)
+    recipe = recipe.with_absolute_names()
+    seeds = Seeds.spawned_from(seed or np.random.SeedSequence(config.seed))
+
+    # The user's code is imported and fingerprinted before an env is made, which may import more.
+    preprocessing = _requested_preprocessing(config.algorithm, start)
+    find = _env_finder(recipe, preprocessing, has_begun=resumed is not None)
+    source = find()
+    make_network = find_network(recipe.network)
+    fingerprints = _fingerprints(recipe, make_network)
 
     with ExitStack() as stack:
-        preprocessing = dict(start.origin.preprocessing) if start else {}
-        if settings.frames != "auto":
-            preprocessing["stack_num"] = settings.frames
-        find = partial(
-            find_env, env, options, preprocessing, wrappers=wrappers, has_begun=has_begun
-        )
-        source, make_network = find(), find_network(network)
-        fingerprints = {
-            ENV_SOURCE: env_fingerprint(source, env, wrappers),
-            NETWORK_SOURCE: make_network and fingerprint(make_network, module_named(network)),
-        }
-        stack.enter_context(seeded_globals(for_globals))
-        frames = (source.preprocessing or preprocessing).get("stack_num", 1)
-        to_stack = 1 if source.preprocessing else frames
-        opening = make_training_envs(
-            config.replace(algorithm=settings), find, to_stack, options, wrappers, on_update
-        )
-        envs, env_workers = stack.enter_context(opening)
-        if to_stack > 1:
-            envs = FrameStack(envs, to_stack)
+        stack.enter_context(seeded_globals(seeds.global_generators))
+        origin = _origin(config, source, preprocessing)
+        envs, config = stack.enter_context(_open_envs(config, recipe, find, origin, on_update))
+        design = _design_agent(config.algorithm, envs, make_network, start)
+        config = _resolve_for_design(config, design, envs, ranks)
 
-        if start is None:
-            normalize, images = settings.normalize_observations, None
-        else:  # `copy_agent` gives statistics to just the parts that have them in `start`.
-            normalize, images = False, start.encoder.images
-            check_spaces(start, envs)
-        encoder = Encoder(envs.observation_space, normalize, images, make_network is not None)
-        distribution = distribution_for(envs.action_space, settings.distribution)
-        settings = _resolve_auto(settings, envs, distribution, frames, env_workers)
-        trunk, critic = make_trunk(encoder, make_network), getattr(settings, "baseline", True)
-        shape = architecture_for(
-            encoder, trunk, distribution, settings.hidden, critic, lstm_width(settings)
-        )
-        size = shape.size + (trunk.parameter_count + trunk.frozen_count if trunk else 0)
-        heavy = size >= SMALL_NETWORK or bool(encoder.images)
-        config = resolve_device(config.replace(algorithm=settings), encoder, trunk, heavy, ranks)
-        if trunk is not None:
-            require_memory(config, encoder.space, envs.action_space, envs.count, trunk=trunk)
-        one_thread = isinstance(settings, A3C) or not heavy
+        one_thread = isinstance(config.algorithm, A3C) or not design.is_heavy
         threads = stack.enter_context(limited_threads(config.backend, one_thread))
-
-        agent = Agent(
-            encoder=encoder,
-            network=Network(shape, trunk),
-            distribution=distribution,
-            origin=Origin(
-                env=config.env,
-                env_options=config.env_options if config.env else {},
-                wrappers=config.wrappers,
-                frames=frames,
-                preprocessing=source.preprocessing,
-            ),
-            make_network=make_network,
-        )
-        for_weights = np.random.SeedSequence(config.seed, spawn_key=(4,))
-        agent.network.initialize(np.random.default_rng(for_weights))
-        if start is not None:
-            copy_agent(start, agent)
-        if config.init is not None:  # The weights were learned for these statistics.
-            encoder.freeze()
-        if ranks.count > 1:
-            from upslope.run.distributed import start_together
-
-            start_together(config, agent.network, ranks)
-        if not ranks.first:  # Until here all drew the same, so that frozen weights are equal too.
-            own = np.random.SeedSequence(config.seed, spawn_key=(3, ranks.rank))
-            for_globals, for_envs, for_actions = own.spawn(3)
-            seed_globals(for_globals)
-
-        observations = reset_envs(envs, encoder, for_envs)
-        info_keys = InfoKeys(config.goal.info_key)
+        agent = design.build(origin, make_network)
+        _initialize_weights(agent, config, ranks, start)
         yield Setup(
             config=config,
-            state=State(agent, np.random.default_rng(for_actions), observations, info_keys),
+            recipe=recipe,
+            state=_first_state(agent, envs, config, ranks, seeds),
             envs=envs,
             ranks=ranks,
             threads=threads,
             source=source,
-            fingerprints={name: text for name, text in fingerprints.items() if text},
-            env=env,
-            env_options=options,
-            wrappers=wrappers,
-            network=network,
+            fingerprints=fingerprints,
         )
 
 
 def reset_envs(envs: Envs, encoder: Encoder, seed: np.random.SeedSequence) -> Array:
+    """Reset the envs and return their observations. Refuses any that the encoder cannot read."""
+    env_seed = int(seed.generate_state(1)[0] >> 2)  # Below 2**30, where evaluations' seeds start.
     with refusing(f"The env {envs.label} could not be reset"):
-        observations = envs.reset(int(seed.generate_state(1)[0] >> 2))
+        observations = envs.reset(env_seed)
         encoder.encode(observations)
     return observations
 
 
-def env_fingerprint(source: EnvSource, env: EnvLike, wrappers: Sequence[Wrapper]) -> str | None:
-    """The wrappers count as part of the env."""
-    makers = (source.creator, env), *((find_wrapper(each), each) for each in wrappers)
-    return combined([fingerprint(maker, module_named(name)) for maker, name in makers])
+def _starting_agent(
+    recipe: Recipe, init: Policy | PathOrText | None, resumed: Agent | None
+) -> Agent | None:
+    """Check the recipe, and return the agent that the run starts from, or None for new weights."""
+    recipe.require_complete()
+    if resumed is not None:
+        return resumed
+    check_options(recipe.env, recipe.options)
+    return initial_agent(init, recipe.network)
 
 
-def require_named(
-    config: RunConfig, network: MakeNetwork | str | None, wrappers: Sequence[Wrapper]
-) -> None:
-    if UNNAMED in wrappers:
-        raise InputError(
-            "A wrapper of the run was a Python object. Name each wrapper with --wrapper, or in "
-            "Python, give them all again as wrappers."
-        )
-    if network == UNNAMED:
-        raise InputError(
-            "The network of the run was a Python object. Name it with --network, or in Python, "
-            "give it again as network."
-        )
-    for name in unnamed_options(config):
-        raise InputError(
-            f"The env option {name!r} of the run was a Python object. Give it again, in "
-            "env_options or with --env-option."
-        )
+def _checked_config(config: RunConfig, ranks: Ranks, start: Agent | None) -> RunConfig:
+    """Check the settings that need no env, and fill in those that the ranks and `start` decide."""
+    require_device(config)
+    config = resolve_ranks(config, ranks)
+    if start is None:
+        return config
+    return config.replace(algorithm=inherit_settings(config.algorithm, start))
 
 
-def _resolve_auto(
-    settings: Algorithm, envs: Envs, distribution: Distribution, frames: int, env_workers: int
-) -> Algorithm:
-    """Resolve the settings that follow from the env."""
-    changes: dict[str, object] = {
-        "envs": envs.count,
-        "distribution": distribution.name,
-        "frames": frames,
-        "env_workers": env_workers,
-    }
-    if getattr(settings, "gae_lambda", None) == "auto":
-        # Measured: the discrete control tasks gain from longer credit, and the continuous ones,
-        # with their dense rewards, from leaning on the critic.
-        changes["gae_lambda"] = 0.98 if distribution.name == Categorical.name else 0.9
-    return settings.replace(**changes)
+def _requested_preprocessing(settings: Algorithm, start: Agent | None) -> dict[str, Any]:
+    """Return the preprocessing of images that the settings and `start` ask for, by Atari's keys."""
+    preprocessing: dict[str, Any] = {}
+    if start is not None:
+        preprocessing.update(start.origin.preprocessing)
+    if settings.frames != "auto":
+        preprocessing["stack_num"] = settings.frames
+    return preprocessing
+
+
+def _env_finder(recipe: Recipe, preprocessing: dict[str, Any], has_begun: bool) -> FindEnv:
+    """Return a function that finds the training env, in this process or in an env worker.
+
+    It does not hold the whole recipe, since the network would make each worker import torch.
+    """
+    return partial(
+        find_env,
+        recipe.env,
+        recipe.options,
+        preprocessing,
+        wrappers=recipe.wrappers,
+        has_begun=has_begun,
+    )
+
+
+def _fingerprints(recipe: Recipe, make_network: MakeNetwork | None) -> dict[str, str]:
+    """Return digests of the env's code and the network's, where they are the user's own."""
+    fingerprints = {}
+    if env_digest := recipe.env_fingerprint():
+        fingerprints[ENV_SOURCE] = env_digest
+    if make_network is None:
+        return fingerprints
+    if network_digest := fingerprint(make_network, module_named(recipe.network)):
+        fingerprints[NETWORK_SOURCE] = network_digest
+    return fingerprints
+
+
+def _origin(config: RunConfig, source: EnvSource, requested: dict[str, Any]) -> Origin:
+    """Return the policy's record of what it is trained on, given the `requested` preprocessing."""
+    preprocessing = source.preprocessing or requested
+    return Origin(
+        env=config.env,
+        env_options=config.env_options if config.env else {},
+        wrappers=config.wrappers,
+        frames=preprocessing.get("stack_num", 1),
+        preprocessing=source.preprocessing,
+    )
+
+
+@contextmanager
+def _open_envs(
+    config: RunConfig, recipe: Recipe, find: FindEnv, origin: Origin, on_update: object
+) -> Iterator[tuple[Envs, RunConfig]]:
+    """Yield the training envs, and the config with `envs`, `frames` and `env_workers` resolved."""
+    # An env with its own preprocessing, which is Atari's, has stacked its frames already.
+    frames_to_stack = 1 if origin.preprocessing else origin.frames
+    with make_training_envs(config, recipe, find, frames_to_stack, on_update) as (envs, workers):
+        if frames_to_stack > 1:
+            envs = FrameStack(envs, frames_to_stack)
+        resolved = {"envs": envs.count, "frames": origin.frames, "env_workers": workers}
+        yield envs, config.replace(algorithm=config.algorithm.replace(**resolved))
+
+
+def _design_agent(
+    settings: Algorithm, envs: Envs, make_network: MakeNetwork | None, start: Agent | None
+) -> _Design:
+    """Choose the encoder, the distribution and the layers that fit the envs' spaces."""
+    has_own_network = make_network is not None
+    if start is None:
+        normalize = settings.normalize_observations
+        encoder = Encoder(envs.observation_space, normalize, None, has_own_network)
+    else:
+        check_spaces(start, envs)
+        # `copy_agent` gives statistics to just the parts that have them in `start`.
+        encoder = Encoder(envs.observation_space, False, start.encoder.images, has_own_network)
+    distribution = distribution_for(envs.action_space, settings.distribution)
+    trunk = make_trunk(encoder, make_network)
+    has_critic = getattr(settings, "baseline", True)  # Only REINFORCE can do without.
+    architecture = architecture_for(
+        encoder, trunk, distribution, settings.hidden, has_critic, lstm_width(settings)
+    )
+    return _Design(
+        encoder=encoder, distribution=distribution, trunk=trunk, architecture=architecture
+    )
+
+
+def _resolve_for_design(config: RunConfig, design: _Design, envs: Envs, ranks: Ranks) -> RunConfig:
+    """Resolve the last `auto` settings, and refuse a trunk that does not fit in memory."""
+    config = config.replace(algorithm=_resolve_for_actions(config.algorithm, design.distribution))
+    config = resolve_device(config, design.encoder, design.trunk, design.is_heavy, ranks)
+    if design.trunk is not None:
+        observations = design.encoder.space
+        require_memory(config, observations, envs.action_space, envs.count, trunk=design.trunk)
+    return config
+
+
+def _resolve_for_actions(settings: Algorithm, distribution: Distribution) -> Algorithm:
+    """Resolve `distribution` and `gae_lambda`, which follow from the kind of actions."""
+    settings = settings.replace(distribution=distribution.name)
+    if getattr(settings, "gae_lambda", None) != "auto":
+        return settings
+    if distribution.name == Categorical.name:
+        return settings.replace(gae_lambda=_DISCRETE_GAE_LAMBDA)
+    return settings.replace(gae_lambda=_CONTINUOUS_GAE_LAMBDA)
+
+
+def _initialize_weights(agent: Agent, config: RunConfig, ranks: Ranks, start: Agent | None) -> None:
+    """Draw the agent's weights or copy them from `start`, and make them equal on all ranks."""
+    seed = np.random.SeedSequence(config.seed, spawn_key=(_WEIGHTS_STREAM,))
+    agent.network.initialize(np.random.default_rng(seed))
+    if start is not None:
+        copy_agent(start, agent)
+    if config.init is not None:  # The weights were learned for these statistics.
+        agent.encoder.freeze()
+    if ranks.count > 1:
+        from upslope.run.distributed import start_together
+
+        start_together(config, agent.network, ranks)
+
+
+def _first_state(agent: Agent, envs: Envs, config: RunConfig, ranks: Ranks, seeds: Seeds) -> State:
+    """Reset the envs, and return the training state at step 0."""
+    # Until here all ranks drew the same numbers, so that their frozen weights are equal too.
+    if not ranks.first:
+        rank_seed = np.random.SeedSequence(config.seed, spawn_key=(_OTHER_RANKS_STREAM, ranks.rank))
+        seeds = Seeds.spawned_from(rank_seed)
+        seed_globals(seeds.global_generators)
+    observations = reset_envs(envs, agent.encoder, seeds.envs)
+    info_keys = InfoKeys(config.goal.info_key)
+    return State(agent, np.random.default_rng(seeds.actions), observations, info_keys)

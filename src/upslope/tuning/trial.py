@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from upslope.config.goal import is_episode_mean
 from upslope.config.run import EvalConfig, RunConfig
 from upslope.envs.info import InfoKeys
+from upslope.envs.recipe import Recipe
 from upslope.errors import InputError, RunError
 from upslope.evaluation.episodes import ENVS, play
 from upslope.evaluation.players import AgentPlayer
@@ -28,10 +29,9 @@ class Training:
 
     def __call__(self, job: Job, report: Callable[[int, float], None]) -> float:
         config = self._config_for(job)
-        assert config.env is not None
         with (
             restoring_directory(),
-            set_up(config, config.env, config.network, config.init) as setup,
+            set_up(config, Recipe.named_in(config)) as setup,
         ):
             reported = 0
 
@@ -55,10 +55,9 @@ class Training:
         config = self._config_for(Job({}, self.config.seed, 0)).replace(
             metric=self.config.metric, eval_every=1
         )
-        assert config.env is not None
         with (
             restoring_directory(),
-            set_up(config, config.env, config.network, config.init) as setup,
+            set_up(config, Recipe.named_in(config)) as setup,
         ):
             check_metric(setup)
         if not is_episode_mean(config.goal.name):

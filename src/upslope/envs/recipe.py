@@ -1,0 +1,96 @@
+"""The user's own parts of a run: the env, its options, its wrappers and the network."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from upslope.config.run import (
+    UNNAMED,
+    RunConfig,
+    Wrapper,
+    absolute_name,
+    absolute_wrappers,
+    recordable,
+)
+from upslope.envs.imports import module_named
+from upslope.envs.lookup import EnvLike, EnvSource, find_env
+from upslope.envs.state.fingerprint import combined, fingerprint
+from upslope.envs.wrapping import find_wrapper
+from upslope.errors import InputError
+from upslope.policy.model import MakeNetwork
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to make a run's envs and its network from, as the user gave it.
+
+    Any part may be a live Python object. A `RunConfig` records only what can be written to a file,
+    and has `UNNAMED` in place of such an object.
+    """
+
+    env: EnvLike
+    options: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[Wrapper, ...] = ()
+    network: MakeNetwork | str | None = None
+
+    @classmethod
+    def named_in(cls, config: RunConfig) -> Self:
+        """Return the recipe that a config records. The config has to name its env."""
+        assert config.env is not None
+        return cls(config.env, config.env_options, config.wrappers, config.network)
+
+    def recorded_in(self, config: RunConfig, init: object) -> RunConfig:
+        """Return the config as it is saved, with this recipe and the policy to start from."""
+        config = config.replace(env_options=self.options, wrappers=self.wrappers)
+        return recordable(config, self.env, self.network, init)
+
+    def with_absolute_names(self) -> Self:
+        """Return a copy in which each `file.py:name` has the file's absolute path."""
+        env = self.env
+        if isinstance(env, str):
+            env = absolute_name(env)
+        network = self.network
+        if isinstance(network, str):
+            network = absolute_name(network)
+        return replace(self, env=env, wrappers=absolute_wrappers(self.wrappers), network=network)
+
+    def require_complete(self) -> None:
+        """Refuse a recipe that was read from a file, and lacks a part that was a Python object."""
+        if UNNAMED in self.wrappers:
+            raise InputError(
+                "A wrapper of the run was a Python object. Name each wrapper with --wrapper, or in "
+                "Python, give them all again as wrappers."
+            )
+        if self.network == UNNAMED:
+            raise InputError(
+                "The network of the run was a Python object. Name it with --network, or in Python, "
+                "give it again as network."
+            )
+        for name, value in self.options.items():
+            if isinstance(value, str) and value == UNNAMED:
+                raise InputError(
+                    f"The env option {name!r} of the run was a Python object. Give it again, in "
+                    "env_options or with --env-option."
+                )
+
+    def scoring_source(self, preprocessing: dict[str, Any], has_begun: bool = False) -> EnvSource:
+        """Find the env for an evaluation, in which each copy takes a seed of its own.
+
+        `preprocessing` is the policy's, for Atari. Once a run `has_begun`, an env with a running
+        normalizer gets a warning instead of being refused.
+        """
+        return find_env(
+            self.env,
+            self.options,
+            preprocessing,
+            scoring=True,
+            wrappers=self.wrappers,
+            has_begun=has_begun,
+        )
+
+    def env_fingerprint(self) -> str | None:
+        """Return a digest of the user's code in the env and its wrappers, if there is any."""
+        creator = find_env(self.env, self.options).creator
+        makers = [(creator, self.env)]
+        for wrapper in self.wrappers:
+            makers.append((find_wrapper(wrapper), wrapper))
+        return combined([fingerprint(maker, module_named(name)) for maker, name in makers])
