@@ -1,77 +1,89 @@
-"""Scores `upslope doctor` on scripts with known faults, and on their repaired twins.
+"""Score `upslope doctor` on scripts with known faults, and on their repaired twins.
 
-Each folder holds `faulty.py`, `fixed.py` and the model-labelled answers in `case.json`.
+A fault is named if its rule is among the leading findings, and located if such a finding also
+points at one of its labelled lines. cases.py describes the folder of a case.
 """
 
 import argparse
 import json
 import resource
-import shutil
+import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-SPARE_RANKS = 2
+from cases import cases_in, count_false_alarms, isolated, points_at, read_answer
+
+SPARE_RANKS = 2  # For a script with n faults, the first n + 2 findings count.
 
 
-def examine(script: Path) -> dict[str, Any]:
-    """Alone in a folder and under a neutral name, so that nothing hints at the answer."""
-    with tempfile.TemporaryDirectory() as folder:
-        answers = shutil.ignore_patterns("faulty.py", "fixed.py", "case.json")
-        shutil.copytree(script.parent, folder, ignore=answers, dirs_exist_ok=True)
-        shutil.copy(script, Path(folder, "train.py"))
+def examine(case, version):
+    """Return the doctor's report on one version of a case, with the "seconds" that it took."""
+    command = [sys.executable, "-m", "upslope", "doctor", "--json", "train.py"]
+    with isolated(case, version, "train.py") as folder:
         started = time.perf_counter()
-        command = [sys.executable, "-m", "upslope", "doctor", "--json", "train.py"]
         output = subprocess.run(command, cwd=folder, capture_output=True, check=False).stdout
-    report = json.loads(output) if output else {"verdict": "no report", "findings": []}
-    return report | {"seconds": time.perf_counter() - started}
+    report = {"verdict": "no report", "findings": []}
+    if output:
+        report = json.loads(output)
+    report["seconds"] = time.perf_counter() - started
+    return report
 
 
-def score(case: Path) -> tuple[Counter[str], list[float]]:
-    faults = json.loads((case / "case.json").read_text())["faults"]
-    faulty, twin = examine(case / "faulty.py"), examine(case / "fixed.py")
-    severities = {finding["severity"] for finding in twin["findings"]}
-    tally = Counter(
-        {
-            "faults": len(faults),
-            "twins": 1,
-            "twins with an error": int("error" in severities),
-            "twins with a warning": int("warning" in severities),
-            "twins inconclusive": int(twin["verdict"] not in ("healthy", "faulty")),
-        }
-    )
+def summarize(report):
+    """Return the findings, each as "rule@line", or the verdict if there are none."""
+    if not report["findings"]:
+        return report["verdict"]
+    return [f"{finding['rule']}@{finding['line']}" for finding in report["findings"]]
+
+
+def is_located(fault, findings):
+    """Say whether a finding of the fault's rule points at one of its lines in the script."""
+    for finding in findings:
+        in_script = finding["file"] == "train.py"
+        if finding["rule"] == fault["kind"] and in_script and points_at(finding, fault["lines"]):
+            return True
+    return False
+
+
+def score(case):
+    """Examine a case and its twin. Return their counts, and the seconds that each took."""
+    faults = read_answer(case)["faults"]
+    faulty = examine(case, "faulty")
+    twin = examine(case, "fixed")
+
+    tally = Counter(faults=len(faults))
+    tally.update(count_false_alarms(twin, "twins"))
     leading = faulty["findings"][: len(faults) + SPARE_RANKS]
+    leading_rules = {finding["rule"] for finding in leading}
     for fault in faults:
-        named = [finding for finding in leading if finding["rule"] == fault["kind"]]
-        spans = [range(f["line"], f["end_line"] + 1) for f in named if f["file"] == "train.py"]
-        tally["named"] += bool(named)
-        tally["located"] += any(line in span for span in spans for line in fault["lines"])
-    shown = [
-        [f"{f['rule']}@{f['line']}" for f in r["findings"]] or r["verdict"] for r in (faulty, twin)
-    ]
-    print(f"{case.name}: located {tally['located']} of {len(faults)}", *shown, flush=True)
+        tally["named"] += int(fault["kind"] in leading_rules)
+        tally["located"] += int(is_located(fault, leading))
+
+    outcome = f"{case.name}: located {tally['located']} of {len(faults)}"
+    print(outcome, summarize(faulty), summarize(twin), flush=True)
     return tally, [faulty["seconds"], twin["seconds"]]
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=Path)
+    parser.add_argument("cases", nargs="*", type=Path, help="Folders of cases. [doctor_cases/*]")
     parser.add_argument("--jobs", type=int, default=1, help="Times mean little above 1.")
     arguments = parser.parse_args()
-    cases = arguments.cases or sorted((Path(__file__).parent / "doctor_cases").iterdir())
-    total, seconds = Counter[str](), []
+    cases = arguments.cases or cases_in("doctor_cases")
+
+    total = Counter()
+    seconds = []
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        for tally, times in pool.map(score, cases):
+        for tally, case_seconds in pool.map(score, cases):
             total.update(tally)
-            seconds += times
+            seconds += case_seconds
     print(dict(total))
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
-    median = sorted(seconds)[len(seconds) // 2]
+    median = statistics.median_high(seconds)
     print(f"Median {median:.1f} s, longest {max(seconds):.1f} s, largest process {peak:.2f} GB")
 
 

@@ -1,8 +1,15 @@
 """The rules, on the scripts in `scripts/`.
 
-Each rule has a folder there, with `faulty*.py` and, as near misses, `healthy*.py`. In a faulty
-script, `# here` marks the line that the finding must point at. To test one rule:
+Each rule has a folder there, with scripts named `faulty*` and, as near misses, `healthy*`. In a
+faulty script, `# here` marks the line that the finding must point at. `correct/` has sound scripts
+in many styles, and `inconclusive/` has those that the doctor cannot judge.
 
+Most are stored as a `.diff` against a script in `bases/`, or against their folder's healthy one.
+Those that share little are whole `.py` files. `helpers/diffs.py` says how to add a diff.
+
+To print one script whole, and to test one rule:
+
+    python tests/helpers/diffs.py tests/doctor/scripts/softmax_axis/faulty.diff
     pytest tests/doctor/test_doctor_rules.py -k softmax_axis
 """
 
@@ -10,7 +17,7 @@ from fnmatch import fnmatch
 from functools import cache
 
 import pytest
-from doctor_cases import SCRIPTS, script_names
+from doctor_cases import script_names
 from pins import outline, pinned
 from recorded_scripts import RecordedScripts
 
@@ -57,7 +64,7 @@ def verified(report):
 def test_every_rule_has_a_faulty_script_and_a_healthy_one():
     """The experiments on envs have theirs in `helpers/envs_to_check.py`."""
     for kind in "faulty", "healthy":
-        folders = {file.parent.name for file in SCRIPTS.glob(f"*/{kind}.py")}
+        folders = {name.partition("/")[0] for name in script_names() if name.endswith(f"/{kind}")}
         assert folders == {name.replace("-", "_") for name, rule in RULES.items() if rule.check}
 
 
