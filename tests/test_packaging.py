@@ -46,9 +46,13 @@ def test_releases_that_are_known_to_do_harm_are_ruled_out(name, version):
     assert version not in ranges[name]
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.stem)
-def test_what_a_benchmark_imports_from_the_package_exists(script):
+def test_what_the_benchmarks_import_from_the_package_exists():
     """They are too long to run here, and reach past the public interface."""
-    for node in ast.walk(ast.parse(script.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("upslope"):
-            exec(ast.unparse(node), {})
+    imports = []
+    for benchmark in sorted(ROOT.glob("benchmarks/*.py")):
+        for node in ast.walk(ast.parse(benchmark.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("upslope"):
+                imports.append(compile(ast.Module([node], []), benchmark, "exec"))
+    assert imports
+    for statement in imports:
+        exec(statement, {})
