@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 # The tests of the mathematics, the settings and single runs. The rest take ten minutes more.
-QUICK := algorithm cli config policy storage tasks evaluation test_interface.py \
+QUICK := algorithm cli config policy storage tasks evaluation test_diffs.py test_interface.py \
 	$(patsubst %,backends/test_%.py,distributions learners losses) \
 	$(patsubst %,envs/test_%.py,adapt frames validation) \
 	$(patsubst %,run/test_%.py,best metrics mishaps train) doctor/test_doctor_audit.py
@@ -40,7 +40,8 @@ rules: .venv/with-upslope
 	$(BIN)/python -c 'from upslope.doctor.pages import manual; print(manual())' > docs/rules.md
 
 doctor: .venv/with-bench
-	$(BIN)/python benchmarks/doctor.py
+	$(BIN)/python benchmarks/doctor.py benchmarks/report_cases/*
+	$(BIN)/python benchmarks/doctor.py benchmarks/doctor_cases/*
 	$(BIN)/python benchmarks/repairs.py
 
 envs: .venv/with-bench
