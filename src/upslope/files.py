@@ -12,88 +12,114 @@ from typing import BinaryIO
 
 from upslope.errors import RunError
 
-_start: ContextVar[Path | None] = ContextVar("start", default=None)
+PARTIAL = ".partial"
+"""Ends the name of a file that is still being written."""
+
+RELEASE_SECONDS = 30.0
+"""How long to wait, on Windows, for another process to close a file."""
+_RETRY_SECONDS = 0.02
+_IN_USE_CODES = (5, 32)
+"""Windows's codes for a file that is open elsewhere: access denied, and a sharing violation."""
+_MACOS_MAX_PATH_BYTES = 1024
+
+_starting_directory: ContextVar[Path | None] = ContextVar("starting_directory", default=None)
+"""The working directory in which the current command or public function began."""
 
 
 @contextmanager
 def restoring_directory() -> Iterator[None]:
-    """For a whole command or public function. Within it, `fixed` reads relative paths from the
-    working directory that it began in. Afterwards, the process is back there."""
-    here = working_directory()
-    token = _start.set(_start.get() or here)
+    """Shield a whole command or public function from an env that calls `os.chdir`.
+
+    Within the block, `absolute` reads relative paths from the working directory in which the
+    outermost such block began. Afterwards, the process is back where this block found it.
+    """
+    directory = working_directory()
+    token = _starting_directory.set(_starting_directory.get() or directory)
     try:
         yield
     finally:
-        _start.reset(token)
-        if here is not None and working_directory() != here:
+        _starting_directory.reset(token)
+        if directory is not None and working_directory() != directory:
             with suppress(OSError):
-                os.chdir(here)
+                os.chdir(directory)
 
 
 def working_directory() -> Path | None:
-    """None if it has been deleted, as an env's temporary folder may be."""
+    """Return the working directory, or None if it was deleted, as an env's temporary one may be."""
     try:
         return Path.cwd()
     except FileNotFoundError:
         return None
 
 
-def fixed(path: str | PathLike[str]) -> Path:
-    """The absolute path that a user's path meant when the command began."""
-    return Path(os.path.realpath((_start.get() or Path()) / Path(path).expanduser()))
+def absolute(path: str | PathLike[str]) -> Path:
+    """Return what a user's path meant when the command began, with `~` and links resolved."""
+    start = _starting_directory.get() or Path()
+    return Path(os.path.realpath(start / Path(path).expanduser()))
 
 
 def shown(path: Path) -> Path:
-    """For messages: the inverse of `fixed`, where that is shorter."""
-    start = _start.get()
-    return path.relative_to(start) if start and path.is_relative_to(start) else path
+    """Shorten a path for a message: make it relative, if it is under where the command began."""
+    start = _starting_directory.get()
+    if start is not None and path.is_relative_to(start):
+        return path.relative_to(start)
+    return path
 
 
 class FolderGoneError(RunError):
-    """It was deleted, or moved to another disk, which is a copy and then a deletion."""
+    """A folder in use was deleted, or moved to another disk, which copies and then deletes it."""
 
 
 class FollowedFolder:
     """A folder that is found again after it, or one above it, has been renamed.
 
-    Windows cannot open a folder, and does not let one be renamed while a file in it is open.
+    It holds the folder open, and asks the system where the open folder is. Windows cannot open a
+    folder, but neither does it let one be renamed while a file in it is open.
     """
 
     def __init__(self, name: Path) -> None:
-        self._given = name
-        self._path = self._first_path = fixed(name)
-        self._descriptor = None if sys.platform == "win32" else os.open(self._path, os.O_RDONLY)
+        self._given_name = name
+        self._first_path = absolute(name)
+        self._last_known_path = self._first_path
+        self._descriptor: int | None = None
+        if sys.platform != "win32":
+            self._descriptor = os.open(self._first_path, os.O_RDONLY)
 
     @property
     def path(self) -> Path:
-        """Where it is now."""
-        if self._descriptor is not None and not _is_at(self._descriptor, self._path):
-            found = _path_of(self._descriptor)
-            if found is None or not _is_at(self._descriptor, found):
-                raise self.gone()
-            self._path = found
-        return self._path
+        """The folder's absolute path at this moment. Raises `FolderGoneError` if it has none."""
+        if self._descriptor is None or _is_same_file(self._descriptor, self._last_known_path):
+            return self._last_known_path
+        new_path = _path_of(self._descriptor)
+        if new_path is None or not _is_same_file(self._descriptor, new_path):
+            raise self.gone()
+        self._last_known_path = new_path
+        return new_path
 
     @property
     def name(self) -> Path:
-        """For messages and results: as the user gave it, unless it has moved."""
+        """What messages and results call the folder: the user's own path, unless it has moved."""
         with suppress(FolderGoneError):
             if self.path == self._first_path:
-                return self._given
-        return shown(self._path)
+                return self._given_name
+        return shown(self._last_known_path)
 
     def gone(self) -> FolderGoneError:
+        """Return the error that says that the folder has disappeared."""
         return FolderGoneError(
-            f"{shown(self._path)} was deleted, or moved to another disk, while it was in use."
+            f"{shown(self._last_known_path)} was deleted, or moved to another disk, while it was "
+            "in use."
         )
 
     def close(self) -> None:
+        """Stop following the folder. From then on, `path` is where it was last seen."""
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
 
-def _is_at(descriptor: int, path: Path) -> bool:
+def _is_same_file(descriptor: int, path: Path) -> bool:
+    """Say whether a path leads to the file or folder that the descriptor has open."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except OSError:
@@ -101,102 +127,129 @@ def _is_at(descriptor: int, path: Path) -> bool:
 
 
 def _path_of(descriptor: int) -> Path | None:
-    with suppress(OSError):
+    """Ask macOS or Linux for the path of an open file or folder. Returns None if it cannot say."""
+    try:
         if sys.platform == "darwin":
             import fcntl
 
-            found = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024))
-            return Path(os.fsdecode(found.partition(b"\0")[0]))
+            padded_path = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_MACOS_MAX_PATH_BYTES))
+            return Path(os.fsdecode(padded_path.partition(b"\0")[0]))
         return Path(f"/proc/self/fd/{descriptor}").readlink()
-    return None
-
-
-PARTIAL = ".partial"
-
-RELEASE_SECONDS = 30.0
-_IN_USE = (5, 32)
-"""Windows's codes for a file that is open elsewhere: access denied, and a sharing violation."""
+    except OSError:
+        return None
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """The content reaches the disk before it takes the name, so a power cut cannot empty it."""
+    """Write a file atomically: after a crash, it has either its old content or all of the new.
+
+    The content goes into a new file, and reaches the disk before that file takes the name, so even
+    a power cut cannot leave it empty. Raises `RunError` if it cannot be saved.
+    """
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):
         try:
             with partial.open("wb") as file:
                 file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+                _flush_to_disk(file)
             rename_file(partial, path)
         finally:
             with suppress(OSError):
                 partial.unlink()
 
 
+def overwrite_in_place(path: Path, content: bytes) -> None:
+    """Change the content of a user's file, which keeps its owner, its mode and its hard links.
+
+    `replace_file` would lose those. In exchange, this is not atomic: after an `OSError` the file
+    may hold a mix of both contents, so the caller needs a backup.
+    """
+    with path.open("r+b") as file:
+        file.write(content)
+        file.truncate()  # Only afterwards, so that on a full disk the old content keeps its room.
+        _flush_to_disk(file)
+
+
+def _flush_to_disk(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
 def rename_file(path: Path, target: Path) -> None:
     """Rename a file, replacing any that has the new name."""
-    _once_released(lambda: path.replace(target))
+    _retry_while_in_use(lambda: path.replace(target))
 
 
 def delete_file(path: Path) -> None:
     """Delete a file, if it exists."""
-    _once_released(lambda: path.unlink(missing_ok=True))
+    _retry_while_in_use(lambda: path.unlink(missing_ok=True))
 
 
-def _once_released(change: Callable[[], object]) -> None:
-    """Make a change, waiting for any process that has the file open. Windows neither renames nor
-    deletes a file that a virus scanner or `upslope eval` is reading."""
+def _retry_while_in_use(change: Callable[[], object]) -> None:
+    """Make a change to a file, waiting for any other process that has it open.
+
+    Windows neither renames nor deletes a file that a virus scanner or `upslope eval` is reading.
+    """
     deadline = time.monotonic() + RELEASE_SECONDS
     while True:
         try:
             change()
             return
         except PermissionError as error:
-            if getattr(error, "winerror", None) not in _IN_USE or time.monotonic() > deadline:
+            is_in_use = getattr(error, "winerror", None) in _IN_USE_CODES
+            if not is_in_use or time.monotonic() > deadline:
                 raise
-        time.sleep(0.02)
+        time.sleep(_RETRY_SECONDS)
 
 
 def make_parent(path: Path) -> Path:
-    """For a file that a user names. A run's files never make their folder: it may have moved."""
+    """Make the folders above a file that the user has named, and return the file's path.
+
+    This is not for a run's own files. If their folder is missing, it may have been moved.
+    """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
 
 class Log:
-    """A file that only grows."""
+    """An open file that only grows."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
+        self._path = path
+        self._file = file
 
     def append(self, content: bytes) -> None:
+        """Add to the end of the file, where other processes can read it at once."""
         with writing(self._path):
             self._file.write(content)
             self._file.flush()
 
     def is_at(self, path: Path) -> bool:
-        """Not once it has been deleted, or replaced, as an editor or a sync tool does it."""
-        return _is_at(self._file.fileno(), path)
+        """Say whether the path still leads to this file. An editor or sync tool may replace it."""
+        return _is_same_file(self._file.fileno(), path)
 
     def sync(self) -> None:
+        """Wait until all that was appended is on the disk."""
         with writing(self._path):
             os.fsync(self._file.fileno())
 
 
 @contextmanager
 def appending(path: Path) -> Iterator[Log]:
+    """Open a file as a `Log`, making it if need be."""
     with writing(path):
         file = path.open("ab")
     try:
         yield Log(path, file)
     finally:
-        with suppress(OSError):  # All that is left to flush is content whose failure is known.
+        # Each append flushes, so closing can fail only on content whose failure was reported.
+        with suppress(OSError):
             file.close()
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `RunError` that says the path cannot be saved."""
     try:
         yield
     except OSError as error:

@@ -90,7 +90,8 @@ def test_a_cursor_that_goes_round_only_in_part_counts_each_day_once(whole_number
 @pytest.mark.parametrize("baseline", [sell, "random"])
 def test_a_backtest_has_no_interval(baseline):
     difference = compared(Market, buy, baseline)
-    assert (difference.pairs, difference.interval, difference.is_clear) == (1, None, False)
+    assert (difference.pairs, difference.interval) == (1, None)
+    assert (difference.is_above_zero, difference.is_below_zero) == (False, False)
 
 
 def test_a_few_data_sets_in_a_random_order_count_once_each():
@@ -150,7 +151,7 @@ class Toss(gymnasium.Env):
 def test_episodes_that_are_equal_by_chance_all_count():
     expected = stats.ttest_rel(plain_loop(Toss(), buy, 48), plain_loop(Toss(), sell, 48))
     difference = compared(Toss, buy, sell)
-    assert (difference.pairs, difference.is_clear) == (48, True)
+    assert (difference.pairs, difference.is_above_zero) == (48, True)
     assert difference.interval == pytest.approx(expected.confidence_interval())
 
 

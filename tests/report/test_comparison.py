@@ -20,7 +20,7 @@ from tiny_envs import Ladder, Match
 import upslope
 from upslope.cli import seeds as seeds_command
 from upslope.parallel.processes import cores
-from upslope.report.comparison import grouped, interquartile_mean, interval
+from upslope.report.comparison import grouped
 from upslope.report.run_data import read_run_data
 
 QUICK = ["--envs=2", "--horizon=16", "--backend=autograd"]
@@ -30,37 +30,6 @@ def groups_of(command, *paths):
     status, out, _ = command("report", *paths, "--json")
     assert status == 0
     return json.loads(out)["groups"]
-
-
-@pytest.mark.parametrize("seeds", range(1, 14))
-def test_the_interquartile_mean_is_scipys(seeds):
-    values = np.random.default_rng(seeds).standard_cauchy((seeds, 5))
-    np.testing.assert_allclose(interquartile_mean(values), stats.trim_mean(values, 0.25))
-
-
-@pytest.mark.parametrize("seeds", [10, 25])
-def test_the_interval_is_scipys_percentile_bootstrap(seeds):
-    values = np.random.default_rng(seeds).normal(size=(seeds, 3))
-    theirs = stats.bootstrap(
-        [values],
-        lambda sample, axis: stats.trim_mean(sample, 0.25, axis),
-        n_resamples=40_000,
-        method="percentile",
-        rng=1,
-    ).confidence_interval
-    # Sampling error. A 90% interval would be off by 8% of the width at each end.
-    assert (abs(interval(values) - theirs) < 0.04 * (theirs.high - theirs.low)).all()
-
-
-def test_the_interval_of_three_seeds_is_students():
-    values = np.array([1.0, 2, 8])
-    np.testing.assert_allclose(interval(values), stats.ttest_1samp(values, 0).confidence_interval())
-
-
-@pytest.mark.parametrize("seeds", range(3, 10))
-def test_the_interval_of_few_seeds_holds_the_truth_19_times_in_20(seeds):
-    low, high = interval(np.random.default_rng(seeds).normal(size=(seeds, 4000)))
-    assert 0.92 < np.mean((low < 0) & (high > 0)) < 0.97
 
 
 def test_runs_are_grouped_by_all_but_their_seed_and_labelled_by_what_differs(command):

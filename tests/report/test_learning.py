@@ -12,24 +12,10 @@ from scipy import stats
 import upslope
 from upslope.evaluation.players import random_actions
 from upslope.policy.distributions import distribution_for
-from upslope.report.learning import Gain, summarized, trend_of
+from upslope.report.learning import trend_of
 from upslope.report.run_data import Metrics
 from upslope.run import callbacks
 from upslope.storage.logs import Returns
-
-
-@pytest.mark.parametrize("sizes", [(6, 32), (32, 6), (100, 100), (3, 3)])
-def test_the_interval_is_welchs(sizes):
-    rng = np.random.default_rng(0)
-    ours, theirs = rng.normal(5, 1, sizes[0]), rng.normal(0, 4, sizes[1])
-    gain = Gain.of(summarized(ours), summarized(theirs))
-    low, high = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval()
-    assert (gain.low, gain.high) == pytest.approx((low, high), abs=0.005 * (high - low))
-
-
-def test_rounding_is_no_gain():
-    gain = Gain.of(summarized([0.1 + 0.2] * 32), summarized([0.3] * 7))
-    assert (gain.low, gain.high, gain.is_clear) == (0, 0, False)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from upslope.config.run import (
 )
 from upslope.credentials import redacted
 from upslope.errors import Error, InputError
-from upslope.files import fixed, make_parent, replace_file, shown
+from upslope.files import absolute, make_parent, replace_file, shown
 from upslope.storage.folder import BEST, POLICY, holds_run, policy_file, require_trusted_run
 from upslope.text import command_line, counted, figure
 
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Outcome:
     eval_config = EvalConfig(episodes=arguments.episodes, seed=arguments.seed)
     path = Path(arguments.path).expanduser()
-    file = fixed(policy_file(path))
+    file = absolute(policy_file(path))
 
     from upslope.api import load, play_episodes
     from upslope.envs.recipe import Recipe
@@ -162,8 +162,10 @@ def _baseline_lines(name: str, found: "dict[str, Difference]", episodes: int) ->
             f"All {episodes:,} episodes are the same one, which cannot tell skill from luck. For a "
             "verdict, let reset draw its episode from self.np_random."
         )
-    elif gain and gain.is_clear:
-        yield f"The policy earns {'more' if gain.mean > 0 else 'less'} than {name}."
+    elif gain and gain.is_above_zero:
+        yield f"The policy earns more than {name}."
+    elif gain and gain.is_below_zero:
+        yield f"The policy earns less than {name}."
     else:
         yield "These episodes show no clear difference in return."
 
@@ -216,7 +218,7 @@ def _write_gif(name: Path, content: bytes) -> dict[str, str]:
     """Returns what was written: in a run folder, the report too."""
     from upslope.report.pages import write_report
 
-    replace_file(gif := make_parent(fixed(name)), content)
+    replace_file(gif := make_parent(absolute(name)), content)
     if not holds_run(gif.parent):
         return {"gif": str(name)}
     return {"gif": str(name), "report": str(name.with_name(write_report(gif.parent).name))}

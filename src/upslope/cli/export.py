@@ -6,7 +6,7 @@ from pathlib import Path
 from upslope.cli.parsing import add_policy, output_file
 from upslope.cli.terminal import Outcome
 from upslope.extras import require_extra
-from upslope.files import fixed, make_parent, replace_file
+from upslope.files import absolute, make_parent, replace_file
 from upslope.storage.folder import policy_file
 
 SUMMARY = "Write a policy as one ONNX file, from raw observations to env actions."
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if wrappers:  # By name alone, since their paths are this computer's.
         names = ", ".join(wrapper.rpartition(":")[2] for wrapper in wrappers)
         model.metadata_props.add(key="wrappers", value=names)
-    replace_file(make_parent(fixed(arguments.onnx)), model.SerializeToString())
+    replace_file(make_parent(absolute(arguments.onnx)), model.SerializeToString())
     ends = signature(model)
     lines = [f"  {role[:-1]} {name}: {kind}" for role in ends for name, kind in ends[role].items()]
     if wrappers:

@@ -17,7 +17,7 @@ from upslope.config.env_options import secret_flags
 from upslope.config.file import read_config
 from upslope.config.run import RunConfig, recordable, wrapper_flags
 from upslope.errors import InputError
-from upslope.files import fixed
+from upslope.files import absolute
 from upslope.parallel.ranks import process_group, resolve_ranks
 from upslope.signals import interruptible
 from upslope.storage.folder import (
@@ -101,7 +101,7 @@ def summary(run: "upslope.Run") -> Outcome | None:
 
     if run.path is None:
         return None
-    record, last = read_run_data(fixed(run.path)), run.metrics[-1] if run.metrics else {}
+    record, last = read_run_data(absolute(run.path)), run.metrics[-1] if run.metrics else {}
     config, learning = record.config, learning_of(record)
     verdict = f"{learning.headline}: {learning.details}" if learning else NO_VERDICT
     if learning and learning.needs_check:

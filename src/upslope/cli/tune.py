@@ -12,7 +12,7 @@ from upslope.config.env_options import secret_flags
 from upslope.config.run import RunConfig, TuneConfig, recordable
 from upslope.errors import InputError
 from upslope.extras import require_extra
-from upslope.files import fixed
+from upslope.files import absolute
 from upslope.parallel.processes import cores
 from upslope.signals import interruptible
 from upslope.storage.folder import REPORT
@@ -92,10 +92,10 @@ def run(arguments: argparse.Namespace) -> Outcome:
                 conclusion = Tuner(study, pool, show).tune(limits.trials, limits.confirm)
         except BaseException:
             with suppress(Exception):  # The first error says more.
-                Results.of(config, study, None).write(fixed(out))
+                Results.of(config, study, None).write(absolute(out))
             say("Every trial that has ended is saved. The same command goes on with the study.")
             raise
-        (results := Results.of(config, study, conclusion)).write(fixed(out))
+        (results := Results.of(config, study, conclusion)).write(absolute(out))
 
     winner, files = conclusion.winner, {"config": out / BEST_CONFIG, "report": out / REPORT}
     flags_to_train: list[str | Path] = [

@@ -13,7 +13,7 @@ from upslope.config.env_options import can_store
 from upslope.config.goal import Goal
 from upslope.config.validation import AnyCase, Number, Validated, Whole, our_name
 from upslope.errors import InputError, did_you_mean, refusing
-from upslope.files import fixed
+from upslope.files import absolute
 
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 
@@ -166,7 +166,7 @@ def recordable(config: RunConfig, env: object, network: object, init: object) ->
         for name, value in config.env_options.items()
     }
     if isinstance(init, str | PathLike) and init != UNNAMED:
-        init = str(fixed(init))
+        init = str(absolute(init))
     config = config.replace(env_options=options)
     return config.replace(
         env=absolute_name(env) if isinstance(env, str) and not unnamed_options(config) else None,
@@ -216,7 +216,7 @@ def absolute_name(name: str) -> str:
     location, _, member = name.strip().rpartition(":")
     if location.endswith(".py"):
         with refusing(f"{location} is no path"):
-            return f"{fixed(location)}:{member}"
+            return f"{absolute(location)}:{member}"
     return name.strip()
 
 

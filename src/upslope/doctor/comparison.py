@@ -108,13 +108,13 @@ class Comparison:
     def learns_better(self) -> bool:
         """A patched run that crashed, or that ended no episode, counts against it."""
         gain, all_ran = self.gain, all(run.returns and not run.crashed for run in self.patched)
-        return gain is not None and gain.is_clear and gain.mean > 0 and all_ran
+        return gain is not None and gain.is_above_zero and all_ran
 
     @property
     def does_harm(self) -> bool:
         """Whether the patched script clearly learns worse, or crashed in more runs."""
         gain = self.gain
-        if gain is not None and gain.is_clear and gain.mean < 0:
+        if gain is not None and gain.is_below_zero:
             return True
         return _crashes(self.patched) > _crashes(self.original)
 
@@ -151,7 +151,7 @@ class Comparison:
             answer = "unknown"
         elif self.learns_better:
             answer = "yes"
-        elif gain.is_clear and gain.mean < 0:
+        elif gain.is_below_zero:
             answer = "no"
         else:
             answer = "not shown"

@@ -33,7 +33,8 @@ from upslope.env_experiments.survey import UNREPEATABLE
 from upslope.envs.lookup import EnvLike, find_env, register, registrations, require_secrets
 from upslope.errors import InputError, ending
 from upslope.parallel.processes import DiedError, Parent, running
-from upslope.report.learning import Gain, summarized
+from upslope.report.learning import describe_gain, summarized
+from upslope.stats import welch_interval
 from upslope.text import command_line, counted, figure
 
 _GRACE_SECONDS = 2.0
@@ -201,14 +202,14 @@ def _learning_notes(request: Request, received: _Received, explained: list[str])
             "compare it with random play. Raise --seconds."
         )
     else:
-        gain = Gain.of(trained, random)
+        gain = welch_interval(trained, random)
         cut = f", cut at {LONGEST_EPISODE:,} steps" * scores.are_cut
         measured = (
             f"after {counted(steps, 'step')} it earns {figure(trained.mean)}, against "
             f"{figure(random.mean)} for random play on the same {len(scores.random)} seeds{cut} "
-            f"({gain})"
+            f"({describe_gain(gain)})"
         )
-        if gain.is_clear:
+        if gain.is_above_zero:
             caveat = " A higher return does not undo the findings above." * bool(explained)
             yield f"A correct PPO learns this env: {measured}.{caveat}"
         elif explained:

@@ -32,7 +32,8 @@ from upslope.envs.validation import require_env
 from upslope.errors import Error, InputError, describe, refusing
 from upslope.policy import policy as public
 from upslope.policy.model import Agent
-from upslope.report.learning import Gain, summarized
+from upslope.report.learning import summarized
+from upslope.stats import welch_interval
 from upslope.storage.logs import Returns
 
 Send = Callable[[str, Any], None]
@@ -226,7 +227,7 @@ def _train(
             nonlocal started
             returns.update(round(total, 9) for total, *_ in state.recent if len(returns) < 2)
             recent = summarized([episode.total for episode in state.recent])
-            has_learned = baseline and recent and Gain.of(recent, baseline).is_clear
+            has_learned = baseline and recent and welch_interval(recent, baseline).is_above_zero
             started, last = time.monotonic(), started
             has_time = started + (started - last) < until
             return has_time and not (has_learned and state.step >= ENOUGH_STEPS)

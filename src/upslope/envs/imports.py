@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from upslope.errors import InputError, did_you_mean, refusing, sparing_our_warnings
 from upslope.extras import require_extra
-from upslope.files import fixed, working_directory
+from upslope.files import absolute, working_directory
 
 _directories: dict[ModuleType, Path] = {}
 """The directory that each module changed to on import. Every public function restores the working
@@ -33,13 +33,13 @@ def import_named(name: str) -> Named:
     with refusing(f"Importing {location} failed"), sparing_our_warnings():
         if not location.endswith(".py"):
             module = importlib.import_module(location)
-        elif (path := fixed(location)).is_file():
+        elif (path := absolute(location)).is_file():
             module = _import_file(path, path.read_bytes())
         else:
             raise InputError(f"There is no file {path}. Check the path before the colon.")
         if (after := working_directory()) and after != before:
             _directories[module] = after
-        elif module in _directories and before == fixed("."):
+        elif module in _directories and before == absolute("."):
             os.chdir(_directories[module])
     return Named(module, member)
 
@@ -47,7 +47,7 @@ def import_named(name: str) -> Named:
 def module_named(name: object) -> str | None:
     """The module that `import_named` imports for it, if it is such a name."""
     location = name.strip().rpartition(":")[0] if isinstance(name, str) else ""
-    return _module_name(fixed(location)) if location.endswith(".py") else location or None
+    return _module_name(absolute(location)) if location.endswith(".py") else location or None
 
 
 def find_network(network: Any) -> Any:

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from upslope.arrays import Array
 from upslope.config.algorithms import ALGORITHMS
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
 from upslope.config.goal import EVAL
 from upslope.report.charts import Line
 from upslope.report.learning import final_sampling_gap
 from upslope.report.run_data import RunData
-from upslope.stats import student_quantile
+from upslope.stats import MIN_SEEDS, interquartile_mean, interquartile_mean_interval
 from upslope.text import counted, spelled
 
 _GRID = 200
@@ -41,14 +40,20 @@ class Group:
             return Line(np.empty(0), np.empty(0))
         grid = np.linspace(start, stop, _GRID)
         returns = np.array([np.interp(grid, *curve) for curve in curves])
-        return Line(grid, interquartile_mean(returns), interval(returns), self.label, series)
+        return Line(
+            grid,
+            interquartile_mean(returns),
+            interquartile_mean_interval(returns),
+            self.label,
+            series,
+        )
 
     def last(self, key: str) -> dict[str, Any] | None:
         """Of each run's last value. None unless every run has one."""
         finals = [run.metrics.last(key) for run in self.runs]
         if not finals or None in finals:
             return None
-        ends = interval(values := np.array(finals, float))
+        ends = interquartile_mean_interval(values := np.array(finals, float))
         iqm = float(interquartile_mean(values))
         return {"iqm": iqm, "interval": None if ends is None else ends.tolist()}
 
@@ -154,45 +159,3 @@ def _group(label: str, records: list[RunData]) -> Group:
             f"Too few seeds for an interval: {label} has {len(runs)}, and it takes {MIN_SEEDS}."
         )
     return Group(label, list(runs.values()), notes)
-
-
-MIN_SEEDS = 3
-"""For an interval. With two, it would be just the two runs."""
-BOOTSTRAP_SEEDS = 10
-"""With fewer, a bootstrap interval is too narrow: that of three seeds misses one time in four."""
-RESAMPLES = 5000
-
-
-def interquartile_mean(values: Array) -> Array:
-    """The mean without the lowest and the highest quarter of the seeds, each rounded down."""
-    cut = len(values) // 4
-    return np.asarray(np.sort(values, axis=0)[cut : len(values) - cut].mean(axis=0))
-
-
-def interval(values: Array) -> Array | None:
-    """Return `[2, ...]`, the 95% interval of that mean, if there are seeds enough."""
-    seeds = len(values)
-    if seeds < MIN_SEEDS:
-        return None
-    if seeds < BOOTSTRAP_SEEDS:
-        return _student_interval(values)
-    draws = np.random.default_rng(0).integers(seeds, size=(seeds, RESAMPLES))
-    return np.apply_along_axis(
-        lambda column: np.quantile(interquartile_mean(column[draws]), [0.025, 0.975]), 0, values
-    )
-
-
-def _student_interval(values: Array) -> Array:
-    """Return Student's interval for a trimmed mean (Tukey and McLaughlin, 1963).
-
-    With h seeds kept, and w the values after each one that was cut is moved to the nearest that was
-    kept, the standard error is sqrt(Σ (w − mean(w))² / (h (h − 1))), with h − 1 degrees of freedom.
-    """
-    ordered = np.sort(values, axis=0)
-    cut = len(values) // 4
-    kept = len(values) - 2 * cut
-    winsorized = np.clip(ordered, ordered[cut], ordered[-1 - cut])
-    error = np.sqrt(len(values) * winsorized.var(axis=0) / (kept * (kept - 1)))
-    margin = student_quantile(kept - 1) * error
-    centre = interquartile_mean(values)
-    return np.array([centre - margin, centre + margin])

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from upslope.config.env_options import as_flags
 from upslope.config.run import UNNAMED, RunConfig, wrapper_flags
 from upslope.report.run_data import Metrics, RunData
-from upslope.stats import score_labels, student_quantile
+from upslope.stats import Interval, score_labels, welch_interval
 from upslope.storage.logs import RECENT, Returns, warm_up_episodes
 from upslope.text import command_line, figure
 
@@ -46,35 +46,8 @@ def summarized(returns: Sequence[float]) -> Returns | None:
     return Returns(mean=mean, std=std if distinct > 1 else 0, episodes=distinct)
 
 
-@dataclass(frozen=True)
-class Gain:
-    """How much more one policy earns than another, with Welch's 95% interval."""
-
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, policy: Returns, baseline: Returns) -> "Gain":
-        samples = policy, baseline
-        variances = [each.std**2 / each.episodes for each in samples]
-        gain, variance = policy.mean - baseline.mean, sum(variances)
-        rounding = 1e-9 * max(abs(policy.mean), abs(baseline.mean))
-        if math.sqrt(variance) <= rounding:
-            gain = gain if abs(gain) > rounding else 0
-            return cls(gain, gain)
-        shares = zip(variances, samples, strict=True)
-        freedom = 1 / sum(
-            (part / variance) ** 2 / max(1, sample.episodes - 1) for part, sample in shares
-        )
-        margin = student_quantile(freedom) * math.sqrt(variance)
-        return cls(gain - margin, gain + margin)
-
-    @property
-    def is_clear(self) -> bool:
-        return self.low > 0
-
-    def __str__(self) -> str:
-        return f"a gain of {figure(self.low)} to {figure(self.high)}, at 95% confidence"
+def describe_gain(gain: Interval) -> str:
+    return f"a gain of {gain}, at 95% confidence"
 
 
 @dataclass(frozen=True)
@@ -84,17 +57,17 @@ class Learning:
     baseline: Returns
     against: str
     """Either random play, or the run's first episodes."""
-    gain: Gain
+    gain: Interval
     trend: Trend | None
     """None if the curve is too short or too noisy to tell."""
 
     @property
     def needs_check(self) -> bool:
-        return not self.gain.is_clear
+        return not self.gain.is_above_zero
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "better": self.gain.is_clear,
+            "better": self.gain.is_above_zero,
             "return": self.policy.mean,
             "baseline": self.baseline.mean,
             "against": self.against,
@@ -104,7 +77,7 @@ class Learning:
 
     @property
     def headline(self) -> str:
-        return f"{'Better' if self.gain.is_clear else 'No better'} than {self.against}"
+        return f"{'Better' if self.gain.is_above_zero else 'No better'} than {self.against}"
 
     @property
     def details(self) -> str:
@@ -116,7 +89,7 @@ class Learning:
             "collapsed": " It has collapsed from its best.",
             None: " The curve is too short or too noisy to show a trend.",
         }[self.trend]
-        return f"a return of {scores} ({self.gain}).{trend}"
+        return f"a return of {scores} ({describe_gain(self.gain)}).{trend}"
 
 
 def learning_of(run: RunData) -> Learning | None:
@@ -131,7 +104,7 @@ def learning_of(run: RunData) -> Learning | None:
         status.last_episodes,
         baseline,
         "random play" if status.random_play else "its first episodes",
-        Gain.of(status.last_episodes, baseline),
+        welch_interval(status.last_episodes, baseline),
         trend_of(run.metrics, status.last_episodes, baseline, run.config.algorithm.envs),
     )
 
@@ -204,7 +177,7 @@ def trend_of(metrics: Metrics, last: Returns, baseline: Returns, envs: int) -> T
         return "fallen" if lost > 3 * noise else None
     if rise <= _STILL_GAINING * whole_gain:
         return "levelled off"
-    if not Gain.of(last, baseline).is_clear or now - baseline.mean < 3 * error:
+    if not welch_interval(last, baseline).is_above_zero or now - baseline.mean < 3 * error:
         if rise > 3 * error:
             return "still improving"
         return "levelled off" if len(returns) >= _FEWEST_FLAT_ROWS else None

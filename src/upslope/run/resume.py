@@ -23,7 +23,7 @@ from upslope.envs.random_state import seed_globals, set_global_states
 from upslope.envs.recipe import Recipe
 from upslope.envs.state.fingerprint import file_of, is_same_code
 from upslope.errors import InputError, log
-from upslope.files import fixed, shown
+from upslope.files import absolute, shown
 from upslope.parallel.ranks import Ranks
 from upslope.policy.file import DamagedError, StoredAgent, open_agent, read_stored
 from upslope.policy.model import MakeNetwork
@@ -208,7 +208,7 @@ def _nearer_copy(file: Path, run: Path) -> Path | None:
         if file.is_relative_to(folder):
             break
         for first in range(1, len(file.parts)):
-            if (copy := folder.joinpath(*file.parts[first:])).is_file() and fixed(copy) != file:
+            if (copy := folder.joinpath(*file.parts[first:])).is_file() and absolute(copy) != file:
                 return copy
     return None
 

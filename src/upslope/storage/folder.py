@@ -16,8 +16,8 @@ from upslope.errors import Error, InputError, log
 from upslope.files import (
     FolderGoneError,
     FollowedFolder,
+    absolute,
     delete_file,
-    fixed,
     replace_file,
     shown,
     writing,
@@ -94,7 +94,7 @@ class RunFolder:
 
     def replace(self) -> None:
         """Take a new folder beside the one that is gone, whose name another run may want."""
-        lost = fixed(self.name)
+        lost = absolute(self.name)
         rescued = self._stack.enter_context(fresh_folder(lost.parent, f"{lost.name}-rescued"))
         self._hold(shown(rescued), 0)
         self.step = None
@@ -129,7 +129,7 @@ class RunFolder:
 def new_folder(name: Path, config: RunConfig) -> Iterator[RunFolder]:
     """The request is noted at once, so that a run killed while it loads can be resumed too. If the
     run is then refused, the folder is left as it was found."""
-    path = fixed(name)
+    path = absolute(name)
     with _claiming(name):
         made = _missing(path)
         path.mkdir(parents=True, exist_ok=True)
@@ -172,7 +172,7 @@ def _require_no_namesakes(name: Path, path: Path) -> None:
 def requested(name: Path, config: RunConfig) -> Iterator[None]:
     """Create the folder and its request, and leave it unlocked for a child process."""
     with _claiming(name):
-        made = _missing(path := fixed(name))
+        made = _missing(path := absolute(name))
     with new_folder(name, config):
         pass
     try:
@@ -200,7 +200,7 @@ def is_record_of_a_run(file: Path) -> bool:
 
 def require_own_page(page: Path) -> None:
     """Refuse to replace a file that Upslope did not write, unless the user has named it."""
-    with suppress(OSError), fixed(page).open("rb") as file:
+    with suppress(OSError), absolute(page).open("rb") as file:
         if _PAGE_TITLE not in file.read(_PAGE_HEAD_BYTES):
             raise InputError(
                 f"{page} is not a page of Upslope's, and would be replaced. Move it, or give "
@@ -244,7 +244,7 @@ def require_trusted_run(
     with suppress(InputError):
         config = read_run_config(path)
         if set(wanted) <= set(code_named(config.env, config.wrappers, config.network)):
-            settings = fixed(path) / SETTINGS
+            settings = absolute(path) / SETTINGS
     require_trust(path, wanted, settings)
 
 
@@ -254,7 +254,7 @@ def fresh_folder(parent: Path, title: str) -> Iterator[Path]:
     stays empty is removed again."""
     stem = re.sub(r"[^\w.]+", "-", title)[:100]
     with _claiming(parent):
-        path = fixed(parent)
+        path = absolute(parent)
         made = [] if path.exists() else [path]
         for number in itertools.count(1):
             path.mkdir(parents=True, exist_ok=True)
@@ -313,7 +313,7 @@ def _held(name: Path, config: RunConfig, patience: float = 0) -> Iterator[RunFol
             yield folder
         except BaseException as error:
             stopped = folder.step is not None or not isinstance(error, Exception)
-            if stopped and holds_run(fixed(folder.name)):
+            if stopped and holds_run(absolute(folder.name)):
                 saved = "" if folder.step is None else f"The run is saved at step {folder.step:,}. "
                 command = folder.resume_command()
                 log.warning("%sTo go on: %s", saved, command)

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from upslope.config.run import UNNAMED, RunConfig, absolute_name
 from upslope.errors import Error, InputError
-from upslope.files import fixed, working_directory
+from upslope.files import absolute, working_directory
 from upslope.text import command_line
 
 Role = Literal["env", "wrapper", "network"]
@@ -64,7 +64,7 @@ def require_trust(folder: Path, wanted: list[Code], settings: Path | None = None
         if _was_trained_with(code):
             continue
         source = _source_of(code)
-        is_inside = source is not None and source.is_relative_to(fixed(folder))
+        is_inside = source is not None and source.is_relative_to(absolute(folder))
         if is_inside or not (is_made_here or _is_installed_class(code)):
             unknown.append(code)
     if not unknown:
@@ -100,14 +100,14 @@ def _source_of(code: Code) -> Path | None:
     location = code.name.rpartition(":")[0]
     try:
         if location.endswith(".py"):
-            return fixed(location)
+            return absolute(location)
         spec = find_spec(location.partition(".")[0])
     except (ImportError, ValueError):
         return None
     if spec is None:
         return None
     place = next(iter(spec.submodule_search_locations or ()), spec.origin)
-    return None if place is None else fixed(place)
+    return None if place is None else absolute(place)
 
 
 def _is_made_here(settings: Path) -> bool:

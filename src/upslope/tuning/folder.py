@@ -16,7 +16,7 @@ from upslope.config.run import RunConfig
 from upslope.credentials import redacted, scrubbed
 from upslope.envs.state.fingerprint import is_same_code
 from upslope.errors import InputError
-from upslope.files import fixed, make_parent, replace_file
+from upslope.files import absolute, make_parent, replace_file
 from upslope.storage.folder import REPORT, holds_run, locked, policy_file
 from upslope.tuning.database import local_url, opened
 from upslope.tuning.results import BEST_CONFIG
@@ -55,7 +55,7 @@ def open_study(
     seed: int,
 ) -> Iterator[Study]:
     """Without a `url`, the study is in the folder, and one command has it at a time."""
-    folder = fixed(name)
+    folder = absolute(name)
     public = _without_secrets(experiment)
     record = {"format": FORMAT, "shared": url is not None, **public}
     _require_same(name, record)
@@ -95,7 +95,7 @@ def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _require_same(name: Path, record: dict[str, Any]) -> None:
-    folder = fixed(name)
+    folder = absolute(name)
     try:
         stored = dict(json.loads((folder / STUDY).read_bytes()))
     except FileNotFoundError:

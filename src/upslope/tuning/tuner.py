@@ -56,7 +56,7 @@ class Confirmation:
     def is_better(self) -> bool:
         """The winner never failed, and the defaults always did or scored clearly less."""
         gain = self.difference()
-        return None not in self.winner and (gain is None or (gain.is_clear and gain.mean > 0))
+        return None not in self.winner and (gain is None or gain.is_above_zero)
 
 
 @dataclass(frozen=True)
