@@ -21,6 +21,7 @@ import upslope
 from upslope.run import callbacks
 from upslope.run.action_log import ActionLog
 from upslope.run.checkpointer import Checkpointer
+from upslope.run.goal import BestKeeper
 from upslope.storage.folder import RunFolder
 from upslope.storage.logs import Logs
 
@@ -30,7 +31,7 @@ PARTS = {
     "The folder, in all": [
         (RunFolder, "settle"),
         (ActionLog, "__init__"),
-        (callbacks.BestByRecentReturn, "__call__"),
+        (BestKeeper, "__call__"),
         *((Checkpointer, name) for name in ("__init__", "__call__", "checkpoint", "save")),
         *((callbacks, name) for name in ("write_status", "write_report")),
     ],

@@ -16,7 +16,7 @@ SEEDS = range(1000, 1005)
 
 
 def share(env: str, seed: int) -> tuple[float, str]:
-    play, seconds = callbacks.random_play, []
+    play, seconds = callbacks.final_scores, []
 
     def timed(setup: Any) -> Any:
         started = time.perf_counter()
@@ -24,13 +24,13 @@ def share(env: str, seed: int) -> tuple[float, str]:
         seconds.append(time.perf_counter() - started)
         return returns
 
-    callbacks.random_play = timed
+    callbacks.final_scores = timed
     with tempfile.TemporaryDirectory() as folder:
         run = upslope.train(env, seed=seed, out=Path(folder, "run"))
         started = time.perf_counter()
         learning = learning_of(read_run_data(Path(folder, "run")))
         seconds.append(time.perf_counter() - started)
-    callbacks.random_play = play
+    callbacks.final_scores = play
     return sum(seconds) / run.metrics[-1]["seconds"], learning.against if learning else "nothing"
 
 

@@ -46,13 +46,33 @@ def test_releases_that_are_known_to_do_harm_are_ruled_out(name, version):
     assert version not in ranges[name]
 
 
-def test_what_the_benchmarks_import_from_the_package_exists():
+def names_imported_from_the_package(tree):
+    """Run a module's `from upslope... import` statements, and return what they define."""
+    names = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("upslope"):
+            exec(ast.unparse(node), {}, names)
+    return names
+
+
+def attributes_used(tree):
+    """Yield an owner and a name for each `owner.name`, and each `(owner, "name")` to be timed."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Name(owner), name):
+                yield owner, name
+            case ast.Tuple([ast.Name(owner), ast.Constant(str(name))]):
+                yield owner, name
+
+
+def test_what_the_benchmarks_use_of_the_package_exists():
     """They are too long to run here, and reach past the public interface."""
-    imports = []
+    checked = 0
     for benchmark in sorted(ROOT.glob("benchmarks/*.py")):
-        for node in ast.walk(ast.parse(benchmark.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("upslope"):
-                imports.append(compile(ast.Module([node], []), benchmark, "exec"))
-    assert imports
-    for statement in imports:
-        exec(statement, {})
+        tree = ast.parse(benchmark.read_text(encoding="utf-8"))
+        imported = names_imported_from_the_package(tree)
+        for owner, name in attributes_used(tree):
+            if owner in imported:
+                assert name in dir(imported[owner]), f"{benchmark.name} uses {owner}.{name}"
+                checked += 1
+    assert checked
