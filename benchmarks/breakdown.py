@@ -1,14 +1,14 @@
-"""Where the time of PPO's loop goes, on one core, and how near its update is to the CPU's peak."""
+"""Measure where PPO's time goes, on one core, and how near its update is to the CPU's peak."""
 
 import math
-import os
 import timeit
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import machine
 import numpy as np
 from stopwatch import timing
+from tables import print_row
 from threadpoolctl import threadpool_limits
 
 import upslope
@@ -20,75 +20,117 @@ from upslope.config.run import RunConfig
 from upslope.envs.gymnasium_vector import VectorEnvs
 from upslope.envs.sync import SyncEnvs
 from upslope.policy.distributions import Categorical, Gaussian
-from upslope.policy.model import Agent, convolutions_for
+from upslope.policy.model import convolutions_for
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import agent_of
 
-PONG = RunConfig.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
+UPDATES = 20
 PARTS = {
     "Env": [(SyncEnvs, "step"), (VectorEnvs, "step"), (rollout, "_rollout")],
     "Acting": [
         (Encoder, "encode"),
         (FusedLearner, "act"),
-        *((distribution, "to_env") for distribution in (Categorical, Gaussian)),
+        (Categorical, "to_env"),
+        (Gaussian, "to_env"),
     ],
     "Update": [(loop, "_estimate_advantages"), (loop, "_optimize")],
 }
-DEFAULTS, COMPILED = upslope.PPO(env_workers=0), "upslope/CompiledCartPole-v0"
-CASES: list[tuple[str, str, Any, dict[str, Any]]] = [
-    (COMPILED, "8 × 128, 4 epochs", DEFAULTS.replace(envs=8, horizon=128, epochs=4), {}),
-    (COMPILED, "256 × 32, 4 epochs", DEFAULTS.replace(envs=256, horizon=32, epochs=4), {}),
-    ("CartPole-v1", "8 × 128, 4 epochs", DEFAULTS.replace(envs=8, horizon=128, epochs=4), {}),
-    ("CartPole-v1", "256 × 32, 4 epochs", DEFAULTS.replace(envs=256, horizon=32, epochs=4), {}),
-    ("CartPole-v1", "defaults", DEFAULTS, {}),
-    ("Pendulum-v1", "defaults", DEFAULTS, {}),
-    ("LunarLander-v3", "defaults", DEFAULTS, {}),
-    ("Hopper-v5", "defaults", DEFAULTS, {}),
-    (PONG.env, "the example's", PONG.algorithm, PONG.env_options),
+
+
+class Case(NamedTuple):
+    """What one row of the table trains. `title` describes the settings."""
+
+    env: str
+    title: str
+    algorithm: upslope.PPO
+    env_options: dict
+
+
+PONG = RunConfig.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
+DEFAULTS = upslope.PPO(env_workers=0)
+FEW_ENVS = DEFAULTS.replace(envs=8, horizon=128, epochs=4)
+MANY_ENVS = DEFAULTS.replace(envs=256, horizon=32, epochs=4)
+CASES = [
+    Case("upslope/CompiledCartPole-v0", "8 × 128, 4 epochs", FEW_ENVS, {}),
+    Case("upslope/CompiledCartPole-v0", "256 × 32, 4 epochs", MANY_ENVS, {}),
+    Case("CartPole-v1", "8 × 128, 4 epochs", FEW_ENVS, {}),
+    Case("CartPole-v1", "256 × 32, 4 epochs", MANY_ENVS, {}),
+    Case("CartPole-v1", "defaults", DEFAULTS, {}),
+    Case("Pendulum-v1", "defaults", DEFAULTS, {}),
+    Case("LunarLander-v3", "defaults", DEFAULTS, {}),
+    Case("Hopper-v5", "defaults", DEFAULTS, {}),
+    Case(PONG.env, "the example's", PONG.algorithm, PONG.env_options),
 ]
-UPDATES = 20
 
 
-def peak_flops() -> float:
-    """The best that NumPy's BLAS reaches on large matrices."""
-    matrix = np.ones((2048, 2048), np.float32)
-    return 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=10))
+def peak_flops():
+    """Return the most operations a second that NumPy's BLAS reaches on large matrices."""
+    side = 2048
+    matrix = np.ones((side, side), np.float32)
+    seconds = min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=10))
+    return 2 * side**3 / seconds
 
 
-def flops_for_a_sample(agent: Agent) -> tuple[int, int]:
-    """Of the products in a forward pass and in a backward one. Padding does not count."""
-    weights = [array for array in agent.network.arrays().values() if array.ndim > 1]
-    forward = sum(2 * array.size for array in weights if array.ndim == 2)
-    first = 2 * (agent.network.actor[0][:-1].size + agent.network.critic[0][:-1].size)
+def operations_for_a_sample(agent):
+    """Count the operations in the matrix products of one sample's forward and backward passes.
+
+    Each use of a weight is a multiplication and an addition. Padding does not count.
+    """
+    network = agent.network
+    forward = 0
+    kernels = []
+    for array in network.arrays().values():
+        if array.ndim == 2:
+            forward += 2 * array.size
+        elif array.ndim == 4:
+            kernels.append(array)
+    # A layer's last row is its bias.
+    first_layer = 2 * (network.actor[0][:-1].size + network.critic[0][:-1].size)
+
     for image in agent.encoder.images.values():
-        pairs = zip(convolutions_for(image.shape), (w for w in weights if w.ndim == 4), strict=True)
-        layers = [2 * array.size * math.prod(layer.sides) for layer, array in pairs]
-        forward, first = forward + sum(layers), layers[0]
-    return forward, 2 * forward - first  # The observations need no gradient.
+        by_layer = []
+        for layer, kernel in zip(convolutions_for(image.shape), kernels, strict=True):
+            by_layer.append(2 * kernel.size * math.prod(layer.sides))
+        forward += sum(by_layer)
+        first_layer = by_layer[0]
+
+    # Each layer has a gradient for its weights and one for its input, except for the observations.
+    backward = 2 * forward - first_layer
+    return forward + backward
 
 
-def main() -> None:
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+def measure(case, peak):
+    """Train on the case, and print its row. `peak` is the CPU's best, in operations a second."""
+    algorithm = case.algorithm
+    upslope.train(case.env, algorithm, steps=1, env_options=case.env_options)  # To compile.
+    steps = UPDATES * algorithm.envs * algorithm.horizon
+    with timing(PARTS) as spent:
+        run = upslope.train(case.env, algorithm, steps=steps, env_options=case.env_options)
+    steps_taken = run.metrics[-1]["step"]
+    seconds = run.metrics[-1]["seconds"]
+
+    # An update may stop early, so the epochs are counted and not taken from the settings.
+    epochs = np.mean([row["gradient_steps"] for row in run.metrics]) / algorithm.minibatches
+    operations = steps_taken * epochs * operations_for_a_sample(agent_of(run.policy))
+    share_of_peak = operations / spent["Update"] / peak
+
+    cells = [case.env, case.title, f"{steps_taken / seconds:,.0f}"]
+    unaccounted = seconds - spent.total()
+    for part_seconds in [*spent.values(), unaccounted]:
+        cells.append(f"{part_seconds / seconds:.0%}")
+    print_row(*cells, f"{share_of_peak:.0%}")
+
+
+def main():
+    machine.use_one_core()
     threadpool_limits(1)
     peak = peak_flops()
     print(f"\n{machine.describe()}. The peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    print(
-        f"| Env | Settings | Steps a second | {' | '.join(PARTS)} | The rest | Update over peak |"
-    )
-    print(f"|---|---|{'--:|' * (len(PARTS) + 3)}")
-    for env, title, algorithm, options in CASES:
-        upslope.train(env, algorithm, steps=1, env_options=options)
-        steps = UPDATES * algorithm.envs * algorithm.horizon
-        with timing(PARTS) as spent:
-            run = upslope.train(env, algorithm, steps=steps, env_options=options)
-        last, passes = run.metrics[-1], flops_for_a_sample(agent_of(run.policy))
-        epochs = np.mean([row["gradient_steps"] for row in run.metrics]) / algorithm.minibatches
-        used = last["step"] * epochs * sum(passes) / spent["Update"] / peak
-        parts = [*spent.values(), last["seconds"] - spent.total()]
-        shares = " | ".join(f"{part / last['seconds']:.0%}" for part in parts)
-        speed = last["step"] / last["seconds"]
-        print(f"| {env} | {title} | {speed:,.0f} | {shares} | {used:.0%} |", flush=True)
+    figure_titles = ["Steps a second", *PARTS, "The rest", "Update over peak"]
+    print_row("Env", "Settings", *figure_titles)
+    print("|---|---|" + "--:|" * len(figure_titles))
+    for case in CASES:
+        measure(case, peak)
 
 
 if __name__ == "__main__":

@@ -1,97 +1,171 @@
-"""PPO on a gymnax env, with the whole run in one compiled JAX function."""
+"""PPO on a gymnax env, with the whole run in one compiled JAX function.
 
-from collections.abc import Callable
+A model is a dict with an "actor" and a "critic", each a list of layers `(matrix, bias)`. Every loop
+is a `jax.lax.scan`, whose body takes what it carries and one item, and returns what to carry on and
+one output.
+"""
+
 from itertools import pairwise
+from typing import NamedTuple
 
 import gymnax
 import jax
 import jax.numpy as jnp
 import optax
 
-GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
+GAMMA = 0.99
+LAMBDA = 0.95
+CLIP = 0.2
+SCORED_UPDATES = 16  # A run's result is the mean episode length over this many last updates.
 
 
-def layers(key, widths, last_gain):
+class Batch(NamedTuple):
+    """What the loss needs of each step. Arrays start with `[time, env]`, or with `[sample]`."""
+
+    observations: jax.Array
+    actions: jax.Array
+    old_log_probs: jax.Array
+    advantages: jax.Array
+    returns: jax.Array
+
+
+def initial_layers(key, widths, last_gain):
+    """Return an MLP's layers, with orthogonal matrices and biases of zero."""
     gains = [2**0.5] * (len(widths) - 2) + [last_gain]
-    each = zip(jax.random.split(key, len(gains)), pairwise(widths), gains, strict=True)
-    orthogonal = jax.nn.initializers.orthogonal
-    return [(orthogonal(gain)(own, shape), jnp.zeros(shape[1])) for own, shape, gain in each]
+    keys = jax.random.split(key, len(gains))
+    layers = []
+    for layer_key, shape, gain in zip(keys, pairwise(widths), gains, strict=True):
+        matrix = jax.nn.initializers.orthogonal(gain)(layer_key, shape)
+        layers.append((matrix, jnp.zeros(shape[1])))
+    return layers
 
 
-def mlp(weights, units):
-    for matrix, bias in weights[:-1]:
+def mlp(layers, units):
+    """Pass the input through the layers, with a tanh after each but the last."""
+    for matrix, bias in layers[:-1]:
         units = jnp.tanh(units @ matrix + bias)
-    return units @ weights[-1][0] + weights[-1][1]
+    matrix, bias = layers[-1]
+    return units @ matrix + bias
 
 
 def log_probs(model, observations, actions):
-    logs = jax.nn.log_softmax(mlp(model["actor"], observations))
-    return (logs * jax.nn.one_hot(actions, logs.shape[-1])).sum(-1)
+    all_log_probs = jax.nn.log_softmax(mlp(model["actor"], observations))
+    is_taken = jax.nn.one_hot(actions, all_log_probs.shape[-1])
+    return (all_log_probs * is_taken).sum(-1)
 
 
-def loss(model, observations, actions, old_log_probs, advantages, returns):
-    ratios = jnp.exp(log_probs(model, observations, actions) - old_log_probs)
-    gains = jnp.minimum(ratios * advantages, ratios.clip(1 - CLIP, 1 + CLIP) * advantages)
-    return 0.5 * ((mlp(model["critic"], observations)[:, 0] - returns) ** 2).mean() - gains.mean()
+def loss(model, batch):
+    """Return ½ mean((V − R)²) − mean(min(ρ A, clip(ρ, 1 − ε, 1 + ε) A)), where ρ = π / π_old."""
+    ratios = jnp.exp(log_probs(model, batch.observations, batch.actions) - batch.old_log_probs)
+    clipped_ratios = ratios.clip(1 - CLIP, 1 + CLIP)
+    gains = jnp.minimum(ratios * batch.advantages, clipped_ratios * batch.advantages)
+    values = mlp(model["critic"], batch.observations)[:, 0]
+    return 0.5 * ((values - batch.returns) ** 2).mean() - gains.mean()
 
 
-def trainer(
-    name: str, envs: int, horizon: int, updates: int, epochs: int, parts: int, width: int, lr: float
-) -> Callable[[int], float]:
-    """A function that trains from a seed, and returns the last updates' mean episode length."""
-    env, _ = gymnax.make(name)
-    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(lr, eps=1e-5))
+def estimate_advantages(rewards, ended, values):
+    """Return GAE's advantages `[time, env]`, from `values` of shape `[time + 1, env]`.
 
-    def collect(model, position, key):
-        def step(position, key):
-            (seen, state), (to_act, to_step) = position, jax.random.split(key)
-            actions = jax.random.categorical(to_act, mlp(model["actor"], seen))
-            keys = jax.random.split(to_step, envs)
-            *position, rewards, ended, _ = jax.vmap(env.step)(keys, state, actions)
-            return tuple(position), (seen, actions, rewards, ended)
+    A(t) = δ(t) + γ λ A(t + 1), where δ(t) = r(t) + γ V(t + 1) − V(t). Both stop where `ended`.
+    """
 
-        return jax.lax.scan(step, position, jax.random.split(key, horizon))
+    def step_back(next_advantage, step):
+        delta, decay = step
+        advantage = delta + decay * next_advantage
+        return advantage, advantage
 
-    def descend(learner, batch):
-        model, moments = learner
-        changes, moments = optimizer.update(jax.grad(loss)(model, *batch), moments)
-        return (optax.apply_updates(model, changes), moments), None
+    deltas = rewards + GAMMA * ~ended * values[1:] - values[:-1]
+    decays = GAMMA * LAMBDA * ~ended
+    after_the_last = jnp.zeros(rewards.shape[1])
+    _, advantages = jax.lax.scan(step_back, after_the_last, (deltas, decays), reverse=True)
+    return advantages
 
-    def update(carried, key):
-        (learner, position), (to_play, to_shuffle) = carried, jax.random.split(key)
-        model = learner[0]
-        position, (seen, actions, rewards, ended) = collect(model, position, to_play)
-        values = mlp(model["critic"], jnp.concatenate([seen, position[0][None]]))[..., 0]
-        deltas = rewards + GAMMA * ~ended * values[1:] - values[:-1]
-        _, advantages = jax.lax.scan(
-            lambda later, now: (now[0] + now[1] * later,) * 2,
-            jnp.zeros(envs),
-            (deltas, GAMMA * LAMBDA * ~ended),
-            reverse=True,
+
+class Trainer:
+    """PPO with fixed settings, which is compiled once and can then train from any seed.
+
+    A learner is the model with its optimizer's state. A position is the envs' latest observations
+    with their states.
+    """
+
+    def __init__(self, env_name, envs, horizon, updates, epochs, minibatches, width, lr):
+        self.env, _ = gymnax.make(env_name)
+        self.envs = envs
+        self.horizon = horizon
+        self.updates = updates
+        self.epochs = epochs
+        self.minibatches = minibatches
+        self.width = width
+        self.optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(lr, eps=1e-5))
+        self._compiled_run = jax.jit(self._run)
+
+    def train(self, seed):
+        """Train a new model, and return the mean length of an episode in the last updates."""
+        return float(self._compiled_run(seed))
+
+    def _run(self, seed):
+        actor_key, critic_key, reset_key, train_key = jax.random.split(jax.random.PRNGKey(seed), 4)
+        observations, states = jax.vmap(self.env.reset)(jax.random.split(reset_key, self.envs))
+        widths = [observations.shape[1], self.width, self.width]
+        model = {
+            "actor": initial_layers(actor_key, [*widths, self.env.num_actions], last_gain=0.01),
+            "critic": initial_layers(critic_key, [*widths, 1], last_gain=1.0),
+        }
+        learner = (model, self.optimizer.init(model))
+        position = (observations, states)
+        keys = jax.random.split(train_key, self.updates)
+        _, ending_rates = jax.lax.scan(self._update, (learner, position), keys)
+        return 1 / ending_rates[-SCORED_UPDATES:].mean()
+
+    def _update(self, carried, key):
+        """Play one rollout and learn from it. The output is the share of steps that were last."""
+        learner, position = carried
+        model, _ = learner
+        play_key, shuffle_key = jax.random.split(key)
+        position, (observations, actions, rewards, ended) = self._play(model, position, play_key)
+
+        last_observations, _ = position
+        all_observations = jnp.concatenate([observations, last_observations[None]])
+        values = mlp(model["critic"], all_observations)[..., 0]
+        advantages = estimate_advantages(rewards, ended, values)
+        batch = Batch(
+            observations=observations,
+            actions=actions,
+            advantages=(advantages - advantages.mean()) / (advantages.std() + 1e-8),
+            old_log_probs=log_probs(model, observations, actions),
+            returns=advantages + values[:-1],
         )
-        standardized = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        old = log_probs(model, seen, actions)
-        batch = seen, actions, old, standardized, advantages + values[:-1]
-
-        def epoch(learner, key):
-            rows = jax.random.permutation(key, envs * horizon).reshape(parts, -1)
-            shuffled = [array.reshape(-1, *array.shape[2:])[rows] for array in batch]
-            return jax.lax.scan(descend, learner, shuffled)
-
-        learner, _ = jax.lax.scan(epoch, learner, jax.random.split(to_shuffle, epochs))
+        learner = self._optimize(learner, batch, shuffle_key)
         return (learner, position), ended.mean()
 
-    @jax.jit
-    def train(seed):
-        for_actor, for_critic, to_reset, to_train = jax.random.split(jax.random.PRNGKey(seed), 4)
-        position = jax.vmap(env.reset)(jax.random.split(to_reset, envs))
-        widths = position[0].shape[1], width, width
-        model = {
-            "actor": layers(for_actor, (*widths, env.num_actions), 0.01),
-            "critic": layers(for_critic, (*widths, 1), 1.0),
-        }
-        start = (model, optimizer.init(model)), position
-        _, ends = jax.lax.scan(update, start, jax.random.split(to_train, updates))
-        return 1 / ends[-16:].mean()
+    def _play(self, model, position, key):
+        """Return the position after a rollout, and its observations, actions, rewards and ends."""
 
-    return lambda seed: float(train(seed))
+        def step(position, step_key):
+            observations, states = position
+            action_key, env_key = jax.random.split(step_key)
+            actions = jax.random.categorical(action_key, mlp(model["actor"], observations))
+            env_keys = jax.random.split(env_key, self.envs)
+            reached, states, rewards, ended, _ = jax.vmap(self.env.step)(env_keys, states, actions)
+            return (reached, states), (observations, actions, rewards, ended)
+
+        return jax.lax.scan(step, position, jax.random.split(key, self.horizon))
+
+    def _optimize(self, learner, batch, key):
+        """Return the learner after all the epochs, each of which shuffles the batch anew."""
+
+        def epoch(learner, epoch_key):
+            order = jax.random.permutation(epoch_key, self.envs * self.horizon)
+            rows = order.reshape(self.minibatches, -1)
+            shuffled = [array.reshape(-1, *array.shape[2:])[rows] for array in batch]
+            return jax.lax.scan(self._descend, learner, Batch(*shuffled))
+
+        learner, _ = jax.lax.scan(epoch, learner, jax.random.split(key, self.epochs))
+        return learner
+
+    def _descend(self, learner, minibatch):
+        """Take one gradient step."""
+        model, optimizer_state = learner
+        gradients = jax.grad(loss)(model, minibatch)
+        changes, optimizer_state = self.optimizer.update(gradients, optimizer_state)
+        return (optax.apply_updates(model, changes), optimizer_state), None

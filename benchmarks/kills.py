@@ -1,12 +1,11 @@
-"""Stops runs with real signals, resumes them, and compares each with a run that was never stopped.
+"""Stop runs with real signals, resume them, and compare each with a run that was never stopped.
 
 First each env and learner gets each signal once. Then one kind of run is killed again and again: as
-it starts, as it trains, and as it writes a file.
+it starts, as it trains, and as it writes a file. A run is exact if it ends with the same policies
+and the same metrics as the one that was never stopped.
 """
 
 import argparse
-import itertools
-import json
 import random
 import signal
 import subprocess
@@ -14,9 +13,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+from metrics import read_metrics
+from tables import print_row
 
 import upslope
 
@@ -29,13 +31,26 @@ STEPS = {
     ("Acrobot-v1", "autograd"): 60_000,
 }
 SIGNALS = {"Ctrl-C": signal.SIGINT, "SIGTERM": signal.SIGTERM, "kill -9": signal.SIGKILL}
-KILLED = ["train", "ppo", "CartPole-v1", "--steps=1e6"]
-WRITTEN = ["checkpoints/*", "checkpoints/*", "policy*", "best*", "settings*", "metrics*"]
+
+KILLED_COMMAND = ["train", "ppo", "CartPole-v1", "--steps=1e6"]
+AIMED_SHARE = 0.6  # This share of the kills waits until a file is being written.
+# An aimed kill draws one of these patterns, so checkpoints are drawn twice as often as the others.
+AIMED_FILES = ["checkpoints/*", "checkpoints/*", "policy*", "best*", "settings*", "metrics*"]
+AIMING_SECONDS = 8  # It waits no longer than this for such a file.
 
 
-def launch(*words: str | Path) -> subprocess.Popen[str]:
+class Interruption(NamedTuple):
+    """What came of stopping a run with one signal, and resuming it."""
+
+    seconds_to_stop: float
+    saved_step: int
+    is_exact: bool
+
+
+def launch(*arguments):
+    """Start an `upslope` command, which heeds Ctrl-C even if this process ignores it."""
     return subprocess.Popen(
-        [sys.executable, "-m", "upslope", *words],
+        [sys.executable, "-m", "upslope", *arguments],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
@@ -43,115 +58,172 @@ def launch(*words: str | Path) -> subprocess.Popen[str]:
     )
 
 
-def finish(process: subprocess.Popen[str], *statuses: int) -> None:
-    messages = process.communicate()[1]
-    if process.returncode not in statuses or "warning" in messages or "Traceback" in messages:
+def finish(process, allowed_statuses=(0,)):
+    """Wait for a command to end. Give up the benchmark if it failed, or if it printed a warning."""
+    _, messages = process.communicate()
+    has_complained = "warning" in messages or "Traceback" in messages
+    if process.returncode not in allowed_statuses or has_complained:
         sys.exit(f"{process.args} ended with status {process.returncode}:\n{messages}")
 
 
-def wait_for(condition: Callable[[], object], process: subprocess.Popen[str]) -> None:
+def wait_for(condition, process):
+    """Wait until the condition holds, or the process has ended."""
     while process.poll() is None and not condition():
         time.sleep(0.0002)
 
 
-def rows_in(folder: Path) -> list[dict[str, float]]:
-    with suppress(FileNotFoundError):
-        return list(map(json.loads, (folder / "metrics.jsonl").read_text().split("\n")[:-1]))
-    return []
+def outcome(run):
+    """Return what two equal runs share: their policies' bytes, and their metrics without times."""
+    last_policy = (run / "policy.safetensors").read_bytes()
+    best_policy = (run / "best.safetensors").read_bytes()
+    rows = read_metrics(run)
+    for row in rows:
+        row["seconds"] = 0
+    return last_policy, best_policy, rows
 
 
-def outcome(folder: Path) -> object:
-    policies = [(folder / f"{name}.safetensors").read_bytes() for name in ("policy", "best")]
-    return policies, [row | {"seconds": 0} for row in rows_in(folder)]
+def saved_step(run):
+    """Return the step of the latest checkpoint in a run's folder, or 0 if there is none."""
+    latest = 0
+    for checkpoint in run.glob("checkpoints/*.safetensors"):
+        latest = max(latest, int(checkpoint.stem.removeprefix("step-")))
+    return latest
 
 
-def saved_step(folder: Path) -> int:
-    return max((int(path.stem[5:]) for path in folder.glob("checkpoints/*.safetensors")), default=0)
+def interrupt_and_resume(command, steps, signal_number, unbroken_run, rng):
+    """Send a new run one signal, soon after its first checkpoint, and resume it to the end."""
+    run = Path(f"{unbroken_run}-{signal_number}")
+    process = launch(*command, "--out", run)
+    wait_for(lambda: saved_step(run) > 0, process)
+    time.sleep(rng.uniform(0, 1))
+    process.send_signal(signal_number)
+    sent = time.monotonic()
+    finish(process, allowed_statuses=(128 + signal_number, -signal.SIGKILL))
+    seconds_to_stop = time.monotonic() - sent
+
+    step = saved_step(run)
+    # After any signal that it can catch, a run must save its very last update.
+    saved_enough = signal_number == signal.SIGKILL or step == read_metrics(run)[-1]["step"]
+    finish(launch("resume", run))
+    is_exact = saved_enough and step < steps and outcome(run) == outcome(unbroken_run)
+    return Interruption(seconds_to_stop, step, is_exact)
 
 
-def each_signal(scratch: Path, rng: random.Random) -> bool:
-    print(f"| Env | Learner | {' | '.join(SIGNALS)} |\n|---|---|---|---|---|")
-    slowest, all_exact = 0.0, True
+def try_each_signal(scratch, rng):
+    """Print the table of envs, learners and signals. Return whether every run was exact."""
+    print_row("Env", "Learner", *SIGNALS)
+    print("|---|---|---|---|---|")
+    slowest_stop = 0.0
+    all_exact = True
     for (env, backend), steps in STEPS.items():
-        train, cells = ["train", "ppo", env, f"--backend={backend}", f"--steps={steps}"], []
-        finish(launch(*train, "--out", whole := scratch / f"{env}-{backend}"), 0)
-        for number in SIGNALS.values():
-            process = launch(*train, "--out", run := scratch / f"{env}-{backend}-{number}")
-            wait_for(lambda run=run: saved_step(run), process)
-            time.sleep(rng.uniform(0, 1))
-            process.send_signal(number)
-            sent = time.monotonic()
-            finish(process, 128 + number, -signal.SIGKILL)
-            slowest, step = max(slowest, time.monotonic() - sent), saved_step(run)
-            whole_saved = number == signal.SIGKILL or step == rows_in(run)[-1]["step"]
-            finish(launch("resume", run), 0)
-            exact = whole_saved and step < steps and outcome(run) == outcome(whole)
-            cells.append(f"{'exact' if exact else 'NOT EXACT'} from {step:,}")
-            all_exact &= exact
-        print(f"| {env} | {backend} | {' | '.join(cells)} |", flush=True)
-    print(f"\nFrom a signal to the process's end took at most {slowest:.1f} s.\n")
+        command = ["train", "ppo", env, f"--backend={backend}", f"--steps={steps}"]
+        unbroken_run = scratch / f"{env}-{backend}"
+        finish(launch(*command, "--out", unbroken_run))
+        cells = []
+        for signal_number in SIGNALS.values():
+            result = interrupt_and_resume(command, steps, signal_number, unbroken_run, rng)
+            slowest_stop = max(slowest_stop, result.seconds_to_stop)
+            if result.is_exact:
+                cells.append(f"exact from {result.saved_step:,}")
+            else:
+                cells.append(f"NOT EXACT from {result.saved_step:,}")
+                all_exact = False
+        print_row(env, backend, *cells)
+    print(f"\nFrom a signal to the process's end took at most {slowest_stop:.1f} s.\n")
     return all_exact
 
 
-def being_written(run: Path, pattern: str, since: float) -> bool:
-    with suppress(FileNotFoundError):
-        return any(path.stat().st_mtime > since for path in run.glob(f"{pattern}.partial"))
+def is_being_written(run, pattern, since):
+    """Say whether a file that matches the pattern has been left half written after a time."""
+    with suppress(FileNotFoundError):  # It may get its final name at any moment.
+        for path in run.glob(f"{pattern}.partial"):
+            if path.stat().st_mtime > since:
+                return True
     return False
 
 
-def kill_once(run: Path, rng: random.Random) -> str | None:
-    """What the process was doing when it was killed, or None if it finished first."""
-    since, aim = time.time(), rng.random()
-    process = launch("resume", run) if run.exists() else launch(*KILLED, "--out", run)
-    wait_for(lambda: any(run.glob("*.toml")), process)
-    if aim < 0.6:
-        pattern = rng.choice(WRITTEN)
-        wait_for(lambda: being_written(run, pattern, since) or time.time() > since + 8, process)
+def kill_once(run, rng):
+    """Start or resume a run, and kill it. Return what it was doing, or None if it had finished."""
+    started = time.time()
+    is_aimed = rng.random() < AIMED_SHARE
+    process = launch("resume", run) if run.exists() else launch(*KILLED_COMMAND, "--out", run)
+    wait_for(lambda: any(run.glob("*.toml")), process)  # Without its settings, it cannot resume.
+    if is_aimed:
+        pattern = rng.choice(AIMED_FILES)
+        deadline = started + AIMING_SECONDS
+        wait_for(lambda: is_being_written(run, pattern, started) or time.time() > deadline, process)
         time.sleep(rng.uniform(0, 0.0005))
     else:
         time.sleep(rng.uniform(0, 7))
     process.kill()
-    finish(process, 0, -signal.SIGKILL)
+    finish(process, allowed_statuses=(0, -signal.SIGKILL))
+
     if process.returncode == 0:
         return None
-    if being_written(run, "**/*", since):
+    if is_being_written(run, "**/*", started):
         return "with a file half written"
-    metrics = run / "metrics.jsonl"
-    return "in training" if metrics.exists() and metrics.stat().st_mtime > since else "in start-up"
+    metrics_file = run / "metrics.jsonl"
+    if metrics_file.exists() and metrics_file.stat().st_mtime > started:
+        return "in training"
+    return "in start-up"
 
 
-def many_kills(scratch: Path, rng: random.Random, kills: int) -> bool:
-    finish(launch(*KILLED, "--out", whole := scratch / "whole"), 0)
-    moments, exact, most_lost = Counter[str](), [], 0.0
-    for number in itertools.count():
-        run, step = scratch / f"killed-{number}", 0
-        while moments.total() < kills and (moment := kill_once(run, rng)):
+def check_files(run, earlier_step):
+    """Fail unless all of a killed run's policies and checkpoints load, and none has been lost."""
+    for path in run.glob("**/*.safetensors"):
+        upslope.load(path)
+    if saved_step(run) < earlier_step:
+        sys.exit(f"{run} has lost the checkpoint of step {earlier_step}.")
+
+
+def unsaved_seconds(run):
+    """Return how long a killed run had trained after its latest checkpoint."""
+    seconds_at_step = {0: 0.0}
+    for row in read_metrics(run):
+        seconds_at_step[row["step"]] = row["seconds"]
+    return max(seconds_at_step.values()) - seconds_at_step[saved_step(run)]
+
+
+def try_many_kills(scratch, rng, kills):
+    """Kill and resume one run after another, `kills` times in all. Return whether all are exact."""
+    unbroken_run = scratch / "whole"
+    finish(launch(*KILLED_COMMAND, "--out", unbroken_run))
+    moments = Counter()
+    most_lost = 0.0
+    is_exact = []
+    while moments.total() < kills:
+        run = scratch / f"killed-{len(is_exact)}"
+        while moments.total() < kills:
+            earlier_step = saved_step(run)
+            moment = kill_once(run, rng)
+            if moment is None:
+                break
             moments[moment] += 1
-            for path in run.glob("**/*.safetensors"):
-                upslope.load(path)
-            if saved_step(run) < step:
-                sys.exit(f"{run} has lost the checkpoint of step {step}.")
-            step, rows = saved_step(run), rows_in(run)
-            seconds = {0: 0.0} | {row["step"]: row["seconds"] for row in rows}
-            most_lost = max(most_lost, max(seconds.values()) - seconds[step])
-        finish(launch("resume", run), 0)
-        exact.append(outcome(run) == outcome(whole))
-        if moments.total() == kills:
-            break
-    print(f"{kills} kills: {', '.join(f'{n} {moment}' for moment, n in moments.most_common())}.")
-    print(f"{sum(exact)} of {len(exact)} runs were exact. A kill lost at most {most_lost:.1f} s.")
-    return all(exact)
+            check_files(run, earlier_step)
+            most_lost = max(most_lost, unsaved_seconds(run))
+        finish(launch("resume", run))
+        is_exact.append(outcome(run) == outcome(unbroken_run))
+
+    counts = ", ".join(f"{count} {moment}" for moment, count in moments.most_common())
+    print(f"{kills} kills: {counts}.")
+    print(
+        f"{sum(is_exact)} of {len(is_exact)} runs were exact. "
+        f"A kill lost at most {most_lost:.1f} s."
+    )
+    return all(is_exact)
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
-    with tempfile.TemporaryDirectory() as name:
-        results = each_signal(Path(name), rng), many_kills(Path(name), rng, arguments.kills)
-    sys.exit(0 if all(results) else "A resumed run differs from the one that was never stopped.")
+    with tempfile.TemporaryDirectory() as scratch:
+        exact_after_signals = try_each_signal(Path(scratch), rng)
+        exact_after_kills = try_many_kills(Path(scratch), rng, arguments.kills)
+    if not (exact_after_signals and exact_after_kills):
+        sys.exit("A resumed run differs from the one that was never stopped.")
 
 
 if __name__ == "__main__":

@@ -1,46 +1,59 @@
 """Tasks that a policy without memory cannot solve."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import TransformObservation
 
 FORWARD, WAIT, LEFT, RIGHT = range(4)
+CUES = {LEFT: -1, RIGHT: 1}
 
 
-def without_speeds(env: gymnasium.Env) -> gymnasium.Env:
-    """A wrapper for CartPole, which leaves the cart's position and the pole's angle."""
-    space = env.observation_space
-    return TransformObservation(env, lambda state: state[::2], Box(space.low[::2], space.high[::2]))
+def without_speeds(env):
+    """Wrap CartPole so that it shows only the cart's position and the pole's angle."""
+    full_space = env.observation_space
+    space = Box(full_space.low[::2], full_space.high[::2])
+    return TransformObservation(env, lambda state: state[::2], space)
 
 
 class Corridor(gymnasium.Env):
-    """The first observation says which way to turn, `length` steps later. The right turn pays 1,
-    and the wrong one -1. Turning is masked until then, and every observation has some noise."""
+    """A corridor whose first observation says which way to turn, `length` steps later.
+
+    The correct turn pays 1, and the wrong one -1. Turning is masked until then. An observation
+    holds the cue, whether this is the junction, and a number that is only noise.
+    """
 
     observation_space = Box(-1, 1, (3,))
     action_space = Discrete(4)
 
-    def __init__(self, length: int = 15) -> None:
+    def __init__(self, length=15):
         self.length = length
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+    def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.turn, self.time = self.np_random.choice([LEFT, RIGHT]), 0
+        self.correct_turn = self.np_random.choice([LEFT, RIGHT])
+        self.time = 0
         return self.observe(), {}
 
-    def step(self, action: int) -> tuple[Any, float, bool, bool, dict]:
+    def step(self, action):
         assert self.action_masks()[action]
-        ended = self.time == self.length
+        has_turned = self.at_junction()
+        reward = 0.0
+        if has_turned:
+            reward = 1.0 if action == self.correct_turn else -1.0
         self.time += 1
-        return self.observe(), ended * (1.0 if action == self.turn else -1.0), ended, False, {}
+        return self.observe(), reward, has_turned, False, {}
 
-    def action_masks(self) -> list[bool]:
-        at_junction = self.time == self.length
-        return [not at_junction, not at_junction, at_junction, at_junction]
+    def at_junction(self):
+        return self.time == self.length
 
-    def observe(self) -> np.ndarray:
-        cue = 0 if self.time else 1 if self.turn == RIGHT else -1
-        return np.float32([cue, self.time == self.length, self.np_random.uniform(-1, 1)])
+    def action_masks(self):
+        must_turn = self.at_junction()
+        return [not must_turn, not must_turn, must_turn, must_turn]
+
+    def observe(self):
+        cue = 0
+        if self.time == 0:
+            cue = CUES[self.correct_turn]
+        noise = self.np_random.uniform(-1, 1)
+        return np.float32([cue, self.at_junction(), noise])

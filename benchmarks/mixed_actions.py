@@ -1,4 +1,4 @@
-"""PPO's default settings on the inventory example, beside a reorder rule with tuned levels."""
+"""Score PPO's defaults on the inventory example, beside a reorder rule with tuned levels."""
 
 import argparse
 import runpy
@@ -8,34 +8,49 @@ from itertools import product
 from pathlib import Path
 
 import machine
+from tables import comma_separated
 
 import upslope
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "inventory.py"
-STEPS, EPISODES = 1_000_000, 200
+STEPS = 1_000_000
+EPISODES = 200
+EVALUATION_SEED = 10_000  # The rule is tuned on other episodes than these.
 
 
-def by_rule(low: float, high: float, first_seed: int, episodes: int) -> float:
+def score_rule(levels, seed, episodes):
+    """Return the mean return of the reorder rule, whose low and high `levels` are in days."""
     example = runpy.run_path(str(EXAMPLE))
+    low, high = levels
     rule = partial(example["reorder"], low=low, high=high)
-    return upslope.evaluate(rule, example["Shop"], episodes=episodes, seed=first_seed).mean
+    return upslope.evaluate(rule, example["Shop"], episodes=episodes, seed=seed).mean
 
 
-def main() -> None:
+def tune_rule():
+    """Return the best low and high levels on a grid."""
+    lows = [2 + 0.25 * quarters for quarters in range(13)]
+    highs = range(5, 11)
+    return max(product(lows, highs), key=partial(score_rule, seed=0, episodes=50))
+
+
+def score_ppo(seed):
+    env = f"{EXAMPLE}:Shop"
+    policy = upslope.train(env, steps=STEPS, seed=seed).policy
+    return upslope.evaluate(policy, env, episodes=EPISODES, seed=EVALUATION_SEED).mean
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=1000, help="Tuning used seeds below 100.")
     arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
 
     print(machine.describe(), end="\n\n")
-    grid = product([2 + 0.25 * step for step in range(13)], range(5, 11))
-    levels = max(grid, key=lambda levels: by_rule(*levels, first_seed=0, episodes=50))
-    print(f"The rule, with {levels} days: {by_rule(*levels, 10_000, EPISODES):.0f}")
-    env, scores = f"{EXAMPLE}:Shop", []
-    for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
-        policy = upslope.train(env, steps=STEPS, seed=seed).policy
-        scores.append(upslope.evaluate(policy, env, episodes=EPISODES, seed=10_000).mean)
-    print(f"PPO: {', '.join(f'{x:.0f}' for x in scores)}; median {statistics.median(scores):.0f}")
+    levels = tune_rule()
+    print(f"The rule, with {levels} days: {score_rule(levels, EVALUATION_SEED, EPISODES):.0f}")
+    scores = [score_ppo(seed) for seed in seeds]
+    print(f"PPO: {comma_separated(scores, '.0f')}; median {statistics.median(scores):.0f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""PPO on Pong's pixels: steps a second beside Stable-Baselines3's.
+"""Measure PPO's steps a second on Pong's pixels, beside Stable-Baselines3's.
 
 Both sides use every core. A turn's first update is not timed, and nor is making the envs.
 """
@@ -7,15 +7,18 @@ import argparse
 import math
 import statistics
 import time
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ale_py  # noqa: F401  Registers the games.
 import machine
 import stable_baselines3
+from metrics import speed_after_first_update
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecFrameStack
+from tables import median_and_range, paired_ratios, print_row
 
 import upslope
 from upslope.backends.torch.trunks import FEATURES, Convolutions
@@ -23,92 +26,108 @@ from upslope.config.file import read_config
 from upslope.config.run import RunConfig
 
 EXAMPLE = RunConfig.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
-UPDATES = 4
+TIMED_UPDATES = 4
 
 
 class Recipe(NamedTuple):
+    """Settings, an image size and a network, with which either library can train."""
+
     algorithm: upslope.PPO
-    side: int
-    nature: bool
-    """Whether the network is SB3's default, or Upslope's."""
+    image_side: int
+    network: type | None  # None stands for Upslope's convolutions.
 
 
 RECIPES = {
-    "Upslope's": Recipe(EXAMPLE.algorithm, EXAMPLE.env_options["img_height"], nature=False),
-    # Those of RL Baselines3 Zoo for Atari.
-    "SB3's": Recipe(upslope.PPO(envs=8, horizon=128, epochs=4, lr=2.5e-4, hidden=()), 84, True),
+    "Upslope's": Recipe(EXAMPLE.algorithm, EXAMPLE.env_options["img_height"], network=None),
+    # These are the settings of RL Baselines3 Zoo for Atari, and SB3's default network.
+    "SB3's": Recipe(
+        upslope.PPO(envs=8, horizon=128, epochs=4, lr=2.5e-4, hidden=()),
+        image_side=84,
+        network=NatureCNN,
+    ),
 }
 
 
 class UpslopeConvolutions(BaseFeaturesExtractor):
-    def __init__(self, space: Any) -> None:
+    """Upslope's convolutions, in the form that SB3 takes."""
+
+    def __init__(self, space):
         super().__init__(space, FEATURES)
         self.convolutions = Convolutions(space.shape)
 
-    def forward(self, images: Any) -> Any:
+    def forward(self, images):
         return self.convolutions(images)
 
 
-def peer_speed(recipe: Recipe, seed: int) -> float:
-    settings, batch = recipe.algorithm, recipe.algorithm.envs * recipe.algorithm.horizon
+def sb3_speed(recipe, seed):
+    settings = recipe.algorithm
+    rollout_steps = settings.envs * settings.horizon
     envs = make_atari_env(
-        EXAMPLE.env, settings.envs, seed, wrapper_kwargs={"screen_size": recipe.side}
+        EXAMPLE.env, settings.envs, seed, wrapper_kwargs={"screen_size": recipe.image_side}
     )
-    network = NatureCNN if recipe.nature else UpslopeConvolutions
     model = stable_baselines3.PPO(
         "CnnPolicy",
         VecFrameStack(envs, 4),
         n_steps=settings.horizon,
-        batch_size=batch // settings.minibatches,
+        batch_size=rollout_steps // settings.minibatches,
         n_epochs=settings.epochs,
         learning_rate=settings.lr,
-        # SB3's initialization fails on channels-last weights, which Upslope's network has.
-        policy_kwargs={"features_extractor_class": network, "net_arch": [], "ortho_init": False},
+        policy_kwargs={
+            "features_extractor_class": recipe.network or UpslopeConvolutions,
+            "net_arch": [],
+            # SB3's initialization fails on channels-last weights, which Upslope's network has.
+            "ortho_init": False,
+        },
         device="cpu",
         seed=seed,
-    ).learn(batch)
+    )
+    model.learn(rollout_steps)
+    timed_steps = TIMED_UPDATES * rollout_steps
     started = time.perf_counter()
-    model.learn(UPDATES * batch, reset_num_timesteps=False)
-    return UPDATES * batch / (time.perf_counter() - started)
+    model.learn(timed_steps, reset_num_timesteps=False)
+    return timed_steps / (time.perf_counter() - started)
 
 
-def upslope_speed(recipe: Recipe, seed: int) -> float:
+def upslope_speed(recipe, seed):
     algorithm = recipe.algorithm.replace(target_kl=math.inf)
-    first, *_, last = upslope.train(
+    run = upslope.train(
         EXAMPLE.env,
         algorithm,
-        steps=(1 + UPDATES) * algorithm.envs * algorithm.horizon,
+        steps=(1 + TIMED_UPDATES) * algorithm.envs * algorithm.horizon,
         seed=seed,
-        env_options={"img_height": recipe.side, "img_width": recipe.side},
-        network=NatureCNN if recipe.nature else None,
+        env_options={"img_height": recipe.image_side, "img_width": recipe.image_side},
+        network=recipe.network,
         device="cpu",
-    ).metrics
-    return (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])
+    )
+    return speed_after_first_update(run.metrics)
 
 
-def compare(title: str, ours: tuple[float, ...], theirs: tuple[float, ...]) -> None:
-    ratios = [mine / peer for mine, peer in zip(ours, theirs, strict=True)]
-    print(
-        f"| {title} | {statistics.median(ours):,.0f} | {statistics.median(theirs):,.0f} "
-        f"| {statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f}) |"
+def print_comparison(title, upslope_speeds, sb3_speeds):
+    print_row(
+        title,
+        f"{statistics.median(upslope_speeds):,.0f}",
+        f"{statistics.median(sb3_speeds):,.0f}",
+        median_and_range(paired_ratios(upslope_speeds, sb3_speeds), ".1f"),
     )
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    arguments = parser.parse_args()
     print(machine.describe("ale-py", "stable-baselines3"), end="\n\n")
 
-    turns = [
-        [side(recipe, seed) for recipe in RECIPES.values() for side in (upslope_speed, peer_speed)]
-        for seed in range(rounds)
-    ]
-    ours, peer_with_ours, ours_with_theirs, theirs = zip(*turns, strict=True)
+    upslope_speeds = defaultdict(list)
+    sb3_speeds = defaultdict(list)
+    for seed in range(arguments.rounds):
+        for name, recipe in RECIPES.items():
+            upslope_speeds[name].append(upslope_speed(recipe, seed))
+            sb3_speeds[name].append(sb3_speed(recipe, seed))
+
     print("| Settings | Upslope | SB3 | Times SB3 (range) |\n|---|--:|--:|--:|")
-    compare("Both with Upslope's", ours, peer_with_ours)
-    compare("Both with SB3's", ours_with_theirs, theirs)
-    compare("Each with its own", ours, theirs)
+    for name in RECIPES:
+        print_comparison(f"Both with {name}", upslope_speeds[name], sb3_speeds[name])
+    print_comparison("Each with its own", upslope_speeds["Upslope's"], sb3_speeds["SB3's"])
 
 
 if __name__ == "__main__":

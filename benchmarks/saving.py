@@ -1,4 +1,4 @@
-"""What the run folder and a dashboard cost, in default CartPole runs of two million steps.
+"""Measure what the run folder and a dashboard cost, in default CartPole runs of two million steps.
 
 Whole runs differ by more than that cost on a shared machine, so the time inside the code that only
 a run with a folder executes is measured as well.
@@ -9,13 +9,14 @@ import runpy
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import machine
 import mlflow
 from stopwatch import timing
+from tables import median_and_range, paired_ratios, print_row
 
 import upslope
 from upslope.run import callbacks
@@ -26,62 +27,85 @@ from upslope.storage.folder import RunFolder
 from upslope.storage.logs import Logs
 
 STEPS = 2_000_000
-RECIPE = Path(__file__).parents[1] / "examples/dashboard.py"
+DASHBOARD_EXAMPLE = Path(__file__).parents[1] / "examples/dashboard.py"
 PARTS = {
     "The folder, in all": [
         (RunFolder, "settle"),
         (ActionLog, "__init__"),
         (BestKeeper, "__call__"),
-        *((Checkpointer, name) for name in ("__init__", "__call__", "checkpoint", "save")),
-        *((callbacks, name) for name in ("write_status", "write_report")),
+        (Checkpointer, "__init__"),
+        (Checkpointer, "__call__"),
+        (Checkpointer, "checkpoint"),
+        (Checkpointer, "save"),
+        (callbacks, "write_status"),
+        (callbacks, "write_report"),
     ],
     "Of that, metrics and TensorBoard": [(Logs, "append")],
     "Of that, the report": [(callbacks, "write_report")],
 }
 
 
-def train(algorithm: Any, seed: int, saved: bool, **more: Any) -> tuple[float, list[float]]:
-    """The seconds in all, and the share that each part took."""
+def train(algorithm, seed, with_folder, on_update=None):
+    """Train once. Return the seconds in all, and the seconds by the title of each part."""
     with tempfile.TemporaryDirectory(dir=".") as folder, timing(PARTS) as spent:
-        out, started = folder if saved else None, time.perf_counter()
-        upslope.train("CartPole-v1", algorithm, steps=STEPS, seed=seed, out=out, **more)
+        out = folder if with_folder else None
+        started = time.perf_counter()
+        upslope.train(
+            "CartPole-v1", algorithm, steps=STEPS, seed=seed, out=out, on_update=on_update
+        )
         seconds = time.perf_counter() - started
-    return seconds, [part / seconds for part in spent.values()]
+    return seconds, spent
 
 
-def mlflow_share(algorithm: Any) -> float:
+def mlflow_share(algorithm):
+    """Return the share of a run's time that goes to logging its metrics, in a SQLite store."""
     with tempfile.TemporaryDirectory(dir=".") as folder:
         mlflow.set_tracking_uri(f"sqlite:///{Path(folder).resolve()}/mlflow.db")
         with mlflow.start_run():
-            recipe = SimpleNamespace(log=runpy.run_path(str(RECIPE))["to_mlflow"](STEPS))
-            with timing({"log": [(recipe, "log")]}) as spent:
-                seconds, _ = train(algorithm, 0, saved=False, on_update=recipe.log)
+            example = runpy.run_path(str(DASHBOARD_EXAMPLE))
+            # `timing` can only wrap a function that is an attribute of something.
+            dashboard = SimpleNamespace(log=example["to_mlflow"](STEPS))
+            with timing({"log": [(dashboard, "log")]}) as spent:
+                seconds, _ = train(algorithm, seed=0, with_folder=False, on_update=dashboard.log)
     return spent["log"] / seconds
 
 
-def main() -> None:
+def measure(algorithm, rounds):
+    """Train with a folder and without in each round, and print the algorithm's row."""
+    upslope.train("CartPole-v1", algorithm, steps=1)  # To compile.
+    seconds_with = []
+    seconds_without = []
+    shares = defaultdict(list)
+    order = [True, False]
+    for seed in range(rounds):
+        for with_folder in order:
+            seconds, spent = train(algorithm, seed, with_folder)
+            if with_folder:
+                seconds_with.append(seconds)
+                for title in PARTS:
+                    shares[title].append(spent[title] / seconds)
+            else:
+                seconds_without.append(seconds)
+        order.reverse()  # Each goes first in turn.
+
+    cells = [type(algorithm).__name__, f"{statistics.median(seconds_with):.0f} s"]
+    for title in PARTS:
+        cells.append(f"{statistics.median(shares[title]):.1%}")
+    cells.append(median_and_range(paired_ratios(seconds_with, seconds_without), ".2f"))
+    cells.append(f"{mlflow_share(algorithm):.1%}")
+    print_row(*cells)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    arguments = parser.parse_args()
     print(f"\n{machine.describe('mlflow-skinny')}\n")
-    print(f"| Algorithm | Run | {' | '.join(PARTS)} | With over without (range) | MLflow |")
-    print(f"|---|{'--:|' * (len(PARTS) + 3)}")
-    for algorithm in upslope.PPO(), upslope.A2C():
-        upslope.train("CartPole-v1", algorithm, steps=1)
-        turns = [
-            {saved: train(algorithm, seed, saved) for saved in [True, False][:: (-1) ** seed]}
-            for seed in range(rounds)
-        ]
-        wholes, shares = zip(*(turn[True] for turn in turns), strict=True)
-        parts = (f"{statistics.median(share):.1%}" for share in zip(*shares, strict=True))
-        ratios = [turn[True][0] / turn[False][0] for turn in turns]
-        print(
-            f"| {type(algorithm).__name__} | {statistics.median(wholes):.0f} s "
-            f"| {' | '.join(parts)} "
-            f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-            f"| {mlflow_share(algorithm):.1%} |",
-            flush=True,
-        )
+    figure_titles = ["Run", *PARTS, "With over without (range)", "MLflow"]
+    print_row("Algorithm", *figure_titles)
+    print("|---|" + "--:|" * len(figure_titles))
+    measure(upslope.PPO(), arguments.rounds)
+    measure(upslope.A2C(), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,100 +1,128 @@
-"""How PPO's speed scales: with ranks, with env workers, with the batch and with the network.
+"""Measure how PPO's speed scales: with ranks, with env workers, with the batch and the network.
 
 Speeds leave out start-up and the first update. The sides of each ratio take turns.
 """
 
 import argparse
-import json
 import math
 import statistics
 import subprocess
 import sys
 import tempfile
 import tracemalloc
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import machine
+from metrics import read_metrics, speed_after_first_update
+from tables import median_and_range, print_row
 
 import upslope
 
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 STEPS = {"LunarLander-v3": 80_000, "HalfCheetah-v5": 80_000, "Hopper-v5": 50_000, "Ant-v5": 30_000}
+SMALL_BATCH = {"envs": 64, "horizon": 128}
 
 
-def speed_of(rows: list[dict[str, Any]]) -> float:
-    return (rows[-1]["step"] - rows[0]["step"]) / (rows[-1]["seconds"] - rows[0]["seconds"])
+def command_speed(env, ranks=1, workers=0):
+    """Run `upslope train`, under torchrun if there are several ranks, and return its speed.
 
-
-def command_speed(env: str, ranks: int = 1, workers: int = 0) -> float:
-    """Each rank takes as many steps as a single process, so all sides make as many updates."""
+    Each rank takes as many steps as a single process, so all sides make as many updates.
+    """
+    command = [sys.executable]
+    if ranks > 1:
+        command += ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    command += ["-m", "upslope", "train", "ppo", env]
+    command += [f"--steps={ranks * STEPS[env]}", f"--env-workers={workers}", "--out=run"]
     with tempfile.TemporaryDirectory() as folder:
-        train = ["train", "ppo", env, f"--steps={ranks * STEPS[env]}", f"--env-workers={workers}"]
-        command = [sys.executable, *TORCHRUN * (ranks > 1), "-m", "upslope", *train, "--out=run"]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        lines = Path(folder, "run/metrics.jsonl").read_text().splitlines()
-    return speed_of(list(map(json.loads, lines)))
+        return speed_after_first_update(read_metrics(Path(folder, "run")))
 
 
-def separate_speed(env: str) -> float:
-    """Two runs at once, which exchange nothing: the most that two ranks could give."""
+def speed_of_separate_runs(env):
+    """Add the speeds of two runs at once that exchange nothing: the most that two ranks give."""
     with ThreadPoolExecutor(2) as pool:
-        return sum(pool.map(command_speed, [env] * 2))
+        return sum(pool.map(command_speed, [env, env]))
 
 
-WAYS = {
+WAYS_TO_USE_TWO_CORES = {
     "Two ranks": partial(command_speed, ranks=2),
     "Two env workers": partial(command_speed, workers=2),
-    "Two separate runs": separate_speed,
+    "Two separate runs": speed_of_separate_runs,
 }
 
 
-def cartpole_speed(updates: int, backend: str = "fused", **settings: Any) -> float:
+def cartpole_speed(updates, backend="fused", **settings):
+    """Train in this process, with no update stopped early, and return the speed."""
     algorithm = upslope.PPO(target_kl=math.inf, **settings)
     steps = updates * algorithm.envs * algorithm.horizon
-    return speed_of(upslope.train("CartPole-v1", algorithm, steps=steps, backend=backend).metrics)
+    run = upslope.train("CartPole-v1", algorithm, steps=steps, backend=backend)
+    return speed_after_first_update(run.metrics)
 
 
-def peak_bytes(**settings: Any) -> int:
-    """Of NumPy's and Python's allocations."""
+def peak_bytes(**settings):
+    """Return the peak of NumPy's and Python's allocations during a short run."""
     tracemalloc.start()
-    cartpole_speed(3, **settings)
-    peak = tracemalloc.get_traced_memory()[1]
+    cartpole_speed(updates=3, **settings)
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak
 
 
-def ratio(pairs: list[tuple[float, float]]) -> str:
-    ratios = [top / bottom for top, bottom in pairs]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+def measure_two_cores(env, rounds):
+    """Print an env's speed in one process, and how many times that each way reaches."""
+    single_speeds = []
+    gains = defaultdict(list)
+    for _ in range(rounds):
+        single_speed = command_speed(env)
+        single_speeds.append(single_speed)
+        for way, measure_speed in WAYS_TO_USE_TWO_CORES.items():
+            gains[way].append(measure_speed(env) / single_speed)
+    cells = [median_and_range(gains[way], ".2f") for way in WAYS_TO_USE_TWO_CORES]
+    print_row(env, f"{statistics.median(single_speeds):,.0f}", *cells)
 
 
-def main() -> None:
+def measure_larger_batch(setting, rounds):
+    """Print how an update's time and memory grow when a setting is ten times as large."""
+    large_batch = dict(SMALL_BATCH)
+    large_batch[setting] *= 10
+    time_ratios = []
+    for _ in range(rounds):
+        small_speed = cartpole_speed(updates=20, **SMALL_BATCH)
+        large_speed = cartpole_speed(updates=4, **large_batch)
+        time_ratios.append(10 * small_speed / large_speed)
+    memory_ratio = peak_bytes(**large_batch) / peak_bytes(**SMALL_BATCH)
+    print_row(f"`{setting}`", median_and_range(time_ratios, ".2f"), f"{memory_ratio:.1f}")
+
+
+def measure_wide_network(rounds):
+    ratios = []
+    for _ in range(rounds):
+        fused_speed = cartpole_speed(updates=20, hidden=(256, 256))
+        autograd_speed = cartpole_speed(updates=20, backend="autograd", hidden=(256, 256))
+        ratios.append(fused_speed / autograd_speed)
+    gain = median_and_range(ratios, ".2f")
+    print(f"\nAt 256 × 256, the fused learner's speed over autograd's is {gain}.")
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = range(parser.parse_args().rounds)
+    rounds = parser.parse_args().rounds
     print(f"\n{machine.describe('mujoco')}\n")
-    print(f"| Env | One process | {' | '.join(WAYS)} |\n|---|{'--:|' * (1 + len(WAYS))}")
+
+    figure_titles = ["One process", *WAYS_TO_USE_TWO_CORES]
+    print_row("Env", *figure_titles)
+    print("|---|" + "--:|" * len(figure_titles))
     for env in STEPS:
-        turns = [[way(env) for way in (command_speed, *WAYS.values())] for _ in rounds]
-        gains = (ratio([(turn[1 + way], turn[0]) for turn in turns]) for way in range(len(WAYS)))
-        alone = statistics.median(turn[0] for turn in turns)
-        print(f"| {env} | {alone:,.0f} | {' | '.join(gains)} |", flush=True)
+        measure_two_cores(env, rounds)
 
     print("\n| Ten times the | Time for an update, times | Peak allocation, times |\n|---|--:|--:|")
-    base = {"envs": 64, "horizon": 128}
-    for name in base:
-        larger = base | {name: 10 * base[name]}
-        times = [(10 * cartpole_speed(20, **base), cartpole_speed(4, **larger)) for _ in rounds]
-        print(f"| `{name}` | {ratio(times)} | {peak_bytes(**larger) / peak_bytes(**base):.1f} |")
+    for setting in SMALL_BATCH:
+        measure_larger_batch(setting, rounds)
 
-    wide = [
-        (cartpole_speed(20, hidden=(256, 256)), cartpole_speed(20, "autograd", hidden=(256, 256)))
-        for _ in rounds
-    ]
-    print(f"\nAt 256 × 256, the fused learner's speed over autograd's is {ratio(wide)}.")
+    measure_wide_network(rounds)
 
 
 if __name__ == "__main__":

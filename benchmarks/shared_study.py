@@ -1,6 +1,7 @@
-"""Two `tune` commands share one study on a PostgreSQL server, and one of them is killed.
+"""Let two `tune` commands share one study on a PostgreSQL server, and kill one of them.
 
-It starts a server of its own on the loopback address, from Debian's `postgresql` package.
+It starts a server of its own on the loopback address, from Debian's `postgresql` package. It also
+checks that the server's password appears in no output and no file.
 """
 
 import json
@@ -12,7 +13,6 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,19 +24,25 @@ from optuna.trial import TrialState
 
 TRIALS = 24
 TUNE = ["tune", "ppo", "CartPole-v1", f"--trials={TRIALS}", "--steps=2e4", "--jobs=1", "--json"]
+AWKWARD_CHARACTERS = "@/%{"  # The password ends with these, which a URL has to escape.
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 @contextmanager
-def server(password: str) -> Iterator[str]:
-    """Yields its URL."""
+def postgres_server(password):
+    """Run a server in a temporary folder while the block runs, and yield its URL."""
     programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
-    user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with TemporaryDirectory() as folder:
         Path(folder, "password").write_text(password)
-        if user:
+        user = None
+        if os.geteuid() == 0:  # It refuses to run as root.
+            user = "postgres"
             shutil.chown(folder, user)
         run = partial(subprocess.run, check=True, user=user, cwd=folder, stdout=subprocess.DEVNULL)
         run([programs / "initdb", "data", "-U", "me", "-A", "scram-sha-256", "--pwfile=password"])
@@ -48,40 +54,66 @@ def server(password: str) -> Iterator[str]:
             run([programs / "pg_ctl", "stop", "-D", "data", "-m", "immediate"])
 
 
-def main() -> None:
+def start_tuning(folder, out, url):
+    command = [sys.executable, "-m", "upslope", *TUNE, f"--out={out}", f"--storage={url}"]
+    return subprocess.Popen(
+        command, cwd=folder, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+
+
+def ended_trials(log):
+    """Return the numbers of the trials whose end a command has logged."""
+    return [int(number) for number in re.findall(r"^Trial (\d+)", log, re.MULTILINE)]
+
+
+def kill_during_a_trial(process, url):
+    """Kill a command once it has logged a third of the trials, and return all that it logged."""
+    log = ""
+    while len(ended_trials(log)) < TRIALS // 3:
+        line = process.stderr.readline()
+        assert line, log
+        log += line
+    study = optuna.load_study(study_name=None, storage=url)
+    while len(study.get_trials(states=[TrialState.RUNNING])) < 2:  # Until both are in a trial.
+        time.sleep(0.05)
+    process.kill()
+    _, last_lines = process.communicate()
+    return log + last_lines
+
+
+def print_trial_counts(result, victim_log):
+    """Print how many trials the kill lost, and how many were started again."""
+    kept = [trial["number"] for trial in result["trials"]]
+    ended_at_kill = set(ended_trials(victim_log))
+    lost = ended_at_kill - set(kept)
+    replaced = max(kept) + 1 - len(kept)
+    print(f"Trials that had ended at the kill: {len(ended_at_kill)}. Lost: {len(lost)}.")
+    print(f"In the end: {len(kept)} of {TRIALS}. Replaced: {replaced}.")
+
+
+def main():
     secret = secrets.token_hex(8)
-    with server(f"{secret}@/%{{") as url, TemporaryDirectory() as folder:
+    with postgres_server(secret + AWKWARD_CHARACTERS) as url, TemporaryDirectory() as folder:
+        victim = start_tuning(folder, "victim", url)
+        survivor = start_tuning(folder, "survivor", url)
+        victim_log = kill_during_a_trial(victim, url)
+        survivor_output, survivor_log = survivor.communicate()
+        assert survivor.returncode == 0, survivor_log
+        rerun_output, rerun_log = start_tuning(folder, "victim", url).communicate()
+        wrong_url = url.replace(secret, f"{secret}x")
+        _, refusal = start_tuning(folder, "wrong", wrong_url).communicate()
 
-        def start(name: str, url: str = url) -> subprocess.Popen[str]:
-            words = [sys.executable, "-m", "upslope", *TUNE, f"--out={name}", f"--storage={url}"]
-            pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
-            return subprocess.Popen(words, cwd=folder, text=True, **pipes)
+        texts = [victim_log, survivor_output, survivor_log, rerun_output, rerun_log, refusal]
+        for path in Path(folder).rglob("*"):
+            if path.is_file():
+                texts.append(path.read_text())
 
-        victim, survivor, before = start("victim"), start("survivor"), ""
-        while len(re.findall("(?m)^Trial ", before)) < TRIALS // 3:
-            before += (line := victim.stderr.readline())
-            assert line, before
-        study = optuna.load_study(study_name=None, storage=url)
-        while len(study.get_trials(states=[TrialState.RUNNING])) < 2:  # Until each is in a trial.
-            time.sleep(0.05)
-        victim.kill()
-        before += victim.communicate()[1]
-        out, err = survivor.communicate()
-        assert survivor.returncode == 0, err
-        result, (again, again_err) = json.loads(out), start("victim").communicate()
-        refusal = start("wrong", url.replace(secret, f"{secret}x")).communicate()[1]
-
-        numbers = [trial["number"] for trial in result["trials"]]
-        ended = {int(number) for number in re.findall(r"(?m)^Trial (\d+)", before)}
-        files = [path.read_text() for path in Path(folder).rglob("*") if path.is_file()]
-        everything = "".join([before, out, err, again, again_err, refusal, *files])
-        print(f"Trials that had ended at the kill: {len(ended)}. Lost: {len(ended - {*numbers})}.")
-        print(
-            f"In the end: {len(numbers)} of {TRIALS}. Replaced: {max(numbers) + 1 - len(numbers)}."
-        )
-        print("The killed command, run again, agrees:", json.loads(again)["best"] == result["best"])
-        print("The password was printed or saved:", secret in everything)
-        print("With a wrong password:", refusal.strip())
+    result = json.loads(survivor_output)
+    print_trial_counts(result, victim_log)
+    rerun_result = json.loads(rerun_output)
+    print("The killed command, run again, agrees:", rerun_result["best"] == result["best"])
+    print("The password was printed or saved:", secret in "".join(texts))
+    print("With a wrong password:", refusal.strip())
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
-"""Seconds from a command's start until its env is solved, and its peak memory, for each library.
+"""Measure each library's seconds from a command's start until its env is solved, and its memory.
 
 An env is solved when the mean of the last 32 training episodes reaches its target. Every command
 writes that mean to `metrics.jsonl`, which this script watches. A cold start has an empty cache of
-compiled code.
+compiled code. A peer's command is this script itself, with `--as-peer`.
 """
 
 import argparse
 import json
 import math
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -17,50 +18,66 @@ import time
 from collections import deque
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
 import machine
 import peers
+from tables import median_and_range, print_row
 
-EPISODES = 32
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+EPISODES = 32
+PEER_STEPS = 500_000  # SB3 and sbx give up after these, and RLtools after twice as many.
+ZOO_STEPS = 100_000  # The length of the Zoo's CartPole runs.
 
 
 class Task(NamedTuple):
+    """The return that solves an env, and the settings that each library recommends for it."""
+
     target: float
-    upslope: list[str]
-    zoo: dict[str, Any]
-    """RL Baselines3 Zoo's, for SB3 and for sbx."""
-    rltools: dict[str, Any]
+    upslope_arguments: list[str]
+    zoo_settings: dict  # From RL Baselines3 Zoo, for SB3 and for sbx.
+    rltools_settings: dict
 
 
-def falling(start: float) -> Any:
-    """Over the Zoo's 100,000 steps."""
-    return lambda remaining: start * max(0, 1 - (1 - remaining) * STEPS / 100_000)
+class Result(NamedTuple):
+    """What one command took. The seconds and steps are infinite if it did not solve the env."""
+
+    seconds: float
+    steps: float
+    megabytes: float
 
 
-STEPS = 500_000
+def falling_from(start):
+    """Return a schedule for SB3 that falls to zero over the Zoo's steps, though a run is longer."""
+
+    def schedule(share_remaining):
+        steps_done = (1 - share_remaining) * PEER_STEPS
+        return start * max(0, 1 - steps_done / ZOO_STEPS)
+
+    return schedule
+
+
 TASKS = {
     "CartPole-v1": Task(
-        475,
-        ["ppo", "CartPole-v1"],
-        {
+        target=475,
+        upslope_arguments=["ppo", "CartPole-v1"],
+        zoo_settings={
             "envs": 8,
             "n_steps": 32,
             "batch_size": 256,
             "n_epochs": 20,
             "gamma": 0.98,
             "gae_lambda": 0.8,
-            "learning_rate": falling(1e-3),
-            "clip_range": falling(0.2),
+            "learning_rate": falling_from(1e-3),
+            "clip_range": falling_from(0.2),
         },
-        {},  # It recommends nothing for this env, so it keeps its defaults.
+        rltools_settings={},  # It recommends nothing for this env, so it keeps its defaults.
     ),
     "Pendulum-v1": Task(
-        -200,
-        [f"--config={EXAMPLES / 'pendulum-ppo.toml'}"],
-        {
+        target=-200,
+        upslope_arguments=[f"--config={EXAMPLES / 'pendulum-ppo.toml'}"],
+        zoo_settings={
             "envs": 4,
             "n_steps": 1024,
             "gamma": 0.9,
@@ -68,7 +85,7 @@ TASKS = {
             "use_sde": True,
             "sde_sample_freq": 4,
         },
-        {  # From its own zoo.
+        rltools_settings={  # From its own zoo.
             "N_ENVIRONMENTS": 8,
             "ON_POLICY_RUNNER_STEPS_PER_ENV": 128,
             "BATCH_SIZE": 128,
@@ -86,94 +103,137 @@ TASKS = {
 }
 
 
-class Result(NamedTuple):
-    seconds: float
-    """Infinite if it was not solved."""
-    steps: float
-    megabytes: float
+class EpisodeLog:
+    """The file of metrics to which all copies of a peer's env add their episodes."""
+
+    def __init__(self, file):
+        self._file = file
+        self._steps = 0
+        self._recent_returns = deque(maxlen=EPISODES)
+
+    def add(self, episode_return, length):
+        self._steps += length
+        self._recent_returns.append(episode_return)
+        episodes = len(self._recent_returns)
+        mean_return = sum(self._recent_returns) / episodes
+        row = {"step": self._steps, "return": mean_return, "episodes": episodes}
+        print(json.dumps(row), file=self._file, flush=True)
 
 
-class Logged(gymnasium.Wrapper):
-    """All copies add their episodes to one file. An episode is over once the env is reset, since
-    RLtools keeps the time limit itself."""
+class LoggedEnv(gymnasium.Wrapper):
+    """An env that logs each episode at the next reset, since RLtools keeps its own time limit."""
 
-    steps, returns = 0, deque[float](maxlen=EPISODES)
+    def __init__(self, env_id, log):
+        super().__init__(gymnasium.make(env_id))
+        self._log = log
+        self._return = 0.0
+        self._length = 0
 
-    def __init__(self, env: str, log: Any) -> None:
-        super().__init__(gymnasium.make(env))
-        self._log, self._total, self._length = log, 0.0, 0
-
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments):
         if self._length:
-            Logged.steps += self._length
-            self.returns.append(self._total)
-            mean = sum(self.returns) / len(self.returns)
-            row = {"step": Logged.steps, "return": mean, "episodes": len(self.returns)}
-            print(json.dumps(row), file=self._log, flush=True)
-        self._total, self._length = 0.0, 0
+            self._log.add(self._return, self._length)
+        self._return = 0.0
+        self._length = 0
         return self.env.reset(**arguments)
 
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._total, self._length = self._total + float(result[1]), self._length + 1
-        return result
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._return += float(reward)
+        self._length += 1
+        return observation, reward, terminated, truncated, info
 
 
-def train_peer(peer: str, env: str, seed: int) -> None:
-    with Path("metrics.jsonl").open("w") as log:
-        make, task = partial(Logged, env, log), TASKS[env]
+def train_peer(peer, env, seed):
+    """Train a peer in this process, which writes `metrics.jsonl` in the current folder."""
+    task = TASKS[env]
+    with Path("metrics.jsonl").open("w") as file:
+        make_env = partial(LoggedEnv, env, EpisodeLog(file))
         if peer == "RLtools":
             name = f"solving_{list(TASKS).index(env)}"
-            loop = peers.rltools_loop(make, name, seed, TOTAL_STEP_LIMIT=2 * STEPS, **task.rltools)
-            while not loop.step():
-                pass
+            loop = peers.rltools_loop(
+                make_env, name, seed, TOTAL_STEP_LIMIT=2 * PEER_STEPS, **task.rltools_settings
+            )
+            finished = False
+            while not finished:
+                finished = loop.step()
         else:
-            without = {"use_sde": False} if peer == "sbx" else {}  # sbx has no gSDE.
-            peers.baselines_model(peer, make, seed=seed, **task.zoo | without).learn(STEPS)
+            settings = dict(task.zoo_settings)
+            if peer == "sbx":
+                settings["use_sde"] = False  # sbx has no gSDE.
+            peers.baselines_model(peer, make_env, seed=seed, **settings).learn(PEER_STEPS)
 
 
-def solve(library: str, env: str, seed: int, cache: str) -> Result:
+def training_command(library, env, seed):
     if library == "Upslope":
-        words = ["-m", "upslope", "train", *TASKS[env].upslope, f"--seed={seed}", "--out=."]
-    else:
-        words = [str(Path(__file__).resolve()), "--as-peer", library, env, str(seed)]
-    caches = dict.fromkeys(["NUMBA_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "TMPDIR"], cache)
-    caches["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        arguments = [*TASKS[env].upslope_arguments, f"--seed={seed}", "--out=."]
+        return [sys.executable, "-m", "upslope", "train", *arguments]
+    return [sys.executable, str(Path(__file__).resolve()), "--as-peer", library, env, str(seed)]
+
+
+def solve(library, env, seed, cache):
+    """Train until the env is solved, with compiled code in the folder `cache`. Return the cost."""
+    command = training_command(library, env, seed)
+    variables = {
+        "NUMBA_CACHE_DIR": cache,
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "TMPDIR": cache,  # RLtools compiles there.
+        "OMP_NUM_THREADS": "1",
+    }
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
         process = subprocess.Popen(
-            [sys.executable, *words],
-            cwd=folder,
-            env=os.environ | caches | {"OMP_NUM_THREADS": "1"},
-            stdout=output,
-            stderr=output,
+            command, cwd=folder, env=os.environ | variables, stdout=output, stderr=output
         )
-        steps = watch(Path(folder, "metrics.jsonl"), TASKS[env].target, process.pid)
-        seconds = time.perf_counter() - started if steps < math.inf else math.inf
-        os.kill(process.pid, 9)
+        steps = wait_until_solved(Path(folder, "metrics.jsonl"), TASKS[env].target, process.pid)
+        seconds = time.perf_counter() - started
+        os.kill(process.pid, signal.SIGKILL)
         _, status, usage = os.wait4(process.pid, 0)
         if os.waitstatus_to_exitcode(status) > 0:
             output.seek(0)
             sys.exit(f"{library} failed on {env}:\n{output.read()}")
-    return Result(seconds, steps, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    if steps == math.inf:
+        seconds = math.inf
+    return Result(seconds, steps, machine.peak_megabytes(usage))
 
 
-def watch(file: Path, target: float, pid: int) -> float:
-    """The step at which the target is reached, unless the process ends first."""
-    seen, running = 0, True
-    while running:
+def wait_until_solved(metrics_file, target, pid):
+    """Return the step at which the target is reached, or infinity if the process ends first."""
+    lines_read = 0
+    is_running = True
+    while is_running:
         time.sleep(0.02)
-        running = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
-        lines = file.read_text().split("\n")[seen:-1] if file.exists() else []
-        seen += len(lines)
-        for row in map(json.loads, lines):
+        # WNOWAIT leaves an ended process for `os.wait4`, which tells its memory.
+        is_running = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+        if not metrics_file.exists():
+            continue
+        whole_lines = metrics_file.read_text().split("\n")[:-1]
+        for line in whole_lines[lines_read:]:
+            row = json.loads(line)
             if row["episodes"] >= EPISODES and row["return"] >= target:
                 return row["step"]
+        lines_read = len(whole_lines)
     return math.inf
 
 
-def main() -> None:
-    libraries = ["Upslope", *peers.NAMES]
+def measure(library, env, seeds):
+    """Solve the env once from a cold start and then once for each seed, and print the row."""
+    with tempfile.TemporaryDirectory() as cache:
+        cold = solve(library, env, seeds[0], cache)
+        warm = [solve(library, env, seed, cache) for seed in seeds]
+    seconds, steps, megabytes = zip(*warm, strict=True)
+    print_row(
+        env,
+        library,
+        f"{cold.seconds:.1f} s",
+        median_and_range(seconds, ".1f", unit=" s"),
+        f"{statistics.median(steps):,.0f}",
+        f"{max(megabytes):.0f} MB",
+    )
+
+
+def main():
+    libraries = ["Upslope", *peers.MODULES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1000, 1001, 1002])
     parser.add_argument("--libraries", nargs="+", choices=libraries, default=libraries)
@@ -185,21 +245,11 @@ def main() -> None:
         return
 
     print(f"\n{machine.describe('stable-baselines3', 'sbx-rl', 'rltools')}\n")
-    print(
-        "| Env | Library | Cold | Warm (range) | Steps | Peak memory |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("| Env | Library | Cold | Warm (range) | Steps | Peak memory |")
+    print("|---|---|--:|--:|--:|--:|")
     for env in TASKS:
         for library in arguments.libraries:
-            with tempfile.TemporaryDirectory() as cache:
-                seeds = [arguments.seeds[0], *arguments.seeds]
-                cold, *warm = (solve(library, env, seed, cache) for seed in seeds)
-            seconds, steps, megabytes = zip(*warm, strict=True)
-            print(
-                f"| {env} | {library} | {cold.seconds:.1f} s | {statistics.median(seconds):.1f} s "
-                f"({min(seconds):.1f} to {max(seconds):.1f}) | {statistics.median(steps):,.0f} "
-                f"| {max(megabytes):.0f} MB |",
-                flush=True,
-            )
+            measure(library, env, arguments.seeds)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Steps a second of Upslope's PPO beside its peers', at equal settings: warm, on one core.
+"""Measure the steps a second of Upslope's PPO and its peers', at equal settings: warm, on one core.
 
-Each library has a process, and they take turns. Turns are short and many, because a shared machine
-changes speed from one second to the next.
+An entrant is a library, or one way to use it. Each has a process, and they take turns. Turns are
+short and many, because a shared machine changes speed from one second to the next.
 """
 
 import argparse
@@ -10,104 +10,119 @@ import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
 import machine
 import peers
+from tables import median_and_range, paired_ratios, print_row
 
 import upslope
 
-EPOCHS = MINIBATCHES = 4
+EPOCHS = 4
+MINIBATCHES = 4
 HIDDEN = 64
 LR = 3e-4
-LONGER = 8
-"""Those with compiled envs take this many times the steps, so that turns last about as long."""
+# Entrants with compiled envs take this many times the steps, so that turns last about as long.
+COMPILED_STEPS_FACTOR = 8
 
 
-class Shape(NamedTuple):
+class Workload(NamedTuple):
+    """One turn's training: `steps` in all, in rollouts of `horizon` steps on `envs` copies."""
+
     env: str
     envs: int
     horizon: int
     steps: int
 
     @property
-    def make(self) -> peers.Make:
+    def make_env(self):
         return partial(gymnasium.make, self.env)
 
     @property
-    def minibatch(self) -> int:
+    def minibatch_size(self):
         return self.envs * self.horizon // MINIBATCHES
 
+    @property
+    def updates(self):
+        return self.steps // (self.envs * self.horizon)
 
-SHAPES = [
-    Shape("CartPole-v1", 8, 128, 16_384),
-    Shape("CartPole-v1", 256, 32, 98_304),
-    Shape("Pendulum-v1", 8, 128, 16_384),
+
+WORKLOADS = [
+    Workload("CartPole-v1", envs=8, horizon=128, steps=16_384),
+    Workload("CartPole-v1", envs=256, horizon=32, steps=98_304),
+    Workload("Pendulum-v1", envs=8, horizon=128, steps=16_384),
 ]
 
 
-def train_upslope(backend: str, by_id: bool, shape: Shape, seed: int) -> int:
-    """Given the id, it takes the env's own vector form, where there is one."""
+def train_upslope(workload, seed, backend="fused", plain_envs=False):
+    """Train on the env's own vector form, where there is one, or with `plain_envs` on copies."""
     algorithm = upslope.PPO(
-        envs=shape.envs,
-        horizon=shape.horizon,
+        envs=workload.envs,
+        horizon=workload.horizon,
         epochs=EPOCHS,
         minibatches=MINIBATCHES,
         lr=LR,
         hidden=(HIDDEN, HIDDEN),
         target_kl=math.inf,
     )
-    env = shape.env if by_id else shape.make
-    run = upslope.train(env, algorithm, steps=shape.steps, seed=seed, backend=backend)
-    assert all(row["gradient_steps"] == EPOCHS * MINIBATCHES for row in run.metrics)
+    env = workload.make_env if plain_envs else workload.env
+    run = upslope.train(env, algorithm, steps=workload.steps, seed=seed, backend=backend)
+    for row in run.metrics:
+        assert row["gradient_steps"] == EPOCHS * MINIBATCHES
     return run.metrics[-1]["step"]
 
 
-def baselines_model(peer: str, shape: Shape, seed: int) -> Any:
+def train_upslope_compiled(workload, seed):
+    task = workload.env.partition("-")[0]
+    return train_upslope(workload._replace(env=f"upslope/Compiled{task}-v0"), seed)
+
+
+def baselines_model(peer, workload, seed):
+    """Return the PPO of "SB3" or of "sbx", with the settings that all entrants share."""
     return peers.baselines_model(
         peer,
-        shape.make,
-        shape.envs,
+        workload.make_env,
+        workload.envs,
         seed,
-        n_steps=shape.horizon,
-        batch_size=shape.minibatch,
+        n_steps=workload.horizon,
+        batch_size=workload.minibatch_size,
         n_epochs=EPOCHS,
         learning_rate=LR,
-        policy_kwargs={"net_arch": {"pi": [HIDDEN] * 2, "vf": [HIDDEN] * 2}},
+        policy_kwargs={"net_arch": {"pi": [HIDDEN, HIDDEN], "vf": [HIDDEN, HIDDEN]}},
     )
 
 
-def train_sb3(shape: Shape, seed: int) -> int:
-    return baselines_model("SB3", shape, seed).learn(shape.steps).num_timesteps
+def train_sb3(workload, seed):
+    return baselines_model("SB3", workload, seed).learn(workload.steps).num_timesteps
 
 
 @cache
-def sbx_model(shape: Shape) -> Any:
-    """One for all turns, since each new model is compiled again."""
-    return baselines_model("sbx", shape, 0)
+def sbx_model(workload):
+    """Return one model for all turns, since each new model is compiled again."""
+    return baselines_model("sbx", workload, seed=0)
 
 
-def train_sbx(shape: Shape, _: int) -> int:
-    return sbx_model(shape).learn(shape.steps).num_timesteps
+def train_sbx(workload, _seed):
+    return sbx_model(workload).learn(workload.steps).num_timesteps
 
 
 @cache
-def rltools_loop(native: bool, shape: Shape) -> Any:
-    """One for all turns, since making one calls the compiler."""
+def rltools_loop(workload, native):
+    """Return one training loop for all turns, since making one calls the compiler."""
     return peers.rltools_loop(
-        shape.make,
-        f"speed_{shape.env[:4]}_{shape.envs}_{native}",
-        0,
-        native,
+        workload.make_env,
+        name=f"speed_{workload.env[:4]}_{workload.envs}_{native}",
+        seed=0,
+        native=native,
         TOTAL_STEP_LIMIT=10**9,
-        N_ENVIRONMENTS=shape.envs,
-        ON_POLICY_RUNNER_STEPS_PER_ENV=shape.horizon,
-        BATCH_SIZE=shape.minibatch,
+        N_ENVIRONMENTS=workload.envs,
+        ON_POLICY_RUNNER_STEPS_PER_ENV=workload.horizon,
+        BATCH_SIZE=workload.minibatch_size,
         N_EPOCHS=EPOCHS,
         OPTIMIZER_ALPHA=LR,
         ACTOR_HIDDEN_DIM=HIDDEN,
@@ -117,96 +132,112 @@ def rltools_loop(native: bool, shape: Shape) -> Any:
     )
 
 
-def train_rltools(native: bool, shape: Shape, _: int) -> int:
-    for _ in range(shape.steps // (shape.envs * shape.horizon)):
-        rltools_loop(native, shape).step()
-    return shape.steps
+def train_rltools(workload, _seed, native=False):
+    loop = rltools_loop(workload, native)
+    for _ in range(workload.updates):
+        loop.step()
+    return workload.steps
 
 
 @cache
-def jax_trainer(shape: Shape) -> Callable[[int], float]:
-    from jax_ppo import trainer
+def jax_trainer(workload):
+    """Return one trainer for all turns, since each new one is compiled again."""
+    from jax_ppo import Trainer
 
-    updates = shape.steps // (shape.envs * shape.horizon)
-    return trainer(shape.env, shape.envs, shape.horizon, updates, EPOCHS, MINIBATCHES, HIDDEN, LR)
-
-
-def train_jax(shape: Shape, seed: int) -> int:
-    length = jax_trainer(shape)(seed)
-    assert length > 100, "It did not learn."
-    return shape.steps
-
-
-def train_compiled(shape: Shape, seed: int) -> int:
-    name = f"upslope/Compiled{shape.env.partition('-')[0]}-v0"
-    return train_upslope("fused", True, shape._replace(env=name), seed)
+    return Trainer(
+        workload.env,
+        envs=workload.envs,
+        horizon=workload.horizon,
+        updates=workload.updates,
+        epochs=EPOCHS,
+        minibatches=MINIBATCHES,
+        width=HIDDEN,
+        lr=LR,
+    )
 
 
-Train = Callable[[Shape, int], int]
-COMPILED: dict[str, Train] = {
-    "RLtools, C++ env": partial(train_rltools, True),
+def train_jax(workload, seed):
+    episode_length = jax_trainer(workload).train(seed)
+    assert episode_length > 100, "It did not learn."
+    return workload.steps
+
+
+# Each function takes a workload and a seed, trains, and returns the number of steps that it took.
+WITH_COMPILED_ENVS = {
+    "RLtools, C++ env": partial(train_rltools, native=True),
     "JAX with gymnax": train_jax,
-    "Upslope, compiled env": train_compiled,
+    "Upslope, compiled env": train_upslope_compiled,
 }
-CARTPOLE_ONLY = "RLtools, C++ env", "JAX with gymnax"
-ENTRANTS: dict[str, Train] = {
+ENTRANTS = {
     "SB3": train_sb3,
     "sbx": train_sbx,
-    "RLtools": partial(train_rltools, False),
-    "Upslope": partial(train_upslope, "fused", True),
-    "Upslope, plain envs": partial(train_upslope, "fused", False),
-    "Upslope, autograd": partial(train_upslope, "autograd", True),
-    **COMPILED,
+    "RLtools": train_rltools,
+    "Upslope": train_upslope,
+    "Upslope, plain envs": partial(train_upslope, plain_envs=True),
+    "Upslope, autograd": partial(train_upslope, backend="autograd"),
+    **WITH_COMPILED_ENVS,
 }
+CARTPOLE_ONLY = ["RLtools, C++ env", "JAX with gymnax"]
 
 
-def speed(name: str, shape: Shape, seed: int) -> float:
-    if name in CARTPOLE_ONLY and shape.env != "CartPole-v1":
+def take_turn(entrant, workload, seed):
+    """Train once, and return the steps a second, or NaN if the entrant lacks this env."""
+    if entrant in CARTPOLE_ONLY and workload.env != "CartPole-v1":
         return math.nan
-    if name in COMPILED:
-        shape = shape._replace(steps=LONGER * shape.steps)
+    if entrant in WITH_COMPILED_ENVS:
+        workload = workload._replace(steps=COMPILED_STEPS_FACTOR * workload.steps)
     started = time.perf_counter()
-    return ENTRANTS[name](shape, seed) / (time.perf_counter() - started)
+    steps = ENTRANTS[entrant](workload, seed)
+    return steps / (time.perf_counter() - started)
 
 
-def cell(speeds: list[float], of_sb3: list[float]) -> str:
-    if math.isnan(speeds[0]):
+def measure(processes, workload, rounds):
+    """Return each entrant's speed in each round. One more round comes first, to warm up."""
+    speeds = defaultdict(list)
+    for seed in range(1 + rounds):
+        for entrant, process in processes.items():
+            speed = process.submit(take_turn, entrant, workload, seed).result()
+            if seed > 0:
+                speeds[entrant].append(speed)
+    return speeds
+
+
+def table_cell(entrant, speeds):
+    """Return the entrant's median speed, and how many times SB3's it is."""
+    if math.isnan(speeds[entrant][0]):
         return ""
-    ratios = [mine / theirs for mine, theirs in zip(speeds, of_sb3, strict=True)]
-    times = f"{statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f})"
-    return f"{statistics.median(speeds):,.0f}" + f", {times}" * (speeds is not of_sb3)
+    median = f"{statistics.median(speeds[entrant]):,.0f}"
+    if entrant == "SB3":
+        return median
+    ratios = paired_ratios(speeds[entrant], speeds["SB3"])
+    return f"{median}, {median_and_range(ratios, '.1f', unit='×')}"
 
 
-def main() -> None:
+def main():
+    optional_entrants = list(ENTRANTS)
+    optional_entrants.remove("SB3")  # The others are measured against it.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--without", nargs="+", choices=list(ENTRANTS)[1:], default=[])
+    parser.add_argument("--without", nargs="+", choices=optional_entrants, default=[])
     arguments = parser.parse_args()
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    machine.use_one_core()
     os.environ["OMP_NUM_THREADS"] = "1"
 
     print(machine.describe("stable-baselines3", "sbx-rl", "jax", "gymnax", "rltools"), end="\n\n")
+    spawn = multiprocessing.get_context("spawn")
+    processes = {}
     with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        processes = {
-            name: stack.enter_context(ProcessPoolExecutor(1, spawn))
-            for name in ENTRANTS
-            if name not in arguments.without
-        }
-        cells: dict[str, list[str]] = {name: [] for name in processes}
-        for shape in SHAPES:
-            speeds: dict[str, list[float]] = {name: [] for name in processes}
-            for seed in range(1 + arguments.rounds):
-                for name, process in processes.items():
-                    measured = process.submit(speed, name, shape, seed).result()
-                    speeds[name] += [measured] if seed else []  # The first turn warms up.
-            for name in processes:
-                cells[name].append(cell(speeds[name], speeds["SB3"]))
-    titles = (f"{shape.env}, {shape.envs} × {shape.horizon}" for shape in SHAPES)
-    print(f"| | {' | '.join(titles)} |\n|---|{'--:|' * len(SHAPES)}")
-    for name, row in cells.items():
-        print(f"| {name} | {' | '.join(row)} |")
+        for entrant in ENTRANTS:
+            if entrant not in arguments.without:
+                processes[entrant] = stack.enter_context(ProcessPoolExecutor(1, spawn))
+        columns = [measure(processes, workload, arguments.rounds) for workload in WORKLOADS]
+
+    titles = [f"{workload.env}, {workload.envs} × {workload.horizon}" for workload in WORKLOADS]
+    print(f"| | {' | '.join(titles)} |")
+    print("|---|" + "--:|" * len(WORKLOADS))
+    for entrant in processes:
+        cells = [table_cell(entrant, speeds) for speeds in columns]
+        print_row(entrant, *cells)
 
 
 if __name__ == "__main__":

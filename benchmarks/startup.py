@@ -1,71 +1,101 @@
-"""How soon `upslope train ppo CartPole-v1` makes its first update, and how fast it then trains.
+"""Measure how soon `upslope train ppo CartPole-v1` makes its first update, and its speed after.
 
 To compare with another version, name the `src` folder of its checkout. The two take turns, each in
 a fresh process with its kernels cached, or with `--cold`, compiled anew.
 """
 
 import argparse
-import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import machine
+from metrics import read_metrics, speed_after_first_update
+from tables import median_and_range, paired_ratios, print_row
 
 STEPS = 300_000
 
 
-def measure(source: Path, cold: bool) -> tuple[float, float, float]:
-    """Seconds until the first row of metrics, steps a second after it, and peak megabytes."""
+class Measurement(NamedTuple):
+    """The figures of one run, in the order of the table's columns."""
+
+    seconds_to_first_update: float
+    steps_a_second: float
+    peak_megabytes: float
+
+
+def measure(source, cold):
+    """Train once, with the package that is in the folder `source`."""
     with tempfile.TemporaryDirectory() as folder:
-        metrics = Path(folder, "run/metrics.jsonl")
-        words = "train", "ppo", "CartPole-v1", f"--steps={STEPS}", f"--out={folder}/run"
-        cache = {"NUMBA_CACHE_DIR": str(Path(folder, "kernels"))} if cold else {}
+        run = Path(folder, "run")
+        command = [sys.executable, "-m", "upslope", "train", "ppo", "CartPole-v1"]
+        command += [f"--steps={STEPS}", f"--out={run}"]
+        variables = os.environ | {"PYTHONPATH": str(source.absolute())}
+        if cold:
+            variables["NUMBA_CACHE_DIR"] = str(Path(folder, "kernels"))
+        metrics_file = run / "metrics.jsonl"
+
         started = time.perf_counter()
         process = subprocess.Popen(
-            [sys.executable, "-m", "upslope", *words],
-            env={**os.environ, **cache, "PYTHONPATH": str(source.absolute())},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
-        while not (metrics.exists() and metrics.stat().st_size):
+        while not (metrics_file.exists() and metrics_file.stat().st_size):
             if process.poll() is not None:
                 sys.exit(f"The run from {source} failed.")
             time.sleep(0.005)
         seconds = time.perf_counter() - started
-        *_, usage = os.wait4(process.pid, 0)
-        first, *_, last = map(json.loads, metrics.read_text().splitlines())
-    speed = (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])
-    return seconds, speed, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+        _, _, usage = os.wait4(process.pid, 0)
+        speed = speed_after_first_update(read_metrics(run))
+    return Measurement(seconds, speed, machine.peak_megabytes(usage))
 
 
-def summary(numbers: list[float], form: str) -> str:
-    return f"{statistics.median(numbers):{form}} ({min(numbers):{form}} to {max(numbers):{form}})"
+def print_figures(source, measurements):
+    seconds, speeds, megabytes = zip(*measurements, strict=True)
+    print_row(
+        source,
+        median_and_range(seconds, ".2f"),
+        median_and_range(speeds, ",.0f"),
+        median_and_range(megabytes, ".0f"),
+    )
 
 
-def main() -> None:
+def print_ratios(measurements, other_measurements):
+    """Print the row that divides each figure by the other version's, round by round."""
+    ratios_by_round = []
+    for measurement, other_measurement in zip(measurements, other_measurements, strict=True):
+        ratios_by_round.append(paired_ratios(measurement, other_measurement))
+    cells = [median_and_range(column, ".2f") for column in zip(*ratios_by_round, strict=True)]
+    print_row("Ratio", *cells)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", nargs="?", type=Path, metavar="SRC")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cold", action="store_true")
     arguments = parser.parse_args()
-    sources = [Path(__file__).parents[1] / "src", *filter(None, [arguments.other])]
-    _, *rounds = (
-        [measure(source, arguments.cold) for source in sources] for _ in range(1 + arguments.rounds)
-    )
+    source = Path(__file__).parents[1] / "src"
+
+    measurements = []
+    other_measurements = []
+    for _ in range(1 + arguments.rounds):
+        measurements.append(measure(source, arguments.cold))
+        if arguments.other:
+            other_measurements.append(measure(arguments.other, arguments.cold))
+    # The first round only warms up.
+    measurements = measurements[1:]
+    other_measurements = other_measurements[1:]
 
     print(f"\n{machine.describe()}\n")
     print("| Source | First update, s | Steps a second | Peak memory, MB |\n|---|--:|--:|--:|")
-    for source, turns in zip(sources, zip(*rounds, strict=True), strict=True):
-        cells = map(summary, zip(*turns, strict=True), (".2f", ",.0f", ".0f"))
-        print(f"| {source} | {' | '.join(cells)} |")
+    print_figures(source, measurements)
     if arguments.other:
-        ratios = ([ours[i] / theirs[i] for ours, theirs in rounds] for i in range(3))
-        print(f"| Ratio | {' | '.join(summary(each, '.2f') for each in ratios)} |")
+        print_figures(arguments.other, other_measurements)
+        print_ratios(measurements, other_measurements)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,37 @@
-"""The time that is spent inside chosen functions."""
+"""Measure the time that is spent inside chosen functions."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 from unittest.mock import patch
-
-Parts = dict[str, list[tuple[Any, str]]]
-"""For each title, the owners and the names of its functions."""
 
 
 @contextmanager
-def timing(parts: Parts) -> Iterator[Counter[str]]:
-    """Seconds by title. A call within another of the same title counts once."""
-    seconds, running = Counter[str](dict.fromkeys(parts, 0)), set()
+def timing(parts):
+    """Time some functions while the block runs, and yield a counter of seconds by title.
 
-    def timed(title: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            if title in running:
+    `parts` gives each title's functions as pairs of an owner and a name, as in
+    `{"Update": [(loop, "_optimize")]}`. A call within another of the same title counts once.
+    """
+    seconds = Counter(dict.fromkeys(parts, 0))
+    running_titles = set()
+
+    def timed(title, function):
+        def call(*arguments, **keywords):
+            if title in running_titles:
                 return function(*arguments, **keywords)
-            running.add(title)
+            running_titles.add(title)
             started = time.perf_counter()
             result = function(*arguments, **keywords)
             seconds[title] += time.perf_counter() - started
-            running.remove(title)
+            running_titles.remove(title)
             return result
 
         return call
 
-    with ExitStack() as stack:
-        for title, places in parts.items():
-            for owner, name in places:
-                stack.enter_context(patch.object(owner, name, timed(title, getattr(owner, name))))
+    with ExitStack() as patches:
+        for title, functions in parts.items():
+            for owner, name in functions:
+                replacement = timed(title, getattr(owner, name))
+                patches.enter_context(patch.object(owner, name, replacement))
         yield seconds
