@@ -24,7 +24,7 @@ def restoring(name, line):
 
 
 def lowering_the_rate(at):
-    return settings.set_rate(OptimizerStep(0, None, None, None, "Adam", 0.1, {}), [at(1)], 0.1)
+    return settings.set_rate(OptimizerStep(None, None, None, "Adam", 0.1, {}), [at(1)], 0.1)
 
 
 def detaching(at):

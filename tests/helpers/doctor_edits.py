@@ -30,6 +30,6 @@ def edited(content, make_edits, **more):
     return after if isinstance(content, bytes) else after.decode()
 
 
-def op(name, site, span=None, inputs=0, shape=(), **details):
+def op(name, site, span=None, inputs=0, shape=(), made=None):
     parents = [op("source", site, shape=shape) for _ in range(inputs)]
-    return Op(0, name, parents, site, shape, True, None, details, span=span)
+    return Op(0, name, parents, site, shape, True, span=span, module_site=made)

@@ -19,19 +19,20 @@ import upslope
 from upslope.doctor.analysis.trace import read
 from upslope.doctor.diagnosis import run_rules
 from upslope.doctor.locations import Sources
+from upslope.doctor.recorder.settings import Settings
 from upslope.doctor.supervisor import process
 from upslope.doctor.supervisor.budget import Budget
 
 # Importing torch takes longer than a script does, so one process runs each in a fork.
 DRIVER = """
-import os, runpy, sys, gymnasium, torch, upslope_recorder.doctor.recorder.recording as recording
+import os, runpy, sys, gymnasium, torch, upslope_recorder.doctor.recorder.settings as settings
 torch.set_num_threads(1)
 torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # Slow only the first time.
 for name in sys.argv[1:]:
     if os.fork() == 0:
         os.mkdir(name)
         os.dup2(os.open(name + "/stderr", os.O_WRONLY | os.O_CREAT), 2)
-        recording.SETTINGS["traces"] = name
+        settings.SETTINGS.traces = name
         try:
             runpy.run_path(os.path.abspath(name + ".py"))
         except BaseException:
@@ -94,15 +95,12 @@ class RecordedScripts:
         for name in names:
             shutil.rmtree(self.copy / name, ignore_errors=True)  # From a run that was interrupted.
         with tempfile.TemporaryDirectory() as scratch:
-            settings = {
-                "folder": str(self.originals),
-                "copy": str(self.copy),
-                "tmp": str(self.folder),
-                "imports_gym": False,
-                "four_values": False,
-                "differentiates": True,
-                "experiment_seconds": 0,
-            }
+            settings = Settings(
+                folder=str(self.originals),
+                copy=str(self.copy),
+                tmp=str(self.folder),
+                differentiates=True,
+            )
             command = [sys.executable, "-c", DRIVER, *names]
             ending = process.run(command, self.copy, Path(scratch), Budget(3000, 1000), settings)
         assert ending.status == 0, ending.stderr

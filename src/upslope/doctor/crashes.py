@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from upslope.doctor.analysis.trace import Asides
 from upslope.doctor.locations import Sources
 from upslope.doctor.recorder.overlay import REFUSAL, Overlay
 from upslope.doctor.report import Report
@@ -27,7 +28,7 @@ def with_ending(
     ending: Ending,
     sources: Sources,
     missing: Path | None,
-    asides: dict[str, object],
+    asides: Asides,
     overlay: Overlay,
 ) -> Report:
     """`missing` is the file, if any, for want of which the script crashed."""
@@ -130,7 +131,7 @@ def _is_from_python(traceback: str) -> bool:
     return bool(in_guard and re.search(r"\[Errno \d+\]|TypeError", _message_of(traceback)))
 
 
-def _doctors_doing(traceback: str, asides: dict[str, object]) -> str | None:
+def _doctors_doing(traceback: str, asides: Asides) -> str | None:
     frames = re.findall(r'  File "([^"]*)", line \d+, in \S+\n(?:    (.*)\n)?', traceback)
     file, statement = frames[-1] if frames else ("", "")
     error = next(iter(re.findall(r"(?m)^\w[\w.]*(?:Error|Exception|Env|Found)\b.*", traceback)), "")
@@ -140,13 +141,13 @@ def _doctors_doing(traceback: str, asides: dict[str, object]) -> str | None:
         return None
     names_gym = re.search(r"\bgym(nasium)?\b", error) or "/gymnasium/" in file
     in_recorder = "upslope_recorder" in file and not _passes_on(statement)
-    if "stand-in" in asides and (names_gym or (in_recorder and "old_gym" in file)):
+    if asides.stand_in_values and (names_gym or (in_recorder and "old_gym" in file)):
         return (
             "The script crashed where it uses `gym`, most likely through the doctor's fault: `gym` "
             "is not installed, and the doctor's stand-in lacks some of it. Install the script's "
             "own `gym`, and name that Python with --python."
         )
-    if "jit" in asides and (
+    if asides.uses_jit and (
         "/torch/jit/" in file or re.search(r"AttributeError.*'(_?save\w*|graph|code|_c)'", error)
     ):
         return (

@@ -35,9 +35,10 @@ def run_rules(
 ) -> Report:
     """`experiments` holds the results of the env rules, if the script has an env of its own."""
     observed = {
-        "env_steps": sum(step.outcome["reward"][1][0] for t in traces for step in t.env_steps),
+        "env_steps": sum(step.num_envs for t in traces for step in t.env_steps),
         "backward_passes": sum(
-            max([len(t.backwards), *(each.backwards for each in t.milestones)]) for t in traces
+            max([len(t.backwards), *(each.backward_passes for each in t.milestones)])
+            for t in traces
         ),
         "updates": 0,
     }
@@ -261,5 +262,5 @@ def _recovered(facts: Facts, has_errors: bool) -> dict[str, Any]:
                 float(f"{entropy.weight * facts.direction:.3g}") if entropy else 0.0
             )
         for clamp in batch.surrogate.clamps[:1]:
-            found["clip"] = [bound and round(bound, 4) for bound in clamp.details["bounds"]]
+            found["clip"] = [bound and round(bound, 4) for bound in clamp.arguments.bounds]
     return found

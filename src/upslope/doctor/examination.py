@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from upslope.doctor.analysis.trace import Trace, read
+from upslope.doctor.analysis.trace import Asides, Trace, merged_asides, read
 from upslope.doctor.comparison import Episodes, read_episodes
 from upslope.doctor.crashes import guards_doing, missing_file, with_ending
 from upslope.doctor.diagnosis import run_rules
@@ -22,6 +22,7 @@ from upslope.doctor.locations import Sources
 from upslope.doctor.own_env import EXPERIMENT_SECONDS, next_step, read_experiments
 from upslope.doctor.recorder import OLDEST_TORCH
 from upslope.doctor.recorder.overlay import Overlay
+from upslope.doctor.recorder.settings import Settings
 from upslope.doctor.report import Report
 from upslope.doctor.rules import rule_named
 from upslope.doctor.supervisor import landlock, process
@@ -144,7 +145,7 @@ class Examination:
         self, contents: Mapping[Path, bytes], seconds: float, seed: int, stop: threading.Event
     ) -> Episodes:
         """A run that records only its episodes' returns. Several may go on at once."""
-        with self._staged(contents, {"seed": seed, "experiment_seconds": 0}) as stage:
+        with self._staged(contents, Settings(seed=seed)) as stage:
             traces = stage.scratch / "traces"
             ending = stage.run(stopwatch=Stopwatch(traces, seconds, stop))
             if cause := guards_doing(ending, stage.overlay):
@@ -154,15 +155,18 @@ class Examination:
     def _examine(self, contents: Mapping[Path, bytes]) -> tuple[Report, Path | None]:
         """The report, and any file for want of which the script crashed."""
         seconds = 0 if ENV_RULES.keys() <= self._ignored else EXPERIMENT_SECONDS
-        with self._staged(contents, {"experiment_seconds": seconds}) as stage, ExitStack() as stack:
+        with (
+            self._staged(contents, Settings(experiment_seconds=seconds)) as stage,
+            ExitStack() as stack,
+        ):
             ending, sources, folder = stage.run(), stage.sources, stage.scratch / "traces"
             gc.disable()  # A trace is many small objects and no garbage.
             stack.callback(gc.enable)
             traces = [read(file) for file in sorted(folder.glob("*.trace"))]
-            asides = {key: value for trace in traces for key, value in trace.asides.items()}
-            if "old torch" in asides:
+            asides = merged_asides(traces)
+            if asides.old_torch:
                 raise InputError(
-                    f"{self._python} has torch {asides['old torch']}, which is too old to be "
+                    f"{self._python} has torch {asides.old_torch}, which is too old to be "
                     f"recorded. Install torch {OLDEST_TORCH}.0 or later there, or name another "
                     "with --python."
                 )
@@ -179,14 +183,12 @@ class Examination:
             is_clean = report.verified and not (report.findings or report.crash)
             steps = None
             if is_clean and report.observed["env_steps"]:
-                steps = " ".join(
-                    filter(None, [report.next_step, next_step(asides.get("env"), sources)])
-                )
+                steps = " ".join(filter(None, [report.next_step, next_step(asides.env, sources)]))
             return replace(report, next_step=steps), missing
 
     @contextmanager
-    def _staged(self, contents: Mapping[Path, bytes], more: dict[str, Any]) -> Iterator[_Stage]:
-        """`more` are further settings for the recorder."""
+    def _staged(self, contents: Mapping[Path, bytes], task: Settings) -> Iterator[_Stage]:
+        """`task` holds the settings that say what the recorder is to do."""
         program, folder = self._program, self._program.folder
         with ExitStack() as stack:
             scratch = _temporary_folder(stack, None)
@@ -202,12 +204,13 @@ class Examination:
                 (script.parent if script else copy).rglob("*.py"), key=lambda file: len(file.parts)
             )
             used = usage([*filter(None, [script]), *neighbours[:_MAX_SOURCES]])
-            paths = {"folder": str(folder), "copy": f"{copy}{os.sep}", "tmp": str(tmp)}
             start = ["-m", program.module] if program.module else [str(script)]
             command = [self._python, *start, *(_in_copy(x, folder, copy) for x in self._arguments)]
             roots = [program.import_root, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
             import_path = [_in_copy(str(Path(x).resolve()), folder, copy) for x in roots if x]
-            settings = paths | more | used._asdict()
+            settings = replace(
+                task, folder=str(folder), copy=f"{copy}{os.sep}", tmp=str(tmp), **used._asdict()
+            )
 
             def run(stopwatch: Stopwatch | None = None) -> process.Ending:
                 with ExitStack() as watching:
@@ -267,12 +270,12 @@ def _spared_files(overlay: Overlay) -> Iterator[str]:
 
 
 def _notes(
-    traces: list[Trace], asides: dict[str, object], sources: Sources, left_out: list[Path]
+    traces: list[Trace], asides: Asides, sources: Sources, left_out: list[Path]
 ) -> Iterator[str]:
-    if "stand-in" in asides:
+    if asides.stand_in_values:
         yield (
-            f"`gym` is not installed, so Gymnasium stood in for it, with {asides['stand-in']} "
-            "values from `step`."
+            f"`gym` is not installed, so Gymnasium stood in for it, with "
+            f"{asides.stand_in_values} values from `step`."
         )
     if sources.notebook and (skipped := sources.notebook[1].skipped):
         places = ", ".join(f"cell {cell} line {line}" for cell, line in skipped[:10])

@@ -24,7 +24,7 @@ def returns(facts: Facts) -> dict[str, Any]:
 
 
 def unseen(facts: Facts, sources: Sources) -> Iterator[str]:
-    ahead = facts.run.asides.get("play ahead")
+    ahead = facts.run.play_ahead
     if ahead and not facts.play.ended and not facts.play.evaluations:
         place = sources.locate([ahead], around=False)
         cell = f", cell {place.cell}, line " if place.cell else ":"

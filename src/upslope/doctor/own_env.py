@@ -2,8 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
+from upslope.doctor.analysis.trace import EnvDescription
 from upslope.doctor.locations import Sources
 from upslope.doctor.recorder.env_copy import RESULTS
 from upslope.doctor.syntax import runs_on_import
@@ -31,16 +31,16 @@ def read_experiments(traces: Path) -> dict[str, Result]:
     return {name: results.get(name, rest) for name in ENV_RULES}
 
 
-def next_step(env: Any, sources: Sources) -> str:
+def next_step(env: EnvDescription | None, sources: Sources) -> str:
     """For a script with no fault. `env` is the recorder's description of its env, or None."""
     advice = "If it still does not learn, see whether a correct agent learns its env"
-    if env is None or env["file"] is None:
-        return f"{advice}: {command_line('upslope', 'check', (env and env['id']) or 'ENV')}"
-    file, name = env["file"], env["class"]
-    if env["arguments"]:
-        advice += f", with the script's values of {listed(env['arguments'])} as env options"
+    if env is None or env.file is None:
+        return f"{advice}: {command_line('upslope', 'check', (env and env.id) or 'ENV')}"
+    file, name = env.file, env.class_name
+    if env.arguments:
+        advice += f", with the script's values of {listed(env.arguments)} as env options"
     in_notebook = sources.notebook and Path(file) == sources.notebook[0]
-    if not env["has_spaces"]:
+    if not env.has_spaces:
         return f"{advice}: upslope.check(upslope.adapt({name.rpartition('.')[2]}, actions=...))"
     if in_notebook or "." in name:
         return f"{advice}: upslope.check({name.rpartition('.')[2]})"

@@ -36,7 +36,7 @@ def critic_errors(update: Update, graph: Graph, steps: Steps, heads: set[int]) -
         parts = [
             (rows.ravel(), gradient.ravel())
             for op in backward.reached
-            if op.details.get("layer") in heads
+            if op.applies_any(heads)
             if (rows := graph.rows(op)) is not None
             if (gradient := backward.gradient(op)) is not None
         ]

@@ -182,7 +182,7 @@ class Bootstraps:
         def from_critics(op: Op) -> bool:
             return bool(op.layers) and op.layers <= heads
 
-        for op in ancestors([self._batch.estimates.target], lambda op: "layer" not in op.details):
+        for op in ancestors([self._batch.estimates.target], lambda op: not op.layer_call):
             sides = sorted(op.parents, key=from_critics)
             if (
                 op.name not in _SUMS

@@ -84,7 +84,7 @@ def _compare(facts: Facts) -> Consistency:
     )
     calls = [*facts.policy_calls[:1], *(batch.scores[0].op for batch in facts.batches[:1])]
     behind = ancestors(calls, lambda op: op.name != "sample")
-    noise = [op for op in behind if "dropout" in op.name or op.details.get("training")]
+    noise = [op for op in behind if "dropout" in op.name or op.arguments.uses_batch_statistics]
     return Consistency(pairs, outputs, distributions, sorted(noise, key=lambda op: op.time))
 
 

@@ -35,7 +35,7 @@ def unsynced_copy(facts: Facts) -> UnsyncedCopy | None:
     if len(set(trained.values())) < 2:
         return None
     checksums = graph.checksums(heads)
-    by_shape = {(graph.ops[call.details["layer"]].shape, each) for call, each in checksums.items()}
+    by_shape = {(graph.ops[call.layer].shape, each) for call, each in checksums.items()}
     updates = len({facts.version(call.time) for call in checksums})
     if updates < 2 or len(by_shape) > len({shape for shape, _ in by_shape}):
         return None
@@ -48,9 +48,10 @@ def unsynced_copy(facts: Facts) -> UnsyncedCopy | None:
 
 def building_sites(graph: Graph, copy: int, original: int) -> list[Site | None]:
     """The line that built the copy and not the original, such as `old_policy = Policy()`."""
-    ours, theirs = (graph.ops[each].details["stack"] for each in (copy, original))
-    return [site for site in ours if site not in theirs][:1] or [graph.calls[copy][0].site]
+    ours, theirs = (graph.ops[each].parameter.stack for each in (copy, original))
+    sites: list[Site | None] = [site for site in ours if site not in theirs]
+    return sites[:1] or [graph.calls[copy][0].site]
 
 
 def _moves(facts: Facts, head: int) -> bool:
-    return any(head in move.along for move in facts.trace.moves)
+    return any(head in move.along_gradient for move in facts.trace.moves)

@@ -97,7 +97,9 @@ def _entropy_sign(op: Op) -> int:
 def _averaged_over(op: Op, batch: Batch) -> float:
     """How many numbers the means between an op and the loss divide by."""
     count, current = 1.0, {op}
-    path = set(ancestors(batch.backward.losses, lambda each: each.live and each.time > op.time))
+    path = set(
+        ancestors(batch.backward.losses, lambda each: each.requires_grad and each.time > op.time)
+    )
     for later in sorted(path, key=lambda each: each.time):
         if not current.isdisjoint(later.parents):
             widest = max(parent.size for parent in later.parents if parent in current)

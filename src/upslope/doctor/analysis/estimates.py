@@ -77,7 +77,7 @@ def find_outputs(graph: Graph) -> dict[Op, Output]:
     calls_behind: dict[Op, frozenset[Op]] = {}
     latest: dict[Op, Op] = {}
     for op in graph.ops.values():
-        if op.details.get("layer") in graph.heads:
+        if op.applies_any(graph.heads):
             calls_behind[op], latest[op] = frozenset([op]), op
         elif op.layers and (calls := _carried(op, calls_behind)):
             calls_behind[op] = calls
@@ -116,7 +116,7 @@ def find_estimates(
             else error.parents[:2]
         )
         for estimate, target in (left, right), (right, left):
-            behind = _picked_from(estimate, outputs) if estimate.live else []
+            behind = _picked_from(estimate, outputs) if estimate.requires_grad else []
             if behind and (
                 found := _read(graph, outputs, backward, error, estimate, target, behind)
             ):
@@ -143,19 +143,19 @@ def _subtracted_number(error: Op) -> Op:
     estimate, difference, value = error.parents[0].value, error.value, None
     if estimate is not None and difference is not None:
         value = packed(np.asarray(estimate + (difference if error.name == "rsub" else -difference)))
-    return Op(error.time, "source", [], error.site, error.shape, False, value, {})
+    return Op(error.time, "source", [], error.site, error.shape, False, value)
 
 
 def _picked_from(op: Op, outputs: dict[Op, Output]) -> list[Output]:
     """The outputs whose values this tensor holds unchanged. A target has been added to."""
     found = []
-    for each in ancestors([op], lambda each: each.live and each not in outputs):
+    for each in ancestors([op], lambda each: each.requires_grad and each not in outputs):
         is_masking = (
             each.name == "mul" and len(each.shape) > 1 and any(p in outputs for p in each.parents)
         )
         if each in outputs:
             found.append(outputs[each])
-        elif each.live and not (each.name in _VIEWS or each.name in _PICKS or is_masking):
+        elif each.requires_grad and not (each.name in _VIEWS or each.name in _PICKS or is_masking):
             return []
     return [each for each in found if each.network == found[0].network]
 

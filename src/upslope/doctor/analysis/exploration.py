@@ -81,14 +81,14 @@ def noise(facts: Facts) -> Noise | None:
     """What no scaling or squashing of the trained actor's output explains of its actions."""
     play, pairs = facts.play, []
     for step in play.training:
-        calls = [c for c in play.calls.get(step.row, ()) if c.details["layer"] in facts.learning]
+        calls = [c for c in play.calls.get(step.row, ()) if c.layer in facts.learning]
         if (
             calls
             and step.action is not None
             and (values := _row_of(play, calls[0], step)) is not None
         ):
             pairs.append((values, step.action))
-    if len(pairs) < thresholds.MIN_STEPS or "actions" not in facts.run.asides:
+    if len(pairs) < thresholds.MIN_STEPS or not facts.run.asides.continuous_actions:
         return None
     outputs, actions = (np.array(each, float) for each in zip(*pairs, strict=True))
     bounds = action_bounds(facts)
@@ -99,7 +99,7 @@ def noise(facts: Facts) -> Noise | None:
 
 def action_bounds(facts: Facts) -> Array | None:
     """`[2, dimension]`, if the actions are a Box with finite bounds."""
-    size, bounds = facts.run.asides.get("actions", (0, None))
+    size, bounds = facts.run.asides.continuous_actions or (0, None)
     return (
         np.array(bounds)
         if bounds and len(bounds[0]) == size and np.isfinite(bounds).all()

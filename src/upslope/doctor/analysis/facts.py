@@ -67,7 +67,7 @@ class Facts:
     def trained(self) -> set[int]:
         """The heads that some gradient reached."""
         reached = (op for backward in self.trace.backwards for op in backward.reached)
-        return {op.details["layer"] for op in reached if "layer" in op.details} & self.graph.heads
+        return {op.layer for op in reached if op.layer_call} & self.graph.heads
 
     @cached_property
     def policy(self) -> set[int]:
@@ -133,7 +133,7 @@ class Facts:
         """The last layers that are trained to choose the actions."""
         if self.replay is None:
             return self.policy & self.trained or self.policy
-        moved = {node for move in self.trace.moves for node in move.along}
+        moved = {node for move in self.trace.moves for node in move.along_gradient}
         return self.graph.actors & moved or set(self.replay.network)
 
     @cached_property
@@ -156,9 +156,10 @@ class Facts:
     @cached_property
     def landmarks(self) -> Landmarks:
         ops = self.run.ops.values()
-        sites = {op.site for op in ops} | {s for op in ops for s in op.details.get("stack", ())}
+        sites = {op.site for op in ops} | {s for op in ops for s in op.parameter.stack}
         sites |= {step.site for step in self.run.env_steps[:1]}
-        files = {site[0] for site in sites if site} | {self.run.asides.get("env", {}).get("file")}
+        env = self.run.asides.env
+        files = {site[0] for site in sites if site} | {env.file if env else None}
         return Landmarks(sorted(filter(None, files)))
 
     @cached_property
@@ -224,8 +225,12 @@ class Facts:
     @cached_property
     def _trained_tensors(self) -> dict[int, bool]:
         """By its address, whether each is in shared memory."""
-        ops = (self.trace.ops[node] for each in self.trace.backwards[:4] for node in each.fresh)
-        return {op.details["address"]: op.details["shared"] for op in ops}
+        ops = (
+            self.trace.ops[node]
+            for each in self.trace.backwards[:4]
+            for node in each.gradient_sizes
+        )
+        return {op.parameter.address: op.parameter.is_shared for op in ops}
 
     @cached_property
     def co_learners(self) -> list["Facts"]:
@@ -258,7 +263,7 @@ class Facts:
     def policy_moves(self) -> list[int]:
         """When the trained policy's weights were found to have changed."""
         ours = self.parameters(self.acting & self.trained)
-        return [move.time for move in self.trace.moves if not ours.isdisjoint(move.along)]
+        return [move.time for move in self.trace.moves if not ours.isdisjoint(move.along_gradient)]
 
     def version(self, time: int) -> int:
         return bisect_right(self.policy_moves, time)
@@ -267,7 +272,9 @@ class Facts:
     def direction(self) -> int:
         """1 if the policy's weights move down the gradient of the loss, and -1 if up it."""
         ours = self.parameters(self.policy & self.trained)
-        moves = [sum(move.along.get(node, 0) for node in ours) for move in self.trace.moves]
+        moves = [
+            sum(move.along_gradient.get(node, 0) for node in ours) for move in self.trace.moves
+        ]
         moves = [move for move in moves if move]
         # A worker's weights also move with the gradients of the others.
         alone = sum(bool(peer.trace.backwards) for peer in self.peers) < 2

@@ -37,7 +37,8 @@ class Graph:
             self.named[op.name].append(op)
             self._trace_lineage(op)
         self.heads = set(self.calls).difference(*self.feeds.values())
-        self.actors = self._actors(trace.asides.get("actions", (0,))[0])
+        actions = trace.asides.continuous_actions
+        self.actors = self._actors(actions.size if actions else 0)
         """The layers that give a continuous action, and that a critic reads."""
         self._rows: dict[Op, Array | None] = {}
         self._pooled: set[int] = set()
@@ -51,23 +52,23 @@ class Graph:
                 layers = layers | parent.layers if layers else parent.layers
             if not parent.live_layers <= live:
                 live = live | parent.live_layers if live else parent.live_layers
-        layer = op.details.get("layer")
-        if layer is not None:
+        if op.layer_call:
+            layer = op.layer
             self.calls[layer].append(op)
             self.feeds[layer] |= layers
-            self.entries[op] = (op,) if "states" in op.details else self._entries_behind(op)
+            self.entries[op] = (op,) if op.enters_network else self._entries_behind(op)
             layers = live = frozenset([layer])
         elif op.name == "tensor":  # It copies the numbers, even if it requires a gradient.
             live = _NONE
-        elif op.name == "sample" or (op.packed and op.packed[0][1] != "f"):
+        elif op.name == "sample" or (op.packed and op.packed.kind != "f"):
             layers = _NONE
-        op.layers, op.live_layers = layers, live if op.live else _NONE
+        op.layers, op.live_layers = layers, live if op.requires_grad else _NONE
 
     def _actors(self, size: int) -> set[int]:
         """They give `size` numbers, or a deviation for each as well. What reads them reads data
         too, unlike what follows a hidden layer."""
         shapes = {layer: self.ops[layer].shape for layer in self.calls.keys() & self.ops.keys()}
-        firsts = {shapes.get(op.details["layer"]) for op in self.entries if "states" in op.details}
+        firsts = {shapes.get(op.layer) for op in self.entries if op.enters_network}
         return {
             layer
             for reader, shape in shapes.items()
@@ -80,15 +81,15 @@ class Graph:
         return any(self.feeds[layer] & self.actors for layer in self.body([head]))
 
     def _entries_behind(self, call: Op) -> tuple[Op, ...]:
-        start = call.parents[:1] if call.details["recurrent"] else call.parents
+        start = call.parents[:1] if call.recurrence else call.parents
         behind = ancestors(start, lambda op: bool(op.layers) and op not in self.entries)
         found = {entry for op in behind for entry in self.entries.get(op, ())}
         return tuple(sorted(found, key=lambda op: op.time)[-_MAX_ENTRIES:])
 
     def _number_rows(self) -> None:
-        self.passes = [op for op in self.entries if "states" in op.details]
+        self.passes = [op for op in self.entries if op.enters_network]
         """Where each forward pass entered the network."""
-        read = [entry.details["states"] for entry in self.passes]
+        read = [entry.network_input.states for entry in self.passes]
         starts = np.cumsum([0, *map(len, read)])
         first_inputs = dict(zip(self.passes, starts.tolist(), strict=False))
         input_states = np.fromiter(chain(*read, [-1]), np.int64)
@@ -100,14 +101,14 @@ class Graph:
         calls = (call for last in last_layers for call in self.calls[last] if self.entries[call])
         for call in sorted(calls, key=lambda op: op.time):
             entries = self.entries[call]
-            parts = [entry.details["states"] for entry in entries]
+            parts = [entry.network_input.states for entry in entries]
             followed, own = self._sequences.inputs.get(call, ()), math.prod(call.shape[:-1])
             count = own if call.name == "linear" or len(followed) == own else len(parts[0])
             count //= candidates.get(call, 1)
             if not count or call.size % count:
                 continue
-            one_kind = len({entry.details["layer"] for entry in entries}) == 1
-            if len(followed) == count and one_kind and call.details["layer"] in recurrent:
+            one_kind = len({entry.layer for entry in entries}) == 1
+            if len(followed) == count and one_kind and call.layer in recurrent:
                 numbers = np.asarray(followed)
                 key: object = numbers.tobytes()
                 found = input_states[numbers]
@@ -145,9 +146,9 @@ class Graph:
     def input(self, row: int) -> Array | None:
         """What the network read, unless it was too large to keep."""
         entry, offset = self.passes[self.pass_of[row]], self._offsets[row]
-        if "input" not in entry.details or offset < 0 or row in self._pooled:
+        if entry.network_input.values is None or offset < 0 or row in self._pooled:
             return None
-        inputs = unpacked(entry.details["input"])
+        inputs = unpacked(entry.network_input.values)
         return inputs[offset] if offset < len(inputs) else None
 
     def memories(self, row: int) -> dict[int, Memory]:
@@ -155,15 +156,15 @@ class Graph:
         return self._sequences.memories.get(int(self._inputs[row]), {})
 
     def recurrent_layers(self, heads: Iterable[int]) -> set[int]:
-        return {layer for layer in self.body(heads) if self.calls[layer][0].details["recurrent"]}
+        return {layer for layer in self.body(heads) if self.calls[layer][0].recurrence}
 
     def checksums(self, heads: set[int]) -> dict[Op, int]:
         """For each call of these heads, a number for the weights that its forward pass used."""
         bodies = {head: self.body([head]) for head in heads}
         latest, found = dict[int, int](), {}
         for call in self.entries:
-            layer = call.details["layer"]
-            latest[layer] = call.details["checksum"]
+            layer = call.layer
+            latest[layer] = call.checksum
             if layer in heads:
                 found[call] = hash(frozenset(latest.get(each, 0) for each in bodies[layer]))
         return found
@@ -177,17 +178,19 @@ class Graph:
 
     def _derive_rows(self, op: Op, depth: int) -> Array | None:
         parents = [parent for parent in op.parents if parent.layers]
-        if "taken" in op.details:
+        if op.taken:
             parts = [self.rows(parent, depth) if parent.layers else None for parent in op.parents]
             filled = [
                 np.full(parent.size, -1) if part is None else part.ravel()
                 for parent, part in zip(op.parents, parts, strict=True)
             ]
-            return np.asarray(np.concatenate(filled)[unpacked(op.details["taken"])])
+            return np.asarray(np.concatenate(filled)[unpacked(op.taken)])
         if op.name in ("setitem", "cat", "stack") or not op.size:
             return None
         # Of a new and an old log-probability, the new one decides.
-        candidates = [self.rows(p, depth) for p in [p for p in parents if p.live] or parents]
+        candidates = [
+            self.rows(p, depth) for p in [p for p in parents if p.requires_grad] or parents
+        ]
         known = [rows for rows in candidates if rows is not None and rows.size]
         if not known:
             return None
@@ -239,16 +242,15 @@ def _split_heads(trace: Trace) -> None:
     picked = [
         op.parents[0] for op in slices if op in logits and op.shape[-1:] < op.parents[0].shape[-1:]
     ]
-    layers = {call.details["layer"] for call in picked if call.shape[-1] > 2}
+    layers = {call.layer for call in picked if call.shape[-1] > 2}
     for op in slices:
         call = op.parents[0]
-        if (
-            call.details["layer"] in layers
-            and op not in logits
-            and op.size * call.shape[-1] == call.size
-        ):
+        if call.layer in layers and op not in logits and op.size * call.shape[-1] == call.size:
             op.name, op.parents = "column", call.parents
-            op.details = call.details | {"layer": -call.details["layer"]}
+            assert call.layer_call is not None
+            op.layer_call = call.layer_call._replace(layer=-call.layer)
+            op.module_site, op.arguments = call.module_site, call.arguments
+            op.taken = op.rows_taken = None
 
 
 def ancestors(ops: Iterable[Op], through: Callable[[Op], bool] = lambda _: True) -> Iterator[Op]:

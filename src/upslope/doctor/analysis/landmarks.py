@@ -5,9 +5,8 @@ import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from upslope.doctor.analysis.trace import Site
+from upslope.doctor.analysis.trace import EnvDescription, Site
 from upslope.doctor.syntax import callee, parsed
 
 
@@ -24,19 +23,21 @@ class Landmarks:
             if getattr(n, "lineno", math.inf) <= site[1] <= getattr(n, "end_lineno", 0)
         ]
 
-    def env_result(self, env: dict[str, Any], name: str) -> list[Site]:
+    def env_result(self, env: EnvDescription | None, name: str) -> list[Site]:
         """Where an env, as the recorder describes it, makes what this method returns. If its class
         is a library's, the line that makes it."""
-        file = env.get("file")
+        if env is None:
+            return []
+        file = env.file
         if file is None:
             nodes = ((file, node) for file, tree in self.trees.items() for node in ast.walk(tree))
             return [
                 (file, node.lineno)
                 for file, node in nodes
-                if isinstance(node, ast.Constant) and node.value and node.value == env.get("id")
+                if isinstance(node, ast.Constant) and node.value and node.value == env.id
             ][:1]
         classes = (node for node in ast.walk(self.trees[file]) if isinstance(node, ast.ClassDef))
-        members = [each for node in classes if node.name == env["class"] for each in node.body]
+        members = [each for node in classes if node.name == env.class_name for each in node.body]
         methods = {each.name: each for each in members if isinstance(each, ast.FunctionDef)}
         found, is_reset = list[Site](), name == "reset"
         while name in methods:

@@ -51,8 +51,8 @@ def find_log_probs(graph: Graph, backward: Backward, choosing: set[int]) -> list
             continue
         if op.name == "log_prob":
             score = _from_distribution(graph, op, gradient)
-        elif op.name in _PICKS and "taken" in op.details:
-            picked = unpacked(op.details["taken"])
+        elif op.name in _PICKS and op.taken:
+            picked = unpacked(op.taken)
             score = _picked(graph, op, op.parents[0], picked, gradient, choosing)
         elif op.name == "mul":
             score = _masked(graph, op, gradient, choosing)
@@ -85,7 +85,11 @@ def _from_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     extras = {}
     if table is not None and table.size == values.size * table.shape[-1]:
         extras["table"] = table
-    elif "loc" in held and held["loc"].size == actions.size and not op.details["transforms"]:
+    elif (
+        "loc" in held
+        and held["loc"].size == actions.size
+        and not (op.distribution and op.distribution.transforms)
+    ):
         extras["means"] = held["loc"]
         if "scale" in held:
             extras["deviations"] = held["scale"]
@@ -149,9 +153,9 @@ def _masked(graph: Graph, op: Op, gradient: Array, choosing: set[int]) -> LogPro
     """A table times one-hot actions."""
     if len(op.parents) != 2 or not op.shape or op.shape[-1] < 2:
         return None
-    source, mask = sorted(op.parents, key=lambda parent: not parent.live)
+    source, mask = sorted(op.parents, key=lambda parent: not parent.requires_grad)
     marks = mask.value
-    if mask.live or marks is None or not source.size == mask.size == op.size:
+    if mask.requires_grad or marks is None or not source.size == mask.size == op.size:
         return None
     counts = np.count_nonzero(marks.reshape(-1, op.shape[-1]), axis=1)
     if (counts > 1).any() or not counts.any():
@@ -232,7 +236,9 @@ def _gaussian(
     """
     if len(difference.parents) != 2 or any(p.size != difference.size for p in difference.parents):
         return None
-    sample, mean = sorted(difference.parents, key=lambda parent: (parent.live, -parent.time))
+    sample, mean = sorted(
+        difference.parents, key=lambda parent: (parent.requires_grad, -parent.time)
+    )
     given = [difference.value, backward.gradient(difference), sample.value, mean.value]
     arrays = [array for array in given if array is not None]
     grouped = by_row(graph.rows(difference), *arrays) if len(arrays) == 4 else None

@@ -110,19 +110,19 @@ class Observations:
         graph = self._graph
 
         def is_actor(op: Op) -> bool:
-            return op is not call and op.details.get("layer") in graph.actors
+            return op is not call and op.applies_any(graph.actors)
 
         options: list[tuple[Array, Array | None]] = []
         actor = None
         for op in ancestors(
-            [call], lambda op: bool(op.layers) and not is_actor(op) and "states" not in op.details
+            [call], lambda op: bool(op.layers) and not is_actor(op) and not op.enters_network
         ):
             inputs, prints = None, None
             if is_actor(op):
                 actor = actor or op
-            elif "states" in op.details and len(op.details["states"]) == count:
-                prints, inputs = op.details["states"], op.details.get("input")
-                inputs = unpacked(inputs) if inputs and inputs[1][0] == count else None
+            elif op.enters_network and len(op.network_input.states) == count:
+                prints, kept = op.network_input.states, op.network_input.values
+                inputs = unpacked(kept) if kept and kept.shape[0] == count else None
             elif not op.layers and op.name != "parameter" and op.shape[:1] == (count,):
                 inputs = op.value
             if inputs is not None or prints is not None:

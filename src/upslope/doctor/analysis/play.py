@@ -78,11 +78,10 @@ class Play:
     def evaluations(self) -> dict[int, list[Step]]:
         """By place, the steps that a network chose after learning began, outside of training."""
         # A place that learns between two of its steps is a second training, as of another agent.
-        outcomes = pairwise(step.outcome for step in self.trace.env_steps)
         learning = {
-            a["place"]
-            for a, b in outcomes
-            if a["place"] == b["place"] and a["backwards"] < b["backwards"]
+            a.place
+            for a, b in pairwise(self.trace.env_steps)
+            if a.place == b.place and a.backward_passes < b.backward_passes
         }
         found, began = defaultdict(list), min((m.time for m in self.trace.moves), default=np.inf)
         for index in np.flatnonzero(~self.is_training & (self.steps.rows >= 0)):
@@ -111,7 +110,7 @@ class Play:
     @cached_property
     def ended(self) -> bool:
         """Whether the script was seen to run to its end."""
-        return "ended" in self.trace.asides and "crashed" not in self.trace.asides
+        return self.trace.asides.has_ended and not self.trace.asides.has_crashed
 
     def share_of_run(self, times: Array) -> Array | None:
         """How much of the whole run had passed by then, if its length is known."""
@@ -120,17 +119,17 @@ class Play:
             return np.asarray(taken / max(1, len(self.steps)))
         marks = [(each.time, each.loop) for each in self.trace.milestones if each.loop]
         marks = [(time, loop) for time, loop in marks if loop[1:] == marks[-1][1][1:]]
-        if not marks or not marks[-1][1][0]:
+        if not marks or not marks[-1][1].rounds_done:
             return None
         at = np.searchsorted(self.steps.times, [time for time, _ in marks])
-        shares = np.maximum.accumulate([done / total for _, (done, total, _) in marks])
+        shares = np.maximum.accumulate([loop.rounds_done / loop.rounds for _, loop in marks])
         return np.asarray(np.interp(taken, at, shares))
 
     @cached_property
     def gradient_steps(self) -> int:
         """So far, of the busiest optimizer."""
         counts = (each.gradient_steps for each in self.trace.milestones)
-        taped = Counter(node for move in self.trace.moves for node in move.along)
+        taped = Counter(node for move in self.trace.moves for node in move.along_gradient)
         return max([0, *counts, *taped.values()])
 
     @cached_property

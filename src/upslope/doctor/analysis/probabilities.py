@@ -27,7 +27,7 @@ def softmax(logits: Array) -> Array:
 
 def behind(op: Op, *names: str) -> Op | None:
     """The nearest op with one of these names, from this one back to its head."""
-    tail = ancestors([op], lambda each: bool(each.layers) and "layer" not in each.details)
+    tail = ancestors([op], lambda each: bool(each.layers) and not each.layer_call)
     return next((each for each in tail if each.name in names and each.layers), None)
 
 
@@ -52,7 +52,8 @@ def table(op: Op) -> tuple[Array, bool] | None:
 
 def of_distribution(call: Op) -> Array | None:
     """The probabilities behind a call on a discrete `torch.distributions` object."""
-    family, held = call.details["family"], parameters(call)
+    assert call.distribution is not None
+    family, held = call.distribution.family, parameters(call)
     if family not in ("Categorical", "Bernoulli"):
         return None
     given = held.get("probs", held.get("logits"))
@@ -67,7 +68,7 @@ def of_distribution(call: Op) -> Array | None:
 
 def parameters(call: Op) -> dict[str, Array]:
     nodes = {parent.time: parent.value for parent in call.parents}
-    named = ((name, nodes[node]) for name, node in call.details["parameters"].items())
+    named = ((name, nodes[node]) for name, node in call.distribution_parameters.items())
     return {name: value for name, value in named if value is not None}
 
 

@@ -32,12 +32,13 @@ class Sampled:
                 self.tables |= self._split(op, found[0])
         for op in graph.on(policy, *SAMPLERS):
             action, source = op.value, op.parents[0].value
-            table = probabilities.of_distribution(op) if "family" in op.details else None
+            table = probabilities.of_distribution(op) if op.distribution else None
             if op.name == "multinomial" and source is not None:
                 table = source / source.sum(axis=-1, keepdims=True)
             elif action is not None and table is not None and action.size == table.size:
                 action = action.argmax(axis=-1)
-            held = probabilities.parameters(op) if op.details.get("transforms") == [] else {}
+            is_untransformed = op.distribution and not op.distribution.transforms
+            held = probabilities.parameters(op) if is_untransformed else {}
             self.means |= self._split(op, held.get("loc"))
             self.deviations |= self._split(op, held.get("scale"))
             self.drawn_tables |= self._split(op, table)

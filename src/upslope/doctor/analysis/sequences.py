@@ -29,18 +29,18 @@ class Sequences:
         for op in ops:
             found: Array | None
             if op in first_inputs:
-                found = first_inputs[op] + np.arange(len(op.details["states"]))
+                found = first_inputs[op] + np.arange(len(op.network_input.states))
             else:
                 found = self._from_parents(op) if op.layers and op.shape else None
-            if found is not None and op.details.get("recurrent"):
+            if found is not None and op.recurrence:
                 found = self._through_recurrence(op, found)
             if found is not None and len(found) and op.size % len(found) == 0:
                 self.inputs[op] = found
 
     def _from_parents(self, op: Op) -> Array | None:
-        parents = op.parents[:1] if op.details.get("recurrent") else op.parents
+        parents = op.parents[:1] if op.recurrence else op.parents
         known = [self.inputs[parent] for parent in parents if parent in self.inputs]
-        if not known or "rows_taken" not in op.details:
+        if not known or op.rows_taken is None:
             return max(known, key=len, default=None)
         parts = []
         for parent in parents:
@@ -49,20 +49,19 @@ class Sequences:
             if count % len(inputs):
                 return None
             parts.append(inputs.repeat(count // len(inputs)))
-        return np.asarray(
-            np.concatenate([*parts, [-1]])[unpacked(op.details["rows_taken"])].ravel()
-        )
+        return np.asarray(np.concatenate([*parts, [-1]])[unpacked(op.rows_taken)].ravel())
 
     def _through_recurrence(self, call: Op, inputs: Array) -> Array | None:
-        details, shape = call.details, call.parents[0].shape
-        before, after = details.get("memory", ((), ()))
-        if len(before) == len(inputs) and not details["output"]:
+        recurrence, shape = call.recurrence, call.parents[0].shape
+        assert recurrence is not None
+        before, after = recurrence.memory_before, recurrence.memory_after
+        if len(before) == len(inputs) and not recurrence.output:
             for row, *pair in zip(inputs.tolist(), before, after, strict=True):
-                self.memories.setdefault(row, {})[details["layer"]] = Memory(call, *pair)
-        if not details["output"] or call.name.endswith("_cell"):
+                self.memories.setdefault(row, {})[call.layer] = Memory(call, *pair)
+        if not recurrence.output or call.name.endswith("_cell"):
             return inputs
         if len(shape) != 3 or shape[0] * shape[1] != len(inputs):
             return None
         # The final hidden state, `[layer, sequence, unit]`, follows each sequence's last input.
         table = inputs.reshape(shape[:2])
-        return np.tile(table[:, -1] if details["batch_first"] else table[-1], call.shape[0])
+        return np.tile(table[:, -1] if recurrence.batch_first else table[-1], call.shape[0])

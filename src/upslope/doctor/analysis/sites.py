@@ -70,10 +70,13 @@ def optimizer_sites(
     """The first step of these layers' optimizer, and the lines that set its rate and built it."""
     ours = facts.parameters(heads)
     steps = facts.trace.optimizer_steps
-    step = next((each for each in steps if not ours.isdisjoint(each.held)), next(iter(steps), None))
+    step = next(
+        (each for each in steps if not ours.isdisjoint(each.gradient_sizes)),
+        next(iter(steps), None),
+    )
     if step is None:
         return None, [each.site for each in facts.trace.backwards[:1]]
-    return step, [*facts.definitions.of_value(step.rate, [step.made]), step.made]
+    return step, [*facts.definitions.of_value(step.rate, [step.built_at]), step.built_at]
 
 
 def running_sum_sites(facts: Facts, audit: Audit) -> list[Site | None]:

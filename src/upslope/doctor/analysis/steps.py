@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from upslope.doctor.analysis.trace import Array, EnvStep, Reset, Site, Trace, unpacked
+from upslope.doctor.analysis.trace import (
+    Array,
+    EnvStep,
+    RecordedObservation,
+    Reset,
+    Site,
+    Trace,
+    unpacked,
+)
 from upslope.doctor.recorder.recording import fingerprints
 
 
@@ -127,14 +135,16 @@ def read_steps(trace: Trace, decisions: list[Decision], states: Array, holds: bo
 def _with_inverted_flag(trace: Trace) -> set[tuple[int, int]]:
     """The envs whose third value is a discount or "alive", to judge by when they are reset."""
     steps: dict[tuple[int, int], list[list[bool]]] = defaultdict(list)
-    events: Iterator[Any] = merge(trace.env_steps, trace.resets, key=lambda each: each.time)
+    events: Iterator[EnvStep | Reset] = merge(
+        trace.env_steps, trace.resets, key=lambda each: each.time
+    )
     for event in events:
         seen = steps[event.thread, event.env]
         if isinstance(event, Reset):
             for last in seen[-1:]:
                 last[1] = True
-        elif not event.outcome["vector"]:
-            seen.append([bool(unpacked(event.outcome["ends"])[0, 0]), False])
+        elif not event.is_vector:
+            seen.append([bool(unpacked(event.ends)[0, 0]), False])
     found = set()
     for env, seen in steps.items():
         going_on = [flag for flag, reset in seen[:-1] if not reset]
@@ -212,8 +222,7 @@ class _Reader:
             step.row = row
 
     def step(self, event: EnvStep) -> None:
-        outcome = event.outcome
-        rewards, ends = unpacked(outcome["reward"]).tolist(), unpacked(outcome["ends"]).tolist()
+        rewards, ends = unpacked(event.rewards).tolist(), unpacked(event.ends).tolist()
         count = len(rewards)
         actions = None if event.action is None else unpacked(event.action)
         actions = None if actions is None or actions.size % count else actions.reshape(count, -1)
@@ -222,8 +231,8 @@ class _Reader:
         resets = self._resets.pop(event.env, [])
         reset = resets[-1] if resets else None
         discarded = [_observations(each.observation, count) for each in resets[-3:-1]]
-        starts = _observations(reset and reset.observation, count)
-        for index, seen in enumerate(_observations(outcome["observation"], count)):
+        starts = _observations(reset.observation if reset else None, count)
+        for index, seen in enumerate(_observations(event.observation, count)):
             env_index = self._env_indices.setdefault((event.env, index), len(self._env_indices))
             action = None if actions is None else actions[index]
             before, start = self._seen.get(env_index), starts[index]
@@ -235,16 +244,18 @@ class _Reader:
             step = Step(
                 event.time, event.site, env_index, action, rewards[index], *flags, before, seen
             )
-            step.thread, step.start = event.thread, restart and restart.site
-            step.place, step.is_taped = outcome["place"], outcome["is_taped"]
-            step.raw = unpacked(outcome["raw"])[0] if outcome["raw"] and not index else None
+            step.thread, step.start = event.thread, restart.site if restart else None
+            step.place, step.is_taped = event.place, event.is_taped
+            step.raw = (
+                unpacked(event.raw_observation)[0] if event.raw_observation and not index else None
+            )
             step.discarded = tuple(each[index] for each in discarded)
-            if step.done and outcome["vector"] and not outcome["fills"]:
-                step.after = _observations(outcome["finals"].get(index), 1)[0]
-            self._append(step, restart, outcome)
+            if step.done and event.is_vector and not event.resets_on_next_step:
+                step.after = _observations(event.final_observations.get(index), 1)[0]
+            self._append(step, restart, event)
             self._seen[env_index] = seen
 
-    def _append(self, step: Step, reset: Reset | None, outcome: dict[str, Any]) -> None:
+    def _append(self, step: Step, reset: Reset | None, event: EnvStep) -> None:
         index = self._last.get(step.env_index)
         last = None if index is None else self.steps[index]
         if index is not None and last is not None:
@@ -261,11 +272,11 @@ class _Reader:
                     reset.site or step.site,
                     last.after or self._seen[step.env_index],
                 )
-            elif _plays_past_limit(last, step) and not outcome["vector"]:
+            elif _plays_past_limit(last, step) and not event.is_vector:
                 last.truncated, step.past_limit = False, True
             else:
-                step.filler = last.done and outcome["fills"]
-                step.overrun = (last.done or last.overrun) and not outcome["vector"]
+                step.filler = last.done and event.resets_on_next_step
+                step.overrun = (last.done or last.overrun) and not event.is_vector
         if last is None or reset or last.filler or (last.done and not step.filler):
             self._episodes += 1
             step.episode = self._episodes
@@ -280,7 +291,7 @@ def _plays_past_limit(last: Step, step: Step) -> bool:
     return last.truncated and step.truncated and not (last.terminated or last.overrun)
 
 
-def _observations(recorded: Any, count: int) -> list[Observation | None]:
+def _observations(recorded: RecordedObservation | None, count: int) -> list[Observation | None]:
     if not recorded:
         return [None] * count
     states, packed = recorded

@@ -61,7 +61,7 @@ def follow(backward: Backward, scores: list[LogProb]) -> Surrogate:
             if term.comparison is not None and is_ratio and len(ours) == 1:
                 found.ratios[term.core] = term.comparison
                 found.clamps += [term.clamp] if term.clamp else []
-        elif op.name == "clamp" and math.inf not in op.details["bounds"]:
+        elif op.name == "clamp" and math.inf not in op.arguments.bounds:
             terms[op] = replace(term, clamp=op)
         elif op.name in ("neg", "min", "max", "where", "clamp") or (
             term.clamp and term.powered and term.comparison

@@ -1,55 +1,114 @@
 """Reads what the recorder wrote, for one thread or for several in the order of their clocks.
 
-An event's `time` is its position in that order.
+`recorder/events.py` defines the events and their fields. An event's `time` is its position in the
+order of reading. A *node* is the time of the op that made a tensor: a parameter is known by its
+node, and a *layer* by the node of its weight. The *tape* is the part of the recorder that follows
+torch's calls. The analysis imports the records that it needs from here.
 """
 
 import heapq
 import math
-import pickle
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import repeat
+from operator import attrgetter, itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from upslope.doctor.recorder.events import (
+    Arguments,
+    Asides,
+    BackwardEvent,
+    ClosedComparison,
+    DistributionCall,
+    EnvDescription,
+    EnvStep,
+    Event,
+    Gate,
+    LayerCall,
+    Line,
+    Loop,
+    Milestone,
+    Move,
+    NetworkInput,
+    NumpyError,
+    OpEvent,
+    OptimizerStep,
+    Overshoot,
+    Packed,
+    ParameterOrigin,
+    PlayAhead,
+    RecordedObservation,
+    Recurrence,
+    Reset,
+    Rest,
+    Site,
+    Span,
+    Stored,
+    Trouble,
+)
+from upslope.doctor.recorder.trace_file import read_events
+
+__all__ = [
+    "Arguments", "Array", "Asides", "Backward", "ClosedComparison", "DistributionCall",
+    "EnvDescription", "EnvStep", "Gate", "LayerCall", "Line", "Loop", "Milestone", "Move",
+    "NetworkInput", "NumpyError", "Op", "OptimizerStep", "Overshoot", "Packed", "ParameterOrigin",
+    "RecordedObservation", "Recurrence", "Reset", "Rest", "Site", "Span", "Stored", "Trace",
+    "merged_asides", "read", "unpacked",
+]  # fmt: skip
+
 Array = NDArray[Any]
-Site = tuple[str, int]
-Packed = tuple[str, tuple[int, ...], bytes]
+_Value = TypeVar("_Value")
+_Timed = TypeVar("_Timed", bound="Event | Backward")
+
+_NO_ARGUMENTS = Arguments()
+_NO_PARAMETER = ParameterOrigin()
 
 
 def unpacked(packed: Packed) -> Array:
-    dtype, shape, data = packed
-    return np.frombuffer(data, dtype).reshape(shape)
+    """Return the array, as a read-only view of the packed bytes."""
+    return np.frombuffer(packed.data, packed.dtype).reshape(packed.shape)
 
 
 @dataclass(slots=True, eq=False)
 class Op:
-    """One tensor, and the call that made it. An `exit` is a value leaving torch."""
+    """One tensor and the call that made it: an `OpEvent`, linked to the ops that it comes from.
+
+    `OpEvent` describes the fields that the two share.
+    """
 
     time: int
     name: str
     parents: list["Op"] = field(repr=False)
     site: Site | None
     shape: tuple[int, ...]
-    live: bool
-    """Whether it requires a gradient."""
-    packed: Packed | None = field(repr=False)
-    details: dict[str, Any] = field(repr=False)
+    requires_grad: bool
+    packed: Packed | None = field(default=None, repr=False)
     thread: int = 0
+    span: Span | None = None
+    module_site: Site | None = None
+    arguments: Arguments = field(default=_NO_ARGUMENTS, repr=False)
+    layer_call: LayerCall | None = field(default=None, repr=False)
+    distribution: DistributionCall | None = field(default=None, repr=False)
+    parameter: ParameterOrigin = field(default=_NO_PARAMETER, repr=False)
+    """Empty unless the op is a `parameter`."""
+    taken: Packed | None = field(default=None, repr=False)
+    rows_taken: Packed | None = field(default=None, repr=False)
+    alive_units: Packed | None = field(default=None, repr=False)
     layers: frozenset[int] = frozenset()
-    """The nearest layers that it comes from."""
+    """The nearest layers that the tensor comes from. `Graph` fills this in."""
     live_layers: frozenset[int] = frozenset()
     """Those of them that its gradient would reach."""
-    span: tuple[int, int, int, int] | None = None
-    """The call's first line and column, and its last line and column."""
 
     @property
     def value(self) -> Array | None:
-        return None if self.packed is None else unpacked(self.packed)
+        """The tensor's values, or None if the recorder did not keep them."""
+        if self.packed is None:
+            return None
+        return unpacked(self.packed)
 
     @property
     def size(self) -> int:
@@ -57,135 +116,92 @@ class Op:
 
     @property
     def origin(self) -> Site | None:
-        """Where its torch module was built, or else where it was called."""
-        made: Site | None = self.details.get("made")
-        return made or self.site
+        """Where the op's torch module was built, or else where the call was made."""
+        return self.module_site or self.site
+
+    def applies_any(self, layers: Container[int]) -> bool:
+        """Tell whether the op is a call of one of these layers."""
+        return self.layer_call is not None and self.layer_call.layer in layers
+
+    @property
+    def layer(self) -> int:
+        """The layer that the op calls. Ask this only of a layer's call."""
+        assert self.layer_call is not None
+        return self.layer_call.layer
+
+    @property
+    def checksum(self) -> int:
+        """The checksum of the weights that the op applied. Ask this only of a layer's call."""
+        assert self.layer_call is not None
+        return self.layer_call.checksum
+
+    @property
+    def recurrence(self) -> Recurrence | None:
+        """The op's memory and layout, or None unless it calls a recurrent layer."""
+        if self.layer_call is None:
+            return None
+        return self.layer_call.recurrence
+
+    @property
+    def distribution_parameters(self) -> dict[str, int]:
+        """The node of each tensor that the op's distribution holds. Empty if it has none."""
+        if self.distribution is None:
+            return {}
+        return self.distribution.parameters
+
+    @property
+    def enters_network(self) -> bool:
+        """Whether the op calls a network's first layer, which reads data and no other layer."""
+        return self.layer_call is not None and self.layer_call.network_input is not None
+
+    @property
+    def network_input(self) -> NetworkInput:
+        """The data that the network read. Ask this only of an op that `enters_network`."""
+        assert self.layer_call is not None
+        assert self.layer_call.network_input is not None
+        return self.layer_call.network_input
 
 
 @dataclass(frozen=True, eq=False)
 class Backward:
+    """A backward pass: a `BackwardEvent`, linked to its ops.
+
+    The size of a gradient is its largest absolute value.
+    """
+
     time: int
     site: Site | None
     losses: list[Op]
     reached: dict[Op, Packed | None]
-    """The ops after the last layers that got a gradient, in the order of their making."""
-    fresh: dict[int, float]
-    """The size of the gradient that each parameter got."""
-    held: dict[int, float]
-    """The size of each parameter's `.grad` beforehand."""
+    """The ops after the last layers that got a gradient, in the order of their making, each with
+    that gradient unless it was too large to keep."""
+    gradient_sizes: dict[int, float]
+    """The size of the gradient that the pass sent to each parameter."""
+    prior_gradient_sizes: dict[int, float]
+    """The size of each parameter's `.grad` before the pass."""
 
     def gradient(self, op: Op) -> Array | None:
+        """Return the gradient that an op got, or None if it got none or that was not kept."""
         packed = self.reached.get(op)
-        return None if packed is None else unpacked(packed)
+        if packed is None:
+            return None
+        return unpacked(packed)
 
     def pulls(self, op: Op) -> bool:
+        """Tell whether an op got a gradient other than zero. One that was not kept counts."""
         gradient = self.gradient(op)
-        return op in self.reached if gradient is None else bool(gradient.any())
-
-
-class OptimizerStep(NamedTuple):
-    time: int
-    site: Site | None
-    made: Site | None
-    cleared: Site | None
-    """The latest call of `zero_grad` before it."""
-    name: str
-    rate: float
-    held: dict[int, float]
-
-
-class Move(NamedTuple):
-    time: int
-    along: dict[int, float]
-    """Each parameter that changed, with the product of its change and its last gradient."""
-    sizes: dict[int, tuple[float, float]]
-    """The sums of the squares of its change, and of its values."""
-
-
-class EnvStep(NamedTuple):
-    time: int
-    thread: int
-    site: Site | None
-    env: int
-    action: Packed | None
-    outcome: dict[str, Any]
-
-
-class Reset(NamedTuple):
-    time: int
-    thread: int
-    site: Site | None
-    env: int
-    observation: Any
-
-
-class Overshoot(NamedTuple):
-    time: int
-    thread: int
-    site: Site | None
-    value: float
-    low: float
-    high: float
-    matters: bool
-
-
-class Line(NamedTuple):
-    time: int
-    thread: int
-    site: Site
-    factors: list[float]
-    arguments: list[float]
-
-
-class Stored(NamedTuple):
-    time: int
-    thread: int
-    site: Site
-    values: list[float | Packed | None]
-
-
-class NumpyError(NamedTuple):
-    time: int
-    thread: int
-    site: Site | None
-    kind: str
-
-
-class Milestone(NamedTuple):
-    """How far the run has come. The counts include what was not taped."""
-
-    time: int
-    thread: int
-    backwards: int
-    gradient_steps: int
-    loop: tuple[float, float, Site] | None
-    """The rounds of the outermost loop that are done, all its rounds, and its line."""
-    weights: dict[int, Packed]
-    """Some of each trained layer's."""
-    idle: list[int]
-    """The copies of trained weights that are in use, and have never changed."""
-
-
-class Gate(NamedTuple):
-    """An `if` before the first backward pass, and its comparisons that have held learning back."""
-
-    time: int
-    thread: int
-    site: Site
-    closed: list[dict[str, Any]]
-
-
-class Rest(NamedTuple):
-    """The tape stops here for a while."""
-
-    time: int
-    thread: int
+        if gradient is None:
+            return op in self.reached
+        return bool(gradient.any())
 
 
 @dataclass
 class Trace:
+    """The events of one or more threads, sorted by kind. Each list is in the order of time."""
+
     files: tuple[Path, ...] = ()
     ops: dict[int, Op] = field(default_factory=dict)
+    """By their times."""
     backwards: list[Backward] = field(default_factory=list)
     optimizer_steps: list[OptimizerStep] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)
@@ -199,100 +215,173 @@ class Trace:
     gates: list[Gate] = field(default_factory=list)
     rests: list[Rest] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)
-    asides: dict[str, Any] = field(default_factory=dict)
-    """What the recorder changed for the script, such as the stand-in for `gym`."""
+    """The tracebacks of the recorder's own failures."""
+    asides: Asides = field(default_factory=Asides)
+    play_ahead: Site | None = None
+    """A line that would step an env and had not yet run, when the recorder last looked for one."""
 
     @property
     def process(self) -> str:
+        """The id of the first thread's process. A file is named `<clock>-<process id>.trace`."""
         return self.files[0].stem.partition("-")[2]
 
     @property
     def has_actors(self) -> bool:
-        """Whether it joins a learner with the threads that play for it."""
+        """Whether the trace joins a learner with the threads that play for it."""
         return len(self.files) > 1
 
     def before(self, time: int) -> "Trace":
-        kinds = {name: each for name, each in vars(self).items() if isinstance(each, list)}
-        del kinds["troubles"]
-        events: dict[str, Any] = {
-            name: each[: bisect_left(each, time, key=lambda event: event.time)]
-            for name, each in kinds.items()
-        }
-        return replace(self, ops={at: op for at, op in self.ops.items() if at < time}, **events)
+        """Return the part before a time. Facts about the whole run, such as `asides`, are kept."""
+        return replace(
+            self,
+            ops={node: op for node, op in self.ops.items() if node < time},
+            backwards=_before(self.backwards, time),
+            optimizer_steps=_before(self.optimizer_steps, time),
+            moves=_before(self.moves, time),
+            env_steps=_before(self.env_steps, time),
+            resets=_before(self.resets, time),
+            overshoots=_before(self.overshoots, time),
+            lines=_before(self.lines, time),
+            stored=_before(self.stored, time),
+            numpy_errors=_before(self.numpy_errors, time),
+            milestones=_before(self.milestones, time),
+            gates=_before(self.gates, time),
+            rests=_before(self.rests, time),
+        )
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError("A trace holds only plain values.")
+def _before(events: list[_Timed], time: int) -> list[_Timed]:
+    return events[: bisect_left(events, time, key=attrgetter("time"))]
 
 
-def _events(path: Path) -> Iterator[tuple[Any, ...]]:
-    with path.open("rb") as file:
-        while True:
-            try:
-                yield from _PlainUnpickler(file).load()
-            except (EOFError, pickle.UnpicklingError):  # The writer may be killed at any byte.
-                return
+def merged_asides(traces: Iterable[Trace]) -> Asides:
+    """Return the asides of all the traces as one. Where two set the same fact, the later wins."""
+    asides = Asides()
+    for trace in traces:
+        asides.merge(trace.asides)
+    return asides
 
 
 def read(*files: Path) -> Trace:
+    """Read the `.trace` files of one or more threads into one trace."""
     trace = Trace(files)
-    lists: dict[str, tuple[Any, list[Any]]] = {
-        "step": (EnvStep, trace.env_steps),
-        "reset": (Reset, trace.resets),
-        "overshoot": (Overshoot, trace.overshoots),
-        "line": (Line, trace.lines),
-        "stored": (Stored, trace.stored),
-        "numpy": (NumpyError, trace.numpy_errors),
-        "gate": (Gate, trace.gates),
-        "rest": (Rest, trace.rests),
-    }
-    threads = (zip(_events(file), repeat(thread)) for thread, file in enumerate(files))
-    merged = heapq.merge(*threads, key=lambda pair: pair[0][0])
-    # An event names others by their positions in its own thread.
-    times_by_thread: list[list[int]] = [[] for _ in files]
-    ops = trace.ops
-    for time, ((_, kind, *rest), thread) in enumerate(merged):
-        times = times_by_thread[thread]
-        times.append(time)
-        if kind == "op":
-            name, parents, site, shape, live, value, details, *span = rest
-            inputs = [ops[times[parent]] for parent in parents]
-            details = _renumbered(details, times) if trace.has_actors else details
-            ops[time] = Op(time, name, inputs, site, shape or (), live, value, details, thread)
-            ops[time].span = span[0] if span else None
-        elif kind == "backward":
-            site, losses, gradients, fresh, held = rest
-            reached = {ops[times[node]]: gradients[node] for node in sorted(gradients)}
-            losses = [ops[times[loss]] for loss in losses]
-            sizes = _by_time(fresh, times), _by_time(held, times)
-            trace.backwards.append(Backward(time, site, losses, reached, *sizes))
-        elif kind == "optimizer":
-            rest[-1] = _by_time(rest[-1], times)
-            trace.optimizer_steps.append(OptimizerStep(time, *rest))
-        elif kind == "moved":
-            trace.moves.append(Move(time, *(_by_time(each, times) for each in rest)))
-        elif kind == "milestone":
-            rest[-2:] = _by_time(rest[-2], times), [times[node] for node in rest[-1]]
-            trace.milestones.append(Milestone(time, thread, *rest))
-        elif kind == "trouble":
-            trace.troubles += rest
-        elif kind == "aside":
-            trace.asides[rest[0]] = rest[1]
-        else:
-            event, events = lists[kind]
-            events.append(event(time, thread, *rest))
+    readers = [_ThreadReader(trace, thread) for thread in range(len(files))]
+    streams = [reader.events() for reader in readers]
+    for time, (_, event) in enumerate(heapq.merge(*streams, key=itemgetter(0))):
+        event.time = time
+        readers[event.thread].add(event)
     return trace
 
 
-def _by_time(sizes: dict[int, Any], times: list[int]) -> dict[int, Any]:
-    return {times[node]: size for node, size in sizes.items()}
+class _ThreadReader:
+    """Adds one thread's events to a trace.
 
+    In the file, an event names a tensor by a position among its own thread's events. In the trace,
+    where threads are interleaved, it names it by a time. This class turns the one into the other.
+    """
 
-def _renumbered(details: dict[str, Any], times: list[int]) -> dict[str, Any]:
-    if 0 <= details.get("layer", -1) < len(times):  # Other layers are known by a hash.
-        return details | {"layer": times[details["layer"]]}
-    if "parameters" in details:
-        nodes = {name: times[node] for name, node in details["parameters"].items()}
-        return details | {"parameters": nodes}
-    return details
+    def __init__(self, trace: Trace, thread: int) -> None:
+        self._trace = trace
+        self._thread = thread
+        self._times: list[int] = []
+        """The time of each of the thread's events so far."""
+        self._lists: dict[type[Event], list[Any]] = {
+            EnvStep: trace.env_steps,
+            Reset: trace.resets,
+            Overshoot: trace.overshoots,
+            Line: trace.lines,
+            Stored: trace.stored,
+            NumpyError: trace.numpy_errors,
+            Gate: trace.gates,
+            Rest: trace.rests,
+        }
+        """Where the kinds of event go that name no tensor."""
+
+    def events(self) -> Iterator[tuple[int, Event]]:
+        """Yield the thread's events, each after its clock."""
+        for clock, event in read_events(self._trace.files[self._thread]):
+            event.thread = self._thread
+            yield clock, event
+
+    def add(self, event: Event) -> None:
+        """Put the thread's next event, whose `time` is set, where it belongs in the trace."""
+        trace = self._trace
+        self._times.append(event.time)
+        match event:
+            case OpEvent():
+                trace.ops[event.time] = self._linked_op(event)
+            case BackwardEvent():
+                trace.backwards.append(self._linked_backward(event))
+            case OptimizerStep():
+                event.gradient_sizes = self._keyed_by_time(event.gradient_sizes)
+                trace.optimizer_steps.append(event)
+            case Move():
+                event.along_gradient = self._keyed_by_time(event.along_gradient)
+                event.sizes = self._keyed_by_time(event.sizes)
+                trace.moves.append(event)
+            case Milestone():
+                event.weights = self._keyed_by_time(event.weights)
+                event.idle_copies = [self._times[position] for position in event.idle_copies]
+                trace.milestones.append(event)
+            case Trouble():
+                trace.troubles.append(event.traceback)
+            case Asides():
+                trace.asides.merge(event)
+            case PlayAhead():
+                trace.play_ahead = event.site
+            case _:
+                self._lists[type(event)].append(event)
+
+    def _linked_op(self, event: OpEvent) -> Op:
+        op = Op(
+            time=event.time,
+            name=event.name,
+            parents=self._ops_at(event.parents),
+            site=event.site,
+            shape=event.shape,
+            requires_grad=event.requires_grad,
+            packed=event.packed,
+            thread=event.thread,
+            span=event.span,
+            module_site=event.module_site,
+            arguments=event.arguments or _NO_ARGUMENTS,
+            layer_call=event.layer_call,
+            distribution=event.distribution,
+            parameter=event.parameter or _NO_PARAMETER,
+            taken=event.taken,
+            rows_taken=event.rows_taken,
+            alive_units=event.alive_units,
+        )
+        if self._trace.has_actors:  # With one thread, positions and times are the same.
+            self._renumber(op)
+        return op
+
+    def _renumber(self, op: Op) -> None:
+        """Turn the positions in an op's layer call or distribution into times."""
+        # A layer whose weight is no parameter is known by a hash, and not by a position.
+        if op.layer_call and 0 <= op.layer < len(self._times):
+            op.layer_call = op.layer_call._replace(layer=self._times[op.layer])
+        if op.distribution:
+            parameters = op.distribution.parameters
+            for name, position in parameters.items():
+                parameters[name] = self._times[position]
+
+    def _linked_backward(self, event: BackwardEvent) -> Backward:
+        reached = {}
+        for position in sorted(event.gradients):
+            op = self._trace.ops[self._times[position]]
+            reached[op] = event.gradients[position]
+        return Backward(
+            time=event.time,
+            site=event.site,
+            losses=self._ops_at(event.losses),
+            reached=reached,
+            gradient_sizes=self._keyed_by_time(event.gradient_sizes),
+            prior_gradient_sizes=self._keyed_by_time(event.prior_gradient_sizes),
+        )
+
+    def _ops_at(self, positions: Iterable[int]) -> list[Op]:
+        return [self._trace.ops[self._times[position]] for position in positions]
+
+    def _keyed_by_time(self, by_position: dict[int, _Value]) -> dict[int, _Value]:
+        return {self._times[position]: value for position, value in by_position.items()}

@@ -170,10 +170,12 @@ def _shuffles(trace: Trace) -> list[tuple[int, Array]]:
     for op in trace.ops.values():
         if op.name in ("getitem", "index_select"):
             seen += [
-                (op.time, each) for each in (op.details.get("index"), op.parents[-1].packed) if each
+                (op.time, each)
+                for each in (op.arguments.array_index, op.parents[-1].packed)
+                if each
             ]
     arrays = [
-        (time, unpacked(each)) for time, each in seen if each[0][1] in "iu" and len(each[1]) == 1
+        (time, unpacked(each)) for time, each in seen if each.kind in "iu" and len(each.shape) == 1
     ]
     return sorted(
         (

@@ -24,11 +24,13 @@ def closed_gate(facts: Facts) -> ClosedGate | None:
     found = []
     for site, closed in {gate.site: gate.closed for gate in facts.trace.gates}.items():
         for each in closed:
-            (step, count), since = each["first"], each["since"]
-            rate = (each["count"] - count) / max(1, since - step)
-            opens_at = since + each["gap"] / rate if rate > 0 else None
-            if each["tests"] >= thresholds.MIN_REPEATS:
+            since = each.nearest_step
+            rate = (each.nearest_count - each.first_count) / max(1, since - each.first_step)
+            opens_at = since + each.gap / rate if rate > 0 else None
+            if each.times_tested >= thresholds.MIN_REPEATS:
                 found.append(
-                    ClosedGate(site, each["count"], each["limit"], since, each["stalled"], opens_at)
+                    ClosedGate(
+                        site, each.nearest_count, each.limit, since, each.is_stalled, opens_at
+                    )
                 )
     return max(found, key=lambda gate: (gate.is_stalled, gate.opens_at or 0), default=None)

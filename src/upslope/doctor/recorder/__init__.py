@@ -17,10 +17,11 @@ OLDEST_TORCH = 2
 def install() -> None:
     from ...portable.import_hooks import after_import
     from . import envs, episodes, headless, old_gym, recording, write_guard
+    from .events import Asides
 
     def refuse_old_torch(torch: Any) -> None:
         if int(torch.__version__.partition(".")[0]) < OLDEST_TORCH:
-            recording.current().add("aside", "old torch", str(torch.__version__))
+            recording.current().add(Asides(old_torch=str(torch.__version__)))
             os._exit(1)
 
     def watch_torch(_: object) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from . import tensors
+from .events import DistributionCall
 from .recording import Recording, current, site, span, users_frame
 
 _METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
@@ -65,9 +66,10 @@ def _record(recording: Recording, distribution: Any, name: str, given: Any, resu
         if key != "_param":
             own[key] = graph.known(tensor) or graph.add(made, tensor, sources, line, {})
     if name != "__init__":
+        nodes = {key: tag.node for key, tag in own.items()}
         details = {
-            "family": family.__name__,
-            "transforms": transforms,
-            "parameters": {key: tag.node for key, tag in own.items()},
+            "distribution": DistributionCall(
+                family=family.__name__, transforms=transforms, parameters=nodes
+            )
         }
         graph.add(name, result, [*own.values(), *arguments], line, details)

@@ -17,7 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .recording import SETTINGS, Recording, current, is_users
+from .events import Asides, EnvDescription
+from .recording import Recording, current, is_users
+from .settings import SETTINGS
 
 RESULTS = "experiments.jsonl"
 """Each line has a rule's name, or * for all the rest, and its result. The last one is empty."""
@@ -64,7 +66,7 @@ class Watched:
 class EnvCopies:
     def __init__(self) -> None:
         self._watched: dict[int, Watched | None] = {}
-        self._is_done = not SETTINGS.get("experiment_seconds")
+        self._is_done = not SETTINGS.experiment_seconds
 
     def after_call(self, env: Any, result: Any) -> None:
         watched = None if self._is_done else self._watched.get(id(env))
@@ -83,7 +85,7 @@ class EnvCopies:
 
         files = [_file_of(type(layer)) for layer in layers_of(env)]
         self._watched[id(env)] = Watched(env, args, kwargs) if any(files) else None
-        current().add("aside", "env", _description(layers_of(env)))
+        current().add(Asides(env=_description(layers_of(env))))
 
     def before_step(self, recording: Recording, env: Any, args: Any, kwargs: Any) -> None:
         watched = None if self._is_done else self._watched.get(id(env))
@@ -112,24 +114,24 @@ def _file_of(kind: type) -> str | None:
     return next(filter(is_users, (each.__code__.co_filename for each in members)), None)
 
 
-def _description(layers: list[Any]) -> dict[str, Any]:
+def _description(layers: list[Any]) -> EnvDescription:
     """What `upslope check` could be given."""
     core = layers[-1]
     code = getattr(type(core).__init__, "__code__", None)
-    return {
-        "id": getattr(vars(core).get("spec"), "id", None) if hasattr(core, "__dict__") else None,
-        "file": _file_of(type(core)),
-        "class": type(core).__qualname__,
-        "arguments": list(getattr(code, "co_varnames", ())[1 : getattr(code, "co_argcount", 0)]),
-        "has_spaces": all(hasattr(core, name) for name in ("observation_space", "action_space")),
-    }
+    return EnvDescription(
+        id=getattr(vars(core).get("spec"), "id", None) if hasattr(core, "__dict__") else None,
+        file=_file_of(type(core)),
+        class_name=type(core).__qualname__,
+        arguments=list(getattr(code, "co_varnames", ())[1 : getattr(code, "co_argcount", 0)]),
+        has_spaces=all(hasattr(core, name) for name in ("observation_space", "action_space")),
+    )
 
 
 def _fork(watched: Watched) -> None:
     """Twice, so that the script has no child that it did not start. Of its workers, one does."""
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-        results = os.open(Path(SETTINGS["traces"], RESULTS), flags)
+        results = os.open(Path(SETTINGS.traces, RESULTS), flags)
     except FileExistsError:
         return
     with warnings.catch_warnings():
@@ -162,7 +164,7 @@ def _experiment(watched: Watched, results: int) -> None:
         os.write(results, f"{json.dumps(line, default=lambda each: each.tolist())}\n".encode())
 
     try:
-        resource, seconds = Snapshot(watched.env).resource, SETTINGS["experiment_seconds"]
+        resource, seconds = Snapshot(watched.env).resource, SETTINGS.experiment_seconds
         if resource:
             send("*", Skip(f"the env holds {resource}, so it is left alone"))
             return

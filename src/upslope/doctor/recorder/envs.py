@@ -10,6 +10,7 @@ from typing import Any
 
 from . import episodes, lines, watch
 from .env_copy import EnvCopies
+from .events import Asides, ContinuousActions, EnvStep, Overshoot, RecordedObservation, Reset
 from .recording import Recording, current, fingerprints, packed, site
 from .transitions import about, first_observation, flat, transition
 
@@ -155,7 +156,10 @@ def _before_step(recording: Recording, method: Any, env: Any, given: list[Any]) 
             found = overshoot(method, env, given[0])
             if found:
                 envs.probes += 1
-                recording.add("overshoot", site(), *found)
+                value, low, high, matters = found
+                recording.add(
+                    Overshoot(site=site(), value=value, low=low, high=high, changes_outcome=matters)
+                )
         return flat(given[-1], 1) if envs.depth == 1 else None
     except Exception:
         recording.trouble()
@@ -167,40 +171,38 @@ def _record(recording: Recording, env: Any, name: str, action: Any, result: Any,
     try:
         if name == "reset":
             first, _ = first_observation(result)
-            recording.add("reset", site(), number, _observation(first, 1))
+            recording.add(Reset(site=site(), env=number, observation=_observation(first, 1)))
             return
-        outcome = _outcome(env, result)
-        if outcome is None:
+        step = _step_event(recording, env, number, action, result, raw)
+        if step is None:
             envs.impostors.add(type(env))
             return
-        _note_rewards(recording, outcome)
-        place = watch.of(recording).place()
-        outcome.update(
-            place=place, backwards=recording.backwards, is_taped=not recording.is_resting, raw=raw
-        )
         if (
             action is not None
             and not envs.action_size
             and ((action % 1).any() or (not recording.steps and _bounds(env)))
         ):
-            envs.action_size = action.size // outcome["reward"][1][0]
-            recording.add("aside", "actions", (envs.action_size, _bounds(env)))
-        recording.add("step", site(), number, None if action is None else packed(action), outcome)
+            envs.action_size = action.size // step.num_envs
+            recording.add(
+                Asides(
+                    continuous_actions=ContinuousActions(size=envs.action_size, bounds=_bounds(env))
+                )
+            )
+        recording.add(step)
         recording.stepped()
-        envs.transitions += outcome["reward"][1][0]
-        recording.watch.after_env_step(place)
+        envs.transitions += step.num_envs
+        recording.watch.after_env_step(step.place)
         recording.flush_if_due()
     except Exception:
         recording.trouble()
 
 
-def _note_rewards(recording: Recording, outcome: dict[str, Any]) -> None:
-    envs, (dtype, (count,), rewards) = recording.envs, outcome["reward"]
+def _note_rewards(recording: Recording, rewards: Any, ends: Any) -> bool:
+    envs = recording.envs
     if len(envs.outcomes) < 2:
-        envs.outcomes.add((rewards, outcome["ends"][2][:count]))
+        envs.outcomes.add((rewards.tobytes(), ends[0].tobytes()))
     raw, envs.raw_reward = envs.raw_reward, None
-    first = sys.modules["numpy"].frombuffer(rewards, dtype)[0]
-    outcome["is_rescaled"] = raw is not None and bool(abs(raw - first) > _ROUNDING * abs(raw))
+    return raw is not None and bool(abs(raw - rewards[0]) > _ROUNDING * abs(raw))
 
 
 def _bounds(env: Any) -> list[list[float]] | None:
@@ -210,7 +212,9 @@ def _bounds(env: Any) -> list[list[float]] | None:
     return [side[0].tolist() for side in sides if side is not None and is_continuous] or None
 
 
-def _outcome(env: Any, result: Any) -> dict[str, Any] | None:
+def _step_event(
+    recording: Recording, env: Any, number: int, action: Any, result: Any, raw: Any
+) -> EnvStep | None:
     found = transition(result)
     if found is None:
         return None
@@ -221,15 +225,23 @@ def _outcome(env: Any, result: Any) -> dict[str, Any] | None:
             final = about(info, env_index, num_envs, key)
             if final is not None:
                 finals[env_index] = _observation(final, 1)
-    return {
-        "observation": _observation(observation, num_envs),
-        "reward": packed(reward),
-        "ends": packed(ends),
-        "finals": finals,
-        "gym": hasattr(env, "observation_space") and hasattr(type(env), "unwrapped"),
-        "vector": num_envs > 1 or hasattr(env, "num_envs"),
-        "fills": hasattr(env, "num_envs") and _resets_on_next_step(env),
-    }
+    return EnvStep(
+        site=site(),
+        env=number,
+        action=None if action is None else packed(action),
+        observation=_observation(observation, num_envs),
+        rewards=packed(reward),
+        ends=packed(ends),
+        final_observations=finals,
+        raw_observation=raw,
+        is_reward_rescaled=_note_rewards(recording, reward, ends),
+        is_gym=hasattr(env, "observation_space") and hasattr(type(env), "unwrapped"),
+        is_vector=num_envs > 1 or hasattr(env, "num_envs"),
+        resets_on_next_step=hasattr(env, "num_envs") and _resets_on_next_step(env),
+        place=watch.of(recording).place(),
+        backward_passes=recording.backwards,
+        is_taped=not recording.is_resting,
+    )
 
 
 def _resets_on_next_step(env: Any) -> bool:
@@ -242,8 +254,9 @@ def _resets_on_next_step(env: Any) -> bool:
     return "NEXT_STEP" in getattr(mode, "name", "")
 
 
-def _observation(value: Any, num_envs: int) -> Any:
+def _observation(value: Any, num_envs: int) -> RecordedObservation | None:
     rows = flat(value, num_envs)
     if rows is None:
         return None
-    return fingerprints(rows), packed(rows) if rows.shape[1] <= MAX_OBSERVATION else None
+    values = packed(rows) if rows.shape[1] <= MAX_OBSERVATION else None
+    return RecordedObservation(states=fingerprints(rows), values=values)

@@ -14,11 +14,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from .recording import SETTINGS
+from .settings import SETTINGS
 from .transitions import transition
 
 SUFFIX = ".episodes"
-IS_ON = "seed" in SETTINGS
+IS_ON = SETTINGS.seed is not None
 
 
 class _Tally:
@@ -95,13 +95,13 @@ def _end(tally: _Tally, index: int) -> None:
 def _note(steps: int, total: float) -> None:
     """A line with no steps marks a process's first step."""
     if not _began():
-        _files[os.getpid()] = Path(SETTINGS["traces"], f"{os.getpid()}{SUFFIX}").open("a", 1)  # noqa: SIM115
+        _files[os.getpid()] = Path(SETTINGS.traces, f"{os.getpid()}{SUFFIX}").open("a", 1)  # noqa: SIM115
     _files[os.getpid()].write(f"{time.time()} {steps} {total}\n")
 
 
 def shift_seeds(torch: Any) -> None:
     """Makes each run another, whether or not the script seeds torch. Its other seeds may define
     its task, and are left alone."""
-    seed, shift = torch.manual_seed, SETTINGS["seed"]
+    seed, shift = torch.manual_seed, SETTINGS.seed or 0
     seed(shift)
     torch.manual_seed = torch.random.manual_seed = lambda own: seed((int(own) + shift) % 2**63)

@@ -10,8 +10,10 @@ import functools
 import operator
 from typing import Any, Iterator
 
+from . import events
 from .peek import nodes_of, peek_number
-from .recording import SETTINGS, Recording
+from .recording import Recording
+from .settings import SETTINGS
 
 _ORDERS: dict[type, Any] = {
     ast.Lt: operator.lt,
@@ -28,7 +30,7 @@ there, and in that many steps at least."""
 @functools.lru_cache(maxsize=None)
 def gates_of(filename: str) -> dict[int, Gate]:
     """By each line of its condition."""
-    wanted = {line: value for file, line, value in SETTINGS.get("gates", ()) if file == filename}
+    wanted = {line: value for file, line, value in SETTINGS.gates if file == filename}
     found: dict[int, Gate] = {}
     for node in nodes_of(filename) if wanted else ():
         if isinstance(node, ast.If) and node.lineno in wanted:
@@ -52,7 +54,7 @@ class Gate:
     def __init__(self, site: tuple[str, int], test: Any, wanted: bool) -> None:
         self._site = site
         self._required = dict(_required(test, wanted))
-        self._nearest: dict[Any, dict[str, Any]] = {}
+        self._nearest: dict[Any, events.ClosedComparison] = {}
         self._noted = -1
 
     def note(self, recording: Recording, frame: Any, returned: Any) -> None:
@@ -68,16 +70,29 @@ class Gate:
                 was_open |= self._nearest.pop(test, None) is not None
                 continue
             count, limit = sorted([left, right])
-            near = self._nearest.setdefault(test, {"first": (steps, count), "gap": float("inf")})
-            if limit - count < near["gap"]:
-                near.update(gap=limit - count, count=count, limit=limit, since=steps)
-            near["tests"] = near.get("tests", 0) + 1
-            patience = max(_STALLED_STEPS, _STALLED_FACTOR * near["since"])
-            near["stalled"] = steps >= patience and near["tests"] >= _STALLED_FACTOR
-        closed = [dict(each) for each in self._nearest.values()]
-        stalled = any(each["stalled"] for each in closed)
+            near = self._nearest.get(test)
+            if near is None:
+                if not limit - count < float("inf"):
+                    continue
+                near = events.ClosedComparison(
+                    first_step=steps,
+                    first_count=count,
+                    nearest_step=steps,
+                    nearest_count=count,
+                    limit=limit,
+                    times_tested=0,
+                    is_stalled=False,
+                )
+            if limit - count < near.gap:
+                near = near._replace(nearest_step=steps, nearest_count=count, limit=limit)
+            tests = near.times_tested + 1
+            patience = max(_STALLED_STEPS, _STALLED_FACTOR * near.nearest_step)
+            is_stalled = steps >= patience and tests >= _STALLED_FACTOR
+            self._nearest[test] = near._replace(times_tested=tests, is_stalled=is_stalled)
+        closed = list(self._nearest.values())
+        stalled = any(each.is_stalled for each in closed)
         if was_open or (closed and (stalled or steps > 1.05 * self._noted)):
             self._noted = steps
-            recording.add("gate", self._site, closed)
+            recording.add(events.Gate(site=self._site, closed=closed))
         if stalled:
             recording.finish()

@@ -12,6 +12,7 @@ import sys
 from collections import deque
 from typing import Any, NamedTuple
 
+from .events import Line, Stored
 from .gates import Gate, gates_of
 from .peek import nodes_of, peek
 from .recording import Recording, as_array, is_users, packed
@@ -110,7 +111,7 @@ class Lines:
                 ]
                 for nodes in (statement.factors, statement.arguments)
             )
-            self._recording.add("line", statement.site, factors, arguments)
+            self._recording.add(Line(site=statement.site, factors=factors, arguments=arguments))
         again = last == self._recording.steps
         stored = []
         for target in statement.stores:
@@ -122,7 +123,7 @@ class Lines:
                 stored.append(_numbers(part, only_indices=again))
         if any(part is not None for part in stored):
             self.notes += 1
-            self._recording.add("stored", statement.site, stored)
+            self._recording.add(Stored(site=statement.site, values=stored))
 
 
 def _numbers(value: Any, only_indices: bool) -> Any:

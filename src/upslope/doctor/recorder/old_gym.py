@@ -9,7 +9,9 @@ import types
 from contextlib import suppress
 from typing import Any
 
-from .recording import SETTINGS, current
+from .events import Asides
+from .recording import current
+from .settings import SETTINGS
 
 _RENAMED_WRAPPERS = {
     "FrameStack": "FrameStackObservation",
@@ -23,7 +25,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         # Libraries look for `gym` to learn whether it is there. Only the script's need counts.
-        if name.partition(".")[0] != "gym" or not SETTINGS["imports_gym"]:
+        if name.partition(".")[0] != "gym" or not SETTINGS.imports_gym:
             return None
         if not importlib.util.find_spec("gymnasium") or _real(name) is None:
             return None
@@ -36,7 +38,7 @@ class _Finder:
         return module
 
     def exec_module(self, module: Any) -> None:
-        name, four_values = module.__name__, SETTINGS["four_values"]
+        name, four_values = module.__name__, SETTINGS.four_values
         if four_values and name in ("gym", "gym.core"):
             vars(module).update({cls.__name__: cls for cls in _OLD_CLASSES})
         if name.startswith("gym.wrappers"):
@@ -47,7 +49,7 @@ class _Finder:
         elif name == "gym.utils.seeding" and four_values:
             module.np_random = _old_generator
         elif name == "gym":
-            current().add("aside", "stand-in", 4 if four_values else 5)
+            current().add(Asides(stand_in_values=4 if four_values else 5))
             _add_old_attributes()
             module.__version__ = "0.21.0" if four_values else "0.26.2"
             module.make = _make
@@ -99,7 +101,7 @@ def _add_wrappers(module: Any) -> None:
     names = {name: name for name, value in vars(real).items() if isinstance(value, type)}
     for old, new in {**names, **_RENAMED_WRAPPERS}.items():
         wrapper = getattr(real, new, None)
-        setattr(module, old, for_four_values(wrapper) if SETTINGS["four_values"] else wrapper)
+        setattr(module, old, for_four_values(wrapper) if SETTINGS.four_values else wrapper)
     vars(module).update(dict.fromkeys(_VIDEO_WRAPPERS, lambda env, *_, **__: env))
 
 
@@ -111,7 +113,7 @@ def _make(id: str, **options: Any) -> Any:
             importlib.import_module("ale_py")
     if id not in gymnasium.registry and "-v" in id:
         id = id.rpartition("-v")[0]  # Gymnasium then takes its newest version.
-    if not SETTINGS["four_values"]:
+    if not SETTINGS.four_values:
         return gymnasium.make(id, **options)
     spec = gymnasium.registry.get(id)
     creator = spec and spec.entry_point
@@ -261,7 +263,7 @@ class _VectorEnv:
 
     def reset(self, **options: Any) -> Any:
         result = self._envs.reset(**options)
-        return result[0] if SETTINGS["four_values"] else result
+        return result[0] if SETTINGS.four_values else result
 
     def step(self, actions: Any) -> Any:
         observations, rewards, terminated, truncated, info = self._envs.step(actions)
@@ -273,7 +275,7 @@ class _VectorEnv:
                 infos[index]["episode"] = {key: each[index] for key, each in ending.items()}
             infos[index]["terminal_observation"] = finals[index]
             infos[index]["TimeLimit.truncated"] = not terminated[index]
-        if SETTINGS["four_values"]:
+        if SETTINGS.four_values:
             return observations, rewards, done, infos
         if done.any():
             info.update(final_observation=finals, final_info=[each or None for each in infos])

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as before_ste
 from torch.utils.hooks import unserializable_hook
 
 from . import watch
+from .events import Asides, Move, MoveSize, OpEvent, OptimizerStep, ParameterOrigin
 from .recording import Recording, as_array, current, packed, site, stack
 
 _CHECKSUM_SAMPLES = 256
@@ -87,10 +88,17 @@ class Parameters:
         known = self._known.get(id(tensor))
         if known is None or known.tensor() is not tensor:
             shared = tensor.is_shared()  # type: ignore[no-untyped-call]
-            details = {"shared": shared, "stack": _birth(tensor), "address": id(tensor)}
+            origin = ParameterOrigin(stack=_birth(tensor), is_shared=shared, address=id(tensor))
             live = tensor.requires_grad
-            event = (), made_at(tensor) or line, tuple(tensor.shape), live, None, details
-            known = _Parameter(tensor, self._recording.add("op", "parameter", *event))
+            event = OpEvent(
+                name="parameter",
+                parents=(),
+                site=made_at(tensor) or line,
+                shape=tuple(tensor.shape),
+                requires_grad=live,
+                parameter=origin,
+            )
+            known = _Parameter(tensor, self._recording.add(event))
             self._known[id(tensor)] = known
             if live:
                 hook = functools.partial(known.keep, self)
@@ -164,11 +172,14 @@ class Parameters:
                 with np.errstate(all="ignore"):
                     change = values - known.values
                     along = np.sum(change * _or_zero(known.gradient))
-                    sizes[known.node] = float(np.sum(change**2)), float(np.sum(known.values**2))
+                    sizes[known.node] = MoveSize(
+                        squared_change=float(np.sum(change**2)),
+                        squared_values=float(np.sum(known.values**2)),
+                    )
                 moved[known.node], known.values = float(along), values.copy()
                 known.unused = False
         if moved:
-            self._recording.add("moved", moved, sizes)
+            self._recording.add(Move(along_gradient=moved, sizes=sizes))
             self._recording.weights_moved = True
             self._recording.moves += 1
 
@@ -220,8 +231,16 @@ def _note_step(recording: Recording, optimizer: Any) -> None:
             for tensor in group["params"]
         }
     rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
-    sites = line, made_at(optimizer), recording.cleared_at
-    recording.add("optimizer", *sites, type(optimizer).__name__, rate, held)
+    recording.add(
+        OptimizerStep(
+            site=line,
+            built_at=made_at(optimizer),
+            cleared_at=recording.cleared_at,
+            name=type(optimizer).__name__,
+            rate=rate,
+            gradient_sizes=held,
+        )
+    )
     parameters.may_have_moved = recording.learned = True
 
 
@@ -258,7 +277,7 @@ def _note_clearing(_: object) -> None:
 
 def _count_optimizer(_: object) -> None:
     current().optimizers += 1
-    current().add("aside", "optimizer", stack())
+    current().add(Asides(optimizer_stack=stack()))
 
 
 def _note_copies() -> None:

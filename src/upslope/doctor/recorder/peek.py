@@ -9,8 +9,9 @@ import numbers
 import operator
 import sys
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
+from .events import Loop
 from .recording import as_array, is_users
 
 _ARITHMETIC: dict[type, Any] = {
@@ -20,13 +21,6 @@ _ARITHMETIC: dict[type, Any] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
 }
-
-
-class Loop(NamedTuple):
-    done: float
-    total: float
-    site: tuple[str, int]
-    """Of the loop or, if a library runs it, of the user's call."""
 
 
 @functools.lru_cache(maxsize=None)
@@ -100,7 +94,7 @@ def outermost_loop() -> Loop | None:
             if site is None or counts is None or counts[0] < 0 or counts[1] <= 0:
                 return None
             site = (filename, loop.lineno) if is_users(filename) else site
-            return Loop(min(counts), counts[1], site)
+            return Loop(rounds_done=min(counts), rounds=counts[1], site=site)
     return None
 
 

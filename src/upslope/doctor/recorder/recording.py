@@ -1,16 +1,10 @@
-"""One thread's trace: a file of events, each a tuple of plain values that starts with a clock.
-
-An event is known by its position in the trace. Arrays are written as `(dtype, shape, bytes)`, so
-that the reader need not have the writer's NumPy.
-"""
+"""One thread's trace: a file of events, each known by its position."""
 
 from __future__ import annotations
 
 import atexit
 import functools
-import json
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -21,7 +15,10 @@ from collections import Counter, deque
 from pathlib import Path
 from typing import Any, NoReturn
 
-SETTINGS: dict[str, Any] = json.loads(os.environ.get("UPSLOPE_DOCTOR", "{}"))
+from .events import Asides, Event, Packed, Span, Trouble
+from .settings import SETTINGS
+from .trace_file import ThreadProgress, append_events, append_progress
+
 STOP_SIGNAL = signal.SIGURG if os.name == "posix" else signal.SIGINT
 """Ends all recording. A process without the recorder ignores SIGURG."""
 _BATCH = 2000
@@ -50,14 +47,14 @@ class Recording:
         self.cleared_at: tuple[str, int] | None = None
         """The latest call of `zero_grad`."""
         self.finished = False
-        self._pending: deque[tuple[Any, ...]] = deque()
+        self._pending: deque[tuple[int, Event]] = deque()
         self._flushed = time.monotonic()
         self._writing = threading.Lock()
         self._name = f"{time.monotonic_ns()}-{os.getpid()}"
 
-    def add(self, *event: Any) -> int:
+    def add(self, event: Event) -> int:
         if not self.finished:
-            self._pending.append((time.monotonic_ns(), *event))
+            self._pending.append((time.monotonic_ns(), event))
             if len(self._pending) >= _BATCH:
                 self.flush()
         self.count += 1
@@ -87,22 +84,28 @@ class Recording:
             finally:
                 self._writing.release()
 
-    def _write(self, events: list[tuple[Any, ...]]) -> None:
-        path = Path(SETTINGS["traces"], self._name)
-        with path.with_suffix(".trace").open("ab") as file:
-            pickle.dump(events, file, protocol=4)
-            self.size = file.tell()
-        if self.count >= SETTINGS["max_events"] or self.size >= SETTINGS["max_bytes"]:
+    def _write(self, events: list[tuple[int, Event]]) -> None:
+        path = Path(SETTINGS.traces, self._name)
+        self.size = append_events(path.with_suffix(".trace"), events)
+        if self.count >= SETTINGS.max_events or self.size >= SETTINGS.max_bytes:
             self.finished = True
         self.paused += self.finished
-        counts = self.count, self.steps, self.attempts, self.updates, self.moves, self.optimizers
-        with path.with_suffix(".progress").open("a") as file:
-            print(*counts, int(self.finished), int(self.stops_itself), file=file)
+        progress = ThreadProgress(
+            events=self.count,
+            env_steps=self.steps,
+            attempts=self.attempts,
+            updates=self.updates,
+            moves=self.moves,
+            optimizers=self.optimizers,
+            finished=int(self.finished),
+            stops_itself=int(self.stops_itself),
+        )
+        append_progress(path.with_suffix(".progress"), progress)
         self._flushed = time.monotonic()
 
     def trouble(self) -> None:
         """Keep a failure of the recorder from the script, and tell the analysis."""
-        self.add("trouble", traceback.format_exc(limit=-2))
+        self.add(Trouble(traceback=traceback.format_exc(limit=-2)))
 
 
 _recordings: dict[int, Recording] = {}
@@ -133,14 +136,14 @@ def _stop_all(*_: Any) -> None:
 def _mark_crash(event: str, _: Any) -> None:
     """A traceback alone may be one that the script has handled."""
     if event == "sys.excepthook":
-        os.write(2, f"\n{SETTINGS['crash_mark']}\n".encode())
-        current().add("aside", "crashed", True)
+        os.write(2, f"\n{SETTINGS.crash_mark}\n".encode())
+        current().add(Asides(has_crashed=True))
 
 
 def _mark_end() -> None:
     recording = current()
     if recording.watch and not recording.finished:
-        recording.add("aside", "ended", True)
+        recording.add(Asides(has_ended=True))
         recording.watch.milestone()
     _flush_all()
 
@@ -164,10 +167,10 @@ def install() -> None:
 @functools.lru_cache(maxsize=None)
 def is_users(filename: str) -> bool:
     """Whether it is in the copy, or in the real folder, as after `pip install --editable`."""
-    libraries = SETTINGS["scratch"], os.path.dirname(os.__file__)  # noqa: PTH120
+    libraries = SETTINGS.scratch, os.path.dirname(os.__file__)  # noqa: PTH120
     installed = filename.startswith(libraries) or "-packages/" in filename
-    at_home = filename.startswith(SETTINGS["folder"] + os.sep) and not installed
-    return at_home or filename.startswith(SETTINGS["copy"])
+    at_home = filename.startswith(SETTINGS.folder + os.sep) and not installed
+    return at_home or filename.startswith(SETTINGS.copy)
 
 
 def users_frame() -> Any:
@@ -184,7 +187,7 @@ def site() -> tuple[str, int] | None:
     return frame and (frame.f_code.co_filename, frame.f_lineno)
 
 
-def span(frame: Any) -> tuple[int, ...] | None:
+def span(frame: Any) -> Span | None:
     """The lines and columns of the expression that a frame is in, from Python 3.11 on."""
     if frame is None or not hasattr(frame.f_code, "co_positions"):
         return None
@@ -195,7 +198,7 @@ def span(frame: Any) -> tuple[int, ...] | None:
     return _spans[key][0]
 
 
-_spans: dict[tuple[int, int], tuple[tuple[int, ...] | None, Any]] = {}
+_spans: dict[tuple[int, int], tuple[Span | None, Any]] = {}
 
 
 def stack() -> tuple[tuple[str, int], ...]:
@@ -205,8 +208,8 @@ def stack() -> tuple[tuple[str, int], ...]:
     return tuple(line for line in lines if is_users(line[0]))
 
 
-def packed(array: Any) -> tuple[str, tuple[int, ...], bytes]:
-    return array.dtype.str, array.shape, array.tobytes()
+def packed(array: Any) -> Packed:
+    return Packed(dtype=array.dtype.str, shape=array.shape, data=array.tobytes())
 
 
 def fingerprints(rows: Any) -> list[int]:

@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import parameters, tensors, watch
+from .events import Asides, BackwardEvent, NumpyError, Stored
 from .recording import Recording, current, end_thread, is_users, packed, site, span
 
 _TORCH = Path(torch.__file__).parent
@@ -96,7 +97,15 @@ def _backward(recording: Recording, function: Any, args: Any, kwargs: Any) -> An
         return function(*args, **kwargs)
     finally:
         gradients, fresh = dict(watched.gradients), dict(watched.fresh)
-        recording.add("backward", line, losses, gradients, fresh, before)
+        recording.add(
+            BackwardEvent(
+                site=line,
+                losses=losses,
+                gradients=gradients,
+                gradient_sizes=fresh,
+                prior_gradient_sizes=before,
+            )
+        )
         watched.gradients.clear()
         watched.fresh.clear()
         watched.may_have_moved = recording.learned = True
@@ -108,7 +117,7 @@ def _noting_jit(compiler: Any) -> Any:
     @functools.wraps(compiler)
     def noted(*args: Any, **kwargs: Any) -> Any:
         if is_users(sys._getframe(1).f_code.co_filename):
-            current().add("aside", "jit", compiler.__name__)
+            current().add(Asides(uses_jit=True))
         return compiler(*args, **kwargs)
 
     return noted
@@ -121,14 +130,14 @@ def _noting_shuffle(permutation: Any) -> Any:
     def noted(*args: Any, **kwargs: Any) -> Any:
         order, recording = permutation(*args, **kwargs), current()
         if not recording.paused and order.ndim == 1 and order.dtype.kind == "i":
-            recording.add("stored", site() or ("", 0), [packed(order)])
+            recording.add(Stored(site=site() or ("", 0), values=[packed(order)]))
         return order
 
     return noted
 
 
 def _numpy_error(kind: str, _: int) -> None:
-    current().add("numpy", site(), kind)
+    current().add(NumpyError(site=site(), kind=kind))
 
 
 def _step_aside(tape: Tape, resting: bool) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from . import parameters
+from .events import Arguments, LayerCall, NetworkInput, OpEvent, Recurrence, Span
 from .recording import Recording, as_array, fingerprints, packed
 
 MAX_OUTPUT = 2**17
@@ -100,7 +101,7 @@ class Tensors:
         self._weights_kept: dict[Any, int] = {}
         self._wide_bytes = 0
         self._recurrent = False
-        self.span: tuple[int, ...] | None = None
+        self.span: Span | None = None
         """Of the call that is being recorded."""
 
     def known(self, tensor: Tensor) -> Tag | None:
@@ -126,8 +127,9 @@ class Tensors:
         if not outputs:
             tag = self.known(inputs[0]) if name in _EXITS and inputs else None
             if tag is not None and tag.layers:
-                event: Any = "exit", (tag.node,), call.site, None, False, None, {}, self.span
-                self._recording.add("op", *event)
+                self._recording.add(
+                    OpEvent(name="exit", parents=(tag.node,), site=call.site, span=self.span)
+                )
             return
         if inputs and result is inputs[0]:
             in_place = call.name.endswith("_") or call.kwargs.get("inplace")
@@ -140,17 +142,18 @@ class Tensors:
                     del self._tags[id(tensor)]
         whole = name not in ("setitem", "getitem")
         parents = [self.tag(tensor, call.site, call.made, whole) for tensor in inputs]
-        details = _arguments(name, call)
+        details: dict[str, Any] = {"module_site": call.made, "arguments": _arguments(name, call)}
         layers = None
         read = _layer_input(name, call, inputs)
         if read is not None:
-            layers = self._layer(name, read, inputs, parents, details)
-            self._widths[details["layer"]] = outputs[0].shape[-1] if outputs[0].ndim else 1
+            details["layer_call"] = layer_call = self._layer(name, read, inputs, parents, call)
+            layers = frozenset([layer_call.layer])
+            self._widths[layer_call.layer] = outputs[0].shape[-1] if outputs[0].ndim else 1
             if name in _RECURRENT:
                 self._recurrent = True
-                details.update(_memory(name, call, outputs))
+                memory = _memory(name, call, outputs)
         elif name == "relu" and outputs[0].ndim:
-            details["alive"] = packed(_alive(as_array(outputs[0])))
+            details["alive_units"] = packed(_alive(as_array(outputs[0])))
         moved = self._moves(name, call, parents, outputs)
         moved_rows = not moved and self._recurrent and _row_moves(name, call, parents, outputs)
         for position, output in enumerate(outputs):
@@ -159,7 +162,9 @@ class Tensors:
             elif moved_rows and position < len(moved_rows):
                 details = {**details, "rows_taken": packed(as_array(moved_rows[position]))}
             elif name in _RECURRENT:
-                details = {**details, "output": position}
+                details["layer_call"] = layer_call._replace(
+                    recurrence=memory._replace(output=position)
+                )
             self.add(name, output, parents, call.site, details, layers)
 
     def add(
@@ -187,8 +192,17 @@ class Tensors:
         value = packed(as_array(tensor)) if small else None
         nodes = tuple(parent.node for parent in parents)
         live = tensor.requires_grad
-        event = name, nodes, site, tuple(tensor.shape), live, value, details, self.span
-        node = self._recording.add("op", *event)
+        event = OpEvent(
+            name=name,
+            parents=nodes,
+            site=site,
+            span=self.span,
+            shape=tuple(tensor.shape),
+            requires_grad=live,
+            packed=value,
+            **details,
+        )
+        node = self._recording.add(event)
         if live and not hidden:
             hook = partial(_keep_gradient, self._parameters.gradients, node, small)
             tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
@@ -210,40 +224,44 @@ class Tensors:
         return tag
 
     def _layer(
-        self, name: str, read: Any, inputs: list[Tensor], parents: list[Tag], details: Any
-    ) -> frozenset[Any]:
+        self, name: str, read: Any, inputs: list[Tensor], parents: list[Tag], call: Call
+    ) -> LayerCall:
         self._parameters.notice_changes()
         weights = [tag.node for tensor, tag in zip(inputs, parents) if _is_parameter(tensor)]
         made_from = [tag.weight for tag in parents[1:2] if tag.weight and not weights]
         weights += [tag.node for tag in made_from]
-        details["layer"] = layer = weights[0] if weights else hash(details.get("made"))
-        details["recurrent"] = name in _RECURRENT
+        layer = weights[0] if weights else hash(call.made)
         candidates = [*(tag.tensor() for tag in made_from), *inputs]
         candidates = [each for each in candidates if _is_parameter(each)] or inputs[1:2]
         samples = self._parameters.samples(candidates[0])
-        details["checksum"] = zlib.crc32(samples.tobytes())
+        kept = network_input = None
         if self._recording.count >= self._weights_kept.get(layer, 0):
             self._weights_kept[layer] = self._recording.count + _WEIGHT_EVENTS
-            details["weights"] = packed(samples)
+            kept = packed(samples)
         for parent in parents:
             self._hidden |= parent.layers
         tag = self.known(read) if isinstance(read, Tensor) else None
         if tag is None or not tag.layers:
-            details.update(self._network_input(name, as_array(read)))
-        return frozenset([layer])
+            network_input = self._network_input(name, as_array(read))
+        return LayerCall(
+            layer=layer,
+            checksum=zlib.crc32(samples.tobytes()),
+            weights=kept,
+            network_input=network_input,
+        )
 
-    def _network_input(self, name: str, array: Any) -> dict[str, Any]:
+    def _network_input(self, name: str, array: Any) -> NetworkInput:
         indices = name in ("embedding", "getitem")
         axes = 0 if indices else int(name[4]) + 1 if name.startswith("conv") else 1
         rows = array.reshape(-1, *array.shape[array.ndim - axes :] or (1,))
         flat = rows.reshape(len(rows), -1)
-        details: dict[str, Any] = {"states": fingerprints(flat), "indices": indices}
+        values = None
         if flat.shape[1] <= NARROW_INPUT and flat.size <= MAX_OUTPUT:
-            details["input"] = packed(rows.astype(np.float32))
+            values = packed(rows.astype(np.float32))
         elif self._wide_bytes < WIDE_INPUT_BYTES:
-            details["input"] = packed(rows[:1].astype(np.float32))
+            values = packed(rows[:1].astype(np.float32))
             self._wide_bytes += 4 * flat.shape[1]
-        return details
+        return NetworkInput(states=fingerprints(flat), is_indices=indices, values=values)
 
     def _moves(self, name: str, call: Call, parents: list[Tag], outputs: list[Tensor]) -> Any:
         """Where each output element was in the inputs: the same call, made on their positions."""
@@ -284,16 +302,17 @@ def _row_moves(name: str, call: Call, parents: list[Tag], outputs: list[Tensor])
     return [each[..., 0] - 1 for each in moved] if whole else None
 
 
-def _memory(name: str, call: Call, outputs: list[Tensor]) -> dict[str, Any]:
+def _memory(name: str, call: Call, outputs: list[Tensor]) -> Recurrence:
     """The fingerprints of the hidden state that a recurrent layer took, and of the one it left."""
     cell, hidden = name.endswith("_cell"), within(call.args[1:2])
     if not hidden or not hidden[0].is_floating_point():  # A packed sequence.
-        return {}
-    details: dict[str, Any] = {"batch_first": not cell and bool(call.args[-1])}
+        return Recurrence()
+    batch_first = not cell and bool(call.args[-1])
     pair = [as_array(each if cell else each[-1]) for each in (hidden[0], outputs[0 if cell else 1])]
     if len(pair[0]) <= _MAX_MEMORIES:
-        details["memory"] = [fingerprints(each) for each in pair]
-    return details
+        before, after = (tuple(fingerprints(each)) for each in pair)
+        return Recurrence(batch_first=batch_first, memory_before=before, memory_after=after)
+    return Recurrence(batch_first=batch_first)
 
 
 def _is_parameter(tensor: Tensor | None) -> bool:
@@ -326,22 +345,21 @@ def _alive(activations: Any) -> Any:
     return activations.max(axis=tuple(set(range(activations.ndim)) - {axis}), initial=0) > 0
 
 
-def _arguments(name: str, call: Call) -> dict[str, Any]:
+def _arguments(name: str, call: Call) -> Arguments | None:
     def argument(position: int, keyword: str) -> Any:
         value = call.args[position] if len(call.args) > position else call.kwargs.get(keyword)
         if value is None or (isinstance(value, Tensor) and value.numel() != 1):
             return None
         return float(as_array(value).item())
 
-    details: dict[str, Any] = {"made": call.made} if call.made else {}
     if name == "clamp":
-        details["bounds"] = argument(1, "min"), argument(2, "max")
-    elif name in ("softmax", "log_softmax"):
-        details["dim"] = argument(1, "dim")
-    elif "dropout" in name:
-        details["share"] = argument(1, "p")
-    elif name == "batch_norm":
-        details["training"] = bool(argument(5, "training"))
-    elif name == "getitem" and isinstance(call.args[1], (np.ndarray, list)):
-        details["index"] = packed(np.array([as_array(part) for part in call.args[1]]))
-    return details
+        return Arguments(bounds=(argument(1, "min"), argument(2, "max")))
+    if name in ("softmax", "log_softmax"):
+        return Arguments(dim=argument(1, "dim"))
+    if "dropout" in name:
+        return Arguments(dropout_share=argument(1, "p"))
+    if name == "batch_norm":
+        return Arguments(uses_batch_statistics=bool(argument(5, "training")))
+    if name == "getitem" and isinstance(call.args[1], (np.ndarray, list)):
+        return Arguments(array_index=packed(np.array([as_array(part) for part in call.args[1]])))
+    return None

@@ -15,8 +15,10 @@ import traceback
 from collections import Counter
 from typing import Any, Callable
 
+from .events import Milestone, PlayAhead, Rest
 from .peek import outermost_loop
-from .recording import SETTINGS, Recording, stack
+from .recording import Recording, stack
+from .settings import SETTINGS
 
 _WARM_UP_STEPS = 2500
 """A script that draws no actions from its network, and has not learned by now, is warming up."""
@@ -53,7 +55,7 @@ class Watch:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._may_watch = (
-            SETTINGS["enough_seconds"] is not None
+            SETTINGS.enough_seconds is not None
             and threading.current_thread() is threading.main_thread()
             and multiprocessing.current_process().name == "MainProcess"
         )
@@ -114,8 +116,16 @@ class Watch:
         loop = outermost_loop()
         weights = recording.parameters
         idle, trained = (weights.idle_copies(), weights.trained()) if weights else ([], {})
-        counts = recording.backwards, max(recording.optimizer_steps.values(), default=0)
-        recording.add("milestone", *counts, loop and tuple(loop), trained, idle)
+        steps = max(recording.optimizer_steps.values(), default=0)
+        recording.add(
+            Milestone(
+                backward_passes=recording.backwards,
+                gradient_steps=steps,
+                loop=loop,
+                weights=trained,
+                idle_copies=idle,
+            )
+        )
         return loop
 
     def _warm_up(self) -> None:
@@ -129,15 +139,15 @@ class Watch:
             self._switch(resting=True)
 
     def _consider_enough(self) -> None:
-        recording, enough = self._recording, SETTINGS["enough_events"]
+        recording, enough = self._recording, SETTINGS.enough_events
         updated, self._updates = recording.updates > self._updates, recording.updates
         is_enough = updated and recording.count >= enough
         if not recording.stops_itself or self._learning is None:
-            if is_enough and recording.updates >= SETTINGS["updates"]:
+            if is_enough and recording.updates >= SETTINGS.updates:
                 recording.finish()
             return
         began, events = self._learning
-        is_late = time.monotonic() - began >= SETTINGS["enough_seconds"]
+        is_late = time.monotonic() - began >= (SETTINGS.enough_seconds or 0)
         if not recording.samples and recording.parameters.has_copy:  # It has a target network.
             is_enough = is_late or recording.count - events >= enough / 2
             is_enough &= recording.moves >= _BURST or recording.updates >= _BURST / 10
@@ -173,7 +183,7 @@ class Watch:
 
     def _has_more_to_show(self, loop: Any) -> bool:
         recording, (began, first) = self._recording, self._watching or (0.0, None)
-        waited, left = time.monotonic() - began, SETTINGS["deadline"] - time.time()
+        waited, left = time.monotonic() - began, SETTINGS.deadline - time.time()
         if left < 1:
             return False
         if time.monotonic() - self._arrived < _LEAST_SECONDS / 2:
@@ -181,21 +191,20 @@ class Watch:
         remaining = None
         if first and loop and loop.site != first.site:
             remaining = 0  # The training is over.
-        elif first and loop and loop.done > first.done:
-            remaining = waited * (loop.total - loop.done) / (loop.done - first.done)
+        elif first and loop and loop.rounds_done > first.rounds_done:
+            remaining = (
+                waited * (loop.rounds - loop.rounds_done) / (loop.rounds_done - first.rounds_done)
+            )
         ends_soon = remaining is not None and waited + remaining < _SHORT_RUN_SECONDS
         if not recording.samples and (waited < _LEAST_SECONDS or ends_soon):
             return True
-        if (
-            len(recording.envs.outcomes) == 1
-            and recording.envs.transitions < SETTINGS["long_search"]
-        ):
+        if len(recording.envs.outcomes) == 1 and recording.envs.transitions < SETTINGS.long_search:
             return True  # No reward has been found yet.
         gradient_steps = max(recording.optimizer_steps.values(), default=0)
-        if recording.parameters.idle_copies() and gradient_steps <= SETTINGS["longest_lag"]:
+        if recording.parameters.idle_copies() and gradient_steps <= SETTINGS.longest_lag:
             return True
         ahead = self._play_ahead()
-        recording.add("aside", "play ahead", ahead)
+        recording.add(PlayAhead(site=ahead))
         if ahead is None or waited < _LEAST_SECONDS:
             return ahead is not None
         return waited < _BLIND_SECONDS if remaining is None else bool(remaining < _OPTIMISM * left)
@@ -204,7 +213,7 @@ class Watch:
         """A line that would step an env, has not done so yet, and may still run."""
         frames = traceback.walk_stack(sys._getframe())
         running = {(each.f_code.co_filename, each.f_code.co_name): line for each, line in frames}
-        for file, first, last, function, reachable_until in SETTINGS.get("plays", ()):
+        for file, first, last, function, reachable_until in SETTINGS.plays:
             seen = any((file, line) in self._lines_seen for line in range(first, last + 1))
             if not seen and running.get((file, function), sys.maxsize) <= reachable_until:
                 return file, first
@@ -218,6 +227,6 @@ class Watch:
         if on_switch and self._watching:
             on_switch(resting)
         if resting:
-            recording.add("rest")
+            recording.add(Rest())
         elif recording.parameters:
             recording.parameters.catch_up()

@@ -23,7 +23,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from ...portable.import_hooks import after_import
 from .overlay import REFUSAL, Overlay, Place, error, native
-from .recording import SETTINGS
+from .settings import SETTINGS
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FLAGS_OF_MODES = {"w": os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_CREAT, "+": os.O_RDWR}
@@ -36,7 +36,7 @@ _Choice = Callable[[Place], str]
 
 @functools.lru_cache(maxsize=None)
 def _overlay() -> Overlay:
-    return Overlay(SETTINGS["folder"], SETTINGS["copy"], SETTINGS["scratch"], SETTINGS["tmp"])
+    return Overlay(SETTINGS.folder, SETTINGS.copy, SETTINGS.scratch, SETTINGS.tmp)
 
 
 class _Replacement:

@@ -110,8 +110,10 @@ def _in_replay(replay: Replay) -> Result:
     first = replay.ours[0]
     sites = [
         op.site
-        for op in ancestors([first.estimate], lambda op: op not in replay.outputs and op.live)
-        if op.live and op not in replay.outputs
+        for op in ancestors(
+            [first.estimate], lambda op: op not in replay.outputs and op.requires_grad
+        )
+        if op.requires_grad and op not in replay.outputs
     ]
     sites = [*sites[::-1], first.error.site]
     columns = float(np.median([each.columns for each in replay.ours]))
@@ -184,7 +186,7 @@ def _several_draws(facts: Facts, score: Op, draws: list[Op]) -> Fault | Skip:
 
 def _sites(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
     """Where the scored action was redrawn or changed, if torch did that."""
-    actions = [parent for parent in score.parents if not parent.live]
+    actions = [parent for parent in score.parents if not parent.requires_grad]
     changed = [
         op
         for op in ancestors(actions[-1:], lambda op: op.name != "sample")

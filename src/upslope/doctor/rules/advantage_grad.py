@@ -56,7 +56,7 @@ def check(facts: Facts) -> Result:
                     edits=[expressions.detach([(op, target)]) for target in _target_among(sides)],
                 )
             straight = op.name in _LINEAR and not (op.name == "mul" and len(sides) == 2)
-            if op.details.get("layer") in facts.critic or (sides and straight):
+            if op.applies_any(facts.critic) or (sides and straight):
                 linear.add(op)
     passes = min(len(facts.batches), 20)
     return Pass(
@@ -68,8 +68,8 @@ def check(facts: Facts) -> Result:
 
 def _target_among(sides: list[Op]) -> list[Op]:
     """The side with more arithmetic after the critic, which is where the rewards are added."""
-    tails = (ancestors([side], lambda op: op.live and "layer" not in op.details) for side in sides)
-    counts = [sum(op.live and op.name in ("add", "mul") for op in tail) for tail in tails]
+    tails = (ancestors([side], lambda op: op.requires_grad and not op.layer_call) for side in sides)
+    counts = [sum(op.requires_grad and op.name in ("add", "mul") for op in tail) for tail in tails]
     return [side for side, count in zip(sides, counts, strict=True) if count > min(counts)]
 
 
@@ -96,8 +96,8 @@ def _in_targets(replay: Replay) -> Result:
 
 def _is_pulled_apart(each: Estimates) -> bool:
     """A target may be a copy of the estimates with one column replaced. The others then cancel."""
-    behind = ancestors([each.target], lambda op: op.live and "layer" not in op.details)
-    calls = [op for op in behind if op.details.get("layer") in each.network]
+    behind = ancestors([each.target], lambda op: op.requires_grad and not op.layer_call)
+    calls = [op for op in behind if op.applies_any(each.network)]
     return any(
         each.backward.pulls(op)
         for op in calls
@@ -126,12 +126,14 @@ def _applied(facts: Facts, backward: Backward) -> bool:
     shared = facts.graph.body(facts.critic) & facts.graph.body(facts.policy)
     head = min(facts.critic & facts.trained or facts.critic)
     moves = [
-        move.time for move in facts.trace.moves if move.time > backward.time and head in move.along
+        move.time
+        for move in facts.trace.moves
+        if move.time > backward.time and head in move.along_gradient
     ]
     between = [
         each for each in facts.trace.backwards if moves and backward.time < each.time < moves[0]
     ]
-    return bool(shared) or all(each.held.get(head, 1) for each in between)
+    return bool(shared) or all(each.gradient_sizes.get(head, 1) for each in between)
 
 
 def _largest(backward: Backward, op: Op) -> float:

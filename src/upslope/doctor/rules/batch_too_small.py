@@ -39,7 +39,7 @@ def check(facts: Facts) -> Result:
         return Skip("the updates are small and long, but their gradients agree")
     envs = len(np.unique(facts.steps.env_indices[facts.trained_steps]))
     playing = facts.steps[int(facts.trained_steps[0])].site
-    made = [step.made for step in facts.trace.optimizer_steps[:1]]
+    made = [step.built_at for step in facts.trace.optimizer_steps[:1]]
     sites = facts.definitions.of_value(size / envs, [playing, *made], loops=True)
     episodes = len(np.unique(facts.steps.episodes[updates[0].start : updates[0].end]))
     sites = sites or facts.definitions.of_value(episodes, [playing], loops=True)
@@ -83,7 +83,7 @@ def _in_replay(facts: Facts, replay: Replay) -> Result:
     first = replay.ours[0]
     uses = [
         *(op.site for op in ancestors([first.estimate])),
-        *(each.made for each in facts.trace.optimizer_steps[:1]),
+        *(each.built_at for each in facts.trace.optimizer_steps[:1]),
     ]
     return Fault(
         "each gradient step follows the noise of a few rows",

@@ -19,7 +19,7 @@ _LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
 
 
 def check(facts: Facts) -> Result:
-    counts = {len(entry.details["states"]) for entry in facts.graph.passes}
+    counts = {len(entry.network_input.states) for entry in facts.graph.passes}
     counts |= {len(batch.rows) for batch in facts.batches}
     counts |= {update.end - update.start for update in facts.updates}
     losses = [loss for backward in facts.trace.backwards for loss in backward.losses]
@@ -75,7 +75,8 @@ def _crossed(op: Op, counts: set[int]) -> tuple[tuple[int, ...], ...] | None:
     left, right = op.parents[0], op.parents[-1]
     if op.name == "log_prob":  # A covariance has axes of its own.
         left = next(
-            (each for each in op.parents if each.time == op.details["parameters"].get("loc")), left
+            (each for each in op.parents if each.time == op.distribution_parameters.get("loc")),
+            left,
         )
     if op.name == "log_prob" and op.size <= max(left.size, right.size):
         return None

@@ -23,7 +23,7 @@ def check(facts: Facts) -> Result:
         return Skip("the loss has no clipped ratio for each step", applies=False)
     surrogate = batches[0].surrogate
     clamp = surrogate.clamps[0]
-    low, high = clamp.details["bounds"]
+    low, high = clamp.arguments.bounds
     sites = [*(op.site for op in surrogate.choices[:1]), clamp.site, *loss_sites(facts)]
     if low is not None and high is not None and not low < 1 < high:
         return Fault(

@@ -28,7 +28,7 @@ def check(facts: Facts) -> Result:
         return Skip("too few distinct states were seen")
     for behind, calls in layers.items():
         # The last third of the run: a unit that wakes up later does no harm.
-        masks = [unpacked(op.details["alive"]) for op in calls if "alive" in op.details]
+        masks = [unpacked(op.alive_units) for op in calls if op.alive_units]
         masks = [mask for mask in masks if mask.shape == masks[0].shape]
         late, early = (
             np.any(part, axis=0)

@@ -39,7 +39,7 @@ def check(facts: Facts) -> Result:
         return Skip("the entropy bonus is large, but the returns rise or have not yet varied")
     uses = [
         *(loss.site for loss in batch.backward.losses),
-        *(step.made for step in facts.trace.optimizer_steps[:1]),
+        *(step.built_at for step in facts.trace.optimizer_steps[:1]),
     ]
     factor = float(f"{ratio / thresholds.USUAL_ENTROPY:.1g}")
     old = abs(entropy.weight)
@@ -61,7 +61,7 @@ def _in_targets(facts: Facts, replay: Replay) -> Result:
     name = audit.fit.model.values if audit and audit.exact else ""
     if audit is None or not name.endswith(SOFT):
         return Skip("the targets have no entropy term", applies=False)
-    if {node for move in facts.trace.moves for node in move.along} - facts.parameters(
+    if {node for move in facts.trace.moves for node in move.along_gradient} - facts.parameters(
         facts.graph.calls
     ):
         return Skip("the entropy's weight is learned", applies=False)
@@ -90,7 +90,7 @@ def _in_targets(facts: Facts, replay: Replay) -> Result:
         {"ratio": ratio, "factor": factor},
         [
             *facts.definitions.of_value(
-                float(weight), [*uses, *(each.made for each in facts.trace.optimizer_steps[:1])]
+                float(weight), [*uses, *(each.built_at for each in facts.trace.optimizer_steps[:1])]
             ),
             *uses,
         ],

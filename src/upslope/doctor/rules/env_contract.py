@@ -21,7 +21,7 @@ def check(facts: Facts) -> Result:
     overruns = [step for step in steps if step.overrun]
     # An env that resets itself starts a new episode of some length. A finished one stays finished.
     if len(overruns) >= thresholds.MIN_REPEATS and (
-        _stays_finished(overruns) or facts.trace.env_steps[0].outcome["gym"]
+        _stays_finished(overruns) or facts.trace.env_steps[0].is_gym
     ):
         return Fault(
             "the env is stepped after its episode has ended",
@@ -49,7 +49,7 @@ def check(facts: Facts) -> Result:
         )
     for peer in facts.peers or [facts]:
         for over in peer.trace.overshoots:
-            if over.matters:
+            if over.changes_outcome:
                 return Fault(
                     "the env gets actions outside its space, and does not clip them",
                     f"it got {over.value:.3g} where it declares {over.low:g} to {over.high:g}, "

@@ -18,7 +18,7 @@ def check(facts: Facts) -> Result:
 
     if fault := _still_exploring(facts, places):
         return fault
-    if any(step.outcome["is_rescaled"] for step in facts.run.env_steps):
+    if any(step.is_reward_rescaled for step in facts.run.env_steps):
         return Skip("a wrapper changes the rewards, so returns may not be comparable")
     last = max((steps[-1] for steps in play.evaluations.values()), key=lambda step: step.time)
     earlier = [step for step in play.training if step.time < last.time]

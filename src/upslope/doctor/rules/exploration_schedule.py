@@ -95,7 +95,7 @@ def _at_the_end(shares: Array, random: Array) -> tuple[float, float]:
 
 def _sites(facts: Facts, condition_first: bool = False) -> list[Site | None]:
     found = facts.definitions.of_a_chance([*action_sites(facts), facts.play.training[-1].site])
-    made = [each.made for each in facts.trace.optimizer_steps[:1]]
+    made = [each.built_at for each in facts.trace.optimizer_steps[:1]]
     return [*(found[::-1] if condition_first else found), *made]
 
 

@@ -14,7 +14,7 @@ def check(facts: Facts) -> Result:
     graph, backwards = facts.graph, facts.trace.backwards
     if len(backwards) < 2:
         return Skip("too few backward passes were seen")
-    reached = {node for backward in backwards for node in backward.fresh}
+    reached = {node for backward in backwards for node in backward.gradient_sizes}
     trained = facts.acting & facts.trained
     subject = "policy" if facts.policy else "network"
     # An acting copy gets no gradient either, but it has a trained twin of the same shape.
@@ -28,7 +28,7 @@ def check(facts: Facts) -> Result:
     cut = {
         layer
         for layer in graph.body(used) - reached
-        if layer in graph.ops and graph.ops[layer].live
+        if layer in graph.ops and graph.ops[layer].requires_grad
     }
     # Other kinds of training stop gradients inside a network on purpose, as before an encoder.
     if cut and (facts.policy or not trained):
@@ -45,7 +45,7 @@ def check(facts: Facts) -> Result:
             around=not trained,
         )
 
-    held = {node for step in facts.trace.optimizer_steps for node in step.held}
+    held = {node for step in facts.trace.optimizer_steps for node in step.gradient_sizes}
     idle = facts.critic & held
     if (
         idle
@@ -63,13 +63,19 @@ def check(facts: Facts) -> Result:
             around=True,
         )
 
-    losses = facts.replay.actor_losses if facts.replay and "actions" in facts.trace.asides else []
+    losses = (
+        facts.replay.actor_losses if facts.replay and facts.trace.asides.continuous_actions else []
+    )
     if len(losses) >= thresholds.MIN_REPEATS and not any(
         _reaches_actor(facts, o.op) for _, o in losses
     ):
         backward, output = losses[0]
         behind = ancestors([output.op])
-        cuts = [op for op in behind if not op.live and any(p.live and p.layers for p in op.parents)]
+        cuts = [
+            op
+            for op in behind
+            if not op.requires_grad and any(p.requires_grad and p.layers for p in op.parents)
+        ]
         return Fault(
             "the critic's gradient does not reach the actor",
             f"in {len(losses)} passes that raise the critic's value, its action has no gradient",
@@ -90,8 +96,8 @@ def check(facts: Facts) -> Result:
         after, ends = set(scores), []
         for op in graph.ops.values():
             if op.time < backwards[0].time and not after.isdisjoint(op.parents):
-                after.update([op] if op.live else [])
-                ends += [] if op.live else [op]
+                after.update([op] if op.requires_grad else [])
+                ends += [] if op.requires_grad else [op]
         return Fault(
             "no gradient reaches the log-probabilities",
             f"they were computed, but got none in {len(backwards)} backward passes",
@@ -107,10 +113,10 @@ def check(facts: Facts) -> Result:
 
 
 def _reaches_actor(facts: Facts, value: Op) -> bool:
-    behind = ancestors([value], lambda op: op.live)
+    behind = ancestors([value], lambda op: op.requires_grad)
     critic = facts.graph.body(value.layers)
-    calls = [op for op in behind if op.live and "layer" in op.details]
-    return len({op.details["layer"] for op in calls} - critic) > 0
+    calls = [op for op in behind if op.requires_grad and op.layer_call]
+    return len({op.layer for op in calls} - critic) > 0
 
 
 def _in_loss(facts: Facts, head: int) -> bool:
@@ -147,7 +153,9 @@ def _breaks(facts: Facts, cut: set[int]) -> list[Op]:
     dropped = [
         op
         for op in before
-        if not op.live and op.name != "sample" and any(p.live_layers & cut for p in op.parents)
+        if not op.requires_grad
+        and op.name != "sample"
+        and any(p.live_layers & cut for p in op.parents)
     ]
     dropped = [op for op in dropped if op.layers or op.name == "exit"]
     scoring = [op for op in ours if op.name in ("log_prob", "log", "gather")]

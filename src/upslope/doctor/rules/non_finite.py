@@ -22,7 +22,7 @@ def check(facts: Facts) -> Result:
         (
             b
             for b in facts.trace.backwards
-            if not np.isfinite(sum(b.fresh.values())) or any(map(_broken, b.losses))
+            if not np.isfinite(sum(b.gradient_sizes.values())) or any(map(_broken, b.losses))
         ),
         None,
     )
@@ -34,7 +34,7 @@ def check(facts: Facts) -> Result:
         op = _origin(start)
         sites = [op.site]
         what = f"`{op.name}` makes it from finite inputs"
-        if not op.parents or "states" in op.details:
+        if not op.parents or op.enters_network:
             errors = [error for error in facts.trace.numpy_errors if error.time < op.time]
             paid = [
                 step
@@ -97,7 +97,7 @@ def _is_the_first_nan(facts: Facts, op: Op) -> bool:
 def _has_nan(op: Op) -> bool:
     return (
         op.packed is not None
-        and op.packed[0][1] == "f"
+        and op.packed.kind == "f"
         and bool(np.isnan(unpacked(op.packed)).any())
     )
 

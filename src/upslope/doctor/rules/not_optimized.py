@@ -15,9 +15,12 @@ from upslope.text import counted
 
 def check(facts: Facts) -> Result:
     trace, ops = facts.trace, facts.graph.ops
-    moved = {node for move in trace.moves for node in move.along}
+    moved = {node for move in trace.moves for node in move.along_gradient}
     pulled = Counter(
-        node for each in trace.backwards[:-1] for node, size in each.fresh.items() if size > 0
+        node
+        for each in trace.backwards[:-1]
+        for node, size in each.gradient_sizes.items()
+        if size > 0
     )
     if len(trace.optimizer_steps) >= thresholds.MIN_REPEATS and not _any_gradient(facts):
         return Fault(
@@ -63,13 +66,13 @@ def check(facts: Facts) -> Result:
         )
     workers = {peer.trace.process for peer in facts.peers if peer.batches}
     for step in trace.optimizer_steps[:1] if len(workers) > 1 else ():
-        private = [node for node in step.held if not ops[node].details["shared"]]
+        private = [node for node in step.gradient_sizes if not ops[node].parameter.is_shared]
         if private and set(private).isdisjoint(pulled):
             return Fault(
                 "each worker trains a private copy of the shared model",
                 f"{len(private)} of the optimizer's tensors are not in shared memory",
                 {"private_tensors": len(private)},
-                [step.made, step.site],
+                [step.built_at, step.site],
                 fix="Call `model.share_memory()` before you start the workers.",
                 around=True,
             )
@@ -84,23 +87,23 @@ def check(facts: Facts) -> Result:
 def _strays(facts: Facts, moved: set[int]) -> Fault | None:
     """An optimizer of look-alikes. The weights in use may get only zeros, if they start as such."""
     trace, ops = facts.trace, facts.graph.ops
-    reached = {node for each in trace.backwards for node in each.fresh}
-    held = {node for step in trace.optimizer_steps for node in step.held}
+    reached = {node for each in trace.backwards for node in each.gradient_sizes}
+    held = {node for step in trace.optimizer_steps for node in step.gradient_sizes}
     orphans = {ops[node].shape for node in reached - held - moved}
     idle = [
         step
         for step in trace.optimizer_steps
-        if step.held.keys().isdisjoint(reached | moved)
-        if {ops[node].shape for node in step.held if len(ops[node].shape) > 1} & orphans
+        if step.gradient_sizes.keys().isdisjoint(reached | moved)
+        if {ops[node].shape for node in step.gradient_sizes if len(ops[node].shape) > 1} & orphans
     ]
     if len(idle) < thresholds.MIN_REPEATS or len(facts.peers) > 1:
         return None
     return Fault(
         "the optimizer holds other tensors than those that the network uses",
-        f"in {len(idle):,} steps, none of its {len(idle[0].held)} tensors got a gradient, and "
-        "those of the same shapes that did never changed",
+        f"in {len(idle):,} steps, none of its {len(idle[0].gradient_sizes)} tensors "
+        "got a gradient, and those of the same shapes that did never changed",
         {"optimizer_steps": len(idle)},
-        [idle[0].made, idle[0].site],
+        [idle[0].built_at, idle[0].site],
         fix="Build the optimizer from the very tensors that `forward` reads, after any are "
         "replaced.",
     )
@@ -108,7 +111,7 @@ def _strays(facts: Facts, moved: set[int]) -> Fault | None:
 
 def _never_begins(facts: Facts) -> Fault | None:
     gate, steps = closed_gate(facts), len(facts.steps)
-    if any(each.backwards for each in facts.trace.milestones):
+    if any(each.backward_passes for each in facts.trace.milestones):
         return None
     if gate and (gate.is_stalled or facts.play.ended):
         limit = facts.definitions.of_value(gate.limit, [gate.site])
@@ -129,7 +132,7 @@ def _never_begins(facts: Facts) -> Fault | None:
             if gate.reached
             else "See that each step is added to what is counted here.",
         )
-    built = facts.trace.asides.get("optimizer")
+    built = facts.trace.asides.optimizer_stack
     if built and facts.play.ended and steps >= thresholds.LONG_PLAY:
         return Fault(
             "the script ends without ever learning",
@@ -145,7 +148,7 @@ def _never_begins(facts: Facts) -> Fault | None:
 
 def _cancels(facts: Facts, node: int, moved: set[int]) -> bool:
     """A bias may cancel in the loss that its optimizer minimizes, while its weight moves."""
-    held = any(node in step.held for step in facts.trace.optimizer_steps)
+    held = any(node in step.gradient_sizes for step in facts.trace.optimizer_steps)
     layers = (layer for layer in moved if layer in facts.graph.calls)
     return held and any(
         facts.graph.ops[node] in facts.graph.calls[each][0].parents for each in layers
@@ -160,7 +163,7 @@ def _is_a_copy(facts: Facts, moved: set[int]) -> bool:
         for part in (heads & moved, heads - moved)
     )
     checksums = [
-        {call.details["checksum"] for head in part for call in facts.graph.calls[head]}
+        {call.checksum for head in part for call in facts.graph.calls[head]}
         for part in (heads & moved, heads - moved)
     ]
     return bool(still) and (still <= moving or checksums[1] <= checksums[0])
@@ -168,27 +171,30 @@ def _is_a_copy(facts: Facts, moved: set[int]) -> bool:
 
 def _any_gradient(facts: Facts) -> bool:
     """Scripts may also work gradients out by hand, or get them from workers."""
-    held = any(any(step.held.values()) for step in facts.trace.optimizer_steps)
+    held = any(any(step.gradient_sizes.values()) for step in facts.trace.optimizer_steps)
     return held or any(peer.trace.backwards or peer.trace.moves for peer in facts.peers)
 
 
 def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
     steps, first = facts.trace.optimizer_steps, facts.graph.ops[stuck[0]]
-    holding = [step for step in steps if stuck[0] in step.held]
-    idle = [step for step in steps if not any(step.held.values())]
-    backward = next(each for each in facts.trace.backwards if stuck[0] in each.fresh)
+    holding = [step for step in steps if stuck[0] in step.gradient_sizes]
+    idle = [step for step in steps if not any(step.gradient_sizes.values())]
+    backward = next(each for each in facts.trace.backwards if stuck[0] in each.gradient_sizes)
     whole = any(node in facts.graph.heads for node in stuck)
     sites: list[Site | None] = [backward.site, *(step.site for step in steps[:2])]
     fix, edits = (
         None,
-        [training.optimize(first.site, backward.site, steps[0].made if steps else None)],
+        [training.optimize(first.site, backward.site, steps[0].built_at if steps else None)],
     )
-    if holding and holding[0].held[stuck[0]]:
-        reason, sites = f"their optimizer steps at a rate of {holding[0].rate:g}", [holding[0].made]
+    if holding and holding[0].gradient_sizes[stuck[0]]:
+        reason, sites = (
+            f"their optimizer steps at a rate of {holding[0].rate:g}",
+            [holding[0].built_at],
+        )
     elif holding:
         reason = "their gradients are gone by the time that the optimizer steps"
-        sites = [holding[0].cleared, *sites]
-        edits = [training.clear_earlier(holding[0].cleared, backward.site)]
+        sites = [holding[0].cleared_at, *sites]
+        edits = [training.clear_earlier(holding[0].cleared_at, backward.site)]
     elif idle or not steps:
         reason = (
             "the optimizer steps other tensors, which have no gradient"
@@ -201,7 +207,7 @@ def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
         )
     else:
         reason = "no optimizer that steps holds them"
-        sites = [step.made for step in steps[:2]] if whole else [first.site]
+        sites = [step.built_at for step in steps[:2]] if whole else [first.site]
         sites += [first.site]
     return Fault(
         "parameters get gradients but never change",

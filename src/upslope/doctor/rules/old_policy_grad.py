@@ -40,7 +40,7 @@ def check(facts: Facts) -> Result:
 
 def _first_pass(side: Op) -> int:
     """When the network made it. It may have been stacked or indexed much later."""
-    return min(op.time for op in ancestors([side], lambda op: op.live) if "layer" in op.details)
+    return min(op.time for op in ancestors([side], lambda op: op.requires_grad) if op.layer_call)
 
 
 def _pull(backward: Backward, side: Op, probability: bool) -> Array:

@@ -65,9 +65,7 @@ def _sites(facts: Facts, pair: Pair, layers: set[int]) -> list[Site | None]:
     score = pair.log_prob
     since = graph.row_times[pair.batch.rows].min()
     behind = ancestors([score], lambda op: op.time >= since)
-    calls = sorted(
-        (op for op in behind if op.details.get("layer") in layers), key=lambda op: op.time
-    )
+    calls = sorted((op for op in behind if op.applies_any(layers)), key=lambda op: op.time)
     if not calls:
         return [score.site]
     entry = graph.passes[graph.pass_of[pair.row]]
@@ -84,8 +82,8 @@ def _sites(facts: Facts, pair: Pair, layers: set[int]) -> list[Site | None]:
 def _shuffles_steps(op: Op, rows: int) -> bool:
     if op.name not in ("getitem", "index_select"):
         return False
-    index = op.details.get("index") or (op.parents[-1].packed if len(op.parents) > 1 else None)
-    return index is not None and index[1] == (rows,)
+    index = op.arguments.array_index or (op.parents[-1].packed if len(op.parents) > 1 else None)
+    return index is not None and index.shape == (rows,)
 
 
 RULE = Rule(

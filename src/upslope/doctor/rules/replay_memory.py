@@ -35,7 +35,7 @@ def check(facts: Facts) -> Result:
         uses = [
             *stores,
             facts.steps[0].site,
-            *(step.made for step in facts.trace.optimizer_steps[:1]),
+            *(step.built_at for step in facts.trace.optimizer_steps[:1]),
         ]
         sizes = (
             facts.definitions.of_value(size, uses)

@@ -30,7 +30,7 @@ def check(facts: Facts) -> Result:
         f"each of {len(steps):,} training steps paid {steps[0].reward:g}, and no episode earned "
         "more than another",
         {"training_steps": len(steps)},
-        [*facts.landmarks.env_result(facts.run.asides.get("env", {}), "step"), steps[0].site],
+        [*facts.landmarks.env_result(facts.run.asides.env, "step"), steps[0].site],
         severity="warning",
         around=True,
         caused_by=(

@@ -44,7 +44,7 @@ def check(facts: Facts) -> Result:
         audit = facts.audit
         # Where a library computes the loss, only the env can be changed.
         is_library = bool(facts.steps) and sites[0] == facts.steps[0].site
-        made = facts.landmarks.env_result(facts.run.asides.get("env", {}), "step") * is_library
+        made = facts.landmarks.env_result(facts.run.asides.env, "step") * is_library
         return Fault(
             "the returns are far too large for the critic",
             f"rewards reach {largest:,.4g}, the critic is typically off by {error:,.0f}{swamps}",
@@ -77,7 +77,7 @@ def _too_small(facts: Facts) -> Fault | None:
         "is less than a new network's outputs",
         {"largest_return": float(returns.max()), "factor": factor},
         [
-            *facts.landmarks.env_result(facts.run.asides.get("env", {}), "step"),
+            *facts.landmarks.env_result(facts.run.asides.env, "step"),
             facts.steps[0].site,
         ],
         severity="warning",
@@ -97,7 +97,7 @@ def _error(op: Op) -> float | None:
 
 
 def _pull(backward: Backward, heads: set[int]) -> float:
-    calls = [op for op in backward.reached if op.details.get("layer") in heads]
+    calls = [op for op in backward.reached if op.applies_any(heads)]
     return float(sum(np.abs(g).sum() for op in calls if (g := backward.gradient(op)) is not None))
 
 

@@ -35,7 +35,7 @@ def check(facts: Facts) -> Result:
     if left >= thresholds.FADED:
         return Pass(measured, evidence)
     uses = return_sites(facts, audit)
-    made = [step.made for step in facts.trace.optimizer_steps[:1]]
+    made = [step.built_at for step in facts.trace.optimizer_steps[:1]]
     sites = [*facts.definitions.of_value(gamma, [*uses, *made]), *uses]
     enough = 1 - float(f"{min(0.01, 0.5 / delay):.1g}")
     return Fault(

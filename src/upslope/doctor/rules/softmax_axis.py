@@ -12,7 +12,7 @@ from upslope.text import counted
 def check(facts: Facts) -> Result:
     graph, checked = facts.graph, 0
     for op in graph.on(facts.acting, "softmax", "log_softmax"):
-        rows, values, dim = graph.rows(op.parents[0]), op.value, op.details["dim"]
+        rows, values, dim = graph.rows(op.parents[0]), op.value, op.arguments.dim
         if rows is None or values is None or not values.ndim:
             continue
         if not facts.policy and op.parents[0] not in graph.entries:

@@ -89,7 +89,8 @@ def _by_update(facts: Facts) -> list[list[tuple[Op, Array]]]:
         values = op.value
         if op.name == "sample":
             held = probabilities.parameters(op)
-            if "TanhTransform" not in op.details["transforms"] or "loc" not in held:
+            is_squashed = op.distribution and "TanhTransform" in op.distribution.transforms
+            if not is_squashed or "loc" not in held:
                 continue
             values = np.tanh(np.abs(held["loc"]) + 0.67 * held.get("scale", 0))
         elif not (op.layers & facts.policy or op.parents[0] in drawn):

@@ -13,7 +13,7 @@ def check(facts: Facts) -> Result:
     trace = facts.trace
     if any(peer.trace.process == trace.process for peer in facts.co_learners):
         return Skip("several threads add to the same gradients")
-    stepped = {node for step in trace.optimizer_steps for node in step.held}
+    stepped = {node for step in trace.optimizer_steps for node in step.gradient_sizes}
     applied, just_stepped = set[int](), set[int]()
     carried: dict[int, Backward] = {}
     repeats: Counter[int] = Counter()
@@ -25,33 +25,35 @@ def check(facts: Facts) -> Result:
     ]
     for event in sorted(events, key=lambda each: each.time):
         if isinstance(event, Backward):
-            for node in event.fresh:
-                if not event.held.get(node):
+            for node in event.gradient_sizes:
+                if not event.prior_gradient_sizes.get(node):
                     carried.pop(node, None)
                 elif node in applied:
                     carried[node] = event
                 applied.discard(node)
         elif isinstance(event, Move):
             # What an optimizer holds may also move for other reasons, as in a soft update.
-            moved = event.along.keys() - (stepped - just_stepped)
+            moved = event.along_gradient.keys() - (stepped - just_stepped)
             applied.update(moved)
             just_stepped.clear()
             for node in moved & carried.keys():
                 repeats[node] += 1
                 culprits[node] = carried.pop(node)
         else:
-            just_stepped.update(event.held)
-            carried = {node: each for node, each in carried.items() if event.held.get(node, 1)}
+            just_stepped.update(event.gradient_sizes)
+            carried = {
+                node: each for node, each in carried.items() if event.gradient_sizes.get(node, 1)
+            }
     # Only what an optimizer steps, or hands on to a shared model, can be harmed.
-    pulled = {node for each in trace.backwards for node in each.fresh}
+    pulled = {node for each in trace.backwards for node in each.gradient_sizes}
     own = stepped & pulled
     for node, count in repeats.most_common():
-        moves = sum(node in move.along for move in trace.moves)
+        moves = sum(node in move.along_gradient for move in trace.moves)
         if count >= max(2, moves / 2) and (node in own or not own):
             backward = culprits[node]
             later = [step for step in trace.optimizer_steps if step.time > backward.time]
             following = [step.site for step in later]
-            holding = [step.site for step in later if node in step.held]
+            holding = [step.site for step in later if node in step.gradient_sizes]
             return Fault(
                 "gradients that were already applied are applied again",
                 f"in {count} of {moves} updates, `.grad` still held the previous update's gradient",
@@ -59,7 +61,9 @@ def check(facts: Facts) -> Result:
                 [backward.site, *following[:1]],
                 edits=[training.clear_gradients(backward.site, holding)],
             )
-    updates = max(Counter(node for move in trace.moves for node in move.along).values(), default=0)
+    updates = max(
+        Counter(node for move in trace.moves for node in move.along_gradient).values(), default=0
+    )
     if updates < 2 or any(count and (node in own or not own) for node, count in repeats.items()):
         return Skip("too few updates were seen")
     return Pass(f"each of {updates:,} gradient steps used new gradients only", {"updates": updates})

@@ -32,7 +32,7 @@ def check(facts: Facts) -> Result:
     ours = [
         each
         for each in facts.trace.optimizer_steps
-        if step and each.held.keys() == step.held.keys()
+        if step and each.gradient_sizes.keys() == step.gradient_sizes.keys()
     ]
     rates = [each.rate for each in ours]
     if ours and not facts.play.improves and (fault := _faded(facts, ours, found)):
@@ -74,7 +74,7 @@ def _faded(facts: Facts, steps: list[OptimizerStep], movement: Movement) -> Faul
         f"it falls from {top.rate:g} to {low[0].rate:.2g} within {max(shares[0], 0.001):.1%} of "
         f"the run, and a gradient step then moves the weights by {movement.step:.2g} of their size",
         {"step": movement.step, "first_rate": top.rate, "rate": low[-1].rate},
-        [*facts.landmarks.schedule(), top.made],
+        [*facts.landmarks.schedule(), top.built_at],
         severity="warning",
         fix=f"Stretch the schedule about {float(f'{1 / max(shares[0], 1e-4):.1g}'):,g} times, or "
         "keep the rate constant.",

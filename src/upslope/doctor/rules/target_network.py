@@ -19,14 +19,16 @@ def check(facts: Facts) -> Result:
         return Skip("there is no target network", applies=False)
     marks = [each for each in facts.trace.milestones if each.gradient_steps]
     steps = marks[-1].gradient_steps if marks else 0
-    used = {call.details["checksum"] for head in copies for call in graph.calls[head]}
+    used = {call.checksum for head in copies for call in graph.calls[head]}
     # One that was never seen to be idle changed before the next milestone.
-    idle = set(marks[-1].idle) & (copies | graph.actors) if marks else set()
-    if not idle and (len(used) > len(copies) or any(copies & set(each.idle) for each in marks)):
+    idle = set(marks[-1].idle_copies) & (copies | graph.actors) if marks else set()
+    if not idle and (
+        len(used) > len(copies) or any(copies & set(each.idle_copies) for each in marks)
+    ):
         return _too_rare(facts, copies) or Pass(
             f"it changed within {counted(steps, 'gradient step')}", {"gradient_steps": steps}
         )
-    trained = {call.details["checksum"] for head in replay.network for call in graph.calls[head]}
+    trained = {call.checksum for head in replay.network for call in graph.calls[head]}
     is_over = facts.play.ended and steps >= thresholds.SHORTEST_TARGET_LAG
     if (
         not idle
@@ -55,14 +57,14 @@ def check(facts: Facts) -> Result:
 
 def _too_rare(facts: Facts, copies: set[int]) -> Fault | None:
     marks, planned = facts.trace.milestones, facts.play.planned_gradient_steps
-    lag = max((each.gradient_steps for each in marks if copies & set(each.idle)), default=0)
+    lag = max((each.gradient_steps for each in marks if copies & set(each.idle_copies)), default=0)
     if (
         not planned
         or lag < thresholds.SHORTEST_TARGET_LAG
         or planned > thresholds.FEW_REFRESHES * lag
     ):
         return None
-    made = [step.made for step in facts.trace.optimizer_steps[:1]]
+    made = [step.built_at for step in facts.trace.optimizer_steps[:1]]
     copying = facts.landmarks.copying()
     return Fault(
         "the target network is refreshed only a few times in the whole run",

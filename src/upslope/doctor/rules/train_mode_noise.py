@@ -47,16 +47,21 @@ def _in_values(facts: Facts, replay: Replay) -> Result:
         ([replay.ours[-1].target], "makes the targets"),
     ):
         behind = list(ancestors(passes, lambda op: bool(op.layers)))
-        drops = [op for op in behind if (op.details.get("share") or 0) >= thresholds.HEAVY_DROPOUT]
-        norms = [op for op in behind if op.details.get("training") and not facts.play.improves]
+        drops = [
+            op for op in behind if (op.arguments.dropout_share or 0) >= thresholds.HEAVY_DROPOUT
+        ]
+        norms = [
+            op for op in behind if op.arguments.uses_batch_statistics and not facts.play.improves
+        ]
         if drops or norms:
             return Fault(
                 f"{'dropout' if drops else 'batch norm'} is in training mode while the network "
                 f"{what}",
-                f"each pass drops {drops[0].details['share']:.0%} of a layer's units at random"
+                f"each pass drops {drops[0].arguments.dropout_share:.0%} of a layer's units "
+                "at random"
                 if drops
                 else "each row's value depends on its batch, and the returns are not rising",
-                {"dropped": drops[0].details["share"] if drops else 0},
+                {"dropped": drops[0].arguments.dropout_share if drops else 0},
                 [op.origin for op in drops or norms],
                 severity="warning",
                 fix="Remove the layer, or call `eval()` for acting and on the target network.",

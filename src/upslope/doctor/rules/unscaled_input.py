@@ -30,7 +30,7 @@ def check(facts: Facts) -> Result:
     inputs = [read for row in rows.tolist() if row >= 0 and (read := graph.input(row)) is not None]
     inputs = [read for read in inputs if read.shape == inputs[0].shape]
     entries = graph.entries[min((graph.calls[head][0] for head in heads), key=lambda op: op.time)]
-    if entries and entries[0].details["indices"]:
+    if entries and entries[0].network_input.is_indices:
         return Skip("the network's inputs are indices", applies=False)
     if len(inputs) < thresholds.MIN_ROWS or not entries:
         return Skip("too few inputs were seen")
@@ -40,7 +40,7 @@ def check(facts: Facts) -> Result:
     acted = [step.row for step in facts.steps if facts.replay and step.row >= 0][:1]
     for entry in (graph.passes[graph.pass_of[row]] for row in acted):  # Not the replayed copy.
         made = [op.site for op in ancestors(entry.parents[:1]) if op.name != "parameter"][::-1]
-    env = facts.run.asides.get("env", {})
+    env = facts.run.asides.env
     if any(step.site == entries[0].site for step in facts.steps[:1]):
         # A library both steps the env and runs the network, so only the env can be changed.
         made = [*facts.landmarks.env_result(env, "reset"), *made]

@@ -13,14 +13,14 @@ from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 def check(facts: Facts) -> Result:
     play, graph = facts.play, facts.play.graph
-    moved = {node for move in facts.run.moves for node in move.along}
+    moved = {node for move in facts.run.moves for node in move.along_gradient}
     trained = {graph.ops[head].shape: head for head in facts.learning & moved}
     players = {
-        call.details["layer"]: call
+        call.layer: call
         for steps in play.evaluations.values()
         for step in steps
         for call in play.calls[step.row]
-        if call.details["layer"] in graph.ops and graph.ops[call.details["layer"]].shape in trained
+        if call.layer in graph.ops and graph.ops[call.layer].shape in trained
     }
     if not players:
         return Skip("no evaluation by a network like the trained one was seen")
@@ -39,7 +39,7 @@ def check(facts: Facts) -> Result:
         )
     head = min(players)
     # The trained network may yet be evaluated too, or this one may yet learn.
-    is_open = facts.run.asides.get("play ahead") or not play.is_training[-1]
+    is_open = facts.run.play_ahead or not play.is_training[-1]
     return Fault(
         "the evaluation plays a network that has not been trained",
         "its weights are still those from before the first update"
@@ -55,19 +55,19 @@ def check(facts: Facts) -> Result:
 def _likeness(facts: Facts, call: Op, original: int) -> float:
     """Of a call's weights to the trained ones, at any time. −inf if it has only their first
     values."""
-    graph, head = facts.play.graph, call.details["layer"]
+    graph, head = facts.play.graph, call.layer
     if head == original:
         return 1.0
-    first = graph.calls[original][0].details["checksum"]
-    if call.details["checksum"] == first != graph.calls[original][-1].details["checksum"]:
+    first = graph.calls[original][0].checksum
+    if call.checksum == first != graph.calls[original][-1].checksum:
         return -np.inf
     copy, trained = (_largest_layer(graph, each) for each in (head, original))
     ours, theirs = _samples(graph, copy)[-1], _samples(graph, trained)
     marks = (each.weights for each in facts.run.milestones)
     theirs += [unpacked(each[trained]) for each in marks if trained in each]
     if ours.size < thresholds.MIN_WEIGHTS or ours.size != theirs[-1].size:
-        checksums = {each.details["checksum"] for each in graph.calls[original]}
-        return 1.0 if call.details["checksum"] in checksums else np.nan
+        checksums = {each.checksum for each in graph.calls[original]}
+        return 1.0 if call.checksum in checksums else np.nan
     return max(float(np.corrcoef(ours, each)[0, 1]) for each in theirs)
 
 
@@ -78,7 +78,8 @@ def _largest_layer(graph: Graph, head: int) -> int:
 
 def _samples(graph: Graph, layer: int) -> list[Array]:
     calls = graph.calls[layer]
-    return [unpacked(call.details["weights"]) for call in calls if "weights" in call.details]
+    kept = (call.layer_call.weights for call in calls if call.layer_call)
+    return [unpacked(weights) for weights in kept if weights]
 
 
 RULE = Rule(

@@ -36,7 +36,7 @@ def check(facts: Facts) -> Result:
             {"residual": audit.fit.residual, "slope": -1},
             [*loss_sites(facts), *behind[:2], *target_sites(facts)]
             if direction > 0
-            else [step.made for step in facts.trace.optimizer_steps[:1]] + loss_sites(facts),
+            else [step.built_at for step in facts.trace.optimizer_steps[:1]] + loss_sites(facts),
             edits=_sign_edits(facts),
         )
     entropy = dynamics.entropy(facts)
@@ -85,7 +85,7 @@ def _sign_edits(facts: Facts) -> list[Edits]:
 
 def _against_values(facts: Facts, replay: Replay) -> Fault | None:
     ours = facts.parameters(facts.learning)
-    moves = [sum(move.along.get(node, 0) for node in ours) for move in facts.trace.moves]
+    moves = [sum(move.along_gradient.get(node, 0) for node in ours) for move in facts.trace.moves]
     descends = np.mean([move < 0 for move in moves if move] or [False]) > thresholds.ONE_SIGN
     pulls = [np.sum(backward.gradient(output.op)) for backward, output in replay.actor_losses]  # type: ignore[arg-type]
     if len(pulls) >= thresholds.MIN_REPEATS and min(pulls) > 0 and descends:

@@ -4,9 +4,9 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from upslope.doctor.recorder.episodes import SUFFIX
+from upslope.doctor.recorder.trace_file import ThreadProgress, read_progress
 from upslope.text import counted
 
 ENOUGH_EVENTS = 60_000
@@ -29,46 +29,32 @@ class Budget:
     updates: int | None = None
 
 
-class _Counts(NamedTuple):
-    """A line that a thread's recorder wrote."""
-
-    events: int = 0
-    steps: int = 0
-    attempts: int = 0
-    """How often it has turned from playing to learning."""
-    updates: int = 0
-    moves: int = 0
-    optimizers: int = 0
-    finished: int = 0
-    stops_itself: int = 0
-    """It learns and plays, and its recorder will say when it has shown enough."""
-
-
 class Progress:
     def __init__(self, traces: Path, budget: Budget, differentiates: bool) -> None:
         self._traces, self._budget, self._differentiates = traces, budget, differentiates
-        self._total = self._most = _Counts()
+        self._total = self._most = ThreadProgress()
         self.threads = self._size = self._updates = 0
         self._turns = self._moves_at_turn = self._actor_steps = 0
         self._started = self._computing = self._learning = self._active = time.monotonic()
 
     def refresh(self) -> None:
-        threads, now = [_Counts()], time.monotonic()
+        threads, now = [ThreadProgress()], time.monotonic()
         for file in self._traces.glob("*.progress"):
-            last = file.read_text().split("\n")[-2:-1]
-            threads += [_Counts(*map(int, line.split())) for line in last]
+            latest = read_progress(file)
+            if latest is not None:
+                threads.append(latest)
         self.threads = len(threads) - 1
-        total = _Counts(*map(sum, zip(*threads, strict=True)))
+        total = ThreadProgress(*map(sum, zip(*threads, strict=True)))
         self._active = now if total.events > self._total.events else self._active
-        self._total, self._most = total, _Counts(*map(max, zip(*threads, strict=True)))
+        self._total, self._most = total, ThreadProgress(*map(max, zip(*threads, strict=True)))
         self._size = sum(file.stat().st_size for file in self._traces.glob("*.trace"))
         # Where other threads act, an update ends when they go on after the weights have moved.
-        actor_steps = sum(each.steps for each in threads if not each.attempts)
+        actor_steps = sum(each.env_steps for each in threads if not each.attempts)
         if actor_steps > self._actor_steps and total.moves > self._moves_at_turn:
             self._turns, self._moves_at_turn = self._turns + 1, total.moves
         self._actor_steps = actor_steps
-        acting = self._turns if actor_steps > total.steps / 2 else 0
-        self._updates = max(self._most.updates, acting) if total.steps else self._most.moves
+        acting = self._turns if actor_steps > total.env_steps / 2 else 0
+        self._updates = max(self._most.updates, acting) if total.env_steps else self._most.moves
         self._computing = self._computing if total.events else now
         self._learning = self._learning if self._updates else now
 
@@ -84,7 +70,7 @@ class Progress:
         if self._budget.updates:
             return not self._most.updates and self._updates >= self._budget.updates
         # Weights that never move are a finding too, and with no env there is little to wait for.
-        if not self._total.moves or not self._total.steps:
+        if not self._total.moves or not self._total.env_steps:
             if attempts >= _FUTILE_ATTEMPTS and events >= ENOUGH_EVENTS / 4:
                 return True
             if attempts >= 5 and events >= ENOUGH_EVENTS:

@@ -1,6 +1,5 @@
 """Starts the script, watches its budget, and ends every process that it started."""
 
-import json
 import os
 import re
 import selectors
@@ -11,7 +10,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.recorder.env_copy import RESULTS
 from upslope.doctor.recorder.overlay import Overlay
 from upslope.doctor.recorder.recording import STOP_SIGNAL
+from upslope.doctor.recorder.settings import SETTINGS_VARIABLE, Settings
 from upslope.doctor.supervisor import landlock
 from upslope.doctor.supervisor.budget import (
     ENOUGH_EVENTS,
@@ -84,7 +84,7 @@ def run(
     cwd: Path,
     scratch: Path,
     budget: Budget,
-    settings: dict[str, Any],
+    settings: Settings,
     import_path: Sequence[str] = (),
     stopwatch: Stopwatch | None = None,
 ) -> Ending:
@@ -92,7 +92,7 @@ def run(
     environment = _environment(scratch, budget, settings, import_path) | {"PWD": str(cwd)}
     if stopwatch:  # Two such runs share the machine.
         environment.setdefault("OMP_NUM_THREADS", str(max(1, cores() // 2)))
-    Overlay(settings["folder"], settings["copy"], str(scratch), settings["tmp"]).create()
+    Overlay(settings.folder, settings.copy, str(scratch), settings.tmp).create()
     guard = [sys.executable, "-I", "-S", "-c", _GUARD]
     with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
 
@@ -107,23 +107,23 @@ def run(
                 process_group=leader.pid,
             )
 
-        with landlock.confined(start, [scratch, Path(settings["tmp"])]) as script:
+        with landlock.confined(start, [scratch, Path(settings.tmp)]) as script:
             try:
-                progress = Progress(scratch / "traces", budget, settings["differentiates"])
+                progress = Progress(scratch / "traces", budget, settings.differentiates)
                 ending = _watch(script, stopwatch or progress)
                 # An actor that waits still holds its last steps, and so may a script that hangs.
                 if ending.status is None and (progress.threads != 1 or ending.note):
                     os.killpg(leader.pid, STOP_SIGNAL)
                     time.sleep(_FLUSH_SECONDS)
-                _await_experiments(scratch / "traces" / RESULTS, settings["experiment_seconds"])
+                _await_experiments(scratch / "traces" / RESULTS, settings.experiment_seconds)
                 return ending
             finally:
-                _kill(environment["UPSLOPE_DOCTOR"], leader.pid)
+                _kill(environment[SETTINGS_VARIABLE], leader.pid)
                 script.kill()
 
 
 def _environment(
-    scratch: Path, budget: Budget, settings: dict[str, Any], import_path: Sequence[str]
+    scratch: Path, budget: Budget, settings: Settings, import_path: Sequence[str]
 ) -> dict[str, str]:
     for name in ("site", "traces"):
         (scratch / name).mkdir()
@@ -135,27 +135,29 @@ def _environment(
             copy_function=shutil.copyfile,
         )
     (scratch / "site" / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-    settings = settings | {
-        "scratch": str(scratch),
-        "traces": str(scratch / "traces"),
-        "updates": budget.updates or 2,
-        "enough_events": 0 if budget.updates else ENOUGH_EVENTS,
-        "enough_seconds": None if budget.updates else ENOUGH_SECONDS,
-        "deadline": time.time() + budget.seconds,
-        "longest_lag": thresholds.LONGEST_TARGET_LAG,
-        "long_search": thresholds.LONG_SEARCH,
-        "max_events": MAX_EVENTS,
-        "max_bytes": MAX_BYTES,
-    }
+    settings = replace(
+        settings,
+        scratch=str(scratch),
+        traces=str(scratch / "traces"),
+        updates=budget.updates or 2,
+        enough_events=0 if budget.updates else ENOUGH_EVENTS,
+        enough_seconds=None if budget.updates else ENOUGH_SECONDS,
+        deadline=time.time() + budget.seconds,
+        longest_lag=thresholds.LONGEST_TARGET_LAG,
+        long_search=thresholds.LONG_SEARCH,
+        max_events=MAX_EVENTS,
+        max_bytes=MAX_BYTES,
+        crash_mark=CRASH_MARK,
+    )
     return {
         **os.environ,
         **_QUIET,
         "PYTHONPATH": os.pathsep.join([str(scratch / "site"), *import_path]),
-        "TMPDIR": settings["tmp"],
+        "TMPDIR": settings.tmp,
         # Compilers, which are other programs, write to these caches.
         "TORCH_EXTENSIONS_DIR": str(scratch / "upslope-extensions"),
         "TRITON_CACHE_DIR": str(scratch / "upslope-triton"),
-        "UPSLOPE_DOCTOR": json.dumps({**settings, "crash_mark": CRASH_MARK}),
+        SETTINGS_VARIABLE: settings.as_json(),
     }
 
 
@@ -210,7 +212,7 @@ def _kill(mark: str, group: int) -> None:
     trackers, others = list[psutil.Process](), list[psutil.Process]()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get("UPSLOPE_DOCTOR") == mark:
+            if process.environ().get(SETTINGS_VARIABLE) == mark:
                 tracks = "multiprocessing.resource_tracker" in " ".join(process.cmdline())
                 (trackers if tracks else others).append(process)
     for process in others:
