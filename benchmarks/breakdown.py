@@ -8,7 +8,7 @@ from typing import NamedTuple
 import machine
 import numpy as np
 from stopwatch import timing
-from tables import print_row
+from tables import print_header, print_row
 from threadpoolctl import threadpool_limits
 
 import upslope
@@ -126,9 +126,7 @@ def main():
     threadpool_limits(1)
     peak = peak_flops()
     print(f"\n{machine.describe()}. The peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    figure_titles = ["Steps a second", *PARTS, "The rest", "Update over peak"]
-    print_row("Env", "Settings", *figure_titles)
-    print("|---|---|" + "--:|" * len(figure_titles))
+    print_header(["Env", "Settings"], ["Steps a second", *PARTS, "The rest", "Update over peak"])
     for case in CASES:
         measure(case, peak)
 

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import machine
 import mlflow
 from stopwatch import timing
-from tables import median_and_range, paired_ratios, print_row
+from tables import median_and_range, paired_ratios, print_header, print_row
 
 import upslope
 from upslope.run import callbacks
@@ -101,9 +101,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"\n{machine.describe('mlflow-skinny')}\n")
-    figure_titles = ["Run", *PARTS, "With over without (range)", "MLflow"]
-    print_row("Algorithm", *figure_titles)
-    print("|---|" + "--:|" * len(figure_titles))
+    print_header(["Algorithm"], ["Run", *PARTS, "With over without (range)", "MLflow"])
     measure(upslope.PPO(), arguments.rounds)
     measure(upslope.A2C(), arguments.rounds)
 

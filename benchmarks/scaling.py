@@ -17,7 +17,7 @@ from pathlib import Path
 
 import machine
 from metrics import read_metrics, speed_after_first_update
-from tables import median_and_range, print_row
+from tables import median_and_range, print_header, print_row
 
 import upslope
 
@@ -79,8 +79,10 @@ def measure_two_cores(env, rounds):
         single_speeds.append(single_speed)
         for way, measure_speed in WAYS_TO_USE_TWO_CORES.items():
             gains[way].append(measure_speed(env) / single_speed)
-    cells = [median_and_range(gains[way], ".2f") for way in WAYS_TO_USE_TWO_CORES]
-    print_row(env, f"{statistics.median(single_speeds):,.0f}", *cells)
+    cells = [env, f"{statistics.median(single_speeds):,.0f}"]
+    for way in WAYS_TO_USE_TWO_CORES:
+        cells.append(median_and_range(gains[way], ".2f"))
+    print_row(*cells)
 
 
 def measure_larger_batch(setting, rounds):
@@ -112,9 +114,7 @@ def main():
     rounds = parser.parse_args().rounds
     print(f"\n{machine.describe('mujoco')}\n")
 
-    figure_titles = ["One process", *WAYS_TO_USE_TWO_CORES]
-    print_row("Env", *figure_titles)
-    print("|---|" + "--:|" * len(figure_titles))
+    print_header(["Env"], ["One process", *WAYS_TO_USE_TWO_CORES])
     for env in STEPS:
         measure_two_cores(env, rounds)
 

@@ -68,8 +68,10 @@ def print_ratios(measurements, other_measurements):
     ratios_by_round = []
     for measurement, other_measurement in zip(measurements, other_measurements, strict=True):
         ratios_by_round.append(paired_ratios(measurement, other_measurement))
-    cells = [median_and_range(column, ".2f") for column in zip(*ratios_by_round, strict=True)]
-    print_row("Ratio", *cells)
+    cells = ["Ratio"]
+    for ratios in zip(*ratios_by_round, strict=True):
+        cells.append(median_and_range(ratios, ".2f"))
+    print_row(*cells)
 
 
 def main():
