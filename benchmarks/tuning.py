@@ -1,4 +1,4 @@
-"""Run `upslope tune` on envs where the defaults are weak, or search for better defaults."""
+"""`upslope tune` on envs where the defaults are weak, and on the defaults themselves."""
 
 import argparse
 import json
@@ -6,46 +6,55 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium
 import machine
-from tables import comma_separated, print_row
 
 import upslope
 from upslope.config.run import RunConfig
 from upslope.stats import paired_difference
 from upslope.tuning.folder import open_study
-from upslope.tuning.pool import worker_pool
+from upslope.tuning.scheduler import Scheduler
 from upslope.tuning.search import read_search, settings_of
 from upslope.tuning.trial import Training
 from upslope.tuning.tuner import Tuner
 
+WEAK = {"MountainCarContinuous-v0": (100_000, 60), "InvertedDoublePendulum-v5": (200_000, 40)}
+"""The steps of a trial, and the trials."""
 
-class Budget(NamedTuple):
-    """How many trials a study has, and how many steps each of them."""
 
-    steps: int
-    trials: int
+def weak(out: Path, envs: list[str]) -> None:
+    print("| Env | Steps | Trials | Pruned | Minutes | Winner | Defaults | 95% interval | Better |")
+    print("|---|--:|--:|--:|--:|---|---|---|---|")
+    for env in envs:
+        steps, trials = WEAK[env]
+        words = ["tune", "ppo", env, f"--steps={steps}", f"--trials={trials}", f"--out={out / env}"]
+        started = time.perf_counter()
+        result = json.loads(
+            subprocess.check_output([sys.executable, "-m", "upslope", *words, "--json"])
+        )
+        minutes, fresh = (time.perf_counter() - started) / 60, result["confirmation"]
+        pruned = sum(trial["state"] == "pruned" for trial in result["trials"])
+        cells = [env, f"{steps:,}", trials, pruned, f"{minutes:.1f}"]
+        for key in "best", "defaults", "interval":
+            cells.append(", ".join(f"{value:,.0f}" for value in fresh[key]) if fresh else "")
+        print("|", " | ".join(map(str, [*cells, result["better"]])), "|", flush=True)
+        print(result["best"]["settings"], result["importance"], file=sys.stderr)
 
 
 class Task(NamedTuple):
-    """An env on which defaults are judged. A `poor` return scores 0, and a `good` one scores 1."""
-
     env: str
     steps: int
     poor: float
     good: float
+    """Scores that count as 0 and as 1."""
 
 
-WEAK_ENVS = {
-    "MountainCarContinuous-v0": Budget(steps=100_000, trials=60),
-    "InvertedDoublePendulum-v5": Budget(steps=200_000, trials=40),
-}
-
-# These have fewer steps than in scores.py, or a trial would take nine minutes. A trial may be
-# pruned after each env, so those with the most to gain come first.
+# With fewer steps than in scores.py, or a trial would take nine minutes. A trial may be pruned
+# after each env, so those with the most to gain come first.
 TASKS = [
     Task("InvertedDoublePendulum-v5", 300_000, 4000, 9350),
     Task("LunarLander-v3", 500_000, 0, 270),
@@ -56,100 +65,60 @@ TASKS = [
     Task("HalfCheetah-v5", 200_000, 0, 3000),
     Task("Hopper-v5", 100_000, 0, 2000),
 ]
-HIGHEST_SCORE = 1.1  # No env can make up for more than a tenth of another.
-EPISODES = 32
-# `gae_lambda` is searched only for continuous actions. With discrete ones it stays `auto`.
 SEARCH = (
     "lr=5e-4:2e-3 gamma=0.985:0.997 entropy=0.003:0.06 gae_lambda=0.75:0.95 horizon=48:128 "
     "epochs=4:12 minibatches=2:8"
 )
+"""`gae_lambda` is that for a Box. With discrete actions it stays `auto`."""
 
 
-def tune_weak_env(env, out):
-    """Run the command on one env, and print its row. The winner's settings go to stderr."""
-    budget = WEAK_ENVS[env]
-    command = [sys.executable, "-m", "upslope", "tune", "ppo", env]
-    command += [f"--steps={budget.steps}", f"--trials={budget.trials}", f"--out={out}", "--json"]
-    started = time.perf_counter()
-    result = json.loads(subprocess.check_output(command))
-    minutes = (time.perf_counter() - started) / 60
-
-    pruned = sum(trial["state"] == "pruned" for trial in result["trials"])
-    cells = [env, f"{budget.steps:,}", budget.trials, pruned, f"{minutes:.1f}"]
-    confirmation = result["confirmation"]
-    for key in ["best", "defaults", "interval"]:
-        if confirmation:
-            cells.append(comma_separated(confirmation[key], ",.0f"))
-        else:
-            cells.append("")
-    print_row(*cells, result["better"])
-    print(result["best"]["settings"], result["importance"], file=sys.stderr)
-
-
-def tune_weak_envs(envs, out):
-    print("| Env | Steps | Trials | Pruned | Minutes | Winner | Defaults | 95% interval | Better |")
-    print("|---|--:|--:|--:|--:|---|---|---|---|")
-    for env in envs:
-        tune_weak_env(env, out / env)
-
-
-def score_on_task(job, task):
-    """Train with the job's settings and seed, and return the score on the task's scale."""
-    algorithm = upslope.PPO(env_workers=0, **job.settings)
-    if isinstance(gymnasium.make(task.env).action_space, gymnasium.spaces.Discrete):
-        algorithm = algorithm.replace(gae_lambda="auto")
-    run = upslope.train(task.env, algorithm, steps=task.steps, seed=job.seed)
-    first_seed = EPISODES * job.episode_set
-    mean = upslope.evaluate(run.policy, task.env, episodes=EPISODES, seed=first_seed).mean
-    print(f"seed {job.seed}, {job.settings}, {task.env}: {mean:.1f}", file=sys.stderr)
-    score = (mean - task.poor) / (task.good - task.poor)
-    return min(max(score, 0), HIGHEST_SCORE)
-
-
-def score_on_all_tasks(job, report):
-    """Return a job's mean score. `report` gets the sum so far, and may prune the trial."""
+def on_all_tasks(job, report) -> float:
+    """The mean of the scaled scores. No env can make up for more than a tenth of another."""
     scores = []
     for stage, task in enumerate(TASKS, 1):
-        scores.append(score_on_task(job, task))
+        algorithm = upslope.PPO(env_workers=0, **job.settings)
+        if isinstance(gymnasium.make(task.env).action_space, gymnasium.spaces.Discrete):
+            algorithm = algorithm.replace(gae_lambda="auto")
+        run = upslope.train(task.env, algorithm, steps=task.steps, seed=job.seed)
+        mean = upslope.evaluate(run.policy, task.env, episodes=32, seed=32 * job.episode_set).mean
+        scores.append(min(max((mean - task.poor) / (task.good - task.poor), 0), 1.1))
+        print(f"seed {job.seed}, {job.settings}, {task.env}: {mean:.1f}", file=sys.stderr)
         if job.may_prune and stage < len(TASKS):
             report(stage, sum(scores))
     return statistics.fmean(scores)
 
 
-def tune_defaults(out, trials, confirm):
-    """Search for settings that beat the defaults over all the tasks, and print what was found."""
+def defaults(out: Path, trials: int, confirm: int) -> None:
     search = read_search([SEARCH], upslope.PPO())
-    # Checking a run on Pendulum turns each `auto` into its value for continuous actions.
-    checked_config = Training(RunConfig(algorithm=upslope.PPO(), env="Pendulum-v1")).check()[0]
-    defaults = settings_of(checked_config.algorithm, [setting.name for setting in search])
-    experiment = {"tasks": str(TASKS), "search": SEARCH, "defaults": str(defaults)}
+    for_box = Training(RunConfig(algorithm=upslope.PPO(), env="Pendulum-v1")).check()[0].algorithm
+    usual = settings_of(for_box, [each.name for each in search])
+    experiment = {"tasks": str(TASKS), "search": SEARCH, "defaults": str(usual)}
     with (
-        open_study(out / "defaults", None, experiment, search, defaults, seed=0) as study,
-        worker_pool(score_on_all_tasks, 2) as pool,
+        open_study(out / "defaults", None, experiment, search, usual, seed=0) as study,
+        closing(Scheduler(on_all_tasks, 2)) as scheduler,
     ):
-        conclusion = Tuner(study, pool, lambda *_: None).tune(trials, confirm)
+        conclusion = Tuner(study, scheduler, lambda *_: None).tune(trials, confirm)
         for trial in sorted(study.trials(), key=lambda trial: trial.rank, reverse=True):
             print(trial.number, trial.state, trial.result.score, trial.settings)
         print("Importance:", study.importance())
     print("The final:", conclusion.finalists, "The winner:", conclusion.winner.settings)
-    confirmation = conclusion.confirmation
-    if confirmation:
-        print(confirmation, paired_difference(confirmation.winner, confirmation.defaults))
+    if fresh := conclusion.confirmation:
+        print(fresh, paired_difference(fresh.winner, fresh.defaults))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("which", choices=["weak", "defaults"])
     parser.add_argument("--out", type=Path, default=Path("runs/tuning"), help="It can be resumed.")
-    parser.add_argument("--envs", nargs="+", choices=WEAK_ENVS, default=list(WEAK_ENVS))
+    parser.add_argument("--envs", nargs="+", choices=WEAK, default=list(WEAK))
     parser.add_argument("--trials", type=int, default=12, help="For the defaults.")
     parser.add_argument("--confirm", type=int, default=2, help="For the defaults.")
     arguments = parser.parse_args()
     print(machine.describe("optuna"), end="\n\n")
     if arguments.which == "weak":
-        tune_weak_envs(arguments.envs, arguments.out)
+        weak(arguments.out, arguments.envs)
     else:
-        tune_defaults(arguments.out, arguments.trials, arguments.confirm)
+        defaults(arguments.out, arguments.trials, arguments.confirm)
 
 
 if __name__ == "__main__":

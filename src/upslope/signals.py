@@ -2,25 +2,31 @@
 
 An exception ends even a step that would never return, so a run stops at once. What it leaves half
 done does not matter: only the last finished update is saved.
+
+A signal is *pending* from its arrival until the `interruptible` block that heard it has ended.
 """
 
-import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from types import FrameType
 
-_DEFAULTS: dict[str, Any] = {
+_Handler = Callable[[int, FrameType | None], object] | signal.Handlers
+
+_DEFAULT_HANDLERS: dict[str, _Handler] = {
     "SIGINT": signal.default_int_handler,
     "SIGTERM": signal.SIG_DFL,
     "SIGHUP": signal.SIG_DFL,
 }
+"""They go by name, since Windows has no SIGHUP."""
 
 _UNWINDING_SECONDS = 1.0
 """A repeated signal is ignored for this long, so that the run can finish saving."""
+
+_SIGNAL_STATUS = 128
+"""A shell shows this plus the signal's number as the status of a process that a signal ended."""
 
 
 class Terminated(SystemExit):
@@ -29,85 +35,104 @@ class Terminated(SystemExit):
     code: int
 
 
-class _Request(threading.local):
-    """Only the main thread hears signals."""
+class _SignalState(threading.local):
+    """What a thread has heard. Only the main thread hears signals, so no other has one pending."""
 
-    number: int | None = None
-    waiting = False
+    pending: int | None = None
+    """The number of the first signal that came."""
+    is_deferring = False
     raised_at = -_UNWINDING_SECONDS
 
 
-_request = _Request()
+_state = _SignalState()
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Signals that the program ignores, or handles itself, are left alone."""
-    ours = {
-        number: default
-        for name, default in _DEFAULTS.items()
-        if (number := getattr(signal, name, None)) and signal.getsignal(number) == default
-        if threading.current_thread() is threading.main_thread()
-    }
+    """Within the block, raise `KeyboardInterrupt` on Ctrl-C, and `Terminated` on SIGTERM or SIGHUP.
+
+    Signals that the program ignores, or handles itself, are left alone.
+    """
+    replaced = _find_default_handlers()
     try:
-        for number in ours:
-            signal.signal(number, _hear)
+        for number in replaced:
+            signal.signal(number, _on_signal)
         yield
     except Exception:
-        # Compiled code and imports wrap what passes through them, and workers die of the signal.
+        # The error may be the signal's doing: compiled code and imports wrap the exceptions that
+        # pass through them, and workers die of the same signal.
         raise_pending_signal()
         raise
     finally:
-        for number, default in ours.items():
-            signal.signal(number, default)
-        if ours:
-            _request.number = None
+        for number, handler in replaced.items():
+            signal.signal(number, handler)
+        if replaced:
+            _state.pending = None
 
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Holds signals back until the block ends, and then raises any that is pending."""
-    waiting, _request.waiting = _request.waiting, True
+    """Hold signals back until the block ends, and then raise any that is pending."""
+    was_deferring = _state.is_deferring
+    _state.is_deferring = True
     try:
         yield
     finally:
-        _request.waiting = waiting
-    if not waiting:
-        raise_pending_signal()
-
-
-def stop_when_input_closes() -> None:
-    """For a child process: it gets a SIGTERM when its parent closes its standard input, or dies.
-
-    So a `kill -9` of the parent stops it too, and so can a parent on Windows, whose `terminate`
-    would leave no time to save.
-    """
-    lifeline = os.dup(0)
-    with Path(os.devnull).open("rb") as nothing:
-        os.dup2(nothing.fileno(), 0)  # An env that reads its input must not wait on the pipe.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    main = threading.get_ident()
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        if hasattr(signal, "pthread_kill"):  # It also ends a call that the main thread waits in.
-            signal.pthread_kill(main, signal.SIGTERM)
-        else:
-            signal.raise_signal(signal.SIGTERM)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _hear(number: int, _: object) -> None:
-    repeated = _request.number and time.monotonic() - _request.raised_at < _UNWINDING_SECONDS
-    _request.number = _request.number or number
-    if not _request.waiting and not repeated:
+        _state.is_deferring = was_deferring
+    if not was_deferring:
         raise_pending_signal()
 
 
 def raise_pending_signal() -> None:
-    """Also one that was raised before, in case an env or Numba's compiler swallowed it."""
-    if _request.number is not None:
-        _request.raised_at = time.monotonic()
-        stop = KeyboardInterrupt() if _request.number == signal.SIGINT else None
-        raise stop or Terminated(128 + _request.number) from None
+    """Raise the exception for the pending signal, if there is one.
+
+    It is raised even if it was raised before, since an env or Numba's compiler may swallow it.
+    """
+    if _state.pending is None:
+        return
+    _state.raised_at = time.monotonic()
+    if _state.pending == signal.SIGINT:
+        raise KeyboardInterrupt from None
+    raise Terminated(_SIGNAL_STATUS + _state.pending) from None
+
+
+def terminate_after(wait: Callable[[], object]) -> None:
+    """Call `wait` in the background, and send this process a SIGTERM once it returns.
+
+    Call this from the main thread. A process that signals itself can save its work even on
+    Windows, where `terminate` from another process is a hard kill.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    main_thread = threading.get_ident()
+
+    def wait_and_signal() -> None:
+        wait()
+        if hasattr(signal, "pthread_kill"):  # It also ends a call that the main thread waits in.
+            signal.pthread_kill(main_thread, signal.SIGTERM)
+        else:
+            signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=wait_and_signal, daemon=True).start()
+
+
+def _find_default_handlers() -> dict[int, _Handler]:
+    """Return the handlers that are still Python's defaults, by the signal's number. Only the main
+    thread may replace a handler, so any other thread finds none."""
+    handlers: dict[int, _Handler] = {}
+    if threading.current_thread() is not threading.main_thread():
+        return handlers
+    for name, default in _DEFAULT_HANDLERS.items():
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) == default:
+            handlers[number] = default
+    return handlers
+
+
+def _on_signal(number: int, _frame: FrameType | None) -> None:
+    """Note a signal, and raise it unless signals are deferred or one was raised a moment ago."""
+    if _state.pending is None:
+        _state.pending = number
+    elif time.monotonic() - _state.raised_at < _UNWINDING_SECONDS:
+        return
+    if not _state.is_deferring:
+        raise_pending_signal()

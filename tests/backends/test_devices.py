@@ -301,7 +301,7 @@ def two_gpus(monkeypatch):
         monkeypatch.setattr(distributed, name, lambda *_, **__: None)
     monkeypatch.setattr(ranks.Ranks, "gather", lambda self, own: [own, own])
     yield calls
-    ranks._leave()
+    ranks._end_groups()
 
 
 @pytest.mark.parametrize("device", ["cpu", "auto"])

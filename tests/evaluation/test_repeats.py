@@ -20,9 +20,9 @@ from upslope.evaluation.players import player_for
 from upslope.policy.model import Origin
 from upslope.report.learning import learning_of, summarized
 from upslope.report.run_data import read_run_data
+from upslope.tuning.job import Job
 from upslope.tuning.trial import Training
 from upslope.tuning.tuner import Confirmation
-from upslope.tuning.worker import Job
 
 TINY = upslope.PPO(envs=2, horizon=4)
 

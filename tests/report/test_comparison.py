@@ -4,9 +4,9 @@ import json
 import os
 import re
 import signal
-import subprocess
 import time
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from scipy import stats
 from tiny_envs import Ladder, Match
 
 import upslope
-from upslope.cli import seeds as seeds_command
+from upslope.parallel.pool import Pool
 from upslope.parallel.processes import cores
 from upslope.report.comparison import grouped
 from upslope.report.run_data import read_run_data
@@ -96,11 +96,17 @@ def test_curves_against_steps_and_seconds_cover_what_all_the_runs_share():
     assert "3 is unfinished at step 600" in group.notes[0]
 
 
+def processes_of_the_runs(command):
+    """All that the command has started, but for multiprocessing's tracker, which outlasts it."""
+    descendants = psutil.Process(command.pid).children(recursive=True)
+    return [child for child in descendants if "resource_tracker" not in str(child.cmdline())]
+
+
 def test_seeds_that_are_interrupted_and_resumed_equal_single_runs(command):
     train = ["train", "ppo", "CartPole-v1", *QUICK, "--steps=1500"]
     with launched("-m", "upslope", *train, "--seeds", "1,2", "3", "--out=my runs") as process:
         wait_for(has_rows("my runs/seed-1", 2), process)
-        children = psutil.Process(process.pid).children()
+        children = processes_of_the_runs(process)
         os.kill(process.pid, signal.SIGTERM)
         err = process.communicate(timeout=60)[1]
         assert not any(child.is_running() for child in children)
@@ -118,7 +124,7 @@ def test_seeds_that_are_interrupted_and_resumed_equal_single_runs(command):
 
 
 UNLUCKY = """
-import os, gymnasium, sys
+import gymnasium, psutil
 
 class Unlucky(gymnasium.Env):
     observation_space = action_space = gymnasium.spaces.Discrete(2)
@@ -127,7 +133,7 @@ class Unlucky(gymnasium.Env):
         return 0, {}
 
     def step(self, action):
-        assert not sys.argv[-1].endswith("seed-2"), "bad luck"
+        assert "seed-2/.lock" not in str(psutil.Process().open_files()), "bad luck"
         return 0, 1, True, False, {}
 """
 
@@ -179,7 +185,7 @@ def test_seeds_stop_and_are_saved_when_their_parent_is_killed(command):
     train = ["train", "ppo", "CartPole-v1", *QUICK, "--steps=1e9", "--seeds", "1", "2"]
     with launched("-m", "upslope", *train, "--out=runs") as process:
         wait_for(has_rows("runs/seed-1", 2), process)
-        children = psutil.Process(process.pid).children()
+        children = processes_of_the_runs(process)
         holders = "|".join(str(child.pid) for child in children)
         assert re.search(rf"in use .*\(pid ({holders}) on ", command("resume", "runs/seed-1")[2])
         process.kill()
@@ -197,14 +203,14 @@ def is_training(process):
 
 
 def test_seeds_are_saved_where_terminate_is_a_hard_kill_as_on_windows(command, monkeypatch):
-    def interrupt(futures):
+    def interrupt(pool):
         while not has_rows("runs/seed-1", 2)():
-            assert not any(future.done() for future in futures)
-            time.sleep(0.01)
+            assert list(poll(pool)) == []
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)
-    monkeypatch.setattr(seeds_command, "as_completed", interrupt)
+    poll = Pool.poll
+    monkeypatch.setattr(BaseProcess, "terminate", BaseProcess.kill)
+    monkeypatch.setattr(Pool, "poll", interrupt)
     train = ["train", "ppo", "CartPole-v1", *QUICK, "--steps=1e9", "--out=runs"]
     status, _, err = command(*train, "--seeds", "1")
     assert (status, "Training 1 run in runs" in err) == (130, True)

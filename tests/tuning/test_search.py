@@ -68,7 +68,7 @@ def test_a_mistake_is_explained(words, message):
 def test_scales_and_rounding():
     clip, entropy, gamma, lr = read("clip=.2001:.2009 entropy=0:1 gamma=.9:.999 lr=1e-4:1e-2")
     assert [each.is_log for each in (clip, entropy, gamma, lr)] == [False, False, True, True]
-    assert gamma.ends == pytest.approx([0.001, 0.1])
+    assert gamma.parameter_bounds == pytest.approx([0.001, 0.1])
     assert [gamma.value_of(0.0012345), lr.value_of(0.00123456)] == [0.99877, 0.00123]
     assert clip.value_of(0.200456789) == 0.20046
 

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,14 +14,14 @@ from optuna.storages import InMemoryStorage
 import upslope
 from upslope.config.run import RunConfig
 from upslope.parallel.processes import job_number
-from upslope.tuning import pool as pool_module
+from upslope.tuning import scheduler as scheduler_module
 from upslope.tuning import study as study_module
-from upslope.tuning.pool import worker_pool
+from upslope.tuning.job import Job, Result
 from upslope.tuning.results import Results
+from upslope.tuning.scheduler import Scheduler
 from upslope.tuning.search import read_search
 from upslope.tuning.study import Study
 from upslope.tuning.tuner import Confirmation, Tuner
-from upslope.tuning.worker import Job, Result
 
 pytestmark = pytest.mark.usefixtures("no_worker_is_left")
 
@@ -32,7 +32,7 @@ CONFIG = RunConfig(algorithm=upslope.PPO(), env="Maze-v0")
 @pytest.fixture(autouse=True)
 def without_libraries(monkeypatch):
     """These objectives train nothing, so their workers need not load the trainer."""
-    monkeypatch.setattr(pool_module, "LIBRARIES", ())
+    monkeypatch.setattr(scheduler_module, "LIBRARIES", ())
 
 
 def new_study(storage=None, search="lr=1e-5:1 clip=0.1:0.4"):
@@ -42,8 +42,8 @@ def new_study(storage=None, search="lr=1e-5:1 clip=0.1:0.4"):
 
 @contextmanager
 def tuner_of(study, objective, jobs=1):
-    with worker_pool(objective, jobs) as pool:
-        yield Tuner(study, pool, lambda *_: None)
+    with closing(Scheduler(objective, jobs)) as scheduler:
+        yield Tuner(study, scheduler, lambda *_: None)
 
 
 def tuned(objective, trials, study=None, jobs=1):
@@ -139,12 +139,12 @@ def test_a_crash_costs_one_trial_and_a_single_kill_none():
 def results_of(objective, count, jobs):
     """The results of the jobs with the seeds up to `count`."""
     results, seeds = {}, list(range(count))
-    with worker_pool(objective, jobs) as pool:
-        while seeds or pool.keys:
-            while seeds and pool.has_room:
+    with closing(Scheduler(objective, jobs)) as scheduler:
+        while seeds or scheduler.keys:
+            while seeds and scheduler.has_room:
                 seed = seeds.pop(0)
-                pool.start(seed, Job({}, seed, 0))
-            results.update(pool.poll(lambda *_: False))
+                scheduler.start(seed, Job({}, seed, 0))
+            results.update(scheduler.poll())
     return [results[seed] for seed in range(count)]
 
 

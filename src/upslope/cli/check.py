@@ -1,15 +1,14 @@
-"""`upslope check`."""
+"""`upslope check`: runs the env rules on an env, or on the env of a run."""
 
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 import upslope
 from upslope.cli.doctor import outcome_of
-from upslope.cli.parsing import add_env_option, add_wrapper, positive
+from upslope.cli.parsing import add_env_option, add_wrapper, positive_number
 from upslope.cli.terminal import Outcome, say
-from upslope.config.run import UNNAMED
+from upslope.config.run import UNNAMED, RunConfig
 from upslope.errors import InputError
 from upslope.storage.folder import holds_run, read_run_config, require_trusted_run
 from upslope.text import counted
@@ -24,33 +23,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_env_option(parser)
     add_wrapper(parser, "none, or the run's own")
     parser.add_argument(
-        "--seconds", type=positive, default=30, metavar="N", help="The time limit. [30]"
+        "--seconds", type=positive_number, default=30, metavar="N", help="The time limit. [30]"
     )
     parser.add_argument("--no-train", action="store_true", help="Leave out the short training.")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    env, options, wrappers = arguments.env, dict[str, Any](), list[str]()
-    if holds_run(folder := Path(env).expanduser()):
-        env, options, wrappers = _recorded(folder, arguments.wrappers)
+    """Check the env. A run folder stands for the run's env, with its options and its wrappers."""
+    env = arguments.env
+    options = dict(arguments.env_option)
+    wrappers = arguments.wrappers
+    folder = Path(env).expanduser()
+    if holds_run(folder):
+        config = _read_usable_config(folder, needs_wrappers=wrappers is None)
+        env = config.env
+        options = config.env_options | options
+        if wrappers is None:
+            wrappers = list(config.wrappers)
+
     if sys.stderr.isatty():
         say(f"Checking {env} for up to {counted(arguments.seconds, 'second')}...")
     report = upslope.check(
         env,
-        env_options=options | dict(arguments.env_option),
-        wrappers=wrappers if arguments.wrappers is None else arguments.wrappers,
+        env_options=options,
+        wrappers=wrappers or [],
         seconds=arguments.seconds,
         train=not arguments.no_train,
     )
     return outcome_of(report)
 
 
-def _recorded(folder: Path, given: list[str] | None) -> tuple[str, dict[str, Any], list[str]]:
+def _read_usable_config(folder: Path, needs_wrappers: bool) -> RunConfig:
+    """Return a run's config. Raises `InputError` unless its env, and its wrappers if they are
+    needed, have names that the user trusts enough to import."""
     config = read_run_config(folder)
-    if config.env is None or (given is None and UNNAMED in config.wrappers):
+    wrappers = config.wrappers if needs_wrappers else ()
+    if config.env is None or UNNAMED in wrappers:
         raise InputError(
             f"The env of {folder}, or a wrapper of it, was a Python object. Name them, as in: "
             "upslope check file.py:MyEnv --wrapper file.py:MyWrapper"
         )
-    require_trusted_run(folder, config.env, config.wrappers if given is None else ())
-    return config.env, config.env_options, list(config.wrappers)
+    require_trusted_run(folder, config.env, wrappers)
+    return config

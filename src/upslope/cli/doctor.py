@@ -1,26 +1,30 @@
-"""`upslope doctor`."""
+"""`upslope doctor`: diagnoses the user's script, and on request repairs it."""
 
 import argparse
 import os
 import signal
 import sys
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from upslope.cli.parsing import positive
+from upslope.cli.parsing import positive_count, positive_number
 from upslope.cli.terminal import Outcome, say
-from upslope.config.validation import has_thousands_dot
 from upslope.errors import InputError
 from upslope.files import shown
 from upslope.text import counted
 
 if TYPE_CHECKING:
     from upslope.doctor.examination import Examination
+    from upslope.doctor.patch import Patch
     from upslope.doctor.report import Report
 
 SUMMARY = "Run your own PyTorch script for a few updates, and name what keeps it from learning."
+
+# The exit statuses.
+_HEALTHY = 0
+_HAS_FINDINGS = 1
+_INCONCLUSIVE = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="warning",
         help="The mildest finding that makes the exit status 1. [warning]",
     )
+    _add_repair_flags(parser)
+    _add_running_flags(parser)
+
+
+def _add_repair_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that ask for a patch."""
     writing = parser.add_mutually_exclusive_group()
     writing.add_argument(
         "--diff",
@@ -61,11 +71,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--compare",
-        type=positive,
+        type=positive_number,
         metavar="SECONDS",
         help="Also run the original and the patched script for this long on each of five seeds, "
         "and say whether the patched one learns better.",
     )
+
+
+def _add_running_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how to run the script, and for how long."""
     parser.add_argument(
         "--python",
         default=sys.executable,
@@ -73,17 +87,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="The Python that has the script's packages. It does not need Upslope. [this one]",
     )
     parser.add_argument(
-        "--seconds", type=positive, default=60, metavar="N", help="The most time to run for. [60]"
+        "--seconds",
+        type=positive_number,
+        default=60,
+        metavar="N",
+        help="The most time to run for. [60]",
     )
     parser.add_argument(
         "--updates",
-        type=_count,
+        type=positive_count,
         metavar="N",
         help="Stop after this many updates. [as many as fit in 7 seconds]",
     )
     parser.add_argument(
         "--copy-mb",
-        type=positive,
+        type=positive_number,
         default=200,
         metavar="N",
         help="The most megabytes of the script's folder to copy. [200]",
@@ -91,87 +109,126 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
+    """Examine the script or the module, and report on it, with a patch if one is asked for."""
     from upslope.doctor.examination import Examination
     from upslope.doctor.supervisor.budget import Budget
 
-    ignored, words = _split(arguments)
+    ignored_rules, words = _separate_rules_from_script(arguments)
     if arguments.module is None and not words:
         raise InputError("Name a script or a notebook, or a module with -m.")
     target = arguments.module or Path(words.pop(0)).expanduser()
-    # As with Ctrl-C, the script's processes and its copy are then cleared away.
+    # SIGTERM then acts as Ctrl-C does, which clears away the script's processes and its copy.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.stderr.isatty():
         say(f"Running {target} for up to {counted(arguments.seconds, 'second')}...")
+
     budget = Budget(arguments.seconds, arguments.updates)
-    examination = Examination(target, words, arguments.python, budget, arguments.copy_mb, ignored)
+    examination = Examination(
+        target, words, arguments.python, budget, arguments.copy_mb, ignored_rules
+    )
     if arguments.diff or arguments.fix or arguments.compare:
-        return _repaired(examination, arguments)
+        return _examine_and_repair(examination, arguments)
     return outcome_of(examination.report(), arguments.fail_on)
 
 
-def _repaired(examination: "Examination", arguments: argparse.Namespace) -> Outcome:
-    """As in Ruff, `--diff` has stdout to itself, and `--fix` exits as the repaired script would."""
+def outcome_of(report: "Report", fail_on: str = "warning") -> Outcome:
+    """Return a report as a command's outcome. `fail_on` is the mildest severity that fails it."""
+    return Outcome(report.as_json(), str(report), _exit_status(report, fail_on))
+
+
+def _exit_status(report: "Report", fail_on: str) -> int:
+    """Return 1 if a finding is severe enough, else 3 if the report is inconclusive, and else 0."""
+    for finding in report.findings:
+        if finding.severity in ("error", fail_on):
+            return _HAS_FINDINGS
+    if report.reason:
+        return _INCONCLUSIVE
+    return _HEALTHY
+
+
+def _examine_and_repair(examination: "Examination", arguments: argparse.Namespace) -> Outcome:
+    """Report on the script, find a patch for it, and compare or apply that as the flags say.
+
+    As in Ruff, `--diff` has stdout to itself, and `--fix` exits as the repaired script would.
+    """
     from upslope.doctor.comparison import compare
-    from upslope.doctor.edits.writing import write_patch
     from upslope.doctor.repair import repair
 
     report = examination.report()
-    found = repair(report, examination.report_with)
-    patch, result, endings = found.patch, found.as_json(), [str(found)]
+    repaired = repair(report, examination.report_with)
+    patch = repaired.patch
+    repair_json = repaired.as_json()
+    paragraphs = [str(repaired)]
+    status = _exit_status(report, arguments.fail_on)
+
     does_harm = False
     if arguments.compare and patch.files:
         comparison = compare(examination.episodes, patch.contents, arguments.compare)
         does_harm = comparison.does_harm
-        result["comparison"] = comparison.as_json()
-        endings.append(str(comparison))
+        repair_json["comparison"] = comparison.as_json()
+        paragraphs.append(str(comparison))
     elif arguments.compare:
-        result["comparison"] = None
-        endings.append("There is no patch to compare the script with.")
+        repair_json["comparison"] = None
+        paragraphs.append("There is no patch to compare the script with.")
 
-    judged = report
-    if arguments.fix:
-        result["backups"] = []
     if arguments.fix and does_harm:
-        endings.append("Nothing was written, since the script did worse with the patch.")
+        repair_json["backups"] = []
+        paragraphs.append("Nothing was written, since the script did worse with the patch.")
     elif arguments.fix:
-        for file, backup in zip(patch.files.values(), write_patch(patch), strict=True):
-            result["backups"].append(str(shown(backup)))
-            endings.append(f"Fixed {file.name}. The original is {shown(backup)}.")
-            if file.name.endswith(".ipynb"):
-                endings.append("If it is open, reload it, or Jupyter may save the old one over it.")
-        if not found.unsettled:
-            judged = found.after
+        repair_json["backups"], notices = _apply(patch)
+        paragraphs += notices
+        if not repaired.unsettled:  # The last rerun has a verdict on each rule that had a finding.
+            status = _exit_status(repaired.after, arguments.fail_on)
     elif patch.files:
-        endings.append("Nothing was written. --fix applies the patch.")
-    status = outcome_of(judged, arguments.fail_on).status
+        paragraphs.append("Nothing was written. --fix applies the patch.")
 
-    # The patch and the suggestions supersede the findings' unproven edits.
-    findings = [replace(finding, patches=[], edit_risk=None) for finding in report.findings]
-    report = replace(report, findings=findings, changed_files=examination.changed_files)
-    if arguments.diff and not arguments.json and not os.isatty(1):
-        say("\n\n".join([str(report), *endings]))
+    report = replace(_without_edits(report), changed_files=examination.changed_files)
+    is_piped = not os.isatty(1)
+    if arguments.diff and is_piped and not arguments.json:
+        say("\n\n".join([str(report), *paragraphs]))
         return Outcome({}, patch.diff(), status)
-    text = "\n\n".join(filter(None, [str(report), str(patch), *endings]))
-    return Outcome(report.as_json() | result, text, status)
+    paragraphs = [str(report), str(patch), *paragraphs]
+    text = "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
+    return Outcome(report.as_json() | repair_json, text, status)
 
 
-def outcome_of(report: "Report", fail_on: str = "warning") -> Outcome:
-    fails = any(each.severity in ("error", fail_on) for each in report.findings)
-    return Outcome(report.as_json(), str(report), 1 if fails else 3 if report.reason else 0)
+def _apply(patch: "Patch") -> tuple[list[str], list[str]]:
+    """Patch the user's files. Returns the paths of their backups, and what to tell the user."""
+    from upslope.doctor.edits.writing import write_patch
+
+    backups = []
+    notices = []
+    for file, backup in zip(patch.files.values(), write_patch(patch), strict=True):
+        backups.append(str(shown(backup)))
+        notices.append(f"Fixed {file.name}. The original is {shown(backup)}.")
+        if file.name.endswith(".ipynb"):
+            notices.append("If it is open, reload it, or Jupyter may save the old one over it.")
+    return backups, notices
 
 
-def _split(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
-    """The rules to ignore, and the script with its arguments. `--ignore` may have taken both."""
-    rules = list(takewhile(lambda word: not _is_script(word), arguments.ignore))
-    words = [*arguments.ignore[len(rules) :], *filter(None, [arguments.script])]
-    return " ".join(rules).replace(",", " ").split(), [*words, *arguments.arguments]
+def _without_edits(report: "Report") -> "Report":
+    """Drop the findings' unproven edits, which a repair's patch and suggestions supersede."""
+    findings = [replace(finding, patches=[], edit_risk=None) for finding in report.findings]
+    return replace(report, findings=findings)
 
 
-def _is_script(word: str) -> bool:
+def _separate_rules_from_script(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """Return the rules to ignore, and the script with its arguments.
+
+    `--ignore` takes any number of words, so in `--ignore clip train.py` it has the script too.
+    """
+    rule_words = []
+    for word in arguments.ignore:
+        if _looks_like_a_script(word):
+            break
+        rule_words.append(word)
+    script_words = arguments.ignore[len(rule_words) :]
+    if arguments.script:
+        script_words.append(arguments.script)
+    script_words += arguments.arguments
+    rules = " ".join(rule_words).replace(",", " ").split()
+    return rules, script_words
+
+
+def _looks_like_a_script(word: str) -> bool:
     return "." in word or "/" in word or os.path.isfile(word)  # noqa: PTH113  It never raises.
-
-
-def _count(text: str) -> int:
-    if has_thousands_dot(text) or not positive(text).is_integer():
-        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, with no dot")
-    return int(float(text))

@@ -1,17 +1,14 @@
-"""`upslope eval`."""
+"""`upslope eval`: scores a policy, and may compare it with a baseline or film it."""
 
 import argparse
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from upslope.cli.parsing import add_env_option, add_policy, add_wrapper, output_file
+from upslope.cli.scores import describe_comparison, describe_evaluation
 from upslope.cli.terminal import Outcome, say
 from upslope.config.file import ENV_SOURCE
-from upslope.config.goal import INFO
 from upslope.config.run import (
     UNNAMED,
     EvalConfig,
@@ -24,16 +21,18 @@ from upslope.credentials import redacted
 from upslope.errors import Error, InputError
 from upslope.files import absolute, make_parent, replace_file, shown
 from upslope.storage.folder import BEST, POLICY, holds_run, policy_file, require_trusted_run
-from upslope.text import command_line, counted, figure
+from upslope.text import command_line
 
 if TYPE_CHECKING:
     from upslope.envs.info import Episode
+    from upslope.policy.model import Agent, Origin
     from upslope.report.run_data import RunData
     from upslope.stats import Difference
 
 SUMMARY = "Score a policy, alone or against a baseline."
 
-_TITLES = {"gif": "GIF", "report": "Report"}
+_FILE_TITLES = {"gif": "GIF", "report": "Report"}
+"""What the text calls each file that may be written, by its key in the JSON."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,169 +61,139 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@dataclass(frozen=True)
+class _NamedEnv:
+    """The env to play, by its name, with its options and its wrappers' names."""
+
+    name: str
+    options: dict[str, Any]
+    wrappers: tuple[str, ...]
+
+    def __str__(self) -> str:
+        """Name the env and its wrappers, as in "Pong-v5 in Blur"."""
+        label = self.name
+        for wrapper in self.wrappers:
+            _location, _, member = wrapper.rpartition(":")
+            label += f" in {member}"
+        return label
+
+
+@dataclass(frozen=True)
+class _Task:
+    """What the arguments ask for: which policy plays which env, and how."""
+
+    file: Path
+    """The policy's file."""
+    agent: "Agent"
+    env: _NamedEnv
+    config: EvalConfig
+    is_stochastic: bool
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """How the policy did against a baseline."""
+
+    baseline_name: str
+    baseline_episodes: "list[Episode]"
+    differences: "dict[str, Difference]"
+    """The policy's lead in each metric."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the keys that a baseline adds to the command's JSON."""
+        from upslope.evaluation.episodes import evaluation_of
+
+        baseline = {"name": self.baseline_name, **asdict(evaluation_of(self.baseline_episodes))}
+        differences = {}
+        for metric, difference in self.differences.items():
+            differences[metric] = difference.model_dump()
+        return {"baseline": baseline, "differences": differences}
+
+
 def run(arguments: argparse.Namespace) -> Outcome:
-    eval_config = EvalConfig(episodes=arguments.episodes, seed=arguments.seed)
-    path = Path(arguments.path).expanduser()
-    file = absolute(policy_file(path))
+    """Play the episodes, describe the scores, and write any GIF and any report that shows them."""
+    task = _read_task(arguments)
 
-    from upslope.api import load, play_episodes
-    from upslope.envs.recipe import Recipe
-    from upslope.evaluation.episodes import differences, evaluation_of
-    from upslope.evaluation.players import RANDOM, AgentPlayer, find_baseline
-    from upslope.policy.policy import agent_of
-    from upslope.report.gif import film
+    from upslope.evaluation.episodes import evaluation_of
 
-    agent = agent_of(load(policy_file(path), network=arguments.network))
-    trained, deterministic = agent.origin, not arguments.stochastic
-    env = arguments.env or _recorded_env(trained.env, path)
-    options = trained.env_options if absolute_name(env) == trained.env else {}
-    options = options | dict(arguments.env_option)
-    wrappers = arguments.wrappers
-    if wrappers is None:
-        wrappers = _recorded_wrappers(trained.wrappers, path)
-    require_trusted_run(
-        path,
-        None if arguments.env else env,
-        wrappers if arguments.wrappers is None else (),
-    )
-    now = absolute_name(env), redacted(options), absolute_wrappers(wrappers)
-    then = trained.env, redacted(trained.env_options), trained.wrappers
-    record = _run_beside(file, now == then)
-    # As in training, the code is read before an env is made, which may import more.
-    is_edited = record is not None and _has_other_code(record, env, options, wrappers)
-    task = trained, Recipe(env, options, read_wrappers(wrappers)), eval_config
-    # The baseline goes first, so that a mistake in it shows at once.
-    baseline = None if arguments.baseline is None else find_baseline(arguments.baseline)
-    theirs = baseline and play_episodes(baseline, *task)
-    ours = play_episodes(AgentPlayer(agent, deterministic), *task)
+    record = _read_run_of(task)
+    # As in training, the env's code is read before an env is made, which may import more.
+    is_edited = record is not None and _has_other_code(record, task.env)
+    episodes, comparison = _play(task, arguments.baseline)
 
-    evaluation = evaluation_of(ours)
-    played = " in ".join([env, *(name.rpartition(":")[2] for name in wrappers)])
-    played += ", with sampled actions" * arguments.stochastic
-    score = f"{_score(evaluation.mean)} ± {_score(evaluation.std)}"
-    lines = [f"Mean return over {counted(eval_config.episodes, 'episode')} of {played}: {score}"]
-    lines += _info_lines(evaluation.info, ours)
-    result, status = asdict(evaluation), 0
+    evaluation = evaluation_of(episodes)
+    result = asdict(evaluation)
+    lines = describe_evaluation(evaluation, episodes, str(task.env), task.is_stochastic)
     if is_edited:
         lines.append("The env's code has changed since the run, so this score is not comparable.")
         record = None
-    if record and deterministic and file.name == POLICY:
-        lines += _sampling_gap(record, evaluation.mean, eval_config.episodes)
-    if theirs:
-        _, colon, name = arguments.baseline.strip().rpartition(":")
-        name, found = name if colon else RANDOM, differences(ours, theirs)
-        lines += _baseline_lines(name, found, eval_config.episodes)
-        result["baseline"] = {"name": name, **asdict(evaluation_of(theirs))}
-        result["differences"] = {key: each.model_dump() for key, each in found.items()}
+    if record is not None and (gap := _explain_lower_score(record, task, evaluation.mean)):
+        lines.append(gap)
+
+    if comparison is not None:
+        lines += describe_comparison(
+            comparison.baseline_name, comparison.differences, task.config.episodes
+        )
+        result |= comparison.as_json()
+        if record is None and holds_run(task.file.parent):
+            lines.append("The baseline is not drawn in the report, since the env is not the run's.")
 
     files: dict[str, str] = {}
+    status = 0
     try:
-        if theirs and record:
-            files |= _write_baseline(record, name, found, file.name, arguments.stochastic)
-        elif theirs and holds_run(file.parent):
-            lines.append("The baseline is not drawn in the report, since the env is not the run's.")
+        if comparison is not None and record is not None:
+            files["report"] = _draw_baseline(record, task, comparison)
         if arguments.gif:
-            gif = film(agent, env, options, wrappers, eval_config, deterministic)
-            files |= _write_gif(arguments.gif, gif)
-    except Error as error:  # The score stands.
+            files |= _write_gif(arguments.gif, task)
+    except Error as error:  # The score stands, and is still printed.
         say(f"error: {error}")
         status = error.status
-    lines += (f"{_TITLES[kind]}: {file}" for kind, file in files.items())
+    for key, file in files.items():
+        lines.append(f"{_FILE_TITLES[key]}: {file}")
     return Outcome(result | files, "\n".join(lines), status)
 
 
-def _score(value: float) -> str:
-    """Spell a return with two decimals, or with three digits if it is small."""
-    return f"{value + 0.0:.2f}" if value == 0 or abs(value) >= 1 else f"{value:#.3g}"
+def _read_task(arguments: argparse.Namespace) -> _Task:
+    """Check the arguments, load the policy, and settle which env it plays."""
+    config = EvalConfig(episodes=arguments.episodes, seed=arguments.seed)
+    path = Path(arguments.path).expanduser()
+    file = policy_file(path)
+    absolute_file = absolute(file)
+
+    from upslope.api import load
+    from upslope.policy.policy import agent_of
+
+    agent = agent_of(load(file, network=arguments.network))
+    env = _choose_env(arguments, path, agent.origin)
+    return _Task(absolute_file, agent, env, config, arguments.stochastic)
 
 
-def _info_lines(means: dict[str, float], episodes: "list[Episode]") -> Iterator[str]:
-    from upslope.envs.info import values_of
+def _choose_env(arguments: argparse.Namespace, path: Path, trained_on: "Origin") -> _NamedEnv:
+    """Return the env that the arguments name, completed from the one the policy was trained on.
 
-    for key, mean in means.items():
-        count = sum(not math.isnan(value) for value in values_of(key, episodes))
-        some = f", in the {counted(count, 'episode')} that gave it" * (count < len(episodes))
-        yield f"  {INFO}{key}: {figure(mean)}{some}"
+    Code that only the policy or its folder names is refused, unless the user trusts it.
+    """
+    name = arguments.env
+    recorded_name = None
+    if not name:
+        recorded_name = _recorded_env(trained_on.env, path)
+        name = recorded_name
 
+    options = dict(arguments.env_option)
+    if absolute_name(name) == trained_on.env:
+        options = trained_on.env_options | options
 
-def _baseline_lines(name: str, found: "dict[str, Difference]", episodes: int) -> Iterator[str]:
-    yield f"Against the baseline {name}, on the same seeds:"
-    for key, difference in found.items():
-        scores = f"{figure(difference.policy)} against {figure(difference.baseline)}"
-        if difference.pairs < episodes:
-            scores += f" ({counted(difference.pairs, 'pair')})"
-        yield f"  {key}: {scores}: {difference}"
-    gain = found.get("return")
-    if gain and 1 < gain.pairs < episodes:
-        yield f"The env repeats itself, so the {episodes:,} episodes count as {gain.pairs:,}."
-    if gain and gain.pairs == 1 < episodes:
-        yield (
-            f"All {episodes:,} episodes are the same one, which cannot tell skill from luck. For a "
-            "verdict, let reset draw its episode from self.np_random."
-        )
-    elif gain and gain.is_above_zero:
-        yield f"The policy earns more than {name}."
-    elif gain and gain.is_below_zero:
-        yield f"The policy earns less than {name}."
-    else:
-        yield "These episodes show no clear difference in return."
+    recorded_wrappers: tuple[str, ...] = ()
+    if arguments.wrappers is None:
+        recorded_wrappers = _recorded_wrappers(trained_on.wrappers, path)
+    wrappers = arguments.wrappers or recorded_wrappers
 
-
-def _run_beside(file: Path, has_same_env: bool) -> "RunData | None":
-    """The run whose policy this is, if its scores can be compared with this evaluation's."""
-    from upslope.report.run_data import read_run_data
-
-    with suppress(InputError):
-        if has_same_env and file.name in (POLICY, BEST):
-            return read_run_data(file.parent)
-    return None
-
-
-def _has_other_code(
-    record: "RunData", env: str, options: dict[str, Any], wrappers: Sequence[str]
-) -> bool:
-    """Say whether the env's code is not what the whole run was trained on, as far as it records."""
-    from upslope.envs.recipe import Recipe
-    from upslope.envs.state.fingerprint import is_same_code
-
-    recorded = record.versions.get(ENV_SOURCE)
-    if recorded is None:
-        return False
-    current = Recipe(env, options, absolute_wrappers(wrappers)).env_fingerprint()
-    return not is_same_code(recorded, current or "none")
-
-
-def _sampling_gap(record: "RunData", mean: float, episodes: int) -> list[str]:
-    """A higher score than in training is what one expects, and needs no comment."""
-    from upslope.report.learning import sampling_gap
-
-    is_lower = mean < (record.metrics.last("return") or 0)
-    return [gap] if is_lower and (gap := sampling_gap(record, mean, episodes)) else []
-
-
-def _write_baseline(
-    record: "RunData", name: str, found: "dict[str, Difference]", policy: str, stochastic: bool
-) -> dict[str, str]:
-    from upslope.report.baselines import Baseline, add_baseline
-    from upslope.report.pages import write_report
-
-    step = int(record.metrics.last("step") or 0)
-    baseline = Baseline(policy=policy, step=step, stochastic=stochastic, differences=found)
-    add_baseline(record.path, name, baseline)
-    return {"report": str(shown(write_report(record.path)))}
-
-
-def _write_gif(name: Path, content: bytes) -> dict[str, str]:
-    """Returns what was written: in a run folder, the report too."""
-    from upslope.report.pages import write_report
-
-    replace_file(gif := make_parent(absolute(name)), content)
-    if not holds_run(gif.parent):
-        return {"gif": str(name)}
-    return {"gif": str(name), "report": str(name.with_name(write_report(gif.parent).name))}
+    require_trusted_run(path, recorded_name, recorded_wrappers)
+    return _NamedEnv(name, options, tuple(wrappers))
 
 
 def _recorded_env(env: str | None, path: Path) -> str:
+    """Return the env that the policy at `path` records, unless the user has to name one."""
     if env is None:
         raise InputError(f"{path} does not record a named env. Give one with --env.")
     # Policy files get passed around, so one alone never decides what is imported.
@@ -237,6 +206,7 @@ def _recorded_env(env: str | None, path: Path) -> str:
 
 
 def _recorded_wrappers(wrappers: tuple[str, ...], path: Path) -> tuple[str, ...]:
+    """Return the wrappers that the policy at `path` records, unless the user has to name them."""
     if UNNAMED in wrappers:
         raise InputError(
             f"{path} was trained with a wrapper that had no name. Give each wrapper with "
@@ -248,3 +218,104 @@ def _recorded_wrappers(wrappers: tuple[str, ...], path: Path) -> tuple[str, ...]
             f"code, add {command_line(*wrapper_flags(wrappers))}"
         )
     return wrappers
+
+
+def _read_run_of(task: _Task) -> "RunData | None":
+    """Return the run that the policy's file belongs to, if that run's scores can be compared with
+    this evaluation's. That takes the same env, options and wrappers."""
+    from upslope.report.run_data import read_run_data
+
+    trained_on = task.agent.origin
+    is_same_env = (
+        absolute_name(task.env.name) == trained_on.env
+        and redacted(task.env.options) == redacted(trained_on.env_options)
+        and absolute_wrappers(task.env.wrappers) == trained_on.wrappers
+    )
+    if not is_same_env or task.file.name not in (POLICY, BEST):
+        return None
+    try:
+        return read_run_data(task.file.parent)
+    except InputError:
+        return None
+
+
+def _has_other_code(record: "RunData", env: _NamedEnv) -> bool:
+    """Return whether the env's code has changed since the run, if the run has recorded it."""
+    from upslope.envs.recipe import Recipe
+    from upslope.envs.state.fingerprint import is_same_code
+
+    recorded = record.versions.get(ENV_SOURCE)
+    if recorded is None:
+        return False
+    current = Recipe(env.name, env.options, absolute_wrappers(env.wrappers)).env_fingerprint()
+    return not is_same_code(recorded, current or "none")
+
+
+def _play(task: _Task, baseline: str | None) -> "tuple[list[Episode], _Comparison | None]":
+    """Return the policy's episodes, and if `--baseline` names one, the comparison with that."""
+    from upslope.api import play_episodes
+    from upslope.envs.recipe import Recipe
+    from upslope.evaluation.episodes import differences
+    from upslope.evaluation.players import RANDOM, AgentPlayer, find_baseline
+
+    origin = task.agent.origin
+    recipe = Recipe(task.env.name, task.env.options, read_wrappers(task.env.wrappers))
+    baseline_episodes = []
+    if baseline is not None:  # It goes first, so that a mistake in it shows at once.
+        baseline_episodes = play_episodes(find_baseline(baseline), origin, recipe, task.config)
+    player = AgentPlayer(task.agent, deterministic=not task.is_stochastic)
+    episodes = play_episodes(player, origin, recipe, task.config)
+    if baseline is None:
+        return episodes, None
+
+    _, colon, member = baseline.strip().rpartition(":")
+    name = member if colon else RANDOM
+    return episodes, _Comparison(name, baseline_episodes, differences(episodes, baseline_episodes))
+
+
+def _explain_lower_score(record: "RunData", task: _Task, mean_return: float) -> str | None:
+    """Return a remark if the final policy's likeliest actions score well below the sampled actions
+    of its training. A higher score is what one expects, and needs no comment."""
+    from upslope.report.learning import sampling_gap
+
+    if task.is_stochastic or task.file.name != POLICY:
+        return None
+    training_return = record.metrics.last("return") or 0
+    if mean_return < training_return:
+        return sampling_gap(record, mean_return, task.config.episodes)
+    return None
+
+
+def _draw_baseline(record: "RunData", task: _Task, comparison: _Comparison) -> str:
+    """Save the comparison in the run's folder, write its report again, and return that path."""
+    from upslope.report.baselines import Baseline, add_baseline
+    from upslope.report.pages import write_report
+
+    baseline = Baseline(
+        policy=task.file.name,
+        step=int(record.metrics.last("step") or 0),
+        stochastic=task.is_stochastic,
+        differences=comparison.differences,
+    )
+    add_baseline(record.path, comparison.baseline_name, baseline)
+    return str(shown(write_report(record.path)))
+
+
+def _write_gif(path: Path, task: _Task) -> dict[str, str]:
+    """Film the first episodes into a GIF. In a run's folder, write the report again to show it.
+
+    Returns the paths that were written, under the keys `gif` and `report`.
+    """
+    from upslope.report.gif import film
+    from upslope.report.pages import write_report
+
+    env = task.env
+    deterministic = not task.is_stochastic
+    content = film(task.agent, env.name, env.options, env.wrappers, task.config, deterministic)
+    absolute_path = make_parent(absolute(path))
+    replace_file(absolute_path, content)
+    files = {"gif": str(path)}
+    if holds_run(absolute_path.parent):
+        report = write_report(absolute_path.parent)
+        files["report"] = str(path.with_name(report.name))
+    return files

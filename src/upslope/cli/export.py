@@ -1,4 +1,4 @@
-"""`upslope export`."""
+"""`upslope export`: writes a policy as an ONNX file."""
 
 import argparse
 from pathlib import Path
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
+    """Write the ONNX file, and list its inputs and outputs."""
     file = policy_file(Path(arguments.path).expanduser())
     require_extra("onnx", "Exporting")
 
@@ -34,16 +35,21 @@ def run(arguments: argparse.Namespace) -> Outcome:
     agent = load_agent(file, arguments.network)
     model = onnx_model(agent, masked=not arguments.no_mask)
     wrappers = list(agent.origin.wrappers)
-    if wrappers:  # By name alone, since their paths are this computer's.
+    if wrappers:  # The file gets their names alone, since their paths are this computer's.
         names = ", ".join(wrapper.rpartition(":")[2] for wrapper in wrappers)
         model.metadata_props.add(key="wrappers", value=names)
     replace_file(make_parent(absolute(arguments.onnx)), model.SerializeToString())
-    ends = signature(model)
-    lines = [f"  {role[:-1]} {name}: {kind}" for role in ends for name, kind in ends[role].items()]
+
+    tensors = signature(model)
+    lines = [f"Wrote {arguments.onnx}"]
+    for name, type_and_shape in tensors["inputs"].items():
+        lines.append(f"  input {name}: {type_and_shape}")
+    for name, type_and_shape in tensors["outputs"].items():
+        lines.append(f"  output {name}: {type_and_shape}")
     if wrappers:
         lines.append(
             f"Its inputs and outputs are those of the env wrapped in {', '.join(wrappers)}. The "
             "wrappers are not in the file, so apply them wherever it acts."
         )
-    result = {"path": str(arguments.onnx), **ends, "wrappers": wrappers}
-    return Outcome(result, "\n".join([f"Wrote {arguments.onnx}", *lines]))
+    result = {"path": str(arguments.onnx), **tensors, "wrappers": wrappers}
+    return Outcome(result, "\n".join(lines))

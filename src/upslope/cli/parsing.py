@@ -1,22 +1,22 @@
-"""What the subcommands' parsers share. Values stay text here; the settings classes read them."""
+"""What the subcommands' parsers share. Settings stay text here, for `upslope.config` to read."""
 
 import argparse
 import math
 import os
 import re
 from collections.abc import Callable
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
 from upslope.cli.terminal import say
 from upslope.config.env_options import AMBIGUOUS_WORDS, literal
-from upslope.config.validation import has_thousands_comma, has_thousands_dot, our_name
+from upslope.config.foreign_names import advise_on_foreign_name
+from upslope.config.validation import has_thousands_comma, has_thousands_dot
 from upslope.errors import InputError, did_you_mean
 
 
 class Parser(argparse.ArgumentParser):
-    """Refuses with one line, and not with the usage of thirty flags."""
+    """A parser that refuses with one line, and not with the usage of thirty flags."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -27,33 +27,60 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        args = args and _with_joined_metric(args)
-        ours = list(takewhile(lambda word: word != "--", args or ()))
-        for word in ours:
-            flag = word.partition("=")[0]
-            known = self._option_string_actions
-            if flag.startswith("--") and flag not in known and self._subparsers is None:
-                advice = our_name(flag, as_flag=True) if "--lr" in known else ""
-                advice = advice or did_you_mean(flag, known, cutoff=0.7)
-                advice = advice or f" See `{self.prog} --help`."
-                advice += f" {self.epilog}" if self.epilog else ""
-                raise InputError(f"There is no flag {flag}.{advice}")
-        if self.get_default("arguments") is None:
+        """Parse as argparse does, but give advice on an unknown flag. If the parser has a
+        positional named `arguments`, that gets all the words that are meant for a script."""
+        if args is None:
             return super().parse_known_args(args, namespace)
-        # Words for a script. Argparse cannot take them once a flag has followed the script's name.
-        namespace, rest = super().parse_known_args(ours, namespace)
-        flags = [word for word in rest if re.match("-[a-zA-Z]", word)]
-        if flags:
-            raise InputError(f"There is no flag {flags[0]}. {self.epilog}")
-        namespace.arguments = [*namespace.arguments, *rest, *args[len(ours) + 1 :]]
+        words = _join_metric_to_its_value(list(args))
+        before_dashes, after_dashes = _split_at_dashes(words)
+        if self._subparsers is None:  # Otherwise the flags are a subcommand's.
+            self._refuse_unknown_flags(before_dashes)
+        if self.get_default("arguments") is None:
+            return super().parse_known_args(words, namespace)
+
+        # Argparse cannot take a script's words once a flag has followed the script's name.
+        namespace, left_over = super().parse_known_args(before_dashes, namespace)
+        for word in left_over:
+            if re.match("-[a-zA-Z]", word):
+                raise InputError(f"There is no flag {word}. {self.epilog}")
+        namespace.arguments = namespace.arguments + left_over + after_dashes
         return namespace, []
 
+    def _refuse_unknown_flags(self, words: list[str]) -> None:
+        """Raise `InputError` for the first `--flag` that this parser does not have."""
+        for word in words:
+            flag = word.partition("=")[0]
+            if flag.startswith("--") and flag not in self._option_string_actions:
+                message = f"There is no flag {flag}.{self._advise_on(flag)}"
+                if self.epilog:
+                    message += f" {self.epilog}"
+                raise InputError(message)
 
-def _with_joined_metric(words: list[str]) -> list[str]:
-    """Argparse would take the value in `--metric -length` for a flag."""
+    def _advise_on(self, unknown_flag: str) -> str:
+        """Return a sentence, with a leading space, that helps to find the flag that was meant."""
+        known_flags = self._option_string_actions
+        takes_settings = "--lr" in known_flags
+        if takes_settings and (advice := advise_on_foreign_name(unknown_flag, as_flag=True)):
+            return advice
+        if advice := did_you_mean(unknown_flag, known_flags, cutoff=0.7):
+            return advice
+        return f" See `{self.prog} --help`."
+
+
+def _split_at_dashes(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the words before the first `--`, and those after it."""
+    if "--" not in words:
+        return words, []
+    index = words.index("--")
+    return words[:index], words[index + 1 :]
+
+
+def _join_metric_to_its_value(words: list[str]) -> list[str]:
+    """Turn `--metric -length` into `--metric=-length`. Argparse would take the value for a flag."""
     joined: list[str] = []
     for word in words:
-        if joined[-1:] == ["--metric"] and re.match("-[^-]", word) and "--" not in joined:
+        follows_metric = bool(joined) and joined[-1] == "--metric"
+        if follows_metric and re.match("-[^-]", word) and "--" not in joined:
             joined[-1] += f"={word}"
         else:
             joined.append(word)
@@ -61,41 +88,20 @@ def _with_joined_metric(words: list[str]) -> list[str]:
 
 
 def add_policy(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that name a saved policy: `path` and `--network`."""
     parser.add_argument("path", metavar="DIR_OR_POLICY", help="A run folder or a policy file.")
     parser.add_argument(
         "--network", metavar="FILE.py:NAME", help="Your own network, if the policy has one."
     )
 
 
-def output_file(*suffixes: str) -> Callable[[str], Path]:
-    """An argparse type that checks the file's suffix, so that a typo cannot overwrite a policy."""
-
-    def read(text: str) -> Path:
-        path = Path(text).expanduser()
-        if os.path.isdir(path):  # noqa: PTH112  It never raises.
-            raise argparse.ArgumentTypeError(f"{path} is a folder: name a {suffixes[0]} file")
-        if (path.suffix or os.path.lexists(path)) and path.suffix.lower() not in suffixes:
-            raise argparse.ArgumentTypeError(f"{path} is no {suffixes[0]} file: name one")
-        return path
-
-    return read
-
-
-def positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} should be a number above 0")
-
-
 def add_env_option(parser: argparse.ArgumentParser) -> None:
+    """Add `--env-option`, which gives a list of `(key, value)` pairs."""
     parser.add_argument(
         "--env-option",
         action="append",
         default=[],
-        type=_key_and_value,
+        type=_read_env_option,
         metavar="KEY=VALUE",
         help="A keyword argument for the env; repeatable. "
         "VALUE is a Python literal, true, false or else text.",
@@ -103,9 +109,11 @@ def add_env_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_wrapper(parser: argparse.ArgumentParser, default: str) -> None:
+    """Add `--wrapper`, which gives the list `wrappers`. That is None without the flag, and empty
+    with `--wrapper none`. `default` says in the help what happens without the flag."""
     parser.add_argument(
         "--wrapper",
-        action=_AddWrapper,
+        action=_AppendWrapper,
         dest="wrappers",
         metavar="NAME",
         help="A class or function that wraps the env, as module:name or file.py:name; repeatable, "
@@ -113,31 +121,85 @@ def add_wrapper(parser: argparse.ArgumentParser, default: str) -> None:
     )
 
 
-class _AddWrapper(argparse.Action):
-    """The list is None without the flag, and empty with `--wrapper none`."""
+class _AppendWrapper(argparse.Action):
+    """Appends a name to `wrappers`. `none` adds nothing, but still makes that a list."""
 
     def __call__(self, parser: Any, namespace: Any, name: Any, flag: Any = None) -> None:
-        names = [] if name.strip().casefold() == "none" else [name]
-        namespace.wrappers = [*(namespace.wrappers or ()), *names]
+        if namespace.wrappers is None:
+            namespace.wrappers = []
+        if name.strip().casefold() != "none":
+            namespace.wrappers.append(name)
 
 
-def _key_and_value(text: str) -> tuple[str, Any]:
-    key, equals, value = (part.strip() for part in text.partition("="))
+def output_file(*suffixes: str) -> Callable[[str], Path]:
+    """Return an argparse type for a file to write, which has to have one of these suffixes, so
+    that a typo cannot overwrite a policy. A new file may also have no suffix."""
+
+    def read(text: str) -> Path:
+        path = Path(text).expanduser()
+        if os.path.isdir(path):  # noqa: PTH112  It never raises.
+            raise argparse.ArgumentTypeError(f"{path} is a folder: name a {suffixes[0]} file")
+        is_new_and_bare = not path.suffix and not os.path.lexists(path)
+        if path.suffix.lower() not in suffixes and not is_new_and_bare:
+            raise argparse.ArgumentTypeError(f"{path} is no {suffixes[0]} file: name one")
+        return path
+
+    return read
+
+
+def positive_number(text: str) -> float:
+    """Read a finite number above 0, as an argparse type."""
+    refusal = argparse.ArgumentTypeError(f"{text!r} should be a number above 0")
+    try:
+        number = float(text)
+    except ValueError:
+        raise refusal from None
+    if not 0 < number < math.inf:
+        raise refusal
+    return number
+
+
+def positive_count(text: str) -> int:
+    """Read a whole number above 0, such as `20` or `1e3`, as an argparse type."""
+    if has_thousands_dot(text) or not positive_number(text).is_integer():
+        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, with no dot")
+    return int(float(text))
+
+
+def _read_env_option(text: str) -> tuple[str, Any]:
+    """Read `KEY=VALUE`. A value that could be meant in two ways is refused, or earns a warning."""
+    key, equals, value_text = text.partition("=")
+    key = key.strip()
+    value_text = value_text.strip()
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} should be KEY=VALUE, such as g=9.81")
-    if meant := AMBIGUOUS_WORDS.get(value.lower() if value != "None" else ""):
+
+    meant = AMBIGUOUS_WORDS.get(value_text.lower())
+    if meant is not None and value_text != "None":
         raise argparse.ArgumentTypeError(
-            f"in {text}, {value} could be {meant} or text. Write {key}={meant}, or for the text, "
-            f"put it in quotes: \"{key}='{value}'\""
+            f"in {text}, {value_text} could be {meant} or text. Write {key}={meant}, or for the "
+            f"text, put it in quotes: \"{key}='{value_text}'\""
         )
-    if re.fullmatch(r"[-+]?\d{1,3}(,\d{3})+", value) and has_thousands_comma(value):
+    is_in_groups_of_three = re.fullmatch(r"[-+]?\d{1,3}(,\d{3})+", value_text)
+    if is_in_groups_of_three and has_thousands_comma(value_text):
         raise argparse.ArgumentTypeError(
             f"{text} could be one number or several. Write it with no comma, or in brackets"
         )
+
+    value = _read_option_value(value_text)
+    may_have_a_decimal_comma = re.fullmatch(r"-?\d+,\d+", value_text)
+    if may_have_a_decimal_comma or has_thousands_dot(value_text):
+        say(
+            f"warning: {text} is read as {value!r}. A dot marks decimals, and a comma parts values."
+        )
+    return key, value
+
+
+def _read_option_value(text: str) -> Any:
+    """Read `true` or `false` in any letter case, or a Python literal. Anything else is text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     try:
-        read = literal({"true": "True", "false": "False"}.get(value.lower(), value))
+        return literal(text)
     except ValueError:
-        read = value
-    if re.fullmatch(r"-?\d+,\d+", value) or has_thousands_dot(value):
-        say(f"warning: {text} is read as {read!r}. A dot marks decimals, and a comma parts values.")
-    return key, read
+        return text

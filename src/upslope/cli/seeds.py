@@ -1,155 +1,189 @@
-"""`--seeds`: one run for each seed, trained side by side and then compared."""
+"""`--seeds`: one run for each seed, trained side by side and then compared.
 
-import json
-import os
-import subprocess
-import sys
-import threading
+The runs are in folders named `seed-N`, inside one *parent* folder. Each begins as a *request*: a
+folder with settings and nothing else. Training is then a matter of resuming them all, so `upslope
+resume PARENT` takes the same path, and also finds the seeds that never began.
+"""
+
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from upslope.cli.report import compare
+from upslope.cli.guards import explaining_lack_of_memory, hosting_user_code
+from upslope.cli.report import compare_runs
+from upslope.cli.resuming import Overrides, resume_with_progress
 from upslope.cli.terminal import Outcome, say
-from upslope.config.env_options import encoded
-from upslope.config.run import RunConfig, wrapper_flags
+from upslope.config.run import RunConfig, recordable
 from upslope.config.validation import has_thousands_comma
 from upslope.credentials import secret_options
 from upslope.errors import InputError, RunError, ending, log
 from upslope.files import FollowedFolder
-from upslope.parallel.processes import JOB_NUMBER, cores
-from upslope.storage.folder import REPORT, holds_run, read_run_config, requested
+from upslope.parallel.child import Died
+from upslope.parallel.jobs import Ask, Ending, Raised
+from upslope.parallel.pool import Pool
+from upslope.parallel.processes import cores
+from upslope.parallel.ranks import ALONE
+from upslope.storage.folder import REPORT, holds_run, read_run_config, requested, require_own_page
 from upslope.text import command_line, counted
 
 
-def train_seeds(parent: Path, config: RunConfig, words: list[str]) -> Outcome:
-    """Every seed's request is noted first, so that `resume` also finds those that never began."""
-    for word in filter(has_thousands_comma, words):
-        raise InputError(f"In --seeds {word}, a comma parts two seeds. Write each without one.")
-    seeds = " ".join(words).replace(",", " ").split()
-    configs = {each.seed: each for each in (config.replace(seed=seed) for seed in seeds)}
-    if len(configs) < len(seeds) or not seeds:
-        raise InputError("Give each seed once, as in --seeds 1 2 3. Equal seeds make equal runs.")
+def train_seeds(parent: Path, config: RunConfig, seed_words: Sequence[str]) -> Outcome:
+    """Train the config once for each seed in the words after `--seeds`, and compare the runs."""
+    require_own_page(parent / REPORT)
+    config = recordable(config, config.env, config.network, config.init)
+    seed_configs = _configs_for_seeds(config, seed_words)
     if holds_run(parent):
         raise InputError(f"{parent} already holds a run. Name another folder.")
-    folders = {parent / f"seed-{seed}": each for seed, each in configs.items()}
-    with ExitStack() as stack:
-        for folder, each in folders.items():
-            stack.enter_context(requested(folder, each))
-        # The folders alone would not do: they hold no secrets, and their code needs trust.
-        flags = [f"--env={config.env}", *wrapper_flags(config.wrappers)]
-        if config.network is not None:
-            flags.append(f"--network={config.network}")
-        names = secret_options(config.env_options)
-        secrets = {name: config.env_options[name] for name in names}
-        return train_together(parent, list(folders), flags, secrets)
+
+    with ExitStack() as requests:
+        names = []
+        for seed_config in seed_configs:
+            name = f"seed-{seed_config.seed}"
+            requests.enter_context(requested(parent / name, seed_config))
+            names.append(name)
+        return _train_and_compare(parent, names, _code_and_secrets(config))
 
 
-def train_together(
-    parent: Path, folders: list[Path], flags: list[str], options: dict[str, Any]
-) -> Outcome:
-    """Run `upslope resume` on each folder, with these flags and these further env options."""
+def resume_seeds(parent: Path, names: Sequence[str], overrides: Overrides) -> Outcome:
+    """Train the runs in the parent's named folders to their ends, and compare them."""
+    require_own_page(parent / REPORT)
+    return _train_and_compare(parent, names, overrides)
+
+
+def seed_folder_names(path: Path) -> list[str]:
+    """Name the runs that `--seeds` has put in the folder. A folder that is a run has none."""
+    if holds_run(path):
+        return []
+    return sorted(folder.name for folder in path.glob("seed-*") if holds_run(folder))
+
+
+def _configs_for_seeds(config: RunConfig, words: Sequence[str]) -> list[RunConfig]:
+    """Return a copy of the config for each seed in words such as `1 2 3` or `1,2,3`."""
+    for word in words:
+        if has_thousands_comma(word):
+            raise InputError(f"In --seeds {word}, a comma parts two seeds. Write each without one.")
+    typed_seeds = " ".join(words).replace(",", " ").split()
+    config_by_seed = {}
+    for typed_seed in typed_seeds:
+        seed_config = config.replace(seed=typed_seed)
+        config_by_seed[seed_config.seed] = seed_config
+    if not typed_seeds or len(config_by_seed) < len(typed_seeds):
+        raise InputError("Give each seed once, as in --seeds 1 2 3. Equal seeds make equal runs.")
+    return list(config_by_seed.values())
+
+
+def _code_and_secrets(config: RunConfig) -> Overrides:
+    """Return what a request's folder cannot supply. It holds no secrets, and the code that it
+    names is not imported on a folder's word alone."""
+    secrets = {}
+    for name in secret_options(config.env_options):
+        secrets[name] = config.env_options[name]
+    return Overrides(
+        env=config.env,
+        network=config.network,
+        wrappers=config.wrappers or None,
+        env_options=secrets,
+    )
+
+
+def _train_and_compare(parent: Path, names: Sequence[str], overrides: Overrides) -> Outcome:
+    """Train the runs, and write the parent's page. If any failed, raise `RunError` after that."""
     with closing(FollowedFolder(parent)) as followed:
-        pool = SeedPool(followed, [folder.name for folder in folders], flags, options, say)
-        say(f"Training {counted(len(folders), 'run')} in {parent}, {pool.width} at a time")
-        failures = pool.train()
-        parent = followed.name
-    outcome = compare([parent], parent / REPORT)
+        failures = _train_side_by_side(followed, names, overrides)
+        parent = followed.name  # The user may have renamed it meanwhile.
+    comparison = compare_runs([parent], parent / REPORT)
     if failures:
         raise RunError("\n".join([*failures, f"The rest have finished. Report: {parent / REPORT}"]))
-    text = f"{outcome.text!s}\n{_verdict([parent / folder.name for folder in folders])}"
-    return Outcome({"path": str(parent), **outcome.result}, text, outcome.status)
+    verdict = _count_verdicts(parent, names)
+    result = {"path": str(parent), **comparison.result}
+    return Outcome(result, f"{comparison.text!s}\n{verdict}", comparison.status)
 
 
-def _verdict(folders: list[Path]) -> str:
+def _train_side_by_side(
+    parent: FollowedFolder, names: Sequence[str], overrides: Overrides
+) -> list[str]:
+    """Resume the run in each of the parent's named folders, each in a process of its own.
+
+    Returns a line for each run that failed. The others go on, unless a run refuses its input:
+    that stops them all, and raises `InputError`. A run that is stopped saves itself first.
+    """
+    size = _count_runs_at_a_time(parent.name, names)
+    say(f"Training {counted(len(names), 'run')} in {parent.name}, {size} at a time")
+    waiting = list(names)
+    failures = []
+    with closing(Pool[Path](size, on_output=_say_with_folder)) as pool:
+        try:
+            while waiting or pool.keys:
+                while waiting and pool.has_room:
+                    folder = parent.name / waiting.pop(0)
+                    pool.start(folder, partial(_resume_as_a_job, folder, overrides))
+                for folder, job_ending in pool.poll():
+                    if reason := _why_it_failed(job_ending):
+                        failures.append(f"{folder}: {reason}")
+        except (KeyboardInterrupt, SystemExit):
+            command = command_line("upslope", "resume", parent.name)
+            log.warning("Saving each run. To go on: %s", command)
+            raise
+    return failures
+
+
+def _count_runs_at_a_time(parent: Path, names: Sequence[str]) -> int:
+    """Return how many of these runs fit on the cores. An A3C run takes one for each worker."""
+    cores_per_run = 1
+    for name in names:
+        algorithm = read_run_config(parent / name).algorithm
+        cores_per_run = max(cores_per_run, getattr(algorithm, "workers", 1))
+    return max(1, min(len(names), cores() // cores_per_run))
+
+
+def _resume_as_a_job(folder: Path, overrides: Overrides, _ask: Ask) -> None:
+    """Resume one seed's run, in the pool's process for it, just as `upslope resume` would."""
+    with explaining_lack_of_memory(), hosting_user_code():
+        resume_with_progress(folder, overrides, ALONE)
+
+
+def _say_with_folder(folder: Path, line: str) -> None:
+    say(f"{folder.name}: {line}")
+
+
+def _why_it_failed(job_ending: Ending) -> str | None:
+    """Return the reason that a run failed, or None if it finished. A refusal is raised instead."""
+    if isinstance(job_ending, Died):
+        return f"It {ending(job_ending.status)}."
+    if not isinstance(job_ending, Raised):
+        return None
+    if job_ending.is_refusal:
+        raise InputError(job_ending.message)
+    return job_ending.message
+
+
+def _count_verdicts(parent: Path, names: Sequence[str]) -> str:
+    """Say how many of the runs got each verdict on their learning, as in "Learned: 2 of 3." If the
+    env may be why none of them learned, suggest `upslope check`."""
     from upslope.report.learning import NO_VERDICT, check_command, learning_of
     from upslope.report.run_data import read_run_data
 
-    runs = [read_run_data(folder) for folder in folders]
-    judged = list(filter(None, map(learning_of, runs)))
-    counts = Counter(
-        f"{each.headline}{f', and {each.trend}' if each.trend else ''}" for each in judged
-    )
-    verdict = " ".join(f"{text}: {count} of {len(runs)}." for text, count in counts.items())
-    if judged and all(each.needs_check for each in judged):
-        verdict += f" To find out why: {check_command(runs[0].config)}"
-    return verdict or NO_VERDICT
+    runs = [read_run_data(parent / name) for name in names]
+    counts: Counter[str] = Counter()
+    all_need_a_check = True
+    for run in runs:
+        learning = learning_of(run)
+        if learning is None:
+            continue
+        verdict = learning.headline
+        if learning.trend:
+            verdict += f", and {learning.trend}"
+        counts[verdict] += 1
+        if not learning.needs_check:
+            all_need_a_check = False
+    if not counts:
+        return NO_VERDICT
 
-
-SEED_WORKER = "UPSLOPE_SEED_WORKER"
-"""The environment variable that tells a process to stop when its standard input closes. It holds
-env options as JSON, since other users could read a secret on a command line."""
-
-_ERROR = "error: "
-_REFUSED = 2
-
-
-class SeedPool:
-    def __init__(
-        self,
-        parent: FollowedFolder,
-        names: list[str],
-        flags: list[str],
-        options: dict[str, Any],
-        say: Callable[[str], None],
-    ) -> None:
-        """`names` are those of the run folders in `parent`."""
-        self._parent, self._names, self._flags, self._say = parent, names, flags, say
-        self._options = options
-        folders = [parent.name / name for name in names]
-        each = max(getattr(read_run_config(folder).algorithm, "workers", 1) for folder in folders)
-        self.width = max(1, min(len(folders), cores() // each))
-        self._threads = cores() // self.width
-        self._processes: list[subprocess.Popen[str]] = []
-        self._starting, self._stopped = threading.Lock(), False
-
-    def train(self) -> list[str]:
-        """Why each run that failed did so. The others go on; but a refusal stops them all."""
-        with ThreadPoolExecutor(self.width) as pool:
-            try:
-                futures = [pool.submit(self._resume, name) for name in self._names]
-                return [failure for done in as_completed(futures) if (failure := done.result())]
-            except (KeyboardInterrupt, SystemExit):
-                command = command_line("upslope", "resume", self._parent.name)
-                log.warning("Saving each run. To go on: %s", command)
-                raise
-            finally:
-                with self._starting:
-                    self._stopped = True
-                for process in self._processes:
-                    assert process.stdin is not None
-                    process.stdin.close()
-
-    def _resume(self, name: str) -> str | None:
-        folder = self._parent.name / name
-        variables = {
-            "OMP_NUM_THREADS": str(self._threads),
-            SEED_WORKER: json.dumps(encoded(self._options)),
-            JOB_NUMBER: str(self._names.index(name)),
-        }
-        with self._starting:
-            if self._stopped:
-                return None
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "upslope", "resume", *self._flags, "--", folder],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                env=os.environ | variables,
-                errors="replace",
-            )
-            self._processes.append(process)
-        error = ""
-        with process:
-            for line in process.stderr or ():
-                if error or line.startswith(_ERROR):
-                    error += line
-                elif not self._stopped:
-                    self._say(f"{folder.name}: {line.rstrip()}")
-        reason = error.removeprefix(_ERROR).strip() or f"It {ending(process.returncode)}."
-        if process.returncode == _REFUSED:
-            raise InputError(reason)
-        return f"{folder}: {reason}" if process.returncode else None
+    sentences = []
+    for verdict, count in counts.items():
+        sentences.append(f"{verdict}: {count} of {len(runs)}.")
+    if all_need_a_check:
+        sentences.append(f"To find out why: {check_command(runs[0].config)}")
+    return " ".join(sentences)

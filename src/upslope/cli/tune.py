@@ -1,14 +1,15 @@
-"""`upslope tune`."""
+"""`upslope tune`: runs a study, shows its progress, and says what it found."""
 
 import argparse
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from upslope.cli.terminal import Outcome, progress_bar, say
-from upslope.cli.train import add_settings, config_from
+from upslope.cli.settings import add_settings, config_from, given_arguments
+from upslope.cli.terminal import Outcome, ShowProgress, progress_bar, say
 from upslope.config.env_options import secret_flags
+from upslope.config.goal import Goal
 from upslope.config.run import RunConfig, TuneConfig, recordable
 from upslope.errors import InputError
 from upslope.extras import require_extra
@@ -17,14 +18,18 @@ from upslope.parallel.processes import cores
 from upslope.signals import interruptible
 from upslope.storage.folder import REPORT
 from upslope.text import command_line, counted, figure
-from upslope.tuning.search import default_search, read_search, settings_of, typed
+from upslope.tuning.search import Dimension, default_search, read_search, settings_of, spell_value
 
 if TYPE_CHECKING:
+    from upslope.tuning.results import Results
     from upslope.tuning.study import Study, Trial
 
 SUMMARY = "Search for settings that beat the defaults, and confirm them on fresh seeds."
 
 EVAL_EPISODES = 48
+
+_ERRORS_SHOWN = 3
+"""The most errors to print from the runs after the search. The page and the JSON have all."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,57 +69,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    flags = {name: value for name, value in vars(arguments).items() if value is not None}
-    limits = TuneConfig(**{name: flags[name] for name in TuneConfig.model_fields if name in flags})
-    config = _config(arguments)
-    algorithm, out = config.algorithm, Path(arguments.out).expanduser()
-    words = arguments.search
-    search = read_search(words, algorithm) if words else default_search(algorithm, fixed=flags)
+    """Check all the input, and then start the study or go on with it."""
+    tune_config = _read_tune_config(arguments)
+    config = _read_run_config(arguments)
+    search = _choose_search(arguments, config)
+    out = Path(arguments.out).expanduser()
     require_extra("tune", "tune")
 
     from upslope.tuning.database import read_url
     from upslope.tuning.folder import experiment_of, open_study
-    from upslope.tuning.pool import worker_pool
-    from upslope.tuning.results import BEST_CONFIG, Results
     from upslope.tuning.trial import Training
-    from upslope.tuning.tuner import Tuner
 
     url = None if arguments.storage is None else read_url(arguments.storage)
-    jobs = limits.jobs or max(1, cores() // getattr(algorithm, "workers", 1))
-    with interruptible(), ExitStack() as stack:
-        resolved, fingerprints = (objective := Training(config)).check()
-        defaults = settings_of(resolved.algorithm, [each.name for each in search])
+    with interruptible():
+        resolved_config, fingerprints = Training(config).check()
+        searched_names = [dimension.name for dimension in search]
+        defaults = settings_of(resolved_config.algorithm, searched_names)
         experiment = experiment_of(config, fingerprints, search)
-        study = stack.enter_context(open_study(out, url, experiment, search, defaults, config.seed))
-        say(_opening_line(study, out, jobs))
-        try:
-            with worker_pool(objective, jobs) as pool, _showing_progress(config, study) as show:
-                conclusion = Tuner(study, pool, show).tune(limits.trials, limits.confirm)
-        except BaseException:
-            with suppress(Exception):  # The first error says more.
-                Results.of(config, study, None).write(absolute(out))
-            say("Every trial that has ended is saved. The same command goes on with the study.")
-            raise
-        (results := Results.of(config, study, conclusion)).write(absolute(out))
-
-    winner, files = conclusion.winner, {"config": out / BEST_CONFIG, "report": out / REPORT}
-    flags_to_train: list[str | Path] = [
-        "--config",
-        files["config"],
-        *secret_flags(config.env_options),
-    ]
-    lines = [
-        f"The winner is trial {winner.number}: {_spelled(winner)}",
-        f"{results.headline}: {results.details}",
-        *(f"A run after the search failed: {error}" for error in conclusion.errors[:3]),
-        f"Report: {files['report']}",
-        f"To train: {command_line('upslope', 'train', *flags_to_train)}",
-    ]
-    paths = {"path": str(out)} | {kind: str(file) for kind, file in files.items()}
-    return Outcome(paths | results.as_json(), "\n".join(lines))
+        with open_study(out, url, experiment, search, defaults, config.seed) as study:
+            results = _finish_study(study, config, tune_config, out)
+    return _summarize(results, out)
 
 
-def _config(arguments: argparse.Namespace) -> RunConfig:
+def _read_tune_config(arguments: argparse.Namespace) -> TuneConfig:
+    """Validate those of `--trials`, `--confirm` and `--jobs` that were given."""
+    given = {}
+    for name, value in given_arguments(arguments).items():
+        if name in TuneConfig.model_fields:
+            given[name] = value
+    return TuneConfig(**given)
+
+
+def _read_run_config(arguments: argparse.Namespace) -> RunConfig:
+    """Return the settings that every trial starts from, as they will be saved."""
     config = config_from(arguments)
     if "eval_episodes" not in config.model_fields_set:
         config = config.replace(eval_episodes=EVAL_EPISODES)
@@ -125,40 +112,119 @@ def _config(arguments: argparse.Namespace) -> RunConfig:
     return config.replace(ranks=None)
 
 
+def _choose_search(arguments: argparse.Namespace, config: RunConfig) -> list[Dimension]:
+    """Return the user's `--search`, or else the usual one without the settings given as flags."""
+    if arguments.search:
+        return read_search(arguments.search, config.algorithm)
+    return default_search(config.algorithm, fixed=given_arguments(arguments))
+
+
+def _finish_study(
+    study: "Study", config: RunConfig, tune_config: TuneConfig, out: Path
+) -> "Results":
+    """Run what is left of the study, and write its results. If it is cut short, its page is still
+    written, with the trials so far."""
+    from upslope.tuning.results import Results
+    from upslope.tuning.scheduler import Scheduler
+    from upslope.tuning.trial import Training
+    from upslope.tuning.tuner import Tuner
+
+    cores_per_run = getattr(config.algorithm, "workers", 1)  # Only A3C has several.
+    jobs = tune_config.jobs or max(1, cores() // cores_per_run)
+    say(_opening_line(study, out, jobs))
+    try:
+        with closing(Scheduler(Training(config), jobs)) as scheduler, progress_bar() as show:
+            printer = _ProgressPrinter(study, config.goal, show)
+            tuner = Tuner(study, scheduler, printer.update)
+            conclusion = tuner.tune(tune_config.trials, tune_config.confirm)
+    except BaseException:
+        with suppress(Exception):  # The first error says more.
+            Results.of(config, study, conclusion=None).write(absolute(out))
+        say("Every trial that has ended is saved. The same command goes on with the study.")
+        raise
+    results = Results.of(config, study, conclusion)
+    results.write(absolute(out))
+    return results
+
+
 def _opening_line(study: "Study", out: Path, jobs: int) -> str:
-    count = len(study.trials())
-    verb = "Going on with" if count or study.count_running() else "Starting"
-    after = f" after {counted(count, 'trial')}" * bool(count)
+    """Say which study starts or goes on, with how many jobs at a time, and what it searches."""
+    ended_count = len(study.trials())
+    verb = "Going on with" if ended_count or study.count_running() else "Starting"
+    line = f"{verb} the study {study.name} in {out}"
+    if ended_count:
+        line += f" after {counted(ended_count, 'trial')}"
     search = " ".join(map(str, study.search))
-    return f"{verb} the study {study.name} in {out}{after}, {jobs} at a time, over {search}"
+    return f"{line}, {jobs} at a time, over {search}"
 
 
-@contextmanager
-def _showing_progress(
-    config: RunConfig, study: "Study"
-) -> Iterator[Callable[[str, int, int], None]]:
-    """A line for each trial as it ends, and on a terminal a bar too."""
-    goal, told, shown = config.goal, {trial.number for trial in study.trials()}, None
+def _summarize(results: "Results", out: Path) -> Outcome:
+    """Name a finished study's winner, give the verdict on it, and say how to train with it."""
+    from upslope.tuning.results import BEST_CONFIG
 
-    def on_progress(stage: str, done: int, total: int) -> None:
-        nonlocal shown
-        if shown == (stage, done):
+    assert results.conclusion is not None
+    winner = results.conclusion.winner
+    config_file = out / BEST_CONFIG
+    report = out / REPORT
+    secrets = secret_flags(results.config.env_options)
+
+    lines = [
+        f"The winner is trial {winner.number}: {_spell_settings(winner)}",
+        f"{results.headline}: {results.details}",
+    ]
+    for error in results.conclusion.errors[:_ERRORS_SHOWN]:
+        lines.append(f"A run after the search failed: {error}")
+    lines.append(f"Report: {report}")
+    lines.append(f"To train: {command_line('upslope', 'train', '--config', config_file, *secrets)}")
+    paths = {"path": str(out), "config": str(config_file), "report": str(report)}
+    return Outcome(paths | results.as_json(), "\n".join(lines))
+
+
+class _ProgressPrinter:
+    """Prints a line for each trial as it ends, and keeps the progress bar up to date."""
+
+    def __init__(self, study: "Study", goal: Goal, show: ShowProgress) -> None:
+        self._study = study
+        self._goal = goal
+        self._show = show
+        self._announced = {trial.number for trial in study.trials()}
+        self._last_shown: tuple[str, int] | None = None
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        """Show that `done` of a stage's `total` runs have ended, unless that is shown already."""
+        if self._last_shown == (stage, done):
             return
-        shown, trials = (stage, done), study.trials()
+        self._last_shown = (stage, done)
+        trials = self._study.trials()
+        self._announce_new(trials)
+
+        text = f"{stage} {done}/{total}"
+        scores = [trial.rank.score for trial in trials if trial.state == "finished"]
+        if scores:
+            text += f"  best trial {figure(self._goal.sign * max(scores))}"
+        self._show(done, total, text)
+
+    def _announce_new(self, trials: Sequence["Trial"]) -> None:
         for trial in trials:
-            if trial.number not in told:
-                told.add(trial.number)
-                score = f"{goal.name} {figure(goal.sign * trial.rank[1])}"
-                outcome = trial.result.error or f"{score}{', pruned' * trial.result.pruned}"
-                say(f"Trial {trial.number}, {_spelled(trial)}: {outcome}")
-        scores = [trial.rank[1] for trial in trials if trial.state == "finished"]
-        best = f"  best trial {figure(goal.sign * max(scores))}" if scores else ""
-        show(done, total, f"{stage} {done}/{total}{best}")
+            if trial.number not in self._announced:
+                self._announced.add(trial.number)
+                say(f"Trial {trial.number}, {_spell_settings(trial)}: {self._describe(trial)}")
 
-    with progress_bar() as show:
-        yield on_progress
+    def _describe(self, trial: "Trial") -> str:
+        """Give the trial's error, or else its value of the metric and whether it was pruned."""
+        if trial.result.error:
+            return trial.result.error
+        text = f"{self._goal.name} {figure(self._goal.sign * trial.rank.score)}"
+        if trial.result.pruned:
+            text += ", pruned"
+        return text
 
 
-def _spelled(trial: "Trial") -> str:
-    text = " ".join(f"{name}={typed(value)}" for name, value in trial.settings.items())
-    return text + " (the defaults)" * trial.is_default
+def _spell_settings(trial: "Trial") -> str:
+    """Write a trial's settings, as in "epochs=4 lr=0.001"."""
+    words = []
+    for name, value in trial.settings.items():
+        words.append(f"{name}={spell_value(value)}")
+    if trial.is_default:
+        words.append("(the defaults)")
+    return " ".join(words)

@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from upslope.config.validation import AnyCase, Number, OneOrMore, Validated, Whole, our_name
+from upslope.config.foreign_names import advise_on_foreign_name
+from upslope.config.validation import AnyCase, Number, OneOrMore, Validated, Whole
 from upslope.errors import InputError
 from upslope.text import counted
 
 
 def _setting(description: str, **limits: Any) -> Any:
+    """Declare a setting's help text, and any limits on it as Pydantic's `Field` takes them."""
     return Field(description=description, **limits)
 
 
@@ -92,6 +94,7 @@ class Algorithm(Validated):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        """Refuse settings that are each valid alone, but contradict each other."""
         if self.minibatches > self.envs * self.horizon:
             raise InputError(
                 f"{self.minibatches} minibatches cannot be cut from {counted(self.envs, 'env')} × "
@@ -113,11 +116,14 @@ class Algorithm(Validated):
 
     @classmethod
     def _explain_unknown(cls, name: str) -> str:
+        """Write the message for an unknown setting. It may be another algorithm's or library's."""
+        refusal = f"{cls.__name__} has no setting {name!r}."
         owners = [other.__name__ for other in ALGORITHMS.values() if name in other.model_fields]
         if owners:
-            return f"{cls.__name__} has no setting {name!r}. It belongs to {' and '.join(owners)}."
-        if advice := our_name(name):
-            return f"{cls.__name__} has no setting {name!r}.{advice}"
+            return f"{refusal} It belongs to {' and '.join(owners)}."
+        advice = advise_on_foreign_name(name)
+        if advice:
+            return refusal + advice
         return super()._explain_unknown(name)
 
 
@@ -184,7 +190,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def algorithm_named(name: object) -> type[Algorithm]:
-    """The settings class for a name in any letter case."""
+    """Return the settings class for a name such as `ppo`, in any letter case."""
     try:
         return ALGORITHMS[str(name).strip().casefold()]
     except KeyError:
@@ -194,4 +200,8 @@ def algorithm_named(name: object) -> type[Algorithm]:
 
 
 def name_of(algorithm: Algorithm) -> str:
-    return next(name for name, kind in ALGORITHMS.items() if isinstance(algorithm, kind))
+    """Return the algorithm's name as commands and config files spell it, such as `ppo`."""
+    for name, settings_class in ALGORITHMS.items():
+        if isinstance(algorithm, settings_class):
+            return name
+    raise TypeError(f"{algorithm!r} is none of Upslope's algorithms")

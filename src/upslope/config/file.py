@@ -1,4 +1,8 @@
-"""Config files. A run's own `settings.toml` is one."""
+"""Reads and writes config files. A run's own `settings.toml` is one.
+
+Settings stand at the top of the file. Two tables may follow: `[env_options]`, and `[versions]`,
+which records the libraries that made a run and a *fingerprint*, or hash, of the user's own code.
+"""
 
 import tomllib
 from collections.abc import Callable
@@ -16,50 +20,48 @@ from upslope.config.validation import has_thousands_dot
 from upslope.errors import InputError
 
 FORMAT = 2
-"""The newest of a run folder, apart from its policy files, which carry their own. Settings that
-format 1 can hold are still written in it."""
+"""The newest format of a run folder, apart from its policy files, which carry their own number.
+Settings that format 1 can hold are still written in format 1."""
 
 MAX_BYTES = 1_000_000
 
-ENV_SOURCE, NETWORK_SOURCE = "env_source", "network_source"
-"""Under `[versions]`: the fingerprints of the user's own code."""
-
-
-def read_versions(path: Path) -> dict[str, Any]:
-    """Of the packages and of the user's code that made a run."""
-    table = _parse(path, _read_text(path)).get("versions")
-    return table if isinstance(table, dict) else {}
-
-
-def fingerprints_in(versions: dict[str, Any]) -> dict[str, str]:
-    return {name: str(versions[name]) for name in (ENV_SOURCE, NETWORK_SOURCE) if name in versions}
+# The keys of the fingerprints in `[versions]`.
+ENV_SOURCE = "env_source"
+NETWORK_SOURCE = "network_source"
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The file's settings, in the flat form that `RunConfig.from_flat` validates."""
-    settings: dict[str, Any] = {}
-    text = _read_text(path)  # Only once, since it may be a pipe.
-    typed = _parse(path, text, parse_float=str)
-    for key, value in _parse(path, text).items():
-        if isinstance(value, float) and has_thousands_dot(typed[key]):
-            value = typed[key]  # As text, so that a count such as `steps = 1.000` is refused.
-        name = key.casefold().replace("-", "_")
-        if name in settings:
-            raise InputError(f"{path} sets {name} twice, in two spellings. Remove one.")
-        settings[name] = value
+    """Return the file's settings, in the flat form that `RunConfig.from_flat` validates."""
+    settings = _read_settings(path)
     settings.pop("versions", None)
-    if (number := settings.pop("format", FORMAT)) not in range(1, FORMAT + 1):
-        raise InputError(
-            f"{path} has format {number!r}, and this Upslope reads up to {FORMAT}. "
-            + ("Upgrade Upslope." if isinstance(number, int) else "Write it as a bare number.")
-        )
+    _check_format(path, settings.pop("format", FORMAT))
     for name, value in settings.items():
-        if isinstance(value, dict) != (name == "env_options"):
+        is_table = isinstance(value, dict)
+        should_be_table = name == "env_options"
+        if is_table != should_be_table:
             raise InputError(
                 f"In {path}, {name} has the wrong form. Settings stand at the top of the file, "
                 "under no heading; only the env's options follow one, [env_options]."
             )
-    return settings | {"env_options": restored(settings.get("env_options", {}))}
+    settings["env_options"] = restored(settings.get("env_options", {}))
+    return settings
+
+
+def read_versions(path: Path) -> dict[str, Any]:
+    """Return the file's `[versions]` table, or an empty one if it has none."""
+    table = _parse(path, _read_text(path)).get("versions")
+    if not isinstance(table, dict):
+        return {}
+    return table
+
+
+def fingerprints_in(versions: dict[str, Any]) -> dict[str, str]:
+    """Pick the fingerprints of the user's env and network out of a `[versions]` table."""
+    fingerprints = {}
+    for key in ENV_SOURCE, NETWORK_SOURCE:
+        if key in versions:
+            fingerprints[key] = str(versions[key])
+    return fingerprints
 
 
 def config_text(
@@ -68,21 +70,28 @@ def config_text(
     fingerprints: dict[str, str] | None = None,
     heading: str = "To repeat this run: upslope train --config settings.toml",
 ) -> str:
-    """`given_only` leaves out defaults, which an `init` may yet replace."""
+    """Write the config as TOML, under a comment that holds the `heading`.
+
+    `given_only` leaves out the settings that the user did not give, since a policy named as `init`
+    may yet replace their defaults.
+    """
     if config.env is None:
         heading = "The env, or an option of it, was a Python object: name an env to use this file."
-    given = config.model_fields_set | config.algorithm.model_fields_set
-    flat = {name: value for name, value in config.flat().items() if name in given or not given_only}
-    tables = {
-        "env_options": stored(config.env_options),
-        "versions": versions() | (fingerprints or {}),
-    }
-    number = 2 if config.wrappers or config.algorithm.recurrent or config.has_goal else 1
-    if number == 1:
-        flat.pop("metric", None)
-    if number == 1 and not given_only:  # A given `false` still has to agree with an `init`.
-        del flat["recurrent"]
-    return f"# {heading}\n" + tomli_w.dumps({"format": number, **flat, **tables})
+    settings = config.flat()
+    if given_only:
+        given = config.model_fields_set | config.algorithm.model_fields_set
+        settings = {name: value for name, value in settings.items() if name in given}
+
+    file_format = _oldest_format_for(config)
+    if file_format == 1:
+        settings.pop("metric", None)
+        if not given_only:  # A given `false` stays, since it still has to agree with an `init`.
+            del settings["recurrent"]
+
+    document = {"format": file_format, **settings}
+    document["env_options"] = stored(config.env_options)
+    document["versions"] = versions() | (fingerprints or {})
+    return f"# {heading}\n{tomli_w.dumps(document)}"
 
 
 @cache
@@ -95,7 +104,40 @@ def versions() -> dict[str, str]:
     return installed
 
 
+def _oldest_format_for(config: RunConfig) -> int:
+    """Return the oldest format that can hold the config, so that older releases can read it."""
+    if config.wrappers or config.algorithm.recurrent or config.has_goal:
+        return 2
+    return 1
+
+
+def _check_format(path: Path, file_format: object) -> None:
+    """Raise `InputError` unless this release can read files of that format."""
+    if file_format in range(1, FORMAT + 1):
+        return
+    advice = "Upgrade Upslope." if isinstance(file_format, int) else "Write it as a bare number."
+    raise InputError(
+        f"{path} has format {file_format!r}, and this Upslope reads up to {FORMAT}. {advice}"
+    )
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    """Return all that the file holds, with a key such as `Max-Grad-Norm` as `max_grad_norm`."""
+    text = _read_text(path)  # Only once, since the file may be a pipe.
+    as_typed = _parse(path, text, parse_float=str)
+    settings: dict[str, Any] = {}
+    for key, value in _parse(path, text).items():
+        if isinstance(value, float) and has_thousands_dot(as_typed[key]):
+            value = as_typed[key]  # It stays text, so that `steps = 1.000` is refused.
+        name = key.casefold().replace("-", "_")
+        if name in settings:
+            raise InputError(f"{path} sets {name} twice, in two spellings. Remove one.")
+        settings[name] = value
+    return settings
+
+
 def _read_text(path: Path) -> str:
+    """Return the file's text. Raises `InputError` if it is unreadable, not UTF-8 or too large."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -109,6 +151,7 @@ def _read_text(path: Path) -> str:
 
 
 def _parse(path: Path, text: str, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+    """Parse the text as TOML. `path` only names the file in an error."""
     try:
         return tomllib.loads(text, parse_float=parse_float)
     except (ValueError, RecursionError) as error:

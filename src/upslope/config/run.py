@@ -1,4 +1,8 @@
-"""A run's settings, and how they record its env, its network and its initial policy."""
+"""A run's settings, and how they record its env, its network and its initial policy.
+
+Settings hold only what a file can: code is recorded by a name such as `file.py:MyEnv`, and a Python
+object that has no such name is recorded as `UNNAMED`.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -10,8 +14,9 @@ from pydantic import Field, StringConstraints, field_validator
 
 from upslope.config.algorithms import ALGORITHMS, Algorithm, algorithm_named, name_of
 from upslope.config.env_options import can_store
+from upslope.config.foreign_names import advise_on_foreign_name
 from upslope.config.goal import Goal
-from upslope.config.validation import AnyCase, Number, Validated, Whole, our_name
+from upslope.config.validation import AnyCase, Number, Validated, Whole
 from upslope.errors import InputError, did_you_mean, refusing
 from upslope.files import absolute
 
@@ -23,7 +28,7 @@ Wrapper = str | Callable[[Any], Any]
 MAX_WRAPPERS = 64
 
 MAX_EPISODES = 10_000_000
-"""In one evaluation."""
+"""The most episodes in one evaluation."""
 
 UNNAMED = "(a Python object)"
 """Recorded in place of a Python object, so that a rerun asks for it and does not leave it out."""
@@ -82,11 +87,12 @@ class RunConfig(Validated):
 
     @property
     def goal(self) -> Goal:
-        return Goal.of(self.metric, self.stop_at, bool(self.eval_every))
+        """The metric that the run is judged by, and the value at which it stops."""
+        return Goal.of(self.metric, self.stop_at, evaluates=self.eval_every > 0)
 
     @property
     def has_goal(self) -> bool:
-        """Whether the user has set one."""
+        """Whether the user has chosen a metric other than the return, or a value to stop at."""
         return self.metric != "return" or self.stop_at is not None
 
     @field_validator("algorithm", mode="before")
@@ -98,27 +104,48 @@ class RunConfig(Validated):
 
     @field_validator("wrappers", mode="before")
     @classmethod
-    def _name_wrappers(cls, wrappers: Any) -> Any:
-        return tuple(map(_wrapper_name, read_wrappers(wrappers)))
+    def _name_wrappers(cls, wrappers: Any) -> tuple[str, ...]:
+        return tuple(_wrapper_name(wrapper) for wrapper in read_wrappers(wrappers))
 
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> Self:
-        """Read the config's settings and its algorithm's, which stand side by side."""
-        kinds: list[type[Validated]] = [cls, *ALGORITHMS.values()]
-        names = [name for kind in kinds for name in kind.model_fields]
-        for name in flat:
-            if name not in names:
-                advice = our_name(name) or did_you_mean(name, names)
-                advice = advice or " `upslope train --help` lists them."
-                raise InputError(f"There is no setting {name!r}.{advice}")
-        own = {name: value for name, value in flat.items() if name in cls.model_fields}
-        rest = {name: value for name, value in flat.items() if name not in own}
-        return cls(**{**own, "algorithm": algorithm_named(flat["algorithm"])(**rest)})
+        """Build a config from one mapping that holds the run's settings beside its algorithm's,
+        such as `{"algorithm": "ppo", "steps": 1000, "lr": 0.01}`."""
+        cls._refuse_unknown(flat)
+        run_settings = {}
+        algorithm_settings = {}
+        for name, value in flat.items():
+            if name in cls.model_fields:
+                run_settings[name] = value
+            else:
+                algorithm_settings[name] = value
+        settings_class = algorithm_named(flat["algorithm"])
+        run_settings["algorithm"] = settings_class(**algorithm_settings)
+        return cls(**run_settings)
 
     def flat(self) -> dict[str, Any]:
-        """The inverse of `from_flat`."""
-        own = {name: value for name, value in self if value not in (None, ())}
-        return {**own, "algorithm": name_of(self.algorithm), **dict(self.algorithm)}
+        """Return the mapping that `from_flat` reads. The run's empty settings are left out."""
+        flat = {}
+        for name, value in self:
+            if value not in (None, ()):
+                flat[name] = value
+        flat["algorithm"] = name_of(self.algorithm)
+        flat.update(dict(self.algorithm))
+        return flat
+
+    @classmethod
+    def _refuse_unknown(cls, names: Iterable[str]) -> None:
+        """Raise `InputError` for a name that is no setting of a run, nor of any algorithm."""
+        known = list(cls.model_fields)
+        for settings_class in ALGORITHMS.values():
+            known.extend(settings_class.model_fields)
+        for name in names:
+            if name in known:
+                continue
+            advice = advise_on_foreign_name(name) or did_you_mean(name, known)
+            if not advice:
+                advice = " `upslope train --help` lists them."
+            raise InputError(f"There is no setting {name!r}.{advice}")
 
 
 class EvalConfig(Validated):
@@ -129,7 +156,7 @@ class EvalConfig(Validated):
 
 
 class TuneConfig(Validated):
-    """A study's own settings."""
+    """The settings of `upslope tune` itself, as against those of the runs that it trains."""
 
     trials: Annotated[
         Whole, Field(ge=1, le=10_000, description="Trials in the whole study, with the defaults.")
@@ -158,72 +185,110 @@ class CompiledConfig(Validated):
 
 
 def recordable(config: RunConfig, env: object, network: object, init: object) -> RunConfig:
-    """The config as it is saved: with the env, the network and `init` as names or absolute
-    paths."""
-    # A copy, since the env may change a list that it is given.
-    options = {
-        name: deepcopy(value) if can_store({name: value}) else UNNAMED
-        for name, value in config.env_options.items()
-    }
-    if isinstance(init, str | PathLike) and init != UNNAMED:
-        init = str(absolute(init))
+    """Return the config as it is saved, with the env, the network and `init` that the user gave.
+
+    Paths become absolute. An option, a network or an `init` that is a Python object becomes
+    `UNNAMED`. The env becomes None if it is a Python object, or if one of its options is.
+    """
+    options = {}
+    for name, value in config.env_options.items():
+        if can_store({name: value}):
+            options[name] = deepcopy(value)  # The env may change a list that it is given.
+        else:
+            options[name] = UNNAMED
     config = config.replace(env_options=options)
+
+    env_name = None
+    if isinstance(env, str) and not unnamed_options(config):
+        env_name = absolute_name(env)
     return config.replace(
-        env=absolute_name(env) if isinstance(env, str) and not unnamed_options(config) else None,
-        network=_or_unnamed(absolute_name(network) if isinstance(network, str) else network),
-        init=_or_unnamed(init),
+        env=env_name,
+        network=_network_name(network),
+        init=_init_name(init),
         wrappers=absolute_wrappers(config.wrappers),
     )
 
 
-def read_wrappers(wrappers: Any) -> tuple[Wrapper, ...]:
-    """A list of them, or a single one."""
-    each = (
-        wrappers if isinstance(wrappers, list | tuple) else [] if wrappers is None else [wrappers]
-    )
-    if not all(callable(wrapper) or isinstance(wrapper, str) for wrapper in each):
-        raise InputError(
-            f"wrappers should be a list of classes, functions or their names, not {wrappers!r:.80}."
-        )
-    if len(each) > MAX_WRAPPERS:
-        raise InputError(f"There are over {MAX_WRAPPERS} wrappers. Combine some in a function.")
-    return tuple(each)
+def _network_name(network: object) -> str | None:
+    """Return what the settings record for the user's network."""
+    if network is None:
+        return None
+    if isinstance(network, str):
+        return absolute_name(network)
+    return UNNAMED
 
 
-def absolute_wrappers(wrappers: Iterable[Wrapper]) -> tuple[Wrapper, ...]:
-    return tuple(absolute_name(each) if isinstance(each, str) else each for each in wrappers)
-
-
-def wrapper_flags(names: Iterable[str]) -> list[str]:
-    return [word for name in names for word in ("--wrapper", name)]
-
-
-def _wrapper_name(wrapper: Wrapper) -> str:
-    """A class or function has a name if another process could import it by that."""
-    if isinstance(wrapper, str):
-        return wrapper.strip()
-    module, member = (getattr(wrapper, name, "") for name in ("__module__", "__name__"))
-    loaded = sys.modules.get(module)
-    is_importable = module != "__main__" and getattr(loaded, "__spec__", None) is not None
-    return (
-        f"{module}:{member}"
-        if is_importable and getattr(loaded, member, None) is wrapper
-        else UNNAMED
-    )
-
-
-def absolute_name(name: str) -> str:
-    location, _, member = name.strip().rpartition(":")
-    if location.endswith(".py"):
-        with refusing(f"{location} is no path"):
-            return f"{absolute(location)}:{member}"
-    return name.strip()
+def _init_name(init: object) -> str | None:
+    """Return what the settings record for the policy that a run starts from."""
+    if init is None:
+        return None
+    if isinstance(init, str | PathLike) and init != UNNAMED:
+        return str(absolute(init))
+    return UNNAMED
 
 
 def unnamed_options(config: RunConfig) -> list[str]:
-    options = config.env_options.items()
-    return [name for name, value in options if isinstance(value, str) and value == UNNAMED]
+    """List the env options that were Python objects, and so are recorded without their value."""
+    names = []
+    for name, value in config.env_options.items():
+        if isinstance(value, str) and value == UNNAMED:
+            names.append(name)
+    return names
 
 
-def _or_unnamed(name: Any) -> str | None:
-    return name if isinstance(name, str | None) else UNNAMED
+def absolute_name(name: str) -> str:
+    """Make the path in `file.py:member` absolute. Any other name is only stripped of spaces."""
+    name = name.strip()
+    location, _, member = name.rpartition(":")
+    if not location.endswith(".py"):
+        return name
+    with refusing(f"{location} is no path"):
+        return f"{absolute(location)}:{member}"
+
+
+def read_wrappers(wrappers: Any) -> tuple[Wrapper, ...]:
+    """Check the user's `wrappers`, which may be a list, a single one or None, and return them."""
+    if wrappers is None:
+        return ()
+    listed = tuple(wrappers) if isinstance(wrappers, list | tuple) else (wrappers,)
+    for wrapper in listed:
+        if not callable(wrapper) and not isinstance(wrapper, str):
+            raise InputError(
+                "wrappers should be a list of classes, functions or their names, "
+                f"not {wrappers!r:.80}."
+            )
+    if len(listed) > MAX_WRAPPERS:
+        raise InputError(f"There are over {MAX_WRAPPERS} wrappers. Combine some in a function.")
+    return listed
+
+
+def absolute_wrappers(wrappers: Iterable[Wrapper]) -> tuple[Wrapper, ...]:
+    """Make the path absolute in each wrapper that is named as `file.py:member`."""
+    resolved: list[Wrapper] = []
+    for wrapper in wrappers:
+        if isinstance(wrapper, str):
+            resolved.append(absolute_name(wrapper))
+        else:
+            resolved.append(wrapper)
+    return tuple(resolved)
+
+
+def wrapper_flags(names: Iterable[str]) -> list[str]:
+    """Return the words that give these wrappers on a command line."""
+    flags = []
+    for name in names:
+        flags += ["--wrapper", name]
+    return flags
+
+
+def _wrapper_name(wrapper: Wrapper) -> str:
+    """Return the name by which another process could import the wrapper, or else `UNNAMED`."""
+    if isinstance(wrapper, str):
+        return wrapper.strip()
+    module_name = getattr(wrapper, "__module__", "")
+    member = getattr(wrapper, "__name__", "")
+    module = sys.modules.get(module_name)
+    is_importable = module_name != "__main__" and getattr(module, "__spec__", None) is not None
+    if is_importable and getattr(module, member, None) is wrapper:
+        return f"{module_name}:{member}"
+    return UNNAMED

@@ -10,16 +10,17 @@ from upslope.errors import InputError, did_you_mean
 
 
 def has_thousands_dot(text: str) -> bool:
-    """`1.000` is one in some countries, and a thousand in others."""
+    """Return whether the text is like `1.000`: one in some countries, and a thousand in others."""
     return bool(re.fullmatch(r"\s*[1-9]\d{0,2}(\.\d{3})+\s*", text))
 
 
 def has_thousands_comma(text: str) -> bool:
-    """`1,024` is no list of 1 and 24."""
+    """Return whether the text holds a number like `1,024`, which cannot mean the list 1 and 24."""
     return bool(re.search(r"\d,0\d\d(?!\d)", text))
 
 
-def _number(value: Any) -> Any:
+def _check_number(value: Any) -> Any:
+    """Refuse a bool, which Pydantic would take for 0 or 1, and text with a decimal comma."""
     if isinstance(value, bool):
         raise ValueError("it should be a number")
     if isinstance(value, str) and "," in value:
@@ -27,14 +28,15 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _whole_number(value: Any) -> Any:
-    """Read text such as `1e5` or `100_000`. Pydantic then refuses any fraction."""
+def _read_whole_number(value: Any) -> Any:
+    """Turn text such as `1e5` or `100_000` into a number. Pydantic then refuses any fraction."""
     if not isinstance(value, str) or value.isdecimal():
-        return _number(value)
+        return _check_number(value)
     if has_thousands_dot(value):
+        as_thousands = value.replace(".", "").strip()
+        as_decimals = value.partition(".")[0].strip()
         raise ValueError(
-            f"its dot could mark decimals or thousands. Write {value.replace('.', '').strip()}, "
-            f"or {value.partition('.')[0].strip()}"
+            f"its dot could mark decimals or thousands. Write {as_thousands}, or {as_decimals}"
         )
     try:
         return float(value)
@@ -42,23 +44,27 @@ def _whole_number(value: Any) -> Any:
         raise ValueError("it should be a whole number, such as 100000, 100_000 or 1e5") from None
 
 
-def _sequence(value: Any) -> Any:
-    """Read `64`, `"64,64"` and `"64x64"` as well as lists."""
+def _read_sequence(value: Any) -> Any:
+    """Turn `64`, `"64,64"` or `"64x64"` into a list. Any other value is left as it is."""
+    if isinstance(value, int):
+        return [value]
+    if not isinstance(value, str):
+        return value
+    if has_thousands_comma(value):
+        raise ValueError("a comma parts two numbers here, so write each without one")
+    return re.findall(r"[^\s,x()\[\]]+", value)
+
+
+def _fold_case(value: Any) -> Any:
     if isinstance(value, str):
-        if has_thousands_comma(value):
-            raise ValueError("a comma parts two numbers here, so write each without one")
-        return re.findall(r"[^\s,x()\[\]]+", value)
-    return [value] if isinstance(value, int) else value
+        return value.strip().casefold()
+    return value
 
 
-def _folded(value: Any) -> Any:
-    return value.strip().casefold() if isinstance(value, str) else value
-
-
-Number = Annotated[float, BeforeValidator(_number)]
-Whole = Annotated[int, BeforeValidator(_whole_number)]
-OneOrMore = BeforeValidator(_sequence)
-AnyCase = BeforeValidator(_folded)
+Number = Annotated[float, BeforeValidator(_check_number)]
+Whole = Annotated[int, BeforeValidator(_read_whole_number)]
+OneOrMore = BeforeValidator(_read_sequence)
+AnyCase = BeforeValidator(_fold_case)
 
 
 class Validated(BaseModel):
@@ -67,18 +73,26 @@ class Validated(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some values changed, validated like any other."""
-        given = {name: value for name, value in self if name in self.model_fields_set}
-        return type(self)(**{**given, **changes})
+        """Return a validated copy with some values changed. Defaults still count as not given."""
+        given = {}
+        for name, value in self:
+            if name in self.model_fields_set:
+                given[name] = value
+        given.update(changes)
+        return type(self)(**given)
 
     @classmethod
     def _explain_unknown(cls, name: str) -> str:
-        advice = did_you_mean(name, cls.model_fields) or f" It has {', '.join(cls.model_fields)}."
+        """Write the message for a name that is none of this class's settings."""
+        advice = did_you_mean(name, cls.model_fields)
+        if not advice:
+            advice = f" It has {', '.join(cls.model_fields)}."
         return f"{cls.__name__} has no setting {name!r}.{advice}"
 
     @model_validator(mode="wrap")
     @classmethod
-    def _explain(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+    def _validate_or_explain(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        """Run Pydantic's validation, and turn its first complaint into a one-line `InputError`."""
         try:
             return validate(values)
         except ValidationError as error:
@@ -88,43 +102,3 @@ class Validated(BaseModel):
             raise InputError(cls._explain_unknown(name))
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise InputError(f"{name} cannot be {problem['input']!r:.80}: {reason}.")
-
-
-# What Stable-Baselines3 and CleanRL call our settings, so that an error can give our name.
-_OURS = {
-    "total_timesteps": "steps",
-    "learning_rate": "lr",
-    "anneal_lr": "lr_final",
-    "n_envs": "envs",
-    "num_envs": "envs",
-    "n_steps": "horizon",
-    "num_steps": "horizon",
-    "batch_size": "minibatches",
-    "num_minibatches": "minibatches",
-    "n_epochs": "epochs",
-    "update_epochs": "epochs",
-    "clip_range": "clip",
-    "clip_coef": "clip",
-    "ent_coef": "entropy",
-    "vf_coef": "value_weight",
-    "normalize_advantage": "normalize_advantages",
-    "norm_adv": "normalize_advantages",
-    "net_arch": "hidden",
-    "policy_kwargs": "hidden",
-}
-_DIFFERENCES = {
-    "batch_size": "It is the number of minibatches, and not their size: envs × horizon ÷ the size.",
-    "anneal_lr": "It is the rate at the last step: 0 to anneal, or the same as lr for a constant.",
-    "normalize_advantage": "It applies to the whole rollout, and not to each minibatch.",
-    "norm_adv": "It applies to the whole rollout, and not to each minibatch.",
-    "policy_kwargs": "It gives the layers' widths. For other changes, use network.",
-}
-
-
-def our_name(name: str, as_flag: bool = False) -> str:
-    """A sentence, with a leading space, that gives our name for a setting; empty if unknown."""
-    name = name.lstrip("-").casefold().replace("-", "_")
-    if name not in _OURS:
-        return ""
-    ours = f"--{_OURS[name].replace('_', '-')}" if as_flag else repr(_OURS[name])
-    return f" In Upslope, use {ours}. {_DIFFERENCES.get(name, '')}".rstrip()

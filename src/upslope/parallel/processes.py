@@ -1,11 +1,16 @@
 """Worker processes that cannot hang their parent, and cannot outlive it.
 
+`running` starts a group of workers, which all run one function. The parent talks to them through
+`Workers`, and each of them talks back through its `Parent`. A worker's *rank* is its number in the
+group. Once every worker has called `Parent.ready`, they go on in one of two ways:
+
+- The parent makes requests with `Workers.ask`, and each worker replies with `Parent.answer`.
+- Each worker reports with `Parent.send`, and the parent reads `Workers.messages`.
+
 This module imports nothing heavy, so that a new worker is deaf to Ctrl-C and watching its parent
 before it spends seconds on importing the env's libraries.
 """
 
-import io
-import marshal
 import math
 import multiprocessing
 import os
@@ -17,116 +22,120 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from multiprocessing.connection import Connection, wait
-from types import CodeType, ModuleType
-from typing import Any, TextIO
-
-import cloudpickle
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from typing import Any
 
 from upslope.errors import Error, InputError, RunError, describe, ending
+from upslope.parallel.lossy_stderr import print_only_to_stderr
+from upslope.parallel.plumbing import (
+    NO_MESSAGE,
+    Channel,
+    main_script_hidden,
+    pickle_with_code,
+    receive_from,
+)
 
 CONTEXT = multiprocessing.get_context("spawn")
-"""A forked worker would inherit its parent's threads' locks, and its random streams."""
+"""Workers are spawned: a fork would inherit its parent's threads' locks, and its random streams."""
 
 POLL_SECONDS = 0.5
+"""How long to wait for a message before checking that its sender is still alive."""
+
 GRACE_SECONDS = 3.0
-"""For a worker to finish its step and close its envs, before it is killed."""
+"""How long a worker gets to finish its step and close its envs, before it is killed."""
 
 JOB_NUMBER = "UPSLOPE_JOB_NUMBER"
 """The environment variable behind `job_number`."""
 
 _LINGER_SECONDS = 0.003
+"""How long a worker stays awake for its next request."""
 
 _NO_MEMORY = re.compile(
     "out of memory|_ALLOC_FAILED|(can't|Cannot) allocate memory|not enough memory"
     "|failed to map segment"
 )
-"""In the words of CUDA and its libraries, of torch on the CPU, and of the dynamic loader."""
+"""A lack of memory in the words of CUDA and its libraries, torch on the CPU, and the loader."""
 
 Work = Callable[[int, "Parent"], None]
-"""`work(rank, parent)`."""
+"""What each worker runs, as `work(rank, parent)`."""
 
-_READY, _DONE = "ready", "done"
-_NOTHING = object()
+# What a worker sends once it has set itself up, and once its work has returned.
+_READY = "ready"
+_DONE = "done"
 
 
 class DiedError(RunError):
-    """A worker ended without a word."""
+    """A worker's process ended without saying why."""
 
 
 class Parent:
     """A worker's connection to its parent."""
 
-    def __init__(self, connection: "Connection[Any, Any]", shared: Sequence[Any]) -> None:
-        self._connection, self.send = connection, connection.send
-        self.shared, self.began = shared, False
+    def __init__(self, connection: Channel, shared: Sequence[Any]) -> None:
+        self._connection = connection
+        self.shared = shared
+        """The arrays in shared memory that were given to `running`."""
+        self.began = False
+        """Whether the worker is past `ready`."""
 
     def ready(self) -> Any:
-        """Waits for `Workers.messages`, or for the first request of `Workers.ask`."""
-        request, self.began = self.answer(_READY), True
+        """Tell the parent that this worker is set up, and wait to begin. Returns the first request
+        of `Workers.ask`, or None if the parent has called `Workers.messages`."""
+        request = self.answer(_READY)
+        self.began = True
         return request
 
-    def has_left(self) -> bool:
-        """Ask this during a long request. The parent sends nothing then, unless it hangs up."""
-        return self._connection.poll()
+    def send(self, message: Any) -> None:
+        """Send a message for `Workers.messages` to yield."""
+        self._connection.send(message)
 
     def answer(self, answer: Any) -> Any:
-        """Returns the next request."""
+        """Answer the parent's last request, and wait for the next one, which is returned."""
         self._connection.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
         _linger(self._connection)
         return pickle.loads(self._connection.recv_bytes())
 
+    def has_left(self) -> bool:
+        """Return whether the parent has hung up. Ask only while working on a request: the parent
+        sends nothing then, so anything to read is the end of the pipe."""
+        return self._connection.poll()
+
 
 class Workers:
+    """A parent's workers, in the order of their ranks."""
+
     def __init__(self) -> None:
         self.processes: list[Any] = []
-        self.connections: list[Connection[Any, Any]] = []
+        self.connections: list[Channel] = []
 
     def messages(self, seconds: float = math.inf) -> Iterator[Any]:
-        """Let the workers begin, and yield what they send until all have finished. If that takes
-        longer than `seconds`, it raises TimeoutError."""
-        self.tell([pickle.dumps(None)] * len(self.connections))
-        yield from self.until(_DONE, time.monotonic() + seconds)
+        """Let the workers begin, and yield what they send until all have finished.
+
+        Raises `TimeoutError` if that takes longer than `seconds`.
+        """
+        self._send([pickle.dumps(None)] * len(self.connections))
+        yield from self._messages_until(_DONE, time.monotonic() + seconds)
 
     def ask(self, requests: Sequence[Any]) -> list[Any]:
-        """One request for each worker, and their answers."""
-        self.tell([pickle.dumps(request, pickle.HIGHEST_PROTOCOL) for request in requests])
+        """Send each worker its request, and return their answers in the same order."""
+        self._send([pickle.dumps(request, pickle.HIGHEST_PROTOCOL) for request in requests])
         answers = []
         for rank in range(len(requests)):
-            while (answer := self.receive(rank, POLL_SECONDS)) is _NOTHING:
-                pass
+            answer = NO_MESSAGE
+            while answer is NO_MESSAGE:
+                answer = self.receive(rank, POLL_SECONDS)
             answers.append(answer)
         return answers
 
-    def tell(self, messages: Sequence[bytes]) -> None:
-        for connection, message in zip(self.connections, messages, strict=True):
-            with suppress(OSError):  # `until` says why a worker is gone.
-                connection.send_bytes(message)
+    def receive(self, rank: int, seconds: float = 0) -> Any:
+        """Return a worker's next message, or `NO_MESSAGE` if none comes within `seconds`.
 
-    def until(self, last: str, deadline: float = math.inf) -> Iterator[Any]:
-        busy = dict(enumerate(self.connections))
-        while busy:
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            wait(list(busy.values()), POLL_SECONDS)
-            for rank in list(busy):
-                message = self.receive(rank)
-                if isinstance(message, Error):
-                    raise message
-                if message == last:
-                    del busy[rank]
-                elif message is not _NOTHING:
-                    yield message
-
-    def receive(self, rank: int, patience: float = 0) -> Any:
-        """A dead worker's own children may hold its pipe open, so the process is watched too."""
-        process, connection = self.processes[rank], self.connections[rank]
+        Raises `DiedError` if the worker has ended.
+        """
+        process = self.processes[rank]
         with suppress(EOFError, OSError):
-            if connection.poll(patience):
-                return connection.recv()
-            if process.is_alive() or connection.poll():
-                return _NOTHING
+            return receive_from(process, self.connections[rank], seconds)
         process.join(GRACE_SECONDS)
         cause = ending(process.exitcode or 0)
         raise DiedError(
@@ -134,8 +143,32 @@ class Workers:
             "use fewer workers, or run it in this process with env_workers = 0 (and A2C for A3C)."
         )
 
+    def start(self, work: Work, count: int, shared: Sequence[Any], may_fork: bool) -> None:
+        """Start the workers, and wait until all are ready. `running` describes the arguments."""
+        try:
+            pickled_work = pickle_with_code(work)
+        except Exception as error:
+            if not may_fork or sys.platform == "win32":
+                raise InputError(
+                    "The env or the network cannot be sent to a worker process: "
+                    f"{describe(error)}. "
+                    "Open files, locks and connections inside the env, and not around it."
+                ) from error
+            pickled_work = None
+
+        for rank in range(count):
+            if pickled_work is None:
+                self._add_worker(multiprocessing.get_context("fork"), rank, shared, work)
+            else:
+                with main_script_hidden():
+                    self._add_worker(CONTEXT, rank, shared, inherited_work=None)
+        if pickled_work is not None:
+            self._send([pickled_work] * count)
+        for _ in self._messages_until(_READY):
+            pass
+
     def stop(self) -> None:
-        """A worker ends by itself when its next message cannot be sent."""
+        """Hang up, which ends each worker at its next message. Kill those that take too long."""
         for connection in self.connections:
             connection.close()
         deadline = time.monotonic() + GRACE_SECONDS
@@ -147,59 +180,133 @@ class Workers:
                 process.kill()
                 process.join()
 
+    def _add_worker(
+        self, context: Any, rank: int, shared: Sequence[Any], inherited_work: Work | None
+    ) -> None:
+        """Start one worker's process in that multiprocessing context."""
+        parent_end, worker_end = CONTEXT.Pipe()
+        self.connections.append(parent_end)
+        prints_to_stderr = sys.stdout is sys.stderr
+        process = context.Process(
+            target=_run_worker,
+            args=(rank, shared, worker_end, prints_to_stderr, inherited_work),
+            name=f"worker-{rank}",
+        )
+        with worker_end:
+            process.start()
+        self.processes.append(process)
 
-def _linger(connection: "Connection[Any, Any]") -> None:
-    """Stay awake for a message that is about to come, giving way to any other work. Workers that
-    sleep are slow to wake, and are often woken onto the same core."""
-    if sys.platform != "win32":
-        poller, deadline = select.poll(), time.perf_counter() + _LINGER_SECONDS
-        poller.register(connection, select.POLLIN)
-        while not poller.poll(0) and time.perf_counter() < deadline:
-            os.sched_yield()
+    def _send(self, messages: Sequence[bytes]) -> None:
+        """Send each worker its pickled message."""
+        for connection, message in zip(self.connections, messages, strict=True):
+            with suppress(OSError):  # The next `receive` says why a worker is gone.
+                connection.send_bytes(message)
+
+    def _messages_until(self, last_message: str, deadline: float = math.inf) -> Iterator[Any]:
+        """Yield the workers' messages until each has sent `last_message`. Raise any error that
+        one sends, or `TimeoutError` once the monotonic clock has passed the deadline."""
+        busy = dict(enumerate(self.connections))
+        while busy:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            wait(list(busy.values()), POLL_SECONDS)
+            for rank in list(busy):
+                message = self.receive(rank)
+                if isinstance(message, Error):
+                    raise message
+                if message == last_message:
+                    del busy[rank]
+                elif message is not NO_MESSAGE:
+                    yield message
 
 
-def make_stderr_lossy() -> None:
-    """Drop whatever stderr cannot take. A log on a full disk, or a closed pipe, is no reason to
-    stop a run, even if it is the env that prints."""
-    sys.stderr = io.TextIOWrapper(
-        _LossyBuffer(sys.stderr), sys.stderr.encoding, "backslashreplace", line_buffering=True
-    )
+@contextmanager
+def running(
+    work: Work, count: int, shared: Sequence[Any] = (), may_fork: bool = False
+) -> Iterator[Workers]:
+    """Start `count` workers, enter the block once all are ready, and stop them when it ends.
+
+    Args:
+        work: What each worker runs. It is pickled, and may hold lambdas and closures.
+        count: The number of workers.
+        shared: Arrays from `CONTEXT.RawArray`, which each worker finds in `Parent.shared`.
+        may_fork: What to do if `work` cannot be pickled: fork the workers, so that they inherit
+            it, or else raise `InputError`.
+    """
+    workers = Workers()
+    try:
+        workers.start(work, count, shared, may_fork)
+        yield workers
+    finally:
+        workers.stop()
 
 
-class _LossyBuffer(io.BufferedIOBase):
-    name = "<stderr>"
+def _run_worker(
+    rank: int,
+    shared: Sequence[Any],
+    connection: Channel,
+    prints_to_stderr: bool,
+    inherited_work: Work | None,
+) -> None:
+    """Be a worker: get the work, run it, and tell the parent how it ended."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and stops its workers.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if prints_to_stderr:
+        print_only_to_stderr()
+    parent = Parent(connection, shared)
+    # Once the parent has closed the pipe, there is nobody left to tell.
+    with suppress(EOFError, ConnectionError):
+        try:
+            work = inherited_work or pickle.loads(connection.recv_bytes())
+            work(rank, parent)
+        except Exception as error:
+            # What fails before the work has begun is a refusal of the input.
+            error_class = RunError if parent.began else InputError
+            parent.send(error_class(f"In worker {rank}: {describe(error)}"))
+        else:
+            parent.send(_DONE)
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
 
-    def write(self, content: Any) -> int:
-        with suppress(OSError):
-            self._stream.buffer.write(content)
-            self._stream.buffer.flush()
-        return len(content)
+def _exit_with_parent() -> None:
+    """Wait for the parent's process to end, and then end this one at once."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
-    def writable(self) -> bool:
-        return True
 
-    def fileno(self) -> int:
-        return self._stream.fileno()
+def _linger(connection: Channel) -> None:
+    """Stay awake for a message that is about to come, giving way to any other work.
 
-    def isatty(self) -> bool:
-        return self._stream.isatty()
+    Workers that sleep are slow to wake, and are often woken onto the same core.
+    """
+    if sys.platform == "win32":
+        return
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    deadline = time.perf_counter() + _LINGER_SECONDS
+    while not poller.poll(0) and time.perf_counter() < deadline:
+        os.sched_yield()
 
 
 def job_number() -> int | None:
     """Return this process's place among the runs that `tune` or `--seeds` trains side by side."""
     number = os.environ.get(JOB_NUMBER, "")
-    return int(number) if number.isdecimal() else None
+    if not number.isdecimal():
+        return None
+    return int(number)
 
 
 def cores() -> int:
-    """This process's share of the machine. `torchrun` and `--seeds` give it as OMP_NUM_THREADS."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+    """Count the cores that this process may use. `torchrun`, `tune` and `--seeds` limit each of
+    their processes to a share of the machine, through OMP_NUM_THREADS."""
+    available = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        available = len(os.sched_getaffinity(0))
     share = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(count, int(share))) if share.isdecimal() else count
+    if not share.isdecimal():
+        return available
+    return max(1, min(available, int(share)))
 
 
 def ran_out_of_memory(error: BaseException | None) -> bool:
@@ -207,104 +314,8 @@ def ran_out_of_memory(error: BaseException | None) -> bool:
     while error is not None:
         if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
             return True
-        if isinstance(error, RuntimeError | OSError | ImportError) and _NO_MEMORY.search(
-            str(error)
-        ):
+        may_come_from_a_library = isinstance(error, RuntimeError | OSError | ImportError)
+        if may_come_from_a_library and _NO_MEMORY.search(str(error)):
             return True
         error = error.__context__
     return False
-
-
-@contextmanager
-def running(
-    work: Work, count: int, shared: Sequence[Any] = (), may_fork: bool = False, fork: bool = False
-) -> Iterator[Workers]:
-    """Start `count` workers, and enter once all are ready. `work` may hold lambdas and closures.
-    `shared` holds arrays from `CONTEXT.RawArray`. With `may_fork`, work that cannot be pickled is
-    inherited by forked workers. With `fork`, all work is."""
-    context: Any = CONTEXT
-    inherited = None
-    try:
-        pickled = pickle.dumps(None) if fork else _dumps(work)
-    except Exception as error:
-        if not may_fork or sys.platform == "win32":
-            raise InputError(
-                f"The env or the network cannot be sent to a worker process: {describe(error)}. "
-                "Open files, locks and connections inside the env, and not around it."
-            ) from error
-        pickled = pickle.dumps(None)
-        fork = True
-    if fork:
-        context = multiprocessing.get_context("fork")
-        inherited = work
-    workers = Workers()
-    try:
-        for rank in range(count):
-            ours, theirs = CONTEXT.Pipe()
-            workers.connections.append(ours)
-            arguments = (rank, shared, theirs, sys.stdout is sys.stderr, inherited)
-            process = context.Process(target=_serve, args=arguments, name=f"worker-{rank}")
-            with theirs, nullcontext() if inherited else _main_hidden():
-                process.start()
-            workers.processes.append(process)
-        workers.tell([pickled] * count)
-        list(workers.until(_READY))
-        yield workers
-    finally:
-        workers.stop()
-
-
-def _dumps(work: Work) -> bytes:
-    """cloudpickle drops the file names of the code that it sends, and messages need them."""
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, CodeType):
-                return marshal.loads, (marshal.dumps(value),)
-            return super().reducer_override(value)
-
-    Pickler(buffer := io.BytesIO()).dump(work)
-    return buffer.getvalue()
-
-
-@contextmanager
-def _main_hidden() -> Iterator[None]:
-    """Keeps a spawned process from running the main script again, which would need a `__main__`
-    guard. cloudpickle sends the script's classes and functions by value."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
-def _serve(
-    rank: int,
-    shared: Any,
-    connection: "Connection[Any, Any]",
-    to_stderr: bool,
-    inherited: Work | None,
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and stops us.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    if to_stderr:
-        make_stderr_lossy()
-        sys.stdout = sys.stderr
-    parent = Parent(connection, shared)
-    # Once the parent has closed the pipe, there is nobody left to tell.
-    with suppress(EOFError, ConnectionError):
-        try:
-            work: Any = pickle.loads(connection.recv_bytes()) or inherited
-            work(rank, parent)
-        except Exception as error:
-            kind = RunError if parent.began else InputError
-            parent.send(kind(f"In worker {rank}: {describe(error)}"))
-        else:
-            parent.send(_DONE)
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

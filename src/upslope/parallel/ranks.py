@@ -1,6 +1,7 @@
-"""The processes that `torchrun` starts to train one run together. Without it, there is one rank.
+"""The processes that `torchrun` starts to train one run together. Each is called a *rank*.
 
-Nothing here imports torch until there are several.
+Without `torchrun` there is one rank, and nothing here imports torch. Ranks talk through one of
+torch's two backends: Gloo, which carries any tensor, and NCCL, which is faster but only for GPUs.
 """
 
 import atexit
@@ -19,54 +20,65 @@ from upslope.text import counted
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.distributed import ProcessGroup
 
-T = TypeVar("T")
+Value = TypeVar("Value")
+
+_groups: dict[str, "ProcessGroup | None"] = {}
+"""The process groups that Upslope has made, by backend. None stands for torch's default group."""
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank has to make the same calls, in the same order."""
+    """This process's place among the ranks, and its ways to talk to them.
+
+    Every rank has to make the same calls, in the same order.
+    """
 
     rank: int = 0
     count: int = 1
 
     @property
     def first(self) -> bool:
-        """It alone reads and writes the run folder."""
+        """Whether this is the first rank, which alone reads and writes the run folder."""
         return self.rank == 0
 
-    def gather(self, own: T) -> list[T]:
-        """What each rank gave, in their order."""
+    def gather(self, value: Value) -> list[Value]:
+        """Give every rank this one's value, and return all their values, in the ranks' order."""
         if self.count == 1:
-            return [own]
-        given: list[Any] = [None] * self.count
-        with _communicating() as distributed:
-            distributed.all_gather_object(given, own, group=_groups["gloo"])
-        return given
+            return [value]
+        import torch.distributed as distributed
+
+        values: list[Any] = [None] * self.count
+        with _explaining_a_lost_rank():
+            distributed.all_gather_object(values, value, group=_groups["gloo"])
+        return values
 
     def sum(self, tensor: "Tensor") -> None:
-        """In place."""
-        with _communicating() as distributed:
-            distributed.all_reduce(tensor, group=_group_for(tensor, distributed))
+        """Replace the tensor's content with its sum over all the ranks."""
+        import torch.distributed as distributed
+
+        with _explaining_a_lost_rank():
+            distributed.all_reduce(tensor, group=_group_for(tensor))
 
     def copy_first(self, tensor: "Tensor") -> None:
-        """In place."""
-        with _communicating() as distributed:
-            distributed.broadcast(tensor, 0, group=_group_for(tensor, distributed))
+        """Replace the tensor's content with the first rank's."""
+        import torch.distributed as distributed
+
+        with _explaining_a_lost_rank():
+            distributed.broadcast(tensor, 0, group=_group_for(tensor))
 
 
 ALONE = Ranks()
-
-_groups: dict[str, Any] = {}
-"""The process groups that Upslope has made, by backend. None stands for the default group."""
 
 
 @contextmanager
 def process_group() -> Iterator[Ranks]:
     """Join the other ranks. An error ends Upslope's groups, so that no rank waits for this one.
 
-    If the program has made the default group, that is left alone: it may be NCCL's, which carries
-    no CPU tensors. Otherwise Upslope makes it, and keeps it for later runs.
+    If the user's program has made torch's default group, Upslope is a guest. It leaves that group
+    alone, since it may be NCCL's, which carries no CPU tensors, and makes one for this block only.
+    Otherwise Upslope makes the default group, and keeps it for later runs.
     """
     if "MASTER_ADDR" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield ALONE
@@ -80,28 +92,23 @@ def process_group() -> Iterator[Ranks]:
             with _batch_scheduling():
                 _groups["gloo"] = distributed.new_group(backend="gloo")
         elif not distributed.is_initialized():
-            _pin_to_a_core()
-            with _batch_scheduling():
-                distributed.init_process_group("gloo")
-            _groups.clear()
-            _groups["gloo"] = None
-            atexit.register(_leave)
+            _make_default_group()
     except (ValueError, RuntimeError) as error:
         raise InputError(
-            f"WORLD_SIZE and MASTER_ADDR are set, but the other ranks cannot be joined: "
+            "WORLD_SIZE and MASTER_ADDR are set, but the other ranks cannot be joined: "
             f"{describe(error):.300}. Start them all with torchrun, or unset the two."
         ) from error
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size())
     except BaseException:
-        _leave()
+        _end_groups()
         raise
     if is_a_guest:
-        _leave()
+        _end_groups()
 
 
 def resolve_ranks(config: RunConfig, ranks: Ranks) -> RunConfig:
-    """Record how many ranks there are, and warn if the settings come from another number."""
+    """Return the config with the number of ranks recorded. Warns if it held another number."""
     if ranks.count > 1 and isinstance(config.algorithm, A3C):
         raise InputError("A3C starts workers of its own. Run it without torchrun, or use A2C.")
     if config.ranks and config.ranks != ranks.count and ranks.first:
@@ -110,22 +117,41 @@ def resolve_ranks(config: RunConfig, ranks: Ranks) -> RunConfig:
             f"{ranks.count}, so its batches differ. For the same, give torchrun that number.",
             stacklevel=1,
         )
-    return config.replace(ranks=ranks.count if ranks.count > 1 else None)
+    if ranks.count == 1:
+        return config.replace(ranks=None)
+    return config.replace(ranks=ranks.count)
 
 
 def local_ranks() -> int:
-    """How many `torchrun` has started on this machine."""
+    """Count the ranks that `torchrun` has started on this machine."""
     count = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(count) if count.isdecimal() else 1
+    if not count.isdecimal():
+        return 1
+    return int(count)
 
 
 def local_rank() -> int:
-    """This process's number among those."""
+    """Return this process's number among the ranks on this machine."""
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-def _group_for(tensor: "Tensor", distributed: Any) -> Any:
-    """NCCL starts with the first tensor that is on a GPU, so a CPU run never touches CUDA."""
+def _make_default_group() -> None:
+    """Make torch's default group, on Gloo. It lasts until an error or the end of the process."""
+    import torch.distributed as distributed
+
+    _pin_to_a_core()
+    with _batch_scheduling():
+        distributed.init_process_group("gloo")
+    _groups.clear()
+    _groups["gloo"] = None
+    atexit.register(_end_groups)
+
+
+def _group_for(tensor: "Tensor") -> "ProcessGroup | None":
+    """Return the group that carries this tensor. NCCL's is made for the first tensor on a GPU, so
+    a run on the CPU never touches CUDA."""
+    import torch.distributed as distributed
+
     if tensor.device.type == "cpu" or not distributed.is_nccl_available():
         return _groups["gloo"]  # Windows has no NCCL. Gloo carries a GPU's tensors, more slowly.
     if "nccl" not in _groups:
@@ -133,9 +159,20 @@ def _group_for(tensor: "Tensor", distributed: Any) -> Any:
     return _groups["nccl"]
 
 
+def _end_groups() -> None:
+    """End the groups that Upslope has made. The newest goes first, as the default one ends all."""
+    import torch.distributed as distributed
+
+    while _groups:
+        _, group = _groups.popitem()
+        if distributed.is_initialized():
+            distributed.destroy_process_group(group)
+
+
 def _pin_to_a_core() -> None:
-    """Only if there are as many cores as ranks. Gloo's threads then never displace another rank."""
-    with suppress(AttributeError, OSError):
+    """Keep this rank on a core of its own, if the machine has just as many cores as ranks. Gloo's
+    threads then never displace another rank."""
+    with suppress(AttributeError, OSError):  # Not every system can pin a process.
         cores = sorted(os.sched_getaffinity(0))
         if local_ranks() == len(cores):
             os.sched_setaffinity(0, {cores[local_rank()]})
@@ -143,7 +180,7 @@ def _pin_to_a_core() -> None:
 
 @contextmanager
 def _batch_scheduling() -> Iterator[None]:
-    """Threads that start within it do not push another off its core when they wake.
+    """Keep the threads that start within the block from pushing another off its core as they wake.
 
     With a rank on every core, Gloo's threads otherwise hold each other up for whole time slices,
     and one sum of gradients takes milliseconds.
@@ -156,21 +193,11 @@ def _batch_scheduling() -> Iterator[None]:
         yield
 
 
-def _leave() -> None:
-    import torch.distributed as distributed
-
-    while _groups:
-        _, group = _groups.popitem()  # The newest first, since the default one ends them all.
-        if distributed.is_initialized():
-            distributed.destroy_process_group(group)
-
-
 @contextmanager
-def _communicating() -> Iterator[Any]:
-    import torch.distributed as distributed
-
+def _explaining_a_lost_rank() -> Iterator[None]:
+    """Turn torch's error from a failed exchange into a `RunError` that says where to look."""
     try:
-        yield distributed
+        yield
     except RuntimeError as error:
         raise RunError(
             "Another rank has stopped, or cannot be reached. If it failed, its own output says "

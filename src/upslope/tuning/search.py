@@ -1,4 +1,9 @@
-"""Which settings a study varies, and over which values."""
+"""Which settings a study varies, and over which values.
+
+A *search* is a list of *dimensions*, one for each setting. For each trial, the sampler draws a
+*parameter* in every dimension, which is then turned into the setting's *value*. The two may differ:
+for `gamma`, the parameter 0.01 gives the value 0.99.
+"""
 
 import math
 import re
@@ -11,7 +16,7 @@ from upslope.config.run import RunConfig
 from upslope.errors import InputError
 
 Settings = dict[str, Any]
-"""Some of an algorithm's, as JSON."""
+"""Some of an algorithm's settings, by name, in values that JSON can hold."""
 
 _SHARED = ("gamma=0.95:0.9995", "entropy=1e-4:0.2")
 _LAMBDA = "gae_lambda=0.8:0.99"
@@ -23,14 +28,31 @@ DEFAULT_SEARCH = {
 }
 
 MAX_CHOICES = 1000
+
 _LOG_RATIO = 5
 """A range whose ends are this many times apart is searched on a log scale."""
+
 _NEAR_ONE = ("gamma", "gae_lambda")
-"""What counts in these is the distance from 1."""
+"""Settings in which what counts is the distance from 1."""
+
+_DIGITS = 3
+"""A value from a wide range is rounded to this many digits, so that people can read it."""
+
+_LENIENT = {"lr": 1e30, "envs": 2**20, "minibatches": 1}
+"""Settings that no value of another setting contradicts."""
+
+_SPACED_SIGN = re.compile(r" ?([=:,]) ?(?![\w-]+ ?=)")
+"""A sign with the spaces around it, unless the next setting's `NAME=` follows."""
+_MISWRITTEN_RANGE = re.compile(r"\d(-|\u2013|\.\.)[\d.]")
+"""A range with a dash or two dots where its colon should be, such as `2-8` or `2..8`."""
+_ONE_CHOICE = re.compile(r"\[[^]]*]|\([^)]*\)|[^,]+")
+"""A list in brackets, such as `[64,64]`, or else the text up to the next comma."""
 
 
 @dataclass(frozen=True)
 class Range:
+    """A setting that may have any value from `low` to `high`, or any whole one if they are ints."""
+
     name: str
     low: float
     high: float
@@ -40,82 +62,115 @@ class Range:
 
     @property
     def is_mirrored(self) -> bool:
+        """Whether the parameter is 1 minus the value."""
         return self.name in _NEAR_ONE and self.high < 1
 
     @property
-    def ends(self) -> list[Any]:
-        """Of the parameter that the sampler draws."""
-        return sorted(map(self.parameter_of, (self.low, self.high)))
+    def parameter_bounds(self) -> tuple[Any, Any]:
+        """The lowest and the highest parameter. Both are ints, or both are floats."""
+        if self.is_mirrored:
+            return 1 - self.high, 1 - self.low
+        return self.low, self.high
 
     @property
     def is_log(self) -> bool:
-        low, high = self.ends
+        """Whether the parameter is drawn on a log scale."""
+        low, high = self.parameter_bounds
         return bool(low > 0 and high >= _LOG_RATIO * low)
 
-    def parameter_of(self, value: Any) -> Any:
-        """None for a value outside the range."""
+    def parameter_of(self, value: float | str) -> float | None:
+        """Return the parameter that gives this value, or None if the range does not hold it."""
         if isinstance(value, str) or not self.low <= value <= self.high:
             return None
-        return 1 - value if self.is_mirrored else value
+        if self.is_mirrored:
+            return 1 - value
+        return value
 
     def value_of(self, parameter: Any) -> Any:
-        """To three digits, or as many as a narrow range needs, so that people can read it."""
+        """Return a parameter's value, rounded to three digits, or more if the range is narrow."""
         if isinstance(self.low, int):
             return parameter
-        low, high = self.ends
-        rounded = float(f"{parameter:.{3 + int(math.log10(high / (high - low)))}g}")
-        value = round(1 - rounded, 12) if self.is_mirrored else rounded
+        low, high = self.parameter_bounds
+        digits = _DIGITS + int(math.log10(high / (high - low)))
+        value = float(f"{parameter:.{digits}g}")
+        if self.is_mirrored:
+            value = round(1 - value, 12)  # Drops the rounding error of the subtraction.
         return min(max(value, self.low), self.high)
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A setting that has one of some listed values. Its parameter is that value as text."""
+
     name: str
     values: list[Any]
 
     def __str__(self) -> str:
-        return f"{self.name}={','.join(map(typed, self.values))}"
+        return f"{self.name}={','.join(self.parameters)}"
+
+    @property
+    def parameters(self) -> list[str]:
+        return [spell_value(value) for value in self.values]
 
     def parameter_of(self, value: Any) -> str | None:
-        return typed(value) if value in self.values else None
+        """Return the parameter that gives this value, or None if it is not one of the choices."""
+        if value not in self.values:
+            return None
+        return spell_value(value)
 
     def value_of(self, parameter: str) -> Any:
-        return next(value for value in self.values if typed(value) == parameter)
+        return self.values[self.parameters.index(parameter)]
 
 
 Dimension = Range | Choice
 
 
-def typed(value: Any) -> str:
-    """As it is written after `--search`."""
-    return "x".join(map(str, value)) or "[]" if isinstance(value, list) else str(value).lower()
+def spell_value(value: Any) -> str:
+    """Write a value as it is typed after `--search`: `0.01`, `true`, or `64x64` for a list."""
+    if not isinstance(value, list):
+        return str(value).lower()
+    if not value:
+        return "[]"
+    return "x".join(map(str, value))
 
 
 def settings_of(algorithm: Algorithm, names: Collection[str]) -> Settings:
-    """JSON has no tuples and no infinity."""
-    values = {name: getattr(algorithm, name) for name in names}
-    return {
-        name: list(value) if isinstance(value, tuple) else "inf" if value == math.inf else value
-        for name, value in values.items()
-    }
+    """Return the algorithm's values for these settings, as JSON, which has no tuple or infinity."""
+    settings = {}
+    for name in names:
+        value = getattr(algorithm, name)
+        if isinstance(value, tuple):
+            value = list(value)
+        elif value == math.inf:
+            value = "inf"
+        settings[name] = value
+    return settings
 
 
 def default_search(algorithm: Algorithm, fixed: Collection[str] = ()) -> list[Dimension]:
-    words = DEFAULT_SEARCH[name_of(algorithm)]
-    return read_search([word for word in words if word.partition("=")[0] not in fixed], algorithm)
+    """Return the algorithm's usual search, without the settings that the user has `fixed`."""
+    words = []
+    for word in DEFAULT_SEARCH[name_of(algorithm)]:
+        name, _, _ = word.partition("=")
+        if name not in fixed:
+            words.append(word)
+    return read_search(words, algorithm)
 
 
 def read_search(words: Sequence[str], algorithm: Algorithm) -> list[Dimension]:
-    """`NAME=LOW:HIGH` or `NAME=A,B,...`, with any spaces around the signs."""
+    """Read the words after `--search`, and return the dimensions in the order of their names.
+
+    Each is `NAME=LOW:HIGH` or `NAME=A,B,...`, with any spaces around the signs.
+    """
+    single_spaced = " ".join(" ".join(words).split())
     dimensions: dict[str, Dimension] = {}
-    line = " ".join(" ".join(words).split())
-    for word in re.sub(r" ?([=:,]) ?(?![\w-]+ ?=)", r"\1", line).split():
+    for word in _SPACED_SIGN.sub(r"\1", single_spaced).split():
         name, _, text = word.partition("=")
         name = name.lstrip("-").casefold().replace("-", "_")
         if name in dimensions:
             raise InputError(f"--search has {name} twice. Remove one.")
         try:
-            dimensions[name] = _dimension(name, text.rstrip(","), algorithm)
+            dimensions[name] = _read_dimension(name, text.rstrip(","), algorithm)
         except InputError as error:
             raise InputError(f"In --search {word:.200}: {error}") from None
     if not dimensions:
@@ -125,35 +180,52 @@ def read_search(words: Sequence[str], algorithm: Algorithm) -> list[Dimension]:
     return [dimensions[name] for name in sorted(dimensions)]
 
 
-def _dimension(name: str, text: str, algorithm: Algorithm) -> Dimension:
-    has_other_dash = re.search(r"\d(-|\u2013|\.\.)[\d.]", text)
-    if not text or has_other_dash or (":" in text and ("," in text or text.count(":") > 1)):
+def _read_dimension(name: str, text: str, algorithm: Algorithm) -> Dimension:
+    """Read the text after `NAME=` as a range if it has a colon, and otherwise as choices."""
+    is_range = ":" in text
+    has_extra_signs = is_range and ("," in text or text.count(":") > 1)
+    if not text or has_extra_signs or _MISWRITTEN_RANGE.search(text):
         raise InputError(
             "Write a range, as in lr=1e-4:1e-2, or choices, as in epochs=4,8. A dot marks decimals."
         )
     if name in RunConfig.model_fields:
         raise InputError(f"{name} is the same for every trial. Search the algorithm's settings.")
-    if ":" in text:
-        low, high = (_value(name, end, algorithm) for end in text.split(":"))
-        if not {type(low), type(high)} <= {int, float}:
+    if is_range:
+        return _read_range(name, text, algorithm)
+    return _read_choice(name, text, algorithm)
+
+
+def _read_range(name: str, text: str, algorithm: Algorithm) -> Range:
+    """Read `LOW:HIGH`."""
+    low_text, high_text = text.split(":")
+    low = _read_value(name, low_text, algorithm)
+    high = _read_value(name, high_text, algorithm)
+    if type(low) not in (int, float) or type(high) not in (int, float):
+        raise InputError("A range needs a finite number at each end. List choices, with commas.")
+    if low >= high:
+        raise InputError("A range runs from a lower number to a higher one.")
+    return Range(name, low, high)
+
+
+def _read_choice(name: str, text: str, algorithm: Algorithm) -> Choice:
+    """Read `A,B,...`. A value that is listed twice counts once."""
+    choice_texts = _ONE_CHOICE.findall(text)
+    # A leading zero shows that the comma was part of a number, as in `0,01` or `1,000`.
+    for choice_text in choice_texts:
+        if re.match(r"0\d", choice_text):
             raise InputError(
-                "A range needs a finite number at each end. List choices, with commas."
+                "A comma parts two choices, and a dot marks decimals. Write 0.01, or 1000."
             )
-        if low >= high:
-            raise InputError("A range runs from a lower number to a higher one.")
-        return Range(name, low, high)
-    items = re.findall(r"\[[^]]*]|\([^)]*\)|[^,]+", text)
-    if any(re.match(r"0\d", item) for item in items):
-        raise InputError(
-            "A comma parts two choices, and a dot marks decimals. Write 0.01, or 1000."
-        )
-    if len(items) > MAX_CHOICES:
+    if len(choice_texts) > MAX_CHOICES:
         raise InputError(f"There are over {MAX_CHOICES:,} choices. Give a range.")
-    values = {typed(value): value for value in (_value(name, item, algorithm) for item in items)}
-    return Choice(name, list(values.values()))
+    by_spelling = {}
+    for choice_text in choice_texts:
+        value = _read_value(name, choice_text, algorithm)
+        by_spelling[spell_value(value)] = value
+    return Choice(name, list(by_spelling.values()))
 
 
-def _value(name: str, text: str, algorithm: Algorithm) -> Any:
-    """Checked alone. Whether it fits the other settings shows in each trial."""
-    lenient = {"lr": 1e30, "envs": 2**20, "minibatches": 1}
-    return settings_of(algorithm.model_validate(lenient | {name: text}), [name])[name]
+def _read_value(name: str, text: str, algorithm: Algorithm) -> Any:
+    """Validate one value of a setting, alone. Whether it fits the others shows in each trial."""
+    validated = algorithm.model_validate(_LENIENT | {name: text})
+    return settings_of(validated, [name])[name]

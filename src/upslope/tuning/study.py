@@ -1,46 +1,60 @@
 """The record of a study, kept by Optuna, which also picks each trial's settings and prunes.
 
-Several commands may share one. None leads: each asks for a trial while some are wanted.
+Several commands may share one study. None leads: each asks for a trial while some are wanted, and
+leaves a *beat* on its running trials every few seconds to show that it is alive.
+
+Optuna keeps these *user attributes* of ours on a trial:
+
+- `settings` and `result`: its settings, and once it has ended, its `Result`.
+- `default`: present on the trial of the default settings. It lists those that Optuna was told of.
+- `beat`: its latest beat, which is any number that differs from the one before.
 """
 
-import hashlib
-import json
 import math
 import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
 from optuna.exceptions import ExperimentalWarning, UpdateFinishedTrialError
+from optuna.importance import PedAnovaImportanceEvaluator
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from upslope.tuning.search import Choice, Dimension, Settings, typed
-from upslope.tuning.worker import Result
+from upslope.tuning.job import Result
+from upslope.tuning.search import Choice, Dimension, Settings
 
 BEAT_SECONDS = 5.0
 SILENT_SECONDS = 30.0
-"""A running trial is marked at each beat. One whose mark stands still this long is given up."""
+"""A running trial that has had no new beat for this long is given up."""
 
 _RANDOM_TRIALS = 10
+"""The sampler draws this many trials at random, before it starts to learn from their scores."""
 _UNPRUNED_TRIALS = 5
+"""The first few trials always run to their end."""
 _FEWEST_FOR_IMPORTANCE = 8
 
 _ENDED = TrialState.COMPLETE, TrialState.PRUNED
 """Optuna's FAIL is for an interrupted trial. One that failed is COMPLETE, with the worst score."""
 
+_STATES_WORST_FIRST = ("failed", "pruned", "finished")
+
+
+class Rank(NamedTuple):
+    """What trials are sorted by. Higher is better. The state counts first, since a pruned trial's
+    score is from earlier in training."""
+
+    state: int
+    score: float
+
 
 @dataclass(frozen=True)
 class Trial:
+    """A trial that has ended."""
+
     number: int
     settings: Settings
     is_default: bool
@@ -48,21 +62,32 @@ class Trial:
 
     @property
     def state(self) -> Literal["finished", "pruned", "failed"]:
-        return "failed" if self.result.error else "pruned" if self.result.pruned else "finished"
+        if self.result.error:
+            return "failed"
+        if self.result.pruned:
+            return "pruned"
+        return "finished"
 
     @property
-    def rank(self) -> tuple[int, float]:
-        """Higher is better. A pruned trial's score is from earlier in training."""
-        return ["failed", "pruned", "finished"].index(self.state), self.result.score or 0.0
+    def rank(self) -> Rank:
+        return Rank(_STATES_WORST_FIRST.index(self.state), self.result.score or 0.0)
 
 
-def study_name(experiment: dict[str, Any]) -> str:
-    """Equal experiments share a study, and others in the same database never do."""
-    digest = hashlib.sha256(json.dumps(experiment, sort_keys=True).encode()).hexdigest()
-    return f"upslope-{digest[:12]}"
+def finished_among(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials that trained to their end: those that neither failed nor were pruned."""
+    return [trial for trial in trials if trial.state == "finished"]
+
+
+class _HeardBeat(NamedTuple):
+    """A running trial's latest beat, and when this process first saw it, by its own clock."""
+
+    beat: float | None
+    heard_at: float
 
 
 class Study:
+    """One command's view of a study. Trials are known by their numbers."""
+
     def __init__(
         self,
         storage: BaseStorage,
@@ -71,9 +96,12 @@ class Study:
         defaults: Settings,
         seed: int,
     ) -> None:
-        """`defaults` has a value for each setting in `search`."""
+        """Load the study, or create it. `defaults` has a value for each setting in `search`."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.name, self.search, self.defaults, self.seed = name, search, defaults, seed
+        self.name = name
+        self.search = search
+        self.defaults = defaults
+        self.seed = seed
         self._study = optuna.create_study(
             storage=storage,
             study_name=name,
@@ -82,65 +110,61 @@ class Study:
             pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2),
             load_if_exists=True,
         )
-        self._distributions = {each.name: _distribution(each) for each in search}
-        self._own: dict[int, optuna.Trial] = {}
-        self._beaten_at = -math.inf
-        self._heard: dict[int, tuple[Any, float]] = {}
-        """Each running trial's last mark, and when this process first saw it."""
+        self._running_here: dict[int, optuna.Trial] = {}
+        """The trials that this command has asked for, and not yet told the result of."""
+        self._last_beat_at = -math.inf
+        self._heard: dict[int, _HeardBeat] = {}
 
     def trials(self) -> list[Trial]:
-        """Those that have ended."""
-        return [
-            Trial(each.number, attrs["settings"], "default" in attrs, Result(**attrs["result"]))
-            for each in self._in(*_ENDED)
-            for attrs in [each.user_attrs]
-        ]
+        """List the trials that have ended, in any command."""
+        return [_read_trial(stored) for stored in self._trials_in(*_ENDED)]
 
     def count_running(self) -> int:
-        return len(self._in(TrialState.RUNNING))
+        """Count the trials that are running, in any command."""
+        return len(self._trials_in(TrialState.RUNNING))
 
     def lacks_defaults(self) -> bool:
-        return not any(
-            "default" in each.user_attrs for each in self._in(*_ENDED, TrialState.RUNNING)
-        )
+        """Return whether no trial of the default settings has ended or is running."""
+        for trial in self._trials_in(*_ENDED, TrialState.RUNNING):
+            if "default" in trial.user_attrs:
+                return False
+        return True
 
     def ask(self) -> tuple[int, Settings]:
-        """A new trial's number and settings. The defaults come first."""
-        if self.lacks_defaults() and not self._in(TrialState.WAITING):
-            known = {each.name: each.parameter_of(self.defaults[each.name]) for each in self.search}
-            inside = {} if None in known.values() else known
-            self._study.enqueue_trial(inside, user_attrs={"default": list(inside)})
+        """Start a trial, and return its number and its settings. The defaults come first."""
+        if self.lacks_defaults() and not self._trials_in(TrialState.WAITING):
+            self._enqueue_defaults()
         trial = self._study.ask()
-        self._own[trial.number], attrs = trial, trial.user_attrs
-        # Seeded for each trial, or every command and every restart would draw the same settings.
-        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
-            self._study.sampler = optuna.samplers.TPESampler(
-                seed=hash((self.seed, trial.number)) % 2**32,
-                n_startup_trials=_RANDOM_TRIALS,
-                multivariate=True,
-                group=True,
-                constant_liar=True,
-            )
-        drawn = {
-            each.name: each.value_of(_suggest(trial, each))
-            for each in self.search
-            if each.name in attrs.get("default", self._distributions)
-        }
-        settings = self.defaults if "default" in attrs else drawn
+        self._running_here[trial.number] = trial
+        self._seed_sampler(trial.number)
+
+        attributes = trial.user_attrs
+        if "default" in attributes:
+            settings = self.defaults
+            for dimension in self.search:
+                if dimension.name in attributes["default"]:
+                    _suggest(trial, dimension)  # Optuna records a queued parameter only when asked.
+        else:
+            settings = {}
+            for dimension in self.search:
+                settings[dimension.name] = dimension.value_of(_suggest(trial, dimension))
         trial.set_user_attr("settings", settings)
         return trial.number, settings
 
     def should_prune(self, number: int, stage: int, score: float) -> bool:
-        trial = self._own[number]
+        """Record a trial's score at a stage of its training, and return whether to stop it."""
+        trial = self._running_here[number]
         try:
             trial.report(score, stage)
             is_poor = trial.should_prune()
         except UpdateFinishedTrialError:  # Another command has given it up.
             return True
-        return is_poor and number >= _UNPRUNED_TRIALS and "default" not in trial.user_attrs
+        is_protected = number < _UNPRUNED_TRIALS or "default" in trial.user_attrs
+        return is_poor and not is_protected
 
     def tell(self, number: int, result: Result) -> None:
-        trial = self._own[number]
+        """Record a trial's result, unless another command has given the trial up meanwhile."""
+        trial = self._running_here[number]
         with suppress(UpdateFinishedTrialError):
             trial.set_user_attr("result", result._asdict())
             if result.pruned:
@@ -148,80 +172,134 @@ class Study:
             else:
                 score = -math.inf if result.score is None else result.score
                 self._study.tell(trial, score, skip_if_finished=True)
-        del self._own[number]
+        del self._running_here[number]
 
     def beat(self) -> None:
-        """Marks this command's trials as alive, and gives up those of a command that has died.
-        Optuna's own heartbeat misses a trial that was killed before its first beat."""
-        if (now := time.monotonic()) - self._beaten_at < BEAT_SECONDS:
+        """Mark this command's trials as alive, and give up those of a command that has died.
+
+        Optuna's own heartbeat would miss a trial that was killed before its first beat.
+        """
+        now = time.monotonic()
+        if now - self._last_beat_at < BEAT_SECONDS:
             return
-        self._beaten_at = now
-        for trial in self._own.values():
+        self._last_beat_at = now
+        for trial in self._running_here.values():
             with suppress(UpdateFinishedTrialError):
                 trial.set_user_attr("beat", now)
-        for other in self._in(TrialState.RUNNING):
-            mark = other.user_attrs.get("beat")
-            if other.number not in self._heard or self._heard[other.number][0] != mark:
-                self._heard[other.number] = mark, now
-            elif now - self._heard[other.number][1] > SILENT_SECONDS:
-                self._give_up(other.number)
 
-    def give_up_running(self, own_only: bool) -> None:
-        """Other trials take their places."""
-        for number in self._own if own_only else [t.number for t in self._in(TrialState.RUNNING)]:
+        for running in self._trials_in(TrialState.RUNNING):
+            beat = running.user_attrs.get("beat")
+            heard = self._heard.get(running.number)
+            if heard is None or heard.beat != beat:
+                self._heard[running.number] = _HeardBeat(beat, heard_at=now)
+            elif now - heard.heard_at > SILENT_SECONDS:
+                self._give_up(running.number)
+
+    def give_up_running_here(self) -> None:
+        """Give up this command's running trials, so that other trials take their places."""
+        for number in self._running_here:
             self._give_up(number)
 
-    def reruns(self) -> dict[tuple[int, int], Result]:
-        """By a trial's number and another seed."""
-        stored = (
-            value for key, value in self._study.user_attrs.items() if key.startswith("rerun ")
-        )
-        return {(number, seed): Result(**result) for number, seed, result in stored}
+    def give_up_all_running(self) -> None:
+        """Give up every command's running trials, so that other trials take their places."""
+        for trial in self._trials_in(TrialState.RUNNING):
+            self._give_up(trial.number)
 
-    def add_rerun(self, number: int, seed: int, result: Result) -> None:
-        self._study.set_user_attr(f"rerun {number} {seed}", [number, seed, result._asdict()])
+    def reruns(self) -> dict[tuple[int, int], Result]:
+        """Return the results that `add_rerun` has recorded, by trial number and seed offset."""
+        results = {}
+        for key, stored in self._study.user_attrs.items():
+            if key.startswith("rerun "):
+                number, seed_offset, result = stored
+                results[number, seed_offset] = Result(**result)
+        return results
+
+    def add_rerun(self, number: int, seed_offset: int, result: Result) -> None:
+        """Record a run of a trial's settings on another seed: the study's plus `seed_offset`."""
+        stored = [number, seed_offset, result._asdict()]
+        self._study.set_user_attr(f"rerun {number} {seed_offset}", stored)
 
     def importance(self) -> dict[str, float]:
-        """Shares that sum to 1, by PED-ANOVA (Watanabe and others, 2023): how much more narrowly
-        the best quarter of the trials lies in each setting than all of them do."""
-        parameters = {each.number: each.params for each in self._in(*_ENDED) if each.params}
-        ranks = {trial.number: trial.rank for trial in self.trials() if trial.number in parameters}
-        places = {rank: place for place, rank in enumerate(sorted(set(ranks.values())))}
-        if len(ranks) < _FEWEST_FOR_IMPORTANCE or len(places) < 2:
-            return {}
-        ranked = optuna.create_study(direction="maximize")  # So that pruned trials count too.
-        ranked.add_trials(
-            optuna.create_trial(
-                params=parameters[number], distributions=self._distributions, value=places[rank]
-            )
-            for number, rank in ranks.items()
-        )
-        with warnings.catch_warnings(action="ignore"):
-            shares = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25).evaluate(
-                ranked
-            )
-        total = sum(shares.values())
-        return {name: share / total for name, share in shares.items()} if total > 1e-9 else {}
+        """Return how much each setting mattered, as shares that sum to 1, or {} if that is unknown.
 
-    def _in(self, *states: TrialState) -> list[FrozenTrial]:
+        The measure is PED-ANOVA (Watanabe and others, 2023): how much more narrowly the best
+        quarter of the trials lies in a setting than all of them do.
+        """
+        placed_trials = self._trials_valued_by_place()
+        places = {trial.value for trial in placed_trials}
+        if len(placed_trials) < _FEWEST_FOR_IMPORTANCE or len(places) < 2:
+            return {}
+        placed_study = optuna.create_study(direction="maximize")
+        placed_study.add_trials(placed_trials)
+        with warnings.catch_warnings(action="ignore"):
+            shares = PedAnovaImportanceEvaluator(target_quantile=0.25).evaluate(placed_study)
+        total = sum(shares.values())
+        if total > 1e-9:
+            return {name: share / total for name, share in shares.items()}
+        return {}
+
+    def _trials_valued_by_place(self) -> list[FrozenTrial]:
+        """Copy the ended trials, each with its place from the worst as its value. Optuna would
+        leave the pruned ones out of an analysis, and in this form it counts them too."""
+        # The trial of the defaults has no parameters if they lie outside the search.
+        originals = [stored for stored in self._trials_in(*_ENDED) if stored.params]
+        ranks = sorted({_read_trial(stored).rank for stored in originals})
+        copies = []
+        for stored in originals:
+            place = ranks.index(_read_trial(stored).rank)
+            copy = optuna.create_trial(
+                params=stored.params, distributions=stored.distributions, value=place
+            )
+            copies.append(copy)
+        return copies
+
+    def _enqueue_defaults(self) -> None:
+        """Queue the trial of the default settings. The sampler learns from it only if all of them
+        lie within the search."""
+        parameters = {}
+        for dimension in self.search:
+            parameters[dimension.name] = dimension.parameter_of(self.defaults[dimension.name])
+        if None in parameters.values():
+            parameters = {}
+        self._study.enqueue_trial(parameters, user_attrs={"default": list(parameters)})
+
+    def _seed_sampler(self, trial_number: int) -> None:
+        """Give the study a sampler that is seeded for this trial. With one seed for all, every
+        command and every restart would draw the same settings."""
+        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+            self._study.sampler = optuna.samplers.TPESampler(
+                seed=hash((self.seed, trial_number)) % 2**32,
+                n_startup_trials=_RANDOM_TRIALS,
+                multivariate=True,
+                group=True,
+                constant_liar=True,
+            )
+
+    def _trials_in(self, *states: TrialState) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False, states=states)
 
     def _give_up(self, number: int) -> None:
+        """Mark a trial as interrupted, unless it has just ended."""
         with suppress(UpdateFinishedTrialError):
             self._study.tell(number, state=TrialState.FAIL, skip_if_finished=True)
 
 
-def _distribution(dimension: Dimension) -> BaseDistribution:
-    if isinstance(dimension, Choice):
-        return CategoricalDistribution(list(map(typed, dimension.values)))
-    low, high = dimension.ends
-    kind = IntDistribution if isinstance(low, int) else FloatDistribution
-    return kind(low, high, log=dimension.is_log)
+def _read_trial(stored: FrozenTrial) -> Trial:
+    """Read an ended trial out of the user attributes of Optuna's record."""
+    attributes = stored.user_attrs
+    return Trial(
+        number=stored.number,
+        settings=attributes["settings"],
+        is_default="default" in attributes,
+        result=Result(**attributes["result"]),
+    )
 
 
 def _suggest(trial: optuna.Trial, dimension: Dimension) -> Any:
+    """Have the sampler draw the trial's parameter in one dimension."""
     if isinstance(dimension, Choice):
-        return trial.suggest_categorical(dimension.name, list(map(typed, dimension.values)))
-    low, high = dimension.ends
-    suggest = trial.suggest_int if isinstance(low, int) else trial.suggest_float
-    return suggest(dimension.name, low, high, log=dimension.is_log)
+        return trial.suggest_categorical(dimension.name, dimension.parameters)
+    low, high = dimension.parameter_bounds
+    if isinstance(low, int):
+        return trial.suggest_int(dimension.name, low, high, log=dimension.is_log)
+    return trial.suggest_float(dimension.name, low, high, log=dimension.is_log)

@@ -1,6 +1,5 @@
-"""What a worker does for one trial: trains with some settings, and scores the policy."""
+"""What a job's process does for one trial: train with some settings, and score the policy."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from upslope.config.goal import is_episode_mean
@@ -15,50 +14,50 @@ from upslope.run.goal import EVALUATION_SEED, check_metric, episode_means, scori
 from upslope.run.setup import Setup, set_up
 from upslope.run.trainer import run_training
 from upslope.storage.logs import Row
-from upslope.tuning.worker import Job
+from upslope.tuning.job import Job, Report
 
 STAGES = 3
-"""A trial may be pruned after each but the last of this many equal stretches."""
+"""Training is cut into this many equal stages. A trial may be pruned after each but the last."""
 
 
 @dataclass(frozen=True)
 class Training:
-    """An objective. A score is the metric's mean over an evaluation, negated if lower is better."""
+    """The objective of `upslope tune`. A policy's score is the metric's mean over an evaluation,
+    negated if lower is better."""
 
     config: RunConfig
 
-    def __call__(self, job: Job, report: Callable[[int, float], None]) -> float:
+    def __call__(self, job: Job, report: Report) -> float:
+        """Train with the job's settings and seed, and return the policy's score. If the job may be
+        pruned, `report` gets a rough score after each stage but the last."""
         config = self._config_for(job)
-        with (
-            restoring_directory(),
-            set_up(config, Recipe.named_in(config)) as setup,
-        ):
-            reported = 0
+        with restoring_directory(), set_up(config, Recipe.named_in(config)) as setup:
+            last_stage = 0
 
-            def on_update(row: Row) -> None:
-                nonlocal reported
+            def report_after_a_stage(row: Row) -> None:
+                nonlocal last_stage
                 stage = STAGES * row["step"] // config.steps
-                if job.may_prune and reported < stage < STAGES:
-                    reported = stage
-                    score = self._score(setup, job, min(ENVS, config.eval_episodes))
-                    if score is not None:
-                        report(stage, score)
+                if job.may_prune and last_stage < stage < STAGES:
+                    last_stage = stage
+                    # No more episodes than an evaluation plays side by side.
+                    rough_score = self._score(setup, job, min(ENVS, config.eval_episodes))
+                    if rough_score is not None:
+                        report(stage, rough_score)
 
-            run_training(setup, on_update=on_update)
-            if (score := self._score(setup, job, config.eval_episodes)) is None:
+            run_training(setup, on_update=report_after_a_stage)
+            score = self._score(setup, job, config.eval_episodes)
+            if score is None:
                 raise RunError(f"No episode of the evaluation gave {self.config.goal.name}.")
             return score
 
     def check(self) -> tuple[RunConfig, dict[str, str]]:
-        """Refuses what no trial could run. Returns the settings with each `auto` resolved, and the
-        fingerprints of the user's code."""
-        config = self._config_for(Job({}, self.config.seed, 0)).replace(
-            metric=self.config.metric, eval_every=1
-        )
-        with (
-            restoring_directory(),
-            set_up(config, Recipe.named_in(config)) as setup,
-        ):
+        """Set a run up once, so as to refuse what no trial could run.
+
+        Returns the settings with each `auto` resolved, and the fingerprints of the user's code.
+        """
+        config = self._config_for(Job(settings={}, seed=self.config.seed, episode_set=0))
+        config = config.replace(metric=self.config.metric, eval_every=1)
+        with restoring_directory(), set_up(config, Recipe.named_in(config)) as setup:
             check_metric(setup)
         if not is_episode_mean(config.goal.name):
             raise InputError(
@@ -68,17 +67,26 @@ class Training:
         return setup.config, setup.fingerprints
 
     def _config_for(self, job: Job) -> RunConfig:
+        """Return the config of the job's run, which has no evaluations or goal of its own."""
         algorithm = self.config.algorithm.replace(**job.settings)
         if algorithm.env_workers == "auto":  # The other trials fill the cores.
             algorithm = algorithm.replace(env_workers=0)
-        plain = {"metric": "return", "stop_at": None, "eval_every": 0}
-        return self.config.replace(algorithm=algorithm, seed=job.seed, **plain)
+        return self.config.replace(
+            algorithm=algorithm, seed=job.seed, metric="return", stop_at=None, eval_every=0
+        )
 
-    def _score(self, setup: Setup, job: Job, count: int) -> float | None:
-        goal, seed = self.config.goal, EVALUATION_SEED + job.episode_set * self.config.eval_episodes
-        keys, player = InfoKeys(goal.info_key), AgentPlayer(setup.state.agent)
-        eval_config = EvalConfig(episodes=count, seed=seed)
-        used_before = job.episode_set * self.config.eval_episodes
-        episodes = play(player, scoring_source(setup), eval_config, keys, used_before)
-        value = episode_means(episodes, keys).get(goal.name)
-        return None if value is None else goal.sign * value
+    def _score(self, setup: Setup, job: Job, episode_count: int) -> float | None:
+        """Play the first episodes of the job's set with the current policy, and return its score.
+
+        Returns None if no episode gave the metric.
+        """
+        goal = self.config.goal
+        earlier_episodes = job.episode_set * self.config.eval_episodes
+        eval_config = EvalConfig(episodes=episode_count, seed=EVALUATION_SEED + earlier_episodes)
+        info_keys = InfoKeys(goal.info_key)
+        player = AgentPlayer(setup.state.agent)
+        episodes = play(player, scoring_source(setup), eval_config, info_keys, earlier_episodes)
+        mean: float | None = episode_means(episodes, info_keys).get(goal.name)
+        if mean is None:
+            return None
+        return goal.sign * mean

@@ -2,6 +2,8 @@
 
 The highest of many noisy scores is partly luck. So the best few trials are trained again before
 one is chosen, and that one is compared with the defaults on seeds that had no part in the choice.
+
+Every run's seed is the study's seed plus an *offset*. In the search, that is the trial's number.
 """
 
 import math
@@ -13,152 +15,209 @@ from dataclasses import dataclass
 from upslope.errors import RunError
 from upslope.stats import Difference, paired_difference, score_labels
 from upslope.text import counted
-from upslope.tuning.pool import Pool
-from upslope.tuning.study import Study, Trial
-from upslope.tuning.worker import Job
+from upslope.tuning.job import Job, Result
+from upslope.tuning.scheduler import Scheduler
+from upslope.tuning.study import Study, Trial, finished_among
 
 FINALISTS = 3
-"""Or a tenth of the trials, if that is more."""
+"""The final has this many trials, or a tenth of them all if that is more."""
 FINAL_SEEDS = 2
 HOPELESS = 10
 """If this many trials have ended, and all have failed, the settings are not the cause."""
 
-_FINAL, _CONFIRMATION = 1_000_000, 2_000_000
-"""Added to the study's seed for each stage's first run. A trial adds its own number."""
+# The first seed offset of each later stage.
+_FINAL_OFFSET = 1_000_000
+_CONFIRMATION_OFFSET = 2_000_000
+
+Scores = list[float | None]
+"""One score for each seed, with None for a run that failed. Higher is better."""
 
 OnProgress = Callable[[str, int, int], None]
-"""Takes the stage, how many of its runs have ended, and how many it has."""
+"""Takes the stage's name, how many of its runs have ended, and how many it has."""
 
 
 @dataclass(frozen=True)
 class Confirmation:
+    """The scores of the winner and of the defaults, on the same fresh seeds."""
+
     seeds: list[int]
-    winner: list[float | None]
-    defaults: list[float | None]
-    """Scores, with None for a run that failed."""
+    winner: Scores
+    defaults: Scores
 
     def difference(self, sign: int = 1) -> Difference | None:
-        """Compare the seeds' scores. Seeds whose policies played the same episodes count once."""
-        winner = [math.nan if score is None else sign * score for score in self.winner]
-        defaults = [math.nan if score is None else sign * score for score in self.defaults]
+        """Return the winner's lead, with the scores times `sign`, or None if no seed has both.
+
+        Seeds whose policies played the same episodes count once.
+        """
+        winner = _as_numbers(self.winner, sign)
+        defaults = _as_numbers(self.defaults, sign)
         return paired_difference(winner, defaults, score_labels(winner, defaults))
 
     @property
     def is_ahead(self) -> bool:
-        """The winner failed less often, or as often and has the higher mean."""
-        extra_failures, gain = (
-            self.winner.count(None) - self.defaults.count(None),
-            self.difference(),
-        )
-        return extra_failures < 0 or (extra_failures == 0 and gain is not None and gain.mean > 0)
+        """Whether the winner failed less often, or as often and has the higher mean."""
+        winner_failures = self.winner.count(None)
+        default_failures = self.defaults.count(None)
+        if winner_failures != default_failures:
+            return winner_failures < default_failures
+        gain = self.difference()
+        return gain is not None and gain.mean > 0
 
     @property
     def is_better(self) -> bool:
-        """The winner never failed, and the defaults always did or scored clearly less."""
+        """Whether the winner never failed, and the defaults always did or scored clearly less."""
+        if None in self.winner:
+            return False
         gain = self.difference()
-        return None not in self.winner and (gain is None or gain.is_above_zero)
+        return gain is None or gain.is_above_zero
 
 
 @dataclass(frozen=True)
 class Conclusion:
+    """What a finished study has found."""
+
     winner: Trial
-    finalists: dict[int, list[float | None]]
-    """Each one's scores: from its trial, and then from the final."""
+    finalists: dict[int, Scores]
+    """By trial number, each finalist's scores: from its trial, and then from the final."""
     confirmation: Confirmation | None
     """None if the defaults won."""
     errors: list[str]
-    """Why runs failed in the final and the confirmation. Each is given once."""
+    """Why runs failed in the final and the confirmation. Each reason is given once."""
 
 
 class Tuner:
-    def __init__(self, study: Study, pool: Pool, on_progress: OnProgress) -> None:
-        self._study, self._pool, self._on_progress = study, pool, on_progress
-        self._errors: dict[str, None] = {}
+    """Takes a study through its stages."""
 
-    def tune(self, trials: int, fresh_seeds: int) -> Conclusion:
-        """It goes on from whatever the study already holds."""
+    def __init__(self, study: Study, scheduler: Scheduler, on_progress: OnProgress) -> None:
+        self._study = study
+        self._scheduler = scheduler
+        self._on_progress = on_progress
+        self._rerun_errors: list[str] = []
+
+    def tune(self, trial_count: int, fresh_seeds: int) -> Conclusion:
+        """Run all three stages, going on from whatever the study already holds."""
         try:
-            ended = self._search(trials)
+            trials = self._search(trial_count)
         finally:
             with suppress(Exception):  # The database may be what failed.
-                self._study.give_up_running(own_only=True)
-        finished = [trial for trial in ended if trial.state == "finished"]
+                self._study.give_up_running_here()
+
+        finished = finished_among(trials)
         if not finished:
-            raise RunError(_hopeless(ended))
+            raise _nothing_finished(trials)
         finished.sort(key=lambda trial: trial.rank, reverse=True)
-        finalists = finished[: max(FINALISTS, trials // 10)]
-        seeds = range(_FINAL, _FINAL + FINAL_SEEDS * (len(finalists) > 1))
-        again = self._rerun("Final", finalists, seeds)
-        scores = {each.number: [each.result.score, *again[each.number]] for each in finalists}
-        winner = max(finalists, key=lambda trial: _mean(scores[trial.number]))
-        if winner.settings == self._study.defaults:
-            return Conclusion(winner, scores, None, list(self._errors))
-        defaults = next(trial for trial in ended if trial.is_default)
-        seeds = range(_CONFIRMATION, _CONFIRMATION + fresh_seeds)
-        fresh = self._rerun("Confirmation", [winner, defaults], seeds)
-        used = [self._seed(offset) for offset in seeds]
-        confirmation = Confirmation(used, fresh[winner.number], fresh[defaults.number])
-        return Conclusion(winner, scores, confirmation, list(self._errors))
+        finalists = finished[: max(FINALISTS, trial_count // 10)]
+        final_scores = self._hold_final(finalists)
+        winner = max(finalists, key=lambda trial: _mean_score(final_scores[trial.number]))
 
-    def _search(self, wanted: int) -> list[Trial]:
-        study, pool = self._study, self._pool
+        confirmation = None
+        if winner.settings != self._study.defaults:
+            default_trial = next(trial for trial in trials if trial.is_default)
+            confirmation = self._confirm(winner, default_trial, fresh_seeds)
+        return Conclusion(winner, final_scores, confirmation, list(self._rerun_errors))
+
+    def _search(self, trial_count: int) -> list[Trial]:
+        """Run trials until that many have ended, here or in other commands, and return them."""
         while True:
-            study.beat()
-            running, ended = study.count_running(), study.trials()
-            self._on_progress("Trials", len(ended), max(wanted, len(ended)))
-            is_needed = len(ended) + running < wanted or study.lacks_defaults()
-            is_over = not (is_needed or running or pool.keys)
+            self._study.beat()
+            running_count = self._study.count_running()
+            ended = self._study.trials()
+            self._on_progress("Trials", len(ended), max(trial_count, len(ended)))
             if len(ended) >= HOPELESS and all(trial.state == "failed" for trial in ended):
-                raise RunError(_hopeless(ended))
-            if is_over:
-                return ended
-            if is_needed and pool.has_room:
-                number, settings = study.ask()
-                pool.start(number, Job(settings, self._seed(number), 0, may_prune=True))
-            else:
-                for number, result in pool.poll(study.should_prune):
-                    study.tell(number, result)
+                raise _nothing_finished(ended)
 
-    def _rerun(
-        self, stage: str, trials: Sequence[Trial], offsets: range
-    ) -> dict[int, list[float | None]]:
-        """Each trial's scores on those seeds."""
-        study, pool = self._study, self._pool
-        jobs = {
-            (trial.number, offset): Job(trial.settings, self._seed(offset), _episode_set(offset))
-            for offset in offsets
-            for trial in trials
-        }
-        while jobs:
-            results = study.reruns()
+            needs_another = len(ended) + running_count < trial_count or self._study.lacks_defaults()
+            if not needs_another and running_count == 0 and not self._scheduler.keys:
+                return ended
+            if needs_another and self._scheduler.has_room:
+                number, settings = self._study.ask()
+                job = Job(settings, self._seed(number), episode_set=0, may_prune=True)
+                self._scheduler.start(number, job)
+            else:
+                for number, result in self._scheduler.poll(self._study.should_prune):
+                    self._study.tell(number, result)
+
+    def _hold_final(self, finalists: Sequence[Trial]) -> dict[int, Scores]:
+        """Train the finalists on more seeds, unless there is only one. Returns all their scores."""
+        new_scores = {}
+        if len(finalists) > 1:
+            offsets = range(_FINAL_OFFSET, _FINAL_OFFSET + FINAL_SEEDS)
+            new_scores = self._rerun("Final", finalists, offsets)
+        scores = {}
+        for trial in finalists:
+            scores[trial.number] = [trial.result.score, *new_scores.get(trial.number, [])]
+        return scores
+
+    def _confirm(self, winner: Trial, default_trial: Trial, fresh_seeds: int) -> Confirmation:
+        """Train the winner and the defaults on seeds that had no part in the choice."""
+        offsets = range(_CONFIRMATION_OFFSET, _CONFIRMATION_OFFSET + fresh_seeds)
+        scores = self._rerun("Confirmation", [winner, default_trial], offsets)
+        seeds = [self._seed(offset) for offset in offsets]
+        return Confirmation(seeds, scores[winner.number], scores[default_trial.number])
+
+    def _rerun(self, stage: str, trials: Sequence[Trial], offsets: range) -> dict[int, Scores]:
+        """Train each trial's settings on these seed offsets. Returns the scores by trial number."""
+        jobs = {}
+        for offset in offsets:
+            for trial in trials:
+                job = Job(trial.settings, self._seed(offset), _episode_set(offset))
+                jobs[trial.number, offset] = job
+        results = self._run_missing(stage, jobs)
+
+        scores: dict[int, Scores] = {}
+        for number, offset in jobs:
+            result = results[number, offset]
+            scores.setdefault(number, []).append(result.score)
+            if result.error and result.error not in self._rerun_errors:
+                self._rerun_errors.append(result.error)
+        return scores
+
+    def _run_missing(
+        self, stage: str, jobs: dict[tuple[int, int], Job]
+    ) -> dict[tuple[int, int], Result]:
+        """Run the jobs whose results the study lacks, and return the results of all its reruns.
+
+        Both dicts go by a trial's number and a seed offset.
+        """
+        while True:
+            results = self._study.reruns()
             missing = [key for key in jobs if key not in results]
             self._on_progress(stage, len(jobs) - len(missing), len(jobs))
-            if not (missing or pool.keys):
-                break
+            if not missing and not self._scheduler.keys:
+                return results
             for key in missing:
-                if pool.has_room and key not in pool.keys:
-                    pool.start(key, jobs[key])
-            for (number, offset), result in pool.poll(lambda *_: False):
-                study.add_rerun(number, offset, result)
-        self._errors |= dict.fromkeys(filter(None, (results[key].error for key in jobs)))
-        return {
-            trial.number: [results[trial.number, offset].score for offset in offsets]
-            for trial in trials
-        }
+                if self._scheduler.has_room and key not in self._scheduler.keys:
+                    self._scheduler.start(key, jobs[key])
+            for (number, offset), result in self._scheduler.poll():
+                self._study.add_rerun(number, offset, result)
 
     def _seed(self, offset: int) -> int:
         return (self._study.seed + offset) % 2**63
 
 
-def _hopeless(ended: Sequence[Trial]) -> str:
-    errors = [trial.result.error for trial in ended if trial.result.error]
-    return f"None of {counted(len(ended), 'trial')} has finished. The first to fail: {errors[0]}"
+def _nothing_finished(trials: Sequence[Trial]) -> RunError:
+    """Return the error for a study in which no trial has finished, with the first failure."""
+    errors = [trial.result.error for trial in trials if trial.result.error]
+    return RunError(
+        f"None of {counted(len(trials), 'trial')} has finished. The first to fail: {errors[0]}"
+    )
 
 
 def _episode_set(offset: int) -> int:
-    """All trials are scored on set 0, and each later seed on a set of its own."""
-    return 1 + (offset - _FINAL if offset < _CONFIRMATION else FINAL_SEEDS + offset - _CONFIRMATION)
+    """Return the set of episodes that scores a rerun with this seed offset. The search uses set 0,
+    and each seed of the final and then of the confirmation takes the next one."""
+    if offset < _CONFIRMATION_OFFSET:
+        return 1 + offset - _FINAL_OFFSET
+    return 1 + FINAL_SEEDS + offset - _CONFIRMATION_OFFSET
 
 
-def _mean(scores: list[float | None]) -> float:
-    return statistics.fmean(-math.inf if score is None else score for score in scores)
+def _mean_score(scores: Scores) -> float:
+    """Return the mean, or minus infinity if any run failed."""
+    if None in scores:
+        return -math.inf
+    return statistics.fmean(_as_numbers(scores))
+
+
+def _as_numbers(scores: Scores, sign: int = 1) -> list[float]:
+    """Return the scores times the sign, with NaN for each run that failed."""
+    return [math.nan if score is None else sign * score for score in scores]

@@ -1,0 +1,52 @@
+"""Resumes one run from the command line. `resume` does that, and so does each job of `--seeds`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import upslope
+from upslope.cli.terminal import training_progress
+from upslope.config.run import RunConfig
+from upslope.parallel.ranks import Ranks
+from upslope.storage.folder import read_run_config
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user has given in place of a run's recorded settings. None keeps the run's own."""
+
+    steps: str | None = None
+    """A new total, as it was typed."""
+    env: str | None = None
+    network: str | None = None
+    wrappers: Sequence[str] | None = None
+    env_options: dict[str, Any] = field(default_factory=dict)
+    """These are laid over the run's own options."""
+
+
+def resume_with_progress(folder: Path, overrides: Overrides, ranks: Ranks) -> "upslope.Run":
+    """Train the run in the folder to its end, showing its progress."""
+    config = _read_config_on_first_rank(folder, ranks)
+    steps = None
+    if overrides.steps is not None:
+        steps = config.replace(steps=overrides.steps).steps  # Reads and checks text such as `1e6`.
+    with training_progress(steps or config.steps) as show_row:
+        return upslope.resume(
+            folder,
+            steps=steps,
+            env=overrides.env,
+            network=overrides.network,
+            env_options=config.env_options | overrides.env_options,
+            wrappers=overrides.wrappers,
+            on_update=show_row if ranks.first else None,
+        )
+
+
+def _read_config_on_first_rank(folder: Path, ranks: Ranks) -> RunConfig:
+    """Return the run's config. Under `torchrun`, the first process reads it for all, since the
+    others may be on machines that do not see the folder."""
+    read_here = read_run_config(folder) if ranks.first else None
+    config = ranks.gather(read_here)[0]
+    assert config is not None
+    return config

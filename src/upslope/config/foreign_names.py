@@ -1,0 +1,47 @@
+"""What Stable-Baselines3 and CleanRL call Upslope's settings, so that an error can translate."""
+
+_UPSLOPE_NAMES = {
+    "total_timesteps": "steps",
+    "learning_rate": "lr",
+    "anneal_lr": "lr_final",
+    "n_envs": "envs",
+    "num_envs": "envs",
+    "n_steps": "horizon",
+    "num_steps": "horizon",
+    "batch_size": "minibatches",
+    "num_minibatches": "minibatches",
+    "n_epochs": "epochs",
+    "update_epochs": "epochs",
+    "clip_range": "clip",
+    "clip_coef": "clip",
+    "ent_coef": "entropy",
+    "vf_coef": "value_weight",
+    "normalize_advantage": "normalize_advantages",
+    "norm_adv": "normalize_advantages",
+    "net_arch": "hidden",
+    "policy_kwargs": "hidden",
+}
+
+_DIFFERENCES = {
+    "batch_size": "It is the number of minibatches, and not their size: envs × horizon ÷ the size.",
+    "anneal_lr": "It is the rate at the last step: 0 to anneal, or the same as lr for a constant.",
+    "normalize_advantage": "It applies to the whole rollout, and not to each minibatch.",
+    "norm_adv": "It applies to the whole rollout, and not to each minibatch.",
+    "policy_kwargs": "It gives the layers' widths. For other changes, use network.",
+}
+"""What else to say where Upslope's setting does not mean quite the same."""
+
+
+def advise_on_foreign_name(name: str, as_flag: bool = False) -> str:
+    """Return a sentence, with a leading space, that translates another library's name for a
+    setting. For `n_envs` it is " In Upslope, use 'envs'." For an unknown name it is empty."""
+    name = name.lstrip("-").casefold().replace("-", "_")
+    if name not in _UPSLOPE_NAMES:
+        return ""
+    spelling = repr(_UPSLOPE_NAMES[name])
+    if as_flag:
+        spelling = "--" + _UPSLOPE_NAMES[name].replace("_", "-")
+    advice = f" In Upslope, use {spelling}."
+    if name in _DIFFERENCES:
+        advice += f" {_DIFFERENCES[name]}"
+    return advice
