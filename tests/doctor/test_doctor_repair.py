@@ -11,7 +11,8 @@ from doctor_cases import FAULTY, edited, script
 from scipy import stats
 
 from upslope.doctor import comparison
-from upslope.doctor.comparison import Comparison, Episodes, compare
+from upslope.doctor.comparison import Comparison, compare
+from upslope.doctor.episodes import Episodes
 from upslope.doctor.examination import Examination
 from upslope.doctor.findings import Finding
 from upslope.doctor.patch import Patch, Version

@@ -65,7 +65,7 @@ def test_a_warm_up_that_is_only_long_is_no_fault_and_its_end_is_foreseen():
 
 def test_an_evaluation_after_the_first_updates_is_seen_and_the_weights_stay_the_same(monkeypatch):
     # Or a fast machine would tape all 250 updates before its time for the first ones is up.
-    monkeypatch.setattr("upslope.doctor.supervisor.process.ENOUGH_EVENTS", 10_000)
+    monkeypatch.setattr("upslope.doctor.supervisor.environment.ENOUGH_EVENTS", 10_000)
     with Inbox() as inbox:
         record = inbox.sending("actor[0].weight.tolist()")
         text = edited(

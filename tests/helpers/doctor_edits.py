@@ -4,7 +4,7 @@ from pathlib import Path
 
 from upslope.doctor.analysis.trace import Op
 from upslope.doctor.candidates import candidates
-from upslope.doctor.locations import Sources
+from upslope.doctor.locations import NotebookScript, Sources
 from upslope.doctor.rules.rule import Fault
 from upslope.doctor.supervisor.notebook import read_notebook
 
@@ -17,7 +17,7 @@ def offered(content, make_edits, name="train.py", rule="broadcast", evidence=Non
     if name.endswith(".ipynb"):
         notebook, script = read_notebook(script), here / f"{name}.py"
         script.write_text(notebook.code)
-        sources = Sources(here, here, Path(), (script, notebook, name))
+        sources = Sources(here, here, Path(), NotebookScript(script, notebook, name))
     edits = make_edits(lambda line: (str(script), line))
     fault = Fault("", "", evidence or {}, [(str(script), 6)], edits=[edits])
     patches, errors = candidates(rule, fault, sources)

@@ -1,97 +1,41 @@
-"""`--compare`: runs the original and the patched script, and says whether the patched one learns
-better. That is another question than whether the fault is gone."""
+"""`--compare`: runs the original and the patched script, and says whether the patch helps learning.
 
-import math
+That is another question than whether the fault is gone. Both scripts run on each of a few seeds,
+and the answer comes from the paired differences of the runs' scores, which are their last returns.
+"""
+
 import statistics
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from upslope.doctor.episodes import Episodes
 from upslope.doctor.findings import labelled
-from upslope.doctor.recorder.episodes import SUFFIX
+from upslope.doctor.report import plain
 from upslope.errors import log
 from upslope.stats import Difference, paired_difference
 from upslope.text import counted, figure
 
 SEEDS = 5
-LAST_SHARE = 0.25
-"""A run's score is the mean return of the episodes that ended in this last share of its steps."""
 
-_POINTS, _ROWS = 60, 10
-
-
-@dataclass(frozen=True)
-class Episodes:
-    """One run's, in the order of their ending."""
-
-    lengths: list[int]
-    returns: list[float]
-    crashed: bool = False
-    processes: list[str] = field(default_factory=list)
-    """The process that played each. It may be empty if there was one."""
-
-    @property
-    def steps(self) -> Any:
-        return np.cumsum(self.lengths)
-
-    @property
-    def score(self) -> float:
-        if not self.returns:
-            return math.nan
-        return float(
-            np.mean(np.compress(self.steps >= (1 - LAST_SHARE) * self.steps[-1], self.returns))
-        )
-
-    def repeats(self, other: "Episodes") -> bool:
-        """Tell whether each process played what one of the other run's did, as far as both got.
-
-        Which of two processes ends an episode first is a matter of timing, and does not count.
-        """
-        ours, theirs = self._by_process(), other._by_process()
-        if not (ours and theirs):
-            return ours == theirs
-        for episodes in ours:
-            if not any(episodes[: len(twin)] == twin[: len(episodes)] for twin in theirs):
-                return False
-        return True
-
-    @property
-    def varies(self) -> bool:
-        """Whether its episodes differ. If not, as when all fail alike, any seed might give them."""
-        return len(set(self.returns)) > 1
-
-    def _by_process(self) -> list[list[tuple[int, float]]]:
-        played: dict[str, list[tuple[int, float]]] = {}
-        processes = self.processes or [""] * len(self.returns)
-        for process, length, total in zip(processes, self.lengths, self.returns, strict=True):
-            played.setdefault(process, []).append((length, total))
-        return list(played.values())
-
-
-def read_episodes(traces: Path, crashed: bool) -> Episodes:
-    rows = []
-    for file in traces.glob(f"*{SUFFIX}"):
-        for line in file.read_text().split("\n")[:-1]:
-            ended, steps, total = line.split()
-            if int(steps) and math.isfinite(float(total)):
-                rows.append((float(ended), int(steps), float(total), file.stem))
-    rows.sort(key=lambda row: row[0])
-    lengths = [row[1] for row in rows]
-    returns = [row[2] for row in rows]
-    return Episodes(lengths, returns, crashed, [row[3] for row in rows])
-
+_CURVE_POINTS = 60
+"""The points of a learning curve, which are also the columns of its plot."""
+_PLOT_ROWS = 10
 
 Run = Callable[[Mapping[Path, bytes], float, int, threading.Event], Episodes]
-"""Takes the files to replace, the seconds, a seed, and an event that says to stop at once."""
+"""Runs the script. It takes the files to replace, the seconds, a seed, and an event that says to
+stop at once."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The runs of both scripts. Those at the same index had the same seed."""
+
     seconds: float
     original: list[Episodes]
     patched: list[Episodes]
@@ -100,136 +44,208 @@ class Comparison:
 
     @property
     def gain(self) -> Difference | None:
-        return paired_difference(
-            *([run.score for run in runs] for runs in (self.patched, self.original))
-        )
+        """Return the patched scores less the original ones, or None if no seed has both."""
+        return paired_difference(_scores(self.patched), _scores(self.original))
 
     @property
     def learns_better(self) -> bool:
-        """A patched run that crashed, or that ended no episode, counts against it."""
-        gain, all_ran = self.gain, all(run.returns and not run.crashed for run in self.patched)
-        return gain is not None and gain.is_above_zero and all_ran
+        """Tell whether the gain is clear, and every patched run ended an episode with no crash."""
+        gain = self.gain
+        if gain is None or not gain.is_above_zero:
+            return False
+        return all(run.returns and not run.crashed for run in self.patched)
 
     @property
     def does_harm(self) -> bool:
-        """Whether the patched script clearly learns worse, or crashed in more runs."""
+        """Tell whether the patched script clearly learns worse, or crashed in more runs."""
         gain = self.gain
         if gain is not None and gain.is_below_zero:
             return True
-        return _crashes(self.patched) > _crashes(self.original)
+        return _count_crashes(self.patched) > _count_crashes(self.original)
 
     def as_json(self) -> dict[str, Any]:
-        def side(runs: list[Episodes]) -> dict[str, Any]:
-            return {
-                "scores": [run.score if run.returns else None for run in runs],
-                "crashes": _crashes(runs),
-                "curve": _curve(runs),
-            }
-
-        gain = self.gain
+        """Return the value of the key `comparison` in the command's JSON."""
+        difference = None
+        interval = None
+        if gain := self.gain:
+            difference = gain.mean
+            interval = gain.interval
         return {
             "seconds": self.seconds,
             "seeds": len(self.original),
-            "original": side(self.original),
-            "patched": side(self.patched),
-            "difference": gain and gain.mean,
-            "interval": gain and gain.interval,
+            "original": _runs_as_json(self.original),
+            "patched": _runs_as_json(self.patched),
+            "difference": difference,
+            "interval": interval,
             "learns_better": self.learns_better,
         }
 
     def __str__(self) -> str:
         gain = self.gain
-        crashes = ""
-        for name, side in ("original", self.original), ("patched script", self.patched):
-            if _crashes(side):
-                crashes += f" The {name} crashed in {counted(_crashes(side), 'run')}."
         if gain is None:
-            text = f"unknown. No episode ended in one of the two scripts.{crashes}"
-            return labelled("Learns better", text)
-
-        if gain.interval is None:
-            answer = "unknown"
-        elif self.learns_better:
-            answer = "yes"
-        elif gain.is_below_zero:
-            answer = "no"
+            lines = []
+            sentences = ["unknown. No episode ended in one of the two scripts."]
         else:
-            answer = "not shown"
-        text = (
-            f"{answer}. Over {counted(gain.pairs, 'seed')} of up to "
-            f"{counted(self.seconds, 'second')}, the last episodes paid {figure(gain.policy)} with "
-            f"the patch and {figure(gain.baseline)} without ({gain})."
-        )
+            lines = _plot(_mean_curve(self.original), _mean_curve(self.patched))
+            sentences = [f"{self._answer(gain)}.", *self._describe_gain(gain)]
+        for name, runs in ("original", self.original), ("patched script", self.patched):
+            if crashes := _count_crashes(runs):
+                sentences.append(f"The {name} crashed in {counted(crashes, 'run')}.")
+        lines.append(labelled("Learns better", " ".join(sentences)))
+        return "\n".join(lines)
+
+    def _answer(self, gain: Difference) -> str:
+        """Answer, in a word or two, whether the patched script learns better."""
+        if gain.interval is None:
+            return "unknown"
+        if self.learns_better:
+            return "yes"
+        if gain.is_below_zero:
+            return "no"
+        return "not shown"
+
+    def _describe_gain(self, gain: Difference) -> list[str]:
+        """Return a sentence on the scores, and one on each kind of seed that did not count."""
+        sentences = [
+            f"Over {counted(gain.pairs, 'seed')} of up to {counted(self.seconds, 'second')}, "
+            f"the last episodes paid {figure(gain.policy)} with the patch and "
+            f"{figure(gain.baseline)} without ({gain})."
+        ]
         if self.repeats and len(self.original) == 1:
-            text += " The script repeats itself whatever torch's seed is, so it counts only once."
+            sentences.append(
+                "The script repeats itself whatever torch's seed is, so it counts only once."
+            )
         elif self.repeats:
-            text += f" {counted(self.repeats, 'more seed')} only repeated one of those."
+            sentences.append(f"{counted(self.repeats, 'more seed')} only repeated one of those.")
         if unscored := len(self.original) - gain.pairs:
-            text += f" On {counted(unscored, 'more seed')}, one of the two ended no episode."
-        return "\n".join([*self._plot(), labelled("Learns better", text + crashes)])
-
-    def _plot(self) -> Iterator[str]:
-        curves = {"o": _curve(self.original), "#": _curve(self.patched)}
-        steps, returns = zip(*(point for curve in curves.values() for point in curve), strict=True)
-        low, high, end = min(returns), max(returns), max(steps)
-        grid = [[" "] * _POINTS for _ in range(_ROWS)]
-        for mark, curve in curves.items():
-            for step, value in curve:
-                row = round((_ROWS - 1) * (high - value) / (high - low or 1))
-                grid[row][min(int(_POINTS * (step - 0.5) / end), _POINTS - 1)] = mark
-        labels = {0: figure(high), _ROWS - 1: figure(low)}
-        yield f"{'return':>9}   # patched   o original"
-        for index, row_marks in enumerate(grid):
-            yield f"{labels.get(index, ''):>9} |{''.join(row_marks)}".rstrip()
-        yield f"{'':9} +{'-' * _POINTS}"
-        yield f"{'':11}0{counted(end, 'env step'):>{_POINTS - 1}}"
+            seeds = counted(unscored, "more seed")
+            sentences.append(f"On {seeds}, one of the two ended no episode.")
+        return sentences
 
 
-def _crashes(runs: list[Episodes]) -> int:
-    return sum(run.crashed for run in runs)
+class _Pair(NamedTuple):
+    """The two scripts' runs on one seed."""
 
+    original: Episodes
+    patched: Episodes
 
-def _curve(runs: list[Episodes]) -> list[tuple[int, float]]:
-    """The mean return by env steps, over the stretch that all the runs cover."""
-    runs = [run for run in runs if run.returns]
-    end = min((int(run.steps[-1]) for run in runs), default=0)
-    means: dict[int, list[float]] = {}
-    for run in runs:
-        parts = np.ceil(_POINTS * run.steps / end).astype(int)
-        sums, counts = np.bincount(parts, run.returns), np.bincount(parts)
-        known = counts.nonzero()[0]
-        smooth = np.interp(np.arange(1, _POINTS + 1), known, sums[known] / counts[known])
-        for part, value in enumerate(smooth.tolist(), 1):
-            means.setdefault(part, []).append(value)
-    return [(round(end * part / _POINTS), statistics.fmean(each)) for part, each in means.items()]
+    def repeats(self, earlier: "_Pair") -> bool:
+        """Tell whether either script only played its run of an earlier seed again.
+
+        One whose episodes are all alike does not count as that, if the seed did change the other.
+        """
+        original_repeats = self.original.repeats(earlier.original)
+        patched_repeats = self.patched.repeats(earlier.patched)
+        if original_repeats and patched_repeats:
+            return True
+        if original_repeats:
+            return self.original.varies
+        return patched_repeats and self.patched.varies
 
 
 def compare(run: Run, patched: Mapping[Path, bytes], seconds: float) -> Comparison:
-    """The two scripts run at the same time, so that other work on the machine slows both alike."""
-    pairs: list[list[Episodes]] = []
+    """Run the script with and without the patched files on each seed, leaving out repeated runs.
+
+    The two run at the same time, so that other work on the machine slows both alike.
+    """
+    pairs: list[_Pair] = []
     repeats = 0
     stop = threading.Event()
     with ThreadPoolExecutor(2) as pool:
         try:
             for seed in range(SEEDS):
                 log.info("Comparing them on seed %d of %d...", seed + 1, SEEDS)
-                started = [pool.submit(run, files, seconds, seed, stop) for files in ({}, patched)]
-                pair = [each.result() for each in started]
-                if not any(_is_a_repeat(pair, earlier) for earlier in pairs):
+                original_run = pool.submit(run, {}, seconds, seed, stop)
+                patched_run = pool.submit(run, patched, seconds, seed, stop)
+                pair = _Pair(original_run.result(), patched_run.result())
+                if not any(pair.repeats(earlier) for earlier in pairs):
                     pairs.append(pair)
                     continue
                 repeats += 1
                 if len(pairs) == 1:  # The seed has no effect, so the others would repeat it too.
                     break
         finally:
-            stop.set()
-    return Comparison(seconds, [pair[0] for pair in pairs], [pair[1] for pair in pairs], repeats)
+            stop.set()  # After an error or Ctrl-C, the pool would wait for the runs to finish.
+
+    original_runs = []
+    patched_runs = []
+    for pair in pairs:
+        original_runs.append(pair.original)
+        patched_runs.append(pair.patched)
+    return Comparison(seconds, original_runs, patched_runs, repeats)
 
 
-def _is_a_repeat(pair: list[Episodes], earlier: list[Episodes]) -> bool:
-    """Tell whether either script only played an earlier run again.
+def _scores(runs: list[Episodes]) -> list[float]:
+    return [run.score for run in runs]
 
-    One whose episodes are all alike does not count as that, if the seed did change the other.
+
+def _count_crashes(runs: list[Episodes]) -> int:
+    return sum(run.crashed for run in runs)
+
+
+def _runs_as_json(runs: list[Episodes]) -> dict[str, Any]:
+    """Describe one script's runs. A run that ended no episode has the score None."""
+    scores = plain(_scores(runs))
+    return {"scores": scores, "crashes": _count_crashes(runs), "curve": _mean_curve(runs)}
+
+
+class _Point(NamedTuple):
+    """A point of a learning curve."""
+
+    step: int
+    mean_return: float
+
+
+def _mean_curve(runs: list[Episodes]) -> list[_Point]:
+    """Average the runs' returns at evenly spaced env steps, over the stretch that all cover."""
+    runs_with_episodes = []
+    step_totals = []
+    for run in runs:
+        if run.returns:
+            runs_with_episodes.append(run)
+            step_totals.append(sum(run.lengths))
+    last_step = min(step_totals, default=0)
+    curves = [_binned_returns(run, last_step) for run in runs_with_episodes]
+    points = []
+    for number, returns in enumerate(zip(*curves, strict=True), 1):
+        step = round(last_step * number / _CURVE_POINTS)
+        points.append(_Point(step, statistics.fmean(returns)))
+    return points
+
+
+def _binned_returns(run: Episodes, last_step: int) -> list[float]:
+    """Cut the steps up to `last_step` into equal bins, and return each bin's mean return.
+
+    An episode belongs to the bin in which it ended. A bin with none is interpolated.
     """
-    repeated = [run for run, old in zip(pair, earlier, strict=True) if run.repeats(old)]
-    return len(repeated) == len(pair) or any(run.varies for run in repeated)
+    bins = np.ceil(_CURVE_POINTS * run.end_steps / last_step).astype(int)  # They count from 1.
+    sums = np.bincount(bins, weights=run.returns)
+    counts = np.bincount(bins)
+    filled = np.flatnonzero(counts)
+    all_bins = np.arange(1, _CURVE_POINTS + 1)
+    means: list[float] = np.interp(all_bins, filled, sums[filled] / counts[filled]).tolist()
+    return means
+
+
+def _plot(original: list[_Point], patched: list[_Point]) -> list[str]:
+    """Draw two learning curves as lines of text. Where they meet, the patched one is on top."""
+    steps, returns = zip(*original, *patched, strict=True)
+    last_step = max(steps)
+    highest = max(returns)
+    lowest = min(returns)
+    spread = (highest - lowest) or 1
+
+    grid = [[" "] * _CURVE_POINTS for _ in range(_PLOT_ROWS)]
+    for symbol, curve in ("o", original), ("#", patched):
+        for point in curve:
+            row = round((_PLOT_ROWS - 1) * (highest - point.mean_return) / spread)
+            column = int(_CURVE_POINTS * (point.step - 0.5) / last_step)
+            grid[row][min(column, _CURVE_POINTS - 1)] = symbol
+
+    row_labels = {0: figure(highest), _PLOT_ROWS - 1: figure(lowest)}
+    lines = [f"{'return':>9}   # patched   o original"]
+    for row, symbols in enumerate(grid):
+        lines.append(f"{row_labels.get(row, ''):>9} |{''.join(symbols)}".rstrip())
+    lines.append(f"{'':9} +{'-' * _CURVE_POINTS}")
+    lines.append(f"{'':11}0{counted(last_step, 'env step'):>{_CURVE_POINTS - 1}}")
+    return lines

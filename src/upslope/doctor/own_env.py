@@ -1,7 +1,11 @@
-"""What the experiments found in a script's own env, and how to take that env to `upslope check`."""
+"""Reads what the experiments found in a script's own env, and says how to examine that env further.
+
+While the script runs, the recorder tries the env rules on a copy of any env that the user wrote.
+"""
 
 import json
 from pathlib import Path
+from typing import Any
 
 from upslope.doctor.analysis.trace import EnvDescription
 from upslope.doctor.locations import Sources
@@ -12,39 +16,56 @@ from upslope.env_experiments.rules import ENV_RULES
 from upslope.text import command_line
 
 EXPERIMENT_SECONDS = 8
-"""They run beside the script. A quick env takes about one."""
+"""The time limit of the experiments, which run beside the script. A quick env takes about one."""
+_ALL_OTHER_RULES = "*"
+"""In the file of results, this name stands for every rule that has no line of its own."""
 
 
 def read_experiments(traces: Path) -> dict[str, Result]:
-    """Empty if none ran."""
-    if not (traces / RESULTS).exists():
+    """Return the result of every env rule, by name, or nothing if no experiment was started."""
+    file = traces / RESULTS
+    if not file.exists():
         return {}
-    results: dict[str, Result] = {}
-    for line in (traces / RESULTS).read_text().split("\n")[:-1]:
-        match json.loads(line):
-            case name, "Fault", fields:
-                sites = [tuple(site) for site in fields["sites"]]
-                results[name] = Fault(**fields | {"sites": sites})
-            case name, kind, fields:
-                results[name] = (Pass if kind == "Pass" else Skip)(**fields)
-    rest = results.get("*", Skip("the copy of the env hung or crashed"))
-    return {name: results.get(name, rest) for name in ENV_RULES}
+    results = {}
+    for line in file.read_text().split("\n")[:-1]:  # The very last may be half written.
+        entry = json.loads(line)
+        if entry:  # An empty list marks the end.
+            rule, kind, fields = entry
+            results[rule] = _rebuild_result(kind, fields)
+    default = results.get(_ALL_OTHER_RULES, Skip("the copy of the env hung or crashed"))
+    return {rule: results.get(rule, default) for rule in ENV_RULES}
 
 
-def next_step(env: EnvDescription | None, sources: Sources) -> str:
-    """For a script with no fault. `env` is the recorder's description of its env, or None."""
+def _rebuild_result(kind: str, fields: dict[str, Any]) -> Result:
+    """Make a result from its class's name and its fields, as they were read from JSON."""
+    if kind == "Fault":
+        fields["sites"] = [tuple(site) for site in fields["sites"]]
+        return Fault(**fields)
+    if kind == "Pass":
+        return Pass(**fields)
+    return Skip(**fields)
+
+
+def advise_env_check(env: EnvDescription | None, sources: Sources) -> str:
+    """Tell the user of a script with no fault how to try its env in `upslope check`.
+
+    The advice ends in a command, or in a Python call if no command could name the env.
+    """
     advice = "If it still does not learn, see whether a correct agent learns its env"
-    if env is None or env.file is None:
-        return f"{advice}: {command_line('upslope', 'check', (env and env.id) or 'ENV')}"
-    file, name = env.file, env.class_name
+    if env is None:
+        return f"{advice}: upslope check ENV"
+    if env.file is None:  # It is a library's.
+        return f"{advice}: {command_line('upslope', 'check', env.id or 'ENV')}"
+
     if env.arguments:
         advice += f", with the script's values of {listed(env.arguments)} as env options"
-    in_notebook = sources.notebook and Path(file) == sources.notebook[0]
+    enclosing_scope, _, class_name = env.class_name.rpartition(".")
     if not env.has_spaces:
-        return f"{advice}: upslope.check(upslope.adapt({name.rpartition('.')[2]}, actions=...))"
-    if in_notebook or "." in name:
-        return f"{advice}: upslope.check({name.rpartition('.')[2]})"
-    command = command_line("upslope", "check", f"{sources.shown(file)}:{name}")
-    if runs_on_import(Path(file)):
+        return f"{advice}: upslope.check(upslope.adapt({class_name}, actions=...))"
+    if enclosing_scope or sources.notebook_script_at(Path(env.file)):
+        return f"{advice}: upslope.check({class_name})"
+
+    if runs_on_import(Path(env.file)):
         advice += ", after moving the training under `if __name__ == '__main__':`"
+    command = command_line("upslope", "check", f"{sources.shown(env.file)}:{class_name}")
     return f"{advice}: {command}"

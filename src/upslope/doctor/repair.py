@@ -1,10 +1,14 @@
-"""Proves patches by running the script again with each, and keeps those that hold."""
+"""Proves patches by running the script again with each, and keeps those that hold.
+
+A patch holds if, in its rerun, the rule that it is for passes and nothing else has got worse. A
+safe patch is one with no `risk`. Only those are applied, and the others become suggestions.
+"""
 
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from upslope.doctor.findings import Finding, labelled
 from upslope.doctor.patch import Patch
@@ -13,36 +17,39 @@ from upslope.doctor.rules import RULES
 from upslope.errors import log
 from upslope.text import counted
 
-MAX_RERUNS = 24
-MAX_CHAIN = 3
+_MAX_RERUNS = 24
+"""The limit for a whole repair, since each rerun takes as long as the diagnosis did."""
+_MAX_PLACES = 3
 """The most places at which one rule's fault is mended, one after another."""
 
 Examine = Callable[[dict[Path, bytes]], Report]
-"""Runs the script with these contents in place of its files'."""
+"""Runs the script with these contents in place of those of its files."""
 
 
 @dataclass(frozen=True)
 class Repair:
+    """What could be repaired in a script, and why the rest could not."""
+
     patch: Patch
     """The safe edits that held."""
     fixed: list[str]
     """The rules that had a finding, and that passed in the patch's last rerun."""
     suggestions: dict[str, Patch]
-    """By rule, an unsafe edit that held. Each is to the script with the patch."""
+    """By rule, an unsafe edit that held. Each applies on top of `patch`."""
     failures: dict[str, list[str]]
     """By rule, why each of its edits was turned down."""
     after: Report
-    """Of the script with the patch."""
+    """The report on the script with the patch."""
     unsettled: list[str]
-    """Rules that had a finding, and that neither passed nor failed in the last rerun."""
+    """The rules that had a finding, and that neither passed nor failed in the last rerun."""
 
     def as_json(self) -> dict[str, Any]:
+        """Return the keys that `--diff` and `--fix` add to the report's JSON."""
         suggestions = []
         for rule, patch in self.suggestions.items():
-            diff = patch.diff().decode(errors="surrogateescape")
-            suggestions.append({"rule": rule, "patch": diff, "risk": patch.risk})
+            suggestions.append({"rule": rule, "patch": _diff_text(patch), "risk": patch.risk})
         return {
-            "patch": self.patch.diff().decode(errors="surrogateescape"),
+            "patch": _diff_text(self.patch),
             "fixed": self.fixed,
             "suggestions": suggestions,
             "remaining": self.after.as_json()["findings"],
@@ -51,157 +58,226 @@ class Repair:
 
     def __str__(self) -> str:
         lines = []
-        measured = {check.rule: check.measured for check in self.after.verified}
+        proofs = {check.rule: check.measured for check in self.after.verified}
         for rule in self.fixed:
-            proof = measured.get(rule, "no layer was left to check")
+            proof = proofs.get(rule, "no layer was left to check")
             lines.append(labelled(f"Repaired {rule}", f"In a rerun, {proof}."))
         for finding in self.after.findings:
-            lines.append(labelled(f"Not repaired {finding.rule}", self._why_not(finding)))
+            lines.append(labelled(f"Not repaired {finding.rule}", self._why_unrepaired(finding)))
             if finding.rule in self.suggestions:
                 lines.append(textwrap.indent(str(self.suggestions[finding.rule]), "    "))
         for rule in self.unsettled:
             lines.append(labelled(f"Not repaired {rule}", "The rerun could not check it again."))
         if self.fixed and not self.unsettled:
-            lines.append(labelled("With the patch", self._outcome()))
+            lines.append(labelled("With the patch", self._describe_patched_script()))
         return "\n".join(lines) or "There is no finding to repair."
 
-    def _why_not(self, finding: Finding) -> str:
+    def _why_unrepaired(self, finding: Finding) -> str:
+        """Say why a finding is still there, and what the user can do about it."""
         if finding.rule in self.suggestions:
             risk = self.suggestions[finding.rule].risk
             return f"The edit below cleared it in a rerun, but is left for you to judge. {risk}"
-        reasons = list(dict.fromkeys(self.failures.get(finding.rule, ())))
         sentences = []
         if finding.caused_by:
             sentences.append(f"It is likely a consequence of {finding.caused_by}.")
-        elif reasons:
-            sentences.append(f"No edit held in a rerun: {'; '.join(reasons)}.")
+        elif finding.rule in self.failures:
+            distinct_reasons = dict.fromkeys(self.failures[finding.rule])
+            sentences.append(f"No edit held in a rerun: {'; '.join(distinct_reasons)}.")
         for error in finding.edit_errors:
             sentences.append(f"An edit crashed, which is a bug in Upslope: {error}.")
-        return " ".join([*(sentences or ["It has no local edit."]), finding.fix])
+        if not sentences:
+            sentences.append("It has no local edit.")
+        sentences.append(finding.fix)
+        return " ".join(sentences)
 
-    def _outcome(self) -> str:
+    def _describe_patched_script(self) -> str:
+        """Give the last rerun's verdict, and claim health for only the updates that it made."""
         if self.after.verdict != "healthy":
             return f"{self.after.verdict}. {self.after.reason or ''}".strip()
         updates = counted(self.after.observed["updates"], "update")
         return f"healthy in the {updates} of the rerun. What runs later was not checked."
 
 
+def _diff_text(patch: Patch) -> str:
+    """Return a patch's diff as text, from which bytes that are not UTF-8 can be got back."""
+    return patch.diff().decode(errors="surrogateescape")
+
+
+class _Rerun(NamedTuple):
+    """A patch, and the report on the script with it."""
+
+    patch: Patch
+    report: Report
+
+
 def repair(report: Report, examine: Examine) -> Repair:
     """Add safe edits for as long as one holds, and then try the unsafe ones on what is left."""
     prover = _Prover(examine)
-    patch = Patch()
-    named = [finding.rule for finding in report.findings]
-    while proven := _next_repair(prover, patch, report):
-        patch, report = proven
-        named += [finding.rule for finding in report.findings]
+    current = _Rerun(Patch(), report)
+    all_findings = list(report.findings)
+    while improved := prover.prove_a_safe_edit(current):
+        current = improved
+        all_findings += current.report.findings  # A mended fault may have hidden another.
+    suggestions = prover.prove_suggestions(current)
 
-    suggestions = {}
-    for finding in report.findings:
-        if not finding.caused_by and (proven := prover.prove(finding, patch, report, unsafe=True)):
-            suggestions[finding.rule] = proven[0].since(patch)
-
-    left = {finding.rule for finding in report.findings}
-    gone = [rule for rule in dict.fromkeys(named) if rule not in left]
-    fixed = [rule for rule in gone if _is_cleared(rule, report)]
-    unsettled = [rule for rule in gone if rule not in fixed]
-    return Repair(patch, fixed, suggestions, prover.failures, report, unsettled)
-
-
-def _next_repair(prover: "_Prover", patch: Patch, report: Report) -> tuple[Patch, Report] | None:
-    """Prove a safe edit for some finding. Those whose edits have failed before come last."""
-    for finding in sorted(report.findings, key=lambda finding: finding.rule in prover.failures):
-        if not finding.caused_by and (proven := prover.prove(finding, patch, report)):
-            return proven
-    return None
+    fixed = []
+    unsettled = []
+    for finding in all_findings:
+        rule = finding.rule
+        if rule in fixed or rule in unsettled or _finding_of(rule, current.report):
+            continue
+        if _is_cleared(rule, current.report):
+            fixed.append(rule)
+        else:
+            unsettled.append(rule)
+    return Repair(current.patch, fixed, suggestions, prover.failures, current.report, unsettled)
 
 
 class _Prover:
+    """Tries findings' edits by reruns. It never runs the same patch twice."""
+
     def __init__(self, examine: Examine) -> None:
         self._examine = examine
-        self._reruns: dict[frozenset[tuple[Path, bytes]], Report] = {}
+        self._reports: dict[frozenset[tuple[Path, bytes]], Report] = {}
         self._accepted: list[Patch] = []
         self.failures: dict[str, list[str]] = {}
+        """By rule, why each of its edits was turned down."""
 
-    def prove(
-        self, finding: Finding, base: Patch, before: Report, unsafe: bool = False, depth: int = 1
-    ) -> tuple[Patch, Report] | None:
-        """Find the first of the finding's edits that holds on top of `base`.
+    def prove_a_safe_edit(self, current: _Rerun) -> _Rerun | None:
+        """Find a safe edit that holds, for any finding. Rules whose edits have failed come last.
 
-        A rule reports one place at a time. So an edit after which it reports another is kept for
-        the moment, and stands only if further edits clear the rule.
+        A finding that is a consequence of another is left to the repair of its cause.
         """
-        partial: list[tuple[Finding, Patch]] = []
-        for candidate in finding.patches:
-            patch = base.then(candidate)
-            if candidate.risk and not unsafe:
+        findings = sorted(
+            current.report.findings, key=lambda finding: finding.rule in self.failures
+        )
+        for finding in findings:
+            if finding.caused_by:
                 continue
+            if proven := self._prove(finding, current.patch, current.report, allow_unsafe=False):
+                return proven
+        return None
+
+    def prove_suggestions(self, current: _Rerun) -> dict[str, Patch]:
+        """Find, by rule, an edit that holds on top of the current patch, even if it is unsafe."""
+        suggestions = {}
+        for finding in current.report.findings:
+            if finding.caused_by:
+                continue
+            if proven := self._prove(finding, current.patch, current.report, allow_unsafe=True):
+                suggestions[finding.rule] = proven.patch.since(current.patch)
+        return suggestions
+
+    def _prove(
+        self, finding: Finding, base: Patch, before: Report, allow_unsafe: bool, place: int = 1
+    ) -> _Rerun | None:
+        """Find the first of a finding's edits that holds on top of `base`, compared with `before`.
+
+        A rule reports one place at a time. So an edit after which it reports another place is
+        kept for the moment, and stands only if further edits clear the rule. `place` counts these.
+        """
+        half_repairs: list[tuple[Finding, Patch]] = []
+        for candidate in finding.patches:
+            if candidate.risk and not allow_unsafe:
+                continue
+            patch = base.then(candidate)
             if patch in self._accepted:
                 continue  # Two edits that undo each other would otherwise go round for ever.
             after = self._rerun(patch, finding.rule)
             if after is None:
-                self._fail(finding, f"the limit of {MAX_RERUNS} reruns was reached")
+                self._note_failure(finding, f"the limit of {_MAX_RERUNS} reruns was reached")
                 break
-            again = next((later for later in after.findings if later.rule == finding.rule), None)
-            objection = _objection(finding, before, after)
-            if not objection and again is None:
+            if objection := _find_objection(finding.rule, before, after):
+                self._note_failure(finding, objection)
+                continue
+            remaining = _finding_of(finding.rule, after)
+            if remaining is None:
                 self._accepted.append(patch)
-                return patch, after
-            if not objection and again and again.patches and _is_another(again, finding):
-                partial.append((again, patch))
-            self._fail(finding, objection or "the finding stayed")
-        if partial and depth < MAX_CHAIN:
-            return self.prove(*partial[0], before, unsafe, depth + 1)
-        return None
+                return _Rerun(patch, after)
+            self._note_failure(finding, "the finding stayed")
+            if remaining.patches and _is_at_another_place(remaining, finding):
+                half_repairs.append((remaining, patch))
+
+        if not half_repairs or place >= _MAX_PLACES:
+            return None
+        remaining, patch = half_repairs[0]
+        return self._prove(remaining, patch, before, allow_unsafe, place + 1)
 
     def _rerun(self, patch: Patch, rule: str) -> Report | None:
-        """Examine the script with this patch, once. None if no rerun is left."""
+        """Return the report on the script with this patch, or None if no rerun is left."""
         key = frozenset(patch.contents.items())
-        if key not in self._reruns and len(self._reruns) < MAX_RERUNS:
+        if key not in self._reports and len(self._reports) < _MAX_RERUNS:
             log.info("Running it again with an edit for %s...", rule)
-            self._reruns[key] = self._examine(patch.contents)
-        return self._reruns.get(key)
+            self._reports[key] = self._examine(patch.contents)
+        return self._reports.get(key)
 
-    def _fail(self, finding: Finding, reason: str) -> None:
+    def _note_failure(self, finding: Finding, reason: str) -> None:
         self.failures.setdefault(finding.rule, []).append(reason)
 
 
-def _objection(finding: Finding, before: Report, after: Report) -> str | None:
-    """Why the rerun speaks against the edit, whether or not the rule still fires."""
-    if after.crash and (
-        not before.crash or after.observed["updates"] <= before.observed["updates"]
-    ):
+def _find_objection(rule: str, before: Report, after: Report) -> str | None:
+    """Say why a rerun speaks against an edit for this rule, whether or not the finding is gone."""
+    updates_before = before.observed["updates"]
+    updates_after = after.observed["updates"]
+    outlived_old_crash = before.crash and updates_after > updates_before
+    if after.crash and not outlived_old_crash:
         return "the script crashed"
-    if after.observed["updates"] < min(2, before.observed["updates"] or 2):
+
+    # A verdict takes two updates, but a script that made just one is asked for no more.
+    updates_needed = 1 if updates_before == 1 else 2
+    if updates_after < updates_needed:
         return "the script made too few updates"
+
+    # A report has a residual only if some model of the returns fitted the loss.
     if "residual" in before.recovered and "residual" not in after.recovered:
         return "the loss no longer fitted any model of the returns"
-    known, passed = {each.rule for each in before.findings}, {each.rule for each in before.verified}
-    for each in after.findings:
-        # A fault that the first one hid could not be checked before. But one fit shows all the
-        # mistakes in a sum, so any new one there is the edit's own.
-        is_new_error = each.severity == "error" and each.rule in passed
-        both_check_sum = (
-            RULES[each.rule].checks_return_sum and RULES[finding.rule].checks_return_sum
-        )
-        if each.rule not in known and (is_new_error or both_check_sum):
-            return f"it brought {each.rule}"
-    is_gone = all(each.rule != finding.rule for each in after.findings)
-    if is_gone and not _is_cleared(finding.rule, after):
+
+    for finding in after.findings:
+        if _is_brought_by_edit(finding, rule, before):
+            return f"it brought {finding.rule}"
+    if not _finding_of(rule, after) and not _is_cleared(rule, after):
         return "the rule could no longer be checked"
     return None
 
 
+def _is_brought_by_edit(finding: Finding, edited_rule: str, before: Report) -> bool:
+    """Tell whether a rerun's finding is the edit's doing, and not one that the old fault hid."""
+    if _finding_of(finding.rule, before):
+        return False
+    if finding.severity == "error" and _has_passed(finding.rule, before):
+        return True
+    # One fit shows all the mistakes in a sum of rewards, so none of those can have been hidden.
+    return RULES[finding.rule].checks_return_sum and RULES[edited_rule].checks_return_sum
+
+
 def _is_cleared(rule: str, report: Report) -> bool:
-    """It passed. Only the rule about dropout may instead have nothing left to check."""
-    skips = {each.rule for each in report.not_checked if not each.applies}
-    has_no_part = RULES[rule].repair_removes_subject and rule in skips and report.reason is None
-    return has_no_part or any(each.rule == rule for each in report.verified)
+    """Tell whether a rule passed, or has nothing to check because its repair removed that."""
+    if _has_passed(rule, report):
+        return True
+    if not RULES[rule].repair_removes_subject or report.reason is not None:
+        return False
+    for check in report.not_checked:
+        if check.rule == rule:
+            return not check.applies
+    return False
 
 
-def _is_another(new: Finding, old: Finding) -> bool:
-    def line(finding: Finding) -> list[str]:
-        return finding.excerpt[(finding.focus or 0) - (finding.line or 0) :][:1]
-
+def _is_at_another_place(new: Finding, old: Finding) -> bool:
+    """Tell whether a rule's finding after an edit is a second fault, and not the first again."""
     if RULES[old.rule].checks_return_sum:
         return False  # A wrong guess at a sum also makes another mistake of the same rule.
-    return new.message != old.message or (new.focus != old.focus and line(new) != line(old))
+    # An edit alone may renumber the marked line, or reword it. Only both together show a move.
+    has_moved = new.focus != old.focus and new.focus_text != old.focus_text
+    return has_moved or new.message != old.message
+
+
+def _has_passed(rule: str, report: Report) -> bool:
+    return any(check.rule == rule for check in report.verified)
+
+
+def _finding_of(rule: str, report: Report) -> Finding | None:
+    """Return a rule's finding in a report, if it has one."""
+    for finding in report.findings:
+        if finding.rule == rule:
+            return finding
+    return None

@@ -1,18 +1,16 @@
-"""What can be learned by reading a script."""
+"""Answers small questions about a Python file by reading it, without running it."""
 
 import ast
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-_MAX_LINES = 150
-"""Of each kind. They reach the recorder in an environment variable, whose size is limited."""
-
 
 def parsed(path: Path) -> ast.Module:
-    """Empty if this Python cannot read the file. The script's own Python will say why."""
+    """Parse a file, or return an empty module if this Python cannot.
+
+    A broken script is not reported here, since the script's own Python will say what is wrong.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(path.read_bytes())
@@ -20,150 +18,102 @@ def parsed(path: Path) -> ast.Module:
         return ast.Module([], [])
 
 
+def callee(call: ast.Call) -> str:
+    """Return the last name in what is called: "step" for `env.step(a)`, and "" for `f()()`."""
+    if isinstance(call.func, ast.Attribute):
+        return call.func.attr
+    if isinstance(call.func, ast.Name):
+        return call.func.id
+    return ""
+
+
+def holds_line(statement: ast.stmt, line: int) -> bool:
+    """Tell whether a line is one of a statement's, or of the block under it."""
+    return statement.lineno <= line <= (statement.end_lineno or 0)
+
+
 def import_depth(script: Path) -> int:
-    """The most dots in one of its relative imports, apart from those that it is ready to miss."""
-    imports = (node for node in parsed(script).body if isinstance(node, ast.ImportFrom))
-    return max((node.level for node in imports), default=0)
+    """Return the most dots in any of a script's relative imports, or 0 if it has none.
+
+    Only its top level is read. An import under `try` or `if` is one that it is ready to miss.
+    """
+    depth = 0
+    for statement in parsed(script).body:
+        if isinstance(statement, ast.ImportFrom):
+            depth = max(depth, statement.level)
+    return depth
 
 
 def runs_on_import(file: Path) -> bool:
-    """Whether it has a loop, or calls one of its own functions, at its top level."""
-    body = parsed(file).body
-    own = {node.name for node in body if isinstance(node, ast.FunctionDef)}
-    calls = (node.value for node in body if isinstance(node, ast.Expr))
-    names = {getattr(call.func, "id", None) for call in calls if isinstance(call, ast.Call)}
-    return bool(own & names) or any(isinstance(node, ast.For | ast.While) for node in body)
-
-
-class Usage(NamedTuple):
-    imports_gym: bool
-    four_values: bool
-    """Whether it expects `gym`'s old `step`. The first file that unpacks a step decides."""
-    differentiates: bool
-    """Whether it calls `backward` or `grad` anywhere."""
-    gates: list[tuple[str, int, bool]]
-    """Each `if` that decides whether it does, with the outcome that lets it."""
-    plays: list[tuple[str, int, int, str, int]]
-    """Each call that leads to an env step: its file, its first and last lines, its function, and
-    the last line of that function from which it can still be reached."""
-
-
-def usage(files: Iterable[Path]) -> Usage:
-    imported, differentiates, counts = False, False, list[set[int]]()
-    trees = {str(file): parsed(file) for file in files}
-    for tree in trees.values():
-        counts.append(set())
-        for node in ast.walk(tree):
-            match node:
-                case ast.Import(names=names):
-                    imported |= any(name.name.partition(".")[0] == "gym" for name in names)
-                case ast.ImportFrom(module=str(module)):
-                    imported |= module.partition(".")[0] == "gym"
-                case ast.Call(func=ast.Attribute(attr="backward" | "grad") | ast.Name(id="grad")):
-                    differentiates = True
-                case ast.Assign(
-                    targets=[ast.Tuple(elts=parts)], value=ast.Call(func=ast.Attribute(attr="step"))
-                ) if len(parts) in (4, 5):
-                    counts[-1].add(len(parts))
-    # A script that was moved to five values often keeps four in code that no longer runs.
-    four_values = 5 not in next(filter(None, counts), set())
-    found = list(islice(_gates(trees), _MAX_LINES)), list(islice(_plays(trees), _MAX_LINES))
-    return Usage(imported, four_values, differentiates, *found)
-
-
-def callee(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
-
-
-def _steps_an_env(call: ast.Call) -> bool:
-    return callee(call) == "step" and len(call.args) == 1
-
-
-def _calls(*nodes: ast.AST) -> list[ast.Call]:
-    return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
-
-
-def _leading_to(
-    trees: dict[str, ast.Module], is_goal: Callable[[ast.Call], bool]
-) -> Callable[[ast.Call], bool]:
-    """Whether a call may lead to such a one, to judge by the names of the functions."""
-    names: set[str] = set()
-
-    def leads(call: ast.Call) -> bool:
-        is_envs = _steps_an_env(call) or callee(call) == "reset"
-        is_optimizers = callee(call) == "step" and not call.args
-        return is_goal(call) or (callee(call) in names and not (is_envs or is_optimizers))
-
-    nodes = (node for tree in trees.values() for node in ast.walk(tree))
-    functions = [(node.name, _calls(node)) for node in nodes if isinstance(node, ast.FunctionDef)]
-    while more := {name for name, calls in functions if any(map(leads, calls))} - names:
-        names |= more
-    return leads
-
-
-def _gates(trees: dict[str, ast.Module]) -> Iterator[tuple[str, int, bool]]:
-    leads = _leading_to(trees, lambda call: callee(call) == "backward")
-
-    def learns(statements: list[ast.stmt]) -> bool:
-        return any(map(leads, _calls(*statements)))
-
-    for file, tree in trees.items():
-        bodies = (getattr(node, part, 0) for node in ast.walk(tree) for part in ("body", "orelse"))
-        for body in (each for each in bodies if isinstance(each, list)):
-            for position, node in enumerate(body, 1):
-                if not isinstance(node, ast.If):
-                    continue
-                leaves = isinstance(node.body[-1], ast.Return | ast.Continue)
-                otherwise = learns(node.orelse + body[position:] * leaves)
-                if learns(node.body) != otherwise:
-                    yield file, node.lineno, not otherwise
-
-
-def _plays(trees: dict[str, ast.Module]) -> Iterator[tuple[str, int, int, str, int]]:
-    """These only tell the recorder whether to wait, so a library's `evaluate_policy` counts too."""
-    leads = _leading_to(
-        trees, lambda call: _steps_an_env(call) or callee(call) == "evaluate_policy"
-    )
-    for file, tree in trees.items():
-        waiting: list[tuple[ast.AST, str, int]] = [(tree, "<module>", 0)]
-        for node, function, loop_end in waiting:
-            last = getattr(node, "end_lineno", 0)
-            if isinstance(node, ast.FunctionDef):
-                function, loop_end = node.name, 0
-            elif isinstance(node, ast.For | ast.While):
-                loop_end = loop_end or last
-            elif isinstance(node, ast.Call) and leads(node):
-                yield file, node.lineno, last, function, loop_end or last
-            waiting += [(child, function, loop_end) for child in ast.iter_child_nodes(node)]
+    """Tell whether a file has a loop, or calls one of its own functions, at its top level."""
+    defined = set()
+    called = set()
+    for statement in parsed(file).body:
+        match statement:
+            case ast.For() | ast.While():
+                return True
+            case ast.FunctionDef(name=name):
+                defined.add(name)
+            case ast.Expr(value=ast.Call(func=ast.Name(id=name))):
+                called.add(name)
+    return bool(defined & called)
 
 
 class RunningSum(NamedTuple):
+    """Two lines that belong to a sum which a loop carries along. For example:
+
+    total = 0                           # started
+    for reward in reversed(rewards):
+        total = reward + gamma * total
+        returns.insert(0, total)        # stored
+    """
+
     started: int | None
-    """The line before the loop that gives it its first value."""
+    """The line before the loop that gives the sum its first value."""
     stored: int | None
-    """The next line in the loop that reads it."""
+    """The next line in the loop that reads the sum."""
 
 
 def running_sum(file: Path, line: int) -> RunningSum | None:
-    """None unless the statement at this line updates a variable from itself, in a loop."""
+    """Find where the sum that is updated at this line is started and stored.
+
+    Returns None unless the line assigns a variable from its own old value, in a loop.
+    """
     statements = [node for node in ast.walk(parsed(file)) if isinstance(node, ast.stmt)]
-    around = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
-    loops = [node for node in around if isinstance(node, ast.For | ast.While)]
-    if not loops or not isinstance(around[-1], ast.Assign):
+    update = None
+    loop = None
+    function_start = 0
+    for statement in statements:  # Outer statements come first, so the innermost are kept.
+        if not holds_line(statement, line):
+            continue
+        update = statement
+        if isinstance(statement, ast.For | ast.While):
+            loop = statement
+        elif isinstance(statement, ast.FunctionDef):
+            function_start = statement.lineno
+    if loop is None or not isinstance(update, ast.Assign):
         return None
-    carried = _names(around[-1], ast.Store) & _names(around[-1], ast.Load)
-    top = max([0, *(node.lineno for node in around if isinstance(node, ast.FunctionDef))])
-    starts = [
-        node.lineno
-        for node in statements
-        if isinstance(node, ast.Assign) and top < node.lineno < loops[-1].lineno
-        if _names(node, ast.Store) & carried
-    ]
-    later = (node for node in loops[-1].body if node.lineno > line)
-    readers = [node.lineno for node in later if _names(node, ast.Load) & carried]
-    return RunningSum(max(starts, default=None), min(readers, default=None)) if carried else None
+    carried = _names_in(update, ast.Store) & _names_in(update, ast.Load)
+    if not carried:
+        return None
+
+    starts = []
+    for statement in statements:
+        is_before_loop = function_start < statement.lineno < loop.lineno
+        is_assignment = isinstance(statement, ast.Assign)
+        if is_before_loop and is_assignment and _names_in(statement, ast.Store) & carried:
+            starts.append(statement.lineno)
+    readers = []
+    for statement in loop.body:
+        if statement.lineno > line and _names_in(statement, ast.Load) & carried:
+            readers.append(statement.lineno)
+    return RunningSum(started=max(starts, default=None), stored=min(readers, default=None))
 
 
-def _names(statement: ast.stmt, context: type) -> set[str]:
-    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-    return {name.id for name in names if isinstance(name.ctx, context)}
+def _names_in(statement: ast.stmt, context: type[ast.expr_context]) -> set[str]:
+    """Return the variables that a statement reads (`ast.Load`) or assigns (`ast.Store`)."""
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, context):
+            names.add(node.id)
+    return names

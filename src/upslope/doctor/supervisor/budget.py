@@ -1,7 +1,14 @@
-"""When a script has shown enough, or has had enough time."""
+"""Decides when a running script has shown enough, or has had enough time.
+
+The recorder in each of the script's threads writes a trace, which is a list of events such as torch
+calls and env steps. Beside it, it keeps a file of running counts, which is read here. An attempt is
+all the learning between two env steps. A move is one change of the weights, and an update is an
+attempt with a move in it.
+"""
 
 import threading
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,103 +18,201 @@ from upslope.text import counted
 
 ENOUGH_EVENTS = 60_000
 ENOUGH_SECONDS = 7
-"""Without `--updates`, the tape stops at the first of these, once the script has made two updates.
-The seconds count from the first one, so that slow imports take nothing from them."""
+"""Without `--updates`, the recording of every torch call stops at the first of these two limits,
+once the script has made two updates. The seconds count from the first update, so that slow imports
+take nothing from them."""
 MAX_EVENTS = 500_000
 MAX_BYTES = 300 * 2**20
-START_SECONDS = 60
+"""At either of these sizes of the traces, the script is stopped whatever it has shown."""
+
+_START_SECONDS = 60
 """Under `--compare`, the longest wait for a script's first env step, from which its time counts."""
-_FUTILE_ATTEMPTS = 50
-_PATIENCE = 1 / 15, 1 / 2, 4 / 5
+_MANY_ATTEMPTS = 50
+_SEVERAL_ATTEMPTS = 5
+"""A script that moves no weights, or steps no env, is stopped after many attempts to learn in a
+short trace, or after several in a long one."""
+_PATIENCE = {0: 1 / 15, 1: 1 / 2, 2: 4 / 5}
 """The share of the time limit to wait for a first backward pass, by how many of two signs say that
 one will come: an optimizer, and a call of `backward` in the code."""
 
 
 @dataclass(frozen=True)
 class Budget:
+    """How long a script may run."""
+
     seconds: float = 60
     updates: int | None = None
+    """Stop after this many updates. With None, stop once the script has shown enough."""
 
 
 class Progress:
+    """Follows a running script through its recorders' counts, and says when to stop it."""
+
     def __init__(self, traces: Path, budget: Budget, differentiates: bool) -> None:
-        self._traces, self._budget, self._differentiates = traces, budget, differentiates
-        self._total = self._most = ThreadProgress()
-        self.threads = self._size = self._updates = 0
-        self._turns = self._moves_at_turn = self._actor_steps = 0
-        self._started = self._computing = self._learning = self._active = time.monotonic()
+        """`differentiates` says whether the script's source has a call of `backward` or `grad`."""
+        self._traces = traces
+        self._budget = budget
+        self._differentiates = differentiates
+
+        self.thread_count = 0
+        self._total = ThreadProgress()
+        """Each count, summed over the threads."""
+        self._highest = ThreadProgress()
+        """Each count, from the thread in which it is highest."""
+        self._trace_bytes = 0
+        self._updates = 0
+        """The best estimate of how many updates the script as a whole has made."""
+        self._actor_turns = _ActorTurns()
+
+        now = time.monotonic()
+        self._start_time = now
+        self._first_event_time = now
+        self._first_update_time = now
+        self._last_event_time = now
 
     def refresh(self) -> None:
-        threads, now = [ThreadProgress()], time.monotonic()
-        for file in self._traces.glob("*.progress"):
-            latest = read_progress(file)
-            if latest is not None:
-                threads.append(latest)
-        self.threads = len(threads) - 1
-        total = ThreadProgress(*map(sum, zip(*threads, strict=True)))
-        self._active = now if total.events > self._total.events else self._active
-        self._total, self._most = total, ThreadProgress(*map(max, zip(*threads, strict=True)))
-        self._size = sum(file.stat().st_size for file in self._traces.glob("*.trace"))
-        # Where other threads act, an update ends when they go on after the weights have moved.
-        actor_steps = sum(each.env_steps for each in threads if not each.attempts)
-        if actor_steps > self._actor_steps and total.moves > self._moves_at_turn:
-            self._turns, self._moves_at_turn = self._turns + 1, total.moves
-        self._actor_steps = actor_steps
-        acting = self._turns if actor_steps > total.env_steps / 2 else 0
-        self._updates = max(self._most.updates, acting) if total.env_steps else self._most.moves
-        self._computing = self._computing if total.events else now
-        self._learning = self._learning if self._updates else now
+        """Read the latest counts of every thread."""
+        now = time.monotonic()
+        threads = _read_counts(self._traces)
+        total = _combine(threads, sum)
+        if total.events > self._total.events:
+            self._last_event_time = now
+        self.thread_count = len(threads)
+        self._total = total
+        self._highest = _combine(threads, max)
+        self._trace_bytes = sum(file.stat().st_size for file in self._traces.glob("*.trace"))
+        self._updates = self._count_updates(threads)
+
+        # Each of these keeps up with the clock until what it waits for has happened.
+        if not total.events:
+            self._first_event_time = now
+        if not self._updates:
+            self._first_update_time = now
 
     def idle_seconds(self) -> float:
-        return time.monotonic() - self._active if self._total.events else 0
+        """Return the time since the last event, or 0 if there has been none yet."""
+        if not self._total.events:
+            return 0
+        return time.monotonic() - self._last_event_time
 
-    def suffices(self) -> bool:
-        events, attempts = self._total.events, self._most.attempts
-        if self._total.finished or events >= MAX_EVENTS or self._size >= MAX_BYTES:
+    def has_seen_enough(self) -> bool:
+        """Tell whether the traces hold all that the rules need, or all that there is room for."""
+        events = self._total.events
+        if self._total.finished or events >= MAX_EVENTS or self._trace_bytes >= MAX_BYTES:
             return True
-        if self._total.stops_itself:
+        if self._total.stops_itself:  # So step in only if it seems to hang.
             return self.idle_seconds() > 2 * ENOUGH_SECONDS
         if self._budget.updates:
-            return not self._most.updates and self._updates >= self._budget.updates
-        # Weights that never move are a finding too, and with no env there is little to wait for.
-        if not self._total.moves or not self._total.env_steps:
-            if attempts >= _FUTILE_ATTEMPTS and events >= ENOUGH_EVENTS / 4:
-                return True
-            if attempts >= 5 and events >= ENOUGH_EVENTS:
-                return True
-        seconds = time.monotonic() - self._learning
-        return self._updates >= 2 and (events >= 2 * ENOUGH_EVENTS or seconds >= ENOUGH_SECONDS)
+            # A recorder that can count its own thread's updates also stops at the budget itself.
+            return not self._highest.updates and self._updates >= self._budget.updates
+        if self._is_futile():
+            return True
+        seconds_of_learning = time.monotonic() - self._first_update_time
+        has_run_long = events >= 2 * ENOUGH_EVENTS or seconds_of_learning >= ENOUGH_SECONDS
+        return self._updates >= 2 and has_run_long
 
     def reason_to_give_up(self) -> str | None:
-        now, limit = time.monotonic(), self._budget.seconds
-        if now - self._started >= limit:
+        """Return a note for the report if the time is up, or if training seems never to start."""
+        now = time.monotonic()
+        limit = self._budget.seconds
+        if now - self._start_time >= limit:
             return f"The script was stopped after {counted(limit, 'second')}."
-        patience = limit * _PATIENCE[bool(self._total.optimizers) + self._differentiates]
-        waited = now - self._computing
-        busy = self._total.events >= ENOUGH_EVENTS / 10 and self.idle_seconds() < 1
-        if self._total.attempts or self._budget.updates or not busy or waited < patience:
+        if self._total.attempts or self._budget.updates:
+            return None
+
+        is_busy = self._total.events >= ENOUGH_EVENTS / 10 and self.idle_seconds() < 1
+        signs_of_training = bool(self._total.optimizers) + self._differentiates
+        waited = now - self._first_event_time
+        if not is_busy or waited < limit * _PATIENCE[signs_of_training]:
             return None
         return (
             f"The script was stopped after it had computed for {counted(round(waited), 'second')} "
             "with no backward pass. If its training starts later, pass --updates 2."
         )
 
+    def _count_updates(self, threads: list[ThreadProgress]) -> int:
+        """Estimate the script's updates, also where one thread learns and others step the envs."""
+        actor_steps = sum(thread.env_steps for thread in threads if not thread.attempts)
+        self._actor_turns.observe(actor_steps, self._total.moves)
+        if not self._total.env_steps:  # With no env, every move of the weights is an update.
+            return self._highest.moves
+        if actor_steps > self._total.env_steps / 2:
+            return max(self._highest.updates, self._actor_turns.count)
+        return self._highest.updates
+
+    def _is_futile(self) -> bool:
+        """Tell whether the script has tried to learn often, yet moves no weights or has no env.
+
+        Weights that never move are a finding too, and with no env there is little to wait for.
+        """
+        if self._total.moves and self._total.env_steps:
+            return False
+        events = self._total.events
+        if self._highest.attempts >= _MANY_ATTEMPTS and events >= ENOUGH_EVENTS / 4:
+            return True
+        return self._highest.attempts >= _SEVERAL_ATTEMPTS and events >= ENOUGH_EVENTS
+
+
+@dataclass
+class _ActorTurns:
+    """Counts the updates of a script whose envs are stepped by actors, threads that never learn.
+
+    There, an update ends when the actors go on after the weights have moved.
+    """
+
+    count: int = 0
+    _actor_steps: int = 0
+    _weight_moves_at_last_turn: int = 0
+
+    def observe(self, actor_steps: int, weight_moves: int) -> None:
+        """Take the latest totals, and count a turn if both have grown."""
+        if actor_steps > self._actor_steps and weight_moves > self._weight_moves_at_last_turn:
+            self.count += 1
+            self._weight_moves_at_last_turn = weight_moves
+        self._actor_steps = actor_steps
+
+
+def _read_counts(traces: Path) -> list[ThreadProgress]:
+    """Return the latest counts of each thread that has written any."""
+    threads = []
+    for file in traces.glob("*.progress"):
+        latest = read_progress(file)
+        if latest is not None:
+            threads.append(latest)
+    return threads
+
+
+def _combine(
+    threads: list[ThreadProgress], aggregate: Callable[[Iterable[int]], int]
+) -> ThreadProgress:
+    """Aggregate each count over the threads, as by `sum` or `max`. With no threads, all are 0."""
+    counts = []
+    for count_by_thread in zip(*threads, strict=True):
+        counts.append(aggregate(count_by_thread))
+    return ThreadProgress(*counts)
+
 
 class Stopwatch:
-    """Stands in for `Progress`, and ends a run when its time is up."""
+    """Stands in for `Progress` in a run of `--compare`, which ends only when its time is up."""
 
     def __init__(self, traces: Path, seconds: float, stop: threading.Event) -> None:
-        self._traces, self._seconds, self._stop = traces, seconds, stop
-        self._deadline, self._has_begun = time.monotonic() + START_SECONDS, False
+        """The `seconds` count from the first env step. Setting `stop` ends the run at once."""
+        self._traces = traces
+        self._seconds = seconds
+        self._stop = stop
+        self._has_begun = False
+        self._deadline = time.monotonic() + _START_SECONDS
 
     def refresh(self) -> None:
+        """Start the clock once the first env step has made a file of episodes."""
         if not self._has_begun and any(self._traces.glob(f"*{SUFFIX}")):
-            self._deadline, self._has_begun = time.monotonic() + self._seconds, True
+            self._has_begun = True
+            self._deadline = time.monotonic() + self._seconds
 
     def idle_seconds(self) -> float:
         return 0
 
-    def suffices(self) -> bool:
+    def has_seen_enough(self) -> bool:
         return time.monotonic() > self._deadline or self._stop.is_set()
 
     def reason_to_give_up(self) -> None:

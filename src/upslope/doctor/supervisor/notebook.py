@@ -1,7 +1,8 @@
-"""A Jupyter notebook, as a script.
+"""Reads a Jupyter notebook, and makes a script of its code cells.
 
-IPython's own transformer turns each magic into a call on `get_ipython()`. Those that decide what
-the notebook computes are then written as plain Python, and the others call a mock.
+A magic is one of IPython's commands, such as `%cd data`, `!pip install gym` or `%%time`. IPython's
+own transformer turns each into a call on `get_ipython()`. Those that decide what the notebook
+computes are then written as plain Python. The others are skipped, by letting them call a mock.
 """
 
 import ast
@@ -9,122 +10,194 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from upslope.errors import InputError
 from upslope.extras import require_extra
 
-MAX_BYTES = 64 * 2**20
-_CALL = re.compile(r"(.*?)get_ipython\(\)\.(run_line_magic|system|getoutput)(\(.*\))")
+_MAX_MEGABYTES = 64
+_MAGIC_CALL = re.compile(
+    r"(?P<prefix>.*?)get_ipython\(\)\."
+    r"(?P<method>run_line_magic|system|getoutput)(?P<arguments>\(.*\))"
+)
+"""Matches what IPython makes of a magic on one line. The prefix is an indent or an assignment."""
 _BARE_INSTALL = re.compile(r"^(\s*)((?:pip3?|conda) install )")
-_PYTHON_CELLS = ("time", "capture", "prun")
+"""Matches an install that lacks its `%`, which Jupyter takes for a magic all the same."""
+_MAGICS_AROUND_PYTHON = ("time", "capture", "prun")
+"""The cell magics whose body is ordinary code."""
 _PRELUDE = (
     "import importlib as _importlib, os as _os, runpy as _runpy, "
     "sys as _sys; from unittest.mock import MagicMock as get_ipython; display = print; "
     "_sys.path.insert(0, '')"
 )
+"""The script's first line, which stands in for Jupyter and imports what the magics need."""
+
+Relocate = Callable[[str], str]
+"""Rewrites a path in the user's folder, so that it leads into the copy that the script runs in."""
+
+
+class CellLine(NamedTuple):
+    """A line of a notebook. Both numbers count from 1, and cells of text are counted too."""
+
+    cell: int
+    line: int
 
 
 @dataclass(frozen=True)
 class Notebook:
+    """A notebook as one script."""
+
     code: str
-    places: list[tuple[int, int]]
-    """The cell, counted from 1 over all cells, and the line in it, for each line of `code`."""
-    skipped: list[tuple[int, int]]
+    places: list[CellLine]
+    """Where each line of `code` came from."""
+    skipped: list[CellLine]
+    """The magics that do nothing in the script."""
 
 
-def read_notebook(
-    path: Path, name: Path | None = None, relocate: Callable[[str], str] = str
-) -> Notebook:
-    """Messages call it `name`. `relocate` rewrites the path that `%cd` is given."""
+class _PythonLine(NamedTuple):
+    """One line of a cell, as plain Python."""
+
+    number: int
+    code: str
+    is_skipped_magic: bool = False
+
+
+def read_notebook(path: Path, name: Path | None = None, relocate: Relocate = str) -> Notebook:
+    """Make a script of a notebook, which errors call `name`. `relocate` applies to `%cd`."""
     require_extra("notebook", "Reading a notebook")
-    name = name or path
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{name} is over {MAX_BYTES >> 20} MB. Clear its outputs and save it.")
+    lines = [_PRELUDE]
+    places = [CellLine(1, 1)]
+    skipped = []
+    for cell, source in _read_code_cells(path, name or path).items():
+        for line in _translate_cell(source, first_number=1, relocate=relocate):
+            place = CellLine(cell, line.number)
+            places.append(place)
+            if line.is_skipped_magic:
+                skipped.append(place)
+            if line.code.startswith("from __future__"):  # Python takes these only at the top.
+                without_comment = line.code.partition("#")[0]
+                lines[0] = f"{without_comment}; {lines[0]}"
+                lines.append("")
+            else:
+                lines.append(line.code)
+    return Notebook("\n".join(lines) + "\n", places, skipped)
+
+
+def _read_code_cells(path: Path, name: Path) -> dict[int, list[str]]:
+    """Return the lines of each code cell, by its number. Raises `InputError` for a bad file."""
+    if path.stat().st_size > _MAX_MEGABYTES * 2**20:
+        raise InputError(f"{name} is over {_MAX_MEGABYTES} MB. Clear its outputs and save it.")
+    code_cells = {}
     try:
-        cells = [
-            (number, re.split(r"\r?\n", "".join(cell["source"])))
-            for number, cell in enumerate(json.loads(path.read_bytes())["cells"], 1)
-            if cell["cell_type"] == "code"
-        ]
+        for number, cell in enumerate(json.loads(path.read_bytes())["cells"], 1):
+            if cell["cell_type"] == "code":
+                code_cells[number] = re.split(r"\r?\n", "".join(cell["source"]))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(
             f"{name} is not a notebook that Jupyter saved ({type(error).__name__}: {error}). "
             "Open it there and save it again."
         ) from error
-    lines, places, skipped = [_PRELUDE], [(1, 1)], []
-    for number, source in cells:
-        for row, line, is_skipped in _python_lines(source, 1, relocate):
-            skipped += [(number, row)] if is_skipped else []
-            if line.startswith("from __future__"):  # Python takes these only at the top.
-                lines[0], line = f"{line.partition('#')[0]}; {lines[0]}", ""
-            lines.append(line)
-            places.append((number, row))
-    return Notebook("\n".join(lines) + "\n", places, skipped)
+    return code_cells
 
 
-def _python_lines(
-    source: list[str], start: int, relocate: Callable[[str], str]
-) -> Iterator[tuple[int, str, bool]]:
-    """Each line of a cell as Python, with its number and whether its magic is skipped."""
-    from IPython.core.inputtransformer2 import TransformerManager
-
-    blank = next((index for index, line in enumerate(source) if line.strip()), len(source))
-    source, start = source[blank:], start + blank
+def _translate_cell(source: list[str], first_number: int, relocate: Relocate) -> list[_PythonLine]:
+    """Write a cell's lines as Python. It may start with a magic for all of it, such as `%%time`."""
+    while source and not source[0].strip():  # IPython drops these, which would shift the numbers.
+        source = source[1:]
+        first_number += 1
     if not source:
-        return
-    if source[0].lstrip().startswith("%%"):
-        name, _, argument = source[0].strip()[2:].partition(" ")
-        if name in _PYTHON_CELLS:
-            yield from _python_lines(source[1:], start + 1, relocate)
-        elif name in ("writefile", "file") and argument:
-            yield start, _write_file(argument, "\n".join(source[1:])), False
-        else:
-            yield start, "", True
-        return
-    cell = "\n".join(_BARE_INSTALL.sub(r"\1%\2", line) for line in source)
+        return []
+    first_line = source[0].strip()
+    if not first_line.startswith("%%"):
+        return _translate_code(source, first_number, relocate)
+
+    magic, _, argument = first_line.removeprefix("%%").partition(" ")
+    body = source[1:]
+    if magic in _MAGICS_AROUND_PYTHON:
+        return _translate_cell(body, first_number + 1, relocate)
+    if magic in ("writefile", "file") and argument:
+        return [_PythonLine(first_number, _translate_writefile(argument, "\n".join(body)))]
+    return [_PythonLine(first_number, "", is_skipped_magic=True)]
+
+
+def _translate_code(source: list[str], first_number: int, relocate: Relocate) -> list[_PythonLine]:
+    """Write lines of code, some of which may be magics, as Python that keeps their numbers."""
+    last_index = len(source) - 1
     index = 0
-    for line in TransformerManager().transform_cell(cell).split("\n")[:-1]:  # type: ignore[no-untyped-call]
-        original = source[min(index, len(source) - 1)]
-        call = _CALL.fullmatch(line) if "get_ipython" not in original else None
-        if call is None:
-            yield start + index, line, False
+    lines = []
+    for code in _transform_with_ipython(source):
+        number = first_number + index
+        call = _MAGIC_CALL.fullmatch(code)
+        user_wrote_the_call = "get_ipython" in source[min(index, last_index)]
+        if call is None or user_wrote_the_call:
+            lines.append(_PythonLine(number, code))
         else:
-            name, argument = ast.literal_eval(call[3]) if call[2] == "run_line_magic" else ("", "")
-            plain = _line_magic(name, argument, relocate)
-            yield start + index, line if plain is None else call[1] + plain, plain is None
-            while index < len(source) - 1 and source[index].endswith("\\"):  # IPython joined them.
+            lines.append(_translate_magic_call(call, number, relocate))
+            # IPython makes one line of a magic that goes on after a backslash.
+            while index < last_index and source[index].endswith("\\"):
                 index += 1
         index += 1
+    return lines
 
 
-def _line_magic(name: str, argument: str, relocate: Callable[[str], str]) -> str | None:
-    """Plain Python for a magic that changes what later cells compute."""
-    words = _words(argument)
-    if name == "time" and argument:
+def _transform_with_ipython(source: list[str]) -> list[str]:
+    """Have IPython turn each magic in these lines into a call on `get_ipython()`."""
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    cell = "\n".join(_BARE_INSTALL.sub(r"\1%\2", line) for line in source)
+    code: str = TransformerManager().transform_cell(cell)  # type: ignore[no-untyped-call]
+    return code.split("\n")[:-1]
+
+
+def _translate_magic_call(call: re.Match[str], number: int, relocate: Relocate) -> _PythonLine:
+    """Replace a call on `get_ipython()` by plain Python, or else leave it to the mock."""
+    if call["method"] == "run_line_magic":
+        magic, argument = ast.literal_eval(call["arguments"])
+        code = _translate_line_magic(magic, argument, relocate)
+        if code is not None:
+            return _PythonLine(number, call["prefix"] + code)
+    return _PythonLine(number, call.string, is_skipped_magic=True)
+
+
+def _translate_line_magic(magic: str, argument: str, relocate: Relocate) -> str | None:
+    """Write `%magic argument` as Python if it changes what later cells compute, or return None."""
+    words = _split_words(argument)
+    if magic == "time" and argument:
         return argument
-    if name == "cd" and words:
-        folder = relocate(os.path.expanduser(" ".join(w for w in words if w != "-q")))  # noqa: PTH111
+    if magic == "cd" and words:
+        path = " ".join(word for word in words if word != "-q")
+        folder = relocate(os.path.expanduser(path))  # noqa: PTH111
         # IPython goes on if there is no such folder, as with Colab's.
         return f"_os.path.isdir({folder!r}) and _os.chdir({folder!r})"
-    if name in ("env", "set_env") and (pair := re.fullmatch(r"(\w+)\s*[= ]\s*(.*)", argument)):
-        return f"_os.environ.update({{{pair[1]!r}: {pair[2]!r}}})"
-    if name == "run" and words and words[0].endswith(".py"):
+    if magic in ("env", "set_env"):
+        setting = re.fullmatch(r"(?P<name>\w+)\s*[= ]\s*(?P<value>.*)", argument)
+        if setting:
+            variables = {setting["name"]: setting["value"]}
+            return f"_os.environ.update({variables!r})"
+    if magic == "run" and words and words[0].endswith(".py"):
         run = f"_runpy.run_path(_os.path.abspath({words[0]!r}), run_name='__main__')"
         return f"_sys.argv = {words!r}; globals().update({run})"
     return None
 
 
-def _write_file(argument: str, text: str) -> str:
-    words = _words(argument) or [argument]
-    mode = "a" if {"-a", "--append"} & set(words) else "w"
-    write = f"print({text!r}, file=_file); _file.close(); _importlib.invalidate_caches()"
-    return f"_file = open({words[-1]!r}, {mode!r}, encoding='utf-8'); {write}"
+def _translate_writefile(argument: str, text: str) -> str:
+    """Write a `%%writefile` cell as one line of Python, after which the file can be imported."""
+    words = _split_words(argument) or [argument]
+    mode = "a" if "-a" in words or "--append" in words else "w"
+    statements = [
+        f"_file = open({words[-1]!r}, {mode!r}, encoding='utf-8')",
+        f"print({text!r}, file=_file)",
+        "_file.close()",
+        "_importlib.invalidate_caches()",
+    ]
+    return "; ".join(statements)
 
 
-def _words(text: str) -> list[str]:
+def _split_words(text: str) -> list[str]:
+    """Split as a shell does, or at spaces if a quote is left open."""
     try:
         return shlex.split(text)
     except ValueError:

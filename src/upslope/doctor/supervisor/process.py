@@ -1,82 +1,40 @@
-"""Starts the script, watches its budget, and ends every process that it started."""
+"""Starts the script, watches it until its budget is spent, and ends every process that it began."""
 
 import os
-import re
 import selectors
-import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from upslope.doctor import thresholds
 from upslope.doctor.recorder.env_copy import RESULTS
 from upslope.doctor.recorder.overlay import Overlay
 from upslope.doctor.recorder.recording import STOP_SIGNAL
 from upslope.doctor.recorder.settings import SETTINGS_VARIABLE, Settings
 from upslope.doctor.supervisor import landlock
-from upslope.doctor.supervisor.budget import (
-    ENOUGH_EVENTS,
-    ENOUGH_SECONDS,
-    MAX_BYTES,
-    MAX_EVENTS,
-    Budget,
-    Progress,
-    Stopwatch,
-)
+from upslope.doctor.supervisor.budget import Budget, Progress, Stopwatch
+from upslope.doctor.supervisor.ending import Ending, tells_of_a_crash
+from upslope.doctor.supervisor.environment import prepare_environment
 from upslope.parallel.processes import cores
 
-CRASH_MARK = "upslope doctor: an exception was not caught"
+_GROUP_LEADER = "import os, sys; sys.stdin.read(); os.killpg(0, 9)"
+"""A program that leads the script's process group. If the doctor itself is killed, its stdin
+closes, and it kills the group."""
+_POLL_SECONDS = 0.05
+_READ_BYTES = 2**16
 _TAIL_BYTES = 2**15
-_IDLE_AFTER_CRASH = 3
+"""How much is kept of the end of stdout, and of stderr."""
+_IDLE_SECONDS_AFTER_CRASH = 3
+"""A worker that crashes can leave the others waiting for ever, so such a silence ends the run."""
 _FLUSH_SECONDS = 0.1
-_HANG_SECONDS = 2
-_COPIED_PACKAGES = "doctor/recorder", "env_experiments", "portable"
-"""These run in the script's own Python, where they are a package named `upslope_recorder`."""
-
-_QUIET = {
-    "MPLBACKEND": "Agg",
-    "SDL_VIDEODRIVER": "dummy",
-    "SDL_AUDIODRIVER": "dummy",
-    "QT_QPA_PLATFORM": "offscreen",
-    "WANDB_MODE": "disabled",
-    "NEPTUNE_MODE": "debug",
-    "COMET_START_ONLINE": "0",
-    "CLEARML_OFFLINE_MODE": "1",
-    "MLFLOW_TRACKING_URI": "mlruns",
-    "TORCHDYNAMO_DISABLE": "1",
-    "PYTHONDONTWRITEBYTECODE": "1",
-    "PYTHONBREAKPOINT": "0",
-    "NO_COLOR": "1",
-}
-_SITECUSTOMIZE = """\
-import importlib.machinery, os, sys
-import upslope_recorder.doctor.recorder
-upslope_recorder.doctor.recorder.install()
-_rest = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
-_hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _rest)
-if _hidden:
-    exec(_hidden.loader.get_code("sitecustomize"))
-"""
-# It leads the script's process group, and kills the group if the doctor itself is killed.
-_GUARD = "import os, sys; sys.stdin.read(); os.killpg(0, 9)"
-
-
-@dataclass(frozen=True)
-class Ending:
-    status: int | None
-    """The script's exit status, or None if it was stopped."""
-    note: str | None
-    """Why it was stopped before it had shown enough."""
-    stdout: str
-    stderr: str
+"""The time that recorders get to write their last events."""
+_EXPERIMENTS_GRACE_SECONDS = 2
+"""How long past their limit the experiments on the env may go on, before they count as hung."""
 
 
 def run(
@@ -88,137 +46,147 @@ def run(
     import_path: Sequence[str] = (),
     stopwatch: Stopwatch | None = None,
 ) -> Ending:
-    """Leaves a trace for each thread in `scratch / "traces"`. A `stopwatch` replaces the budget."""
-    environment = _environment(scratch, budget, settings, import_path) | {"PWD": str(cwd)}
+    """Run a command under the recorder, which leaves each thread's trace in `scratch / "traces"`.
+
+    The command may write only to `scratch` and to `settings.tmp`. `import_path` becomes its
+    PYTHONPATH. A `stopwatch` ends the run in place of the budget.
+    """
+    environment = prepare_environment(scratch, budget, settings, import_path)
+    environment["PWD"] = str(cwd)
     if stopwatch:  # Two such runs share the machine.
         environment.setdefault("OMP_NUM_THREADS", str(max(1, cores() // 2)))
     Overlay(settings.folder, settings.copy, str(scratch), settings.tmp).create()
-    guard = [sys.executable, "-I", "-S", "-c", _GUARD]
-    with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
+    traces = scratch / "traces"
+    writable_folders = [scratch, Path(settings.tmp)]
 
-        def start() -> subprocess.Popen[bytes]:
-            return subprocess.Popen(
-                command,
-                cwd=cwd,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                process_group=leader.pid,
-            )
-
-        with landlock.confined(start, [scratch, Path(settings.tmp)]) as script:
-            try:
-                progress = Progress(scratch / "traces", budget, settings.differentiates)
-                ending = _watch(script, stopwatch or progress)
-                # An actor that waits still holds its last steps, and so may a script that hangs.
-                if ending.status is None and (progress.threads != 1 or ending.note):
-                    os.killpg(leader.pid, STOP_SIGNAL)
-                    time.sleep(_FLUSH_SECONDS)
-                _await_experiments(scratch / "traces" / RESULTS, settings.experiment_seconds)
-                return ending
-            finally:
-                _kill(environment[SETTINGS_VARIABLE], leader.pid)
-                script.kill()
+    with (
+        _start_group_leader() as leader,
+        _start_script(command, cwd, environment, leader.pid, writable_folders) as script,
+    ):
+        try:
+            progress = Progress(traces, budget, settings.differentiates)
+            ending = _watch(script, stopwatch or progress)
+            # An actor that waits still holds its last steps, and so may a script that hangs.
+            may_hold_events = stopwatch or progress.thread_count != 1 or ending.note
+            if ending.status is None and may_hold_events:
+                os.killpg(leader.pid, STOP_SIGNAL)
+                time.sleep(_FLUSH_SECONDS)
+            _await_experiments(traces / RESULTS, settings.experiment_seconds)
+            return ending
+        finally:
+            _kill_all(leader.pid, environment[SETTINGS_VARIABLE])
+            script.kill()
 
 
-def _environment(
-    scratch: Path, budget: Budget, settings: Settings, import_path: Sequence[str]
-) -> dict[str, str]:
-    for name in ("site", "traces"):
-        (scratch / name).mkdir()
-    for package in _COPIED_PACKAGES:
-        shutil.copytree(
-            Path(__file__).parents[2] / package,
-            scratch / "site" / "upslope_recorder" / package,
-            ignore=shutil.ignore_patterns("__pycache__"),
-            copy_function=shutil.copyfile,
+def _start_group_leader() -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-I", "-S", "-c", _GROUP_LEADER]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
+
+
+def _start_script(
+    command: list[str], cwd: Path, environment: dict[str, str], group: int, writable: list[Path]
+) -> subprocess.Popen[bytes]:
+    """Start the script in a process group, with no input, and able to write to few folders."""
+
+    def start() -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            process_group=group,
         )
-    (scratch / "site" / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-    settings = replace(
-        settings,
-        scratch=str(scratch),
-        traces=str(scratch / "traces"),
-        updates=budget.updates or 2,
-        enough_events=0 if budget.updates else ENOUGH_EVENTS,
-        enough_seconds=None if budget.updates else ENOUGH_SECONDS,
-        deadline=time.time() + budget.seconds,
-        longest_lag=thresholds.LONGEST_TARGET_LAG,
-        long_search=thresholds.LONG_SEARCH,
-        max_events=MAX_EVENTS,
-        max_bytes=MAX_BYTES,
-        crash_mark=CRASH_MARK,
-    )
-    return {
-        **os.environ,
-        **_QUIET,
-        "PYTHONPATH": os.pathsep.join([str(scratch / "site"), *import_path]),
-        "TMPDIR": settings.tmp,
-        # Compilers, which are other programs, write to these caches.
-        "TORCH_EXTENSIONS_DIR": str(scratch / "upslope-extensions"),
-        "TRITON_CACHE_DIR": str(scratch / "upslope-triton"),
-        SETTINGS_VARIABLE: settings.as_json(),
-    }
 
-
-def tells_of_a_crash(stderr: str) -> bool:
-    """Whether an exception ended the script, or one of its workers or threads."""
-    of_a_worker = re.search(r"(Process|Exception in thread) .{1,200}:\n", stderr)
-    return CRASH_MARK in stderr or (of_a_worker is not None and "Traceback (most" in stderr)
+    return landlock.confined(start, writable)
 
 
 def _watch(script: subprocess.Popen[bytes], progress: Progress | Stopwatch) -> Ending:
-    checked = time.monotonic()
-    tails: dict[Any, bytes] = {script.stdout: b"", script.stderr: b""}
+    """Collect the script's output until it exits, or until it is time to stop it."""
+    last_check = time.monotonic()
     with selectors.DefaultSelector() as selector:
-        for pipe in tails:
-            selector.register(pipe, selectors.EVENT_READ)
+        stdout = _Tail()
+        stderr = _Tail()
+        assert script.stdout is not None
+        assert script.stderr is not None
+        selector.register(script.stdout, selectors.EVENT_READ, data=stdout)
+        selector.register(script.stderr, selectors.EVENT_READ, data=stderr)
+
         while True:
-            status, printed = script.poll(), False
-            for key, _ in selector.select(0.05):
-                chunk = os.read(key.fd, 2**16)
-                tails[key.fileobj] = (tails[key.fileobj] + chunk)[-_TAIL_BYTES:]
-                printed |= bool(chunk)
-                if not chunk:
-                    selector.unregister(key.fileobj)
-            ended = status is not None and not printed
-            if not ended and time.monotonic() - checked < 0.05:
+            status = script.poll()  # Before the reading, so that its last words are not missed.
+            has_printed = _read_pipes(selector)
+            has_ended = status is not None and not has_printed
+            if not has_ended and time.monotonic() - last_check < _POLL_SECONDS:
                 continue
-            checked = time.monotonic()
+            last_check = time.monotonic()
             progress.refresh()
-            stdout, stderr = (tail.decode(errors="replace") for tail in tails.values())
-            # A worker that crashes can leave the others waiting for ever.
-            stuck = progress.idle_seconds() > _IDLE_AFTER_CRASH and tells_of_a_crash(stderr)
-            if ended or stuck or progress.suffices():
-                return Ending(status, None, stdout, stderr)
+            is_idle = progress.idle_seconds() > _IDLE_SECONDS_AFTER_CRASH
+            is_stuck = is_idle and tells_of_a_crash(stderr.text())
+            if has_ended or is_stuck or progress.has_seen_enough():
+                return Ending(status, None, stdout.text(), stderr.text())
             if note := progress.reason_to_give_up():
-                return Ending(status, note, stdout, stderr)
+                return Ending(status, note, stdout.text(), stderr.text())
+
+
+class _Tail:
+    """The last part of what came through a pipe."""
+
+    def __init__(self) -> None:
+        self._content = b""
+
+    def add(self, chunk: bytes) -> None:
+        self._content = (self._content + chunk)[-_TAIL_BYTES:]
+
+    def text(self) -> str:
+        return self._content.decode(errors="replace")
+
+
+def _read_pipes(selector: selectors.BaseSelector) -> bool:
+    """Wait briefly for output, add it to each pipe's `_Tail`, and tell whether there was any."""
+    has_printed = False
+    for key, _ in selector.select(_POLL_SECONDS):
+        chunk = os.read(key.fd, _READ_BYTES)
+        if chunk:
+            tail: _Tail = key.data
+            tail.add(chunk)
+            has_printed = True
+        else:  # The pipe was closed.
+            selector.unregister(key.fileobj)
+    return has_printed
 
 
 def _await_experiments(results: Path, seconds: float) -> None:
-    """They run beside the script, and have usually finished before it."""
+    """Wait for the experiments on the script's env, if any began, to write their last line, `[]`.
+
+    They run beside the script, and have usually finished before it.
+    """
     with suppress(FileNotFoundError):
-        # Each rule's result is written as it comes.
-        deadline = results.stat().st_mtime + seconds + _HANG_SECONDS
+        # Each rule's result is written as it comes, so this counts from the latest one.
+        deadline = results.stat().st_mtime + seconds + _EXPERIMENTS_GRACE_SECONDS
         while time.time() < deadline and not results.read_text().endswith("[]\n"):
             time.sleep(0.02)
 
 
-def _kill(mark: str, group: int) -> None:
-    """With no warning, since a `finally` block might save over a checkpoint.
+def _kill_all(group: int, settings_json: str) -> None:
+    """Kill every process of a run with no warning, since `finally` might save over a checkpoint.
 
-    A process that left the group is known by its environment.
+    A process that has left the group is known by the run's settings in its environment.
     """
-    trackers, others = list[psutil.Process](), list[psutil.Process]()
+    resource_trackers = []
+    script_processes = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get(SETTINGS_VARIABLE) == mark:
-                tracks = "multiprocessing.resource_tracker" in " ".join(process.cmdline())
-                (trackers if tracks else others).append(process)
-    for process in others:
+            if process.environ().get(SETTINGS_VARIABLE) != settings_json:
+                continue
+            if "multiprocessing.resource_tracker" in " ".join(process.cmdline()):
+                resource_trackers.append(process)
+            else:
+                script_processes.append(process)
+    for process in script_processes:
         with suppress(psutil.Error):
             process.kill()
     # Python's tracker frees the workers' semaphores once they are gone, and then ends.
-    psutil.wait_procs(trackers, timeout=0.5)
+    psutil.wait_procs(resource_trackers, timeout=0.5)
     with suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)

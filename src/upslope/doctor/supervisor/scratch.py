@@ -1,4 +1,4 @@
-"""A bounded copy of the user's folder, for the script to run in."""
+"""Makes the copy of the user's folder that the script runs in, within limits on its size."""
 
 import os
 import shutil
@@ -9,71 +9,125 @@ from itertools import islice
 from pathlib import Path
 
 MAX_FILES = 5000
-_NEVER = {".git", "__pycache__", "node_modules", "site-packages"}
+"""The most files and folders that are copied."""
+_MAX_WALKED = 4 * MAX_FILES
+"""The most that are looked at, to choose those from."""
+_TOOL_FOLDERS = {".git", "__pycache__", "node_modules", "site-packages"}
+_PERMISSION_BITS = 0o777
+_OWNER_READS_AND_WRITES = 0o600
 
 
 def copy_folder(
     folder: Path, script: Path | None, copy: Path, megabytes: float, needs: Sequence[Path] = ()
 ) -> list[Path]:
-    """Copy code first, then the smallest files. Returns those left out, relative to `folder`."""
-    first = [*filter(None, [script]), *needs]
-    starts = [*(each if each.is_dir() else each.parent for each in first), folder]
-    files = walk(starts, [copy.parent], lambda each: each.name[0] == "." or is_tooling(each))
-    found = dict(islice(files, 4 * MAX_FILES)) | dict.fromkeys(first, 0)
+    """Copy as much of a folder as fits, and return what was left out, relative to the folder.
+
+    The script and the paths that it `needs` come first, and take none of the room. Then come the
+    other Python files, and then the rest, the smallest first.
+    """
+    essentials = list(needs)
+    if script:
+        essentials.insert(0, script)
+    sizes = _measure_contents(folder, essentials, avoid=copy.parent)
     copy.mkdir(parents=True, exist_ok=True)
-    room, left_out = megabytes * 2**20, []
-    order = sorted(found, key=lambda file: (0, 0) if file.suffix == ".py" else (1, found[file]))
-    for count, file in enumerate(dict.fromkeys([*first, *order])):
-        target = copy / file.relative_to(folder)
-        try:
-            if count >= MAX_FILES or found[file] > room:
-                raise OSError("no room")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if file.is_dir():
-                target.mkdir(exist_ok=True)
-            else:
-                _copy_file(file, target)
-            room -= found[file]
-        except OSError:
-            left_out.append(file.relative_to(folder))
-    for file in found:
-        if file not in first and file.is_symlink() and file.parent == file.parent.resolve():
-            _link_again(file, folder, copy)
+
+    room = megabytes * 2**20
+    left_out = []
+    for count, path in enumerate(_copying_order(sizes, essentials)):
+        name = path.relative_to(folder)
+        fits = count < MAX_FILES and sizes[path] <= room
+        if fits and _try_to_copy(path, copy / name):
+            room -= sizes[path]
+        else:
+            left_out.append(name)
+
+    for path in sizes:
+        # A link that is itself reached through a link is remade under its real path alone.
+        if path not in essentials and path.is_symlink() and path.parent == path.parent.resolve():
+            _remake_link(path, folder, copy)
     return left_out
 
 
-def _link_again(link: Path, folder: Path, copy: Path) -> None:
-    """Make the copy of a link within the folder a link too, since a script may move `latest`."""
-    if not link.resolve().is_relative_to(folder):
-        return
-    target = copy / link.resolve().relative_to(folder)
-    copied = copy / link.relative_to(folder)
-    if not (target.exists() and copied.exists()):
-        return
-    if copied.is_dir():
-        shutil.rmtree(copied)
-    else:
-        copied.unlink()
-    copied.symlink_to(os.path.relpath(target, copied.parent), target.is_dir())
+def _measure_contents(folder: Path, essentials: list[Path], avoid: Path) -> dict[Path, int]:
+    """Return the size of each path to copy, looking first beside the essentials, which count 0."""
+    starts = []
+    for path in essentials:
+        starts.append(path if path.is_dir() else path.parent)
+    starts.append(folder)
+    sizes = dict(islice(walk(starts, [avoid], _is_hidden_or_tooling), _MAX_WALKED))
+    for path in essentials:
+        sizes[path] = 0
+    return sizes
+
+
+def _copying_order(sizes: dict[Path, int], essentials: list[Path]) -> list[Path]:
+    """List each path once: the essentials, the Python files, and the others from the smallest."""
+    code = []
+    data = []
+    for path in sizes:
+        if path.suffix == ".py":
+            code.append(path)
+        else:
+            data.append(path)
+    data.sort(key=lambda path: sizes[path])
+    return list(dict.fromkeys(essentials + code + data))
+
+
+def _try_to_copy(path: Path, target: Path) -> bool:
+    """Copy a file, or make an empty folder for a folder. Return whether that succeeded."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            target.mkdir(exist_ok=True)
+        else:
+            _copy_file(path, target)
+    except OSError:
+        return False
+    return True
 
 
 def _copy_file(file: Path, target: Path) -> None:
-    """Keep the time, by which a script may find its newest checkpoint, and the right to run."""
+    """Copy a file, with its right to be run and its time, by which checkpoints may be chosen."""
     shutil.copyfile(file, target)
     status = file.stat()
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-    target.chmod(0o600 | status.st_mode & 0o777)
+    target.chmod((status.st_mode & _PERMISSION_BITS) | _OWNER_READS_AND_WRITES)
+
+
+def _remake_link(link: Path, folder: Path, copy: Path) -> None:
+    """Turn the copy of a link back into a link, if it points within the folder.
+
+    A script may move a link such as `latest`, which fails if that has become a folder.
+    """
+    if not link.resolve().is_relative_to(folder):
+        return
+    copied_target = copy / link.resolve().relative_to(folder)
+    copied_link = copy / link.relative_to(folder)
+    if not (copied_target.exists() and copied_link.exists()):
+        return
+    if copied_link.is_dir():
+        shutil.rmtree(copied_link)
+    else:
+        copied_link.unlink()
+    relative_target = os.path.relpath(copied_target, copied_link.parent)
+    copied_link.symlink_to(relative_target, target_is_directory=copied_target.is_dir())
 
 
 def walk(
-    folders: list[Path], avoid: list[Path], skips: Callable[[Path], bool]
+    folders: list[Path], avoid: list[Path], is_skipped: Callable[[Path], bool]
 ) -> Iterator[tuple[Path, int]]:
-    """Files and folders with their sizes, nearest first. Links are followed, unless in a circle."""
-    waiting, seen = deque(folders), set[Path]()
+    """Yield the files and folders under `folders` with their sizes, the least deeply nested first.
+
+    A folder's size is 0. The folders to `avoid` are not entered, and those that `is_skipped` picks
+    are not even yielded. Links are followed, unless they lead in a circle. Whatever cannot be read
+    is passed over.
+    """
+    waiting = deque(folders)
+    seen = set()
     while waiting:
         folder = waiting.popleft()
         with suppress(OSError):
-            if folder in seen or folder.resolve() in (*avoid, *map(Path.resolve, folder.parents)):
+            if folder in seen or folder.resolve() in avoid or _leads_to_an_ancestor(folder):
                 continue
             seen.add(folder)
             with os.scandir(folder) as entries:
@@ -82,11 +136,23 @@ def walk(
                     with suppress(OSError):
                         if entry.is_file():
                             yield path, entry.stat().st_size
-                        elif entry.is_dir() and not skips(path):
+                        elif entry.is_dir() and not is_skipped(path):
                             waiting.append(path)
                             yield path, 0
 
 
+def _leads_to_an_ancestor(folder: Path) -> bool:
+    """Tell whether a folder is a link back to one of those on its own path."""
+    real_folder = folder.resolve()
+    return any(parent.resolve() == real_folder for parent in folder.parents)
+
+
+def _is_hidden_or_tooling(folder: Path) -> bool:
+    return folder.name.startswith(".") or is_tooling(folder)
+
+
 def is_tooling(folder: Path) -> bool:
-    environment = any(os.path.lexists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-    return environment or folder.name in _NEVER
+    """Tell whether a tool made this folder, as with `.git` or a virtual environment."""
+    is_virtual_environment = os.path.lexists(folder / "pyvenv.cfg")
+    is_conda_environment = os.path.lexists(folder / "conda-meta")
+    return is_virtual_environment or is_conda_environment or folder.name in _TOOL_FOLDERS

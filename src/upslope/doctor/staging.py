@@ -1,0 +1,156 @@
+"""Prepares one run of a script: a fresh copy of the user's folder, in a scratch folder."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from upslope.doctor.locations import NotebookScript, Sources
+from upslope.doctor.recorder.overlay import Overlay
+from upslope.doctor.recorder.settings import Settings
+from upslope.doctor.supervisor.notebook import read_notebook
+from upslope.doctor.supervisor.program import UserProgram
+from upslope.doctor.supervisor.scratch import copy_folder
+from upslope.doctor.supervisor.source_hints import read_source_hints
+from upslope.errors import InputError
+
+_MAX_NEIGHBOURS = 200
+"""The most Python files, apart from the script, that are read for hints before a run."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A copy of the user's folder, and how to start the script in it."""
+
+    program: UserProgram
+    scratch: Path
+    """The folder that holds the copy, the recorder and its traces."""
+    tmp: Path
+    """The script's folder for temporary files."""
+    sources: Sources
+    left_out: list[Path]
+    """The files that the copy lacks, relative to the user's folder."""
+    overlay: Overlay
+    """It keeps what the script's Python code writes outside the copy."""
+
+    @property
+    def traces(self) -> Path:
+        return self.scratch / "traces"
+
+    @property
+    def cwd(self) -> Path:
+        """Return the folder in the copy where the script starts."""
+        return self.sources.copy / self.program.cwd.relative_to(self.program.folder)
+
+    @property
+    def script(self) -> Path | None:
+        """Return the Python file in the copy that runs, or None for a module from elsewhere."""
+        if self.sources.notebook_script:
+            return self.sources.notebook_script.path
+        if self.program.script is None:
+            return None
+        return self.sources.copy / self.program.script.relative_to(self.program.folder)
+
+    def command(self, python: str, arguments: Sequence[str]) -> list[str]:
+        """Return the command that starts the script, with its arguments pointed at the copy."""
+        if self.program.module:
+            command = [python, "-m", self.program.module]
+        else:
+            command = [python, str(self.script)]
+        for argument in arguments:
+            command.append(_point_at_copy(argument, self.sources))
+        return command
+
+    def import_path(self) -> list[str]:
+        """Return the script's package root and the user's PYTHONPATH, pointed at the copy."""
+        entries = [self.program.import_root, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        folders = []
+        for entry in entries:
+            if entry:
+                folders.append(_point_at_copy(str(Path(entry).resolve()), self.sources))
+        return folders
+
+    def recorder_settings(self) -> Settings:
+        """Return what the recorder must know of the folders, and of the script's source."""
+        hints = read_source_hints(self._source_files())
+        return Settings(
+            folder=str(self.program.folder),
+            copy=f"{self.sources.copy}{os.sep}",
+            tmp=str(self.tmp),
+            **hints._asdict(),
+        )
+
+    def _source_files(self) -> list[Path]:
+        """List the script, and then the Python files in and under its folder, the nearest first."""
+        if self.script is None:
+            return _nearest_python_files(self.sources.copy)
+        return [self.script, *_nearest_python_files(self.script.parent)]
+
+
+@contextmanager
+def staged(
+    program: UserProgram, contents: Mapping[Path, bytes], megabytes: float
+) -> Iterator[Stage]:
+    """Copy a program's folder for the length of a `with` block, with `contents` in some files."""
+    folder = program.folder
+    # The path of a socket in the script's temporary folder may have only about 100 characters.
+    short_parent = "/tmp" if os.access("/tmp", os.W_OK) else None
+    with _temporary_folder(None) as scratch, _temporary_folder(short_parent) as tmp:
+        copy = scratch / "copy"
+        left_out = copy_folder(folder, program.script, copy, megabytes, program.needs)
+        for file, content in contents.items():
+            (copy / file.relative_to(folder)).write_bytes(content)
+
+        sources = Sources(copy, folder, _name_for_user(folder), script=program.script)
+        if program.script and not (copy / program.script.relative_to(folder)).exists():
+            raise InputError(f"{program.script} could not be read. Check its permissions.")
+        if program.script and program.is_notebook:
+            notebook_script = _write_notebook_script(program.script, sources)
+            sources = replace(sources, notebook_script=notebook_script)
+        overlay = Overlay(str(folder), str(copy), str(scratch), str(tmp))
+        yield Stage(program, scratch, tmp, sources, left_out, overlay)
+
+
+@contextmanager
+def _temporary_folder(parent: str | None) -> Iterator[Path]:
+    """Make a folder under `parent`, or in the usual place, and delete it after the block."""
+    with tempfile.TemporaryDirectory(
+        prefix="upslope-", dir=parent, ignore_cleanup_errors=True
+    ) as folder:
+        yield Path(folder).resolve()
+
+
+def _name_for_user(folder: Path) -> Path:
+    """Name a folder relative to the working directory if one holds the other, or else in full."""
+    here = Path.cwd().resolve()
+    if folder.is_relative_to(here) or here.is_relative_to(folder):
+        return Path(os.path.relpath(folder))
+    return folder
+
+
+def _write_notebook_script(users_notebook: Path, sources: Sources) -> NotebookScript:
+    """Write the copy of a notebook out as a script, which goes beside it."""
+    name = users_notebook.relative_to(sources.folder)
+    notebook = read_notebook(
+        sources.copy / name, users_notebook, relocate=lambda path: _point_at_copy(path, sources)
+    )
+    script = sources.copy / f"{name}.py"
+    script.write_text(notebook.code, encoding="utf-8", errors="replace")
+    return NotebookScript(script, notebook, str(sources.shown_as / name))
+
+
+def _point_at_copy(text: str, sources: Sources) -> str:
+    """Replace the full path of the user's folder by the copy's, as in `--data=/home/me/project/x`.
+
+    The path must stand at the start of the text, or after `=`, `:`, a comma or a space.
+    """
+    pattern = rf"(?<![^=:,\s]){re.escape(str(sources.folder))}(?=/|$)"
+    return re.sub(pattern, lambda _: str(sources.copy), text)  # As text, backslashes would escape.
+
+
+def _nearest_python_files(folder: Path) -> list[Path]:
+    files = sorted(folder.rglob("*.py"), key=lambda file: len(file.parts))
+    return files[:_MAX_NEIGHBOURS]

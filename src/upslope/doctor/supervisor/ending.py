@@ -1,0 +1,47 @@
+"""How a run of the script ended, and whether its output tells of a crash."""
+
+import re
+from dataclasses import dataclass
+
+CRASH_MARK = "upslope doctor: an exception was not caught"
+"""The recorder prints this before the traceback of an exception that ends the script. A traceback
+alone may be one that the script has handled."""
+_WORKER_HEADING = re.compile(r"(Process|Exception in thread) .{1,200}:\n")
+"""Python prints this above the traceback of a worker process or a thread."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The end of one run, with the last part of what the script printed."""
+
+    status: int | None
+    """The script's exit status, or None if it was stopped."""
+    note: str | None
+    """Why it was stopped before it had shown enough."""
+    stdout: str
+    stderr: str
+
+    @property
+    def crashed(self) -> bool:
+        """Tell whether the script failed, or one of its workers, which the status may not show."""
+        return bool(self.status) or tells_of_a_crash(self.stderr)
+
+    @property
+    def last_error(self) -> str | None:
+        """Return the last traceback, or stderr if it has none, or None if nothing crashed."""
+        if not self.crashed:
+            return None
+        after_mark = self.stderr.rpartition(CRASH_MARK)[2]
+        _, heading, traceback = after_mark.rpartition("Traceback (most recent call last)")
+        return heading + traceback
+
+
+def tells_of_a_crash(stderr: str) -> bool:
+    """Tell whether an exception ended the script, or one of its workers or threads."""
+    if CRASH_MARK in stderr:
+        return True
+    return has_traceback(stderr) and _WORKER_HEADING.search(stderr) is not None
+
+
+def has_traceback(text: str) -> bool:
+    return "Traceback (most" in text

@@ -1,0 +1,192 @@
+"""Reads a script's source before it runs, for what the recorder and the budget need to know.
+
+Calls are followed by name alone: `agent.learn()` is taken to call any function named `learn`.
+"""
+
+import ast
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from upslope.doctor.syntax import callee, parsed
+
+_MAX_PLACES = 150
+"""The most gates, and the most plays, that are listed. They reach the recorder in an environment
+variable, whose size is limited."""
+_OLD_STEP_VALUES = 4
+_NEW_STEP_VALUES = 5
+"""How many values `step` returns in the old `gym`, and in Gymnasium."""
+
+
+class LearningGate(NamedTuple):
+    """An `if` that decides whether the script learns, such as `if step > warm_up:`."""
+
+    file: str
+    line: int
+    opens_when: bool
+    """The outcome of its test that leads to a backward pass."""
+
+
+class PlayingCall(NamedTuple):
+    """A call that may lead to an env step."""
+
+    file: str
+    first_line: int
+    last_line: int
+    function: str
+    """The name of the function that it stands in, or "<module>"."""
+    reachable_until: int
+    """The last line of that function from which the call can still be reached. That is the end of
+    the outermost loop around it, or else its own last line."""
+
+
+class SourceHints(NamedTuple):
+    """What the source shows. The recorder gets each field as a setting of the same name."""
+
+    imports_gym: bool
+    four_values: bool
+    """Whether it expects the four values of the old `gym`'s `step`."""
+    differentiates: bool
+    """Whether it calls `backward` or `grad` anywhere."""
+    gates: list[LearningGate]
+    plays: list[PlayingCall]
+
+
+def read_source_hints(files: Iterable[Path]) -> SourceHints:
+    """Read a script's files. The first that unpacks a step decides how many values it has."""
+    trees = {str(file): parsed(file) for file in files}
+    packages = set()
+    differentiates = False
+    step_value_counts: set[int] = set()
+    for tree in trees.values():
+        counts_in_file = set()
+        for node in ast.walk(tree):
+            match node:
+                case ast.Import(names=aliases):
+                    for alias in aliases:
+                        packages.add(alias.name.partition(".")[0])
+                case ast.ImportFrom(module=str(module)):
+                    packages.add(module.partition(".")[0])
+                case ast.Call(func=ast.Attribute(attr="backward" | "grad") | ast.Name(id="grad")):
+                    differentiates = True
+                case ast.Assign(
+                    targets=[ast.Tuple(elts=values)],
+                    value=ast.Call(func=ast.Attribute(attr="step")),
+                ):
+                    counts_in_file.add(len(values))
+        if not step_value_counts:
+            step_value_counts = counts_in_file & {_OLD_STEP_VALUES, _NEW_STEP_VALUES}
+
+    return SourceHints(
+        imports_gym="gym" in packages,
+        # A script that was moved to five values often keeps four in code that no longer runs.
+        four_values=_NEW_STEP_VALUES not in step_value_counts,
+        differentiates=differentiates,
+        gates=list(islice(_find_gates(trees), _MAX_PLACES)),
+        plays=list(islice(_find_playing_calls(trees), _MAX_PLACES)),
+    )
+
+
+class _Routes:
+    """Knows which calls may lead to a goal, which is a kind of call, through other functions."""
+
+    def __init__(self, trees: Iterable[ast.Module], is_goal: Callable[[ast.Call], bool]) -> None:
+        self._is_goal = is_goal
+        self._functions_that_lead: set[str] = set()
+        calls_by_function: dict[str, list[ast.Call]] = {}
+        for tree in trees:
+            for node in ast.walk(tree):
+                if isinstance(node, ast.FunctionDef):
+                    calls_by_function.setdefault(node.name, []).extend(_calls_in([node]))
+
+        # Each function that is added may bring in its callers, so go round until none is.
+        has_grown = True
+        while has_grown:
+            has_grown = False
+            for name, calls in calls_by_function.items():
+                if name not in self._functions_that_lead and self.any_leads(calls):
+                    self._functions_that_lead.add(name)
+                    has_grown = True
+
+    def leads(self, call: ast.Call) -> bool:
+        """Tell whether a call is the goal, or may lead to it."""
+        if self._is_goal(call):
+            return True
+        # An agent may have a `step` or a `reset` of its own, which these calls do not mean.
+        if _steps_an_env(call) or _steps_an_optimizer(call) or callee(call) == "reset":
+            return False
+        return callee(call) in self._functions_that_lead
+
+    def any_leads(self, calls: list[ast.Call]) -> bool:
+        return any(self.leads(call) for call in calls)
+
+
+def _find_gates(trees: dict[str, ast.Module]) -> Iterator[LearningGate]:
+    """Find each `if` of which one outcome may lead to a backward pass, while the other cannot."""
+    to_backward = _Routes(trees.values(), lambda call: callee(call) == "backward")
+    for file, tree in trees.items():
+        for block in _blocks_in(tree):
+            for index, statement in enumerate(block):
+                if not isinstance(statement, ast.If):
+                    continue
+                only_if_false = list(statement.orelse)
+                if isinstance(statement.body[-1], ast.Return | ast.Continue):
+                    only_if_false += block[index + 1 :]
+                learns_if_true = to_backward.any_leads(_calls_in(statement.body))
+                learns_if_false = to_backward.any_leads(_calls_in(only_if_false))
+                if learns_if_true != learns_if_false:
+                    yield LearningGate(file, statement.lineno, opens_when=learns_if_true)
+
+
+def _find_playing_calls(trees: dict[str, ast.Module]) -> Iterator[PlayingCall]:
+    """Find the calls that may lead to an env step, the least deeply nested of each file first."""
+    to_env_step = _Routes(trees.values(), _plays_an_env)
+    for file, tree in trees.items():
+        # Each node waits with its function's name, and the end of its outermost loop there, or 0.
+        waiting: deque[tuple[ast.AST, str, int]] = deque([(tree, "<module>", 0)])
+        while waiting:
+            node, function, loop_end = waiting.popleft()
+            last_line = getattr(node, "end_lineno", 0)
+            if isinstance(node, ast.FunctionDef):
+                function = node.name
+                loop_end = 0
+            elif isinstance(node, ast.For | ast.While) and not loop_end:
+                loop_end = last_line
+            elif isinstance(node, ast.Call) and to_env_step.leads(node):
+                yield PlayingCall(file, node.lineno, last_line, function, loop_end or last_line)
+            for child in ast.iter_child_nodes(node):
+                waiting.append((child, function, loop_end))
+
+
+def _plays_an_env(call: ast.Call) -> bool:
+    # These only tell the recorder whether to wait, so a library's `evaluate_policy` counts too.
+    return _steps_an_env(call) or callee(call) == "evaluate_policy"
+
+
+def _steps_an_env(call: ast.Call) -> bool:
+    return callee(call) == "step" and len(call.args) == 1
+
+
+def _steps_an_optimizer(call: ast.Call) -> bool:
+    return callee(call) == "step" and not call.args
+
+
+def _blocks_in(tree: ast.Module) -> Iterator[list[ast.stmt]]:
+    """Yield each list of statements that is a body or an `else`, at any depth."""
+    for node in ast.walk(tree):
+        for field in "body", "orelse":
+            block = getattr(node, field, None)
+            if isinstance(block, list):  # The body of a lambda is one expression.
+                yield block
+
+
+def _calls_in(statements: Sequence[ast.stmt]) -> list[ast.Call]:
+    """List the calls in some statements, at any depth."""
+    calls = []
+    for statement in statements:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Call):
+                calls.append(node)
+    return calls
