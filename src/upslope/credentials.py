@@ -94,7 +94,7 @@ def _redacted(value: Any, name: str) -> Any:
             items.append(_redacted(item, inner_name))
             # A flag or a header names the next item, as in ["--password", "..."].
             names_next = isinstance(item, str) and "-" in item and len(item) < _LONGEST_NAME
-            names_next = names_next or item == "Authorization"
+            names_next = names_next or (isinstance(item, str) and item == "Authorization")
             is_free = not _ALWAYS_SECRET.search(name)
             inner_name = _snake_case(item).lstrip("_") if names_next and is_free else name
         is_same = all(item is given for item, given in zip(items, value, strict=True))

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 from folders import contents, outcome, until
 
@@ -150,3 +151,8 @@ def test_a_secret_that_an_earlier_release_stored_stays_out_of_the_page(command):
     assert leaks("run") == [settings]
     assert command("resume", "run", "--steps=2048")[0] == 0
     assert leaks("run") == []
+
+
+def test_an_option_may_be_a_list_of_arrays():
+    prices = [np.arange(3.0), np.arange(4.0)]
+    assert redacted({"prices": prices})["prices"] is prices
