@@ -27,17 +27,41 @@ class DropUnsupported(gymnasium.ObservationWrapper[Any, Any, Any]):
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
-        whole = modern_space(env.observation_space)
-        self._paths = _supported_paths(whole)
-        self.observation_space = _pruned(whole)
+        full_space = modern_space(env.observation_space)
+        self._paths = _supported_paths(full_space)
+        self.observation_space = _without_unsupported(full_space)
 
     def observation(self, observation: Any) -> Any:
-        return nest(self.observation_space, (at(observation, path) for path in self._paths))
+        """Pick out the supported parts, and nest them as the reduced space does."""
+        supported_parts = (at(observation, path) for path in self._paths)
+        return nest(self.observation_space, supported_parts)
+
+
+def _supported_paths(space: Space[Any]) -> list[Path]:
+    """List the keys that lead to each innermost space that a policy can read."""
+    return [path for path, leaf in leaves_of(space, "observation") if is_supported(leaf)]
+
+
+def _without_unsupported(space: Space[Any]) -> Space[Any]:
+    """Return the space with only those of its parts that hold something a policy can read.
+
+    A space that has no such part is returned as it is.
+    """
+    kept_children = {}
+    for key, child in children_of(space).items():
+        if _supported_paths(child):
+            kept_children[key] = _without_unsupported(child)
+    if not kept_children:
+        return space
+    return with_children(space, kept_children)
 
 
 class EpisodeTotals(OldGymWrapper):
-    """Adds to `info` the sum and the mean of each of its numbers over the episode so far, as
-    `episode_sum/KEY` and `episode_mean/KEY`. A step without the key, or with NaN, is left out."""
+    """Adds to `info` the sum and the mean of each of its numbers over the episode so far.
+
+    They appear as `episode_sum/KEY` and `episode_mean/KEY`. A step without the key, or with NaN, is
+    left out.
+    """
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
@@ -45,25 +69,21 @@ class EpisodeTotals(OldGymWrapper):
         self._counts: dict[str, int] = {}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self._sums, self._counts = {}, {}
+        self._sums = {}
+        self._counts = {}
         return super().reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
-        *result, info = super().step(action)
-        sums, counts, info = self._sums, self._counts, read_info(info)
+        """Step the env, and add the totals so far to its `info`.
+
+        Every step gets them, since a time limit around this wrapper may end the episode at any.
+        """
+        observation, reward, terminated, truncated, info = super().step(action)
+        info = read_info(info)
         for key, value in numbers_in(info).items():
             if not math.isnan(value):
-                sums[key], counts[key] = sums.get(key, 0.0) + value, counts.get(key, 0) + 1
-        # At every step, since a time limit around this wrapper may end the episode at any.
-        means = {key: total / counts[key] for key, total in sums.items()}
-        return *result, {**info, SUM: dict(sums), MEAN: means}
-
-
-def _supported_paths(space: Space[Any]) -> list[Path]:
-    return [path for path, leaf in leaves_of(space, "observation") if is_supported(leaf)]
-
-
-def _pruned(space: Space[Any]) -> Space[Any]:
-    children = children_of(space).items()
-    kept = {key: _pruned(child) for key, child in children if _supported_paths(child)}
-    return with_children(space, kept) if kept else space
+                self._sums[key] = self._sums.get(key, 0.0) + value
+                self._counts[key] = self._counts.get(key, 0) + 1
+        means = {key: total / self._counts[key] for key, total in self._sums.items()}
+        info = {**info, SUM: dict(self._sums), MEAN: means}
+        return observation, reward, terminated, truncated, info

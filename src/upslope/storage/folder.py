@@ -1,4 +1,11 @@
-"""The run folder: creating it, locking it, and following it if it moves."""
+"""The run folder: finding and reading one, creating it, locking it, and following it if it moves.
+
+A new folder first holds only the *request*: the settings that the user gave, so that a run killed
+while it starts can be resumed. Once they have been checked against the env, the run is *settled*:
+`settings.toml`, with every setting resolved, takes the request's place.
+
+A folder's `name` is its path as the user gave it, for messages. Its `path` is absolute.
+"""
 
 import itertools
 import os
@@ -34,53 +41,58 @@ CHECKPOINTS = "checkpoints"
 STATUS = "status.json"
 REPORT = "report.html"
 BASELINES = "baselines.json"
+LOCK = ".lock"
+HOLDER = ".holder"
+"""Names the process that has the lock. On Windows, nobody else could read that from `LOCK`."""
 
-_TRAINED = (METRICS, POLICY, BEST, CHECKPOINTS)
+_TRAINING_OUTPUTS = (METRICS, POLICY, BEST, CHECKPOINTS)
 
-_PAGE_TITLE = " · Upslope</title>".encode()
+_PAGE_TITLE_ENDING = " · Upslope</title>".encode()
 _PAGE_HEAD_BYTES = 8192
-
-_RELEASE_SECONDS = 3.0
+_LONGEST_FOLDER_TITLE = 100
+_RESUME_PATIENCE_SECONDS = 3.0
 """`resume` waits this long for a process that has just been stopped to save and leave."""
 
 T = TypeVar("T")
 
 
 class RunFolder:
-    """It holds the folder's lock until `stack` closes, and follows the folder if that is moved."""
+    """The folder of a run in progress. It stays locked until `stack` closes, even if it moves."""
 
     def __init__(
         self, name: Path, config: RunConfig, stack: ExitStack, patience: float = 0
     ) -> None:
-        self.config, self._stack = config, stack
+        self.config = config
         self.step: int | None = None
-        """Of the newest checkpoint, once this process has begun to train."""
+        """The step of the newest checkpoint, once this process has begun to train."""
         self.fingerprints: dict[str, str] = {}
-        """Of the code that the run has been trained on, for `settle`."""
-        self._hold(name, patience)
+        """The fingerprints of the code that the run has been trained on, which `settle` records."""
+        self._stack = stack
+        self._folder = self._lock(name, patience)
 
     @property
     def path(self) -> Path:
-        """Absolute. It raises `FolderGoneError` if there is no such folder any more."""
+        """The absolute path at this moment. Raises `FolderGoneError` if the folder is gone."""
         return self._folder.path
 
     @property
     def name(self) -> Path:
-        """For messages and results."""
+        """What messages and results call the folder."""
         return self._folder.name
 
     def write(self, action: Callable[[Path], T]) -> T:
-        """Call `action` with the folder's path, and again if the folder moves from under it."""
+        """Call `action` with the folder's path, and again if it fails because the folder moved."""
         while True:
             path = self.path
             try:
                 return action(path)
             except (Error, OSError):
-                if self.path == path:
+                has_moved = self.path != path
+                if not has_moved:
                     raise
 
     def settle(self, config: RunConfig) -> None:
-        """Record the settings that the run will use."""
+        """Record the settings that the run will use, in place of its request."""
         text = config_text(config, fingerprints=self.fingerprints)
         self.write(lambda path: replace_file(path / SETTINGS, text.encode()))
         delete_file(self.path / REQUEST)
@@ -88,55 +100,75 @@ class RunFolder:
         remember_code(config)
 
     def require_contents(self) -> None:
-        """A folder that has been emptied is as good as deleted."""
-        if not any((self.path / name).exists() for name in (SETTINGS, METRICS)):
+        """Raise `FolderGoneError` if the folder has been emptied, which is as good as deleted."""
+        if not _has_any(self.path, SETTINGS, METRICS):
             raise self._folder.gone()
 
     def replace(self) -> None:
-        """Take a new folder beside the one that is gone, whose name another run may want."""
+        """Go on in a new folder beside the one that is gone, whose name another run may want."""
         lost = absolute(self.name)
         rescued = self._stack.enter_context(fresh_folder(lost.parent, f"{lost.name}-rescued"))
-        self._hold(shown(rescued), 0)
+        self._folder = self._lock(shown(rescued), patience=0)
         self.step = None
         self.settle(self.config)
 
     def set_aside(self, names: Sequence[str]) -> Path:
         """Copy these files into a new folder inside this one, and return that folder's name."""
-        with fresh_folder(self.path, "before-resume") as aside:
+        with fresh_folder(self.path, "before-resume") as backup:
             for name in names:
-                if (self.path / name).exists():
-                    with writing(aside / name):
-                        replace_file(aside / name, (self.path / name).read_bytes())
-        return self.name / aside.name
+                original = self.path / name
+                if original.exists():
+                    with writing(backup / name):
+                        replace_file(backup / name, original.read_bytes())
+        return self.name / backup.name
 
     def resume_command(self) -> str:
-        unnamed = {"env": self.config.env is None, "network": self.config.network == UNNAMED}
-        unnamed["env_options"] = bool(unnamed_options(self.config))
-        unnamed["wrappers"] = UNNAMED in self.config.wrappers
-        flags = secret_flags(self.config.env_options)
-        if not any(unnamed.values()):
-            return command_line("upslope", "resume", self.name, *flags)
-        unnamed["env_options"] |= bool(flags)
-        objects = [name for name in unnamed if unnamed[name]]
-        return f"upslope.resume({str(self.name)!r}, {'=..., '.join(objects)}=...)"
+        """Write the command that goes on with this run.
 
-    def _hold(self, name: Path, patience: float) -> None:
-        with _claiming(name):
-            self._folder = self._stack.enter_context(locked(name, patience))
+        If the run was given Python objects that its settings cannot name, that is a Python call.
+        """
+        flags = secret_flags(self.config.env_options)
+        lacks_env = self.config.env is None
+        lacks_network = self.config.network == UNNAMED
+        lacks_options = bool(unnamed_options(self.config))
+        lacks_wrappers = UNNAMED in self.config.wrappers
+        if not (lacks_env or lacks_network or lacks_options or lacks_wrappers):
+            return command_line("upslope", "resume", self.name, *flags)
+
+        arguments = [repr(str(self.name))]
+        if lacks_env:
+            arguments.append("env=...")
+        if lacks_network:
+            arguments.append("network=...")
+        if lacks_options or flags:
+            arguments.append("env_options=...")
+        if lacks_wrappers:
+            arguments.append("wrappers=...")
+        return f"upslope.resume({', '.join(arguments)})"
+
+    def _lock(self, name: Path, patience: float) -> FollowedFolder:
+        with _refusing_unwritable(name):
+            return self._stack.enter_context(locked(name, patience))
+
+
+# Opening a folder to train in.
 
 
 @contextmanager
 def new_folder(name: Path, config: RunConfig) -> Iterator[RunFolder]:
-    """The request is noted at once, so that a run killed while it loads can be resumed too. If the
-    run is then refused, the folder is left as it was found."""
+    """Create and lock the folder of a new run, and write its request at once.
+
+    If the block fails before the run is settled, the folder is left as it was found.
+    """
     path = absolute(name)
-    with _claiming(name):
-        made = _missing(path)
+    with _refusing_unwritable(name):
+        created_folders = _missing_folders(path)
         path.mkdir(parents=True, exist_ok=True)
-        if not _has_any(path, SETTINGS, *_TRAINED):
-            _require_no_namesakes(name, path)
-    with _held(name, config) as folder:
-        if _has_any(path, SETTINGS, *_TRAINED):
+        if not _has_begun(path):
+            _require_no_clashing_files(name, path)
+
+    with _open_run(name, config) as folder:
+        if _has_begun(path):
             raise InputError(
                 f"{name} already holds a run. Name another folder, or go on with it: "
                 f"{command_line('upslope', 'resume', name)}"
@@ -147,197 +179,130 @@ def new_folder(name: Path, config: RunConfig) -> Iterator[RunFolder]:
             yield folder
         except Exception:
             with suppress(FolderGoneError):
-                _withdraw(folder.path, made)
+                _withdraw_request(folder.path, created_folders)
             raise
-
-
-def _require_no_namesakes(name: Path, path: Path) -> None:
-    """Refuse a folder in which a run would replace a file of the user's own."""
-    taken = [file for file in (STATUS, REPORT, BASELINES) if (path / file).is_file()]
-    if (path / REQUEST).exists():
-        try:
-            is_request = "upslope" in read_versions(path / REQUEST)
-        except InputError:
-            is_request = False
-        if not is_request:
-            taken.append(REQUEST)
-    if taken:
-        raise InputError(
-            f"{name} already has {' and '.join(taken)}, which the run would replace. Name another "
-            "folder, such as a new one inside it."
-        )
 
 
 @contextmanager
 def requested(name: Path, config: RunConfig) -> Iterator[None]:
-    """Create the folder and its request, and leave it unlocked for a child process."""
-    with _claiming(name):
-        made = _missing(path := absolute(name))
+    """Create a folder with its request, and leave it unlocked for a child process to train in.
+
+    If the block raises `InputError` before the run is settled, the folder is left as it was found.
+    """
+    with _refusing_unwritable(name):
+        path = absolute(name)
+        created_folders = _missing_folders(path)
     with new_folder(name, config):
         pass
     try:
         yield
     except InputError:
-        _withdraw(path, made)
+        _withdraw_request(path, created_folders)
         raise
 
 
 @contextmanager
 def old_folder(name: Path) -> Iterator[RunFolder]:
-    with _held(name, read_run_config(name), _RELEASE_SECONDS) as folder:
+    """Lock the folder of an existing run, to resume it."""
+    with _open_run(name, read_run_config(name), _RESUME_PATIENCE_SECONDS) as folder:
         folder.config = read_run_config(name)  # It may have changed during the wait for the lock.
         yield folder
 
 
-def holds_run(path: Path) -> bool:
-    return any(os.path.exists(path / name) for name in (SETTINGS, REQUEST))  # noqa: PTH110  It never raises.
-
-
-def is_record_of_a_run(file: Path) -> bool:
-    """Tell a run's `settings.toml` from a config file that someone wrote."""
-    return file.name in (SETTINGS, REQUEST) and _has_any(file.parent, *_TRAINED)
-
-
-def require_own_page(page: Path) -> None:
-    """Refuse to replace a file that Upslope did not write, unless the user has named it."""
-    with suppress(OSError), absolute(page).open("rb") as file:
-        if _PAGE_TITLE not in file.read(_PAGE_HEAD_BYTES):
-            raise InputError(
-                f"{page} is not a page of Upslope's, and would be replaced. Move it, or give "
-                "another --out."
-            )
-
-
-def runs_in(path: Path) -> list[Path]:
-    """The run folder itself; or else those in it, and in its folders of seeds."""
-    inside = [*path.glob("*"), *path.glob("*/seed-*")]
-    runs = [path] if holds_run(path) else sorted(filter(holds_run, inside), key=_natural)
-    if not runs:
-        raise InputError(f"There is no run in {path}. Give a folder that holds {SETTINGS}.")
-    return runs
-
-
-def settings_file(path: Path) -> Path:
-    return path / (SETTINGS if (path / SETTINGS).exists() else REQUEST)
-
-
-def read_run_config(path: Path) -> RunConfig:
-    if not holds_run(path):
-        raise InputError(f"There is no run in {path}. Give a folder that holds {SETTINGS}.")
-    flat = read_config(file := settings_file(path))
-    if "algorithm" not in flat:
-        raise InputError(f'{file} names no algorithm. Add a line such as algorithm = "ppo".')
-    try:
-        return RunConfig.from_flat(flat)
-    except InputError as error:
-        raise InputError(f"In {file}: {error}") from None
-
-
-def require_trusted_run(
-    path: Path, env: str | None = None, wrappers: Sequence[str] = (), network: str | None = None
-) -> None:
-    """Refuse to import these names on a folder's word alone. Leave out those that the user gave."""
-    wanted = code_named(env, wrappers, network)
-    if not wanted:
-        return
-    settings = None
-    with suppress(InputError):
-        config = read_run_config(path)
-        if set(wanted) <= set(code_named(config.env, config.wrappers, config.network)):
-            settings = absolute(path) / SETTINGS
-    require_trust(path, wanted, settings)
-
-
 @contextmanager
 def fresh_folder(parent: Path, title: str) -> Iterator[Path]:
-    """Make `parent/title-N` for the lowest free N. Commands started together get one each. What
-    stays empty is removed again."""
-    stem = re.sub(r"[^\w.]+", "-", title)[:100]
-    with _claiming(parent):
-        path = absolute(parent)
-        made = [] if path.exists() else [path]
+    """Make `parent/title-N` for the lowest free N, and remove it afterwards if it is still empty.
+
+    Commands that start together get one folder each.
+    """
+    stem = re.sub(r"[^\w.]+", "-", title)[:_LONGEST_FOLDER_TITLE]
+    with _refusing_unwritable(parent):
+        parent_path = absolute(parent)
+        is_parent_new = not parent_path.exists()
         for number in itertools.count(1):
-            path.mkdir(parents=True, exist_ok=True)
+            # Each time, because another command may have removed the parent while it was empty.
+            parent_path.mkdir(parents=True, exist_ok=True)
+            folder = parent_path / f"{stem}-{number}"
             with suppress(FileExistsError):
-                (folder := path / f"{stem}-{number}").mkdir()
+                folder.mkdir()
                 break
     try:
         yield parent / folder.name
     finally:
-        with suppress(OSError):
-            for empty in folder, *made:
-                empty.rmdir()
-
-
-def policy_file(path: Path) -> Path:
-    """The policy file that a run folder holds, or the file itself."""
-    file = path / POLICY if path.is_dir() else path
-    if not file.exists():
-        inside = min(path.glob(f"*/{POLICY}"), default=None)
-        example = f", such as {inside.parent}" if inside else ""
-        raise InputError(
-            f"There is no policy at {file}. Give a run folder or a policy file{example}."
-        )
-    return file
-
-
-def _has_any(path: Path, *files: str) -> bool:
-    return any((path / file).exists() for file in files)
-
-
-def _missing(path: Path) -> list[Path]:
-    return [folder for folder in (path, *path.parents) if not folder.exists()]
-
-
-def _withdraw(path: Path, made: list[Path]) -> None:
-    """Remove the request and any empty folders, if the run never started."""
-    if not (path / SETTINGS).exists():
-        with suppress(OSError):
-            for name in REQUEST, LOCK, HOLDER:
-                (path / name).unlink(missing_ok=True)
-            for empty in made:
-                empty.rmdir()
-
-
-def _natural(path: Path) -> str:
-    """seed-9 comes before seed-10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
+        with suppress(OSError):  # A folder that is not empty stays.
+            folder.rmdir()
+            if is_parent_new:
+                parent_path.rmdir()
 
 
 @contextmanager
-def _held(name: Path, config: RunConfig, patience: float = 0) -> Iterator[RunFolder]:
-    """If the run is stopped, it says how to go on."""
+def _open_run(name: Path, config: RunConfig, patience: float = 0) -> Iterator[RunFolder]:
+    """Lock a run's folder. If the run is interrupted, or fails once saved, log how to go on."""
     with ExitStack() as stack:
         folder = RunFolder(name, config, stack, patience)
         try:
             yield folder
         except BaseException as error:
-            stopped = folder.step is not None or not isinstance(error, Exception)
-            if stopped and holds_run(absolute(folder.name)):
-                saved = "" if folder.step is None else f"The run is saved at step {folder.step:,}. "
-                command = folder.resume_command()
-                log.warning("%sTo go on: %s", saved, command)
+            is_saved = folder.step is not None
+            is_interrupted = not isinstance(error, Exception)
+            if (is_saved or is_interrupted) and holds_run(absolute(folder.name)):
+                saved_at = f"The run is saved at step {folder.step:,}. " if is_saved else ""
+                log.warning("%sTo go on: %s", saved_at, folder.resume_command())
             raise
 
 
+def _require_no_clashing_files(name: Path, path: Path) -> None:
+    """Refuse a folder in which a new run would replace a file of the user's own."""
+    clashing = [file for file in (STATUS, REPORT, BASELINES) if (path / file).is_file()]
+    if (path / REQUEST).exists() and not _is_written_by_upslope(path / REQUEST):
+        clashing.append(REQUEST)
+    if clashing:
+        raise InputError(
+            f"{name} already has {' and '.join(clashing)}, which the run would replace. Name "
+            "another folder, such as a new one inside it."
+        )
+
+
+def _is_written_by_upslope(config_file: Path) -> bool:
+    try:
+        return "upslope" in read_versions(config_file)
+    except InputError:
+        return False
+
+
+def _missing_folders(path: Path) -> list[Path]:
+    """List the folders that making this one would create, from the innermost outwards."""
+    return [folder for folder in (path, *path.parents) if not folder.exists()]
+
+
+def _withdraw_request(path: Path, created_folders: list[Path]) -> None:
+    """Remove the request, the lock and the folders made for them, unless the run is settled."""
+    if (path / SETTINGS).exists():
+        return
+    with suppress(OSError):
+        for name in REQUEST, LOCK, HOLDER:
+            (path / name).unlink(missing_ok=True)
+        for folder in created_folders:
+            folder.rmdir()
+
+
 @contextmanager
-def _claiming(folder: Path) -> Iterator[None]:
+def _refusing_unwritable(name: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into an `InputError` that asks for another folder."""
     try:
         yield
     except OSError as error:
         raise InputError(
-            f"A run cannot be written to {folder}: {error.strerror}. Name another folder."
+            f"A run cannot be written to {name}: {error.strerror}. Name another folder."
         ) from error
-
-
-LOCK = ".lock"
-HOLDER = ".holder"
-"""Names the process that has the lock. On Windows, nobody else could read that from `LOCK`."""
 
 
 @contextmanager
 def locked(name: Path, patience: float = 0) -> Iterator[FollowedFolder]:
-    """Waits for `patience` seconds. The system drops a lock however its process ends."""
+    """Hold a folder's lock. Raises `InputError` if it is still taken after `patience` seconds.
+
+    The system drops a lock however its process ends, so a crash leaves no stale one.
+    """
     from filelock import FileLock, Timeout  # Too slow an import for `--help`.
 
     with closing(FollowedFolder(name)) as folder:
@@ -345,10 +310,7 @@ def locked(name: Path, patience: float = 0) -> Iterator[FollowedFolder]:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(
-                f"{name} is in use by another process{_holder(folder.path)}. Stop that one, or "
-                "let it finish."
-            ) from None
+            raise _in_use_error(name, folder.path) from None
         try:
             with suppress(OSError):
                 (folder.path / HOLDER).write_text(f"pid {os.getpid()} on {socket.gethostname()}")
@@ -359,8 +321,123 @@ def locked(name: Path, patience: float = 0) -> Iterator[FollowedFolder]:
             lock.release()
 
 
-def _holder(folder: Path) -> str:
+def _in_use_error(name: Path, path: Path) -> InputError:
+    """Return the error for a folder that is locked, which names the process if that is known."""
+    process = "another process"
     with suppress(OSError, ValueError):
-        if text := (folder / HOLDER).read_text():
-            return f" ({text:.300})"
-    return ""
+        holder = (path / HOLDER).read_text()
+        if holder:
+            process += f" ({holder:.300})"
+    return InputError(f"{name} is in use by {process}. Stop that one, or let it finish.")
+
+
+# Finding and reading runs, which needs no lock.
+
+
+def holds_run(path: Path) -> bool:
+    """Say whether a folder has a run's settings or request. One that cannot be read has neither."""
+    # `Path.exists` would raise an error for such a folder.
+    return any(os.path.exists(path / name) for name in (SETTINGS, REQUEST))  # noqa: PTH110
+
+
+def runs_in(path: Path) -> list[Path]:
+    """List the runs that a path stands for: itself, or else those in it and in its `*/seed-N`."""
+    if holds_run(path):
+        return [path]
+    candidates = [*path.glob("*"), *path.glob("*/seed-*")]
+    runs = [folder for folder in candidates if holds_run(folder)]
+    if not runs:
+        raise _no_run_error(path)
+    return sorted(runs, key=_with_padded_numbers)
+
+
+def settings_file(path: Path) -> Path:
+    """Return the file that has a run's settings, which is its request until it is settled."""
+    if (path / SETTINGS).exists():
+        return path / SETTINGS
+    return path / REQUEST
+
+
+def read_run_config(path: Path) -> RunConfig:
+    """Read and validate the settings in a run folder. Raises `InputError` if it has none."""
+    if not holds_run(path):
+        raise _no_run_error(path)
+    file = settings_file(path)
+    settings = read_config(file)
+    if "algorithm" not in settings:
+        raise InputError(f'{file} names no algorithm. Add a line such as algorithm = "ppo".')
+    try:
+        return RunConfig.from_flat(settings)
+    except InputError as error:
+        raise InputError(f"In {file}: {error}") from None
+
+
+def policy_file(path: Path) -> Path:
+    """Return the policy file in a run folder. A path that is already a file is returned as is."""
+    file = path / POLICY if path.is_dir() else path
+    if file.exists():
+        return file
+    advice = "Give a run folder or a policy file"
+    nested_policy = min(path.glob(f"*/{POLICY}"), default=None)
+    if nested_policy is not None:
+        advice += f", such as {nested_policy.parent}"
+    raise InputError(f"There is no policy at {file}. {advice}.")
+
+
+def is_record_of_a_run(file: Path) -> bool:
+    """Say whether a config file is a trained run's own, and not one that someone wrote."""
+    return file.name in (SETTINGS, REQUEST) and _has_any(file.parent, *_TRAINING_OUTPUTS)
+
+
+def require_own_page(page: Path) -> None:
+    """Raise `InputError` if the file exists, and is not a page that Upslope wrote.
+
+    Call this before writing a page to a path that the user has not named.
+    """
+    try:
+        with absolute(page).open("rb") as file:
+            head = file.read(_PAGE_HEAD_BYTES)
+    except OSError:
+        return
+    if _PAGE_TITLE_ENDING not in head:
+        raise InputError(
+            f"{page} is not a page of Upslope's, and would be replaced. Move it, or give "
+            "another --out."
+        )
+
+
+def require_trusted_run(
+    path: Path, env: str | None = None, wrappers: Sequence[str] = (), network: str | None = None
+) -> None:
+    """Refuse to import these names on a folder's word alone. `trust.py` says what else it takes.
+
+    Pass only the names that came from the folder, and not those that the user gave.
+    """
+    wanted = code_named(env, wrappers, network)
+    if not wanted:
+        return
+    settings = None
+    with suppress(InputError):
+        config = read_run_config(path)
+        in_settings = code_named(config.env, config.wrappers, config.network)
+        if set(wanted) <= set(in_settings):
+            settings = absolute(path) / SETTINGS
+    require_trust(path, wanted, settings)
+
+
+def _no_run_error(path: Path) -> InputError:
+    return InputError(f"There is no run in {path}. Give a folder that holds {SETTINGS}.")
+
+
+def _has_begun(path: Path) -> bool:
+    """Say whether a run in this folder has got further than its request."""
+    return _has_any(path, SETTINGS, *_TRAINING_OUTPUTS)
+
+
+def _has_any(folder: Path, *names: str) -> bool:
+    return any((folder / name).exists() for name in names)
+
+
+def _with_padded_numbers(path: Path) -> str:
+    """Pad each number in a path with zeros, so that `seed-9` sorts before `seed-10`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))

@@ -1,9 +1,13 @@
-"""A run's logs: `metrics.jsonl`, TensorBoard's event files and `status.json`."""
+"""A run's logs: `metrics.jsonl`, TensorBoard's event files and `status.json`.
+
+A *row* is the metrics of one update, by name, such as `{"step": 1024, "return": 21.5, ...}`. It is
+one line of `metrics.jsonl`, and one event for TensorBoard.
+"""
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,12 +16,13 @@ from pydantic import BaseModel, Field
 from upslope.errors import InputError
 from upslope.files import Log, appending, replace_file
 from upslope.storage.folder import METRICS, STATUS, RunFolder
-from upslope.storage.tensorboard_events import opening_events, scalars_event
+from upslope.storage.tensorboard_events import EVENT_FILE_PREFIX, opening_events, scalars_event
 
 Row = dict[str, Any]
+Ending = Literal["finished", "stopped", "failed"]
 
 RECENT = 32
-"""Episodes in the mean that a row reports."""
+"""How many of the latest episodes are in the means that a row reports."""
 
 
 def warm_up_episodes(envs: int) -> int:
@@ -25,40 +30,97 @@ def warm_up_episodes(envs: int) -> int:
     return RECENT + envs
 
 
-def _json_line(row: Row) -> bytes:
-    return f"{json.dumps(row)}\n".encode()
-
-
 def read_rows(path: Path) -> Iterator[Row]:
-    """Without a line that was cut short, as the last may be by a kill or a full disk."""
-    return filter(None, _lines(path))
+    """Yield the rows of a metrics file, passing over damaged lines. A missing file has none."""
+    for line in _read_lines(path):
+        row = _parse_row(line)
+        if row is not None:
+            yield row
 
 
 def damaged_lines(path: Path) -> int:
-    """How many lines are no row, apart from the last."""
-    return [row is None for row in _lines(path)][:-1].count(True)
+    """Count the lines that hold no row. The last is left out, since a kill may cut it short."""
+    is_damaged = [_parse_row(line) is None for line in _read_lines(path)]
+    return sum(is_damaged[:-1])
 
 
-def _lines(path: Path) -> Iterator[Row | None]:
+def _read_lines(path: Path) -> Iterator[str]:
+    """Yield the lines that are not blank. An editor may have added a byte order mark."""
     if not path.exists():
         return
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            for text in filter(str.strip, file):
-                row = None
-                with suppress(ValueError, RecursionError):
-                    row = json.loads(text)
-                yield row if isinstance(row, dict) and type(row.get("step")) is int else None
+            for line in file:
+                if line.strip():
+                    yield line
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _new_event_file(folder: Path) -> Path:
-    """One for each stretch of training. TensorBoard reads them in the order of their names."""
-    return folder / f"events.out.tfevents.{time.time():.6f}"
+def _parse_row(line: str) -> Row | None:
+    """Return the row in a line, or None unless it is a JSON object with a whole `step`."""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(row, dict) and type(row.get("step")) is int:
+        return row
+    return None
 
 
-def _event(row: Row) -> bytes:
+class Logs:
+    """A run's metrics file and event file, which stay open for appending until `stack` closes."""
+
+    def __init__(self, folder: RunFolder, step: int, stack: ExitStack) -> None:
+        self._folder = folder
+        self._first_step = step
+        self._stack = stack
+        self._metrics = self._open(METRICS)
+        self._events: Log | None = None
+
+    def append(self, row: Row) -> None:
+        """Add a row to both files. The first row starts a new event file."""
+        if self._events is None:
+            # TensorBoard reads the files of a resumed run in the order of their names.
+            self._events = self._open(f"{EVENT_FILE_PREFIX}{time.time():.6f}")
+            self._events.append(opening_events(self._first_step))
+        self._events.append(_as_event(row))
+        self._metrics.append(_as_json_line(row))
+
+    def sync(self, rows: Iterable[Row]) -> None:
+        """Flush the metrics to disk, as is due before a checkpoint.
+
+        If their file has been deleted or replaced, it is first written anew, with `rows`.
+        """
+        if not self._metrics.is_at(self._folder.path / METRICS):
+            _replace_metrics(self._folder, rows)
+            self._metrics = self._open(METRICS)
+        self._metrics.sync()
+
+    def _open(self, name: str) -> Log:
+        return self._folder.write(lambda path: self._stack.enter_context(appending(path / name)))
+
+
+@contextmanager
+def open_logs(folder: RunFolder, rows: list[Row]) -> Iterator[Logs]:
+    """Open a run's logs, to go on after these rows. Any other rows in the file are dropped."""
+    _replace_metrics(folder, rows)
+    step = rows[-1]["step"] if rows else 0
+    with ExitStack() as stack:
+        yield Logs(folder, step, stack)
+
+
+def _replace_metrics(folder: RunFolder, rows: Iterable[Row]) -> None:
+    content = b"".join(_as_json_line(row) for row in rows)
+    folder.write(lambda path: replace_file(path / METRICS, content))
+
+
+def _as_json_line(row: Row) -> bytes:
+    return f"{json.dumps(row)}\n".encode()
+
+
+def _as_event(row: Row) -> bytes:
+    """Encode each defined metric of a row as a point of its curve in TensorBoard."""
     scalars = {}
     for name, value in row.items():
         if value is not None and name != "step":
@@ -66,60 +128,23 @@ def _event(row: Row) -> bytes:
     return scalars_event(row["step"], scalars)
 
 
-class Logs:
-    def __init__(self, folder: RunFolder, step: int, stack: ExitStack) -> None:
-        self._folder, self._step, self._stack = folder, step, stack
-        self._metrics = self._open(lambda path: path / METRICS)
-        self._events: Log | None = None
-
-    def append(self, row: Row) -> None:
-        if self._events is None:
-            self._events = self._open(_new_event_file)
-            self._events.append(opening_events(self._step))
-        self._events.append(_event(row))
-        self._metrics.append(_json_line(row))
-
-    def sync(self, rows: Iterable[Row]) -> None:
-        """Flush the metrics to disk before a checkpoint. If their file was replaced, write `rows`
-        again."""
-        if not self._metrics.is_at(self._folder.path / METRICS):
-            _write_rows(self._folder, rows)
-            self._metrics = self._open(lambda path: path / METRICS)
-        self._metrics.sync()
-
-    def _open(self, file_in: Callable[[Path], Path]) -> Log:
-        return self._folder.write(lambda path: self._stack.enter_context(appending(file_in(path))))
-
-
-def _write_rows(folder: RunFolder, rows: Iterable[Row]) -> None:
-    content = b"".join(map(_json_line, rows))
-    folder.write(lambda path: replace_file(path / METRICS, content))
-
-
-@contextmanager
-def open_logs(folder: RunFolder, rows: list[Row]) -> Iterator[Logs]:
-    """The logs, with just these rows."""
-    _write_rows(folder, rows)
-    with ExitStack() as stack:
-        yield Logs(folder, rows[-1]["step"] if rows else 0, stack)
-
-
-Ending = Literal["finished", "stopped", "failed"]
-
-
 class Returns(BaseModel, frozen=True):
+    """A summary of some episodes' returns."""
+
     mean: float
     std: float
     episodes: int = Field(ge=1)
-    """The distinct ones."""
+    """How many distinct episodes there were. One that was played twice counts once."""
 
 
 class Status(BaseModel, frozen=True):
+    """`status.json`: what a report needs to know of a run, beside its settings and its metrics."""
+
     env: str | None = None
-    """What messages call it. An env that is a Python object has no other name."""
+    """What messages call the env. One that is a Python object has no other name."""
     spaces: str | None = None
     ending: Ending | None = None
-    """None while it trains, and so also after a kill."""
+    """None while the run trains, and so also after a kill."""
     error: str | None = None
     warnings: list[str] = []
     last_episodes: Returns | None = None
@@ -133,7 +158,7 @@ def write_status(folder: Path, status: Status) -> None:
 
 
 def read_status(folder: Path) -> Status:
-    """Nothing depends on the file, so a report can do without it."""
+    """Read a run's status. It is empty if the file cannot be read: a report can do without it."""
     try:
         return Status.model_validate(json.loads((folder / STATUS).read_bytes()))
     except (OSError, ValueError):

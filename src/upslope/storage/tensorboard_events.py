@@ -12,6 +12,9 @@ from collections.abc import Mapping
 import google_crc32c
 import numpy as np
 
+EVENT_FILE_PREFIX = "events.out.tfevents."
+"""TensorBoard finds event files by this name. The time at which the file was begun follows it."""
+
 # The fields of `Event`.
 _WALL_TIME = 1
 _STEP = 2
@@ -32,9 +35,12 @@ _FLOAT64 = 1
 _BYTES = 2
 _FLOAT32 = 5
 
+_CHECKSUM_OFFSET = 0xA282EAD8
+"""TFRecord's own constant."""
+
 
 def opening_events(step: int) -> bytes:
-    """Start a file. TensorBoard then drops what earlier files hold beyond `step`."""
+    """Encode the start of a file. TensorBoard then drops what earlier files hold beyond `step`."""
     version = _bytes_field(_FILE_VERSION, b"brain.Event:2")
     start = _bytes_field(_SESSION_LOG, _integer_field(_SESSION_STATUS, _STATUS_START))
     return _record(0, version) + _record(step + 1, start)
@@ -43,17 +49,17 @@ def opening_events(step: int) -> bytes:
 def scalars_event(step: int, scalars: Mapping[str, float]) -> bytes:
     """Encode one point of each named curve."""
     with np.errstate(over="ignore"):  # A number beyond float32 becomes infinite.
-        numbers = np.array(list(scalars.values()), "<f4").tobytes()
-    values = []
+        numbers = np.array(list(scalars.values()), "<f4")
+    points = []
     for index, name in enumerate(scalars):
         tag = _bytes_field(_VALUE_TAG, name.encode(errors="replace"))
-        number = _key(_VALUE_NUMBER, _FLOAT32) + numbers[4 * index : 4 * index + 4]
-        values.append(_bytes_field(_SUMMARY_VALUE, tag + number))
-    return _record(step, _bytes_field(_SUMMARY, b"".join(values)))
+        number = _key(_VALUE_NUMBER, _FLOAT32) + numbers[index : index + 1].tobytes()
+        points.append(_bytes_field(_SUMMARY_VALUE, tag + number))
+    return _record(step, _bytes_field(_SUMMARY, b"".join(points)))
 
 
 def _record(step: int, fields: bytes) -> bytes:
-    """Make an event of the time, the step and these fields, and frame it."""
+    """Make an event of the time, the step and these fields, and frame it as a TFRecord."""
     wall_time = _key(_WALL_TIME, _FLOAT64) + struct.pack("<d", time.time())
     event = wall_time + _integer_field(_STEP, step) + fields
     length = struct.pack("<Q", len(event))
@@ -61,9 +67,10 @@ def _record(step: int, fields: bytes) -> bytes:
 
 
 def _masked_checksum(content: bytes) -> bytes:
+    """Return the CRC-32C as TFRecord stores it: rotated right by 15 bits, plus a constant."""
     checksum = google_crc32c.value(content)
     rotated = checksum >> 15 | checksum << 17
-    return struct.pack("<I", (rotated + 0xA282EAD8) & 0xFFFFFFFF)
+    return struct.pack("<I", (rotated + _CHECKSUM_OFFSET) & 0xFFFFFFFF)
 
 
 def _integer_field(field: int, number: int) -> bytes:
@@ -75,6 +82,7 @@ def _bytes_field(field: int, content: bytes) -> bytes:
 
 
 def _key(field: int, layout: int) -> bytes:
+    """Encode the byte that starts a field: its number, and how its value is laid out."""
     return bytes([field << 3 | layout])
 
 

@@ -2,6 +2,7 @@
 
 Folders get passed around, so what one says is not enough. A name is accepted if this user has
 trained with it, if the run was made right here, or if it is an installed class of the right kind.
+Training with a name leaves a *marker*: an empty file under `~/.local/state/upslope/trusted`.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ from typing import Literal, NamedTuple
 from upslope.config.run import UNNAMED, RunConfig, absolute_name
 from upslope.errors import Error, InputError
 from upslope.files import absolute, working_directory
+from upslope.storage.tensorboard_events import EVENT_FILE_PREFIX
 from upslope.text import command_line
 
 Role = Literal["env", "wrapper", "network"]
@@ -23,56 +25,67 @@ Role = Literal["env", "wrapper", "network"]
 _FIRST_UPDATE_SECONDS = 600
 """The longest time from writing a run's settings to logging its first update that is believed."""
 
-_FACTORIES = ("adapt.<locals>.factory", "compiled.<locals>.factory")
+_ENV_FACTORIES = ("adapt.<locals>.factory", "compiled.<locals>.factory")
+"""The qualified names of the functions that `upslope.adapt` and `upslope.compiled` return."""
+
+_NO_HOME_ERRORS = (OSError, RuntimeError)
+"""What is raised where the user has no home folder, or none that can be used."""
 
 
-class Code(NamedTuple):
+class NamedCode(NamedTuple):
+    """An env, a wrapper or a network that a run's settings name for import."""
+
     role: Role
     name: str
-    """`file.py:name` or `module:name`."""
+    """`file.py:member` or `module:member`."""
+
+    @property
+    def location(self) -> str:
+        """The file or the module."""
+        return self.name.rpartition(":")[0]
 
 
 def code_named(
     env: str | None = None, wrappers: Iterable[str] = (), network: str | None = None
-) -> list[Code]:
+) -> list[NamedCode]:
     """List those of the names that import something. A plain Gymnasium id does not."""
-    names: list[tuple[Role, str | None]] = [("env", env)]
-    names += [("wrapper", wrapper) for wrapper in wrappers]
-    names.append(("network", network))
-    code = []
-    for role, name in names:
-        if name is not None and name != UNNAMED and ":" in name:
-            code.append(Code(role, name.strip()))
-    return code
+    names_by_role: dict[Role, Iterable[str | None]] = {
+        "env": [env],
+        "wrapper": wrappers,
+        "network": [network],
+    }
+    named_code = []
+    for role, names in names_by_role.items():
+        for name in names:
+            if name is not None and name != UNNAMED and ":" in name:
+                named_code.append(NamedCode(role, name.strip()))
+    return named_code
 
 
 def remember_code(config: RunConfig) -> None:
     """Note that this user trains with the code that these settings name."""
     for code in code_named(config.env, config.wrappers, config.network):
-        with suppress(OSError, RuntimeError):  # There may be no home folder to write to.
-            mark = _mark_of(code)
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
+        with suppress(*_NO_HOME_ERRORS):
+            marker = _marker_of(code)
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
 
-def require_trust(folder: Path, wanted: list[Code], settings: Path | None = None) -> None:
-    """Refuse code that only the folder asks for. `settings` is the file that names it, if that is
-    a run's `settings.toml`."""
+def require_trust(folder: Path, wanted: list[NamedCode], settings: Path | None = None) -> None:
+    """Raise `InputError` if any of the wanted code has only the folder's word for it.
+
+    `settings` is the run's `settings.toml`, if that file names all of the wanted code.
+    """
     is_made_here = settings is not None and _is_made_here(settings)
-    unknown = []
-    for code in wanted:
-        if _was_trained_with(code):
-            continue
-        source = _source_of(code)
-        is_inside = source is not None and source.is_relative_to(absolute(folder))
-        if is_inside or not (is_made_here or _is_installed_class(code)):
-            unknown.append(code)
-    if not unknown:
+    untrusted = [code for code in wanted if not _is_trusted(code, folder, is_made_here)]
+    if not untrusted:
         return
+
+    # One `--wrapper` replaces the whole list, so the user has to name the trusted ones too.
+    needs_all_wrappers = any(code.role == "wrapper" for code in untrusted)
     flags = []
-    lacks_a_wrapper = any(code.role == "wrapper" for code in unknown)
-    for code in wanted:  # One `--wrapper` replaces the whole list.
-        if code in unknown or (code.role == "wrapper" and lacks_a_wrapper):
+    for code in wanted:
+        if code in untrusted or (code.role == "wrapper" and needs_all_wrappers):
             flags += [f"--{code.role}", code.name]
     raise InputError(
         f"{folder} names code that you have not trained with on this computer, and importing code "
@@ -80,34 +93,49 @@ def require_trust(folder: Path, wanted: list[Code], settings: Path | None = None
     )
 
 
-def _was_trained_with(code: Code) -> bool:
+def _is_trusted(code: NamedCode, folder: Path, is_made_here: bool) -> bool:
+    """Say whether code may be imported. If it lies inside the folder, only a marker is enough."""
+    if _has_marker(code):
+        return True
+    source = _source_of(code)
+    if source is not None and source.is_relative_to(absolute(folder)):
+        return False
+    return is_made_here or _is_installed_class(code)
+
+
+def _has_marker(code: NamedCode) -> bool:
     try:
-        return _mark_of(code).exists()
-    except (OSError, RuntimeError):
+        return _marker_of(code).exists()
+    except _NO_HOME_ERRORS:
         return False
 
 
-def _mark_of(code: Code) -> Path:
-    """Return the empty file that stands for this code. A module counts with its place, since
-    another folder may hold a module of the same name."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+def _marker_of(code: NamedCode) -> Path:
+    """Return the path of the empty file that says that this user has trained with this code.
+
+    A module's path is part of its identity, since another folder may hold one of the same name.
+    """
+    state_folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     identity = repr((code.role, absolute_name(code.name), str(_source_of(code))))
-    return state / "upslope" / "trusted" / hashlib.sha256(identity.encode()).hexdigest()
+    return state_folder / "upslope" / "trusted" / hashlib.sha256(identity.encode()).hexdigest()
 
 
-def _source_of(code: Code) -> Path | None:
-    """Return the file, or the top-level module or package. Nothing is imported to tell."""
-    location = code.name.rpartition(":")[0]
+def _source_of(code: NamedCode) -> Path | None:
+    """Find the code's file, or its top-level module or package, without importing anything."""
     try:
-        if location.endswith(".py"):
-            return absolute(location)
-        spec = find_spec(location.partition(".")[0])
+        if code.location.endswith(".py"):
+            return absolute(code.location)
+        spec = find_spec(code.location.partition(".")[0])
     except (ImportError, ValueError):
         return None
     if spec is None:
         return None
-    place = next(iter(spec.submodule_search_locations or ()), spec.origin)
-    return None if place is None else absolute(place)
+    package_folders = list(spec.submodule_search_locations or ())
+    if package_folders:
+        return absolute(package_folders[0])
+    if spec.origin is None:
+        return None
+    return absolute(spec.origin)
 
 
 def _is_made_here(settings: Path) -> bool:
@@ -117,38 +145,50 @@ def _is_made_here(settings: Path) -> bool:
     and no archive or copy can set that time. So the two agree only where the run was made.
     """
     try:
-        names = [file.name for file in settings.parent.glob("events.out.tfevents.*")]
-        began = max(float(name.removeprefix("events.out.tfevents.")) for name in names)
+        event_files = settings.parent.glob(f"{EVENT_FILE_PREFIX}*")
+        last_start = max(float(file.name.removeprefix(EVENT_FILE_PREFIX)) for file in event_files)
         status = settings.stat()
     except (OSError, ValueError):
         return False
     if sys.platform == "win32" or status.st_uid != os.getuid():
         return False
-    return 0 <= began - status.st_ctime <= _FIRST_UPDATE_SECONDS
+    return 0 <= last_start - status.st_ctime <= _FIRST_UPDATE_SECONDS
 
 
-def _is_installed_class(code: Code) -> bool:
-    """Say whether it names an env, a wrapper or a network from a package that the user installed.
-    A plain function may do anything, so none is accepted."""
+def _is_installed_class(code: NamedCode) -> bool:
+    """Say whether the name is that of an env, a wrapper or a network in an installed package.
+
+    This imports the package. A plain function may do anything, so none is accepted.
+    """
     import gymnasium
 
     from upslope.envs.imports import import_named
 
-    location, source = code.name.rpartition(":")[0], _source_of(code)
-    parts = location.split(".")
-    if location.endswith(".py") or source is None or source.parent == working_directory():
-        return False
-    if parts[0] in sys.stdlib_module_names or "__main__" in parts:
+    if not _is_in_installed_package(code):
         return False
     try:
-        named = import_named(code.name)
+        imported = import_named(code.name)
     except Error:
         return False
-    member = getattr(named.module, named.member, None)
+
+    member = getattr(imported.module, imported.member, None)
     if code.role == "network":
         return isinstance(member, type) and hasattr(member, "forward")
     if isinstance(member, type):
         return hasattr(member, "step") and hasattr(member, "reset")
     if callable(member):
-        return getattr(member, "__qualname__", None) in _FACTORIES
-    return code.role == "env" and named.member in gymnasium.registry
+        return getattr(member, "__qualname__", None) in _ENV_FACTORIES
+    return code.role == "env" and imported.member in gymnasium.registry
+
+
+def _is_in_installed_package(code: NamedCode) -> bool:
+    """Say whether the code's module is one that the user installed, and that is safe to import.
+
+    That rules out a file, a module in the working directory, the standard library, and any
+    `__main__`, which runs a program when it is imported.
+    """
+    source = _source_of(code)
+    if code.location.endswith(".py") or source is None or source.parent == working_directory():
+        return False
+    module_parts = code.location.split(".")
+    return module_parts[0] not in sys.stdlib_module_names and "__main__" not in module_parts
