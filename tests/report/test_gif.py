@@ -9,7 +9,8 @@ import pytest
 from PIL import Image, ImageSequence
 
 import upslope
-from upslope.report.gif import MAX_FRAMES, picture
+from upslope.report.frames import picture
+from upslope.report.gif import MAX_FRAMES
 
 ENVS = """
 import io, gymnasium, numpy as np, upslope

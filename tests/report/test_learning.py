@@ -12,8 +12,8 @@ from scipy import stats
 import upslope
 from upslope.evaluation.players import random_actions
 from upslope.policy.distributions import distribution_for
-from upslope.report.learning import trend_of
 from upslope.report.run_data import Metrics
+from upslope.report.trend import trend_of
 from upslope.run import callbacks
 from upslope.storage.logs import Returns
 

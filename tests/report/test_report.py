@@ -15,7 +15,7 @@ from tiny_envs import Faulty, Ladder
 
 import upslope
 from upslope.report import pages
-from upslope.report.charts import POINTS, Line, chart, thinned
+from upslope.report.charts import MAX_POINTS, Line, chart, thinned
 
 SMALL = upslope.PPO(envs=2, horizon=8)
 TITLES = ["Return", "Entropy", "KL divergence", "Clip fraction", "Explained variance"]
@@ -141,8 +141,8 @@ def test_a_million_rows_give_a_small_page_that_keeps_a_spike(command):
 
 
 def test_thinning_takes_means_and_extremes():
-    line = thinned(Line(np.arange(3.0 * POINTS), np.tile([1.0, 2.0, 6.0], POINTS)))
-    np.testing.assert_array_equal(line.x, 1 + 3 * np.arange(POINTS))
+    line = thinned(Line(np.arange(3.0 * MAX_POINTS), np.tile([1.0, 2.0, 6.0], MAX_POINTS)))
+    np.testing.assert_array_equal(line.x, 1 + 3 * np.arange(MAX_POINTS))
     assert ({*line.y}, {*line.band[0]}, {*line.band[1]}) == ({3}, {1}, {6})
 
 

@@ -10,17 +10,24 @@ from upslope.storage.folder import BASELINES
 
 
 class Baseline(BaseModel, frozen=True):
+    """How one of the run's policies compared with a baseline, on the same seeds."""
+
     policy: str
-    """The file that it was compared with."""
+    """The policy's file."""
     step: int
     """How far the run had trained then."""
     stochastic: bool
+    """Whether the policy sampled its actions, or took the likeliest."""
     differences: dict[str, Difference]
-    """By a row's key."""
+    """By metric, such as `return` or `info/cost`."""
 
 
 def read_baselines(folder: Path) -> dict[str, Baseline]:
-    """By name. The file only repeats what `eval` printed, so a report can do without it."""
+    """Read a run's baselines, by name.
+
+    A file that cannot be read counts as empty. It only repeats what `eval` printed, so a report can
+    do without it.
+    """
     try:
         return TypeAdapter(dict[str, Baseline]).validate_json((folder / BASELINES).read_bytes())
     except (OSError, ValueError):
@@ -28,5 +35,7 @@ def read_baselines(folder: Path) -> dict[str, Baseline]:
 
 
 def add_baseline(folder: Path, name: str, baseline: Baseline) -> None:
-    baselines = read_baselines(folder) | {name: baseline}
+    """Record a baseline in a run's folder, in place of any earlier one of the same name."""
+    baselines = read_baselines(folder)
+    baselines[name] = baseline
     replace_file(folder / BASELINES, TypeAdapter(dict[str, Baseline]).dump_json(baselines))

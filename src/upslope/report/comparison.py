@@ -1,13 +1,14 @@
 """Compares runs: groups those that differ only by seed, and summarizes each group.
 
-The statistics follow Agarwal and others, "Deep Reinforcement Learning at the Edge of the
-Statistical Precipice" (2021).
+A run's `experiment` is all that defines it: its settings, and the fingerprints of its code. A group
+is summarized by the interquartile mean over its seeds, with an interval, as in Agarwal and others,
+"Deep Reinforcement Learning at the Edge of the Statistical Precipice" (2021).
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -20,142 +21,259 @@ from upslope.report.run_data import RunData
 from upslope.stats import MIN_SEEDS, interquartile_mean, interquartile_mean_interval
 from upslope.text import counted, spelled
 
-_GRID = 200
-_OWN = {name for kind in ALGORITHMS.values() for name in kind.model_fields}
+_CURVE_POINTS = 200
+
+
+class Estimate(TypedDict):
+    """The interquartile mean of a metric over a group's seeds, as `report --json` prints it."""
+
+    iqm: float | None
+    interval: list[float] | None
+    """None if there are too few seeds."""
 
 
 @dataclass(frozen=True)
 class Group:
+    """Runs that differ only by seed."""
+
     label: str
     runs: list[RunData]
-    """Those that count: one for each seed, and each with a return."""
+    """The runs that count: one for each seed, and each with a return."""
     notes: list[str]
+    """What a reader should know, such as which runs were left out."""
 
     def line(self, against: str, series: int, key: str = "return") -> Line:
-        """Over the stretch that all the runs cover, so that every point has the same seeds."""
-        curves = [run.metrics.curve(key, against) for run in self.runs]
-        start = max((x[0] if len(x) else np.inf for x, _ in curves), default=np.inf)
-        stop = min((x[-1] for x, _ in curves if len(x)), default=0)
-        if start > stop:
-            return Line(np.empty(0), np.empty(0))
-        grid = np.linspace(start, stop, _GRID)
-        returns = np.array([np.interp(grid, *curve) for curve in curves])
-        return Line(
-            grid,
-            interquartile_mean(returns),
-            interquartile_mean_interval(returns),
-            self.label,
-            series,
-        )
+        """Return the group's curve of the metric `key`, with its interval as the band.
 
-    def last(self, key: str) -> dict[str, Any] | None:
-        """Of each run's last value. None unless every run has one."""
-        finals = [run.metrics.last(key) for run in self.runs]
-        if not finals or None in finals:
+        It spans only the stretch that all the runs cover, so that every point has the same seeds.
+        """
+        no_line = Line(np.empty(0), np.empty(0))
+        curves = []
+        start = -np.inf
+        stop = np.inf
+        for run in self.runs:
+            x, y = run.metrics.curve(key, against)
+            if len(x) == 0:
+                return no_line
+            curves.append((x, y))
+            start = max(start, x[0])
+            stop = min(stop, x[-1])
+        if not curves or start > stop:
+            return no_line
+
+        grid = np.linspace(start, stop, _CURVE_POINTS)
+        values = np.array([np.interp(grid, x, y) for x, y in curves])  # [seed, point]
+        band = interquartile_mean_interval(values)
+        return Line(grid, interquartile_mean(values), band, self.label, series)
+
+    def last(self, key: str) -> Estimate | None:
+        """Summarize the runs' last values of a metric. Returns None unless every run has one."""
+        last_values = [run.metrics.last(key) for run in self.runs]
+        if not last_values or None in last_values:
             return None
-        ends = interquartile_mean_interval(values := np.array(finals, float))
-        iqm = float(interquartile_mean(values))
-        return {"iqm": iqm, "interval": None if ends is None else ends.tolist()}
+        values = np.array(last_values, float)
+        estimate = Estimate(iqm=float(interquartile_mean(values)), interval=None)
+        interval = interquartile_mean_interval(values)
+        if interval is not None:
+            estimate["interval"] = interval.tolist()
+        return estimate
 
     def summary(self) -> dict[str, Any]:
+        """Return the group's final scores, as `report --json` prints them."""
+        last_return = self.last("return") or Estimate(iqm=None, interval=None)
+        env_metrics = {}
+        for key in info_keys([self]):
+            estimate = self.last(key)
+            if estimate is not None:
+                env_metrics[key] = estimate
         return {
             "label": self.label,
             "seeds": [run.config.seed for run in self.runs],
-            **(self.last("return") or {"iqm": None, "interval": None}),
+            **last_return,
             "evaluation": self.last("eval_return"),
-            "metrics": {key: last for key in info_keys([self]) if (last := self.last(key))},
+            "metrics": env_metrics,
             "notes": self.notes,
         }
 
 
 def info_keys(groups: Sequence[Group]) -> list[str]:
-    """Each `info/KEY` of their runs, followed by its `eval_info/KEY`."""
-    names = (name for group in groups for run in group.runs for name in run.metrics.info_keys)
-    return [key for name in dict.fromkeys(names) for key in (name, EVAL + name)]
+    """List the env's own metrics in these groups: each `info/KEY`, then its `eval_info/KEY`."""
+    keys = []
+    for group in groups:
+        for run in group.runs:
+            for key in run.metrics.info_keys:
+                if key not in keys:
+                    keys += [key, EVAL + key]
+    return keys
 
 
-def grouped(records: Sequence[RunData]) -> dict[str, list[Group]]:
-    """By env, since returns from two envs share no scale. A run that has not begun is in no group:
-    its settings are not resolved yet."""
-    envs: dict[str, dict[str, list[RunData]]] = {}
-    unnamed = {(run.env, run.status.spaces) for run in records if run.config.env is None}
-    namesakes = Counter(name for name, _ in unnamed)
-    begun = [run for run in records if run.begun]
-    # `env_workers` depends on a timing, so it splits groups only where nothing else differs.
-    repeated = _kinds(begun, ()) > _kinds(begun, ("env_workers",))
-    ignored = ("seed",) if repeated else ("seed", "env_workers")
-    for record in begun:
-        env = record.config.env or record.env
-        if record.config.env is None and namesakes[env] > 1:
-            env += f", {record.status.spaces}"
-        envs.setdefault(env, {}).setdefault(_key(record, ignored), []).append(record)
-    return {env: _groups(list(sets.values()), ignored) for env, sets in envs.items()}
+def grouped(runs: Sequence[RunData]) -> dict[str, list[Group]]:
+    """Sort runs into groups, and the groups by env, since returns from two envs share no scale.
+
+    A run that has not begun is in no group, because its settings are not resolved yet.
+    """
+    begun_runs = [run for run in runs if run.begun]
+    ignored = _settings_to_ignore(begun_runs)
+    ambiguous_names = _ambiguous_env_names(runs)
+
+    runs_by_env: dict[str, list[RunData]] = {}
+    for run in begun_runs:
+        env = run.config.env or run.env
+        if run.config.env is None and env in ambiguous_names:
+            env += f", {run.status.spaces}"
+        runs_by_env.setdefault(env, []).append(run)
+    return {env: _groups_on_one_env(env_runs, ignored) for env, env_runs in runs_by_env.items()}
 
 
-def _groups(sets: list[list[RunData]], ignored: Sequence[str]) -> list[Group]:
-    firsts = [runs[0] for runs in sets]
-    groups = list(map(_group, _labels(firsts, ignored), sets))
-    for key, role in (ENV_SOURCE, "env"), (NETWORK_SOURCE, "network"):
-        codes = {run.experiment.get(key) for run in firsts if run.config.network or role == "env"}
-        if len(codes) > 1:
-            for group, run in zip(groups, firsts, strict=True):
-                if key in run.experiment:
-                    group.notes.append(
-                        f"The {role}'s code differs between runs. {key}={run.experiment[key]} is "
-                        f"the code that {run.path} was trained with."
-                    )
+def _settings_to_ignore(runs: list[RunData]) -> list[str]:
+    """List the settings in which the runs of one group may differ.
+
+    `env_workers` depends on a timing, so it splits groups only if two runs differ in nothing else.
+    """
+    experiments = _by_experiment(runs, ignored=[])
+    experiments_apart_from_workers = _by_experiment(runs, ignored=["env_workers"])
+    if len(experiments) > len(experiments_apart_from_workers):
+        return ["seed"]
+    return ["seed", "env_workers"]
+
+
+def _ambiguous_env_names(runs: Sequence[RunData]) -> set[str]:
+    """Find the names that stand for several envs, which were Python objects with unlike spaces."""
+    unnamed_envs = {(run.env, run.status.spaces) for run in runs if run.config.env is None}
+    envs_per_name = Counter(name for name, _ in unnamed_envs)
+    return {name for name, count in envs_per_name.items() if count > 1}
+
+
+def _by_experiment(runs: list[RunData], ignored: Sequence[str]) -> list[list[RunData]]:
+    """Gather the runs that are the same in all but the ignored settings."""
+    runs_by_experiment: dict[str, list[RunData]] = {}
+    for run in runs:
+        settings = sorted(item for item in run.experiment.items() if item[0] not in ignored)
+        runs_by_experiment.setdefault(repr(settings), []).append(run)
+    return list(runs_by_experiment.values())
+
+
+def _groups_on_one_env(runs: list[RunData], ignored: Sequence[str]) -> list[Group]:
+    """Group one env's runs, and label each group by what sets it apart from the others."""
+    experiments = _by_experiment(runs, ignored)
+    examples = [experiment_runs[0] for experiment_runs in experiments]
+    groups = []
+    for label, experiment_runs in zip(_labels(examples, ignored), experiments, strict=True):
+        group = _group(label, experiment_runs)
+        group.notes.extend(_notes_on_code(experiment_runs[0], examples))
+        groups.append(group)
     return groups
 
 
-def _key(record: RunData, ignored: Sequence[str]) -> str:
-    return repr(sorted(item for item in record.experiment.items() if item[0] not in ignored))
+def _labels(runs: list[RunData], ignored: Sequence[str]) -> list[str]:
+    """Label each run by its algorithm and the settings that differ, as in `PPO lr=0.001`."""
+    all_settings: dict[str, Any] = {}
+    for run in runs:
+        all_settings |= run.experiment
+    shown_names = []
+    for name in all_settings:
+        if name != "algorithm" and name not in ignored and _tells_apart(name, runs):
+            shown_names.append(name)
+
+    labels = []
+    for run in runs:
+        words = [run.experiment["algorithm"].upper()]
+        for name in shown_names:
+            short_name = name.removeprefix("env_options.")
+            if name in run.experiment:
+                words.append(f"{short_name}={spelled(run.experiment[name])}")
+            elif not _is_algorithm_setting(name):
+                words.append(f"{short_name}=unset")
+        labels.append(" ".join(words))
+    return labels
 
 
-def _kinds(records: list[RunData], ignored: Sequence[str]) -> int:
-    return len({_key(record, ignored) for record in records})
+def _tells_apart(name: str, runs: list[RunData]) -> bool:
+    """Say whether the runs differ in a setting, in a way that their algorithms do not explain.
+
+    It goes without saying that an algorithm lacks another's settings, and has its own defaults.
+    """
+    if _is_algorithm_setting(name):
+        runs = [run for run in runs if name in run.experiment]
+        if all(_has_default(run, name) for run in runs):
+            return False
+    distinct_values = {repr(run.experiment.get(name)) for run in runs}
+    return len(distinct_values) > 1
 
 
-def _labels(records: list[RunData], ignored: Sequence[str]) -> list[str]:
-    """The algorithm, and the settings that differ. Where each algorithm has its own default, that
-    goes without saying."""
-    labels = [[record.experiment["algorithm"].upper()] for record in records]
-    for name in dict.fromkeys(name for record in records for name in record.experiment):
-        values = {
-            index: record.experiment.get(name)
-            for index, record in enumerate(records)
-            if name in record.experiment or name not in _OWN
-        }
-        usual = name in _OWN and all(
-            value == type(records[index].config.algorithm).model_fields[name].default
-            for index, value in values.items()
-        )
-        differs = len({*map(repr, values.values())}) > 1
-        if differs and not usual and name not in ("algorithm", *ignored):
-            for index, value in values.items():
-                shown = spelled(value) if name in records[index].experiment else "unset"
-                labels[index].append(f"{name.removeprefix('env_options.')}={shown}")
-    return list(map(" ".join, labels))
+def _is_algorithm_setting(name: str) -> bool:
+    return any(name in algorithm.model_fields for algorithm in ALGORITHMS.values())
 
 
-def _group(label: str, records: list[RunData]) -> Group:
-    runs: dict[int, RunData] = {}
+def _has_default(run: RunData, name: str) -> bool:
+    """Say whether one of the algorithm's settings has that algorithm's default in this run."""
+    default = type(run.config.algorithm).model_fields[name].default
+    return bool(run.experiment[name] == default)
+
+
+def _group(label: str, runs: list[RunData]) -> Group:
+    """Make a group of the longest run of each seed, with notes on whatever weakens its summary."""
+    runs_by_seed: dict[int, RunData] = {}
     notes = []
-    for record in sorted(records, key=lambda run: (run.config.seed, -len(run.metrics))):
-        if record.metrics.last("return") is None:
-            notes.append(f"{record.path} is left out: no episode has ended in it.")
-        elif (first := runs.setdefault(record.config.seed, record)) is not record:
-            notes.append(f"{record.path} is left out: it has the same seed as {first.path}.")
-        elif record.ending != "finished":
+    for run in sorted(runs, key=lambda run: (run.config.seed, -len(run.metrics))):
+        seed = run.config.seed
+        if run.metrics.last("return") is None:
+            notes.append(f"{run.path} is left out: no episode has ended in it.")
+            continue
+        if seed in runs_by_seed:
+            longer_run = runs_by_seed[seed]
+            notes.append(f"{run.path} is left out: it has the same seed as {longer_run.path}.")
+            continue
+        runs_by_seed[seed] = run
+        if run.ending != "finished":
             notes.append(
-                f"{record.path} is {record.ending} at step {record.metrics.last('step'):,.0f}. "
+                f"{run.path} is {run.ending} at step {run.metrics.last('step'):,.0f}. "
                 "The curve ends with the shortest run."
             )
-    if gaps := {run.path: gap for run in runs.values() if (gap := final_sampling_gap(run))}:
-        path, gap = next(iter(gaps.items()))
-        others = f", and likewise in {counted(len(gaps) - 1, 'other run')} of {label}"
-        notes.append(f"In {path}{others * (len(gaps) > 1)}: {gap}")
-    if len(runs) < MIN_SEEDS:
+
+    counted_runs = list(runs_by_seed.values())
+    gap_note = _note_on_sampling_gaps(label, counted_runs)
+    if gap_note is not None:
+        notes.append(gap_note)
+    if len(counted_runs) < MIN_SEEDS:
         notes.append(
-            f"Too few seeds for an interval: {label} has {len(runs)}, and it takes {MIN_SEEDS}."
+            f"Too few seeds for an interval: {label} has {len(counted_runs)}, and it takes "
+            f"{MIN_SEEDS}."
         )
-    return Group(label, list(runs.values()), notes)
+    return Group(label, counted_runs, notes)
+
+
+def _note_on_sampling_gaps(label: str, runs: list[RunData]) -> str | None:
+    """Write one note for all the runs whose evaluation scored far from their training."""
+    runs_with_gap = [run for run in runs if final_sampling_gap(run)]
+    if not runs_with_gap:
+        return None
+    first_run = runs_with_gap[0]
+    place = f"In {first_run.path}"
+    if len(runs_with_gap) > 1:
+        place += f", and likewise in {counted(len(runs_with_gap) - 1, 'other run')} of {label}"
+    return f"{place}: {final_sampling_gap(first_run)}"
+
+
+def _notes_on_code(run: RunData, compared_runs: list[RunData]) -> list[str]:
+    """Explain a fingerprint in a run's label, if the compared runs' env or network code differs."""
+    env_versions = set()
+    network_versions = set()
+    for compared in compared_runs:
+        env_versions.add(compared.experiment.get(ENV_SOURCE))
+        if compared.config.network:
+            network_versions.add(compared.experiment.get(NETWORK_SOURCE))
+
+    notes = []
+    if len(env_versions) > 1 and ENV_SOURCE in run.experiment:
+        notes.append(_code_differs(run, "env", ENV_SOURCE))
+    if len(network_versions) > 1 and NETWORK_SOURCE in run.experiment:
+        notes.append(_code_differs(run, "network", NETWORK_SOURCE))
+    return notes
+
+
+def _code_differs(run: RunData, role: str, fingerprint_name: str) -> str:
+    return (
+        f"The {role}'s code differs between runs. {fingerprint_name}="
+        f"{run.experiment[fingerprint_name]} is the code that {run.path} was trained with."
+    )

@@ -6,13 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
-from PIL import Image, ImageDraw, ImageFont
-from rich.text import Text
+from PIL import Image
 
 from upslope.config.run import EvalConfig
 from upslope.envs.lookup import EnvSource, find_env
@@ -22,57 +20,22 @@ from upslope.errors import InputError, describe, refusing
 from upslope.evaluation.episodes import play
 from upslope.evaluation.players import AgentPlayer
 from upslope.policy.model import Agent
-
-ENOUGH_SECONDS = 8
-"""Short episodes follow one another until the film is so long."""
-
+from upslope.report.frames import picture
 
 MAX_FRAMES = 500
-"""For one episode. A longer one is thinned evenly, and so plays faster."""
-MAX_SIDE = 400
-MAX_RATE = 25
-"""Frames a second. Browsers slow down a GIF that asks for much more."""
+"""The most frames of one episode. A longer one is thinned evenly, and so plays faster."""
 
-_PAUSE_MS = 600
-_CELL = (11, 20)
-_TEXT_SIZE = (200, 100)
+_ENOUGH_SECONDS = 8
+"""Short episodes follow one another until the GIF is this long."""
+_MAX_FRAMES_A_SECOND = 25
+"""Browsers slow down a GIF that asks for many more."""
+_DEFAULT_STEPS_A_SECOND = 10
+_SHORTEST_FRAME_MS = 20
+_LONGEST_FRAME_MS = 2000
+_PAUSE_AFTER_EPISODE_MS = 600
+_COLOURS_PER_FRAME = 64
 
-
-class GifWriter:
-    def __init__(self, steps_a_second: float) -> None:
-        self._first_stride = max(1, round(steps_a_second / MAX_RATE))
-        self._frame_ms = max(20, min(round(1000 * self._first_stride / steps_a_second), 2000))
-        self._stride = self._first_stride
-        self._episode: list[Image.Image] = []
-        self._frames: list[tuple[Image.Image, int]] = []
-
-    @property
-    def seconds(self) -> float:
-        return sum(duration for _, duration in self._frames) / 1000
-
-    def wants(self, step: int) -> bool:
-        return step % self._stride == 0
-
-    def add(self, frame: Any) -> None:
-        self._episode.append(picture(frame).quantize(64, Image.Quantize.FASTOCTREE))
-
-    def thin(self) -> None:
-        if len(self._episode) > MAX_FRAMES:
-            self._episode, self._stride = self._episode[::2], 2 * self._stride
-
-    def end_episode(self) -> None:
-        *earlier, last = self._episode
-        self._frames += [(frame, self._frame_ms) for frame in earlier]
-        self._frames.append((last, self._frame_ms + _PAUSE_MS))
-        self._episode, self._stride = [], self._first_stride
-
-    def gif(self) -> bytes:
-        frames, durations = zip(*self._frames, strict=True)
-        size = max(frame.width for frame in frames), max(frame.height for frame in frames)
-        first, *others = (frame.crop((0, 0, *size)) for frame in frames)
-        file = io.BytesIO()
-        first.save(file, "GIF", save_all=True, append_images=others, duration=durations, loop=0)
-        return file.getvalue()
+_PACKAGE_OF_MODULE = {"pygame": "pygame-ce", "cv2": "opencv-python-headless"}
 
 
 def film(
@@ -83,59 +46,135 @@ def film(
     eval_config: EvalConfig,
     deterministic: bool = True,
 ) -> bytes:
-    """A GIF of an evaluation's first episodes. They are played again, so no score changes."""
+    """Make a GIF of an evaluation's first episodes. They are played again, so no score changes."""
+    _render_without_a_screen()
+
+    def find_source(**extra_options: str) -> EnvSource:
+        preprocessing = agent.origin.preprocessing
+        all_options = options | extra_options
+        return find_env(env, all_options, preprocessing, scoring=True, wrappers=wrappers)
+
+    source = find_source()
+    with refusing(f"The env {source.label} could not be made"):
+        plain_env = source.make(1)
+        close_env(plain_env)
+        render_mode = render_mode_of(plain_env)
+        rendering_env = _make_rendering_env(find_source, render_mode)
+        _require_rendering(rendering_env, source.label)
+        writer = _GifWriter(_steps_a_second(rendering_env))
+
+    def make_filmed_env(_copies: int) -> Any:
+        filmed_env = _make_rendering_env(find_source, render_mode)
+        _film_each_step(filmed_env, writer)
+        return filmed_env
+
+    filmed_source = replace(source, make=make_filmed_env)
+    for episode in range(eval_config.episodes):
+        one_episode = EvalConfig(episodes=1, seed=eval_config.seed + episode)
+        play(AgentPlayer(agent, deterministic), filmed_source, one_episode)
+        writer.end_episode()
+        if writer.seconds >= _ENOUGH_SECONDS:
+            break
+    return writer.encode()
+
+
+class _GifWriter:
+    """Collects the frames of episodes, at a rate and in a number that a GIF can hold.
+
+    The *stride* is the number of env steps from one frame to the next.
+    """
+
+    def __init__(self, steps_a_second: float) -> None:
+        self._first_stride = max(1, round(steps_a_second / _MAX_FRAMES_A_SECOND))
+        self._stride = self._first_stride
+        real_time_ms = round(1000 * self._first_stride / steps_a_second)
+        self._frame_ms = max(_SHORTEST_FRAME_MS, min(real_time_ms, _LONGEST_FRAME_MS))
+        self._episode_frames: list[Image.Image] = []
+        self._frames: list[Image.Image] = []
+        self._durations_ms: list[int] = []
+
+    @property
+    def seconds(self) -> float:
+        """How long the episodes that have ended take to play."""
+        return sum(self._durations_ms) / 1000
+
+    def wants_frame(self, step: int) -> bool:
+        """Say whether the current episode gets a frame after this many steps."""
+        return step % self._stride == 0
+
+    def add(self, frame: Any) -> None:
+        """Add what `render` returned to the current episode."""
+        image = picture(frame).quantize(_COLOURS_PER_FRAME, Image.Quantize.FASTOCTREE)
+        self._episode_frames.append(image)
+
+    def thin_if_too_long(self) -> None:
+        """If the episode has too many frames, drop every other one, and double the stride."""
+        if len(self._episode_frames) > MAX_FRAMES:
+            self._episode_frames = self._episode_frames[::2]
+            self._stride *= 2
+
+    def end_episode(self) -> None:
+        """Add the current episode to the GIF, with a pause on its last frame."""
+        self._frames += self._episode_frames
+        self._durations_ms += [self._frame_ms] * len(self._episode_frames)
+        self._durations_ms[-1] += _PAUSE_AFTER_EPISODE_MS
+        self._episode_frames = []
+        self._stride = self._first_stride
+
+    def encode(self) -> bytes:
+        """Return the GIF, which loops for ever. Smaller frames are padded to the largest."""
+        width = max(frame.width for frame in self._frames)
+        height = max(frame.height for frame in self._frames)
+        padded = [frame.crop((0, 0, width, height)) for frame in self._frames]
+        file = io.BytesIO()
+        padded[0].save(
+            file,
+            "GIF",
+            save_all=True,
+            append_images=padded[1:],
+            duration=self._durations_ms,
+            loop=0,
+        )
+        return file.getvalue()
+
+
+def _render_without_a_screen() -> None:
+    """Tell pygame and MuJoCo to draw in memory, unless the user has chosen otherwise."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
 
-    def source(**more: Any) -> EnvSource:
-        return find_env(
-            env, options | more, agent.origin.preprocessing, scoring=True, wrappers=wrappers
-        )
 
-    plain = source()
-    with refusing(f"The env {plain.label} could not be made"):
-        close_env(first := plain.make(1))
-        make = partial(_renderable, source, render_mode_of(first))
-        writer = GifWriter(_check_rendering(make(), plain.label))
-    filmed = replace(plain, make=lambda _: _filmed(make(), writer))
-    for index in range(eval_config.episodes):
-        one = EvalConfig(episodes=1, seed=eval_config.seed + index)
-        play(AgentPlayer(agent, deterministic), filmed, one)
-        writer.end_episode()
-        if writer.seconds >= ENOUGH_SECONDS:
-            break
-    return writer.gif()
-
-
-def _renderable(source: Callable[..., EnvSource], mode: str) -> Any:
-    with suppress(TypeError):  # It may take no such argument.
-        return source(render_mode=mode).make(1)
-    env = source().make(1)
-    getattr(env, "unwrapped", env).render_mode = mode
+def _make_rendering_env(find_source: Callable[..., EnvSource], render_mode: str) -> Any:
+    """Make one env with this `render_mode`: as an option if it takes that, or else set on it."""
+    with suppress(TypeError):
+        return find_source(render_mode=render_mode).make(1)
+    env = find_source().make(1)
+    innermost_env = getattr(env, "unwrapped", env)
+    innermost_env.render_mode = render_mode
     return env
 
 
-def _check_rendering(env: Any, label: str) -> float:
-    """Refuse an env that cannot draw one frame. Returns its steps a second."""
+def _require_rendering(env: Any, label: str) -> None:
+    """Draw one frame, and close the env. Raises `InputError` if that frame cannot be drawn."""
     try:
         start(env, 0)
-        picture(_frame(env))
+        picture(_render_frame(env))
     except Exception as error:
-        raise InputError(f"{label} cannot be filmed: {_advice(error)}") from error
+        raise InputError(f"{label} cannot be filmed: {_explain_failure(error)}") from error
     finally:
         close_env(env)
-    metadata = getattr(env, "metadata", {})
-    return float(metadata.get("render_fps") or metadata.get("video.frames_per_second") or 10)
 
 
-def _advice(error: Exception) -> str:
-    if isinstance(missing := error.__cause__ or error, ModuleNotFoundError):
-        name = str(missing.name).partition(".")[0]
-        package = {"pygame": "pygame-ce", "cv2": "opencv-python-headless"}.get(name, name)
-        return f"its renderer needs {name}. Install it with: pip install {package}"
+def _explain_failure(error: Exception) -> str:
+    """Say why rendering failed, and what to install or change."""
+    cause = error.__cause__ or error
+    if isinstance(cause, ModuleNotFoundError):
+        module = str(cause.name).partition(".")[0]
+        package = _PACKAGE_OF_MODULE.get(module, module)
+        return f"its renderer needs {module}. Install it with: pip install {package}"
     if isinstance(error, NotImplementedError):
         return "it does not render. Give it a render() that returns an RGB array, or text."
     if "mujoco" in sys.modules:
@@ -146,76 +185,42 @@ def _advice(error: Exception) -> str:
     return describe(error)
 
 
-def _filmed(env: Any, writer: GifWriter) -> Any:
-    """Frames are taken inside `step`, since the env is reset as soon as its episode ends."""
-    step, count = env.step, 0
+def _steps_a_second(env: Any) -> float:
+    """Read how fast an env is meant to be shown, under Gymnasium's key or the old Gym's."""
+    metadata = getattr(env, "metadata", {})
+    declared = metadata.get("render_fps") or metadata.get("video.frames_per_second")
+    return float(declared or _DEFAULT_STEPS_A_SECOND)
 
-    def step_and_shoot(action: Any) -> Any:
-        nonlocal count
-        if count == 0:
-            writer.add(_frame(env))
-        result, count = step(action), count + 1
+
+def _film_each_step(env: Any, writer: _GifWriter) -> None:
+    """Replace the env's `step` with one that also gives frames to the writer.
+
+    They have to be taken inside `step`, since the env is reset as soon as its episode ends.
+    """
+    original_step = env.step
+    steps_taken = 0
+
+    def step_and_film(action: Any) -> Any:
+        nonlocal steps_taken
+        if steps_taken == 0:
+            writer.add(_render_frame(env))
+        result = original_step(action)
+        steps_taken += 1
         _, _, terminated, truncated, _ = five_values(result)
-        if np.ravel(terminated)[0] or np.ravel(truncated)[0]:
-            writer.add(_frame(env))
-        elif writer.wants(count):
-            writer.add(_frame(env))
-            writer.thin()
+        has_ended = np.ravel(terminated)[0] or np.ravel(truncated)[0]  # It may be a vector env.
+        if has_ended:
+            writer.add(_render_frame(env))
+        elif writer.wants_frame(steps_taken):
+            writer.add(_render_frame(env))
+            writer.thin_if_too_long()
         return result
 
-    env.step = step_and_shoot
-    return env
+    env.step = step_and_film
 
 
-def _frame(env: Any) -> Any:
+def _render_frame(env: Any) -> Any:
+    """Render an env, or the first copy in a vector env."""
     frame = rendered(env)
-    return frame[0] if isinstance(env, VectorEnv) else frame
-
-
-def picture(frame: Any) -> Image.Image:
-    """From what `render` returns: text, or an image of 0 to 255, or in floats, of 0 to 1."""
-    if isinstance(frame, str):
-        return _typed(frame)
-    pixels = np.asarray(frame)
-    if pixels.ndim == 3 and pixels.shape[2] == 1:
-        pixels = pixels[..., 0]
-    is_picture = pixels.ndim >= 2 and pixels.shape[2:] in [(), (3,), (4,)]
-    if pixels.dtype.kind not in "biuf" or not is_picture:
-        given = f"an array of shape {pixels.shape}" if pixels.ndim else f"{frame!r:.60}"
-        raise ValueError(f"render() should return a [height, width, 3] array or text, not {given}")
-    if pixels.dtype != np.uint8:
-        unit = pixels.dtype.kind in "bf" and pixels.max() <= 1
-        pixels = (pixels * (255.0 if unit else 1.0)).clip(0, 255).astype(np.uint8)
-    image = Image.fromarray(pixels).convert("RGB")
-    if (side := max(image.size)) > MAX_SIDE:
-        image.thumbnail((MAX_SIDE, MAX_SIDE), Image.Resampling.BOX)
-        return image
-    zoom = MAX_SIDE // side  # A grid world may have one pixel for each cell.
-    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
-
-
-def _typed(text: str) -> Image.Image:
-    """On a grid, as in a terminal. What has a colour of any kind is marked."""
-    (width, height), (columns, rows) = _CELL, _TEXT_SIZE
-    lines = Text.from_ansi(text.expandtabs()).split()[:rows]
-    longest = min(columns, max(map(len, lines), default=0))
-    image = Image.new("RGB", (width * (longest + 2), height * (len(lines) + 1)), "white")
-    draw, font = ImageDraw.Draw(image), _font()
-    for row, line in enumerate(lines):
-        for column, letter in enumerate(line.plain[:columns]):
-            x, y = width * (column + 1.5), height * (row + 1)
-            if any(span.start <= column < span.end for span in line.spans):
-                draw.rectangle(
-                    (x - width / 2, y - height / 2, x + width / 2, y + height / 2), "gold"
-                )
-            draw.text((x, y), letter, "black", font, anchor="mm")
-    return image
-
-
-@cache
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    """Pillow's own has no arrows, blocks or box corners, so a terminal's comes first."""
-    for name in "DejaVuSansMono.ttf", "Menlo.ttc", "consola.ttf":
-        with suppress(OSError):
-            return ImageFont.truetype(name, 18)
-    return ImageFont.load_default(15)
+    if isinstance(env, VectorEnv):
+        return frame[0]
+    return frame

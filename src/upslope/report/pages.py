@@ -1,10 +1,12 @@
-"""The page of one run, and the page that compares runs. Each is one file, with no script."""
+"""The page of one run, and the page that compares runs. Each is one file, with no script.
+
+Each page is a Jinja template in `templates/`, which calls back for the charts that it shows.
+"""
 
 import base64
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -12,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from upslope.config.goal import EVAL
 from upslope.files import make_parent, replace_file
 from upslope.report.baselines import Baseline, read_baselines
-from upslope.report.charts import POINTS, Chart, Line, chart
+from upslope.report.charts import MAX_POINTS, Chart, Line, chart
 from upslope.report.comparison import Group, info_keys
 from upslope.report.learning import NO_VERDICT, check_command, final_sampling_gap, learning_of
 from upslope.report.run_data import Metrics, RunData, read_run_data
@@ -20,84 +22,119 @@ from upslope.storage.folder import REPORT
 from upslope.text import counted, duration, figure, spelled
 
 MAX_GIF_BYTES = 25_000_000
-_FIRST_DASHED = 10
+"""A larger GIF is not embedded in a page."""
+_FIRST_BASELINE_SERIES = 10
 """The first series that is dashed, and has neither training's colour nor evaluation's."""
 
 
 def write_report(folder: Path, page: Path | None = None) -> Path:
-    record = read_run_data(folder)
-    metrics, baselines = record.metrics, read_baselines(folder)
-
-    def diagnostic(name: str, floor: float | None = None) -> Chart | None:
-        x, y = metrics.curve(name)
-        return chart([Line(x, y if floor is None else y.clip(floor))])
-
+    """Write the page of the run in a folder, by default into that folder. Returns its path."""
+    run = read_run_data(folder)
+    baselines = read_baselines(folder)
+    page = make_parent(page) if page else folder / REPORT
+    gif = _newest_gif(folder)
     return write_page(
-        make_parent(page) if page else folder / REPORT,
+        page,
         "run.html",
-        run=record,
+        run=run,
         name=folder.resolve().name,
-        verdict=learning_of(record),
+        verdict=learning_of(run),
         no_verdict=NO_VERDICT,
-        check=check_command(record.config),
-        gap=final_sampling_gap(record),
+        check_command=check_command(run.config),
+        sampling_gap=final_sampling_gap(run),
         baselines=baselines,
-        curve=lambda key: learning_curve(metrics, key, baselines),
-        diagnostic=diagnostic,
-        thinned=len(metrics) > POINTS,
-        **_gif_in(folder),
+        learning_curve=partial(learning_curve, run.metrics, baselines=baselines),
+        diagnostic_curve=partial(_diagnostic_curve, run.metrics),
+        is_thinned=len(run.metrics) > MAX_POINTS,
+        gif=gif,
+        gif_base64=_embedded(gif),
     )
 
 
 def write_comparison(
     envs: dict[str, list[Group]], records: Sequence[RunData], unread: list[str], page: Path
 ) -> Path:
-    def curves(groups: list[Group], key: str, against: str = "step") -> Chart | None:
-        return chart([group.line(against, series, key) for series, group in enumerate(groups)])
+    """Write the page that compares runs, and return its path.
 
-    def measured(groups: list[Group]) -> list[str]:
-        return [key for key in info_keys(groups) if any(group.last(key) for group in groups)]
+    `envs` has each env's groups of runs, `records` has every run, and `unread` has a warning for
+    each folder that could not be read.
+    """
+    return write_page(
+        make_parent(page),
+        "comparison.html",
+        envs=envs,
+        runs=records,
+        unread=unread,
+        group_curves=_group_curves,
+        measured_info_keys=_measured_info_keys,
+    )
 
-    values = {"envs": envs, "runs": records, "unread": unread}
-    page = make_parent(page)
-    return write_page(page, "comparison.html", **values, curves=curves, measured=measured)
+
+def write_page(page: Path, template: str, **values: object) -> Path:
+    """Fill in a template and save it as `page`, which is returned."""
+    replace_file(page, render_template(template, **values).encode(errors="replace"))
+    return page
+
+
+def render_template(template: str, **values: object) -> str:
+    """Fill in one of the files in `templates/`."""
+    return _templates().get_template(template).render(values)
 
 
 def learning_curve(
     metrics: Metrics, key: str = "return", baselines: dict[str, Baseline] | None = None
 ) -> Chart | None:
-    """A row's key in training and in evaluations, with a level line for each baseline."""
+    """Chart a metric in training and in evaluations, with a level line for each baseline."""
     lines = [
         Line(*metrics.curve(key), label="training"),
         Line(*metrics.curve(EVAL + key), label="evaluation", series=1),
     ]
-    across = np.array([0, metrics.last("step") or 0])
-    for series, (name, baseline) in enumerate((baselines or {}).items(), _FIRST_DASHED):
+    whole_run = np.array([0, metrics.last("step") or 0])
+    baselines = baselines or {}
+    for series, (name, baseline) in enumerate(baselines.items(), start=_FIRST_BASELINE_SERIES):
         if key in baseline.differences:
             level = np.full(2, baseline.differences[key].baseline)
-            lines.append(Line(across, level, label=name, series=series))
+            lines.append(Line(whole_run, level, label=name, series=series))
     return chart(lines)
 
 
-def rendered(template: str, **values: Any) -> str:
-    return _templates().get_template(template).render(values)
+def _diagnostic_curve(metrics: Metrics, key: str, floor: float | None = None) -> Chart | None:
+    """Chart one metric against the steps. Values under `floor` are drawn at it."""
+    steps, values = metrics.curve(key)
+    if floor is not None:
+        values = values.clip(floor)
+    return chart([Line(steps, values)])
 
 
-def write_page(page: Path, template: str, **values: Any) -> Path:
-    replace_file(page, rendered(template, **values).encode(errors="replace"))
-    return page
+def _group_curves(groups: list[Group], key: str, against: str = "step") -> Chart | None:
+    """Chart one metric, with a line for each group of runs."""
+    return chart([group.line(against, series, key) for series, group in enumerate(groups)])
 
 
-def _gif_in(folder: Path) -> dict[str, Any]:
-    """The newest, and its content unless that is too large."""
-    files = filter(Path.is_file, folder.glob("*.[gG][iI][fF]"))
-    gif = max(files, key=lambda file: file.stat().st_mtime, default=None)
-    fits = gif is not None and gif.stat().st_size <= MAX_GIF_BYTES
-    return {"gif": gif, "film": base64.b64encode(gif.read_bytes()).decode() if gif and fits else ""}
+def _measured_info_keys(groups: list[Group]) -> list[str]:
+    """List those of the env's own metrics that all the runs of at least one group have."""
+    keys = []
+    for key in info_keys(groups):
+        if any(group.last(key) for group in groups):
+            keys.append(key)
+    return keys
+
+
+def _newest_gif(folder: Path) -> Path | None:
+    gifs = [path for path in folder.glob("*.[gG][iI][fF]") if path.is_file()]
+    return max(gifs, key=lambda gif: gif.stat().st_mtime, default=None)
+
+
+def _embedded(gif: Path | None) -> str:
+    """Return a GIF's content in Base64, or no text if there is none or it is too large."""
+    if gif is None or gif.stat().st_size > MAX_GIF_BYTES:
+        return ""
+    return base64.b64encode(gif.read_bytes()).decode()
 
 
 @cache
 def _templates() -> Environment:
+    """Set up Jinja to escape every value, and to fail on a name that a template was not given."""
     templates = Environment(
         loader=PackageLoader("upslope.report"),
         autoescape=True,

@@ -1,4 +1,7 @@
-"""A run's progress as a line of text, and as a bar in a Jupyter cell."""
+"""A run's progress as a line of text, and as a bar in a Jupyter cell.
+
+A *row* is the metrics of one update, by name, which `train` passes to its `on_update`.
+"""
 
 import math
 import sys
@@ -6,65 +9,87 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from upslope.report.pages import learning_curve, rendered
+from upslope.report.pages import learning_curve, render_template
 from upslope.report.run_data import Metrics
 from upslope.storage.logs import Row
 from upslope.text import counted
 
 OnRow = Callable[[Row], None]
 
+_NOTEBOOK_GAP_SECONDS = 0.5
+
 
 @contextmanager
 def throttled(steps: int, gap: float, show: Callable[[int, str], object]) -> Iterator[OnRow]:
-    """Yields an `on_update` that shows the step and a line every `gap` seconds, and at the end."""
-    first: Row = {}
-    unshown: Row = {}
-    shown_at = -math.inf
+    """Yield an `on_update` that calls `show(step, line)` at most once in `gap` seconds.
+
+    `steps` is the length of the whole run. The last row is always shown, even of a run that ends
+    early.
+    """
+    first_row: Row = {}
+    skipped_row: Row = {}
+    last_shown_at = -math.inf
 
     def on_update(row: Row) -> None:
-        nonlocal first, unshown, shown_at
-        first, unshown = first or row, row
-        if row["seconds"] - shown_at >= gap or row["step"] >= steps:
-            shown_at, unshown = row["seconds"], {}
-            show(row["step"], _line(first, row, steps))
+        nonlocal first_row, skipped_row, last_shown_at
+        if not first_row:
+            first_row = row
+        is_due = row["seconds"] - last_shown_at >= gap or row["step"] >= steps
+        if not is_due:
+            skipped_row = row
+            return
+        skipped_row = {}
+        last_shown_at = row["seconds"]
+        show(row["step"], _progress_line(first_row, row, steps))
 
     yield on_update
-    if unshown:
-        show(unshown["step"], _line(first, unshown, steps))
+    if skipped_row:
+        show(skipped_row["step"], _progress_line(first_row, skipped_row, steps))
 
 
-def _line(first: Row, row: Row, steps: int) -> str:
+def _progress_line(first_row: Row, row: Row, steps: int) -> str:
+    """Write a line such as `2,048/10,000 steps  return 21.5  4,000/s  0:00:02 left`."""
     parts = [f"{row['step']:,}/{counted(steps, 'step')}"]
     if row["return"] is not None:
-        parts.append(f"return {row['return']:,.{1 if abs(row['return']) >= 10 else 3}f}")
-    if row["seconds"] > first["seconds"] and row["step"] > first["step"]:
-        # Since the first update, whose time includes compiling or loading the kernels.
-        speed = (row["step"] - first["step"]) / (row["seconds"] - first["seconds"])
-        left = timedelta(seconds=round(max(0, steps - row["step"]) / speed))
-        parts += [f"{speed:,.0f}/s", f"{left} left"]
+        decimals = 1 if abs(row["return"]) >= 10 else 3
+        parts.append(f"return {row['return']:,.{decimals}f}")
+
+    # The speed leaves out the first update, whose time includes compiling or loading the kernels.
+    timed_steps = row["step"] - first_row["step"]
+    timed_seconds = row["seconds"] - first_row["seconds"]
+    if timed_steps > 0 and timed_seconds > 0:
+        speed = timed_steps / timed_seconds
+        steps_left = max(0, steps - row["step"])
+        time_left = timedelta(seconds=round(steps_left / speed))
+        parts += [f"{speed:,.0f}/s", f"{time_left} left"]
     return "  ".join(parts)
-
-
-_GAP_SECONDS = 0.5
 
 
 @contextmanager
 def notebook_progress(steps: int) -> Iterator[OnRow | None]:
-    """Yields an `on_update`, or None outside a notebook."""
+    """Show a progress bar, and yield the `on_update` that moves it. Outside a notebook, None."""
     ipython = sys.modules.get("IPython")
     if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
         yield None
         return
 
-    def bar(step: int, text: str) -> dict[str, str]:
-        html = rendered("progress.html", step=step, steps=steps, text=text)
-        return {"text/html": html, "text/plain": text}
+    empty_bar = _progress_bar(0, steps, f"0/{counted(steps, 'step')}")
+    display = ipython.display.display(empty_bar, raw=True, display_id=True)
 
-    cell = ipython.display.display(bar(0, f"0/{counted(steps, 'step')}"), raw=True, display_id=True)
-    with throttled(steps, _GAP_SECONDS, lambda *now: cell.update(bar(*now), raw=True)) as on_update:
+    def show(step: int, line: str) -> None:
+        display.update(_progress_bar(step, steps, line), raw=True)
+
+    with throttled(steps, _NOTEBOOK_GAP_SECONDS, show) as on_update:
         yield on_update
 
 
+def _progress_bar(step: int, steps: int, line: str) -> dict[str, str]:
+    """Return a bar and its line of text by MIME type, as Jupyter's `display` takes them."""
+    html = render_template("progress.html", step=step, steps=steps, text=line)
+    return {"text/html": html, "text/plain": line}
+
+
 def cell_html(rows: list[Row]) -> str:
+    """Write what a notebook shows for a finished run: its last return, and its learning curve."""
     metrics = Metrics(rows)
-    return rendered("cell.html", metrics=metrics, learning=learning_curve(metrics))
+    return render_template("cell.html", metrics=metrics, learning=learning_curve(metrics))

@@ -1,9 +1,13 @@
-"""What a page needs of one run, read from its folder. The run may be going on, or have crashed."""
+"""What a page needs of one run, read from its folder. The run may be going on, or have crashed.
+
+A *row* is the metrics of one update, by name: one line of `metrics.jsonl`.
+"""
 
 import math
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,106 +22,150 @@ from upslope.envs.info import MAX_KEYS
 from upslope.storage.folder import METRICS, SETTINGS, read_run_config, settings_file
 from upslope.storage.logs import Row, Status, read_rows, read_status, warm_up_episodes
 
-_SHOWN = {
-    *("step", "seconds", "return", "eval_return", "length", "episodes"),
-    *("entropy", "approx_kl", "clip_fraction", "explained_variance", "grad_norm"),
-}
+_STANDARD_COLUMNS = (
+    "step",
+    "seconds",
+    "return",
+    "eval_return",
+    "length",
+    "episodes",
+    "entropy",
+    "approx_kl",
+    "clip_fraction",
+    "explained_variance",
+    "grad_norm",
+)
+_MAX_INFO_KEYS = MAX_KEYS + 1
+"""A run logs up to `MAX_KEYS` of the env's own metrics, and besides those the one it aims at."""
+_LARGEST_NUMBER = 1e300
+"""Differences of larger numbers could overflow."""
 
 
 class Metrics:
-    """Rows as columns, which take a tenth of their memory."""
+    """The metrics that pages show, as one column each. Rows would take ten times the memory."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._columns = {name: array("d") for name in _SHOWN}
+        self._columns = {name: array("d") for name in _STANDARD_COLUMNS}
         self.info_keys: list[str] = []
-        """Each `info/KEY` that training or an evaluation gave."""
-        known: set[str] = set()
-        for index, row in enumerate(rows):
-            if not row.keys() <= known:
-                known.update(row)
-                self._add_info_columns(row, index)
-            for name, column in self._columns.items():
-                column.append(_number(row.get(name)))
+        """The env's own metrics, each as `info/KEY`, whether training or an evaluation gave it."""
 
-    def _add_info_columns(self, row: Row, length: int) -> None:
-        for name in (key.removeprefix(EVAL) for key in row):
-            is_new = name.startswith(INFO) and name not in self._columns
-            if is_new and len(self.info_keys) <= MAX_KEYS:  # The metric's key may be one more.
-                self.info_keys.append(name)
-                for key in name, EVAL + name:
-                    self._columns[key] = array("d", [math.nan]) * length
+        seen_keys: set[str] = set()
+        for row in rows:
+            if not row.keys() <= seen_keys:
+                seen_keys.update(row)
+                self._add_info_columns(row)
+            for name, column in self._columns.items():
+                column.append(_number_or_nan(row.get(name)))
 
     def __len__(self) -> int:
         return len(self._columns["step"])
 
     def column(self, name: str) -> Array:
-        """NaN where it is not defined."""
+        """Return a metric's value in each row, with NaN where it is not defined."""
         if name not in self._columns:
             return np.full(len(self), math.nan)
         return np.frombuffer(self._columns[name])
 
     def curve(self, name: str, against: str = "step") -> tuple[Array, Array]:
-        """x and y, wherever both are defined."""
-        x, y = self.column(against), self.column(name)
-        defined = np.isfinite(x) & np.isfinite(y)
-        return x[defined], y[defined]
+        """Return x and y for a plot of one metric against another, wherever both are defined."""
+        x = self.column(against)
+        y = self.column(name)
+        is_defined = np.isfinite(x) & np.isfinite(y)
+        return x[is_defined], y[is_defined]
 
     def last(self, name: str) -> float | None:
+        """Return a metric's latest value, or None if it has never been defined."""
         _, values = self.curve(name)
-        return float(values[-1]) if len(values) else None
+        if len(values) == 0:
+            return None
+        return float(values[-1])
+
+    def _add_info_columns(self, row: Row) -> None:
+        """Start the columns `info/KEY` and `eval_info/KEY` for each such key that is new."""
+        for key in row:
+            name = key.removeprefix(EVAL)
+            is_new = name.startswith(INFO) and name not in self._columns
+            if is_new and len(self.info_keys) < _MAX_INFO_KEYS:
+                self.info_keys.append(name)
+                undefined_so_far = [math.nan] * len(self)
+                self._columns[name] = array("d", undefined_so_far)
+                self._columns[EVAL + name] = array("d", undefined_so_far)
+
+
+def _number_or_nan(value: object) -> float:
+    """Return a number of a usable size as it is, and NaN for anything else."""
+    if isinstance(value, float | int) and abs(value) < _LARGEST_NUMBER:
+        return value
+    return math.nan
 
 
 @dataclass(frozen=True)
 class RunData:
+    """A run's settings, status and metrics, as they stood when its folder was read."""
+
     path: Path
     config: RunConfig
     versions: dict[str, Any]
+    """The versions of the libraries that it trained with, and the fingerprints of its code."""
     status: Status
     metrics: Metrics
     begun: bool
+    """Whether it has got as far as resolving its settings."""
 
     @property
     def env(self) -> str:
-        return self.status.env or (self.config.env or "an unnamed env").rpartition(":")[2]
+        """The env's short name, without its file or module."""
+        if self.status.env:
+            return self.status.env
+        if not self.config.env:
+            return "an unnamed env"
+        return self.config.env.rpartition(":")[2]
 
     @property
     def ending(self) -> str:
-        reached = (self.metrics.last("step") or 0) >= self.config.steps
-        return self.status.ending or ("finished" if reached else "unfinished")
+        """How the run ended: finished, stopped or failed. One that has not is unfinished."""
+        if self.status.ending is not None:
+            return self.status.ending
+        steps_taken = self.metrics.last("step") or 0
+        return "finished" if steps_taken >= self.config.steps else "unfinished"
 
     @property
     def highest_return(self) -> float | None:
-        """Once enough episodes have ended to be a fair sample, as for the best policy. In a run
-        with fewer, it is the last return."""
-        enough = min(
-            warm_up_episodes(self.config.algorithm.envs), self.metrics.last("episodes") or 0
-        )
-        returns = self.metrics.column("return")[~(self.metrics.column("episodes") < enough)]
-        return max(returns[np.isfinite(returns)].tolist(), default=None)
+        """The highest return since enough episodes had ended to be a fair sample.
 
-    @property
+        The best policy is chosen in the same way. In a run with too few, this is the last return.
+        """
+        total_episodes = self.metrics.last("episodes") or 0
+        enough_episodes = min(warm_up_episodes(self.config.algorithm.envs), total_episodes)
+        is_too_early = self.metrics.column("episodes") < enough_episodes
+        returns = self.metrics.column("return")
+        return max(returns[np.isfinite(returns) & ~is_too_early].tolist(), default=None)
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
-        """With each of the env's options as a setting of its own."""
-        flat = self.config.flat()
-        given = redacted(flat.pop("env_options"))  # An earlier release stored secrets.
-        options = {f"env_options.{name}": value for name, value in given.items()}
-        flat["wrappers"] = ", ".join(self.config.wrappers) or "none"
-        return flat | options
+        """Every setting by name, with each of the env's options as `env_options.NAME`."""
+        settings = self.config.flat()
+        env_options = redacted(settings.pop("env_options"))  # An earlier release stored secrets.
+        settings["wrappers"] = ", ".join(self.config.wrappers) or "none"
+        for name, value in env_options.items():
+            settings[f"env_options.{name}"] = value
+        return settings
 
-    @property
+    @cached_property
     def experiment(self) -> dict[str, Any]:
-        """The settings, and the fingerprints of the code that they name."""
+        """All that defines the run: its settings, and the fingerprints of the code they name."""
         return self.settings | fingerprints_in(self.versions)
 
 
 def read_run_data(folder: Path) -> RunData:
-    config, file = read_run_config(folder), settings_file(folder)
-    metrics = Metrics(read_rows(folder / METRICS))
+    """Read a run folder. Raises `InputError` if it holds no run."""
+    config = read_run_config(folder)
+    file = settings_file(folder)
     return RunData(
-        folder, config, read_versions(file), read_status(folder), metrics, file.name == SETTINGS
+        path=folder,
+        config=config,
+        metrics=Metrics(read_rows(folder / METRICS)),
+        versions=read_versions(file),
+        status=read_status(folder),
+        begun=file.name == SETTINGS,
     )
-
-
-def _number(value: Any) -> float:
-    """NaN for anything else, and for a number too large to take differences of."""
-    return value if isinstance(value, float | int) and -1e300 < value < 1e300 else math.nan
