@@ -8,57 +8,85 @@ from PIL import Image, ImageDraw, ImageFont
 
 from upslope.arrays import Array
 
-SIDE = 400
-_FINE = 2 * SIDE
-"""It is drawn larger and then reduced, which smooths the edges."""
-_UNIT = 0.42 * _FINE
-_FAINT, _INK, _AGENT, _TARGET = "#c9d0d8", "#1b2430", "#2f7ed8", "#e8830c"
-_LABELLED_NODES = 48
+_SIDE_PIXELS = 400
+_OVERSAMPLING = 2
+"""A picture is drawn this much larger and then reduced, which smooths its edges."""
+_CANVAS_PIXELS = _OVERSAMPLING * _SIDE_PIXELS
+_PIXELS_PER_UNIT = 0.42 * _CANVAS_PIXELS
+
+_BACKGROUND = "white"
+_FAINT = "#c9d0d8"
+_INK = "#1b2430"
+_AGENT = "#2f7ed8"
+_TARGET = "#e8830c"
+
+_NODE_RADIUS = 0.1
+_MAX_LABELLED_NODES = 48
+"""With more, the nodes are too small to hold their numbers."""
 
 
-def dial(target: float, angle: float | None) -> Array:
+def draw_dial(target: float, angle: float | None) -> Array:
+    """Draw a dial with a dot at the target's angle, and a hand at the agent's, if it has acted."""
     canvas = _Canvas()
-    canvas.disc(0, 1, "white", _FAINT)
-    canvas.disc(cmath.rect(1, target), 0.09, _TARGET, _TARGET)
+    canvas.disc(0, radius=1, fill=_BACKGROUND, outline=_FAINT)
+    canvas.disc(cmath.rect(1, target), radius=0.09, fill=_TARGET, outline=_TARGET)
     if angle is not None:
-        canvas.line([0, cmath.rect(1, angle)], _AGENT, 12)
-    canvas.disc(0, 0.045, _AGENT, _AGENT)
+        canvas.line([0, cmath.rect(1, angle)], _AGENT, width=12)
+    canvas.disc(0, radius=0.045, fill=_AGENT, outline=_AGENT)
     return canvas.pixels()
 
 
-def network(links: Array, route: list[int], goal: int) -> Array:
-    canvas, nodes = _Canvas(), len(links)
-    places = [cmath.rect(1, math.tau * (0.25 - node / nodes)) for node in range(nodes)]
-    for one, other in np.argwhere(np.triu(links)):
-        canvas.line([places[one], places[other]], _FAINT, 3)
-    canvas.line([places[node] for node in route], _AGENT, 10)
-    for node, place in enumerate(places):
-        fill = {goal: _TARGET, route[-1]: _AGENT}.get(node, "white")
-        edge = _TARGET if node == goal else _AGENT if node in route else _FAINT
-        canvas.disc(place, min(0.1, 2.8 / nodes) if fill == "white" else 0.1, fill, edge)
-        if nodes <= _LABELLED_NODES:
-            canvas.text(place, str(node), _INK if fill == "white" else "white")
+def draw_network(links: Array, route: list[int], goal: int) -> Array:
+    """Draw the nodes clockwise from the top, their `[node, node]` links, and the route so far."""
+    nodes = len(links)
+    centres = [cmath.rect(1, math.tau * (0.25 - node / nodes)) for node in range(nodes)]
+    uncrowded_radius = min(_NODE_RADIUS, 2.8 / nodes)  # Neighbours are 2π / nodes apart.
+
+    canvas = _Canvas()
+    for start, end in np.argwhere(np.triu(links)):
+        canvas.line([centres[start], centres[end]], _FAINT, width=3)
+    canvas.line([centres[node] for node in route], _AGENT, width=10)
+
+    highlights = {goal: _TARGET, route[-1]: _AGENT}
+    outlines = dict.fromkeys(route, _AGENT) | {goal: _TARGET}
+    for node, centre in enumerate(centres):
+        outline = outlines.get(node, _FAINT)
+        if node in highlights:
+            canvas.disc(centre, _NODE_RADIUS, highlights[node], outline)
+            label_colour = _BACKGROUND
+        else:
+            canvas.disc(centre, uncrowded_radius, _BACKGROUND, outline)
+            label_colour = _INK
+        if nodes <= _MAX_LABELLED_NODES:
+            canvas.text(centre, str(node), label_colour)
     return canvas.pixels()
 
 
 class _Canvas:
+    """A square picture with 0 at its centre. Widths are in pixels, and all else is in units."""
+
     def __init__(self) -> None:
-        self._image = Image.new("RGB", (_FINE, _FINE), "white")
-        self._draw, self._font = ImageDraw.Draw(self._image), ImageFont.load_default(28)
+        self._image = Image.new("RGB", (_CANVAS_PIXELS, _CANVAS_PIXELS), _BACKGROUND)
+        self._draw = ImageDraw.Draw(self._image)
+        self._font = ImageFont.load_default(size=28)
 
     def line(self, points: list[complex], colour: str, width: int) -> None:
-        self._draw.line(list(map(_pixel, points)), colour, width)
+        self._draw.line([_to_pixel(point) for point in points], colour, width)
 
-    def disc(self, centre: complex, radius: float, fill: str, edge: str) -> None:
-        corner = radius * (1 - 1j)
-        self._draw.ellipse([_pixel(centre - corner), _pixel(centre + corner)], fill, edge, 4)
+    def disc(self, centre: complex, radius: float, fill: str, outline: str) -> None:
+        to_bottom_right = radius * (1 - 1j)
+        box = [_to_pixel(centre - to_bottom_right), _to_pixel(centre + to_bottom_right)]
+        self._draw.ellipse(box, fill, outline, width=4)
 
     def text(self, centre: complex, text: str, colour: str) -> None:
-        self._draw.text(_pixel(centre), text, colour, self._font, anchor="mm")
+        self._draw.text(_to_pixel(centre), text, colour, self._font, anchor="mm")
 
     def pixels(self) -> Array:
-        return np.array(self._image.reduce(_FINE // SIDE))
+        """Return the finished picture, `[height, width, 3]`."""
+        return np.array(self._image.reduce(_OVERSAMPLING))
 
 
-def _pixel(point: complex) -> tuple[float, float]:
-    return _FINE / 2 + _UNIT * point.real, _FINE / 2 - _UNIT * point.imag
+def _to_pixel(point: complex) -> tuple[float, float]:
+    """Return a point's distances from the left and from the top of the canvas."""
+    middle = _CANVAS_PIXELS / 2
+    return middle + _PIXELS_PER_UNIT * point.real, middle - _PIXELS_PER_UNIT * point.imag

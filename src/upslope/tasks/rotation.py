@@ -9,14 +9,18 @@ from gymnasium.spaces import Box
 
 from upslope.arrays import Array
 
-STEPS = 5
+EPISODE_STEPS = 5
 BEST_REWARD = 40.0
 
 
 class Rotation(gymnasium.Env[Array, Array]):
-    """Five targets, one after another. The observation is the target's cosine and sine, and the
-    share of the episode that has passed. The action is an angle from −π to π. The reward falls in a
-    straight line from 40 on the target to 0 opposite it, the short way round."""
+    """Shows five targets, one after another, and pays for pointing at each.
+
+    The observation is the target's cosine and sine, and the share of the episode that has passed.
+    The action is an angle from −π to π. With the miss measured the short way round,
+
+        reward = 40 × (1 − miss / π)
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 2}  # noqa: RUF012
 
@@ -31,23 +35,32 @@ class Rotation(gymnasium.Env[Array, Array]):
         super().reset(seed=seed)
         self.time = 0
         self.last_aim: tuple[float, float] | None = None
-        return self._next_target(), {}
+        """The last step's target and angle."""
+        return self._show_new_target(), {}
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        """Pay for how near the angle is to the target, and show the next target."""
         angle = np.asarray(action, float).item()
         miss = abs(math.remainder(angle - self.target, math.tau))
+        reward = BEST_REWARD * (1 - miss / math.pi)
         self.last_aim = self.target, angle
         self.time += 1
-        reward = BEST_REWARD * (1 - miss / math.pi)
-        return self._next_target(), reward, self.time == STEPS, False, {}
+        terminated = self.time == EPISODE_STEPS
+        return self._show_new_target(), reward, terminated, False, {}
 
     def render(self) -> Any:
-        """The last action's angle, and the target that it was aimed at."""
-        from upslope.tasks.rendering import dial
+        """Draw the last action's angle, and the target that it was aimed at."""
+        from upslope.tasks.rendering import draw_dial
 
-        return dial(*self.last_aim or (self.target, None)) if self.render_mode else None
+        if not self.render_mode:
+            return None
+        if self.last_aim is None:
+            return draw_dial(self.target, angle=None)
+        target, angle = self.last_aim
+        return draw_dial(target, angle)
 
-    def _next_target(self) -> Array:
+    def _show_new_target(self) -> Array:
+        """Pick the next target at random, and return the observation that shows it."""
         self.target = self.np_random.uniform(-math.pi, math.pi)
-        shown = [math.cos(self.target), math.sin(self.target), self.time / STEPS]
-        return np.array(shown, np.float32)
+        observation = [math.cos(self.target), math.sin(self.target), self.time / EPISODE_STEPS]
+        return np.array(observation, np.float32)

@@ -1,102 +1,62 @@
-"""Compiles an env's functions, and writes the one C function through which they are called.
+"""Compiles an env's functions into the one C function through which they are called.
 
-That function unpacks the action, and packs whatever the user's functions return. `definition.py`
-has its signature.
+That function unpacks the action, calls `reset`, `step` or `mask`, and packs what it returns.
+`definition.py` has its signature, and `glue.py` writes its source. A *leaf* is an innermost space
+of a Dict or a Tuple, or a plain space itself.
 """
 
 import math
 import warnings
-from collections.abc import Iterator
-from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 import numba
 import numpy as np
-from gymnasium.spaces import Dict, Space, Tuple
 from numba import types
 from numba.core.errors import NumbaError, NumbaWarning
-from numba.extending import intrinsic
 
 from upslope.arrays import Array
-from upslope.envs.compiled.definition import (
-    MASK,
-    RESET,
-    RESULTS,
-    Definition,
-    generator_address,
-    holds_floats,
-)
-from upslope.envs.compiled.extensions import NUMBERS, generator_at
-from upslope.envs.compiled.freezing import Freezer, Report, Target, inner_jit
-from upslope.envs.compiled.messages import explained, refusal
+from upslope.envs.compiled import glue
+from upslope.envs.compiled.definition import RESULTS, Definition, generator_address, holds_floats
+from upslope.envs.compiled.extensions import generator_at, pointer_at
+from upslope.envs.compiled.freezing import Freezer, Report, inner_jit
+from upslope.envs.compiled.messages import refusal, refusal_for_numba_error
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import Choices
-from upslope.policy.observation_layout import Layout, at, children_of, leaves_of, nest, record_dtype
+from upslope.policy.observation_layout import Layout, at, nest, record_dtype
 
-_PARAMETERS = "operation, state, action, generator, address"
-_SIGNATURE = types.int64(types.int64, *[types.voidptr] * 4)
-
-
-def digest_of(definition: Definition) -> str:
-    """Name all that would go into the env's machine code."""
-    return _freeze(definition, "digest")[0].digest.hexdigest()
+_ADDRESS = types.voidptr
+_SIGNATURE = types.int64(types.int64, _ADDRESS, _ADDRESS, _ADDRESS, _ADDRESS)
 
 
-def in_plain_python(definition: Definition, report: Report | None = None) -> Definition:
-    """Copy the env's functions and all that they read, with nothing left that Numba runs."""
-    functions = {}
-    options = {}
-    for role, (function, *values) in _freeze(definition, "python", report)[1].items():
-        functions[role] = function
-        options[role] = dict(zip(definition.options[role], values, strict=True))
-    return definition._replace(functions=functions, options=options)
+class MachineCode:
+    """An env's compiled C function, and the layout of what goes in and out of it.
 
+    Making one raises `InputError` if the env cannot be compiled. With `report`, the compiled
+    functions pass it the value of each of their operations.
+    """
 
-def _freeze(
-    definition: Definition, target: Target, report: Report | None = None
-) -> tuple[Freezer, dict[str, Any]]:
-    """Freeze the env. Returns the freezer, and each role's function followed by its options."""
-    freezer = Freezer(definition.functions["step"].__module__, target, report)
-    frozen = {}
-    freezer.note(definition.state_size)
-    for space in definition.observation_space, definition.action_space:
-        for path, leaf in leaves_of(space, "observation or action"):
-            facts = (getattr(leaf, name, 0) for name in ("shape", "dtype", "n", "nvec"))
-            freezer.note(path, type(leaf), *(np.ravel(fact).tolist() for fact in facts))
-    for role, function in definition.functions.items():
-        if role != "render":
-            values = definition.options[role].values()
-            options = [freezer.freeze(value, function.__code__) for value in values]
-            frozen[role] = freezer.function(cast(FunctionType, function)), *options
-    return freezer, frozen
-
-
-class Code:
     def __init__(self, definition: Definition, report: Report | None = None) -> None:
         self._definition = definition
-        self.observations = Layout(definition.observation_space).leaves
-        self.actions = ActionLayout(definition.action_space).leaves
+        self.observation_leaves = Layout(definition.observation_space).leaves
+        self._action_leaves = ActionLayout(definition.action_space).leaves
         self.choices = Choices(definition.action_space)
         self.has_mask = "mask" in definition.functions
-        leaves: list[Any] = [*self.observations.values(), *self.actions.values()]
-        if any(leaf.dtype == np.float16 for leaf in leaves):
-            raise InputError("Numba has no float16. Make the env's spaces float32.")
-        if self.has_mask and not self.choices.size:
-            raise InputError("A Box action has no choices to mask. Leave mask out.")
-        self.action_dtype = record_dtype(
-            [np.dtype((_slot(leaf), leaf.shape)) for leaf in self.actions.values()]
-        )
+        self._require_supported_spaces()
+
+        packed_leaves = []
+        for leaf in self._action_leaves.values():
+            packed_leaves.append(np.dtype((glue.packed_type(leaf), leaf.shape)))
+        self._action_dtype = record_dtype(packed_leaves)
         self.observation_size = 0
-        for leaf in self.observations.values():
+        for leaf in self.observation_leaves.values():
             self.observation_size += math.prod(leaf.shape or ())
         self.results = max(RESULTS + self.observation_size, self.choices.size)
+        """How many numbers a call may write."""
 
-        self._freezer, frozen = _freeze(definition, "numba", report)
-        self._names = {"np": np, "carray": numba.carray, "_generator": generator_at, "_at": _at}
-        with warnings.catch_warnings(action="ignore", category=NumbaWarning):
-            calls = {role: self._compile(role, *each) for role, each in frozen.items()}
-            self._function = numba.cfunc(_SIGNATURE)(self._define(self._dispatch(calls)))
+        self._freezer = Freezer(definition, "numba", report)
+        self._namespace = _Namespace()
+        self._function = self._compile(self._freezer.freeze_env())
         self.address = self._function.address
 
     def run(
@@ -105,199 +65,142 @@ class Code:
         """Call the machine code, which changes `state`. Returns the results, or None on failure."""
         results = np.empty(self.results)
         action_address = 0 if action is None else action.ctypes.data
-        addresses = state.ctypes.data, action_address, generator_address(rng), results.ctypes.data
-        if self._function.ctypes(operation, *addresses):
+        has_failed = self._function.ctypes(
+            operation,
+            state.ctypes.data,
+            action_address,
+            generator_address(rng),
+            results.ctypes.data,
+        )
+        if has_failed:
             return None
         return results
 
-    def packed(self, action: Any) -> Array:
-        """Lay an action out as the machine code reads it."""
-        packed = np.zeros((), self.action_dtype)
-        for name, (path, leaf) in zip(packed.dtype.names, self.actions.items(), strict=True):
+    def pack_action(self, action: Any) -> Array:
+        """Lay an action out as the machine code reads it. Raises `InputError` if it cannot."""
+        packed = np.zeros((), self._action_dtype)
+        for name, (path, leaf) in zip(packed.dtype.names, self._action_leaves.items(), strict=True):
             value = np.asarray(at(action, path))
-            place = packed[name]
-            if value.size == place.size:
-                place[...] = value.reshape(place.shape)
-            if value.size != place.size or not (holds_floats(leaf) or (place == value).all()):
-                space = self._definition.action_space
-                raise InputError(f"The action {action!r:.80} does not fit {space!s:.200}.")
+            field = packed[name]
+            if value.size != field.size:
+                raise self._misfit_error(action)
+            field[...] = value.reshape(field.shape)
+            is_kept_whole = holds_floats(leaf) or (field == value).all()  # 1.5 would become 1.
+            if not is_kept_whole:
+                raise self._misfit_error(action)
         return packed
 
-    def unpacked(self, packed: Array) -> Any:
-        """Return a packed action as the user's `step` gets it."""
-        leaves = []
+    def unpack_action(self, packed: Array) -> Any:
+        """Return a packed action as the user's `step` gets it, with scalars as Python's numbers."""
+        values = []
         for name in packed.dtype.names or ():
-            leaf = packed[name]
-            leaves.append(leaf if leaf.ndim else leaf.item())
-        return nest(self._definition.action_space, iter(leaves))
+            field = packed[name]
+            if field.ndim == 0:
+                values.append(field.item())
+            else:
+                values.append(field)
+        return nest(self._definition.action_space, iter(values))
 
-    def _compile(self, role: str, function: Any, *options: Any) -> list[str]:
-        """The lines that call one of the user's functions, and write its results."""
+    def _misfit_error(self, action: Any) -> InputError:
+        space = self._definition.action_space
+        return InputError(f"The action {action!r:.80} does not fit {space!s:.200}.")
+
+    def _require_supported_spaces(self) -> None:
+        leaves: list[Any] = [*self.observation_leaves.values(), *self._action_leaves.values()]
+        if any(leaf.dtype == np.float16 for leaf in leaves):
+            raise InputError("Numba has no float16. Make the env's spaces float32.")
+        if self.has_mask and not self.choices.size:
+            raise InputError("A Box action has no choices to mask. Leave mask out.")
+
+    def _compile(self, frozen: Definition) -> Any:
+        """Compile the C function around the frozen copies of the user's functions."""
+        with warnings.catch_warnings(action="ignore", category=NumbaWarning):
+            lines_by_role = {}
+            for role, function in frozen.functions.items():
+                caller = self._compile_caller(role, function, frozen.options[role])
+                lines_by_role[role] = self._call_and_store(role, caller)
+            dispatch_lines = glue.dispatch_function(frozen.state_size, lines_by_role)
+            dispatch = inner_jit(self._namespace.define(dispatch_lines))
+            guard = self._namespace.define(glue.guard_function(self._namespace.add(dispatch)))
+            return numba.cfunc(_SIGNATURE)(guard)
+
+    def _compile_caller(self, role: str, function: Any, options: dict[str, Any]) -> Any:
+        """Compile a function that takes three addresses, and calls one of the user's with them.
+
+        This is where Numba first meets the user's code, and infers the type that it returns.
+        """
         definition = self._definition
-        arguments = [f"carray(_at(state, 0, np.float64), {definition.state_size})"]
-        for name, value in zip(definition.options[role], options, strict=True):
-            try:
-                numba.typeof(value)
-            except (ValueError, NumbaError):
-                raise InputError(
-                    f"Numba cannot use the env option {name!r}, {value!r:.80}. Give numbers, text, "
-                    "arrays, tuples or lists of up to 1,000 items."
-                ) from None
+        arguments = [glue.state_argument(definition.state_size)]
         if role == "step":
-            arguments.append(self._action(definition.action_space, iter(self._action_leaves())))
-        arguments += ["_generator(generator)"] * (role != "mask") + [*map(self._name, options)]
-        line = f"return {self._name(function)}({', '.join(arguments)})"
-        caller = inner_jit(self._define(["def call(state, action, generator):", f"    {line}"]))
-        code = function.py_func.__code__
+            leaves = self._action_leaves.values()
+            arguments.append(glue.action_argument(definition.action_space, leaves))
+        if role != "mask":
+            arguments.append("generator_at(generator)")
+        for name, value in options.items():
+            _require_usable_option(name, value)
+            arguments.append(self._namespace.add(value))
+
+        lines = [
+            "def call(state, action, generator):",
+            f"    return {self._namespace.add(function)}({', '.join(arguments)})",
+        ]
+        caller = inner_jit(self._namespace.define(lines))
         try:
-            caller.compile((types.voidptr,) * 3)
+            caller.compile((_ADDRESS, _ADDRESS, _ADDRESS))
         except Exception as error:
-            files = {each.__code__.co_filename for each in self._freezer.functions}
-            raise explained(error, code, files) from None
+            user_files = {original.__code__.co_filename for original in self._freezer.copies}
+            code = definition.functions[role].__code__
+            raise refusal_for_numba_error(error, code, user_files) from None
+        return caller
 
-        kind = caller.nopython_signatures[0].return_type
-        lines = [f"{role} = {self._name(caller)}(state, action, generator)"]
+    def _call_and_store(self, role: str, caller: Any) -> list[str]:
+        """Write the lines that call a compiled caller, and store what it returns in the results."""
+        returned = glue.Expression(role, caller.nopython_signatures[0].return_type)
         try:
-            return [*lines, *self._results(role, kind)]
+            if role == "reset":
+                store = glue.store_observation(returned, self._definition.observation_space)
+            elif role == "step":
+                store = glue.store_step(returned, self._definition.observation_space)
+            else:
+                store = glue.store_mask(returned, self.choices.size)
         except TypeError as error:
+            code = self._definition.functions[role].__code__
             raise refusal(code.co_filename, code.co_firstlineno, f"{role} {error}") from None
+        call = f"{returned.source} = {self._namespace.add(caller)}(state, action, generator)"
+        return [call, *store]
 
-    def _results(self, role: str, kind: Any) -> Iterator[str]:
-        if role == "mask":
-            yield from _numbers(role, kind, (self.choices.size,), np.dtype(float), "0")
-            return
-        value = role
-        if role == "step":
-            if not isinstance(kind, types.BaseTuple) or len(kind) != 3:
-                given = f"{len(kind)} values" if isinstance(kind, types.BaseTuple) else _named(kind)
-                raise TypeError(
-                    f"should return (observation, reward, terminated) on every path, but "
-                    f"returns {given}. A time limit is max_steps."
-                )
-            for index, name in (1, "reward"), (2, "terminated"):
-                if not isinstance(kind[index], NUMBERS):
-                    raise TypeError(f"returns {_named(kind[index])} as {name}, and not one number.")
-                yield f"results[{index - 1}] = step[{index}]"
-            if isinstance(kind[2], types.Float) or (
-                isinstance(kind[1], types.Boolean) and not isinstance(kind[2], types.Boolean)
-            ):
-                raise TypeError(
-                    "should return the reward second, and third True or False for terminated."
-                )
-            value, kind = "step[0]", kind[0]
-        start = RESULTS
-        for part, own, leaf in _parts(value, kind, self._definition.observation_space):
-            yield from _numbers(part, own, leaf.shape, leaf.dtype, str(start))
-            start += math.prod(leaf.shape)
 
-    def _action_leaves(self) -> Iterator[str]:
-        start = 0
-        for leaf in self.actions.values():
-            pointer = f"_at(action, {start}, np.{_slot(leaf).__name__})"
-            shape = tuple(map(int, leaf.shape))
-            yield f"carray({pointer}, {shape})" if shape else f"{pointer}[0]"
-            start += math.prod(shape)
+def _require_usable_option(name: str, value: Any) -> None:
+    """Refuse an option for which Numba has no type."""
+    try:
+        numba.typeof(value)
+    except (ValueError, NumbaError):
+        raise InputError(
+            f"Numba cannot use the env option {name!r}, {value!r:.80}. Give numbers, text, "
+            "arrays, tuples or lists of up to 1,000 items."
+        ) from None
 
-    def _action(self, space: Space[Any], leaves: Iterator[str]) -> str:
-        parts = {key: self._action(child, leaves) for key, child in children_of(space).items()}
-        if isinstance(space, Dict):
-            # With values of unlike types, Numba resolves the keys as it compiles.
-            return (
-                "{'': None, " + ", ".join(f"{key!r}: {part}" for key, part in parts.items()) + "}"
-            )
-        return f"({', '.join(parts.values())},)" if isinstance(space, Tuple) else next(leaves)
 
-    def _dispatch(self, calls: dict[str, list[str]]) -> list[str]:
-        clear = f"for i in range({self._definition.state_size}): _at(state, 0, np.float64)[i] = 0"
-        branches = {
-            f"if operation == {RESET}:": [clear, *calls["reset"]],
-            f"elif operation == {MASK}:": calls.get("mask", ["pass"]),
-            "else:": calls["step"],
+class _Namespace:
+    """The globals of the source that is written for one env."""
+
+    def __init__(self) -> None:
+        self._globals: dict[str, Any] = {
+            "__name__": __name__,
+            "np": np,
+            "carray": numba.carray,
+            "generator_at": generator_at,
+            "pointer_at": pointer_at,
         }
-        head = f"def call({_PARAMETERS}):"
-        lines = [head, "    results = _at(address, 0, np.float64)"]
-        for test, body in branches.items():
-            lines += [f"    {test}", *(f"        {line}" for line in body)]
-        # Numba takes seconds over a long `try`, so that gets a function of its own.
-        unguarded = self._name(inner_jit(self._define([*lines, "    return 0"])))
-        attempt = f"    try: return {unguarded}({_PARAMETERS})"
-        return [head, attempt, "    except Exception: return 1"]
 
-    def _name(self, value: Any) -> str:
-        self._names[name := f"_constant_{len(self._names)}"] = value
+    def add(self, value: object) -> str:
+        """Make a value a global, and return the name by which source can refer to it."""
+        name = f"_constant_{len(self._globals)}"
+        self._globals[name] = value
         return name
 
-    def _define(self, lines: list[str]) -> Any:
-        namespace = self._names | {"__name__": __name__}
-        exec("\n".join(lines), namespace)
-        return namespace["call"]
-
-
-def _named(kind: Any) -> str:
-    return "None" if isinstance(kind, types.NoneType | types.Optional) else f"{kind!s:.80}"
-
-
-def _slot(leaf: Any) -> type[Any]:
-    return np.float64 if holds_floats(leaf) else np.int64
-
-
-def _parts(value: str, kind: Any, space: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each leaf of an observation: its expression, its type and its space."""
-    children = children_of(space)
-    if not children:
-        yield value, kind, space
-        return
-    if isinstance(space, Tuple) and isinstance(kind, types.BaseTuple):
-        kinds = dict(enumerate(kind))
-    elif isinstance(space, Dict) and isinstance(kind, types.LiteralStrKeyDict):
-        kinds = dict(zip(kind.fields, kind.types, strict=True))
-    elif isinstance(space, Dict) and isinstance(kind, types.DictType):
-        kinds = dict.fromkeys(children, kind.value_type)
-    else:
-        kinds = {}
-    if kinds.keys() != children.keys():
-        form = "a dict with the keys" if isinstance(space, Dict) else "a tuple with the parts"
-        raise TypeError(f"should return {form} of {space!s:.200}, but returns {_named(kind)}.")
-    for key, child in children.items():
-        yield from _parts(f"{value}[{key!r}]", kinds[key], child)
-
-
-def _numbers(
-    value: str, kind: Any, shape: tuple[int, ...], dtype: Any, start: str
-) -> Iterator[str]:
-    """The lines that write a number, or nested sequences of them, to `results` from `start` on."""
-    size, stride = math.prod(shape), math.prod(shape[1:])
-    if isinstance(kind, NUMBERS) and size == 1:
-        yield f"results[{start}] = np.{dtype.name.replace('bool', 'bool_')}({value})"
-        if dtype.kind != "f":
-            yield f"if results[{start}] != {value}: return 1"
-    elif isinstance(kind, types.BaseTuple | types.LiteralList) and shape[:1] == (len(kind.types),):
-        for index, item in enumerate(kind.types):
-            place = f"{start} + {index * stride}"
-            yield from _numbers(f"{value}[{index}]", item, shape[1:], dtype, place)
-    elif isinstance(kind, types.Array) and kind.ndim == 0:
-        yield from _numbers(f"{value}[()]", kind.dtype, shape, dtype, start)
-    elif isinstance(kind, types.Array | types.List) and shape:
-        is_deep = isinstance(kind, types.Array) and kind.ndim > 1
-        item, counter = kind.copy(ndim=kind.ndim - 1) if is_deep else kind.dtype, f"i{len(shape)}"
-        yield f"if len({value}) != {shape[0]}: return 1"
-        yield f"for {counter} in range({shape[0]}):"
-        place = f"{start} + {counter} * {stride}"
-        yield from (
-            f"    {line}" for line in _numbers(f"{value}[{counter}]", item, shape[1:], dtype, place)
-        )
-    else:
-        raise TypeError(
-            f"returns {_named(kind)}, where its space asks for numbers of shape {shape}."
-        )
-
-
-@intrinsic
-def _at(_: Any, address: Any, index: Any, number: Any) -> Any:
-    """A pointer to the number with this index, of this NumPy type."""
-    pointer = types.CPointer(number.instance_type)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.gep(builder.bitcast(values[0], context.get_value_type(pointer)), [values[1]])
-
-    return pointer(address, types.intp, number), emit
+    def define(self, lines: list[str]) -> Any:
+        """Run source that defines a function named `call`, and return that function."""
+        scope = dict(self._globals)
+        exec("\n".join(lines), scope)
+        return scope["call"]

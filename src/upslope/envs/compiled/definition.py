@@ -2,9 +2,10 @@
 
     failed = call(operation, state, action, generator, results)
 
-The last four are addresses. The action is its leaves end to end, each number an int64 or a float64.
-The results are float64: the reward, whether the episode terminated, and the observation's leaves.
-For `MASK`, they are the mask.
+The operation is `RESET`, `STEP` or `MASK`, and the other four are addresses. A *leaf* is an
+innermost space of a Dict or a Tuple, or a plain space itself. The action is its leaves end to end,
+each number an int64 or a float64. The results are float64: the reward, whether the episode
+terminated, and the observation's leaves. For `MASK`, they are the mask.
 """
 
 import ctypes
@@ -14,26 +15,34 @@ from typing import Any, NamedTuple
 from gymnasium.spaces import Space
 from numpy.random import Generator
 
-RESET, STEP, MASK = range(3)
-RESULTS = 2
-"""Where the observation starts."""
+# The operations.
+RESET = 0
+STEP = 1
+MASK = 2
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+# The places in the results.
+REWARD = 0
+TERMINATED = 1
+RESULTS = 2
+"""How many results come before the observation."""
+
+_CapsuleReader = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+_capsule_pointer = _CapsuleReader(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 class Definition(NamedTuple):
+    """An env as plain functions. Each has a *role*: `reset`, `step`, `mask` or `render`."""
+
     functions: dict[str, Callable[..., Any]]
-    """By role: `reset`, `step`, and perhaps `mask` and `render`."""
+    """By role. `mask` and `render` may be missing."""
     options: dict[str, dict[str, Any]]
-    """For each role, the values of the function's further parameters."""
+    """For each role, the values of the function's further parameters, by name."""
     state_size: int
     observation_space: Space[Any]
     action_space: Space[Any]
 
     def call(self, role: str, *arguments: Any) -> Any:
-        """In plain Python."""
+        """Call one of the functions from Python, with its options after these arguments."""
         return self.functions[role](*arguments, **self.options[role])
 
 

@@ -1,10 +1,14 @@
-"""`upslope.compiled`, and the Gymnasium env that it makes."""
+"""`upslope.compiled`, and the Gymnasium env that it makes.
+
+Each of the user's functions has a *role*: `reset`, `step`, `mask` or `render`. Its parameters after
+the required ones are the env's *options*. Numba is imported only once an env is made.
+"""
 
 import inspect
 import math
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import gymnasium
 import numpy as np
@@ -13,7 +17,16 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upslope.arrays import Array
 from upslope.config.run import CompiledConfig
-from upslope.envs.compiled.definition import MASK, RESET, RESULTS, STEP, Definition, holds_floats
+from upslope.envs.compiled.definition import (
+    MASK,
+    RESET,
+    RESULTS,
+    REWARD,
+    STEP,
+    TERMINATED,
+    Definition,
+    holds_floats,
+)
 from upslope.envs.interface import Envs
 from upslope.envs.old_gym import OldGymWrapper, modern_space
 from upslope.envs.sync import SyncEnvs
@@ -21,14 +34,23 @@ from upslope.errors import InputError, did_you_mean
 from upslope.policy.masks import Choices, mask_leaves
 from upslope.policy.observation_layout import Layout, at, is_image, nest
 
-Function = Callable[..., Any]
+if TYPE_CHECKING:
+    from upslope.envs.compiled.compiler import MachineCode
+    from upslope.envs.compiled.registry import Compilation
 
-_ARGUMENTS = {
+Function = Callable[..., Any]
+Parameters = dict[str, inspect.Parameter]
+
+_REQUIRED_PARAMETERS = {
     "reset": ("state", "rng"),
     "step": ("state", "action", "rng"),
     "mask": ("state",),
     "render": ("state",),
 }
+_VARIADIC_KINDS = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+_KERNEL_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker, OldGymWrapper)
+"""The rollout kernel keeps time limits itself, and the others change nothing in a compiled env."""
 
 
 def compiled(
@@ -58,65 +80,108 @@ def compiled(
         mask: `mask(state)` returns true for each legal action.
         render: `render(state)` returns a picture, `[height, width, 3]`. It is not compiled.
     """
-    given = {"reset": reset, "step": step, "mask": mask, "render": render}
-    functions: dict[str, Any] = {
-        role: getattr(function, "py_func", function)  # Numba's own decorator is not needed.
-        for role, function in given.items()
-        if function is not None or role in ("reset", "step")
-    }
-    own_options = {role: _options_of(role, function) for role, function in functions.items()}
-    known = {each.name: each for options in own_options.values() for each in options}
+    functions = {"reset": _without_jit(reset), "step": _without_jit(step)}
+    if mask is not None:
+        functions["mask"] = _without_jit(mask)
+    if render is not None:
+        functions["render"] = _without_jit(render)
+
+    options_by_role: dict[str, Parameters] = {}
+    known_options: Parameters = {}
+    for role, function in functions.items():
+        options_by_role[role] = _option_parameters(role, function)
+        known_options |= options_by_role[role]
     config = CompiledConfig.model_validate({"state_size": state_size, "max_steps": max_steps})
-    spaces = modern_space(observation_space), modern_space(action_space)
-    for name, space in zip(("observation_space", "action_space"), spaces, strict=True):
-        if not isinstance(space, Space):
-            raise InputError(f"{name} should be a Gymnasium space, and not {space!r:.80}.")
+    spaces = (
+        _as_gymnasium_space(observation_space, "observation_space"),
+        _as_gymnasium_space(action_space, "action_space"),
+    )
 
     def factory(render_mode: str | None = None, **options: Any) -> gymnasium.Env[Any, Any]:
-        for name in options.keys() - known.keys():
-            advice = did_you_mean(name, known) or " Add it as a parameter of reset or step."
-            raise InputError(f"The compiled env has no option {name!r}.{advice}")
-        values = {role: _values(own, options) for role, own in own_options.items()}
-        definition = Definition(functions, values, config.state_size, *spaces)
+        _refuse_unknown_options(options, known_options)
+        values_by_role = {}
+        for role, parameters in options_by_role.items():
+            values_by_role[role] = _option_values(parameters, options)
+        definition = Definition(functions, values_by_role, config.state_size, *spaces)
         env = CompiledEnv(definition, render_mode)
-        return env if config.max_steps is None else TimeLimit(env, config.max_steps)
+        if config.max_steps is None:
+            return env
+        return TimeLimit(env, config.max_steps)
 
+    # Messages call an env by its factory's name, and read its options from the signature.
     factory.__name__ = CompiledEnv.__name__
-    vars(factory).update(__signature__=inspect.Signature(list(known.values())))
+    vars(factory).update(__signature__=inspect.Signature(list(known_options.values())))
     return factory
 
 
-def _options_of(role: str, function: Any) -> list[inspect.Parameter]:
-    needed = _ARGUMENTS[role]
-    form = f"{role}({', '.join(needed)})"
+def _without_jit(function: Function) -> Function:
+    """Take off Numba's own decorator, which is allowed but not needed."""
+    return getattr(function, "py_func", function)
+
+
+def _as_gymnasium_space(space: Any, argument_name: str) -> Space[Any]:
+    """Convert a space of the old Gym, and refuse anything that is no space."""
+    converted = modern_space(space)
+    if not isinstance(converted, Space):
+        raise InputError(f"{argument_name} should be a Gymnasium space, and not {converted!r:.80}.")
+    return converted
+
+
+def _option_parameters(role: str, function: Function) -> Parameters:
+    """Check that a function's signature fits its role, and return its options, as keywords."""
+    required = _REQUIRED_PARAMETERS[role]
+    form = f"{role}({', '.join(required)})"
     if not inspect.isfunction(function):
         raise InputError(f"{role} should be a plain function, {form}, and not {function!r:.80}.")
-    parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
-    names = [each.name for each in parameters]
-    is_misplaced = any(name in needed and needed.index(name) != i for i, name in enumerate(names))
-    is_variadic = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
-    if function.__code__.co_argcount < len(needed) or is_misplaced or is_variadic:
+    signature = inspect.signature(function, follow_wrapped=False)
+    parameters = list(signature.parameters.values())
+    if function.__code__.co_argcount < len(required) or _has_misfit(parameters, required):
         raise InputError(
-            f"{role} takes {inspect.signature(function, follow_wrapped=False)}, but should be "
-            f"{form}, followed by any options, each with its own name."
+            f"{role} takes {signature}, but should be {form}, followed by any options, each with "
+            "its own name."
         )
-    return [each.replace(kind=each.KEYWORD_ONLY) for each in parameters[len(needed) :]]
+    options = parameters[len(required) :]
+    return {option.name: option.replace(kind=option.KEYWORD_ONLY) for option in options}
 
 
-def _values(parameters: list[inspect.Parameter], options: dict[str, Any]) -> dict[str, Any]:
-    for each in parameters:
-        if each.default is each.empty and each.name not in options:
-            raise InputError(f"The env option {each.name!r} has no default. Give it a value.")
-    return {each.name: options.get(each.name, each.default) for each in parameters}
+def _has_misfit(parameters: list[inspect.Parameter], required: tuple[str, ...]) -> bool:
+    """Say whether there is a `*args` or a `**kwargs`, or a required name in the wrong place."""
+    for position, parameter in enumerate(parameters):
+        is_misplaced = parameter.name in required and required.index(parameter.name) != position
+        if is_misplaced or parameter.kind in _VARIADIC_KINDS:
+            return True
+    return False
+
+
+def _refuse_unknown_options(options: dict[str, Any], known_options: Parameters) -> None:
+    for name in options:
+        if name not in known_options:
+            advice = did_you_mean(name, known_options) or " Add it as a parameter of reset or step."
+            raise InputError(f"The compiled env has no option {name!r}.{advice}")
+
+
+def _option_values(parameters: Parameters, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the value of each of a function's options: the given one, or else its default."""
+    values = {}
+    for name, parameter in parameters.items():
+        if name not in options and parameter.default is parameter.empty:
+            raise InputError(f"The env option {name!r} has no default. Give it a value.")
+        values[name] = options.get(name, parameter.default)
+    return values
 
 
 class CompiledEnv(gymnasium.Env[Any, Any]):
-    """It calls the same machine code as the rollout kernel, so the two agree to the last bit."""
+    """One copy of a compiled env, with Gymnasium's interface.
+
+    It calls the same machine code as the rollout kernel does, so the two agree to the last bit.
+    """
 
     def __init__(self, definition: Definition, render_mode: str | None) -> None:
         from upslope.envs.compiled.registry import compile_env
 
-        self._definition, self.key = definition, compile_env(definition)
+        self._definition = definition
+        self.key = compile_env(definition)
+        """Names the machine code. Envs with the same key share it."""
         self.observation_space = deepcopy(definition.observation_space)
         self.action_space = deepcopy(definition.action_space)
         self.state = np.zeros(definition.state_size)
@@ -127,8 +192,11 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             self.action_masks = self._masks
 
     @property
-    def compilation(self) -> Any:
-        """Kept outside the env, which can then be copied, pickled and saved."""
+    def compilation(self) -> "Compilation":
+        """The env's machine code and its trial, which are made again in a process that lacks them.
+
+        They are kept outside the env, so that it can be copied, pickled and saved.
+        """
         from upslope.envs.compiled.registry import COMPILATIONS, compile_env
 
         if self.key not in COMPILATIONS:
@@ -136,18 +204,20 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         return COMPILATIONS[self.key]
 
     @property
-    def code(self) -> Any:
+    def code(self) -> "MachineCode":
         return self.compilation.code
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        return self._observation(self._call(RESET)), {}
+        return self._observation_in(self._call(RESET)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        results = self._call(STEP, self.code.packed(action))
-        if not results[1]:
+        """Take a step. Now and then, also check the machine code against Python from here."""
+        results = self._call(STEP, self.code.pack_action(action))
+        terminated = bool(results[TERMINATED])
+        if not terminated:
             self.compilation.trial.play_on_if_due(self.state)
-        return self._observation(results), float(results[0]), bool(results[1]), False, {}
+        return self._observation_in(results), float(results[REWARD]), terminated, False, {}
 
     def render(self) -> Any:
         if "render" not in self._definition.functions:
@@ -155,74 +225,99 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         return self._definition.call("render", self.state.copy())
 
     def _masks(self) -> Array:
-        choices: Choices = self.code.choices
-        return choices.legal(self._call(MASK)[None, : choices.size]).ravel()
+        """Return true for each choice that is legal in the current state."""
+        choices = self.code.choices
+        mask = self._call(MASK)[: choices.size]
+        return choices.legal(mask[None]).ravel()
 
-    def _observation(self, results: Array) -> Any:
-        start, leaves = RESULTS, []
-        for leaf in self.code.observations.values():
-            values = results[start:][: math.prod(leaf.shape)].reshape(leaf.shape).astype(leaf.dtype)
-            start += values.size
-            leaves.append(int(values) if isinstance(leaf, Discrete) else values)
-        return nest(self.observation_space, iter(leaves))
+    def _observation_in(self, results: Array) -> Any:
+        """Cut a call's flat results into the parts of an observation, and nest them."""
+        parts: list[Array | int] = []
+        start = RESULTS
+        for space in self.code.observation_leaves.values():
+            shape = space.shape or ()
+            stop = start + math.prod(shape)
+            part = results[start:stop].reshape(shape).astype(space.dtype)
+            parts.append(int(part) if isinstance(space, Discrete) else part)
+            start = stop
+        return nest(self.observation_space, iter(parts))
 
     def _call(self, operation: int, action: Array | None = None) -> Array:
-        code, bits = self.code, self.np_random.bit_generator
-        state, before = np.array(self.state, np.float64), bits.state
-        if state.shape != (self._definition.state_size,):
+        """Run the machine code and return its results. If it fails, `state` stays as it was."""
+        code = self.code
+        rng = self.np_random
+        new_state = np.array(self.state, np.float64)
+        if new_state.shape != (self._definition.state_size,):
             raise InputError(f"The state should be {self._definition.state_size} numbers.")
-        results: Array | None = code.run(operation, state, action, self.np_random)
+        rng_state = rng.bit_generator.state
+        results = code.run(operation, new_state, action, rng)
         if results is None:
-            bits.state = before
-            self._explain(operation, action)
-        self.state[:] = state
+            rng.bit_generator.state = rng_state
+            self._raise_cause_of_failure(operation, action)
+        self.state[:] = new_state
         return results
 
-    def _explain(self, operation: int, action: Array | None) -> NoReturn:
-        """Machine code only says that it failed. The same call in Python says where, and why."""
-        definition = self.compilation.trial.plain
-        state, rng = self.state.copy(), self.np_random
+    def _raise_cause_of_failure(self, operation: int, action: Array | None) -> NoReturn:
+        """Repeat a failed call in Python, which says where and why. Machine code says neither."""
+        plain = self.compilation.trial.cross_check.plain
+        state = self.state.copy()
         with np.errstate(divide="raise", invalid="raise"):
             if operation == MASK:
-                self.code.choices.read(definition.call("mask", state))
+                self.code.choices.read(plain.call("mask", state))
                 raise InputError(
                     "mask should return one flat array, with an entry for each choice."
                 )
             if action is None:
-                observation = definition.call("reset", np.zeros_like(state), rng)
+                observation = plain.call("reset", np.zeros_like(state), self.np_random)
             else:
-                observation, *_ = definition.call("step", state, self.code.unpacked(action), rng)
-        for path, leaf in self.code.observations.items():
-            value = np.asarray(at(observation, path))
-            Layout(leaf).pack(
-                value.reshape(leaf.shape) if value.size == np.prod(leaf.shape) == 1 else value
-            )
-            if not holds_floats(leaf) and (value.astype(leaf.dtype) != value).any():
-                raise InputError(f"The observation {value!s:.80} is not in {leaf!s:.200}.")
+                unpacked = self.code.unpack_action(action)
+                observation = plain.call("step", state, unpacked, self.np_random)[0]
+        for path, space in self.code.observation_leaves.items():
+            _require_fit(np.asarray(at(observation, path)), space)
         raise InputError(
             "The compiled code raised an error, which the same code in Python does not. Look for "
             "an integer that outgrows 64 bits."
         )
 
 
+def _require_fit(value: Array, space: Any) -> None:
+    """Raise an error if a part of an observation has the wrong shape, or does not fit its dtype."""
+    if value.size == 1 and math.prod(space.shape) == 1:
+        Layout(space).pack(value.reshape(space.shape))  # A single number may have any shape.
+    else:
+        Layout(space).pack(value)
+    if not holds_floats(space) and (value.astype(space.dtype) != value).any():
+        raise InputError(f"The observation {value!s:.80} is not in {space!s:.200}.")
+
+
 class Copy(NamedTuple):
+    """One of a run's compiled envs, and the time limits around it."""
+
     core: CompiledEnv
     time_limits: list[TimeLimit[Any, Any]]
 
 
-_KNOWN_WRAPPERS = TimeLimit, OrderEnforcing, PassiveEnvChecker, OldGymWrapper
-
-
 def compiled_copies(envs: Envs) -> list[Copy]:
-    """Empty, unless the rollout kernel can run these envs: copies of one compiled env, with no
-    wrapper that it would miss, and with neither images nor masks in their observations."""
-    copies: list[Copy] = []
-    for *wrappers, core in envs.layers if isinstance(envs, SyncEnvs) else ():
-        if type(core) is not CompiledEnv or not {*map(type, wrappers)} <= {*_KNOWN_WRAPPERS}:
-            return []
-        copies.append(Copy(core, [each for each in wrappers if type(each) is TimeLimit]))
-    if len({copy.core.key for copy in copies}) != 1:
+    """List the envs for the rollout kernel to run, or none if it cannot run them.
+
+    It can if they are copies of one compiled env, with no wrapper that it would miss, and with
+    neither images nor masks in their observations.
+    """
+    if not isinstance(envs, SyncEnvs):
         return []
-    layout, choices = Layout(envs.observation_space), Choices(envs.action_space)
-    has_images = any(map(is_image, layout.leaves.values()))
-    return [] if has_images or mask_leaves(layout, choices) else copies
+    copies = []
+    for *wrappers, core in envs.layers:
+        has_other_wrapper = any(type(wrapper) not in _KERNEL_WRAPPERS for wrapper in wrappers)
+        if type(core) is not CompiledEnv or has_other_wrapper:
+            return []
+        time_limits = [wrapper for wrapper in wrappers if type(wrapper) is TimeLimit]
+        copies.append(Copy(core, time_limits))
+
+    distinct_keys = {copy.core.key for copy in copies}
+    if len(distinct_keys) != 1:
+        return []
+    layout = Layout(envs.observation_space)
+    has_images = any(is_image(space) for space in layout.leaves.values())
+    if has_images or mask_leaves(layout, Choices(envs.action_space)):
+        return []
+    return copies

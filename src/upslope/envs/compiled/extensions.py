@@ -1,4 +1,9 @@
-"""What envs commonly use and Numba lacks. The generator's methods draw NumPy's own numbers."""
+"""What envs commonly use and Numba lacks. The generator's methods draw NumPy's own numbers.
+
+Numba calls a function under `@overload` while it compiles, with the *types* of the arguments. The
+function returns the implementation for those types, or None if it has none. A function under
+`@intrinsic` returns a signature, and a function that emits the LLVM instructions.
+"""
 
 from typing import Any
 
@@ -8,117 +13,157 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload, overload_method, register_model
 from numba.np.random.generator_core import NumPyRandomGeneratorTypeModel
 
-NUMBERS = types.Integer, types.Float, types.Boolean
+NUMBERS = (types.Integer, types.Float, types.Boolean)
+
+_BIT_GENERATOR_FIELDS = ("state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double")
+"""Numba's names for the first four words of NumPy's C structure `bitgen_t`."""
+_PROBABILITY_SUM_TOLERANCE = 1e-4
 
 
 class GeneratorType(types.NumPyRandomGeneratorType):  # type: ignore[misc]
-    """Numba's generator, with the methods below in place of its own."""
+    """Numba's type for a generator, with the `integers` and `choice` below in place of its own."""
 
     def __init__(self) -> None:
         super().__init__("Generator")
         self.name = "Generator"
 
 
-_PLAIN, _GENERATOR = types.NumPyRandomGeneratorType("Generator"), GeneratorType()
 register_model(GeneratorType)(NumPyRandomGeneratorTypeModel)
+_EXTENDED_GENERATOR = GeneratorType()
+_NUMBAS_GENERATOR = types.NumPyRandomGeneratorType("Generator")
 
 
 @intrinsic
-def generator_at(_: Any, address: Any) -> Any:
-    """A NumPy generator, from its `bitgen_t`: a state and three functions."""
+def pointer_at(_typing_context: Any, address: Any, index: Any, number_type: Any) -> Any:
+    """Return `(number_type *) address + index`, as C would write it."""
+    pointer_type = types.CPointer(number_type.instance_type)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words = builder.bitcast(values[0], cgutils.intp_t.as_pointer())
-        bits = cgutils.create_struct_proxy(types.npy_bitgen)(context, builder)
-        names = "state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double"
-        for index, name in enumerate(names):
-            setattr(bits, name, builder.load(builder.gep(words, [cgutils.intp_t(index)])))
-        generator = cgutils.create_struct_proxy(_GENERATOR)(context, builder)
-        generator.bit_generator = bits._getvalue()
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first_number = builder.bitcast(arguments[0], context.get_value_type(pointer_type))
+        return builder.gep(first_number, [arguments[1]])
+
+    return pointer_type(address, types.intp, number_type), emit
+
+
+@intrinsic
+def generator_at(_typing_context: Any, address: Any) -> Any:
+    """Return the NumPy generator whose `bitgen_t`, a state and three functions, is there."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words = builder.bitcast(arguments[0], cgutils.intp_t.as_pointer())
+        bit_generator = cgutils.create_struct_proxy(types.npy_bitgen)(context, builder)
+        for index, field in enumerate(_BIT_GENERATOR_FIELDS):
+            word = builder.load(builder.gep(words, [cgutils.intp_t(index)]))
+            setattr(bit_generator, field, word)
+        generator = cgutils.create_struct_proxy(_EXTENDED_GENERATOR)(context, builder)
+        generator.bit_generator = bit_generator._getvalue()
         return generator._getvalue()
 
-    return _GENERATOR(address), emit
+    return _EXTENDED_GENERATOR(address), emit
 
 
 @intrinsic
-def _plain(_: Any, rng: Any) -> Any:
-    return _PLAIN(rng), lambda context, builder, signature, values: values[0]
+def _with_numbas_methods(_typing_context: Any, rng: Any) -> Any:
+    """Return the same generator under Numba's own type, so that its methods are Numba's."""
 
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return arguments[0]
 
-def _is_absent(argument: Any) -> bool:
-    return argument is None or isinstance(argument, types.NoneType | types.Omitted)
+    return _NUMBAS_GENERATOR(rng), emit
 
 
 # Numba wants each overload's signature to equal its implementation's, so they have no annotations.
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
+# Its errors name `_integers` and `_choice`, and `messages.py` looks for those names.
 
 
 @overload_method(GeneratorType, "integers")
 def _integers(rng, low, high=None, size=None, dtype=np.int64, endpoint=False):
-    """Numba's needs both bounds, and returns any number for an empty range."""
+    """Provide `rng.integers`. Numba's needs both bounds, and draws even from an empty range."""
+    if not isinstance(low, types.Integer) or isinstance(high, types.Float):
+        return None
 
     def integers(rng, low, high=None, size=None, dtype=np.int64, endpoint=False):
         if high is None:
-            first, last = 0, low
+            start = 0
+            stop = low
         else:
-            first, last = low, high
-        if last + endpoint <= first:
+            start = low
+            stop = high
+        if stop + endpoint <= start:
             raise ValueError
-        return _plain(rng).integers(np.int64(first), np.int64(last), size, dtype, endpoint)
+        numbas_rng = _with_numbas_methods(rng)
+        return numbas_rng.integers(np.int64(start), np.int64(stop), size, dtype, endpoint)
 
-    return (
-        integers if isinstance(low, types.Integer) and not isinstance(high, types.Float) else None
-    )
+    return integers
 
 
 @overload_method(GeneratorType, "choice")
 def _choice(rng, a, p=None):
+    """Provide `rng.choice` for one item: of a sequence `a`, or of the numbers below an integer."""
     if isinstance(a, types.Integer):
-        return lambda rng, a, p=None: _index(rng, a, p)
-    return lambda rng, a, p=None: a[_index(rng, len(a), p)]
+        return lambda rng, a, p=None: _draw_index(rng, a, p)
+    return lambda rng, a, p=None: a[_draw_index(rng, len(a), p)]
 
 
-def _index(rng, count, p):
+def _draw_index(rng, count, p):
+    """Draw an index below `count`, with the probabilities `p`. Only compiled code can call this."""
     raise NotImplementedError
 
 
-@overload(_index)
-def _compiled_index(rng, count, p):
-    def weighted(rng, count, p):
+@overload(_draw_index)
+def _overload_draw_index(rng, count, p):
+    """Provide `_draw_index`, with the draws and the checks that NumPy's `choice` makes."""
+    if p is None or isinstance(p, types.NoneType | types.Omitted):
+        return lambda rng, count, p: rng.integers(count)
+
+    def draw_weighted(rng, count, p):
         total = 0.0
-        for share in p:
-            total += share if share >= 0 else np.inf
-        if len(p) != count or not abs(total - 1) < 1e-4:
+        for probability in p:
+            if not probability >= 0:  # Written so, it refuses NaN too.
+                raise ValueError
+            total += probability
+        if len(p) != count or abs(total - 1) >= _PROBABILITY_SUM_TOLERANCE:
             raise ValueError
-        drawn, cumulative = rng.random(), 0.0
+        drawn = rng.random()
+        cumulative = 0.0
         for index in range(count - 1):
             cumulative += p[index]
             if drawn < cumulative / total:
                 return index
         return count - 1
 
-    return (lambda rng, count, p: rng.integers(count)) if _is_absent(p) else weighted
+    return draw_weighted
 
 
 @overload(np.clip)
-def _clip(a, a_min, a_max):
-    def clip(a, a_min, a_max):
-        raised = a_min if a < a_min else a
-        return a_max if raised > a_max else raised
+def _overload_clip(a, a_min, a_max):
+    """Provide `np.clip` for single numbers. Numba's takes only arrays."""
+    if not all(isinstance(argument, NUMBERS) for argument in (a, a_min, a_max)):
+        return None
 
-    return clip if all(isinstance(each, NUMBERS) for each in (a, a_min, a_max)) else None
+    def clip(a, a_min, a_max):
+        at_least_min = a_min if a < a_min else a
+        return a_max if at_least_min > a_max else at_least_min
+
+    return clip
 
 
 @overload(float)
-def _float(x):
-    return (lambda x: 1.0 if x else 0.0) if isinstance(x, types.Boolean) else None
+def _overload_float(x):
+    """Provide `float` for a truth value."""
+    if not isinstance(x, types.Boolean):
+        return None
+    return lambda x: 1.0 if x else 0.0
 
 
 @overload(any)
-def _any(items):
+def _overload_any(items):
+    """Provide `any`, by counting the true items."""
     return lambda items: len([item for item in items if item]) > 0
 
 
 @overload(all)
-def _all(items):
+def _overload_all(items):
+    """Provide `all`, by counting the false items."""
     return lambda items: len([item for item in items if not item]) == 0

@@ -1,177 +1,218 @@
-"""Copies a user's functions for Numba, with all that they read, and names the result.
+"""Copies a user's functions, with all that they read, and computes a digest of it all.
 
-Numba bakes globals into the code. So machine code is reused only where every function and constant
-is the same, and none is kept on disk.
+Numba bakes the values of globals into machine code. To *freeze* a function is to copy it together
+with those values, and with the user's other functions that it calls. Machine code is reused only
+where the digest says that every function and constant is the same, and none is kept on disk.
 """
 
-import builtins
-import dis
 import hashlib
 import marshal
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
-from itertools import pairwise
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numba
 import numpy as np
 from numba.extending import is_jitted
 
-from upslope.envs.compiled.messages import refusal
+from upslope.arrays import Array
+from upslope.envs.compiled.definition import Definition
+from upslope.envs.compiled.hazards import refuse_hazards, refuse_undefined_globals
 from upslope.envs.compiled.operations import REPORT, reporting
 from upslope.envs.state.reachable_code import UserCode, operands
-from upslope.errors import did_you_mean
+from upslope.policy.observation_layout import leaves_of
 
-_SCALARS = bool, int, float, complex, str, bytes, np.generic, type(None)
-_GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+Target = Literal["numba", "python", "digest"]
+"""What the copies are for. For plain Python, even the user's `@njit` helpers become plain
+functions. For a digest alone, no array is copied, so it is quick enough for each copy of an env."""
 
-Target = Literal["digest", "numba", "python"]
 Report = Callable[[float, bool, Any], Any]
+"""Takes the line of an operation, whether it is a comparison, and its value. Returns the value."""
+
+_SCALAR_TYPES = (bool, int, float, complex, str, bytes, np.generic, type(None))
+_SPACE_ATTRIBUTES = ("shape", "dtype", "n", "nvec")
+"""All that the machine code knows of a space. Its bounds do not matter."""
+
+_marshalled = cache(marshal.dumps)
+
+
+def digest_of(definition: Definition) -> str:
+    """Return a hash of all that would go into the env's machine code."""
+    freezer = Freezer(definition, "digest")
+    freezer.freeze_env()
+    return freezer.digest.hexdigest()
+
+
+def in_plain_python(definition: Definition, report: Report | None = None) -> Definition:
+    """Copy the env's functions and all that they read, with nothing left that Numba runs."""
+    return Freezer(definition, "python", report).freeze_env()
 
 
 def inner_jit(function: FunctionType) -> Any:
-    """Only other compiled code can call the result."""
+    """Hand a function to Numba, with its indices checked, for only compiled code to call."""
     return numba.njit(boundscheck=True, no_cfunc_wrapper=True, no_cpython_wrapper=True)(function)
 
 
 class Freezer:
-    """`freeze` returns what the `target` should see: Numba, or plain Python, for which `@njit`
-    helpers are plain functions too. For "digest" it only adds to `digest`, which is quick enough to
-    do for every copy of an env. With `report`, the functions pass it each operation's value."""
+    """Copies one env for a target, and adds all that it meets to `digest`.
 
-    def __init__(self, home: str | None, target: Target, report: Report | None = None) -> None:
-        self._code = UserCode()
-        self._home = str(home)
+    With `report`, the copied functions pass it the value of each of their operations.
+    """
+
+    def __init__(
+        self, definition: Definition, target: Target, report: Report | None = None
+    ) -> None:
+        self._definition = definition
         self._target = target
         self._report = report
-        self._code.adopt(home)
+        self._env_module = str(definition.functions["step"].__module__)
+        self._user_code = UserCode()
+        self._user_code.adopt(self._env_module)
         self.digest = hashlib.sha256()
-        self.functions: dict[FunctionType, Any] = {}
-        self.others: list[Any] = []
-        """These are known by their addresses, and so have to be kept alive."""
+        self.copies: dict[FunctionType, Any] = {}
+        """The copy of each of the user's functions that has been met."""
+        self._uncopied: list[object] = []
+        """The digest knows these values by their addresses, so they have to be kept alive."""
 
-    def note(self, *facts: object) -> None:
-        self.digest.update(repr(facts).encode())
+    def freeze_env(self) -> Definition:
+        """Return the env with frozen functions and options, and without `render`."""
+        definition = self._definition
+        self._note(definition.state_size)
+        for space in definition.observation_space, definition.action_space:
+            for path, leaf in leaves_of(space, "observation or action"):
+                facts = [np.ravel(getattr(leaf, name, 0)).tolist() for name in _SPACE_ATTRIBUTES]
+                self._note(path, type(leaf), facts)
 
-    def freeze(self, value: Any, reader: CodeType) -> Any:
-        value = value.py_func if is_jitted(value) and self._is_own(value.__module__) else value
-        if isinstance(value, FunctionType) and self._is_own(value.__module__):
-            return self.function(value)
-        if isinstance(value, ModuleType) and self._is_own(value.__name__):
-            return self._module(value, reader, {value})
+        functions = {}
+        options = {}
+        for role, function in definition.functions.items():
+            if role != "render":
+                options[role] = self._freeze_values(definition.options[role], function.__code__)
+                functions[role] = self._freeze_function(cast(FunctionType, function))
+        return definition._replace(functions=functions, options=options)
+
+    def _freeze(self, value: Any, reader: CodeType) -> Any:
+        """Return what the target should see in place of a value that the `reader` uses."""
+        if is_jitted(value) and self._is_users(value.__module__):
+            value = value.py_func
+        if isinstance(value, FunctionType) and self._is_users(value.__module__):
+            return self._freeze_function(value)
+        if self._is_users_module(value):
+            return self._freeze_module(value, reader, enclosing={value})
         if isinstance(value, np.ndarray):
-            self.note(value.dtype, value.shape)
-            self.digest.update(value.tobytes())
-            return value if self._target == "digest" else _read_only(value)
-        if isinstance(value, list | tuple):  # Numba takes no list as a constant.
-            self.note(type(value), getattr(value, "_fields", None), len(value))
-            items = [self.freeze(item, reader) for item in value]
-            if isinstance(value, tuple):
-                return getattr(value, "_make", tuple)(items)
-            return items if self._target == "python" else _alike(items)
-        self.note(value if isinstance(value, _SCALARS) else id(value), type(value))
-        self.others.append(value)
+            return self._freeze_array(value)
+        if isinstance(value, list | tuple):
+            return self._freeze_sequence(value, reader)
+
+        identity = value if isinstance(value, _SCALAR_TYPES) else id(value)
+        self._note(identity, type(value))
+        self._uncopied.append(value)
         return value
 
-    def function(self, function: FunctionType) -> Any:
-        if function in self.functions:
-            self.note(list(self.functions).index(function))
-            return self.functions[function]
-        code, given = function.__code__, function.__globals__
-        namespace = {"__name__": str(function.__module__), "__builtins__": given["__builtins__"]}
-        cells = tuple(CellType() for _ in code.co_freevars)
-        copy = FunctionType(code, namespace, function.__name__, None, cells)
-        if self._report is not None:
-            copy.__code__ = reporting(code)
-            namespace[REPORT] = self._report
-        copy.__defaults__ = function.__defaults__ and self._each(function.__defaults__, code)
-        copy.__kwdefaults__ = dict(function.__kwdefaults__ or {})
-        self._each(tuple(copy.__kwdefaults__.values()), code)
-        self.functions[function] = inner_jit(copy) if self._target == "numba" else copy
+    def _freeze_values(self, values: dict[str, Any], reader: CodeType) -> dict[str, Any]:
+        return {name: self._freeze(value, reader) for name, value in values.items()}
+
+    def _freeze_function(self, function: FunctionType) -> Any:
+        """Copy a function, with frozen defaults, globals and closure. Each is copied only once."""
+        if function in self.copies:
+            self._note(list(self.copies).index(function))
+            return self.copies[function]
+        code = function.__code__
+        copy = self._copy_without_variables(function)
+        # It is listed before its variables are frozen, since they may lead back to it.
+        self.copies[function] = inner_jit(copy) if self._target == "numba" else copy
         self.digest.update(_marshalled(code))
 
-        read = {name: given[name] for name in operands(code, "LOAD_GLOBAL") if name in given}
-        closed = [cell.cell_contents for cell in function.__closure__ or ()]
-        _refuse_hazards(code, read | dict(zip(code.co_freevars, closed, strict=True)))
-        _refuse_unknown_names(code, {*given, *dir(builtins)})
-        namespace.update(zip(read, self._each(tuple(read.values()), code), strict=True))
-        for cell, value in zip(cells, closed, strict=True):
-            cell.cell_contents = self.freeze(value, code)
-        return self.functions[function]
+        global_names = operands(code, "LOAD_GLOBAL")
+        global_values = {}
+        for name in global_names:
+            if name in function.__globals__:
+                global_values[name] = function.__globals__[name]
+        closure_values = {}
+        for name, cell in _closure_cells(function).items():
+            closure_values[name] = cell.cell_contents
+        refuse_hazards(code, global_values | closure_values)
+        refuse_undefined_globals(function, global_names)
 
-    def _each(self, values: tuple[Any, ...], reader: CodeType) -> tuple[Any, ...]:
-        return tuple(self.freeze(value, reader) for value in values)
+        copy.__globals__.update(self._freeze_values(global_values, code))
+        for name, cell in _closure_cells(copy).items():
+            cell.cell_contents = self._freeze(closure_values[name], code)
+        return self.copies[function]
 
-    def _module(self, module: ModuleType, reader: CodeType, outer: set[ModuleType]) -> ModuleType:
-        """As much of it as the reader may use."""
+    def _copy_without_variables(self, function: FunctionType) -> FunctionType:
+        """Copy a function's code and defaults, with globals and a closure that are still empty."""
+        code = function.__code__
+        new_globals = {
+            "__name__": str(function.__module__),
+            "__builtins__": function.__globals__["__builtins__"],
+        }
+        empty_cells = tuple(CellType() for _ in code.co_freevars)
+        copy = FunctionType(code, new_globals, function.__name__, closure=empty_cells)
+        if self._report is not None:
+            copy.__code__ = reporting(code)
+            new_globals[REPORT] = self._report
+        if function.__defaults__:
+            copy.__defaults__ = self._freeze_sequence(function.__defaults__, code)
+        copy.__kwdefaults__ = dict(function.__kwdefaults__ or {})
+        self._freeze_values(copy.__kwdefaults__, code)  # Only so that they count in the digest.
+        return copy
+
+    def _freeze_module(
+        self, module: ModuleType, reader: CodeType, enclosing: set[ModuleType]
+    ) -> ModuleType:
+        """Copy one of the user's modules, with only the attributes that the `reader` may use.
+
+        `enclosing` has the modules on the way to this one, which it may import in turn.
+        """
         copy = ModuleType(module.__name__)
         for name in operands(reader, "LOAD_ATTR", "LOAD_METHOD"):
             if name not in vars(module):
                 continue
             value = vars(module)[name]
-            if not (isinstance(value, ModuleType) and self._is_own(value.__name__)):
-                setattr(copy, name, self.freeze(value, reader))
-            elif value not in outer:
-                setattr(copy, name, self._module(value, reader, outer | {value}))
+            if not self._is_users_module(value):
+                setattr(copy, name, self._freeze(value, reader))
+            elif value not in enclosing:
+                setattr(copy, name, self._freeze_module(value, reader, enclosing | {value}))
         return copy
 
-    def _is_own(self, module: str | None) -> bool:
-        return str(module) == self._home or self._code.owns(module)
+    def _freeze_array(self, array: Array) -> Array:
+        """Return a copy that cannot be changed."""
+        self._note(array.dtype, array.shape)
+        self.digest.update(array.tobytes())
+        if self._target == "digest":
+            return array
+        copy = array.copy()
+        copy.flags.writeable = False
+        return copy
+
+    def _freeze_sequence(self, sequence: list[Any] | tuple[Any, ...], reader: CodeType) -> Any:
+        """Freeze each item. Numba takes no list as a constant, so it is given a tuple instead."""
+        self._note(type(sequence), getattr(sequence, "_fields", None), len(sequence))
+        items = [self._freeze(item, reader) for item in sequence]
+        if isinstance(sequence, tuple):
+            make_tuple = getattr(sequence, "_make", tuple)  # A named tuple keeps its type.
+            return make_tuple(items)
+        if self._target == "python":
+            return items
+        # Numba can index a tuple by a variable only if its items have one type.
+        item_types = {type(item) for item in items}
+        if item_types == {int, float}:
+            return tuple(float(item) for item in items)
+        return tuple(items)
+
+    def _note(self, *facts: object) -> None:
+        """Add facts to the digest."""
+        self.digest.update(repr(facts).encode())
+
+    def _is_users(self, module_name: str | None) -> bool:
+        """Say whether the module of this name is the user's own, and not a library's."""
+        return str(module_name) == self._env_module or self._user_code.owns(module_name)
+
+    def _is_users_module(self, value: object) -> bool:
+        return isinstance(value, ModuleType) and self._is_users(value.__name__)
 
 
-def _alike(items: list[Any]) -> tuple[Any, ...]:
-    """Numba can index a tuple by a variable only if its items have one type."""
-    return tuple(map(float, items) if {*map(type, items)} == {int, float} else items)
-
-
-def _read_only(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    copy = array.copy()
-    copy.flags.writeable = False
-    return copy
-
-
-_marshalled = cache(marshal.dumps)
-
-
-def _refuse_hazards(code: CodeType, names: dict[str, Any]) -> None:
-    """What Numba would compile without a word, and then get wrong."""
-    for line, name, attribute in _loads(code):
-        value = names.get(name)
-        if (
-            value is random
-            or value is np.random
-            or (value is np and attribute == "random")
-            or isinstance(getattr(value, "__self__", value), _GENERATORS)
-        ):
-            reason = "Draw from rng, as in rng.random(). No other generator is seeded or saved."
-            raise refusal(code.co_filename, line, reason)
-        if attribute == "flat":
-            raise refusal(code.co_filename, line, "Numba checks no index of flat. Use ravel().")
-
-
-def _refuse_unknown_names(code: CodeType, known: set[str]) -> None:
-    """Numba would not give their line."""
-    unknown = {*operands(code, "LOAD_GLOBAL")} - known
-    for line, name, _ in _loads(code):
-        if name in unknown:
-            advice = did_you_mean(name, [*code.co_varnames, *known])
-            raise refusal(code.co_filename, line, f"{name} is not defined.{advice}")
-
-
-@cache
-def _loads(code: CodeType) -> list[tuple[int, str, str]]:
-    """The line of each read of a global, a closure's variable or an attribute, and their names."""
-
-    def walk(code: CodeType) -> Iterator[tuple[int, str, str]]:
-        for first, second in pairwise(dis.get_instructions(code)):
-            name = first.argval if first.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else ""
-            attribute = second.argval if second.opname in ("LOAD_ATTR", "LOAD_METHOD") else ""
-            if name or attribute:
-                yield (first.positions and first.positions.lineno) or 0, name, attribute
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                yield from walk(constant)
-
-    return list(walk(code))
+def _closure_cells(function: FunctionType) -> dict[str, CellType]:
+    """Return the cells of a function's closure, by the names of their variables."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))

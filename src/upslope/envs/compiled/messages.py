@@ -10,7 +10,9 @@ from upslope.errors import InputError
 from upslope.extras import how_to_install
 
 _PLACE = re.compile(r'File "(.+)", line (\d+)|Raised from (.+) \((\d+)')
-_NOISE = re.compile(r"\x1b\[\d*m|Failed in nopython mode pipeline.*")
+"""Numba names a file and a line in one of two ways. Each has its own pair of groups."""
+_COLOURS_AND_HEADING = re.compile(r"\x1b\[\d*m|Failed in nopython mode pipeline.*")
+_LONGEST_QUOTE = 300
 
 _REASONS = {
     r"scipy \S+ is required": (
@@ -42,29 +44,48 @@ _REASONS = {
         "array, or two dtypes. Give it one type on all of them."
     ),
     r">>> (.{1,200})": r"Numba has no \1.",
-    r"(.{1,300})": r"\1",
 }
+"""Patterns in Numba's message, each with the reason to give. The first that matches is used."""
 
 
 def refusal(file: str, line: int, reason: str) -> InputError:
+    """Return the error that says that the env cannot be compiled, because of this line."""
     return InputError(at_line("The env cannot be compiled", file, line, reason))
 
 
 def at_line(verdict: str, file: str, line: int, reason: str) -> str:
     """Write a message that names a line of the user's, and shows it."""
+    message = f"{verdict} ({file}, line {line}): {reason}"
     source = linecache.getline(file, line).strip()
-    shown = f"\n    {source:.200}" if source else ""
-    return f"{verdict} ({file}, line {line}): {reason}{shown}"
+    if source:
+        message += f"\n    {source:.200}"
+    return message
 
 
-def explained(error: Exception, function: CodeType, own_files: Collection[str]) -> InputError:
-    """The first place that Numba names in the user's own files is the deepest."""
-    text = _NOISE.sub("", str(error)).strip() or type(error).__name__
-    matches = ((re.search(pattern, text), reason) for pattern, reason in _REASONS.items())
-    reason = next(match.expand(reason) for match, reason in matches if match)
+def refusal_for_numba_error(
+    error: Exception, function: CodeType, user_files: Collection[str]
+) -> InputError:
+    """Return the refusal that explains why Numba could not compile a function.
+
+    It points at the first line that Numba names in the user's own files, which is the innermost.
+    If Numba names none, it points at the function.
+    """
+    text = _COLOURS_AND_HEADING.sub("", str(error)).strip() or type(error).__name__
+    reason = _reason_for(text)
     for match in _PLACE.finditer(text):
-        shown, line = filter(None, match.groups())
-        for file in own_files:
-            if Path(file).resolve() == Path(shown).resolve():
-                return refusal(file, int(line), reason)
+        named_file = Path(match[1] or match[3]).resolve()
+        line = int(match[2] or match[4])
+        for file in user_files:
+            if Path(file).resolve() == named_file:
+                return refusal(file, line, reason)
     return refusal(function.co_filename, function.co_firstlineno, reason)
+
+
+def _reason_for(numba_message: str) -> str:
+    """Put a known message into plain words. Of any other, quote the first line."""
+    for pattern, reason in _REASONS.items():
+        match = re.search(pattern, numba_message)
+        if match:
+            return match.expand(reason)
+    first_line = numba_message.partition("\n")[0]
+    return first_line[:_LONGEST_QUOTE]

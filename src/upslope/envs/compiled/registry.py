@@ -4,23 +4,29 @@ from typing import NamedTuple
 
 import numba
 
-from upslope.envs.compiled.compiler import Code, digest_of
+from upslope.envs.compiled.compiler import MachineCode
 from upslope.envs.compiled.definition import Definition
+from upslope.envs.compiled.freezing import digest_of
 from upslope.envs.compiled.trial import Trial
 from upslope.errors import InputError, log
 
 
 class Compilation(NamedTuple):
-    code: Code
+    """An env's machine code, and the trial that checks it."""
+
+    code: MachineCode
     trial: Trial
 
 
 COMPILATIONS: dict[str, Compilation] = {}
-"""By the digest of what went into each."""
+"""Each env that this process has compiled, by the digest of all that went into its code."""
 
 
 def compile_env(definition: Definition) -> str:
-    """Compile and try the env, unless this process has already. Returns its key."""
+    """Compile the env and try it, unless this process has, and return its key in `COMPILATIONS`.
+
+    Raises `InputError` if it cannot be compiled, or if it behaves otherwise than in plain Python.
+    """
     if numba.config.DISABLE_JIT:
         raise InputError(
             "NUMBA_DISABLE_JIT is set, so the env cannot be compiled. Unset it. To debug the "
@@ -29,7 +35,7 @@ def compile_env(definition: Definition) -> str:
     key = digest_of(definition)
     if key not in COMPILATIONS:
         log.info("Compiling the env.")
-        code = Code(definition)
+        code = MachineCode(definition)
         COMPILATIONS[key] = Compilation(code, Trial(code, definition))
     COMPILATIONS[key].trial.require_passed()
     return key
