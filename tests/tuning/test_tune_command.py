@@ -90,6 +90,7 @@ def test_equal_commands_share_a_study_through_a_database(command):
         ["--storage", "me:hunter2@127.0.0.1"],
         ["--storage", "sqlite://me:hunter2@/nowhere/study.db"],
         ["postgresql://me:hunter2@127.0.0.1:{port}/db"],
+        ["127.0.0.1:{port}/db?password=hunter2"],
         ["--search", "postgresql://me:hunter2@127.0.0.1:{port}/db"],
     ],
 )

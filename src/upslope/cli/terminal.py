@@ -18,8 +18,9 @@ from upslope.text import printable
 BAR_SECONDS = 0.1
 LOG_SECONDS = 5.0
 
-_URL = re.compile(rf"://({re.escape(SECRET)}|\S)+")
-"""A URL from its `://` on. The mark of a secret that is hidden already does not end it."""
+_URL = re.compile(rf"(://|[?&]password=)({re.escape(SECRET)}|\S)+")
+"""A URL from its `://` on, or from `?password=` if it has no `://`. It runs to the next space.
+The space in `(a secret)`, which marks what is hidden already, does not count."""
 
 ShowProgress = Callable[[int, int, str], None]
 """Takes how much is done, how much there is in all, and a line of text."""
