@@ -205,6 +205,7 @@ class _ProgressPrinter:
         self._show(done, total, text)
 
     def _announce_new(self, trials: Sequence["Trial"]) -> None:
+        """Print a line for each of these trials that has not had one."""
         for trial in trials:
             if trial.number not in self._announced:
                 self._announced.add(trial.number)

@@ -48,6 +48,7 @@ class Child:
         )
 
     def start(self) -> None:
+        """Start the process, and close this process's copies of the child's ends of the pipes."""
         with self._child_end, self._stop_reader, main_script_hidden(), _safe_path():
             self._process.start()
 

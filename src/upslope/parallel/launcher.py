@@ -73,6 +73,7 @@ class _Launcher:
             self._send(self._run(pickled_job))
 
     def _preload(self) -> None:
+        """Load what the jobs will need, if they are forks and so will inherit it."""
         if self._forks_jobs and self._settings.pickled_preload is not None:
             preload = pickle.loads(self._settings.pickled_preload)
             preload()

@@ -154,6 +154,7 @@ class Results:
         return [self.value(score) for score in scores]
 
     def _confirmation_json(self) -> dict[str, Any] | None:
+        """Return the values on the fresh seeds and the winner's lead, or None if there are none."""
         confirmation = self._confirmation
         if confirmation is None:
             return None

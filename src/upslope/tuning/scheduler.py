@@ -104,6 +104,7 @@ class Scheduler:
         self._pool.close()
 
     def _can_run_another(self) -> bool:
+        """Return whether the pool has a free slot, and no running task needs the machine alone."""
         is_reserved = any(task.must_run_alone for task in self._pool.keys)
         return self._pool.has_room and not is_reserved
 
