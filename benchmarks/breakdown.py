@@ -19,8 +19,8 @@ from upslope.config.file import read_config
 from upslope.config.run import RunConfig
 from upslope.envs.gymnasium_vector import VectorEnvs
 from upslope.envs.sync import SyncEnvs
+from upslope.policy.architecture import convolutions_for
 from upslope.policy.distributions import Categorical, Gaussian
-from upslope.policy.model import convolutions_for
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import agent_of
 

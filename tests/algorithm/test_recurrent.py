@@ -80,7 +80,7 @@ def test_sequences_and_their_gradients_are_those_of_torchs_lstm(lengths, seed):
 
 def test_padding_stays_in_proportion_to_the_steps():
     lengths = np.array([2000, 700] + [1] * 5000)
-    padded = sum(len(group) * lengths[group].max() for group in lstm._groups(lengths))
+    padded = sum(len(group) * lengths[group].max() for group in lstm._group_by_length(lengths))
     assert padded < 3 * lengths.sum()
 
 

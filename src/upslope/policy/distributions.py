@@ -1,11 +1,21 @@
 """Action distributions: what the actor's outputs mean, and how to draw an action from them.
 
-An action here is on the distribution's own scale. Rollouts store it so, and log-probabilities refer
-to it. `to_env` clips and rescales it for the env, and nothing ever maps it back. Each backend adds
-the log-probabilities, the entropies and their gradients.
+Every distribution has `size`, the number of outputs that it reads, and these methods:
 
-`sample` is a function of each row's `noise`, which has a fixed size. So a rollout's noise can be
+    noise(rng, batch)                    draws the random numbers for a batch, `[batch, number]`
+    sample(outputs, raw_log_std, noise)  turns them into actions, `[batch, group or axis]`
+    mode(outputs)                        gives the likeliest actions
+    to_env(actions)                      converts either into what the env takes
+
+An action here is on the distribution's own scale. Rollouts store it so, and log-probabilities refer
+to it. `to_env` clips and rescales it, and nothing ever maps it back. Each backend adds the
+log-probabilities, the entropies and their gradients.
+
+`sample` is a function of each sample's `noise`, which has a fixed size. So a rollout's noise can be
 drawn beforehand, and its actions are the same wherever they are then taken.
+
+A discrete action is one choice from each of its *groups*: `MultiDiscrete([2, 3])` has two groups. A
+*leaf* is a plain space within a Dict or a Tuple.
 """
 
 import math
@@ -17,15 +27,16 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
 
 from upslope.arrays import Array
 from upslope.errors import InputError
+from upslope.policy.action_bounds import (
+    Bounds,
+    first_choices,
+    holds_integers,
+    integer_bounds,
+    range_before_rounding,
+)
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import MASKED, Choices
 from upslope.policy.observation_layout import Leaf
-
-UNBOUNDED = 1e30
-"""Envs write the largest float32 for "no bound", so a bound past this counts as none."""
-
-UNBOUNDED_INTEGER = 2**31 - 1
-"""In a Box of integers, Gymnasium writes an infinite bound as the dtype's largest number."""
 
 KAPPA_FLOOR = 1e-12
 """Keeps a von Mises distribution's κ off zero, where its gradient is undefined."""
@@ -43,50 +54,61 @@ LOGISTIC_WEIGHTS = np.array([0.066384863, 0.3533437166, 0.4117196487, 0.15574466
 
 
 class Categorical:
-    """An independent choice in each group. The outputs are the groups' logits, end to end. An
-    action is `[batch, group]`, counted from zero within each group."""
+    """An independent choice in each group, with the probabilities `softmax(logits)`.
+
+    The outputs are the groups' logits, end to end. An action is `[batch, group]`, counted from zero
+    within each group.
+    """
 
     name = "categorical"
     log_stds = 0
 
     def __init__(self, space: "Discrete[Any] | MultiDiscrete[Any] | MultiBinary") -> None:
         self.space = space
-        self.choices = choices = Choices(space)
-        self.size = choices.size
-        self.grid = np.arange(choices.counts.max()) < choices.counts[:, None]
+        self.choices = Choices(space)
+        self.size = self.choices.size
+        counts = self.choices.counts
+        self.grid = np.arange(counts.max()) < counts[:, None]
         """`[group, choice]`: true where the group has that choice."""
-        self._shape = (-1, *(space.shape or ()))
-        start = getattr(space, "start", 0)
-        self._start = start if np.any(start) else None
+        self._batch_shape = (-1, *(space.shape or ()))
+        self._start = getattr(space, "start", 0)
+        self._starts_at_zero = not np.any(self._start)
 
     def noise(self, rng: np.random.Generator, batch: int) -> Array:
+        """Draw one uniform number for each group."""
         return rng.random((batch, len(self.grid)), np.float32)
 
     def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
-        """The first choice at which the cumulative probability passes the uniform noise."""
+        """Return each group's first choice at which the cumulative probability passes the noise."""
         cumulative = self._softmax(outputs).cumsum(axis=-1)
-        thresholds = noise[..., None] * cumulative[..., -1:]
-        return np.asarray((cumulative <= thresholds).sum(axis=-1), np.int64)
+        totals = cumulative[..., -1:]  # Rounding may leave them short of 1.
+        is_passed_over = cumulative <= noise[..., None] * totals
+        return np.asarray(is_passed_over.sum(axis=-1), np.int64)
 
     def mode(self, outputs: Array) -> Array:
-        return np.asarray(self._grouped(outputs).argmax(axis=-1))
+        """Return each group's likeliest choice."""
+        return np.asarray(self._logits_by_group(outputs).argmax(axis=-1))
 
     def probabilities(self, outputs: Array) -> Array:
-        """Laid out like the outputs. They sum to 1 within each group."""
+        """Return each choice's probability, laid out like the outputs. Each group's sum to 1."""
         return self._softmax(outputs)[:, self.grid]
 
     def to_env(self, actions: Array) -> Array:
-        shaped = actions.reshape(self._shape)
-        return (shaped if self._start is None else shaped + self._start).astype(self.space.dtype)
+        """Give the choices the space's shape and type, and count them from the space's `start`."""
+        env_actions = actions.reshape(self._batch_shape)
+        if not self._starts_at_zero:
+            env_actions = env_actions + self._start
+        return env_actions.astype(self.space.dtype)
 
     def _softmax(self, outputs: Array) -> Array:
-        logits = self._grouped(outputs)
+        """Return the probabilities as `[batch, group, choice]`."""
+        logits = self._logits_by_group(outputs)
         with np.errstate(under="ignore"):  # A masked choice is meant to underflow to 0.
             weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
             return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
-    def _grouped(self, outputs: Array) -> Array:
-        """`[batch, group, choice]`. Smaller groups are padded with masked choices."""
+    def _logits_by_group(self, outputs: Array) -> Array:
+        """Return the logits as `[batch, group, choice]`, padding small groups with masked ones."""
         if self.size == self.grid.size:
             return outputs.reshape(-1, *self.grid.shape)
         logits = np.full((len(outputs), *self.grid.shape), MASKED, outputs.dtype)
@@ -95,37 +117,50 @@ class Categorical:
 
 
 class Gaussian:
-    """Independent normals. The outputs are the means, on a scale where the action's bounds are ±1.
-    The deviations are learned too, and are the same in every state."""
+    """An independent normal distribution on each axis.
+
+    The outputs are the means, on a scale where the action's bounds are ±1. The deviations are
+    learned too, and are the same in every state.
+    """
 
     name = "gaussian"
     _edge = 1.0
+    """From this size on, an action counts as being at a bound."""
 
     def __init__(self, space: Box) -> None:
         self.space = space
-        self.size = self.log_stds = math.prod(space.shape)
+        self.size = math.prod(space.shape)
+        self.log_stds = self.size
         self.bounds = Bounds(space)
 
     def noise(self, rng: np.random.Generator, batch: int) -> Array:
+        """Draw one standard normal number for each axis."""
         return rng.standard_normal((batch, self.size), np.float32)
 
     def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
-        deviations = np.exp(LOG_STD_LIMIT * np.tanh(raw_log_std / LOG_STD_LIMIT))
-        return np.asarray(outputs + deviations * noise)
+        """Return `μ + σ × noise`, where the outputs are μ."""
+        log_std = LOG_STD_LIMIT * np.tanh(raw_log_std / LOG_STD_LIMIT)
+        return np.asarray(outputs + np.exp(log_std) * noise)
 
     def mode(self, outputs: Array) -> Array:
+        """Return the means."""
         return outputs
 
     def to_env(self, actions: Array) -> Array:
+        """Scale the actions to the space's bounds, and clip them there."""
         return self.bounds.rescale(actions)
 
     def at_bounds(self, actions: Array) -> Array:
+        """Say for each of `[batch, axis]` whether the env gets one of the space's bounds for it."""
         return self.bounds.reached(actions, self._edge)
 
 
 class Squashed(Gaussian):
-    """tanh of a normal. An action is the normal's draw, u, so a saturated tanh is never inverted.
-    The density and the entropy are those of tanh u, whose slope is 1 / cosh² u."""
+    """The tanh of a normal distribution.
+
+    An action is the normal's draw, u, so a saturated tanh is never inverted. The density and the
+    entropy are those of tanh u, whose slope is 1 / cosh² u.
+    """
 
     name = "squashed"
     _edge = math.atanh(0.99)
@@ -135,9 +170,11 @@ class Squashed(Gaussian):
         self.bounds.require(self.name)
 
     def to_env(self, actions: Array) -> Array:
+        """Squash the actions into ±1, and scale that to the space's bounds."""
         # The C library's tanh, as in a compiled rollout. NumPy's own may differ in the last bit.
-        units = np.fromiter(map(math.tanh, actions.ravel().tolist()), np.float64, actions.size)
-        return self.bounds.rescale(units.reshape(actions.shape))
+        numbers = actions.ravel().tolist()
+        squashed = np.fromiter(map(math.tanh, numbers), np.float64, len(numbers))
+        return self.bounds.rescale(squashed.reshape(actions.shape))
 
 
 class Circular:
@@ -153,37 +190,49 @@ class Circular:
 
     def __init__(self, space: Box) -> None:
         self.space = space
-        self.size = 2 * math.prod(space.shape)
+        self._axes = math.prod(space.shape)
+        self.size = 2 * self._axes
         self.bounds = Bounds(space)
         self.bounds.require(self.name)
 
     def noise(self, rng: np.random.Generator, batch: int) -> Array:
-        return rng.random((batch, self.size * VON_MISES_TRIES), np.float32)
+        """Draw two uniform numbers for each try on each axis."""
+        return rng.random((batch, self._axes * VON_MISES_TRIES * 2), np.float32)
 
     def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
-        """By rejection from a wrapped Cauchy distribution (Best and Fisher, 1979). At an angle φ
-        from the mean, its density goes as 1 / c, and the von Mises one as exp(−c), where
+        """Draw angles by rejection from a wrapped Cauchy distribution (Best and Fisher, 1979).
 
-        c = least + 2 κ sin²(φ / 2),    least = 1/2 + √(1/4 + κ²) − κ
+        At an angle φ from the mean, the Cauchy density goes as 1 / c, and the von Mises one as
+        exp(−c), where
+
+            c = least + 2 κ sin²(φ / 2),    least = 1/2 + √(1/4 + κ²) − κ
+
+        So a try is accepted with the probability `c exp(1 − c)`. All tries are computed at once, as
+        `[batch, axis, try]`. The first accepted one is kept, or failing that, the last.
         """
         points = outputs.astype(np.float64)
         kappa = np.hypot(points[:, 0::2], points[:, 1::2])[..., None]
-        pairs = noise.astype(np.float64).reshape(len(noise), self.size // 2, VON_MISES_TRIES, 2)
-        least = 0.5 + 0.25 / (np.hypot(0.5, kappa) + kappa)
-        tangents = np.tan(math.pi * (pairs[..., 0] - 0.5))
-        halves = np.arctan(np.sqrt(least / (least + 2 * kappa)) * tangents)
-        c = least + 2 * kappa * np.sin(halves) ** 2
+        uniforms = noise.astype(np.float64).reshape(len(noise), self._axes, VON_MISES_TRIES, 2)
+
+        least = 0.5 + 0.25 / (np.hypot(0.5, kappa) + kappa)  # In this form, nothing cancels.
+        tangents = np.tan(math.pi * (uniforms[..., 0] - 0.5))
+        half_angles = np.arctan(np.sqrt(least / (least + 2 * kappa)) * tangents)
+        c = least + 2 * kappa * np.sin(half_angles) ** 2
         with np.errstate(under="ignore"):
-            accepted = pairs[..., 1] < c * np.exp(1 - c)
+            accepted = uniforms[..., 1] < c * np.exp(1 - c)
         accepted[..., -1] = True
-        half = np.take_along_axis(halves, accepted.argmax(axis=-1, keepdims=True), axis=-1)
-        angles = self.mode(points) + 2 * half[..., 0]
+
+        first_accepted = accepted.argmax(axis=-1, keepdims=True)
+        kept_half_angles = np.take_along_axis(half_angles, first_accepted, axis=-1)[..., 0]
+        angles = self.mode(points) + 2 * kept_half_angles
         return np.asarray(np.arctan2(np.sin(angles), np.cos(angles)), np.float32)
 
     def mode(self, outputs: Array) -> Array:
+        """Return the angle μ of each point (x, y)."""
         return np.asarray(np.arctan2(outputs[:, 1::2], outputs[:, 0::2]))
 
     def to_env(self, actions: Array) -> Array:
+        """Scale the angles from ±π to the space's bounds."""
         return self.bounds.rescale(actions.astype(np.float64) / math.pi)
 
 
@@ -191,144 +240,137 @@ Continuous = Gaussian | Squashed | Circular
 
 
 class Joint:
-    """For a Dict, a Tuple or a Box of integers: independent parts, whose log-probabilities and
-    entropies add up. One Categorical has every discrete leaf, and one continuous distribution has
-    every Box. Outputs and actions are theirs side by side, so an action's choices are floats.
+    """The distribution for a Dict, a Tuple or a Box of integers.
+
+    It has up to two independent *parts*, whose log-probabilities and entropies add up. The first is
+    one Categorical for every discrete leaf, and the second one continuous distribution for every
+    Box. Outputs and actions are theirs side by side, so an action's choices are floats.
 
     An integer is a rounded continuous action, which keeps the order of its values and suits any
     range. Each integer has an equal share of the scale, the two at the ends too.
     """
 
     def __init__(self, space: Space[Any], kind: type[Continuous]) -> None:
-        self.space, self.layout, self.choices = space, ActionLayout(space), Choices(space)
-        counts = self.choices.counts
-        self.discrete = Categorical(MultiDiscrete(counts)) if len(counts) else None
-        boxes = [leaf for leaf in self.layout.leaves.values() if isinstance(leaf, Box)]
+        self.space = space
+        self.layout = ActionLayout(space)
+        self.choices = Choices(space)
+        self.parts: list[Categorical | Continuous] = []
+
+        self.discrete: Categorical | None = None
+        if len(self.choices.counts):
+            self.discrete = Categorical(MultiDiscrete(self.choices.counts))
+            self.parts.append(self.discrete)
+
+        ranges = []
+        for leaf in self.layout.leaves.values():
+            if isinstance(leaf, Box):
+                ranges.append(range_before_rounding(leaf))
         self.continuous: Continuous | None = None
-        if boxes:
-            low, high = np.concatenate([_range_before_rounding(box) for box in boxes], axis=1)
+        if ranges:
+            low, high = np.concatenate(ranges, axis=1)
             self.continuous = kind(Box(low, high, dtype=np.float64))
-        self.parts = [part for part in (self.discrete, self.continuous) if part is not None]
+            self.parts.append(self.continuous)
+
         self.name: str = self.parts[-1].name
         self.size: int = sum(part.size for part in self.parts)
         self.log_stds: int = self.parts[-1].log_stds
 
     def split_outputs(self, outputs: Any) -> list[Any]:
-        """For each of `parts`. This and the next three take arrays or tensors."""
+        """Return each part's columns of the actor's outputs, which are an array or a tensor."""
         return self._split(outputs, self.choices.size)
 
     def split_actions(self, actions: Any) -> list[Any]:
+        """Return each part's columns of the actions, which are an array or a tensor."""
         return self._split(actions, len(self.choices.counts))
 
-    def _split(self, rows: Any, edge: int) -> list[Any]:
-        return [rows[:, :edge], rows[:, edge:]] if len(self.parts) == 2 else [rows]
+    def _split(self, batch: Any, discrete_columns: int) -> list[Any]:
+        """Return each part's columns of a batch, where the discrete part has this many."""
+        if len(self.parts) == 1:
+            return [batch]
+        return [batch[:, :discrete_columns], batch[:, discrete_columns:]]
 
-    def by_leaf(self, parts: Sequence[Any]) -> Iterator[tuple[Leaf, Any]]:
-        """Each leaf of the space, with its columns of the `parts`' actions."""
-        choices, numbers = parts[0], parts[-1]
+    def by_leaf(self, part_actions: Sequence[Any]) -> Iterator[tuple[Leaf, Any]]:
+        """Yield each leaf of the space, with its columns of the parts' arrays or tensors."""
+        choices = part_actions[0]
+        numbers = part_actions[-1]
         for leaf in self.layout.leaves.values():
             size = math.prod(leaf.shape or ())
             if isinstance(leaf, Box):
-                own, numbers = numbers[:, :size], numbers[:, size:]
+                yield leaf, numbers[:, :size]
+                numbers = numbers[:, size:]
             else:
-                own, choices = choices[:, :size], choices[:, size:]
-            yield leaf, own
+                yield leaf, choices[:, :size]
+                choices = choices[:, size:]
 
     def noise(self, rng: np.random.Generator, batch: int) -> Array:
+        """Draw each part's noise, side by side."""
         return np.hstack([part.noise(rng, batch) for part in self.parts])
 
     def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
-        each = zip(self.parts, self.split_outputs(outputs), self.split_actions(noise), strict=True)
-        return np.hstack([part.sample(own, raw_log_std, z) for part, own, z in each], dtype="f4")
+        """Return each part's sample, side by side."""
+        # The discrete part has one number of noise for each choice that it makes.
+        pieces = zip(self.split_outputs(outputs), self.split_actions(noise), strict=True)
+        samples = []
+        for part, (part_outputs, part_noise) in zip(self.parts, pieces, strict=True):
+            samples.append(part.sample(part_outputs, raw_log_std, part_noise))
+        return np.hstack(samples, dtype=np.float32)
 
     def mode(self, outputs: Array) -> Array:
-        pairs = zip(self.parts, self.split_outputs(outputs), strict=True)
-        return np.hstack([part.mode(own) for part, own in pairs], dtype="f4")
+        """Return each part's likeliest action, side by side."""
+        modes = []
+        for part, part_outputs in zip(self.parts, self.split_outputs(outputs), strict=True):
+            modes.append(part.mode(part_outputs))
+        return np.hstack(modes, dtype=np.float32)
 
     def to_env(self, actions: Array) -> Array:
-        """A batch in the `layout`."""
-        pairs = zip(self.parts, self.split_actions(actions), strict=True)
-        return self.assemble([part.to_env(own) for part, own in pairs])
+        """Convert the actions into a batch of the `layout`'s records."""
+        env_actions = []
+        for part, part_actions in zip(self.parts, self.split_actions(actions), strict=True):
+            env_actions.append(part.to_env(part_actions))
+        return self.assemble(env_actions)
 
-    def assemble(self, parts: Sequence[Array]) -> Array:
-        """The same, from what each of `parts` would give an env."""
+    def assemble(self, part_actions: Sequence[Array]) -> Array:
+        """Build a batch of the `layout`'s records from what each part would give an env."""
         leaves = []
-        for leaf, values in self.by_leaf(parts):
+        for leaf, values in self.by_leaf(part_actions):
             if not isinstance(leaf, Box):
-                values = values + np.ravel(getattr(leaf, "start", 0))
+                leaves.append(values + first_choices(leaf))
             elif holds_integers(leaf):
-                values = values.round().clip(*integer_bounds(leaf))
-            leaves.append(values)
+                low, high = integer_bounds(leaf)
+                leaves.append(values.round().clip(low, high))
+            else:
+                leaves.append(values)
         return self.layout.join(leaves)
-
-
-def holds_integers(box: Box) -> bool:
-    return box.low.dtype.kind != "f"
-
-
-def integer_bounds(box: Box) -> Array:
-    """`[2, size]`, within the range where a float64 is exact."""
-    return np.array([box.low.ravel(), box.high.ravel()], np.float64).clip(-(2.0**53), 2.0**53)
-
-
-def _range_before_rounding(box: Box) -> Array:
-    """`[2, size]`: the lowest and the highest value."""
-    if not holds_integers(box):
-        return np.array([box.low.ravel(), box.high.ravel()], np.float64)
-    bounds = integer_bounds(box)
-    margins = np.where(np.abs(bounds) >= UNBOUNDED_INTEGER, np.inf, 0.5)
-    return np.asarray(bounds + margins * [[-1], [1]])
 
 
 Distribution = Categorical | Continuous | Joint
 
 
 def parts_of(distribution: Distribution) -> tuple[Categorical | None, Continuous | None]:
+    """Return a distribution's discrete part and its continuous part. One of them may be None."""
     if isinstance(distribution, Joint):
         return distribution.discrete, distribution.continuous
-    return (distribution, None) if isinstance(distribution, Categorical) else (None, distribution)
+    if isinstance(distribution, Categorical):
+        return distribution, None
+    return None, distribution
 
 
 def distribution_for(space: Space[Any], name: str) -> Distribution:
-    """The distribution that the `distribution` setting asks for on this space. Where that has
-    discrete leaves beside a Box, the setting is for the Box."""
+    """Return the distribution that the `distribution` setting asks for on this action space.
+
+    Where the space has discrete leaves beside a Box, the setting is for the Box. "auto" is the
+    first kind that fits. Raises `InputError` if the named one does not fit.
+    """
     layout = ActionLayout(space)
-    has_box = any(isinstance(leaf, Box) for leaf in layout.leaves.values())
-    kinds: list[type[Any]] = [Gaussian, Squashed, Circular] if has_box else [Categorical]
+    fitting_kinds: list[type[Any]] = [Categorical]
+    if any(isinstance(leaf, Box) for leaf in layout.leaves.values()):
+        fitting_kinds = [Gaussian, Squashed, Circular]
     is_joint = layout.nested or (isinstance(space, Box) and holds_integers(space))
-    for kind in kinds:
+    for kind in fitting_kinds:
         if name in ("auto", kind.name):
             return Joint(space, kind) if is_joint else kind(space)
+    names = ", ".join(repr(kind.name) for kind in fitting_kinds)
     raise InputError(
         f"The {name} distribution does not fit the action space {space!s:.200}. "
-        f"Use {', '.join(repr(kind.name) for kind in kinds)} or 'auto'."
+        f"Use {names} or 'auto'."
     )
-
-
-class Bounds:
-    """Maps ±1 onto the bounds of a Box."""
-
-    def __init__(self, space: Box) -> None:
-        self._space = space
-        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-        self.bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-        low, high = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
-        self.centre, self.radius = (high + low) / 2, (high - low) / 2
-
-    def require(self, distribution: str) -> None:
-        if not self.bounded.all():
-            raise InputError(
-                f"The {distribution} distribution needs finite bounds on every axis, and the "
-                f"action space is {self._space!s:.200}. Bound it, or use 'gaussian'."
-            )
-
-    def reached(self, units: Array, limit: float) -> Array:
-        """For `[batch, size]`, whether each lies beyond ±`limit`, on an axis that has bounds."""
-        return np.asarray((np.abs(units) >= limit) & self.bounded.ravel())
-
-    def rescale(self, units: Array) -> Array:
-        """`[batch, size]` to actions inside the space. An axis that lacks a bound is not scaled."""
-        space = self._space
-        actions = self.centre + self.radius * units.reshape(len(units), *space.shape)
-        clipped: Array = np.minimum(np.maximum(actions, space.low), space.high)
-        return clipped.astype(space.dtype)

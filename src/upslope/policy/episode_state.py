@@ -1,7 +1,10 @@
 """The state that `Policy.step` carries through an episode, as one vector that starts at zero.
 
-It holds a recurrent policy's memory. Where frames are stacked, that is followed by a 1 once the
-episode has begun, and by each leaf's earlier frames, oldest first.
+    [memory] [1 once the episode has begun] [first leaf's earlier frames] [second leaf's] ...
+
+The memory is a recurrent policy's LSTM state. The rest is there only if the policy reads a *stack*
+of the last few observations, or *frames*, oldest first. A *leaf* is a plain space: the whole
+observation space, or one within a Dict or a Tuple.
 """
 
 import math
@@ -15,41 +18,72 @@ from upslope.policy.observation_layout import Layout, children_of, with_children
 
 
 class StateLayout:
-    """Its methods take batches, as arrays or as tensors. `library` is NumPy or torch."""
+    """Reads and writes the states of one agent.
+
+    Its methods take batches, as arrays or as tensors. `library` is NumPy or torch, to match.
+    """
 
     def __init__(self, agent: Agent) -> None:
-        encoder, origin = agent.encoder, agent.origin
-        self.stacks = origin.frames > 1 and not origin.preprocessing
-        """False on Atari too, where the env's own observation is the stack."""
-        self.observations = Layout(_one_frame(encoder.space)) if self.stacks else encoder.layout
-        self.dtype = np.float64 if self.stacks else np.float32
         self.memory_size = agent.network.architecture.memory_size
-        shapes = [leaf.shape or () for leaf in encoder.layout.leaves.values() if self.stacks]
-        self._earlier = [(shape[0] - 1, *shape[1:]) for shape in shapes]
-        self.size = self.memory_size + self.stacks + sum(map(math.prod, self._earlier))
+        self.has_frames = agent.origin.frames > 1 and not agent.origin.preprocessing
+        """Whether the state holds frames. On Atari it does not: the env itself gives the stack."""
+        self.size = self.memory_size
+        self.dtype = np.float64 if self.has_frames else np.float32
+        self.observations = agent.encoder.layout
+        """The layout of what the env gives at each step."""
+        self._earlier_shapes: list[tuple[int, ...]] = []
+        """For each leaf, the shape of its stack without the newest frame."""
+        if not self.has_frames:
+            return
+
+        self.observations = Layout(_one_frame(agent.encoder.space))
+        self.size += 1
+        for leaf in agent.encoder.layout.leaves.values():
+            frames, *frame_shape = leaf.shape or ()
+            earlier_shape = (frames - 1, *frame_shape)
+            self._earlier_shapes.append(earlier_shape)
+            self.size += math.prod(earlier_shape)
 
     def stacked(self, states: Any, frames: list[Any], library: Any) -> list[Any]:
-        """Each leaf's stack, which ends in its new frame. An episode starts with copies of that."""
-        stacks, start = [], self.memory_size + 1
-        for frame, shape in zip(frames, self._earlier, strict=True):
-            newest, stop = frame[:, None], start + math.prod(shape)
-            has_begun = states[:, self.memory_size].reshape(-1, *[1] * len(shape)) > 0
-            earlier = library.where(has_begun, states[:, start:stop].reshape(-1, *shape), newest)
+        """Return each leaf's stack, `[batch, frame, ...]`: its earlier frames, then the new one.
+
+        At an episode's first step there are no earlier frames, so copies of the new one fill in.
+        """
+        stacks = []
+        start = self.memory_size + 1
+        for frame, shape in zip(frames, self._earlier_shapes, strict=True):
+            stop = start + math.prod(shape)
+            earlier = states[:, start:stop].reshape(-1, *shape)
+            newest = frame[:, None]
+            broadcast_axes = (1,) * len(shape)
+            has_begun = states[:, self.memory_size].reshape(-1, *broadcast_axes) > 0
+            earlier = library.where(has_begun, earlier, newest)
             stacks.append(library.concatenate([earlier, newest], axis=1))
             start = stop
         return stacks
 
-    def following(self, states: Any, memory: Any, stacks: list[Any], library: Any) -> Any:
-        """The states after a step that left this memory, and saw these stacks."""
-        if not self.stacks:
+    def next_states(self, states: Any, memory: Any, stacks: list[Any], library: Any) -> Any:
+        """Return the states after a step that saw these stacks, and left this memory."""
+        if not self.has_frames:
             return memory
-        pairs = zip(stacks, self._earlier, strict=True)
-        kept = [stack[:, 1:].reshape(-1, math.prod(shape)) for stack, shape in pairs]
-        return library.concatenate([memory, library.ones_like(states[:, :1]), *kept], axis=1)
+        has_begun = library.ones_like(states[:, :1])
+        pieces = [memory, has_begun]
+        for stack, shape in zip(stacks, self._earlier_shapes, strict=True):
+            without_oldest = stack[:, 1:]
+            pieces.append(without_oldest.reshape(-1, math.prod(shape)))
+        return library.concatenate(pieces, axis=1)
 
 
 def _one_frame(stack: Space[Any]) -> Space[Any]:
-    """It gives only the shapes. The values are checked once they are stacked."""
-    if children := children_of(stack):
-        return with_children(stack, {key: _one_frame(child) for key, child in children.items()})
-    return Box(-np.inf, np.inf, (stack.shape or ())[1:], np.float64)
+    """Return a space with the shapes of one frame of this stack.
+
+    It has no bounds, since the values are checked once they are stacked.
+    """
+    children = children_of(stack)
+    if not children:
+        stack_shape = stack.shape or ()
+        return Box(-np.inf, np.inf, stack_shape[1:], np.float64)
+    frames = {}
+    for key, child in children.items():
+        frames[key] = _one_frame(child)
+    return with_children(stack, frames)

@@ -2,6 +2,9 @@
 
 A MultiDiscrete or MultiBinary action is several *groups* of choices, and its mask is theirs, end to
 end. So is the mask of a Dict or Tuple action. A Box has no choices, so its mask is empty.
+
+A *leaf* is a plain space within a Dict or a Tuple, and a *path* is the keys that lead to it. A
+*row* is one observation's place in a batch.
 """
 
 import math
@@ -24,42 +27,61 @@ from upslope.policy.observation_layout import (
 )
 from upslope.text import counted
 
-KEY, PLURAL_KEY = "action_mask", "action_masks"
+# The two names under which envs give their masks
+KEY = "action_mask"
+PLURAL_KEY = "action_masks"
 
 MASKED = -1e30
 """A masked choice's logit. Its probability is exactly 0, and unlike with −∞, so is `p log p`."""
 
 
 class Choices:
+    """The discrete choices of an action space. It reads and checks the masks that users write.
+
+    Its methods raise `ValueError` for a mask that does not fit.
+    """
+
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
-        groups = {path: _counts(leaf) for path, leaf in leaves_of(space, "action")}
-        counts = np.concatenate(list(groups.values()))
-        if np.sum(counts, dtype=float) > MAX_CHOICES:
+        counts_by_leaf = {}
+        for path, leaf in leaves_of(space, "action"):
+            counts_by_leaf[path] = _count_choices(leaf)
+        counts = np.concatenate(list(counts_by_leaf.values()))
+        if counts.sum() > MAX_CHOICES:
             raise InputError(
                 f"The action space {space!s:.200} has over {MAX_CHOICES:,} choices, and each needs "
                 "an output of its own. Split the action into parts, with MultiDiscrete, or if it "
                 "is a quantity, use a Box."
             )
         self.counts = counts.astype(np.int64)
-        """The choices in each group."""
+        """The number of choices in each group."""
         self.edges = np.concatenate([[0], self.counts.cumsum()])
+        """Group g has the mask's entries from `edges[g]` up to `edges[g + 1]`."""
         self.size = int(self.edges[-1])
-        self.sizes = {path: int(each.sum()) for path, each in groups.items() if each.size}
-        """The choices in each discrete leaf of the space."""
+        self.sizes: dict[Path, int] = {}
+        """The number of choices in each discrete leaf of the space."""
+        for path, leaf_counts in counts_by_leaf.items():
+            if leaf_counts.size:
+                self.sizes[path] = int(leaf_counts.sum())
 
     def read(self, mask: Any) -> Array:
-        """One state's mask as users write it: whole, as a sequence of one for each group, or in the
-        dicts and tuples of the space. There, a part that is None or absent is all legal."""
+        """Return one state's mask as a flat array, whose values are not checked yet.
+
+        Users may write it whole, as a sequence with a mask for each group, or in the dicts and
+        tuples of the space. There, a part that is None or absent is all legal.
+        """
         return self._read(mask, self.space, ())
 
     def by_row(self, batch: Any) -> list[Any]:
-        """Splits a batch of masks: a sequence of them, or dicts and tuples with a batch at each
-        leaf, as a vector env gives them."""
-        return _by_row(batch, self.space)
+        """Split a batch of masks into one mask for each row.
+
+        The batch is a sequence of masks, or dicts and tuples with a batch at each leaf, as a vector
+        env gives them.
+        """
+        return _split_into_rows(batch, self.space)
 
     def legal(self, numbers: Array) -> Array:
-        """`[batch, size]` of 0 and 1, as truth values, with a legal choice in every group."""
+        """Turn `[batch, size]` of 0 and 1 into truth values. Every group needs a legal choice."""
         self._require_size(numbers.shape[1], ())
         masks: Array = numbers == 1
         if np.count_nonzero(masks) + np.count_nonzero(numbers == 0) < masks.size:
@@ -68,7 +90,8 @@ class Choices:
                 f"an action mask holds {stray}. It should hold 1 or True for each legal action, "
                 "and 0 or False for the rest"
             )
-        if not np.logical_or.reduceat(masks, self.edges[:-1], axis=1).all():
+        group_has_legal_choice = np.logical_or.reduceat(masks, self.edges[:-1], axis=1)
+        if not group_has_legal_choice.all():
             raise ValueError(
                 "an action mask leaves no legal action. End the episode in such a state, or keep "
                 "one action legal"
@@ -76,130 +99,225 @@ class Choices:
         return masks
 
     def _read(self, mask: Any, space: Space[Any], path: Path) -> Array:
+        """Flatten the mask for `space`, which is the part of the action space at `path`."""
         if mask is None and path:
             return np.ones(self._size_at(path))
-        if (parts := _parts_of(mask, space)) is not None:
-            children = children_of(space)
-            for key in parts.keys() - children.keys():
-                raise ValueError(
-                    f"an action mask has the key {key!r}{place_of(path)}, but the action has "
-                    f"{', '.join(map(repr, children))}"
-                )
-            return np.concatenate(
-                [self._read(parts.get(key), child, (*path, key)) for key, child in children.items()]
-            )
+        child_masks = _masks_by_child(mask, space)
+        if child_masks is not None:
+            return self._read_children(child_masks, space, path)
         if isinstance(mask, dict | set):
             raise ValueError(f"an action mask should be a list or an array, and not {mask!r:.80}")
-        if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) > 0:
+
+        is_list_of_masks = isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) > 0
+        if is_list_of_masks:
             groups = [np.ravel(group) for group in mask]
-            self._require_order([len(group) for group in groups], path)
+            if not path:
+                self._require_order(groups)
             mask = np.concatenate(groups)
         numbers = np.asarray(mask).reshape(-1)
         self._require_size(len(numbers), path)
         return numbers
 
-    def _size_at(self, path: Path) -> int:
-        return sum(size for leaf, size in self.sizes.items() if leaf[: len(path)] == path)
-
-    def _require_order(self, given: list[int], path: Path) -> None:
-        """Masks of the right sizes in another order would have the right total."""
-        for sizes in () if path else (self.counts.tolist(), list(self.sizes.values())):
-            if given != sizes and sorted(given) == sorted(sizes):
+    def _read_children(self, masks: Mapping[Any, Any], space: Space[Any], path: Path) -> Array:
+        """Join the masks for the children of a Dict or Tuple space, in the space's order."""
+        children = children_of(space)
+        for key in masks:
+            if key not in children:
+                known_keys = ", ".join(repr(known) for known in children)
                 raise ValueError(
-                    f"the parts of an action mask have {given} entries, but those of "
+                    f"an action mask has the key {key!r}{place_of(path)}, but the action has "
+                    f"{known_keys}"
+                )
+        flat_masks = []
+        for key, child in children.items():
+            flat_masks.append(self._read(masks.get(key), child, (*path, key)))
+        return np.concatenate(flat_masks)
+
+    def _size_at(self, path: Path) -> int:
+        """Return the number of choices in the part of the space at this path."""
+        if not path:
+            return self.size
+        size = 0
+        for leaf_path, leaf_size in self.sizes.items():
+            if leaf_path[: len(path)] == path:
+                size += leaf_size
+        return size
+
+    def _require_order(self, masks: list[Array]) -> None:
+        """Refuse masks that have the sizes of the groups, or of the leaves, in another order.
+
+        Their total is right, so no later check would notice.
+        """
+        given_sizes = [len(mask) for mask in masks]
+        group_sizes = self.counts.tolist()
+        leaf_sizes = list(self.sizes.values())
+        for sizes in group_sizes, leaf_sizes:
+            if given_sizes != sizes and sorted(given_sizes) == sorted(sizes):
+                raise ValueError(
+                    f"the parts of an action mask have {given_sizes} entries, but those of "
                     f"{self.space!s:.200} have {sizes} choices. Follow that order, or for a Dict, "
                     "give a dict"
                 )
 
     def _require_size(self, entries: int, path: Path) -> None:
-        if entries == (size := self._size_at(path) if path else self.size):
+        """Refuse a mask with this many entries, unless the space has as many choices at `path`."""
+        size = self._size_at(path)
+        if entries == size:
             return
         if path and size == 0:
             raise ValueError(
                 f"an action mask has entries{place_of(path)}, where the action is a Box. Masks "
                 "apply to the discrete parts: give None there"
             )
-        is_stack = entries > size > 1 and entries % size == 0
-        raise ValueError(
+        message = (
             f"an action mask needs one entry for each of the {counted(size, 'action')}"
             f"{place_of(path)}, and this one has {entries}"
-            + ". If a wrapper stacks frames, use the frames setting in its place"
-            * is_stack
         )
+        looks_stacked = entries > size > 1 and entries % size == 0
+        if looks_stacked:
+            message += ". If a wrapper stacks frames, use the frames setting in its place"
+        raise ValueError(message)
 
 
-def _counts(leaf: Space[Any]) -> Array:
-    if isinstance(leaf, Discrete | MultiDiscrete):
-        return np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec).astype(float)
-    return np.full(math.prod(leaf.shape) if isinstance(leaf, MultiBinary) else 0, 2.0)
+def _count_choices(leaf: Space[Any]) -> Array:
+    """Return the number of choices in each group of a leaf, as floats, whose sum cannot wrap."""
+    if isinstance(leaf, Discrete):
+        return np.ravel(leaf.n).astype(float)
+    if isinstance(leaf, MultiDiscrete):
+        return np.ravel(leaf.nvec).astype(float)
+    if isinstance(leaf, MultiBinary):
+        return np.full(math.prod(leaf.shape), 2.0)
+    return np.zeros(0)
 
 
-def _parts_of(mask: Any, space: Space[Any]) -> Mapping[Any, Any] | None:
-    """The mask of each child of the space, if it is written so."""
+def _masks_by_child(mask: Any, space: Space[Any]) -> Mapping[Any, Any] | None:
+    """Return the mask of each child of a Dict or Tuple space, or None if it is not written so."""
     if children_of(space) and isinstance(mask, Mapping):
         return mask
-    if isinstance(space, Tuple) and isinstance(mask, tuple | list) and len(mask) == len(space):
-        return None if any(map(np.isscalar, mask)) else dict(enumerate(mask))
-    return None
+    if not isinstance(space, Tuple) or not isinstance(mask, tuple | list):
+        return None
+    if len(mask) != len(space) or any(np.isscalar(entry) for entry in mask):
+        return None
+    return dict(enumerate(mask))
 
 
-def _by_row(batch: Any, space: Space[Any]) -> list[Any]:
-    if isinstance(space, Tuple) and isinstance(batch, tuple):
-        batch = dict(enumerate(batch)) if all(map(_is_part_of_a_batch, batch)) else batch
+def _split_into_rows(batch: Any, space: Space[Any]) -> list[Any]:
+    """Return the mask of each row in a batch. One for a Dict or Tuple space may come as a dict."""
+    if isinstance(space, Tuple) and _is_tuple_of_batches(batch):
+        batch = dict(enumerate(batch))
     if not isinstance(batch, Mapping):
         return list(batch)
-    # Beside each key of a vector env's info, `_key` says which envs gave it.
-    given = {key[1:]: batch[key] for key in batch if str(key)[:1] == "_" and key[1:] in batch}
-    parts, children = {}, children_of(space)
-    for key, part in batch.items():
-        if part is not None and not (str(key)[:1] == "_" and key[1:] in given):
-            rows = enumerate(_by_row(part, children.get(key, space)))
-            parts[key] = [mask if key not in given or given[key][i] else None for i, mask in rows]
-    return [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)]
+
+    # Beside each `key` of a vector env's info, `_key` says which of the envs gave it.
+    was_given = {}
+    for key in batch:
+        if _is_presence_key(key, batch):
+            was_given[key[1:]] = batch[key]
+
+    children = children_of(space)
+    rows_by_child = {}
+    for key, child_batch in batch.items():
+        if child_batch is None or _is_presence_key(key, batch):
+            continue
+        rows = _split_into_rows(child_batch, children.get(key, space))
+        if key in was_given:
+            for row in range(len(rows)):
+                if not was_given[key][row]:
+                    rows[row] = None
+        rows_by_child[key] = rows
+
+    masks = []
+    for child_masks in zip(*rows_by_child.values(), strict=True):
+        masks.append(dict(zip(rows_by_child, child_masks, strict=True)))
+    return masks
 
 
-def _is_part_of_a_batch(part: Any) -> bool:
-    """A Tuple's masks may be a tuple of batches, or a tuple with one whole mask for each row."""
-    return part is None or isinstance(part, Mapping) or getattr(part, "ndim", 0) > 1
+def _is_presence_key(key: Any, batch: Mapping[Any, Any]) -> bool:
+    """Say whether a key is `_name`, in a batch that also has the key `name`."""
+    return str(key).startswith("_") and key[1:] in batch
+
+
+def _is_tuple_of_batches(batch: Any) -> bool:
+    """Say whether a Tuple's masks are a batch for each child, and not a whole mask for each row."""
+    if not isinstance(batch, tuple):
+        return False
+    for part in batch:
+        is_batch = part is None or isinstance(part, Mapping) or getattr(part, "ndim", 0) > 1
+        if not is_batch:
+            return False
+    return True
 
 
 def masked(outputs: Array, masks: Array) -> Array:
-    """The actor's outputs, which begin with the logits, with the masks applied."""
+    """Return a copy of the actor's outputs in which the logits of illegal choices are `MASKED`."""
     outputs = outputs.copy()
-    outputs[:, : masks.shape[1]][~masks] = MASKED
+    logits = outputs[:, : masks.shape[1]]  # The logits come first.
+    logits[~masks] = MASKED
     return outputs
 
 
 def mask_leaves(layout: Layout, choices: Choices, frames: int = 1) -> list[int]:
-    """The leaves of a Dict observation that, end to end, are the mask. Under the plural name, a
-    leaf of another size is only an observation: it may hold several agents' masks."""
-    paths = list(layout.leaves)
-    sizes = {path: math.prod(leaf.shape or ()) // frames for path, leaf in layout.leaves.items()}
+    """Return the indices of the leaves of a Dict observation that, end to end, are its mask.
 
-    def at(path: Path) -> list[Path]:
-        """The leaf there, or those of a Tuple with a mask for each group."""
-        return [p for p in paths if p == path or (p[:-1] == path and isinstance(p[-1], int))]
+    The list is empty if the observation has no mask. Raises `InputError` if it has masks for only
+    some discrete parts of the action. With several `frames`, each leaf is a stack of that many.
+    """
+    if choices.size == 0:
+        return []
+    entries_by_leaf = {}
+    for path, leaf in layout.leaves.items():
+        entries_by_leaf[path] = math.prod(leaf.shape or ()) // frames
 
-    for key in (KEY, PLURAL_KEY) if choices.size else ():
-        if (key,) in sizes and (key == KEY or sizes[key,] == choices.size):
-            return [paths.index((key,))]
-        parts = {path: at((key, *path)) for path in choices.sizes}
-        misfits = [
-            p for p, own in parts.items() if sum(map(sizes.__getitem__, own)) != choices.sizes[p]
-        ]
-        if not misfits:
-            return [paths.index(path) for own in parts.values() for path in own]
-        if misfits[0] and any(path[:1] == (key,) and path[1:] for path in paths):
-            entries = counted(choices.sizes[misfits[0]], "entry", "entries")
-            raise InputError(
-                f"The observation needs a mask of {entries}{place_of((key, *misfits[0]))}. Give "
-                "one for each discrete part of the action."
-            )
+    for key in KEY, PLURAL_KEY:
+        mask_paths = _mask_paths_under(key, entries_by_leaf, choices)
+        if mask_paths:
+            paths = list(layout.leaves)
+            return [paths.index(path) for path in mask_paths]
     return []
 
 
+def _mask_paths_under(key: str, entries_by_leaf: dict[Path, int], choices: Choices) -> list[Path]:
+    """Return the paths of the observation's leaves under `key` that are the mask, if there is one.
+
+    That is one leaf with the whole mask, or a tree like the action space's, with a mask for each
+    discrete leaf. Under the plural name, a leaf of another size is only an observation: it may hold
+    several agents' masks.
+    """
+    whole = (key,)
+    if whole in entries_by_leaf and (key == KEY or entries_by_leaf[whole] == choices.size):
+        return [whole]
+
+    is_tree = any(path[:1] == whole and len(path) > 1 for path in entries_by_leaf)
+    mask_paths = []
+    for action_path, size in choices.sizes.items():
+        wanted = (key, *action_path)
+        entries = 0
+        for path, leaf_entries in entries_by_leaf.items():
+            # A leaf's mask may also be a Tuple, with a mask for each of its groups.
+            if path == wanted or (path[:-1] == wanted and isinstance(path[-1], int)):
+                mask_paths.append(path)
+                entries += leaf_entries
+        if entries == size:
+            continue
+        if action_path and is_tree:
+            raise InputError(
+                f"The observation needs a mask of {counted(size, 'entry', 'entries')}"
+                f"{place_of(wanted)}. Give one for each discrete part of the action."
+            )
+        return []
+    return mask_paths
+
+
 def mask_in(observations: Array, leaves: list[int], frames: int = 1) -> Array:
-    """The masks that a batch of Dict observations carries; in a stack, the newest frame's."""
+    """Return the masks, `[batch, entry]`, that these leaves of a batch of observations hold.
+
+    In a stack of frames, they are those of the newest.
+    """
     fields = columns(observations)
-    newest = [fields[leaf][:, -1] if frames > 1 else fields[leaf] for leaf in leaves]
-    return np.concatenate([part.reshape(len(part), -1) for part in newest], axis=1)
+    pieces = []
+    for leaf in leaves:
+        piece = fields[leaf]
+        if frames > 1:
+            piece = piece[:, -1]
+        pieces.append(piece.reshape(len(piece), -1))
+    return np.concatenate(pieces, axis=1)

@@ -15,47 +15,79 @@ from upslope.config.algorithms import Algorithm
 from upslope.policy.observation_layout import columns, record_dtype
 
 DEFAULT_WIDTH = 64
-"""Where there is no hidden layer to take the width from."""
+"""The LSTM's width where there is no hidden layer to take it from."""
 
-NAMES = "input.weight", "input.bias", "weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"
+GATES = 4
+"""The LSTM's weights and biases stack its input, forget, cell and output gates, in that order."""
+
+LSTM_NAMES = (
+    "input.weight",
+    "input.bias",
+    "weight_ih_l0",
+    "weight_hh_l0",
+    "bias_ih_l0",
+    "bias_hh_l0",
+)
 """The parameters, with the shapes and the order of a `torch.nn.Linear` and a `torch.nn.LSTM`."""
 
 
 def lstm_width(settings: Algorithm) -> int:
-    """That of the first hidden layer, or 0 if the policy is not recurrent."""
-    return (*settings.hidden, DEFAULT_WIDTH)[0] if settings.recurrent else 0
+    """Return the LSTM's width: that of the first hidden layer, or 0 if there is no LSTM."""
+    if not settings.recurrent:
+        return 0
+    if not settings.hidden:
+        return DEFAULT_WIDTH
+    return settings.hidden[0]
 
 
 def lstm_shapes(inputs: int, width: int) -> list[tuple[int, ...]]:
-    weights, biases = [(4 * width, width)] * 2, [(4 * width,)] * 2
-    return [(width, inputs), (width,), *weights, *biases] if width else []
+    """Return the shape of each parameter in `LSTM_NAMES`. A width of 0 has no parameters."""
+    if width == 0:
+        return []
+    gate_weights = (GATES * width, width)
+    gate_biases = (GATES * width,)
+    return [(width, inputs), (width,), gate_weights, gate_weights, gate_biases, gate_biases]
 
 
 def lstm_step(lstm: Sequence[Array], inputs: Array, memory: Array) -> Array:
-    """The next memory (Hochreiter and Schmidhuber, 1997; Gers et al., 2000):
+    """Return the next memory, `[batch, 2 × width]`, after these inputs, `[batch, feature]`.
 
-    c' = σ(f) c + σ(i) tanh(g),    h' = σ(o) tanh(c')
+    With the hidden state h and the cell state c (Hochreiter and Schmidhuber, 1997; Gers et al.,
+    2000):
+
+        x = tanh(W inputs + b)
+        i, f, g, o = Wₓ x + bₓ + Wₕ h + bₕ
+        c' = σ(f) c + σ(i) tanh(g)
+        h' = σ(o) tanh(c')
     """
-    weight, bias, input_weight, hidden_weight, input_bias, hidden_bias = lstm
-    inputs = np.tanh(inputs @ weight.T + bias)
+    layer_weights, layer_bias, input_weights, hidden_weights, input_bias, hidden_bias = lstm
     hidden, cell = np.split(memory, 2, axis=1)
-    gates = inputs @ input_weight.T + input_bias + hidden @ hidden_weight.T + hidden_bias
-    i, f, g, o = np.split(gates, 4, axis=1)
-    cell = _sigmoid(f) * cell + _sigmoid(i) * np.tanh(g)
-    return np.hstack([_sigmoid(o) * np.tanh(cell), cell])
+    x = np.tanh(inputs @ layer_weights.T + layer_bias)
+    gates = x @ input_weights.T + input_bias + hidden @ hidden_weights.T + hidden_bias
+    i, f, g, o = np.split(gates, GATES, axis=1)
+    next_cell = _sigmoid(f) * cell + _sigmoid(i) * np.tanh(g)
+    next_hidden = _sigmoid(o) * np.tanh(next_cell)
+    return np.hstack([next_hidden, next_cell])
 
 
 def _sigmoid(x: Array) -> Array:
-    return np.asarray((1 + np.tanh(x / 2)) / 2)  # It cannot overflow.
+    """Return `1 / (1 + exp(−x))`, in a form that cannot overflow."""
+    return np.asarray((1 + np.tanh(x / 2)) / 2)
 
 
 def dtype_with_memory(features: np.dtype[Any], size: int) -> np.dtype[Any]:
-    fields = [features[name] for name in features.names] if features.names else [features]
-    return record_dtype([*fields, np.dtype((np.float32, (size,)))])
+    """Return the type of a record with the fields of `features`, and then a memory of this size."""
+    fields = [features]
+    if features.names:
+        fields = [features[name] for name in features.names]
+    fields.append(np.dtype((np.float32, (size,))))
+    return record_dtype(fields)
 
 
 def with_memory(features: Array, memory: Array, dtype: np.dtype[Any]) -> Array:
+    """Join a batch of features and its memories into records. `dtype_with_memory` gives `dtype`."""
     records = np.empty(len(features), dtype)
-    for column, values in zip(columns(records), [*columns(features), memory], strict=True):
+    fields = [*columns(features), memory]
+    for column, values in zip(columns(records), fields, strict=True):
         column[...] = values
     return records

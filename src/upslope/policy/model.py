@@ -1,22 +1,25 @@
-"""The actor-critic model: its parameters in one NumPy vector, and the agent that acts."""
+"""The actor-critic model: its parameters in one NumPy vector, and the agent that acts with it.
+
+A *trunk* is a torch module in front of the actor and the critic. A *memory* is a recurrent policy's
+LSTM state, `[batch, memory size]`. For any other policy, that size is 0.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium.spaces import Space
 
 from upslope.arrays import Array, aligned_zeros
+from upslope.policy.architecture import Architecture
 from upslope.policy.distributions import Distribution
 from upslope.policy.masks import masked
-from upslope.policy.memory import NAMES, dtype_with_memory, lstm_shapes, lstm_step, with_memory
+from upslope.policy.memory import GATES, LSTM_NAMES, dtype_with_memory, lstm_step, with_memory
 from upslope.policy.normalization import Moments
 from upslope.policy.observation_encoder import Encoder
-from upslope.policy.observation_layout import sides_of
 
 INITIAL_RAW_LOG_STD = -0.7
 """A Gaussian's deviation then starts at 0.5. At 1, a third of the samples are clipped to the
@@ -25,8 +28,10 @@ bounds, and a mean far beyond a bound, where no gradient brings it back, can sco
 INITIAL_FORGET_BIAS = 1.0
 """The LSTM then starts out keeping most of its cell state from one step to the next."""
 
-_CONVOLUTIONS = [(16, 20), (32, 9), (32, 4)]
-"""Each one's channels, and about the side that it reduces an image to."""
+_HIDDEN_GAIN = math.sqrt(2)
+_VALUE_GAIN = 1.0
+_ACTION_GAIN = 0.01
+"""The actor's last weights are small, so the first policy is nearly the same in every state."""
 
 MakeNetwork = Callable[[Space[Any]], Any]
 """A user's `network`: it takes the observation space and builds a `torch.nn.Module`."""
@@ -34,190 +39,163 @@ MakeNetwork = Callable[[Space[Any]], Any]
 
 class Trunk(Protocol):
     """A torch module in front of both MLPs: the convolutions for images, or a user's network.
-    Its arrays are named as in a policy file."""
+
+    Its arrays are named as in a policy file.
+    """
 
     size: int
-    """The features that it returns."""
+    """The number of features that it returns."""
     parameter_count: int
-    """Of the trained ones."""
+    """The number of its trained parameters."""
     frozen_count: int
+    """The number of its parameters that need no gradient."""
 
     def share(self, vector: Array) -> None:
         """Move the trained parameters into `vector`, and keep views of it."""
 
-    def run(self, features: Array) -> Array: ...
+    def run(self, features: Array) -> Array:
+        """Return its outputs, `[batch, size]`, for a batch of encoded observations."""
 
     def unflatten(self, vector: Array) -> dict[str, Array]:
-        """The trained parameters that such a vector holds. No device is touched."""
+        """Return the trained parameters that such a vector holds. No device is touched."""
 
     def untrained(self, *, frozen: bool) -> dict[str, Array]:
-        """Copies of the frozen parameters, or else of the buffers."""
+        """Return copies of the frozen parameters, or else of the buffers."""
 
-    def arrays(self) -> dict[str, Array]: ...
+    def arrays(self) -> dict[str, Array]:
+        """Return every parameter and buffer."""
 
-    def load(self, arrays: Mapping[str, Array]) -> None: ...
-
-
-class Convolution(NamedTuple):
-    channels: int
-    kernel: tuple[int, int]
-    stride: tuple[int, int]
-    sides: tuple[int, int]
-    """Of its output."""
-
-
-def convolutions_for(shape: tuple[int, ...]) -> Iterator[Convolution]:
-    """The strides follow from the image's size, so every size ends in about 4 × 4 cells. Each
-    kernel is chosen to leave no edge pixel out."""
-    sides = np.array(sides_of(shape))
-    for channels, target in _CONVOLUTIONS:
-        stride = np.maximum(1, sides // target)
-        kernel = stride + np.where(sides % stride, sides % stride, stride)
-        sides = (sides - kernel) // stride + 1
-        yield Convolution(channels, *(tuple(pair.tolist()) for pair in (kernel, stride, sides)))
-
-
-class Views(NamedTuple):
-    """The parts of a parameter vector. A layer is `[inputs + 1, outputs]`, with the bias last."""
-
-    actor: list[Any]
-    critic: list[Any]
-    raw_log_std: Any
-    lstm: list[Any]
-    trunk: Any
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """The sizes of everything but the trunk."""
-
-    features: int
-    hidden: tuple[int, ...]
-    outputs: int
-    log_stds: int
-    critic: bool
-    lstm: int = 0
-    """Its width, or 0 for none. The MLPs read its output beside the features."""
-
-    @property
-    def memory_size(self) -> int:
-        return 2 * self.lstm
-
-    @property
-    def lstm_size(self) -> int:
-        return sum(map(math.prod, lstm_shapes(self.features, self.lstm)))
-
-    @property
-    def actor_widths(self) -> tuple[int, ...]:
-        return (self.features + self.lstm, *self.hidden, self.outputs)
-
-    @property
-    def critic_widths(self) -> tuple[int, ...]:
-        return (self.features + self.lstm, *self.hidden, 1) if self.critic else ()
-
-    @property
-    def size(self) -> int:
-        """The number of parameters."""
-        mlps = mlp_size(self.actor_widths) + mlp_size(self.critic_widths)
-        return mlps + self.log_stds + self.lstm_size
-
-    def split(self, vector: Any) -> Views:
-        """Works on an array or a tensor."""
-        mlps: tuple[list[Any], list[Any]] = [], []
-        start = 0
-        for layers, widths in zip(mlps, (self.actor_widths, self.critic_widths), strict=True):
-            for inputs, outputs in pairwise(widths):
-                stop = start + (inputs + 1) * outputs
-                layers.append(vector[start:stop].reshape(inputs + 1, outputs))
-                start = stop
-        others = []
-        for shape in (self.log_stds,), *lstm_shapes(self.features, self.lstm):
-            others.append(vector[start : start + math.prod(shape)].reshape(shape))
-            start += math.prod(shape)
-        return Views(*mlps, others[0], others[1:], vector[start:])
-
-
-def mlp_size(widths: tuple[int, ...]) -> int:
-    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        """Set every parameter and buffer to the array of its name."""
 
 
 class Network:
-    """`parameters` owns every trained number. The layers here, the Numba kernels and torch's
-    tensors on the CPU are all views of it."""
+    """The actor, the critic, and any LSTM and trunk in front of them.
+
+    `parameters` owns every trained number. The layers here, the Numba kernels and torch's tensors
+    on the CPU are all views of it. A layer is `[inputs + 1, outputs]`, with the bias last.
+    """
 
     def __init__(self, architecture: Architecture, trunk: Trunk | None = None) -> None:
-        self.architecture, self.trunk = architecture, trunk
-        self.parameters = aligned_zeros(architecture.size + (trunk.parameter_count if trunk else 0))
-        views = architecture.split(self.parameters)
-        self.actor, self.critic, self.raw_log_std, self.lstm, of_trunk = views
+        self.architecture = architecture
+        self.trunk = trunk
+        size = architecture.size
         if trunk is not None:
-            trunk.share(of_trunk)
+            size += trunk.parameter_count
+        self.parameters = aligned_zeros(size)
+
+        views = architecture.split(self.parameters)
+        self.actor = views.actor
+        self.critic = views.critic
+        self.raw_log_std = views.raw_log_std
+        self.lstm = views.lstm
+        if trunk is not None:
+            trunk.share(views.trunk)
 
     def initialize(self, rng: np.random.Generator) -> None:
-        """Orthogonal weights and zero biases. The actor's last weights are small, so that the
-        first policy is nearly the same in every state."""
-        for layers, last_gain in (self.actor, 0.01), (self.critic, 1.0):
-            for layer in layers:
-                gain = last_gain if layer is layers[-1] else math.sqrt(2)
-                layer[:-1] = gain * _orthogonal(len(layer) - 1, layer.shape[1], rng)
+        """Draw orthogonal weights for all but the trunk. The biases stay at zero."""
+        _initialize_mlp(self.actor, _ACTION_GAIN, rng)
+        _initialize_mlp(self.critic, _VALUE_GAIN, rng)
         self.raw_log_std[:] = INITIAL_RAW_LOG_STD
         if self.lstm:
-            first, _, *weights, bias, _ = self.lstm
-            first[:] = math.sqrt(2) * _orthogonal(len(first), first.shape[1], rng)
-            for gate in (gate for weight in weights for gate in np.split(weight, 4)):
-                gate[:] = _orthogonal(len(gate), gate.shape[1], rng)
-            np.split(bias, 4)[1][:] = INITIAL_FORGET_BIAS
+            _initialize_lstm(self.lstm, rng)
 
     def actor_outputs(self, features: Array, memory: Array) -> tuple[Array, Array]:
-        """The outputs, and the next memory. Without an LSTM, a memory is `[batch, 0]`."""
-        units = features if self.trunk is None else self.trunk.run(features)
+        """Run the actor on a batch. Return its outputs, `[batch, output]`, and the next memory."""
+        units = features
+        if self.trunk is not None:
+            units = self.trunk.run(features)
         with np.errstate(under="ignore"):
             if self.lstm:
                 memory = lstm_step(self.lstm, units, memory)
-                units = np.hstack([units, memory[:, : self.architecture.lstm]])
-            for layer in self.actor:
-                units = units @ layer[:-1] + layer[-1]
-                if layer is not self.actor[-1]:
-                    units = np.tanh(units)
-        return units, memory
+                hidden_state = memory[:, : self.architecture.lstm]
+                units = np.hstack([units, hidden_state])
+            for layer in self.actor[:-1]:
+                units = np.tanh(units @ layer[:-1] + layer[-1])
+            last_layer = self.actor[-1]
+            outputs = units @ last_layer[:-1] + last_layer[-1]
+        return outputs, memory
 
     def unflatten(self, vector: Array) -> dict[str, Array]:
-        """Views of a parameter vector, with the names and the shapes of a policy file. Those are
-        the `state_dict` of `nn.Sequential(Linear, Tanh, ...)`, and `spread` for `raw_log_std`."""
+        """Return views of a parameter vector, with the names and the shapes of a policy file.
+
+        For the MLPs, those are the `state_dict` of `nn.Sequential(Linear, Tanh, Linear, ...)`, in
+        which the linear layers have the even numbers. `raw_log_std` is named `spread`.
+        """
         views = self.architecture.split(vector)
         arrays = {"spread": views.raw_log_std}
         for name, layers in ("actor", views.actor), ("critic", views.critic):
             for index, layer in enumerate(layers):
                 arrays[f"{name}.{2 * index}.weight"] = layer[:-1].T
                 arrays[f"{name}.{2 * index}.bias"] = layer[-1]
-        arrays |= {f"lstm.{name}": array for name, array in zip(NAMES, views.lstm, strict=False)}
-        return arrays | (self.trunk.unflatten(views.trunk) if self.trunk else {})
+        if views.lstm:
+            for name, array in zip(LSTM_NAMES, views.lstm, strict=True):
+                arrays[f"lstm.{name}"] = array
+        if self.trunk is not None:
+            arrays |= self.trunk.unflatten(views.trunk)
+        return arrays
 
     def untrained(self, *, frozen: bool) -> dict[str, Array]:
-        return self.trunk.untrained(frozen=frozen) if self.trunk else {}
+        """Return copies of the trunk's frozen parameters, or else of its buffers."""
+        if self.trunk is None:
+            return {}
+        return self.trunk.untrained(frozen=frozen)
 
     def arrays(self) -> dict[str, Array]:
-        return self.unflatten(self.parameters) | (self.trunk.arrays() if self.trunk else {})
+        """Return every parameter and buffer, trained or not, by its name in a policy file."""
+        arrays = self.unflatten(self.parameters)
+        if self.trunk is not None:
+            arrays |= self.trunk.arrays()
+        return arrays
 
     def load(self, arrays: Mapping[str, Array]) -> None:
-        """Check for `mismatches` first. A layer that `arrays` lacks is left as it is."""
+        """Copy in these named arrays. A layer that they lack is left as it is.
+
+        Nothing is checked here, so look for `mismatches` first.
+        """
         for name, view in self.unflatten(self.parameters).items():
-            view[...] = arrays.get(name, view)
+            if name in arrays:
+                view[...] = arrays[name]
         if self.trunk is not None:
             self.trunk.load(arrays)
 
 
-def mismatches(first: Mapping[str, Array], second: Mapping[str, Array]) -> list[str]:
-    """The names that only one side has, or whose shapes differ."""
-    shapes = [{(name, array.shape) for name, array in side.items()} for side in (first, second)]
-    return sorted({name for name, _ in shapes[0] ^ shapes[1]})
+def _initialize_mlp(layers: list[Array], last_gain: float, rng: np.random.Generator) -> None:
+    """Draw orthogonal weights for each layer. The last one's are scaled by `last_gain`."""
+    for layer in layers:
+        gain = last_gain if layer is layers[-1] else _HIDDEN_GAIN
+        weights = layer[:-1]
+        weights[:] = gain * _orthogonal(weights.shape, rng)
 
 
-def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> Array:
-    """A uniformly random matrix with orthonormal rows or columns (Saxe et al., 2014)."""
+def _initialize_lstm(lstm: list[Array], rng: np.random.Generator) -> None:
+    """Draw orthogonal weights for the layer before the LSTM and for each gate."""
+    layer_weights, _, input_weights, hidden_weights, input_bias, _ = lstm
+    layer_weights[:] = _HIDDEN_GAIN * _orthogonal(layer_weights.shape, rng)
+    for weights in input_weights, hidden_weights:
+        for gate in np.split(weights, GATES):
+            gate[:] = _orthogonal(gate.shape, rng)
+    _, forget_bias, _, _ = np.split(input_bias, GATES)
+    forget_bias[:] = INITIAL_FORGET_BIAS
+
+
+def _orthogonal(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return a uniformly random matrix with orthonormal rows or columns (Saxe et al., 2014)."""
+    rows, columns = shape
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
-    q *= np.sign(r.diagonal())
-    return q if rows >= columns else q.T
+    q *= np.sign(r.diagonal())  # The factorization's choice of signs would bias the draw.
+    if rows < columns:
+        return q.T
+    return q
+
+
+def mismatches(first: Mapping[str, Array], second: Mapping[str, Array]) -> list[str]:
+    """Return, in sorted order, the names that only one side has, or whose shapes differ."""
+    names = []
+    for name in sorted({*first, *second}):
+        if name not in first or name not in second or first[name].shape != second[name].shape:
+            names.append(name)
+    return names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,6 +208,7 @@ class Origin:
     wrappers: tuple[str, ...] = ()
     """Their names, as a run's settings record them."""
     frames: int = 1
+    """How many observations are stacked into one."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """For Atari: the emulator's options that make an observation."""
 
@@ -239,7 +218,7 @@ class Snapshot(NamedTuple):
 
     parameters: Array
     moments: list[Moments | None]
-    """For each part of the encoder."""
+    """The statistics of each part of the encoder, or None for a part that is not normalized."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,40 +233,49 @@ class Agent:
     """What built the trunk, if that is the user's own."""
 
     def snapshot(self) -> Snapshot:
+        """Return a copy of the parameters, with the observation statistics that are in use."""
         moments = [part.moments for part in self.encoder.parts]
         return Snapshot(self.network.parameters.copy(), moments)
 
     @cached_property
     def feature_dtype(self) -> np.dtype[Any]:
-        """Of what a learner reads for one step."""
-        size = self.network.architecture.memory_size
-        return dtype_with_memory(self.encoder.dtype, size) if size else self.encoder.dtype
+        """The type of what a learner reads for one step: the features, and any memory."""
+        memory_size = self.network.architecture.memory_size
+        if memory_size == 0:
+            return self.encoder.dtype
+        return dtype_with_memory(self.encoder.dtype, memory_size)
 
     def features(self, observations: Array, memory: Array | None) -> Array:
-        """The encoded observations, and for a recurrent policy, the memory that meets them."""
+        """Encode a batch of observations, and attach the memory that meets them, if any."""
         encoded = self.encoder.encode(observations)
-        return encoded if memory is None else with_memory(encoded, memory, self.feature_dtype)
+        if memory is None:
+            return encoded
+        return with_memory(encoded, memory, self.feature_dtype)
 
     def initial_memory(self, count: int) -> Array:
+        """Return the memory with which `count` episodes start."""
         return np.zeros((count, self.network.architecture.memory_size), np.float32)
 
     def outputs(self, observations: Array, masks: Array, memory: Array) -> tuple[Array, Array]:
-        """The distribution's parameters for a batch from `Layout.pack`, with the masks applied,
-        and the next memory."""
-        outputs, memory = self.network.actor_outputs(self.encoder.encode(observations), memory)
-        return masked(outputs, masks), memory
+        """Return the distribution's parameters, with the masks applied, and the next memory.
+
+        `observations` is a batch from `Layout.pack`.
+        """
+        features = self.encoder.encode(observations)
+        outputs, next_memory = self.network.actor_outputs(features, memory)
+        return masked(outputs, masks), next_memory
 
     def act(
         self, observations: Array, masks: Array, memory: Array, rng: np.random.Generator | None
     ) -> tuple[Array, Array]:
-        """Actions for the env, the likeliest if there is no `rng`, and the next memory."""
-        outputs, memory = self.outputs(observations, masks, memory)
+        """Return actions for the env, and the next memory. With no `rng`, take the likeliest."""
+        outputs, next_memory = self.outputs(observations, masks, memory)
         if rng is None:
             actions = self.distribution.mode(outputs)
         else:
             noise = self.distribution.noise(rng, len(outputs))
             actions = self.distribution.sample(outputs, self.network.raw_log_std, noise)
-        return self.distribution.to_env(actions), memory
+        return self.distribution.to_env(actions), next_memory
 
 
 def architecture_for(
@@ -298,6 +286,7 @@ def architecture_for(
     critic: bool,
     lstm: int = 0,
 ) -> Architecture:
+    """Return the architecture that leads from the trunk, or else the encoder, to a distribution."""
     return Architecture(
         features=encoder.size if trunk is None else trunk.size,
         hidden=hidden,

@@ -10,7 +10,7 @@ from upslope.arrays import Array
 
 @dataclass(frozen=True)
 class Moments:
-    """The mean and variance of all samples so far. Before the first, they are 0 and 1."""
+    """The mean and variance of all samples so far."""
 
     count: int
     mean: Array
@@ -18,28 +18,43 @@ class Moments:
 
     @classmethod
     def empty(cls, *shape: int) -> Self:
+        """Return the moments of no samples. A mean of 0 and a variance of 1 normalize nothing."""
         return cls(0, np.zeros(shape), np.ones(shape))
 
     @classmethod
     def of(cls, samples: Array) -> Self:
-        """Of `[sample, ...]`."""
+        """Return the moments of `[sample, ...]`, taken over its first axis."""
         if len(samples) == 0:
             return cls.empty(*samples.shape[1:])
         series = np.moveaxis(samples, 0, -1).copy()  # NumPy is slow at summing short rows.
         return cls(len(samples), series.mean(axis=-1), series.var(axis=-1))
 
     def merged(self, other: "Moments") -> "Moments":
-        """No raw squares are summed, so a large mean costs no digits."""
+        """Return the moments of both sets of samples together.
+
+        With the other set's share s of all samples, and the shift δ from this mean to its mean:
+
+            mean' = mean + s δ
+            variance' = (1 − s) variance + s other.variance + s (1 − s) δ²
+
+        No raw squares are summed, so a large mean costs no digits.
+        """
         if other.count == 0:
             return self
         count = self.count + other.count
-        share, shift = other.count / count, other.mean - self.mean
-        within = (1 - share) * self.variance + share * other.variance
-        return Moments(count, self.mean + share * shift, within + share * (1 - share) * shift**2)
+        share = other.count / count
+        shift = other.mean - self.mean
+        within_sets = (1 - share) * self.variance + share * other.variance
+        between_sets = share * (1 - share) * shift**2
+        return Moments(count, self.mean + share * shift, within_sets + between_sets)
 
 
 class RunningMeanStd:
-    """Moments that grow in place, in one vector. A3C's workers point it at shared memory."""
+    """Moments that grow in place.
+
+    They lie in the one vector `memory`, as the count, the means and then the variances, so that
+    A3C's workers can put a vector in shared memory in its place.
+    """
 
     def __init__(self, start: Moments) -> None:
         self._shape = start.mean.shape
@@ -47,12 +62,19 @@ class RunningMeanStd:
         self.write(start)
 
     def read(self) -> Moments:
-        mean, variance = self.memory[1:].reshape(2, *self._shape).copy()
+        """Return a copy of the moments as they stand."""
+        mean, variance = self._means_and_variances().copy()
         return Moments(int(self.memory[0]), mean, variance)
 
     def merge(self, moments: Moments) -> None:
+        """Take in the moments of further samples."""
         self.write(self.read().merged(moments))
 
     def write(self, moments: Moments) -> None:
-        self.memory[1:].reshape(2, *self._shape)[:] = moments.mean, moments.variance
+        """Replace the moments with these."""
+        self._means_and_variances()[:] = [moments.mean, moments.variance]
         self.memory[0] = moments.count
+
+    def _means_and_variances(self) -> Array:
+        """Return a view of them, as `[2, *shape]`."""
+        return self.memory[1:].reshape(2, *self._shape)

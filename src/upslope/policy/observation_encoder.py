@@ -1,8 +1,12 @@
-"""Encodes observations as a network's features: standardized vectors, one-hot codes, pixels."""
+"""Encodes observations as a network's features: standardized vectors, one-hot codes, pixels.
+
+A *leaf* is a plain space: the whole observation space, or one within a Dict or a Tuple. The encoder
+has one *part* for each leaf. *Moments* are the count, the mean and the variance of observations.
+"""
 
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
@@ -18,41 +22,64 @@ FEATURE_LIMIT = 10.0
 PIXEL_FLOOR = 1 / 16
 """The least that a pixel is divided by, as a share of its range. Most pixels hardly ever change."""
 
+_VARIANCE_FLOOR = 1e-12
+"""Keeps a number that never changes from being divided by zero."""
+
 _MEASURED_FRAMES = 128
-_CACHED_NUMBERS = 2**14
+"""The most images of one batch that go into the statistics."""
+
+_SMALL_BATCH_NUMBERS = 2**14
+"""Up to this many numbers, NumPy's broadcasting takes longer than the arithmetic itself."""
 
 
 class Part:
-    """Encodes one leaf of the observation. `running` takes in new observations, while `moments`,
-    the statistics in use, stay fixed until the next `Encoder.refresh`."""
+    """Encodes one leaf of the observation.
+
+    `running` takes in new observations, while `moments`, the statistics in use, stay fixed until
+    the next `Encoder.refresh`. Both are None if the leaf is not normalized.
+    """
 
     size = 0
-    """Its share of the feature vector."""
+    """Its share of the feature vector. An image has none."""
     moments: Moments | None = None
     running: RunningMeanStd | None = None
 
     def __init__(self, shape: tuple[int, ...], normalize: bool) -> None:
         self.shape = shape
-        """As a user's network receives it."""
+        """The shape in which a user's network receives the encoded leaf."""
         if normalize:
             self.start_from(Moments.empty(math.prod(shape)))
 
     def start_from(self, moments: Moments) -> None:
+        """Encode with these statistics, and let the running ones grow from them."""
         self.running = RunningMeanStd(moments)
         self.use(moments)
 
     def use(self, moments: Moments) -> None:
+        """Encode with these statistics from here on."""
         self.moments = moments
 
     def moments_of(self, observations: Array) -> Moments:
+        """Return the statistics of each number of the leaf, over a batch."""
         return Moments.of(observations.reshape(-1, math.prod(self.shape)))
 
     def encode(self, observations: Array) -> Array:
+        """Return the features for a batch of this leaf's observations."""
         raise NotImplementedError
 
 
 def scale_of(moments: Moments) -> Array:
-    return np.asarray(1 / np.sqrt(moments.variance + 1e-12))
+    """Return `1 / deviation`, by which a centred number is multiplied to standardize it."""
+    return np.asarray(1 / np.sqrt(moments.variance + _VARIANCE_FLOOR))
+
+
+class _Standardization(NamedTuple):
+    """The operands of `clip((observations − mean) × scale, low, high)`."""
+
+    mean: Array
+    scale: Array
+    low: Array | float
+    high: Array | float
 
 
 class Vectors(Part):
@@ -64,90 +91,122 @@ class Vectors(Part):
 
     def use(self, moments: Moments) -> None:
         self.moments = moments
-        self._rows = (moments.mean, scale_of(moments), -FEATURE_LIMIT, FEATURE_LIMIT)
-        self._tiled: tuple[Array, ...] = ()
+        scale = scale_of(moments)
+        self._operands = _Standardization(moments.mean, scale, -FEATURE_LIMIT, FEATURE_LIMIT)
+        self._tiled_operands: _Standardization | None = None
 
     def encode(self, observations: Array) -> Array:
-        """`[batch, *shape]` to float32 `[batch, size]`."""
+        """Turn `[batch, *shape]` into float32 `[batch, size]`."""
         features = require_finite(observations, "an observation")
         if features.ndim != 2:
             features = features.reshape(-1, self.size)
         if self.moments is not None:
             # In float64, so that a small signal on a large offset survives.
-            mean, scale, low, high = self._operands(features)
+            mean, scale, low, high = self._operands_for(features)
             features = np.minimum(np.maximum((features - mean) * scale, low), high)
         return features.astype(np.float32, order="C")
 
-    def _operands(self, features: Array) -> tuple[Any, ...]:
-        """Tiled to a small batch's shape, where broadcasting would cost more than the rest."""
-        if features.size > _CACHED_NUMBERS:
-            return self._rows
-        tiled = self._tiled
-        if not tiled or tiled[0].shape != features.shape:
-            tiled = self._tiled = tuple(np.full(features.shape, row) for row in self._rows)
+    def _operands_for(self, features: Array) -> _Standardization:
+        """Return the operands that standardize this batch.
+
+        For a small batch, as on every env step, they are repeated to its own shape, so that NumPy
+        need not broadcast. They are kept for the next batch of that shape.
+        """
+        if features.size > _SMALL_BATCH_NUMBERS:
+            return self._operands
+        tiled = self._tiled_operands
+        if tiled is None or tiled.mean.shape != features.shape:
+            repeated = [np.full(features.shape, operand) for operand in self._operands]
+            tiled = _Standardization(*repeated)
+            self._tiled_operands = tiled
         return tiled
 
 
 class OneHot(Part):
-    """Discrete values, one feature for each. They need no statistics."""
+    """Discrete numbers, with one feature for each value that each can take, and no statistics."""
 
     def __init__(self, space: "Discrete[Any] | MultiDiscrete[Any]") -> None:
         self._space = space
-        self.counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).astype(int)
-        self.starts, self.offsets = np.ravel(space.start), self.counts.cumsum() - self.counts
+        counts = space.n if isinstance(space, Discrete) else space.nvec
+        self.counts = np.ravel(counts).astype(int)
+        """For each number, how many values it can take."""
+        self.starts = np.ravel(space.start)
+        """For each number, its lowest value."""
+        self.offsets = self.counts.cumsum() - self.counts
+        """For each number, the index of its first feature."""
         self.size = int(self.counts.sum())
         super().__init__((self.size,), normalize=False)
 
     def encode(self, observations: Array) -> Array:
-        """`[batch, *space.shape]` to float32 `[batch, size]`."""
+        """Turn `[batch, *space.shape]` into float32 `[batch, size]`."""
         values = require_finite(observations, "an observation").reshape(-1, len(self.counts))
         indices = values.astype(np.int64) - self.starts
-        outside = (indices < 0) | (indices >= self.counts) | (values % 1 != 0)
-        if outside.any():
+        is_outside = (indices < 0) | (indices >= self.counts) | (values % 1 != 0)
+        if is_outside.any():
             raise InputError(
-                f"The observation {values[outside][0]:g} is not in {self._space!s:.200}. "
+                f"The observation {values[is_outside][0]:g} is not in {self._space!s:.200}. "
                 "Correct the observation or the space."
             )
         features = np.zeros((len(indices), self.size), np.float32)
-        features[np.arange(len(indices))[:, None], indices + self.offsets] = 1
+        rows = np.arange(len(indices))[:, None]
+        features[rows, indices + self.offsets] = 1
         return features
 
 
 class Pixels(Part):
-    """Images stay as they are in a rollout, and are scaled on their way into the network.
+    """An image. It stays as it is in a rollout, and is scaled on its way into the network.
 
     Each pixel is standardized. That removes the background, and lets a small thing that passes by,
     such as a ball, stand out beside large ones that keep changing in one place, such as a score.
     """
 
-    def __init__(self, shape: tuple[int, ...], top: float, raw: bool, normalize: bool) -> None:
-        self.dtype = np.dtype((np.uint8 if raw else np.float32, shape))
-        self.top = top
-        self.scaling = self._unmeasured = np.array([0, 1 / top], np.float32)
-        """What the trunk subtracts from each pixel, and what it then multiplies it by."""
-        super().__init__(shape, normalize)
+    def __init__(self, image: Box, normalize: bool) -> None:
+        pixel_type = np.uint8 if image.dtype == np.uint8 else np.float32
+        self.dtype = np.dtype((pixel_type, image.shape))
+        self.top = top_of(image)
+        """The brightest that a pixel may be."""
+        self._plain_scaling = np.array([0, 1 / self.top], np.float32)
+        self.scaling = self._plain_scaling
+        """What the network subtracts from each pixel, and what it then multiplies it by. This is
+        `[2, *shape]`, or `[2]` while there are no statistics. It is replaced, and never changed."""
+        super().__init__(image.shape, normalize)
 
     def use(self, moments: Moments) -> None:
-        self.moments, self.scaling = moments, self._unmeasured
-        if moments.count:
-            scale = 1 / np.maximum(np.sqrt(moments.variance), PIXEL_FLOOR * self.top)
-            self.scaling = np.array([moments.mean, scale], np.float32).reshape(2, *self.shape)
+        self.moments = moments
+        if moments.count == 0:
+            self.scaling = self._plain_scaling
+            return
+        deviations = np.maximum(np.sqrt(moments.variance), PIXEL_FLOOR * self.top)
+        self.scaling = np.array([moments.mean, 1 / deviations], np.float32).reshape(2, *self.shape)
 
     def moments_of(self, observations: Array) -> Moments:
-        """Consecutive frames are much alike, so a few evenly spaced ones tell as much as all."""
-        rows = np.linspace(0, len(observations) - 1, min(len(observations), _MEASURED_FRAMES))
-        return super().moments_of(observations[rows.astype(int)].astype(np.float32))
+        """Return each pixel's statistics over a few evenly spaced images of a batch.
+
+        Consecutive frames are much alike, so those few tell as much as all would.
+        """
+        count = min(len(observations), _MEASURED_FRAMES)
+        frames = np.linspace(0, len(observations) - 1, count).astype(int)
+        return super().moments_of(observations[frames].astype(np.float32))
 
     def encode(self, observations: Array) -> Array:
+        """Return the images unchanged, after checking that they are finite."""
         if observations.dtype != np.uint8:
             require_finite(observations, "an observation")
         return observations
 
 
 class Encoder:
-    """Features are a float32 vector of `size`. Where there are images, they are records: the vector
-    and then each image. `images` names the leaves that are images; by default, `is_image` does.
-    A user's own network may read flags and indices, so for one, those are not standardized.
+    """Turns batches of observations into features, and keeps the statistics for that.
+
+    An observation's features are a float32 vector of `size`. Where there are images, they are a
+    record: the vector and then each image.
+
+    Args:
+        space: The observation space.
+        normalize: Whether to standardize each Box by running statistics.
+        images: The indices of the leaves that are images. By default, `is_image` decides.
+        for_own_network: Whether a user's own network reads the features. It may take a Box for
+            flags or indices, so one that could hold those is not standardized.
     """
 
     def __init__(
@@ -157,32 +216,50 @@ class Encoder:
         images: Collection[int] | None = None,
         for_own_network: bool = False,
     ) -> None:
-        self.space, self.layout = space, Layout(space)
+        self.space = space
+        self.layout = Layout(space)
         self.parts: list[Part] = []
+        self.images: dict[int, Pixels] = {}
+        """The parts that are images, by their index in `parts`."""
         self.can_normalize = False
+        """Whether `normalize` makes a difference to any part."""
         for index, leaf in enumerate(self.layout.leaves.values()):
-            image = is_image(leaf) if images is None else index in images
-            stays_raw = for_own_network and not image and _may_hold_flags(leaf)
+            as_image = is_image(leaf) if images is None else index in images
+            stays_raw = for_own_network and not as_image and _may_hold_flags(leaf)
             can_normalize = isinstance(leaf, Box) and not stays_raw
-            self.parts.append(_part(leaf, normalize and can_normalize, image))
             self.can_normalize |= can_normalize
-        self.images = {i: part for i, part in enumerate(self.parts) if isinstance(part, Pixels)}
+            part = _part_for(leaf, normalize=normalize and can_normalize, as_image=as_image)
+            self.parts.append(part)
+            if isinstance(part, Pixels):
+                self.images[index] = part
+
         self.size = sum(part.size for part in self.parts)
-        vector = np.dtype((np.float32, (self.size,)))
-        fields = [vector, *(part.dtype for part in self.images.values())]
-        self.dtype = record_dtype(fields) if self.images else vector
-        self._only = None if self.layout.nested or self.images else self.parts[0]
+        self.dtype = np.dtype((np.float32, (self.size,)))
+        """`np.empty(count, dtype)` holds the features of that many observations."""
+        if self.images:
+            image_fields = [image.dtype for image in self.images.values()]
+            self.dtype = record_dtype([self.dtype, *image_fields])
+        self._is_one_vector = not self.layout.nested and not self.images
+
+    @property
+    def pixel_count(self) -> int:
+        """The numbers in all images of one observation."""
+        return sum(math.prod(image.shape) for image in self.images.values())
 
     def encode(self, observations: Array) -> Array:
-        """A batch from `Layout.pack`, to `[batch]` of `dtype`."""
-        if self._only is not None:
-            return self._only.encode(observations)
+        """Turn a batch from `Layout.pack` into features, `[batch]` of `dtype`."""
+        if self._is_one_vector:
+            return self.parts[0].encode(observations)
         features = np.empty(len(observations), self.dtype)
-        (vector, *images), start = columns(features), 0
+        vector, *images = columns(features)
+        start = 0
         for part, column in zip(self.parts, columns(observations), strict=True):
-            place = vector[:, start : start + part.size] if part.size else images.pop(0)
-            place[...] = part.encode(column)
-            start += part.size
+            if isinstance(part, Pixels):
+                image = images.pop(0)
+                image[...] = part.encode(column)
+            else:
+                vector[:, start : start + part.size] = part.encode(column)
+                start += part.size
         return features
 
     @property
@@ -191,12 +268,15 @@ class Encoder:
         return [part.running for part in self.parts if part.running is not None]
 
     def moments_of(self, observations: Array) -> list[Moments]:
-        """What these observations would add to each of `running`."""
-        pairs = zip(self.parts, columns(observations), strict=True)
-        return [part.moments_of(column) for part, column in pairs if part.running is not None]
+        """Return what these observations would add to each of `running`."""
+        moments = []
+        for part, column in zip(self.parts, columns(observations), strict=True):
+            if part.running is not None:
+                moments.append(part.moments_of(column))
+        return moments
 
     def refresh(self) -> None:
-        """From now on, encode with the running statistics as they stand."""
+        """Encode from here on with the running statistics as they stand."""
         for part in self.parts:
             if part.running is not None:
                 part.use(part.running.read())
@@ -211,12 +291,15 @@ def _may_hold_flags(leaf: Leaf) -> bool:
     """Say whether it is a Box of truth values or integers, or one that is bounded within ±1."""
     if not isinstance(leaf, Box):
         return False
-    return leaf.dtype.kind != "f" or bool((leaf.low >= -1).all() and (leaf.high <= 1).all())
+    if leaf.dtype.kind != "f":
+        return True
+    return bool((leaf.low >= -1).all() and (leaf.high <= 1).all())
 
 
-def _part(leaf: Leaf, normalize: bool, image: bool) -> Part:
+def _part_for(leaf: Leaf, *, normalize: bool, as_image: bool) -> Part:
+    """Return the part that encodes this leaf. Only a Box can be an image."""
     if isinstance(leaf, Discrete | MultiDiscrete):
         return OneHot(leaf)
-    if image and isinstance(leaf, Box):
-        return Pixels(leaf.shape, top_of(leaf), leaf.dtype == np.uint8, normalize)
+    if as_image and isinstance(leaf, Box):
+        return Pixels(leaf, normalize)
     return Vectors(leaf.shape, normalize)

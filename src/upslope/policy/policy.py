@@ -1,11 +1,15 @@
-"""The trained policy, as users hold it."""
+"""The trained policy, as users hold it.
+
+Most of this file reads what users pass, and explains what is wrong with it. A *leaf* is a plain
+space within a Dict or a Tuple. A *memory* is a recurrent policy's LSTM state.
+"""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +26,14 @@ from upslope.policy.observation_layout import Layout, at, columns, nest
 from upslope.text import counted
 
 
+class _Observations(NamedTuple):
+    """What a user passed as `obs`, packed into a batch."""
+
+    batch: Array
+    is_single: bool
+    """Whether it was one observation, so that the answer should not be a batch either."""
+
+
 class Policy:
     """Raw observations in, env actions out. It owns its observation statistics and action scaling.
 
@@ -33,57 +45,68 @@ class Policy:
     def __init__(self, agent: Agent, seed: np.random.SeedSequence | None = None) -> None:
         self._agent = agent
         self._rng = np.random.default_rng(seed)
-        self._actions = ActionLayout(agent.distribution.space)
-        self._choices, self._states = Choices(agent.distribution.space), StateLayout(agent)
+        self._action_layout = ActionLayout(agent.distribution.space)
+        self._choices = Choices(agent.distribution.space)
+        self._state_layout = StateLayout(agent)
         self._mask_leaves = mask_leaves(agent.encoder.layout, self._choices, agent.origin.frames)
 
     def __repr__(self) -> str:
         return f"Policy({self._agent.encoder.space} -> {self._agent.distribution.space})"
 
     def act(self, obs: Any, mask: Any = None, deterministic: bool = True) -> Any:
-        """The likeliest action, or a random one from the policy if not `deterministic`."""
-        agent = self._without_memory("act")
-        with _explained():
-            observations, single = _batch(agent.encoder.layout, obs, agent.origin.frames)
-            memory = agent.initial_memory(len(observations))
-            return self._act(observations, mask, memory, deterministic, single)[0]
+        """Return the likeliest action, or a random one from the policy if not `deterministic`."""
+        self._refuse_if_recurrent("act")
+        agent = self._agent
+        with _reading_user_input():
+            observations = _read_observations(obs, agent.encoder.layout, agent.origin.frames)
+            memory = agent.initial_memory(len(observations.batch))
+            action, _ = self._act(observations, mask, memory, deterministic)
+        return action
 
     def initial_state(self) -> Array:
-        """The state for an episode's first `step`: a vector of zeros, which may be empty."""
-        return np.zeros(self._states.size, self._states.dtype)
+        """Return the state for an episode's first `step`: a vector of zeros, which may be empty."""
+        return np.zeros(self._state_layout.size, self._state_layout.dtype)
 
     def step(
         self, obs: Any, state: Any, mask: Any = None, deterministic: bool = True
     ) -> tuple[Any, Array]:
-        """As `act`, for any policy: returns the action, and the state for the next step.
+        """Return the action as `act` does, and the state for the next step. It suits any policy.
 
         The state holds the recurrent memory and any stacked frames, so `obs` is the env's own
         observation. A batch has a row of `state` for each. The given state is left as it is.
         """
-        layout, encoder = self._states, self._agent.encoder
-        with _explained():
-            observations, single = _batch(layout.observations, obs)
-            count, stacks = len(observations), []
-            states = _states(state, layout, count, single)
-            if layout.stacks:
-                stacks = layout.stacked(states, columns(observations), np)
-                observations = np.empty(count, encoder.layout.dtype)
-                observations[...] = encoder.layout.pack(nest(encoder.space, iter(stacks)), (count,))
+        layout = self._state_layout
+        with _reading_user_input():
+            observations = _read_observations(obs, layout.observations)
+            states = _read_states(state, layout, observations)
+            stacks = []
+            if layout.has_frames:
+                stacks = layout.stacked(states, columns(observations.batch), np)
+                observations = observations._replace(batch=self._pack_stacks(stacks))
             memory = states[:, : layout.memory_size].astype(np.float32)
-            action, memory = self._act(observations, mask, memory, deterministic, single)
-        states = layout.following(states, memory, stacks, np)
-        return action, states[0] if single else states
+            action, next_memory = self._act(observations, mask, memory, deterministic)
+        next_states = layout.next_states(states, next_memory, stacks, np)
+        if observations.is_single:
+            return action, next_states[0]
+        return action, next_states
 
     def probabilities(self, obs: Any, mask: Any = None) -> Array:
-        """Each discrete action's probability, laid out like a mask: `[actions]`, or
-        `[batch, actions]`."""
-        agent, discrete = self._without_memory("probabilities"), self._discrete("Probabilities")
-        with _explained():
-            observations, single = _batch(agent.encoder.layout, obs, agent.origin.frames)
-            masks, memory = self._masks(observations, mask), agent.initial_memory(len(observations))
-            outputs, _ = agent.outputs(observations, masks, memory)
-        probabilities = discrete.probabilities(outputs[:, : discrete.size].astype(np.float64))
-        return probabilities[0] if single else probabilities
+        """Return each discrete action's probability.
+
+        They are laid out like a mask: `[actions]`, or `[batch, actions]`.
+        """
+        self._refuse_if_recurrent("probabilities")
+        discrete = self._require_discrete("Probabilities")
+        agent = self._agent
+        with _reading_user_input():
+            batch, is_single = _read_observations(obs, agent.encoder.layout, agent.origin.frames)
+            masks = self._legal_actions(batch, mask)
+            outputs, _ = agent.outputs(batch, masks, agent.initial_memory(len(batch)))
+        logits = outputs[:, : discrete.size].astype(np.float64)
+        probabilities = discrete.probabilities(logits)
+        if is_single:
+            return probabilities[0, :]
+        return probabilities
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file, which `upslope.load` opens without the env."""
@@ -93,31 +116,39 @@ class Policy:
         write_stored(store(self._agent), make_parent(path))
 
     def _act(
-        self, observations: Array, mask: Any, memory: Array, deterministic: bool, single: bool
+        self, observations: _Observations, mask: Any, memory: Array, deterministic: bool
     ) -> tuple[Any, Array]:
-        masks, rng = self._masks(observations, mask), None if deterministic else self._rng
-        actions, memory = self._agent.act(observations, masks, memory, rng)
-        return self._actions.each(actions)[0] if single else self._actions.batched(actions), memory
+        """Return the action, or batch of actions, in the form an env takes, and the next memory."""
+        masks = self._legal_actions(observations.batch, mask)
+        rng = None if deterministic else self._rng
+        actions, next_memory = self._agent.act(observations.batch, masks, memory, rng)
+        if observations.is_single:
+            return self._action_layout.each(actions)[0], next_memory
+        return self._action_layout.batched(actions), next_memory
 
-    def _masks(self, observations: Array, mask: Any) -> Array:
-        agent, choices, count = self._agent, self._choices, len(observations)
-        masks = np.ones((count, choices.size), bool)
+    def _pack_stacks(self, stacks: list[Array]) -> Array:
+        """Join each leaf's stacks of frames, `[batch, frame, ...]`, into a batch for the agent."""
+        layout = self._agent.encoder.layout
+        count = len(stacks[0])
+        batch = np.empty(count, layout.dtype)
+        batch[...] = layout.pack(nest(layout.space, iter(stacks)), (count,))
+        return batch
+
+    def _legal_actions(self, batch: Array, mask: Any) -> Array:
+        """Return `[batch, choice]`: true where both `mask` and the observation's own allow it."""
+        choices = self._choices
+        masks = np.ones((len(batch), choices.size), bool)
         if mask is None and choices.size == 0:
             return masks
-        self._discrete("Masks")
+        self._require_discrete("Masks")
         if self._mask_leaves:
-            masks &= choices.legal(mask_in(observations, self._mask_leaves, agent.origin.frames))
+            masks &= choices.legal(mask_in(batch, self._mask_leaves, self._agent.origin.frames))
         if mask is not None:
-            rows = [mask]
-            with suppress(TypeError, ValueError):
-                if len(each := choices.by_row(mask)) == count:
-                    rows = [choices.read(row) for row in each]
-            numbers = np.array([choices.read(row) for row in rows], float).reshape(-1, choices.size)
-            # A negative entry is refused. In a mask that is added to logits, it means the opposite.
-            masks &= choices.legal(np.where(require_finite(numbers, "the mask") > 0, 1, numbers))
-        return choices.legal(masks)
+            masks &= _read_masks(mask, choices, len(batch))
+        return choices.legal(masks)  # The two together may leave nothing legal.
 
-    def _discrete(self, subject: str) -> Categorical:
+    def _require_discrete(self, subject: str) -> Categorical:
+        """Return the distribution of the discrete actions, or raise an error about `subject`."""
         discrete, _ = parts_of(self._agent.distribution)
         if discrete is None:
             raise InputError(
@@ -126,44 +157,109 @@ class Policy:
             )
         return discrete
 
-    def _without_memory(self, method: str) -> Agent:
+    def _refuse_if_recurrent(self, method: str) -> None:
+        """Raise `InputError` for a recurrent policy, which the named method gives no memory."""
         if self._agent.network.lstm:
             raise InputError(
                 f"This policy is recurrent, and {method} would give it no memory. Start each "
                 "episode with state = policy.initial_state(), and then call "
                 "action, state = policy.step(obs, state)."
             )
-        return self._agent
 
 
 def agent_of(policy: Policy) -> Agent:
-    """For the rest of the package. An agent is no part of the public interface."""
+    """Return the agent inside a policy. It is for the rest of the package, and is not public."""
     if not isinstance(policy, Policy):
         raise InputError(f"{policy!r:.100} is not a policy. Use run.policy or upslope.load(path).")
     return policy._agent
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
-    """Turns a failure to read the input into an error for the user."""
+def _reading_user_input() -> Iterator[None]:
+    """Turn a failure to read the input into an error for the user.
+
+    If the user has imported torch, its gradients are off within, so NumPy can read any CPU tensor.
+    """
     torch = sys.modules.get("torch")
+    without_gradients = torch.no_grad() if torch else nullcontext()
     try:
-        with torch.no_grad() if torch else nullcontext():  # NumPy can then read any CPU tensor.
+        with without_gradients:
             yield
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The policy cannot act on this: {error}.") from error
 
 
-def _states(state: Any, layout: StateLayout, count: int, single: bool) -> Array:
-    """`[count, size]`. One state never serves a batch, since that may be a stack by mistake."""
+def _read_observations(obs: Any, layout: Layout, frames: int = 1) -> _Observations:
+    """Pack one observation, or a batch of them, into a batch. Raises `ValueError` if it is neither.
+
+    A batch of Dict or Tuple observations is a list of them, or one whose leaves are batches, as
+    vector envs give. `frames` serves only to explain a wrong shape.
+    """
+    if _is_result_of_reset(obs, layout):
+        raise ValueError("it is a pair. env.reset() returns (observation, info)")
+    if layout.nested and isinstance(obs, list | np.ndarray):
+        with suppress(ValueError):  # It may also be one Tuple observation, written as a list.
+            packed = [layout.pack(observation) for observation in obs]
+            return _Observations(np.array(packed, layout.dtype), is_single=False)
+
+    # The first leaf tells whether there is a batch axis.
+    path, leaf = next(iter(layout.leaves.items()))
+    leaf_shape = leaf.shape or ()
+    given_shape = np.shape(at(obs, path))
+    if given_shape == leaf_shape:
+        batch = np.empty(1, layout.dtype)
+        batch[...] = layout.pack(obs)
+        return _Observations(batch, is_single=True)
+    if given_shape and given_shape[1:] == leaf_shape:
+        count = given_shape[0]
+        batch = np.empty(count, layout.dtype)
+        batch[...] = layout.pack(obs, (count,))
+        return _Observations(batch, is_single=False)
+    raise ValueError(_explain_shape(given_shape, leaf_shape, frames))
+
+
+def _is_result_of_reset(obs: Any, layout: Layout) -> bool:
+    """Say whether `obs` is a pair that ends in a dict, where the space expects no such thing."""
+    if not (isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)):
+        return False
+    second_item_is_nested = any(len(path) > 1 and path[0] == 1 for path in layout.leaves)
+    return not second_item_is_nested
+
+
+def _explain_shape(given: tuple[int, ...], expected: tuple[int, ...], frames: int) -> str:
+    """Return the reason why an observation of the given shape is refused."""
+    frame_shape = expected[1:]
+    is_unstacked = frames > 1 and frame_shape in (given, given[1:])
+    if is_unstacked:
+        return (
+            f"it was trained with frames={frames}, so it takes the last {frames} observations "
+            f"as one stack of shape {expected}, oldest first, and was given shape {given}. "
+            f"gymnasium.wrappers.FrameStackObservation(env, {frames}) makes such stacks. Or "
+            "call step, which takes single observations"
+        )
+    return (
+        f"it takes an observation of shape {expected}, or a batch of them, and was given "
+        f"shape {given}"
+    )
+
+
+def _read_states(state: Any, layout: StateLayout, observations: _Observations) -> Array:
+    """Return the user's `state` as `[batch, size]`. Raises `ValueError` if it does not fit.
+
+    One state never serves a whole batch, since that batch may be a stack of frames by mistake.
+    """
+    count = len(observations.batch)
     states = np.asarray(state, layout.dtype)
     if state is None or states.shape[-1:] != (layout.size,):
         raise ValueError(
             f"the state should be {counted(layout.size, 'number')}, from initial_state() or from "
             f"this policy's last step, and is {state!r:.80}"
         )
-    if layout.size and states.shape[:-1] != (() if single else (count,)):
-        given = "one observation" if single else f"a batch of {counted(count, 'observation')}"
+    expected_shape = (layout.size,) if observations.is_single else (count, layout.size)
+    if layout.size and states.shape != expected_shape:
+        given = "one observation"
+        if not observations.is_single:
+            given = f"a batch of {counted(count, 'observation')}"
         raise ValueError(
             f"it was given {given}, and a state of shape {states.shape}. Give one observation, not "
             "a stack of frames, with one state; or a batch with np.stack of a state for each"
@@ -171,30 +267,20 @@ def _states(state: Any, layout: StateLayout, count: int, single: bool) -> Array:
     return require_finite(np.broadcast_to(states, (count, layout.size)), "the state")
 
 
-def _batch(layout: Layout, obs: Any, frames: int = 1) -> tuple[Array, bool]:
-    """`obs` as a batch, and whether it was a single observation. A batch of Dict or Tuple
-    observations is a list of them, or one whose leaves are batches, as vector envs give."""
-    paired = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
-    if paired and not any(path[0] == 1 and path[1:] for path in layout.leaves if path):
-        raise ValueError("it is a pair. env.reset() returns (observation, info)")
-    if layout.nested and isinstance(obs, list | np.ndarray):
-        with suppress(ValueError):
-            return np.array([layout.pack(one) for one in obs], layout.dtype), False
-    path, leaf = next(iter(layout.leaves.items()))
-    given, shape = np.shape(at(obs, path)), leaf.shape or ()
-    single = given == shape
-    if not single and (not given or given[1:] != shape):
-        if frames > 1 and shape[1:] in (given, given[1:]):
-            raise ValueError(
-                f"it was trained with frames={frames}, so it takes the last {frames} observations "
-                f"as one stack of shape {shape}, oldest first, and was given shape {given}. "
-                f"gymnasium.wrappers.FrameStackObservation(env, {frames}) makes such stacks. Or "
-                "call step, which takes single observations"
-            )
-        raise ValueError(
-            f"it takes an observation of shape {shape}, or a batch of them, and was given "
-            f"shape {given}"
-        )
-    observations = np.empty(1 if single else given[0], layout.dtype)
-    observations[...] = layout.pack(obs, () if single else given[:1])
-    return observations, single
+def _read_masks(mask: Any, choices: Choices, count: int) -> Array:
+    """Return the user's `mask` for `count` observations as truth values.
+
+    They are `[count, choice]` if it reads as a mask for each, or else `[1, choice]`, for all alike.
+    """
+    masks = None
+    with suppress(TypeError, ValueError):
+        rows = choices.by_row(mask)
+        if len(rows) == count:
+            masks = [choices.read(row) for row in rows]
+    if masks is None:
+        masks = [choices.read(mask)]
+    numbers = np.array(masks, float).reshape(-1, choices.size)
+    require_finite(numbers, "the mask")
+    # Any positive entry is legal. A negative one is left to be refused: in a mask that is meant to
+    # be added to logits, 0 means legal.
+    return choices.legal(np.where(numbers > 0, 1, numbers))

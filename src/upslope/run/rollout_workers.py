@@ -13,7 +13,7 @@ from upslope.algorithm.learner import Acted
 from upslope.algorithm.rollout import Rollout
 from upslope.arrays import Array, aligned_zeros
 from upslope.backends.numba.actor import FusedActor
-from upslope.backends.numba.program import Program
+from upslope.backends.numba.program import NetworkProgram
 from upslope.backends.numba.rollout import fused_runner
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.interface import Envs
@@ -73,7 +73,7 @@ def _side_by_side(rollouts: list[Rollout]) -> Rollout:
 class _Model(NamedTuple):
     """What acting needs of an agent. A trunk is left out, since it would load torch."""
 
-    program: Program
+    program: NetworkProgram
     encoder: Encoder
     distribution: Distribution
     parameter_count: int

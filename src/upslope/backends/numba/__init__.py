@@ -1,4 +1,15 @@
-"""The fused learner: a network's passes, its loss and its optimizer as Numba kernels."""
+"""The fused learner: a network's passes, its loss and its optimizer as Numba kernels.
+
+A *kernel* is a Python function that Numba compiles to machine code. Start at `learner.py`, which
+has the loss and Adam's step. The other modules serve it:
+
+    actor.py          acting, and sharing a batch among threads
+    distributions.py  samples, log-probabilities and entropies, with their gradients
+    translation.py    turns a network into a program (program.py, memory_plan.py)
+    passes.py         runs such a program
+    rollout.py        plays a compiled env's whole rollout (conversion.py)
+    pointers.py       what Numba lacks: pointers, and arithmetic on whole vectors (vectors.py)
+"""
 
 import functools
 import zlib
@@ -14,60 +25,90 @@ from upslope.errors import log
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _target_features() -> str:
-    """Return the CPU features that Numba compiles for. They are the host's, unless
-    `NUMBA_CPU_FEATURES` or `NUMBA_CPU_NAME=generic` says otherwise."""
-    chosen: str | None = numba.config.CPU_FEATURES
-    if chosen is not None:
-        return chosen
-    return str(codegen.get_host_cpu_features())
+def _count_lanes() -> int:
+    """Return how many float32 numbers fit in a vector of the CPU that Numba compiles for.
 
-
-LANES = 16 if "+avx512f" in _target_features() else 8
-"""The float32 numbers in a vector. Memory is laid out for this width, so a kernel that was compiled
-for another would write out of bounds. It is therefore part of each kernel's name in the cache."""
-
-_PACKAGE = Path(__file__).parents[2]
-_PATTERNS = "backends/numba/*.py", "envs/compiled/definition.py", "policy/*.py"
-_SOURCES = sorted(source for pattern in _PATTERNS for source in _PACKAGE.glob(pattern))
-_VERSION = zlib.crc32(b"".join(source.read_bytes() for source in _SOURCES))
-"""Of every file whose code or constants a kernel uses. Numba's cache watches only the kernel's own
-file, so this goes into the name that the kernel is cached under."""
-
-
-def kernel(*, inner: bool = False, fastmath: str = "") -> Callable[[Function], Function]:
-    """Compile on first use, and keep the result on disk. A kernel allocates nothing, and releases
-    the GIL. An `inner` one can be called only from other kernels, and compiles sooner.
-
-    `fastmath` names LLVM's liberties. Never give it `nnan`, which would hide the NaN that must stop
-    a run.
+    That CPU is the host's, unless `NUMBA_CPU_FEATURES` or `NUMBA_CPU_NAME=generic` says otherwise.
     """
-    options = {"nogil": True, "error_model": "numpy", "fastmath": set(fastmath.split())}
-    options |= {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": inner}
+    features = numba.config.CPU_FEATURES
+    if features is None:
+        features = str(codegen.get_host_cpu_features())
+    if "+avx512f" in features:
+        return 16
+    return 8
 
-    def compiled(function: Function) -> Function:
-        function.__qualname__ += f"_{_VERSION:08x}_{LANES}"
+
+def _checksum_sources() -> int:
+    """Return a checksum of every file whose code or constants a kernel uses."""
+    package = Path(__file__).parents[2]
+    sources: list[Path] = []
+    for pattern in "backends/numba/*.py", "envs/compiled/definition.py", "policy/*.py":
+        sources.extend(package.glob(pattern))
+    checksum = 0
+    for source in sorted(sources):
+        checksum = zlib.crc32(source.read_bytes(), checksum)
+    return checksum
+
+
+LANES = _count_lanes()
+"""The number of float32 numbers in one of the CPU's vectors."""
+
+_CACHE_SUFFIX = f"_{_checksum_sources():08x}_{LANES}"
+"""Ends the name under which each kernel is cached. The checksum is there because Numba's cache
+watches only the kernel's own file. `LANES` is there because memory is laid out for that width, so
+a kernel that was compiled for another would write out of bounds."""
+
+
+def kernel(
+    *, inner: bool = False, inline: bool = False, fastmath: str = ""
+) -> Callable[[Function], Function]:
+    """Return a decorator that compiles a function on first use, and keeps the result on disk.
+
+    A kernel allocates nothing, and releases the GIL.
+
+    Args:
+        inner: Only other kernels will call it, which lets it compile sooner.
+        inline: It is an inner kernel that is copied into its callers, so a call costs nothing.
+        fastmath: The liberties that LLVM may take, separated by spaces. Never give `nnan`, which
+            would hide the NaN that must stop a run.
+    """
+    called_from_python = not (inner or inline)
+    options = {
+        "nogil": True,
+        "error_model": "numpy",  # A division by zero gives an infinity, and does not raise.
+        "fastmath": set(fastmath.split()),
+        "forceinline": inline,
+        "_nrt": False,  # Numba's runtime counts references to arrays, which takes time.
+        "no_cfunc_wrapper": True,
+        "no_cpython_wrapper": not called_from_python,
+    }
+
+    def decorate(function: Function) -> Function:
+        function.__qualname__ += _CACHE_SUFFIX
         try:
-            return cast(Function, numba.njit(cache=not inner, **options)(function))
+            return cast(Function, numba.njit(cache=called_from_python, **options)(function))
         except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
             return cast(Function, numba.njit(**options)(function))
 
-    return compiled
+    return decorate
 
 
 @functools.cache
-def _log_compiling() -> None:
+def _announce_compiling_once() -> None:
     log.warning(
         "Compiling the fused learner. This takes some seconds, once: later runs load the result."
     )
 
 
 class _CompileListener(event.Listener):  # type: ignore[misc]
-    def on_start(self, started: Any) -> None:
-        if started.data["dispatcher"].py_func.__module__.startswith(__package__):
-            _log_compiling()
+    """Tells the user the reason for the wait, when Numba starts to compile one of these kernels."""
 
-    def on_end(self, ended: Any) -> None:
+    def on_start(self, compilation: Any) -> None:
+        function = compilation.data["dispatcher"].py_func
+        if function.__module__.startswith(__package__):
+            _announce_compiling_once()
+
+    def on_end(self, compilation: Any) -> None:
         pass
 
 

@@ -1,50 +1,38 @@
-"""A compiled env's whole rollout in one kernel: encoding, acting, stepping and resetting.
+"""Plays a compiled env's whole rollout in one kernel: encoding, acting, stepping and resetting.
 
-The kernel repeats the arithmetic of `Encoder.encode` and of `to_env`, so it gives `LocalRunner`'s
-rollout to the last bit. It explains no failure: `LocalRunner` plays that rollout again, and does.
+The kernel gives `LocalRunner`'s rollout to the last bit. It explains no failure: `LocalRunner`
+plays that rollout again, and does.
+
+The envs are *copies* of one compiled env. The kernel's arrays have a *row* for each step of each
+copy: with `count` copies, row `time × count + index` belongs to copy `index`.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from upslope.algorithm.collector import LocalRunner, Played, RolloutError, Runner, Start
 from upslope.algorithm.rollout import Rollout
 from upslope.arrays import Array
-from upslope.backends.numba import kernel
+from upslope.backends.numba import conversion, kernel
 from upslope.backends.numba.actor import FusedActor, act, as_bytes
-from upslope.backends.numba.distributions import CIRCULAR, SQUASHED, Head
-from upslope.backends.numba.intrinsics import Pointer, as_integers, at, call_env
+from upslope.backends.numba.distributions import Head
+from upslope.backends.numba.pointers import Pointer, at, call_env
 from upslope.envs.compiled.definition import MASK, RESET, RESULTS, STEP, generator_address
 from upslope.envs.compiled.env import compiled_copies
 from upslope.envs.interface import Envs
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import InputError
-from upslope.policy.action_layout import ActionLayout
-from upslope.policy.distributions import Distribution, holds_integers, integer_bounds, parts_of
 from upslope.policy.model import Agent
-from upslope.policy.observation_encoder import FEATURE_LIMIT, Encoder, OneHot, scale_of
 
-_NO_LIMIT = 2**62
-
-_ENCODING = np.dtype(
-    [("place", "i8"), ("count", "i8"), ("mean", "f8"), ("scale", "f8"), ("limit", "f8")]
-)
-"""For each number of an observation. One with a `count` is one-hot, and starts at `mean`."""
-
-_DECODING = np.dtype(
-    [(name, "i8") for name in ("place", "is_integer", "is_single")]
-    + [(name, "f8") for name in ("centre", "radius", "low", "high")]
-)
-"""For each number of a sampled action. A choice is added to its `centre`."""
-
-_COPY = np.dtype([(name, "i8") for name in ("generator", "elapsed", "limit")])
+_NO_TIME_LIMIT = 2**62
+_FAILED = -1
 
 
-class _Arrays(NamedTuple):
-    """A rollout, as `[time × env, ...]`. The first three have one more time."""
+class _Steps(NamedTuple):
+    """A rollout while the kernel fills it. Each array is `[row, ...]`, and the first three have
+    rows for one more time, after the last step."""
 
     observations: Array
     features: Array
@@ -56,135 +44,167 @@ class _Arrays(NamedTuple):
     terminated: Array
     truncated: Array
     final_features: Array
+    """`[truncation, feature]`: where each truncated episode stopped."""
+
+
+class _Copies(NamedTuple):
+    """All copies of the env, as the kernel steps them."""
+
+    address: int
+    """The address of the env's machine code."""
+    has_mask: bool
+    states: Array
+    """`[copy, number]`."""
+    generators: Array
+    """`[copy]`: the address of each one's random generator."""
+    elapsed: Array
+    """`[copy]`: the steps of each one's episode so far."""
+    time_limits: Array
+    encoding: Array
+    """The table for `conversion.encode`."""
+    decoding: Array
+    """The table for `conversion.decode`."""
+    action: Array
+    """Room for the action of one call of the env."""
+    results: Array
+    """Room for what one call returns. That is a mask, or else the reward, whether the episode has
+    terminated, and from `RESULTS` on, the observation."""
 
 
 def fused_runner(envs: Envs, agent: Agent, actor: FusedActor) -> Runner:
-    return (KernelRunner if compiled_copies(envs) else LocalRunner)(envs, agent, actor)
+    """Return the runner for these envs: one kernel if they are compiled, or else Python's loop."""
+    if compiled_copies(envs):
+        return KernelRunner(envs, agent, actor)
+    return LocalRunner(envs, agent, actor)
 
 
 class KernelRunner:
-    """The envs keep their state. It is gathered before each rollout, and handed back after it."""
+    """Plays rollouts of a compiled env.
+
+    The envs keep their own state. It is gathered before each rollout, and handed back after it.
+    """
 
     def __init__(self, envs: Envs, agent: Agent, actor: FusedActor) -> None:
-        self.envs, self._agent, self._actor = envs, agent, actor
+        self.envs = envs
+        self._agent = agent
+        self._actor = actor
         self._copies = compiled_copies(envs)
-        self._code, self._decoding = self._copies[0].core.code, _decoding(agent.distribution)
-        self._limits = [
-            min([_NO_LIMIT, *(each._max_episode_steps for each in copy.time_limits)])
-            for copy in self._copies
-        ]
+        self._code = self._copies[0].core.code
+        self._decoding = conversion.decoding_table(agent.distribution)
+        self._time_limits = np.full(envs.count, _NO_TIME_LIMIT, np.int64)
+        for index, copy in enumerate(self._copies):
+            for wrapper in copy.time_limits:
+                self._time_limits[index] = min(self._time_limits[index], wrapper._max_episode_steps)
 
     def run(self, start: Start) -> Played:
-        envs, actor, code, copies = self.envs, self._actor, self._code, self._copies
-        arrays, own = self._arrays(start), actor.workspaces[0]
-        states, table = np.array([copy.core.state for copy in copies]), np.zeros(envs.count, _COPY)
-        table["generator"] = [generator_address(copy.core.np_random) for copy in copies]
-        table["limit"] = self._limits
-        table["elapsed"] = [c.time_limits[0]._elapsed_steps if c.time_limits else 0 for c in copies]
-        generators = [copy.core.np_random.bit_generator for copy in copies]
-        before = [generator.state for generator in generators]
+        """Play one rollout. Raises `RolloutError` if an env fails or the policy gives NaN."""
+        steps = self._allocate_steps(start)
+        copies = self._gather_copies()
+        generator_states = [copy.core.np_random.bit_generator.state for copy in self._copies]
 
-        own.load()
-        network = actor.program.actor, own.memory, actor.program.offsets, own.head
-        scratch = np.empty(len(self._decoding)), np.empty(code.results)
-        codes = _encoding(self._agent.encoder), self._decoding
-        env = code.address, code.has_mask, states, table
-        rest: tuple[Any, ...] = *codes, *env, *scratch
-        truncations = _rollout(*network, as_bytes(arrays.features), arrays, *rest)
-        if truncations < 0:
-            for generator, state in zip(generators, before, strict=True):
-                generator.state = state
-            return LocalRunner(envs, self._agent, actor).run(start)
-        try:
-            copies[0].core.compilation.trial.play_on_if_due(states[0])
-        except InputError as error:
-            raise RolloutError(len(arrays.rewards), str(error)) from error
-
-        for copy, state, elapsed in zip(copies, states, table["elapsed"].tolist(), strict=True):
-            copy.core.state[:] = state
-            for limit in copy.time_limits:
-                limit._elapsed_steps = elapsed
-        assert isinstance(envs, SyncEnvs)
-        envs.masks = arrays.masks[-envs.count :].copy()
-        return self._played(arrays, truncations)
-
-    def _arrays(self, start: Start) -> _Arrays:
-        encoder, (horizon, count, _) = self._agent.encoder, start.noise.shape
-        steps, first = horizon * count, np.ascontiguousarray(start.observations).view(np.float64)
-        most_truncations = count * (1 + horizon // min(self._limits))
-        arrays = _Arrays(
-            observations=np.empty((steps + count, first.size // count)),
-            features=np.zeros((steps + count, encoder.size), np.float32),
-            masks=np.ones((steps + count, self.envs.masks.shape[1]), bool),
-            noise=start.noise.reshape(steps, -1),
-            actions=np.empty((steps, self._actor.action_size), np.float32),
-            log_probs=np.empty(steps, np.float32),
-            rewards=np.empty(steps),
-            terminated=np.empty(steps, bool),
-            truncated=np.empty(steps, bool),
-            final_features=np.zeros((int(most_truncations), encoder.size), np.float32),
+        program = self._actor.program
+        workspace = self._actor.workspaces[0]
+        workspace.load()
+        truncations = _rollout(
+            program.actor,
+            workspace.memory,
+            program.offsets,
+            workspace.head,
+            as_bytes(steps.features),
+            steps,
+            copies,
         )
-        arrays.observations[:count] = first.reshape(count, -1)
-        arrays.masks[:count] = self.envs.masks
-        arrays.features[:count] = encoder.encode(start.observations)
-        return arrays
+        if truncations == _FAILED:
+            # Of the envs' own state, only the generators have changed.
+            for copy, state in zip(self._copies, generator_states, strict=True):
+                copy.core.np_random.bit_generator.state = state
+            return LocalRunner(self.envs, self._agent, self._actor).run(start)
 
-    def _played(self, arrays: _Arrays, truncations: int) -> Played:
+        # Now and then, the env's machine code is compared with its Python.
+        try:
+            self._copies[0].core.compilation.trial.play_on_if_due(copies.states[0])
+        except InputError as error:
+            raise RolloutError(len(steps.rewards), str(error)) from error
+        self._hand_back(copies, steps)
+        return self._as_played(steps, truncations)
+
+    def _allocate_steps(self, start: Start) -> _Steps:
+        """Return the arrays for a rollout, with the first observations and masks filled in."""
+        encoder = self._agent.encoder
+        horizon, count, _ = start.noise.shape
+        rows = horizon * count
+        observations = np.ascontiguousarray(start.observations).view(np.float64).reshape(count, -1)
+        most_truncations = count * (1 + horizon // int(self._time_limits.min()))
+        steps = _Steps(
+            observations=np.empty((rows + count, observations.shape[1])),
+            features=np.zeros((rows + count, encoder.size), np.float32),
+            masks=np.ones((rows + count, self.envs.masks.shape[1]), bool),
+            noise=start.noise.reshape(rows, -1),
+            actions=np.empty((rows, self._actor.action_size), np.float32),
+            log_probs=np.empty(rows, np.float32),
+            rewards=np.empty(rows),
+            terminated=np.empty(rows, bool),
+            truncated=np.empty(rows, bool),
+            final_features=np.zeros((most_truncations, encoder.size), np.float32),
+        )
+        steps.observations[:count] = observations
+        steps.masks[:count] = self.envs.masks
+        steps.features[:count] = encoder.encode(start.observations)
+        return steps
+
+    def _gather_copies(self) -> _Copies:
+        """Copy the envs' states and clocks into arrays that the kernel can change."""
+        states = []
+        generators = []
+        elapsed = []
+        for copy in self._copies:
+            states.append(copy.core.state)
+            generators.append(generator_address(copy.core.np_random))
+            elapsed.append(copy.time_limits[0]._elapsed_steps if copy.time_limits else 0)
+        return _Copies(
+            address=self._code.address,
+            has_mask=self._code.has_mask,
+            states=np.array(states),
+            generators=np.array(generators, np.int64),
+            elapsed=np.array(elapsed, np.int64),
+            time_limits=self._time_limits,
+            encoding=conversion.encoding_table(self._agent.encoder),
+            decoding=self._decoding,
+            action=np.empty(len(self._decoding)),
+            results=np.empty(self._code.results),
+        )
+
+    def _hand_back(self, copies: _Copies, steps: _Steps) -> None:
+        """Give the envs the states, the clocks and the masks with which the rollout ended."""
+        endings = zip(self._copies, copies.states, copies.elapsed.tolist(), strict=True)
+        for copy, state, elapsed in endings:
+            copy.core.state[:] = state
+            for wrapper in copy.time_limits:
+                wrapper._elapsed_steps = elapsed
+        assert isinstance(self.envs, SyncEnvs)
+        self.envs.masks = steps.masks[-self.envs.count :].copy()
+
+    def _as_played(self, steps: _Steps, truncations: int) -> Played:
+        """Reshape the kernel's rows into the `[time, env]` arrays of a rollout."""
         count = self.envs.count
 
         def by_time(array: Array) -> Array:
             return array.reshape(len(array) // count, count, *array.shape[1:])
 
         rollout = Rollout(
-            features=by_time(arrays.features)[:-1],
-            masks=by_time(arrays.masks)[:-1],
-            actions=by_time(arrays.actions).astype(self._actor.action_dtype, copy=False),
-            log_probs=by_time(arrays.log_probs),
-            rewards=by_time(arrays.rewards),
-            terminated=by_time(arrays.terminated),
-            truncated=by_time(arrays.truncated),
-            valid=by_time(np.ones_like(arrays.truncated)),
-            final_features=arrays.final_features[:truncations],
-            next_features=arrays.features[-count:],
+            features=by_time(steps.features)[:-1],
+            masks=by_time(steps.masks)[:-1],
+            actions=by_time(steps.actions).astype(self._actor.action_dtype, copy=False),
+            log_probs=by_time(steps.log_probs),
+            rewards=by_time(steps.rewards),
+            terminated=by_time(steps.terminated),
+            truncated=by_time(steps.truncated),
+            valid=by_time(np.ones_like(steps.truncated)),
+            final_features=steps.final_features[:truncations],
+            next_features=steps.features[-count:],
         )
-        observations = np.frombuffer(arrays.observations, self._agent.encoder.layout.dtype)
-        return Played(rollout, by_time(observations), None, {})
-
-
-def _encoding(encoder: Encoder) -> Array:
-    tables, place = [], 0
-    for part in encoder.parts:
-        table = np.zeros(len(part.counts) if isinstance(part, OneHot) else part.size, _ENCODING)
-        table["place"], table["scale"], table["limit"] = place + np.arange(len(table)), 1, np.inf
-        if isinstance(part, OneHot):
-            table["place"] = place + part.offsets
-            table["count"], table["mean"] = part.counts, part.starts
-        elif part.moments is not None:
-            table["mean"], table["scale"] = part.moments.mean, scale_of(part.moments)
-            table["limit"] = FEATURE_LIMIT
-        tables.append(table)
-        place += part.size
-    return tables[0] if len(tables) == 1 else np.concatenate(tables)
-
-
-def _decoding(distribution: Distribution) -> Array:
-    choices, axes, place = [np.zeros(0, _DECODING)], [np.zeros(0, _DECODING)], 0
-    for leaf in ActionLayout(distribution.space).leaves.values():
-        table = np.zeros(math.prod(leaf.shape), _DECODING)
-        table["place"], place = place + np.arange(len(table)), place + len(table)
-        if not isinstance(leaf, Box):
-            table["centre"] = np.ravel(getattr(leaf, "start", 0))
-        elif holds_integers(leaf):
-            table["is_integer"], (table["low"], table["high"]) = True, integer_bounds(leaf)
-        else:
-            table["is_single"] = leaf.dtype == np.float32
-            table["low"], table["high"] = leaf.low.ravel(), leaf.high.ravel()
-        (axes if isinstance(leaf, Box) else choices).append(table)
-    table = np.concatenate(axes)
-    if (continuous := parts_of(distribution)[1]) is not None:
-        table["centre"] = continuous.bounds.centre.ravel()
-        table["radius"] = continuous.bounds.radius.ravel()
-    return np.concatenate([*choices, table])
+        observations = np.frombuffer(steps.observations, self._agent.encoder.layout.dtype)
+        return Played(rollout, by_time(observations), memory=None, infos={})
 
 
 @kernel()
@@ -194,95 +214,92 @@ def _rollout(
     offsets: Array,
     head: Head,
     feature_bytes: Array,
-    arrays: _Arrays,
-    encoding: Array,
-    decoding: Array,
-    env: int,
-    has_mask: bool,
-    states: Array,
-    copies: Array,
-    action: Array,
-    results: Array,
+    steps: _Steps,
+    copies: _Copies,
 ) -> int:
-    """Fills `arrays`. Returns the number of truncations, or −1 on any failure."""
-    observations, features, masks, noise, actions, log_probs = arrays[:6]
-    rewards, terminated, truncated, finals = arrays[6:]
-    acting = operations, memory, offsets, head, feature_bytes, masks, noise, actions, log_probs
-    count, width, truncations = len(copies), features.shape[1], 0
-    given, returned, seen = at(action, 0), at(results, 0), at(results, RESULTS)
-    for row in range(len(rewards)):
-        index, following = row % count, row + count
-        if index == 0:
-            act(*acting, row, following)
-        if not math.isfinite(log_probs[row] * log_probs[row]):
-            return -1
-        copy, state = copies[index], at(states, index * states.shape[1])
-        _decode(decoding, head, at(actions, row * actions.shape[1]), given)
-        if call_env(env, STEP, state, given, copy.generator, returned):
-            return -1
-        copy.elapsed += 1
-        rewards[row], terminated[row] = returned[0], returned[1] != 0
-        truncated[row] = copy.elapsed >= copy.limit
-        is_sound = math.isfinite(returned[0])
-        if truncated[row]:
-            is_sound &= _encode(encoding, seen, at(finals, truncations * width))
-            truncations += 1
-        if terminated[row] or truncated[row]:
-            copy.elapsed = 0
-            is_sound &= not call_env(env, RESET, state, given, copy.generator, returned)
-        is_sound &= _encode(encoding, seen, at(features, following * width))
-        for i in range(len(encoding)):
-            at(observations, following * len(encoding))[i] = seen[i]
-        if has_mask:
-            is_sound &= not call_env(env, MASK, state, given, copy.generator, returned)
-            is_sound &= _read_mask(head.edges, returned, at(masks, following * masks.shape[1]))
-        if not is_sound:
-            return -1
+    """Fill `steps` by playing the envs. Return the number of truncations, or `_FAILED`.
+
+    The first four arguments are the actor. `feature_bytes` is a view of `steps.features`.
+    """
+    count = len(copies.states)
+    actor = operations, memory, offsets, head
+    arrays = feature_bytes, steps.masks, steps.noise, steps.actions, steps.log_probs
+    truncations = 0
+    for first_row in range(0, len(steps.rewards), count):
+        act(*actor, *arrays, first_row, first_row + count)
+        for index in range(count):
+            row = first_row + index
+            # It is squared as in `LocalRunner`, so that the two refuse the same numbers.
+            if not math.isfinite(steps.log_probs[row] * steps.log_probs[row]):
+                return _FAILED
+            final_features = at(steps.final_features, truncations * steps.features.shape[1])
+            if not _step(copies, index, head, steps, row, final_features):
+                return _FAILED
+            if not _observe(copies, index, head, steps, row + count):
+                return _FAILED
+            truncations += steps.truncated[row]
     return truncations
 
 
-@kernel(inner=True)
-def _encode(encoding: Array, observation: Pointer, features: Pointer) -> bool:
-    for index in range(len(encoding)):
-        code = encoding[index]
-        x = (observation[index] - code.mean) * code.scale
-        if not math.isfinite(observation[index]) or (code.count and not 0 <= x < code.count):
-            return False
-        if code.count:
-            features[code.place + np.int64(x)] = 1
-        else:
-            features[code.place] = (
-                code.limit if x > code.limit else -code.limit if x < -code.limit else x
-            )
+@kernel(inline=True)
+def _step(
+    copies: _Copies, index: int, head: Head, steps: _Steps, row: int, final_features: Pointer
+) -> bool:
+    """Step one copy with a row's action, and record the outcome. Return whether all went well.
+
+    If the time limit is reached, the last observation is encoded into `final_features`. If the
+    episode ends in either way, the copy is reset.
+    """
+    results = at(copies.results, 0)
+    sampled = at(steps.actions, row * steps.actions.shape[1])
+    conversion.decode(copies.decoding, head, sampled, at(copies.action, 0))
+    if not _call(copies, index, STEP) or not math.isfinite(results[0]):
+        return False
+
+    elapsed = at(copies.elapsed, index)
+    elapsed[0] += 1
+    terminated = results[1] != 0
+    truncated = elapsed[0] >= at(copies.time_limits, index)[0]
+    steps.rewards[row] = results[0]
+    steps.terminated[row] = terminated
+    steps.truncated[row] = truncated
+    if truncated and not conversion.encode(copies.encoding, at(results, RESULTS), final_features):
+        return False
+    if terminated or truncated:
+        elapsed[0] = 0
+        return _call(copies, index, RESET)
     return True
 
 
-@kernel(inner=True)
-def _decode(decoding: Array, head: Any, sampled: Pointer, action: Pointer) -> None:
-    for index in range(len(decoding)):
-        code, x = decoding[index], sampled[index] * 1.0
-        if index < len(head.edges) - 1:
-            as_integers(action)[code.place] = np.int64(code.centre + x)
-            continue
-        x = math.tanh(x) if head.kind == SQUASHED else x / math.pi if head.kind == CIRCULAR else x
-        x = code.centre + code.radius * x
-        x = code.low if x < code.low else code.high if x > code.high else x
-        if code.is_integer:
-            as_integers(action)[code.place] = round(x)
-        else:
-            action[code.place] = np.float32(x) if code.is_single else x
+@kernel(inline=True)
+def _observe(copies: _Copies, index: int, head: Head, steps: _Steps, row: int) -> bool:
+    """Record the observation that a copy has just returned, and its mask, in this row.
+
+    Return whether both were valid.
+    """
+    observation = at(copies.results, RESULTS)
+    features = at(steps.features, row * steps.features.shape[1])
+    if not conversion.encode(copies.encoding, observation, features):
+        return False
+    size = len(copies.encoding)
+    recorded = at(steps.observations, row * size)
+    for number in range(size):
+        recorded[number] = observation[number]
+
+    if not copies.has_mask:
+        return True
+    mask = at(steps.masks, row * steps.masks.shape[1])
+    if not _call(copies, index, MASK):
+        return False
+    return conversion.read_mask(head.edges, at(copies.results, 0), mask)
 
 
-@kernel(inner=True)
-def _read_mask(edges: Array, numbers: Pointer, mask: Pointer) -> bool:
-    """Whether it is all 0 and 1, with a legal choice in each group."""
-    for group in range(len(edges) - 1):
-        legal = 0.0
-        for choice in range(edges[group], edges[group + 1]):
-            if numbers[choice] != 0 and numbers[choice] != 1:
-                return False
-            mask[choice] = numbers[choice]
-            legal += numbers[choice]
-        if not legal:
-            return False
-    return True
+@kernel(inline=True)
+def _call(copies: _Copies, index: int, operation: int) -> bool:
+    """Have one copy `RESET`, `STEP` or give its `MASK`. Return whether it succeeded."""
+    state = at(copies.states, index * copies.states.shape[1])
+    generator = at(copies.generators, index)[0]
+    action = at(copies.action, 0)
+    results = at(copies.results, 0)
+    status: int = call_env(copies.address, operation, state, action, generator, results)
+    return status == 0

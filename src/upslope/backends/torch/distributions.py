@@ -1,7 +1,11 @@
-"""Each distribution's log-probability and entropy. `policy/distributions.py` describes them."""
+"""Each distribution's log-probability and entropy, in torch, so that autograd can differentiate.
+
+`policy/distributions.py` describes the distributions, and samples from them. In every class here,
+`outputs` is the actor's `[batch, output]`, `actions` is `[batch, group or axis]`, and the result is
+`[batch]`: the sum over the action's groups of choices, or over its axes, which are independent.
+"""
 
 import math
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -16,106 +20,150 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Categorical:
+    """One choice in each group, with the probabilities `p = softmax(logits)`."""
+
     def __init__(self, grid: Tensor, size: int) -> None:
-        self._grid, self._size = grid, size
+        self._grid = grid
+        """`[group, choice]`: true where the group has that choice."""
+        self._size = size
+        """The number of choices in all groups together."""
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        return self._log_softmax(outputs).gather(-1, actions.unsqueeze(-1)).sum(dim=(1, 2))
+        """Return `log p[a]`, for the choice a."""
+        log_probs = self._log_softmax(outputs)
+        return log_probs.gather(-1, actions.unsqueeze(-1)).sum(dim=(1, 2))
 
     def entropy(self, outputs: Tensor) -> Tensor:
+        """Return `−Σₖ p[k] log p[k]`."""
         log_probs = self._log_softmax(outputs)
         return -(log_probs.exp() * log_probs).sum(dim=(1, 2))
 
     def _log_softmax(self, outputs: Tensor) -> Tensor:
-        """`[batch, group, choice]`. Smaller groups are padded with masked choices."""
+        """Return log p as `[batch, group, choice]`, padding small groups with masked choices."""
+        logits = outputs
         if self._size < self._grid.numel():
-            padded = outputs.new_full((len(outputs), *self._grid.shape), MASKED)
-            outputs = padded.masked_scatter(self._grid, outputs)
-        return outputs.view(-1, *self._grid.shape).log_softmax(dim=-1)
+            padding = outputs.new_full((len(outputs), *self._grid.shape), MASKED)
+            logits = padding.masked_scatter(self._grid, outputs)
+        return logits.view(-1, *self._grid.shape).log_softmax(dim=-1)
 
 
 class Gaussian:
+    """A normal distribution on each axis. The outputs are its means μ, and σ is learned."""
+
     def __init__(self, raw_log_std: Tensor) -> None:
         self._raw_log_std = raw_log_std
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        """Return `−z²/2 − log σ − log(2π)/2`, where `z = (a − μ) / σ`."""
         log_std = self._log_std()
-        scores = (actions - outputs) * (-log_std).exp()
-        return -(0.5 * scores.square() + log_std + _HALF_LOG_TWO_PI).sum(dim=-1)
+        z = (actions - outputs) * (-log_std).exp()
+        return -(0.5 * z.square() + log_std + _HALF_LOG_TWO_PI).sum(dim=-1)
 
     def entropy(self, outputs: Tensor) -> Tensor:
-        return (self._log_std() + 0.5 + _HALF_LOG_TWO_PI).sum().expand(len(outputs))
+        """Return `log σ + 1/2 + log(2π)/2`, which is the same for the whole batch."""
+        entropy = (self._log_std() + 0.5 + _HALF_LOG_TWO_PI).sum()
+        return entropy.expand(len(outputs))
 
     def _log_std(self) -> Tensor:
+        """Return log σ, `[axis]`: the learned number, softly limited to ±`LOG_STD_LIMIT`."""
         return LOG_STD_LIMIT * (self._raw_log_std / LOG_STD_LIMIT).tanh()
 
 
 class Squashed(Gaussian):
+    """The distribution of tanh u, for a normal u. An action is u itself."""
+
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        """`log N(u) + 2 log cosh u`. The usual `−log(1 − tanh² u)` is infinite from u = 9."""
+        """Return `log N(u) + 2 log cosh u`.
+
+        The usual form of the second term, `−log(1 − tanh² u)`, is infinite from u = 9.
+        """
         log_cosh = actions + softplus(-2 * actions) - math.log(2)
         return super().log_prob(outputs, actions) + 2 * log_cosh.sum(dim=-1)
 
     def entropy(self, outputs: Tensor) -> Tensor:
-        """`H(N) − 2 E[log cosh u]`, which falls as the mean nears saturation, so the entropy bonus
-        pulls it back. Through `LOGISTIC_WEIGHTS`, the expectation is a sum of E|normal|, exact at
-        deviations where quadrature would need thousands of points."""
-        added = outputs.new_tensor(distributions.LOGISTIC_VARIANCES)
-        weights = outputs.new_tensor(distributions.LOGISTIC_WEIGHTS)
-        means = outputs[..., None]
-        widths = (2 * ((2 * self._log_std()).exp()[:, None] + added)).sqrt()
-        scores = means / widths
-        folded = means * scores.erf() + widths * (-scores.square()).exp() / math.sqrt(math.pi)
-        log_cosh = folded @ weights - math.log(2)
-        return super().entropy(outputs) - 2 * log_cosh.sum(dim=-1)
+        """Return `H(N) − 2 E[log cosh u]`.
+
+        It falls as the mean nears saturation, so the entropy bonus pulls the mean back. The
+        expectation is a weighted sum over normals nₖ, each with the mean μ and the variance
+        σ² + vₖ. With `wₖ² = 2 (σ² + vₖ)`:
+
+            E[log cosh u] = Σₖ weightₖ E|nₖ| − log 2
+            E|nₖ| = μ erf(μ / wₖ) + wₖ exp(−μ²/wₖ²) / √π
+
+        That is exact even at deviations where quadrature would need thousands of points.
+        """
+        added_variances = outputs.new_tensor(distributions.LOGISTIC_VARIANCES)  # [k]
+        weights = outputs.new_tensor(distributions.LOGISTIC_WEIGHTS)  # [k]
+        means = outputs[..., None]  # [batch, axis, 1]
+        variances = (2 * self._log_std()).exp()[:, None]  # [axis, 1]
+        w = (2 * (variances + added_variances)).sqrt()  # [axis, k]
+        scores = means / w
+        mean_absolutes = means * scores.erf() + w * (-scores.square()).exp() / math.sqrt(math.pi)
+        mean_log_cosh = mean_absolutes @ weights - math.log(2)  # [batch, axis]
+        return super().entropy(outputs) - 2 * mean_log_cosh.sum(dim=-1)
 
 
 class Circular:
-    """The arithmetic is in float64, since terms of size κ cancel."""
+    """A von Mises distribution on each axis. The outputs are pairs (x, y) = κ (cos μ, sin μ).
+
+    The arithmetic is in float64, since terms of size κ cancel. `i0e` and `i1e` are the Bessel
+    functions I₀ and I₁ times exp(−κ), which cannot overflow.
+    """
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        (x, y, kappa), angles = _parameters(outputs), actions.double()
-        peaked = x * angles.cos() + y * angles.sin() - kappa
-        return (peaked - torch.log(2 * math.pi * i0e(kappa))).sum(dim=-1).float()
+        """Return `x cos θ + y sin θ − log 2π I₀(κ)`, for the angle θ."""
+        x, y, kappa = _von_mises_parameters(outputs)
+        angles = actions.double()
+        below_peak = x * angles.cos() + y * angles.sin() - kappa
+        log_probs: Tensor = below_peak - torch.log(2 * math.pi * i0e(kappa))
+        return log_probs.sum(dim=-1).float()
 
     def entropy(self, outputs: Tensor) -> Tensor:
-        """`log(2π I₀) − κ I₁ / I₀`, with the Bessel functions scaled by `exp(−κ)`."""
-        *_, kappa = _parameters(outputs)
-        scaled = i0e(kappa)
-        entropies = torch.log(2 * math.pi * scaled) + kappa * (1 - i1e(kappa) / scaled)
+        """Return `log 2π I₀(κ) − κ I₁(κ) / I₀(κ)`."""
+        _, _, kappa = _von_mises_parameters(outputs)
+        scaled_i0 = i0e(kappa)
+        entropies = torch.log(2 * math.pi * scaled_i0) + kappa * (1 - i1e(kappa) / scaled_i0)
         return torch.sum(entropies, dim=-1).float()
 
 
-def _parameters(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, y = outputs[:, 0::2].double(), outputs[:, 1::2].double()
-    return x, y, (x.square() + y.square() + KAPPA_FLOOR**2).sqrt()
+def _von_mises_parameters(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return x, y and their length κ, each as float64 `[batch, axis]`."""
+    x = outputs[:, 0::2].double()
+    y = outputs[:, 1::2].double()
+    kappa = (x.square() + y.square() + KAPPA_FLOOR**2).sqrt()
+    return x, y, kappa
 
 
 class Joint:
-    """The parts are independent, so their log-probabilities and their entropies add up."""
+    """A discrete part, a continuous part, or both. They are independent, so their terms add up."""
 
     def __init__(self, joint: distributions.Joint, raw_log_std: Tensor) -> None:
         self._joint = joint
         self._parts = [in_torch(part, raw_log_std) for part in joint.parts]
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        outputs_of, actions_of = (
-            self._joint.split_outputs(outputs),
-            self._joint.split_actions(actions),
-        )
+        """Return the sum of the parts' log-probabilities."""
+        outputs_by_part = self._joint.split_outputs(outputs)
+        actions_by_part = self._joint.split_actions(actions)
         if self._joint.discrete is not None:
-            actions_of[0] = actions_of[0].long()
-        each = zip(self._parts, outputs_of, actions_of, strict=True)
-        return reduce(torch.add, (part.log_prob(*own) for part, *own in each))
+            actions_by_part[0] = actions_by_part[0].long()  # A joint action's choices are floats.
+        log_probs = []
+        for index, part in enumerate(self._parts):
+            log_probs.append(part.log_prob(outputs_by_part[index], actions_by_part[index]))
+        return sum(log_probs[1:], start=log_probs[0])
 
     def entropy(self, outputs: Tensor) -> Tensor:
-        each = zip(self._parts, self._joint.split_outputs(outputs), strict=True)
-        return reduce(torch.add, (part.entropy(own) for part, own in each))
+        """Return the sum of the parts' entropies."""
+        entropies = []
+        for part, part_outputs in zip(self._parts, self._joint.split_outputs(outputs), strict=True):
+            entropies.append(part.entropy(part_outputs))
+        return sum(entropies[1:], start=entropies[0])
 
 
 def in_torch(
     distribution: distributions.Distribution, raw_log_std: Tensor
 ) -> Categorical | Gaussian | Circular | Joint:
+    """Return the class of this module for a policy's distribution, on `raw_log_std`'s device."""
     if isinstance(distribution, distributions.Joint):
         return Joint(distribution, raw_log_std)
     if isinstance(distribution, distributions.Categorical):
@@ -123,5 +171,6 @@ def in_torch(
         return Categorical(grid, distribution.size)
     if isinstance(distribution, distributions.Circular):
         return Circular()
-    squashed = isinstance(distribution, distributions.Squashed)
-    return Squashed(raw_log_std) if squashed else Gaussian(raw_log_std)
+    if isinstance(distribution, distributions.Squashed):
+        return Squashed(raw_log_std)
+    return Gaussian(raw_log_std)

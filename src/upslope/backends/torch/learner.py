@@ -1,10 +1,14 @@
-"""The autograd learner: PPO's loss in plain torch, for any network on any device."""
+"""The autograd learner: PPO's loss in plain torch, for any network on any device.
+
+The actor and the critic are MLPs. In front of them may stand an LSTM, and in front of that a
+*trunk*: convolutions, or a user's network. A *row* is one sample of a batch.
+"""
 
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -24,164 +28,247 @@ from upslope.policy.model import Agent
 CHUNK_PIXELS = 2**23
 """A pass takes only so many pixels. As float32 activations, a large batch would fill the memory."""
 
-Layers = Sequence[tuple[Tensor, Tensor]]
-"""An MLP's weights, `[inputs, outputs]`, and biases."""
+# A step's features are a record of the feature vector, any images, and any memory of an LSTM.
+_VECTOR_FIELD = slice(1)
+_MEMORY_FIELD = slice(-1, None)
+
+
+class Layer(NamedTuple):
+    """One dense layer of an MLP."""
+
+    weights: Tensor
+    """`[inputs, outputs]`."""
+    bias: Tensor
 
 
 class AutogradLearner(Learner):
-    """On the CPU, its tensors are views of NumPy's vectors. On a GPU they are copies, which
-    `finish_update` writes back."""
+    """Trains any policy, with the gradients that autograd finds.
+
+    On the CPU, its tensors are views of NumPy's vectors. On a GPU they are copies, which
+    `finish_update` writes back.
+    """
 
     def __init__(self, agent: Agent, adam: Adam, settings: PPO, device: str = "cpu") -> None:
-        self._agent, self._adam, self._settings = agent, adam, settings
-        self._device, network = torch.device(device), agent.network
-        self._adam_arrays = adam.parameters, adam.first_moment, adam.second_moment
-        self._adam_tensors = list(map(self._tensor, self._adam_arrays))
-        on_cpu = device == "cpu"
-        self.parameters = self._tensor(network.parameters) if on_cpu else self._adam_tensors[0]
+        self._agent = agent
+        self._adam = adam
+        self._settings = settings
+        self._device = torch.device(device)
+        self._adam_parameters = self._tensor(adam.parameters)
+        self._first_moment = self._tensor(adam.first_moment)
+        self._second_moment = self._tensor(adam.second_moment)
+        if device == "cpu":
+            # These are the same numbers as Adam's, except in A3C, where Adam's are shared.
+            self.parameters = self._tensor(agent.network.parameters)
+        else:
+            self.parameters = self._adam_parameters
         self.gradient = torch.zeros_like(self.parameters)
 
-        views = network.architecture.split(self.parameters)
-        self._actor, self._critic = (
-            [(Parameter(layer[:-1]), Parameter(layer[-1])) for layer in layers]
-            for layers in (views.actor, views.critic)
-        )
+        views = agent.network.architecture.split(self.parameters)
+        self._actor = _trainable_layers(views.actor)
+        self._critic = _trainable_layers(views.critic)
         raw_log_std = Parameter(views.raw_log_std)
         self._lstm: list[Tensor] = [Parameter(view) for view in views.lstm]
-        self._leaves = [
-            *(leaf for pair in self._actor + self._critic for leaf in pair),
-            raw_log_std,
-            *self._lstm,
-        ]
+        self._trained: list[Tensor] = []
+        """Every parameter but the trunk's, in the order of the parameter vector."""
+        for layer in self._actor + self._critic:
+            self._trained += [layer.weights, layer.bias]
+        self._trained += [raw_log_std, *self._lstm]
+
         self._distribution = in_torch(agent.distribution, raw_log_std)
-        self._trunk = cast(TorchTrunk | None, network.trunk)
+        self._trunk = cast(TorchTrunk | None, agent.network.trunk)
         if self._trunk is not None:
             self._trunk.attach(views.trunk)
-        pixels = sum(math.prod(image.shape) for image in agent.encoder.images.values())
-        self._chunk = max(1, CHUNK_PIXELS // pixels) if pixels else sys.maxsize
+        self._chunk_rows = sys.maxsize
+        """The most rows that one pass takes."""
+        if agent.encoder.images:
+            self._chunk_rows = max(1, CHUNK_PIXELS // agent.encoder.pixel_count)
 
     @torch.inference_mode()
     def act(self, features: Array, masks: Array, noise: Array) -> Acted:
-        inputs, state = self._inputs(features)
-        agent, outputs = self._agent, self._outputs(inputs, masks)
+        """Sample a legal action for each row.
+
+        Return the actions, their log-probabilities, and a recurrent policy's next memory.
+        """
+        inputs = self._run_trunk(features)
+        next_memory = None
+        if self._lstm:
+            hidden, cell = lstm.step(self._lstm, inputs, self._memory_in(features))
+            inputs = torch.cat([inputs, hidden], dim=1)
+            next_memory = torch.cat([hidden, cell], dim=1).cpu().numpy()
+        outputs = self._actor_outputs(inputs, masks)
+
+        raw_log_std = self._agent.network.raw_log_std
         with np.errstate(all="ignore"):  # The collector reports outputs that are not finite.
-            actions = agent.distribution.sample(
-                outputs.cpu().numpy(), agent.network.raw_log_std, noise
-            )
-        log_probs = self._distribution.log_prob(outputs, self._tensor(actions)).cpu().numpy()
-        return actions, log_probs, torch.cat(state, dim=1).cpu().numpy() if state else None
+            actions = self._agent.distribution.sample(outputs.cpu().numpy(), raw_log_std, noise)
+        log_probs = self._distribution.log_prob(outputs, self._tensor(actions))
+        return actions, log_probs.cpu().numpy(), next_memory
 
     @torch.inference_mode()
     def values(self, features: Array) -> Array:
+        """Return the critic's value of each row, or zeros if there is no critic."""
         values = np.zeros(len(features), np.float32)
-        if self._critic:
-            for start in range(0, len(features), self._chunk):
-                rows = slice(start, start + self._chunk)
-                inputs, _ = self._inputs(features[rows])
-                values[rows] = mlp(self._critic, inputs)[:, 0].cpu()
+        if not self._critic:
+            return values
+        for start in range(0, len(features), self._chunk_rows):
+            rows = slice(start, start + self._chunk_rows)
+            inputs = self._mlp_inputs(features[rows])
+            values[rows] = mlp(self._critic, inputs)[:, 0].cpu()
         return values
 
     @torch.inference_mode()
     def log_probs(self, batch: Batch) -> Array:
-        inputs, _ = self._inputs(batch.features, batch.starts)
-        outputs = self._outputs(inputs, batch.masks)
+        """Return the log-probabilities of the batch's actions under the current policy."""
+        inputs = self._mlp_inputs(batch.features, batch.starts)
+        outputs = self._actor_outputs(inputs, batch.masks)
         return self._distribution.log_prob(outputs, self._tensor(batch.actions)).cpu().numpy()
 
-    def compute_gradients(self, batch: Batch) -> Diagnostics:
-        self.gradient.zero_()
-        means = []
-        for chunk in batch.chunks(self._chunk):
-            gradient, diagnostics = self._gradient_of_loss(chunk)
-            self.gradient.add_(gradient, alpha=chunk.size / batch.size)
-            means.append(diagnostics * (chunk.size / batch.size))
-        return Diagnostics(*sum(means[1:], means[0]).tolist())
-
     @torch.enable_grad()
-    def _gradient_of_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        settings = self._settings
-        inputs, _ = self._inputs(batch.features, batch.starts)
-        old_log_probs, advantages = (
-            self._tensor(batch.old_log_probs),
-            self._tensor(batch.advantages),
-        )
+    def compute_gradients(self, batch: Batch) -> Diagnostics:
+        """Set `gradient` to that of the loss on this minibatch, and return the loss's terms.
 
-        outputs = self._outputs(inputs, batch.masks)
+        A batch with too many pixels is taken in chunks, each weighted by its share of the rows.
+        """
+        self.gradient.zero_()
+        weighted_diagnostics = []
+        for chunk in batch.chunks(self._chunk_rows):
+            share = chunk.size / batch.size
+            loss, diagnostics = self._loss(chunk)
+            self.gradient.add_(self._gradient_of(loss), alpha=share)
+            weighted_diagnostics.append(diagnostics * share)
+        means = sum(weighted_diagnostics[1:], start=weighted_diagnostics[0])
+        return Diagnostics(*means.tolist())
+
+    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return PPO's loss on a batch, and a vector of the numbers in `Diagnostics`."""
+        settings = self._settings
+        old_log_probs = self._tensor(batch.old_log_probs)
+        advantages = self._tensor(batch.advantages)
+
+        inputs = self._mlp_inputs(batch.features, batch.starts)
+        outputs = self._actor_outputs(inputs, batch.masks)
         log_probs = self._distribution.log_prob(outputs, self._tensor(batch.actions))
         policy_loss = clipped_surrogate(log_probs, old_log_probs, advantages, settings.clip)
         entropy = self._distribution.entropy(outputs).mean()
         critic_loss = torch.zeros_like(policy_loss)
         if self._critic:
-            critic_loss = value_loss(mlp(self._critic, inputs)[:, 0], self._tensor(batch.returns))
+            values = mlp(self._critic, inputs)[:, 0]
+            critic_loss = value_loss(values, self._tensor(batch.returns))
         loss = policy_loss + settings.value_weight * critic_loss - settings.entropy * entropy
 
-        own, trunk = len(self._leaves), self._trunk
-        leaves = [*self._leaves, *(trunk.trained if trunk else ())]
-        gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
-        pieces = [gradient.reshape(-1) for gradient in gradients[:own]]
-        pieces += trunk.flatten(gradients[own:]) if trunk else []
         kl = approximate_kl(log_probs, old_log_probs)
         clipped = clip_fraction(log_probs, old_log_probs, settings.clip)
-        diagnostics = torch.stack([policy_loss, critic_loss, entropy, kl, clipped]).detach()
-        return torch.cat(pieces), diagnostics
+        return loss, torch.stack([policy_loss, critic_loss, entropy, kl, clipped]).detach()
+
+    def _gradient_of(self, loss: Tensor) -> Tensor:
+        """Return the loss's gradient as one vector, laid out like `parameters`."""
+        trained = list(self._trained)
+        if self._trunk is not None:
+            trained += self._trunk.trained
+        # A parameter that the loss does not depend on gets zeros.
+        gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+
+        trunk_start = len(self._trained)
+        pieces = [gradient.reshape(-1) for gradient in gradients[:trunk_start]]
+        if self._trunk is not None:
+            pieces += self._trunk.flatten(gradients[trunk_start:])
+        return torch.cat(pieces)
 
     def apply_gradients(self, lr: float) -> float:
+        """Clip `gradient`, take one Adam step, and return the norm before clipping.
+
+        If that norm is not finite, nothing is changed. At step t (Kingma and Ba, 2015):
+
+            m += (1 − β₁)(g − m)        m̂ = m / (1 − β₁ᵗ)
+            v += (1 − β₂)(g² − v)       v̂ = v / (1 − β₂ᵗ)
+            θ −= lr m̂ / (√v̂ + ε)
+
+        It is written out because `torch.optim.Adam` keeps its own state, which A3C could not share.
+        """
         norm = float(torch.linalg.vector_norm(self.gradient))
         if not math.isfinite(norm):
             return norm
         self.gradient *= clip_factor(norm, self._settings.max_grad_norm)
-        parameters, first_moment, second_moment = self._adam_tensors
-        # Adam, written out. `torch.optim.Adam` keeps its own state, which A3C could not share.
+
         self._adam.steps += 1
-        (beta1, beta2), step = self._adam.betas, int(self._adam.steps[0])
-        first_moment.lerp_(self.gradient, 1 - beta1)
-        second_moment.mul_(beta2).addcmul_(self.gradient, self.gradient, value=1 - beta2)
-        denominator = (second_moment.sqrt() / (1 - beta2**step) ** 0.5).add_(self._adam.epsilon)
-        parameters.addcdiv_(first_moment, denominator, value=-lr / (1 - beta1**step))
+        step = int(self._adam.steps[0])
+        beta1, beta2 = self._adam.betas
+        self._first_moment.lerp_(self.gradient, 1 - beta1)
+        self._second_moment.mul_(beta2).addcmul_(self.gradient, self.gradient, value=1 - beta2)
+        denominator = self._second_moment.sqrt() / (1 - beta2**step) ** 0.5
+        denominator.add_(self._adam.epsilon)
+        step_size = lr / (1 - beta1**step)
+        self._adam_parameters.addcdiv_(self._first_moment, denominator, value=-step_size)
         return norm
 
     def to_device(self, rollout: Rollout) -> Rollout:
-        rows = (rollout.valid.cumsum() - 1).reshape(rollout.valid.shape).view(DeviceRows)
+        """Send the valid steps' features to the device, and leave row numbers in their place."""
+        row_numbers = rollout.valid.cumsum() - 1
+        rows = row_numbers.reshape(rollout.valid.shape).view(DeviceRows)
         rows.columns = columns_on(rollout.flatten(rollout.features), self._device)
         return replace(rollout, features=rows)
 
     def finish_update(self) -> None:
-        if self._device.type != "cpu":
-            for array, tensor in zip(self._adam_arrays, self._adam_tensors, strict=True):
-                array[:] = tensor.cpu().numpy()
+        """Copy the parameters and Adam's moments back from a GPU."""
+        if self._device.type == "cpu":
+            return
+        self._adam.parameters[:] = self._adam_parameters.cpu().numpy()
+        self._adam.first_moment[:] = self._first_moment.cpu().numpy()
+        self._adam.second_moment[:] = self._second_moment.cpu().numpy()
 
-    def _inputs(
-        self, features: Array, starts: Array | None = None
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """What the actor and the critic read. After a single step of an LSTM, its state too."""
-        if self._trunk is None:
-            [units] = columns_on(features, self._device, slice(1))
-        else:
-            units = self._trunk.read(features)
+    def _mlp_inputs(self, features: Array, starts: Array | None = None) -> Tensor:
+        """Return what the actor and the critic read: the trunk's outputs, beside any LSTM's.
+
+        With `starts`, the rows are sequences, which begin where it is true. Without, each row takes
+        one step from its own memory.
+        """
+        units = self._run_trunk(features)
         if not self._lstm:
-            return units, ()
-        [memory] = columns_on(features, self._device, slice(-1, None))
+            return units
+        memory = self._memory_in(features)
         if starts is None:
-            state = lstm.step(self._lstm, units, memory)
-            return torch.cat([units, state[0]], dim=1), state
-        return torch.cat([units, lstm.unroll(self._lstm, units, memory, starts)], dim=1), ()
+            hidden, _ = lstm.step(self._lstm, units, memory)
+        else:
+            hidden = lstm.unroll(self._lstm, units, memory, starts)
+        return torch.cat([units, hidden], dim=1)
 
-    def _outputs(self, inputs: Tensor, masks: Array) -> Tensor:
+    def _run_trunk(self, features: Array) -> Tensor:
+        """Return the trunk's outputs, or the feature vector itself if there is no trunk."""
+        if self._trunk is not None:
+            return self._trunk.read(features)
+        [vector] = columns_on(features, self._device, _VECTOR_FIELD)
+        return vector
+
+    def _memory_in(self, features: Array) -> Tensor:
+        """Return the LSTM's state from before each row's step."""
+        [memory] = columns_on(features, self._device, _MEMORY_FIELD)
+        return memory
+
+    def _actor_outputs(self, inputs: Tensor, masks: Array) -> Tensor:
+        """Run the actor, and set the logits of illegal choices to `MASKED`."""
         outputs = mlp(self._actor, inputs)
-        if np.count_nonzero(masks) == masks.size:
+        all_are_legal = np.count_nonzero(masks) == masks.size
+        if all_are_legal:
             return outputs
         illegal = np.zeros(outputs.shape, bool)
         illegal[:, : masks.shape[1]] = ~masks  # The logits come first.
         return outputs.masked_fill(self._tensor(illegal), MASKED)
 
     def _tensor(self, array: Array) -> Tensor:
+        """Return the array on the learner's device: a view on the CPU, and a copy on a GPU."""
         return torch.from_numpy(array).to(self._device)
 
 
-def mlp(layers: Layers, units: Tensor) -> Tensor:
-    for weight, bias in layers[:-1]:
-        units = torch.addmm(bias, units, weight).tanh()
-    weight, bias = layers[-1]
-    return torch.addmm(bias, units, weight)
+def _trainable_layers(matrices: list[Tensor]) -> list[Layer]:
+    """Return layers that are views of these `[inputs + 1, outputs]`, whose last row is the bias."""
+    return [Layer(Parameter(matrix[:-1]), Parameter(matrix[-1])) for matrix in matrices]
+
+
+def mlp(layers: Sequence[Layer], units: Tensor) -> Tensor:
+    """Run `[batch, inputs]` through dense layers, with a tanh after each but the last."""
+    for weights, bias in layers[:-1]:
+        units = torch.addmm(bias, units, weights).tanh()
+    weights, bias = layers[-1]
+    return torch.addmm(bias, units, weights)
 
 
 # The losses. Every argument is `[sample]`, which is asserted, because `[sample, 1]` against
@@ -191,7 +278,7 @@ def mlp(layers: Layers, units: Tensor) -> Tensor:
 def clipped_surrogate(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float
 ) -> Tensor:
-    """PPO's policy loss (Schulman et al., 2017).
+    """Return PPO's policy loss (Schulman et al., 2017).
 
         ρ = π(a|s) / π_old(a|s)
         L = −mean(min(ρ A, clamp(ρ, 1 − clip, 1 + clip) A))
@@ -206,24 +293,31 @@ def clipped_surrogate(
 
 
 def value_loss(values: Tensor, returns: Tensor) -> Tensor:
-    """`mean((V − G)²)`."""
+    """Return the critic's loss, `mean((V − G)²)`."""
     _assert_vectors(values, returns)
     return (values - returns.detach()).square().mean()
 
 
 def approximate_kl(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    """`mean(ρ − 1 − log ρ)`: an unbiased estimate of KL(π_old ‖ π) that is never negative."""
+    """Return `mean(ρ − 1 − log ρ)`, with `ρ = π(a|s) / π_old(a|s)`.
+
+    That is an unbiased estimate of KL(π_old ‖ π), and is never negative.
+    """
     _assert_vectors(log_probs, old_log_probs)
     log_ratios = (log_probs - old_log_probs).detach()
     return (log_ratios.expm1() - log_ratios).mean()
 
 
 def clip_fraction(log_probs: Tensor, old_log_probs: Tensor, clip: float) -> Tensor:
-    """The share of samples with `|ρ − 1| > clip`."""
+    """Return the share of samples with `|ρ − 1| > clip`, where `ρ = π(a|s) / π_old(a|s)`."""
     _assert_vectors(log_probs, old_log_probs)
-    return ((log_probs - old_log_probs).detach().expm1().abs() > clip).float().mean()
+    log_ratios = (log_probs - old_log_probs).detach()
+    is_clipped = log_ratios.expm1().abs() > clip
+    return is_clipped.float().mean()
 
 
 def _assert_vectors(first: Tensor, *others: Tensor) -> None:
+    """Assert that all are vectors of one length."""
     assert first.ndim == 1
-    assert all(other.shape == first.shape for other in others)
+    for other in others:
+        assert other.shape == first.shape

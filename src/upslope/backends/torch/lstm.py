@@ -1,4 +1,9 @@
-"""Runs a recurrent policy's LSTM: for one step in acting, and over sequences in learning."""
+"""Runs a recurrent policy's LSTM: for one step in acting, and over sequences in learning.
+
+`lstm` is its six parameters: the weights and the bias of a tanh layer in front of it, and then the
+four of a `torch.nn.LSTM`. A *row* is one step. Its *memory* is the hidden state and the cell state
+from before that step, side by side, so a batch of them is `[row, 2 × width]`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,61 +19,92 @@ _FREE_PADDING = 2048
 
 
 def step(lstm: list[Tensor], inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-    """The hidden state and the cell state after each row, from the memory before it."""
+    """Return the hidden state and the cell state after each row, from the memory before it."""
     return torch.lstm_cell(_input_layer(lstm, inputs), memory.chunk(2, dim=1), *lstm[2:])
 
 
 def unroll(lstm: list[Tensor], inputs: Tensor, memory: Tensor, starts: Array) -> Tensor:
-    """The hidden state after each row. The rows are sequences, end to end, and each sequence
+    """Return the hidden state after each row, `[row, width]`, with gradients through time.
+
+    The rows are sequences, end to end, and `starts` is true where a new one begins. Each sequence
     begins with the memory that its first row had in acting.
 
     Sequences are padded to one length, since torch's fast kernel takes no others. The padding
     follows a sequence's last step and is dropped, so it changes no output and no gradient.
     """
+    device = inputs.device
     inputs = _input_layer(lstm, inputs)
-    firsts = np.union1d([0], np.flatnonzero(starts))
-    lengths = np.diff(firsts, append=len(starts))
-    places, outputs, done = np.empty(len(starts), np.int64), [], 0
+    first_rows = np.union1d([0], np.flatnonzero(starts))
+    lengths = np.diff(first_rows, append=len(starts))
 
-    def on_device(rows: Array) -> Tensor:
-        return torch.from_numpy(rows).to(inputs.device)
-
-    for group in _groups(lengths):
+    padded_outputs = []
+    padded_rows = 0
+    places = np.empty(len(starts), np.int64)  # Where each row is among all the padded outputs.
+    for group in _group_by_length(lengths):
         times = np.arange(lengths[group].max())[:, None]
-        real = times < lengths[group]
-        rows = firsts[group] + times * real  # [time, sequence]
-        padded = inputs.index_select(0, on_device(rows.ravel())).view(*rows.shape, -1)
-        state = [part.contiguous() for part in memory[None, on_device(rows[0])].chunk(2, dim=2)]
-        with without_cudnn():
-            hidden, *_ = torch.lstm(padded, state, lstm[2:], True, 1, 0.0, True, False, False)
-        outputs.append(hidden.flatten(0, 1))
-        places[rows[real]] = done + np.flatnonzero(real)
-        done += rows.size
-    return torch.cat(outputs).index_select(0, on_device(places))
+        is_real = times < lengths[group]  # [time, sequence]
+        rows = first_rows[group] + np.where(is_real, times, 0)  # The padding repeats the first row.
+        padded_inputs = inputs.index_select(0, torch.from_numpy(rows.ravel()).to(device))
+        first_memory = memory[torch.from_numpy(rows[0]).to(device)]
+        hidden = _run_sequences(lstm, padded_inputs.view(*rows.shape, -1), first_memory)
+        padded_outputs.append(hidden.flatten(0, 1))
+        places[rows[is_real]] = padded_rows + np.flatnonzero(is_real)
+        padded_rows += rows.size
+    return torch.cat(padded_outputs).index_select(0, torch.from_numpy(places).to(device))
 
 
 def _input_layer(lstm: list[Tensor], inputs: Tensor) -> Tensor:
-    return torch.nn.functional.linear(inputs, *lstm[:2]).tanh()
+    """Apply the tanh layer that stands in front of the LSTM."""
+    weights, bias = lstm[:2]
+    return torch.nn.functional.linear(inputs, weights, bias).tanh()
 
 
-def _groups(lengths: Array) -> Iterator[Array]:
-    """Sequences to pad together. One long one among many short ones would otherwise take time and
-    memory that grow with the square of the batch."""
-    order = np.argsort(-lengths, kind="stable")
-    while len(order):
-        steps = lengths[order].cumsum()
-        padding = lengths[order[0]] * np.arange(1, len(order) + 1) - steps
-        group, order = np.split(order, [np.count_nonzero(padding <= steps + _FREE_PADDING)])
-        yield group
+def _run_sequences(lstm: list[Tensor], inputs: Tensor, first_memory: Tensor) -> Tensor:
+    """Return the hidden states, `[time, sequence, width]`, for inputs of that same shape."""
+    first_hidden, first_cell = first_memory[None].chunk(2, dim=2)
+    with without_cudnn():
+        hidden, _, _ = torch.lstm(
+            inputs,
+            [first_hidden.contiguous(), first_cell.contiguous()],
+            lstm[2:],
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=True,
+            bidirectional=False,
+            batch_first=False,
+        )
+    return hidden
+
+
+def _group_by_length(lengths: Array) -> Iterator[Array]:
+    """Yield the indices of sequences to pad together, longest first.
+
+    A group takes in shorter and shorter sequences, until it would be mostly padding. Were they all
+    one group, one long sequence among many short ones would take time and memory that grow with the
+    square of the batch.
+    """
+    waiting = np.argsort(-lengths, kind="stable")
+    while len(waiting):
+        # These two are for a group of the first one, of the first two, and so on.
+        real_steps = lengths[waiting].cumsum()
+        padding = lengths[waiting[0]] * np.arange(1, len(waiting) + 1) - real_steps
+        size = np.count_nonzero(padding <= real_steps + _FREE_PADDING)
+        yield waiting[:size]
+        waiting = waiting[size:]
 
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """cuDNN's recurrent layers want their weights in a buffer of their own, and have no backward
-    pass in evaluation mode. `cudnn.flags` would also reset the user's other flags, and raises once
-    they have set `fp32_precision`."""
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    """Switch cuDNN off within, for a recurrent layer.
+
+    cuDNN's recurrent layers want their weights in a buffer of their own, and have no backward pass
+    in evaluation mode. `cudnn.flags` would also reset the user's other flags, and raises once they
+    have set `fp32_precision`.
+    """
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled = enabled
+        torch.backends.cudnn.enabled = was_enabled

@@ -1,10 +1,14 @@
-"""The torch module in front of the actor and the critic: convolutions, or a user's network."""
+"""The *trunk*: the torch module in front of the actor and the critic.
+
+It is convolutions for the images, or a user's own network. It reads *features*, the encoded
+observations: a float32 vector, or records whose *columns* are that vector, each image, and last a
+recurrent policy's memory. Its trained parameters are views of the agent's one parameter vector.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,14 +17,21 @@ from torch import Tensor, nn
 from upslope.arrays import Array
 from upslope.backends.torch.lstm import without_cudnn
 from upslope.errors import InputError, describe
-from upslope.policy.model import MakeNetwork, convolutions_for
-from upslope.policy.observation_encoder import Encoder
+from upslope.policy.architecture import convolutions_for
+from upslope.policy.model import MakeNetwork
+from upslope.policy.observation_encoder import Encoder, Pixels
 from upslope.policy.observation_layout import channels_last, columns, nest, sides_of
 
 FEATURES = 256
+"""How many numbers the convolutions make of one image."""
+
+TRIAL_BATCH = 3
+"""The size of the blank batch on which a network is tried out."""
 
 _PREFIX = "trunk."
-_ALL = slice(None)
+"""Starts the names of the trunk's arrays in a policy file."""
+
+_ALL_COLUMNS = slice(None)
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
@@ -29,225 +40,334 @@ class DeviceRows(np.ndarray[Any, Any]):
     """Row numbers that stand for features on the device. Slicing and shuffling move no images."""
 
     columns: list[Tensor]
+    """The features themselves, which the numbers index."""
 
     def __array_finalize__(self, source: Any) -> None:
+        """Hand the columns on to each slice or copy. NumPy calls this for every new array."""
         self.columns = getattr(source, "columns", [])
 
 
-def columns_on(features: Array, device: torch.device, wanted: slice = _ALL) -> list[Tensor]:
-    """Those that are wanted of: the feature vector, each image, and a recurrent policy's memory."""
+def columns_on(features: Array, device: torch.device, wanted: slice = _ALL_COLUMNS) -> list[Tensor]:
+    """Return the wanted columns of a batch of features, as tensors on this device."""
     if isinstance(features, DeviceRows):
         rows = torch.from_numpy(features).to(device)
         return [column.index_select(0, rows) for column in features.columns[wanted]]
     return [torch.from_numpy(column).to(device) for column in columns(features)[wanted]]
 
 
-def build_trunk(encoder: Encoder, make: MakeNetwork | None) -> "TorchTrunk":
-    """It is built on the CPU, and does not advance the caller's generator."""
+def build_trunk(encoder: Encoder, make_network: MakeNetwork | None) -> "TorchTrunk":
+    """Build the user's network, or else convolutions, on the CPU.
+
+    The caller's random generator is not advanced.
+    """
+    trunk: TorchTrunk
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        trunk = ImageTrunk(encoder) if make is None else UserTrunk(encoder, make)
-    trunk.to(torch.float32).find_parameters()
+        trunk = ImageTrunk(encoder) if make_network is None else UserTrunk(encoder, make_network)
+    trunk.to(torch.float32)
+    trunk.find_parameters()
     return trunk
+
+
+class _SentScaling(NamedTuple):
+    """The numbers that standardize an image's pixels, and their copy on the device."""
+
+    original: Array
+    on_device: Tensor
 
 
 class TorchTrunk(nn.Module):
     """Implements `policy.model.Trunk`. A subclass's `forward` takes what `tensors` returns."""
 
     size: int
+    """The number of its outputs."""
     cpu_failure: str | None = None
     """Why it runs only on a GPU, as a network does whose `forward` names one."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        self._encoder, self._device = encoder, torch.device("cpu")
-        self._scalings: dict[int, tuple[Array, Tensor]] = {}
+        self._encoder = encoder
+        self._device = torch.device("cpu")
+        self._scalings: dict[int, _SentScaling] = {}
 
     def find_parameters(self) -> None:
-        self.trained: list[Tensor] = [part for part in self.parameters() if part.requires_grad]
-        self.parameter_count = sum(part.numel() for part in self.trained)
-        total = sum(part.numel() for part in self.parameters())
-        self.frozen_count = total - self.parameter_count
+        """Count the parameters, and note how each lies in memory, once every layer is built."""
+        self.trained = self._trained_parameters()
+        self.parameter_count = 0
+        self.frozen_count = 0
+        for parameter in self.parameters():
+            if parameter.requires_grad:
+                self.parameter_count += parameter.numel()
+            else:
+                self.frozen_count += parameter.numel()
         # Each parameter's axes, from the outermost in memory. It keeps that layout in the vector.
-        self._orders = [part.dim_order() for part in self.trained]
+        self._axis_orders = [parameter.dim_order() for parameter in self.trained]
 
     def share(self, vector: Array) -> None:
-        for piece, part in zip(self._split(vector), self.trained, strict=True):
-            piece[...] = part.detach().cpu().numpy()
+        """Move the trained parameters into `vector`, and keep views of it."""
+        for view, parameter in zip(self._views_of(vector), self.trained, strict=True):
+            view[...] = parameter.detach().cpu().numpy()
         self.attach(torch.from_numpy(vector))
 
     def attach(self, vector: Tensor) -> None:
         """Move to the vector's device, and make the trained parameters views of it."""
         self.to(vector.device)
-        self._device, self._scalings = vector.device, {}
-        self.trained = [part for part in self.parameters() if part.requires_grad]
-        pieces = torch.split(vector, [part.numel() for part in self.trained])
-        for part, order, piece in zip(self.trained, self._orders, pieces, strict=True):
-            part.data = piece.view(part.permute(order).shape).movedim(tuple(sorted(order)), order)
+        self._device = vector.device
+        self._scalings = {}
+        self.trained = self._trained_parameters()  # Moving may have replaced them.
+        start = 0
+        for parameter, order in zip(self.trained, self._axis_orders, strict=True):
+            stop = start + parameter.numel()
+            in_memory_order = vector[start:stop].view(parameter.permute(order).shape)
+            parameter.data = in_memory_order.movedim(tuple(range(len(order))), order)
+            start = stop
 
     def flatten(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """Tensors that are shaped like `trained`, as pieces of such a vector."""
-        pairs = zip(tensors, self._orders, strict=True)
-        return [tensor.permute(order).reshape(-1) for tensor, order in pairs]
+        """Flatten tensors that are shaped like `trained`, into the pieces of a parameter vector."""
+        pieces = []
+        for tensor, order in zip(tensors, self._axis_orders, strict=True):
+            pieces.append(tensor.permute(order).reshape(-1))
+        return pieces
 
     def unflatten(self, vector: Array) -> dict[str, Array]:
-        arrays = dict(zip(map(id, self.trained), self._split(vector), strict=True))
-        entries = self.state_dict(prefix=_PREFIX, keep_vars=True).items()
-        return {name: arrays[id(entry)] for name, entry in entries if id(entry) in arrays}
+        """Return the trained parameters that a parameter vector holds. No device is touched."""
+        views_by_id = {}
+        for parameter, view in zip(self.trained, self._views_of(vector), strict=True):
+            views_by_id[id(parameter)] = view
+        # Going by identity gives a parameter that two layers share under both of its names.
+        arrays = {}
+        for name, entry in self.state_dict(prefix=_PREFIX, keep_vars=True).items():
+            if id(entry) in views_by_id:
+                arrays[name] = views_by_id[id(entry)]
+        return arrays
 
     def untrained(self, *, frozen: bool) -> dict[str, Array]:
-        trained = set(map(id, self.trained))
-        return {
-            name: entry.detach().cpu().numpy().copy()
-            for name, entry in self.state_dict(prefix=_PREFIX, keep_vars=True).items()
-            if id(entry) not in trained and isinstance(entry, nn.Parameter) == frozen
-        }
+        """Return copies of the frozen parameters, or else of the buffers."""
+        trained_ids = {id(parameter) for parameter in self.trained}
+        arrays = {}
+        for name, entry in self.state_dict(prefix=_PREFIX, keep_vars=True).items():
+            is_parameter = isinstance(entry, nn.Parameter)
+            if id(entry) not in trained_ids and is_parameter == frozen:
+                arrays[name] = entry.detach().cpu().numpy().copy()
+        return arrays
 
     def arrays(self) -> dict[str, Array]:
-        return {
-            name: entry.cpu().numpy() for name, entry in self.state_dict(prefix=_PREFIX).items()
-        }
+        """Return every parameter and buffer, by its name in a policy file."""
+        arrays = {}
+        for name, entry in self.state_dict(prefix=_PREFIX).items():
+            arrays[name] = entry.cpu().numpy()
+        return arrays
 
     def load(self, arrays: Mapping[str, Array]) -> None:
-        names = self.state_dict()
-        self.load_state_dict({k: torch.tensor(arrays[_PREFIX + k], device="cpu") for k in names})
+        """Set every parameter and buffer to the array that has its name in a policy file."""
+        entries = {}
+        for name in self.state_dict():
+            entries[name] = torch.tensor(arrays[_PREFIX + name], device="cpu")
+        self.load_state_dict(entries)
 
     @torch.inference_mode()
     def run(self, features: Array) -> Array:
+        """Return the trunk's outputs as an array, with no gradient."""
         return self.read(features).cpu().numpy()
 
     def read(self, features: Array) -> Tensor:
-        """Run the trunk. The batch is padded to one of eight sizes for each power of two, because
-        torch caches a convolution's kernels for every batch size. REINFORCE has a new size at each
-        update, and would fill gigabytes."""
+        """Return the trunk's outputs, `[batch, size]`, for a batch of features."""
         rows = len(features)
-        if missing := -rows % 2 ** max(0, rows.bit_length() - 4):
-            features = features.take(range(rows + missing), axis=0, mode="clip")
+        padded_rows = _padded_batch_size(rows)
+        if padded_rows > rows:
+            features = features.take(range(padded_rows), axis=0, mode="clip")  # Repeats the last.
         outputs: Tensor = self(*self.tensors(features))
         return outputs[:rows]
 
     def tensors(self, features: Array) -> list[Tensor]:
-        """The feature vector, and then each image, standardized."""
-        vector, *images = columns_on(features, self._device, slice(1 + len(self._encoder.images)))
-        for index, part in enumerate(self._encoder.images.values()):
-            if index not in self._scalings or self._scalings[index][0] is not part.scaling:
-                on_device = torch.from_numpy(part.scaling).to(self._device)
-                self._scalings[index] = part.scaling, on_device
-            centre, scale = self._scalings[index][1]
-            images[index] = (images[index] - centre).mul_(scale)
-        return [vector, *images]
+        """Return the feature vector, and then each image with its pixels standardized."""
+        without_memory = slice(1 + len(self._encoder.images))
+        vector, *images = columns_on(features, self._device, without_memory)
+        tensors = [vector]
+        for (index, part), image in zip(self._encoder.images.items(), images, strict=True):
+            centre, scale = self._scaling_on_device(index, part)
+            tensors.append((image - centre).mul_(scale))
+        return tensors
 
-    def _split(self, vector: Array) -> Iterator[Array]:
+    def _scaling_on_device(self, index: int, image: Pixels) -> Tensor:
+        """Return an image's scaling. It is sent again only after the encoder has replaced it."""
+        sent = self._scalings.get(index)
+        if sent is None or sent.original is not image.scaling:
+            sent = _SentScaling(image.scaling, torch.from_numpy(image.scaling).to(self._device))
+            self._scalings[index] = sent
+        return sent.on_device
+
+    def _trained_parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def _views_of(self, vector: Array) -> list[Array]:
+        """Return a view of the vector in the shape of each trained parameter."""
+        views = []
         start = 0
-        for part, order in zip(self.trained, self._orders, strict=True):
-            piece, start = vector[start : start + part.numel()], start + part.numel()
-            yield piece.reshape([part.shape[axis] for axis in order]).transpose(np.argsort(order))
+        for parameter, order in zip(self.trained, self._axis_orders, strict=True):
+            stop = start + parameter.numel()
+            shape_in_memory = [parameter.shape[axis] for axis in order]
+            views.append(vector[start:stop].reshape(shape_in_memory).transpose(np.argsort(order)))
+            start = stop
+        return views
+
+
+def _padded_batch_size(rows: int) -> int:
+    """Round a batch size up to one of eight sizes for each power of two, such as 100 to 104.
+
+    torch caches a convolution's kernels for every batch size. REINFORCE has a new size at each
+    update, and would fill gigabytes.
+    """
+    spacing = 1 << max(0, rows.bit_length() - 4)
+    return rows + -rows % spacing
 
 
 class UserTrunk(TorchTrunk):
-    """The user's module. It gets float32 tensors in the shape and the nesting of the space."""
+    """The user's module. It gets float32 tensors in the shape and the nesting of the space.
 
-    def __init__(self, encoder: Encoder, make: MakeNetwork) -> None:
+    Building it raises `InputError` if the module fails on a blank batch, or returns no matrix.
+    """
+
+    def __init__(self, encoder: Encoder, make_network: MakeNetwork) -> None:
         super().__init__(encoder)
-        if isinstance(make, nn.Module):
+        if isinstance(make_network, nn.Module):
             raise InputError(
                 "network is a module, but should be its class, or a function that takes the "
                 "observation space and builds one."
             )
         try:
-            module = make(encoder.space)
+            module = make_network(encoder.space)
             if not isinstance(module, nn.Module):
                 raise TypeError(f"it built a {type(module).__name__}, not a torch.nn.Module")
             # Always in evaluation mode. With dropout or batch statistics, an update would not see
             # the policy that acted, and a row's answer would depend on the others.
             self.module = module.to("cpu", torch.float32).eval()
-            self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
-            features = self._try_out()
+            self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+            outputs = self._try_out()
         except Exception as error:
             raise InputError(
                 f"The network failed on the observation space {encoder.space!s:.200}: "
                 f"{describe(error)}"
             ) from error
-        shape = tuple(features.shape) if isinstance(features, Tensor) else ()
-        if len(shape) != 2 or shape[0] != 3 or shape[1] == 0:
-            raise InputError(
-                "The network should return one tensor of [batch, features]. For a batch of 3, it "
-                f"returned {f'shape {shape}' if shape else f'a {type(features).__name__}'}."
-            )
-        self.size = shape[1]
+        self.size = _count_outputs(outputs)
 
     @torch.no_grad()
     def _try_out(self) -> Any:
-        """Run a blank batch on the CPU, and if that fails, on a GPU."""
-        blank = self.tensors(np.zeros(3, self._encoder.dtype))
+        """Return the module's answer to a blank batch: on the CPU, or if that fails, on a GPU."""
+        blank = self.tensors(np.zeros(TRIAL_BATCH, self._encoder.dtype))
         try:
             return self(*blank)
         except Exception as error:
             if not torch.cuda.is_available():
                 raise
-            self.cpu_failure = describe(error)
+            self.cpu_failure = describe(error)  # This sends `forward` to the GPU.
         return self(*blank)
 
     def forward(self, vector: Tensor, *images: Tensor) -> Any:
+        """Run the user's module, on a GPU if it cannot run where the trunk is."""
         if self.cpu_failure is None or self._device.type != "cpu":
             return self._call(self.module, vector, images)
+
         # Outside training the weights stay in NumPy's vector, so each pass sends the GPU a copy.
         weights = {}
         for name, weight in chain(self.module.named_parameters(), self.module.named_buffers()):
             weights[name] = weight.to("cuda")
 
-        def module(observations: Any) -> Any:
+        def module_on_gpu(observations: Any) -> Any:
             return torch.func.functional_call(self.module, weights, (observations,))
 
-        return self._call(module, vector.to("cuda"), [image.to("cuda") for image in images])
+        return self._call(module_on_gpu, vector.to("cuda"), [image.to("cuda") for image in images])
 
-    def _call(self, module: Callable[[Any], Any], vector: Tensor, images: Iterable[Tensor]) -> Any:
-        parts, pictures = self._encoder.parts, iter(images)
-        pieces = vector.split([part.size for part in parts], dim=1)  # type: ignore[no-untyped-call]
-        # Copies, so that the module can change its input in place without harm to the rollout.
-        leaves = (
-            piece.reshape(-1, *part.shape).clone() if part.size else next(pictures).contiguous()
-            for part, piece in zip(parts, pieces, strict=True)
-        )
-        with without_cudnn() if self._recurrent else nullcontext():
-            return module(nest(self._encoder.space, leaves))
+    def _call(self, module: Callable[[Any], Any], vector: Tensor, images: Sequence[Tensor]) -> Any:
+        """Call the module on the features, arranged as the observation space is."""
+        observations = self._as_observations(vector, images)
+        if self._is_recurrent:
+            with without_cudnn():
+                return module(observations)
+        return module(observations)
+
+    def _as_observations(self, vector: Tensor, images: Sequence[Tensor]) -> Any:
+        """Cut the features into a tensor for each plain space, nested as the whole space is."""
+        remaining_images = iter(images)
+        leaves = []
+        start = 0
+        for part in self._encoder.parts:
+            if isinstance(part, Pixels):
+                leaves.append(next(remaining_images).contiguous())
+            else:
+                numbers = vector[:, start : start + part.size].reshape(-1, *part.shape)
+                # A copy, so that the module can change it in place without harm to the rollout.
+                leaves.append(numbers.clone())
+                start += part.size
+        return nest(self._encoder.space, iter(leaves))
+
+
+def _count_outputs(outputs: Any) -> int:
+    """Return the width of what a user's module gave for the trial batch.
+
+    Raises `InputError` unless that is one tensor of `[batch, features]`.
+    """
+    shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else ()
+    if len(shape) == 2 and shape[0] == TRIAL_BATCH and shape[1] > 0:
+        return shape[1]
+    returned = f"shape {shape}" if shape else f"a {type(outputs).__name__}"
+    raise InputError(
+        "The network should return one tensor of [batch, features]. For a batch of "
+        f"{TRIAL_BATCH}, it returned {returned}."
+    )
 
 
 class ImageTrunk(TorchTrunk):
-    """The vector, joined with what convolutions find in each image."""
+    """The feature vector, joined with what convolutions find in each image."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(encoder)
-        self.images = nn.ModuleList(Convolutions(part.shape) for part in encoder.images.values())
+        self.images = nn.ModuleList()
+        for image in encoder.images.values():
+            self.images.append(Convolutions(image.shape))
         self.size = encoder.size + FEATURES * len(self.images)
 
     def forward(self, vector: Tensor, *images: Tensor) -> Tensor:
-        found = (read(image) for read, image in zip(self.images, images, strict=True))
-        return torch.cat([vector, *found], dim=1)
+        pieces = [vector]
+        for convolutions, image in zip(self.images, images, strict=True):
+            pieces.append(convolutions(image))
+        return torch.cat(pieces, dim=1)
 
 
 class Convolutions(nn.Module):
-    """`[batch, *shape]` to `[batch, FEATURES]`."""
+    """Turns images, `[batch, *shape]`, into `[batch, FEATURES]`.
+
+    It has three convolutions and a dense layer, each with a ReLU. Every axis of `shape` but the two
+    sides, such as that of stacked frames, counts as channels.
+    """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._last = channels_last(shape)
-        inputs = math.prod(shape) // math.prod(sides_of(shape))
+        self._has_channels_last = channels_last(shape)
+        channels = math.prod(shape) // math.prod(sides_of(shape))
+        convolutions = convolutions_for(shape)
         layers: list[nn.Module] = []
-        convolutions = list(convolutions_for(shape))
-        for channels, kernel, stride, _ in convolutions:
-            layers += [_orthogonal(nn.Conv2d(inputs, channels, kernel, stride)), nn.ReLU(True)]
-            inputs = channels
-        dense = _orthogonal(nn.Linear(inputs * math.prod(convolutions[-1].sides), FEATURES))
-        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(True))
+        for convolution in convolutions:
+            layer = nn.Conv2d(
+                channels, convolution.channels, convolution.kernel, convolution.stride
+            )
+            layers += [_initialized(layer), nn.ReLU(inplace=True)]
+            channels = convolution.channels
+        dense = nn.Linear(channels * math.prod(convolutions[-1].sides), FEATURES)
+        layers += [nn.Flatten(), _initialized(dense), nn.ReLU(inplace=True)]
+        self.layers = nn.Sequential(*layers)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
-        planes = (images.movedim(-1, -3) if self._last else images).unsqueeze(1).flatten(1, -3)
+        if self._has_channels_last:
+            images = images.movedim(-1, -3)
+        # The added axis gives a channel to an image that has none.
+        planes = images.unsqueeze(1).flatten(1, -3)  # [batch, channel, height, width]
         features: Tensor = self.layers(planes)
         return features
 
 
-def _orthogonal(layer: Layer) -> Layer:
+def _initialized(layer: Layer) -> Layer:
+    """Give the layer orthogonal weights, with the gain that suits a ReLU, and a bias of zero."""
     assert layer.bias is not None
     nn.init.orthogonal_(layer.weight, math.sqrt(2))
     nn.init.zeros_(layer.bias)

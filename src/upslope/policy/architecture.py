@@ -1,0 +1,132 @@
+"""The shapes of a policy's layers, and where each lies in the one vector of all parameters.
+
+The actor and the critic are two MLPs that read the same features. A recurrent policy has an LSTM in
+front of them. In front of that may stand a *trunk*: convolutions for images, or a user's network.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from upslope.policy.memory import lstm_shapes
+from upslope.policy.observation_layout import sides_of
+
+_CONVOLUTIONS = [(16, 20), (32, 9), (32, 4)]
+"""For each convolution, its channels, and about the side that it reduces an image to."""
+
+
+class Views(NamedTuple):
+    """The parts of a parameter vector, in its order. They are arrays or tensors, as it is."""
+
+    actor: list[Any]
+    """Each layer is `[inputs + 1, outputs]`, with the bias as its last row."""
+    critic: list[Any]
+    raw_log_std: Any
+    lstm: list[Any]
+    trunk: Any
+    """All that is left of the vector, still flat."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The sizes of everything but the trunk."""
+
+    features: int
+    hidden: tuple[int, ...]
+    outputs: int
+    log_stds: int
+    critic: bool
+    lstm: int = 0
+    """The LSTM's width, or 0 for none. The MLPs read its output beside the features."""
+
+    @property
+    def memory_size(self) -> int:
+        """The numbers in the LSTM's hidden state and cell state together."""
+        return 2 * self.lstm
+
+    @property
+    def actor_widths(self) -> tuple[int, ...]:
+        """The number of the actor's inputs, and then of each layer's outputs."""
+        return (self.features + self.lstm, *self.hidden, self.outputs)
+
+    @property
+    def critic_widths(self) -> tuple[int, ...]:
+        """The number of the critic's inputs, and then of each layer's outputs, if there is one."""
+        if not self.critic:
+            return ()
+        return (self.features + self.lstm, *self.hidden, 1)
+
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        shapes = _mlp_shapes(self.actor_widths) + _mlp_shapes(self.critic_widths)
+        shapes += lstm_shapes(self.features, self.lstm)
+        return self.log_stds + sum(math.prod(shape) for shape in shapes)
+
+    def split(self, vector: Any) -> Views:
+        """Return views of each part of a parameter vector, which may be an array or a tensor."""
+        actor, remainder = _cut(vector, _mlp_shapes(self.actor_widths))
+        critic, remainder = _cut(remainder, _mlp_shapes(self.critic_widths))
+        [raw_log_std], remainder = _cut(remainder, [(self.log_stds,)])
+        lstm, remainder = _cut(remainder, lstm_shapes(self.features, self.lstm))
+        return Views(actor, critic, raw_log_std, lstm, trunk=remainder)
+
+
+def _mlp_shapes(widths: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Return the shape of each layer between these widths, with one more row for its bias."""
+    return [(inputs + 1, outputs) for inputs, outputs in pairwise(widths)]
+
+
+def _cut(vector: Any, shapes: list[tuple[int, ...]]) -> tuple[list[Any], Any]:
+    """Cut views of these shapes from the front of a vector. Return them, and what is left."""
+    views = []
+    for shape in shapes:
+        size = math.prod(shape)
+        views.append(vector[:size].reshape(shape))
+        vector = vector[size:]
+    return views, vector
+
+
+class Convolution(NamedTuple):
+    """One convolutional layer. Each pair is a height and a width."""
+
+    channels: int
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    sides: tuple[int, int]
+    """The size of its output."""
+
+
+def convolutions_for(shape: tuple[int, ...]) -> list[Convolution]:
+    """Return the convolutions that read an image of this shape.
+
+    The strides follow from the image's size, so every size ends in about 4 × 4 cells.
+    """
+    height, width = sides_of(shape)
+    convolutions = []
+    for channels, target_side in _CONVOLUTIONS:
+        kernel_height, stride_down = _kernel_and_stride(height, target_side)
+        kernel_width, stride_across = _kernel_and_stride(width, target_side)
+        height = (height - kernel_height) // stride_down + 1
+        width = (width - kernel_width) // stride_across + 1
+        convolution = Convolution(
+            channels=channels,
+            kernel=(kernel_height, kernel_width),
+            stride=(stride_down, stride_across),
+            sides=(height, width),
+        )
+        convolutions.append(convolution)
+    return convolutions
+
+
+def _kernel_and_stride(side: int, target_side: int) -> tuple[int, int]:
+    """Return a kernel size and a stride that reduce one side of an image to about `target_side`.
+
+    The kernel is longer than the stride, by just so much that no pixel at the edge is left out.
+    """
+    stride = max(1, side // target_side)
+    leftover = side % stride
+    if leftover == 0:
+        return 2 * stride, stride
+    return stride + leftover, stride
