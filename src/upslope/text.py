@@ -4,48 +4,68 @@ import re
 import shlex
 import sys
 from os import PathLike
-from typing import Any
+
+from upslope.portable.wording import counted as counted
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+"""All control characters but the newline, and the lone surrogates, which cannot be encoded."""
+_NEEDS_NO_QUOTES_ON_WINDOWS = re.compile(r"[\w.:/\\-]+")
+
+_MINUTE = 60
+_HOUR = 3600
 
 
 def printable(text: str) -> str:
     """Drop colours, and spell out other control characters, which a terminal would obey."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], _COLOURS.sub("", text))
+    return _CONTROLS.sub(_escaped, _COLOURS.sub("", text))
 
 
-def counted(count: float, noun: str, plural: str | None = None) -> str:
-    """As in "1 run" and "1,200 runs"."""
-    number = f"{round(count):,}" if count == round(count) else f"{count:g}"
-    return f"{number} {noun if count == 1 else plural or noun + 's'}"
+def _escaped(match: re.Match[str]) -> str:
+    return ascii(match[0]).strip("'")
 
 
 def command_line(*words: str | PathLike[str]) -> str:
-    """Quoted for this system's shell."""
-    texts = [
-        f"./{word}" if isinstance(word, PathLike) and str(word).startswith("-") else str(word)
-        for word in words
-    ]
+    """Join words into a command, quoted for this system's shell."""
+    arguments = []
+    for word in words:
+        argument = str(word)
+        if isinstance(word, PathLike) and argument.startswith("-"):
+            argument = f"./{argument}"  # Or the path would be read as an option.
+        arguments.append(_quoted(argument))
+    return " ".join(arguments)
+
+
+def _quoted(argument: str) -> str:
     if sys.platform != "win32":
-        return shlex.join(texts)
+        return shlex.quote(argument)
+    if _NEEDS_NO_QUOTES_ON_WINDOWS.fullmatch(argument):
+        return argument
     # Double quotes are the only kind that both cmd.exe and PowerShell understand.
-    return " ".join(text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{text}"' for text in texts)
+    return f'"{argument}"'
 
 
 def figure(value: float | None) -> str:
-    """To about four digits."""
+    """Write a number to about four digits, as in "0.1235" and "12,346"."""
     if value is None:
         return "none"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value + 0.0:.4g}"  # Adding zero turns −0 into 0.
 
 
 def duration(seconds: float | None) -> str:
-    for size, unit in (3600, "h"), (60, "min"):
-        if seconds is not None and seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds or 0:.1f} s"
+    """Write a time in the largest unit of which it has at least two, as in "90.0 s" or "2.5 h"."""
+    seconds = seconds or 0
+    if seconds >= 2 * _HOUR:
+        return f"{seconds / _HOUR:,.1f} h"
+    if seconds >= 2 * _MINUTE:
+        return f"{seconds / _MINUTE:,.1f} min"
+    return f"{seconds:.1f} s"
 
 
-def spelled(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def spelled(value: object) -> str:
+    """Write a setting's value as a config file spells it, with `true` and `false` in lower case."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)

@@ -16,7 +16,7 @@ from upslope.doctor.locations import Sources
 from upslope.env_check.drivers import driver_for
 from upslope.env_experiments.rules import ENV_RULES
 from upslope.env_experiments.runner import run_rules
-from upslope.env_experiments.snapshot import Snapshot
+from upslope.env_experiments.snapshot import EnvSnapshot
 from upslope.env_experiments.subject import Subject
 from upslope.env_experiments.survey import Survey
 from upslope.envs.random_state import seeded_globals
@@ -97,7 +97,7 @@ def test_a_snapshot_restores_in_place_and_keeps_aliases():
     env = StartAliased()
     env.reset()
     env.rng, env.log, origin = np.random.default_rng(0), {"seen": [1]}, env.origin
-    snapshot, draw = Snapshot(env), env.rng.random()
+    snapshot, draw = EnvSnapshot(env), env.rng.random()
     env.step(np.ones(2))
     env.log["seen"].append(2)
     env.added = True

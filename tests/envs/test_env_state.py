@@ -352,7 +352,7 @@ class TestWithEnvsSaved:
             pair = [WithSimulator] * 2
             return gymnasium.vector.SyncVectorEnv(pair) if vector else WithSimulator()
 
-        monkeypatch.setattr("upslope.envs.state.saver.MAX_STEPS", 0)
+        monkeypatch.setattr("upslope.envs.state.replay.MAX_STEPS", 0)
         monkeypatch.setattr(action_log, "REPLAY_SECONDS", 0)
         upslope.train(make, SMALL, steps=STEPS, out="run", on_update=until(STOP))
         counts, count = [], WithSimulator.count

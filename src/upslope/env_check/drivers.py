@@ -4,22 +4,24 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from upslope.arrays import Array
-from upslope.env_experiments.spaces import RandomActions
+from upslope.env_experiments.driver import Outcome
 from upslope.envs.gymnasium_vector import VectorEnvs
 from upslope.envs.make import close_env
 from upslope.envs.masks import MaskReader
 from upslope.envs.old_gym import five_values, modern_space, start
-from upslope.envs.plain_class import layers_of
 from upslope.envs.sync import modernize
 from upslope.envs.validation import read_step
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import distribution_for
 from upslope.policy.observation_layout import Layout, columns, nest
+from upslope.portable.env_conventions import layers_of
+from upslope.portable.random_actions import RandomActions
 
 
 def driver_for(env: Any, label: str, make: Callable[[], Any]) -> "SingleEnv | FirstOfMany":
@@ -49,17 +51,17 @@ class SingleEnv:
     def reset(self, seed: int | None) -> tuple[Any, Array | None]:
         observation, info = start(self.env, seed)
         if not self._is_attached:
-            self._reader.attach([layers_of(self.env)])
+            self._reader.attach([layers_of(self.env, gymnasium.Wrapper)])
             self._is_attached = True
         return observation, self._mask(observation, info)
 
-    def step(self, action: Any) -> tuple[Any, Array | None, float, bool, bool, Any]:
+    def step(self, action: Any) -> Outcome:
         result = read_step(five_values(self.env.step(action)))
         observation, reward, terminated, truncated, info = result
         if not math.isfinite(reward):
             raise InputError(f"step returned a reward of {reward}.")
         mask = None if terminated or truncated else self._mask(observation, info)
-        return observation, mask, reward, terminated, truncated, info
+        return Outcome(observation, mask, reward, terminated, truncated, info)
 
     def _renew(self) -> None:
         old, self.env, self._is_attached = self.env, self._make(), False
@@ -93,14 +95,21 @@ class FirstOfMany:
     def reset(self, seed: int | None) -> tuple[Any, Array | None]:
         return self._first(self._envs.reset(seed))  # type: ignore[arg-type]
 
-    def step(self, action: Any) -> tuple[Any, Array | None, float, bool, bool, Any]:
+    def step(self, action: Any) -> Outcome:
         envs = self._envs
         others = [
             action if mask.all() else self.actions.draw(self._rng, mask) for mask in envs.masks[1:]
         ]
         step = envs.step(self._layout.pack([action, *others]))
-        ends = bool(step.terminated[0]), bool(step.truncated[0])
-        return *self._first(step.observations), float(step.rewards[0]), *ends, step.infos[0]
+        observation, mask = self._first(step.observations)
+        return Outcome(
+            observation,
+            mask,
+            reward=float(step.rewards[0]),
+            terminated=bool(step.terminated[0]),
+            truncated=bool(step.truncated[0]),
+            info=step.infos[0],
+        )
 
     def _first(self, observations: Array) -> tuple[Any, Array | None]:
         mask = self._envs.masks[0]

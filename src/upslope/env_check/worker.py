@@ -15,11 +15,11 @@ import psutil
 from upslope.config.algorithms import PPO
 from upslope.config.run import RunConfig, Wrapper
 from upslope.env_check.drivers import driver_for
+from upslope.env_experiments.episode import PlayedEpisode
 from upslope.env_experiments.results import Skip
 from upslope.env_experiments.rules import AFTER_TRAINING, ENV_RULES
 from upslope.env_experiments.runner import OUT_OF_TIME, run_rules
 from upslope.env_experiments.subject import (
-    Episode,
     HangError,
     OutOfTimeError,
     Policy,
@@ -135,8 +135,10 @@ def kill_children(pid: int) -> None:
                 child.kill()
 
 
-def _play(subject: Subject, policy: Policy | None, count: int, seconds: float) -> list[Episode]:
-    episodes: list[Episode] = []
+def _play(
+    subject: Subject, policy: Policy | None, count: int, seconds: float
+) -> list[PlayedEpisode]:
+    episodes: list[PlayedEpisode] = []
     subject.deadline = time.monotonic() + seconds
     with suppress(OutOfTimeError):
         plays_on = _goes_by_history(subject)
@@ -160,7 +162,7 @@ def _goes_by_history(subject: Subject) -> bool:
 
 
 def _train_and_judge(
-    survey: Survey, request: Request, played: list[Episode], end: float, send: Send
+    survey: Survey, request: Request, played: list[PlayedEpisode], end: float, send: Send
 ) -> None:
     subject = survey.subject
     baseline = summarized([each.total for each in played if not each.error])

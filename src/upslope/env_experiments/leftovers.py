@@ -1,58 +1,85 @@
-"""What one episode leaves behind in the env, and whether that alters the next."""
+"""Finds what one episode leaves behind in the env that alters the next.
+
+The experiment gives a new env one variable as an episode left it, and then resets it. It compares
+what follows with a *control*: the same seed and actions on a new env that was given nothing.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
-from .subject import Episode
-from .survey import SHORT_EPISODE, Survey, key_of
+from .episode import PlayedEpisode
+from .survey import SHORT_EPISODE, Survey
 from .variables import Value, Variable
 
 _TRIALS = 6
 
 
 class Leftover(NamedTuple):
+    """A variable whose value from the last episode alters the next."""
+
     variable: Variable
     survives: bool
     """False if `reset` sets it, but only after it has made the observation from it."""
-    control: Episode
-    altered: Episode
+    control: PlayedEpisode
+    altered: PlayedEpisode
     """The same episode, on a new env that was first given the value."""
 
 
 @functools.lru_cache(maxsize=1)
 def leftovers(survey: Survey) -> list[Leftover]:
-    """Those that shorten the next episode most come first."""
-    found = filter(None, (_leftover(survey, variable) for variable in survey.stepped))
-    return sorted(found, key=lambda each: len(each.altered) / max(len(each.control), 1))
+    """Try each variable that `step` changes. Those that shorten the episode most come first."""
+    results = []
+    for variable in survey.stepped:
+        leftover = _try_leaving(survey, variable)
+        if leftover is not None:
+            results.append(leftover)
+    return sorted(results, key=_relative_length)
 
 
-def _leftover(survey: Survey, variable: Variable) -> Leftover | None:
-    values = {}
-    for episode in [*survey.consecutive[-1:], *survey.recorded]:
-        value = episode.value(variable, -1) if episode.values else None
-        first = survey.recorded[0] if episode in survey.consecutive[-1:] else episode
-        if value is not None and value.key != key_of(first, variable, 0):
-            values[value.key] = value
-    controls = [each for each in survey.recorded if each.rewards] * _TRIALS
-    for control, value in zip(controls[:_TRIALS], list(values.values()) * _TRIALS):
-        start = _play_after(survey, control, variable, value, steps=0)
+def _relative_length(leftover: Leftover) -> float:
+    return len(leftover.altered) / max(len(leftover.control), 1)
+
+
+def _try_leaving(survey: Survey, variable: Variable) -> Leftover | None:
+    """Leave a variable at several of its final values, until an episode differs for it."""
+    controls = itertools.cycle([episode for episode in survey.recorded if episode.rewards])
+    final_values = itertools.cycle(_final_values(survey, variable))
+    for control, value in itertools.islice(zip(controls, final_values), _TRIALS):
+        start = _play_after_setting(survey, control.seed, variable, value, steps=0)
         if start.error:
             return None
-        survives = key_of(start, variable, 0) != key_of(control, variable, 0)
+        survives = start.key(variable, 0) != control.key(variable, 0)
         if not survives and start.matches(control):
-            return None
-        altered = _play_after(survey, control, variable, value, steps=SHORT_EPISODE)
+            return None  # `reset` sets it properly.
+        altered = _play_after_setting(survey, control.seed, variable, value, steps=SHORT_EPISODE)
         if altered.error or not altered.matches(control):
             return Leftover(variable, survives, control, altered)
     return None
 
 
-def _play_after(
-    survey: Survey, control: Episode, variable: Variable, value: Value, steps: int
-) -> Episode:
-    def leave() -> None:
-        variable.set(value.copy)
+def _final_values(survey: Survey, variable: Variable) -> list[Value]:
+    """List the distinct values that episodes ended with, unless a new env starts with the same."""
+    # Each episode is paired with one whose start is that of a new env. For the last of those that
+    # followed one another, that is not its own.
+    pairs = [(episode, episode) for episode in survey.recorded]
+    if survey.consecutive:
+        pairs.insert(0, (survey.consecutive[-1], survey.recorded[0]))
+    value_by_key = {}
+    for episode, on_new_env in pairs:
+        if not episode.values:
+            continue
+        value = episode.value(variable, -1)
+        if value is not None and value.key != on_new_env.key(variable, 0):
+            value_by_key[value.key] = value
+    return list(value_by_key.values())
 
-    return survey.subject.play(control.seed, steps=steps, record=[variable], before=leave)
+
+def _play_after_setting(
+    survey: Survey, seed: int, variable: Variable, value: Value, steps: int
+) -> PlayedEpisode:
+    """Play an episode on a new env whose variable is given this value just before `reset`."""
+    leave_value = functools.partial(variable.set, value.copy)
+    return survey.subject.play(seed, steps=steps, record=[variable], before=leave_value)

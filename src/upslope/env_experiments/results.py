@@ -5,21 +5,27 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Iterator, Literal, Sequence, Tuple, Union
 
+from ..portable.wording import listed as listed
+
 Site = Tuple[str, int]
+"""A file's name, and a line in it."""
 Severity = Literal["error", "warning"]
 
 
 @dataclass(frozen=True)
 class Fault:
+    """Something that a rule found to be wrong."""
+
     message: str
     measured: str
     """The evidence as a sentence."""
     evidence: dict[str, Any]
+    """The numbers and names behind that sentence, for the report's JSON."""
     sites: Sequence[Site | None]
-    """Likeliest first. Those close to the first are shown with it."""
+    """The lines to blame, likeliest first. Those close to the first are shown with it."""
     severity: Severity = "error"
     fix: str | None = None
-    """In place of the rule's own."""
+    """Advice to give in place of the rule's usual advice."""
     around: bool = False
     """Show the neighbouring lines too, for a fault in how a sum is started or finished."""
     caused_by: tuple[str, ...] = ()
@@ -34,6 +40,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Pass:
+    """A rule looked for its fault, and did not find it."""
+
     measured: str
     """What was seen to hold, as a sentence."""
     evidence: dict[str, Any]
@@ -41,6 +49,8 @@ class Pass:
 
 @dataclass(frozen=True)
 class Skip:
+    """A rule could not look for its fault."""
+
     why: str
     applies: bool = True
     """False where there is no such part, as REINFORCE has no clip."""
@@ -54,20 +64,15 @@ class Page:
     """What `upslope explain` says of a rule."""
 
     summary: str
+    """The fault, in one line."""
     verified: str
     """What holds if the check passes."""
     measures: str
+    """How the rule looks for the fault."""
     why: str
+    """Why the fault harms learning."""
     fix: str
     bad: str
+    """A line or two of code with the fault."""
     good: str
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def listed(names: Sequence[str]) -> str:
-    """As in "`self.x`, `self.y` and 2 more"."""
-    words = [f"`{name}`" for name in names[:3]] + [f"{len(names) - 3} more"] * (len(names) > 3)
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    """The same code, repaired."""

@@ -17,21 +17,35 @@ OUT_OF_TIME = "the env is too slow for the time given"
 def run_rules(
     survey: Survey, rules: dict[str, Any], seconds: float
 ) -> Iterator[tuple[str, Result]]:
-    """A rule may take up to half of the time that is left, and the last one all of it."""
+    """Run each rule, which is a module with a function `check`, and yield its name and result.
+
+    A rule may take up to half of the time that is left, and the last one all of it.
+    """
     end = time.monotonic() + seconds
-    for index, (name, rule) in enumerate(rules.items(), 1):
-        now = time.monotonic()
-        survey.subject.deadline = end if index == len(rules) else (now + end) / 2
-        try:
-            result = rule.check(survey) if any(map(len, survey.recorded)) else _no_steps(survey)
-        except OutOfTimeError:
-            result = Skip(HANGS if survey.subject.hangs else OUT_OF_TIME)
-        except Exception as error:  # Envs are endless in variety, and the other rules still count.
-            result = Skip(f"{FAILED}: {error!r}")
-        yield name, result
+    for number, (name, rule) in enumerate(rules.items(), 1):
+        if number == len(rules):
+            survey.subject.deadline = end
+        else:
+            survey.subject.deadline = (time.monotonic() + end) / 2
+        yield name, _run_rule(survey, rule)
 
 
-def _no_steps(survey: Survey) -> Skip:
+def _run_rule(survey: Survey, rule: Any) -> Result:
+    """Return a rule's result, or a `Skip` that says why there is none."""
+    if not any(episode.rewards for episode in survey.recorded):
+        return Skip(_why_no_steps(survey))
+    try:
+        result: Result = rule.check(survey)
+    except OutOfTimeError:
+        return Skip(HANGS if survey.subject.hangs else OUT_OF_TIME)
+    except Exception as error:  # Envs are endless in variety, and the other rules still count.
+        return Skip(f"{FAILED}: {error!r}")
+    return result
+
+
+def _why_no_steps(survey: Survey) -> str:
     if survey.subject.hangs:
-        return Skip(HANGS)
-    return Skip("the env raised" if survey.subject.crash else OUT_OF_TIME)
+        return HANGS
+    if survey.subject.crash:
+        return "the env raised"
+    return OUT_OF_TIME

@@ -2,300 +2,289 @@
 
 The state is put back into the same objects, and not into copies. That keeps two names for one list
 as they were, which is a common fault. It also works for envs that `copy.deepcopy` refuses.
+
+Only containers and *open* objects are looked into. An object is open unless it belongs to another
+library, such as a physics engine. What such an object holds is left to the env's `reset`.
 """
 
 from __future__ import annotations
 
-import dis
 import enum
 import inspect
 import io
-import os
-import random
 import sys
-import types
 from collections import deque
-from contextlib import suppress
 from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-MAX_OBJECTS = 100_000
-MAX_ITEMS = 10_000
-MAX_ARRAY_BYTES = 8 * 2**20
-MAX_BYTES = 200 * 2**20
-"""Anything larger is taken for constant data. If it does change, replays differ, and that shows."""
+from ..portable.attributes import attributes_of, entries_of, package_of
+from ..portable.env_conventions import layers_of
+from ..portable.generators import GENERATORS, set_state, state_of
+from ..portable.reachable_code import UserCode
+from ..portable.shared_variables import Scope, as_written
+from ..portable.spaces import array_of
+
+# Anything beyond these limits is taken for constant data. If it does change, replays differ, and
+# that shows.
+_MAX_OBJECTS = 100_000
+_MAX_ITEMS = 10_000
+_MAX_ARRAY_BYTES = 8 * 2**20
+_MAX_TOTAL_BYTES = 200 * 2**20
+
 _MANY_OBJECTS = 500
+"""With more objects than this, it pays to forget the lists and dicts that do not change."""
 
-GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 ATOMS = {int, float, bool, str, bytes, type(None), np.float64, np.float32, np.int64, np.bool_}
-SEQUENCES = list, tuple, deque, set, frozenset
-_FRAMEWORKS = {"gymnasium", "gym", "upslope"}
-_RECORDS = {"types", "argparse", "networkx"}
-"""Packages whose objects keep all their state in their attributes."""
-_VALUES = {"builtins", "numpy", "pandas", "torch", "datetime", "decimal", "fractions", "pathlib"}
-"""Packages whose objects stay usable once the env has dropped them. A physics body does not."""
-_RESOURCES = {"socket", "ssl", "subprocess", "multiprocessing", "mmap", "sqlite3", "serial", "zmq"}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)  # noqa: PTH120
-_HERE = os.path.dirname(__file__)  # noqa: PTH120
+"""The usual types that hold no other object, and cannot change."""
+SEQUENCES = (list, tuple, deque, set, frozenset)
+
+_OPEN_PACKAGES = {"types", "argparse", "networkx"}
+"""Libraries whose objects keep all their state in their attributes."""
+_VALUE_PACKAGES = {
+    "builtins",
+    "numpy",
+    "pandas",
+    "torch",
+    "datetime",
+    "decimal",
+    "fractions",
+    "pathlib",
+}
+"""Libraries whose objects stay usable once the env has dropped them. A physics body does not."""
+_RESOURCE_PACKAGES = {
+    "socket",
+    "ssl",
+    "subprocess",
+    "multiprocessing",
+    "mmap",
+    "sqlite3",
+    "serial",
+    "zmq",
+}
+"""Libraries whose objects reach outside the process."""
 
 
-def layers_of(env: Any) -> list[Any]:
-    """From the outermost wrapper in. `plain` is the object inside `upslope.adapt`."""
-    layers = [env]
-    for name in "env", "plain":
-        while hasattr(inner := attributes_of(layers[-1]).get(name), "step") and inner not in layers:
-            layers.append(inner)
-    return layers
+class Root(NamedTuple):
+    """A place where an env's state starts: an attribute of the env or of a class, or a global."""
 
-
-class OwnCode:
-    """Tells the env's own code from libraries. An installed env's package is its own code."""
-
-    def __init__(self, env: Any) -> None:
-        self._modules: tuple[str, ...] = ()
-        self._classes: dict[type, bool] = {}
-        for kind in type(layers_of(env)[-1]).__mro__[:-1]:
-            package, part = [*kind.__module__.split("."), ""][:2]
-            if package not in _FRAMEWORKS | {"typing", "abc"}:
-                self._modules += (f"{package}.",)
-            elif part == ("tasks" if package == "upslope" else "envs"):
-                self._modules += (f"{package}.{part}.",)
-
-    def has_code(self, file: str, module: str | None) -> bool:
-        return f"{module}.".startswith(self._modules) or not _is_library(file, module or "")
-
-    def has_class(self, kind: type) -> bool:
-        if package_of(kind) == "native":
-            return False
-        if kind not in self._classes:
-            module = sys.modules.get(kind.__module__)
-            nameless = kind.__module__ in sys.builtin_module_names or "." in kind.__module__
-            file = getattr(module, "__file__", None) or (_STANDARD_LIBRARY if nameless else "")
-            self._classes[kind] = self.has_code(file, kind.__module__)
-        return self._classes[kind]
-
-
-def _is_library(file: str, module: str) -> bool:
-    ours = module.partition(".")[0] in (*_FRAMEWORKS, "upslope_recorder")
-    return ours or file.startswith((_STANDARD_LIBRARY, _HERE, "<frozen")) or "-packages" in file
-
-
-class Scope(NamedTuple):
-    """Where state may live: an env's attributes, its class's, or the globals that its code uses."""
-
-    prefix: str
+    label: str
+    """As the user's code writes it: `self.goal`, `Maze.walls` or `COINS`."""
     holder: Any
-    names: list[str] | None = None
-    """None for all that it has."""
-
-    def items(self) -> list[tuple[str, Any]]:
-        known = self.holder if isinstance(self.holder, dict) else attributes_of(self.holder)
-        return [(name, known[name]) for name in self.names or list(known) if name in known]
+    """The env, the class, or the dict of a module's globals."""
+    name: str
+    value: Any
 
 
-def scopes_of(env: Any, own: OwnCode) -> list[Scope]:
-    layers = [layer for layer in layers_of(env) if own.has_class(type(layer))]
-    scopes = [Scope("self.", layer) for layer in reversed(layers)]
-    waiting: list[Any] = [type(layer) for layer in layers]
-    seen: set[Any] = set()
-    while waiting:
-        code = inspect.unwrap(waiting.pop())
-        if isinstance(code, enum.EnumMeta):
-            continue
-        if isinstance(code, type) and code not in seen and own.has_class(code):
-            data = [name for name, value in vars(code).items() if _is_data(name, value)]
-            scopes += [Scope(f"{code.__name__}.", code, data)] if data else []
-            members = [getattr(each, "__func__", each) for each in vars(code).values()]
-            waiting += [*code.__bases__, *filter(inspect.isfunction, members)]
-        elif inspect.isfunction(code) and code not in seen:
-            if not own.has_code(code.__code__.co_filename, code.__module__):
-                continue
-            used = {n: code.__globals__[n] for n in _names(code.__code__) if n in code.__globals__}
-            data = [name for name, value in used.items() if _is_data(name, value)]
-            data = [name for name in data if (id(code.__globals__), name) not in seen]
-            seen.update((id(code.__globals__), name) for name in data)
-            scopes += [Scope("", code.__globals__, data)] if data else []
-            waiting += [v for v in used.values() if inspect.isfunction(v) or inspect.isclass(v)]
-        seen.add(code)
-    return scopes
+class _Saved(NamedTuple):
+    """A mutable object, and a shallow copy of what it held."""
+
+    target: Any
+    contents: Any
 
 
-def _names(code: types.CodeType) -> list[str]:
-    """The globals that it reads or writes, also in its comprehensions."""
-    names = [each.argval for each in dis.get_instructions(code) if "_GLOBAL" in each.opname]
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return names + [name for each in inner for name in _names(each)]
-
-
-def _is_data(name: str, value: Any) -> bool:
-    is_code = callable(value) or inspect.ismodule(value) or hasattr(type(value), "__get__")
-    return not is_code and not name.startswith(("__", "_abc"))
-
-
-def attributes_of(value: Any) -> Any:
-    with suppress(AttributeError):
-        return (
-            object.__getattribute__(value, "__dict__") if type(value) is not type else vars(value)
-        )
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)}
-
-
-def package_of(kind: type) -> str:
-    """The class of a C extension may name no module."""
-    return str(getattr(kind, "__module__", "native")).partition(".")[0]
-
-
-def _package(value: Any) -> str:
-    return package_of(type(value)).lstrip("_")
-
-
-class Snapshot:
-    """The contents of every list, dict, array, object and generator that the env can reach."""
+class EnvSnapshot:
+    """The contents of every list, dict, array, open object and generator that an env can reach."""
 
     def __init__(self, env: Any) -> None:
-        self.own, self._room = OwnCode(env), MAX_BYTES
-        self.scopes = scopes_of(env, self.own)
-        self._shared = [(scope, scope.items()) for scope in self.scopes if scope.names]
-        roots = [*layers_of(env), *(value for _, items in self._shared for _, value in items)]
-        objects = list(self._reach(roots))
-        self.generators = [each for each in objects if isinstance(each, GENERATORS)]
-        self.resource = next(filter(None, map(_resource, objects)), None)
+        layers = layers_of(env)
+        code = UserCode()
+        self.ownership = code.ownership
+        self.ownership.adopt_env_class(type(layers[-1]))
+        self._users_layers = [layer for layer in layers if self.ownership.owns_class(type(layer))]
+        for layer in self._users_layers:
+            code.add(type(layer))
+        self._shared_roots = _shared_data(code)
+
+        self.generators: list[Any] = []
+        self.resource: str | None = None
         """The kind of file, socket or process that the env holds, if any."""
-        saved = ((each, self._contents(each)) for each in objects)
-        self._saved = [(each, contents) for each, contents in saved if contents is not None]
+        self._saved: list[_Saved] = []
+        self._bytes_left = _MAX_TOTAL_BYTES
+        shared_values = [root.value for root in self._shared_roots]
+        for value in self._reachable_from(layers + shared_values):
+            if isinstance(value, GENERATORS):
+                self.generators.append(value)
+            self.resource = self.resource or _resource_kind(value)
+            contents = self._copy_contents(value)
+            if contents is not None:
+                self._saved.append(_Saved(value, contents))
+
+    def roots(self) -> list[Root]:
+        """List the roots with the values that they have now, the innermost env's first."""
+        roots = []
+        for layer in reversed(self._users_layers):
+            for name, value in attributes_of(layer).items():
+                roots.append(Root(f"self.{name}", layer, name, value))
+        for root in self._shared_roots:
+            entries = entries_of(root.holder)
+            if root.name in entries:
+                roots.append(root._replace(value=entries[root.name]))
+        return roots
 
     def restore(self) -> None:
-        for scope, items in self._shared:
-            now = dict(scope.items())
-            for name, value in items:
-                if now.get(name) is not value:
-                    put(scope.holder, name, value)
+        """Put the env back as it was when the snapshot was taken."""
+        for root in self._shared_roots:
+            entries = entries_of(root.holder)
+            if entries.get(root.name) is not root.value:
+                entries[root.name] = root.value
         for target, contents in self._saved:
             if isinstance(target, GENERATORS):
-                set_generator_state(target, contents)
+                set_state(target, contents)
             elif isinstance(contents, np.ndarray):
-                array_of(target)[...] = contents
+                memory: Any = array_of(target)
+                memory[...] = contents
             elif isinstance(contents, dict):
                 self._restore_entries(target, contents)
-            elif not _unchanged(target, contents) and not self._is_native([*target, *contents]):
-                target.clear()
-                (target.update if isinstance(target, set) else target.extend)(contents)
+            else:
+                self._restore_items(target, contents)
 
     def forget_constants(self) -> None:
-        """Call it after some play. Large tables that have not changed would slow each restore."""
-        many = len(self._saved) > _MANY_OBJECTS
+        """Stop restoring the large tables that have not changed, since they slow each restore.
 
-        def is_constant(target: Any, contents: Any) -> bool:
-            if isinstance(contents, np.ndarray):
-                return contents.size > MAX_ITEMS and contents.tobytes() == bytes(array_of(target))
-            return many and isinstance(target, (dict, list)) and _unchanged(target, contents)
-
-        self._saved = [pair for pair in self._saved if not is_constant(*pair)]
-
-    def _restore_entries(self, target: Any, saved: dict[Any, Any]) -> None:
-        now = target if isinstance(target, dict) else attributes_of(target)
-        for key in [key for key in now if key not in saved and not self._is_native([now[key]])]:
-            if isinstance(target, dict):
-                del target[key]
+        Call it after some play.
+        """
+        has_many_objects = len(self._saved) > _MANY_OBJECTS
+        kept = []
+        for saved in self._saved:
+            if isinstance(saved.contents, np.ndarray):
+                is_constant = _is_large_unchanged_array(saved)
+            elif has_many_objects and isinstance(saved.target, (dict, list)):
+                is_constant = _holds_the_same_objects(saved.target, saved.contents)
             else:
-                object.__delattr__(target, key)
-        for key, value in saved.items():
-            current = now.get(key)
-            if key not in now or (current is not value and not self._is_native([current, value])):
-                put(target, key, value)
+                is_constant = False
+            if not is_constant:
+                kept.append(saved)
+        self._saved = kept
 
-    def _is_native(self, values: list[Any]) -> bool:
-        """Whether they hold another library's object. Such an attribute is left to `reset`."""
-        return any(
-            not isinstance(each, (dict, *SEQUENCES, *GENERATORS, enum.Enum))
-            and not self.is_record(each)
-            and _package(each) not in _VALUES
-            for each in self._reach(values)
-        )
-
-    def is_record(self, value: Any) -> bool:
-        """Whether it is an object whose attributes are followed."""
-        is_known = _package(value) in _FRAMEWORKS | _RECORDS or self.own.has_class(type(value))
-        if not is_known or isinstance(value, (enum.Enum, type)):
+    def is_open(self, value: Any) -> bool:
+        """Return whether this is an object whose attributes are saved and followed."""
+        if self.ownership.is_foreign(type(value)) and package_of(value) not in _OPEN_PACKAGES:
             return False
-        return "_backward_hooks" not in attributes_of(value)  # A network, such as an opponent.
+        if isinstance(value, (enum.Enum, type)):
+            return False
+        is_network = "_backward_hooks" in attributes_of(value)  # Such as an opponent's, in torch.
+        return not is_network
 
-    def _reach(self, roots: list[Any]) -> Iterator[Any]:
-        waiting = deque(roots)
+    def _reachable_from(self, starts: list[Any]) -> Iterator[Any]:
+        """Yield each object, other than an atom, that containers and open objects lead to."""
+        waiting = deque(starts)
         seen: set[int] = set()
-        while waiting and len(seen) < MAX_OBJECTS:
+        while waiting and len(seen) < _MAX_OBJECTS:
             value = waiting.popleft()
             if type(value) in ATOMS or id(value) in seen:
                 continue
             seen.add(id(value))
             yield value
-            if isinstance(value, (dict, *SEQUENCES)):
-                if len(value) <= MAX_ITEMS:
-                    waiting.extend(value.values() if isinstance(value, dict) else value)
-            elif self.is_record(value):
+            if isinstance(value, dict):
+                if len(value) <= _MAX_ITEMS:
+                    waiting.extend(value.values())
+            elif isinstance(value, SEQUENCES):
+                if len(value) <= _MAX_ITEMS:
+                    waiting.extend(value)
+            elif self.is_open(value):
                 waiting.extend(attributes_of(value).values())
 
-    def _contents(self, value: Any) -> Any:
+    def _copy_contents(self, value: Any) -> Any:
+        """Return a shallow copy of what a value holds. Return None if it is not to be restored."""
         if isinstance(value, GENERATORS):
-            return generator_state(value)
+            return state_of(value)
         array = array_of(value)
         if array is not None:
-            if not array.flags.writeable or array.nbytes > min(MAX_ARRAY_BYTES, self._room):
+            if not array.flags.writeable or array.nbytes > min(_MAX_ARRAY_BYTES, self._bytes_left):
                 return None
-            self._room -= array.nbytes
+            self._bytes_left -= array.nbytes
             return array.copy()
         if isinstance(value, (dict, list, deque, set)):
-            kind: Any = dict if isinstance(value, dict) else list
-            return kind(value) if len(value) <= MAX_ITEMS else None
-        is_record = self.is_record(value) and not isinstance(value, tuple)
-        return dict(attributes_of(value)) if is_record else None
+            if len(value) > _MAX_ITEMS:
+                return None
+            return dict(value) if isinstance(value, dict) else list(value)
+        if self.is_open(value) and not isinstance(value, tuple):
+            return dict(attributes_of(value))
+        return None
+
+    def _restore_entries(self, target: Any, saved: dict[Any, Any]) -> None:
+        """Put back a dict's entries or an object's attributes, except for foreign objects."""
+        entries = entries_of(target)
+        for key in list(entries):
+            if key not in saved and not self._holds_foreign_object([entries[key]]):
+                del entries[key]
+        for key, value in saved.items():
+            if key not in entries:
+                entries[key] = value
+                continue
+            current = entries[key]
+            if current is not value and not self._holds_foreign_object([current, value]):
+                entries[key] = value
+
+    def _restore_items(self, target: Any, saved: list[Any]) -> None:
+        """Put back the items of a list, a deque or a set, unless any is a foreign object."""
+        if _holds_the_same_objects(target, saved) or self._holds_foreign_object([*target, *saved]):
+            return
+        target.clear()
+        if isinstance(target, set):
+            target.update(saved)
+        else:
+            target.extend(saved)
+
+    def _holds_foreign_object(self, values: list[Any]) -> bool:
+        """Return whether the values lead to another library's object that is more than a value."""
+        for value in self._reachable_from(values):
+            if isinstance(value, (dict, *SEQUENCES, *GENERATORS, enum.Enum)):
+                continue
+            if not self.is_open(value) and package_of(value) not in _VALUE_PACKAGES:
+                return True
+        return False
 
 
-def _unchanged(target: Any, contents: Any) -> bool:
-    pairs = zip(target.values(), contents.values()) if isinstance(target, dict) else None
-    return len(target) == len(contents) and all(a is b for a, b in pairs or zip(target, contents))
+def _shared_data(code: UserCode) -> list[Root]:
+    """List the class attributes, and then the globals, in which an env's code keeps data."""
+    roots = []
+    for scope in (Scope.CLASS, Scope.GLOBAL):
+        for key, value in code.variables.items():
+            place = code.variables.place_of(key)
+            if place.scope is scope and _is_data(value):
+                roots.append(Root(as_written(key), place.holder, place.name, value))
+    return roots
 
 
-def array_of(value: Any) -> Any:
-    """An array itself, or a tensor's memory as an array."""
-    if _package(value) == "torch":
-        with suppress(Exception):  # It is on a GPU, or is no tensor.
-            return value.detach().numpy()
-    return value if isinstance(value, np.ndarray) else None
+def _is_data(value: Any) -> bool:
+    is_descriptor = hasattr(type(value), "__get__")
+    return not (callable(value) or inspect.ismodule(value) or is_descriptor)
 
 
-def _resource(value: Any) -> str | None:
-    """Shared memory counts too: a forked copy would write to the original's."""
+def _is_large_unchanged_array(saved: _Saved) -> bool:
+    memory: Any = array_of(saved.target)
+    return bool(saved.contents.size > _MAX_ITEMS and saved.contents.tobytes() == bytes(memory))
+
+
+def _holds_the_same_objects(container: Any, saved: Any) -> bool:
+    """Return whether a container holds the very objects that its saved copy does, in order."""
+    if len(container) != len(saved):
+        return False
+    if isinstance(container, dict):
+        container = container.values()
+        saved = saved.values()
+    return all(item is saved_item for item, saved_item in zip(container, saved))
+
+
+def _resource_kind(value: Any) -> str | None:
+    """Name the kind of file, socket or process that a value is, if it is one.
+
+    Shared memory counts too, since a forked copy of the env would write to the original's.
+    """
     while isinstance(value, np.ndarray) and value.base is not None:
         value = value.base
     if isinstance(value, io.IOBase):
-        harmless = isinstance(value, (io.StringIO, io.BytesIO)) or value in (sys.stdout, sys.stderr)
-        return None if harmless or value.closed else "an open file"
-    is_shared = _package(value) == "torch" and hasattr(value, "is_shared") and value.is_shared()
-    if is_shared or isinstance(value, memoryview) or type(value).__name__[:2] == "c_":
+        is_in_memory = isinstance(value, (io.StringIO, io.BytesIO))
+        if is_in_memory or value in (sys.stdout, sys.stderr) or value.closed:
+            return None
+        return "an open file"
+    package = package_of(value)
+    is_shared_tensor = package == "torch" and hasattr(value, "is_shared") and value.is_shared()
+    is_from_ctypes = type(value).__name__.startswith("c_")
+    if is_shared_tensor or is_from_ctypes or isinstance(value, memoryview):
         return "shared memory"
-    return f"a {_package(value)} object" if _package(value) in _RESOURCES else None
-
-
-def put(holder: Any, key: Any, value: Any) -> None:
-    if isinstance(holder, dict):
-        holder[key] = value
-    else:
-        (setattr if isinstance(holder, type) else object.__setattr__)(holder, key, value)
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.SystemRandom):
-        return None
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if hasattr(generator, "getstate") else generator.set_state)(state)
+    if package in _RESOURCE_PACKAGES:
+        return f"a {package} object"
+    return None

@@ -1,243 +1,277 @@
-"""Places a measured finding in the env's source, by tracing one call of `reset` or `step`."""
+"""Finds the lines of the env's source to blame for something that an experiment has measured.
+
+Most of it goes by a trace of one call of `reset` or `step`. A *site* is a file and a line. Names
+are written `x` for a variable, and `.x` for an attribute of any object.
+"""
 
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
-import linecache
 import sys
-from contextlib import suppress
-from typing import Any, Iterator
+from typing import Any, NamedTuple
 
+from ..portable.env_conventions import layers_of
+from .call_trace import Call, syntax_tree, trace
+from .episode import PlayedEpisode
 from .results import Site
-from .snapshot import attributes_of, layers_of
-from .subject import Episode, Subject
-from .variables import frozen
+from .subject import Subject
 
-OBSERVATION, REWARD, ENDING = 0, 1, 2
-"""Places in what `step` returns."""
+# Positions in the tuple that `step` returns.
+OBSERVATION = 0
+REWARD = 1
+ENDING = 2
+
 _WRAPPER_METHODS = {OBSERVATION: "observation", REWARD: "reward"}
-_MAX_LINES = 20_000
+"""In Gymnasium's wrappers, these methods make those parts."""
+_CASTING_METHODS = ("copy", "astype", "flatten")
+_CASTING_FUNCTIONS = ("float", "bool", "int", "array", "asarray", "float32")
 _MAX_PAIRS = 6
 
 
-class Call:
-    """One call of a function of the env's own: the lines that ran, and the calls that each made."""
+class _Target(NamedTuple):
+    """Something that a statement assigns to."""
 
-    def __init__(self, code: Any = None) -> None:
-        self.code = code
-        self.values: dict[str, Any] = {}
-        """Of its local variables and its object's attributes, as it returned."""
-        self.lines: list[tuple[int, list[Call]]] = []
-
-    def statements(self) -> list[tuple[ast.stmt, list[Call]]]:
-        """In the order in which they ran."""
-        found: list[tuple[ast.stmt, list[Call]]] = []
-        for line, calls in self.lines:
-            for statement in _statements(self.code.co_filename).get(line, ()):
-                if not found or found[-1][0] is not statement:
-                    found.append((statement, []))
-                found[-1][1].extend(calls)
-        return found
-
-    @property
-    def header(self) -> Site:
-        return self.code.co_filename, self.code.co_firstlineno
-
-    def site(self, statement: ast.stmt) -> Site:
-        return self.code.co_filename, statement.lineno
-
-
-def trace(subject: Subject, episode: Episode, time: int) -> list[Call]:
-    """Replays an episode to `time`, where 0 is its reset. Returns the outermost calls."""
-    stack, lines = [Call()], 0
-    stack[0].lines.append((0, []))
-
-    def watch(frame: Any, event: str) -> None:
-        nonlocal lines
-        if event == "call":
-            call = Call(frame.f_code)
-            if stack[-1].lines:
-                stack[-1].lines[-1][1].append(call)
-            stack.append(call)
-        elif event == "return":
-            values, attributes = stack.pop().values, attributes_of(frame.f_locals.get("self"))
-            named = {
-                **frame.f_locals,
-                **{f".{name}": v for name, v in attributes.items()},
-                "self": 0,
-            }
-            for name, value in named.items() if lines < _MAX_LINES / 20 else ():
-                with suppress(TypeError, ValueError):
-                    values[name] = frozen(value)
-        elif event == "line" and (len(stack) == 2 or (lines := lines + 1) < _MAX_LINES):
-            stack[-1].lines.append((frame.f_lineno, []))
-
-    actions = iter(episode.actions)
-    subject.play(episode.seed, lambda *_: next(actions), steps=time, watch=(time, watch))
-    return stack[0].lines[0][1]
+    node: ast.expr
+    position: int | None
+    """Its place in the tuple that is unpacked, as `y` has 1 in `x, y = point`."""
 
 
 def origin(
-    subject: Subject, episode: Episode, time: int, part: int, descend: bool = True
+    subject: Subject, episode: PlayedEpisode, time: int, part: int, descend: bool = True
 ) -> list[Site]:
-    """The line that made the observation, the reward or the ending of one step. Unless it is to
-    `descend`, that is a line of `step` or `reset` itself."""
-    names = "step" if time else "reset", _WRAPPER_METHODS.get(part)
-    calls = [call for call in trace(subject, episode, time) if call.code.co_name in names]
-    sites = _origin(calls[-1], part) if calls else []
-    own = {calls[-1].site(statement) for statement, _ in calls[-1].statements()} if calls else set()
-    return [site for site in sites if descend or site in own]
+    """Find the lines that made the `OBSERVATION`, the `REWARD` or the `ENDING` at one time.
+
+    Time 0 is `reset`. The line that computed the value comes first, and then those that passed it
+    on. Without `descend`, only lines of `step` or `reset` itself count, and not of their helpers.
+    """
+    method_names = ("step" if time else "reset", _WRAPPER_METHODS.get(part))
+    calls = [call for call in trace(subject, episode, time) if call.name in method_names]
+    if not calls:
+        return []
+    call = calls[-1]
+    sites = _origin_of_result(call, part)
+    if descend:
+        return sites
+    sites_in_call = {call.site(statement.node) for statement in call.statements()}
+    return [site for site in sites if site in sites_in_call]
 
 
-def _origin(call: Call, part: int | None) -> list[Site]:
-    """Goes back from a function's `return`, for as long as a value is only passed on."""
-    statements = call.statements()
+def _origin_of_result(call: Call, position: int | None) -> list[Site]:
+    """Go back from a call's `return`, for as long as the value is only passed on.
+
+    With a `position`, the value is a tuple, and only that item of it is followed.
+    """
     sites: list[Site] = []
-    wanted: str | None = None
-    for statement, calls in reversed(statements):
-        value = getattr(statement, "value", None)
-        if not sites and not isinstance(statement, ast.Return):
-            continue
-        if sites:
-            places = {ast.dump(_loaded(target)): at for target, at in _targets(statement)}
-            if wanted not in places:
+    holder: ast.expr | None = None  # The variable whose assignment is sought. None: the `return`.
+    for statement, inner_calls in reversed(call.statements()):
+        if holder is None:
+            if not isinstance(statement, ast.Return):
                 continue
-            part = part if places[wanted] is None else places[wanted]
+        else:
+            target = _find_target(statement, holder)
+            if target is None:
+                continue
+            if target.position is not None:
+                position = target.position
         sites.insert(0, call.site(statement))
-        if isinstance(value, ast.Tuple) and part is not None and part < len(value.elts):
-            value, part = value.elts[part], None
-        value = _without_casts(value)
         if isinstance(statement, ast.AugAssign):
             break
+
+        value = getattr(statement, "value", None)
+        if isinstance(value, ast.Tuple) and position is not None and position < len(value.elts):
+            value = value.elts[position]
+            position = None
+        value = _without_casts(value)
         if isinstance(value, ast.Call):
-            name = _name(value.func).lstrip(".")
-            inner = [each for each in calls if each.code.co_name == name]
-            return (_origin(inner[-1], part) if inner else []) + sites
+            callees = [inner for inner in inner_calls if inner.name == _bare_name(value.func)]
+            if callees:
+                sites = _origin_of_result(callees[-1], position) + sites
         if not isinstance(value, (ast.Name, ast.Attribute)):
             break
-        wanted = ast.dump(_loaded(value))
+        holder = value
     return sites or [call.header]
 
 
-def _targets(statement: ast.AST) -> Iterator[tuple[Any, int | None]]:
-    """What it assigns to, each with its place in a tuple."""
-    if isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign)):
-        for target in getattr(statement, "targets", None) or [vars(statement)["target"]]:
-            yield target, None
-            yield from ((each, at) for at, each in enumerate(getattr(target, "elts", ())))
+def _targets(statement: ast.AST) -> list[_Target]:
+    """List what a statement assigns to. A tuple counts both whole and item by item."""
+    if isinstance(statement, ast.Assign):
+        nodes = statement.targets
+    elif isinstance(statement, (ast.AugAssign, ast.AnnAssign)):
+        nodes = [statement.target]
+    else:
+        return []
+    targets = []
+    for node in nodes:
+        targets.append(_Target(node, None))
+        for position, item in enumerate(getattr(node, "elts", ())):
+            targets.append(_Target(item, position))
+    return targets
 
 
-def _loaded(node: Any) -> Any:
-    return type(node)(**{**dict(ast.iter_fields(node)), "ctx": ast.Load()})
+def _find_target(statement: ast.stmt, variable: ast.expr) -> _Target | None:
+    """Return the target with which a statement assigns to a variable or attribute, if it does."""
+    for target in reversed(_targets(statement)):
+        if _spelling(target.node) == _spelling(variable):
+            return target
+    return None
+
+
+def _spelling(node: ast.expr) -> str:
+    """Return text that is equal for equal expressions, whether they are read or assigned to."""
+    return ast.dump(node).replace("ctx=Store()", "ctx=Load()")
 
 
 def _without_casts(value: Any) -> Any:
-    """`float(x)`, `np.array(x)`, `x.copy()` and `x.astype(...)` only pass `x` on."""
+    """Strip the calls that only pass a value on: `np.array(x).copy()` gives `x`."""
     while isinstance(value, ast.Call):
-        name = _name(value.func).lstrip(".")
-        if name in ("copy", "astype", "flatten") and not (name == "copy" and value.args):
+        name = _bare_name(value.func)
+        is_copy_function = name == "copy" and bool(value.args)  # As in `copy.copy(x)`.
+        if name in _CASTING_METHODS and not is_copy_function:
             value = getattr(value.func, "value", None)
-        elif name in ("float", "bool", "int", "array", "asarray", "float32") and value.args:
+        elif name in _CASTING_FUNCTIONS and value.args:
             value = value.args[0]
         else:
             break
     return value
 
 
-def where_the_action_goes(subject: Subject, pairs: list[tuple[Episode, Episode]]) -> list[Site]:
-    """The statements of the first step that read a value which differs with the action, the last
-    one first. If there are none, then the first that changes the env."""
-    traces = [[trace(subject, each, 1) for each in pair] for pair in pairs[:_MAX_PAIRS]]
-    differing = {name for one, other in traces for name in _differing(one, other)}
-    for call in [each for each in traces[0][0] if each.code.co_name in ("step", "action")][:1]:
-        action = call.code.co_varnames[call.code.co_argcount - 1]
-        return [*_readers(call, differing | {action})[::-1], *_unread(call)]
+def where_the_action_goes(
+    subject: Subject, pairs: list[tuple[PlayedEpisode, PlayedEpisode]]
+) -> list[Site]:
+    """Find the statements of the first step that read the action, or a value that differs with it.
+
+    Each pair is one episode, played with different actions. The last such statement comes first.
+    After them come the first statement that changes the env, and the head of the function.
+    """
+    traces = []
+    for episode, other_episode in pairs[:_MAX_PAIRS]:
+        traces.append((trace(subject, episode, 1), trace(subject, other_episode, 1)))
+    names: set[str] = set()
+    for calls, other_calls in traces:
+        names |= _names_that_differ(calls, other_calls)
+
+    first_calls, _ = traces[0]
+    for call in first_calls:
+        if call.name in ("step", "action"):  # The latter is the method of an `ActionWrapper`.
+            names.update(call.parameters[-1:])
+            readers = _statements_reading(call, names)
+            return readers[::-1] + _first_change_and_header(call)
     return []
 
 
-def _unread(call: Call) -> list[Site]:
-    """For a function that never reads the action: its first change of the env, and its head."""
-    writers = [
-        call.site(statement)
-        for statement, _ in call.statements()
-        if any(isinstance(target, ast.Attribute) for target, _ in _targets(statement))
-    ]
-    return [*writers[:1], call.header]
+def _names_that_differ(calls: list[Call], other_calls: list[Call]) -> set[str]:
+    """Return the variables that ended with other values in two traces of the same code."""
+    names = set()
+    for call, other_call in zip(calls, other_calls):
+        for name, value in call.values.items():
+            if other_call.values.get(name) != value:
+                names.add(name)
+        names |= _names_that_differ(call.inner_calls(), other_call.inner_calls())
+    return names
 
 
-def _differing(one: list[Call], other: list[Call]) -> Iterator[str]:
-    for a, b in zip(one, other):
-        yield from (name for name, value in a.values.items() if b.values.get(name) != value)
-        yield from _differing(*([c for _, calls in each.lines for c in calls] for each in (a, b)))
+def _statements_reading(call: Call, names: set[str]) -> list[Site]:
+    """List the statements, other than a `return`, that mention any of the names, in order.
 
-
-def _readers(call: Call, names: set[str]) -> list[Site]:
+    The search goes on into the helpers that those statements call.
+    """
     sites = []
-    for statement, calls in call.statements():
+    for statement, inner_calls in call.statements():
+        # Of an `if`, a `while` or a `for`, the body's statements are listed by themselves.
         head = getattr(statement, "test", None) or getattr(statement, "iter", statement)
-        if names & set(map(_name, ast.walk(head))) and not isinstance(statement, ast.Return):
-            sites.append(call.site(statement))
-            for inner in calls:
-                is_given = names & set(inner.code.co_varnames[: inner.code.co_argcount])
-                sites += _readers(inner, names) or _unread(inner)[:1] * bool(is_given)
-            stored = {_name(target) for target, _ in _targets(statement)}
-            if not names & set(map(_name, ast.walk(getattr(statement, "value", None) or head))):
-                names = names - stored  # The action is written over.
+        if isinstance(statement, ast.Return) or names.isdisjoint(_names_in(head)):
+            continue
+        sites.append(call.site(statement))
+        for inner in inner_calls:
+            inner_sites = _statements_reading(inner, names)
+            is_given_but_unread = not inner_sites and not names.isdisjoint(inner.parameters)
+            if is_given_but_unread:
+                inner_sites = _first_change_and_header(inner)[:1]
+            sites += inner_sites
+        right_side = getattr(statement, "value", None) or head
+        if names.isdisjoint(_names_in(right_side)):  # The action is written over.
+            names = names - {_name(target.node) for target in _targets(statement)}
     return sites
 
 
-def _name(node: Any) -> str:
-    """`x` for a variable, `.x` for an attribute, and else nothing."""
-    return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+def _first_change_and_header(call: Call) -> list[Site]:
+    """Return the first statement of a call that sets an attribute, if any, and then its head."""
+    for statement, _ in call.statements():
+        for target in _targets(statement):
+            if isinstance(target.node, ast.Attribute):
+                return [call.site(statement), call.header]
+    return [call.header]
 
 
 def mentions(call: Call, name: str) -> list[Site]:
-    """The simple statements of a call, but for its `return`, that name an attribute or a key."""
-    return [
-        call.site(statement)
-        for statement, _ in call.statements()
-        if not hasattr(statement, "body") and not isinstance(statement, ast.Return)
-        if any(name in map(vars(node).get, ("attr", "id", "value")) for node in ast.walk(statement))
-    ]
+    """List a call's simple statements, but for a `return`, that name an attribute or a key."""
+    sites = []
+    for statement, _ in call.statements():
+        if hasattr(statement, "body") or isinstance(statement, ast.Return):
+            continue
+        if any(_spells(node, name) for node in ast.walk(statement)):
+            sites.append(call.site(statement))
+    return sites
+
+
+def _spells(node: ast.AST, name: str) -> bool:
+    """Return whether a node is a variable, an attribute or a string of this name."""
+    if isinstance(node, ast.Constant):
+        return node.value == name
+    return isinstance(node, (ast.Name, ast.Attribute)) and _bare_name(node) == name
 
 
 def declaration(subject: Subject, attribute: str) -> list[Site]:
-    """Where the env's own classes set an attribute, such as `action_space`."""
-    for kind in (kind for layer in layers_of(subject.env) for kind in type(layer).__mro__):
-        members = (getattr(each, "fget", each) for each in vars(kind).values())
-        functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
-        module = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        file = functions[0].__code__.co_filename if functions else module
-        if not file or not subject.snapshot.own.has_class(kind):
-            continue
-        for node in ast.walk(_parsed(file)):
-            if isinstance(node, ast.ClassDef) and node.name == kind.__name__:
-                for each in ast.walk(node):
-                    if isinstance(each, ast.FunctionDef) and each.name == attribute:  # A property.
-                        return [(file, each.body[-1].lineno)]
-                    if any(_name(target).lstrip(".") == attribute for target, _ in _targets(each)):
-                        return [(file, vars(each)["lineno"])]
+    """Find the line where the env's own classes set an attribute, such as `action_space`."""
+    for layer in layers_of(subject.env):
+        for cls in type(layer).__mro__:
+            if not subject.snapshot.ownership.owns_class(cls):
+                continue
+            if site := _declaration_in(cls, attribute):
+                return [site]
     return []
 
 
-@functools.lru_cache(maxsize=None)
-def _parsed(file: str) -> ast.Module:
-    try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return ast.parse("")
+def _declaration_in(cls: type, attribute: str) -> Site | None:
+    """Find where a class assigns an attribute, or the last statement of a property of that name."""
+    file = _file_of(cls)
+    if not file:
+        return None
+    for definition in ast.walk(syntax_tree(file)):
+        if not isinstance(definition, ast.ClassDef) or definition.name != cls.__name__:
+            continue
+        for node in ast.walk(definition):
+            if isinstance(node, ast.FunctionDef) and node.name == attribute:
+                return file, node.body[-1].lineno
+            assigned = [_bare_name(target.node) for target in _targets(node)]
+            if isinstance(node, ast.stmt) and attribute in assigned:
+                return file, node.lineno
+    return None
 
 
-@functools.lru_cache(maxsize=None)
-def _statements(file: str) -> dict[int, list[ast.stmt]]:
-    """By line. A compound statement has only the lines of its head."""
-    by_line: dict[int, list[ast.stmt]] = {}
-    nodes = [node for node in ast.walk(_parsed(file)) if isinstance(node, ast.stmt)]
-    for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset)):
-        body = getattr(node, "body", None)
-        last = max(body[0].lineno - 1, node.lineno) if body else node.end_lineno or node.lineno
-        for line in range(node.lineno, last + 1):
-            by_line.setdefault(line, []).append(node)
-    return by_line
+def _file_of(cls: type) -> str | None:
+    """Return the file of a class's first method, which may be a notebook cell, or its module's."""
+    for member in vars(cls).values():
+        function = getattr(member, "fget", member)
+        if inspect.isfunction(function):
+            return str(inspect.unwrap(function).__code__.co_filename)
+    return getattr(sys.modules.get(cls.__module__), "__file__", None)
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {_name(inner) for inner in ast.walk(node)}
+
+
+def _name(node: ast.AST) -> str:
+    """Return `x` for a variable, `.x` for an attribute, and nothing for any other node."""
+    if isinstance(node, ast.Attribute):
+        return f".{node.attr}"
+    if isinstance(node, ast.Name):
+        return node.id
+    return ""
+
+
+def _bare_name(node: ast.AST) -> str:
+    """Return `x` for both the variable `x` and the attribute `.x`."""
+    return _name(node).lstrip(".")

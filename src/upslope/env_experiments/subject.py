@@ -10,45 +10,44 @@ import sys
 import time
 import traceback
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Protocol, Sequence
+from types import FrameType
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from .snapshot import OwnCode, Snapshot
-from .spaces import Array, RandomActions, flattened
-from .variables import Value, Variable
+from ..portable.env_conventions import layers_of
+from ..portable.generators import replace_entropy_source, reseed, seed_global_generators
+from ..portable.ownership import Ownership
+from ..portable.spaces import Array, flattened
+from .driver import Driver, Outcome
+from .episode import PlayedEpisode
+from .snapshot import EnvSnapshot
+from .variables import Variable
 
 LONGEST_EPISODE = 2_000
 """Where an episode is cut, unless an experiment says otherwise."""
-_SUCCESS_KEYS = "is_success", "success"
+_SUCCESS_KEYS = ("is_success", "success")
+_ALARM_RENEWAL_SECONDS = 0.1
+"""The alarm for a hang is set again only this often, since that costs more than a quick step."""
 
 Policy = Callable[[Any, Array], Any]
 """From the env's own observation, and the mask of legal actions or None, to an action."""
-Watcher = Callable[[Any, str], None]
-"""Gets the frame and the event at each line of the env's own code, as a trace function does."""
 
 
-class Driver(Protocol):
-    """How to call an env, whichever interface it has."""
+class Watch(NamedTuple):
+    """Asks for one call of the env to be traced."""
 
-    env: Any
-    observation_space: Any
-    actions: RandomActions
-    renew: Callable[[], None] | None
-    """Replaces `env` with a new instance, if it can."""
-
-    def reset(self, seed: int | None) -> tuple[Any, Array]:
-        """The observation, and the mask of legal actions or None."""
-
-    def step(self, action: Any) -> tuple[Any, Array, float, bool, bool, Any]:
-        """The observation, the mask, the reward, `terminated`, `truncated` and the info."""
+    time: int
+    """Which call: 0 is `reset`, and 1 the first step."""
+    on_event: Callable[[FrameType, str], None]
+    """Gets the frame and the event, as with `sys.settrace`, but only in the env's own code."""
 
 
 class OutOfTimeError(Exception):
-    def __init__(self, episode: Episode) -> None:
+    """The time for an experiment is up. `episode` is the one in progress, as far as it got."""
+
+    def __init__(self, episode: PlayedEpisode) -> None:
         self.episode = episode
-        """As far as it got."""
 
 
 class HangError(BaseException):
@@ -56,9 +55,12 @@ class HangError(BaseException):
 
 
 def raise_after(seconds: float) -> None:
-    """Interrupt the main thread then, unless this is called again first. Zero calls it off."""
+    """Raise `HangError` in the main thread after this time, unless this is called again first.
 
-    def interrupt(*_: Any) -> None:
+    Zero calls it off. It does nothing on Windows, which has no such timer.
+    """
+
+    def interrupt(_signal: int, _frame: FrameType | None) -> None:
         raise HangError(f"still running here after {seconds:.3g} seconds")
 
     if hasattr(signal, "setitimer"):
@@ -66,73 +68,32 @@ def raise_after(seconds: float) -> None:
         signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
-@dataclass(eq=False)
-class Episode:
-    seed: int
-    observations: list[Array] = field(default_factory=list)
-    """Flat. The first is from `reset`, so there is one more than there are steps."""
-    first_mask: Array = None
-    actions: list[Any] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    values: list[dict[Variable, Value | None]] = field(default_factory=list)
-    """Of the variables that were recorded, beside each observation."""
-    terminated: bool = False
-    truncated: bool = False
-    success: bool | None = None
-    """None unless the env's info says."""
-    error: str | None = None
-    """The traceback, if the env raised."""
-
-    def __len__(self) -> int:
-        return len(self.rewards)
-
-    def __bool__(self) -> bool:
-        return True
-
-    @property
-    def ended(self) -> bool:
-        return self.terminated or self.truncated
-
-    @property
-    def total(self) -> float:
-        return sum(self.rewards)
-
-    def value(self, variable: Variable, time: int) -> Value | None:
-        return variable.part_of(self.values[time].get(variable.whole))
-
-    def pays_like(self, other: Episode) -> bool:
-        """Whether the rewards and the endings agree, as far as both episodes were played."""
-        steps = min(len(self), len(other))
-        ends = [(e.terminated, e.truncated) if len(e) == steps else (0, 0) for e in (self, other)]
-        return self.rewards[:steps] == other.rewards[:steps] and ends[0] == ends[1]
-
-    def matches(self, other: Episode) -> bool:
-        """The same, and the observations too."""
-        return self.pays_like(other) and all(map(same, self.observations, other.observations))
-
-
-def same(one: Array, other: Array) -> bool:
-    return bool(np.asarray(one).tobytes() == np.asarray(other).tobytes())
-
-
 class Subject:
+    """An env on which episodes can be repeated exactly.
+
+    It takes over the process's random generators and its alarm. `patience` is the number of seconds
+    after which a call of the env counts as hanging.
+    """
+
     def __init__(self, driver: Driver, patience: float) -> None:
-        self.driver, self.actions = driver, driver.actions
-        self.patience, self._alarm_set = patience, 0.0
-        """The seconds after which a call of the env counts as hanging."""
-        self.hangs = False
+        self.driver = driver
+        self.actions = driver.actions
+        self.patience = patience
         self.deadline = math.inf
-        """By `time.monotonic`. Past it, `play` raises OutOfTimeError."""
+        """By `time.monotonic`. Past it, `play` raises `OutOfTimeError`."""
         self.steps = 0
+        """How many steps have been played in all."""
+        self.hangs = False
         self.crash: str | None = None
         """The first traceback from an episode that no experiment had tampered with."""
+        self._alarm_set_at = 0.0
         self._entropy = random.Random(0)
-        # NumPy seeds a generator from the system if it is given no seed, which no replay could
-        # repeat. This process is ours, so it can be given another source.
-        vars(np.random.bit_generator)["randbits"] = self._entropy.getrandbits
-        self._own = OwnCode(self.env)
+        replace_entropy_source(self._entropy.getrandbits)
+        self._ownership = Ownership()
+        self._ownership.adopt_env_class(type(layers_of(self.env)[-1]))
+
         self.play(0, steps=0, rewind=False)  # Some envs build their state in the first reset.
-        self.snapshot = Snapshot(self.env)
+        self.snapshot = EnvSnapshot(self.env)
         self.can_restore = self.snapshot.resource is None
         """Putting back half of an env's state, with the rest behind a socket, could confuse it."""
         self.renews = False
@@ -143,18 +104,24 @@ class Subject:
         return self.driver.env
 
     def random_policy(self, seed: int, repeat: float = 0) -> Policy:
-        """It keeps its last action with the probability `repeat`, and so travels further."""
+        """Return a policy that draws random legal actions.
+
+        With the probability `repeat` it keeps its last action instead, and so travels further.
+        """
         rng = np.random.default_rng([seed, 1])
-        last: list[Any] = []
+        last_action = None
 
-        def act(_: Any, mask: Array) -> Any:
-            if not repeat:
-                return self.actions.draw(rng, mask)
-            if not last or mask is not None or rng.random() > repeat:
-                last[:] = [self.actions.draw(rng, mask)]
-            return copy.deepcopy(last[0])
+        def draw(_observation: Any, mask: Array | None) -> Any:
+            return self.actions.draw(rng, mask)
 
-        return act
+        def draw_or_repeat(_observation: Any, mask: Array | None) -> Any:
+            nonlocal last_action
+            # Where there is a mask, the last action may have become illegal.
+            if last_action is None or mask is not None or rng.random() > repeat:
+                last_action = self.actions.draw(rng, mask)
+            return copy.deepcopy(last_action)
+
+        return draw_or_repeat if repeat else draw
 
     def rewind(self, seed: int) -> None:
         """Make the env as it was when it was new, with every generator seeded by `seed`."""
@@ -163,19 +130,17 @@ class Subject:
         if self.renews and self.driver.renew:
             self._seed_generators(0)  # So that each instance is built alike.
             self.driver.renew()
-            self.snapshot = Snapshot(self.env)
+            self.snapshot = EnvSnapshot(self.env)
         self._seed_generators(seed)
 
     def _seed_generators(self, seed: int) -> None:
+        """Seed the global generators, the env's own, and any that it creates without a seed."""
         self._entropy.seed(seed)
-        for generator in [random, np.random, *self.snapshot.generators]:
-            own_seed = self._entropy.getrandbits(32)
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
-            else:
-                generator.seed(own_seed)
-        if "torch" in sys.modules:
-            sys.modules["torch"].default_generator.manual_seed(seed)
+        python_seed = self._entropy.getrandbits(32)
+        numpy_seed = self._entropy.getrandbits(32)
+        seed_global_generators(python_seed, numpy_seed, torch_seed=seed)
+        for generator in self.snapshot.generators:
+            reseed(generator, self._entropy.getrandbits(32))
 
     def play(
         self,
@@ -187,43 +152,34 @@ class Subject:
         rewind: bool = True,
         seeded: bool = True,
         before: Callable[[], None] | None = None,
-        watch: tuple[int, Watcher] | None = None,
-    ) -> Episode:
-        """One episode, by default with random actions. Equal arguments give equal episodes.
+        watch: Watch | None = None,
+    ) -> PlayedEpisode:
+        """Play one episode, by default with random actions. Equal arguments give equal episodes.
+
+        If the env raises, the episode ends there with an `error`. Raises `OutOfTimeError` once the
+        deadline has passed, or the env is known to hang.
 
         Args:
-            rewind: If False, it follows the last episode, as in training.
+            steps: The most to play. With 0, the env is only reset.
+            record: The variables to read after `reset` and after each step.
+            rewind: If False, the episode follows the last one, as in training.
             seeded: Whether `reset` gets the seed. In training, only the first one does.
             before: Called just before `reset`.
-            watch: A time, where 0 is `reset` and 1 the first step, and what to trace it with.
+            watch: A call to trace. With this or `before`, an error does not count as a `crash`.
         """
-        episode, policy = Episode(seed), policy or self.random_policy(seed)
-        watched, watcher = watch or (-1, None)
+        episode = PlayedEpisode(seed)
+        policy = policy or self.random_policy(seed)
         if rewind and time.monotonic() < self.deadline:
             self.rewind(seed)
-        self._alarm_set = 0
+        self._alarm_set_at = 0
         try:
             self._check_time(episode)
             if before:
                 before()
-            with self._tracing(watcher) if watched == 0 else nullcontext():
-                observation, mask = self.driver.reset(seed if seeded else None)
-            episode.first_mask = mask
-            self._note(episode, observation, record)
-            while len(episode) < steps and not episode.ended:
-                self._check_time(episode)
-                action = policy(observation, mask)
-                episode.actions.append(action.copy() if type(action) is np.ndarray else action)
-                with self._tracing(watcher) if watched == len(episode) + 1 else nullcontext():
-                    observation, mask, reward, *ends, info = self.driver.step(action)
-                self.steps += 1
-                episode.rewards.append(reward)
-                episode.terminated, episode.truncated = ends
-                for key in _SUCCESS_KEYS if info else ():
-                    if key in info and np.size(info[key]) == 1:
-                        episode.success = bool(info[key])
-                        break
-                self._note(episode, observation, record)
+            with self._tracing_if_due(watch, 0):
+                observation, episode.first_mask = self.driver.reset(seed if seeded else None)
+            self._note_state(episode, observation, record)
+            self._play_steps(episode, observation, policy, steps, record, watch)
         except OutOfTimeError:
             raise
         except (Exception, SystemExit, HangError) as error:
@@ -235,48 +191,102 @@ class Subject:
             raise_after(0)
         return episode
 
+    def _play_steps(
+        self,
+        episode: PlayedEpisode,
+        observation: Any,
+        policy: Policy,
+        steps: int,
+        record: Sequence[Variable],
+        watch: Watch | None,
+    ) -> None:
+        """Go on from the observation of `reset`, until the episode ends or has `steps` steps."""
+        mask = episode.first_mask
+        while len(episode) < steps and not episode.ended:
+            self._check_time(episode)
+            action = policy(observation, mask)
+            # The env may change an array in place.
+            episode.actions.append(action.copy() if type(action) is np.ndarray else action)
+            with self._tracing_if_due(watch, len(episode) + 1):
+                outcome = self.driver.step(action)
+            self.steps += 1
+            _note_outcome(episode, outcome)
+            observation = outcome.observation
+            mask = outcome.mask
+            self._note_state(episode, observation, record)
+
     def describe(self, error: BaseException) -> str:
-        """A traceback that starts in the env's own code."""
+        """Return an error's traceback, from where it enters the env's own code."""
         entry = error.__traceback__
-        while entry and not self._is_own(entry.tb_frame):
+        while entry and not self._ownership.owns_frame(entry.tb_frame):
             entry = entry.tb_next
-        frames = [each for each in traceback.extract_tb(entry) if each.filename != __file__]
-        lines = ["Traceback (most recent call last):\n", *traceback.format_list(frames)]
+        frames = [frame for frame in traceback.extract_tb(entry) if frame.filename != __file__]
         name = "The env hangs" if isinstance(error, HangError) else type(error).__name__
-        return f"{''.join(lines)}{name}: {error}" if frames else str(error) or name
+        if not frames:
+            return str(error) or name
+        listing = "".join(traceback.format_list(frames))
+        return f"Traceback (most recent call last):\n{listing}{name}: {error}"
 
     def is_inside(self, error: BaseException) -> bool:
-        """Whether it came through the env's own code."""
-        return any(self._is_own(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+        """Return whether an error came through the env's own code."""
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if self._ownership.owns_frame(frame):
+                return True
+        return False
 
-    def _note(self, episode: Episode, observation: Any, record: Sequence[Variable]) -> None:
+    def _note_state(
+        self, episode: PlayedEpisode, observation: Any, record: Sequence[Variable]
+    ) -> None:
+        """Add an observation to the episode, and the values that these variables have now."""
         episode.observations.append(flattened(self.driver.observation_space, observation))
-        if record:
-            last = episode.values[-1] if episode.values else {}
-            episode.values.append({each: each.read(last.get(each)) for each in record})
+        if not record:
+            return
+        previous = episode.values[-1] if episode.values else {}
+        values = {variable: variable.read(previous.get(variable)) for variable in record}
+        episode.values.append(values)
 
-    def _check_time(self, episode: Episode) -> None:
+    def _check_time(self, episode: PlayedEpisode) -> None:
+        """Raise `OutOfTimeError` if play must stop. If not, give the env its `patience` anew."""
         now = time.monotonic()
         if now > self.deadline or self.hangs:
             raise OutOfTimeError(episode)
-        if now - self._alarm_set > 0.1:
+        if now - self._alarm_set_at > _ALARM_RENEWAL_SECONDS:
             raise_after(self.patience)
-            self._alarm_set = now
+            self._alarm_set_at = now
 
-    def _is_own(self, frame: Any) -> bool:
-        return self._own.has_code(frame.f_code.co_filename, frame.f_globals.get("__name__"))
+    def _tracing_if_due(self, watch: Watch | None, time: int) -> ContextManager[None]:
+        if watch and watch.time == time:
+            return self._tracing(watch)
+        return nullcontext()
 
     @contextmanager
-    def _tracing(self, watcher: Any) -> Iterator[None]:
-        def on_event(frame: Any, event: str, _: Any) -> Any:
-            if event == "call" and (frame.f_code.co_name[0] == "<" or not self._is_own(frame)):
-                return None
-            watcher(frame, event)
-            return on_event
+    def _tracing(self, watch: Watch) -> Iterator[None]:
+        """Trace the env's own functions within this block, but not lambdas and comprehensions."""
 
-        previous = sys.gettrace()
-        sys.settrace(on_event)
+        def trace(frame: FrameType, event: str, _argument: Any) -> Any:
+            if event == "call":
+                is_nameless = frame.f_code.co_name.startswith("<")
+                if is_nameless or not self._ownership.owns_frame(frame):
+                    return None
+            watch.on_event(frame, event)
+            return trace
+
+        previous_trace = sys.gettrace()
+        sys.settrace(trace)
         try:
             yield
         finally:
-            sys.settrace(previous)
+            sys.settrace(previous_trace)
+
+
+def _note_outcome(episode: PlayedEpisode, outcome: Outcome) -> None:
+    """Add a step's reward and ending to the episode, and its success if the info tells of one."""
+    episode.rewards.append(outcome.reward)
+    episode.terminated = outcome.terminated
+    episode.truncated = outcome.truncated
+    if not outcome.info:
+        return
+    for key in _SUCCESS_KEYS:
+        if key in outcome.info and np.size(outcome.info[key]) == 1:
+            episode.success = bool(outcome.info[key])
+            return

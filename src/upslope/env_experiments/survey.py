@@ -1,168 +1,240 @@
-"""The random play that all the rules share, and what it shows of the env's variables."""
+"""The random play that all the rules share, and what it shows of the env's variables.
+
+A *variable* is an attribute of the env that holds data. To *rewind* the env is to make it as it was
+when it was new, so an episode that starts from a rewound env does not depend on earlier ones.
+"""
 
 from __future__ import annotations
 
 import itertools
 import time
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Callable, NamedTuple
 
+from .episode import PlayedEpisode
 from .results import Skip
-from .subject import Episode, OutOfTimeError, Subject
+from .subject import OutOfTimeError, Subject
 from .variables import Variable, find_variables
 
 SHORT_EPISODE = 200
 """Where an experiment cuts the episodes that it plays many times."""
 UNREPEATABLE = "equal seeds and actions do not repeat an episode"
-_MAX_BYTES = 40 * 2**20
-"""Of the observations of one kind of episode."""
-_OPENING_STEPS = 8
-_KEEP_ACTION = 0.9
-_CONTROLS = 3
-_TRIAL_STEPS = 300
+
+_MAX_OBSERVATION_BYTES = 40 * 2**20
+"""For each kind of episode."""
+_OPENING_LENGTH = 8
+_REWIND_TRIAL_LENGTH = 100
+_CHANCE_TO_HOLD_ACTION = 0.9
+_NUM_CONTROLS = 3
+
+
+class _Budget(NamedTuple):
+    """How much to play of one kind of episode. The first limit to be reached ends it."""
+
+    share_of_time_left: float
+    episodes: int
+    steps: int
+
+
+# In the order in which they are spent.
+_REWIND_TRIALS = _Budget(0.15, episodes=50, steps=300)
+_TABLE_TRIALS = _Budget(0.1, episodes=5, steps=300)
+_CONSECUTIVE = _Budget(0.25, episodes=1_000, steps=4_000)
+_RECORDED = _Budget(0.4, episodes=100, steps=3_000)
+_OPENINGS = _Budget(0.2, episodes=100, steps=800)
+_UNRECORDED = _Budget(0.5, episodes=300, steps=7_000)
+_ROAMING = _Budget(1, episodes=100, steps=3_000)
 
 
 class Training(NamedTuple):
-    """What a short training adds."""
+    """What a short training adds to the survey."""
 
     steps: int
     reward_varied: bool
     episodes_ended: int
-    episodes: list[Episode]
+    episodes: list[PlayedEpisode]
     """Played by the trained policy."""
 
 
 class Survey:
+    """Several kinds of random play on one env. Making it plays them, for at most `seconds`."""
+
     def __init__(self, subject: Subject, seconds: float) -> None:
         self.subject = subject
         self.training: Training | None = None
         self._end = time.monotonic() + seconds
         self._seeds = itertools.count()
-        play = subject.play
 
         self._choose_how_to_rewind()
-        self.variables = record = self._find_variables() if subject.can_restore else []
-        first = next(self._seeds) + 1
+        self.variables: list[Variable] = []
+        if subject.can_restore:
+            self.variables = self._find_variables()
+        play_and_record = partial(subject.play, record=self.variables)
 
-        def next_episode(seed: int) -> Episode:
-            return play(seed, record=record, rewind=seed == first, seeded=seed == first)
-
-        self.consecutive = self._collect(0.25, 1_000, 4_000, next_episode)
-        """One after another, as in training. Every other episode starts from a new env."""
+        self.consecutive = self._play_consecutive()
+        """Episodes that followed one another, as in training. All others start after a rewind."""
         subject.snapshot.forget_constants()
-        self.recorded = self._collect(0.4, 100, 3_000, lambda seed: play(seed, record=record))
-        self.openings = self._collect(
-            0.2, 100 * bool(record), 800, lambda s: play(s, record=record, steps=_OPENING_STEPS)
-        )
-        """Many short starts, which show what varies between episodes."""
-        self.random = self.recorded + self._collect(0.5, 300, 7_000, play)
-        self.roaming = self._collect(
-            1, 100, 3_000, lambda seed: play(seed, subject.random_policy(seed, _KEEP_ACTION))
-        )
-        """Random actions that are held for a while."""
+        self.recorded = self._collect(_RECORDED, play_and_record)
+        """Random episodes, with the values of the variables."""
+        self.openings: list[PlayedEpisode] = []
+        """Many short starts with those values, which show what varies between episodes."""
+        if self.variables:
+            play_opening = partial(play_and_record, steps=_OPENING_LENGTH)
+            self.openings = self._collect(_OPENINGS, play_opening)
+        self.random = self.recorded + self._collect(_UNRECORDED, subject.play)
+        """All the random episodes, with or without values."""
+        self.roaming = self._collect(_ROAMING, self._play_roaming)
+        """Episodes of random actions that are held for a while."""
 
     @property
-    def starts(self) -> list[Episode]:
-        """All that started from a new env, and have the variables' values."""
-        return [each for each in self.openings + self.recorded if each.values]
+    def starts(self) -> list[PlayedEpisode]:
+        """The episodes that started after a rewind, and have the variables' values."""
+        return [episode for episode in self.openings + self.recorded if episode.values]
 
     @property
-    def episodes(self) -> list[Episode]:
-        """All that started from a new env, and were not cut short on purpose."""
-        trained = self.training.episodes if self.training else []
-        return [each for each in self.random + self.roaming + trained if each.rewards]
+    def episodes(self) -> list[PlayedEpisode]:
+        """The episodes that started after a rewind, and were not cut short on purpose."""
+        episodes = self.random + self.roaming
+        if self.training:
+            episodes += self.training.episodes
+        return [episode for episode in episodes if episode.rewards]
 
     @cached_property
     def unrepeatable(self) -> Skip | None:
-        """The control for every experiment: with nothing changed, nothing may differ."""
-        for episode in self.recorded[:_CONTROLS]:
-            if not self.subject.play(episode.seed, steps=SHORT_EPISODE).matches(episode):
+        """A `Skip` if a replay with nothing changed differs. That is every experiment's control."""
+        for episode in self.recorded[:_NUM_CONTROLS]:
+            replay = self.subject.play(episode.seed, steps=SHORT_EPISODE)
+            if not replay.matches(episode):
                 return Skip(UNREPEATABLE)
         return None
 
     @property
     def unreadable(self) -> Skip | None:
-        """For the experiments that set an attribute."""
-        if self.subject.snapshot.resource:
-            return Skip(f"the env holds {self.subject.snapshot.resource}, so it is not copied")
+        """A `Skip` if the experiments that read and set a variable cannot be made on this env."""
+        if resource := self.subject.snapshot.resource:
+            return Skip(f"the env holds {resource}, so it is not copied")
         if self.subject.renews:
             return Skip("part of the env's state is in another library, and cannot be copied")
-        return self.unrepeatable or (None if self.variables else Skip("no attribute can be read"))
+        if self.unrepeatable:
+            return self.unrepeatable
+        if not self.variables:
+            return Skip("no attribute can be read")
+        return None
 
     @cached_property
     def stepped(self) -> list[Variable]:
         """The variables that `step` changes."""
-        return [
-            each for each in self.variables if self.changes(each, self.recorded + self.consecutive)
-        ]
+        episodes = self.recorded + self.consecutive
+        return [variable for variable in self.variables if self.changes(variable, episodes)]
 
     @staticmethod
-    def changes(variable: Variable, episodes: list[Episode], last_step: bool = True) -> bool:
-        return any(
-            key_of(episode, variable, time) != key_of(episode, variable, 0)
-            for episode in episodes
-            for time in range(1, len(episode.values) - (not last_step))
-            if episode.values[time][variable.whole] is not episode.values[time - 1][variable.whole]
-        )
+    def changes(variable: Variable, episodes: list[PlayedEpisode], last_step: bool = True) -> bool:
+        """Return whether a variable leaves its starting value in any of these episodes.
+
+        Without `last_step`, what the last step of an episode does is not counted.
+        """
+        whole = variable.whole
+        for episode in episodes:
+            values = episode.values if last_step else episode.values[:-1]
+            for step in range(1, len(values)):
+                # An unchanged value is recorded as the same object, which is quick to test.
+                if values[step][whole] is values[step - 1][whole]:
+                    continue
+                if episode.key(variable, step) != episode.key(variable, 0):
+                    return True
+        return False
 
     def is_clock(self, variable: Variable) -> bool:
-        """Whether it has the same value at the same step of every episode, as a counter does."""
-        by_time: dict[int, Any] = {}
-        return all(
-            by_time.setdefault(time, key := key_of(episode, variable, time)) == key
-            for episode in self.starts
-            for time in range(len(episode.values) - episode.ended)
-        )
+        """Return whether a variable, like a counter, is equal at the same step of every episode."""
+        key_by_step: dict[int, Any] = {}
+        for episode in self.starts:
+            for step in range(episode.num_live_values):
+                key = episode.key(variable, step)
+                if key_by_step.setdefault(step, key) != key:
+                    return False
+        return True
 
     def _choose_how_to_rewind(self) -> None:
-        """A physics engine, or another library's object, may keep state that no snapshot holds."""
+        """If restoring the snapshot does not repeat an episode, try a new instance for each.
+
+        A physics engine, or another library's object, may keep state that no snapshot holds.
+        """
         subject = self.subject
+        if self._episodes_repeat() or not (subject.driver.renew and subject.can_restore):
+            return
+        subject.can_restore = False
+        subject.renews = True
+        try:
+            subject.renews = self._episodes_repeat()
+        except Exception:  # The env allows one instance only.
+            subject.renews = False
 
-        def repeats() -> bool:
-            trials = self._collect(
-                0.15, 50, _TRIAL_STEPS, lambda _: subject.play(0, steps=_TRIAL_STEPS // 3)
-            )
-            return all(each.matches(trials[0]) for each in trials)
+    def _episodes_repeat(self) -> bool:
+        """Play one seed several times, and return whether the episodes were all the same."""
 
-        if not repeats() and subject.driver.renew and subject.can_restore:
-            subject.can_restore, subject.renews = False, True
-            try:
-                subject.renews = repeats()
-            except Exception:  # It allows one instance only.
-                subject.renews = False
+        def play_seed_zero(_seed: int) -> PlayedEpisode:
+            return self.subject.play(0, steps=_REWIND_TRIAL_LENGTH)
+
+        trials = self._collect(_REWIND_TRIALS, play_seed_zero)
+        return all(trial.matches(trials[0]) for trial in trials)
 
     def _find_variables(self) -> list[Variable]:
-        """Call it after some steps, which may set attributes. Large tables are slow to read at
-        every step, so those that do not change over a few episodes are left out."""
-        found = find_variables(self.subject.env, self.subject.snapshot)
-        tables = {each: each.read() for each in found if each.is_large()}
+        """Find the variables to record. Call it after some steps, which may set attributes.
 
-        def play(seed: int) -> Episode:
+        Large tables are slow to read at every step, so those that do not change over a few episodes
+        are left out.
+        """
+        variables = find_variables(self.subject.env, self.subject.snapshot)
+        unchanged_tables = {}
+        for variable in variables:
+            if variable.is_large():
+                unchanged_tables[variable] = variable.read()
+
+        def play_and_compare(seed: int) -> PlayedEpisode:
             episode = self.subject.play(seed, steps=SHORT_EPISODE)
-            for table in [each for each, first in tables.items() if each.read(first) is not first]:
-                del tables[table]
+            for table, first_value in list(unchanged_tables.items()):
+                if table.read(first_value) is not first_value:
+                    del unchanged_tables[table]
             return episode
 
-        self._collect(0.1, 5 * bool(tables), _TRIAL_STEPS, play)
-        return [each for each in found if each not in tables]
+        if unchanged_tables:
+            self._collect(_TABLE_TRIALS, play_and_compare)
+        return [variable for variable in variables if variable not in unchanged_tables]
+
+    def _play_consecutive(self) -> list[PlayedEpisode]:
+        """Play episodes one after another. As in training, only the first is rewound and seeded."""
+        first_seed = next(self._seeds) + 1
+
+        def play_next(seed: int) -> PlayedEpisode:
+            is_first = seed == first_seed
+            return self.subject.play(seed, record=self.variables, rewind=is_first, seeded=is_first)
+
+        return self._collect(_CONSECUTIVE, play_next)
+
+    def _play_roaming(self, seed: int) -> PlayedEpisode:
+        return self.subject.play(seed, self.subject.random_policy(seed, _CHANCE_TO_HOLD_ACTION))
 
     def _collect(
-        self, share: float, count: int, steps: int, play: Callable[[int], Episode]
-    ) -> list[Episode]:
-        """Up to `count` episodes, until `steps` or a `share` of the time that is left is spent."""
-        episodes: list[Episode] = []
-        now, size = time.monotonic(), 0
-        self.subject.deadline = now + share * (self._end - now)
+        self, budget: _Budget, play: Callable[[int], PlayedEpisode]
+    ) -> list[PlayedEpisode]:
+        """Call `play` with new seeds until the budget is spent, and return the episodes.
+
+        An episode that the clock cuts short is kept only if there is no other.
+        """
+        now = time.monotonic()
+        self.subject.deadline = now + budget.share_of_time_left * (self._end - now)
+        episodes: list[PlayedEpisode] = []
+        steps = 0
+        num_bytes = 0
         try:
-            while len(episodes) < count and steps > 0 and size < _MAX_BYTES:
-                episodes.append(play(next(self._seeds)))
-                steps -= len(episodes[-1])
-                size += sum(each.nbytes for each in episodes[-1].observations)
+            while len(episodes) < budget.episodes and steps < budget.steps:
+                episode = play(next(self._seeds))
+                episodes.append(episode)
+                steps += len(episode)
+                num_bytes += sum(observation.nbytes for observation in episode.observations)
+                if num_bytes >= _MAX_OBSERVATION_BYTES:
+                    break
         except OutOfTimeError as stop:
-            episodes += [stop.episode] if stop.episode.rewards and not episodes else []
+            if stop.episode.rewards and not episodes:
+                episodes.append(stop.episode)
         return episodes
-
-
-def key_of(episode: Episode, variable: Variable, time: int) -> Any:
-    value = episode.value(variable, time)
-    return value and value.key

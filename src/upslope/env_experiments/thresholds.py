@@ -15,7 +15,7 @@ DENSE = 0.5
 SHORTENED = 1 / 3
 """Episodes that shrink to this share of their first length have degenerated."""
 LENGTHENED = 5
-"""So have those that run this many times longer than any first episode, and do not end."""
+"""Episodes that run this many times longer than any first one, and do not end, have degenerated."""
 
 HIDDEN = 0.8
 """The share of trials in which the observation must ignore an attribute. In the rest, a reset that
@@ -23,8 +23,8 @@ redraws until two things differ may have drawn other numbers."""
 PREDICTED = 0.75
 """If the observation predicts this share of an attribute's variance, it holds the attribute."""
 PREDICTED_IF_RECOMPUTED = 0.2
-"""The same for an attribute that each step recomputes, which is usually a cache, such as the last
-distance to the goal. Pure noise reaches 0.1."""
+"""A smaller share is enough for an attribute that each step recomputes. That is usually a cache,
+such as the last distance to the goal. Pure noise reaches 0.1."""
 MATERIAL_REWARD = 0.01
 """A change in a reward, relative to the rewards' spread, that an agent could notice."""
 NOISE_LENGTH = 8
@@ -33,22 +33,24 @@ NOISE_LENGTH = 8
 OUTSIDE = 0.05
 """How far an observation must leave its bounds, relative to their width. Physics overshoots."""
 OFTEN_OUTSIDE = 0.01
-"""The share of the observations that must do so."""
+"""The share of the observations that must leave their bounds."""
 ROUNDING_LOSS = 0.25
 """The error of a cast, relative to the spread of the values, at which it hides the state."""
 
 WIDE_BOUND = 10
 """Narrower bounds are taken as meant, even if the env only compares the action with a threshold."""
 VERY_WIDE_BOUND = 100
-"""The same where the only sign is a poor reward, which a hard task gives too."""
-RUINOUS = 10, 0.5
-"""What it must cost to use a tenth, and a hundredth, of the bounds, in units of the usual reward
-at the best scale."""
+"""Bounds must be this wide where the only sign is a poor reward, which a hard task gives too."""
+RUINOUS_AT_A_TENTH = 10
+"""What it must cost to use a tenth of the bounds, in units of the usual reward at the best
+scale."""
+RUINOUS_AT_A_HUNDREDTH = 0.5
+"""What it must cost, in the same units, to use a hundredth of them."""
 
 WORSENED = 1.2
 """An ending looks like a failure if its step costs this many times the episode's usual step."""
 IMPROVED = 0.5
-"""It looks like a success if its step costs less than this share of the usual one."""
+"""An ending looks like a success if its step costs less than this share of the usual one."""
 HORIZON = 100
 """The steps that an agent looks ahead, at the usual discount of 0.99."""
 DETOUR = 3

@@ -4,51 +4,81 @@ from __future__ import annotations
 
 import copy
 import enum
-from contextlib import suppress
 from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-from .snapshot import ATOMS, SEQUENCES, Snapshot, array_of, attributes_of, layers_of, put
+from ..portable.attributes import attributes_of, entries_of
+from ..portable.env_conventions import layers_of
+from ..portable.spaces import array_of
+from .snapshot import ATOMS, SEQUENCES, EnvSnapshot
 
-MAX_VARIABLES = 200
-MAX_ELEMENTS = 8
+_MAX_VARIABLES = 200
+_MAX_ELEMENTS = 8
 """A sequence of up to this many numbers may hold unrelated things, so each is also a variable."""
-_MAX_DEPTH = 4
 _MAX_KEYS = 32
+"""A dict of up to this many names is a group of variables. A larger one is a single variable."""
+_MAX_DEPTH = 4
+_GYMNASIUM_BOOKKEEPING = ("_np_random_seed", "spec", "metadata")
+
+# A value beyond these sizes is not compared at all.
 _MAX_NUMBERS = 20_000
 _MAX_PARTS = 300
-_LARGE = 30
+
+# Rough costs of reading a value, in microseconds. A value that costs more than the limit is large.
+_COST_OF_CONTAINER = 1
+_COST_OF_ATOM = 0.02
+_BYTES_PER_MICROSECOND = 5000
+_COST_LIMIT = 30
 
 
 class Value(NamedTuple):
+    """What a variable held at one moment."""
+
     key: Any
     """Hashable, and equal for equal values."""
     copy: Any
+    """A deep copy, to which the variable can be set again."""
 
 
 class Variable:
-    """Such as `self.robot.position`, or with an `index`, `self.robot.position[1]`."""
+    """One piece of an env's data, such as `self.robot.position`.
 
-    def __init__(self, name: str, root: Any, path: tuple[str, ...], index: int | None = None):
-        self.name, self.root, self.path, self.index = name, root, path, index
+    It is found by following the attributes or keys in `path` from `root`, which is the env, a class
+    or a module's globals. With an `index`, it is one *element* of a short sequence of numbers, such
+    as `self.robot.position[1]`.
+    """
+
+    def __init__(
+        self, name: str, root: Any, path: tuple[str, ...], index: int | None = None
+    ) -> None:
+        self.name = name
+        self.root = root
+        self.path = path
+        self.index = index
         self.elements: list[Variable] = []
         self.whole = self
+        """For an element, the variable of its whole sequence."""
 
     def get(self) -> Any:
+        """Return what the env holds now, which is not a copy."""
         value = _follow(self.root, self.path)
-        return value if self.index is None else np.ravel(value)[self.index].item()
+        if self.index is None:
+            return value
+        return np.ravel(value)[self.index].item()
 
     def set(self, value: Any) -> None:
+        """Give the env a copy of a value. For an element, the whole sequence is replaced."""
         if self.index is not None:
-            whole = _follow(self.root, self.path)
-            items = whole.copy() if isinstance(whole, np.ndarray) else list(whole)
-            (items.flat if isinstance(items, np.ndarray) else items)[self.index] = value
-            value = getattr(whole, "_make", tuple)(items) if isinstance(whole, tuple) else items
-        put(_follow(self.root, self.path[:-1]), self.path[-1], copy.deepcopy(value))
+            value = _with_element(_follow(self.root, self.path), self.index, value)
+        holder = _follow(self.root, self.path[:-1])
+        entries_of(holder)[self.path[-1]] = copy.deepcopy(value)
 
     def read(self, previous: Value | None = None) -> Value | None:
-        """None while the env has no such attribute, or it holds something other than data."""
+        """Return the present value. If it equals `previous`, return that very object.
+
+        Returns None while the env has no such attribute, or it holds something other than data.
+        """
         try:
             value = self.get()
             key = frozen(value)
@@ -56,93 +86,146 @@ class Variable:
             return None
         if previous is not None and previous.key == key:
             return previous
-        return Value(key, value if type(value) in ATOMS else copy.deepcopy(value))
+        if type(value) in ATOMS:
+            return Value(key, value)
+        return Value(key, copy.deepcopy(value))
 
     def is_large(self) -> bool:
-        def cost(key: Any) -> float:
-            """In units of about a microsecond."""
-            if isinstance(key, (tuple, frozenset)):
-                return 1 + sum(map(cost, key))
-            return len(key) / 5000 if isinstance(key, bytes) else 0.02
-
-        return cost(frozen(self.get())) > _LARGE
+        """Return whether reading it at every step would slow an experiment down."""
+        return _cost_of_reading(frozen(self.get())) > _COST_LIMIT
 
     def part_of(self, whole: Value | None) -> Value | None:
-        """Its value, given that of the whole attribute."""
+        """Return this variable's value, given a value of its `whole`."""
         if self.index is None or whole is None:
             return whole
-        with suppress(LookupError, ValueError, AttributeError):
+        try:
             number = np.ravel(whole.copy)[self.index].item()
             return Value(frozen(number), number)
-        return None
+        except (LookupError, ValueError, AttributeError):
+            return None
 
 
 def _follow(holder: Any, path: tuple[str, ...]) -> Any:
     for name in path:
-        holder = holder[name] if isinstance(holder, dict) else attributes_of(holder)[name]
+        holder = entries_of(holder)[name]
     return holder
 
 
+def _with_element(sequence: Any, index: int, element: Any) -> Any:
+    """Return a copy of an array, a list or a tuple, with the number at one flat index replaced."""
+    if isinstance(sequence, np.ndarray):
+        array = sequence.copy()
+        array.flat[index] = element
+        return array
+    items = list(sequence)
+    items[index] = element
+    if not isinstance(sequence, tuple):
+        return items
+    make_tuple = getattr(sequence, "_make", tuple)  # A named tuple stays one.
+    return make_tuple(items)
+
+
+def _cost_of_reading(key: Any) -> float:
+    """Estimate how many microseconds it took `frozen` to make this key."""
+    if isinstance(key, (tuple, frozenset)):
+        return _COST_OF_CONTAINER + sum(_cost_of_reading(part) for part in key)
+    if isinstance(key, bytes):
+        return len(key) / _BYTES_PER_MICROSECOND
+    return _COST_OF_ATOM
+
+
 def frozen(value: Any, depth: int = 0) -> Any:
-    """Raises TypeError for what is not data, or is too large to compare at every step."""
+    """Return a hashable form of a value, which is equal for equal values.
+
+    Raises `TypeError` for what is not data, or is too large to compare at every step.
+    """
     if type(value) in ATOMS or isinstance(value, (np.generic, enum.Enum)):
-        return value if value == value else "nan"
+        return value if value == value else "nan"  # A NaN would not equal itself.
     array = array_of(value)
-    if array is not None and array.size <= _MAX_NUMBERS and array.dtype != object:
+    if array is not None:
+        if array.size > _MAX_NUMBERS or array.dtype == object:
+            raise TypeError("not data")
         return array.shape, array.tobytes()
     if isinstance(value, SEQUENCES):
-        kind = frozenset if isinstance(value, (set, frozenset)) else tuple
-        if len(value) <= _MAX_NUMBERS and set(map(type, value)) <= ATOMS:
-            return kind(value)
-        if len(value) <= _MAX_PARTS and depth < _MAX_DEPTH:
-            return kind(frozen(part, depth + 1) for part in value)
-    elif array is None and not callable(value) and depth < _MAX_DEPTH:
-        entries = value if isinstance(value, dict) else attributes_of(value)
-        if len(entries) <= _MAX_PARTS and (entries or isinstance(value, dict)):
-            return frozenset((key, frozen(part, depth + 1)) for key, part in entries.items())
-    raise TypeError("not data")
+        return _frozen_sequence(value, depth)
+    if callable(value) or depth >= _MAX_DEPTH:
+        raise TypeError("not data")
+
+    entries = entries_of(value)
+    is_opaque = not entries and not isinstance(value, dict)
+    if is_opaque or len(entries) > _MAX_PARTS:
+        raise TypeError("not data")
+    return frozenset((key, frozen(part, depth + 1)) for key, part in entries.items())
 
 
-def find_variables(env: Any, snapshot: Snapshot) -> list[Variable]:
-    """Those that the env has now. Its helper objects and small dicts are looked into."""
-    seen = set(map(id, layers_of(env)))
+def _frozen_sequence(sequence: Any, depth: int) -> Any:
+    """Return a set as a frozenset, and any other sequence as a tuple, with its items frozen."""
+    if len(sequence) <= _MAX_NUMBERS and ATOMS.issuperset(map(type, sequence)):
+        items = sequence
+    elif len(sequence) <= _MAX_PARTS and depth < _MAX_DEPTH:
+        items = [frozen(item, depth + 1) for item in sequence]
+    else:
+        raise TypeError("not data")
+    if isinstance(sequence, (set, frozenset)):
+        return frozenset(items)
+    return tuple(items)
 
-    def within(name: str, root: Any, path: tuple[str, ...], value: Any) -> Iterator[Variable]:
-        is_helper = snapshot.own.has_class(type(value)) and snapshot.is_record(value)
-        is_table = isinstance(value, dict) and set(map(type, value)) == {str}
-        if (is_helper and not isinstance(value, SEQUENCES)) or (
-            is_table and len(value) <= _MAX_KEYS
-        ):
-            if id(value) not in seen and len(path) < _MAX_DEPTH:
-                seen.add(id(value))
-                for key, part in (value if is_table else attributes_of(value)).items():
-                    inner = f"{name}[{key!r}]" if is_table else f"{name}.{key}"
-                    yield from within(inner, root, (*path, key), part)
+
+def find_variables(env: Any, snapshot: EnvSnapshot) -> list[Variable]:
+    """List the variables that an env has now, also in its helper objects and its small dicts."""
+    opened_ids = {id(layer) for layer in layers_of(env)}
+
+    def variables_in(name: str, root: Any, path: tuple[str, ...], value: Any) -> Iterator[Variable]:
+        """Yield the variable at this path, or those inside it if it is a group of variables."""
+        is_small_dict = _is_dict_of_names(value) and len(value) <= _MAX_KEYS
+        if not is_small_dict and not _is_helper_object(value, snapshot):
+            variable = Variable(name, root, path)
+            if not _is_librarys_object(value) and variable.read() is not None:
+                _add_elements(variable, value)
+                yield variable
             return
-        variable = Variable(name, root, path)
-        is_foreign = not isinstance(value, (dict, enum.Enum, *SEQUENCES)) and attributes_of(value)
-        if is_foreign or variable.read() is None:
+        if id(value) in opened_ids or len(path) >= _MAX_DEPTH:
             return
-        for index, label in enumerate(_element_labels(value)):
-            variable.elements.append(Variable(f"{name}[{label}]", root, path, index))
-            variable.elements[-1].whole = variable
-        yield variable
+        opened_ids.add(id(value))
+        if _is_dict_of_names(value):
+            for key, part in value.items():
+                yield from variables_in(f"{name}[{key!r}]", root, (*path, key), part)
+        else:
+            for key, part in attributes_of(value).items():
+                yield from variables_in(f"{name}.{key}", root, (*path, key), part)
 
-    found = [
-        variable
-        for scope in snapshot.scopes
-        for name, value in scope.items()
-        if name not in ("_np_random_seed", "spec", "metadata")  # Gymnasium's own bookkeeping.
-        for variable in within(scope.prefix + name, scope.holder, (name,), value)
-    ]
-    return found[:MAX_VARIABLES]
+    variables: list[Variable] = []
+    for root in snapshot.roots():
+        if root.name not in _GYMNASIUM_BOOKKEEPING:
+            variables += variables_in(root.label, root.holder, (root.name,), root.value)
+    return variables[:_MAX_VARIABLES]
 
 
-def _element_labels(value: Any) -> list[str]:
-    is_flat = isinstance(value, (list, tuple)) and all(map(np.isscalar, value))
-    if not (is_flat or isinstance(value, np.ndarray)):
-        return []
+def _is_dict_of_names(value: Any) -> bool:
+    return isinstance(value, dict) and set(map(type, value)) == {str}
+
+
+def _is_helper_object(value: Any, snapshot: EnvSnapshot) -> bool:
+    """Return whether this is an instance of one of the user's classes, such as a `Robot`."""
+    is_users = snapshot.ownership.owns_class(type(value))
+    return is_users and snapshot.is_open(value) and not isinstance(value, SEQUENCES)
+
+
+def _is_librarys_object(value: Any) -> bool:
+    """Return whether a value that is no helper object has attributes, as a space does."""
+    return not isinstance(value, (dict, enum.Enum, *SEQUENCES)) and bool(attributes_of(value))
+
+
+def _add_elements(variable: Variable, value: Any) -> None:
+    """If a variable holds a short sequence of numbers, give it an element for each."""
+    is_flat_sequence = isinstance(value, (list, tuple)) and all(map(np.isscalar, value))
+    if not is_flat_sequence and not isinstance(value, np.ndarray):
+        return
     array = np.asarray(value)
-    if array.dtype.kind not in "biuf" or not 2 <= array.size <= MAX_ELEMENTS:
-        return []
-    return [", ".join(map(str, index)) for index in np.ndindex(array.shape)]
+    if array.dtype.kind not in "biuf" or not 2 <= array.size <= _MAX_ELEMENTS:
+        return
+    for index, position in enumerate(np.ndindex(array.shape)):
+        subscript = ", ".join(str(coordinate) for coordinate in position)
+        element = Variable(f"{variable.name}[{subscript}]", variable.root, variable.path, index)
+        element.whole = variable
+        variable.elements.append(element)

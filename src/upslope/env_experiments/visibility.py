@@ -1,6 +1,6 @@
-"""Whether an attribute shows in the observation, and whether one that does not matters.
+"""Finds the variables of an env that decide its rewards or endings, and are not in its observation.
 
-An attribute is *pinned* by setting it again after every line of `reset`. The episode then starts as
+A variable is *pinned* by setting it again after every line of `reset`. The episode then starts as
 if `reset` had chosen that value, and all that `reset` computes from it follows.
 """
 
@@ -8,216 +8,247 @@ from __future__ import annotations
 
 import functools
 from contextlib import suppress
-from typing import Any, Iterator, NamedTuple
+from types import FrameType
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
 from . import thresholds
-from .spaces import Array
-from .subject import Episode, Subject, same
-from .survey import SHORT_EPISODE, Survey, key_of
+from .episode import PlayedEpisode, same
+from .prediction import predicted_share
+from .subject import Subject, Watch
+from .survey import SHORT_EPISODE, Survey
 from .variables import Value, Variable
 
 TRIALS = 10
-_MAX_LINES = 20_000
-_MAX_SAMPLES = 700
-_MAX_FEATURES = 48
-"""With more, the nearest neighbour uses them all, and does not search for the few that matter."""
+_MAX_TRIALS_SHOWN = round((1 - thresholds.HIDDEN) * TRIALS)
+"""Once the observation has shown a variable in more trials than this, it cannot be hidden."""
+_MAX_STEPS_WITHOUT_EFFECT = TRIALS * SHORT_EPISODE / 3
+_EPISODES_TO_TAKE_VALUES_FROM = 4 * TRIALS
+_MAX_LINES_OF_RESET = 20_000
 
 
 class Hidden(NamedTuple):
+    """A variable that matters, and that the observation does not show."""
+
     variable: Variable
     unchanged: int
     """The trials in which another value left the first observation as it was."""
     trials: int
     predicted: float
-    episode: Episode
+    """The share of its variance that the observation predicts."""
+    episode: PlayedEpisode
     time: int
     """The first step of that episode whose outcome another value changed."""
     changes_reward: bool
+    """If False, it changed the ending."""
+
+
+class _Effect(NamedTuple):
+    """An episode, its replay with a variable pinned, and the step at which their outcomes part."""
+
+    episode: PlayedEpisode
+    pinned: PlayedEpisode
+    time: int
 
 
 def play_pinned(
-    subject: Subject, seed: int, variable: Variable, value: Value, **options: Any
-) -> Episode:
-    lines = 0
+    subject: Subject,
+    seed: int,
+    variable: Variable,
+    value: Value,
+    *,
+    steps: int,
+    record: Sequence[Variable] = (),
+) -> PlayedEpisode:
+    """Play an episode whose `reset` is made to give a variable this value."""
+    lines_run = 0
 
-    def pin(*_: Any) -> None:
-        nonlocal lines
-        lines += 1
-        if lines > _MAX_LINES:
+    def pin(_frame: FrameType, _event: str) -> None:
+        nonlocal lines_run
+        lines_run += 1
+        if lines_run > _MAX_LINES_OF_RESET:
             raise RuntimeError("`reset` redraws the attribute until it has another value.")
-        now = variable.read(value)
-        if now is not None and now is not value:
+        current = variable.read(value)
+        if current is not None and current is not value:
             with suppress(Exception):  # Its container is not yet built.
                 variable.set(value.copy)
 
-    return subject.play(seed, watch=(0, pin), **options)
+    return subject.play(seed, steps=steps, record=record, watch=Watch(0, pin))
 
 
 def with_elements(variables: list[Variable]) -> list[Variable]:
-    return [each for whole in variables for each in (whole, *whole.elements)]
-
-
-def shows(one: Episode, other: Episode) -> bool:
-    """Whether two episodes start with different observations or masks."""
-    masks = [() if e.first_mask is None else e.first_mask for e in (one, other)]
-    return not (same(one.observations[0], other.observations[0]) and same(*masks))
+    """List the variables, each followed by its elements if it is a short sequence of numbers."""
+    expanded = []
+    for variable in variables:
+        expanded.append(variable)
+        expanded += variable.elements
+    return expanded
 
 
 @functools.lru_cache(maxsize=1)
 def hidden_variables(survey: Survey) -> list[Hidden]:
-    """Those that vary between episodes, change an outcome, and are not in the observation."""
-    found: list[Hidden] = []
+    """Find the variables that vary between episodes, change an outcome, and are not observed."""
+    hidden: dict[Variable, Hidden] = {}
     for variable in with_elements(survey.variables):
-        if variable.whole in (each.variable for each in found) or survey.is_clock(variable):
+        if variable.whole in hidden or survey.is_clock(variable):
             continue
-        unchanged, trials = _pinned_starts(survey, variable)
-        if trials < thresholds.MIN_TRIALS or unchanged < thresholds.HIDDEN * trials:
-            continue
-        effect = None if _is_noise(survey, variable) else _effect(survey, variable)
-        if effect is None:
-            continue
-        episode, pinned, time = effect
-        limit = thresholds.PREDICTED
-        if len(pinned.values) > 2 and key_of(pinned, variable, 1) == key_of(episode, variable, 1):
-            if variable.index is not None or not _varies_at_reset(survey, variable):
-                continue  # Such as the last action, or a queue of what is to come.
-            limit = thresholds.PREDICTED_IF_RECOMPUTED
-        predicted = _predicted_share(survey, variable)
-        if predicted < limit:
-            pays = episode.rewards[time - 1] != pinned.rewards[time - 1]
-            found.append(Hidden(variable, unchanged, trials, predicted, episode, time, pays))
-    return found
+        evidence = _evidence_that_hidden(survey, variable)
+        if evidence is not None:
+            hidden[variable] = evidence
+    return list(hidden.values())
 
 
-def _other_values(
-    survey: Survey, variable: Variable, episodes: list[Episode]
-) -> Iterator[tuple[Episode, Value]]:
-    """Each episode, with a value that the variable took in another, while that was going on."""
-    values: dict[Any, Value] = {}
-    for episode in survey.recorded[: 4 * TRIALS] + survey.openings[: 4 * TRIALS]:
-        last = len(episode.values) - 1 - episode.ended
-        for time in {0, last // 2, last} if last >= 0 else ():
-            if (value := episode.value(variable, time)) is not None:
-                values.setdefault(value.key, value)
-    rng = np.random.default_rng(0)
-    for episode in episodes:
-        start = key_of(episode, variable, 0) if episode.values else None
-        others = [value for key, value in values.items() if key != start]
-        if start is not None and others:
-            yield episode, others[rng.integers(len(others))]
+def _evidence_that_hidden(survey: Survey, variable: Variable) -> Hidden | None:
+    """Test that a variable is unseen at the start, that it matters, and that no fit finds it."""
+    starts_unchanged = _compare_pinned_starts(survey, variable)
+    trials = len(starts_unchanged)
+    unchanged = sum(starts_unchanged)
+    if trials < thresholds.MIN_TRIALS or unchanged < thresholds.HIDDEN * trials:
+        return None
+    if _is_noise_drawn_ahead(survey, variable):
+        return None
+    effect = _find_effect(survey, variable)
+    if effect is None:
+        return None
+
+    episode, pinned, time = effect
+    limit = thresholds.PREDICTED
+    is_recomputed = len(pinned.values) > 2 and pinned.key(variable, 1) == episode.key(variable, 1)
+    if is_recomputed:
+        if variable.index is not None or not _varies_at_reset(survey, variable):
+            return None  # Such as the last action, or a queue of what is to come.
+        limit = thresholds.PREDICTED_IF_RECOMPUTED
+    predicted = predicted_share(survey.starts, variable)
+    if predicted >= limit:
+        return None
+    changes_reward = episode.rewards[time - 1] != pinned.rewards[time - 1]
+    return Hidden(variable, unchanged, trials, predicted, episode, time, changes_reward)
 
 
-def _pinned_starts(survey: Survey, variable: Variable) -> tuple[int, int]:
-    """In how many trials another value left the first observation as it was, and the trials."""
-    unchanged = trials = 0
-    for episode, value in _other_values(survey, variable, survey.starts[:TRIALS]):
+def _compare_pinned_starts(survey: Survey, variable: Variable) -> list[bool]:
+    """Pin a variable at other values. For each trial, say whether the start looked the same."""
+    starts_unchanged = []
+    for episode, value in _with_other_values(survey, variable, survey.starts[:TRIALS]):
         pinned = play_pinned(survey.subject, episode.seed, variable, value, steps=0)
         if not pinned.error:
-            trials += 1
-            unchanged += not shows(pinned, episode)
-        if trials - unchanged > (1 - thresholds.HIDDEN) * TRIALS + 0.5:
+            starts_unchanged.append(_start_alike(pinned, episode))
+        if starts_unchanged.count(False) > _MAX_TRIALS_SHOWN:
             break
-    return unchanged, trials
+    return starts_unchanged
 
 
-def _effect(survey: Survey, variable: Variable) -> tuple[Episode, Episode, int] | None:
-    """An episode, its pinned twin, and the step at which their outcomes part, if that is usual."""
-    spread = float(np.std([r for episode in survey.recorded for r in episode.rewards]))
-    lengths_vary = len({len(each) for each in survey.random if each.ended}) != 1
-    eventful = sorted(survey.recorded, key=lambda e: -len(set(e.rewards[:SHORT_EPISODE])))
-    varies_at_reset = _varies_at_reset(survey, variable)
-    effects, steps = [], 0
-    for episode, value in _other_values(survey, variable, (eventful * TRIALS)[:TRIALS]):
-        options = {"steps": SHORT_EPISODE, "record": [variable.whole]}
-        pinned = play_pinned(survey.subject, episode.seed, variable, value, **options)
-        steps += len(pinned)
-        if pinned.error or shows(pinned, episode):
+def _start_alike(episode: PlayedEpisode, other: PlayedEpisode) -> bool:
+    """Return whether two episodes start with the same observation and the same mask."""
+    if not same(episode.observations[0], other.observations[0]):
+        return False
+    if episode.first_mask is None or other.first_mask is None:
+        return episode.first_mask is other.first_mask
+    return same(episode.first_mask, other.first_mask)
+
+
+def _with_other_values(
+    survey: Survey, variable: Variable, episodes: list[PlayedEpisode]
+) -> Iterator[tuple[PlayedEpisode, Value]]:
+    """Yield each episode with a random value of the variable, other than the one it starts with."""
+    values = _values_taken(survey, variable)
+    rng = np.random.default_rng(0)
+    for episode in episodes:
+        if not episode.values:
             continue
-        shared = min(len(pinned), len(episode))
-        gaps = np.abs(np.subtract(pinned.rewards[:shared], episode.rewards[:shared]))
-        if shared > 1 and not varies_at_reset:
-            gaps[0] = 0  # Of a pair such as the worth and the last worth, only one was pinned.
-        ends = [each.terminated and len(each) == shared for each in (episode, pinned)]
-        if gaps.max(initial=0) > thresholds.MATERIAL_REWARD * spread:
-            time = int(np.argmax(gaps > thresholds.MATERIAL_REWARD * spread)) + 1
-            effects.append((episode, pinned, time))
-        elif ends[0] != ends[1] and lengths_vary:  # Otherwise the ending is a time limit.
-            effects.append((episode, pinned, shared))
+        starting_key = episode.key(variable, 0)
+        other_values = [value for value in values if value.key != starting_key]
+        if starting_key is not None and other_values:
+            yield episode, other_values[rng.integers(len(other_values))]
+
+
+def _values_taken(survey: Survey, variable: Variable) -> list[Value]:
+    """List a variable's distinct values at the start, the middle and near the end of episodes."""
+    count = _EPISODES_TO_TAKE_VALUES_FROM
+    value_by_key: dict[Any, Value] = {}
+    for episode in survey.recorded[:count] + survey.openings[:count]:
+        if not episode.num_live_values:
+            continue
+        last_time = episode.num_live_values - 1
+        for time in {0, last_time // 2, last_time}:
+            value = episode.value(variable, time)
+            if value is not None:
+                value_by_key.setdefault(value.key, value)
+    return list(value_by_key.values())
+
+
+def _find_effect(survey: Survey, variable: Variable) -> _Effect | None:
+    """Replay episodes with a variable pinned. If two change their outcomes, return the first."""
+    rewards = []
+    for episode in survey.recorded:
+        rewards += episode.rewards
+    noticeable_change = thresholds.MATERIAL_REWARD * float(np.std(rewards))
+    # If all episodes are equally long, the ending is a time limit.
+    endings_count = len({len(episode) for episode in survey.random if episode.ended}) != 1
+    # Of a pair such as the worth and the last worth, only one is pinned, which upsets one reward.
+    first_reward_counts = _varies_at_reset(survey, variable)
+
+    most_varied_first = sorted(survey.recorded, key=_count_distinct_rewards, reverse=True)
+    episodes = (most_varied_first * TRIALS)[:TRIALS]
+    effects = []
+    steps_played = 0
+    for episode, value in _with_other_values(survey, variable, episodes):
+        record = [variable.whole]
+        pinned = play_pinned(
+            survey.subject, episode.seed, variable, value, steps=SHORT_EPISODE, record=record
+        )
+        steps_played += len(pinned)
+        if pinned.error or not _start_alike(pinned, episode):
+            continue
+        time = _first_reward_change(episode, pinned, noticeable_change, first_reward_counts)
+        if time is None and endings_count:
+            time = _first_ending_change(episode, pinned)
+        if time is not None:
+            effects.append(_Effect(episode, pinned, time))
         if len(effects) == 2:
             return effects[0]
-        if not effects and steps > TRIALS * SHORT_EPISODE / 3:
+        if not effects and steps_played > _MAX_STEPS_WITHOUT_EFFECT:
             break
     return None
 
 
+def _count_distinct_rewards(episode: PlayedEpisode) -> int:
+    return len(set(episode.rewards[:SHORT_EPISODE]))
+
+
+def _first_reward_change(
+    episode: PlayedEpisode, other: PlayedEpisode, noticeable: float, first_reward_counts: bool
+) -> int | None:
+    """Return the first step, from 1, at which two episodes' rewards differ noticeably."""
+    steps = min(len(episode), len(other))
+    gaps = np.abs(np.subtract(other.rewards[:steps], episode.rewards[:steps]))
+    if steps > 1 and not first_reward_counts:
+        gaps[0] = 0
+    if gaps.max(initial=0) > noticeable:
+        return int(np.argmax(gaps > noticeable)) + 1
+    return None
+
+
+def _first_ending_change(episode: PlayedEpisode, other: PlayedEpisode) -> int | None:
+    """Return the step at which just one of two episodes terminates, if there is such a step."""
+    steps = min(len(episode), len(other))
+    episode_terminates = episode.terminated and len(episode) == steps
+    other_terminates = other.terminated and len(other) == steps
+    if episode_terminates == other_terminates:
+        return None
+    return steps
+
+
 def _varies_at_reset(survey: Survey, variable: Variable) -> bool:
-    return len({key_of(each, variable, 0) for each in survey.starts}) > 1
+    return len({episode.key(variable, 0) for episode in survey.starts}) > 1
 
 
-def _is_noise(survey: Survey, variable: Variable) -> bool:
-    """A sequence that is drawn ahead, and used up as the episode goes on, such as a deck."""
+def _is_noise_drawn_ahead(survey: Survey, variable: Variable) -> bool:
+    """Return whether a variable is a sequence as long as an episode, such as a shuffled deck."""
     value = survey.recorded[0].value(variable, 0)
     if value is None or not isinstance(value.copy, (list, tuple, np.ndarray)):
         return False
-    usual = np.median([len(each) for each in survey.recorded])
-    length = len(value.copy) if getattr(value.copy, "ndim", 1) else 0
-    return bool(length >= max(thresholds.NOISE_LENGTH + 1, usual))
-
-
-def _predicted_share(survey: Survey, variable: Variable) -> float:
-    """How much of its variance the observation predicts, in episodes that the fit has not seen."""
-    episodes = survey.starts
-    rng = np.random.default_rng(0)
-    width = episodes[0].observations[0].size
-    samples = [
-        (episode.observations[time], value, number % 2 == 0)
-        for number, episode in enumerate(episodes)
-        for time in rng.permutation(max(len(episode.values) - episode.ended, 0))
-        if (value := episode.value(variable, time)) and episode.observations[time].size == width
-    ]
-    chosen = [samples[index] for index in rng.permutation(len(samples))[:_MAX_SAMPLES]]
-    observations, values, training = zip(*chosen)
-    inputs, targets = _standardized(np.array(observations, float)), _standardized(_table(values))
-    train, test = np.flatnonzero(training), np.flatnonzero(np.logical_not(training))
-    if not (inputs.size and targets.size and len(train) and len(test)):
-        return 0.0
-
-    def score(guesses: Array) -> float:
-        return float(1 - np.mean((targets[test] - guesses) ** 2) / np.mean(targets[test] ** 2))
-
-    def by_neighbours(columns: list[int]) -> float:
-        seen, unseen = inputs[train][:, columns], inputs[test][:, columns]
-        distances = (seen**2).sum(axis=1) - 2 * unseen @ seen.T
-        return score(targets[train][distances.argmin(axis=1)])
-
-    kernel = inputs @ inputs[train].T + 1
-    ridge = kernel[train] + 1e-3 * inputs.shape[1] * np.eye(len(train))
-    everything = list(range(inputs.shape[1]))
-    scores = [
-        score(kernel[test] @ np.linalg.solve(ridge, targets[train])),
-        by_neighbours(everything),
-    ]
-    columns: list[int] = []
-    for _ in range(min(4, len(everything)) if len(everything) <= _MAX_FEATURES else 0):
-        best, column = max(
-            (by_neighbours([*columns, c]), c) for c in everything if c not in columns
-        )
-        columns.append(column)
-        scores.append(best)
-    return max(0.0, *scores)
-
-
-def _table(values: tuple[Value, ...]) -> Array:
-    """`[sample, number]`. Values that are not numbers of one shape are one-hot."""
-    with suppress(TypeError, ValueError):
-        return np.array([value.copy for value in values], float).reshape(len(values), -1)
-    keys = list(dict.fromkeys(value.key for value in values))[:_MAX_FEATURES]
-    return np.array([[value.key == key for key in keys] for value in values], float)
-
-
-def _standardized(table: Array) -> Array:
-    table = np.nan_to_num(table, posinf=0, neginf=0)
-    table = table[:, table.max(axis=0) > table.min(axis=0)]
-    return (table - table.mean(axis=0)) / table.std(axis=0)
+    if getattr(value.copy, "ndim", 1) == 0:
+        return False
+    usual_length = np.median([len(episode) for episode in survey.recorded])
+    return bool(len(value.copy) > thresholds.NOISE_LENGTH and len(value.copy) >= usual_length)

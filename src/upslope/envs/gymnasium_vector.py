@@ -6,20 +6,21 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upslope.arrays import Array
 from upslope.envs.interface import EnvState, Step
-from upslope.envs.masks import GetMask, MaskReader, mask_key
+from upslope.envs.masks import GetMask, MaskReader
 from upslope.envs.old_gym import five_values
-from upslope.envs.plain_class import layers_of
 from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import read_batch, read_step
 from upslope.errors import RunError, ending
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import PLURAL_KEY
 from upslope.policy.observation_layout import Layout
+from upslope.portable.env_conventions import layers_of, mask_key
 
 _GRACE_SECONDS = 2.0
 
@@ -51,7 +52,7 @@ class VectorEnvs:
         observations, info = self._env.reset(seed=seed)
         info = self._batched(info)
         packed = np.array(self._layout.pack(observations, self._batch), self._layout.dtype.base)
-        self._reader.attach(list(map(layers_of, self._inner)))
+        self._reader.attach([layers_of(env, gymnasium.Wrapper) for env in self._inner])
         if self._reader.applies and not self._reader.asks_envs:
             self._mask_method = _mask_method(self._env)
         self._always_masked = bool(

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,11 @@ from upslope.envs.old_gym import modern_space
 from upslope.errors import TrainingWarning
 from upslope.policy.masks import KEY, PLURAL_KEY, Choices, mask_in, mask_leaves
 from upslope.policy.observation_layout import Layout, children_of
+from upslope.portable.env_conventions import find_mask_method, mask_key, optional_attribute
 
 GetMask = Callable[[], Any]
+
+_ABSENT = object()
 
 
 class MaskReader:
@@ -41,11 +44,12 @@ class MaskReader:
         """Find the masks that envs offer as methods, properties or attributes. Each env is its
         layers, from the outermost wrapper in. Call it after a reset, which may set them."""
         for index, layers in enumerate(envs if self.applies else ()):
-            for layer in reversed(layers):  # The outermost one wins.
-                if callable(method := _attribute(layer, PLURAL_KEY)):
-                    self._methods[index] = method
-                elif not self.in_observations and (getter := self._other_getter(layer)):
-                    self._attributes[index] = getter
+            if method := find_mask_method(layers):
+                self._methods[index] = method
+            elif not self.in_observations:
+                for layer in reversed(layers):  # The outermost one wins.
+                    if getter := self._other_getter(layer):
+                        self._attributes[index] = getter
 
     def given(self, observation: Any, info: Any) -> list[Any]:
         """The mask in an info, or else under a key of a dict observation that its space leaves out.
@@ -100,26 +104,13 @@ class MaskReader:
         if isinstance(own := modern_space(own), Space) and own != self._actions:
             return None
         for name in PLURAL_KEY, KEY:
-            if not callable(value := _attribute(layer, name)):
+            if not callable(value := optional_attribute(layer, name, _ABSENT)):
                 if value is not _ABSENT:
                     return partial(getattr, layer, name)
             elif _takes_nothing(value):
                 getter: GetMask = value
                 return getter
         return None
-
-
-def mask_key(values: Mapping[str, Any]) -> str | None:
-    """Of an info, or of a dict observation."""
-    return KEY if KEY in values else PLURAL_KEY if PLURAL_KEY in values else None
-
-
-_ABSENT = object()
-
-
-def _attribute(layer: Any, name: str) -> Any:
-    """An AttributeError inside a property is the env's error, and does not mean "no mask"."""
-    return getattr(layer, name) if hasattr(type(layer), name) else getattr(layer, name, _ABSENT)
 
 
 def _takes_nothing(method: Callable[..., Any]) -> bool:

@@ -9,17 +9,12 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from upslope.envs.validation import read_flag
+from upslope.portable.env_conventions import TIME_LIMIT_KEY, StepParts, split_reset, split_step
 
 
 def start(env: Any, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
     """Reset the env, and return `(observation, info)`."""
-    return _two_values(seeded_reset(env, seed))
-
-
-def _two_values(result: Any) -> tuple[Any, dict[str, Any]]:
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None):
-        return result[0], result[1] or {}
-    return result, {}
+    return split_reset(seeded_reset(env, seed), info_may_be_none=True)
 
 
 def seeded_reset(env: Any, seed: int | None) -> Any:
@@ -35,16 +30,15 @@ def seeded_reset(env: Any, seed: int | None) -> Any:
 
 
 def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
-    """`(observation, reward, terminated, truncated, info)`, from what a `step` returned."""
-    match result:
-        case observation, reward, terminated, truncated, info:
+    """Return `(observation, reward, terminated, truncated, info)`, from what `step` returned."""
+    match split_step(result):
+        case StepParts(observation, reward, [terminated, truncated], info) if len(result) == 5:
             return observation, reward, terminated, truncated, info
-        case observation, reward, done, dict() | None as info:
+        case StepParts(observation, reward, [done], dict() | None as info):
+            info = info or {}
             done = read_flag(done, "done")
-            cut = done and bool(info and info.get("TimeLimit.truncated"))
-            return observation, reward, done and not cut, cut, info or {}
-        case observation, reward, done:
-            return observation, reward, read_flag(done, "done"), False, {}
+            truncated = done and bool(info.get(TIME_LIMIT_KEY))
+            return observation, reward, done and not truncated, truncated, info
     raise ValueError(
         "step() should return (obs, reward, terminated, truncated, info), or "
         f"(obs, reward, done, info) with a dict for info. It returned {result!r:.100}"
@@ -101,7 +95,7 @@ class OldGymWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if options is not None or self._takes_both:
-            return _two_values(self.env.reset(seed=seed, options=options))
+            return split_reset(self.env.reset(seed=seed, options=options), info_may_be_none=True)
         return start(self.env, seed)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:

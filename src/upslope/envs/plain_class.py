@@ -14,6 +14,7 @@ from upslope.config.run import AdaptConfig
 from upslope.envs.old_gym import five_values, modern_space, rendered, seeded_reset
 from upslope.envs.validation import read_flag
 from upslope.errors import InputError
+from upslope.portable.env_conventions import split_reset
 
 Encode = Callable[[Any], Any]
 
@@ -96,12 +97,8 @@ class Adapted(gymnasium.Env[Any, Any]):
             close()
 
     def _start(self, seed: int | None) -> dict[str, Any]:
-        match result := seeded_reset(self.plain, seed):
-            case tuple((state, dict() as info)):
-                self.state = state
-                return info
-        self.state = result
-        return {}
+        self.state, info = split_reset(seeded_reset(self.plain, seed))
+        return info
 
     def _masks_of_state(self) -> Any:
         return self.plain.action_masks(self.state)
@@ -109,13 +106,6 @@ class Adapted(gymnasium.Env[Any, Any]):
     def _observation(self) -> Any:
         observation = self._encode(self.state)
         return _arrays(observation, self.observation_space) if self._inferred else observation
-
-
-def layers_of(env: Any) -> list[Any]:
-    """From the outermost wrapper in, down to an adapted object."""
-    if isinstance(env, gymnasium.Wrapper):
-        return [env, *layers_of(env.env)]
-    return [env, env.plain] if isinstance(env, Adapted) else [env]
 
 
 def _takes_state(method: Callable[..., Any], others: int) -> bool:

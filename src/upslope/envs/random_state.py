@@ -1,80 +1,60 @@
-"""Saves, restores and seeds random generators: an env's own, and the three global ones."""
+"""Saves, restores and seeds the three global generators: Python's, NumPy's and torch's.
+
+torch is never imported here. Until something else imports it, the state that its generator should
+have is kept aside. So an env that draws from torch is seeded however late it imports it, and other
+runs never load it.
+"""
 
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from upslope.arrays import Array
+from upslope.portable.generators import replace_entropy_source, seed_global_generators, set_state
+from upslope.portable.generators import state_of as state_of
 from upslope.portable.import_hooks import after_import
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
 
+_TorchState = int | Array | None
+"""A seed, an array from `torch.get_rng_state`, or None for a generator that was never seeded."""
 
-def state_of(generator: Generator) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate()
-
-
-def set_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.setstate(_as_tuples(state))
-
-
-_for_torch: Any = None
-"""While torch is not imported: the seed or the state that its generator gets once it is. So an env
-that draws from torch is seeded however late it imports it, and other runs never load it."""
+_pending_torch_state: _TorchState = None
+"""What torch's generator gets once torch is imported."""
 
 
 def global_states() -> list[Any]:
-    torch = sys.modules.get("torch")
-    for_torch = torch.get_rng_state().numpy() if torch else _for_torch
-    return [random.getstate(), np.random.get_state(legacy=False), for_torch]
+    """Return the states of Python's, NumPy's and torch's generators, as checkpoints store them."""
+    torch_state = _pending_torch_state
+    if torch := sys.modules.get("torch"):
+        torch_state = torch.get_rng_state().numpy()
+    return [state_of(random), state_of(np.random), torch_state]
 
 
 def set_global_states(states: list[Any]) -> None:
-    for_python, for_numpy, for_torch = states
-    random.setstate(_as_tuples(for_python))
-    np.random.set_state(for_numpy)
-    _set_torch(for_torch)
+    """Put back what `global_states` returned."""
+    python_state, numpy_state, torch_state = states
+    set_state(random, python_state)
+    set_state(np.random, numpy_state)
+    _set_torch_state(torch_state)
 
 
 def seed_globals(seed: np.random.SeedSequence) -> None:
-    """Users' envs often draw from them."""
-    for_python, for_numpy, for_torch = seed.generate_state(3).tolist()
-    random.seed(for_python)
-    np.random.seed(for_numpy)
-    _set_torch(for_torch)
-
-
-def _set_torch(state: Any) -> None:
-    """`state` is a seed, an array from `get_rng_state`, or None for a generator never seeded."""
-    global _for_torch
-    torch = sys.modules.get("torch")
-    if torch is None:
-        _for_torch = state
-    elif state is None:
-        torch.default_generator.seed()
-    elif isinstance(state, int):
-        torch.default_generator.manual_seed(state)
-    else:
-        torch.set_rng_state(torch.from_numpy(state.copy()))
-
-
-after_import("torch", lambda _: None if _for_torch is None else _set_torch(_for_torch))
+    """Seed the three global generators, since users' envs often draw from them."""
+    python_seed, numpy_seed, torch_seed = seed.generate_state(3).tolist()
+    seed_global_generators(python_seed, numpy_seed, torch_seed)
+    if "torch" not in sys.modules:
+        _set_torch_state(torch_seed)
 
 
 @contextmanager
 def seeded_globals(seed: np.random.SeedSequence) -> Iterator[None]:
+    """Seed the global generators within this block, and put their states back after it."""
     saved = global_states()
     seed_globals(seed)
     try:
@@ -85,18 +65,32 @@ def seeded_globals(seed: np.random.SeedSequence) -> Iterator[None]:
 
 @contextmanager
 def seeded_entropy(seed: np.random.SeedSequence) -> Iterator[None]:
-    """Make NumPy's unseeded generators repeatable, such as `default_rng()` or an env's `np_random`
-    before its first reset. They would take their seeds from the system."""
-    module = vars(np.random.bit_generator)
-    from_system = module["randbits"]
-    module["randbits"] = random.Random(int(seed.generate_state(1)[0])).getrandbits
+    """Make the NumPy generators that are created without a seed in this block repeatable."""
+    entropy = random.Random(int(seed.generate_state(1)[0]))
+    previous_source = replace_entropy_source(entropy.getrandbits)
     try:
         yield
     finally:
-        module["randbits"] = from_system
+        replace_entropy_source(previous_source)
 
 
-def _as_tuples(state: Any) -> tuple[Any, ...]:
-    """JSON gives them back as lists."""
-    version, words, spare = state
-    return version, tuple(words), spare
+def _set_torch_state(state: _TorchState) -> None:
+    """Give torch's generator a state, or keep the state for it if torch is not imported yet."""
+    global _pending_torch_state
+    torch = sys.modules.get("torch")
+    if torch is None:
+        _pending_torch_state = state
+    elif state is None:
+        torch.default_generator.seed()
+    elif isinstance(state, int):
+        torch.default_generator.manual_seed(state)
+    else:
+        torch.set_rng_state(torch.from_numpy(state.copy()))
+
+
+def _apply_pending_torch_state(_torch: ModuleType) -> None:
+    if _pending_torch_state is not None:
+        _set_torch_state(_pending_torch_state)
+
+
+after_import("torch", _apply_pending_torch_state)

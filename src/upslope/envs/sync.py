@@ -10,13 +10,13 @@ from upslope.envs.info import detached
 from upslope.envs.interface import EnvState, Step
 from upslope.envs.masks import MaskReader
 from upslope.envs.old_gym import OldGymWrapper, five_values, modern_space, start
-from upslope.envs.plain_class import layers_of
 from upslope.envs.state.saver import StateSaver
 from upslope.envs.validation import FLAGS, NUMBERS, read_step
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import KEY, PLURAL_KEY
 from upslope.policy.observation_layout import Layout
+from upslope.portable.env_conventions import layers_of, wrapper_chain
 
 
 class SyncEnvs:
@@ -26,7 +26,7 @@ class SyncEnvs:
     """
 
     def __init__(self, label: str, envs: list[Any], autoreset: bool = True) -> None:
-        if len({id(layers_of(env)[-1]) for env in envs}) < len(envs):
+        if len({id(layers_of(env, gymnasium.Wrapper)[-1]) for env in envs}) < len(envs):
             raise InputError(
                 f"{label} returns the same env each time it is called. Make a new one inside it."
             )
@@ -36,12 +36,13 @@ class SyncEnvs:
         self.observation_space = modern_space(envs[0].observation_space)
         self.action_space = modern_space(envs[0].action_space)
         self.has_time_limit = any(
-            isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(envs[0])
+            isinstance(layer, gymnasium.wrappers.TimeLimit)
+            for layer in wrapper_chain(envs[0], gymnasium.Wrapper)
         )
         self._envs, self._autoreset = envs, autoreset
         self._layout = Layout(self.observation_space)
         self._reader = MaskReader(self._layout, self.action_space, self.count)
-        self.layers = list(map(layers_of, envs))
+        self.layers = [layers_of(env, gymnasium.Wrapper) for env in envs]
         """Of each env, from its outermost wrapper in."""
         self.masks = self._reader.all_legal
         self._actions = ActionLayout(self.action_space)
@@ -113,7 +114,11 @@ class SyncEnvs:
         return SyncEnvs(self.label, [self.layers[index][0]], autoreset=False)
 
     def follow(self) -> None:
-        parts = [[*_layers(env)[:-1], layers_of(env)[-1]] for env in self._envs]
+        parts = []
+        for env in self._envs:
+            wrappers = wrapper_chain(env, gymnasium.Wrapper)[:-1]
+            innermost = layers_of(env, gymnasium.Wrapper)[-1]
+            parts.append([*wrappers, innermost])
         self._saver = StateSaver(self._envs, self.count, self._actions, parts)
 
     def save(self, at_start: bool = False) -> EnvState:
@@ -129,11 +134,6 @@ class SyncEnvs:
 
 def modernize(env: Any) -> None:
     """Gymnasium's wrappers know only the new style, so an env inside them is adapted to it."""
-    *wrappers, core = _layers(env)
+    *wrappers, core = wrapper_chain(env, gymnasium.Wrapper)
     if wrappers and type(wrappers[-1]).__module__.startswith("gymnasium."):
         wrappers[-1].env = OldGymWrapper(core)
-
-
-def _layers(env: Any) -> list[Any]:
-    """From the outermost wrapper in."""
-    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]

@@ -11,11 +11,12 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from upslope.config.run import Wrapper
 from upslope.envs.imports import import_callable
 from upslope.envs.old_gym import OldGymWrapper, modern_space, takes_seed
-from upslope.envs.plain_class import Adapted, layers_of
+from upslope.envs.plain_class import Adapted
 from upslope.envs.validation import require_env
 from upslope.errors import InputError, TrainingWarning, refusing
 from upslope.policy.masks import KEY, PLURAL_KEY
 from upslope.policy.observation_layout import children_of
+from upslope.portable.env_conventions import layers_of
 
 Wrap = Callable[[Any], Any]
 
@@ -84,7 +85,7 @@ def _wrap(env: Any, wrap: Wrap) -> Any:
         if isinstance(env, gymnasium.Env | VectorEnv):
             raise
         return wrap(Adapted(env, modern_space(env.action_space), None))
-    for layer in layers_of(outer):
+    for layer in layers_of(outer, gymnasium.Wrapper):
         if isinstance(layer, _NEW_STYLE) and layer.env is env and not takes_seed(env):
             layer.env = OldGymWrapper(env)
     return outer
@@ -93,9 +94,9 @@ def _wrap(env: Any, wrap: Wrap) -> Any:
 def _shows_a_mask(env: Any) -> bool:
     """In its observation, or as an attribute. One in `info` shows only once it is stepped."""
     keys = children_of(modern_space(env.observation_space))
+    layers = layers_of(env, gymnasium.Wrapper)
     return any(
-        name in keys
-        or any(hasattr(type(each), name) or hasattr(each, name) for each in layers_of(env))
+        name in keys or any(hasattr(type(layer), name) or hasattr(layer, name) for layer in layers)
         for name in (KEY, PLURAL_KEY)
     )
 

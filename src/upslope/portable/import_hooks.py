@@ -36,9 +36,10 @@ class _Finder:
         self._is_searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Return the module's usual spec, changed so that loading it also runs the action."""
         if name != self._name or self._is_searching:
             return None
-        self._is_searching = True
+        self._is_searching = True  # The search below asks every finder, and so this one again.
         try:
             spec = find_spec(name)
         finally:

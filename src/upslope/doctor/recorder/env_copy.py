@@ -2,210 +2,137 @@
 
 The env's state is saved before its first reset. Once the script has shown how it calls `step`, the
 process forks, and the child puts that state back and experiments. The script's env is only read.
+
+The modules that do the rest need NumPy, so they are imported only once the script has an env.
 """
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import inspect
-import json
 import os
-import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ...portable.attributes import attributes_of
+from ...portable.env_conventions import layers_of
 from .events import Asides, EnvDescription
 from .recording import Recording, current, is_users
 from .settings import SETTINGS
 
+if TYPE_CHECKING:
+    from .watched_env import WatchedEnv
+
 RESULTS = "experiments.jsonl"
 """Each line has a rule's name, or * for all the rest, and its result. The last one is empty."""
+
 _ENOUGH_STEPS = 200
-_FEWEST_STEPS = 10
-"""For a script that learns or ends before it has taken enough."""
+_ENOUGH_STEPS_ONCE_LEARNING = 10
+"""A script that has begun to learn may be stopped before it has taken more."""
 _MAX_ENVS = 4
-_OUTWARD = "socket.", "subprocess.", "os.system", "os.exec", "os.posix_spawn", "os.fork", "sqlite3."
-_FILE_CHANGES = "os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.truncate", "shutil."
-
-
-class Watched:
-    """One env, and the calls that the script has made of it."""
-
-    def __init__(self, env: Any, reset_args: Any, reset_kwargs: Any) -> None:
-        from ...env_experiments.snapshot import Snapshot
-
-        self.env, self.snapshot = env, Snapshot(env)
-        self.reset_args, self.reset_kwargs = reset_args, reset_kwargs
-        self.state_arguments = 0
-        self.step_keywords: list[str] = []
-        self.actions: list[Any] = []
-        self.returned: list[Any] = []
-        """What the last call returned, and its parts."""
-        self.has_other_arguments = False
-        """Whether `step` gets more than an action and the state that the env last returned."""
-        self.set_by_script: set[str] = set()
-        """The attributes that have changed between two calls."""
-        self._values: dict[Any, Any] | None = None
-
-    def note_values(self) -> None:
-        from ...env_experiments.variables import find_variables
-
-        if self._values is None:
-            found = find_variables(self.env, self.snapshot)
-            self._values = {each: None for each in found if not each.is_large()}
-        self._values = {each: each.read(last) for each, last in self._values.items()}
-
-    def compare_values(self) -> None:
-        values = (self._values or {}).items()
-        self.set_by_script |= {each.name for each, last in values if each.read(last) is not last}
 
 
 class EnvCopies:
+    """Watches the script's first few envs, and forks for the first that has taken enough steps."""
+
     def __init__(self) -> None:
-        self._watched: dict[int, Watched | None] = {}
+        self._watched_by_id: dict[int, WatchedEnv | None] = {}
+        """None for an env that has none of the user's code."""
         self._is_done = not SETTINGS.experiment_seconds
 
-    def after_call(self, env: Any, result: Any) -> None:
-        watched = None if self._is_done else self._watched.get(id(env))
-        if watched:
-            watched.returned = [result, *(result[:1] if isinstance(result, tuple) else ())]
-        if watched and watched.actions:
-            watched.note_values()
-
     def before_reset(self, env: Any, args: Any, kwargs: Any) -> None:
-        watched = None if self._is_done else self._watched.get(id(env))
-        if watched:
-            watched.compare_values()
-        if self._is_done or id(env) in self._watched or len(self._watched) >= _MAX_ENVS:
+        """Start to watch an env that is new, or else see what the script has done to it."""
+        if watched := self._watched(env):
+            watched.note_changes_by_script()
+        is_new = id(env) not in self._watched_by_id
+        if self._is_done or not is_new or len(self._watched_by_id) >= _MAX_ENVS:
             return
-        from ...env_experiments.snapshot import layers_of
 
-        files = [_file_of(type(layer)) for layer in layers_of(env)]
-        self._watched[id(env)] = Watched(env, args, kwargs) if any(files) else None
-        current().add(Asides(env=_description(layers_of(env))))
+        layers = layers_of(env)
+        if any(_users_file_of(type(layer)) for layer in layers):
+            from .watched_env import WatchedEnv
+
+            self._watched_by_id[id(env)] = WatchedEnv(env, args, kwargs)
+        else:
+            self._watched_by_id[id(env)] = None
+        current().add(Asides(env=_description(layers[-1])))
 
     def before_step(self, recording: Recording, env: Any, args: Any, kwargs: Any) -> None:
-        watched = None if self._is_done else self._watched.get(id(env))
+        """Note how the script calls `step`. After enough calls, start the experiments."""
+        watched = self._watched(env)
         if watched is None:
             return
-        watched.compare_values()
-        given = [*args, *kwargs.values()]
-        action = given[-1].detach() if hasattr(given[-1], "detach") else given[-1]
-        watched.actions.append(copy.deepcopy(action))
-        is_state = [any(each is part for part in watched.returned) for each in given[:-1]]
-        watched.has_other_arguments |= not all(is_state)
-        watched.state_arguments, watched.step_keywords = len(given) - 1, list(kwargs)
-        if len(watched.actions) >= (_FEWEST_STEPS if recording.attempts else _ENOUGH_STEPS):
+        watched.note_changes_by_script()
+        watched.note_step(args, kwargs)
+        enough_steps = _ENOUGH_STEPS_ONCE_LEARNING if recording.attempts else _ENOUGH_STEPS
+        if len(watched.actions) >= enough_steps:
             self._is_done = True
-            _fork(watched)
+            _fork_and_experiment(watched)
+
+    def after_call(self, env: Any, result: Any) -> None:
+        """Note what `reset` or `step` returned, and the state in which it left the env."""
+        if watched := self._watched(env):
+            watched.note_result(result)
+
+    def _watched(self, env: Any) -> WatchedEnv | None:
+        if self._is_done:
+            return None
+        return self._watched_by_id.get(id(env))
 
 
-def _file_of(kind: type) -> str | None:
-    """The user's file in which it, or one of its bases, has a method."""
-    members = (
-        inspect.unwrap(each)
-        for base in kind.__mro__
-        for each in vars(base).values()
-        if inspect.isfunction(each)
-    )
-    return next(filter(is_users, (each.__code__.co_filename for each in members)), None)
+def _users_file_of(cls: type) -> str | None:
+    """Return the first file of the user's in which a class, or one of its bases, has a method."""
+    for base in cls.__mro__:
+        for member in vars(base).values():
+            if not inspect.isfunction(member):
+                continue
+            file: str = inspect.unwrap(member).__code__.co_filename
+            if is_users(file):
+                return file
+    return None
 
 
-def _description(layers: list[Any]) -> EnvDescription:
-    """What `upslope check` could be given."""
-    core = layers[-1]
-    code = getattr(type(core).__init__, "__code__", None)
+def _description(env: Any) -> EnvDescription:
+    """Describe an unwrapped env, so that the report can say how to give it to `upslope check`."""
+    arguments = []
+    if constructor := getattr(type(env).__init__, "__code__", None):
+        arguments = list(constructor.co_varnames[1 : constructor.co_argcount])
     return EnvDescription(
-        id=getattr(vars(core).get("spec"), "id", None) if hasattr(core, "__dict__") else None,
-        file=_file_of(type(core)),
-        class_name=type(core).__qualname__,
-        arguments=list(getattr(code, "co_varnames", ())[1 : getattr(code, "co_argcount", 0)]),
-        has_spaces=all(hasattr(core, name) for name in ("observation_space", "action_space")),
+        id=getattr(attributes_of(env).get("spec"), "id", None),
+        file=_users_file_of(type(env)),
+        class_name=type(env).__qualname__,
+        arguments=arguments,
+        has_spaces=hasattr(env, "observation_space") and hasattr(env, "action_space"),
     )
 
 
-def _fork(watched: Watched) -> None:
-    """Twice, so that the script has no child that it did not start. Of its workers, one does."""
+def _fork_and_experiment(watched: WatchedEnv) -> None:
+    """Start the experiments in a copy of this process, and return without waiting for them.
+
+    It forks twice, so that the script has no child that it did not start. If the script has several
+    workers, only the one that creates the file of results goes on.
+    """
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-        results = os.open(Path(SETTINGS.traces, RESULTS), flags)
+        results_descriptor = os.open(Path(SETTINGS.traces, RESULTS), flags)
     except FileExistsError:
         return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of forking a process that has threads.
-        child = os.fork()
-    if child:
-        os.close(results)
+        child_pid = os.fork()
+    if child_pid:
+        os.close(results_descriptor)
         with suppress(ChildProcessError):
-            os.waitpid(child, 0)
+            os.waitpid(child_pid, 0)
         return
     try:
-        if not os.fork():
-            current().finished, current().paused = True, 1
-            _experiment(watched, results)
+        is_grandchild = os.fork() == 0
+        if is_grandchild:
+            current().finished = True
+            current().paused = 1
+            from .forked_experiments import run_experiments
+
+            run_experiments(watched, results_descriptor)
     finally:
         os._exit(0)
-
-
-def _experiment(watched: Watched, results: int) -> None:
-    from ...env_experiments.results import Skip
-    from ...env_experiments.rules import ENV_RULES
-    from ...env_experiments.runner import FAILED, run_rules
-    from ...env_experiments.snapshot import Snapshot
-    from ...env_experiments.subject import Subject
-    from ...env_experiments.survey import Survey
-    from .script_driver import ScriptDriver
-
-    def send(name: str, result: Any) -> None:
-        line = [name, type(result).__name__, dataclasses.asdict(result)]
-        os.write(results, f"{json.dumps(line, default=lambda each: each.tolist())}\n".encode())
-
-    try:
-        resource, seconds = Snapshot(watched.env).resource, SETTINGS.experiment_seconds
-        if resource:
-            send("*", Skip(f"the env holds {resource}, so it is left alone"))
-            return
-        if watched.has_other_arguments:
-            send("*", Skip("`step` takes more than a state and an action"))
-            return
-        reached = _isolate(results)
-        watched.snapshot.restore()
-        driver = ScriptDriver(watched)
-        survey = Survey(Subject(driver, patience=1), seconds / 2)
-        for name, result in run_rules(survey, ENV_RULES, seconds / 2):
-            if reached:
-                send("*", Skip("the env writes a file or uses a socket or a process"))
-                return
-            send(name, driver.excuse(name, result))
-    except Exception as error:
-        send("*", Skip(f"{FAILED}: {error!r}"))
-    finally:
-        os.write(results, b"[]\n")
-
-
-def _isolate(keep: int) -> list[str]:
-    """Cuts this process off from the script's files, sockets and processes. Returns the list of
-    what the env then tries."""
-    import numpy as np
-
-    sys.settrace(None)
-    warnings.simplefilter("ignore")
-    np.seterr(all="ignore")
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)  # The script's threads are not in this process.
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {int(each.name) for each in Path("/dev/fd").iterdir()} - {keep, nothing}:
-        os.dup2(nothing, descriptor)
-    reached: list[str] = []
-
-    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if writes or event.startswith(_OUTWARD + _FILE_CHANGES):
-            reached.append(event)
-            raise PermissionError(event)
-
-    sys.addaudithook(refuse)
-    return reached

@@ -7,32 +7,38 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ...env_experiments.results import Fault, Result, Skip, listed
-from ...env_experiments.snapshot import layers_of
-from ...env_experiments.spaces import Array, RandomActions, flattened, kind_of
+from ...env_experiments.driver import Outcome
+from ...portable.env_conventions import find_mask_method, layers_of, mask_key
+from ...portable.random_actions import RandomActions
+from ...portable.spaces import Array, kind_of
 from .transitions import first_observation, transition
-
-_ON_ATTRIBUTES = "incomplete-reset", "stale-observation", "hidden-state", "fixed-seed"
-_UNUSED_BOUNDS = 0.1
-"""A script whose actions stay within this share of the bounds does not scale them to the bounds."""
+from .watched_env import WatchedEnv
 
 
 class ScriptDriver:
+    """An `env_experiments.driver.Driver` for an env of whichever interface a script gave it.
+
+    `watched` holds the env, and the arguments with which the script has called it.
+    """
+
     renew: Callable[[], None] | None = None
 
-    def __init__(self, watched: Any) -> None:
-        self.env, self._watched = watched.env, watched
+    def __init__(self, watched: WatchedEnv) -> None:
+        self.env = watched.env
         self.observation_space = getattr(self.env, "observation_space", None)
-        space, example = getattr(self.env, "action_space", None), watched.actions[-1]
-        is_plain = isinstance(example, (int, np.integer, np.ndarray))
-        fits = kind_of(space) and is_plain and np.shape(example) == (space.shape or ())  # type: ignore[union-attr]
-        self.actions = RandomActions(space if fits else None, watched.actions)
+        action_space = getattr(self.env, "action_space", None)
+        if not _is_in_the_form_of(action_space, watched.actions[-1]):
+            action_space = None  # The experiments then pick among the script's own actions.
+        self.actions = RandomActions(action_space, watched.actions)
+        self._watched = watched
         self._takes_seed = _takes_seed(layers_of(self.env))
         self._observation: Any = None
 
-    def reset(self, seed: int | None) -> tuple[Any, Array]:
-        keywords = {k: value for k, value in self._watched.reset_kwargs.items() if k != "seed"}
+    def reset(self, seed: int | None) -> tuple[Any, Array | None]:
+        """Call `reset` with the script's arguments, but with this seed in place of the script's."""
         arguments = self._watched.reset_args
+        keywords = dict(self._watched.reset_kwargs)
+        keywords.pop("seed", None)
         if self._takes_seed and arguments and isinstance(arguments[0], int):
             arguments = (seed, *arguments[1:])
         elif self._takes_seed and seed is not None:
@@ -40,41 +46,49 @@ class ScriptDriver:
         self._observation, info = first_observation(self.env.reset(*arguments, **keywords))
         return self._observation, self._mask(info)
 
-    def step(self, action: Any) -> tuple[Any, Array, float, bool, bool, Any]:
-        given = [self._observation] * self._watched.state_arguments + [action]
-        positional = len(given) - len(self._watched.step_keywords)
-        keywords = dict(zip(self._watched.step_keywords, given[positional:]))
-        found = transition(self.env.step(*given[:positional], **keywords))
-        assert found is not None
-        self._observation, (terminated, truncated) = found.observation, found.ends[:, 0].tolist()
-        info = found.info if isinstance(found.info, dict) else {}
+    def step(self, action: Any) -> Outcome:
+        """Call `step` as the script does: after the state if it passes that, and by keyword too."""
+        arguments = [self._observation] * self._watched.num_state_arguments + [action]
+        names = self._watched.step_keywords
+        num_positional = len(arguments) - len(names)
+        keywords = dict(zip(names, arguments[num_positional:]))
+        step = transition(self.env.step(*arguments[:num_positional], **keywords))
+        assert step is not None  # The script's own steps could be read.
+
+        self._observation = step.observation
+        terminated, truncated = step.ends[:, 0].tolist()
+        info = step.info if isinstance(step.info, dict) else {}
         mask = None if terminated or truncated else self._mask(info)
-        return self._observation, mask, found.reward.item(), terminated, truncated, info
+        return Outcome(self._observation, mask, step.reward.item(), terminated, truncated, info)
 
-    def excuse(self, rule: str, result: Result) -> Result:
-        """The copy lacks what the script does to the env, and plays other actions than it."""
-        changed = sorted(self._watched.set_by_script)
-        if isinstance(result, Fault) and changed and rule in _ON_ATTRIBUTES:
-            named = set(result.evidence.get("attributes", ()))
-            if not named or named & set(changed):
-                return Skip(f"the script itself sets {listed(changed)}")
-        if rule == "action-scale" and isinstance(result, Fault):
-            largest = max(np.abs(flattened(None, each)).max() for each in self._watched.actions)
-            if largest < _UNUSED_BOUNDS * result.evidence["bound"]:
-                return Skip("the script does not scale its actions to the bounds", applies=False)
-        return result
-
-    def _mask(self, info: Any) -> Array:
+    def _mask(self, info: dict[Any, Any]) -> Array | None:
+        """Return the flat mask of a Discrete action, from the env's method or else its info."""
         if self.actions.kind != "Discrete":
             return None
-        methods = (getattr(layer, "action_masks", None) for layer in layers_of(self.env)[::-1])
-        method = next(filter(callable, methods), None)
-        mask: Any = method() if method else info.get("action_mask")
-        return None if mask is None else np.ravel(mask)
+        mask = None
+        if method := find_mask_method(layers_of(self.env)):
+            mask = method()
+        elif key := mask_key(info):
+            mask = info[key]
+        if mask is None:
+            return None
+        return np.ravel(mask)
+
+
+def _is_in_the_form_of(space: Any, action: Any) -> bool:
+    """Return whether a script's action is an integer or an array, in the shape of the space."""
+    if kind_of(space) is None or not isinstance(action, (int, np.integer, np.ndarray)):
+        return False
+    return bool(np.shape(action) == (space.shape or ()))
 
 
 def _takes_seed(layers: list[Any]) -> bool:
-    """An old wrapper's `reset(**kwargs)` passes them on to the env inside."""
-    return "seed" in inspect.signature(layers[-1].reset).parameters and all(
-        {"seed", "kwargs"} & set(inspect.signature(layer.reset).parameters) for layer in layers
-    )
+    """Return whether a `seed` that is given to the outermost `reset` reaches the innermost."""
+    if "seed" not in inspect.signature(layers[-1].reset).parameters:
+        return False
+    for wrapper in layers[:-1]:
+        parameters = inspect.signature(wrapper.reset).parameters
+        # An old wrapper's `reset(**kwargs)` passes them on to the env inside.
+        if "seed" not in parameters and "kwargs" not in parameters:
+            return False
+    return True

@@ -1,91 +1,159 @@
-"""Reads what `reset` and `step` return, in whichever of the usual forms a script's env has."""
+"""Reads what `reset` and `step` return, in whichever of the usual forms a script's env has.
+
+Unlike the trainer, which refuses an unusual form, this guesses. It serves single envs and vector
+envs alike. NumPy is taken from `sys.modules`, since it must not be imported before the script does.
+"""
 
 from __future__ import annotations
 
 import sys
 from typing import Any, NamedTuple
 
+from ...portable.env_conventions import TIME_LIMIT_KEY, split_reset, split_step
 from .recording import as_array
 
 
 class Transition(NamedTuple):
+    """One call of `step`, of one env or of many."""
+
     observation: Any
     reward: Any
-    """`[env]`."""
+    """An array, `[env]`."""
     ends: Any
-    """`[2, env]`: terminated, and truncated."""
+    """An array, `[2, env]`: terminated, and truncated."""
     info: Any
 
 
 def first_observation(result: Any) -> tuple[Any, dict[Any, Any]]:
-    """The observation and the info, from what `reset` returned."""
-    with_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-    first, info = result if with_info else (result, {})
-    return first.observation if _has_fields(first, "observation", "reward") else first, info
+    """Return the observation and the info, from what `reset` returned."""
+    observation, info = split_reset(result)
+    if _has_fields(observation, "observation", "reward"):  # A `TimeStep` of `dm_env`.
+        observation = observation.observation
+    return observation, info
 
 
 def transition(result: Any) -> Transition | None:
-    """Reads `observation, reward[, done[, truncated][, info]]`, of one env or of many."""
+    """Read what `step` returned. Return None if it does not look like an env's step."""
+    np = sys.modules["numpy"]
+    result = _in_the_usual_order(result)
+    parts = split_step(result)
+    if parts is None:
+        return None
+    rewards = flat(parts.reward, 1)
+    if rewards is None:
+        return None
+
+    num_envs = rewards.size
+    ends = np.zeros((2, num_envs), bool)
+    if parts.flags and not _fill_ends(ends, parts.flags, has_five_values=len(result) == 5):
+        return None
+    for env_index in np.flatnonzero(ends.any(axis=0)).tolist():
+        if about(parts.info, env_index, num_envs, TIME_LIMIT_KEY):
+            ends[:, env_index] = (False, True)
+    return Transition(parts.observation, rewards[0], ends, parts.info)
+
+
+def _in_the_usual_order(result: Any) -> Any:
+    """Rearrange the less usual results of `step`, so that they start with `observation, reward`."""
     np = sys.modules["numpy"]
     if _has_fields(result, "step_type", "reward", "discount", "observation"):  # From `dm_env`.
-        terminated, last = bool(result.discount == 0), bool(result.last())
-        result = result.observation, result.reward or 0.0, terminated, last, {}
+        terminated = bool(result.discount == 0)
+        result = (result.observation, result.reward or 0.0, terminated, bool(result.last()), {})
     if not isinstance(result, (tuple, list)) or not 2 <= len(result) <= 5:
         return None
-    bools = [isinstance(part, (bool, np.bool_)) for part in result[1:3]]
-    numbered_state = bools == [True, True] and isinstance(result[0], int)
-    if bools[0] and not numbered_state and isinstance(result[0], (int, float)):
-        result = (None, *result[:2])  # The script reads the state from the env itself.
-    observation, reward, *rest = result
-    if isinstance(observation, float) and np.ndim(reward):
-        observation, reward = reward, observation
-    reward = flat(reward, 1)
-    if reward is None:
-        return None
-    num_envs = reward.size
-    flags = [flat(part, 1) for part in rest[:2] if not isinstance(part, dict)]
-    flags = [flag[0] for flag in flags if flag is not None and flag.size in (1, num_envs)]
-    if len(flags) == 2 and as_array(rest[1]).dtype == bool:  # The first may be a discount.
-        flags[0] = np.where((flags[0] > 0) & (flags[0] < 1), 1, flags[0])
-    if rest and not (flags and set(flags[0].tolist()) <= {0, 1}):
-        return None
-    ends = np.zeros((2, num_envs), bool)
-    ends[0] = flags[0] if flags else False
-    if len(flags) == 2 and (len(rest) == 3 or as_array(rest[1]).dtype == bool):
-        ends[1] = flags[1]
-    info = rest[-1] if rest else None
-    for env_index in np.flatnonzero(ends.any(axis=0)).tolist():
-        if about(info, env_index, num_envs, "TimeLimit.truncated"):
-            ends[:, env_index] = False, True
-    return Transition(observation, reward[0], ends, info)
+    if _starts_with_reward_and_done(result):  # The script reads the state from the env itself.
+        return (None, result[0], result[1])
+    if isinstance(result[0], float) and np.ndim(result[1]):  # It is `reward, observation, ...`.
+        return (result[1], result[0], *result[2:])
+    return result
+
+
+def _starts_with_reward_and_done(result: Any) -> bool:
+    """Return whether a result starts with a number and a bool, and so has no observation.
+
+    An integer and then two bools are not that, but a numbered state, a reward and `done`.
+    """
+    bools = (bool, sys.modules["numpy"].bool_)
+    if not isinstance(result[1], bools):
+        return False
+    if isinstance(result[0], int):
+        return len(result) == 2 or not isinstance(result[2], bools)
+    return isinstance(result[0], float)
+
+
+def _fill_ends(ends: Any, flags: list[Any], has_five_values: bool) -> bool:
+    """Set `ends`, `[2, env]`, from the values that follow the reward.
+
+    Returns False, and sets nothing, if those hold no `done` that is all zeros and ones.
+    """
+    np = sys.modules["numpy"]
+    num_envs = ends.shape[1]
+    numeric_flags = []
+    for flag in flags:
+        numbers = None if isinstance(flag, dict) else flat(flag, 1)
+        if numbers is not None and numbers.size in (1, num_envs):
+            numeric_flags.append(numbers[0])
+    if not numeric_flags:
+        return False
+
+    terminated = numeric_flags[0]
+    has_two_flags = len(numeric_flags) == 2
+    is_second_a_bool = has_two_flags and as_array(flags[1]).dtype == bool
+    if is_second_a_bool:  # The first may be a discount.
+        terminated = np.where((terminated > 0) & (terminated < 1), 1, terminated)
+    if not set(terminated.tolist()) <= {0, 1}:
+        return False
+    ends[0] = terminated
+    if is_second_a_bool or (has_two_flags and has_five_values):
+        ends[1] = numeric_flags[1]
+    return True
 
 
 def _has_fields(result: Any, *names: str) -> bool:
+    """Return whether this is a named tuple with at least these fields."""
     return isinstance(result, tuple) and set(names) <= set(getattr(result, "_fields", ()))
 
 
 def about(info: Any, env_index: int, num_envs: int, key: str) -> Any:
-    if (
-        isinstance(info, (list, tuple))
-        and len(info) == num_envs
-        and isinstance(info[env_index], dict)
-    ):
+    """Return what an info says of one env under a key, or None.
+
+    A vector env's info is a list with a dict for each env, or a dict with an array under each key.
+    """
+    is_one_for_each_env = isinstance(info, (list, tuple)) and len(info) == num_envs
+    if is_one_for_each_env and isinstance(info[env_index], dict):
         return info[env_index].get(key)
-    value: Any = info.get(key) if isinstance(info, dict) else None
-    return value[env_index] if getattr(value, "shape", ())[:1] == (num_envs,) else value
+    if not isinstance(info, dict):
+        return None
+    value: Any = info.get(key)
+    if getattr(value, "shape", ())[:1] == (num_envs,):
+        return value[env_index]
+    return value
 
 
 def flat(value: Any, num_envs: int) -> Any:
-    """The numbers in a value as `[env, numbers]`, or None if it holds anything else."""
-    np = sys.modules["numpy"]
-    if isinstance(value, (dict, tuple, list)):
-        whole = isinstance(value, dict) or len(value) != num_envs
-        parts = value.values() if isinstance(value, dict) else value
-        rows = [flat(part, num_envs if whole else 1) for part in parts]
-        if not rows or any(row is None for row in rows):
+    """Return the numbers in a value as floats, `[env, number]`. None if it holds anything else."""
+    if isinstance(value, dict):
+        return _side_by_side(value.values(), num_envs)
+    if isinstance(value, (tuple, list)):
+        if len(value) != num_envs:  # Its items are the parts of one batch, as for a Tuple space.
+            return _side_by_side(value, num_envs)
+        value = _side_by_side(value, 1)  # It has an item for each env.
+        if value is None:
             return None
-        return np.hstack(rows) if whole else flat(np.hstack(rows), num_envs)
     array = as_array(value)
     if array.dtype.kind not in "biuf" or not array.size or array.size % num_envs:
         return None
-    return array.astype(np.float64).reshape(num_envs, -1)
+    return array.astype(sys.modules["numpy"].float64).reshape(num_envs, -1)
+
+
+def _side_by_side(parts: Any, num_envs: int) -> Any:
+    """Join the numbers of several values into one `[env, number]`. None if any has no numbers."""
+    blocks = []
+    for part in parts:
+        block = flat(part, num_envs)
+        if block is None:
+            return None
+        blocks.append(block)
+    if not blocks:
+        return None
+    return sys.modules["numpy"].hstack(blocks)

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ...portable.spaces import flattened
+from ...portable.wording import counted
 from .. import source, thresholds
-from ..results import Fault, Page, Pass, Result, Skip, counted
-from ..spaces import flattened
-from ..subject import Episode, OutOfTimeError, Subject
-from ..survey import SHORT_EPISODE, Survey, key_of
+from ..episode import PlayedEpisode
+from ..results import Fault, Page, Pass, Result, Skip
+from ..subject import OutOfTimeError, Subject
+from ..survey import SHORT_EPISODE, Survey
 
 _STEPS = 4_000
 _EPISODES = 40
@@ -88,7 +90,7 @@ def _moves_state(survey: Survey) -> bool:
             episode.seed, policy, steps=SHORT_EPISODE, record=survey.variables
         )
         times = range(min(len(other.values), len(episode.values)))
-        if any(key_of(other, v, t) != key_of(episode, v, t) for v in survey.stepped for t in times):
+        if any(other.key(v, t) != episode.key(v, t) for v in survey.stepped for t in times):
             return True
     return False
 
@@ -106,13 +108,13 @@ def _is_dead(survey: Survey, dimension: int) -> bool:
 
 def _pairs(
     survey: Survey, dimension: int | None, until_paid: bool
-) -> list[tuple[Episode, Episode]]:
+) -> list[tuple[PlayedEpisode, PlayedEpisode]]:
     """Episodes, each with its replay under other actions, until a replay differs. Effects may be
     delayed or rare, so the episodes with the most varied rewards are tried first, and whole."""
     eventful = sorted(survey.episodes, key=lambda each: -min(len({0, *each.rewards}), 3))[
         :_EPISODES
     ]
-    pairs: list[tuple[Episode, Episode]] = []
+    pairs: list[tuple[PlayedEpisode, PlayedEpisode]] = []
     steps = 0
     with suppress(OutOfTimeError):
         for episode, limit in [
@@ -131,7 +133,9 @@ def _pairs(
     return pairs
 
 
-def _replay(subject: Subject, episode: Episode, dimension: int | None, steps: int) -> Episode:
+def _replay(
+    subject: Subject, episode: PlayedEpisode, dimension: int | None, steps: int
+) -> PlayedEpisode:
     # Half of the replays hold their actions, for an env that ignores brief ones.
     draw = subject.random_policy(episode.seed + _OTHER_SEED, 0.9 * (episode.seed % 2))
     recorded = iter(episode.actions)

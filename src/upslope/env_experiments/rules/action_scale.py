@@ -6,10 +6,11 @@ from typing import Any, Callable
 
 import numpy as np
 
+from ...portable.spaces import Array, flattened
 from .. import source, thresholds
+from ..episode import PlayedEpisode, same
+from ..excuses import ScriptUse
 from ..results import Fault, Page, Pass, Result, Skip
-from ..spaces import Array
-from ..subject import Episode, same
 from ..survey import Survey
 
 _TRIALS = 40
@@ -17,6 +18,8 @@ _STEPS = 10
 _MAX_DIMENSIONS = 16
 _SMALLEST = 1e-3
 """The search for the actions that matter ends at this size."""
+_UNUSED_BOUNDS = 0.1
+"""A script whose actions stay within this share of the bounds does not scale them to the bounds."""
 
 
 def check(survey: Survey) -> Result:
@@ -54,7 +57,15 @@ def check(survey: Survey) -> Result:
     )
 
 
-def _play(survey: Survey, seed: int, part: Array, factor: float, steps: int) -> Episode:
+def excuse(fault: Fault, use: ScriptUse) -> Skip | None:
+    """Set the fault aside if the script's own actions stay far inside the wide bounds."""
+    largest = max(np.abs(flattened(None, action)).max() for action in use.actions)
+    if largest < _UNUSED_BOUNDS * fault.evidence["bound"]:
+        return Skip("the script does not scale its actions to the bounds", applies=False)
+    return None
+
+
+def _play(survey: Survey, seed: int, part: Array, factor: float, steps: int) -> PlayedEpisode:
     """Random play, with some dimensions shrunk toward zero, or toward the bound nearest to it."""
     subject, actions = survey.subject, survey.subject.actions
     draw, centre = subject.random_policy(seed), np.clip(0, actions.low, actions.high)
@@ -95,7 +106,7 @@ def _saturates(survey: Survey, part: Array, bound: float) -> tuple[str, float, f
     )
 
 
-def _alike(one: Episode, other: Episode) -> bool:
+def _alike(one: PlayedEpisode, other: PlayedEpisode) -> bool:
     """An env may clip an action and yet charge for all of it, so the reward counts only in an
     episode of one step, where nothing else can."""
     if one.ended and len(one) == 1:
@@ -128,7 +139,8 @@ def _ruinous(survey: Survey, part: Array, bound: float) -> tuple[str, float, flo
     best = max(paid, key=lambda factor: paid[factor].mean())
     usual = np.abs(paid[best]).mean()
     losses = {factor: (paid[best].mean() - paid[factor].mean()) / usual for factor in factors}
-    tenth, hundredth = thresholds.RUINOUS
+    tenth = thresholds.RUINOUS_AT_A_TENTH
+    hundredth = thresholds.RUINOUS_AT_A_HUNDREDTH
     if not usual or losses[0.1] < tenth or losses[0.01] < hundredth:
         return None
     harmless = next((factor for factor in factors if losses[factor] < hundredth), factors[-1])

@@ -9,10 +9,13 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
+from ...portable.attributes import attributes_of
+from ...portable.generators import GENERATORS, state_of
 from .. import thresholds
+from ..episode import PlayedEpisode
+from ..excuses import ScriptUse, excuse_if_script_sets_attributes
 from ..results import Fault, Page, Pass, Result, Site, Skip
-from ..snapshot import GENERATORS, attributes_of, generator_state
-from ..subject import Episode, Subject
+from ..subject import Subject, Watch
 from ..survey import Survey
 
 _STEPS = 20
@@ -68,7 +71,12 @@ def check(survey: Survey) -> Result:
     return Pass(f"{len(starts)} resets gave {distinct} different starts", evidence)
 
 
-def _start(episode: Episode) -> Any:
+def excuse(fault: Fault, use: ScriptUse) -> Skip | None:
+    """Set the fault aside if it may come from an attribute that the script sets between calls."""
+    return excuse_if_script_sets_attributes(fault, use)
+
+
+def _start(episode: PlayedEpisode) -> Any:
     values = episode.values[0].values() if episode.values else ()
     return (episode.observations[0].tobytes(), *(value and value.key for value in values))
 
@@ -124,7 +132,7 @@ def _watch_draws(subject: Subject, seed: int) -> list[Draws]:
     np.random.default_rng, profile = make_in_python, sys.getprofile()
     sys.setprofile(note_returned)
     try:
-        subject.play(seed, steps=_STEPS, seeded=False, watch=(0, watch))
+        subject.play(seed, steps=_STEPS, seeded=False, watch=Watch(0, watch))
     finally:
         np.random.default_rng = make
         sys.setprofile(profile)
@@ -137,12 +145,12 @@ def _watch_draws(subject: Subject, seed: int) -> list[Draws]:
 
 def _generators(subject: Subject) -> dict[str, Any]:
     named = {}
-    for scope in subject.snapshot.scopes:
-        for name, value in scope.items():
-            name = scope.prefix + name.replace("_np_random", "np_random")
-            named[name] = value
-            if subject.snapshot.own.has_class(type(value)):
-                named.update({f"{name}.{key}": each for key, each in attributes_of(value).items()})
+    for root in subject.snapshot.roots():
+        name = root.label.replace("_np_random", "np_random")
+        named[name] = root.value
+        if subject.snapshot.ownership.owns_class(type(root.value)):
+            for key, value in attributes_of(root.value).items():
+                named[f"{name}.{key}"] = value
     return {**_GLOBALS, **{n: each for n, each in named.items() if isinstance(each, GENERATORS)}}
 
 
@@ -151,12 +159,15 @@ def _is_just_seeded(generator: Any) -> bool:
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         return _state(np.random.Generator(type(bits)(bits._seed_seq))) == _state(generator)  # type: ignore[attr-defined]
-    state = generator_state(generator)
-    return state is None or (state[2] if isinstance(state[0], str) else state[1][-1]) == 624
+    state = state_of(generator)
+    if state is None:
+        return True
+    position = state["state"].get("pos") if isinstance(state, dict) else state[1][-1]
+    return bool(position == 624)
 
 
 def _state(generator: Any) -> bytes:
-    return pickle.dumps(generator_state(generator))
+    return pickle.dumps(state_of(generator))
 
 
 PAGE = Page(

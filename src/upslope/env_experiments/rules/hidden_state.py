@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from ...portable.wording import counted, listed
 from .. import source
+from ..excuses import ScriptUse, excuse_if_script_sets_attributes
 from ..leftovers import leftovers
-from ..results import Fault, Page, Pass, Result, Skip, counted, listed
+from ..results import Fault, Page, Pass, Result, Skip
 from ..subject import OutOfTimeError
 from ..survey import Survey
 from ..visibility import TRIALS, hidden_variables
@@ -42,6 +44,11 @@ def check(survey: Survey) -> Result:
         caused_by=("stale-observation", "observation-space"),
         only_if_unexplained=True,
     )
+
+
+def excuse(fault: Fault, use: ScriptUse) -> Skip | None:
+    """Set the fault aside if it may come from an attribute that the script sets between calls."""
+    return excuse_if_script_sets_attributes(fault, use)
 
 
 PAGE = Page(

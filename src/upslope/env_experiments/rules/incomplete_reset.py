@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...portable.env_conventions import layers_of
+from ...portable.wording import counted, listed
 from .. import source, thresholds
+from ..call_trace import trace
+from ..episode import PlayedEpisode
+from ..excuses import ScriptUse, excuse_if_script_sets_attributes
 from ..leftovers import leftovers
-from ..results import Fault, Page, Pass, Result, Site, counted, listed
-from ..snapshot import layers_of
-from ..subject import Episode
+from ..results import Fault, Page, Pass, Result, Site, Skip
 from ..survey import Survey
 from ..variables import Variable
 
@@ -57,7 +60,12 @@ def check(survey: Survey) -> Result:
     )
 
 
-def _later(survey: Survey) -> list[Episode]:
+def excuse(fault: Fault, use: ScriptUse) -> Skip | None:
+    """Set the fault aside if it may come from an attribute that the script sets between calls."""
+    return excuse_if_script_sets_attributes(fault, use)
+
+
+def _later(survey: Survey) -> list[PlayedEpisode]:
     """The second half of the episodes that followed one another."""
     return survey.consecutive[(len(survey.consecutive) + 1) // 2 :]
 
@@ -99,12 +107,12 @@ def _sites(survey: Survey, variable: Variable | None) -> list[Site]:
     """A line of `reset` that names the attribute, as one that makes an alias does. Or else, all of
     `reset`, where the line is missing."""
     name, episode = variable.path[-1] if variable else "", survey.recorded[0]
-    resets = [c for c in source.trace(survey.subject, episode, 0) if c.code.co_name == "reset"]
+    resets = [c for c in trace(survey.subject, episode, 0) if c.code.co_name == "reset"]
     wrappers = layers_of(survey.subject.env)[:-1]
     if variable and any(variable.root is each for each in wrappers):
         methods = [getattr(each, "__code__", None) for each in vars(type(variable.root)).values()]
         if not any(call.code in methods for call in resets):
-            calls = source.trace(survey.subject, episode, 1)
+            calls = trace(survey.subject, episode, 1)
             return [site for call in calls for site in source.mentions(call, name)][:1]
     for call in resets[-1:]:
         body = [call.site(statement) for statement, _ in call.statements()]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ...portable.env_conventions import layers_of
 from .. import source, thresholds
 from ..results import Fault, Page, Pass, Result, Skip
-from ..snapshot import layers_of
 from ..subject import OutOfTimeError
 from ..survey import Survey
 

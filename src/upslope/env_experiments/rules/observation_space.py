@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ...portable.spaces import Array, bounds_of, kind_of, leaves
 from .. import source, thresholds
+from ..episode import PlayedEpisode
 from ..results import Fault, Page, Pass, Result, Skip
-from ..spaces import Array, bounds_of, kind_of, leaves
-from ..subject import Episode
 from ..survey import Survey
 from ..variables import Value, Variable
 from ..visibility import TRIALS, play_pinned, with_elements
@@ -96,7 +96,7 @@ def check(survey: Survey) -> Result:
     return fault or Pass(f"{len(table):,} observations lay in it", {"observations": len(table)})
 
 
-def _wrong_shape(survey: Survey, episode: Episode) -> Fault | None:
+def _wrong_shape(survey: Survey, episode: PlayedEpisode) -> Fault | None:
     subject, seen = survey.subject, []
     policy = subject.random_policy(episode.seed)
 

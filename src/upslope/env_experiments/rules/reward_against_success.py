@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from .. import source, thresholds
+from ..episode import PlayedEpisode
 from ..results import Fault, Page, Pass, Result, Skip
-from ..subject import Episode
 from ..survey import Survey
 
 
@@ -46,7 +46,7 @@ def check(survey: Survey) -> Result:
     )
 
 
-def _by_bonus(survey: Survey, ended: list[Episode]) -> Result:
+def _by_bonus(survey: Survey, ended: list[PlayedEpisode]) -> Result:
     """Without `is_success`, an early ending that pays far more than any other step is a goal."""
     rewards = np.array([reward for each in ended for reward in each.rewards[:-1]])
     longest = max(map(len, ended), default=0)

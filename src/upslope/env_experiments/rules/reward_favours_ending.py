@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from .. import source, thresholds
+from ..episode import PlayedEpisode
 from ..results import Fault, Page, Pass, Result, Skip
-from ..subject import Episode
 from ..survey import Survey
 
 
@@ -77,7 +77,7 @@ def check(survey: Survey) -> Result:
     )
 
 
-def _looks_like_success(episode: Episode, usual: float) -> bool:
+def _looks_like_success(episode: PlayedEpisode, usual: float) -> bool:
     """The env says so, or the last step pays clearly better than the usual one."""
     if episode.success is not None:
         return episode.success
@@ -86,7 +86,7 @@ def _looks_like_success(episode: Episode, usual: float) -> bool:
     )
 
 
-def _worsens(episode: Episode, episodes: list[Episode], usual: float) -> bool:
+def _worsens(episode: PlayedEpisode, episodes: list[PlayedEpisode], usual: float) -> bool:
     """Whether its last step costs more than its others. A cost that only grows with time does not
     count, so it must also cost more than that step does in episodes that go on."""
     *before, last = episode.rewards

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...portable.spaces import Array
+from ...portable.wording import listed
 from .. import source, thresholds
+from ..episode import PlayedEpisode, same
+from ..excuses import ScriptUse, excuse_if_script_sets_attributes
 from ..leftovers import leftovers
-from ..results import Fault, Pass, Result, Skip, listed
-from ..spaces import Array
-from ..subject import Episode, OutOfTimeError, same
-from ..survey import Survey, key_of
+from ..results import Fault, Pass, Result, Skip
+from ..subject import OutOfTimeError
+from ..survey import Survey
 from ..variables import Variable
 from ..visibility import TRIALS, hidden_variables, play_pinned, with_elements
 
@@ -49,11 +52,16 @@ def check(survey: Survey) -> Result:
     )
 
 
-def _unfollowed(survey: Survey, variable: Variable, times: list[tuple[Episode, int]]) -> int:
+def excuse(fault: Fault, use: ScriptUse) -> Skip | None:
+    """Set the fault aside if it may come from an attribute that the script sets between calls."""
+    return excuse_if_script_sets_attributes(fault, use)
+
+
+def _unfollowed(survey: Survey, variable: Variable, times: list[tuple[PlayedEpisode, int]]) -> int:
     """In how many trials `reset` would have shown the variable's new value, where `step` did not.
     Zero if `step` ever did."""
     count = 0
-    changed = ((e, t) for e, t in times if key_of(e, variable, t) != key_of(e, variable, 0))
+    changed = ((e, t) for e, t in times if e.key(variable, t) != e.key(variable, 0))
     for _, (episode, time) in zip(range(2 * TRIALS), changed):
         value = episode.value(variable, time)
         pinned = value and play_pinned(survey.subject, episode.seed, variable, value, steps=0)
@@ -66,7 +74,9 @@ def _unfollowed(survey: Survey, variable: Variable, times: list[tuple[Episode, i
     return count
 
 
-def _is_frozen(survey: Survey, variable: Variable, episodes: list[Episode], moves: Array) -> bool:
+def _is_frozen(
+    survey: Survey, variable: Variable, episodes: list[PlayedEpisode], moves: Array
+) -> bool:
     times = [(each, (len(each.values) - 1) // part) for part in (1, 2) for each in episodes]
     if moves.all() or _unfollowed(survey, variable, times) < thresholds.MIN_TRIALS:
         return False
@@ -75,7 +85,7 @@ def _is_frozen(survey: Survey, variable: Variable, episodes: list[Episode], move
     return not any(_step_shows(survey, variable, *each) for each in times[:TRIALS])
 
 
-def _step_shows(survey: Survey, variable: Variable, episode: Episode, time: int) -> bool:
+def _step_shows(survey: Survey, variable: Variable, episode: PlayedEpisode, time: int) -> bool:
     """Whether the first step's observation changes if the variable is set just before it."""
     value = episode.value(variable, time)
 
@@ -88,7 +98,7 @@ def _step_shows(survey: Survey, variable: Variable, episode: Episode, time: int)
     return bool(replay.rewards) and not same(replay.observations[1], episode.observations[1])
 
 
-def _lag(survey: Survey, variables: list[Variable], episodes: list[Episode]) -> Fault | None:
+def _lag(survey: Survey, variables: list[Variable], episodes: list[PlayedEpisode]) -> Fault | None:
     """An observation that is made before the step is taken."""
     subject, times = survey.subject, [(each, 1) for each in episodes if len(each.values) > 1]
     moved = set()
@@ -98,7 +108,7 @@ def _lag(survey: Survey, variables: list[Variable], episodes: list[Episode]) -> 
         if other.rewards and not same(other.observations[1], episode.observations[1]):
             return None
         if len(other.values) > 1:
-            moved |= {v for v in variables if key_of(other, v, 1) != key_of(episode, v, 1)}
+            moved |= {v for v in variables if other.key(v, 1) != episode.key(v, 1)}
     for variable in (each for each in variables if each in moved):
         count = _unfollowed(survey, variable, times)
         if count >= thresholds.MIN_TRIALS:

@@ -1,156 +1,214 @@
-"""Restoring an env that is written in Python, by setting the attributes that have changed.
+"""Saves and restores an env that is written in Python, by the attributes that have changed.
 
 What has never changed since the first reset is left to the env's constructor. So constant tables
-are not stored, and a repair to the env is not undone when its run is resumed. Each attribute is
-stored or left out by itself.
+are not stored, and a repair to the env is not undone when its run is resumed.
+
+A *slot* is an attribute of a named object, or the contents of a named container (`objects.py`).
+Each slot is stored or left out by itself.
 """
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from upslope.envs.state.checksums import Reading
-from upslope.envs.state.objects import SHARED, Objects, Slot, root_of
-from upslope.envs.state.serialization import DELETED, OpaqueError, Reader, Writer
+from upslope.envs.state.discovery import discover_shared
+from upslope.envs.state.marks import are_equal, mark_of
+from upslope.envs.state.objects import SHARED, EnvObjects, Slot
+from upslope.envs.state.serialization import DELETED, Reader, UnwritableError, Writer
 
 SMALL_BYTES = 2**12
-"""Of a value that is quick enough to store at every reset."""
+"""A value of up to this size is quick enough to store at every reset."""
+
+Written = dict[Slot, Any]
+"""The values of some slots, in the form that `serialization.Writer` gives them."""
 
 
-class Scan(NamedTuple):
-    changes: list[Any]
-    """`[object, attribute, value]` for each slot that can be stored."""
-    left_out: dict[Slot, Reading]
-    unchanged: list[Slot]
+def as_entries(written: Written) -> list[Any]:
+    """List written values as a checkpoint holds them: `[owner, attribute, value]` for each."""
+    return [[slot.owner, slot.attribute, value] for slot, value in written.items()]
 
 
-class Attributes:
-    def __init__(self, objects: Objects) -> None:
+@dataclass
+class Scan:
+    """The slots of some envs at one moment, sorted by what a checkpoint can do with them."""
+
+    changed: Written = field(default_factory=dict)
+    left_out: dict[Slot, Reading] = field(default_factory=dict)
+    """Those that cannot be read whole, or have changed and cannot be written."""
+    unchanged: list[Slot] = field(default_factory=list)
+
+
+class AttributeStore:
+    """Writes the slots that differ from those of fresh envs, and sets them in fresh envs."""
+
+    def __init__(self, objects: EnvObjects) -> None:
         self._objects = objects
-        self._changed: set[Slot] = set()
+        self._ever_changed: set[Slot] = set()
         """Once a slot has been seen to change, it is state, whatever its value."""
-        self._large: set[Slot] = set()
-        self._shared_at_start = self.small_values(filter(self._is_global, self._shared_slots()))
+        self._not_small: set[Slot] = set()
+        self._first_global_values = self.write_small(self._global_slots())
 
     def scan(self) -> Scan:
-        """Of the objects that the envs still hold."""
-        objects, writer, scan = self._objects, self._writer(), Scan([], {}, [])
-        waiting, seen = deque(objects.roots), set(objects.roots)
+        """Go through the objects that the envs still hold, and write the slots that changed."""
+        objects = self._objects
+        scan = Scan()
+        writer = self._new_writer()
+        waiting = deque(objects.roots)
+        seen = set(objects.roots)
         while waiting:
-            name = waiting.popleft()
-            objects.reached = writer.mentioned = []
-            for key in dict.fromkeys([*objects.keys(name), *objects.first_marks[name]]):
-                mark, reading = objects.mark(slot := (name, key))
-                if reading.handles or reading.checksum is None:
-                    scan.left_out[slot] = reading
-                if mark != objects.first_mark(slot) or slot in self._changed:
-                    self._changed.add(slot)
-                    try:
-                        scan.changes.append([name, key, self._write(writer, slot)])
-                    except OpaqueError:
-                        scan.left_out[slot] = reading
-                elif slot not in scan.left_out:
-                    scan.unchanged.append(slot)
-            fresh = [each for each in dict.fromkeys(objects.reached) if each not in seen]
-            waiting += fresh
-            seen.update(fresh)
+            owner = waiting.popleft()
+            present_or_deleted = dict.fromkeys(objects.slots(owner) + objects.first_slots(owner))
+            for slot in present_or_deleted:
+                for name in self._scan_slot(slot, scan, writer):
+                    if name not in seen:
+                        seen.add(name)
+                        waiting.append(name)
         return scan
 
+    def _scan_slot(self, slot: Slot, scan: Scan, writer: Writer) -> list[str]:
+        """Enter one slot in the scan. Return the names of the objects that it refers to."""
+        mark = mark_of(self._objects, slot)
+        if mark.reading.handles or mark.reading.checksum is None:
+            scan.left_out[slot] = mark.reading
+        if mark.token == self._objects.first_mark(slot) and slot not in self._ever_changed:
+            if slot not in scan.left_out:
+                scan.unchanged.append(slot)
+            return mark.reached
+
+        self._ever_changed.add(slot)
+        try:
+            scan.changed[slot] = self._write(writer, slot)
+        except UnwritableError:
+            scan.left_out[slot] = mark.reading
+        return mark.reached + writer.take_mentioned_names()
+
     def follow_late_imports(self) -> None:
-        """A module that a step has imported was not seen as it began, so all of it is stored."""
-        if self._objects.code.follow_late_imports():
-            known = {
-                (name, key) for name, keys in self._objects.first_marks.items() for key in keys
-            }
-            self._objects.discover_shared()
-            self._changed.update(
-                slot
-                for slot in self._shared_slots()
-                if slot not in known and not _is_callable(self._objects.value(slot))
-            )
+        """Take in the variables of the user's modules that a step has imported.
 
-    def small_values(self, slots: Iterable[Slot]) -> list[Any]:
-        """Like `Scan.changes`, for those of these slots that are quick to store."""
-        writer, changes = self._writer(), []
-        for slot in slots:
-            try:
-                if slot not in self._large:
-                    changes.append([*slot, self._write(writer, slot, SMALL_BYTES)])
-            except OpaqueError:
-                self._large.add(slot)
-        return changes
-
-    def shared_at_start(self) -> list[Any]:
-        """The first values of the shared variables that have changed since. Unlike an env's own
-        attributes, they are not made afresh with it."""
+        Their first values were never seen, so all their data counts as changed.
+        """
         objects = self._objects
-        created = [
-            [name, key, DELETED]
-            for name, key in self._shared_slots()
-            if key not in objects.first_marks[name] and self._is_global((name, key))
-        ]
-        return created + [
-            [name, key, value]
-            for name, key, value in self._shared_at_start
-            if objects.mark((name, key))[0] != objects.first_mark((name, key))
-        ]
+        if not objects.code.follow_late_imports():
+            return
+        known_before: set[Slot] = set()
+        for owner in objects.first_marks:
+            known_before.update(objects.first_slots(owner))
+        discover_shared(objects)
+        for slot in self._shared_slots():
+            if slot not in known_before and not _is_callable(objects.value(slot)):
+                self._ever_changed.add(slot)
 
-    def apply(self, changes: list[Any], *, keep_equal: bool = False) -> list[str]:
-        """Returns the labels of those that could not be set. With `keep_equal`, a value that is
-        right already stays the same object, which may be a view of a simulator's memory."""
-        objects, failed = self._objects, []
-        reader = Reader(objects.by_name | objects.secrets, objects.classes)
-        for name, key, written in changes:
+    def write_small(self, slots: Iterable[Slot]) -> Written:
+        """Write those of the slots that are quick to store. One that fails is not tried again."""
+        writer = self._new_writer()
+        written = {}
+        for slot in slots:
+            if slot in self._not_small:
+                continue
             try:
-                if not key:
-                    reader.fill(objects.by_name[name], written)
-                elif written == DELETED:
-                    objects.namespace(name).pop(key, None)
-                else:
-                    value = reader.read(written)
-                    if not (keep_equal and objects.are_equal(objects.value((name, key)), value)):
-                        objects.namespace(name)[key] = value
-                self._changed.add((name, key))
+                written[slot] = self._write(writer, slot, SMALL_BYTES)
+            except UnwritableError:
+                self._not_small.add(slot)
+        return written
+
+    def first_values_of_changed_globals(self) -> Written:
+        """Return what puts the globals and class attributes back as they were at the start.
+
+        Unlike an env's own attributes, they are not made afresh with the env.
+        """
+        objects = self._objects
+        written: Written = {}
+        for slot in self._global_slots():
+            if not objects.was_discovered(slot):
+                written[slot] = DELETED
+        for slot, first_value in self._first_global_values.items():
+            if mark_of(objects, slot).token != objects.first_mark(slot):
+                written[slot] = first_value
+        return written
+
+    def apply(self, entries: list[Any], *, keep_equal: bool = False) -> list[str]:
+        """Set slots from a checkpoint's entries. Return the labels of those that could not be set.
+
+        With `keep_equal`, a value that is right already stays the same object, since it may be a
+        view of a simulator's memory.
+        """
+        objects = self._objects
+        reader = Reader(objects.by_name | objects.secrets, objects.classes)
+        failed = []
+        for owner, attribute, written in entries:
+            slot = Slot(owner, attribute)
+            try:
+                self._set(slot, written, reader, keep_equal)
+                self._ever_changed.add(slot)
             except Exception:  # The env's code may have changed in any way.
-                failed.append(objects.label((name, key)))
+                failed.append(objects.label(slot))
         return failed
+
+    def _set(self, slot: Slot, written: Any, reader: Reader, keep_equal: bool) -> None:
+        """Refill a container in place, or delete or replace an attribute."""
+        objects = self._objects
+        if slot.is_contents:
+            reader.fill(objects.value(slot), written)
+        elif written == DELETED:
+            objects.attributes(slot.owner).pop(slot.attribute, None)
+        else:
+            value = reader.read(written)
+            if not (keep_equal and are_equal(objects, objects.value(slot), value)):
+                objects.attributes(slot.owner)[slot.attribute] = value
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """Each attribute then refers to what it did before. Contents are not put back."""
-        objects = self._objects
-        namespaces = map(objects.namespace, filter(objects.has_attributes, objects.by_name))
-        before = [(namespace, dict(namespace)) for namespace in namespaces]
+        """If the block raises, make each attribute refer to the object that it did before.
+
+        The contents of containers are not put back.
+        """
+        before = []
+        for name in self._objects.by_name:
+            if self._objects.has_attributes(name):
+                attributes = self._objects.attributes(name)
+                before.append((attributes, dict(attributes)))
         try:
             yield
         except Exception:
-            for namespace, values in before:
-                for key in set(namespace) - set(values):
-                    del namespace[key]
-                namespace.update(values)
+            for attributes, old_values in before:
+                for added in set(attributes) - set(old_values):
+                    del attributes[added]
+                attributes.update(old_values)
             raise
 
     def _shared_slots(self) -> list[Slot]:
-        names = [name for name in self._objects.by_name if root_of(name) == SHARED]
-        return [(name, key) for name in names for key in self._objects.keys(name)]
+        """List the shared variables, and the slots of the objects that are named after them."""
+        slots = []
+        for name in self._objects.by_name:
+            if name.partition(".")[0] == SHARED:
+                slots += self._objects.slots(name)
+        return slots
 
-    def _is_global(self, slot: Slot) -> bool:
-        """Not a closure's: its function made it for this run, and makes it again for a resume."""
-        variable = slot[1] if slot[0] == SHARED else slot[0].split(".")[1]
-        return not self._objects.code.variables.in_closure(variable)
+    def _global_slots(self) -> list[Slot]:
+        """List the shared slots, without those of closures.
 
-    def _writer(self) -> Writer:
-        secrets = {text: name for name, text in self._objects.secrets.items()}
-        return Writer(self._objects.names, self._objects.classes, secrets)
+        A closure's function made it for this run, and makes it again for a resume.
+        """
+        slots = []
+        for slot in self._shared_slots():
+            variable = slot.attribute if slot.owner == SHARED else slot.owner.split(".")[1]
+            if not self._objects.code.variables.is_in_closure(variable):
+                slots.append(slot)
+        return slots
+
+    def _new_writer(self) -> Writer:
+        return Writer(self._objects.name_by_id, self._objects.classes, self._objects.secrets)
 
     def _write(self, writer: Writer, slot: Slot, max_bytes: int | None = None) -> Any:
-        name, key = slot
-        if name in self._objects.sealed:
-            raise OpaqueError
+        """Return a slot's value in its written form. Raises `UnwritableError` if it has none."""
+        if slot.owner in self._objects.sealed:
+            raise UnwritableError
         value = self._objects.value(slot)
-        return writer.entry(
-            value, self._objects.attribute_name(slot), in_place=not key, max_bytes=max_bytes
+        return writer.write(
+            value, slot.variable_name, contents_only=slot.is_contents, max_bytes=max_bytes
         )
 
 

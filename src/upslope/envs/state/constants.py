@@ -2,6 +2,8 @@
 
 They are not stored, but left to the env's constructor. That may draw its levels with no seed, or
 read a file or an environment variable that has changed. So a checksum of each is kept.
+
+A *slot* is an attribute of a named object, or the contents of a named container (`objects.py`).
 """
 
 import argparse
@@ -11,7 +13,7 @@ import time
 from collections.abc import Iterable
 from datetime import datetime
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -19,114 +21,163 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from upslope.arrays import Array
-from upslope.envs.state.checksums import is_code
-from upslope.envs.state.objects import SHARED, Objects, Slot
-from upslope.envs.state.reachable_code import operands
+from upslope.envs.state.checksums import is_code, is_fixture, read_contents
+from upslope.envs.state.objects import SHARED, EnvObjects, Slot
 from upslope.envs.state.secret_text import is_secret
+from upslope.portable.reachable_code import operands
 
-_CLOCKS = time.time, time.monotonic, time.perf_counter
+_CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _START_UP_SECONDS = 120
 """A time that a fresh env holds is taken for a reading of the clock if it is this recent."""
 
 
-class Constants:
-    """For envs that are fresh from their first reset."""
+class _Row(NamedTuple):
+    """What a checkpoint holds of one constant."""
 
-    def __init__(self, objects: Objects) -> None:
+    name_hash: int
+    checksum: int
+
+
+class ConstantWatch:
+    """Checksums the constants of envs that are fresh from their first reset, and compares them."""
+
+    def __init__(self, objects: EnvObjects) -> None:
         self._objects = objects
-        self._rows: dict[Slot, tuple[int, int] | None] = {}
-        self._first_environment = self._environment()
+        self._rows: dict[Slot, _Row | None] = {}
+        """A constant is only read once."""
+        self._first_environment_rows = self._environment_rows()
 
     def save(self, unchanged: Iterable[Slot], at_start: bool) -> Array:
-        """Return `[value, 2]`: a number that names each value, and its checksum."""
+        """Return `[constant, 2]`: the hash of each one's name, and the checksum of its value.
+
+        The constants are these slots, and the environment variables that the env's code may read.
+        With `at_start`, the latter count as they were when the envs were fresh.
+        """
         rows = []
         for slot in unchanged:
             if slot not in self._rows:
                 self._rows[slot] = self._row(slot)
-            if (row := self._rows[slot]) is not None:
+            if row := self._rows[slot]:
                 rows.append(row)
-        environment = self._first_environment if at_start else self._environment()
-        rows.extend(environment.values())
+        if at_start:
+            rows.extend(self._first_environment_rows.values())
+        else:
+            rows.extend(self._environment_rows().values())
         return np.array(rows, np.int64).reshape(-1, 2)
 
-    def differing(self, saved: Array) -> list[str]:
-        """Name the values that are not as they were saved. Call it before anything is restored."""
+    def find_differences(self, saved: Array) -> list[str]:
+        """Name the constants that differ from those saved. Call it before anything is restored."""
         objects = self._objects
-        checksums = dict(saved.tolist())
-        read = set()
-        for function in objects.code.functions:
-            read.update(operands(function.__code__, "LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"))
-
+        saved_checksums = dict(saved.tolist())
+        names_read = self._attribute_names_read()
         labels = []
-        for name, keys in objects.first_marks.items():
-            for key in keys:
-                slot = name, key
-                if _number(slot) not in checksums:
+        for owner in objects.first_marks:
+            for slot in objects.first_slots(owner):
+                saved_checksum = saved_checksums.get(_hash_of(tuple(slot)))
+                if saved_checksum is None:
                     continue
                 row = self._row(slot)
-                if row and row[1] != checksums[row[0]] and self._may_matter(slot, read):
+                if row and row.checksum != saved_checksum and self._may_matter(slot, names_read):
                     labels.append(objects.label(slot))
-        for variable, (number, checksum) in self._environment().items():
-            if checksums.get(number, checksum) != checksum:
+        for variable, row in self._environment_rows().items():
+            if row.name_hash in saved_checksums and saved_checksums[row.name_hash] != row.checksum:
                 labels.append(f"os.environ[{variable!r}]")
         return [f"{label} (which starts with another value this time)" for label in labels]
 
-    def _row(self, slot: Slot) -> tuple[int, int] | None:
-        checksum = self._objects.constant_checksum(slot)
-        if checksum is None:
-            return None
-        return _number(slot), checksum
+    def _row(self, slot: Slot) -> _Row | None:
+        """Checksum a slot in a way that does not depend on the process. Code counts by its name.
 
-    def _may_matter(self, slot: Slot, read: set[str]) -> bool:
-        """Leave out what differs in every process, and settings that the env's code never reads."""
+        Returns None for a slot that only refers to a named object, which has slots of its own. So
+        it does for one that cannot be read, and for a secret, which its checksum might give away.
+        """
+        name_by_id = self._objects.name_by_id
+        value = self._objects.value(slot)
+        refers_to_named_object = not slot.is_contents and id(value) in name_by_id
+        if refers_to_named_object or self._objects.holds_a_secret(slot):
+            return None
+
+        def stand_in(part: Any) -> str | None:
+            if is_fixture(part):
+                return str(getattr(part, "__qualname__", ""))
+            if part is value:
+                return None
+            return name_by_id.get(id(part))
+
+        reading = read_contents(value, stand_in)
+        if reading.handles or reading.checksum is None:
+            return None
+        return _Row(_hash_of(tuple(slot)), reading.checksum)
+
+    def _may_matter(self, slot: Slot, names_read: set[str]) -> bool:
+        """Return False for what differs in every process, and for settings that are never read."""
         objects = self._objects
-        name, key = slot
-        if _tells_of_the_process(objects.value(slot)):
+        value = objects.value(slot)
+        if _is_pid_or_clock_reading(value) or self._is_bookkeeping(slot):
             return False
-        kind = type(objects.by_name[name])
-        if issubclass(kind, gymnasium.Space) and str(key).endswith("_repr"):
-            return False  # A Box fills these in when it is first printed.
-        if kind is EnvSpec or (kind.__name__, key) == ("CompiledEnv", "key"):
-            return False
-        holder, _, attribute = name.rpartition(".")
-        is_of_a_space = issubclass(type(objects.by_name.get(holder)), gymnasium.Space)
-        if is_of_a_space and attribute == "_np_random":
-            return False  # A vector env gives its spaces unseeded generators, and never draws.
-        if name == SHARED:  # The fingerprint tells of edits to the code.
-            return not is_code(objects.value(slot))
-        if not key or issubclass(kind, gymnasium.Env | VectorEnv):
+        if slot.owner == SHARED:
+            return not is_code(value)  # The fingerprint tells of edits to the code.
+        owner_class = type(objects.by_name[slot.owner])
+        if slot.is_contents or issubclass(owner_class, gymnasium.Env | VectorEnv):
             return True
-        if kind in (argparse.Namespace, SimpleNamespace) or kind in objects.code.classes:
-            return key in read
+        is_namespace = owner_class in (argparse.Namespace, SimpleNamespace)
+        if is_namespace or owner_class in objects.code.classes:
+            return slot.attribute in names_read
         return True
 
-    def _environment(self) -> dict[str, tuple[int, int]]:
-        """Return a row for each environment variable that the env's code may read, by its name."""
-        code = self._objects.code
-        names: list[Any] = []
-        for function in code.functions:
-            used = operands(function.__code__, "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
-            if "environ" in used or "getenv" in used:
-                names += operands(function.__code__, "LOAD_CONST")
-                names += [function.__globals__.get(name) for name in used]
+    def _is_bookkeeping(self, slot: Slot) -> bool:
+        """Return whether Gymnasium or Upslope keeps this slot for a purpose other than stepping."""
+        by_name = self._objects.by_name
+        owner_class = type(by_name[slot.owner])
+        if issubclass(owner_class, gymnasium.Space) and str(slot.attribute).endswith("_repr"):
+            return True  # A Box fills these in when it is first printed.
+        if owner_class is EnvSpec:
+            return True
+        if owner_class.__name__ == "CompiledEnv" and slot.attribute == "key":
+            return True
+        # A vector env gives its spaces unseeded generators, and never draws from them.
+        holder, _, held_as = slot.owner.rpartition(".")
+        return held_as == "_np_random" and issubclass(type(by_name.get(holder)), gymnasium.Space)
+
+    def _attribute_names_read(self) -> set[str]:
+        """Return the attributes that the env's code reads, and its strings, for `getattr`."""
+        names: set[str] = set()
+        for function in self._objects.code.functions:
+            names.update(operands(function.__code__, "LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"))
+        return names
+
+    def _environment_rows(self) -> dict[str, _Row]:
+        """Return a row for each environment variable that the env's code may read, by its name.
+
+        Those are all the strings, written out or in a global, of a function that reads any.
+        """
+        candidates: list[Any] = []
+        for function in self._objects.code.functions:
+            names = operands(function.__code__, "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+            if "environ" in names or "getenv" in names:
+                candidates += operands(function.__code__, "LOAD_CONST")
+                candidates += [function.__globals__.get(name) for name in names]
         rows = {}
-        for name in names:
-            if type(name) is str and name.isidentifier():
-                value = os.environ.get(name)
-                if value is None or not is_secret(name, value):
-                    rows[name] = _number(name), _number(value)
+        for variable in candidates:
+            if type(variable) is not str or not variable.isidentifier():
+                continue
+            value = os.environ.get(variable)
+            if value is None or not is_secret(variable, value):
+                rows[variable] = _Row(_hash_of(variable), _hash_of(value))
         return rows
 
 
-def _number(value: Any) -> int:
+def _hash_of(value: object) -> int:
+    """Hash a value's `ascii` text to a signed 64-bit number, the same in every process."""
     digest = hashlib.blake2b(ascii(value).encode(), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
 
 
-def _tells_of_the_process(value: Any) -> bool:
+def _is_pid_or_clock_reading(value: Any) -> bool:
     """Return whether a value is this process's id, or the time at which its env was made."""
+    if type(value) is int:
+        return value == os.getpid()
     if type(value) is datetime and value.microsecond:
         value = value.timestamp()
-    if type(value) is float:
-        return any(0 <= clock() - value < _START_UP_SECONDS < value for clock in _CLOCKS)
-    return type(value) is int and value == os.getpid()
+    if type(value) is not float or value <= _START_UP_SECONDS:
+        return False  # Just after a boot, any small number is near a clock that starts at zero.
+    return any(0 <= clock() - value < _START_UP_SECONDS for clock in _CLOCKS)

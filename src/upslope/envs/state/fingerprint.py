@@ -1,91 +1,97 @@
 """A short name for the code of an env or a network, which changes when that code is edited.
 
-It covers the user's own modules that the code is in or imports, apart from comments and layout. A
-main script or a notebook also holds the training's own settings, such as its seed, so there only
-the functions that the env can reach count, with the values that they read.
+It covers the user's own modules that the code is in or imports, apart from comments and layout. Of
+a main script or a notebook, only a part counts: see `script_texts.py`.
 
-A fingerprint is `outline` or `outline.details`. The outline must never change for the same code,
-since stored runs are compared by it. The details cover the values that it reads only in part.
+A fingerprint is `outline` or `outline.details`, each of them a digest. The outline must never
+change for the same code, since stored runs are compared by it. The details cover the values that
+the outline reads only in part.
 """
 
 import ast
 import hashlib
-import re
 import sys
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
-from datetime import date, timedelta
-from decimal import Decimal
-from enum import Enum
-from fractions import Fraction
-from functools import partial
 from importlib.util import resolve_name
-from itertools import islice
-from pathlib import Path, PurePath
-from types import CodeType
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from upslope.envs.state.reachable_code import UserCode, location, operands
-from upslope.envs.state.serialization import SCALARS, is_record
-
-_MAX_ITEMS = 10_000
-"""The outline reads a container or an array only so far."""
-_MAX_DETAILED_ITEMS = 1_000_000
-_MAX_DEPTH = 4
-
-_TOLD_BY_REPR = bytes, complex, range, Decimal, Fraction, Enum, PurePath, date, timedelta
-_NOT_THE_RUNS_SEED = re.compile(r"(^|[_ ])(n|num|max|per|map|maze|level|graph|world|layout)_seed$")
-"""Counts and prices of a farm's seeds, and seeds that choose the task."""
+from upslope.envs.state.script_texts import script_texts
+from upslope.portable.ownership import package_path
+from upslope.portable.reachable_code import UserCode
 
 
-class _Module(NamedTuple):
+class _Source(NamedTuple):
+    """A module's code without its comments, layout and main block, and what it may import."""
+
     text: str
     imports: list[str]
 
 
-_first_read: dict[tuple[int, str], tuple[Any, Any]] = {}
-"""Caches the first reading of each module or container, with that object. A loaded module ignores
-later edits on disk, and training may change a container."""
+class _FirstReading(NamedTuple):
+    """A loaded module's source. Holding its spec keeps that spec's `id` from being used again."""
+
+    spec: Any
+    source: _Source
+
+
+_first_readings: dict[tuple[int, str], _FirstReading] = {}
+"""By the `id` of a module's spec, and its name. A loaded module ignores later edits on disk."""
 
 
 def fingerprint(creator: Any, name: Any = None) -> str | None:
-    """`creator` is a class, a function or an entry point, and `name` what the user called it.
-    None if none of it is the user's own code."""
+    """Return the fingerprint of a class, a function or an entry point such as `maze:Maze`.
+
+    `name` is what the user called it, and counts too if it names a module of the user's. Returns
+    None if none of the code is the user's own.
+    """
     code = UserCode()
-    inner = getattr(creator, "func", creator)
-    code.adopt(getattr(inner, "__module__", None))
-    for root in code.of_entry_point(creator):
-        code.add(root)
-    modules = code.modules | ({name} if isinstance(name, str) and code.owns(name) else set())
-    scripted = {module for module in modules if module == "__main__" or not file_of(module)}
-    texts = sorted({*_imported(modules - scripted, code)})
-    outlines, details = _scripted(code, scripted, creator)
-    texts += outlines
-    if not texts:
+    unwrapped = getattr(creator, "func", creator)  # For a `partial`.
+    code.adopt(getattr(unwrapped, "__module__", None))
+    code.add_entry_point(creator)
+    modules = set(code.modules)
+    if isinstance(name, str) and code.owns(name):
+        modules.add(name)
+
+    scripts = {module for module in modules if module == "__main__" or not file_of(module)}
+    module_texts = _texts_with_imports(modules - scripts, code)
+    script = script_texts(code, scripts, creator)
+    outline_texts = sorted(module_texts) + script.outline
+    if not outline_texts:
         return None
-    return _with_details(_digest(texts), details)
+    return _fingerprint_of(outline_texts, script.details)
 
 
 def combined(fingerprints: list[str | None]) -> str | None:
     """Make one fingerprint for several pieces of code. A single one stays as it is."""
     known = [text for text in fingerprints if text is not None]
-    if len(known) <= 1:
-        return next(iter(known), None)
-    outlines = [text.partition(".")[0] for text in known]
-    details = [text for text in known if "." in text]
-    return _with_details(_digest(outlines), details)
+    if not known:
+        return None
+    if len(known) == 1:
+        return known[0]
+    outlines = []
+    with_details = []
+    for text in known:
+        outlines.append(_outline_of(text))
+        if text != outlines[-1]:
+            with_details.append(text)
+    return _fingerprint_of(outlines, with_details)
 
 
 def is_same_code(recorded: str, current: str) -> bool:
     """Compare a run's fingerprint with today's, as far as the run recorded it."""
-    return recorded in (current, current.partition(".")[0])
+    return recorded in (current, _outline_of(current))
 
 
-def _with_details(outline: str, details: list[str]) -> str:
-    return f"{outline}.{_digest(details)}" if details else outline
+def _outline_of(fingerprint: str) -> str:
+    return fingerprint.partition(".")[0]
+
+
+def _fingerprint_of(outline_texts: list[str], detail_texts: list[str]) -> str:
+    if not detail_texts:
+        return _digest(outline_texts)
+    return f"{_digest(outline_texts)}.{_digest(detail_texts)}"
 
 
 def _digest(texts: list[str]) -> str:
@@ -93,187 +99,82 @@ def _digest(texts: list[str]) -> str:
 
 
 def file_of(module: str) -> Path | None:
-    """Its Python source. Nothing is imported to tell."""
-    package, *inner = module.split(".")
-    loaded = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    if (place := Path(loaded) if loaded else location(package)) is None:
-        return None
-    stem = place if loaded else place.joinpath(*inner)
-    files = stem, stem / "__init__.py", stem.with_name(f"{stem.name}.py")
-    return next((file for file in files if file.suffix == ".py" and file.is_file()), None)
+    """Find the Python source of the module of this name, without importing anything."""
+    loaded_file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    if loaded_file:
+        path = Path(loaded_file)
+    else:
+        package, *submodules = module.split(".")
+        top = package_path(package)
+        if top is None:
+            return None
+        path = top.joinpath(*submodules)
+    for file in (path, path / "__init__.py", path.with_name(f"{path.name}.py")):
+        if file.suffix == ".py" and file.is_file():
+            return file
+    return None
 
 
-def _imported(modules: set[str], code: UserCode) -> Iterator[str]:
-    waiting, seen = list(modules), {"__main__", *modules}
+def _texts_with_imports(modules: set[str], code: UserCode) -> set[str]:
+    """Return the code of these modules, and of all the user's modules that they lead to."""
+    texts = set()
+    waiting = list(modules)
+    seen = {"__main__", *modules}
     while waiting:
-        name = waiting.pop()
-        if (file := file_of(name)) is None:
+        source = _source_as_loaded(waiting.pop())
+        if source is None:
             continue
-        module = sys.modules.get(name)
-        identity = getattr(module, "__spec__", None) or module  # A reload makes a new spec.
-        if identity is None:
-            read = _read(file, name)
-        else:
-            read = _remembered(identity, name, _read, file, name)
-        yield read.text
-        new = {other for other in read.imports if other not in seen and code.owns(other)}
-        waiting += new
-        seen |= new
+        texts.add(source.text)
+        for imported in source.imports:
+            if imported not in seen and code.owns(imported):
+                seen.add(imported)
+                waiting.append(imported)
+    return texts
 
 
-def _read(file: Path, name: str) -> _Module:
+def _source_as_loaded(name: str) -> _Source | None:
+    """Return a module's source, as it was first read if the module is loaded. None without one."""
+    file = file_of(name)
+    if file is None:
+        return None
+    module = sys.modules.get(name)
+    if module is None:
+        return _read_source(file, name)
+    spec = getattr(module, "__spec__", None) or module  # A reload makes a new spec.
+    key = (id(spec), name)
+    if key not in _first_readings:
+        _first_readings[key] = _FirstReading(spec, _read_source(file, name))
+    return _first_readings[key].source
+
+
+def _read_source(file: Path, module: str) -> _Source:
+    """Parse a module's file. One that cannot be read or parsed counts as empty."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(file.read_bytes())
-        tree.body = [node for node in tree.body if not _is_main_block(node)]
+        tree.body = [statement for statement in tree.body if not _is_main_block(statement)]
         text = ast.unparse(tree)
     except (OSError, SyntaxError, ValueError, RecursionError):
-        return _Module("", [])
-    package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-    imports = []
+        return _Source("", [])
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    return _Source(text, _imports_in(tree, package))
+
+
+def _imports_in(tree: ast.Module, package: str) -> list[str]:
+    """List the full names of what a module of `package` imports. Some may not be modules."""
+    names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            imports += [alias.name for alias in node.names]
+            for alias in node.names:
+                names.append(alias.name)
         elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
+            with suppress(ImportError):  # A relative import that leads out of the package.
                 base = resolve_name("." * node.level + (node.module or ""), package)
-                imports += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return _Module(text, imports)
+                names.append(base)
+                for alias in node.names:
+                    names.append(f"{base}.{alias.name}")
+    return names
 
 
-def _is_main_block(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
-
-
-def _scripted(code: UserCode, modules: set[str], creator: Any) -> tuple[list[str], list[str]]:
-    """Return the texts to hash for code in a script or a notebook: the outline's, and the details.
-    Variables that the code assigns are state, and a seed belongs to the run, so neither counts."""
-    functions = [f for f in code.functions if str(f.__globals__.get("__name__")) in modules]
-    if not functions and not any(cls.__module__ in modules for cls in code.classes):
-        return [], []
-
-    def named(*operations: str) -> set[str]:
-        return {name for each in code.functions for name in operands(each.__code__, *operations)}
-
-    assigned = named("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
-    # After `self.size = size`, the global is still a constant.
-    constant_globals = named("LOAD_GLOBAL", "LOAD_DEREF") - named("STORE_GLOBAL", "STORE_DEREF")
-    read = named("LOAD_ATTR", "LOAD_CONST")
-    outliner = _Describer({name for name in read if not _ends_in_seed(name)}, is_detailed=False)
-    detailer = _Describer(read, is_detailed=True)
-
-    outlines = []
-    details = []
-    for function in functions:
-        parts = function.__code__, function.__defaults__, function.__kwdefaults__
-        outlines.append(outliner.describe(parts))
-        if (detailed := detailer.describe(parts)) != outlines[-1]:
-            details.append(detailed)
-    for key, value in _values_of(code, creator).items():
-        owner, _, name = re.sub(r"#\d+", "", key).rpartition(".")
-        if owner and (name not in read or hasattr(type(value), "__get__")):
-            continue
-        outline = None
-        if name not in assigned and not _ends_in_seed(name):
-            outline = outliner.assignment(key, value)
-            outlines.append(outline)
-        is_constant = name not in assigned or (not owner and name in constant_globals)
-        if is_constant and not _is_runs_seed(name, value):
-            detailed = detailer.assignment(key, value)
-            if detailed != outline:
-                details.append(detailed)
-    return outlines, details
-
-
-def _values_of(code: UserCode, creator: Any) -> dict[str, Any]:
-    values = dict(code.variables)
-    if isinstance(creator, partial):
-        for place, argument in [*enumerate(creator.args), *creator.keywords.items()]:
-            values[f"argument {place}"] = argument
-    return values
-
-
-def _ends_in_seed(name: object) -> bool:
-    return isinstance(name, str) and bool(re.search(r"(^|[_ ])seeds?$", name.lower()))
-
-
-def _is_runs_seed(name: object, value: Any) -> bool:
-    """Return whether this is a seed, which differs between runs of one experiment."""
-    lowered = str(name).lower()
-    if not _ends_in_seed(name) or lowered.endswith("s") or _NOT_THE_RUNS_SEED.search(lowered):
-        return False
-    return type(value) not in (bool, float)
-
-
-class _Describer(NamedTuple):
-    """Writes a value as text that is the same in every process. Of an object, and of a dict that
-    holds a seed and so is a run's settings, it takes only the names that the code can `read`."""
-
-    read: set[str]
-    is_detailed: bool
-
-    def assignment(self, key: str, value: Any) -> str:
-        if type(value) in SCALARS:
-            return f"{key} = {value!r}"
-        return f"{key} = {_remembered(value, f'{key} {self.is_detailed}', self.describe, value)}"
-
-    def describe(self, value: Any, depth: int = 0) -> str:
-        kind = type(value)
-        if kind in SCALARS or issubclass(kind, np.generic):
-            return repr(value)
-        if kind is CodeType:
-            constants = [self.describe(constant) for constant in value.co_consts]
-            return repr((value.co_code, value.co_names, constants))
-        if kind is np.ndarray and value.dtype.kind != "O":
-            return self._of_array(value)
-        if self.is_detailed:
-            # A time with microseconds was read from the clock.
-            if issubclass(kind, _TOLD_BY_REPR) and not getattr(value, "microsecond", 0):
-                return repr(value)
-            if kind.__module__.startswith("pandas") and hasattr(kind, "to_numpy"):
-                return self.describe(np.asarray(value.to_numpy()), depth)
-            if issubclass(kind, np.ndarray) and value.dtype.kind == "O":
-                return self.describe(value.flat[:_MAX_DETAILED_ITEMS].tolist(), depth)
-        if is_record(value):
-            value = self._entries_read(vars(value))
-        elif kind is dict and self._holds_a_seed(value):
-            value = self._entries_read(value)
-        if depth >= _MAX_DEPTH or not isinstance(value, tuple | list | set | frozenset | dict):
-            return kind.__name__
-        return self._of_container(value, depth)
-
-    def _of_array(self, array: Any) -> str:
-        if not self.is_detailed:
-            return hashlib.sha256(array.flat[:_MAX_ITEMS].tobytes()).hexdigest()
-        digest = hashlib.sha256()
-        for start in range(0, array.size, _MAX_DETAILED_ITEMS):
-            digest.update(array.flat[start : start + _MAX_DETAILED_ITEMS].tobytes())
-        return digest.hexdigest()
-
-    def _of_container(self, container: Any, depth: int) -> str:
-        max_items = _MAX_DETAILED_ITEMS if self.is_detailed else _MAX_ITEMS
-        if isinstance(container, dict):  # Its pairs are a level themselves.
-            texts = [self.describe(pair, depth) for pair in islice(container.items(), max_items)]
-        else:
-            texts = [self.describe(item, depth + 1) for item in islice(container, max_items)]
-        if isinstance(container, set | frozenset):
-            texts.sort()
-        return f"[{', '.join(texts)}]"
-
-    def _holds_a_seed(self, entries: dict[Any, Any]) -> bool:
-        if self.is_detailed:
-            return any(_is_runs_seed(key, item) for key, item in entries.items())
-        return any(map(_ends_in_seed, entries))
-
-    def _entries_read(self, entries: dict[Any, Any]) -> dict[Any, Any]:
-        kept = {}
-        for key, item in entries.items():
-            if key in self.read and not _is_runs_seed(key, item):
-                kept[key] = item
-        return kept
-
-
-def _remembered(owner: Any, key: str, read: Any, *arguments: Any) -> Any:
-    if (id(owner), key) not in _first_read:
-        _first_read[id(owner), key] = owner, read(*arguments)
-    return _first_read[id(owner), key][1]
+def _is_main_block(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"

@@ -1,42 +1,49 @@
-"""The whole state of an env's random generator: what it draws next, and what it spawns next."""
+"""The whole state of an env's random generator: what it draws next, and what it spawns next.
+
+A NumPy `Generator` spawns children from its `SeedSequence`, which its ordinary state leaves out.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from upslope.envs.random_state import Generator, set_state, state_of
+from upslope.portable.generators import set_state, state_of
 
-_SEEDS = "seed_sequence"
+_SEED_SEQUENCE_KEY = "seed_sequence"
 
 
-def whole_state_of(generator: Generator) -> Any:
+def whole_state_of(generator: Any) -> Any:
+    """Return a generator's state, with its seed sequence if it has one."""
     state = state_of(generator)
-    if (seeds := _seeds_of(generator)) is not None:
-        state[_SEEDS] = seeds
+    seed_sequence = _seed_sequence_of(generator)
+    if seed_sequence is not None:
+        state[_SEED_SEQUENCE_KEY] = seed_sequence
     return state
 
 
-def set_whole_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, np.random.Generator) and _SEEDS in state:
+def set_whole_state(generator: Any, state: Any) -> None:
+    """Give a generator, in place, a state from `whole_state_of`."""
+    if isinstance(generator, np.random.Generator) and _SEED_SEQUENCE_KEY in state:
         state = dict(state)
-        seeds = state.pop(_SEEDS)
-        if seeds != _seeds_of(generator):
+        seed_sequence = state.pop(_SEED_SEQUENCE_KEY)
+        if seed_sequence != _seed_sequence_of(generator):
             # Only its constructor sets the sequence, and the env must keep the same object.
-            bits: Any = generator.bit_generator
-            bits.__init__(np.random.SeedSequence(**seeds))
+            bit_generator: Any = generator.bit_generator
+            bit_generator.__init__(np.random.SeedSequence(**seed_sequence))
     set_state(generator, state)
 
 
-def _seeds_of(generator: Generator) -> dict[str, Any] | None:
+def _seed_sequence_of(generator: Any) -> dict[str, Any] | None:
     """Return the arguments of the `SeedSequence` that `spawn` draws on, as JSON holds them."""
     if not isinstance(generator, np.random.Generator):
         return None
     sequence = generator.bit_generator.seed_seq
     if not isinstance(sequence, np.random.SeedSequence):
         return None
-    entropy: Any = sequence.entropy
+    # The entropy is one integer of any size, or a sequence of them.
+    entropy_words = np.ravel(np.array(sequence.entropy, object))
     return {
-        "entropy": [int(word) for word in np.ravel(np.array(entropy, object))],
+        "entropy": [int(word) for word in entropy_words],
         "spawn_key": [int(number) for number in sequence.spawn_key],
         "pool_size": sequence.pool_size,
         "n_children_spawned": sequence.n_children_spawned,

@@ -1,103 +1,60 @@
 """Saves and restores copies of an env.
 
-Most state is in attributes. The rest, such as MuJoCo's, is restored by replaying the episode in
-progress.
+Most state is in attributes, and is stored as it is. The rest, such as MuJoCo's, is restored by
+replaying the episode in progress. Recording for that starts at the first save that needs it.
+
+A *slot* is an attribute of a named object, or the contents of a named container. Its *root* is the
+number of its env, or `SHARED` for globals and the like. A *handle* is an object whose state cannot
+be read, such as a socket or a simulator.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
-from copy import copy, deepcopy
+from dataclasses import dataclass, field
 from functools import partial
-from random import SystemRandom
-from typing import Any, NamedTuple
+from typing import Any
 
 from upslope.envs.interface import EnvState
-from upslope.envs.old_gym import start
-from upslope.envs.random_state import Generator, global_states, set_global_states
-from upslope.envs.state.attributes import SMALL_BYTES, Attributes, Scan
-from upslope.envs.state.caches import Caches
+from upslope.envs.state.attributes import SMALL_BYTES, AttributeStore, Scan, as_entries
+from upslope.envs.state.caches import CacheWatch
 from upslope.envs.state.checksums import Reading, is_lock_or_outlet, is_simulator
-from upslope.envs.state.constants import Constants
-from upslope.envs.state.generators import set_whole_state, whole_state_of
-from upslope.envs.state.objects import SHARED, Objects, Slot, root_of
+from upslope.envs.state.constants import ConstantWatch
+from upslope.envs.state.discovery import discover
+from upslope.envs.state.marks import find_first_handle, portable_checksum
+from upslope.envs.state.objects import SHARED, Slot
+from upslope.envs.state.replay import REPLAY_SECONDS as REPLAY_SECONDS
+from upslope.envs.state.replay import EpisodeRecorder
 from upslope.policy.action_layout import ActionLayout
 
-REPLAY_SECONDS = 300.0
-"""What took longer than this to play is not kept for a replay, so that a resume stays quick."""
 
-MAX_STEPS = 100_000
+@dataclass
+class _SlotsToNote:
+    """The slots of one root that are noted before each reset. Scanning all would be too slow."""
 
-
-class EpisodeRecorder:
-    """Stands in for one env. It notes the random generators and the attributes before each reset,
-    and each action after it. Seeding every episode would make a saved run another run."""
-
-    def __init__(
-        self, env: Any, parts: list[Any], attributes: Callable[[], Any], layout: ActionLayout
-    ) -> None:
-        """`parts` are the objects that may hold a generator: the env and its wrappers."""
-        self._env, self._parts, self._attributes = env, parts, attributes
-        self._layout, self._copy = layout, deepcopy if layout.nested else copy
-        self._opening: dict[str, Any] | None = None
-        self._actions: list[Any] = []
-        self._began = 0.0
-
-    def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-        own = {name: whole_state_of(generator) for name, generator in self._generators().items()}
-        self._opening = {"seed": seed, "generators": own, "globals": global_states()}
-        self._opening["attributes"] = self._attributes()
-        self._actions, self._began = [], time.monotonic()
-        return start(self._env, seed)
-
-    def step(self, action: Any) -> Any:
-        if len(self._actions) < MAX_STEPS:
-            self._actions.append(self._copy(action))  # The env may clip it in place.
-        return self._env.step(action)
-
-    def save(self) -> dict[str, Any] | None:
-        too_slow = time.monotonic() - self._began > REPLAY_SECONDS
-        if self._opening is None or len(self._actions) >= MAX_STEPS or too_slow:
-            return None
-        actions = self._layout.pack(self._actions)
-        stored = self._layout.split(actions) if self._layout.nested else actions
-        return {**self._opening, "actions": stored}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        for name, generator in self._generators().items():
-            set_whole_state(generator, saved["generators"][name])
-        set_global_states(saved["globals"])
-        self.reset(seed=saved["seed"])
-        leaves = saved["actions"] if self._layout.nested else [saved["actions"]]
-        for action in self._layout.each(self._layout.join(leaves)):
-            self.step(action)
-
-    def _generators(self) -> dict[str, Generator]:
-        return {
-            f"{index}.{key}": value
-            for index, part in enumerate(self._parts)
-            for key, value in getattr(part, "__dict__", {}).items()
-            if issubclass(type(value), Generator) and type(value) is not SystemRandom
-        }
+    changed: list[Slot] = field(default_factory=list)
+    with_handles: list[Slot] = field(default_factory=list)
 
 
-class Watch(NamedTuple):
-    """What `EpisodeRecorder` notes before each reset. Scanning every attribute is too slow."""
+@dataclass
+class _EpisodeStart:
+    """What was noted of one env just before its latest reset."""
 
-    stored: list[Slot]
-    with_handles: list[Slot]
-
-
-class Opening(NamedTuple):
-    """What it noted before its last reset."""
-
-    stored: list[Slot]
-    handles: dict[Slot, Reading]
+    changed: list[Slot] = field(default_factory=list)
+    first_handles: dict[Slot, Reading] = field(default_factory=dict)
 
 
 class StateSaver:
-    """For envs that are fresh from their first reset. Any env can be saved, if only in part."""
+    """Saves the state of some envs, and gives it to others that were made in the same way.
+
+    Any env can be saved, if only in part. `restore` names what it could not bring back.
+
+    Args:
+        envs: The envs, fresh from their first reset, or one vector env.
+        count: How many copies that is.
+        actions: How their actions are stored as arrays.
+        layers: For each env, its wrappers and the env inside. If these are given, the saver may
+            replace each entry of `envs` by an `EpisodeRecorder`. If not, nothing is replayed.
+    """
 
     def __init__(
         self,
@@ -106,120 +63,156 @@ class StateSaver:
         actions: ActionLayout,
         layers: list[list[Any]] | None = None,
     ) -> None:
-        """Given each env's `layers`, it may replace that env in `envs` by an `EpisodeRecorder`."""
-        self._envs, self._actions, self._layers = envs, actions, layers or []
-        self._objects = Objects(envs, count)
-        self._attributes = Attributes(self._objects)
-        self._constants = Constants(self._objects)
-        self._caches = Caches(self._objects)
+        self._envs = envs
+        self._action_layout = actions
+        self._layers = layers or []
+        self._objects = discover(envs, count)
+        self._attributes = AttributeStore(self._objects)
+        self._constants = ConstantWatch(self._objects)
+        self._caches = CacheWatch(self._objects)
         self._recorders: list[EpisodeRecorder] = []
-        self._watches: dict[str, Watch] = defaultdict(lambda: Watch([], []))
-        self._openings: dict[str, Opening] = defaultdict(lambda: Opening([], {}))
+        self._slots_to_note: dict[str, _SlotsToNote] = defaultdict(_SlotsToNote)
+        self._episode_starts: dict[str, _EpisodeStart] = defaultdict(_EpisodeStart)
 
     def save(self, at_start: bool) -> EnvState:
-        objects, attributes = self._objects, self._attributes
-        data: dict[str, Any] = {}
+        """Return the envs' state now, or with `at_start`, their state when they were fresh."""
         if at_start:
-            data["attributes"] = attributes.shared_at_start()
-            data["constants"] = self._constants.save(attributes.scan().unchanged, at_start)
-            return EnvState(data, replayable=True)
-        attributes.follow_late_imports()
-        scan = attributes.scan()
-        data["attributes"] = scan.changes
-        data["constants"] = self._constants.save(scan.unchanged, at_start)
-        data["imports"] = list(objects.code.imported)
-        data["caches"] = self._caches.with_state()
+            return self._save_start()
+        self._attributes.follow_late_imports()
+        scan = self._attributes.scan()
+        data: dict[str, Any] = {
+            "attributes": as_entries(scan.changed),
+            "constants": self._constants.save(scan.unchanged, at_start=False),
+            "imports": list(self._objects.code.imported_late),
+            "caches": self._caches.find_caches_with_state(),
+        }
         if not scan.left_out:
             return EnvState(data, replayable=True)
 
-        self._watch(scan)
-        episodes = [recorder.save() for recorder in self._start_recording()]
-        replayable = bool(episodes) and all(episodes) and self._openings_suffice()
-        if replayable:
+        self._choose_slots_to_note(scan)
+        self._start_recording()
+        episodes = [recorder.save() for recorder in self._recorders]
+        can_replay = bool(episodes) and all(episodes) and self._were_all_slots_noted()
+        if can_replay:
             data["episodes"] = episodes
-        data["left_out"] = [
-            [*slot, objects.label(slot), objects.portable_checksum(slot)]
-            for slot, reading in scan.left_out.items()
-            if not self._holds(slot, is_lock_or_outlet)
-            if not (replayable and self._made_by_replay(slot, reading.handles))
-        ]
-        return EnvState(data, replayable)
+        data["left_out"] = self._list_unrestorable(scan, can_replay)
+        return EnvState(data, can_replay)
 
     def restore(self, data: dict[str, Any]) -> list[str]:
-        """Returns the names of what is not known to be as it was."""
-        attributes, changes = self._attributes, data.get("attributes", [])
-        missed = list(data.get("caches", ()))
+        """Give the fresh envs a saved state. Return the labels of what may not be as it was."""
+        doubtful = list(data.get("caches", ()))
         if "constants" in data:
-            missed += self._constants.differing(data["constants"])
+            doubtful += self._constants.find_differences(data["constants"])
         self._objects.code.import_now(data.get("imports", ()))
-        attributes.follow_late_imports()
-        if "episodes" in data:
-            try:
-                with attributes.undone_on_error():
-                    attributes.apply(changes)  # For those that were too large to note at a reset.
-                    self._replay(data["episodes"], with_attributes=True)
-            except Exception:  # An attribute may say "connected", of a connection that is gone.
-                self._replay(data["episodes"], with_attributes=False)
-        missed += attributes.apply(changes, keep_equal="episodes" in data)
-        for name, key, label, checksum in data.get("left_out", ()):
-            if checksum is None or checksum != self._objects.portable_checksum((name, key)):
-                missed.append(label)
-        return missed
+        self._attributes.follow_late_imports()
 
-    def _replay(self, episodes: list[Any], with_attributes: bool) -> None:
-        for recorder, episode in zip(self._start_recording(), episodes, strict=True):
-            if with_attributes:
-                self._attributes.apply(episode.get("attributes", []))
-            recorder.restore(episode)
+        entries = data.get("attributes", [])
+        has_episodes = "episodes" in data
+        if has_episodes:
+            self._replay(data["episodes"], entries)
+        doubtful += self._attributes.apply(entries, keep_equal=has_episodes)
 
-    def _start_recording(self) -> list[EpisodeRecorder]:
-        if not self._recorders:
-            for index, layers in enumerate(self._layers):
-                attributes = partial(self._open, str(index))
-                recorder = EpisodeRecorder(self._envs[index], layers, attributes, self._actions)
-                self._envs[index] = recorder
-                self._recorders.append(recorder)
-        return self._recorders
+        for owner, attribute, label, saved_checksum in data.get("left_out", ()):
+            slot = Slot(owner, attribute)
+            if saved_checksum is None or saved_checksum != portable_checksum(self._objects, slot):
+                doubtful.append(label)
+        return doubtful
 
-    def _watch(self, scan: Scan) -> None:
-        self._watches.clear()
-        for name, key, _ in scan.changes:
-            self._watches[root_of(name)].stored.append((name, key))
+    def _save_start(self) -> EnvState:
+        """Return what new envs need to start as these did: only the globals that have changed."""
+        first_values = self._attributes.first_values_of_changed_globals()
+        constants = self._constants.save(self._attributes.scan().unchanged, at_start=True)
+        data = {"attributes": as_entries(first_values), "constants": constants}
+        return EnvState(data, replayable=True)
+
+    def _list_unrestorable(self, scan: Scan, can_replay: bool) -> list[Any]:
+        """List `[owner, attribute, label, checksum]` for each slot that a resume has to check."""
+        entries = []
+        for slot, reading in scan.left_out.items():
+            if self._value_passes(slot, is_lock_or_outlet):
+                continue
+            if can_replay and self._is_recreated_by_replay(slot, reading.handles):
+                continue
+            checksum = portable_checksum(self._objects, slot)
+            entries.append([slot.owner, slot.attribute, self._objects.label(slot), checksum])
+        return entries
+
+    def _replay(self, episodes: list[Any], entries: list[Any]) -> None:
+        """Play each env's episode again, from the attributes that it began with if that works."""
+        self._start_recording()
+        try:
+            with self._attributes.undone_on_error():
+                # The latest values stand in for those that were too large to note at a reset.
+                self._attributes.apply(entries)
+                for recorder, episode in zip(self._recorders, episodes, strict=True):
+                    self._attributes.apply(episode.get("attributes", []))
+                    recorder.replay(episode)
+        except Exception:  # An attribute may say "connected", of a connection that is gone.
+            for recorder, episode in zip(self._recorders, episodes, strict=True):
+                recorder.replay(episode)
+
+    def _start_recording(self) -> None:
+        """Put a recorder in each env's place, unless that has been done."""
+        if self._recorders:
+            return
+        for index, layers in enumerate(self._layers):
+            note_start = partial(self._note_episode_start, str(index))
+            recorder = EpisodeRecorder(self._envs[index], layers, note_start, self._action_layout)
+            self._envs[index] = recorder
+            self._recorders.append(recorder)
+
+    def _choose_slots_to_note(self, scan: Scan) -> None:
+        """From now on, note the slots that this scan found changed or holding a handle."""
+        self._slots_to_note.clear()
+        for slot in scan.changed:
+            self._slots_to_note[slot.root].changed.append(slot)
         for slot, reading in scan.left_out.items():
             if reading.handles:
-                self._watches[root_of(slot[0])].with_handles.append(slot)
+                self._slots_to_note[slot.root].with_handles.append(slot)
 
-    def _open(self, root: str) -> list[Any]:
-        """Just before a reset: the attributes that the episode will start from."""
-        watch = self._watches[root]
-        stored = watch.stored + self._watches[SHARED].stored
-        handles = {
-            slot: self._objects.first_handle(slot, SMALL_BYTES) for slot in watch.with_handles
-        }
-        self._openings[root] = Opening(stored, handles)
-        return self._attributes.small_values(stored)
+    def _changed_slots(self, root: str) -> list[Slot]:
+        """List the changed slots that an env's episode may depend on: its own, and the shared."""
+        return self._slots_to_note[root].changed + self._slots_to_note[SHARED].changed
 
-    def _openings_suffice(self) -> bool:
-        """Not if an episode began before some attribute was known to change."""
-        for root in map(str, range(len(self._recorders))):
-            watch, opening = self._watches[root], self._openings[root]
-            needed = {*watch.stored, *self._watches[SHARED].stored}
-            if needed - {*opening.stored} or {*watch.with_handles} - {*opening.handles}:
+    def _note_episode_start(self, root: str) -> list[Any]:
+        """Note an env's handles just before its reset, and return its small changed attributes."""
+        start = _EpisodeStart(changed=self._changed_slots(root))
+        for slot in self._slots_to_note[root].with_handles:
+            start.first_handles[slot] = find_first_handle(self._objects, slot, SMALL_BYTES)
+        self._episode_starts[root] = start
+        return as_entries(self._attributes.write_small(start.changed))
+
+    def _were_all_slots_noted(self) -> bool:
+        """Return False if an episode began before one of its slots was known to need noting."""
+        for index in range(len(self._recorders)):
+            root = str(index)
+            start = self._episode_starts[root]
+            if not set(self._changed_slots(root)).issubset(start.changed):
+                return False
+            if not set(self._slots_to_note[root].with_handles).issubset(start.first_handles):
                 return False
         return True
 
-    def _holds(self, slot: Slot, test: Callable[[Any], bool]) -> bool:
-        with suppress(Exception):
-            return test(self._objects.value(slot))
-        return False
+    def _is_recreated_by_replay(self, slot: Slot, handles: list[Any]) -> bool:
+        """Return whether replaying the episode brings back a slot that holds these handles.
 
-    def _made_by_replay(self, slot: Slot, handles: list[Any]) -> bool:
-        """Whether replaying the episode recreates this attribute. It does for a handle that the
-        episode made. A simulator is assumed to be, and is checked by its observations: its memory
-        holds timers and scratch space, which no checksum would match."""
-        if not handles and self._holds(slot, is_simulator):
-            return True
-        before = self._openings[root_of(slot[0])].handles.get(slot)
-        if not handles or before is None or (before.checksum is None and not before.handles):
+        It does if the episode itself made them. A simulator is assumed to come back too, and is
+        checked by its observations: its memory holds timers and scratch space, which no checksum
+        would match.
+        """
+        if not handles:
+            return self._value_passes(slot, is_simulator)
+        before_reset = self._episode_starts[slot.root].first_handles.get(slot)
+        if before_reset is None:
             return False
-        return {*map(id, before.handles)}.isdisjoint(map(id, handles))
+        if before_reset.checksum is None and not before_reset.handles:
+            return False  # It was too large to read, and may have held these handles already.
+        old_ids = {id(handle) for handle in before_reset.handles}
+        return not any(id(handle) in old_ids for handle in handles)
+
+    def _value_passes(self, slot: Slot, test: Callable[[Any], bool]) -> bool:
+        """Return whether a slot's value passes a test. One that makes the test raise does not."""
+        try:
+            return test(self._objects.value(slot))
+        except Exception:
+            return False

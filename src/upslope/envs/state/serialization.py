@@ -1,107 +1,72 @@
-"""The values that an env's attributes hold, as JSON and arrays, and back.
+"""Writes the values that an env's attributes hold as JSON and arrays, and reads them back.
 
 Unlike a pickle, this form cannot name code. It builds containers, numbers, dates and generators,
 and instances of classes that a fresh env holds or names, without calling their constructors.
 
-A value that JSON lacks is `[kind, contents]`. A mutable one has a name as well, and where it occurs
-again it is `["same", name]`, so that what was one object stays one.
+A value that JSON lacks is written as `[kind, contents]`. A mutable one has a name as well, and
+where it occurs again it is `["same", name]`, so that what was one object stays one. With `a = [1]`,
+the tuple `(a, a)` becomes `["tuple", [["list", [1], "#0"], ["same", "#0"]]]`.
 """
 
 import random
-import struct
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from functools import cache
 from pathlib import Path
-from types import MemberDescriptorType
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from upslope.envs.random_state import Generator
+from upslope.arrays import Array
 from upslope.envs.state.generators import set_whole_state, whole_state_of
 from upslope.envs.state.secret_text import is_secret
+from upslope.portable.attributes import attributes_of, is_plain_object
+from upslope.portable.generators import GENERATORS
 
-MAX_BYTES = 2**26
+_MAX_BYTES = 2**26
+"""The most that one writer writes in all."""
 _MAX_BASE_BYTES = 2**22
 """A slice of a larger array, such as a data set that was just loaded, is stored as a copy."""
-_VALUE_BYTES = 32
-_PLAIN_SIZE, _POINTER_SIZE = type("Plain", (), {}).__basicsize__, struct.calcsize("P")
+_BYTES_PER_VALUE = 32
+"""What each value is taken to cost, apart from an array's numbers."""
 
 SCALARS = (type(None), bool, int, float, str)
-MUTABLE = (list, deque, set, dict, np.ndarray, *get_args(Generator))
+"""The types that JSON holds as they are."""
+CONTAINERS = (list, deque, set, dict, np.ndarray, *GENERATORS)
+"""The types whose contents can be replaced in place."""
 
 ABSENT = object()
 """The value of an attribute that does not exist."""
 DELETED = ["deleted"]
-"""How that is written."""
+"""The written form of `ABSENT`."""
 
-_EMPTY: dict[str, Callable[[], Any]] = {
-    **{kind.__name__: kind for kind in (list, set, dict, OrderedDict, Counter)},
+_MAKE_EMPTY: dict[str, Callable[[], Any]] = {
+    "list": list,
+    "set": set,
+    "dict": dict,
+    "OrderedDict": OrderedDict,
+    "Counter": Counter,
     "Generator": np.random.default_rng,
     "RandomState": np.random.RandomState,
     "Random": random.Random,
 }
-_FROM_TEXT: dict[type, Callable[[str], Any]] = {
-    **{kind: kind for kind in (Decimal, Fraction, complex, type(Path()))},
+_PARSERS: dict[type, Callable[[str], Any]] = {
+    Decimal: Decimal,
+    Fraction: Fraction,
+    complex: complex,
+    type(Path()): Path,
     date: date.fromisoformat,
     datetime: datetime.fromisoformat,
 }
+"""The types that are written as their `str`, each with the function that reads it back."""
+_PARSERS_BY_NAME = {kind.__name__: parse for kind, parse in _PARSERS.items()}
 
 
-class OpaqueError(Exception):
+class UnwritableError(Exception):
     """A value cannot be written: it is too large, a secret, or of a kind that this form lacks."""
-
-
-def is_record(value: Any) -> bool:
-    """Whether its attributes are all there is to it. A compiled class has its own `__new__`, or
-    makes its instances larger."""
-    kind: Any = type(value)
-    if kind.__new__ is not object.__new__ or not hasattr(value, "__dict__"):
-        return False
-    return bool(kind.__basicsize__ <= _PLAIN_SIZE + _POINTER_SIZE * len(_slots_of(kind)))
-
-
-def attributes_of(record: Any) -> MutableMapping[str, Any]:
-    kind: type = type(record)
-    slots = _slots_of(kind)
-    return _WithSlots(record, slots) if slots else vars(record)
-
-
-@cache
-def _slots_of(kind: Any) -> dict[str, Any]:
-    declaring = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    members = (item for base in declaring for item in vars(base).items())
-    return {name: each for name, each in members if isinstance(each, MemberDescriptorType)}
-
-
-class _WithSlots(MutableMapping[str, Any]):
-    """The attributes of a class with `__slots__` and a `__dict__`, as an env from `attrs` is."""
-
-    def __init__(self, record: Any, slots: dict[str, Any]) -> None:
-        self._record, self._slots = record, slots
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*vars(self._record), *(name for name in self._slots if name in self)])
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __getitem__(self, name: str) -> Any:
-        with suppress(KeyError, AttributeError):
-            return self._slots[name].__get__(self._record)
-        return vars(self._record)[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        object.__setattr__(self._record, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        object.__delattr__(self._record, name)
 
 
 def class_name(value: Any) -> str:
@@ -109,160 +74,231 @@ def class_name(value: Any) -> str:
 
 
 class Writer:
-    """`names` are those of objects that a fresh env has too, by their `id`. `secrets` are the
-    names of its secrets, by their text. Only the name of one is written."""
+    """Writes values one after another. A later one may refer to objects inside an earlier one.
+
+    Args:
+        name_by_id: The names of the objects that a fresh env has too. Only the name is written.
+        classes: The classes whose instances may be written, by their qualified names.
+        secrets: The keys and passwords that a fresh env has too, by name. Only the name is written.
+    """
 
     def __init__(
-        self, names: Mapping[int, str], classes: Mapping[str, type], secrets: Mapping[str, str]
+        self, name_by_id: Mapping[int, str], classes: Mapping[str, type], secrets: Mapping[str, str]
     ) -> None:
-        self._names, self._classes, self._bytes = names, classes, 0
-        self._secrets = secrets
-        self._limit = MAX_BYTES
-        self._new: dict[int, str] = {}
-        self.mentioned: list[str] = []
-        """Those of `names` that the written values refer to."""
+        self._name_by_id = name_by_id
+        self._classes = classes
+        self._name_by_secret = {text: name for name, text in secrets.items()}
+        self._new_name_by_id: dict[int, str] = {}
+        """The names, such as `#0`, that this writer has given to other mutable objects."""
+        self._mentioned_names: list[str] = []
+        self._bytes_written = 0
+        self._byte_limit = _MAX_BYTES
 
-    def entry(self, value: Any, key: str, *, in_place: bool, max_bytes: int | None = None) -> Any:
-        """One attribute, or `in_place`, one container's contents. If it cannot be written, the
-        other entries are not affected."""
+    def write(
+        self, value: Any, key: str, *, contents_only: bool, max_bytes: int | None = None
+    ) -> Any:
+        """Return the written form of a value that stands under the name `key`.
+
+        With `contents_only`, it is a container, which `Reader.fill` will refill in place. Raises
+        `UnwritableError`, after which other values can still be written.
+        """
         if value is ABSENT:
             return DELETED
-        before, count = self._bytes, len(self._new)
-        self._limit = min(MAX_BYTES, before + (max_bytes or MAX_BYTES))
+        bytes_before = self._bytes_written
+        num_names_before = len(self._new_name_by_id)
+        self._byte_limit = min(_MAX_BYTES, bytes_before + (max_bytes or _MAX_BYTES))
         try:
-            return self.contents(value, key) if in_place else self.write(value, key)
+            if contents_only:
+                return self._write_contents(value, key)
+            return self._write_value(value, key)
         except Exception as error:
-            self._bytes = before
-            while len(self._new) > count:
-                self._new.popitem()
-            raise OpaqueError from error
+            self._bytes_written = bytes_before
+            while len(self._new_name_by_id) > num_names_before:
+                self._new_name_by_id.popitem()
+            raise UnwritableError from error
 
-    def write(self, value: Any, key: Any = "") -> Any:
-        """Write a value that stands under `key`, which is an attribute's name or a dict's key."""
-        self._count(_VALUE_BYTES)
-        if type(value) is str and value in self._secrets:
-            return ["same", self._secrets[value]]
-        if type(value) is str and is_secret(key, value):
-            raise OpaqueError
+    def take_mentioned_names(self) -> list[str]:
+        """Return the names from `name_by_id` that have been written since the last call."""
+        names = self._mentioned_names
+        self._mentioned_names = []
+        return names
+
+    def _write_value(self, value: Any, key: Any = "") -> Any:
+        """Write any value. `key` is its attribute's name or dict's key, which may mark a secret."""
+        self._spend(_BYTES_PER_VALUE)
+        if type(value) is str:
+            if value in self._name_by_secret:
+                return ["same", self._name_by_secret[value]]
+            if is_secret(key, value):
+                raise UnwritableError
         if type(value) in SCALARS:
             return value
-        if name := self._names.get(id(value)):
-            self.mentioned.append(name)
-        if name := name or self._new.get(id(value)):
+        if name := self._name_by_id.get(id(value)):
+            self._mentioned_names.append(name)
             return ["same", name]
+        if name := self._new_name_by_id.get(id(value)):
+            return ["same", name]
+        return self._write_immutable(value, key) or self._write_mutable(value, key)
+
+    def _write_immutable(self, value: Any, key: Any) -> list[Any] | None:
+        """Write a value as `[kind, contents]`. Return None if it is of no such kind."""
+        kind = class_name(value)
         if isinstance(value, np.generic) and _is_numeric(value):
             return ["number", [value.dtype.str, value.item()]]
         if type(value) is np.str_:
             return ["number", ["str", str(value)]]
-        kind = class_name(value)
-        if type(value) in _FROM_TEXT and getattr(value, "tzinfo", None) in (None, UTC):
+        if type(value) in _PARSERS and getattr(value, "tzinfo", None) in (None, UTC):
             return ["text", [kind, str(value)]]
         if type(value) is timedelta:
             return [kind, [value.days, value.seconds, value.microseconds]]
         if type(value) in (tuple, frozenset):
-            return [kind, [self.write(item, key) for item in value]]
-        known = self._classes.get(kind) is type(value)
-        if known and isinstance(value, Enum):
+            return [kind, self._write_items(value, key)]
+        if not self._is_of_a_known_class(value):
+            return None
+        if isinstance(value, Enum):
             return ["member", [kind, value.name]]
-        if known and isinstance(value, tuple):
-            fields = getattr(value, "_fields", [key] * len(value))
-            return ["fields", [kind, list(map(self.write, value, fields))]]
+        if isinstance(value, tuple):
+            field_names = getattr(value, "_fields", [key] * len(value))
+            fields = []
+            for field_name, item in zip(field_names, value, strict=False):
+                fields.append(self._write_value(item, field_name))
+            return ["fields", [kind, fields]]
+        return None
 
-        self._new[id(value)] = name = f"#{len(self._new)}"
-        if known and is_record(value):
-            return ["record", [kind, self.contents(dict(attributes_of(value)))], name]
-        if type(value) is np.ndarray and self._is_view_of_state(value):
+    def _write_mutable(self, value: Any, key: Any) -> list[Any]:
+        """Write a value as `[kind, contents, name]`. The name comes first, so cycles end."""
+        name = f"#{len(self._new_name_by_id)}"
+        self._new_name_by_id[id(value)] = name
+        kind = class_name(value)
+        if self._is_of_a_known_class(value) and is_plain_object(value):
+            return ["record", [kind, self._write_contents(dict(attributes_of(value)))], name]
+        if type(value) is np.ndarray and self._should_stay_a_view(value):
             base: Any = value.base
             offset = value.ctypes.data - base.ctypes.data
-            layout = [[*value.shape], value.dtype.str, offset, [*value.strides]]
-            return ["view", [self.write(base), *layout], name]
+            layout = [list(value.shape), value.dtype.str, offset, list(value.strides)]
+            return ["view", [self._write_value(base), *layout], name]
         if type(value) is deque:
-            return [kind, [value.maxlen, self.contents(value, key)], name]
-        if isinstance(value, MUTABLE) and kind in (*_EMPTY, "ndarray"):
-            return [kind, self.contents(value, key), name]
-        raise OpaqueError
+            return [kind, [value.maxlen, self._write_contents(value, key)], name]
+        if isinstance(value, CONTAINERS) and (kind in _MAKE_EMPTY or kind == "ndarray"):
+            return [kind, self._write_contents(value, key), name]
+        raise UnwritableError
 
-    def contents(self, value: Any, key: Any = "") -> Any:
-        """What `Reader.fill` puts into a mutable value."""
-        if isinstance(value, Generator):
-            return whole_state_of(value)
-        if isinstance(value, dict):
-            return [[self.write(inner), self.write(item, inner)] for inner, item in value.items()]
-        if not isinstance(value, np.ndarray):
-            return [self.write(item, key) for item in value]
-        if not _is_numeric(value):
-            raise OpaqueError
-        self._count(value.nbytes)
-        return np.array(value)
+    def _write_contents(self, container: Any, key: Any = "") -> Any:
+        """Write what `Reader.fill` puts into a container."""
+        if isinstance(container, GENERATORS):
+            return whole_state_of(container)
+        if isinstance(container, dict):
+            pairs = []
+            for inner_key, item in container.items():
+                pairs.append([self._write_value(inner_key), self._write_value(item, inner_key)])
+            return pairs
+        if not isinstance(container, np.ndarray):
+            return self._write_items(container, key)
+        if not _is_numeric(container):
+            raise UnwritableError
+        self._spend(container.nbytes)
+        return np.array(container)
 
-    def _is_view_of_state(self, array: Any) -> bool:
-        """Such as `self.position = self.state[:2]`, which must go on changing with the whole."""
+    def _write_items(self, items: Iterable[Any], key: Any) -> list[Any]:
+        return [self._write_value(item, key) for item in items]
+
+    def _is_of_a_known_class(self, value: Any) -> bool:
+        return self._classes.get(class_name(value)) is type(value)
+
+    def _should_stay_a_view(self, array: Array) -> bool:
+        """Return whether an array is a view of another that is stored, or small enough to be.
+
+        After `self.position = self.state[:2]`, the position must go on changing with the state.
+        """
         base = array.base
         if type(base) is not np.ndarray or not (base.flags.c_contiguous and _is_numeric(base)):
             return False
-        stored = id(base) in self._names or id(base) in self._new
-        room = min(_MAX_BASE_BYTES, (self._limit - self._bytes) // 2)
-        return bool(array.size and _is_numeric(array) and (stored or base.nbytes <= room))
+        if not array.size or not _is_numeric(array):
+            return False
+        if id(base) in self._name_by_id or id(base) in self._new_name_by_id:
+            return True
+        bytes_left = self._byte_limit - self._bytes_written
+        return base.nbytes <= min(_MAX_BASE_BYTES, bytes_left // 2)
 
-    def _count(self, size: int) -> None:
-        self._bytes += size
-        if self._bytes > self._limit:
-            raise OpaqueError
+    def _spend(self, num_bytes: int) -> None:
+        self._bytes_written += num_bytes
+        if self._bytes_written > self._byte_limit:
+            raise UnwritableError
 
 
 class Reader:
+    """Reads the values of one `Writer`, in the order in which they were written.
+
+    `objects` are those that the writer knew by name, with the secrets. `classes` are as for it.
+    """
+
     def __init__(self, objects: Mapping[str, Any], classes: Mapping[str, type]) -> None:
-        self._objects, self._classes = dict(objects), classes
+        self._objects = dict(objects)
+        self._classes = classes
 
     def read(self, written: Any) -> Any:
+        """Return the value that a written form stands for."""
         match written:
             case ["same", name]:
                 return self._objects[name]
             case ["number", [dtype, number]]:
                 return np.dtype(dtype).type(number)
             case ["text", [kind, text]]:
-                return {each.__name__: read for each, read in _FROM_TEXT.items()}[kind](text)
+                return _PARSERS_BY_NAME[kind](text)
             case ["timedelta", parts]:
                 return timedelta(*parts)
             case ["tuple", items]:
-                return tuple(map(self.read, items))
+                return tuple(self._read_items(items))
             case ["frozenset", items]:
-                return frozenset(map(self.read, items))
+                return frozenset(self._read_items(items))
             case ["member", [kind, name]]:
                 return getattr(self._classes[kind], name)
             case ["fields", [kind, items]]:
-                return tuple.__new__(self._classes[kind], map(self.read, items))
+                return tuple.__new__(self._classes[kind], self._read_items(items))
             case ["view", [base, shape, dtype, offset, strides], name]:
                 self._objects[name] = np.ndarray(shape, dtype, self.read(base), offset, strides)
                 return self._objects[name]
             case ["record", [kind, contents], name]:
-                self._objects[name] = object.__new__(self._classes[kind])
-            case ["deque", [longest, contents], name]:
-                self._objects[name] = deque(maxlen=longest)
+                return self._build(object.__new__(self._classes[kind]), name, contents)
+            case ["deque", [max_length, contents], name]:
+                return self._build(deque(maxlen=max_length), name, contents)
             case ["ndarray", contents, name]:
-                self._objects[name] = np.empty_like(contents)
+                return self._build(np.empty_like(contents), name, contents)
             case [kind, contents, name]:
-                self._objects[name] = _EMPTY[kind]()
-            case _:
-                return written
-        value = self._objects[name]
-        self.fill(attributes_of(value) if is_record(value) else value, contents)
-        return value
+                return self._build(_MAKE_EMPTY[kind](), name, contents)
+        return written
 
-    def fill(self, value: Any, contents: Any) -> None:
-        if isinstance(value, Generator):
-            set_whole_state(value, contents)
-        elif isinstance(value, np.ndarray):
-            value[...] = contents
-        elif isinstance(value, dict | _WithSlots):
-            value.clear()
-            for key, item in contents:
-                key = self.read(key)  # In the order of writing, which defines each name first.
-                value[key] = self.read(item)
+    def fill(self, container: Any, contents: Any) -> None:
+        """Replace what a container holds by written contents, in place."""
+        if isinstance(container, GENERATORS):
+            set_whole_state(container, contents)
+            return
+        if isinstance(container, np.ndarray):
+            container[...] = contents
+            return
+        container.clear()
+        if isinstance(container, MutableMapping):
+            for written_key, written_item in contents:
+                key = self.read(written_key)  # It was written first, and may define a name.
+                container[key] = self.read(written_item)
+        elif isinstance(container, set):
+            container.update(self._read_items(contents))
         else:
-            value.clear()
-            (value.update if isinstance(value, set) else value.extend)(map(self.read, contents))
+            container.extend(self._read_items(contents))
+
+    def _build(self, empty: Any, name: str, contents: Any) -> Any:
+        """Name an empty object and then fill it, so that its contents may refer to it."""
+        self._objects[name] = empty
+        if is_plain_object(empty):
+            self.fill(attributes_of(empty), contents)
+        else:
+            self.fill(empty, contents)
+        return empty
+
+    def _read_items(self, items: Iterable[Any]) -> list[Any]:
+        return [self.read(item) for item in items]
 
 
 def _is_numeric(value: Any) -> bool:
+    """Return whether a NumPy value holds bools, integers or floats, of at most 64 bits."""
     return bool(value.dtype.kind in "biuf" and value.dtype.itemsize <= 8)

@@ -1,0 +1,135 @@
+"""Measures how well an env's observation predicts one of its variables.
+
+Two kinds of model are fitted on half of the episodes: ridge regression, and the nearest neighbour.
+Each is scored on the other half, by the share of the variance that it predicts:
+
+    score = 1 − mean((target − guess)²) / mean(target²)
+
+Both the observations and the targets are standardized first, so the targets' mean is zero.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from ..portable.spaces import Array
+from .episode import PlayedEpisode
+from .variables import Value, Variable
+
+_MAX_SAMPLES = 700
+_MAX_CATEGORIES = 48
+_MAX_SEARCHED_COLUMNS = 48
+"""With more, the nearest neighbour uses them all, and does not search for the few that matter."""
+_MAX_CHOSEN_COLUMNS = 4
+_RIDGE_PER_COLUMN = 1e-3
+
+
+class _Sample(NamedTuple):
+    """An observation, and the variable's value at the same time."""
+
+    observation: Array
+    value: Value
+    is_for_fitting: bool
+
+
+def predicted_share(episodes: list[PlayedEpisode], variable: Variable) -> float:
+    """Return the best score of any model, from 0 to 1. The episodes have recorded the variable."""
+    samples = _draw_samples(episodes, variable)
+    inputs = _standardized(np.array([sample.observation for sample in samples], float))
+    targets = _standardized(_as_table([sample.value for sample in samples]))
+    is_for_fitting = np.array([sample.is_for_fitting for sample in samples])
+    if not inputs.size or not targets.size or is_for_fitting.all() or not is_for_fitting.any():
+        return 0.0
+
+    models = _Models(inputs, targets, is_for_fitting)
+    all_columns = list(range(inputs.shape[1]))
+    scores = [models.score_ridge(), models.score_neighbour(all_columns)]
+    if len(all_columns) <= _MAX_SEARCHED_COLUMNS:
+        scores += _scores_with_few_columns(models, all_columns)
+    return max(0.0, *scores)
+
+
+def _draw_samples(episodes: list[PlayedEpisode], variable: Variable) -> list[_Sample]:
+    """Pick moments at random, other than endings. Every second episode is for fitting."""
+    rng = np.random.default_rng(0)
+    observation_size = episodes[0].observations[0].size
+    samples = []
+    for number, episode in enumerate(episodes):
+        for time in rng.permutation(episode.num_live_values):
+            value = episode.value(variable, time)
+            observation = episode.observations[time]
+            if value is not None and observation.size == observation_size:
+                samples.append(_Sample(observation, value, is_for_fitting=number % 2 == 0))
+    return [samples[index] for index in rng.permutation(len(samples))[:_MAX_SAMPLES]]
+
+
+class _Models:
+    """Scores fits from `inputs`, `[sample, column]`, to `targets`, `[sample, number]`."""
+
+    def __init__(self, inputs: Array, targets: Array, is_for_fitting: Array) -> None:
+        self._inputs = inputs
+        self._targets = targets
+        self._fit_rows = np.flatnonzero(is_for_fitting)
+        self._test_rows = np.flatnonzero(~is_for_fitting)
+
+    def score_ridge(self) -> float:
+        """Score a linear fit, in its kernel form, which stays small even for images.
+
+        With K = X Xᵀ + 1, the guesses are K[test, fit] (K[fit, fit] + λI)⁻¹ Y[fit].
+        """
+        fit_rows = self._fit_rows
+        kernel = self._inputs @ self._inputs[fit_rows].T + 1  # `[sample, fitted sample]`
+        penalty = _RIDGE_PER_COLUMN * self._inputs.shape[1] * np.eye(len(fit_rows))
+        weights = np.linalg.solve(kernel[fit_rows] + penalty, self._targets[fit_rows])
+        return self._score(kernel[self._test_rows] @ weights)
+
+    def score_neighbour(self, columns: list[int]) -> float:
+        """Score guessing the target of the fitted sample that is nearest in these columns."""
+        fitted = self._inputs[self._fit_rows][:, columns]
+        tested = self._inputs[self._test_rows][:, columns]
+        # |a − b|² = |a|² − 2 a·b + |b|², and the tested sample's own term changes no ranking.
+        distances = (fitted**2).sum(axis=1) - 2 * tested @ fitted.T
+        return self._score(self._targets[self._fit_rows][distances.argmin(axis=1)])
+
+    def _score(self, guesses: Array) -> float:
+        targets = self._targets[self._test_rows]
+        return float(1 - np.mean((targets - guesses) ** 2) / np.mean(targets**2))
+
+
+def _scores_with_few_columns(models: _Models, all_columns: list[int]) -> list[float]:
+    """Score the nearest neighbour on one column, then two, and so on, adding the best each time.
+
+    Columns that have nothing to do with the target would hide a neighbour in those that do.
+    """
+    chosen: list[int] = []
+    scores = []
+    for _ in range(min(_MAX_CHOSEN_COLUMNS, len(all_columns))):
+        candidates = []
+        for column in all_columns:
+            if column not in chosen:
+                candidates.append((models.score_neighbour([*chosen, column]), column))
+        best_score, best_column = max(candidates)
+        chosen.append(best_column)
+        scores.append(best_score)
+    return scores
+
+
+def _as_table(values: list[Value]) -> Array:
+    """Return `[sample, number]`. Values that are not numbers of one shape are coded one-hot."""
+    with suppress(TypeError, ValueError):
+        return np.array([value.copy for value in values], float).reshape(len(values), -1)
+    categories = list(dict.fromkeys(value.key for value in values))[:_MAX_CATEGORIES]
+    rows = []
+    for value in values:
+        rows.append([value.key == category for category in categories])
+    return np.array(rows, float)
+
+
+def _standardized(table: Array) -> Array:
+    """Drop a table's constant columns, and give the others a mean of 0 and a deviation of 1."""
+    table = np.nan_to_num(table, posinf=0, neginf=0)
+    table = table[:, table.max(axis=0) > table.min(axis=0)]
+    return (table - table.mean(axis=0)) / table.std(axis=0)
