@@ -19,9 +19,9 @@ from stopwatch import timing
 from tables import median_and_range, paired_ratios, print_header, print_row
 
 import upslope
-from upslope.run import callbacks
-from upslope.run.action_log import ActionLog
-from upslope.run.checkpointer import Checkpointer
+from upslope.checkpoint.action_log import ActionLog
+from upslope.checkpoint.checkpointer import Checkpointer
+from upslope.run import status
 from upslope.run.goal import BestKeeper
 from upslope.storage.folder import RunFolder
 from upslope.storage.logs import Logs
@@ -37,11 +37,11 @@ PARTS = {
         (Checkpointer, "__call__"),
         (Checkpointer, "checkpoint"),
         (Checkpointer, "save"),
-        (callbacks, "write_status"),
-        (callbacks, "write_report"),
+        (status, "write_status"),
+        (status, "write_report"),
     ],
     "Of that, metrics and TensorBoard": [(Logs, "append")],
-    "Of that, the report": [(callbacks, "write_report")],
+    "Of that, the report": [(status, "write_report")],
 }
 
 

@@ -10,12 +10,12 @@ from stopwatch import timing
 import upslope
 from upslope.report.learning import learning_of
 from upslope.report.run_data import read_run_data
-from upslope.run import callbacks
+from upslope.run import status
 
 THERMOSTAT = f"{Path(__file__).parents[1]}/examples/thermostat.py:Thermostat"
 ENVS = ["CartPole-v1", "Pendulum-v1", "upslope/Routing-v0", THERMOSTAT, "Acrobot-v1"]
 SEEDS = range(1000, 1005)
-PARTS = {"Play after training": [(callbacks, "final_scores")]}
+PARTS = {"Play after training": [(status, "final_scores")]}
 
 
 def measure(env, seed):

@@ -5,8 +5,8 @@ import sys
 import pytest
 from hypothesis import settings
 
+from upslope.checkpoint import action_log
 from upslope.cli.main import main
-from upslope.run import action_log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")

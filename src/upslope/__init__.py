@@ -41,17 +41,28 @@ if TYPE_CHECKING:
     from upslope.envs.plain_class import adapt
 else:
     _MODULES = {
-        **dict.fromkeys(["A2C", "A3C", "PPO", "REINFORCE"], "upslope.config.algorithms"),
+        "A2C": "upslope.config.algorithms",
+        "A3C": "upslope.config.algorithms",
+        "PPO": "upslope.config.algorithms",
+        "REINFORCE": "upslope.config.algorithms",
+        "Evaluation": "upslope.api",
+        "Policy": "upslope.api",
+        "Run": "upslope.api",
         "adapt": "upslope.envs.plain_class",
         "check": "upslope.env_check.check",
         "compiled": "upslope.envs.compiled.env",
         "diagnose": "upslope.doctor.examination",
+        "evaluate": "upslope.api",
+        "load": "upslope.api",
+        "resume": "upslope.api",
+        "train": "upslope.api",
     }
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        """Import a public name from its module, when it is asked for."""
+        if name not in _MODULES:
             raise AttributeError(f"module 'upslope' has no attribute {name!r}")
-        return getattr(import_module(_MODULES.get(name, "upslope.api")), name)
+        return getattr(import_module(_MODULES[name]), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,7 +1,7 @@
 """The public functions. The command line calls them too."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,12 @@ from upslope.policy.model import MakeNetwork, Origin
 from upslope.policy.policy import Policy, agent_of
 from upslope.report.progress import cell_html
 from upslope.run.callbacks import OnUpdate
-from upslope.run.resume import set_up_resumed
-from upslope.run.setup import set_up
+from upslope.run.resume import Overrides, set_up_resumed
+from upslope.run.setup import Setup, set_up
 from upslope.run.trainer import run_training
 from upslope.run.warm_start import PathOrText, load_agent
 from upslope.signals import interruptible
-from upslope.storage.folder import new_folder, old_folder
+from upslope.storage.folder import RunFolder, new_folder, old_folder
 from upslope.storage.logs import Row
 
 __all__ = ["Evaluation", "Policy", "Run", "evaluate", "load", "resume", "train"]
@@ -47,7 +47,7 @@ class Run:
     path: Path | None
 
     def _repr_html_(self) -> str:
-        """A notebook shows the learning curve."""
+        """Return the learning curve, which a notebook shows for this object."""
         return cell_html(self.metrics)
 
 
@@ -116,17 +116,20 @@ def train(
     )
     _check_on_update(on_update)
     recipe = Recipe(env, config.env_options, read_wrappers(wrappers), network)
-    recorded = recipe.recorded_in(config, init)
+    request = recipe.recorded_in(config, init)
     path = None if out is None else Path(out).expanduser()
-    with (
-        restoring_directory(),
-        process_group() as ranks,
-        new_folder(path, recorded) if path and ranks.first else nullcontext() as folder,
-        interruptible(),
-        set_up(config, recipe, ranks=ranks, init=init, on_update=on_update) as setup,
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(restoring_directory())
+        ranks = stack.enter_context(process_group())
+        folder = None
+        if path is not None and ranks.first:
+            folder = stack.enter_context(new_folder(path, request))
+        stack.enter_context(interruptible())
+        setup = stack.enter_context(
+            set_up(config, recipe, ranks=ranks, init=init, on_update=on_update)
+        )
         rows = run_training(setup, folder, on_update)
-        return Run(Policy(setup.state.agent), rows, folder.name if folder else None)
+        return _finished_run(setup, rows, folder)
 
 
 def resume(
@@ -139,8 +142,10 @@ def resume(
     wrappers: Sequence[Wrapper] | None = None,
     on_update: OnUpdate | None = None,
 ) -> Run:
-    """Continue the run in a folder from its newest intact checkpoint. It ends as if it had never
-    stopped, or else warns that it is not exact. The result holds the whole run's metrics.
+    """Continue the run in a folder from its newest intact checkpoint.
+
+    It ends as if it had never stopped, or else warns that it is not exact. The result holds the
+    whole run's metrics.
 
     Args:
         path: The run folder. The env and the network that it names are imported, if you have
@@ -153,16 +158,21 @@ def resume(
         on_update: As for `train`. It gets only the new rows.
     """
     _check_on_update(on_update)
-    wrappers = None if wrappers is None else read_wrappers(wrappers)
-    with (
-        restoring_directory(),
-        process_group() as ranks,
-        old_folder(Path(path).expanduser()) if ranks.first else nullcontext() as folder,
-        interruptible(),
-        set_up_resumed(folder, ranks, steps, env, env_options, wrappers, network) as (setup, saved),
-    ):
+    if wrappers is not None:
+        wrappers = read_wrappers(wrappers)
+    overrides = Overrides(
+        steps=steps, env=env, env_options=env_options, wrappers=wrappers, network=network
+    )
+    with ExitStack() as stack:
+        stack.enter_context(restoring_directory())
+        ranks = stack.enter_context(process_group())
+        folder = None
+        if ranks.first:
+            folder = stack.enter_context(old_folder(Path(path).expanduser()))
+        stack.enter_context(interruptible())
+        setup, saved = stack.enter_context(set_up_resumed(folder, ranks, overrides))
         rows = run_training(setup, folder, on_update, saved)
-        return Run(Policy(setup.state.agent), rows, folder.name if folder else None)
+        return _finished_run(setup, rows, folder)
 
 
 def evaluate(
@@ -175,12 +185,18 @@ def evaluate(
     env_options: Mapping[str, Any] | None = None,
     wrappers: Sequence[Wrapper] = _NOT_GIVEN,
 ) -> Evaluation:
-    """Play whole episodes, the `i`th from `reset(seed=seed + i)`, and score them in the env's own
-    reward. `env`, `env_options` and `wrappers` are as for `train`. A policy that was trained with
-    wrappers needs them again, or `wrappers=[]` to play without.
+    """Play whole episodes, and score them in the env's own reward.
 
-    `policy` is a `Policy`, or a baseline: `"random"`, a function of the observation, or an object
-    with such an `act` method.
+    Args:
+        policy: A `Policy`, or a baseline: `"random"`, a function of the observation, or an object
+            with such an `act` method.
+        env: As for `train`.
+        episodes: How many to play.
+        seed: Episode `i` starts from `reset(seed=seed + i)`.
+        deterministic: Whether a `Policy` takes its likeliest actions. Otherwise it samples them.
+        env_options: As for `train`.
+        wrappers: As for `train`. A policy that was trained with wrappers needs them again, or
+            `wrappers=[]` to play without.
     """
     eval_config = EvalConfig(episodes=episodes, seed=seed)
     player = player_for(policy, deterministic)
@@ -198,8 +214,11 @@ def evaluate(
 def play_episodes(
     player: Player, origin: Origin, recipe: Recipe, eval_config: EvalConfig
 ) -> list[Episode]:
-    """For the command line, which compares a policy and a baseline episode by episode. `origin`
-    is the policy's."""
+    """Play an evaluation's episodes, and return them one by one.
+
+    The command line compares a policy's with a baseline's. `origin` says what the policy was
+    trained on, whoever plays.
+    """
     with restoring_directory():
         check_options(recipe.env, recipe.options, origin.env_options)
         source = recipe.scoring_source(origin.preprocessing)
@@ -207,12 +226,21 @@ def play_episodes(
 
 
 def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Policy:
-    """Open a run folder's policy, or a policy file. It needs no env, and runs no stored code: a
-    policy that was trained with a `network` of your own needs that again."""
+    """Open a run folder's policy, or a policy file.
+
+    It needs no env, and runs no stored code: a policy that was trained with a `network` of your own
+    needs that again.
+    """
     with restoring_directory():
         return Policy(load_agent(path, network))
 
 
+def _finished_run(setup: Setup, rows: list[Row], folder: RunFolder | None) -> Run:
+    path = None if folder is None else folder.name
+    return Run(Policy(setup.state.agent), rows, path)
+
+
 def _check_on_update(on_update: object) -> None:
+    """Refuse an `on_update` that cannot be called, before any work is done."""
     if on_update is not None and not callable(on_update):
         raise InputError("on_update should be a function that takes one row of metrics.")

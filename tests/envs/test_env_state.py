@@ -20,7 +20,7 @@ from folders import outcome, until
 from homemade import Walk
 
 import upslope
-from upslope.run import action_log
+from upslope.checkpoint import action_log
 
 SMALL = upslope.PPO(envs=2, horizon=8, epochs=1, hidden=(4,), env_workers=0)
 STOP, STEPS = 320, 800

@@ -58,7 +58,7 @@ def test_there_is_one_exchange_for_each_rollout(monkeypatch):
 
 
 def test_stacked_frames_resume_exactly(monkeypatch):
-    monkeypatch.setattr("upslope.run.action_log._MIN_GAP_SECONDS", 0)
+    monkeypatch.setattr("upslope.checkpoint.action_log._MIN_GAP_SECONDS", 0)
     stopped("Pendulum-v1", TWO.replace(frames=3), 600, steps=1200)
     upslope.resume("run")
     assert outcome("run") == outcome("whole")
@@ -89,7 +89,7 @@ def test_an_interrupted_worker_leaves_its_rollout_and_closes_its_envs(monkeypatc
 
 
 def test_an_env_on_the_global_generators_resumes_exactly(monkeypatch):
-    monkeypatch.setattr("upslope.run.action_log._MIN_GAP_SECONDS", 0)
+    monkeypatch.setattr("upslope.checkpoint.action_log._MIN_GAP_SECONDS", 0)
     stopped(Globals, TWO, 900, steps=1500)
     upslope.resume("run", env=Globals)
     assert outcome("run") == outcome("whole")

@@ -14,7 +14,7 @@ from upslope.evaluation.players import random_actions
 from upslope.policy.distributions import distribution_for
 from upslope.report.run_data import Metrics
 from upslope.report.trend import trend_of
-from upslope.run import callbacks
+from upslope.run.scores import Scores
 from upslope.storage.logs import Returns
 
 
@@ -106,7 +106,7 @@ def test_random_play_is_brief_and_changes_no_weight(monkeypatch):
         return upslope.load(out).probabilities([0, 2]).tolist(), len(steps)
 
     with_play, played = weights("a")
-    monkeypatch.setattr(callbacks, "final_scores", lambda _: {})
+    monkeypatch.setattr("upslope.run.status.final_scores", lambda _: Scores(None))
     without, trained = weights("b")
     assert with_play == without
     assert json.loads(Path("a/status.json").read_text())["random_play"]["episodes"] >= 6

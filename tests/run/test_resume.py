@@ -20,9 +20,9 @@ from mixed_envs import OpaqueShop, Shop
 from tiny_envs import MODES, TAXI, Aim, vectorized
 
 import upslope
+from upslope.checkpoint import action_log, conditions
 from upslope.cli.main import main
 from upslope.errors import InputError
-from upslope.run import action_log, checkpointer
 
 SMALL = upslope.PPO(envs=3, horizon=8, epochs=2, hidden=(8,))
 WAITING = upslope.REINFORCE(envs=3, horizon=4, hidden=(8,))
@@ -265,15 +265,15 @@ def test_the_last_three_checkpoints_are_kept_and_each_is_a_policy():
 
 def test_another_kind_of_cpu_is_not_exact(monkeypatch):
     upslope.train("CartPole-v1", SMALL, steps=100, out="run")
-    monkeypatch.setattr("upslope.run.checkpointer.cpu_kind", lambda: "other")
+    monkeypatch.setattr("upslope.checkpoint.conditions.cpu_kind", lambda: "other")
     with pytest.warns(UserWarning, match="the CPU was .*, and is now other"):
         upslope.resume("run", steps=200)
 
 
 def test_a_new_torch_matters_only_to_a_run_that_uses_it(backend, monkeypatch):
     upslope.train("CartPole-v1", SMALL, steps=100, backend=backend, out="run")
-    newer = checkpointer.versions() | {"torch": "99.0"}
-    monkeypatch.setattr(checkpointer, "versions", lambda: newer)
+    newer = conditions.versions() | {"torch": "99.0"}
+    monkeypatch.setattr(conditions, "versions", lambda: newer)
     with warnings.catch_warnings(record=True, action="always") as heard:
         upslope.resume("run", steps=200)
     is_told = any("torch was" in str(warning.message) for warning in heard)

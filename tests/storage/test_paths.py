@@ -135,7 +135,7 @@ def empty(folder):
 @pytest.mark.parametrize("lose", [shutil.rmtree, empty])
 def test_a_run_whose_folder_is_gone_stops_and_is_saved_whole_beside_it(lose, monkeypatch, caplog):
     upslope.train("CartPole-v1", SMALL, steps=80, out="whole")
-    monkeypatch.setattr("upslope.run.checkpointer.FIRST_GAP_SECONDS", 0)
+    monkeypatch.setattr("upslope.checkpoint.checkpointer.FIRST_GAP_SECONDS", 0)
     with pytest.raises(RunError, match="run was deleted, or moved to another disk"):
         upslope.train(
             "CartPole-v1", SMALL, steps=80, out="run", on_update=at_step(24, lambda: lose("run"))

@@ -4,6 +4,12 @@ import numpy as np
 
 from upslope.arrays import Array
 
+_STD_EPSILON = 1e-8
+"""Keeps equal advantages from being divided by zero."""
+
+_LEAST_VARIANCE = 1e-12
+"""Returns that vary less than this differ only by rounding."""
+
 
 def discounted_sums(terms: Array, discounts: Array) -> Array:
     """Solve `sums[t] = terms[t] + discounts[t] * sums[t + 1]`, with zero after the last step.
@@ -15,7 +21,8 @@ def discounted_sums(terms: Array, discounts: Array) -> Array:
     doubles the terms in every sum, so Python runs log2(time) rounds and not one for each step.
     """
     assert terms.shape == discounts.shape
-    sums, discounts = terms.astype(np.float64), discounts.astype(np.float64)
+    sums = terms.astype(np.float64)
+    discounts = discounts.astype(np.float64)
     span = 1
     while span < len(sums):
         sums[:-span] += discounts[:-span] * sums[span:]
@@ -34,7 +41,7 @@ def generalized_advantages(
     gamma: float,
     gae_lambda: float,
 ) -> Array:
-    """Generalized advantage estimation (Schulman et al., 2016). Every array is `[time, env]`.
+    """Estimate the advantages by GAE (Schulman et al., 2016). Every array is `[time, env]`.
 
         δ[t] = r[t] + γ V(s'[t]) (1 − terminated[t]) − V(s[t])
         A[t] = δ[t] + γ λ (1 − ended[t]) A[t + 1]
@@ -49,21 +56,26 @@ def generalized_advantages(
     assert rewards.ndim == 2
     assert rewards.shape == values.shape == next_values.shape == terminated.shape == truncated.shape
     deltas = rewards + gamma * np.where(terminated, 0.0, next_values) - values
-    return discounted_sums(deltas, gamma * gae_lambda * ~(terminated | truncated))
+    ended = terminated | truncated
+    return discounted_sums(deltas, gamma * gae_lambda * ~ended)
 
 
 def standardized(advantages: Array, whole_batch: Array) -> Array:
-    """`(A − mean) / std`, with the mean and the standard deviation of `whole_batch`. A batch
-    of one is left as it is, since centring would erase it."""
+    """Return `(A − mean) / std`, with the mean and the standard deviation of `whole_batch`.
+
+    A batch of one is left as it is, since centring would erase it.
+    """
     assert whole_batch.ndim == 1
     if len(whole_batch) < 2:
         return advantages
-    return np.asarray((advantages - whole_batch.mean()) / (whole_batch.std() + 1e-8))
+    return np.asarray((advantages - whole_batch.mean()) / (whole_batch.std() + _STD_EPSILON))
 
 
 def explained_variance(values: Array, returns: Array) -> float | None:
-    """`1 − Var(returns − values) / Var(returns)`, or None where the returns do not vary."""
+    """Return `1 − Var(returns − values) / Var(returns)`, or None where the returns do not vary."""
     assert values.ndim == 1
     assert values.shape == returns.shape
     variance = returns.var()
-    return float(1 - (returns - values).var() / variance) if variance > 1e-12 else None
+    if variance > _LEAST_VARIANCE:
+        return float(1 - (returns - values).var() / variance)
+    return None

@@ -3,6 +3,8 @@
 The last episodes to end are no fair sample: while some envs are held up in long episodes, the
 others go on ending short ones. When an episode starts, its length is not yet decided. So a sample
 is of episodes that started one after another, and it counts once all of them have ended.
+
+Episodes are kept in arrays, `[episode, 4]`, with the columns below.
 """
 
 from dataclasses import dataclass, field
@@ -12,23 +14,31 @@ import numpy as np
 from upslope.arrays import Array
 from upslope.storage.logs import RECENT
 
-ORDER, RETURN, LENGTH, INFO_VALUE = range(4)
-"""The columns of an episode's row. The last is the run's metric, if that comes from `info`."""
+ORDER = 0
+"""Ranks episodes by their start: the time of the first step × the number of envs + the env."""
+RETURN = 1
+LENGTH = 2
+INFO_VALUE = 3
+"""The run's metric, if that comes from `info`."""
+_COLUMNS = 4
 
 
-def no_episodes() -> Array:
-    return np.empty((0, 4))
+def _no_episodes() -> Array:
+    return np.empty((0, _COLUMNS))
 
 
 @dataclass
 class FairSampler:
-    """Its arrays are replaced and never changed, so a checkpoint can keep them."""
+    """Draws one fair sample after another from a run's rollouts.
+
+    Its arrays are replaced and never changed, so a checkpoint can keep them.
+    """
 
     time: int = 0
     """The steps that each env has taken."""
-    latest: Array = field(default_factory=no_episodes)
+    latest: Array = field(default_factory=_no_episodes)
     """Of the episodes that have ended, the last `RECENT` to start."""
-    waiting: Array = field(default_factory=no_episodes)
+    waiting: Array = field(default_factory=_no_episodes)
     """The sample in progress, with NaN for the episodes that have not ended."""
 
     def advance(self, ended: Array, outcomes: Array, open_lengths: Array) -> Array | None:
@@ -39,32 +49,56 @@ class FairSampler:
             outcomes: `[episode, 3]`, the columns from `RETURN` on, by time and then by env.
             open_lengths: `[env]`, the steps so far in the episodes that go on.
         """
-        horizon, envs = ended.shape
-        times, indices = ended.nonzero()
-        starts = self.time + times + 1 - outcomes[:, LENGTH - 1]
-        self.time += horizon
+        rollout_start = self.time
+        self.time += len(ended)
         if len(outcomes) == 0:
             return None
-        new = np.column_stack([starts * envs + indices, outcomes])
-        self.latest = _last_to_start(self.latest, new)
+        just_ended = _with_order(outcomes, ended, rollout_start)
+        self.latest = _last_to_start(self.latest, just_ended)
 
         if len(self.waiting):
-            sample = self.waiting.copy()
-            rows, matches = np.nonzero(sample[:, ORDER, None] == new[:, ORDER])
-            sample[rows] = new[matches]
+            sample = _filled_in(self.waiting, just_ended)
         else:
-            still_open = np.full((envs, 4), np.nan)
-            still_open[:, ORDER] = (self.time - open_lengths) * envs + np.arange(envs)
-            began_earlier = still_open[:, ORDER] < self.latest[-1, ORDER]
-            sample = _last_to_start(self.latest, still_open[began_earlier])
+            sample = self._choose_sample(open_lengths)
             if len(sample) < RECENT:
                 return None
 
-        is_complete = not np.isnan(sample[:, LENGTH]).any()
-        self.waiting = no_episodes() if is_complete else sample
-        return sample if is_complete else None
+        if np.isnan(sample[:, LENGTH]).any():
+            self.waiting = sample
+            return None
+        self.waiting = _no_episodes()
+        return sample
+
+    def _choose_sample(self, open_lengths: Array) -> Array:
+        """Choose the episodes that started last, up to the latest one that has ended.
+
+        Those that still go on have NaN in every column but `ORDER`.
+        """
+        env_count = len(open_lengths)
+        still_open = np.full((env_count, _COLUMNS), np.nan)
+        still_open[:, ORDER] = (self.time - open_lengths) * env_count + np.arange(env_count)
+        began_earlier = still_open[:, ORDER] < self.latest[-1, ORDER]
+        return _last_to_start(self.latest, still_open[began_earlier])
 
 
-def _last_to_start(some: Array, others: Array) -> Array:
-    episodes = np.concatenate([some, others])
-    return np.asarray(episodes[episodes[:, ORDER].argsort()[-RECENT:]])
+def _with_order(outcomes: Array, ended: Array, rollout_start: int) -> Array:
+    """Put the `ORDER` column in front of the outcomes of the episodes that ended in a rollout."""
+    env_count = ended.shape[1]
+    last_steps, env_indices = ended.nonzero()
+    lengths = outcomes[:, LENGTH - RETURN]
+    start_times = rollout_start + last_steps + 1 - lengths
+    return np.column_stack([start_times * env_count + env_indices, outcomes])
+
+
+def _filled_in(waiting: Array, just_ended: Array) -> Array:
+    """Return a copy of the sample in progress, with the outcomes of those that have just ended."""
+    sample = waiting.copy()
+    in_sample, in_just_ended = np.nonzero(sample[:, ORDER, None] == just_ended[:, ORDER])
+    sample[in_sample] = just_ended[in_just_ended]
+    return sample
+
+
+def _last_to_start(episodes: Array, other_episodes: Array) -> Array:
+    """Return the last `RECENT` episodes to start, of both arrays, in the order of starting."""
+    joined = np.concatenate([episodes, other_episodes])
+    return np.asarray(joined[joined[:, ORDER].argsort()[-RECENT:]])

@@ -22,7 +22,7 @@ class Adam:
 
 
 def clip_factor(norm: float, max_norm: float) -> float:
-    """What a gradient of this norm is multiplied by, as in torch's `clip_grad_norm_`."""
+    """Return the factor that clips a gradient of this norm, as in torch's `clip_grad_norm_`."""
     return min(1.0, max_norm / (norm + 1e-6))
 
 
@@ -41,41 +41,50 @@ Acted = tuple[Array, Array, Array | None]
 
 
 class Actor(Protocol):
+    """The part of a backend that chooses actions. Its arrays are `[env, ...]`."""
+
     def start_rollout(self) -> None:
-        """Call this before `act`, whenever the agent may have changed."""
+        """Get ready to act. Call this before `act`, whenever the agent may have changed."""
         return
 
     def act(self, features: Array, masks: Array, noise: Array) -> Acted:
-        """Sample a legal action for each row, with the distribution's `noise`."""
+        """Sample a legal action for each env, with the distribution's `noise`."""
 
 
 class Learner(Actor, Protocol):
+    """An actor that also computes the loss, and takes gradient steps on it."""
+
     parameters: Any
+    """The network's weights in one vector, which is an array or a tensor on the device."""
     gradient: Any
-    """These two are arrays or tensors, on the learner's device."""
+    """The loss's gradient, in a vector like `parameters`."""
 
     def values(self, features: Array) -> Array:
-        """The critic's value of each row, or zeros if there is no critic."""
+        """Return the critic's value of each observation, or zeros if there is no critic."""
 
     def log_probs(self, batch: Batch) -> Array:
-        """Of the batch's actions, under the policy as it is now."""
+        """Return the log-probabilities of the batch's actions, under the policy as it is now."""
 
     def compute_gradients(self, batch: Batch) -> Diagnostics:
-        """Set `gradient` to that of the loss, with the weights from the settings:
-        `policy_loss + value_weight × value_loss − entropy weight × entropy`."""
+        """Set `gradient` to that of the loss, whose two weights come from the settings.
+
+        loss = policy_loss + value_weight × value_loss − entropy weight × entropy
+        """
 
     def apply_gradients(self, lr: float) -> float:
-        """Clip `gradient` and take one Adam step. Returns the norm before clipping. If that is not
-        finite, nothing is changed."""
+        """Clip `gradient` and take one Adam step.
+
+        Returns the norm before clipping. If that is not finite, nothing is changed.
+        """
 
     def to_device(self, rollout: Rollout) -> Rollout:
         """Send the features to a GPU once, and not with every minibatch."""
         return rollout
 
     def all_gather(self, numbers: Array) -> Array:
-        """These numbers, joined with those of any processes that share the gradient steps."""
+        """Join these numbers with those of any processes that share the gradient steps."""
         return numbers
 
     def finish_update(self) -> None:
-        """Called after an update's last step. Afterwards, the agent has the new parameters."""
+        """Give the agent the new parameters. Call this after an update's last step."""
         return

@@ -23,16 +23,19 @@ from upslope.config.algorithms import PPO, Algorithm
 
 
 class Update(NamedTuple):
+    """What one turn of the loop did."""
+
     statistics: Statistics
     metrics: dict[str, Any] | None
     """None if there was nothing to learn from yet, as when REINFORCE waits for episodes to end."""
     peak_kl: float = 0.0
+    """The largest KL divergence that the update caused. The trainer fills it in."""
 
 
 def train(
     settings: PPO, steps: int, state: State, collector: Collector, learner: Learner
 ) -> Iterator[Update]:
-    """Yields after each update, until `steps` env steps are taken."""
+    """Train until `steps` env steps are taken, and yield after each update."""
     while state.step < steps:
         lr = settings.lr + (settings.lr_final - settings.lr) * state.step / steps
         rollout, statistics = collector.collect(state)
@@ -61,10 +64,11 @@ def train(
 def _estimate_advantages(
     rollout: Rollout, reward_scale: float, learner: Learner, settings: PPO
 ) -> tuple[Array, Array, float | None]:
-    """The advantages and the returns, `[time, env]`, and the variance that the critic explains."""
+    """Return the advantages and the returns, `[time, env]`, and the critic's explained variance."""
     # The critic runs once on the whole rollout, which is faster than once at each step.
     # `valid` leaves out the steps that a vector env spends on its resets.
-    valid, values = rollout.valid, np.zeros(rollout.valid.shape)
+    valid = rollout.valid
+    values = np.zeros(valid.shape)
     values[valid] = learner.values(rollout.flatten(rollout.features))
     next_values = np.vstack([values[1:], learner.values(rollout.next_features)])
     # A time limit bootstraps from where the episode stopped, and not from the next one's start.
@@ -93,7 +97,7 @@ def _estimate_advantages(
 def _optimize(
     batches: Iterator[Batch], learner: Learner, lr: float, target_kl: float
 ) -> dict[str, Any]:
-    """One gradient step on each minibatch, until the policy has moved too far."""
+    """Take a step on each minibatch, until the policy has moved too far. Returns mean metrics."""
     history: list[tuple[float, ...]] = []
     for batch in batches:
         diagnostics = learner.compute_gradients(batch)
@@ -103,18 +107,20 @@ def _optimize(
         history.append((*diagnostics, grad_norm))
     learner.finish_update()  # Copies the weights back from a GPU, or from A3C's shared memory.
 
-    means = [sum(column) / len(column) for column in zip(*history, strict=True)]
-    names = (*Diagnostics._fields, "grad_norm")
-    return {"lr": lr, **dict(zip(names, means, strict=True)), "gradient_steps": len(history)}
+    metrics: dict[str, Any] = {"lr": lr}
+    for column, name in enumerate([*Diagnostics._fields, "grad_norm"]):
+        metrics[name] = sum(row[column] for row in history) / len(history)
+    metrics["gradient_steps"] = len(history)
+    return metrics
 
 
 def as_ppo(algorithm: Algorithm) -> PPO:
-    """The settings with which PPO's loop computes this algorithm's update.
+    """Return the settings with which PPO's loop computes this algorithm's update.
 
     With one epoch and no clipping, PPO's gradient is the plain policy gradient, as in A2C. With
     λ = 1 as well, the advantage is the return minus the value, as in A3C and REINFORCE. PPO's own
     settings come back unchanged.
     """
-    plain = {"gae_lambda": 1.0, "epochs": 1, "clip": math.inf, "target_kl": math.inf}
-    own = {name: value for name, value in algorithm if name in PPO.model_fields}
-    return PPO.model_validate(plain | own)
+    defaults = {"gae_lambda": 1.0, "epochs": 1, "clip": math.inf, "target_kl": math.inf}
+    ppo_fields = {name: value for name, value in algorithm if name in PPO.model_fields}
+    return PPO.model_validate(defaults | ppo_fields)

@@ -11,10 +11,22 @@ from upslope.arrays import Array
 from upslope.envs.info import Episode
 from upslope.policy.normalization import Moments
 
+PER_STEP_FIELDS = (
+    "features",
+    "masks",
+    "actions",
+    "log_probs",
+    "rewards",
+    "terminated",
+    "truncated",
+    "valid",
+)
+"""The fields of a `Rollout` that are `[time, env, ...]`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """Arrays are `[time, env, ...]`, unless they say otherwise."""
+    """Some steps of every env. Arrays are `[time, env, ...]`, unless they say otherwise."""
 
     features: Array
     """The observations, normalized and encoded as the actor saw them, each with the memory that a
@@ -34,9 +46,11 @@ class Rollout:
     """`[env, ...]`: where each env stands after the last step."""
 
     def flatten(self, array: Array) -> Array:
-        """The valid steps of a `[time, env, ...]` array, as `[sample, ...]`."""
+        """Return the valid steps of a `[time, env, ...]` array, as `[sample, ...]`."""
         steps = array.reshape(self.valid.size, *array.shape[2:])
-        return steps if self.valid.all() else steps.compress(self.valid.ravel(), axis=0)
+        if self.valid.all():
+            return steps
+        return steps.compress(self.valid.ravel(), axis=0)
 
 
 class Statistics(NamedTuple):
@@ -56,6 +70,7 @@ class Statistics(NamedTuple):
     moments: list[Moments]
     """Mean and variance of the discounted return, and of each normalized observation part."""
     actions: Array
+    """This and the next two are the rollout's own arrays, `[time, env, ...]`."""
     rewards: Array
     valid: Array
 
@@ -71,27 +86,44 @@ class Batch(NamedTuple):
     returns: Array
     starts: Array | None = None
     """For a recurrent policy, true where a sequence starts, as one also does at the first sample.
-    With None, each sample stands alone."""
+    A sequence is some consecutive steps of one episode. With None, each sample stands alone."""
 
     @property
     def size(self) -> int:
         return len(self.features)
 
-    def take(self, rows: Array) -> "Batch":
-        """These samples, each standing alone."""
-        return Batch(*[array.take(rows, axis=0) for array in self[:-1]])
+    def take(self, indices: Array) -> "Batch":
+        """Return a copy of the samples at these indices, with no `starts`."""
+        return Batch(
+            features=self.features.take(indices, axis=0),
+            masks=self.masks.take(indices, axis=0),
+            actions=self.actions.take(indices, axis=0),
+            old_log_probs=self.old_log_probs.take(indices, axis=0),
+            advantages=self.advantages.take(indices, axis=0),
+            returns=self.returns.take(indices, axis=0),
+        )
 
     def slice(self, start: int, stop: int) -> "Batch":
+        """Return a view of the samples from `start` up to `stop`."""
         if start == 0 and stop >= self.size:
             return self
-        return Batch._make([None if array is None else array[start:stop] for array in self])
+        return Batch(
+            features=self.features[start:stop],
+            masks=self.masks[start:stop],
+            actions=self.actions[start:stop],
+            old_log_probs=self.old_log_probs[start:stop],
+            advantages=self.advantages[start:stop],
+            returns=self.returns[start:stop],
+            starts=None if self.starts is None else self.starts[start:stop],
+        )
 
-    def chunks(self, most: int) -> Iterator["Batch"]:
-        """Parts of up to `most` samples. Only a sequence that is longer than that is cut."""
+    def chunks(self, max_size: int) -> Iterator["Batch"]:
+        """Yield parts of up to `max_size` samples. Only a sequence longer than that is cut."""
         start = 0
         while start < self.size:
-            stop = start + most
+            stop = start + max_size
             if self.starts is not None and stop < self.size:
+                # Step back to the nearest start of a sequence. With none, `argmax` gives 0.
                 stop -= int(self.starts[stop:start:-1].argmax())
             yield self.slice(start, stop)
             start = stop
@@ -106,36 +138,67 @@ def minibatches(
     rng: np.random.Generator,
     recurrent: bool = False,
 ) -> Iterator[Batch]:
-    """Each epoch shuffles the valid steps, and cuts them into `parts` nearly equal parts.
+    """Shuffle the valid steps in each epoch, and yield them in `parts` nearly equal parts.
 
     For a `recurrent` policy it shuffles whole sequences, and cuts only between them. No sequence is
     longer than an equal share of the steps, so that every part gets one.
     """
-    arrays = rollout.features, rollout.masks, rollout.actions, rollout.log_probs
-    targets = advantages.astype(np.float32), returns.astype(np.float32)
-    batch = Batch(*map(rollout.flatten, arrays + targets))
-    edges = shares = [batch.size * part // parts for part in range(parts + 1)]
-    sequences = _sequences(rollout, longest=max(1, batch.size // parts)) if recurrent else []
-    for _ in range(epochs):
-        if recurrent:
-            order = [sequences[index] for index in rng.permutation(len(sequences))]
-            firsts = np.cumsum([0, *map(len, order)])
-            starts = np.isin(np.arange(batch.size), firsts)
-            shuffled = batch.take(np.concatenate(order))._replace(starts=starts)
-            edges = firsts[firsts.searchsorted(shares)].tolist()
-        else:
-            shuffled = batch.take(rng.permutation(batch.size)) if parts > 1 else batch
-        for start, stop in pairwise(edges):
-            yield shuffled.slice(start, stop)
+    batch = Batch(
+        features=rollout.flatten(rollout.features),
+        masks=rollout.flatten(rollout.masks),
+        actions=rollout.flatten(rollout.actions),
+        old_log_probs=rollout.flatten(rollout.log_probs),
+        advantages=rollout.flatten(advantages.astype(np.float32)),
+        returns=rollout.flatten(returns.astype(np.float32)),
+    )
+    edges = [batch.size * part // parts for part in range(parts + 1)]
+    if recurrent:
+        sequences = _sequences(rollout, max_length=max(1, batch.size // parts))
+        for _ in range(epochs):
+            yield from _shuffle_sequences(batch, sequences, edges, rng)
+    else:
+        for _ in range(epochs):
+            yield from _shuffle_steps(batch, edges, rng)
 
 
-def _sequences(rollout: Rollout, longest: int) -> list[Array]:
-    """For each run of steps that one env took in one episode, its rows among the valid steps."""
+def _shuffle_steps(batch: Batch, edges: list[int], rng: np.random.Generator) -> Iterator[Batch]:
+    """Shuffle the batch, and yield the parts between consecutive `edges`."""
+    parts = list(pairwise(edges))
+    if len(parts) > 1:  # The order within a single part changes nothing.
+        batch = batch.take(rng.permutation(batch.size))
+    for start, stop in parts:
+        yield batch.slice(start, stop)
+
+
+def _shuffle_sequences(
+    batch: Batch, sequences: list[Array], edges: list[int], rng: np.random.Generator
+) -> Iterator[Batch]:
+    """Shuffle the sequences, and cut the batch at the first sequence's start from each edge on."""
+    shuffled = [sequences[index] for index in rng.permutation(len(sequences))]
+    lengths = [len(sequence) for sequence in shuffled]
+    boundaries = np.cumsum([0, *lengths])
+    starts = np.isin(np.arange(batch.size), boundaries)
+    batch = batch.take(np.concatenate(shuffled))._replace(starts=starts)
+    cuts = boundaries[boundaries.searchsorted(edges)].tolist()
+    for start, stop in pairwise(cuts):
+        yield batch.slice(start, stop)
+
+
+def _sequences(rollout: Rollout, max_length: int) -> list[Array]:
+    """Group the valid steps into sequences: runs of steps that one env took in one episode.
+
+    Each sequence is an array of indices into the flattened rollout. A run that is longer than
+    `max_length` becomes several.
+    """
     valid = rollout.valid
     goes_on = valid & ~(rollout.terminated | rollout.truncated)
-    starts = ~np.vstack([np.zeros_like(valid[:1]), goes_on[:-1]])
-    rows = (valid.cumsum() - 1).reshape(valid.shape)
-    rows, starts = rows.T[valid.T], starts.T[valid.T]  # One env after another.
-    place = np.arange(len(rows))
-    steps_in = place - np.maximum.accumulate(place * starts)
-    return np.split(rows, np.flatnonzero(steps_in % longest == 0)[1:])
+    begins_run = ~np.vstack([np.zeros_like(valid[:1]), goes_on[:-1]])
+    indices = (valid.cumsum() - 1).reshape(valid.shape)
+
+    # Lay out the valid steps one env after another, so that each run is contiguous.
+    indices = indices.T[valid.T]
+    begins_run = begins_run.T[valid.T]
+    positions = np.arange(len(indices))
+    steps_into_run = positions - np.maximum.accumulate(positions * begins_run)
+    sequence_starts = np.flatnonzero(steps_into_run % max_length == 0)
+    return np.split(indices, sequence_starts[1:])

@@ -1,15 +1,17 @@
 """REINFORCE's Monte Carlo returns: steps wait until their episode has ended."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from upslope.algorithm.collector import Collector
-from upslope.algorithm.rollout import Rollout, Statistics
+from upslope.algorithm.rollout import PER_STEP_FIELDS, Rollout, Statistics
 from upslope.algorithm.state import State
+from upslope.arrays import Array
 
 
+@dataclass
 class WholeEpisodeCollector:
     """Holds back the steps of unfinished episodes, and puts them in front of the next rollout.
 
@@ -18,43 +20,55 @@ class WholeEpisodeCollector:
     ends, they are released, and their returns are cut as at a time limit.
     """
 
-    def __init__(
-        self, collector: Collector, max_pending: int, steps: int, gather: Callable[[int], list[int]]
-    ) -> None:
-        """`gather` collects one value from each process that trains with this one."""
-        self._collector, self._gather = collector, gather
-        self._max_pending, self._steps = max_pending, steps
+    collector: Collector
+    max_pending: int
+    total_steps: int
+    """The length of the whole run."""
+    gather: Callable[[int], list[int]]
+    """Collects one value from each process that trains with this one."""
 
     def collect(self, state: State) -> tuple[Rollout, Statistics]:
-        rollout, statistics = self._collector.collect(state)
+        """Play the next rollout, and return one in which the steps to learn from now are valid."""
+        rollout, statistics = self.collector.collect(state)
         episodes = state.open_episodes
         if episodes.pending is not None:
-            rollout, episodes.pending = _joined(episodes.pending, rollout), None
-        if state.step + statistics.steps < self._steps:
-            rollout, episodes.pending = _split_finished(rollout, self._max_pending)
-        ready = max(self._gather(int(np.count_nonzero(rollout.valid))))
-        return rollout, statistics._replace(ready_steps=ready)
+            rollout = _joined(episodes.pending, rollout)
+            episodes.pending = None
+        if state.step + statistics.steps < self.total_steps:
+            waiting = _waiting_steps(rollout, self.max_pending)
+            episodes.pending = _held_back(rollout, waiting)
+            rollout = replace(rollout, valid=rollout.valid & ~waiting)
+        ready_steps = int(np.count_nonzero(rollout.valid))
+        return rollout, statistics._replace(ready_steps=max(self.gather(ready_steps)))
 
 
 def _joined(earlier: Rollout, later: Rollout) -> Rollout:
-    arrays = {
-        name: np.concatenate([array, getattr(later, name)])
-        for name, array in vars(earlier).items()
-        if name != "next_features"
-    }
-    return replace(later, **arrays)
+    """Return one rollout with the steps of both, one after the other."""
+    arrays = {}
+    for name in (*PER_STEP_FIELDS, "final_features"):
+        arrays[name] = np.concatenate([getattr(earlier, name), getattr(later, name)])
+    return Rollout(**arrays, next_features=later.next_features)
 
 
-def _split_finished(rollout: Rollout, max_pending: int) -> tuple[Rollout, Rollout | None]:
-    """The steps whose return is known, and those that have to wait."""
-    finished = np.logical_or.accumulate((rollout.terminated | rollout.truncated)[::-1])[::-1]
-    waiting = rollout.valid & ~finished
+def _waiting_steps(rollout: Rollout, max_pending: int) -> Array:
+    """Mark the steps whose return is not known yet, `[time, env]`, unless an env has too many."""
+    ended = rollout.terminated | rollout.truncated
+    has_an_end_ahead = np.logical_or.accumulate(ended[::-1])[::-1]
+    waiting: Array = rollout.valid & ~has_an_end_ahead
     waiting &= waiting.sum(axis=0) < max_pending
-    ready = replace(rollout, valid=rollout.valid & ~waiting)
+    return waiting
+
+
+def _held_back(rollout: Rollout, waiting: Array) -> Rollout | None:
+    """Return the rollout from its first waiting step on, with only the waiting steps valid."""
     if not waiting.any():
-        return ready, None
+        return None
     first = int(waiting.any(axis=1).argmax())
-    arrays = {name: array[first:] for name, array in vars(replace(rollout, valid=waiting)).items()}
-    arrays["final_features"] = rollout.final_features[np.count_nonzero(rollout.truncated[:first]) :]
-    arrays["next_features"] = rollout.next_features
-    return ready, Rollout(**arrays)
+    arrays = {name: getattr(rollout, name)[first:] for name in PER_STEP_FIELDS}
+    arrays["valid"] = waiting[first:]
+    earlier_truncations = np.count_nonzero(rollout.truncated[:first])
+    return Rollout(
+        **arrays,
+        final_features=rollout.final_features[earlier_truncations:],
+        next_features=rollout.next_features,
+    )

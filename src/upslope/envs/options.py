@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from upslope.errors import RunError
-
 MAX_COPIED_ARRAY_BYTES = 2**20
 """A larger array is taken for a data set, which all copies of the env share."""
 
@@ -40,23 +38,6 @@ def holds_objects(value: Any) -> bool:
     if type(value) in (list, tuple, set):
         return any(map(holds_objects, value))
     return not isinstance(value, str | bytes | int | float | np.generic | np.ndarray | None)
-
-
-class OptionWatch:
-    """A callback that stops a run whose script changes an option, which no env would see."""
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
-        self._first = own_copy(options)
-
-    def __call__(self, _: object) -> None:
-        for name, first in self._first.items():
-            if not is_unchanged(self._options[name], first):
-                raise RunError(
-                    f"The env option {name} was changed during training, but each env has its own "
-                    "copy of it. To steer the envs, put the value in an object that they all hold, "
-                    "such as types.SimpleNamespace(level=0)."
-                )
 
 
 def is_unchanged(value: Any, first: Any) -> bool:

@@ -1,12 +1,15 @@
-"""Play whole episodes, and score them in the env's own reward."""
+"""Plays whole episodes, and scores them in the env's own reward.
+
+A *round* resets a batch of envs once, and plays one episode in each of some of them.
+"""
 
 import math
-import pickle
 import statistics
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,17 +20,17 @@ from upslope.envs.info import TOO_MANY_KEYS, Episode, Info, InfoKeys, mean_of, n
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import EnvSource
 from upslope.envs.make import make_envs
-from upslope.envs.random_state import global_states, seed_globals, seeded_entropy, seeded_globals
+from upslope.envs.random_state import seed_globals, seeded_entropy, seeded_globals
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import RunError, describe
 from upslope.evaluation.players import Act, Player
-from upslope.evaluation.repeats import (
+from upslope.evaluation.repeats import glimpse_of, sample_labels
+from upslope.evaluation.variation import (
     TRIED_COPIES,
-    Luck,
-    carries_on,
-    glimpse_of,
-    luck_of,
-    sample_labels,
+    Variation,
+    drew_from_globals,
+    plays_by_history,
+    variation_of,
 )
 from upslope.stats import Difference, paired_difference
 from upslope.text import counted
@@ -50,26 +53,51 @@ class Evaluation:
     info: dict[str, float] = field(default_factory=dict)
 
 
+class Round(NamedTuple):
+    """The episodes that were played from one reset."""
+
+    episodes: list[Episode]
+    cut: int
+    """How many of them had not ended at `STEP_LIMIT`."""
+
+
 def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
+    """Sum up the scores of one or more episodes."""
     returns = [episode.total for episode in episodes]
-    keys = dict.fromkeys(key for episode in episodes for key in episode.info)
-    means = {key: mean_of(values_of(key, episodes)) for key in keys}
-    info = {key: mean for key, mean in means.items() if mean is not None}
     mean = mean_of(returns)  # As in a row of metrics, so that the two agree to the last bit.
     assert mean is not None
-    return Evaluation(mean, statistics.pstdev(returns), returns, info)
+    info_means = {}
+    for key in _info_keys(episodes):
+        info_mean = mean_of(values_of(key, episodes))
+        if info_mean is not None:
+            info_means[key] = info_mean
+    return Evaluation(mean, statistics.pstdev(returns), returns, info_means)
 
 
 def differences(policy: Sequence[Episode], baseline: Sequence[Episode]) -> dict[str, Difference]:
-    """Of the return and of each number in `info`, by its key in a row."""
-    both = policy, baseline
-    scores = {"return": [[episode.total for episode in episodes] for episodes in both]}
-    for key in dict.fromkeys(key for episode in (*policy, *baseline) for key in episode.info):
-        values = values_of(key, [*policy, *baseline])
-        scores[INFO + key] = [values[: len(policy)], values[len(policy) :]]
+    """Compare a policy's episodes with a baseline's, pair by pair.
+
+    The result's keys are `return`, and `info/KEY` for each number in `info` that some pair has.
+    """
+    episodes = [*policy, *baseline]
+    scores = {"return": [episode.total for episode in episodes]}
+    for key in _info_keys(episodes):
+        scores[INFO + key] = values_of(key, episodes)
     labels = sample_labels(policy, baseline)
-    found = {key: paired_difference(ours, theirs, labels) for key, (ours, theirs) in scores.items()}
-    return {key: difference for key, difference in found.items() if difference is not None}
+    by_key = {}
+    for key, values in scores.items():
+        difference = paired_difference(values[: len(policy)], values[len(policy) :], labels)
+        if difference is not None:
+            by_key[key] = difference
+    return by_key
+
+
+def _info_keys(episodes: Iterable[Episode]) -> list[str]:
+    """Return each key that some episode's `info` has, in the order in which they first appear."""
+    merged: dict[str, float] = {}
+    for episode in episodes:
+        merged.update(episode.info)
+    return list(merged)
 
 
 def play(
@@ -79,17 +107,21 @@ def play(
     keys: InfoKeys | None = None,
     used_before: int = 0,
 ) -> list[Episode]:
-    """Episode `i` starts from `reset(seed=seed + i)`. Every episode that starts is counted: taking
-    the first ones to finish would favour short ones. A run gives its own `keys`.
+    """Play an evaluation's episodes on new copies of an env.
+
+    Episode `i` starts from `reset(seed=seed + i)`. Every episode that starts is counted: taking the
+    first ones to finish would favour short ones. A run gives the `keys` of `info` that it tracks.
 
     New seeds give no new episodes in an env that goes by its history. Such an env first plays the
     episodes that have been `used_before`, and those are dropped.
     """
-    tracked, cut = keys or InfoKeys(), 0
-    episodes: list[Episode] = []
-    for some, unfinished in _play(player, source, eval_config, player.side_by_side, used_before):
-        episodes += map(tracked.admit, some)
-        cut += unfinished
+    tracked_keys = keys or InfoKeys()
+    episodes = []
+    cut = 0
+    for played in _play_rounds(player, source, eval_config, used_before):
+        cut += played.cut
+        for episode in played.episodes:
+            episodes.append(tracked_keys.admit(episode))
     if cut:
         warnings.warn(
             f"{cut} of {counted(len(episodes), 'episode')} had not ended after {STEP_LIMIT:,} "
@@ -97,107 +129,190 @@ def play(
             "limit.",
             stacklevel=3,
         )
-    if tracked.overflowed and keys is None:
+    if tracked_keys.overflowed and keys is None:  # A run has its own warning.
         warnings.warn(TOO_MANY_KEYS, stacklevel=3)
     return episodes
 
 
-def _play(
-    player: Player, source: EnvSource, eval_config: EvalConfig, together: bool, used_before: int
-) -> Iterator[tuple[list[Episode], int]]:
-    """Yield some episodes at a time, and how many of them were cut.
-
-    Episode `i` has the same copy of the env and the same seed whoever plays it, whether the copies
-    are stepped `together` or in turn. So two players' episodes form pairs. Where copies may repeat
-    each other, a single one plays all the episodes.
-    """
-    total = eval_config.episodes
-    for_globals, for_actions = np.random.SeedSequence(eval_config.seed).spawn(2)
-    rng = np.random.default_rng(for_actions)
-    width = math.ceil(total / math.ceil(total / ENVS))
-
-    def round_of(envs: Envs, seed: int, rows: range) -> tuple[list[Episode], int]:
-        seed_globals(np.random.SeedSequence(seed))
-        with _explained(envs):
-            return play_round(player.start(envs, rng, rows), envs, seed, rows)
-
-    with (
-        seeded_globals(for_globals),
-        seeded_entropy(for_globals),
-        make_envs(source, width) as copies,
-    ):
-        envs = player.fitted(copies)
-        luck, untouched = Luck.UNKNOWN, 0
-        if total > TRIED_COPIES:
-            with _explained(envs):
-                luck, untouched = luck_of(copies, eval_config.seed), TRIED_COPIES
-                # Playing on trial takes three episodes, which a small evaluation is spared.
-                matters = used_before > 0 or (luck is Luck.SEED and total > ENVS)
-                if matters and carries_on(copies, player, eval_config.seed):
-                    luck = Luck.HISTORY
-
-        if luck is not Luck.SEED and isinstance(copies, SyncEnvs):
-            single = player.fitted(copies.one(untouched))
-            for _ in range(used_before if luck is Luck.HISTORY else 0):
-                round_of(single, eval_config.seed, range(1))
-            for index in range(total):
-                yield round_of(single, eval_config.seed + index, range(1))
-            return
-
-        for first in range(0, total, envs.count):
-            seed = eval_config.seed + first
-            rows = range(min(total - first, envs.count))
-            if together and luck is not Luck.HISTORY:
-                played = round_of(envs, seed, rows)
-                if first == 0 and isinstance(copies, SyncEnvs) and _drew_from_globals(seed):
-                    break  # Copies that share a generator change each other's episodes.
-                yield played
-                continue
-            for row in rows:
-                if isinstance(copies, SyncEnvs):
-                    single = player.fitted(copies.one(row))
-                    yield round_of(single, seed + row, range(1))
-                else:  # A vector env plays the whole round again for each of its copies.
-                    yield round_of(envs, seed, range(row, row + 1))
-        else:
-            return
-    yield from _play(player, source, eval_config, False, used_before)
+def _play_rounds(
+    player: Player, source: EnvSource, eval_config: EvalConfig, used_before: int
+) -> list[Round]:
+    """Play all the episodes: side by side where that changes nothing, or else one at a time."""
+    with _new_match(player, source, eval_config, used_before) as match:
+        if not match.can_play_side_by_side():
+            return match.play_one_at_a_time()
+        rounds = match.play_side_by_side()
+    if rounds is not None:
+        return rounds
+    # The copies turned out to share a generator. They have been played on, so start with new ones.
+    with _new_match(player, source, eval_config, used_before) as match:
+        return match.play_one_at_a_time()
 
 
 @contextmanager
-def _explained(envs: Envs) -> Iterator[None]:
+def _new_match(
+    player: Player, source: EnvSource, eval_config: EvalConfig, used_before: int
+) -> Iterator["_Match"]:
+    """Make and seed new copies of the env for the player, and close them afterwards."""
+    globals_seed, actions_seed = np.random.SeedSequence(eval_config.seed).spawn(2)
+    round_count = math.ceil(eval_config.episodes / ENVS)
+    copy_count = math.ceil(eval_config.episodes / round_count)
+    with (
+        seeded_globals(globals_seed),
+        seeded_entropy(globals_seed),
+        make_envs(source, copy_count) as copies,
+    ):
+        yield _Match(player, copies, eval_config, np.random.default_rng(actions_seed), used_before)
+
+
+class _Match:
+    """One player on new copies of an env, with the ways to share out the episodes among them.
+
+    Episode `i` has the same copy of the env and the same seed whoever plays it, whether the copies
+    are stepped together or in turn. So two players' episodes form pairs. Where copies may repeat
+    each other, a single one plays all the episodes.
+    """
+
+    def __init__(
+        self,
+        player: Player,
+        copies: Envs,
+        eval_config: EvalConfig,
+        rng: np.random.Generator,
+        used_before: int,
+    ) -> None:
+        self._player = player
+        self._copies = copies
+        self._episode_count = eval_config.episodes
+        self._seed = eval_config.seed
+        self._rng = rng
+        self._used_before = used_before
+        self._fitted_copies = player.fitted(copies)
+        self._variation = Variation.UNKNOWN
+        self._first_untried_copy = 0
+        if self._episode_count > TRIED_COPIES:
+            with _explaining_failures(self._fitted_copies):
+                self._variation = self._try_copies()
+            self._first_untried_copy = TRIED_COPIES
+
+    def can_play_side_by_side(self) -> bool:
+        """Say whether the player can take several episodes at once, and the copies suit that."""
+        if not self._player.side_by_side:
+            return False
+        if isinstance(self._copies, SyncEnvs):
+            return self._variation is Variation.SEED
+        return self._variation is not Variation.HISTORY
+
+    def play_side_by_side(self) -> list[Round] | None:
+        """Play on all the copies at once, round after round.
+
+        Returns None if separate copies draw from a global generator, since they would then change
+        each other's episodes.
+        """
+        envs = self._fitted_copies
+        rounds = []
+        for first_episode in range(0, self._episode_count, envs.count):
+            seed = self._seed + first_episode
+            env_indices = range(min(self._episode_count - first_episode, envs.count))
+            rounds.append(self._play_round(envs, seed, env_indices))
+            is_trial = first_episode == 0 and isinstance(self._copies, SyncEnvs)
+            if is_trial and drew_from_globals(seed):
+                return None
+        return rounds
+
+    def play_one_at_a_time(self) -> list[Round]:
+        """Play a round for each episode, in the way that suits the env."""
+        if not isinstance(self._copies, SyncEnvs):
+            return self._play_in_turn_on_vector_env()
+        if self._variation is Variation.SEED:
+            return self._play_in_turn(self._copies)
+        return self._play_on_one_copy(self._copies)
+
+    def _try_copies(self) -> Variation:
+        """Find out what makes the env's episodes differ. This uses the first two copies."""
+        variation = variation_of(self._copies, self._seed)
+        # Playing on trial takes three episodes, which a small evaluation is spared.
+        reuses_copies = variation is Variation.SEED and self._episode_count > ENVS
+        history_matters = self._used_before > 0 or reuses_copies
+        if history_matters and plays_by_history(self._copies, self._player, self._seed):
+            return Variation.HISTORY
+        return variation
+
+    def _play_on_one_copy(self, copies: SyncEnvs) -> list[Round]:
+        """Play every episode on one untried copy, since the others might only repeat it."""
+        env = self._player.fitted(copies.one(self._first_untried_copy))
+        if self._variation is Variation.HISTORY:
+            for _ in range(self._used_before):
+                self._play_round(env, self._seed, range(1))
+        rounds = []
+        for episode in range(self._episode_count):
+            rounds.append(self._play_round(env, self._seed + episode, range(1)))
+        return rounds
+
+    def _play_in_turn(self, copies: SyncEnvs) -> list[Round]:
+        """Play each episode alone, on the copy that it would have side by side."""
+        rounds = []
+        for episode in range(self._episode_count):
+            env = self._player.fitted(copies.one(episode % copies.count))
+            rounds.append(self._play_round(env, self._seed + episode, range(1)))
+        return rounds
+
+    def _play_in_turn_on_vector_env(self) -> list[Round]:
+        """Play the whole round again for each copy, since a vector env cannot step one alone."""
+        envs = self._fitted_copies
+        rounds = []
+        for episode in range(self._episode_count):
+            env_index = episode % envs.count
+            round_seed = self._seed + episode - env_index
+            rounds.append(self._play_round(envs, round_seed, range(env_index, env_index + 1)))
+        return rounds
+
+    def _play_round(self, envs: Envs, seed: int, env_indices: range) -> Round:
+        """Play one episode in each of those envs, with the global generators seeded too."""
+        seed_globals(np.random.SeedSequence(seed))
+        with _explaining_failures(envs):
+            act = self._player.start(envs, self._rng, env_indices)
+            return play_round(act, envs, seed, env_indices)
+
+
+@contextmanager
+def _explaining_failures(envs: Envs) -> Iterator[None]:
+    """Turn any exception into a `RunError` that names the env."""
     try:
         yield
     except Exception as error:
         raise RunError(f"Evaluation on {envs.label} failed: {describe(error)}") from error
 
 
-def _drew_from_globals(seed: int) -> bool:
-    """Say whether the global generators have moved since they were given this seed."""
-    now = pickle.dumps(global_states())
-    seed_globals(np.random.SeedSequence(seed))
-    return pickle.dumps(global_states()) != now
-
-
-def play_round(act: Act, envs: Envs, seed: int, rows: range) -> tuple[list[Episode], int]:
-    """Play one episode in each of those envs. Returns them, and how many of them were cut."""
-    observations, totals, lengths = envs.reset(seed), np.zeros(envs.count), np.zeros(envs.count)
-    playing, steps, cut = np.isin(np.arange(envs.count), rows), 0, 0
-    glimpses = {row: glimpse_of(observations, row) for row in rows}
+def play_round(act: Act, envs: Envs, seed: int, env_indices: range) -> Round:
+    """Reset the envs, and play one episode in each of those at `env_indices`."""
+    observations = envs.reset(seed)
+    returns = np.zeros(envs.count)
+    lengths = np.zeros(envs.count)
+    playing = np.isin(np.arange(envs.count), env_indices)
+    glimpses = {index: glimpse_of(observations, index) for index in env_indices}
     infos: dict[int, Info] = {}
+    steps = 0
+    cut = 0
     while playing.any():
-        step, steps = envs.step(act(observations, envs.masks)), steps + 1
-        np.add(totals, step.rewards, out=totals, where=playing)
+        step = envs.step(act(observations, envs.masks))
+        steps += 1
+        np.add(returns, step.rewards, out=returns, where=playing)
         lengths += playing
         ended = playing & (step.terminated | step.truncated)
         if steps == STEP_LIMIT and not envs.has_time_limit:
-            cut, ended = int(np.sum(playing & ~ended)), playing
+            cut = int(np.sum(playing & ~ended))
+            ended = playing
         for index in ended.nonzero()[0].tolist():
-            infos[index], playing[index] = numbers_in(step.infos[index]), False
+            infos[index] = numbers_in(step.infos[index])
             glimpses[index] += glimpse_of(observations, index)
+            playing[index] = False
         observations = step.observations
-    require_finite(totals[rows], "a return")
+
+    require_finite(returns[env_indices], "a return")
     episodes = []
-    for row in rows:
-        episodes.append(Episode(float(totals[row]), float(lengths[row]), infos[row], glimpses[row]))
-    return episodes, cut
+    for index in env_indices:
+        episode_return = float(returns[index])
+        length = float(lengths[index])
+        episodes.append(Episode(episode_return, length, infos[index], glimpses[index]))
+    return Round(episodes, cut)

@@ -1,1 +1,1 @@
-"""Everything around the loop: setting up, callbacks, checkpoints, resuming and parallel runs."""
+"""Everything around the loop: setting up, callbacks, resuming and parallel runs."""

@@ -8,6 +8,7 @@ turns the workers' reports into rows of metrics.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,62 +19,96 @@ from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C
+from upslope.config.run import RunConfig
 from upslope.envs.imports import find_network
 from upslope.envs.lookup import register, registrations
+from upslope.envs.recipe import Recipe
 from upslope.errors import RunError, log
 from upslope.parallel.processes import CONTEXT, DiedError, Parent, Workers, running
-from upslope.policy.file import rebuild, store
+from upslope.policy.file import StoredAgent, rebuild, store
 from upslope.run.divergence import LearnerWrapper
 from upslope.run.setup import Setup, set_up
 from upslope.text import counted
 
+MakeLearner = Callable[[Setup], Learner]
+RunLoop = Callable[[Setup, Any], Iterator[Update]]
+"""Runs the training loop in this process, with a learner or a wrapper of one."""
+
 
 class SharedLearner(LearnerWrapper):
+    """A worker's learner, whose gradient steps go to the shared weights."""
+
     def __init__(self, learner: Learner, state: State) -> None:
         super().__init__(learner)
         self._state = state
 
     def finish_update(self) -> None:
-        """Adam updates the shared weights, so copy them into this worker's network."""
+        """Copy the shared weights, which Adam has updated, into this worker's network."""
         self._state.agent.network.parameters[:] = self._state.adam.parameters
 
 
 @contextmanager
 def worker_updates(
-    setup: Setup,
-    learner_for: Callable[[Setup], Learner],
-    local_updates: Callable[[Setup, Any], Iterator[Update]],
+    setup: Setup, make_learner: MakeLearner, run_loop: RunLoop
 ) -> Iterator[Iterator[Update]]:
-    """The updates of all workers, as they arrive. The workers are ready on entry, begin when the
-    first update is asked for, and are gone on exit."""
-    config, recipe = setup.config, setup.recipe
+    """Start the workers, and yield an iterator over all their updates, as they arrive.
+
+    The workers are ready on entry, begin when the first update is asked for, and are gone on exit.
+    """
+    config = setup.config
+    state = setup.state
     assert isinstance(config.algorithm, A3C)
-    count, agent, ids = config.algorithm.workers, store(setup.state.agent), registrations()
-    seeds = np.random.SeedSequence([config.seed, setup.state.step]).spawn(count)
-    memory = [_shared(array) for array in (np.zeros(count), *_shareable(setup.state))]
-    _attach(setup.state, memory)[0] = setup.state.step
+    worker_count = config.algorithm.workers
+    work = _Work(
+        config=config,
+        recipe=setup.recipe,
+        agent=store(state.agent),
+        registrations=registrations(),
+        seeds=np.random.SeedSequence([config.seed, state.step]).spawn(worker_count),
+        make_learner=make_learner,
+        run_loop=run_loop,
+    )
+    shared_memory = _copy_to_shared_memory(state, worker_count)
+    step_counts = _attach(state, shared_memory)
+    step_counts[0] = state.step  # Only their sum is read.
+    with running(work, worker_count, shared_memory) as workers:
+        yield _receive_updates(state, setup.envs.label, workers)
 
-    def work(rank: int, parent: Parent) -> None:
+
+@dataclass(frozen=True, kw_only=True)
+class _Work:
+    """All that is sent to a worker, which then calls it to set up the run again and train."""
+
+    config: RunConfig
+    recipe: Recipe
+    agent: StoredAgent
+    registrations: dict[str, bytes]
+    """The parent's Gymnasium ids, some of which the user's script may have registered."""
+    seeds: list[np.random.SeedSequence]
+    make_learner: MakeLearner
+    run_loop: RunLoop
+
+    def __call__(self, rank: int, parent: Parent) -> None:
         log.disabled = rank > 0  # The others would only say the same.
-        register(ids)
-        start = rebuild(agent, find_network(recipe.network), make_trunk)
-        with set_up(config, recipe, resumed=start, seed=seeds[rank]) as own:
-            steps = _attach(own.state, parent.shared)
-            own.state.step = int(steps.sum())
-            learner = SharedLearner(learner_for(own), own.state)
+        register(self.registrations)
+        agent = rebuild(self.agent, find_network(self.recipe.network), make_trunk)
+        with set_up(self.config, self.recipe, resumed=agent, seed=self.seeds[rank]) as setup:
+            state = setup.state
+            step_counts = _attach(state, parent.shared)
+            state.step = int(step_counts.sum())
+            learner = SharedLearner(self.make_learner(setup), state)
             parent.ready()
-            for update in local_updates(own, learner):
-                steps[rank] += update.statistics.steps  # Each has its own count, so none is lost.
+            for update in self.run_loop(setup, learner):
+                # Each worker has a count of its own, so that no addition is lost.
+                step_counts[rank] += update.statistics.steps
                 # The moments are in the shared statistics already.
-                parent.send(update._replace(statistics=update.statistics._replace(moments=[])))
-                own.state.step = int(steps.sum())
-
-    with running(work, count, memory) as workers:
-        yield _received(setup.state, setup.envs.label, workers)
+                statistics = update.statistics._replace(moments=[])
+                parent.send(update._replace(statistics=statistics))
+                state.step = int(step_counts.sum())
 
 
-def _received(state: State, label: str, workers: Workers) -> Iterator[Update]:
-    """The parent's agent is the shared one, as it stood at the last update."""
+def _receive_updates(state: State, env_label: str, workers: Workers) -> Iterator[Update]:
+    """Yield each worker's updates, after bringing the parent's agent up to the shared one."""
     try:
         for update in workers.messages():
             state.merge(update.statistics)
@@ -82,24 +117,29 @@ def _received(state: State, label: str, workers: Workers) -> Iterator[Update]:
             yield update
     except DiedError as error:
         steps = counted(state.step, "step")
-        raise RunError(f"The env {label} failed after {steps}: {error}") from None
+        raise RunError(f"The env {env_label} failed after {steps}: {error}") from None
 
 
-def _shareable(state: State) -> list[Array]:
-    return [*vars(state.adam).values(), *(running.memory for running in state.running)]
+def _copy_to_shared_memory(state: State, worker_count: int) -> list[Any]:
+    """Return shared arrays: the workers' step counts, Adam's state, and the running statistics."""
+    adam = state.adam
+    step_counts = np.zeros(worker_count)
+    arrays = [step_counts, adam.parameters, adam.first_moment, adam.second_moment, adam.steps]
+    for statistics in state.running:
+        arrays.append(statistics.memory)
+    shared_memory = []
+    for array in arrays:
+        shared = CONTEXT.RawArray(array.dtype.char, len(array))
+        np.ctypeslib.as_array(shared)[:] = array
+        shared_memory.append(shared)
+    return shared_memory
 
 
-def _attach(state: State, memory: Sequence[Any]) -> Array:
-    """Point the state at the shared memory, in the order of `_shareable`. Returns the steps that
-    each worker has taken."""
-    steps, *arrays = map(np.ctypeslib.as_array, memory)
-    state.adam = Adam(*arrays[:4])
-    for statistics, array in zip(state.running, arrays[4:], strict=True):
+def _attach(state: State, shared_memory: Sequence[Any]) -> Array:
+    """Point the state at the arrays from `_copy_to_shared_memory`, and return the step counts."""
+    arrays = [np.ctypeslib.as_array(shared) for shared in shared_memory]
+    step_counts, parameters, first_moment, second_moment, adam_steps, *statistics_arrays = arrays
+    state.adam = Adam(parameters, first_moment, second_moment, adam_steps)
+    for statistics, array in zip(state.running, statistics_arrays, strict=True):
         statistics.memory = array
-    return steps
-
-
-def _shared(array: Array) -> Any:
-    memory = CONTEXT.RawArray(array.dtype.char, len(array))
-    np.ctypeslib.as_array(memory)[:] = array
-    return memory
+    return step_counts

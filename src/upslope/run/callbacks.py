@@ -1,7 +1,9 @@
-"""What happens after each update: warnings, the best policy, checkpoints and `on_update`."""
+"""What happens after each update: warnings, the best policy, checkpoints and `on_update`.
+
+A *row* is one update's metrics, as a dict.
+"""
 
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -9,34 +11,31 @@ import numpy as np
 
 from upslope.algorithm.loop import Update
 from upslope.algorithm.state import State
-from upslope.config.algorithms import A3C, name_of
-from upslope.envs.compiled.env import compiled_copies
-from upslope.envs.options import OptionWatch
-from upslope.errors import Error, describe, log
-from upslope.report.pages import write_report
+from upslope.checkpoint.action_log import ActionLog
+from upslope.checkpoint.checkpointer import checkpointing
+from upslope.checkpoint.code_changes import fingerprints_so_far
+from upslope.checkpoint.conditions import conditions_of
+from upslope.checkpoint.saved_run import SavedRun, prepare_folder
+from upslope.config.algorithms import A3C
 from upslope.report.progress import notebook_progress
-from upslope.run.action_log import ActionLog
-from upslope.run.baseline import (
-    SampleNotes,
-    final_scores,
-    first_episodes,
-    last_episodes,
-)
-from upslope.run.checkpointer import checkpointing
+from upslope.run.announcements import announce_best, announce_start
 from upslope.run.divergence import finite_snapshot
-from upslope.run.goal import BestKeeper, Evaluator, episode_means, has_finished, has_reached_goal
-from upslope.run.isolation import EnvCode, SteeringWatch
-from upslope.run.resume import SavedRun, fingerprints_so_far, prepare_folder, restore_envs
+from upslope.run.goal import BestKeeper, Evaluator, episode_means, has_finished
+from upslope.run.resume import restore_envs
+from upslope.run.scores import SampleNotes
 from upslope.run.setup import Setup
+from upslope.run.status import reporting
+from upslope.run.steering import SteeringWatch
 from upslope.run.training_warnings import TrainingWarnings
 from upslope.signals import raise_pending_signal
-from upslope.storage.folder import BEST, SETTINGS, RunFolder
-from upslope.storage.logs import Ending, Returns, Row, Status, write_status
-from upslope.text import counted
+from upslope.storage.folder import RunFolder
+from upslope.storage.logs import Row
 
 Callback = Callable[[Update], object]
-"""It returns False to stop the run."""
+"""It is called after each update, and returns False to stop the run."""
+
 OnUpdate = Callable[[Row], object]
+"""Like a `Callback`, but it gets only the update's row."""
 
 
 def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Callback]) -> None:
@@ -47,12 +46,30 @@ def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Cal
         state.snapshot = finite_snapshot(state, setup.envs.label)
         state.seconds = time.perf_counter() - started
         if update.metrics is not None:
-            update = update._replace(metrics=_row(state, update.metrics))
-        answers = [callback(update) for callback in callbacks]
+            update = update._replace(metrics=_whole_row(state, update.metrics))
+        should_stop = False
+        for callback in callbacks:
+            answer = callback(update)
+            if answer is False or answer is np.False_:
+                should_stop = True
         raise_pending_signal()
-        stop = any(answer is False or answer is np.False_ for answer in answers)
-        if any(setup.ranks.gather(stop)):
+        if any(setup.ranks.gather(should_stop)):
             return
+
+
+def _whole_row(state: State, loop_metrics: Row) -> Row:
+    """Put the run's counts and the means over its recent episodes before the loop's own metrics."""
+    row: Row = {
+        "step": state.step,
+        "seconds": state.seconds,
+        **episode_means(state.recent, state.info_keys),
+        "episodes": state.episodes,
+        **loop_metrics,
+    }
+    if not state.agent.network.critic:
+        row["value_loss"] = None
+        row["explained_variance"] = None
+    return row
 
 
 @contextmanager
@@ -63,134 +80,79 @@ def callbacks_for(
     rows: list[Row],
     on_update: OnUpdate | None,
 ) -> Iterator[list[Callback]]:
-    """A run's callbacks, in order. One of them appends each row of metrics to `rows`."""
-    config, state = setup.config, setup.state
-    if folder is not None:
-        log.info("%s", _opening_line(setup, folder))
-    callbacks: list[Callback] = (
-        [TrainingWarnings(setup), SampleNotes(state)] if setup.ranks.first else []
-    )
-    if config.eval_every and setup.ranks.first:
-        callbacks.append(Evaluator(setup))
-    if folder is not None or (config.stop_at is not None and setup.ranks.first):
-        callbacks.append(BestKeeper(setup))
-    callbacks.append(_with_rows(rows.append))
+    """Yield a run's callbacks, in order. One of them appends each new row to `rows`.
 
-    can_replay = folder is not None and not config.ranks and not isinstance(config.algorithm, A3C)
-    action_log = ActionLog(setup.envs, state) if can_replay else None
+    On entry, the envs of a `saved` run are restored. On exit, a run with a `folder` is saved there.
+    """
+    if folder is not None:
+        announce_start(setup, folder)
+    callbacks = _judging_callbacks(setup, has_folder=folder is not None)
+    callbacks.append(_passing_rows_to(rows.append))
+
+    action_log = None
+    if folder is not None and _can_replay_envs(setup):
+        action_log = ActionLog(setup.envs, setup.state)
     if saved is not None and not has_finished(setup):
         restore_envs(setup, saved, action_log)
+
     with ExitStack() as stack:
         if folder is not None:
-            prepare_folder(folder, saved)
-            folder.fingerprints = fingerprints_so_far(setup, saved, folder)
-            resumed = saved is not None and saved.checkpoint is not None
-            # They exit in reverse, so the run is saved before its report is written.
-            callbacks += (
-                stack.enter_context(_reporting(setup, folder)),
-                stack.enter_context(checkpointing(setup, action_log, folder, rows, saved=resumed)),
-            )
-        readers = stack.enter_context(notebook_progress(config.steps)), on_update
-        callbacks += [_with_rows(reader) for reader in readers if reader is not None]
+            callbacks += stack.enter_context(_saving(setup, folder, saved, action_log, rows))
+        show_progress = stack.enter_context(notebook_progress(setup.config.steps))
+        if show_progress is not None:
+            callbacks.append(_passing_rows_to(show_progress))
         if on_update is not None:
-            callbacks.append(OptionWatch(setup.recipe.options))
-            if config.algorithm.env_workers or isinstance(config.algorithm, A3C):
-                code = EnvCode(setup.source, setup.recipe.wrappers)
-                callbacks.append(SteeringWatch(code, setup.recipe.options))
+            callbacks.append(_passing_rows_to(on_update))
+            callbacks.append(SteeringWatch(setup))
         yield callbacks
-    if folder is not None and (line := _closing_line(setup, folder)):
-        log.info("%s", line)
+    if folder is not None:
+        announce_best(setup, folder)
 
 
-def _closing_line(setup: Setup, folder: RunFolder) -> str | None:
-    config, best = setup.config, setup.state.best
-    if best is None:
-        if not config.has_goal:
-            return None
-        return (
-            f"Too few episodes gave {config.goal.name} to judge by, so {BEST} is the last policy."
-        )
-    goal = config.goal
-    measure = {"return": "recent return", "eval_return": "evaluation"}.get(goal.key, goal.key)
-    found = f"The best {measure} was {goal.sign * best.score:,.4g}"
-    if goal.stop_at is not None:
-        verb = "reaches" if has_reached_goal(setup) else "falls short of"
-        found += f", which {verb} stop_at = {goal.stop_at:g}"
-    return f"{found}. That policy, from step {best.step:,}, is {folder.name / BEST}."
+def _judging_callbacks(setup: Setup, has_folder: bool) -> list[Callback]:
+    """Return the callbacks that judge how the run is doing. Only the first rank has any."""
+    if not setup.ranks.first:
+        return []
+    callbacks: list[Callback] = [TrainingWarnings(setup), SampleNotes(setup.state)]
+    if setup.config.eval_every:
+        callbacks.append(Evaluator(setup))
+    if has_folder or setup.config.stop_at is not None:
+        callbacks.append(BestKeeper(setup))
+    return callbacks
+
+
+def _can_replay_envs(setup: Setup) -> bool:
+    """Say whether one log can hold all the run's actions. With ranks or A3C, it cannot."""
+    return not setup.config.ranks and not isinstance(setup.config.algorithm, A3C)
 
 
 @contextmanager
-def _reporting(setup: Setup, folder: RunFolder) -> Iterator[Callback]:
-    """Keeps `status.json` up to date, and writes the report however the run ends."""
-    state, envs, noted = setup.state, setup.envs, None
-    scores: dict[str, Returns | None] = {}
-
-    def note(ending: Ending | None = None, error: str | None = None) -> None:
-        status = Status(
-            env=envs.label,
-            spaces=f"{envs.observation_space!s:.300} → {envs.action_space!s:.300}",
-            ending=ending,
-            error=error,
-            warnings=list(state.warnings.values()),
-            last_episodes=last_episodes(state) if ending else None,
-            first_episodes=first_episodes(state),
-        )
-        folder.write(lambda path: write_status(path, status.model_copy(update=scores)))
-
-    def callback(_: object) -> None:
-        nonlocal noted
-        if noted != len(state.warnings):
-            noted = len(state.warnings)
-            note()
-
-    failure = None
-    try:
-        yield callback
-        scores = final_scores(setup)
-    except Exception as error:
-        failure = describe(error)
-        raise
-    finally:
-        is_saved = folder.step == state.step
-        reached: Ending = "finished" if is_saved and has_finished(setup) else "stopped"
-        try:
-            if folder.step is not None:
-                note("failed" if failure else reached, failure)
-                folder.write(write_report)
-        except (Error, OSError) as error:
-            if failure is None:  # Otherwise, a full disk say, the run's own error tells it all.
-                warnings.warn(f"The run is saved, but has no report: {error}", stacklevel=1)
+def _saving(
+    setup: Setup,
+    folder: RunFolder,
+    saved: SavedRun | None,
+    action_log: ActionLog | None,
+    rows: list[Row],
+) -> Iterator[list[Callback]]:
+    """Yield the callbacks that write the run folder. On exit, save the run and then its report."""
+    prepare_folder(folder, saved)
+    folder.fingerprints = fingerprints_so_far(saved, setup.config, setup.fingerprints, folder)
+    conditions = conditions_of(setup.config, setup.state.agent, setup.threads) | setup.fingerprints
+    has_checkpoint = saved is not None and saved.checkpoint is not None
+    with reporting(setup, folder) as status_keeper:
+        folder.settle(setup.config)
+        with checkpointing(
+            setup.state, conditions, action_log, folder, rows, has_checkpoint=has_checkpoint
+        ) as checkpointer:
+            yield [status_keeper, checkpointer]
 
 
-def _with_rows(reader: OnUpdate) -> Callback:
-    return lambda update: update.metrics and reader(dict(update.metrics))
+def _passing_rows_to(reader: OnUpdate) -> Callback:
+    """Return a callback that gives the reader its own copy of each row."""
 
+    def callback(update: Update) -> object:
+        if update.metrics is None:
+            return None
+        return reader(dict(update.metrics))
 
-def _row(state: State, metrics: Row) -> Row:
-    row: Row = {"step": state.step, "seconds": state.seconds}
-    row |= {**episode_means(state.recent, state.info_keys), "episodes": state.episodes, **metrics}
-    if not state.agent.network.critic:
-        row |= {"value_loss": None, "explained_variance": None}
-    return row
-
-
-def _opening_line(setup: Setup, folder: RunFolder) -> str:
-    config, step = setup.config, setup.state.step
-    if has_reached_goal(setup):
-        return (
-            f"{folder.name} has reached stop_at = {config.stop_at:g}. To go further, change or "
-            f"remove that line in {folder.name / SETTINGS}."
-        )
-    if step >= config.steps:
-        return f"{folder.name} has finished. To extend it, give a new total with --steps."
-    if step > 0:
-        return f"Resuming {folder.name} from step {step:,} of {config.steps:,}"
-    counts = {"rank": config.ranks or 0, "env worker": int(config.algorithm.env_workers)}
-    where = "" if config.device == "cpu" else f" on {config.device}"
-    if config.backend == "fused" and compiled_copies(setup.envs):
-        where += " and compiled rollouts"
-    where += "".join(f", {counted(count, name)}" for name, count in counts.items() if count)
-    return (
-        f"Training {name_of(config.algorithm).upper()} on {setup.envs.label} with the "
-        f"{config.backend} learner{where}, into {folder.name}"
-    )
+    return callback

@@ -1,4 +1,8 @@
-"""Where the arithmetic runs: the device, the learner and the threads."""
+"""Decides where the arithmetic runs: on which device, in which learner and on how many threads.
+
+The *fused* learner is Numba's, and the *autograd* learner torch's. A *trunk* is the convolutions or
+the user's network in front of the actor and the critic. A *rank* is a process of `torchrun`.
+"""
 
 import os
 import re
@@ -7,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 from threadpoolctl import threadpool_limits
 
@@ -32,9 +36,10 @@ MAX_FUSED_THREADS = 8
 
 
 def require_device(config: RunConfig) -> None:
+    """Refuse a GPU that the user has named, if it does not exist or the settings cannot use it."""
     if config.device in ("auto", "cpu"):
         return
-    cuda = re.fullmatch(r"cuda(?::(0|[1-9][0-9]{0,3}))?", config.device)
+    cuda = re.fullmatch(r"cuda(?::(?P<index>0|[1-9][0-9]{0,3}))?", config.device)
     if cuda is None:
         raise InputError(f"There is no device {config.device!r}. Use auto, cpu, cuda or cuda:N.")
     if config.backend == "fused":
@@ -45,7 +50,7 @@ def require_device(config: RunConfig) -> None:
     from upslope.backends.torch.gpu_detection import gpu_count
 
     gpus = counted(gpu_count(), "GPU")
-    if int(cuda[1] or 0) >= gpu_count():
+    if int(cuda["index"] or 0) >= gpu_count():
         raise InputError(
             f"There is no device {config.device!r}: torch sees {gpus}. "
             "Leave device at 'auto', or to resume, set it to 'cpu' in settings.toml."
@@ -58,7 +63,7 @@ def require_device(config: RunConfig) -> None:
 
 
 def needs_autograd(config: RunConfig) -> bool:
-    """Whether the settings rule out the fused learner. A device of `auto` may yet do so."""
+    """Say whether the settings rule out the fused learner. A device of `auto` may yet do so."""
     on_gpu = config.device not in ("auto", "cpu")
     return bool(
         config.backend == "autograd" or config.network or config.algorithm.recurrent or on_gpu
@@ -66,9 +71,17 @@ def needs_autograd(config: RunConfig) -> bool:
 
 
 def resolve_device(
-    config: RunConfig, encoder: Encoder, trunk: Trunk | None, heavy: bool, ranks: Ranks
+    config: RunConfig, encoder: Encoder, trunk: Trunk | None, is_heavy: bool, ranks: Ranks
 ) -> RunConfig:
-    """Resolve `device` and `backend`. A `heavy` network reads images, or is large."""
+    """Resolve `device` and `backend`. A network `is_heavy` if it reads images, or is large."""
+    _require_backend(config)
+    device = _choose_device(config, encoder, trunk, is_heavy, ranks)
+    config = config.replace(device=device)
+    return config.replace(backend="autograd" if needs_autograd(config) else "fused")
+
+
+def _require_backend(config: RunConfig) -> None:
+    """Refuse settings that the chosen learner cannot run, or that need a missing torch."""
     if config.backend == "fused" and config.network:
         raise InputError(
             "The fused learner cannot run a network of your own. Leave backend at 'auto'."
@@ -79,29 +92,42 @@ def resolve_device(
         require_extra("torch", "Training a recurrent policy")
     if config.backend == "autograd":
         require_extra("torch", "The autograd learner")
+
+
+def _choose_device(
+    config: RunConfig, encoder: Encoder, trunk: Trunk | None, is_heavy: bool, ranks: Ranks
+) -> str:
+    """Return the device to train on, and make its GPU, if any, the current one.
+
+    A GPU that the user or the network demands has to work. Under `auto`, a heavy network gets one
+    only if it works on every rank.
+    """
     device = config.device
     allows_gpu = config.backend != "fused" and not isinstance(config.algorithm, A3C)
     needs_gpu = trunk is not None and _needs_a_gpu(trunk, allows_gpu and device != "cpu")
     if needs_gpu and device == "auto":
         device = "cuda"
-    wants_gpu = device == "cuda" or (device == "auto" and heavy and allows_gpu)
+    would_gain = device == "auto" and is_heavy and allows_gpu
+    wants_any_gpu = device == "cuda" or would_gain
+
     if ranks.count > 1:
-        device = _take_own_gpu(device, wants_gpu, ranks)
-    elif wants_gpu and not needs_gpu:  # Such a network may already hold tensors on the first GPU.
+        device = _take_own_gpu(device, wants_any_gpu, ranks)
+    elif wants_any_gpu and not needs_gpu:  # One that needs it may hold tensors on the first GPU.
         _take_turns_with_other_jobs()
+
     if device not in ("auto", "cpu"):
         from upslope.backends.torch.gpu_detection import try_on_gpu
 
         try_on_gpu(encoder, trunk, device)
-    usable = ranks.gather(device == "auto" and wants_gpu and _runs_on_a_gpu(encoder, trunk))
-    if device == "auto":
-        device = "cuda" if all(usable) else "cpu"
-    config = config.replace(device=device)
-    return config.replace(backend="autograd" if needs_autograd(config) else "fused")
+    # Every rank takes part in this exchange, whatever its own device.
+    works_by_rank = ranks.gather(would_gain and _runs_on_a_gpu(encoder, trunk))
+    if device != "auto":
+        return device
+    return "cuda" if all(works_by_rank) else "cpu"
 
 
 def _needs_a_gpu(trunk: Trunk, may_have_one: bool) -> bool:
-    """Return whether the network runs only on a GPU. If the run may not have one, refuse it."""
+    """Say whether the network runs only on a GPU. If the run may not have one, refuse it."""
     from upslope.backends.torch.gpu_detection import cpu_failure
 
     failure = cpu_failure(trunk)
@@ -123,18 +149,24 @@ def _take_turns_with_other_jobs() -> None:
 
 
 def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
-    """Make a GPU of this rank's own the current one, if the run may use one. Its name is then
-    `cuda` on every rank, so that the recorded settings suit them all."""
+    """Make a GPU of this rank's own the current one, if the run may use one.
+
+    Returns the device without its number, so that the recorded settings suit every rank.
+    """
     from upslope.backends.torch.gpu_detection import gpu_count, use_gpu
 
     kind, _, number = device.partition(":")
-    if kind == "cpu" or (kind == "auto" and not wants_gpu):
-        index = None
-    else:  # A cluster may show each rank only its own GPU.
-        index = int(number) if number else local_rank() % max(1, gpu_count())
-    machine = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    taken = [gpu for gpu in ranks.gather(kind == "cuda" and (machine, index)) if gpu]
-    if len(set(taken)) < len(taken):
+    index = None
+    if number:
+        index = int(number)
+    elif wants_gpu:  # A cluster may show each rank only its own GPU.
+        index = local_rank() % max(1, gpu_count())
+
+    claim = None
+    if kind == "cuda":
+        claim = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), index)
+    claims = [claim for claim in ranks.gather(claim) if claim is not None]
+    if len(set(claims)) < len(claims):
         raise InputError(
             f"With device {device}, several ranks would share one GPU. Use cuda, which gives each "
             "rank its own, and choose among the GPUs with CUDA_VISIBLE_DEVICES."
@@ -145,7 +177,7 @@ def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
 
 
 def _has_gpu_support() -> bool:
-    """Return False without torch, and for a CPU build, which would only cost time to import."""
+    """Say whether torch may find a GPU. A CPU build is told without the time of importing it."""
     if "torch" in sys.modules:
         return True
     version = versions().get("torch")
@@ -153,6 +185,7 @@ def _has_gpu_support() -> bool:
 
 
 def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
+    """Say whether there is a GPU for each rank here, and the network works on it."""
     if not _has_gpu_support():
         return False
     from upslope.backends.torch.gpu_detection import gpu_count, try_on_gpu
@@ -169,28 +202,38 @@ def _runs_on_a_gpu(encoder: Encoder, trunk: Trunk | None) -> bool:
 
 @contextmanager
 def limited_threads(backend: str, one_thread: bool) -> Iterator[int]:
-    """With `one_thread`, limits torch and every BLAS. Yields the threads that the learner has."""
+    """Yield the number of threads that the learner has.
+
+    With `one_thread`, torch and every BLAS library are held to a single one until the exit.
+    """
     if backend == "autograd":
         import_module("torch")
-    with ExitStack() as stack:
+    if one_thread:
+        with _one_torch_thread(), threadpool_limits(1, user_api="blas"):
+            yield 1
+    elif backend == "autograd":
+        yield sys.modules["torch"].get_num_threads()
+    else:
+        yield min(cores(), MAX_FUSED_THREADS)
 
-        def limit(torch: Any) -> None:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """Hold torch to one thread, from whenever it is imported. An env may do that at any time."""
+    with ExitStack() as on_exit:
+
+        def limit(torch: ModuleType) -> None:
+            on_exit.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
 
-        if one_thread:
-            stack.callback(after_import("torch", limit))  # An env may import it at any time.
-            stack.enter_context(threadpool_limits(1, user_api="blas"))
-            yield 1
-        elif backend == "autograd":
-            yield sys.modules["torch"].get_num_threads()
-        else:
-            yield min(cores(), MAX_FUSED_THREADS)
+        cancel_hook = after_import("torch", limit)
+        on_exit.callback(cancel_hook)
+        yield
 
 
 @contextmanager
 def explaining_failures(device: str, state: State) -> Iterator[None]:
-    """Turns a lack of memory, or a GPU's failure, into an error that says what to do."""
+    """Turn a lack of memory, or a GPU's failure, into an error that says what to do."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -199,7 +242,8 @@ def explaining_failures(device: str, state: State) -> Iterator[None]:
             raise RunError(
                 f"The memory ran out on {device} after {steps}. Lower horizon, or free some."
             ) from error
-        if device == "cpu" or not re.search("CUDA|cuDNN|CUBLAS", str(error)):
+        is_gpu_failure = device != "cpu" and re.search("CUDA|cuDNN|CUBLAS", str(error))
+        if not is_gpu_failure:
             raise
         raise RunError(
             f"The GPU failed after {steps}: {describe(error):.300}. It is of no more use to this "

@@ -17,6 +17,7 @@ _LARGEST_WEIGHT = 1e18
 """Beyond it, the product of two weights overflows float32."""
 
 _PROBED_SAMPLES = 128
+"""The KL is measured on at most this many samples of a batch."""
 _PROBE_EVERY = 32
 """With one gradient step in each update, the KL is measured after the first 32, then every 32nd."""
 
@@ -32,57 +33,84 @@ class LearnerWrapper:
 
 
 class DivergenceGuard(LearnerWrapper):
-    def __init__(self, learner: Learner, state: State, settings: PPO, label: str) -> None:
+    """Watches a learner's steps, and raises `RunError` once its loss is no longer finite.
+
+    It also keeps the largest KL divergence between the acting policy and the updated one.
+    """
+
+    def __init__(self, learner: Learner, state: State, settings: PPO, env_label: str) -> None:
         super().__init__(learner)
-        self._state, self._label = state, label
-        self._single_step = settings.epochs * settings.minibatches == 1
-        self._batch: Batch | None = None
+        self._state = state
+        self._env_label = env_label
+        self._has_one_step_updates = settings.epochs * settings.minibatches == 1
+        self._batch_to_probe: Batch | None = None
         self._peak_kl = 0.0
 
     def take_peak_kl(self) -> float:
-        """The largest KL since the last call."""
-        peak, self._peak_kl = self._peak_kl, 0.0
-        return peak
+        """Return the largest KL since the last call."""
+        peak_kl = self._peak_kl
+        self._peak_kl = 0.0
+        return peak_kl
 
     def compute_gradients(self, batch: Batch) -> Diagnostics:
+        """Have the learner compute the gradients, and note the KL that it reports."""
         self._diagnostics = self.learner.compute_gradients(batch)
         self._peak_kl = max(self._peak_kl, self._diagnostics.approx_kl)
-        self._batch = batch if self._single_step else None
+        if self._has_one_step_updates:
+            self._batch_to_probe = batch
         return self._diagnostics
 
     def apply_gradients(self, lr: float) -> float:
+        """Have the learner take its step. Raises if the loss or the gradient was not finite."""
         norm = self.learner.apply_gradients(lr)
         if not math.isfinite(norm + sum(self._diagnostics)):
-            raise self._diverged()
+            raise self._divergence_error()
         return norm
 
     def finish_update(self) -> None:
-        """After a single step, no later minibatch shows how far the policy moved. So measure it."""
-        self.learner.finish_update()
-        batch, self._batch, steps = self._batch, None, int(self._state.adam.steps[0])
-        if batch is not None and batch.size and (steps < _PROBE_EVERY or steps % _PROBE_EVERY == 0):
-            some = batch.take(np.arange(0, batch.size, math.ceil(batch.size / _PROBED_SAMPLES)))
-            with np.errstate(all="ignore"):
-                log_ratios = self.learner.log_probs(some).astype(np.float64) - some.old_log_probs
-                self._peak_kl = float(np.mean(np.expm1(log_ratios) - log_ratios))
-            if math.isnan(self._peak_kl):
-                raise self._diverged()
+        """Finish the update, and now and then measure how far a single step has moved the policy.
 
-    def _diverged(self) -> RunError:
+        With several steps in an update, the later minibatches show that.
+        """
+        self.learner.finish_update()
+        batch = self._batch_to_probe
+        self._batch_to_probe = None
+        if batch is None or batch.size == 0:
+            return
+        adam_steps = int(self._state.adam.steps[0])
+        if adam_steps < _PROBE_EVERY or adam_steps % _PROBE_EVERY == 0:
+            self._peak_kl = self._measure_kl(batch)
+            if math.isnan(self._peak_kl):
+                raise self._divergence_error()
+
+    def _measure_kl(self, batch: Batch) -> float:
+        """Estimate the KL from the acting policy to the current one, on evenly spaced samples.
+
+        With r for an action's new probability over its old one, KL ≈ mean(r − 1 − log r).
+        """
+        stride = math.ceil(batch.size / _PROBED_SAMPLES)
+        samples = batch.take(np.arange(0, batch.size, stride))
+        with np.errstate(all="ignore"):
+            log_ratios = self.learner.log_probs(samples).astype(np.float64) - samples.old_log_probs
+            return float(np.mean(np.expm1(log_ratios) - log_ratios))
+
+    def _divergence_error(self) -> RunError:
         has_own_network = self._state.agent.make_network is not None
         return diverged(
-            "the loss or its gradient is", self._label, self._state.step, has_own_network
+            "the loss or its gradient is", self._env_label, self._state.step, has_own_network
         )
 
 
-def finite_snapshot(state: State, label: str) -> Snapshot:
-    """A copy of the agent, if its weights and the statistics are fit to save."""
+def finite_snapshot(state: State, env_label: str) -> Snapshot:
+    """Copy the agent. Raises `RunError` if its weights or the statistics are unfit to save."""
     snapshot = state.agent.snapshot()
-    if not abs(snapshot.parameters).max() < _LARGEST_WEIGHT:
-        raise diverged("the weights are", label, state.step)
-    if not all(math.isfinite(running.memory.sum()) for running in state.running):
-        raise RunError(
-            f"After {counted(state.step, 'step')}, {label} has given a reward or an "
-            "observation so large that its square is not finite. Scale it down in the env."
-        )
+    largest_weight = abs(snapshot.parameters).max()
+    if not largest_weight < _LARGEST_WEIGHT:  # Written so, it catches NaN too.
+        raise diverged("the weights are", env_label, state.step)
+    for running in state.running:
+        if not math.isfinite(running.memory.sum()):
+            raise RunError(
+                f"After {counted(state.step, 'step')}, {env_label} has given a reward or an "
+                "observation so large that its square is not finite. Scale it down in the env."
+            )
     return snapshot

@@ -1,16 +1,18 @@
-"""Where a run's envs are stepped: in this process or, if they are slow, in worker processes."""
+"""Decides where a run's envs are stepped: in this process or, if they are slow, in workers."""
 
 import math
-import pickle
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Space
 
+from upslope.arrays import Array
 from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig, Wrapper
 from upslope.envs.compiled.env import compiled_copies
@@ -22,8 +24,9 @@ from upslope.envs.recipe import Recipe
 from upslope.envs.subproc import make_subproc_envs
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import Error, InputError, refusing
+from upslope.evaluation.variation import drew_from_globals
 from upslope.parallel.processes import cores
-from upslope.policy.distributions import distribution_for
+from upslope.policy.distributions import Distribution, distribution_for
 from upslope.policy.masks import masked
 from upslope.policy.model import INITIAL_RAW_LOG_STD
 from upslope.run.devices import needs_autograd
@@ -31,51 +34,50 @@ from upslope.run.isolation import EnvCode
 from upslope.run.ram import require_memory
 
 FindEnv = Callable[[], EnvSource]
+"""Looks the env up, in this process or in a worker."""
 
 MAX_WORKERS = 16
 START_SECONDS = 3.0
 """What starting the workers costs, with room to spare."""
 MESSAGE_SECONDS = 2.5e-4
 """What each worker adds to every exchange."""
-GAIN = 0.25
+MIN_GAIN = 0.25
 """The least share of the envs' time that workers have to save."""
 
 _PROBED_STEPS = 6
+_PROBE_SEED = 0
+
+
+class _StepTime(NamedTuple):
+    """How long one step of one env took."""
+
+    seconds: float
+    busy_seconds: float
+    """The part in which it computed. For the rest, it waited."""
 
 
 @contextmanager
 def make_training_envs(
-    config: RunConfig,
-    recipe: Recipe,
-    find: FindEnv,
-    frames: int,
-    on_update: object,
+    config: RunConfig, recipe: Recipe, find: FindEnv, frames: int, on_update: object
 ) -> Iterator[tuple[Envs, int]]:
-    """Yield the envs, and how many workers step them.
+    """Yield the envs and the number of workers that step them, and close both afterwards.
 
-    `auto` goes by a timing, which must not change what the run computes. So it starts workers only
-    for an env that plays the same in them.
+    `frames` is how many the caller will stack, for the estimate of memory. `on_update` is the
+    user's callback, which is only inspected.
     """
-    settings, source = config.algorithm, find()
-    options, wrappers = recipe.options, recipe.wrappers
-    workers = settings.env_workers
-    if workers == "auto":
-        workers = 0
-        if not isinstance(settings, A3C) and not source.vector:
-            with refusing(f"The env {source.label} could not be made"):
-                code = EnvCode(source, wrappers)
-            if code.is_isolated(options, on_update):
-                horizon = 1 if needs_autograd(config) else settings.horizon
-                steps = config.steps // (config.ranks or 1)
-                workers = workers_for(source, settings.envs, steps, horizon)
-            if workers:
-                find = partial(_find_unchanged, find, wrappers, code.outline())
+    settings = config.algorithm
+    source = find()
+    if settings.env_workers == "auto":
+        workers, find = _resolve_auto(config, recipe, source, find, on_update)
+    else:
+        workers = settings.env_workers
     resolved = config.replace(algorithm=settings.replace(env_workers=workers))
     check_memory = partial(require_memory, resolved, frames=frames)
+
     with ExitStack() as stack:
         envs: Envs
         if workers:
-            untouched = global_states()
+            untouched_generators = global_states()
             _check_memory_on_a_sample(source, settings.envs, check_memory)
             try:
                 envs = stack.enter_context(make_subproc_envs(find, settings.envs, workers))
@@ -83,80 +85,140 @@ def make_training_envs(
                 if settings.env_workers != "auto":
                     raise
                 workers = 0
-                set_global_states(untouched)
+                set_global_states(untouched_generators)
         if not workers:
             envs = stack.enter_context(make_envs(source, settings.envs, check_memory))
         yield envs, workers
 
 
-def _find_unchanged(
-    find: Callable[[], EnvSource], wrappers: Sequence[Wrapper], outline: list[str]
-) -> EnvSource:
-    """Find the env in a worker. Raises `InputError` if it is not as the script has left it."""
+def _resolve_auto(
+    config: RunConfig, recipe: Recipe, source: EnvSource, find: FindEnv, on_update: object
+) -> tuple[int, FindEnv]:
+    """Return the number of workers for `auto`, and the function by which they find the env.
+
+    The choice goes by a timing, which must not change what the run computes. So it starts workers
+    only for an env that plays the same in them.
+    """
+    settings = config.algorithm
+    if isinstance(settings, A3C) or source.vector:
+        return 0, find
+    with refusing(f"The env {source.label} could not be made"):
+        code = EnvCode(source, recipe.wrappers)
+    if not code.is_isolated(recipe.options, on_update):
+        return 0, find
+    # With autograd this process acts, so there is an exchange at every step.
+    steps_per_exchange = 1 if needs_autograd(config) else settings.horizon
+    steps_per_rank = config.steps // (config.ranks or 1)
+    workers = workers_for(source, settings.envs, steps_per_rank, steps_per_exchange)
+    if not workers:
+        return 0, find
+    return workers, partial(_find_unchanged, find, recipe.wrappers, code.outline())
+
+
+def _find_unchanged(find: FindEnv, wrappers: Sequence[Wrapper], outline: list[str]) -> EnvSource:
+    """Find the env in a worker. Raises `InputError` if it is not as the script has left it.
+
+    `outline` describes the env's code and constants in the script's process.
+    """
     source = find()
     if EnvCode(source, wrappers).outline() != outline:
         raise InputError("The script has changed the env's module.")
     return source
 
 
-def _check_memory_on_a_sample(source: EnvSource, count: int, check_memory: CheckMemory) -> None:
-    """No worker sees what the others take, so the size of the whole is judged here first."""
-    with make_envs(source, 1 + count // 8, lambda a, b, _, size: check_memory(a, b, count, size)):
+def _check_memory_on_a_sample(source: EnvSource, env_count: int, check_memory: CheckMemory) -> None:
+    """Make an eighth of the envs here, and judge from them whether all fit in memory.
+
+    No worker could, since none sees what the others take.
+    """
+
+    def check_all(observations: Space[Any], actions: Space[Any], _: int, env_bytes: float) -> None:
+        check_memory(observations, actions, env_count, env_bytes)
+
+    with make_envs(source, 1 + env_count // 8, check_all):
         pass
 
 
-def workers_for(source: EnvSource, count: int, steps: int, horizon: int) -> int:
-    """Resolves `auto` from the quickest of a few steps. A fast env takes only one.
+def workers_for(source: EnvSource, env_count: int, steps: int, steps_per_exchange: int) -> int:
+    """Choose the number of workers from the quickest of a few steps. A fast env takes only one.
 
-    A vector env and a compiled one have their own ways of stepping many. An env that fails here is
-    left to fail in training, which saves the run and says why.
+    An env that fails here is left to fail in training, which saves the run and says why.
     """
-    if count == 1:
+    if env_count == 1:
         return 0
-    workers, quickest = 0, (math.inf, math.inf)
-    with suppress(Exception), closing(_timed_steps(source)) as timings:
-        for timing in islice(timings, _PROBED_STEPS):
-            quickest = min(quickest, timing)
-            if not (workers := best_count(*quickest, count, steps, cores(), horizon)):
+    workers = 0
+    quickest = _StepTime(math.inf, math.inf)
+    with suppress(Exception), closing(_time_steps(source)) as step_times:
+        for step_time in islice(step_times, _PROBED_STEPS):
+            quickest = min(quickest, step_time)
+            seconds, busy_seconds = quickest
+            workers = best_count(
+                seconds, busy_seconds, env_count, steps, cores(), steps_per_exchange
+            )
+            if not workers:
                 break
     return workers
 
 
 def best_count(
-    seconds: float, busy: float, count: int, steps: int, cores: int, horizon: int = 1
+    seconds: float,
+    busy_seconds: float,
+    env_count: int,
+    steps: int,
+    core_count: int,
+    steps_per_exchange: int = 1,
 ) -> int:
-    """A step of one env takes `seconds`, of which it computes for `busy` and waits for the rest.
-    The workers take `horizon` steps for each exchange with the parent."""
+    """Return the number of workers that takes `steps` steps soonest, or 0 if none saves enough.
 
-    def total(workers: int) -> float:
-        slowest = max(-(-count // workers) * seconds, count * busy / cores)
-        return START_SECONDS + steps / count * (slowest + workers * MESSAGE_SECONDS / horizon)
+    A step of one env takes `seconds`, of which it computes for `busy_seconds` and waits for the
+    rest. The workers step every env `steps_per_exchange` times for each exchange with the parent.
+    """
 
-    best = min(range(2, min(count, MAX_WORKERS) + 1), key=total)
-    return best if total(best) < (1 - GAIN) * steps * seconds else 0
+    def seconds_with(workers: int) -> float:
+        # One step of all envs waits for the fullest worker, or else for the cores.
+        stepping = max(
+            math.ceil(env_count / workers) * seconds, env_count * busy_seconds / core_count
+        )
+        messaging = workers * MESSAGE_SECONDS / steps_per_exchange
+        return START_SECONDS + steps / env_count * (stepping + messaging)
+
+    best = min(range(2, min(env_count, MAX_WORKERS) + 1), key=seconds_with)
+    if seconds_with(best) < (1 - MIN_GAIN) * steps * seconds:
+        return best
+    return 0
 
 
-def _timed_steps(source: EnvSource) -> Generator[tuple[float, float], None, None]:
-    """Yield the seconds and the busy seconds of legal steps in a spare copy. An env that may not
-    have workers, as when a library draws from a global generator for it, takes no time."""
+def _time_steps(source: EnvSource) -> Generator[_StepTime, None, None]:
+    """Step a spare copy of the env for ever, and yield how long each step took.
+
+    It yields nothing for a vector env or a compiled one, which have their own ways of stepping
+    many. It yields zero once a library draws from a global generator for the env, since the env may
+    then have no workers.
+    """
     with (
         warnings.catch_warnings(action="ignore"),
-        seeded_globals(np.random.SeedSequence(0)),
-        ExitStack() as stack,
+        seeded_globals(np.random.SeedSequence(_PROBE_SEED)),
+        make_envs(source, 1) as envs,
     ):
-        untouched = pickle.dumps(global_states())
-        envs = stack.enter_context(make_envs(source, 1))
         if not isinstance(envs, SyncEnvs) or compiled_copies(envs):
             return
-        envs.reset(0)
-        distribution, rng = distribution_for(envs.action_space, "auto"), np.random.default_rng(0)
-        raw_log_std = np.full(distribution.log_stds, INITIAL_RAW_LOG_STD)
-        while True:  # With the actions of an untrained policy.
-            outputs = masked(np.zeros((1, distribution.size)), envs.masks)
-            actions = distribution.to_env(
-                distribution.sample(outputs, raw_log_std, distribution.noise(rng, 1))
-            )
-            started, computed = time.perf_counter(), time.process_time()
+        envs.reset(_PROBE_SEED)
+        distribution = distribution_for(envs.action_space, "auto")
+        rng = np.random.default_rng(_PROBE_SEED)
+        while True:
+            actions = _untrained_action(distribution, envs.masks, rng)
+            started = time.perf_counter()
+            busy_before = time.process_time()
             envs.step(actions)
-            timing = time.perf_counter() - started, time.process_time() - computed
-            yield timing if pickle.dumps(global_states()) == untouched else (0, 0)
+            step_time = _StepTime(time.perf_counter() - started, time.process_time() - busy_before)
+            if drew_from_globals(_PROBE_SEED):
+                step_time = _StepTime(0, 0)
+            yield step_time
+
+
+def _untrained_action(distribution: Distribution, masks: Array, rng: np.random.Generator) -> Array:
+    """Draw a legal action for a single env, as an untrained policy would."""
+    outputs = masked(np.zeros((1, distribution.size)), masks)
+    raw_log_std = np.full(distribution.log_stds, INITIAL_RAW_LOG_STD)
+    sample = distribution.sample(outputs, raw_log_std, distribution.noise(rng, 1))
+    return distribution.to_env(sample)

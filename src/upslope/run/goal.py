@@ -1,11 +1,16 @@
-"""Judges a run by its metric: evaluates it, keeps its best policy, and ends it at `stop_at`."""
+"""Judges a run by its metric: evaluates it, keeps its best policy, and ends it at `stop_at`.
+
+A *row* is one update's metrics, and the metric is one of its keys. A *fair sample* is of training
+episodes that started one after another, so that it does not favour short ones.
+"""
 
 import warnings
 from collections.abc import Collection
 
 from upslope.algorithm.fair_sample import INFO_VALUE, LENGTH, RETURN
 from upslope.algorithm.loop import Update
-from upslope.algorithm.state import Best
+from upslope.algorithm.rollout import Statistics
+from upslope.algorithm.state import ScoredPolicy
 from upslope.arrays import Array
 from upslope.config.goal import EPISODE_KEYS, EVAL, INFO, OTHER_KEYS, Goal, is_episode_mean
 from upslope.config.run import EvalConfig
@@ -19,137 +24,193 @@ from upslope.storage.logs import RECENT, Row, warm_up_episodes
 from upslope.text import figure
 
 EVALUATION_SEED = 2**30
-"""A training env's first seed is below this."""
+"""The seed of an evaluation's first episode. A training env's first seed is below this."""
 
-_NEEDS_CRITIC = ("value_loss", "explained_variance")
+_CRITIC_KEYS = ("value_loss", "explained_variance")
 
 
 def episode_means(episodes: Collection[Episode], keys: InfoKeys) -> Row:
-    returns = [episode.total for episode in episodes]
-    lengths = [episode.length for episode in episodes]
-    means = {"return": mean_of(returns), "length": mean_of(lengths)}
-    return means | {INFO + key: mean_of(values_of(key, episodes)) for key in keys.names}
+    """Return the episodes' mean return, length and `info/KEY`s. Each is None if none has it."""
+    means = {
+        "return": mean_of([episode.total for episode in episodes]),
+        "length": mean_of([episode.length for episode in episodes]),
+    }
+    for key in keys.names:
+        means[INFO + key] = mean_of(values_of(key, episodes))
+    return means
 
 
 def has_finished(setup: Setup) -> bool:
+    """Say whether the run has taken all its steps, or has reached `stop_at`."""
     return setup.state.step >= setup.config.steps or has_reached_goal(setup)
 
 
 def has_reached_goal(setup: Setup) -> bool:
+    """Say whether the best policy so far reaches `stop_at`."""
     best = setup.state.best
     return best is not None and setup.config.goal.is_reached_by(best.score)
 
 
+def scoring_source(setup: Setup) -> EnvSource:
+    """Find the run's env as an evaluation plays it, with a seed of its own for each copy."""
+    preprocessing = setup.state.agent.origin.preprocessing
+    return setup.recipe.scoring_source(preprocessing, has_begun=True)
+
+
 class Evaluator:
-    """A callback that adds `eval_return` and the evaluation's other means to each row."""
+    """A callback that adds `eval_return` and the evaluation's other means to each row.
+
+    They are None in the rows between two evaluations.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._eval_config = EvalConfig(episodes=setup.config.eval_episodes, seed=EVALUATION_SEED)
 
     def __call__(self, update: Update) -> None:
-        config, state = self._setup.config, self._setup.state
         if update.metrics is None:
             return
-        last, episodes = state.notes.get("evaluated_at", 0), []
-        if (
-            state.step // config.eval_every > last // config.eval_every
-            or state.step >= config.steps > last
-        ):
+        state = self._setup.state
+        episodes = []
+        if self._is_due():
             source = scoring_source(self._setup)
             episodes = play(AgentPlayer(state.agent), source, self._eval_config, state.info_keys)
             state.notes["evaluated_at"] = state.step
         means = episode_means(episodes, state.info_keys)
-        if config.goal.name != "length":
+        if self._setup.config.goal.name != "length":
             del means["length"]
-        update.metrics.update({EVAL + key: mean for key, mean in means.items()})
+        for key, mean in means.items():
+            update.metrics[EVAL + key] = mean
+
+    def _is_due(self) -> bool:
+        """Say whether the run has passed a multiple of `eval_every`, or its end, unevaluated."""
+        config = self._setup.config
+        step = self._setup.state.step
+        evaluated_at: int = self._setup.state.notes.get("evaluated_at", 0)
+        has_passed_multiple = step // config.eval_every > evaluated_at // config.eval_every
+        has_passed_end = evaluated_at < config.steps <= step
+        return has_passed_multiple or has_passed_end
 
 
 class BestKeeper:
     """A callback that keeps the best policy so far, since a policy can collapse late."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._goal = setup, setup.config.goal
-        self._acting = Best(0.0, setup.state.step, setup.state.snapshot)
+        self._setup = setup
+        self._state = setup.state
+        self._goal = setup.config.goal
+        self._acting_policy = self._current_policy()
         """The policy from before this update, which played its rollout."""
 
     def __call__(self, update: Update) -> bool:
-        """Returns False once the run has reached `stop_at`."""
-        state = self._setup.state
-        latest = Best(0.0, state.step, state.snapshot)
+        """Score a policy if the update allows it. Returns False once `stop_at` is reached."""
+        updated_policy = self._current_policy()
         if is_episode_mean(self._goal.key):
-            self._judge_by_training(update)
-        else:
-            self._judge(latest, (update.metrics or {}).get(self._goal.key))
-        self._acting = latest
+            self._judge_by_training(update.statistics)
+        elif update.metrics is not None:
+            self._judge(updated_policy, update.metrics.get(self._goal.key))
+        self._acting_policy = updated_policy
         return not has_reached_goal(self._setup)
 
-    def _judge_by_training(self, update: Update) -> None:
-        """A sample scores the policy that was acting when its episodes were chosen."""
-        state, statistics = self._setup.state, update.statistics
-        candidate = state.candidate or self._acting
+    def _current_policy(self) -> ScoredPolicy:
+        """Return the policy as it is now, with a score of 0 until it is judged."""
+        return ScoredPolicy(score=0.0, step=self._state.step, snapshot=self._state.snapshot)
+
+    def _judge_by_training(self, statistics: Statistics) -> None:
+        """Once a fair sample is complete, score the policy that acted when it was chosen."""
+        state = self._state
+        candidate = state.candidate or self._acting_policy
         if statistics.sample is not None:
             if state.episodes >= warm_up_episodes(self._setup.envs.count):
-                self._judge(candidate, self._mean_over(statistics.sample))
+                self._judge(candidate, self._metric_over(statistics.sample))
             state.candidate = None
         elif statistics.awaits_sample:
             state.candidate = candidate
 
-    def _mean_over(self, sample: Array) -> float | None:
+    def _metric_over(self, sample: Array) -> float | None:
+        """Return the metric's mean over a fair sample, or None if none of its episodes has it."""
         if self._goal.info_key is not None:
             return mean_of(filled_in(self._goal.info_key, sample[:, INFO_VALUE].tolist()))
-        return mean_of(sample[:, RETURN if self._goal.key == "return" else LENGTH].tolist())
+        if self._goal.key == "return":
+            return mean_of(sample[:, RETURN].tolist())
+        return mean_of(sample[:, LENGTH].tolist())
 
-    def _judge(self, policy: Best, value: float | None) -> None:
+    def _judge(self, policy: ScoredPolicy, value: float | None) -> None:
+        """Make the policy the best one, if this value of the metric is as good as any before."""
         if value is None:
             return
-        state, score = self._setup.state, self._goal.sign * value
-        if state.best is None and self._goal.is_reached_by(score):
+        best = self._state.best
+        score = self._goal.sign * value
+        if best is None and self._goal.is_reached_by(score):
             warnings.warn(_reached_at_once(self._goal, value), TrainingWarning, stacklevel=1)
-        if state.best is None or score >= state.best.score:  # The later has learned more.
-            state.best = policy._replace(score=score)
+        if best is None or score >= best.score:  # In a tie, the later has learned more.
+            self._state.best = policy._replace(score=score)
 
 
 def _reached_at_once(goal: Goal, value: float) -> str:
-    other, metric = ("lower", f"-{goal.name}") if goal.sign > 0 else ("higher", goal.name)
+    """Return the warning for a first score that reaches `stop_at`, as a wrong sign would cause."""
+    if goal.sign > 0:
+        advice = f"If lower is better, give -{goal.name} as the metric."
+    else:
+        advice = f"If higher is better, give {goal.name} as the metric."
     return (
         f"The very first {goal.key}, {figure(value)}, reaches stop_at = {goal.stop_at:g}, so the "
-        f"run ends. If {other} is better, give {metric} as the metric."
+        f"run ends. {advice}"
     )
 
 
 def check_metric(setup: Setup) -> None:
-    """Refuse a metric that the rows will not have. Only the env can say what its `info` holds, so
-    this plays it at random: one episode if that has the key, and otherwise some more."""
-    goal, has_critic = setup.config.goal, setup.state.agent.network.critic
-    own = [*EPISODE_KEYS, *(key for key in OTHER_KEYS if has_critic or key not in _NEEDS_CRITIC)]
+    """Refuse a metric that the rows will not have.
+
+    Only the env can say what its `info` holds, so this plays it at random: one episode if that has
+    the key, and otherwise some more.
+    """
+    goal = setup.config.goal
     if goal.key.startswith(EVAL) and not setup.config.eval_every:
         raise InputError(f"The metric {goal.key!r} needs evaluations. Set eval_every.")
-    if goal.key in own or goal.name in EPISODE_KEYS:
+    if goal.key in _built_in_keys(setup) or goal.name in EPISODE_KEYS:
         return
-    keys = InfoKeys(goal.info_key)
-    for count in 1, RECENT:
-        eval_config = EvalConfig(episodes=count, seed=EVALUATION_SEED)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                episodes = play(RandomPlayer(), scoring_source(setup), eval_config, keys)
-        except RunError as error:
-            raise InputError(f"The metric {goal.name!r} cannot be looked up. {error}") from error
-        is_endless = all(episode.length == STEP_LIMIT for episode in episodes)
-        if goal.info_key in keys.names or (is_endless and goal.info_key is not None):
+    info_keys = InfoKeys(goal.info_key)
+    for episode_count in 1, RECENT:
+        episodes = _play_at_random(setup, episode_count, info_keys)
+        if goal.info_key in info_keys.names:
             return
-        if is_endless:
+        if all(episode.length == STEP_LIMIT for episode in episodes):
+            if goal.info_key is not None:  # No episode has ended, so the key may yet appear.
+                return
             break
-    real = [*(INFO + key for key in keys.names), *own]
-    advice = did_you_mean(goal.name, real) or did_you_mean(INFO + goal.name, real, cutoff=0.8)
-    raise InputError(
-        f"There is no metric {goal.name!r}.{advice} The rows of {setup.envs.label} have "
-        f"{', '.join(real)}{f' and more than {MAX_KEYS} from info' * keys.overflowed}. An info/KEY "
-        "is a number in info at an episode's last step. If only some episodes have yours, give "
-        "NaN in the others."
+    raise _no_such_metric(setup, info_keys)
+
+
+def _built_in_keys(setup: Setup) -> list[str]:
+    """Return the keys of this run's rows that do not come from `info` or from evaluations."""
+    keys = [*EPISODE_KEYS, *OTHER_KEYS]
+    if setup.state.agent.network.critic:
+        return keys
+    return [key for key in keys if key not in _CRITIC_KEYS]
+
+
+def _play_at_random(setup: Setup, episode_count: int, info_keys: InfoKeys) -> list[Episode]:
+    """Play random episodes on new envs, and note in `info_keys` what their `info` holds."""
+    eval_config = EvalConfig(episodes=episode_count, seed=EVALUATION_SEED)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return play(RandomPlayer(), scoring_source(setup), eval_config, info_keys)
+    except RunError as error:
+        name = setup.config.goal.name
+        raise InputError(f"The metric {name!r} cannot be looked up. {error}") from error
+
+
+def _no_such_metric(setup: Setup, info_keys: InfoKeys) -> InputError:
+    """Return the error for an unknown metric, which lists the keys that the rows do have."""
+    name = setup.config.goal.name
+    row_keys = [INFO + key for key in info_keys.names] + _built_in_keys(setup)
+    advice = did_you_mean(name, row_keys) or did_you_mean(INFO + name, row_keys, cutoff=0.8)
+    listed = ", ".join(row_keys)
+    if info_keys.overflowed:
+        listed += f" and more than {MAX_KEYS} from info"
+    return InputError(
+        f"There is no metric {name!r}.{advice} The rows of {setup.envs.label} have {listed}. An "
+        "info/KEY is a number in info at an episode's last step. If only some episodes have yours, "
+        "give NaN in the others."
     )
-
-
-def scoring_source(setup: Setup) -> EnvSource:
-    preprocessing = setup.state.agent.origin.preprocessing
-    return setup.recipe.scoring_source(preprocessing, has_begun=True)

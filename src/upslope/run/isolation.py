@@ -1,13 +1,12 @@
-"""Whether an env plays the same in a worker process as in this one.
+"""Judges whether an env plays the same in a worker process as in this one.
 
-It does if its copies share nothing with each other or with the user's script. This is judged from
-the env's code, and any doubt counts against the workers.
+It does if it is *isolated*: its copies share nothing with each other or with the user's script.
+This is judged from the env's bytecode, and any doubt counts against the workers.
 """
 
 import dis
 import random
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from types import CodeType, FunctionType, ModuleType
@@ -19,16 +18,20 @@ from gymnasium.spaces import Space
 
 from upslope.config.run import Wrapper
 from upslope.envs.lookup import EnvSource
-from upslope.envs.options import holds_objects, is_unchanged, own_copy
+from upslope.envs.options import holds_objects
 from upslope.envs.state.reachable_code import UserCode, operands
 from upslope.envs.wrapping import find_wrapper
-from upslope.errors import TrainingWarning
 
-_CONSTANTS = (str, bytes, int, float, range, Enum, np.generic, np.dtype, type(None))
+_CONSTANT_TYPES = (str, bytes, int, float, range, Enum, np.generic, np.dtype, type(None))
+
+# The bytecode operations that set or read a variable which may be shared.
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+
 _HIDDEN_DRAWS = {"rvs", "sample", "torch"}
 """SciPy, pandas and torch draw from global generators unless they are given another."""
+
+_ENVIRONMENT_READS = {"environ", "getenv"}
 
 
 class EnvCode:
@@ -38,37 +41,29 @@ class EnvCode:
         creator = source.creator
         if isinstance(creator, str):
             creator = load_env_creator(creator)
+        self._bound_values = _values_bound_in(creator)
         self._code = UserCode()
-        self._arguments = [
-            *getattr(creator, "args", ()),
-            *getattr(creator, "keywords", {}).values(),
-        ]
-        for maker in creator, *map(find_wrapper, wrappers):
-            self._code.adopt(getattr(getattr(maker, "func", maker), "__module__", None))
+        makers = [creator]
+        for wrapper in wrappers:
+            makers.append(find_wrapper(wrapper))
+        for maker in makers:
+            self._code.adopt(getattr(_without_partial(maker), "__module__", None))
             self._code.add(maker)
-        if not isinstance(getattr(creator, "func", creator), type | FunctionType):
-            self._arguments.append(creator)  # A bound method or a callable object has state.
 
     def is_isolated(self, options: dict[str, Any], on_update: object) -> bool:
         """Say whether the copies can be told nothing, by each other or by the script."""
-        if holds_objects(options) or not all(map(_is_constant, self._arguments)):
+        if holds_objects(options) or not _is_constant(tuple(self._bound_values)):
             return False
-        variables = self.data_variables()
-        if not all(map(_is_constant, variables.values())):
+        if self._can_change_shared_variables() or self._may_draw_from_globals():
             return False
-        names = {key.rpartition(".")[2].partition("#")[0] for key in variables}
-        if names & self._operands(*_STORES) or self._operands("STORE_GLOBAL"):
-            return False
-        if self._operands(*_LOADS) & _HIDDEN_DRAWS or any(map(_draws, self._code.functions)):
-            return False
-        script = UserCode()
-        script.add(on_update)
-        can_be_told = bool(variables) or bool(self._operands(*_LOADS) & {"environ", "getenv"})
-        return not (can_be_told and script.functions)
+        return not self._can_be_steered_by(on_update)
 
     def outline(self) -> list[str]:
-        """Describe the code and its constants. A worker imports them afresh, so if the script has
-        set or replaced some, the worker's outline differs."""
+        """Describe the code and its constants, in lines that can be compared between processes.
+
+        A worker imports them afresh, so if the script has set or replaced some, the worker's
+        outline differs.
+        """
         outline = [function.__qualname__ for function in self._code.functions]
         for key, value in self._code.variables.items():
             if isinstance(value, Space) or not holds_objects(value):
@@ -84,54 +79,67 @@ class EnvCode:
                 variables[key] = value
         return variables
 
-    def _operands(self, *operations: str) -> set[str]:
+    def _can_change_shared_variables(self) -> bool:
+        """Say whether some global or class attribute is mutable, or the code may assign to one."""
+        assigned_names = self._names_used_by(*_STORES)
+        for key, value in self.data_variables().items():
+            # A key is qualified, as in `Maze.size`, and may end in `#2` to tell namesakes apart.
+            name = key.rpartition(".")[2].partition("#")[0]
+            if not _is_constant(value) or name in assigned_names:
+                return True
+        return bool(self._names_used_by("STORE_GLOBAL"))
+
+    def _may_draw_from_globals(self) -> bool:
+        """Say whether the code may use a global generator, of which each process has its own."""
+        if self._names_used_by(*_LOADS) & _HIDDEN_DRAWS:
+            return True
+        return any(_names_a_global_draw(function) for function in self._code.functions)
+
+    def _can_be_steered_by(self, on_update: object) -> bool:
+        """Say whether the callback has code of its own, and the env reads what that could set."""
+        script = UserCode()
+        script.add(on_update)
+        if not script.functions:
+            return False
+        reads_environment = bool(self._names_used_by(*_LOADS) & _ENVIRONMENT_READS)
+        return reads_environment or bool(self.data_variables())
+
+    def _names_used_by(self, *operations: str) -> set[str]:
+        """Return the names that these bytecode operations are applied to, anywhere in the code."""
         names: set[str] = set()
         for function in self._code.functions:
             names.update(operands(function.__code__, *operations))
         return names
 
 
-class SteeringWatch:
-    """A callback that warns if the script changes what envs in other processes have copied."""
+def _without_partial(maker: Any) -> Any:
+    """Return the function inside a `functools.partial`, and anything else as it is."""
+    return getattr(maker, "func", maker)
 
-    def __init__(self, code: EnvCode, options: dict[str, Any]) -> None:
-        self._code, self._options = code, options
-        self._first = own_copy(self._values())
 
-    def __call__(self, _: object) -> None:
-        for name, value in self._values().items():
-            if name in self._first and not is_unchanged(value, self._first[name]):
-                del self._first[name]
-                warnings.warn(
-                    f"{name} has changed here, but the envs are in worker processes, and keep "
-                    "their own copy of it. For them to follow it, set env_workers to 0, and use "
-                    "A2C in the place of A3C.",
-                    TrainingWarning,
-                    stacklevel=1,
-                )
-
-    def _values(self) -> dict[str, Any]:
-        """Return what the env's code can read, with each object's own public attributes."""
-        values = self._code.data_variables() | self._options
-        for name, value in list(values.items()):
-            for attribute, inner in getattr(value, "__dict__", {}).items():
-                if not attribute.startswith("_"):
-                    values[f"{name}.{attribute}"] = inner
-        return values
+def _values_bound_in(creator: Any) -> list[Any]:
+    """Return what an env's creator carries into every copy, such as a `partial`'s arguments."""
+    values = list(getattr(creator, "args", ()))
+    values += getattr(creator, "keywords", {}).values()
+    if not isinstance(_without_partial(creator), type | FunctionType):
+        values.append(creator)  # A bound method or a callable object has state.
+    return values
 
 
 def _is_constant(value: Any) -> bool:
+    """Say whether a value is immutable all the way down. Classes and functions count as such."""
     if isinstance(value, tuple | frozenset):
-        return all(map(_is_constant, value))
-    return isinstance(value, (*_CONSTANTS, type, FunctionType))
+        return all(_is_constant(item) for item in value)
+    return isinstance(value, (*_CONSTANT_TYPES, type, FunctionType))
 
 
-def _draws(function: FunctionType) -> bool:
-    """Say whether a function uses Python's or NumPy's global generator, which is per process."""
-    generators = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+def _names_a_global_draw(function: FunctionType) -> bool:
+    """Say whether a function names a method of a global generator, such as `np.random.rand`."""
+    python_generator = vars(random)["_inst"]
+    numpy_generator = vars(np.random.mtrand)["_rand"]
     for value in _dotted_values(function.__code__, function.__globals__):
         owner = getattr(value, "__self__", None)
-        if any(owner is generator for generator in generators):
+        if owner is python_generator or owner is numpy_generator:
             return True
     return False
 

@@ -1,4 +1,4 @@
-"""Estimates how much memory a run needs, so that one too large is refused before it starts."""
+"""Estimates how much RAM a run needs, so that one too large is refused before it starts."""
 
 import math
 import sys
@@ -21,24 +21,31 @@ from upslope.policy.observation_encoder import Encoder, OneHot
 from upslope.run.devices import MAX_FUSED_THREADS, SMALL_NETWORK, needs_autograd
 from upslope.text import counted
 
-_PARAMETER_BYTES = 4 * 12
+_FLOAT_BYTES = 4
+
+_PARAMETER_BYTES = 12 * _FLOAT_BYTES
 """The weight, its gradient and Adam's moments; their copies for a checkpoint, and its bytes."""
 
-_THREAD_BYTES = 4 * 4
+_THREAD_BYTES = 4 * _FLOAT_BYTES
 """For each weight and each of the fused learner's threads: two copies, and two of its gradient."""
 
 _STEP_BYTES = 150
 """Besides a step's observation and action: rewards, values, running totals and advantages."""
 
+_HIDDEN_UNIT_BYTES = 12
+"""For each step of a minibatch: what autograd keeps of a hidden unit."""
+
 _LSTM_UNIT_BYTES = 200
 """For each step of a minibatch: a unit's gates and states, their gradients, and the padding."""
 
-_WORKER_BYTES = 200e6
+_A3C_WORKER_BYTES = 200e6
 """An A3C worker's own Python and libraries."""
+
 _ENV_WORKER_BYTES = 150e6
-"""With Numba, which it acts with."""
+"""An env worker's own Python and libraries, with Numba, which it acts with."""
 
 _WIDE_ONE_HOT = 100_000
+"""This many one-hot inputs are probably a mistake in the observation space."""
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -47,64 +54,137 @@ def require_memory(
     config: RunConfig,
     observations: Space[Any],
     actions: Space[Any],
-    envs: int,
+    env_count: int,
     env_bytes: float = 0,
     *,
     frames: int = 1,
     trunk: Trunk | None = None,
 ) -> None:
-    """`observations` is the space of one frame, and `env_bytes` what one copy of the env takes."""
-    settings, encoder = config.algorithm, Encoder(observations, normalize=False)
-    distribution = distribution_for(actions, "auto")
-    width = lstm_width(settings)
-    shape = architecture_for(encoder, trunk, distribution, settings.hidden, True, width)
-    inputs = shape.features if trunk else 0 if config.network else frames * encoder.size
-    parameters = replace(shape, features=inputs).size
-    parameters += trunk.parameter_count + trunk.frozen_count if trunk else 0
+    """Refuse settings that need more memory than the machine has, or this process may take.
 
-    steps = envs * settings.horizon
-    waiting = min(envs * getattr(settings, "max_pending", 0), config.steps)
-    # A step is held three times over: in the rollout, in the batch and in the shuffled batch.
-    feature_bytes = frames * encoder.dtype.itemsize + 4 * shape.memory_size
-    step_bytes = 3 * (feature_bytes + 2 * shape.outputs) + _STEP_BYTES
-    rollout = (steps + waiting) * step_bytes + 2 * steps * frames * encoder.layout.dtype.itemsize
-    on_cpu = config.device in ("auto", "cpu")
-    if on_cpu and not encoder.images and (config.backend == "autograd" or config.network or width):
-        activations = 12 * sum(settings.hidden) + _LSTM_UNIT_BYTES * width
-        rollout += (steps + waiting) // settings.minibatches * activations
+    `observations` is the space of one frame, and `env_bytes` what one copy of the env takes. The
+    `trunk`, which is convolutions or a user's network, is given once it has been built.
+    """
+    encoder = Encoder(observations, normalize=False)
+    estimate = _Estimate(config, encoder, actions, env_count, env_bytes, frames, trunk)
+    bytes_by_use = estimate.bytes_by_use()
 
-    threads = min(cores(), MAX_FUSED_THREADS) if parameters >= SMALL_NETWORK else 1
-    parameter_bytes = _PARAMETER_BYTES + (0 if needs_autograd(config) else threads * _THREAD_BYTES)
-    workers = getattr(settings, "workers", 0)
-    copies = max(1, workers)
-    steppers = 0 if settings.env_workers == "auto" else settings.env_workers
-    needs = {
-        f"rollouts of {counted(steps + waiting, 'step')}. Lower envs or horizon"
-        + ", or max_pending" * (waiting > steps): copies * (1 + bool(steppers)) * rollout,
-        f"a network of {parameters:,} parameters. Lower hidden": (
-            (1 + workers / 2) * parameters * parameter_bytes
-        ),
-        f"{counted(envs, 'copy', 'copies')} of the env. Lower envs": (1 + workers)
-        * envs
-        * env_bytes,
-        f"{counted(workers, 'process', 'processes')}. Lower workers": workers * _WORKER_BYTES,
-        f"{counted(steppers, 'process', 'processes')}. Lower env_workers": steppers
-        * _ENV_WORKER_BYTES,
-    }
-    needed = local_ranks() * sum(needs.values())
-    limit, limited_by = machine_bytes(), "this machine has"
+    needed = local_ranks() * sum(bytes_by_use.values())
+    limit = machine_bytes()
+    limited_by = "this machine has"
     if needed <= limit:
-        needed = rollout + parameters * parameter_bytes + envs * env_bytes
-        limit, limited_by = process_bytes(), "ulimit leaves this process"
+        needed = estimate.bytes_in_one_process()
+        limit = process_bytes()
+        limited_by = "ulimit leaves this process"
     if needed > limit:
+        largest_use = max(bytes_by_use, key=lambda use: bytes_by_use[use])
         raise InputError(
-            f"These settings need about {_size(needed)} of memory, and {limited_by} "
-            f"{_size(limit)}. The most goes to {max(needs, key=needs.__getitem__)}."
-            + _one_hot_note(encoder)
+            f"These settings need about {_gigabytes(needed)} of memory, and {limited_by} "
+            f"{_gigabytes(limit)}. The most goes to {largest_use}.{_one_hot_note(encoder)}"
         )
 
 
+class _Estimate:
+    """The memory that one rank of a run takes, worked out from its settings and its spaces."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        encoder: Encoder,
+        actions: Space[Any],
+        env_count: int,
+        env_bytes: float,
+        frames: int,
+        trunk: Trunk | None,
+    ) -> None:
+        settings = config.algorithm
+        self._config = config
+        self._encoder = encoder
+        self._env_count = env_count
+        self._env_bytes = env_bytes
+        self._frames = frames
+        self._trunk = trunk
+        distribution = distribution_for(actions, "auto")
+        self._architecture = architecture_for(
+            encoder, trunk, distribution, settings.hidden, True, lstm_width(settings)
+        )
+        self._new_steps = env_count * settings.horizon
+        self._waiting_steps = min(env_count * getattr(settings, "max_pending", 0), config.steps)
+        """The steps that REINFORCE may hold back until their episodes end."""
+
+    def bytes_by_use(self) -> dict[str, float]:
+        """Return the bytes for each use, in all processes. A key ends in the setting to lower."""
+        settings = self._config.algorithm
+        a3c_workers = getattr(settings, "workers", 0)
+        env_workers = 0 if settings.env_workers == "auto" else settings.env_workers
+
+        held_steps = counted(self._new_steps + self._waiting_steps, "step")
+        rollouts = f"rollouts of {held_steps}. Lower envs or horizon"
+        if self._waiting_steps > self._new_steps:
+            rollouts += ", or max_pending"
+        rollout_copies = max(1, a3c_workers)
+        if env_workers:  # They hold the rollout once more between them.
+            rollout_copies *= 2
+
+        network = f"a network of {self._count_parameters():,} parameters. Lower hidden"
+        envs = f"{counted(self._env_count, 'copy', 'copies')} of the env. Lower envs"
+        a3c_processes = f"{counted(a3c_workers, 'process', 'processes')}. Lower workers"
+        env_processes = f"{counted(env_workers, 'process', 'processes')}. Lower env_workers"
+        return {
+            rollouts: rollout_copies * self._rollout_bytes(),
+            network: (1 + a3c_workers / 2) * self._network_bytes(),
+            envs: (1 + a3c_workers) * self._env_count * self._env_bytes,
+            a3c_processes: a3c_workers * _A3C_WORKER_BYTES,
+            env_processes: env_workers * _ENV_WORKER_BYTES,
+        }
+
+    def bytes_in_one_process(self) -> float:
+        """Return the bytes that one rollout, one network and one set of envs take."""
+        return self._rollout_bytes() + self._network_bytes() + self._env_count * self._env_bytes
+
+    def _rollout_bytes(self) -> int:
+        """Return the bytes of one rollout while it is learned from."""
+        held_steps = self._new_steps + self._waiting_steps
+        memory_bytes = _FLOAT_BYTES * self._architecture.memory_size
+        feature_bytes = self._frames * self._encoder.dtype.itemsize + memory_bytes
+        # A step is held three times over: in the rollout, in the batch and in the shuffled batch.
+        step_bytes = 3 * (feature_bytes + 2 * self._architecture.outputs) + _STEP_BYTES
+        observation_bytes = self._frames * self._encoder.layout.dtype.itemsize
+        minibatch_steps = held_steps // self._config.algorithm.minibatches
+        return int(
+            held_steps * step_bytes
+            + 2 * self._new_steps * observation_bytes
+            + minibatch_steps * self._activation_bytes()
+        )
+
+    def _activation_bytes(self) -> int:
+        """Return what autograd keeps in RAM for each step of a minibatch, or 0 if none counts."""
+        config = self._config
+        lstm_units = lstm_width(config.algorithm)
+        uses_autograd = config.backend == "autograd" or config.network or lstm_units
+        on_cpu = config.device in ("auto", "cpu")
+        if not uses_autograd or not on_cpu or self._encoder.images:
+            return 0
+        return _HIDDEN_UNIT_BYTES * sum(config.algorithm.hidden) + _LSTM_UNIT_BYTES * lstm_units
+
+    def _count_parameters(self) -> int:
+        """Count the network's weights, as far as they are known before a trunk is built."""
+        if self._trunk is not None:
+            return self._architecture.size + self._trunk.parameter_count + self._trunk.frozen_count
+        inputs = 0 if self._config.network else self._frames * self._encoder.size
+        return replace(self._architecture, features=inputs).size
+
+    def _network_bytes(self) -> int:
+        """Return the bytes of one network, with all that the learner and a checkpoint add."""
+        parameters = self._count_parameters()
+        if needs_autograd(self._config):
+            return parameters * _PARAMETER_BYTES
+        threads = min(cores(), MAX_FUSED_THREADS) if parameters >= SMALL_NETWORK else 1
+        return parameters * (_PARAMETER_BYTES + threads * _THREAD_BYTES)
+
+
 def machine_bytes() -> float:
+    """Return the machine's memory, or the container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
@@ -117,15 +197,16 @@ def process_bytes() -> float:
     room = math.inf
     if sys.platform == "linux":  # Other systems lack these limits, or do not enforce them.
         process = psutil.Process()
-        used = process.memory_info()
-        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
-            limit, _ = process.rlimit(kind)
-            if limit != psutil.RLIM_INFINITY:
-                room = min(room, max(0, limit - taken))
+        usage = process.memory_info()
+        for resource, used in (psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data):
+            soft_limit, _ = process.rlimit(resource)
+            if soft_limit != psutil.RLIM_INFINITY:
+                room = min(room, max(0, soft_limit - used))
     return room
 
 
 def _one_hot_note(encoder: Encoder) -> str:
+    """Return a sentence, with a leading space, that blames a huge discrete observation, if any."""
     inputs = sum(part.size for part in encoder.parts if isinstance(part, OneHot))
     if inputs < _WIDE_ONE_HOT:
         return ""
@@ -135,5 +216,8 @@ def _one_hot_note(encoder: Encoder) -> str:
     )
 
 
-def _size(size: float) -> str:
-    return f"{size / 1e9:,.{1 if size < 1e11 else 0}f} GB"
+def _gigabytes(size: float) -> str:
+    """Spell a number of bytes in GB, with a decimal below 100."""
+    if size < 1e11:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e9:,.0f} GB"

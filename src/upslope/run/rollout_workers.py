@@ -1,8 +1,10 @@
-"""Env workers that own their rollouts. Each gets the weights and its envs' noise, and sends back a
-whole rollout, so there is one exchange for each update."""
+"""Env workers that play whole rollouts themselves.
+
+Each gets the weights and the noise for its share of the envs, and sends back their rollout. So
+there is one exchange for each update, and not one for each step.
+"""
 
 import time
-from dataclasses import fields, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ import numpy as np
 
 from upslope.algorithm.collector import Played, RolloutError, Start
 from upslope.algorithm.learner import Acted
-from upslope.algorithm.rollout import Rollout
+from upslope.algorithm.open_episodes import Infos
+from upslope.algorithm.rollout import PER_STEP_FIELDS, Rollout
 from upslope.arrays import Array, aligned_zeros
 from upslope.backends.numba.actor import FusedActor
 from upslope.backends.numba.program import NetworkProgram
@@ -25,51 +28,6 @@ from upslope.policy.model import Agent, Network, Snapshot
 from upslope.policy.observation_encoder import Encoder
 
 
-class WorkerRunner:
-    def __init__(self, envs: Envs, agent: Agent, actor: FusedActor) -> None:
-        self.envs, self._agent = envs, agent
-        workers, frames = (envs.envs, envs.frames) if isinstance(envs, FrameStack) else (envs, 1)
-        assert isinstance(workers, SubprocEnvs)
-        self._workers = workers
-        model = _Model(actor.program, agent.encoder, agent.distribution, len(actor.parameters))
-        workers.assign(partial(_Task, model, frames))
-
-    def run(self, start: Start) -> Played:
-        snapshot, shares = self._agent.snapshot(), self._workers.rows
-        starts = [Start(start.observations[rows], None, start.noise[:, rows]) for rows in shares]
-        try:
-            answers = self._workers.perform([(snapshot, own) for own in starts])
-        except RunError as error:
-            raise RolloutError(0, str(error)) from None
-        for rank, (answer, rows) in enumerate(zip(answers, shares, strict=True)):
-            if isinstance(answer, RolloutError):
-                steps = answer.steps * self.envs.count // (rows.stop - rows.start)
-                raise RolloutError(
-                    steps, answer.env_error and f"In worker {rank}: {answer.env_error}"
-                )
-        observations = np.concatenate([answer.observations for answer in answers], axis=1)
-        if isinstance(self.envs, FrameStack):  # A checkpoint takes the stacks from here.
-            self.envs.stacks = observations[-1].copy()
-        infos = {
-            (time, rows.start + index): info
-            for answer, rows in zip(answers, shares, strict=True)
-            for (time, index), info in answer.infos.items()
-        }
-        rollout = _side_by_side([answer.rollout for answer in answers])
-        return Played(rollout, observations, None, infos)
-
-
-def _side_by_side(rollouts: list[Rollout]) -> Rollout:
-    joined = {}
-    for field in fields(Rollout):
-        has_time = field.name not in ("final_features", "next_features")
-        parts = [getattr(rollout, field.name) for rollout in rollouts]
-        joined[field.name] = np.concatenate(parts, axis=int(has_time))
-    whole = Rollout(**joined)
-    times = np.concatenate([rollout.truncated.nonzero()[0] for rollout in rollouts])
-    return replace(whole, final_features=whole.final_features[times.argsort(kind="stable")])
-
-
 class _Model(NamedTuple):
     """What acting needs of an agent. A trunk is left out, since it would load torch."""
 
@@ -79,41 +37,125 @@ class _Model(NamedTuple):
     parameter_count: int
 
 
+class _Request(NamedTuple):
+    """What a worker is sent for each rollout: the agent as it is now, and where its envs start."""
+
+    snapshot: Snapshot
+    start: Start
+
+
+class WorkerRunner:
+    """Has each env worker play its share of a rollout, and joins the shares."""
+
+    def __init__(self, envs: Envs, agent: Agent, actor: FusedActor) -> None:
+        self.envs = envs
+        self._agent = agent
+        frames = 1
+        if isinstance(envs, FrameStack):  # Each worker stacks its own frames.
+            frames = envs.frames
+            envs = envs.envs
+        assert isinstance(envs, SubprocEnvs)
+        self._workers = envs
+        model = _Model(actor.program, agent.encoder, agent.distribution, len(actor.parameters))
+        self._workers.assign(partial(_RolloutTask, model, frames))
+
+    def run(self, start: Start) -> Played:
+        """Play one rollout. Raises `RolloutError` if an env fails or the policy gives NaN."""
+        shares = self._play_shares(start)
+        observations = np.concatenate([share.observations for share in shares], axis=1)
+        if isinstance(self.envs, FrameStack):  # A checkpoint takes the stacks from here.
+            self.envs.stacks = observations[-1].copy()
+        infos: Infos = {}
+        for share, env_slice in zip(shares, self._workers.rows, strict=True):
+            for (step, env_index), info in share.infos.items():
+                infos[step, env_slice.start + env_index] = info
+        rollout = _side_by_side([share.rollout for share in shares])
+        return Played(rollout, observations, None, infos)
+
+    def _play_shares(self, start: Start) -> list[Played]:
+        """Return what each worker has played. Raises `RolloutError` if one of them fails."""
+        snapshot = self._agent.snapshot()
+        requests = []
+        for env_slice in self._workers.rows:
+            share_start = Start(start.observations[env_slice], None, start.noise[:, env_slice])
+            requests.append(_Request(snapshot, share_start))
+        try:
+            answers = self._workers.perform(requests)
+        except RunError as error:
+            raise RolloutError(0, str(error)) from None
+        for rank, answer in enumerate(answers):
+            if isinstance(answer, RolloutError):
+                raise self._for_all_envs(answer, rank)
+        return answers
+
+    def _for_all_envs(self, error: RolloutError, rank: int) -> RolloutError:
+        """Return a worker's error, with its steps counted as if all envs had come as far."""
+        env_slice = self._workers.rows[rank]
+        steps = error.steps * self.envs.count // (env_slice.stop - env_slice.start)
+        if error.env_error is None:
+            return RolloutError(steps, None)
+        return RolloutError(steps, f"In worker {rank}: {error.env_error}")
+
+
+def _side_by_side(rollouts: list[Rollout]) -> Rollout:
+    """Join rollouts of the same length into one that has all their envs."""
+    arrays = {}
+    for name in PER_STEP_FIELDS:
+        arrays[name] = np.concatenate([getattr(rollout, name) for rollout in rollouts], axis=1)
+    next_features = []
+    final_features = []
+    truncation_times = []
+    for rollout in rollouts:
+        next_features.append(rollout.next_features)
+        final_features.append(rollout.final_features)
+        truncation_times.append(rollout.truncated.nonzero()[0])
+    by_time_then_env = np.concatenate(truncation_times).argsort(kind="stable")
+    return Rollout(
+        **arrays,
+        final_features=np.concatenate(final_features)[by_time_then_env],
+        next_features=np.concatenate(next_features),
+    )
+
+
 class _WatchfulActor(FusedActor):
     """Leaves a long rollout if the run has ended, so that there is time to close the envs."""
 
     def __init__(self, model: _Model, parent: Parent) -> None:
         super().__init__(model.program, model.distribution, aligned_zeros(model.parameter_count))
-        self._parent, self._due = parent, 0.0
+        self._parent = parent
+        self._next_poll_at = 0.0
 
     def act(self, features: Array, masks: Array, noise: Array) -> Acted:
-        if time.monotonic() > self._due:
-            self._due = time.monotonic() + POLL_SECONDS
+        """Sample the actions. Raises `EOFError` once the parent has left."""
+        if time.monotonic() > self._next_poll_at:
+            self._next_poll_at = time.monotonic() + POLL_SECONDS
             if self._parent.has_left():
                 raise EOFError
         return super().act(features, masks, noise)
 
 
-class _Task:
-    """In a worker."""
+class _RolloutTask:
+    """Lives in a worker, and plays a rollout on the worker's envs for each request."""
 
     def __init__(self, model: _Model, frames: int, envs: Envs, parent: Parent) -> None:
         log.disabled = True  # The parent says when kernels are compiled.
         self._envs = FrameStack(envs, frames) if frames > 1 else envs
-        self._encoder, self._actor = model.encoder, _WatchfulActor(model, parent)
+        self._encoder = model.encoder
+        self._actor = _WatchfulActor(model, parent)
         network = Network(model.program.architecture)
         agent = Agent(encoder=model.encoder, network=network, distribution=model.distribution)
         self._runner = fused_runner(self._envs, agent, self._actor)
 
-    def __call__(self, request: tuple[Snapshot, Start]) -> Played | RolloutError:
-        snapshot, start = request
-        self._actor.parameters[:] = snapshot.parameters
-        for part, moments in zip(self._encoder.parts, snapshot.moments, strict=True):
+    def __call__(self, request: _Request) -> Played | RolloutError:
+        """Take on the parent's weights and statistics, and play. A failure is returned."""
+        self._actor.parameters[:] = request.snapshot.parameters
+        for part, moments in zip(self._encoder.parts, request.snapshot.moments, strict=True):
             if moments is not None:
                 part.use(moments)
         if isinstance(self._envs, FrameStack):
-            self._envs.stacks = start.observations
+            self._envs.stacks = request.start.observations
+        noise = np.ascontiguousarray(request.start.noise)
         try:
-            return self._runner.run(start._replace(noise=np.ascontiguousarray(start.noise)))
+            return self._runner.run(request.start._replace(noise=noise))
         except RolloutError as error:
             return error

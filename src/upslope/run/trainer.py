@@ -1,20 +1,20 @@
 """Builds a run's learner and collector, and drives the loop with them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from typing import Any, cast
 
 from upslope.algorithm import loop
 from upslope.algorithm.collector import Collector, EnvCollector, LocalRunner, Runner
 from upslope.algorithm.learner import Learner
 from upslope.algorithm.whole_episodes import WholeEpisodeCollector
+from upslope.checkpoint.saved_run import SavedRun
 from upslope.config.algorithms import A3C, REINFORCE
 from upslope.run.a3c import worker_updates
 from upslope.run.callbacks import OnUpdate, callbacks_for, run_updates
 from upslope.run.devices import explaining_failures
 from upslope.run.divergence import DivergenceGuard
 from upslope.run.goal import check_metric, has_finished
-from upslope.run.resume import SavedRun
 from upslope.run.setup import Setup
 from upslope.storage.folder import RunFolder
 from upslope.storage.logs import Row
@@ -26,64 +26,63 @@ def run_training(
     on_update: OnUpdate | None = None,
     saved: SavedRun | None = None,
 ) -> list[Row]:
-    """Returns the rows of metrics. However it ends, the last finished update is saved."""
-    config, state = setup.config, setup.state
-    rows = list(saved.rows) if saved else []
-    if state.step == 0 or (state.best is None and config.metric != "return"):
+    """Train until the run is done, and return its rows of metrics, with those of a `saved` run.
+
+    However it ends, the last finished update is saved in `folder`, if there is one.
+    """
+    state = setup.state
+    device = setup.config.device
+    rows = [] if saved is None else list(saved.rows)
+    has_unscored_metric = state.best is None and setup.config.metric != "return"
+    if state.step == 0 or has_unscored_metric:
         check_metric(setup)
-    with ExitStack() as stack:
-        updates: Iterator[loop.Update]
-        if has_finished(setup):
-            updates = iter(())
-        elif isinstance(config.algorithm, A3C):
-            updates = stack.enter_context(worker_updates(setup, learner_for, local_updates))
-        else:
-            with explaining_failures(config.device, state):
-                learner = learner_for(setup)
-            updates = local_updates(setup, learner)
-        callbacks = stack.enter_context(callbacks_for(setup, folder, saved, rows, on_update))
-        with explaining_failures(config.device, state):
-            # `updates` is a generator: each one is computed when this asks for it.
-            run_updates(setup, updates, callbacks)
-    with explaining_failures(config.device, state):
+    with (
+        _open_updates(setup) as updates,
+        callbacks_for(setup, folder, saved, rows, on_update) as callbacks,
+        explaining_failures(device, state),
+    ):
+        run_updates(setup, updates, callbacks)
+    with explaining_failures(device, state):
         _leave_the_gpu(setup)
     return rows
 
 
-def _leave_the_gpu(setup: Setup) -> None:
-    """Put the trunk back on the CPU, so that the trained policy is like one that was loaded."""
-    network = setup.state.agent.network
-    if network.trunk is not None and setup.config.device != "cpu":
-        network.trunk.share(network.architecture.split(network.parameters).trunk)
+@contextmanager
+def _open_updates(setup: Setup) -> Iterator[Iterator[loop.Update]]:
+    """Yield an iterator over the run's updates. Each one is computed when it is asked for."""
+    if has_finished(setup):
+        yield iter(())
+    elif isinstance(setup.config.algorithm, A3C):
+        with worker_updates(setup, learner_for, local_updates) as updates:
+            yield updates
+    else:
+        with explaining_failures(setup.config.device, setup.state):
+            learner = learner_for(setup)
+        yield local_updates(setup, learner)
 
 
 def learner_for(setup: Setup) -> Learner:
-    agent, adam = setup.state.agent, setup.state.adam
+    """Build the fused learner, which is the default on the CPU, or the one that uses autograd."""
+    state = setup.state
     settings = loop.as_ppo(setup.config.algorithm)
-    if setup.config.backend == "fused":  # The default on the CPU.
+    if setup.config.backend == "fused":
         from upslope.backends.numba.learner import FusedLearner
 
-        return FusedLearner(agent, adam, settings, setup.threads)
+        return FusedLearner(state.agent, state.adam, settings, setup.threads)
     from upslope.backends.torch.learner import AutogradLearner
 
-    return AutogradLearner(agent, adam, settings, setup.config.device)
-
-
-def runner_for(setup: Setup, learner: Learner) -> Runner:
-    """torch's rounding depends on the batch, so its learner acts here, on all the envs at once."""
-    if setup.config.backend != "fused":
-        return LocalRunner(setup.envs, setup.state.agent, learner)
-    from upslope.backends.numba.rollout import fused_runner
-    from upslope.run.rollout_workers import WorkerRunner
-
-    make = WorkerRunner if setup.config.algorithm.env_workers else fused_runner
-    return make(setup.envs, setup.state.agent, cast(Any, learner))
+    return AutogradLearner(state.agent, state.adam, settings, setup.config.device)
 
 
 def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
-    """The loop in this process. Under `torchrun` every rank runs it, and in A3C every worker."""
-    algorithm, steps, ranks = setup.config.algorithm, setup.config.steps, setup.ranks
-    collector: Collector = EnvCollector(runner_for(setup, learner), algorithm)
+    """Run the loop in this process. Under `torchrun` every rank does, and in A3C every worker.
+
+    `learner` is a `Learner`, or a wrapper that passes for one.
+    """
+    algorithm = setup.config.algorithm
+    steps = setup.config.steps
+    ranks = setup.ranks
+    collector: Collector = EnvCollector(_runner_for(setup, learner), algorithm)
     if ranks.count > 1:
         from upslope.run.distributed import DistributedCollector, DistributedLearner
 
@@ -96,3 +95,26 @@ def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
     learner = DivergenceGuard(learner, setup.state, settings, setup.envs.label)
     for update in loop.train(settings, steps, setup.state, collector, learner):
         yield update._replace(peak_kl=learner.take_peak_kl())
+
+
+def _runner_for(setup: Setup, learner: Learner) -> Runner:
+    """Choose where the actions are computed: in this process, in env workers, or in a kernel."""
+    agent = setup.state.agent
+    if setup.config.backend != "fused":
+        # torch's rounding depends on the batch, so its learner acts here, on all the envs at once.
+        return LocalRunner(setup.envs, agent, learner)
+    from upslope.backends.numba.actor import FusedActor
+    from upslope.backends.numba.rollout import fused_runner
+    from upslope.run.rollout_workers import WorkerRunner
+
+    actor = cast(FusedActor, learner)
+    if setup.config.algorithm.env_workers:
+        return WorkerRunner(setup.envs, agent, actor)
+    return fused_runner(setup.envs, agent, actor)
+
+
+def _leave_the_gpu(setup: Setup) -> None:
+    """Put the trunk back on the CPU, so that the trained policy is like one that was loaded."""
+    network = setup.state.agent.network
+    if network.trunk is not None and setup.config.device != "cpu":
+        network.trunk.share(network.architecture.split(network.parameters).trunk)

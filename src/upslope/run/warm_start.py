@@ -17,6 +17,7 @@ PathOrText = str | PathLike[str]
 
 
 def load_agent(path: PathOrText, network: MakeNetwork | str | None) -> Agent:
+    """Open the agent in a policy file or a run folder. A user's `network` is needed again."""
     file = policy_file(Path(path).expanduser())
     return open_agent(read_stored(file), file, find_network(network), make_trunk)
 
@@ -24,16 +25,19 @@ def load_agent(path: PathOrText, network: MakeNetwork | str | None) -> Agent:
 def initial_agent(
     init: Policy | PathOrText | None, network: MakeNetwork | str | None
 ) -> Agent | None:
+    """Return the agent that `init` is or names, or None if the run starts from new weights."""
+    if init is None:
+        return None
     if init == UNNAMED:
         raise InputError("The init of the run was a Python object. Name it with --init.")
     if isinstance(init, str | PathLike):
         return load_agent(init, network)
-    return None if init is None else agent_of(init)
+    return agent_of(init)
 
 
 def inherit_settings(settings: Algorithm, init: Agent) -> Algorithm:
-    """The settings that shape a policy come from `init`. Any that is given must agree."""
-    shaped: dict[str, object] = {
+    """Take the settings that shape a policy from `init`. Refuses any that was set otherwise."""
+    inherited: dict[str, object] = {
         "hidden": init.network.architecture.hidden,
         "distribution": init.distribution.name,
         "frames": init.origin.frames,
@@ -41,27 +45,29 @@ def inherit_settings(settings: Algorithm, init: Agent) -> Algorithm:
     }
     is_normalized = any(part.moments is not None for part in init.encoder.parts)
     if is_normalized or init.encoder.can_normalize:
-        shaped["normalize_observations"] = is_normalized
-    for name, value in shaped.items():
+        inherited["normalize_observations"] = is_normalized
+    for name, value in inherited.items():
         given = getattr(settings, name)
         if name in settings.model_fields_set and given not in (value, "auto"):
             raise InputError(
                 f"{name} is {given}, but the init policy was made with {value}. Leave {name} out."
             )
-    return settings.replace(**shaped)
+    return settings.replace(**inherited)
 
 
 def copy_agent(init: Agent, agent: Agent) -> None:
-    """The weights and the statistics, so that `agent` acts just as `init` does. A critic that
-    `init` lacks starts afresh."""
+    """Copy the weights and the statistics of `init` into `agent`, so that the two act alike.
+
+    A critic that `init` lacks keeps its new weights.
+    """
     for source, target in zip(init.encoder.parts, agent.encoder.parts, strict=True):
         if source.moments is not None:
             target.start_from(source.moments)
-    arrays = init.network.arrays()
-    for name in mismatches(arrays, agent.network.arrays()):
+    weights = init.network.arrays()
+    for name in mismatches(weights, agent.network.arrays()):
         if not name.startswith("critic."):
             raise InputError(
                 f"The network is not the one that the init policy has: they differ at {name}. "
                 "Leave network out, or give the same one."
             )
-    agent.network.load(arrays)
+    agent.network.load(weights)

@@ -1,0 +1,154 @@
+"""Turns the training state into the JSON and arrays that a checkpoint holds, and back.
+
+The keys here are stored in files, and keep their names whatever the code calls things. A key that
+is read with `get` is missing from the checkpoints of an earlier release.
+"""
+
+from dataclasses import fields
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from upslope.algorithm.fair_sample import FairSampler
+from upslope.algorithm.rollout import Rollout
+from upslope.algorithm.state import ScoredPolicy, State
+from upslope.arrays import Array
+from upslope.envs.info import Episode
+from upslope.policy.model import Snapshot
+from upslope.policy.normalization import Moments
+from upslope.policy.observation_layout import columns
+
+Stored = dict[str, Any]
+"""JSON, with arrays among its values."""
+
+_RENAMED_ROLLOUT_FIELDS = {"actions": "samples"}
+
+
+def store_state(state: State) -> Stored:
+    """Return all of the state but the agent and the observations. Training will not change it."""
+    open_episodes = state.open_episodes
+    stored = {
+        "step": state.step,
+        "seconds": state.seconds,
+        "adam": {
+            "first_moment": state.adam.first_moment.copy(),
+            "second_moment": state.adam.second_moment.copy(),
+            "steps": float(state.adam.steps[0]),
+        },
+        "rng": state.rng.bit_generator.state,
+        "episodes": _store_episodes(state),
+        "pending": _store_rollout(open_episodes.pending),
+        "best": _store_policy(state.best),
+        "candidate": _store_policy(state.candidate),
+        "sampler": dict(vars(open_episodes.sampler)),
+    }
+    if open_episodes.memory is not None:
+        stored["memory"] = open_episodes.memory
+    stored["warnings"] = dict(state.warnings)
+    stored["notes"] = dict(state.notes)
+    return stored
+
+
+def restore_state(state: State, stored: Stored) -> None:
+    """Load what `store_state` returned into a new state."""
+    state.step = stored["step"]
+    state.seconds = stored["seconds"]
+    state.adam.first_moment[:] = stored["adam"]["first_moment"]
+    state.adam.second_moment[:] = stored["adam"]["second_moment"]
+    state.adam.steps[0] = stored["adam"]["steps"]
+    state.rng.bit_generator.state = stored["rng"]
+    _restore_episodes(state, stored["episodes"])
+    state.open_episodes.pending = _restore_rollout(stored["pending"], state.agent.feature_dtype)
+    state.best = _restore_policy(stored["best"])
+    state.candidate = _restore_policy(stored.get("candidate"))
+    state.open_episodes.sampler = FairSampler(**stored.get("sampler", {}))
+    state.open_episodes.memory = stored.get("memory")
+    state.warnings = stored["warnings"]
+    state.notes = stored["notes"]
+
+
+def _store_episodes(state: State) -> Stored:
+    """Return the run's counts of its episodes: those that have ended, and those that go on."""
+    infos = []
+    if state.info_keys.names:
+        # As pairs, so that no key of the user's can be taken for one of the file's.
+        infos = [list(episode.info.items()) for episode in state.recent]
+    return {
+        "count": state.episodes,
+        "recent": [(episode.total, episode.length) for episode in state.recent],
+        "unfinished": state.open_episodes.totals,
+        "discounted": state.discounted_returns.memory.copy(),
+        "info_keys": list(state.info_keys.names),
+        "infos": infos,
+    }
+
+
+def _restore_episodes(state: State, stored: Stored) -> None:
+    """Load what `_store_episodes` returned into a new state."""
+    state.episodes = stored["count"]
+    infos = stored.get("infos", ())
+    for (total, length), info_pairs in zip_longest(stored["recent"], infos):
+        state.recent.append(Episode(total, length, dict(info_pairs or ())))
+    state.open_episodes.totals = stored["unfinished"]
+    state.discounted_returns.memory[:] = stored["discounted"]
+    state.info_keys.names = dict.fromkeys(stored.get("info_keys", ()))
+
+
+def _store_rollout(rollout: Rollout | None) -> Stored | None:
+    """Return each of the rollout's arrays as a list of columns, since a file holds no records."""
+    if rollout is None:
+        return None
+    stored = {}
+    for field in fields(Rollout):
+        key = _RENAMED_ROLLOUT_FIELDS.get(field.name, field.name)
+        stored[key] = columns(getattr(rollout, field.name))
+    return stored
+
+
+def _restore_rollout(stored: Stored | None, feature_dtype: np.dtype[Any]) -> Rollout | None:
+    if stored is None:
+        return None
+    arrays = {}
+    for field in fields(Rollout):
+        key = _RENAMED_ROLLOUT_FIELDS.get(field.name, field.name)
+        arrays[field.name] = _join_columns(stored[key], feature_dtype)
+    return Rollout(**arrays)
+
+
+def _join_columns(stored_columns: list[Array], feature_dtype: np.dtype[Any]) -> Array:
+    """Put an array together again from its columns.
+
+    Only features may have several columns. Their first then has a vector for each step.
+    """
+    first = stored_columns[0]
+    if len(stored_columns) == 1:
+        return first.copy()
+    records = np.empty(first.shape[:-1], feature_dtype)
+    for column, values in zip(columns(records), stored_columns, strict=True):
+        column[...] = values
+    return records
+
+
+def _store_policy(policy: ScoredPolicy | None) -> Stored | None:
+    if policy is None:
+        return None
+    stored_moments = []
+    for moments in policy.snapshot.moments:
+        stored_moments.append(None if moments is None else vars(moments))
+    return {
+        "score": policy.score,
+        "step": policy.step,
+        "weights": policy.snapshot.parameters,
+        "moments": stored_moments,
+    }
+
+
+def _restore_policy(stored: Stored | None) -> ScoredPolicy | None:
+    if stored is None:
+        return None
+    moments = []
+    for stored_moments in stored["moments"]:
+        moments.append(None if stored_moments is None else Moments(**stored_moments))
+    snapshot = Snapshot(stored["weights"].copy(), moments)
+    return ScoredPolicy(stored["score"], stored["step"], snapshot)
