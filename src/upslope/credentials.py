@@ -66,7 +66,10 @@ _known_secrets: set[str] = set()
 
 def redacted(options: dict[str, Any]) -> dict[str, Any]:
     """Return the options with `SECRET` in the place of each secret, at any nesting."""
-    return {name: _redact(value, _snake_case(name)) for name, value in options.items()}
+    redacted_options = {}
+    for name, value in options.items():
+        redacted_options[name] = _redact(value, _snake_case(name))
+    return redacted_options
 
 
 def withheld_options(options: dict[str, Any]) -> list[str]:

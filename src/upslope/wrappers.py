@@ -39,7 +39,11 @@ class DropUnsupported(gymnasium.ObservationWrapper[Any, Any, Any]):
 
 def _supported_paths(space: Space[Any]) -> list[Path]:
     """List the keys that lead to each innermost space that a policy can read."""
-    return [path for path, leaf in leaves_of(space, "observation") if is_supported(leaf)]
+    paths = []
+    for path, leaf in leaves_of(space, "observation"):
+        if is_supported(leaf):
+            paths.append(path)
+    return paths
 
 
 def _without_unsupported(space: Space[Any]) -> Space[Any]:

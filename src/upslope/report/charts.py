@@ -70,22 +70,23 @@ class Chart(NamedTuple):
 
 def chart(lines: Sequence[Line]) -> Chart | None:
     """Lay out lines on shared axes, with x from 0. Returns None if no line has a point."""
-    lines = [line for line in lines if len(line.x)]
-    if not lines:
-        return None
-    largest_x = max(line.x.max() for line in lines)
-
     drawn_lines = []
+    last_x_values = []
     y_values = []
     for line in lines:
+        if len(line.x) == 0:
+            continue
+        last_x_values.append(line.x.max())
         drawn = thinned(line)
         drawn_lines.append(drawn)
         y_values.append(drawn.y)
         if drawn.band is not None:
             y_values.extend(drawn.band)
-    all_y = np.concatenate(y_values)
+    if not drawn_lines:
+        return None
 
-    x_axis = _axis(0, largest_x, margin=0)
+    all_y = np.concatenate(y_values)
+    x_axis = _axis(0, max(last_x_values), margin=0)
     y_axis = _axis(all_y.min(), all_y.max(), margin=_Y_MARGIN)
     return Chart(x_axis, y_axis, [_shape(line, x_axis, y_axis) for line in drawn_lines])
 
@@ -124,7 +125,10 @@ def _shape(line: Line, x_axis: Axis, y_axis: Axis) -> Shape:
 def _svg_points(from_left: Array, from_bottom: Array) -> str:
     """Write percentages as SVG's points, such as `0.00,96.30 50.00,3.70`."""
     from_top = 100 - from_bottom
-    return " ".join(f"{x:.2f},{y:.2f}" for x, y in zip(from_left, from_top, strict=True))
+    points = []
+    for x, y in zip(from_left, from_top, strict=True):
+        points.append(f"{x:.2f},{y:.2f}")
+    return " ".join(points)
 
 
 def _axis(low: float, high: float, margin: float) -> Axis:

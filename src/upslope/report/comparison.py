@@ -5,7 +5,6 @@ is summarized by the interquartile mean over its seeds, with an interval, as in 
 "Deep Reinforcement Learning at the Edge of the Statistical Precipice" (2021).
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -114,15 +113,19 @@ def grouped(runs: Sequence[RunData]) -> dict[str, list[Group]]:
     """
     begun_runs = [run for run in runs if run.begun]
     ignored = _settings_to_ignore(begun_runs)
-    ambiguous_names = _ambiguous_env_names(runs)
+    spaces_by_name = _spaces_of_unnamed_envs(runs)
 
     runs_by_env: dict[str, list[RunData]] = {}
     for run in begun_runs:
         env = run.config.env or run.env
-        if run.config.env is None and env in ambiguous_names:
+        if run.config.env is None and len(spaces_by_name[env]) > 1:
             env += f", {run.status.spaces}"
         runs_by_env.setdefault(env, []).append(run)
-    return {env: _groups_on_one_env(env_runs, ignored) for env, env_runs in runs_by_env.items()}
+
+    groups_by_env = {}
+    for env, env_runs in runs_by_env.items():
+        groups_by_env[env] = _groups_on_one_env(env_runs, ignored)
+    return groups_by_env
 
 
 def _settings_to_ignore(runs: list[RunData]) -> list[str]:
@@ -137,19 +140,26 @@ def _settings_to_ignore(runs: list[RunData]) -> list[str]:
     return ["seed", "env_workers"]
 
 
-def _ambiguous_env_names(runs: Sequence[RunData]) -> set[str]:
-    """Find the names that stand for several envs, which were Python objects with unlike spaces."""
-    unnamed_envs = {(run.env, run.status.spaces) for run in runs if run.config.env is None}
-    envs_per_name = Counter(name for name, _ in unnamed_envs)
-    return {name for name, count in envs_per_name.items() if count > 1}
+def _spaces_of_unnamed_envs(runs: Sequence[RunData]) -> dict[str, set[str | None]]:
+    """Collect the spaces of the envs that were Python objects, by what messages call each.
+
+    Two such envs may be called the same, and then only their spaces tell them apart.
+    """
+    spaces_by_name: dict[str, set[str | None]] = {}
+    for run in runs:
+        if run.config.env is None:
+            spaces_by_name.setdefault(run.env, set()).add(run.status.spaces)
+    return spaces_by_name
 
 
 def _by_experiment(runs: list[RunData], ignored: Sequence[str]) -> list[list[RunData]]:
     """Gather the runs that are the same in all but the ignored settings."""
     runs_by_experiment: dict[str, list[RunData]] = {}
     for run in runs:
-        settings = sorted(item for item in run.experiment.items() if item[0] not in ignored)
-        runs_by_experiment.setdefault(repr(settings), []).append(run)
+        settings = dict(run.experiment)
+        for name in ignored:
+            settings.pop(name, None)
+        runs_by_experiment.setdefault(repr(sorted(settings.items())), []).append(run)
     return list(runs_by_experiment.values())
 
 
@@ -193,12 +203,15 @@ def _tells_apart(name: str, runs: list[RunData]) -> bool:
 
     It goes without saying that an algorithm lacks another's settings, and has its own defaults.
     """
-    if _is_algorithm_setting(name):
-        runs = [run for run in runs if name in run.experiment]
-        if all(_has_default(run, name) for run in runs):
-            return False
-    distinct_values = {repr(run.experiment.get(name)) for run in runs}
-    return len(distinct_values) > 1
+    is_algorithm_setting = _is_algorithm_setting(name)
+    distinct_values = set()
+    are_all_defaults = is_algorithm_setting
+    for run in runs:
+        if is_algorithm_setting and name not in run.experiment:
+            continue
+        distinct_values.add(repr(run.experiment.get(name)))
+        are_all_defaults = are_all_defaults and _has_default(run, name)
+    return len(distinct_values) > 1 and not are_all_defaults
 
 
 def _is_algorithm_setting(name: str) -> bool:

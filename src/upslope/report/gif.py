@@ -103,12 +103,12 @@ class _GifWriter:
         return step % self._stride == 0
 
     def add(self, frame: Any) -> None:
-        """Add what `render` returned to the current episode."""
+        """Add a frame, as `render` returned it, to the current episode."""
         image = picture(frame).quantize(_COLOURS_PER_FRAME, Image.Quantize.FASTOCTREE)
         self._episode_frames.append(image)
 
     def thin_if_too_long(self) -> None:
-        """If the episode has too many frames, drop every other one, and double the stride."""
+        """Drop every other frame, and double the stride, if the episode has too many."""
         if len(self._episode_frames) > MAX_FRAMES:
             self._episode_frames = self._episode_frames[::2]
             self._stride *= 2
@@ -123,8 +123,11 @@ class _GifWriter:
 
     def encode(self) -> bytes:
         """Return the GIF, which loops for ever. Smaller frames are padded to the largest."""
-        width = max(frame.width for frame in self._frames)
-        height = max(frame.height for frame in self._frames)
+        width = 0
+        height = 0
+        for frame in self._frames:
+            width = max(width, frame.width)
+            height = max(height, frame.height)
         padded = [frame.crop((0, 0, width, height)) for frame in self._frames]
         file = io.BytesIO()
         padded[0].save(

@@ -108,7 +108,10 @@ def _diagnostic_curve(metrics: Metrics, key: str, floor: float | None = None) ->
 
 def _group_curves(groups: list[Group], key: str, against: str = "step") -> Chart | None:
     """Chart one metric, with a line for each group of runs."""
-    return chart([group.line(against, series, key) for series, group in enumerate(groups)])
+    lines = []
+    for series, group in enumerate(groups):
+        lines.append(group.line(against, series, key))
+    return chart(lines)
 
 
 def _measured_info_keys(groups: list[Group]) -> list[str]:

@@ -87,7 +87,10 @@ def retire_after(folder: Path, kept: Checkpoint | None) -> None:
 
 def _newest_first(folder: Path) -> list[Path]:
     """List the checkpoint files. Their steps are padded with zeros, so their names sort by step."""
-    paths = [path for path in folder.glob("step-*") if _FILE_NAME.fullmatch(path.name)]
+    paths = []
+    for path in folder.glob("step-*"):
+        if _FILE_NAME.fullmatch(path.name):
+            paths.append(path)
     return sorted(paths, reverse=True)
 
 

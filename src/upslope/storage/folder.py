@@ -253,7 +253,10 @@ def _open_run(name: Path, config: RunConfig, patience: float = 0) -> Iterator[Ru
 
 def _require_no_clashing_files(name: Path, path: Path) -> None:
     """Refuse a folder in which a new run would replace a file of the user's own."""
-    clashing = [file for file in (STATUS, REPORT, BASELINES) if (path / file).is_file()]
+    clashing = []
+    for file in STATUS, REPORT, BASELINES:
+        if (path / file).is_file():
+            clashing.append(file)
     if (path / REQUEST).exists() and not _is_written_by_upslope(path / REQUEST):
         clashing.append(REQUEST)
     if clashing:
@@ -337,15 +340,17 @@ def _in_use_error(name: Path, path: Path) -> InputError:
 def holds_run(path: Path) -> bool:
     """Say whether a folder has a run's settings or request. One that cannot be read has neither."""
     # `Path.exists` would raise an error for such a folder.
-    return any(os.path.exists(path / name) for name in (SETTINGS, REQUEST))  # noqa: PTH110
+    return os.path.exists(path / SETTINGS) or os.path.exists(path / REQUEST)  # noqa: PTH110
 
 
 def runs_in(path: Path) -> list[Path]:
     """List the runs that a path stands for: itself, or else those in it and in its `*/seed-N`."""
     if holds_run(path):
         return [path]
-    candidates = [*path.glob("*"), *path.glob("*/seed-*")]
-    runs = [folder for folder in candidates if holds_run(folder)]
+    runs = []
+    for folder in [*path.glob("*"), *path.glob("*/seed-*")]:
+        if holds_run(folder):
+            runs.append(folder)
     if not runs:
         raise _no_run_error(path)
     return sorted(runs, key=_with_padded_numbers)

@@ -77,15 +77,17 @@ def require_trust(folder: Path, wanted: list[NamedCode], settings: Path | None =
     `settings` is the run's `settings.toml`, if that file names all of the wanted code.
     """
     is_made_here = settings is not None and _is_made_here(settings)
-    untrusted = [code for code in wanted if not _is_trusted(code, folder, is_made_here)]
-    if not untrusted:
+    untrusted_roles = set()
+    for code in wanted:
+        if not _is_trusted(code, folder, is_made_here):
+            untrusted_roles.add(code.role)
+    if not untrusted_roles:
         return
 
     # One `--wrapper` replaces the whole list, so the user has to name the trusted ones too.
-    needs_all_wrappers = any(code.role == "wrapper" for code in untrusted)
     flags = []
     for code in wanted:
-        if code in untrusted or (code.role == "wrapper" and needs_all_wrappers):
+        if code.role in untrusted_roles:
             flags += [f"--{code.role}", code.name]
     raise InputError(
         f"{folder} names code that you have not trained with on this computer, and importing code "

@@ -39,7 +39,10 @@ def draw_dial(target: float, angle: float | None) -> Array:
 def draw_network(links: Array, route: list[int], goal: int) -> Array:
     """Draw the nodes clockwise from the top, their `[node, node]` links, and the route so far."""
     nodes = len(links)
-    centres = [cmath.rect(1, math.tau * (0.25 - node / nodes)) for node in range(nodes)]
+    centres = []
+    for node in range(nodes):
+        turns = 0.25 - node / nodes
+        centres.append(cmath.rect(1, math.tau * turns))
     uncrowded_radius = min(_NODE_RADIUS, 2.8 / nodes)  # Neighbours are 2π / nodes apart.
 
     canvas = _Canvas()

@@ -107,8 +107,9 @@ class MachineCode:
 
     def _require_supported_spaces(self) -> None:
         leaves: list[Any] = [*self.observation_leaves.values(), *self._action_leaves.values()]
-        if any(leaf.dtype == np.float16 for leaf in leaves):
-            raise InputError("Numba has no float16. Make the env's spaces float32.")
+        for leaf in leaves:
+            if leaf.dtype == np.float16:
+                raise InputError("Numba has no float16. Make the env's spaces float32.")
         if self.has_mask and not self.choices.size:
             raise InputError("A Box action has no choices to mask. Leave mask out.")
 

@@ -140,8 +140,10 @@ def _option_parameters(role: str, function: Function) -> Parameters:
             f"{role} takes {signature}, but should be {form}, followed by any options, each with "
             "its own name."
         )
-    options = parameters[len(required) :]
-    return {option.name: option.replace(kind=option.KEYWORD_ONLY) for option in options}
+    options = {}
+    for option in parameters[len(required) :]:
+        options[option.name] = option.replace(kind=option.KEYWORD_ONLY)
+    return options
 
 
 def _has_misfit(parameters: list[inspect.Parameter], required: tuple[str, ...]) -> bool:
@@ -307,10 +309,14 @@ def compiled_copies(envs: Envs) -> list[Copy]:
         return []
     copies = []
     for *wrappers, core in envs.layers:
-        has_other_wrapper = any(type(wrapper) not in _KERNEL_WRAPPERS for wrapper in wrappers)
-        if type(core) is not CompiledEnv or has_other_wrapper:
+        if type(core) is not CompiledEnv:
             return []
-        time_limits = [wrapper for wrapper in wrappers if type(wrapper) is TimeLimit]
+        time_limits = []
+        for wrapper in wrappers:
+            if type(wrapper) not in _KERNEL_WRAPPERS:
+                return []
+            if type(wrapper) is TimeLimit:
+                time_limits.append(wrapper)
         copies.append(Copy(core, time_limits))
 
     distinct_keys = {copy.core.key for copy in copies}

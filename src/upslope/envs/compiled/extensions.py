@@ -139,8 +139,9 @@ def _overload_draw_index(rng, count, p):
 @overload(np.clip)
 def _overload_clip(a, a_min, a_max):
     """Provide `np.clip` for single numbers. Numba's takes only arrays."""
-    if not all(isinstance(argument, NUMBERS) for argument in (a, a_min, a_max)):
-        return None
+    for argument_type in a, a_min, a_max:
+        if not isinstance(argument_type, NUMBERS):
+            return None
 
     def clip(a, a_min, a_max):
         at_least_min = a_min if a < a_min else a
@@ -160,10 +161,26 @@ def _overload_float(x):
 @overload(any)
 def _overload_any(items):
     """Provide `any`, by counting the true items."""
-    return lambda items: len([item for item in items if item]) > 0
+
+    def is_any_true(items):
+        true_items = 0
+        for item in items:
+            if item:
+                true_items += 1
+        return true_items > 0
+
+    return is_any_true
 
 
 @overload(all)
 def _overload_all(items):
     """Provide `all`, by counting the false items."""
-    return lambda items: len([item for item in items if not item]) == 0
+
+    def are_all_true(items):
+        false_items = 0
+        for item in items:
+            if not item:
+                false_items += 1
+        return false_items == 0
+
+    return are_all_true

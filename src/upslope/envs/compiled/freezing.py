@@ -81,8 +81,9 @@ class Freezer:
         self._note(definition.state_size)
         for space in definition.observation_space, definition.action_space:
             for path, leaf in leaves_of(space, "observation or action"):
-                facts = [np.ravel(getattr(leaf, name, 0)).tolist() for name in _SPACE_ATTRIBUTES]
-                self._note(path, type(leaf), facts)
+                self._note(path, type(leaf))
+                for attribute in _SPACE_ATTRIBUTES:
+                    self._note(np.ravel(getattr(leaf, attribute, 0)).tolist())
 
         functions = {}
         options = {}

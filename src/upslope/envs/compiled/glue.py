@@ -57,18 +57,18 @@ class Expression(NamedTuple):
 
 def dispatch_function(state_size: int, lines_by_role: dict[str, list[str]]) -> list[str]:
     """Write the function that runs the lines of `reset`, `step` or `mask`, as it is asked to."""
-    return [
-        f"def call({_PARAMETERS}):",
-        "    results = pointer_at(address, 0, np.float64)",
-        f"    if operation == {RESET}:",
-        f"        for i in range({state_size}): pointer_at(state, 0, np.float64)[i] = 0",
-        *_indented(lines_by_role["reset"], levels=2),
-        f"    elif operation == {MASK}:",
-        *_indented(lines_by_role.get("mask", ["pass"]), levels=2),
-        "    else:",
-        *_indented(lines_by_role["step"], levels=2),
-        "    return 0",
+    body = [
+        "results = pointer_at(address, 0, np.float64)",
+        f"if operation == {RESET}:",
+        f"    for i in range({state_size}): pointer_at(state, 0, np.float64)[i] = 0",
+        *_indented(lines_by_role["reset"]),
+        f"elif operation == {MASK}:",
+        *_indented(lines_by_role.get("mask", ["pass"])),
+        "else:",
+        *_indented(lines_by_role["step"]),
+        "return 0",
     ]
+    return [f"def call({_PARAMETERS}):", *_indented(body)]
 
 
 def guard_function(dispatch_name: str) -> list[str]:
@@ -83,8 +83,8 @@ def guard_function(dispatch_name: str) -> list[str]:
     ]
 
 
-def _indented(lines: list[str], levels: int = 1) -> list[str]:
-    return ["    " * levels + line for line in lines]
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 # Reading the arguments.
@@ -125,7 +125,9 @@ def _nested(space: Space[Any], leaf_sources: Iterator[str]) -> str:
             entries.append(f"{key!r}: {_nested(child, leaf_sources)}")
         return "{" + ", ".join(entries) + "}"
     if isinstance(space, Tuple):
-        parts = [_nested(child, leaf_sources) for child in children_of(space).values()]
+        parts = []
+        for child in children_of(space).values():
+            parts.append(_nested(child, leaf_sources))
         return f"({', '.join(parts)},)"
     return next(leaf_sources)
 
