@@ -25,11 +25,11 @@ from upslope.envs.state.fingerprint import fingerprint
 from upslope.errors import refusing
 from upslope.evaluation.players import check_spaces
 from upslope.parallel.ranks import ALONE, Ranks, resolve_ranks
+from upslope.policy.architecture import Architecture
 from upslope.policy.distributions import Categorical, Distribution, distribution_for
 from upslope.policy.memory import lstm_width
 from upslope.policy.model import (
     Agent,
-    Architecture,
     MakeNetwork,
     Network,
     Origin,
