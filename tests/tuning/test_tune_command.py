@@ -91,6 +91,7 @@ def test_equal_commands_share_a_study_through_a_database(command):
         ["--storage", "sqlite://me:hunter2@/nowhere/study.db"],
         ["postgresql://me:hunter2@127.0.0.1:{port}/db"],
         ["127.0.0.1:{port}/db?password=hunter2"],
+        ["127.0.0.1:{port}/db?password=x,hunter2"],
         ["--search", "postgresql://me:hunter2@127.0.0.1:{port}/db"],
     ],
 )
