@@ -18,7 +18,7 @@ from upslope.doctor.findings import Finding
 from upslope.doctor.locations import Sources
 from upslope.doctor.report import NotChecked, Report, Verified, plain
 from upslope.doctor.rules import RULES
-from upslope.doctor.rules.audited import fitted, subject
+from upslope.doctor.rules.audited import fitted, shapes_rewards, subject
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.env_experiments.runner import FAILED
 
@@ -63,7 +63,7 @@ def run_rules(
         )
         return Report(reason, not_checked=failed, observed=observed)
 
-    measured = _fitting(experiments or {}, learner)
+    measured = _review_experiments(experiments or {}, learner)
     results = {name: _result(rule, learners, measured.get(name)) for name, rule in RULES.items()}
     report = judge(results, sources, ignored, editable=True)
     if report.reason:
@@ -130,26 +130,14 @@ def _result(rule: Rule, learners: list[Facts], experiment: Result | None) -> Res
     return min(results, key=lambda result: (Fault, Pass, Skip).index(type(result)))
 
 
-def _fitting(experiments: dict[str, Result], facts: Facts) -> dict[str, Result]:
-    """Leaves out the faults of an env that its script makes up for."""
-    excuses: dict[str, str] = {}
-    if any(isinstance(each, Fault) for each in experiments.values()):
-        if _recovered(facts, has_errors=False).get("shaped_rewards"):
-            rules = "reward-favours-ending", "reward-against-success"
-            excuses |= dict.fromkeys(rules, "the script shapes the rewards")
-        if any(step.reset for step in facts.steps):
-            excuses["never-ends"] = "the script ends episodes itself"
-        if facts.graph.recurrent_layers(facts.acting):
-            excuses["hidden-state"] = "the policy has a memory"
-        inputs = zip(facts.inputs, facts.steps, strict=True)
-        seen = ((read, step.before.values) for read, step in inputs if step.before)
-        if any(a is not None and b is not None and a.size > b.size for a, b in seen):
-            excuses["hidden-state"] = "the policy reads more than the observation"
-    match experiments.get("observation-space"):
-        case Fault(evidence={"declared": _}) as fault:  # The script may never read the space.
-            experiments = experiments | {"observation-space": replace(fault, severity="warning")}
-    found = [name for name in excuses if isinstance(experiments.get(name), Fault)]
-    return experiments | {name: Skip(excuses[name], applies=False) for name in found}
+def _review_experiments(experiments: dict[str, Result], facts: Facts) -> dict[str, Result]:
+    """Let each rule excuse or soften a fault of the env that the script makes up for."""
+    reviewed = dict(experiments)
+    for name, rule in RULES.items():
+        result = experiments.get(name)
+        if rule.review_env_fault and isinstance(result, Fault):
+            reviewed[name] = rule.review_env_fault(result, facts)
+    return reviewed
 
 
 def _finding(
@@ -253,7 +241,7 @@ def _recovered(facts: Facts, has_errors: bool) -> dict[str, Any]:
             found["critic"] = fit.uses_critic
         if fit.model.window and fit.model.traces == "none":
             found["n_steps"] = fit.model.window
-        found["shaped_rewards"] = fit.model.rewards != "env" and "rewards" not in audit.faults
+        found["shaped_rewards"] = shapes_rewards(facts)
     for batch in facts.batches[:1]:
         entropy = dynamics.entropy(facts)
         # By hand, a Gaussian's entropy is just its log-deviation, and cannot be told apart.

@@ -30,6 +30,14 @@ def fitted(facts: Facts) -> bool:
     return bool(facts.audit and facts.audit.exact)
 
 
+def shapes_rewards(facts: Facts) -> bool:
+    """Tell whether the script was shown to learn, on purpose, from other rewards than the env's."""
+    audit = facts.audit
+    if audit is None or not audit.exact:
+        return False
+    return audit.fit.model.rewards != "env" and "rewards" not in audit.faults
+
+
 def unfit(facts: Facts) -> Skip | None:
     """Why the fit cannot vouch for any detail of the returns."""
     audit = facts.audit

@@ -28,6 +28,9 @@ class Rule(Page):
     check: Callable[[Facts], Result] | None
     """The check of a recorded script. It is None if only an experiment on the env decides."""
 
+    review_env_fault: Callable[[Fault, Facts], Result] | None = None
+    """Reviews a fault that an experiment found in the env, in the light of the script that uses
+    the env. It returns the fault, a milder one, or a `Skip` if the script makes up for it."""
     offer_edits: Callable[[Fault], Edits] | None = None
     """Offers edits for a fault that an experiment on the env found. An experiment runs in the
     user's Python, without the code that edits, so its fault comes with no edits."""
