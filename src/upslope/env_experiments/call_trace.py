@@ -77,6 +77,14 @@ class Call:
         return calls
 
 
+def last_call_named(calls: list[Call], *names: str | None) -> Call | None:
+    """Return the last of the calls whose function has one of these names."""
+    for call in reversed(calls):
+        if call.name in names:
+            return call
+    return None
+
+
 def trace(subject: Subject, episode: PlayedEpisode, time: int) -> list[Call]:
     """Replay an episode, and trace its call at `time`, where 0 is `reset` and 1 the first step.
 

@@ -78,7 +78,10 @@ class PlayedEpisode:
         """Return whether the observations agree too, as far as both episodes were played."""
         if not self.pays_like(other):
             return False
-        return all(same(*pair) for pair in zip(self.observations, other.observations))
+        for observation, other_observation in zip(self.observations, other.observations):
+            if not same(observation, other_observation):
+                return False
+        return True
 
     def _ending_after(self, steps: int) -> tuple[bool, bool]:
         """Return `terminated` and `truncated` as they were after this many steps."""

@@ -64,9 +64,11 @@ def _final_values(survey: Survey, variable: Variable) -> list[Value]:
     """List the distinct values that episodes ended with, unless a new env starts with the same."""
     # Each episode is paired with one whose start is that of a new env. For the last of those that
     # followed one another, that is not its own.
-    pairs = [(episode, episode) for episode in survey.recorded]
+    pairs = []
     if survey.consecutive:
-        pairs.insert(0, (survey.consecutive[-1], survey.recorded[0]))
+        pairs.append((survey.consecutive[-1], survey.recorded[0]))
+    for episode in survey.recorded:
+        pairs.append((episode, episode))
     value_by_key = {}
     for episode, on_new_env in pairs:
         if not episode.values:

@@ -11,7 +11,7 @@ Both the observations and the targets are standardized first, so the targets' me
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,20 +27,21 @@ _MAX_CHOSEN_COLUMNS = 4
 _RIDGE_PER_COLUMN = 1e-3
 
 
-class _Sample(NamedTuple):
-    """An observation, and the variable's value at the same time."""
+class _Samples(NamedTuple):
+    """Moments of play. The three lists go side by side."""
 
-    observation: Array
-    value: Value
-    is_for_fitting: bool
+    observations: list[Array]
+    values: list[Value]
+    """Of the variable, at the time of each observation."""
+    is_for_fitting: list[bool]
 
 
 def predicted_share(episodes: list[PlayedEpisode], variable: Variable) -> float:
     """Return the best score of any model, from 0 to 1. The episodes have recorded the variable."""
     samples = _draw_samples(episodes, variable)
-    inputs = _standardized(np.array([sample.observation for sample in samples], float))
-    targets = _standardized(_as_table([sample.value for sample in samples]))
-    is_for_fitting = np.array([sample.is_for_fitting for sample in samples])
+    inputs = _standardized(np.array(samples.observations, float))
+    targets = _standardized(_as_table(samples.values))
+    is_for_fitting = np.array(samples.is_for_fitting)
     if not inputs.size or not targets.size or is_for_fitting.all() or not is_for_fitting.any():
         return 0.0
 
@@ -52,18 +53,25 @@ def predicted_share(episodes: list[PlayedEpisode], variable: Variable) -> float:
     return max(0.0, *scores)
 
 
-def _draw_samples(episodes: list[PlayedEpisode], variable: Variable) -> list[_Sample]:
+def _draw_samples(episodes: list[PlayedEpisode], variable: Variable) -> _Samples:
     """Pick moments at random, other than endings. Every second episode is for fitting."""
     rng = np.random.default_rng(0)
     observation_size = episodes[0].observations[0].size
-    samples = []
+    moments = []
     for number, episode in enumerate(episodes):
         for time in rng.permutation(episode.num_live_values):
             value = episode.value(variable, time)
             observation = episode.observations[time]
             if value is not None and observation.size == observation_size:
-                samples.append(_Sample(observation, value, is_for_fitting=number % 2 == 0))
-    return [samples[index] for index in rng.permutation(len(samples))[:_MAX_SAMPLES]]
+                moments.append((observation, value, number))
+
+    samples = _Samples([], [], [])
+    for index in rng.permutation(len(moments))[:_MAX_SAMPLES]:
+        observation, value, episode_number = moments[index]
+        samples.observations.append(observation)
+        samples.values.append(value)
+        samples.is_for_fitting.append(episode_number % 2 == 0)
+    return samples
 
 
 class _Models:
@@ -121,11 +129,13 @@ def _as_table(values: list[Value]) -> Array:
     """Return `[sample, number]`. Values that are not numbers of one shape are coded one-hot."""
     with suppress(TypeError, ValueError):
         return np.array([value.copy for value in values], float).reshape(len(values), -1)
-    categories = list(dict.fromkeys(value.key for value in values))[:_MAX_CATEGORIES]
-    rows = []
-    for value in values:
-        rows.append([value.key == category for category in categories])
-    return np.array(rows, float)
+    one_hot = np.zeros((len(values), _MAX_CATEGORIES))
+    column_by_key: dict[Any, int] = {}
+    for row, value in enumerate(values):
+        column = column_by_key.setdefault(value.key, len(column_by_key))
+        if column < _MAX_CATEGORIES:
+            one_hot[row, column] = 1
+    return one_hot[:, : len(column_by_key)]
 
 
 def _standardized(table: Array) -> Array:

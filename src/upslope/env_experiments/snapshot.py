@@ -91,9 +91,11 @@ class EnvSnapshot:
         code = UserCode()
         self.ownership = code.ownership
         self.ownership.adopt_env_class(type(layers[-1]))
-        self._users_layers = [layer for layer in layers if self.ownership.owns_class(type(layer))]
-        for layer in self._users_layers:
-            code.add(type(layer))
+        self._users_layers = []
+        for layer in layers:
+            if self.ownership.owns_class(type(layer)):
+                self._users_layers.append(layer)
+                code.add(type(layer))
         self._shared_roots = _shared_data(code)
 
         self.generators: list[Any] = []

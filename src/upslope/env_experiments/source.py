@@ -12,7 +12,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ..portable.env_conventions import layers_of
-from .call_trace import Call, syntax_tree, trace
+from .call_trace import Call, last_call_named, syntax_tree, trace
 from .episode import PlayedEpisode
 from .results import Site
 from .subject import Subject
@@ -45,11 +45,10 @@ def origin(
     Time 0 is `reset`. The line that computed the value comes first, and then those that passed it
     on. Without `descend`, only lines of `step` or `reset` itself count, and not of their helpers.
     """
-    method_names = ("step" if time else "reset", _WRAPPER_METHODS.get(part))
-    calls = [call for call in trace(subject, episode, time) if call.name in method_names]
-    if not calls:
+    method_name = "step" if time else "reset"
+    call = last_call_named(trace(subject, episode, time), method_name, _WRAPPER_METHODS.get(part))
+    if call is None:
         return []
-    call = calls[-1]
     sites = _origin_of_result(call, part)
     if descend:
         return sites
@@ -84,9 +83,9 @@ def _origin_of_result(call: Call, position: int | None) -> list[Site]:
             position = None
         value = _without_casts(value)
         if isinstance(value, ast.Call):
-            callees = [inner for inner in inner_calls if inner.name == _bare_name(value.func)]
-            if callees:
-                sites = _origin_of_result(callees[-1], position) + sites
+            callee = last_call_named(inner_calls, _bare_name(value.func))
+            if callee:
+                sites = _origin_of_result(callee, position) + sites
         if not isinstance(value, (ast.Name, ast.Attribute)):
             break
         holder = value
@@ -191,7 +190,8 @@ def _statements_reading(call: Call, names: set[str]) -> list[Site]:
             sites += inner_sites
         right_side = getattr(statement, "value", None) or head
         if names.isdisjoint(_names_in(right_side)):  # The action is written over.
-            names = names - {_name(target.node) for target in _targets(statement)}
+            for target in _targets(statement):
+                names = names - {_name(target.node)}
     return sites
 
 
@@ -210,16 +210,19 @@ def mentions(call: Call, name: str) -> list[Site]:
     for statement, _ in call.statements():
         if hasattr(statement, "body") or isinstance(statement, ast.Return):
             continue
-        if any(_spells(node, name) for node in ast.walk(statement)):
+        if _spells(statement, name):
             sites.append(call.site(statement))
     return sites
 
 
-def _spells(node: ast.AST, name: str) -> bool:
-    """Return whether a node is a variable, an attribute or a string of this name."""
-    if isinstance(node, ast.Constant):
-        return node.value == name
-    return isinstance(node, (ast.Name, ast.Attribute)) and _bare_name(node) == name
+def _spells(statement: ast.stmt, name: str) -> bool:
+    """Return whether a statement has a variable, an attribute or a string of this name."""
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Constant) and node.value == name:
+            return True
+        if isinstance(node, (ast.Name, ast.Attribute)) and _bare_name(node) == name:
+            return True
+    return False
 
 
 def declaration(subject: Subject, attribute: str) -> list[Site]:
@@ -244,9 +247,9 @@ def _declaration_in(cls: type, attribute: str) -> Site | None:
         for node in ast.walk(definition):
             if isinstance(node, ast.FunctionDef) and node.name == attribute:
                 return file, node.body[-1].lineno
-            assigned = [_bare_name(target.node) for target in _targets(node)]
-            if isinstance(node, ast.stmt) and attribute in assigned:
-                return file, node.lineno
+            for target in _targets(node):
+                if isinstance(node, ast.stmt) and _bare_name(target.node) == attribute:
+                    return file, node.lineno
     return None
 
 

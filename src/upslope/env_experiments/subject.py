@@ -242,7 +242,9 @@ class Subject:
         if not record:
             return
         previous = episode.values[-1] if episode.values else {}
-        values = {variable: variable.read(previous.get(variable)) for variable in record}
+        values = {}
+        for variable in record:
+            values[variable] = variable.read(previous.get(variable))
         episode.values.append(values)
 
     def _check_time(self, episode: PlayedEpisode) -> None:

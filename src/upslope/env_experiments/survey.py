@@ -155,7 +155,7 @@ class Survey:
         return True
 
     def _choose_how_to_rewind(self) -> None:
-        """If restoring the snapshot does not repeat an episode, try a new instance for each.
+        """Try a new instance for each episode, if restoring the snapshot does not repeat one.
 
         A physics engine, or another library's object, may keep state that no snapshot holds.
         """
@@ -231,7 +231,8 @@ class Survey:
                 episode = play(next(self._seeds))
                 episodes.append(episode)
                 steps += len(episode)
-                num_bytes += sum(observation.nbytes for observation in episode.observations)
+                for observation in episode.observations:
+                    num_bytes += observation.nbytes
                 if num_bytes >= _MAX_OBSERVATION_BYTES:
                     break
         except OutOfTimeError as stop:

@@ -155,7 +155,10 @@ def frozen(value: Any, depth: int = 0) -> Any:
     is_opaque = not entries and not isinstance(value, dict)
     if is_opaque or len(entries) > _MAX_PARTS:
         raise TypeError("not data")
-    return frozenset((key, frozen(part, depth + 1)) for key, part in entries.items())
+    pairs = []
+    for key, part in entries.items():
+        pairs.append((key, frozen(part, depth + 1)))
+    return frozenset(pairs)
 
 
 def _frozen_sequence(sequence: Any, depth: int) -> Any:
@@ -217,7 +220,7 @@ def _is_librarys_object(value: Any) -> bool:
 
 
 def _add_elements(variable: Variable, value: Any) -> None:
-    """If a variable holds a short sequence of numbers, give it an element for each."""
+    """Give a variable an element for each of its numbers, if it holds a short sequence of them."""
     is_flat_sequence = isinstance(value, (list, tuple)) and all(map(np.isscalar, value))
     if not is_flat_sequence and not isinstance(value, np.ndarray):
         return

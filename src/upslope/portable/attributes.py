@@ -89,8 +89,11 @@ class _AttributeView(MutableMapping[str, Any]):
         self._is_class = issubclass(type(holder), type)
 
     def __iter__(self) -> Iterator[str]:
-        filled_slots = [name for name in self._slots if name in self]
-        return iter([*_dict_of(self._holder), *filled_slots])
+        names = list(_dict_of(self._holder))
+        for name in self._slots:
+            if name in self:  # A slot may be empty.
+                names.append(name)
+        return iter(names)
 
     def __len__(self) -> int:
         return len(list(iter(self)))

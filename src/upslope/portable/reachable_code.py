@@ -73,6 +73,13 @@ class UserCode:
         for value in self._visit_entry_point(entry_point):
             self.add(value)
 
+    def names_used(self, *operations: str) -> set[str]:
+        """Return the names and strings that these kinds of instruction take, in any function."""
+        names: set[str] = set()
+        for function in self.functions:
+            names.update(operands(function.__code__, *operations))
+        return names
+
     def follow_late_imports(self) -> bool:
         """Add the modules that functions have imported since. Return whether there were any."""
         loaded = [late for late in self._late_imports if late.module in sys.modules]
@@ -196,7 +203,7 @@ class UserCode:
                 yield from self._visit_entry_point(registry[text].entry_point)
 
     def _visit_module(self, module: Any, reader: CodeType) -> Iterator[Any]:
-        """If this is a module of the user's, note and yield what `reader` may take from it."""
+        """Note and yield what the code `reader` may take from a module, if it is the user's."""
         if type(module) is not ModuleType or not self.owns(module.__name__):
             return
         yield module

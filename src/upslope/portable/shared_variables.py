@@ -72,7 +72,10 @@ class SharedVariables(MutableMapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         """Go through the keys of the variables that have a value at present."""
-        keys = [key for key in self._places if key in self]
+        keys = []
+        for key in self._places:
+            if key in self:  # A global may not be assigned yet, or may have been deleted.
+                keys.append(key)
         for owner_key, owner in self._owners.items():
             for name, member in vars(owner).items():
                 if _is_variable(name, member):

@@ -93,9 +93,10 @@ def _isolate_process(keep_descriptor: int) -> list[str]:
         sys.modules["torch"].set_num_threads(1)  # The script's threads are not in this process.
 
     null_descriptor = os.open(os.devnull, os.O_RDWR)
-    open_descriptors = {int(entry.name) for entry in Path("/dev/fd").iterdir()}
-    for descriptor in open_descriptors - {keep_descriptor, null_descriptor}:
-        os.dup2(null_descriptor, descriptor)
+    for entry in list(Path("/dev/fd").iterdir()):  # One for each open file.
+        descriptor = int(entry.name)
+        if descriptor not in (keep_descriptor, null_descriptor):
+            os.dup2(null_descriptor, descriptor)
 
     refused_events: list[str] = []
 

@@ -52,9 +52,10 @@ class WatchedEnv:
         if not self.actions:
             return
         if self._last_values is None:
-            variables = find_variables(self.env, self.snapshot)
-            small_variables = [variable for variable in variables if not variable.is_large()]
-            self._last_values = dict.fromkeys(small_variables)
+            self._last_values = {}
+            for variable in find_variables(self.env, self.snapshot):
+                if not variable.is_large():
+                    self._last_values[variable] = None
         for variable, last_value in self._last_values.items():
             self._last_values[variable] = variable.read(last_value)
 

@@ -161,7 +161,7 @@ class AttributeStore:
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """If the block raises, make each attribute refer to the object that it did before.
+        """Make each attribute refer to the object that it did before, if the block raises.
 
         The contents of containers are not put back.
         """

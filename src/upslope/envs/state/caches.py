@@ -67,12 +67,14 @@ def _values_in(cached: Any) -> list[Any]:
 
     A cache with a size limit refers to its values directly. One without keeps them in a dict.
     """
-    referents = [value for value in gc.get_referents(cached) if value is not vars(cached)]
-    if cached.cache_info().maxsize is not None:
-        return referents
+    has_size_limit = cached.cache_info().maxsize is not None
     values: list[Any] = []
-    for referent in referents:
-        if type(referent) is dict:
+    for referent in gc.get_referents(cached):
+        if referent is vars(cached):
+            continue
+        if has_size_limit:
+            values.append(referent)
+        elif type(referent) is dict:
             values.extend(referent.values())
     return values
 
@@ -84,7 +86,7 @@ def _draws_at_random(function: Any) -> bool:
     """
     code = function.__code__
     names = [*code.co_varnames, *operands(code, "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")]
-    if any("seed" in name.lower() for name in names):
+    if "seed" in " ".join(names).lower():
         return False
     for name in names:
         # After `from random import choice`, that name is a method of the global generator.

@@ -43,6 +43,10 @@ class Reading(NamedTuple):
     handles: list[Any]
     """The handles that were met in the value."""
 
+    def handle_ids(self) -> list[int]:
+        """Return the `id` of each handle. Handles can only be compared by their identity."""
+        return [id(handle) for handle in self.handles]
+
 
 def is_code(value: Any) -> bool:
     return isroutine(value) or isclass(value) or ismodule(value)

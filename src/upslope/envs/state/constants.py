@@ -69,7 +69,8 @@ class ConstantWatch:
         """Name the constants that differ from those saved. Call it before anything is restored."""
         objects = self._objects
         saved_checksums = dict(saved.tolist())
-        names_read = self._attribute_names_read()
+        # Strings count too, since they may be given to `getattr`.
+        names_read = objects.code.names_used("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
         labels = []
         for owner in objects.first_marks:
             for slot in objects.first_slots(owner):
@@ -138,13 +139,6 @@ class ConstantWatch:
         holder, _, held_as = slot.owner.rpartition(".")
         return held_as == "_np_random" and issubclass(type(by_name.get(holder)), gymnasium.Space)
 
-    def _attribute_names_read(self) -> set[str]:
-        """Return the attributes that the env's code reads, and its strings, for `getattr`."""
-        names: set[str] = set()
-        for function in self._objects.code.functions:
-            names.update(operands(function.__code__, "LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"))
-        return names
-
     def _environment_rows(self) -> dict[str, _Row]:
         """Return a row for each environment variable that the env's code may read, by its name.
 
@@ -155,7 +149,8 @@ class ConstantWatch:
             names = operands(function.__code__, "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
             if "environ" in names or "getenv" in names:
                 candidates += operands(function.__code__, "LOAD_CONST")
-                candidates += [function.__globals__.get(name) for name in names]
+                for name in names:
+                    candidates.append(function.__globals__.get(name))
         rows = {}
         for variable in candidates:
             if type(variable) is not str or not variable.isidentifier():

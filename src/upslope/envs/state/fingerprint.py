@@ -54,7 +54,10 @@ def fingerprint(creator: Any, name: Any = None) -> str | None:
     if isinstance(name, str) and code.owns(name):
         modules.add(name)
 
-    scripts = {module for module in modules if module == "__main__" or not file_of(module)}
+    scripts = set()
+    for module in modules:
+        if module == "__main__" or file_of(module) is None:  # A notebook has no file.
+            scripts.add(module)
     module_texts = _texts_with_imports(modules - scripts, code)
     script = script_texts(code, scripts, creator)
     outline_texts = sorted(module_texts) + script.outline
@@ -169,7 +172,8 @@ def _imports_in(tree: ast.Module, package: str) -> list[str]:
                 names.append(alias.name)
         elif isinstance(node, ast.ImportFrom):
             with suppress(ImportError):  # A relative import that leads out of the package.
-                base = resolve_name("." * node.level + (node.module or ""), package)
+                leading_dots = node.level * "."
+                base = resolve_name(leading_dots + (node.module or ""), package)
                 names.append(base)
                 for alias in node.names:
                     names.append(f"{base}.{alias.name}")

@@ -40,11 +40,14 @@ def _seed_sequence_of(generator: Any) -> dict[str, Any] | None:
     sequence = generator.bit_generator.seed_seq
     if not isinstance(sequence, np.random.SeedSequence):
         return None
-    # The entropy is one integer of any size, or a sequence of them.
-    entropy_words = np.ravel(np.array(sequence.entropy, object))
     return {
-        "entropy": [int(word) for word in entropy_words],
-        "spawn_key": [int(number) for number in sequence.spawn_key],
+        "entropy": _as_integers(sequence.entropy),
+        "spawn_key": _as_integers(sequence.spawn_key),
         "pool_size": sequence.pool_size,
         "n_children_spawned": sequence.n_children_spawned,
     }
+
+
+def _as_integers(numbers: Any) -> list[int]:
+    """Return one integer of any size, or a sequence of them, as a list of Python's own."""
+    return [int(number) for number in np.ravel(np.array(numbers, object))]

@@ -41,8 +41,7 @@ def mark_of(objects: EnvObjects, slot: Slot, on_meet: Callable[[Any], None] | No
 
     stand_ins = _StandIns(objects, value, on_meet=on_meet)
     reading = read(value, stand_ins)
-    handle_ids = [id(handle) for handle in reading.handles]
-    return Mark((reading.checksum, handle_ids), reading, stand_ins.reached)
+    return Mark((reading.checksum, reading.handle_ids()), reading, stand_ins.reached)
 
 
 def portable_checksum(objects: EnvObjects, slot: Slot) -> int | None:

@@ -131,7 +131,7 @@ class StateSaver:
         for slot, reading in scan.left_out.items():
             if self._value_passes(slot, is_lock_or_outlet):
                 continue
-            if can_replay and self._is_recreated_by_replay(slot, reading.handles):
+            if can_replay and self._is_recreated_by_replay(slot, reading):
                 continue
             checksum = portable_checksum(self._objects, slot)
             entries.append([slot.owner, slot.attribute, self._objects.label(slot), checksum])
@@ -193,22 +193,21 @@ class StateSaver:
                 return False
         return True
 
-    def _is_recreated_by_replay(self, slot: Slot, handles: list[Any]) -> bool:
-        """Return whether replaying the episode brings back a slot that holds these handles.
+    def _is_recreated_by_replay(self, slot: Slot, reading: Reading) -> bool:
+        """Return whether replaying the episode brings back a slot that could not be stored.
 
-        It does if the episode itself made them. A simulator is assumed to come back too, and is
-        checked by its observations: its memory holds timers and scratch space, which no checksum
-        would match.
+        It does if the episode itself made all its handles. A simulator is assumed to come back too,
+        and is checked by its observations: its memory holds timers and scratch space, which no
+        checksum would match.
         """
-        if not handles:
+        if not reading.handles:
             return self._value_passes(slot, is_simulator)
         before_reset = self._episode_starts[slot.root].first_handles.get(slot)
         if before_reset is None:
             return False
         if before_reset.checksum is None and not before_reset.handles:
             return False  # It was too large to read, and may have held these handles already.
-        old_ids = {id(handle) for handle in before_reset.handles}
-        return not any(id(handle) in old_ids for handle in handles)
+        return set(before_reset.handle_ids()).isdisjoint(reading.handle_ids())
 
     def _value_passes(self, slot: Slot, test: Callable[[Any], bool]) -> bool:
         """Return whether a slot's value passes a test. One that makes the test raise does not."""

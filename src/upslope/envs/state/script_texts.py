@@ -25,7 +25,7 @@ import numpy as np
 from upslope.arrays import Array
 from upslope.envs.state.serialization import SCALARS
 from upslope.portable.attributes import is_plain_object
-from upslope.portable.reachable_code import UserCode, operands
+from upslope.portable.reachable_code import UserCode
 from upslope.portable.shared_variables import as_written
 
 _MAX_OUTLINE_ITEMS = 10_000
@@ -78,7 +78,7 @@ def script_texts(code: UserCode, scripts: set[str], creator: Any) -> ScriptTexts
     if not functions and not any(cls.__module__ in scripts for cls in code.classes):
         return texts
 
-    names_read = _names_in(code, "LOAD_ATTR", "LOAD_CONST")
+    names_read = code.names_used("LOAD_ATTR", "LOAD_CONST")
     names_read_but_seeds = {name for name in names_read if not _ends_in_seed(name)}
     outliner = _Describer(names_read_but_seeds, is_detailed=False)
     detailer = _Describer(names_read, is_detailed=True)
@@ -86,10 +86,10 @@ def script_texts(code: UserCode, scripts: set[str], creator: Any) -> ScriptTexts
         definition = (function.__code__, function.__defaults__, function.__kwdefaults__)
         texts.add(outliner.describe(definition), detailer.describe(definition))
 
-    assigned = _names_in(code, "STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
+    assigned = code.names_used("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
     # After `self.size = size`, the name is assigned, but the global is still a constant.
-    globals_read = _names_in(code, "LOAD_GLOBAL", "LOAD_DEREF")
-    constant_globals = globals_read - _names_in(code, "STORE_GLOBAL", "STORE_DEREF")
+    globals_read = code.names_used("LOAD_GLOBAL", "LOAD_DEREF")
+    constant_globals = globals_read - code.names_used("STORE_GLOBAL", "STORE_DEREF")
     for key, value in _variables_and_arguments(code, creator).items():
         owner, _, name = as_written(key).rpartition(".")
         is_method = hasattr(type(value), "__get__")
@@ -104,14 +104,6 @@ def script_texts(code: UserCode, scripts: set[str], creator: Any) -> ScriptTexts
             detailed_text = detailer.describe_variable(key, value)
         texts.add(outline_text, detailed_text)
     return texts
-
-
-def _names_in(code: UserCode, *operations: str) -> set[str]:
-    """Return the names that these kinds of instruction take, anywhere in the user's functions."""
-    names: set[str] = set()
-    for function in code.functions:
-        names.update(operands(function.__code__, *operations))
-    return names
 
 
 def _variables_and_arguments(code: UserCode, creator: Any) -> dict[str, Any]:
