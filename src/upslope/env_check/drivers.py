@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from upslope.arrays import Array
-from upslope.env_experiments.driver import Outcome
+from upslope.env_experiments.driver import StepOutcome
 from upslope.envs.gymnasium_vector import VectorEnvs
 from upslope.envs.make import close_env
 from upslope.envs.masks import MaskReader
@@ -55,13 +55,13 @@ class SingleEnv:
             self._is_attached = True
         return observation, self._mask(observation, info)
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> StepOutcome:
         result = read_step(five_values(self.env.step(action)))
         observation, reward, terminated, truncated, info = result
         if not math.isfinite(reward):
             raise InputError(f"step returned a reward of {reward}.")
         mask = None if terminated or truncated else self._mask(observation, info)
-        return Outcome(observation, mask, reward, terminated, truncated, info)
+        return StepOutcome(observation, mask, reward, terminated, truncated, info)
 
     def _renew(self) -> None:
         old, self.env, self._is_attached = self.env, self._make(), False
@@ -95,14 +95,14 @@ class FirstOfMany:
     def reset(self, seed: int | None) -> tuple[Any, Array | None]:
         return self._first(self._envs.reset(seed))  # type: ignore[arg-type]
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> StepOutcome:
         envs = self._envs
         others = [
             action if mask.all() else self.actions.draw(self._rng, mask) for mask in envs.masks[1:]
         ]
         step = envs.step(self._layout.pack([action, *others]))
         observation, mask = self._first(step.observations)
-        return Outcome(
+        return StepOutcome(
             observation,
             mask,
             reward=float(step.rewards[0]),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..portable.attributes import attributes_of
 from .episode import PlayedEpisode
 from .results import Site
-from .subject import Subject, Watch
+from .subject import Subject, TraceRequest
 from .variables import frozen
 
 _MAX_INNER_LINES = 20_000
@@ -96,7 +96,9 @@ def trace(subject: Subject, episode: PlayedEpisode, time: int) -> list[Call]:
     def recorded_action(_observation: Any, _mask: Any) -> Any:
         return next(actions)
 
-    subject.play(episode.seed, recorded_action, steps=time, watch=Watch(time, tracer.on_event))
+    subject.play(
+        episode.seed, recorded_action, steps=time, watch=TraceRequest(time, tracer.on_event)
+    )
     return tracer.outermost_calls
 
 

@@ -8,7 +8,7 @@ from ..portable.random_actions import RandomActions
 from ..portable.spaces import Array
 
 
-class Outcome(NamedTuple):
+class StepOutcome(NamedTuple):
     """What one step of an env gave."""
 
     observation: Any
@@ -32,5 +32,5 @@ class Driver(Protocol):
     def reset(self, seed: int | None) -> tuple[Any, Array | None]:
         """Start an episode. Return the observation, and the mask of legal actions or None."""
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> StepOutcome:
         """Take one action."""

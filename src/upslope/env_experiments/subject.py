@@ -19,7 +19,7 @@ from ..portable.env_conventions import layers_of
 from ..portable.generators import replace_entropy_source, reseed, seed_global_generators
 from ..portable.ownership import Ownership
 from ..portable.spaces import Array, flattened
-from .driver import Driver, Outcome
+from .driver import Driver, StepOutcome
 from .episode import PlayedEpisode
 from .snapshot import EnvSnapshot
 from .variables import Variable
@@ -34,7 +34,7 @@ Policy = Callable[[Any, Array], Any]
 """From the env's own observation, and the mask of legal actions or None, to an action."""
 
 
-class Watch(NamedTuple):
+class TraceRequest(NamedTuple):
     """Asks for one call of the env to be traced."""
 
     time: int
@@ -152,7 +152,7 @@ class Subject:
         rewind: bool = True,
         seeded: bool = True,
         before: Callable[[], None] | None = None,
-        watch: Watch | None = None,
+        watch: TraceRequest | None = None,
     ) -> PlayedEpisode:
         """Play one episode, by default with random actions. Equal arguments give equal episodes.
 
@@ -198,7 +198,7 @@ class Subject:
         policy: Policy,
         steps: int,
         record: Sequence[Variable],
-        watch: Watch | None,
+        watch: TraceRequest | None,
     ) -> None:
         """Go on from the observation of `reset`, until the episode ends or has `steps` steps."""
         mask = episode.first_mask
@@ -256,13 +256,13 @@ class Subject:
             raise_after(self.patience)
             self._alarm_set_at = now
 
-    def _tracing_if_due(self, watch: Watch | None, time: int) -> ContextManager[None]:
+    def _tracing_if_due(self, watch: TraceRequest | None, time: int) -> ContextManager[None]:
         if watch and watch.time == time:
             return self._tracing(watch)
         return nullcontext()
 
     @contextmanager
-    def _tracing(self, watch: Watch) -> Iterator[None]:
+    def _tracing(self, watch: TraceRequest) -> Iterator[None]:
         """Trace the env's own functions within this block, but not lambdas and comprehensions."""
 
         def trace(frame: FrameType, event: str, _argument: Any) -> Any:
@@ -281,7 +281,7 @@ class Subject:
             sys.settrace(previous_trace)
 
 
-def _note_outcome(episode: PlayedEpisode, outcome: Outcome) -> None:
+def _note_outcome(episode: PlayedEpisode, outcome: StepOutcome) -> None:
     """Add a step's reward and ending to the episode, and its success if the info tells of one."""
     episode.rewards.append(outcome.reward)
     episode.terminated = outcome.terminated

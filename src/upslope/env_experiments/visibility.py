@@ -16,7 +16,7 @@ import numpy as np
 from . import thresholds
 from .episode import PlayedEpisode, same
 from .prediction import predicted_share
-from .subject import Subject, Watch
+from .subject import Subject, TraceRequest
 from .survey import SHORT_EPISODE, Survey
 from .variables import Value, Variable
 
@@ -74,7 +74,7 @@ def play_pinned(
             with suppress(Exception):  # Its container is not yet built.
                 variable.set(value.copy)
 
-    return subject.play(seed, steps=steps, record=record, watch=Watch(0, pin))
+    return subject.play(seed, steps=steps, record=record, watch=TraceRequest(0, pin))
 
 
 def with_elements(variables: list[Variable]) -> list[Variable]:

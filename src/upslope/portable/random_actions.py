@@ -11,7 +11,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from .spaces import Array, Bounds, bounds_of, kind_of
+from .spaces import Array, SpaceBounds, bounds_of, kind_of
 
 _UNBOUNDED = 1e30
 """A bound beyond this is none: envs write float32's largest number for "no bound"."""
@@ -29,7 +29,7 @@ class RandomActions:
         bounds = bounds_of(space)
         self.kind = kind_of(space) if bounds else None
         """Such as "Box". It is None for a Dict, a Tuple or no space, whose bounds are empty."""
-        bounds = bounds or Bounds(np.zeros(0), np.zeros(0))
+        bounds = bounds or SpaceBounds(np.zeros(0), np.zeros(0))
         self.low: Array = bounds.low
         self.high: Array = bounds.high
         self.is_continuous = self.kind == "Box" and space.dtype.kind == "f"

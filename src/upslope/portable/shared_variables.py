@@ -24,7 +24,7 @@ class Scope(Enum):
     FUNCTION = auto()
 
 
-class Place(NamedTuple):
+class VariablePlace(NamedTuple):
     """Where a variable lives: under `name`, in a dict or among the attributes of `holder`."""
 
     holder: Any
@@ -41,31 +41,33 @@ class SharedVariables(MutableMapping[str, Any]):
     """
 
     def __init__(self) -> None:
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, VariablePlace] = {}
         self._owners: dict[str, type | FunctionType] = {}
         self._added: set[tuple[int, str]] = set()
         """The `id` of the holder, and the name, of each variable in `_places`."""
 
     def add_global(self, namespace: dict[str, Any], name: str) -> None:
-        self._add(name, Place(namespace, name, Scope.GLOBAL))
+        self._add(name, VariablePlace(namespace, name, Scope.GLOBAL))
 
     def add_closure_variable(self, cell: CellType, name: str) -> None:
-        self._add(name, Place(cell, CELL_CONTENTS, Scope.CLOSURE))
+        self._add(name, VariablePlace(cell, CELL_CONTENTS, Scope.CLOSURE))
 
     def add_default_argument(self, name: str, value: Any) -> None:
-        self._add(name, Place({name: value}, name, Scope.DEFAULT_ARGUMENT))
+        self._add(name, VariablePlace({name: value}, name, Scope.DEFAULT_ARGUMENT))
 
     def add_attributes_of(self, owner: type | FunctionType) -> None:
         """Add the attributes of a class or a function, including those that it gets later."""
         self._owners[_unused_key(owner.__name__, self._owners)] = owner
 
-    def place_of(self, key: str) -> Place:
+    def place_of(self, key: str) -> VariablePlace:
         """Return where a variable lives. Raises `KeyError` if it was never added."""
         owner_key, dot, name = key.rpartition(".")
         if not dot:
             return self._places[key]
         owner = self._owners[owner_key]
-        return Place(owner, name, Scope.CLASS if isinstance(owner, type) else Scope.FUNCTION)
+        return VariablePlace(
+            owner, name, Scope.CLASS if isinstance(owner, type) else Scope.FUNCTION
+        )
 
     def is_in_closure(self, key: str) -> bool:
         return key in self._places and self._places[key].scope is Scope.CLOSURE
@@ -97,7 +99,7 @@ class SharedVariables(MutableMapping[str, Any]):
         place = self.place_of(key)
         del entries_of(place.holder)[place.name]
 
-    def _add(self, name: str, place: Place) -> None:
+    def _add(self, name: str, place: VariablePlace) -> None:
         identity = (id(place.holder), name)
         if identity in self._added or name.startswith("__"):
             return

@@ -23,7 +23,7 @@ _MAX_DEPTH = 4
 """An observation's containers and objects are opened this deep. They may hold cycles."""
 
 
-class Bounds(NamedTuple):
+class SpaceBounds(NamedTuple):
     """The lowest and the highest value of each number of a space, as floats in its own shape."""
 
     low: Array
@@ -47,13 +47,13 @@ def kind_of(space: Any) -> str | None:
     return None
 
 
-def bounds_of(space: Any) -> Bounds | None:
+def bounds_of(space: Any) -> SpaceBounds | None:
     """Return a space's bounds. A Dict, a Tuple and a space of an unknown kind have none."""
     kind = kind_of(space)
     if kind == "Box":
-        return Bounds(space.low.astype(float), space.high.astype(float))
+        return SpaceBounds(space.low.astype(float), space.high.astype(float))
     if kind == "MultiBinary":
-        return Bounds(np.zeros(space.shape), np.ones(space.shape))
+        return SpaceBounds(np.zeros(space.shape), np.ones(space.shape))
     if kind == "Discrete":
         counts = np.asarray(space.n, float)
     elif kind == "MultiDiscrete":
@@ -61,7 +61,7 @@ def bounds_of(space: Any) -> Bounds | None:
     else:
         return None
     low = getattr(space, "start", 0) + np.zeros_like(counts)
-    return Bounds(low, low + counts - 1)
+    return SpaceBounds(low, low + counts - 1)
 
 
 def leaves(space: Any, value: Any, subscripts: str = "") -> Iterator[Leaf]:

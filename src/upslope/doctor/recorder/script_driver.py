@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ...env_experiments.driver import Outcome
+from ...env_experiments.driver import StepOutcome
 from ...portable.env_conventions import find_mask_method, layers_of, mask_key
 from ...portable.random_actions import RandomActions
 from ...portable.spaces import Array, kind_of
@@ -46,7 +46,7 @@ class ScriptDriver:
         self._observation, info = first_observation(self.env.reset(*arguments, **keywords))
         return self._observation, self._mask(info)
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> StepOutcome:
         """Call `step` as the script does: after the state if it passes that, and by keyword too."""
         arguments = [self._observation] * self._watched.num_state_arguments + [action]
         names = self._watched.step_keywords
@@ -59,7 +59,7 @@ class ScriptDriver:
         terminated, truncated = step.ends[:, 0].tolist()
         info = step.info if isinstance(step.info, dict) else {}
         mask = None if terminated or truncated else self._mask(info)
-        return Outcome(self._observation, mask, step.reward.item(), terminated, truncated, info)
+        return StepOutcome(self._observation, mask, step.reward.item(), terminated, truncated, info)
 
     def _mask(self, info: dict[Any, Any]) -> Array | None:
         """Return the flat mask of a Discrete action, from the env's method or else its info."""

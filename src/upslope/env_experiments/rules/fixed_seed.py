@@ -15,7 +15,7 @@ from .. import thresholds
 from ..episode import PlayedEpisode
 from ..excuses import ScriptUse, excuse_if_script_sets_attributes
 from ..results import Fault, Page, Pass, Result, Site, Skip
-from ..subject import Subject, Watch
+from ..subject import Subject, TraceRequest
 from ..survey import Survey
 
 _STEPS = 20
@@ -132,7 +132,7 @@ def _watch_draws(subject: Subject, seed: int) -> list[Draws]:
     np.random.default_rng, profile = make_in_python, sys.getprofile()
     sys.setprofile(note_returned)
     try:
-        subject.play(seed, steps=_STEPS, seeded=False, watch=Watch(0, watch))
+        subject.play(seed, steps=_STEPS, seeded=False, watch=TraceRequest(0, watch))
     finally:
         np.random.default_rng = make
         sys.setprofile(profile)
