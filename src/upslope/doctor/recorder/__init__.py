@@ -1,40 +1,80 @@
 """Records what a script computes, from inside the script's own processes.
 
 The supervisor copies this package beside a `sitecustomize` that calls `install`. It therefore
-imports nothing from Upslope, keeps to the syntax of Python 3.8, and needs only NumPy and torch,
-neither of which it imports before the script does.
+imports nothing from Upslope but what is copied with it, keeps to Python 3.8, and needs only NumPy
+and torch, neither of which it imports before the script does.
+
+Each thread of the script gets a `Recording` (`recording.py`), which holds its counts and writes its
+*trace*: a file (`trace_file.py`) of the events that `events.py` defines. `settings.py` holds what
+the supervisor asks for, and `frames.py` finds the user's line behind an event.
+
+Three sources add events.
+
+- The *tape* follows torch. `tape.py` and `distributions.py` intercept the calls, and `tensors.py`
+  makes a graph of them, with the help of `calls.py`, `layers.py` and `rearranging.py`.
+  `learning.py` records backward passes and optimizer steps, `parameters.py` notices when the
+  weights move, and `births.py` remembers which line built each module.
+- `env_classes.py` wraps `step` and `reset` on every class that has them. `envs.py` records those
+  calls, as `env_steps.py` and `transitions.py` read them. `bounds.py` tests actions that leave the
+  env's space. `env_copy.py` and `watched_env.py` learn how the script calls its env, so that
+  `forked_experiments.py` can run the env rules on a copy, through `script_driver.py`.
+- `lines.py` follows the user's own lines for a while, for what never passes through torch.
+  `gates.py` follows the conditions that hold learning back. Both read values through `peek.py`.
+
+Taping is slow, so `watch.py` decides when the tape runs, when it rests, and when the script has
+shown enough. For that, `loops.py` reads how far the training loop has come. Under `--compare`
+there is no trace, and `episodes.py` notes only each episode's return.
+
+The remaining modules let a script run unattended and do no harm. `write_guard.py` sends its writes
+to `overlay.py`, `headless.py` closes its windows, and `old_gym.py` stands in for a missing `gym`.
+
+A failure of the recorder must never reach the script. So each hook catches its own exceptions,
+and adds them to the trace as *troubles*.
 """
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from types import ModuleType
 
 OLDEST_PYTHON = 3, 8
 OLDEST_TORCH = 2
 
 
 def install() -> None:
+    """Put all the hooks in place. Those on torch wait until the script imports it."""
+    # The doctor's own process imports this package too, and should not load these.
     from ...portable.import_hooks import after_import
-    from . import envs, episodes, headless, old_gym, recording, write_guard
-    from .events import Asides
-
-    def refuse_old_torch(torch: Any) -> None:
-        if int(torch.__version__.partition(".")[0]) < OLDEST_TORCH:
-            recording.current().add(Asides(old_torch=str(torch.__version__)))
-            os._exit(1)
-
-    def watch_torch(_: object) -> None:
-        from . import distributions, parameters, tape
-
-        tape.install()
-        distributions.install()
-        parameters.install()
+    from . import env_classes, episodes, headless, old_gym, recording, write_guard
 
     write_guard.install()
     recording.install()
-    after_import("torch", refuse_old_torch)
-    envs.install()
+    after_import("torch", _refuse_old_torch)
+    env_classes.install()
     headless.install()
     old_gym.install()
-    after_import("torch", episodes.shift_seeds if episodes.IS_ON else watch_torch)
+    if episodes.IS_ON:
+        after_import("torch", episodes.shift_seeds)
+    else:
+        after_import("torch", _install_tape)
+
+
+def _refuse_old_torch(torch: ModuleType) -> None:
+    """End the script if its torch is too old to be taped, and say so in the trace."""
+    from .events import Asides
+    from .recording import current
+
+    version = str(torch.__version__)
+    major_version = int(version.partition(".")[0])
+    if major_version < OLDEST_TORCH:
+        current().add(Asides(old_torch=version))
+        os._exit(1)
+
+
+def _install_tape(torch: ModuleType) -> None:
+    from . import births, distributions, learning, tape
+
+    tape.install()
+    distributions.install()
+    births.install()
+    learning.install()

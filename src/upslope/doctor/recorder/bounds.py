@@ -1,4 +1,8 @@
-"""Whether an env acts on an action outside its own space. Many clip it, which is harmless."""
+"""Finds actions outside an env's space, and tests whether the env acts on them.
+
+Many envs clip such an action, which is harmless. To tell, one copy of the env is given the action
+as it is, and another the clipped action.
+"""
 
 from __future__ import annotations
 
@@ -6,66 +10,117 @@ import copy
 import random
 import sys
 from collections import deque
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 import numpy as np
 
+from .events import Overshoot
+from .frames import users_site
 from .recording import as_array, is_users
 
-_PLAIN = ("builtins", "numpy", "random", "gymnasium", "gym", "torch")
+if TYPE_CHECKING:  # The script's NumPy may be too old to have it.
+    from numpy.typing import NDArray
+
+_MARGIN = 0.05
+_MAX_MARGIN_WIDTH = 10
+"""An action may pass its bounds by `_MARGIN` of their width, which counts as at most this."""
+_SAFE_TO_COPY = ("builtins", "numpy", "random", "gymnasium", "gym", "torch")
+"""The packages whose objects are only data."""
 
 
-def overshoot(step: Any, env: Any, action: Any) -> tuple[float, float, float, bool] | None:
-    """An action's worst value, its bounds, and whether that changed the outcome."""
-    state = getattr(env, "__dict__", {})
-    if "env" in state or hasattr(env, "num_envs"):  # The env inside decides.
+def find_overshoot(step: Callable[..., Any], env: Any, action: Any) -> Overshoot | None:
+    """Describe an action that is clearly outside the env's space. Return None for any other.
+
+    `step` is the function of the env's class, which is about to be called with the action.
+    """
+    attributes = getattr(env, "__dict__", {})
+    if "env" in attributes or hasattr(env, "num_envs"):  # The env inside decides.
         return None
-    space: Any = getattr(env, "action_space", None)
-    if type(space).__name__ == "Discrete":
-        low = getattr(space, "start", 0)
-        high = low + space.n - 1
-    elif type(space).__name__ == "Box":
-        low, high = space.low, space.high
-    else:
+    bounds = _bounds_of(getattr(env, "action_space", None))
+    if bounds is None:
         return None
-    given = as_array(action)
-    if given.dtype.kind not in "iuf" or given.size != np.size(low):
+    lows, highs = bounds
+    action = as_array(action)
+    if action.dtype.kind not in "iuf" or action.size != lows.size:
         return None
-    values, low, high = given.reshape(-1), np.reshape(low, -1), np.reshape(high, -1)
-    excess = np.maximum(low - values, values - high) - 0.05 * np.minimum(high - low, 10)
+
+    values = action.reshape(-1)
+    margins = _MARGIN * np.minimum(highs - lows, _MAX_MARGIN_WIDTH)
+    excess = np.maximum(lows - values, values - highs) - margins
     worst = int(excess.argmax())
-    if not excess[worst] > 0:
+    if not excess[worst] > 0:  # It may be NaN.
         return None
-    clipped = np.clip(values, low, high).reshape(given.shape)
-    matters = _is_plain(state) and _outcomes_differ(step, env, given.copy(), clipped)
-    return float(values[worst]), float(low[worst]), float(high[worst]), matters
+    clipped = np.clip(values, lows, highs).reshape(action.shape)
+    changes_outcome = _is_data(attributes) and _outcomes_differ(step, env, action.copy(), clipped)
+    return Overshoot(
+        site=users_site(),
+        value=float(values[worst]),
+        low=float(lows[worst]),
+        high=float(highs[worst]),
+        changes_outcome=changes_outcome,
+    )
 
 
-def _is_plain(value: Any) -> bool:
-    """An env that holds a file, a socket or a simulator is not copied."""
-    if isinstance(value, (dict, list, tuple, set, deque)):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    acts = callable(value) or hasattr(value, "step")
-    return type(value).__module__.partition(".")[0] in _PLAIN and not acts
+def _bounds_of(space: Any) -> tuple[NDArray[Any], NDArray[Any]] | None:
+    """Return the flat lows and highs of a `Discrete` or a `Box`, or None for any other space."""
+    kind = type(space).__name__
+    if kind == "Discrete":
+        start = getattr(space, "start", 0)
+        return np.reshape(start, -1), np.reshape(start + space.n - 1, -1)
+    if kind == "Box":
+        return np.reshape(space.low, -1), np.reshape(space.high, -1)
+    return None
 
 
-def _outcomes_differ(step: Any, env: Any, *actions: Any) -> bool:
-    torch = sys.modules.get("torch")
-    outcomes = []
-    for action in actions:
-        generators = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+def _is_data(value: Any) -> bool:
+    """Tell whether a value is safe to copy: not a file, a socket, a simulator or a function."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple, set, deque)):
+        return all(_is_data(item) for item in value)
+    if callable(value) or hasattr(value, "step"):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return package in _SAFE_TO_COPY
+
+
+def _outcomes_differ(
+    step: Callable[..., Any], env: Any, action: NDArray[Any], clipped: NDArray[Any]
+) -> bool:
+    """Tell whether copies of the env answer the two actions differently. False if either fails."""
+    try:
+        outcome = _outcome_on_a_copy(step, env, action)
+        clipped_outcome = _outcome_on_a_copy(step, env, clipped)
+    except Exception:
+        return False
+    return not np.allclose(outcome, clipped_outcome, rtol=1e-4, atol=1e-6)
+
+
+def _outcome_on_a_copy(step: Callable[..., Any], env: Any, action: NDArray[Any]) -> NDArray[Any]:
+    """Step a copy of the env, and return the numbers of its observation and then its reward."""
+    with _global_generators_restored():
         twin = object.__new__(type(env))
-        try:
-            vars(twin).update(copy.deepcopy(vars(env)))
-            observation, reward, *_ = step(twin, action)
-            # Gymnasium's own envs clip the action, and yet some charge for its full size.
-            paid = reward if is_users(step.__code__.co_filename) else 0
-            outcomes.append(np.append(as_array(observation), as_array(paid)).astype(float))
-        except Exception:
-            return False
-        finally:
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
-            if torch:
-                torch.set_rng_state(generators[2])
-    return not np.allclose(outcomes[0], outcomes[1], rtol=1e-4, atol=1e-6)
+        vars(twin).update(copy.deepcopy(vars(env)))
+        observation, reward, *_ = step(twin, action)
+    # Gymnasium's own envs clip the action, and yet some charge for its full size.
+    if not is_users(step.__code__.co_filename):
+        reward = 0
+    return np.append(as_array(observation), as_array(reward)).astype(float)
+
+
+@contextmanager
+def _global_generators_restored() -> Iterator[None]:
+    """Undo the block's random draws, so that both copies, and then the script, get the same."""
+    torch = sys.modules.get("torch")
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    if torch is not None:
+        torch_state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch is not None:
+            torch.set_rng_state(torch_state)

@@ -1,31 +1,41 @@
-"""Records each call on a `torch.distributions` object as one operation."""
+"""Records each call on a `torch.distributions` object as one operation.
+
+What torch computes inside such a call stays out of the trace. A *tag* is the recorder's note of a
+tensor's place in the graph, and its *node* is the number of that place.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from . import tensors
-from .events import DistributionCall
-from .recording import Recording, current, site, span, users_frame
+from .calls import tensors_among
+from .events import DistributionCall, OpEvent, Site
+from .frames import site_of, span_of, users_frame
+from .recording import Recording, current
+from .tensors import Tag, Tensors, tensors_of
 
-_METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
+_RECORDED_METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
 
 
 def install() -> None:
-    for family in vars(torch.distributions).values():
-        if isinstance(family, type) and issubclass(family, Distribution):
-            for name in set(_METHODS) & set(vars(family)):
-                setattr(family, name, _watched(vars(family)[name]))
+    """Wrap the methods of every distribution that torch defines."""
+    for member in vars(torch.distributions).values():
+        if isinstance(member, type) and issubclass(member, Distribution):
+            for name in _RECORDED_METHODS:
+                if name in vars(member):
+                    setattr(member, name, _recorded(vars(member)[name]))
 
 
-def _watched(method: Any) -> Any:
+def _recorded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method, so that it runs unrecorded and is then recorded as a whole."""
+
     @functools.wraps(method)
-    def watched(distribution: Distribution, *args: Any, **kwargs: Any) -> Any:
+    def run_and_record(distribution: Distribution, *args: Any, **kwargs: Any) -> Any:
         recording = current()
         if recording.paused:
             return method(distribution, *args, **kwargs)
@@ -34,42 +44,89 @@ def _watched(method: Any) -> Any:
             with torch._C.DisableTorchFunction():
                 result = method(distribution, *args, **kwargs)
                 try:
-                    _record(recording, distribution, method.__name__, (args, kwargs), result)
+                    inputs = tensors_among([*args, *kwargs.values()])
+                    _record(recording, distribution, method.__name__, inputs, result)
                 except Exception:
-                    recording.trouble()
+                    recording.add_trouble()
                 return result
         finally:
             recording.paused -= 1
 
-    return watched
+    return run_and_record
 
 
-def _record(recording: Recording, distribution: Any, name: str, given: Any, result: Any) -> None:
-    graph, line = tensors.of(recording), site()
-    graph.span = span(users_frame())
-    args, kwargs = given
-    arguments = [graph.tag(tensor, line) for tensor in tensors.within([*args, *kwargs.values()])]
-    transforms, base = [], distribution
-    while hasattr(base, "base_dist") or hasattr(base, "_categorical"):
-        transforms += [type(each).__name__ for each in getattr(base, "transforms", ())]
-        base = getattr(base, "base_dist", None) or base._categorical
-    family = next(cls for cls in type(base).__mro__ if cls.__module__.startswith("torch."))
+def _record(
+    recording: Recording, distribution: Distribution, name: str, inputs: list[Tensor], result: Any
+) -> None:
+    """Add to the graph the tensors that a distribution holds, and the result of its method."""
+    frame = users_frame()
+    site = site_of(frame)
+    tensors = tensors_of(recording)
+    tensors.span = span_of(frame)
+    input_tags = [tensors.tag_input(tensor, site) for tensor in inputs]
+    base, transforms = _unwrap(distribution)
+    family = _family_of(base)
 
-    held = {**vars(vars(base).get("_dirichlet", base)), **vars(base)}
-    held = {key: value for key, value in held.items() if isinstance(value, Tensor)}
-    sources = (
-        arguments if name == "__init__" else list(filter(None, map(graph.known, held.values())))
-    )
-    own = {}
-    for key, tensor in held.items():
-        made = f"{family.__name__}.{key}" if name == "__init__" else "derived"
-        if key != "_param":
-            own[key] = graph.known(tensor) or graph.add(made, tensor, sources, line, {})
-    if name != "__init__":
-        nodes = {key: tag.node for key, tag in own.items()}
-        details = {
-            "distribution": DistributionCall(
-                family=family.__name__, transforms=transforms, parameters=nodes
-            )
-        }
-        graph.add(name, result, [*own.values(), *arguments], line, details)
+    if name == "__init__":
+        for attribute, tensor in _held_tensors(base).items():
+            if tensors.known_tag(tensor) is None and attribute != "_param":
+                tensors.add(OpEvent(name=f"{family}.{attribute}", site=site), tensor, input_tags)
+        return
+
+    held_tags = _tag_held_tensors(tensors, base, site)
+    nodes = {attribute: tag.node for attribute, tag in held_tags.items()}
+    call = DistributionCall(family=family, transforms=transforms, parameters=nodes)
+    event = OpEvent(name=name, site=site, distribution=call)
+    tensors.add(event, result, [*held_tags.values(), *input_tags])
+
+
+def _unwrap(distribution: Any) -> tuple[Distribution, list[str]]:
+    """Return the innermost distribution, and the class names of the transforms around it.
+
+    `Independent` and `TransformedDistribution` hold a `base_dist`, and `OneHotCategorical` holds a
+    `_categorical`.
+    """
+    transforms = []
+    while hasattr(distribution, "base_dist") or hasattr(distribution, "_categorical"):
+        for transform in getattr(distribution, "transforms", ()):
+            transforms.append(type(transform).__name__)
+        distribution = getattr(distribution, "base_dist", None) or distribution._categorical
+    return distribution, transforms
+
+
+def _family_of(distribution: Distribution) -> str:
+    """Return the name of the torch class that a distribution has, or that its class extends."""
+    classes = type(distribution).__mro__
+    return next(cls.__name__ for cls in classes if cls.__module__.startswith("torch."))
+
+
+def _held_tensors(distribution: Distribution) -> dict[str, Tensor]:
+    """Return a distribution's tensors by their attributes. `Beta` keeps its in a `_dirichlet`."""
+    inner = vars(distribution).get("_dirichlet", distribution)
+    attributes = {**vars(inner), **vars(distribution)}
+    return {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
+
+
+def _tag_held_tensors(
+    tensors: Tensors, distribution: Distribution, site: Site | None
+) -> dict[str, Tag]:
+    """Return the tag of each tensor that a distribution holds, by its attribute.
+
+    One that it has worked out since it was built, as `probs` from `logits`, is added to the graph
+    as `derived` from the others.
+    """
+    held = _held_tensors(distribution)
+    sources = []
+    for tensor in held.values():
+        tag = tensors.known_tag(tensor)
+        if tag is not None:
+            sources.append(tag)
+    tags = {}
+    for attribute, tensor in held.items():
+        if attribute == "_param":  # This is another name for `probs` or `logits`.
+            continue
+        tag = tensors.known_tag(tensor)
+        if tag is None:
+            tag = tensors.add(OpEvent(name="derived", site=site), tensor, sources)
+        tags[attribute] = tag
+    return tags

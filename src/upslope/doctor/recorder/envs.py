@@ -1,262 +1,277 @@
-"""Records `step` and `reset` on any class that has both. Only the outermost call counts."""
+"""Records the calls of `step` and `reset`.
+
+Wrappers and vector envs make such calls nest. The *outermost* call is the script's own, and only it
+becomes an event. The *innermost* env shows the *raw* observation and reward, before any wrapper.
+The *tape* records torch's calls, except while it *rests* to let the script run at full speed.
+"""
 
 from __future__ import annotations
 
-import builtins
-import functools
 import sys
-import types
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
-from . import episodes, lines, watch
+from . import env_steps, lines
 from .env_copy import EnvCopies
-from .events import Asides, ContinuousActions, EnvStep, Overshoot, RecordedObservation, Reset
-from .recording import Recording, current, fingerprints, packed, site
-from .transitions import about, first_observation, flat, transition
+from .events import Asides, ContinuousActions, EnvStep, Packed, Reset
+from .frames import users_site
+from .recording import Recording, packed
+from .transitions import Transition, first_observation, flat, transition
+from .watch import watch_of
 
-MAX_OBSERVATION = 4096
-_MAX_RAW = 512
+_MAX_RAW_SIZE = 511
+"""The most numbers in a raw observation that is kept."""
 _ROUNDING = 1e-5
-_PROBES = 3
+"""A reward that differs from the raw one by less than this share has only changed its type."""
+_MAX_OVERSHOOTS = 3
+"""Each action outside the env's space costs two copies of the env, so only a few are tested."""
 
 
-class Envs:
-    def __init__(self) -> None:
-        self.depth = self.probes = self.transitions = self.calls = 0
-        self.action_size = 0
-        """How many numbers a continuous action has."""
-        self.outcomes: set[Any] = set()
-        """The first few distinct pairs of rewards and terminal flags."""
-        self.outermost = 0
-        self.raw_reward: Any = None
-        self.cores: dict[int, tuple[int, Any]] = {}
-        """For an env with wrappers or copies, the first env inside it and its last observation."""
-        self.numbers: dict[int, tuple[int, Any]] = {}
-        """Holds each env, so that a later one cannot take its address."""
-        self.copies, self.inside_single = EnvCopies(), False
-        """Whether a call of an env that is no vector env is under way."""
-        self.impostors: set[type] = set()
+class _Innermost(NamedTuple):
+    """The first innermost env that was seen inside an outermost one."""
+
+    env_id: int
+    observation: Packed | None
+    """The latest that it gave, or None if that is too large to keep."""
+
+
+def env_calls_of(recording: Recording) -> EnvCalls:
+    """Return the recording's `EnvCalls`, which is made at the first call."""
+    if recording.env_calls is None:
+        recording.env_calls = EnvCalls(recording)
+    return recording.env_calls
+
+
+class EnvCalls:
+    """Follows one thread's calls of its envs."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._depth = 0
+        """How many calls are under way."""
+        self._calls_begun = 0
+        self._outermost_id = 0
+        self._is_inside_single_env = False
+        """Whether a call is under way of an env that is no vector env."""
+
+        self._numbers: dict[int, int] = {}
+        """The number by which the trace knows each outermost env, by its `id`."""
+        self._held_envs: list[Any] = []
+        """Keeps those envs alive, so that a later one cannot take an address of theirs."""
+        self._impostors: set[type] = set()
         """Classes, such as agents, whose `step` turned out to return no transition."""
+        self._innermost: dict[int, _Innermost] = {}
+        """By the `id` of the outermost env."""
+        self._raw_reward: float | None = None
+        self._overshoots = 0
+        self._copies = EnvCopies()
 
+    def run_and_record(
+        self,
+        name: str,
+        method: Callable[..., Any],
+        env: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Make a call of `step` or `reset`, as `name` says, with the tape paused, and record it."""
+        recording = self._recording
+        if recording.is_resting and self._depth:
+            self._innermost.clear()  # The raw observations would go stale.
+            return method(env, *args, **kwargs)
+        is_no_env = type(env) in self._impostors or (name == "step" and not args and not kwargs)
+        if is_no_env or recording.finished or "numpy" not in sys.modules:
+            return method(env, *args, **kwargs)
 
-def install() -> None:
-    build = builtins.__build_class__
+        is_outermost = self._depth == 0
+        was_inside_single_env = self._is_inside_single_env
+        if is_outermost:
+            lines.pause(recording)
+            self._outermost_id = id(env)
+        self._depth += 1
+        recording.paused += 1
+        try:
+            return self._run_between_notes(name, method, env, args, kwargs)
+        finally:
+            recording.paused -= 1
+            self._depth -= 1
+            self._is_inside_single_env = was_inside_single_env
+            if is_outermost:
+                lines.resume(recording)
 
-    def build_and_watch(*args: Any, **kwargs: Any) -> Any:
-        cls = build(*args, **kwargs)
-        if isinstance(cls, type):
-            _watch(cls)
-        return cls
+    def _run_between_notes(
+        self,
+        name: str,
+        method: Callable[..., Any],
+        env: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Make the call, and take the notes before and after it that its depth calls for."""
+        is_outermost = self._depth == 1
+        may_be_copied = not self._is_inside_single_env
+        self._calls_begun += 1
+        call_number = self._calls_begun
+        innermost_before = self._innermost.get(id(env))
+        if may_be_copied:
+            self._show_call_to_copies(name, env, args, kwargs)
+        action = None
+        if name == "step":
+            action = self._note_action(method, env, [*args, *kwargs.values()])
 
-    builtins.__build_class__ = build_and_watch
-
-
-def _watch(cls: type) -> None:
-    def owner(name: str) -> Any:
-        return next((base for base in cls.__mro__ if name in vars(base)), None)
-
-    if owner("step") and (owner("reset") or owner("__getattr__")):
-        for name in ("step", "reset", "render"):
-            method = owner(name) and vars(owner(name))[name]
-            if isinstance(method, types.FunctionType) and not hasattr(method, "watched"):
-                setattr(owner(name), name, _watched(name, method))
-
-
-def _watched(name: str, method: Any) -> Any:
-    # Pickled with a class from the script, this takes along no more than the name of `observe`.
-    @functools.wraps(method)
-    def watched(env: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return observe(name, method, env, args, kwargs)
-
-    watched.watched = True  # type: ignore[attr-defined]
-    return watched
-
-
-def observe(name: str, method: Any, env: Any, args: Any, kwargs: Any) -> Any:
-    if name == "render":
-        modes = [getattr(env, "render_mode", None), *args, *kwargs.values()]
-        wanted = any(isinstance(mode, str) and mode != "human" for mode in modes)
-        return method(env, *args, **kwargs) if wanted else None
-    if episodes.IS_ON:
-        return episodes.observe(name, method, env, args, kwargs)
-    recording = current()
-    envs = recording.envs = recording.envs or Envs()
-    if recording.is_resting and envs.depth:
-        envs.cores.clear()
-        return method(env, *args, **kwargs)
-    given = [*args, *kwargs.values()]
-    no_env = type(env) in envs.impostors or (name == "step" and not given)
-    if no_env or recording.finished or "numpy" not in sys.modules:
-        return method(env, *args, **kwargs)
-    outermost, was_inside = not envs.depth, envs.inside_single
-    if outermost:
-        lines.pause(recording)
-    envs.depth += 1
-    envs.calls += 1
-    envs.outermost = id(env) if outermost else envs.outermost
-    calls, raw = envs.calls, envs.cores.get(id(env), (0, None))[1]
-    recording.paused += 1
-    try:
-        if not was_inside:
-            _offer_for_experiments(recording, name, env, args, kwargs)
-        action = _before_step(recording, method, env, given) if name == "step" else None
         result = method(env, *args, **kwargs)
-        if not was_inside:
-            _offer_for_experiments(recording, "returned", env, [result], {})
-        if outermost:
-            _record(recording, env, name, action, result, raw)
-        elif envs.calls == calls:
-            _keep_raw_observation(recording, env, name, result)
+
+        if may_be_copied:
+            self._show_result_to_copies(env, result)
+        if is_outermost:
+            self._record(name, env, action, result, innermost_before)
+        elif self._calls_begun == call_number:  # It called no other env.
+            self._keep_raw_result(name, env, result)
         return result
-    finally:
-        envs.depth -= 1
-        envs.inside_single = was_inside
-        recording.paused -= 1
-        if outermost:
-            lines.follow(recording, envs.transitions)
 
-
-def _offer_for_experiments(
-    recording: Recording, name: str, env: Any, args: Any, kwargs: Any
-) -> None:
-    envs = recording.envs
-    try:
-        if not hasattr(env, "num_envs") and not hasattr(env, "envs"):
-            envs.inside_single = True
+    def _show_call_to_copies(
+        self, name: str, env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Let `EnvCopies` learn how the script calls a single env, to experiment on a copy."""
+        try:
+            if not _is_single(env):
+                return
+            self._is_inside_single_env = True
             if name == "reset":
-                envs.copies.before_reset(env, args, kwargs)
-            elif name == "step":
-                envs.copies.before_step(recording, env, args, kwargs)
+                self._copies.before_reset(env, args, kwargs)
             else:
-                envs.copies.after_call(env, *args)
-    except Exception:
-        recording.trouble()
+                self._copies.before_step(self._recording, env, args, kwargs)
+        except Exception:
+            self._recording.add_trouble()
 
+    def _show_result_to_copies(self, env: Any, result: Any) -> None:
+        try:
+            if _is_single(env):
+                self._copies.after_call(env, result)
+        except Exception:
+            self._recording.add_trouble()
 
-def _keep_raw_observation(recording: Recording, env: Any, name: str, result: Any) -> None:
-    """As it is before any wrapper, which training and evaluation may not share."""
-    envs = recording.envs
-    try:
-        if envs.cores.get(envs.outermost, (id(env),))[0] == id(env):
-            first = first_observation(result)[0] if name == "reset" else result[0]
-            envs.raw_reward = None if name == "reset" else float(result[1])
-            is_kept = getattr(first, "size", 0) in range(1, _MAX_RAW)
-            envs.cores[envs.outermost] = id(env), packed(flat(first, 1)) if is_kept else None
-    except Exception:  # It is no env after all.
-        pass
+    def _note_action(self, step: Callable[..., Any], env: Any, arguments: list[Any]) -> Any:
+        """Note an action outside the env's space, before the step is taken.
 
+        For the outermost env, return a copy of the action as `[1, number]`, since the env may write
+        over the original.
+        """
+        from .bounds import find_overshoot  # It imports NumPy, which by now the script has too.
 
-def _before_step(recording: Recording, method: Any, env: Any, given: list[Any]) -> Any:
-    """Returns the action as it is now, since the env may write over it."""
-    from .bounds import overshoot
+        recording = self._recording
+        is_tested = self._overshoots < _MAX_OVERSHOOTS and not recording.is_resting
+        try:
+            if is_tested and len(arguments) == 1:
+                overshoot = find_overshoot(step, env, arguments[0])
+                if overshoot is not None:
+                    self._overshoots += 1
+                    recording.add(overshoot)
+            if self._depth == 1:
+                return flat(arguments[-1], 1)
+        except Exception:
+            recording.add_trouble()
+        return None
 
-    envs = recording.envs
-    try:
-        if envs.probes < _PROBES and not recording.is_resting and len(given) == 1:
-            found = overshoot(method, env, given[0])
-            if found:
-                envs.probes += 1
-                value, low, high, matters = found
-                recording.add(
-                    Overshoot(site=site(), value=value, low=low, high=high, changes_outcome=matters)
-                )
-        return flat(given[-1], 1) if envs.depth == 1 else None
-    except Exception:
-        recording.trouble()
+    def _keep_raw_result(self, name: str, env: Any, result: Any) -> None:
+        """Keep what an innermost env gave, since training and evaluation may wrap it differently.
 
-
-def _record(recording: Recording, env: Any, name: str, action: Any, result: Any, raw: Any) -> None:
-    envs = recording.envs
-    number, _ = envs.numbers.setdefault(id(env), (len(envs.numbers), env))
-    try:
-        if name == "reset":
-            first, _ = first_observation(result)
-            recording.add(Reset(site=site(), env=number, observation=_observation(first, 1)))
+        Of a vector env's several, only the first counts.
+        """
+        first_innermost = self._innermost.get(self._outermost_id)
+        if first_innermost is not None and first_innermost.env_id != id(env):
             return
-        step = _step_event(recording, env, number, action, result, raw)
-        if step is None:
-            envs.impostors.add(type(env))
-            return
-        if (
-            action is not None
-            and not envs.action_size
-            and ((action % 1).any() or (not recording.steps and _bounds(env)))
-        ):
-            envs.action_size = action.size // step.num_envs
-            recording.add(
-                Asides(
-                    continuous_actions=ContinuousActions(size=envs.action_size, bounds=_bounds(env))
-                )
-            )
+        try:
+            if name == "reset":
+                observation = first_observation(result)[0]
+                self._raw_reward = None
+            else:
+                observation = result[0]
+                self._raw_reward = float(result[1])
+            size = getattr(observation, "size", None)
+            kept = None
+            if isinstance(size, int) and 0 < size <= _MAX_RAW_SIZE:
+                kept = packed(flat(observation, 1))
+            self._innermost[self._outermost_id] = _Innermost(id(env), kept)
+        except Exception:  # It is no env after all.
+            pass
+
+    def _record(
+        self, name: str, env: Any, action: Any, result: Any, innermost_before: _Innermost | None
+    ) -> None:
+        """Add an outermost call to the trace, or learn that its class is no env."""
+        if id(env) not in self._numbers:
+            self._numbers[id(env)] = len(self._numbers)
+            self._held_envs.append(env)
+        try:
+            if name == "reset":
+                self._record_reset(env, result)
+                return
+            outcome = transition(result)
+            if outcome is None:
+                self._impostors.add(type(env))
+            else:
+                self._record_step(env, action, outcome, innermost_before)
+        except Exception:
+            self._recording.add_trouble()
+
+    def _record_reset(self, env: Any, result: Any) -> None:
+        observation = env_steps.recorded_observation(first_observation(result)[0], 1)
+        number = self._numbers[id(env)]
+        self._recording.add(Reset(site=users_site(), env=number, observation=observation))
+
+    def _record_step(
+        self, env: Any, action: Any, outcome: Transition, innermost_before: _Innermost | None
+    ) -> None:
+        """Add a step to the trace, count it, and let the watch decide how the recording goes on."""
+        recording = self._recording
+        watch = watch_of(recording)
+        num_envs = outcome.reward.size
+        step = EnvStep(
+            site=users_site(),
+            env=self._numbers[id(env)],
+            action=None if action is None else packed(action),
+            observation=env_steps.recorded_observation(outcome.observation, num_envs),
+            rewards=packed(outcome.reward),
+            ends=packed(outcome.ends),
+            final_observations=env_steps.final_observations(outcome),
+            raw_observation=innermost_before.observation if innermost_before else None,
+            is_reward_rescaled=self._differs_from_raw_reward(outcome.reward[0]),
+            is_gym=env_steps.is_gym_env(env),
+            is_vector=num_envs > 1 or hasattr(env, "num_envs"),
+            resets_on_next_step=env_steps.resets_on_next_step(env),
+            place=watch.current_place(),
+            backward_passes=recording.backward_passes,
+            is_taped=not recording.is_resting,
+        )
+        self._raw_reward = None
+        if len(recording.distinct_outcomes) < 2:
+            terminated = outcome.ends[0]
+            recording.distinct_outcomes.add((step.rewards.data, terminated.tobytes()))
+        if action is not None and not recording.action_size:
+            self._note_if_continuous(env, action, num_envs)
         recording.add(step)
-        recording.stepped()
-        envs.transitions += step.num_envs
-        recording.watch.after_env_step(step.place)
+        recording.count_env_step(num_envs)
+        watch.after_env_step(step.place)
         recording.flush_if_due()
-    except Exception:
-        recording.trouble()
+
+    def _differs_from_raw_reward(self, reward: float) -> bool:
+        raw_reward = self._raw_reward
+        if raw_reward is None:
+            return False
+        return bool(abs(raw_reward - reward) > _ROUNDING * abs(raw_reward))
+
+    def _note_if_continuous(self, env: Any, action: Any, num_envs: int) -> None:
+        """Note the size of an action if it holds a fraction, or if the env's space says it may."""
+        recording = self._recording
+        has_fraction = (action % 1).any()
+        is_first_step = recording.env_steps == 0
+        if has_fraction or (is_first_step and env_steps.continuous_bounds(env)):
+            recording.action_size = action.size // num_envs
+            bounds = env_steps.continuous_bounds(env)
+            actions = ContinuousActions(size=recording.action_size, bounds=bounds)
+            recording.add(Asides(continuous_actions=actions))
 
 
-def _note_rewards(recording: Recording, rewards: Any, ends: Any) -> bool:
-    envs = recording.envs
-    if len(envs.outcomes) < 2:
-        envs.outcomes.add((rewards.tobytes(), ends[0].tobytes()))
-    raw, envs.raw_reward = envs.raw_reward, None
-    return raw is not None and bool(abs(raw - rewards[0]) > _ROUNDING * abs(raw))
-
-
-def _bounds(env: Any) -> list[list[float]] | None:
-    space = getattr(env, "single_action_space", None) or getattr(env, "action_space", None)
-    sides = [flat(getattr(space, side), 1) for side in ("low", "high") if hasattr(space, side)]
-    is_continuous = getattr(getattr(space, "dtype", None), "kind", "f") == "f"
-    return [side[0].tolist() for side in sides if side is not None and is_continuous] or None
-
-
-def _step_event(
-    recording: Recording, env: Any, number: int, action: Any, result: Any, raw: Any
-) -> EnvStep | None:
-    found = transition(result)
-    if found is None:
-        return None
-    observation, reward, ends, info = found
-    num_envs, finals = reward.size, {}
-    for env_index in ends.any(axis=0).nonzero()[0].tolist():
-        for key in ("final_obs", "final_observation", "terminal_observation"):
-            final = about(info, env_index, num_envs, key)
-            if final is not None:
-                finals[env_index] = _observation(final, 1)
-    return EnvStep(
-        site=site(),
-        env=number,
-        action=None if action is None else packed(action),
-        observation=_observation(observation, num_envs),
-        rewards=packed(reward),
-        ends=packed(ends),
-        final_observations=finals,
-        raw_observation=raw,
-        is_reward_rescaled=_note_rewards(recording, reward, ends),
-        is_gym=hasattr(env, "observation_space") and hasattr(type(env), "unwrapped"),
-        is_vector=num_envs > 1 or hasattr(env, "num_envs"),
-        resets_on_next_step=hasattr(env, "num_envs") and _resets_on_next_step(env),
-        place=watch.of(recording).place(),
-        backward_passes=recording.backwards,
-        is_taped=not recording.is_resting,
-    )
-
-
-def _resets_on_next_step(env: Any) -> bool:
-    mode = getattr(env, "autoreset_mode", None)
-    mode = mode or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    gymnasiums = any(base.__module__.startswith("gymnasium.") for base in type(env).__mro__)
-    if mode is None and gymnasiums and type(env.unwrapped).__module__.startswith("gymnasium."):
-        # Gymnasium 1.0 began to do so, and only 1.1 began to say so.
-        return not sys.modules["gymnasium"].__version__.startswith("0.")
-    return "NEXT_STEP" in getattr(mode, "name", "")
-
-
-def _observation(value: Any, num_envs: int) -> RecordedObservation | None:
-    rows = flat(value, num_envs)
-    if rows is None:
-        return None
-    values = packed(rows) if rows.shape[1] <= MAX_OBSERVATION else None
-    return RecordedObservation(states=fingerprints(rows), values=values)
+def _is_single(env: Any) -> bool:
+    """Tell whether an env is a single one, and not a vector env."""
+    return not hasattr(env, "num_envs") and not hasattr(env, "envs")

@@ -1,7 +1,10 @@
-"""For `--compare`: notes each episode's return, and nothing of what torch computes.
+"""Notes each episode's return for `--compare`, and nothing of what torch computes.
 
 It listens to the innermost env, whose rewards no wrapper has scaled. That env may never see a time
 limit, but it is reset after one.
+
+Each process writes a file with a line `time steps return` for each episode. A line with no steps
+marks the process's first env step.
 """
 
 from __future__ import annotations
@@ -10,98 +13,150 @@ import os
 import sys
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Callable, TextIO
 
 from .settings import SETTINGS
 from .transitions import transition
 
 SUFFIX = ".episodes"
 IS_ON = SETTINGS.seed is not None
+_SEED_RANGE = 2**63
+
+
+@dataclass
+class _Episode:
+    """An episode under way."""
+
+    steps: int = 0
+    total_reward: float = 0.0
+
+
+@dataclass
+class _EnvCall:
+    """A call of `step` or `reset` that is under way."""
+
+    env: Any
+    has_called_another_env: bool = False
 
 
 class _Tally:
-    """Of one env, which may be a vector env."""
+    """Adds up the rewards of one env, which may be a vector env."""
 
     def __init__(self, env: Any) -> None:
-        self.env = env  # Held, so that a later one cannot take its address.
-        self.totals: dict[int, tuple[float, int]] = {}
-        self.resets, self.is_over = 0, False
+        self._env = env  # Held, so that a later one cannot take its address.
+        self._episodes: dict[int, _Episode] = {}
+        """By the index within a vector env."""
+        self._resets = 0
+        self._awaits_reset = False
+        """Whether the episode has ended, in an env that the script resets by hand."""
+
+    def note_reset(self) -> None:
+        """Start afresh. A single env's episode that was under way has met a time limit."""
+        if len(self._episodes) == 1:
+            self._end_episode(0)
+        self._episodes = {}
+        self._resets += 1
+        self._awaits_reset = False
+
+    def note_step(self, result: Any) -> None:
+        """Add a step's rewards to the episodes, and write out those that it ends."""
+        if self._awaits_reset:  # The script steps an env that has ended.
+            return
+        rewards, ends = self._rewards_and_ends(result)
+        if os.getpid() not in _files:
+            _write_line(_Episode())
+        for index, reward in enumerate(rewards):
+            if index not in self._episodes:
+                self._episodes[index] = _Episode()
+            episode = self._episodes[index]
+            episode.steps += 1
+            episode.total_reward += reward
+            if ends[index]:
+                self._end_episode(index)
+                self._awaits_reset = len(rewards) == 1 and self._resets > 1
+
+    def _rewards_and_ends(self, result: Any) -> tuple[list[float], list[bool]]:
+        """Return each env's reward, and whether its episode ended. Raises if it is no step."""
+        is_usual = type(result) is tuple and len(result) == 5 and not hasattr(self._env, "num_envs")
+        if is_usual:  # Reading it in full would cost more than the step did.
+            _, reward, terminated, truncated, _ = result
+            return [float(reward)], [terminated or truncated]
+        outcome = transition(result)
+        if outcome is None:
+            raise TypeError("`step` returned no transition.")
+        return outcome.reward.tolist(), outcome.ends.any(axis=0).tolist()
+
+    def _end_episode(self, index: int) -> None:
+        _write_line(self._episodes.pop(index))
 
 
 _tallies: dict[int, _Tally] = {}
-_calls = threading.local()
+"""By the env's `id`."""
+_files: dict[int, TextIO] = {}
+"""By the id of the process, since a forked worker inherits its parent's."""
+_this_thread = threading.local()
+"""Its `innermost_call` is the `_EnvCall` that began last and has not returned."""
 
 
-def observe(name: str, method: Any, env: Any, args: Any, kwargs: Any) -> Any:
-    outer = getattr(_calls, "innermost", None)
-    if outer is not None and outer.env is env:  # Its `step` calls its own `reset`, say.
-        return method(env, *args, **kwargs)
-    _calls.innermost = call = SimpleNamespace(env=env, is_wrapper=False)
-    if outer is not None:
-        outer.is_wrapper = True
+def run_and_tally(
+    name: str, method: Callable[..., Any], env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Make a call of `step` or `reset`, as `name` says, and tally it if the env wraps no other."""
+    outer_call = getattr(_this_thread, "innermost_call", None)
+    if outer_call is not None:
+        if outer_call.env is env:  # Its `step` calls its own `reset`, say.
+            return method(env, *args, **kwargs)
+        outer_call.has_called_another_env = True
+    call = _this_thread.innermost_call = _EnvCall(env)
     try:
         result = method(env, *args, **kwargs)
     finally:
-        _calls.innermost = outer
-    # An AsyncVectorEnv's workers note their own episodes.
-    if not (call.is_wrapper or hasattr(env, "processes")) and "numpy" in sys.modules:
-        tally = _tallies.get(id(env)) or _tallies.setdefault(id(env), _Tally(env))
-        try:
-            _reset(tally) if name == "reset" else _step(tally, result)
-        except Exception:  # It is no env after all.
-            _tallies.pop(id(env), None)
+        _this_thread.innermost_call = outer_call
+    # An `AsyncVectorEnv` has `processes`, which note their own episodes.
+    is_innermost = not call.has_called_another_env and not hasattr(env, "processes")
+    if is_innermost and "numpy" in sys.modules:
+        _tally(name, env, result)
     return result
 
 
-def _reset(tally: _Tally) -> None:
-    if len(tally.totals) == 1:
-        _end(tally, 0)
-    tally.totals, tally.resets, tally.is_over = {}, tally.resets + 1, False
+def _tally(name: str, env: Any, result: Any) -> None:
+    tally = _tallies.get(id(env))
+    if tally is None:
+        tally = _tallies[id(env)] = _Tally(env)
+    try:
+        if name == "reset":
+            tally.note_reset()
+        else:
+            tally.note_step(result)
+    except Exception:  # It is no env after all.
+        _tallies.pop(id(env), None)
 
 
-def _step(tally: _Tally, result: Any) -> None:
-    if tally.is_over:  # The script steps an env that has ended.
-        return
-    is_usual = type(result) is tuple and len(result) == 5 and not hasattr(tally.env, "num_envs")
-    if is_usual:  # Reading it in full would cost more than the step did.
-        rewards, ends = [float(result[1])], [result[2] or result[3]]
-    else:
-        found: Any = transition(result)
-        rewards, ends = found.reward.tolist(), found.ends.any(axis=0).tolist()
-    if not _began():
-        _note(0, 0.0)
-    for index, reward in enumerate(rewards):
-        total, steps = tally.totals.get(index, (0.0, 0))
-        tally.totals[index] = total + reward, steps + 1
-        if ends[index]:
-            _end(tally, index)
-            tally.is_over = len(rewards) == 1 and tally.resets > 1
+def _write_line(episode: _Episode) -> None:
+    process = os.getpid()
+    if process not in _files:
+        _files[process] = _open_by_lines(Path(SETTINGS.traces, f"{process}{SUFFIX}"))
+    _files[process].write(f"{time.time()} {episode.steps} {episode.total_reward}\n")
 
 
-_files: dict[int, Any] = {}
-
-
-def _began() -> bool:
-    return os.getpid() in _files
-
-
-def _end(tally: _Tally, index: int) -> None:
-    total, steps = tally.totals.pop(index)
-    _note(steps, total)
-
-
-def _note(steps: int, total: float) -> None:
-    """A line with no steps marks a process's first step."""
-    if not _began():
-        _files[os.getpid()] = Path(SETTINGS.traces, f"{os.getpid()}{SUFFIX}").open("a", 1)  # noqa: SIM115
-    _files[os.getpid()].write(f"{time.time()} {steps} {total}\n")
+def _open_by_lines(file: Path) -> TextIO:
+    """Open a file to append to, with each line written at once, since the script will be killed."""
+    return file.open("a", buffering=1)
 
 
 def shift_seeds(torch: Any) -> None:
-    """Makes each run another, whether or not the script seeds torch. Its other seeds may define
-    its task, and are left alone."""
-    seed, shift = torch.manual_seed, SETTINGS.seed or 0
-    seed(shift)
-    torch.manual_seed = torch.random.manual_seed = lambda own: seed((int(own) + shift) % 2**63)
+    """Make each run of a comparison another, whether or not the script seeds torch.
+
+    The script's other seeds may define its task, and are left alone.
+    """
+    manual_seed = torch.manual_seed
+    shift = SETTINGS.seed
+    assert shift is not None
+
+    def seed_with_shift(seed: Any) -> Any:
+        return manual_seed((int(seed) + shift) % _SEED_RANGE)
+
+    manual_seed(shift)
+    torch.manual_seed = torch.random.manual_seed = seed_with_shift

@@ -130,9 +130,9 @@ class OpEvent(Event):
     """
 
     name: str
-    parents: tuple[int, ...]
-    """The nodes of the call's inputs."""
     site: Site | None
+    parents: tuple[int, ...] = ()
+    """The nodes of the call's inputs."""
     span: Span | None = None
     shape: tuple[int, ...] = ()
     requires_grad: bool = False

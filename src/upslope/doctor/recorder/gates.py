@@ -1,98 +1,139 @@
-"""Follows the conditions that hold learning back, such as `if len(memory) > batch_size`.
+"""Follows the *gates*: the conditions that hold learning back, such as `if len(memory) > 1000`.
 
-A warm-up is only long if such a count keeps nearing its limit. If it has stopped, it never ends.
+Each compares a count with a limit. A warm-up is only long if the count keeps nearing the limit. If
+the count has *stalled*, the warm-up never ends, and there is no more to wait for.
 """
 
 from __future__ import annotations
 
 import ast
 import functools
+import math
 import operator
-from typing import Any, Iterator
+from typing import Callable
 
-from . import events
-from .peek import nodes_of, peek_number
+from .events import ClosedComparison, Gate, Site
+from .peek import Scope, syntax_nodes
 from .recording import Recording
 from .settings import SETTINGS
 
-_ORDERS: dict[type, Any] = {
+_ORDERINGS: dict[type, Callable[[float, float], bool]] = {
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_STALLED_STEPS = 5000
 _STALLED_FACTOR = 4
-"""A count has stopped if it has come no nearer in this many times the steps that it took to get
-there, and in that many steps at least."""
+_STALLED_STEPS = 5000
+_STALLED_TESTS = 4
+"""A count has stalled once the run is `_STALLED_FACTOR` times as long as when the count last came
+nearer, if there have been at least this many env steps and tests."""
+_GROWTH_BETWEEN_EVENTS = 1.05
+"""A closed gate is noted again once the run has grown longer by this factor."""
 
 
 @functools.lru_cache(maxsize=None)
-def gates_of(filename: str) -> dict[int, Gate]:
-    """By each line of its condition."""
-    wanted = {line: value for file, line, value in SETTINGS.gates if file == filename}
-    found: dict[int, Gate] = {}
-    for node in nodes_of(filename) if wanted else ():
-        if isinstance(node, ast.If) and node.lineno in wanted:
-            gate = Gate((filename, node.lineno), node.test, wanted[node.lineno])
-            found.update(dict.fromkeys(range(node.lineno, (node.test.end_lineno or 0) + 1), gate))
-    return found
+def gates_by_line(filename: str) -> dict[int, FollowedGate]:
+    """Return the gates that the settings name in a file, each under every line of its condition."""
+    opening_outcomes = {}
+    for file, line, outcome in SETTINGS.gates:
+        if file == filename:
+            opening_outcomes[line] = outcome
+    if not opening_outcomes:
+        return {}
+    gates = {}
+    for node in syntax_nodes(filename):
+        if isinstance(node, ast.If) and node.lineno in opening_outcomes:
+            gate = FollowedGate((filename, node.lineno), node.test, opening_outcomes[node.lineno])
+            for line in range(node.lineno, (node.test.end_lineno or 0) + 1):
+                gates[line] = gate
+    return gates
 
 
-def _required(test: Any, wanted: bool) -> Iterator[tuple[ast.Compare, bool]]:
-    """The comparisons that must each have a certain outcome, for the test to have that one."""
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        yield from _required(test.operand, not wanted)
-    elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == wanted:
-        for part in test.values:
-            yield from _required(part, wanted)
-    elif isinstance(test, ast.Compare) and len(test.ops) == 1 and type(test.ops[0]) in _ORDERS:
-        yield test, wanted
+class FollowedGate:
+    """One `if`, and how near its comparisons have come to letting the script learn."""
 
-
-class Gate:
-    def __init__(self, site: tuple[str, int], test: Any, wanted: bool) -> None:
+    def __init__(self, site: Site, condition: ast.expr, opening_outcome: bool) -> None:
         self._site = site
-        self._required = dict(_required(test, wanted))
-        self._nearest: dict[Any, events.ClosedComparison] = {}
-        self._noted = -1
+        self._awaited = _required_outcomes(condition, opening_outcome)
+        """The comparisons that have never had the outcome that they need, with that outcome."""
+        self._closed: dict[ast.Compare, ClosedComparison] = {}
+        """Those of them that have been read so far."""
+        self._noted_at_step = -1
 
-    def note(self, recording: Recording, frame: Any, returned: Any) -> None:
-        """Called once the condition has been worked out."""
-        steps, names, was_open = recording.steps, frame.f_locals, False
-        for test, wanted in list(self._required.items()):
-            sides = test.left, test.comparators[0]
-            left, right = (peek_number(side, frame, names, returned) for side in sides)
+    def note(self, recording: Recording, scope: Scope) -> None:
+        """Read the condition, which the script has just worked out, and add any news to the trace.
+
+        A stalled count ends the recording.
+        """
+        steps = recording.env_steps
+        has_any_opened = self._read_comparisons(scope, steps)
+        closed = list(self._closed.values())
+        is_stalled = any(comparison.is_stalled for comparison in closed)
+        is_due = steps > _GROWTH_BETWEEN_EVENTS * self._noted_at_step
+        if has_any_opened or is_stalled or (closed and is_due):
+            self._noted_at_step = steps
+            recording.add(Gate(site=self._site, closed=closed))
+        if is_stalled:
+            recording.finish()
+
+    def _read_comparisons(self, scope: Scope, steps: int) -> bool:
+        """Bring each awaited comparison up to date, and tell whether a closed one has opened."""
+        has_any_opened = False
+        for comparison, needed_outcome in list(self._awaited.items()):
+            left = scope.number_of(comparison.left)
+            right = scope.number_of(comparison.comparators[0])
             if left is None or right is None:
                 continue
-            if _ORDERS[type(test.ops[0])](left, right) == wanted:
-                del self._required[test]
-                was_open |= self._nearest.pop(test, None) is not None
-                continue
-            count, limit = sorted([left, right])
-            near = self._nearest.get(test)
-            if near is None:
-                if not limit - count < float("inf"):
-                    continue
-                near = events.ClosedComparison(
-                    first_step=steps,
-                    first_count=count,
-                    nearest_step=steps,
-                    nearest_count=count,
-                    limit=limit,
-                    times_tested=0,
-                    is_stalled=False,
-                )
-            if limit - count < near.gap:
-                near = near._replace(nearest_step=steps, nearest_count=count, limit=limit)
-            tests = near.times_tested + 1
-            patience = max(_STALLED_STEPS, _STALLED_FACTOR * near.nearest_step)
-            is_stalled = steps >= patience and tests >= _STALLED_FACTOR
-            self._nearest[test] = near._replace(times_tested=tests, is_stalled=is_stalled)
-        closed = list(self._nearest.values())
-        stalled = any(each.is_stalled for each in closed)
-        if was_open or (closed and (stalled or steps > 1.05 * self._noted)):
-            self._noted = steps
-            recording.add(events.Gate(site=self._site, closed=closed))
-        if stalled:
-            recording.finish()
+            compare = _ORDERINGS[type(comparison.ops[0])]
+            if compare(left, right) == needed_outcome:
+                del self._awaited[comparison]
+                if self._closed.pop(comparison, None) is not None:
+                    has_any_opened = True
+            elif comparison in self._closed or math.isfinite(left - right):
+                count, limit = sorted([left, right])
+                earlier = self._closed.get(comparison)
+                self._closed[comparison] = _tested_again(earlier, count, limit, steps)
+        return has_any_opened
+
+
+def _tested_again(
+    earlier: ClosedComparison | None, count: float, limit: float, steps: int
+) -> ClosedComparison:
+    """Return the record of a comparison that has failed once more, or for the first time."""
+    if earlier is None:
+        return ClosedComparison(
+            first_step=steps,
+            first_count=count,
+            nearest_step=steps,
+            nearest_count=count,
+            limit=limit,
+            times_tested=1,
+            is_stalled=False,
+        )
+    record = earlier._replace(times_tested=earlier.times_tested + 1)
+    if limit - count < record.gap:
+        record = record._replace(nearest_step=steps, nearest_count=count, limit=limit)
+    patience = max(_STALLED_STEPS, _STALLED_FACTOR * record.nearest_step)
+    return record._replace(is_stalled=steps >= patience and record.times_tested >= _STALLED_TESTS)
+
+
+def _required_outcomes(condition: ast.expr, outcome: bool) -> dict[ast.Compare, bool]:
+    """Return the outcomes that comparisons must each have, for the condition to have `outcome`.
+
+    For `a > b and not c < d` to be true, `a > b` must be true and `c < d` false. For it to be
+    false, no single comparison must be anything.
+    """
+    if isinstance(condition, ast.UnaryOp) and isinstance(condition.op, ast.Not):
+        return _required_outcomes(condition.operand, not outcome)
+    required = {}
+    if isinstance(condition, ast.BoolOp):
+        # A true `and`, like a false `or`, settles all of its parts.
+        if isinstance(condition.op, ast.And) == outcome:
+            for part in condition.values:
+                required.update(_required_outcomes(part, outcome))
+    elif isinstance(condition, ast.Compare):
+        is_single_ordering = len(condition.ops) == 1 and type(condition.ops[0]) in _ORDERINGS
+        if is_single_ordering:
+            required[condition] = outcome
+    return required

@@ -1,4 +1,4 @@
-"""Lets a script run with no screen."""
+"""Lets a script run with no screen, by keeping Matplotlib, OpenCV and Gym from opening windows."""
 
 from __future__ import annotations
 
@@ -7,37 +7,47 @@ from typing import Any
 
 from ...portable.import_hooks import after_import
 
+_NO_KEY_PRESSED = -1
+
 
 def install() -> None:
-    after_import("matplotlib.pyplot", _no_plot_windows)
-    after_import("cv2", _no_image_windows)
-    for name in ("gymnasium", "gym"):
-        after_import(name, _no_env_windows)
+    """Change each of those libraries once the script imports it."""
+    after_import("matplotlib.pyplot", _prevent_plot_windows)
+    after_import("cv2", _prevent_image_windows)
+    after_import("gymnasium", _prevent_env_windows)
+    after_import("gym", _prevent_env_windows)
 
 
-def _nothing(*_: Any, **__: Any) -> None:
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-def _no_plot_windows(pyplot: Any) -> None:
-    switch = pyplot.switch_backend
-    pyplot.switch_backend = functools.wraps(switch)(lambda _: switch("agg"))
+def _prevent_plot_windows(pyplot: Any) -> None:
+    """Keep pyplot on the backend that only draws to files, whichever the script asks for."""
+    switch_backend = pyplot.switch_backend
+
+    @functools.wraps(switch_backend)
+    def switch_to_agg(requested_backend: str) -> Any:
+        return switch_backend("agg")
+
+    pyplot.switch_backend = switch_to_agg
     pyplot.matplotlib.rcParams["backend"] = "agg"
-    pyplot.show = pyplot.pause = _nothing
+    pyplot.show = pyplot.pause = _do_nothing
 
 
-def _no_image_windows(cv2: Any) -> None:
-    cv2.imshow = cv2.namedWindow = cv2.destroyAllWindows = _nothing
-    cv2.waitKey = lambda *_: -1
+def _prevent_image_windows(cv2: Any) -> None:
+    cv2.imshow = cv2.namedWindow = cv2.destroyAllWindows = _do_nothing
+    cv2.waitKey = lambda *_: _NO_KEY_PRESSED
 
 
-def _no_env_windows(gym: Any) -> None:
+def _prevent_env_windows(gym: Any) -> None:
+    """Have `make` ignore `render_mode="human"`."""
     make = gym.make
 
     @functools.wraps(make)
-    def make_unseen(*args: Any, **kwargs: Any) -> Any:
+    def make_without_window(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("render_mode") == "human":
             del kwargs["render_mode"]
         return make(*args, **kwargs)
 
-    gym.make = make_unseen
+    gym.make = make_without_window

@@ -1,7 +1,9 @@
 """Follows the user's own lines for a while, since lists and NumPy leave nothing on the tape.
 
-Two things are noted: the numbers that a statement stores after each env step, among which are any
-rewards that the script shapes, and the factors that it reads, among which is the discount.
+The *tape* records torch's calls, except while it *rests*. Here a function for `sys.settrace` notes
+two more things: the numbers that a statement stores after each env step, among which are any
+rewards that the script shapes, and the factors that it reads, among which is the discount. Until
+the first backward pass, it also follows the *gates*, the conditions that hold learning back.
 """
 
 from __future__ import annotations
@@ -9,154 +11,243 @@ from __future__ import annotations
 import ast
 import functools
 import sys
+import traceback
 from collections import deque
+from types import FrameType
 from typing import Any, NamedTuple
 
-from .events import Line, Stored
-from .gates import Gate, gates_of
-from .peek import nodes_of, peek
+from .events import Line, Packed, Site, Stored
+from .gates import FollowedGate, gates_by_line
+from .peek import Scope, syntax_nodes
 from .recording import Recording, as_array, is_users, packed
 
-MAX_NOTES = 40_000
+_MAX_NOTES = 40_000
 """After this many, or in a long warm-up, only lines that have not run before are noted."""
-_ENOUGH_STEPS = 800
+_ENOUGH_TRANSITIONS = 800
 """Tracing halves a script's speed, so it ends after this many env steps and one update."""
-_MAX_ARRAY = 2**13
+_MAX_PARTS = 12
+"""Of a stored tuple or dict, such as a transition, only this many values are noted."""
+_MAX_NUMBERS = 64
+_MAX_INDICES = 2**13
+"""The largest arrays that are noted: of any numbers, and of indices."""
 _STORING_METHODS = ("append", "extend", "insert", "appendleft")
 
 
-class Statement(NamedTuple):
-    site: tuple[str, int]
-    stores: list[ast.expr]
+def pause(recording: Recording) -> None:
+    """Stop tracing for an env's call, where the tracer would only be asked about each function."""
+    if recording.line_tracer is not None and recording.line_tracer.is_on:
+        sys.settrace(None)
+
+
+def resume(recording: Recording) -> None:
+    """Go on tracing after an env's call, unless enough has been seen.
+
+    Tracing begins only after the first step, so that the script's imports run at full speed.
+    """
+    if recording.line_tracer is None and recording.transitions:
+        recording.line_tracer = LineTracer(recording)
+        # `settrace` reaches only the frames that begin after it.
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if is_users(frame.f_code.co_filename):
+                frame.f_trace = recording.line_tracer.on_line
+    tracer = recording.line_tracer
+    if tracer is None or not tracer.is_on:
+        return
+    if tracer.has_seen_enough():
+        tracer.is_on = False
+        sys.settrace(None)
+    else:
+        sys.settrace(tracer.on_call)
+
+
+class _Statement(NamedTuple):
+    """The expressions of a statement whose values are worth reading once it has run."""
+
+    site: Site
+    targets: list[ast.expr]
+    """What it assigns or appends to."""
     factors: list[ast.expr]
+    """The operands of its products and powers."""
     arguments: list[ast.expr]
+    """The positional arguments of its calls."""
 
 
-@functools.lru_cache(maxsize=None)
-def _statements(filename: str) -> dict[int, Statement]:
-    by_line: dict[int, Statement] = {}
-    for node in nodes_of(filename):
-        head: Any = node.iter if isinstance(node, ast.For) else node
-        if isinstance(node, ast.stmt) and not hasattr(head, "body"):
-            parts = list(ast.walk(head))
-            products = [p for p in parts if isinstance(getattr(p, "op", 0), (ast.Mult, ast.Pow))]
-            factors = [side for p in products for side in ast.iter_child_nodes(p)]
-            arguments = [arg for p in parts if isinstance(p, ast.Call) for arg in p.args]
-            statement = Statement((filename, node.lineno), _stores(node), factors, arguments)  # type: ignore[arg-type]
-            if node.lineno in by_line:  # They are joined by a semicolon.
-                for ours, theirs in zip(statement[1:], by_line[node.lineno][1:]):
-                    ours.extend(theirs)
-            by_line.update(dict.fromkeys(range(node.lineno, head.end_lineno + 1), statement))
-    return by_line
+class LineTracer:
+    """Notes what each of the user's statements has done, as one thread moves on from it."""
 
-
-def _stores(node: Any) -> list[ast.expr]:
-    if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.For)):
-        targets = getattr(node, "targets", None) or [node.target]  # type: ignore[union-attr]
-        return [part for target in targets for part in getattr(target, "elts", [target])]
-    method = getattr(getattr(node, "value", None), "func", None)
-    if isinstance(method, ast.Attribute) and method.attr in _STORING_METHODS:
-        return [method.value]
-    return []
-
-
-class Lines:
     def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._running: dict[Any, Statement | Gate | None] = {}
-        self._returned: Any = None
-        self._last_step: dict[tuple[str, int], int] = {}
-        self.notes = 0
         self.is_on = True
+        self._recording = recording
+        self._running: dict[FrameType, _Statement | FollowedGate | None] = {}
+        """What each frame is in the middle of."""
+        self._returned: Any = None
+        """What a function of the user's has just returned."""
+        self._last_noted_step: dict[Site, int] = {}
+        """The env step at which each statement was last noted."""
+        self._notes = 0
 
-    def on_call(self, frame: Any, event: str, argument: Any) -> Any:
+    def has_seen_enough(self) -> bool:
+        """Tell whether tracing can end, which it never does before the first update."""
+        recording = self._recording
+        if not recording.updates:
+            return False
+        is_long = recording.transitions >= _ENOUGH_TRANSITIONS or self._notes >= _MAX_NOTES
+        return is_long or recording.is_resting
+
+    def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Return the function that follows a new frame's lines, or None to leave it alone."""
         code = frame.f_code
-        comprehension = code.co_name[0] == "<" and code.co_name != "<module>"
-        is_paused = self._recording.paused > self._recording.is_resting
-        if is_users(code.co_filename) and not comprehension and not is_paused:
-            return self.on_line
-        return None
+        if not is_users(code.co_filename):
+            return None
+        is_expression = code.co_name[0] == "<" and code.co_name != "<module>"  # As `<listcomp>`.
+        # A rest pauses the tape too, and a warm-up's gates must be followed through it.
+        is_paused = self._recording.paused > int(self._recording.is_resting)
+        if is_expression or is_paused:
+            return None
+        return self.on_line
 
-    def on_line(self, frame: Any, event: str, argument: Any) -> Any:
+    def on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Note the statement or the gate that a frame has just left. Python calls this."""
         previous = self._running.pop(frame, None)
         try:
-            statement: Statement | Gate | None = None
+            upcoming = None
             if event == "line":
-                filename, line = frame.f_code.co_filename, frame.f_lineno
-                statement = _statements(filename).get(line)
-                if not self._recording.backwards:
-                    statement = gates_of(filename).get(line, statement)
-                self._running[frame] = statement
-            if isinstance(previous, Gate) and previous is not statement:
-                previous.note(self._recording, frame, self._returned)
-            elif isinstance(previous, Statement) and previous is not statement:
-                self._note(previous, frame)
+                upcoming = self._running[frame] = self._about_to_run(frame)
+            if previous is not upcoming:  # Otherwise it runs on, over several lines.
+                if isinstance(previous, FollowedGate):
+                    previous.note(self._recording, Scope(frame, self._returned))
+                elif previous is not None:
+                    self._note(previous, frame)
             self._returned = argument if event == "return" else None
         except Exception:  # An index out of range, say. A note is only ever a help.
             pass
         return self.on_line
 
-    def _note(self, statement: Statement, frame: Any) -> None:
-        last = self._last_step.get(statement.site)
-        if last is not None and (self.notes >= MAX_NOTES or self._recording.is_resting):
+    def _about_to_run(self, frame: FrameType) -> _Statement | FollowedGate | None:
+        filename = frame.f_code.co_filename
+        line = frame.f_lineno
+        if not self._recording.backward_passes:
+            gate = gates_by_line(filename).get(line)
+            if gate is not None:
+                return gate
+        return _statements_by_line(filename).get(line)
+
+    def _note(self, statement: _Statement, frame: FrameType) -> None:
+        """Note what a statement has stored and, the first time, which floats it has read."""
+        recording = self._recording
+        last_step = self._last_noted_step.get(statement.site)
+        is_first_time = last_step is None
+        if not is_first_time and (self._notes >= _MAX_NOTES or recording.is_resting):
             return
-        self._last_step[statement.site] = self._recording.steps
-        names = frame.f_locals
-        if last is None:
-            factors, arguments = (
-                [
-                    float(value)
-                    for node in nodes
-                    if isinstance(value := peek(node, frame, names), float)
-                ]
-                for nodes in (statement.factors, statement.arguments)
-            )
-            self._recording.add(Line(site=statement.site, factors=factors, arguments=arguments))
-        again = last == self._recording.steps
-        stored = []
-        for target in statement.stores:
-            value = peek(target, frame, names)
-            if isinstance(value, (list, deque)) and value:
-                value = value[-1]
-            parts = value.values() if isinstance(value, dict) else value
-            for part in list(parts)[:12] if isinstance(value, (tuple, dict)) else [value]:
-                stored.append(_numbers(part, only_indices=again))
-        if any(part is not None for part in stored):
-            self.notes += 1
-            self._recording.add(Stored(site=statement.site, values=stored))
+        self._last_noted_step[statement.site] = recording.env_steps
+        scope = Scope(frame)
+        if is_first_time:
+            factors = _floats_among(statement.factors, scope)
+            arguments = _floats_among(statement.arguments, scope)
+            recording.add(Line(site=statement.site, factors=factors, arguments=arguments))
+
+        # Between two env steps, only a shuffle's indices are worth noting more than once.
+        only_indices = last_step == recording.env_steps
+        values = []
+        for target in statement.targets:
+            for part in _stored_parts(scope.value_of(target)):
+                values.append(_noted_form(part, only_indices))
+        if values.count(None) < len(values):
+            self._notes += 1
+            recording.add(Stored(site=statement.site, values=values))
 
 
-def _numbers(value: Any, only_indices: bool) -> Any:
-    """Between env steps, only a shuffle's indices are worth noting more than once."""
+def _floats_among(expressions: list[ast.expr], scope: Scope) -> list[float]:
+    floats = []
+    for expression in expressions:
+        value = scope.value_of(expression)
+        if isinstance(value, float):
+            floats.append(float(value))  # NumPy's floats pass the test, and are not plain.
+    return floats
+
+
+def _stored_parts(value: Any) -> list[Any]:
+    """List what was just stored in a target: a list's last item, with a tuple or dict unpacked."""
+    if isinstance(value, (list, deque)) and value:
+        value = value[-1]
+    if isinstance(value, dict):
+        return list(value.values())[:_MAX_PARTS]
+    if isinstance(value, tuple):
+        return list(value)[:_MAX_PARTS]
+    return [value]
+
+
+def _noted_form(value: Any, only_indices: bool) -> float | Packed | None:
+    """Return a number, or a small array of them, as a trace holds it. Anything else gives None."""
     if isinstance(value, (int, float)):
-        return None if only_indices else float(value)
+        if only_indices:
+            return None
+        return float(value)
     if not hasattr(value, "__array__") or not hasattr(value, "shape"):
         return None
     array = as_array(value)
-    indices = array.ndim == 1 and array.dtype.kind in "iu" and 1 < array.size <= _MAX_ARRAY
-    if indices or (not only_indices and array.dtype.kind in "biuf" and 0 < array.size <= 64):
-        return packed(array) if array.size > 1 else float(array.item())
-    return None
+    if array.ndim == 1 and array.dtype.kind in "iu" and 1 < array.size <= _MAX_INDICES:
+        return packed(array)
+    if only_indices or array.dtype.kind not in "biuf" or not 0 < array.size <= _MAX_NUMBERS:
+        return None
+    if array.size == 1:
+        return float(array.item())
+    return packed(array)
 
 
-def pause(recording: Recording) -> None:
-    """Inside an env's call, where the tracer would only be asked about each function."""
-    if recording.lines and recording.lines.is_on:
-        sys.settrace(None)
+@functools.lru_cache(maxsize=None)
+def _statements_by_line(filename: str) -> dict[int, _Statement]:
+    """Return a file's simple statements and the heads of its `for` loops, under all their lines."""
+    statements: dict[int, _Statement] = {}
+    for node in syntax_nodes(filename):
+        if not isinstance(node, ast.stmt):
+            continue
+        head = node.iter if isinstance(node, ast.For) else node
+        if hasattr(head, "body"):
+            continue
+        statement = _read_statement((filename, node.lineno), node, head)
+        neighbour = statements.get(node.lineno)
+        if neighbour is not None:  # The two are joined by a semicolon.
+            statement.targets.extend(neighbour.targets)
+            statement.factors.extend(neighbour.factors)
+            statement.arguments.extend(neighbour.arguments)
+        for line in range(node.lineno, (head.end_lineno or 0) + 1):
+            statements[line] = statement
+    return statements
 
 
-def follow(recording: Recording, steps: int) -> None:
-    """Called after each call of an env. It begins at the first step, so that imports run at full
-    speed."""
-    if recording.lines is None and steps:
-        recording.lines = Lines(recording)
-        frame: Any = sys._getframe()
-        while frame is not None:
-            if is_users(frame.f_code.co_filename):
-                frame.f_trace = recording.lines.on_line
-            frame = frame.f_back
-    lines = recording.lines
-    if lines and lines.is_on:
-        is_enough = steps >= _ENOUGH_STEPS or lines.notes >= MAX_NOTES or recording.is_resting
-        lines.is_on = not (recording.updates and is_enough)
-        sys.settrace(lines.on_call if lines.is_on else None)
+def _read_statement(site: Site, node: ast.stmt, head: ast.AST) -> _Statement:
+    """Collect a statement's expressions. `head` is the whole of it, or what a `for` runs over."""
+    factors = []
+    arguments = []
+    for part in ast.walk(head):
+        if isinstance(part, ast.BinOp) and isinstance(part.op, (ast.Mult, ast.Pow)):
+            factors += [part.left, part.right]
+        elif isinstance(part, ast.AugAssign) and isinstance(part.op, (ast.Mult, ast.Pow)):
+            factors += [part.target, part.value]
+        elif isinstance(part, ast.Call):
+            arguments += part.args
+    return _Statement(site=site, targets=_targets_of(node), factors=factors, arguments=arguments)
+
+
+def _targets_of(node: ast.stmt) -> list[ast.expr]:
+    """List what a statement stores into: `a` and `b` for `a, b = ...`, `a` for `a.append(...)`."""
+    if isinstance(node, ast.Assign):
+        return _unpacked_targets(node.targets)
+    if isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.For)):
+        return _unpacked_targets([node.target])
+    call = getattr(node, "value", None)
+    function = getattr(call, "func", None)
+    if isinstance(function, ast.Attribute) and function.attr in _STORING_METHODS:
+        return [function.value]
+    return []
+
+
+def _unpacked_targets(targets: list[ast.expr]) -> list[ast.expr]:
+    unpacked = []
+    for target in targets:
+        if isinstance(target, (ast.Tuple, ast.List)):
+            unpacked += target.elts
+        else:
+            unpacked.append(target)
+    return unpacked

@@ -1,4 +1,4 @@
-"""The file system as the script sees it: the user's files, with the script's changes laid on top.
+"""Models the file system that the script sees: the user's files, with its changes laid on top.
 
 Each path has a *real* file, which is only ever read, and a *shadow* in the scratch folder, which is
 made when the script first changes the file. The shadow of the user's folder is the copy that the
@@ -15,6 +15,7 @@ import errno
 import functools
 import hashlib
 import os
+import shutil
 import stat
 import threading
 from contextlib import suppress
@@ -25,6 +26,8 @@ REFUSAL = "The doctor leaves your files as they are"
 """Starts the message of every error that the script would not have met without the doctor."""
 MAX_COPIED_BYTES = 2 * 2**30
 _MAX_LINKS = 40
+"""As in Linux, a path that leads through more links is taken for a loop."""
+_CHUNK_BYTES = 2**20
 
 native = SimpleNamespace(**vars(os), open_file=open)
 """The functions of `os`, and `open`, as they were before any was replaced."""
@@ -50,7 +53,10 @@ class Place(NamedTuple):
 
 
 class Overlay:
+    """Finds where a path leads for the script, and makes the shadows that its changes need."""
+
     def __init__(self, folder: str, copy: str, scratch: str, tmp: str) -> None:
+        """Take the user's folder, its copy, and the doctor's and the script's temporary folders."""
         self._folder = folder
         self._copy = os.path.normpath(copy)
         self._scratch = scratch
@@ -70,6 +76,7 @@ class Overlay:
 
     @functools.cached_property
     def _copied(self) -> set[str]:
+        """The paths that were in the copy before the script started."""
         with native.open_file(self._list_of_copied, "rb") as file:
             return set(os.fsdecode(file.read()).split("\0"))
 
@@ -83,6 +90,7 @@ class Overlay:
         if not path.startswith("/"):
             path = os.path.join(os.getcwd(), path)
         waiting = _parts_from_the_end(path)
+        # The places from the root to the one reached so far.
         trail = [Place(path="/", real="/", shadow=self._shadows, current="/")]
         is_direct = True
         links = 0
@@ -91,7 +99,8 @@ class Overlay:
             if not stat.S_ISDIR(trail[-1].mode):
                 raise error(errno.ENOTDIR if trail[-1].mode else errno.ENOENT)
             if name == "..":
-                trail = trail[:-1] or trail
+                if len(trail) > 1:
+                    trail.pop()
                 continue
             place = self._child(trail[-1], name)
             if _is_the_kernels(place.path):
@@ -113,35 +122,37 @@ class Overlay:
         return trail[-1]._replace(is_direct=is_direct)
 
     def _child(self, parent: Place, name: str) -> Place:
+        """Return the place of one name in a folder. A link is not followed."""
         path = _joined(parent.path, name)
         real = _joined(parent.real, name)
         shadow = _joined(parent.shadow, name)
         if path == self._copy or real == self._folder:
-            return self._look(path, self._folder, self._copy, is_hidden=False)
+            return self._real_or_shadow(path, self._folder, self._copy, is_hidden=False)
         if path == self._scratch:  # This is where `..` leads from the copy.
             return Place(path, os.path.dirname(self._folder), shadow=path, current=path)
         if path in self._doctors_folders or real == shadow:
             mode = _mode_of(path)
             return Place(path, path, path, path, mode, has_shadow=bool(mode))
         if parent.has_shadow:
-            return self._look(path, real, shadow, parent.is_hidden)
+            return self._real_or_shadow(path, real, shadow, parent.is_hidden)
         return Place(path, real, shadow, real, _mode_of(real), has_shadow=False)
 
-    def _look(self, path: str, real: str, shadow: str, is_hidden: bool) -> Place:
+    def _real_or_shadow(self, path: str, real: str, shadow: str, is_hidden: bool) -> Place:
         """Decide between a real file and its shadow, either of which may be missing."""
         shadow_mode = _mode_of(shadow)
         real_mode = 0 if is_hidden else _mode_of(real)
         if real_mode:
             # Another program, such as `rm`, leaves no mark when it removes a file of the copy.
             left_the_copy = not shadow_mode and shadow in self._copied
-            is_hidden = left_the_copy or native.access(self._mark(real), os.F_OK)
+            is_hidden = left_the_copy or native.access(self._mark_of(real), os.F_OK)
         # A folder that is in both is known by its real self, which compiled code can read too.
         is_real_folder = path == real and stat.S_ISDIR(real_mode) and stat.S_ISDIR(shadow_mode)
         if real_mode and not is_hidden and (is_real_folder or not shadow_mode):
             return Place(path, real, shadow, real, real_mode, bool(shadow_mode))
         return Place(path, real, shadow, shadow, shadow_mode, bool(shadow_mode), is_hidden)
 
-    def _mark(self, real: str) -> str:
+    def _mark_of(self, real: str) -> str:
+        """Return the path of the empty file that, if it exists, hides a real file."""
         return os.path.join(self._marks, hashlib.sha256(os.fsencode(real)).hexdigest())
 
     def names(self, folder: Place) -> list[str]:
@@ -169,6 +180,7 @@ class Overlay:
         return place.shadow
 
     def has_room_for(self, size: int) -> bool:
+        """Tell whether a shadow of this many bytes is allowed, and leaves half the free disk."""
         disk = native.statvfs(self._scratch)
         return bool(size <= min(MAX_COPIED_BYTES, disk.f_bavail * disk.f_frsize // 2))
 
@@ -182,8 +194,7 @@ class Overlay:
         with native.open_file(draft, "wb") as target:
             if keep_content:
                 with native.open_file(place.real, "rb") as source:
-                    while chunk := source.read(2**20):
-                        target.write(chunk)
+                    shutil.copyfileobj(source, target, _CHUNK_BYTES)
         native.chmod(draft, stat.S_IMODE(status.st_mode))
         native.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
         with suppress(FileExistsError):
@@ -208,10 +219,10 @@ class Overlay:
     def hide(self, place: Place) -> None:
         """Hide the real file from now on, with all that is in it."""
         if place.real != place.shadow and _mode_of(place.real):
-            native.open_file(self._mark(place.real), "wb").close()
+            native.open_file(self._mark_of(place.real), "wb").close()
 
     def has_only_a_shadow(self, path: str) -> bool:
-        """Whether the script has made a file or a folder that only its Python code can see."""
+        """Tell whether the script made this file or folder, which only its Python code can see."""
         with suppress(OSError):
             place = self.find(path)
             return place is not None and place.has_shadow and not os.path.lexists(path)
@@ -229,16 +240,19 @@ class Overlay:
 
 
 def error(number: int) -> OSError:
+    """Return the exception that the system would raise for an `errno`."""
     return OSError(number, os.strerror(number))
 
 
 def _is_the_kernels(path: str) -> bool:
+    """Tell whether a path leads to a device or into `/proc` or `/sys`, and so to no stored file."""
     if path.startswith("/dev/"):
         return not f"{path}/".startswith("/dev/shm/")
     return path in ("/proc", "/sys")
 
 
 def _parts_from_the_end(path: str) -> list[str]:
+    """Split a path into its names, last first, so that `pop` gives the next one to walk."""
     return [name for name in reversed(path.split("/")) if name not in ("", ".")]
 
 
@@ -247,6 +261,7 @@ def _joined(folder: str, name: str) -> str:
 
 
 def _mode_of(path: str, follow: bool = False) -> int:
+    """Return a file's `st_mode`, or 0 if there is no such file."""
     try:
         return int(native.stat(path, follow_symlinks=follow).st_mode)
     except (FileNotFoundError, NotADirectoryError):
@@ -254,6 +269,7 @@ def _mode_of(path: str, follow: bool = False) -> int:
 
 
 def _make_folders(path: str) -> None:
+    """Make a folder and any missing ones above it. `os.makedirs` would go through the overlay."""
     if not _mode_of(path):
         _make_folders(os.path.dirname(path))
         with suppress(FileExistsError):

@@ -1,303 +1,301 @@
-"""Backward passes, optimizer steps, and when the weights move.
+"""Follows the script's parameters: the gradients that they get, and when they move.
 
 Movement is found by comparing the weights themselves, so updates written by hand and copies from a
 shared model count like an optimizer's.
+
+A parameter is known by its *node*, the position in the trace of the event that introduced it. The
+*size* of a gradient is its largest absolute value. A *sample* of a weight is up to a few hundred of
+its values, always from the same positions, so a copy has the same sample in any process. The
+*tape* records torch's calls, except while it *rests*.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook as after_steps
-from torch.optim.optimizer import register_optimizer_step_pre_hook as before_steps
 from torch.utils.hooks import unserializable_hook
 
-from . import watch
-from .events import Asides, Move, MoveSize, OpEvent, OptimizerStep, ParameterOrigin
-from .recording import Recording, as_array, current, packed, site, stack
+from .births import birth_stack, built_at
+from .events import BackwardEvent, Move, MoveSize, OpEvent, Packed, ParameterOrigin, Site
+from .recording import Recording, as_array, current, packed
 
-_CHECKSUM_SAMPLES = 256
-_MAX_LAYERS = 40
+if TYPE_CHECKING:  # The script's NumPy may be too old to have it.
+    from numpy.typing import NDArray
+
+_SAMPLE_SIZE = 256
+_MAX_SAMPLED_LAYERS = 40
 _FIRST_MOVES = 2
-"""By then, each of an actor's and its critics' optimizers has stepped."""
-_NOISE = 1e-6
+"""After this many moves, each of an actor's and its critics' optimizers has stepped."""
+_GRADIENT_NOISE = 1e-6
 """A smaller gradient is only rounding, as that of a policy's KL divergence from itself."""
-_births: dict[int, Any] = {}
-
-
-def made_at(thing: object) -> tuple[str, int] | None:
-    """The user's line that built a module, a parameter or an optimizer."""
-    return next(iter(_birth(thing)), None)
-
-
-def _birth(thing: object) -> Any:
-    reference, lines = _births.get(id(thing), (None, None))
-    return lines if reference is not None and reference() is thing else ()
 
 
 class _Parameter:
+    """What is remembered of one parameter."""
+
     def __init__(self, tensor: Tensor, node: int) -> None:
-        self.tensor, self.node = weakref.ref(tensor), node
-        self.values: Any = None
-        """Kept from its first gradient or optimizer step on. An initializer is no update."""
-        self.gradient: Any = None
-        self.unused = False
-        """Whether it has not moved since that gradient."""
-        self.address = 0
-        self.samples: Any = None
-        """A view of some of its values, for as long as they stay at that address."""
+        self.tensor = weakref.ref(tensor)
+        self.node = node
+        self.last_values: NDArray[Any] | None = None
+        """Kept from its first gradient or optimizer step on, since an initializer is no update."""
+        self.last_gradient: NDArray[Any] | None = None
+        self.is_gradient_unused = False
+        """Whether it has not moved since it got that gradient."""
         self.is_stepped = False
         """Whether an optimizer has stepped it."""
+        self._sample: NDArray[Any] = np.empty(0)
+        self._sample_address = 0
+        """If `_sample` is a view of the tensor's memory, the address of that memory."""
 
-    def watch(self) -> None:
-        if self.values is None:
-            self.values = as_array(self.tensor()).copy()
+    def start_watching(self) -> None:
+        """Keep the present values to compare with, unless some are kept already."""
+        if self.last_values is None:
+            self.last_values = as_array(self.tensor()).copy()
 
-    def keep(self, parameters: Parameters, gradient: Any) -> None:
-        if gradient is not None and not current().is_resting:
-            self.watch()
-            array = _dense(gradient)
-            parameters.fresh[self.node] = _size(array)
-            # TRPO takes the policy's gradient, and then many products with a Hessian.
-            if not (parameters.by_hand and self.unused):
-                self.gradient, self.unused = array.copy(), _size(array) > _NOISE
+    def sample(self, tensor: Tensor) -> NDArray[Any]:
+        """Return the tensor's present sample. A view of its memory is made once, and reused."""
+        address = tensor.data_ptr()
+        if address != self._sample_address:
+            self._sample = _sample_of(tensor)
+            is_view = self._sample.ctypes.data == address
+            self._sample_address = address if is_view else 0
+        return self._sample
+
+
+class _Copy(NamedTuple):
+    """A weight that looks like a copy of a trained one, as a target network's does."""
+
+    tensor: Tensor
+    first_sample: bytes
+
+
+def parameters_of(recording: Recording) -> Parameters:
+    """Return the recording's `Parameters`, which is made at the first call."""
+    if recording.parameters is None:
+        recording.parameters = Parameters(recording)
+    return recording.parameters
 
 
 class Parameters:
+    """The parameters that one thread has used, and the backward pass that it is making."""
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._known: dict[int, _Parameter] = {}
-        self._first_samples: dict[int, tuple[Tensor, bytes] | None] = {}
-        """Of the weights that layers have used since learning began, until they change."""
-        self.has_copy = False
-        """Whether one of them has no optimizer, and the shape of one that has."""
+        """By the tensor's `id`, which a later tensor may get again."""
         self.may_have_moved = False
-        self.by_hand = False
-        """Whether the pass in progress is one of `torch.autograd.grad`."""
-        self.gradients: dict[int, Any] = {}
-        """Of the nodes that the backward pass in progress has reached."""
-        self.fresh: dict[int, float] = {}
-        """The size of what that pass has sent to each parameter."""
+        """Whether the weights are worth comparing, as after a backward pass."""
 
-    def node(self, tensor: Tensor, line: Any) -> int:
-        known = self._known.get(id(tensor))
-        if known is None or known.tensor() is not tensor:
-            shared = tensor.is_shared()  # type: ignore[no-untyped-call]
-            origin = ParameterOrigin(stack=_birth(tensor), is_shared=shared, address=id(tensor))
-            live = tensor.requires_grad
-            event = OpEvent(
-                name="parameter",
-                parents=(),
-                site=made_at(tensor) or line,
-                shape=tuple(tensor.shape),
-                requires_grad=live,
-                parameter=origin,
-            )
-            known = _Parameter(tensor, self._recording.add(event))
-            self._known[id(tensor)] = known
-            if live:
-                hook = functools.partial(known.keep, self)
-                tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
-        return known.node
+        self.has_copy = False
+        """Whether a layer has used a weight with no optimizer, and the shape of one with."""
+        self._checked_for_copy: set[int] = set()
+        self._idle_copies: dict[int, _Copy] = {}
+        """By node, the copies that have not been seen to change."""
 
-    def watch(self, tensor: Tensor, line: Any) -> int:
-        node = self.node(tensor, line)
-        self._known[id(tensor)].watch()
-        self._known[id(tensor)].is_stepped = True
-        return node
+        self.node_gradients: dict[int, Packed | None] = {}
+        """The gradient of each node, other than a parameter, that the pass has reached."""
+        self._gradient_sizes: dict[int, float] = {}
+        """The size of the gradient that the pass has sent to each parameter."""
+        self._is_pass_by_hand = False
+        """Whether the pass is one of `torch.autograd.grad`, which adds to no `.grad`."""
 
-    def samples(self, tensor: Tensor) -> Any:
-        """Some of a weight's values. They are the same for a copy, in any process."""
-        known = self._known.get(id(tensor))
-        if known is None or known.tensor() is not tensor:
-            return _samples(tensor)
-        if known.address != tensor.data_ptr():
-            known.samples = _samples(tensor)
-            is_view = known.samples.ctypes.data == tensor.data_ptr()
-            known.address = tensor.data_ptr() if is_view else 0
-        if self._recording.moves > _FIRST_MOVES and known.node not in self._first_samples:
-            shapes = {other.shape for each, other in self._alive() if each.is_stepped}
-            is_copy = not known.is_stepped and tensor.shape in shapes
-            self._first_samples[known.node] = (tensor, known.samples.tobytes()) if is_copy else None
-            self.has_copy |= is_copy
-        return known.samples
+    def node_of(self, tensor: Tensor, site: Site | None) -> int:
+        """Return a parameter's node, and add it to the trace if it is new.
 
-    def idle_copies(self) -> list[int]:
-        """The copies of trained weights that are in use, and have never changed."""
-        with torch._C.DisableTorchFunction():
-            for node, first in self._first_samples.items():
-                if first and _samples(first[0]).tobytes() != first[1]:
-                    self._first_samples[node] = None
-        return [node for node, first in self._first_samples.items() if first]
+        `site` stands in for the line that built it, where that is not known.
+        """
+        parameter = self._find(tensor)
+        if parameter is None:
+            parameter = self._introduce(tensor, site)
+        return parameter.node
 
-    def trained(self) -> dict[int, Any]:
-        """Some of the values of each layer's weight that an optimizer steps."""
-        with torch._C.DisableTorchFunction():
-            ours = [pair for pair in self._alive() if pair[0].is_stepped and pair[1].ndim > 1]
-            return {known.node: packed(_samples(tensor)) for known, tensor in ours[:_MAX_LAYERS]}
+    def note_stepped(self, tensor: Tensor, site: Site | None) -> int:
+        """Note that an optimizer is about to step a parameter, and return its node."""
+        parameter = self._find(tensor) or self._introduce(tensor, site)
+        parameter.start_watching()
+        parameter.is_stepped = True
+        return parameter.node
 
-    def catch_up(self) -> None:
-        """After a rest of the tape, so that all the steps in it do not count as one."""
-        self.gradients.clear()
-        self.fresh.clear()
-        for known, tensor in self._alive():
-            known.values = None if known.values is None else as_array(tensor).copy()
+    def _find(self, tensor: Tensor) -> _Parameter | None:
+        parameter = self._known.get(id(tensor))
+        if parameter is not None and parameter.tensor() is tensor:
+            return parameter
+        return None
 
-    def _alive(self) -> list[tuple[_Parameter, Any]]:
-        self._known = {key: one for key, one in self._known.items() if one.tensor() is not None}
-        return [(known, known.tensor()) for known in self._known.values()]
+    def _introduce(self, tensor: Tensor, site: Site | None) -> _Parameter:
+        """Add a new parameter to the trace, and have torch report each gradient that it gets."""
+        is_shared = tensor.is_shared()  # type: ignore[no-untyped-call]
+        origin = ParameterOrigin(stack=birth_stack(tensor), is_shared=is_shared, address=id(tensor))
+        event = OpEvent(
+            name="parameter",
+            site=built_at(tensor) or site,
+            shape=tuple(tensor.shape),
+            requires_grad=tensor.requires_grad,
+            parameter=origin,
+        )
+        parameter = _Parameter(tensor, self._recording.add(event))
+        self._known[id(tensor)] = parameter
+        if tensor.requires_grad:
+            hook = functools.partial(self._note_gradient, parameter)
+            tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
+        return parameter
 
-    def held(self) -> dict[int, float]:
-        """The size of each `.grad` that this thread has added to. Reading any other could crash
-        torch, if its own thread were clearing it just then."""
-        ours = (pair for pair in self._alive() if pair[0].gradient is not None)
-        return {known.node: _held(tensor) for known, tensor in ours}
+    def _living(self) -> list[tuple[_Parameter, Tensor]]:
+        """List the parameters with their tensors, and forget those whose tensors are gone."""
+        living = []
+        for key, parameter in list(self._known.items()):
+            tensor = parameter.tensor()
+            if tensor is None:
+                del self._known[key]
+            else:
+                living.append((parameter, tensor))
+        return living
+
+    # Backward passes.
+
+    def begin_pass(self, is_by_hand: bool) -> dict[int, float]:
+        """Prepare for a backward pass, and return the size of each `.grad` that it may add to."""
+        self.may_have_moved = True
+        self.notice_changes()
+        self._is_pass_by_hand = is_by_hand
+        if is_by_hand:
+            return {}
+        sizes = {}
+        for parameter, tensor in self._living():
+            # Only a `.grad` that this thread has added to is read. Reading any other could crash
+            # torch, if its own thread were clearing it just then.
+            if parameter.last_gradient is not None:
+                sizes[parameter.node] = size_of_grad(tensor)
+        return sizes
+
+    def _note_gradient(self, parameter: _Parameter, gradient: Tensor | None) -> None:
+        """Keep the gradient that a pass sends to a parameter. Torch calls this."""
+        if gradient is None or current().is_resting:
+            return
+        parameter.start_watching()
+        values = _dense_array(gradient)
+        size = _size_of(values)
+        self._gradient_sizes[parameter.node] = size
+        # TRPO takes the policy's gradient, and then many products with a Hessian. The first counts.
+        if not (self._is_pass_by_hand and parameter.is_gradient_unused):
+            parameter.last_gradient = values.copy()
+            parameter.is_gradient_unused = size > _GRADIENT_NOISE
+
+    def end_pass(self, site: Site | None, losses: list[int], prior_sizes: dict[int, float]) -> None:
+        """Add the pass to the trace. `prior_sizes` is what `begin_pass` returned."""
+        event = BackwardEvent(
+            site=site,
+            losses=losses,
+            gradients=dict(self.node_gradients),
+            gradient_sizes=dict(self._gradient_sizes),
+            prior_gradient_sizes=prior_sizes,
+        )
+        self._recording.add(event)
+        self._forget_pass()
+        self.may_have_moved = True
+
+    def _forget_pass(self) -> None:
+        self.node_gradients.clear()
+        self._gradient_sizes.clear()
+
+    # Movement.
 
     def notice_changes(self) -> None:
-        """Record which parameters moved, and how far along their last gradient."""
+        """Record which parameters have moved, how far, and how far along their last gradient."""
         if not self.may_have_moved:
             return
         self.may_have_moved = False
-        moved, sizes = {}, {}
-        for known, tensor in self._alive():
-            if known.values is None:
+        move = Move(along_gradient={}, sizes={})
+        for parameter, tensor in self._living():
+            before = parameter.last_values
+            if before is None:
                 continue
-            values = as_array(tensor)
-            if values.tobytes() != known.values.tobytes():
-                with np.errstate(all="ignore"):
-                    change = values - known.values
-                    along = np.sum(change * _or_zero(known.gradient))
-                    sizes[known.node] = MoveSize(
-                        squared_change=float(np.sum(change**2)),
-                        squared_values=float(np.sum(known.values**2)),
-                    )
-                moved[known.node], known.values = float(along), values.copy()
-                known.unused = False
-        if moved:
-            self._recording.add(Move(along_gradient=moved, sizes=sizes))
-            self._recording.weights_moved = True
+            after = as_array(tensor)
+            if after.tobytes() == before.tobytes():
+                continue
+            gradient = 0 if parameter.last_gradient is None else parameter.last_gradient
+            with np.errstate(all="ignore"):
+                change = after - before
+                move.along_gradient[parameter.node] = float(np.sum(change * gradient))
+                move.sizes[parameter.node] = MoveSize(
+                    squared_change=float(np.sum(change**2)), squared_values=float(np.sum(before**2))
+                )
+            parameter.last_values = after.copy()
+            parameter.is_gradient_unused = False
+        if move.sizes:
+            self._recording.add(move)
             self._recording.moves += 1
+            self._recording.has_moved_since_step = True
+
+    def catch_up(self) -> None:
+        """Start afresh after a rest of the tape, so that all the steps in it are not one move."""
+        self._forget_pass()
+        for parameter, tensor in self._living():
+            if parameter.last_values is not None:
+                parameter.last_values = as_array(tensor).copy()
+
+    # Samples of the weights.
+
+    def sample_weight_in_use(self, tensor: Tensor) -> NDArray[Any]:
+        """Return the sample of a weight that a layer is using, and note whether it is a copy."""
+        parameter = self._find(tensor)
+        if parameter is None:
+            return _sample_of(tensor)
+        sample = parameter.sample(tensor)
+        if self._recording.moves > _FIRST_MOVES and parameter.node not in self._checked_for_copy:
+            self._checked_for_copy.add(parameter.node)
+            if not parameter.is_stepped and tensor.shape in self._stepped_shapes():
+                self._idle_copies[parameter.node] = _Copy(tensor, sample.tobytes())
+                self.has_copy = True
+        return sample
+
+    def _stepped_shapes(self) -> set[torch.Size]:
+        return {tensor.shape for parameter, tensor in self._living() if parameter.is_stepped}
+
+    def idle_copies(self) -> list[int]:
+        """List the nodes of the copies of trained weights that are in use, and never changed."""
+        with torch._C.DisableTorchFunction():
+            for node, copy in list(self._idle_copies.items()):
+                if _sample_of(copy.tensor).tobytes() != copy.first_sample:
+                    del self._idle_copies[node]
+        return list(self._idle_copies)
+
+    def sample_trained_weights(self) -> dict[int, Packed]:
+        """Return, by node, a sample of each layer's weight that an optimizer steps."""
+        samples: dict[int, Packed] = {}
+        with torch._C.DisableTorchFunction():
+            for parameter, tensor in self._living():
+                if parameter.is_stepped and tensor.ndim > 1 and len(samples) < _MAX_SAMPLED_LAYERS:
+                    samples[parameter.node] = packed(_sample_of(tensor))
+        return samples
 
 
-def _samples(tensor: Tensor) -> Any:
-    return as_array(tensor.detach().reshape(-1)[:: tensor.numel() // _CHECKSUM_SAMPLES | 1])
+def size_of_grad(tensor: Tensor) -> float:
+    """Return the largest absolute value in a tensor's `.grad`, or 0 if it has none."""
+    if tensor.grad is None:
+        return 0.0
+    return _size_of(_dense_array(tensor.grad))
 
 
-def _or_zero(gradient: Any) -> Any:
-    return 0 if gradient is None else gradient
+def _size_of(gradient: NDArray[Any]) -> float:
+    return float(np.abs(gradient).max(initial=0))
 
 
-def _dense(gradient: Tensor) -> Any:
-    return as_array(gradient.to_dense() if gradient.is_sparse else gradient)
+def _dense_array(gradient: Tensor) -> NDArray[Any]:
+    if gradient.is_sparse:
+        gradient = gradient.to_dense()
+    array: NDArray[Any] = as_array(gradient)
+    return array
 
 
-def _size(array: Any) -> float:
-    return float(np.abs(array).max(initial=0))
-
-
-def _held(tensor: Tensor) -> float:
-    return 0.0 if tensor.grad is None else _size(_dense(tensor.grad))
-
-
-def of(recording: Recording) -> Parameters:
-    if recording.parameters is None:
-        recording.parameters = Parameters(recording)
-    parameters: Parameters = recording.parameters
-    return parameters
-
-
-def _before_step(optimizer: Any, *_: Any) -> None:
-    recording = current()
-    recording.optimizer_steps[id(optimizer)] += 1
-    try:
-        if not recording.paused:
-            _note_step(recording, optimizer)
-    except Exception:
-        recording.trouble()
-    recording.paused += 1
-
-
-def _note_step(recording: Recording, optimizer: Any) -> None:
-    parameters, line = of(recording), site()
-    with torch._C.DisableTorchFunction():
-        held = {
-            parameters.watch(tensor, line): _held(tensor)
-            for group in optimizer.param_groups
-            for tensor in group["params"]
-        }
-    rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
-    recording.add(
-        OptimizerStep(
-            site=line,
-            built_at=made_at(optimizer),
-            cleared_at=recording.cleared_at,
-            name=type(optimizer).__name__,
-            rate=rate,
-            gradient_sizes=held,
-        )
-    )
-    parameters.may_have_moved = recording.learned = True
-
-
-def _after_step(*_: Any) -> None:
-    recording = current()
-    recording.paused -= 1
-    try:
-        if not recording.finished:
-            watch.of(recording).after_optimizer_step()
-            recording.flush_if_due()
-    except Exception:
-        recording.trouble()
-
-
-def _before_each_call(cls: Any, method: str, note: Callable[[tuple[Any, ...]], None]) -> None:
-    original = getattr(cls, method)
-
-    @functools.wraps(original)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        note(args)
-        return original(*args, **kwargs)
-
-    setattr(cls, method, noted)
-
-
-def _note_birth(args: tuple[Any, ...], position: int = 0) -> None:
-    if len(args) > position and args[position] is not None:
-        _births[id(args[position])] = weakref.ref(args[position]), stack()
-
-
-def _note_clearing(_: object) -> None:
-    current().cleared_at = site()
-
-
-def _count_optimizer(_: object) -> None:
-    current().optimizers += 1
-    current().add(Asides(optimizer_stack=stack()))
-
-
-def _note_copies() -> None:
-    copy: Any = torch.nn.Parameter.__deepcopy__
-
-    def copy_and_note(original: Any, memo: Any) -> Any:
-        twin = copy(original, memo)
-        _births[id(twin)] = weakref.ref(twin), (*_birth(original)[:1], *stack())
-        return twin
-
-    torch.nn.Parameter.__deepcopy__ = copy_and_note  # type: ignore[method-assign]
-
-
-def install() -> None:
-    before_steps(_before_step)
-    after_steps(_after_step)
-    module, optimizer = torch.nn.Module, torch.optim.Optimizer
-    for cls in module, optimizer:
-        _before_each_call(cls, "__init__", _note_birth)
-        _before_each_call(cls, "zero_grad", _note_clearing)
-    _before_each_call(module, "register_parameter", functools.partial(_note_birth, position=2))
-    _before_each_call(optimizer, "add_param_group", _count_optimizer)
-    _note_copies()
+def _sample_of(tensor: Tensor) -> NDArray[Any]:
+    """Return evenly spaced values of a tensor."""
+    # An odd stride does not keep to a few columns of a matrix whose width is a power of two.
+    odd_stride = (tensor.numel() // _SAMPLE_SIZE) | 1
+    sample: NDArray[Any] = as_array(tensor.detach().reshape(-1)[::odd_stride])
+    return sample

@@ -9,118 +9,99 @@ import numbers
 import operator
 import sys
 from collections import deque
-from typing import Any
+from types import FrameType
+from typing import Any, Callable
 
-from .events import Loop
-from .recording import as_array, is_users
+from .recording import as_array
 
-_ARITHMETIC: dict[type, Any] = {
+_ARITHMETIC: dict[type, Callable[[float, float], float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
 }
+_BUILT_IN_COLLECTIONS = (list, deque, dict, tuple)
+"""Their lengths can be taken without running the script's code, unlike those of subclasses."""
 
 
 @functools.lru_cache(maxsize=None)
-def nodes_of(filename: str) -> list[Any]:
-    """Each node comes before those inside it."""
-    return list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
+def syntax_nodes(filename: str) -> list[ast.AST]:
+    """List the nodes of a file's syntax tree. Each comes before those inside it."""
+    source = "".join(linecache.getlines(filename))
+    return list(ast.walk(ast.parse(source)))
 
 
-def peek(node: Any, frame: Any, names: dict[str, Any]) -> Any:
-    """The value of a name, an attribute or an item. `names` are the frame's locals."""
-    if isinstance(node, ast.Name):
-        return names[node.id] if node.id in names else frame.f_globals.get(node.id)
-    if isinstance(node, ast.Constant):
-        return node.value
-    if type(node).__name__ == "Index":  # Python 3.8 puts one around each index.
-        return peek(node.value, frame, names)
-    if isinstance(node, ast.Tuple):
-        return tuple(peek(part, frame, names) for part in node.elts)
-    if isinstance(node, ast.Attribute):
-        holder = peek(node.value, frame, names)
-        own = getattr(holder, "__dict__", {})
-        return own.get(node.attr, vars(type(holder)).get(node.attr))
-    if isinstance(node, ast.Subscript):
-        holder, index = peek(node.value, frame, names), peek(node.slice, frame, names)
-        if hasattr(holder, "__array__"):
-            holder = as_array(holder)
-        if isinstance(holder, dict):
-            return dict.get(holder, index)
-        if index is not None and isinstance(holder, (list, sys.modules["numpy"].ndarray)):
-            return holder[index]
-    return None
+class Scope:
+    """The variables of a running frame, in which expressions can be looked up."""
 
+    def __init__(self, frame: FrameType, returned: Any = None) -> None:
+        """`returned` is what a function of the user's has just returned to the frame, if any."""
+        self._locals = frame.f_locals
+        self._globals = frame.f_globals
+        self._returned = returned
 
-def peek_number(node: Any, frame: Any, names: dict[str, Any], returned: Any = None) -> float | None:
-    """As `peek`, with arithmetic. `returned` is what a call of the user's own has just given."""
-    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
-        left, right = (
-            peek_number(each, frame, names, returned) for each in (node.left, node.right)
-        )
-        if left is None or not right:
-            return None
-        return float(_ARITHMETIC[type(node.op)](left, right))
-    if isinstance(node, ast.Call):
-        name = getattr(node.func, "id", None)
-        if name in ("int", "float") and node.args:
-            return peek_number(node.args[0], frame, names, returned)
-        holder: Any = peek(node.args[0], frame, names) if name == "len" else None
-        value = len(holder) if type(holder) in (list, deque, dict, tuple) else returned
-    else:
-        value = peek(node, frame, names)
-    return float(value) if isinstance(value, numbers.Real) else None
+    def value_of(self, node: ast.AST) -> Any:
+        """Return the value of a name, a constant, an attribute, an item or a tuple of those.
 
-
-def outermost_loop() -> Loop | None:
-    """How far the loop that runs the training has come, if its bounds can be read."""
-    frames, frame = [], sys._getframe()
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back  # type: ignore[assignment]
-    site = None
-    for frame in reversed(frames):
-        filename, names = frame.f_code.co_filename, frame.f_locals
-        if is_users(filename):
-            site = filename, frame.f_lineno
-        for loop in _loops_of(filename) if site else ():
-            if not frame.f_code.co_firstlineno <= loop.lineno <= frame.f_lineno <= loop.end_lineno:
-                continue
-            if isinstance(peek(getattr(loop, "iter", None), frame, names), (list, tuple, dict)):
-                continue  # It runs over seeds or settings, and each round is a training.
-            counts = (_for_loop if isinstance(loop, ast.For) else _while_loop)(loop, frame, names)
-            if site is None or counts is None or counts[0] < 0 or counts[1] <= 0:
-                return None
-            site = (filename, loop.lineno) if is_users(filename) else site
-            return Loop(rounds_done=min(counts), rounds=counts[1], site=site)
-    return None
-
-
-@functools.lru_cache(maxsize=None)
-def _loops_of(filename: str) -> list[Any]:
-    return [node for node in nodes_of(filename) if isinstance(node, (ast.For, ast.While))]
-
-
-def _for_loop(loop: Any, frame: Any, names: dict[str, Any]) -> tuple[float, float] | None:
-    calls = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Call))
-    ranges = [call for call in calls if ast.dump(call.func).count("range'")]
-    held = peek(loop.iter, frame, names)
-    held = getattr(held, "__dict__", {}).get("iterable", held)  # A progress bar.
-    bounds: list[Any] = [held.start, held.stop] if isinstance(held, range) else [None]
-    if ranges:
-        bounds = [0, *(peek_number(each, frame, names) for each in ranges[0].args[:2])][-2:]
-    current = peek_number(loop.target, frame, names)
-    if current is None or None in bounds:
+        Any other expression gives None.
+        """
+        if isinstance(node, ast.Name):
+            if node.id in self._locals:
+                return self._locals[node.id]
+            return self._globals.get(node.id)
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.Attribute):
+            return _stored_attribute(self.value_of(node.value), node.attr)
+        if isinstance(node, ast.Subscript):
+            return _stored_item(self.value_of(node.value), self.value_of(node.slice))
+        if isinstance(node, ast.Tuple):
+            return tuple(self.value_of(element) for element in node.elts)
+        if sys.version_info < (3, 9) and isinstance(node, ast.Index):  # It is around each index.
+            return self.value_of(node.value)
         return None
-    return current - bounds[0], bounds[1] - bounds[0]
+
+    def number_of(self, node: ast.AST) -> float | None:
+        """Return the value of an expression if that is a number, and can be worked out.
+
+        Beyond what `value_of` reads, it takes arithmetic and a few calls: `len(memory) // 2`.
+        """
+        if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+            left = self.number_of(node.left)
+            right = self.number_of(node.right)
+            if left is None or right is None or right == 0:
+                return None
+            return float(_ARITHMETIC[type(node.op)](left, right))
+        value = self._result_of(node) if isinstance(node, ast.Call) else self.value_of(node)
+        if isinstance(value, numbers.Real):
+            return float(value)
+        return None
+
+    def _result_of(self, call: ast.Call) -> Any:
+        """Work out a call of `int`, `float` or `len`. Any other is the one that just returned."""
+        function_name = getattr(call.func, "id", None)
+        if function_name in ("int", "float") and call.args:
+            return self.number_of(call.args[0])
+        if function_name == "len":
+            collection = self.value_of(call.args[0])
+            if type(collection) in _BUILT_IN_COLLECTIONS:
+                return len(collection)
+        return self._returned
 
 
-def _while_loop(loop: Any, frame: Any, names: dict[str, Any]) -> tuple[float, float] | None:
-    for node in ast.walk(loop.test):
-        if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Lt, ast.LtE)):
-            done, total = (peek_number(n, frame, names) for n in (node.left, node.comparators[0]))
-            if done is not None and total is not None and done.is_integer():
-                return done, total
+def _stored_attribute(holder: Any, name: str) -> Any:
+    """Return an attribute of an object or of its class, without running any property."""
+    attributes = getattr(holder, "__dict__", {})
+    return attributes.get(name, vars(type(holder)).get(name))
+
+
+def _stored_item(holder: Any, index: Any) -> Any:
+    """Return an item of a dict, a list, an array or a tensor, or None for any other holder."""
+    if hasattr(holder, "__array__"):
+        holder = as_array(holder)
+    if isinstance(holder, dict):
+        return dict.get(holder, index)
+    if index is not None and isinstance(holder, (list, sys.modules["numpy"].ndarray)):
+        return holder[index]
     return None

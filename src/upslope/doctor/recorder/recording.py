@@ -1,4 +1,8 @@
-"""One thread's trace: a file of events, each known by its position."""
+"""Keeps one `Recording` for each thread, and writes its events to the thread's trace file.
+
+The *tape* is the part of the recorder that follows torch's calls. It *rests* for much of a long
+run, while env steps are recorded throughout. An event is known by its position in the trace.
+"""
 
 from __future__ import annotations
 
@@ -13,105 +17,160 @@ import traceback
 import zlib
 from collections import Counter, deque
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from .events import Asides, Event, Packed, Span, Trouble
+from .events import Asides, Event, Packed, Site, Trouble
 from .settings import SETTINGS
 from .trace_file import ThreadProgress, append_events, append_progress
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from .envs import EnvCalls
+    from .lines import LineTracer
+    from .parameters import Parameters
+    from .tensors import Tensors
+    from .watch import Watch
+
 STOP_SIGNAL = signal.SIGURG if os.name == "posix" else signal.SIGINT
 """Ends all recording. A process without the recorder ignores SIGURG."""
-_BATCH = 2000
-_FLUSH_SECONDS = 0.2
+_EVENTS_PER_WRITE = 2000
+_SECONDS_PER_WRITE = 0.2
+"""The supervisor sees a thread's progress only when it writes."""
 
 
 class Recording:
+    """One thread's trace, and what the recorder's parts need to know of each other's findings."""
+
     def __init__(self) -> None:
         self.paused = 0
-        """Above zero inside a call that is recorded as a whole, and for good once it is full."""
-        self.count = self.size = self.steps = self.moves = self.optimizers = 0
-        self.attempts = self.updates = 0
-        """An attempt is all the learning between two env steps. An update is one that moved."""
-        self.learned = self.weights_moved = False
-        self.backwards = 0
-        self.optimizer_steps: Counter[int] = Counter()
-        """These two also count what happens while the tape rests."""
-        self.is_resting = self.stops_itself = False
-        self.samples = False
-        """Whether a network's output has gone into a softmax or a draw."""
-        self.watch: Any = None
-        self.tensors: Any = None
-        self.parameters: Any = None
-        self.lines: Any = None
-        self.envs: Any = None
-        self.cleared_at: tuple[str, int] | None = None
-        """The latest call of `zero_grad`."""
+        """How many reasons there are to leave torch's calls off the tape: a call under way that
+        is recorded as a whole, a rest, and the end of the recording."""
+        self.is_resting = False
         self.finished = False
-        self._pending: deque[tuple[int, Event]] = deque()
-        self._flushed = time.monotonic()
-        self._writing = threading.Lock()
-        self._name = f"{time.monotonic_ns()}-{os.getpid()}"
+        """Whether the recording has ended, so that further events are dropped."""
+        self.stops_itself = False
+        """Whether the recorder, not the supervisor, decides when the script has shown enough."""
+
+        self.event_count = 0
+        self.env_steps = 0
+        """The calls of `step`."""
+        self.transitions = 0
+        """The same, but a step of a vector env counts once for each of its envs."""
+        self.attempts = 0
+        """An attempt is all the learning between two env steps."""
+        self.updates = 0
+        """An update is an attempt that moved the weights."""
+        self.moves = 0
+        """How often the weights were seen to have changed."""
+        self.optimizers_built = 0
+        self.backward_passes = 0
+        """Taped or not."""
+        self.optimizer_steps: Counter[int] = Counter()
+        """By the optimizer's `id`, taped or not."""
+
+        self.has_learned_since_step = False
+        self.has_moved_since_step = False
+        self.has_sampled = False
+        """Whether a network's output has gone into a softmax or a draw."""
+        self.action_size = 0
+        """How many numbers a continuous action has, or 0 if the actions are not continuous."""
+        self.distinct_outcomes: set[tuple[bytes, bytes]] = set()
+        """The first two distinct pairs of rewards and terminal flags that the envs gave."""
+        self.cleared_at: Site | None = None
+        """The latest call of `zero_grad`."""
+
+        # Each part is made when it is first needed, since some of them import torch.
+        self.watch: Watch | None = None
+        self.tensors: Tensors | None = None
+        self.parameters: Parameters | None = None
+        self.line_tracer: LineTracer | None = None
+        self.env_calls: EnvCalls | None = None
+
+        self._unwritten: deque[tuple[int, Event]] = deque()
+        """Each event after its clock, by which the reader interleaves the threads."""
+        self._written_at = time.monotonic()
+        self._write_lock = threading.Lock()
+        self._file_name = f"{time.monotonic_ns()}-{os.getpid()}"
+
+    @property
+    def gradient_steps(self) -> int:
+        """The steps that the busiest optimizer has taken."""
+        return max(self.optimizer_steps.values(), default=0)
 
     def add(self, event: Event) -> int:
+        """Add an event to the trace, and return its position."""
         if not self.finished:
-            self._pending.append((time.monotonic_ns(), event))
-            if len(self._pending) >= _BATCH:
+            self._unwritten.append((time.monotonic_ns(), event))
+            if len(self._unwritten) >= _EVENTS_PER_WRITE:
                 self.flush()
-        self.count += 1
-        return self.count - 1
+        self.event_count += 1
+        return self.event_count - 1
 
-    def stepped(self) -> None:
-        self.steps += 1
-        self.attempts += self.learned
-        self.learned = False
-        self.updates += self.weights_moved
-        self.weights_moved = False
+    def add_trouble(self) -> None:
+        """Tell the analysis of the exception being handled, which is kept from the script."""
+        self.add(Trouble(traceback=traceback.format_exc(limit=-2)))
+
+    def count_env_step(self, num_envs: int) -> None:
+        """Count a step, and with it any attempt or update since the step before."""
+        self.env_steps += 1
+        self.transitions += num_envs
+        if self.has_learned_since_step:
+            self.attempts += 1
+            self.has_learned_since_step = False
+        if self.has_moved_since_step:
+            self.updates += 1
+            self.has_moved_since_step = False
 
     def finish(self) -> None:
-        self.watch.milestone()
+        """End the recording with a last milestone. The supervisor then stops the script."""
+        if self.watch is not None:
+            self.watch.add_milestone()
         self.finished = True
         self.flush()
 
     def flush_if_due(self) -> None:
-        if self.finished or time.monotonic() - self._flushed > _FLUSH_SECONDS:
+        if self.finished or time.monotonic() - self._written_at > _SECONDS_PER_WRITE:
             self.flush()
 
     def flush(self) -> None:
+        """Write the events that are still in memory, unless a write is under way."""
         # Another thread or a signal may flush too, as the process ends.
-        if self._pending and self._writing.acquire(blocking=False):
+        if self._unwritten and self._write_lock.acquire(blocking=False):
             try:
-                self._write([self._pending.popleft() for _ in range(len(self._pending))])
+                self._write()
             finally:
-                self._writing.release()
+                self._write_lock.release()
 
-    def _write(self, events: list[tuple[int, Event]]) -> None:
-        path = Path(SETTINGS.traces, self._name)
-        self.size = append_events(path.with_suffix(".trace"), events)
-        if self.count >= SETTINGS.max_events or self.size >= SETTINGS.max_bytes:
+    def _write(self) -> None:
+        """Append to the trace and to the progress file, and finish if the trace is full."""
+        clocked_events = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+        file = Path(SETTINGS.traces, self._file_name)
+        size = append_events(file.with_suffix(".trace"), clocked_events)
+        if self.event_count >= SETTINGS.max_events or size >= SETTINGS.max_bytes:
             self.finished = True
-        self.paused += self.finished
+        if self.finished:
+            self.paused += 1
         progress = ThreadProgress(
-            events=self.count,
-            env_steps=self.steps,
+            events=self.event_count,
+            env_steps=self.env_steps,
             attempts=self.attempts,
             updates=self.updates,
             moves=self.moves,
-            optimizers=self.optimizers,
+            optimizers=self.optimizers_built,
             finished=int(self.finished),
             stops_itself=int(self.stops_itself),
         )
-        append_progress(path.with_suffix(".progress"), progress)
-        self._flushed = time.monotonic()
-
-    def trouble(self) -> None:
-        """Keep a failure of the recorder from the script, and tell the analysis."""
-        self.add(Trouble(traceback=traceback.format_exc(limit=-2)))
+        append_progress(file.with_suffix(".progress"), progress)
+        self._written_at = time.monotonic()
 
 
 _recordings: dict[int, Recording] = {}
+"""By the thread's identifier."""
 
 
 def current() -> Recording:
+    """Return this thread's recording, which begins at the first call."""
     try:
         return _recordings[threading.get_ident()]
     except KeyError:
@@ -119,7 +178,49 @@ def current() -> Recording:
 
 
 def end_thread() -> None:
-    _recordings.pop(threading.get_ident(), Recording()).flush()
+    """Write out this thread's recording and forget it. A later thread may get its identifier."""
+    recording = _recordings.pop(threading.get_ident(), None)
+    if recording is not None:
+        recording.flush()
+
+
+def install() -> None:
+    """See to it that the traces are written out, however the process ends."""
+    exit_at_once = os._exit
+
+    def note_end_and_exit(status: int) -> NoReturn:
+        try:
+            _note_end()
+        finally:
+            exit_at_once(status)
+
+    os._exit = note_end_and_exit  # A forked worker ends so, and runs no `atexit` function.
+    atexit.register(_note_end)
+    os.register_at_fork(after_in_child=_recordings.clear)
+    signal.signal(STOP_SIGNAL, _finish_all)
+    sys.addaudithook(_note_crash)
+
+
+def _note_end() -> None:
+    """Note that the script ended by itself, if it was being watched, and write every trace."""
+    recording = current()
+    if recording.watch is not None and not recording.finished:
+        recording.add(Asides(has_ended=True))
+        recording.watch.add_milestone()
+    _flush_all()
+
+
+def _note_crash(audit_event: str, arguments: tuple[object, ...]) -> None:
+    """Mark an uncaught exception in stderr. A traceback alone may be one that was handled."""
+    if audit_event == "sys.excepthook":
+        os.write(2, f"\n{SETTINGS.crash_mark}\n".encode())
+        current().add(Asides(has_crashed=True))
+
+
+def _finish_all(signal_number: int, frame: object) -> None:
+    for recording in list(_recordings.values()):
+        recording.finished = True
+    _flush_all()
 
 
 def _flush_all() -> None:
@@ -127,102 +228,37 @@ def _flush_all() -> None:
         recording.flush()
 
 
-def _stop_all(*_: Any) -> None:
-    for recording in list(_recordings.values()):
-        recording.finished = True
-    _flush_all()
-
-
-def _mark_crash(event: str, _: Any) -> None:
-    """A traceback alone may be one that the script has handled."""
-    if event == "sys.excepthook":
-        os.write(2, f"\n{SETTINGS.crash_mark}\n".encode())
-        current().add(Asides(has_crashed=True))
-
-
-def _mark_end() -> None:
-    recording = current()
-    if recording.watch and not recording.finished:
-        recording.add(Asides(has_ended=True))
-        recording.watch.milestone()
-    _flush_all()
-
-
-def install() -> None:
-    leave = os._exit
-
-    def flush_and_leave(status: int) -> NoReturn:  # How a forked worker ends.
-        try:
-            _mark_end()
-        finally:
-            leave(status)
-
-    os._exit = flush_and_leave
-    atexit.register(_mark_end)
-    os.register_at_fork(after_in_child=_recordings.clear)
-    signal.signal(STOP_SIGNAL, _stop_all)
-    sys.addaudithook(_mark_crash)
-
-
 @functools.lru_cache(maxsize=None)
 def is_users(filename: str) -> bool:
-    """Whether it is in the copy, or in the real folder, as after `pip install --editable`."""
+    """Tell whether a source file is the user's own, and belongs to the script's folder.
+
+    The script runs in a copy of that folder. It may import from the real one too, as after
+    `pip install --editable`.
+    """
     libraries = SETTINGS.scratch, os.path.dirname(os.__file__)  # noqa: PTH120
     installed = filename.startswith(libraries) or "-packages/" in filename
     at_home = filename.startswith(SETTINGS.folder + os.sep) and not installed
     return at_home or filename.startswith(SETTINGS.copy)
 
 
-def users_frame() -> Any:
-    """The innermost one of the user's own code, or None."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
-
-
-def site() -> tuple[str, int] | None:
-    """The innermost line of the user's own code that is running."""
-    frame = users_frame()
-    return frame and (frame.f_code.co_filename, frame.f_lineno)
-
-
-def span(frame: Any) -> Span | None:
-    """The lines and columns of the expression that a frame is in, from Python 3.11 on."""
-    if frame is None or not hasattr(frame.f_code, "co_positions"):
-        return None
-    key = id(frame.f_code), frame.f_lasti
-    if key not in _spans:  # The code is held, so that other code cannot take its address.
-        first, last, start, end = list(frame.f_code.co_positions())[frame.f_lasti // 2]
-        _spans[key] = None if end is None else (first, start, last, end), frame.f_code
-    return _spans[key][0]
-
-
-_spans: dict[tuple[int, int], tuple[Span | None, Any]] = {}
-
-
-def stack() -> tuple[tuple[str, int], ...]:
-    """All the lines of the user's own code that are running, innermost first."""
-    frames = traceback.walk_stack(sys._getframe(1))
-    lines = ((frame.f_code.co_filename, line) for frame, line in frames)
-    return tuple(line for line in lines if is_users(line[0]))
-
-
-def packed(array: Any) -> Packed:
-    return Packed(dtype=array.dtype.str, shape=array.shape, data=array.tobytes())
-
-
-def fingerprints(rows: Any) -> list[int]:
-    """A number for each row, the same wherever the same values appear, in whatever type."""
-    # Adding zero turns -0.0 into 0.0.
-    return [zlib.crc32(row.astype("float32") + 0) for row in rows]
-
-
 def as_array(value: Any) -> Any:
-    """A tensor's or an array's numbers, as NumPy has them. Torch does not see this happen."""
+    """Return the numbers of a tensor, or of anything else, as a NumPy array. It is not taped."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return sys.modules["numpy"].asarray(value)
     with torch._C.DisableTorchFunction():
-        value = value.detach().cpu()
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+        tensor = value.detach().cpu()
+        if tensor.dtype == torch.bfloat16:  # NumPy has no such type.
+            tensor = tensor.float()
+        return tensor.numpy()
+
+
+def packed(array: NDArray[Any]) -> Packed:
+    """Return a copy of an array in the form that a trace holds."""
+    return Packed(array.dtype.str, array.shape, array.tobytes())
+
+
+def fingerprints(rows: Any) -> list[int]:
+    """Return a checksum of each row, which is the same for the same values in whatever type."""
+    # Adding zero turns -0.0 into 0.0.
+    return [zlib.crc32(row.astype("float32") + 0) for row in rows]

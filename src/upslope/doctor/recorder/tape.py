@@ -1,4 +1,8 @@
-"""Sees every torch call that the script makes, and passes on those that compute something."""
+"""The tape: sees every torch call that the script makes, and records those that compute something.
+
+It is a `TorchFunctionMode`, of which each thread has its own. While the tape *rests*, it records
+nothing and only counts backward passes.
+"""
 
 from __future__ import annotations
 
@@ -6,177 +10,189 @@ import functools
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, Callable
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import parameters, tensors, watch
-from .events import Asides, BackwardEvent, NumpyError, Stored
-from .recording import Recording, current, end_thread, is_users, packed, site, span
+from . import watch
+from .births import built_at
+from .calls import read_call
+from .events import Asides, NumpyError, Stored
+from .frames import site_of, span_of, users_site
+from .learning import run_backward
+from .recording import Recording, current, end_thread, is_users, packed
+from .tensors import tensors_of
 
 _TORCH = Path(torch.__file__).parent
-_HOUSEKEEPING = tuple(
-    str(_TORCH / part)
-    for part in ("optim", "nn/utils/clip_grad", "nn/init", "serialization", "multiprocessing")
+_MODULES_FOLDER = str(_TORCH / "nn/modules")
+_HOUSEKEEPING_FILES = (
+    str(_TORCH / "optim"),
+    str(_TORCH / "nn/utils/clip_grad"),
+    str(_TORCH / "nn/init"),
+    str(_TORCH / "serialization"),
+    str(_TORCH / "multiprocessing"),
 )
-_CHORES = {"load_state_dict", "_apply", "__deepcopy__"}
-"""Behind `.to(device)`, `.share_memory()` and the like."""
-_MODULES = str(_TORCH / "nn/modules")
-_PROPERTIES = {"data", "T", "mT"}
-_QUESTIONS = {"size", "dim", "numel", "__len__", "__set__", "__repr__", "__format__", "stride"}
-_BACKWARD = torch.autograd.backward
-_BACKWARD_FUNCTIONS = {torch.Tensor.backward, _BACKWARD, torch.autograd.grad}
+_HOUSEKEEPING_FUNCTIONS = {"load_state_dict", "_apply", "__deepcopy__"}
+"""`_apply` is behind `.to(device)`, `.share_memory()` and the like."""
 
-_names: dict[Any, str] = {}
+_TENSOR_PROPERTIES = {"data", "T", "mT"}
+"""The properties that give a tensor, unlike `shape` or `dtype`."""
+_IGNORED_NAMES = {"size", "dim", "numel", "stride", "__len__", "__set__", "__repr__", "__format__"}
+_IGNORED_PREFIXES = ("_foreach", "is_", "_has", "_set", "register")
+
+_ORIGINAL_BACKWARD = torch.autograd.backward
+_BACKWARD_FUNCTIONS = {torch.Tensor.backward, _ORIGINAL_BACKWARD, torch.autograd.grad}
+
+_names: dict[object, str] = {}
+"""What `_recorded_name` gave for each function so far."""
 
 
-def _name(function: Any) -> str:
-    """Such as `mul` for `torch.mul`, `Tensor.__rmul__` and `Tensor.mul_`; empty to ignore it."""
-    name: str = getattr(function, "__name__", "")
-    if name == "__get__":
-        name = getattr(function.__self__, "__name__", "")
-        return name if name in _PROPERTIES else ""
-    if name in _QUESTIONS or name.startswith(("_foreach", "is_", "_has", "_set", "register")):
-        return ""
-    return name
+def install() -> None:
+    """Start a tape in this thread, and in each thread that starts from now on."""
+    run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def run_thread_with_tape(thread: threading.Thread) -> None:
+        _start_tape()
+        try:
+            run_thread(thread)
+        finally:
+            end_thread()
+
+    threading.Thread._bootstrap_inner = run_thread_with_tape  # type: ignore[attr-defined]
+    np.random.permutation = _noting_shuffles(np.random.permutation)
+    # Compiled code would hide its operations. The script's numbers are those of the plain code.
+    torch.jit._state.disable()
+    torch.jit.script = _noting_jit(torch.jit.script)
+    torch.jit.trace = _noting_jit(torch.jit.trace)
+    _start_tape()
+
+
+def _start_tape() -> None:
+    """Tape this thread's torch calls, and note its floating-point errors in NumPy."""
+    tape = Tape().__enter__()  # type: ignore[no-untyped-call]
+    if threading.current_thread() is threading.main_thread():
+        watch.on_switch = functools.partial(_leave_torch_while_resting, tape)
+    np.seterrcall(_note_numpy_error)
+    np.seterr(divide="call", over="call", invalid="call")
 
 
 class Tape(TorchFunctionMode):
+    """Torch hands each of its calls to `__torch_function__`, which makes it and records it."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recording = current()
         if recording.paused:
-            recording.backwards += recording.is_resting and func in _BACKWARD_FUNCTIONS
+            if recording.is_resting and func in _BACKWARD_FUNCTIONS:
+                recording.backward_passes += 1
             return func(*args, **kwargs)
+        if func in _BACKWARD_FUNCTIONS:
+            return run_backward(recording, func, args, kwargs)
         name = _names.get(func)
         if name is None:
-            name = _names[func] = _name(func)
-        if func in _BACKWARD_FUNCTIONS:
-            return _backward(recording, func, args, kwargs)
+            name = _names[func] = _recorded_name(func)
         result = func(*args, **kwargs)
         if name:
             try:
                 _record(recording, name, func, args, kwargs, result)
             except Exception:
-                recording.trouble()
+                recording.add_trouble()
         return result
 
 
-def _record(recording: Any, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-    frame: Any = sys._getframe(2)
+def _recorded_name(function: Any) -> str:
+    """Return torch's name for a function or a property, or "" if it computes nothing."""
+    name: str = getattr(function, "__name__", "")
+    if name == "__get__":
+        property_name: str = getattr(function.__self__, "__name__", "")
+        if property_name in _TENSOR_PROPERTIES:
+            return property_name
+        return ""
+    if name in _IGNORED_NAMES or name.startswith(_IGNORED_PREFIXES):
+        return ""
+    return name
+
+
+def _record(
+    recording: Recording,
+    name: str,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    result: Any,
+) -> None:
+    """Record a finished call, unless torch made it for its own housekeeping, as in an optimizer.
+
+    The frames between the call and the user's code tell that, and which module made the call.
+    """
+    frame: FrameType | None = sys._getframe(2)  # The caller of `__torch_function__`.
     module = None
     while frame is not None and not is_users(frame.f_code.co_filename):
-        code = frame.f_code
-        if code.co_filename.startswith(_HOUSEKEEPING) or code.co_name in _CHORES:
+        filename = frame.f_code.co_filename
+        function_name = frame.f_code.co_name
+        if filename.startswith(_HOUSEKEEPING_FILES) or function_name in _HOUSEKEEPING_FUNCTIONS:
             return
-        if module is None and code.co_name == "forward" and code.co_filename.startswith(_MODULES):
+        if module is None and function_name == "forward" and filename.startswith(_MODULES_FOLDER):
             module = frame.f_locals["self"]
         frame = frame.f_back
-    line = frame and (frame.f_code.co_filename, frame.f_lineno)
-    call = tensors.Call(name, func, args, kwargs, line, parameters.made_at(module))
-    graph = tensors.of(recording)
-    graph.span = span(frame)
-    graph.record(call, result)
+    call = read_call(name, function, args, kwargs, site_of(frame), built_at(module))
+    tensors = tensors_of(recording)
+    tensors.span = span_of(frame)
+    tensors.record(call, result)
 
 
-def _backward(recording: Recording, function: Any, args: Any, kwargs: Any) -> Any:
-    watched, line = parameters.of(recording), site()
-    recording.backwards += 1
-    try:
-        losses = [tensors.of(recording).tag(loss, line).node for loss in tensors.within(args[:1])]
-        watched.may_have_moved = True
-        watched.notice_changes()
-        watched.by_hand = function.__name__ == "grad"
-        before = {} if watched.by_hand else watched.held()
-    except Exception:
-        recording.trouble()
-        return function(*args, **kwargs)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        gradients, fresh = dict(watched.gradients), dict(watched.fresh)
-        recording.add(
-            BackwardEvent(
-                site=line,
-                losses=losses,
-                gradients=gradients,
-                gradient_sizes=fresh,
-                prior_gradient_sizes=before,
-            )
-        )
-        watched.gradients.clear()
-        watched.fresh.clear()
-        watched.may_have_moved = recording.learned = True
-        recording.attempts += not recording.steps  # With no env, each pass stands alone.
-        recording.flush_if_due()
+def _leave_torch_while_resting(tape: Tape, is_resting: bool) -> None:
+    """Take the tape out of torch when a rest begins, and put it back when the rest ends.
 
-
-def _noting_jit(compiler: Any) -> Any:
-    @functools.wraps(compiler)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        if is_users(sys._getframe(1).f_code.co_filename):
-            current().add(Asides(uses_jit=True))
-        return compiler(*args, **kwargs)
-
-    return noted
-
-
-def _noting_shuffle(permutation: Any) -> Any:
-    """A library's lines are not followed, and Stable-Baselines3 shuffles its minibatches so."""
-
-    @functools.wraps(permutation)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        order, recording = permutation(*args, **kwargs), current()
-        if not recording.paused and order.ndim == 1 and order.dtype.kind == "i":
-            recording.add(Stored(site=site() or ("", 0), values=[packed(order)]))
-        return order
-
-    return noted
-
-
-def _numpy_error(kind: str, _: int) -> None:
-    current().add(NumpyError(site=site(), kind=kind))
-
-
-def _step_aside(tape: Tape, resting: bool) -> None:
-    """Even a mode that does nothing makes small networks twice as slow. Without it, backward
-    passes are counted on their way through `torch.autograd`."""
-    if resting and torch.overrides._get_current_function_mode() is tape:  # type: ignore[no-untyped-call]
-        tape.__exit__(None, None, None)
-        torch.autograd.backward = _counted_backward
-    elif not resting and torch.autograd.backward is _counted_backward:
-        torch.autograd.backward = _BACKWARD
+    Even a mode that does nothing makes small networks twice as slow. Without it, backward passes
+    are counted on their way through `torch.autograd.backward`.
+    """
+    if is_resting:
+        # A mode that the script has entered since, such as `torch.device`, must be left first.
+        if torch.overrides._get_current_function_mode() is tape:  # type: ignore[no-untyped-call]
+            tape.__exit__(None, None, None)
+            torch.autograd.backward = _counted_backward
+    elif torch.autograd.backward is _counted_backward:
+        torch.autograd.backward = _ORIGINAL_BACKWARD
         tape.__enter__()  # type: ignore[no-untyped-call]
 
 
 def _counted_backward(*args: Any, **kwargs: Any) -> Any:
-    current().backwards += 1
-    return _BACKWARD(*args, **kwargs)
+    current().backward_passes += 1
+    return _ORIGINAL_BACKWARD(*args, **kwargs)
 
 
-def _watch_this_thread() -> None:
-    tape = Tape().__enter__()  # type: ignore[no-untyped-call]
-    if threading.current_thread() is threading.main_thread():
-        watch.on_switch = functools.partial(_step_aside, tape)
-    np.seterrcall(_numpy_error)
-    np.seterr(divide="call", over="call", invalid="call")
+def _noting_jit(compiler: Callable[..., Any]) -> Any:
+    """Wrap a function of `torch.jit`, to note it when the user's own code calls it."""
+
+    @functools.wraps(compiler)
+    def note_and_compile(*args: Any, **kwargs: Any) -> Any:
+        if is_users(sys._getframe(1).f_code.co_filename):
+            current().add(Asides(uses_jit=True))
+        return compiler(*args, **kwargs)
+
+    return note_and_compile
 
 
-def install() -> None:
-    start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+def _noting_shuffles(permutation: Callable[..., Any]) -> Any:
+    """Wrap `np.random.permutation`, to note each order of indices that it draws.
 
-    def start_watched(thread: threading.Thread) -> None:
-        _watch_this_thread()
-        try:
-            start(thread)
-        finally:
-            end_thread()
+    Stable-Baselines3 shuffles its minibatches with it, and a library's lines are not followed.
+    """
 
-    threading.Thread._bootstrap_inner = start_watched  # type: ignore[attr-defined]
-    np.random.permutation = _noting_shuffle(np.random.permutation)
-    # Compiled code would hide its operations. The script's numbers are those of the plain code.
-    torch.jit._state.disable()
-    torch.jit.script, torch.jit.trace = map(_noting_jit, (torch.jit.script, torch.jit.trace))
-    _watch_this_thread()
+    @functools.wraps(permutation)
+    def permute_and_note(*args: Any, **kwargs: Any) -> Any:
+        order = permutation(*args, **kwargs)
+        recording = current()
+        if not recording.paused and order.ndim == 1 and order.dtype.kind == "i":
+            recording.add(Stored(site=users_site() or ("", 0), values=[packed(order)]))
+        return order
+
+    return permute_and_note
+
+
+def _note_numpy_error(kind: str, status_flag: int) -> None:
+    current().add(NumpyError(site=users_site(), kind=kind))

@@ -1,5 +1,8 @@
 """Turns torch calls into the nodes of a graph, with their values and, later, their gradients.
 
+A *node* is the position in the trace of the event that made a tensor. A tensor's *tag* holds its
+node for as long as it lives. A *layer* is known by the node of its weight.
+
 Hidden activations would fill any trace, and tell little. A layer counts as hidden from the first
 time that another layer reads from it, and only what follows the last layers keeps its values. So
 does a layer as narrow as a continuous action: it may be an actor's last, which a critic reads.
@@ -8,358 +11,268 @@ does a layer as narrow as a continuous action: it may be an actor's last, which 
 from __future__ import annotations
 
 import weakref
-import zlib
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from . import parameters
-from .events import Arguments, LayerCall, NetworkInput, OpEvent, Recurrence, Span
-from .recording import Recording, as_array, fingerprints, packed
+from .calls import Call, is_parameter, notable_arguments, tensors_among
+from .events import LayerCall, OpEvent, Packed, Site, Span
+from .layers import FEEDFORWARD_CALLS, PRODUCT_CALLS, Layers, alive_units, data_read_by_layer
+from .parameters import parameters_of
+from .rearranging import REARRANGING_CALLS, element_origins, row_origins
+from .recording import Recording, as_array, packed
 
-MAX_OUTPUT = 2**17
-MAX_OTHER = 2**13
-NARROW_INPUT = 256
-WIDE_INPUT_BYTES = 24 * 2**20
-_WEIGHT_EVENTS = 3000
-"""A sample of a layer's weights is kept at most once in this many events."""
+_MAX_OUTPUT_ELEMENTS = 2**17
+"""The largest tensor whose values are kept, if it comes from a network's last layer."""
+_MAX_OTHER_ELEMENTS = 2**13
 
-_LAYERS = {"linear", "conv1d", "conv2d", "conv3d", "embedding"}
-_RECURRENT = {
-    *("lstm", "gru", "rnn_tanh", "rnn_relu"),
-    *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
-}
-_MAX_MEMORIES = 256
-_PRODUCTS = {"matmul", "mm", "mv", "addmm"}
-_MOVES = {
-    *("getitem", "gather", "index_select", "take", "take_along_dim", "masked_select", "select"),
-    *("cat", "concat", "concatenate", "stack", "vstack", "hstack", "narrow", "flip", "repeat"),
-    *("t", "T", "transpose", "swapaxes", "permute", "unbind", "split", "chunk", "diag", "diagonal"),
-}
-_CHOICES = {"sample", "multinomial", "bernoulli", "normal", "softmax", "log_softmax"}
-_PADDINGS = {"pad_sequence", "pack_padded_sequence", "pad_packed_sequence"}
-_EXITS = {"item", "numpy", "tolist", "float", "int", "index", "array"}
-_SYNONYMS = {
-    **dict.fromkeys(["radd", "iadd"], "add"),
-    **dict.fromkeys(["isub", "subtract"], "sub"),
-    **dict.fromkeys(["rmul", "imul", "multiply"], "mul"),
-    **dict.fromkeys(["truediv", "itruediv", "idiv", "divide", "true_divide"], "div"),
-    **{"clip": "clamp", "minimum": "min", "maximum": "max", "negative": "neg"},
-}
-_NONE: frozenset[Any] = frozenset()
-
-
-class Call(NamedTuple):
-    name: str
-    function: Any
-    args: Any
-    kwargs: dict[str, Any]
-    site: tuple[str, int] | None
-    made: tuple[str, int] | None
-    """Where the torch module that made this call was built."""
+_SAMPLING_CALLS = {"sample", "multinomial", "bernoulli", "normal", "softmax", "log_softmax"}
+_EXIT_CALLS = {"item", "numpy", "tolist", "float", "int", "index", "array"}
+"""The calls by which a value leaves torch."""
+_NO_LAYERS: frozenset[int] = frozenset()
 
 
 class Tag(NamedTuple):
-    tensor: Any
+    """What the recorder knows of a living tensor."""
+
+    tensor: weakref.ref[Tensor]
     node: int
-    layers: frozenset[Any]
+    layers: frozenset[int] = _NO_LAYERS
     """The nearest layers that the tensor comes from."""
-    filling: bool
-    """It is a buffer, whose value is worth keeping only once something reads it whole."""
-    weight: Any = None
-    """The tag of the parameter that it is made from, as a noisy layer's weight is."""
+    is_being_filled: bool = False
+    """Whether it is a buffer, whose values are worth keeping only once something reads it whole."""
+    made_from: Tag | None = None
+    """The parameter from which it is made with no layer between, as a noisy layer's weight is."""
 
 
-def of(recording: Recording) -> Tensors:
+def tensors_of(recording: Recording) -> Tensors:
+    """Return the recording's `Tensors`, which is made at the first call."""
     if recording.tensors is None:
         recording.tensors = Tensors(recording)
-    tensors: Tensors = recording.tensors
-    return tensors
-
-
-def within(values: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], float):
-            found += within(value)
-    return found
+    return recording.tensors
 
 
 class Tensors:
+    """The graph of one thread's tensors."""
+
     def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._parameters = parameters.of(recording)
-        self._tags: dict[int, Tag] = {}
-        self._hidden: set[Any] = set()
-        self._widths: dict[Any, int] = {}
-        self._weights_kept: dict[Any, int] = {}
-        self._wide_bytes = 0
-        self._recurrent = False
         self.span: Span | None = None
-        """Of the call that is being recorded."""
+        """The expression of the call that is being recorded. Each new event gets it."""
+        self._recording = recording
+        self._parameters = parameters_of(recording)
+        self._layers = Layers(recording)
+        self._tags: dict[int, Tag] = {}
+        """By the tensor's `id`, which a later tensor may get again."""
 
-    def known(self, tensor: Tensor) -> Tag | None:
+    def known_tag(self, tensor: Tensor) -> Tag | None:
+        """Return a tensor's tag, or None if it is not in the graph."""
         tag = self._tags.get(id(tensor))
-        return tag if tag is not None and tag.tensor() is tensor else None
+        if tag is not None and tag.tensor() is tensor:
+            return tag
+        return None
 
-    def tag(self, tensor: Tensor, site: Any, made: Any = None, whole: bool = True) -> Tag:
-        """A tensor that no recorded call made is a parameter, or came from outside torch."""
-        tag = self.known(tensor)
+    def tag_input(
+        self,
+        tensor: Tensor,
+        site: Site | None,
+        module_site: Site | None = None,
+        is_read_whole: bool = True,
+    ) -> Tag:
+        """Return the tag of a call's input, and first add the tensor to the graph if need be.
+
+        A tensor that no recorded call made is a parameter, or else came from outside torch.
+        """
+        tag = self.known_tag(tensor)
         if tag is not None:
-            return self.add("buffer", tensor, [tag], site, {}) if tag.filling and whole else tag
-        if _is_parameter(tensor):
-            return self._keep(tensor, self._parameters.node(tensor, made or site), _NONE)
-        return self.add("source", tensor, [], site, {})
-
-    def record(self, call: Call, result: Any) -> None:
-        name = call.name.strip("_")
-        name = _SYNONYMS.get(name, name)
-        inputs = within([*call.args, *call.kwargs.values()])
-        if name == "setitem":
-            result = call.args[0]
-        outputs = within([result])
-        if not outputs:
-            tag = self.known(inputs[0]) if name in _EXITS and inputs else None
-            if tag is not None and tag.layers:
-                self._recording.add(
-                    OpEvent(name="exit", parents=(tag.node,), site=call.site, span=self.span)
-                )
-            return
-        if inputs and result is inputs[0]:
-            in_place = call.name.endswith("_") or call.kwargs.get("inplace")
-            if not in_place or _is_parameter(result):
-                return
-        if name in _LAYERS or name in _PRODUCTS:
-            for tensor in filter(_is_parameter, inputs):  # As after `randn(...).requires_grad_()`.
-                tag = self.known(tensor)
-                if tag is not None and not tag.layers:
-                    del self._tags[id(tensor)]
-        whole = name not in ("setitem", "getitem")
-        parents = [self.tag(tensor, call.site, call.made, whole) for tensor in inputs]
-        details: dict[str, Any] = {"module_site": call.made, "arguments": _arguments(name, call)}
-        layers = None
-        read = _layer_input(name, call, inputs)
-        if read is not None:
-            details["layer_call"] = layer_call = self._layer(name, read, inputs, parents, call)
-            layers = frozenset([layer_call.layer])
-            self._widths[layer_call.layer] = outputs[0].shape[-1] if outputs[0].ndim else 1
-            if name in _RECURRENT:
-                self._recurrent = True
-                memory = _memory(name, call, outputs)
-        elif name == "relu" and outputs[0].ndim:
-            details["alive_units"] = packed(_alive(as_array(outputs[0])))
-        moved = self._moves(name, call, parents, outputs)
-        moved_rows = not moved and self._recurrent and _row_moves(name, call, parents, outputs)
-        for position, output in enumerate(outputs):
-            if moved:
-                details = {**details, "taken": packed(as_array(moved[position]))}
-            elif moved_rows and position < len(moved_rows):
-                details = {**details, "rows_taken": packed(as_array(moved_rows[position]))}
-            elif name in _RECURRENT:
-                details["layer_call"] = layer_call._replace(
-                    recurrence=memory._replace(output=position)
-                )
-            self.add(name, output, parents, call.site, details, layers)
-
-    def add(
-        self,
-        name: str,
-        tensor: Tensor,
-        parents: list[Tag],
-        site: Any,
-        details: dict[str, Any],
-        layers: frozenset[Any] | None = None,
-    ) -> Tag:
-        if layers is None:
-            layers = _NONE
-            if tensor.is_floating_point() and name != "sample":
-                layers = layers.union(*(parent.layers for parent in parents))
-        hidden = bool(layers) and layers <= self._hidden
-        if name in _CHOICES and any(parent.layers for parent in parents):
-            self._recording.samples = True
-        widest = 2 * self._recording.envs.action_size if self._recording.envs else 0
-        is_wide = hidden and any(self._widths[layer] > widest for layer in layers)
-        limit = (
-            0 if is_wide or name == "setitem" else MAX_OTHER if hidden or not layers else MAX_OUTPUT
-        )
-        small = tensor.numel() <= limit
-        value = packed(as_array(tensor)) if small else None
-        nodes = tuple(parent.node for parent in parents)
-        live = tensor.requires_grad
-        event = OpEvent(
-            name=name,
-            parents=nodes,
-            site=site,
-            span=self.span,
-            shape=tuple(tensor.shape),
-            requires_grad=live,
-            packed=value,
-            **details,
-        )
-        node = self._recording.add(event)
-        if live and not hidden:
-            hook = partial(_keep_gradient, self._parameters.gradients, node, small)
-            tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
-        weights = (
-            each.weight or each for each in parents if each.weight or _is_parameter(each.tensor())
-        )
-        weight = None if layers else next(weights, None)
-        return self._keep(tensor, node, layers, name == "setitem", weight)
-
-    def _keep(
-        self,
-        tensor: Tensor,
-        node: int,
-        layers: frozenset[Any],
-        filling: bool = False,
-        weight: Any = None,
-    ) -> Tag:
-        tag = self._tags[id(tensor)] = Tag(weakref.ref(tensor), node, layers, filling, weight)
+            if tag.is_being_filled and is_read_whole:
+                return self.add(OpEvent(name="buffer", site=site), tensor, [tag])
+            return tag
+        if not is_parameter(tensor):
+            return self.add(OpEvent(name="source", site=site), tensor, [])
+        node = self._parameters.node_of(tensor, module_site or site)
+        tag = self._tags[id(tensor)] = Tag(weakref.ref(tensor), node)
         return tag
 
-    def _layer(
-        self, name: str, read: Any, inputs: list[Tensor], parents: list[Tag], call: Call
-    ) -> LayerCall:
+    def record(self, call: Call, result: Any) -> None:
+        """Add each tensor that a call made or changed to the graph."""
+        if call.name == "setitem":
+            result = call.args[0]
+        outputs = tensors_among([result])
+        if not outputs:
+            self._record_exit(call)
+            return
+        # `x.float()` may return `x` itself, and `parameters.py` follows changes of the weights.
+        returns_its_input = bool(call.inputs) and result is call.inputs[0]
+        if returns_its_input and (not call.may_work_in_place or is_parameter(result)):
+            return
+        if call.name in FEEDFORWARD_CALLS or call.name in PRODUCT_CALLS:
+            self._untag_weights(call)
+        is_read_whole = call.name not in ("setitem", "getitem")
+        parents = []
+        for tensor in call.inputs:
+            parents.append(self.tag_input(tensor, call.site, call.module_site, is_read_whole))
+        self._record_outputs(call, parents, outputs)
+
+    def _record_exit(self, call: Call) -> None:
+        """Note it if the call takes a network's output out of torch, as `item()` does."""
+        if call.name not in _EXIT_CALLS or not call.inputs:
+            return
+        tag = self.known_tag(call.inputs[0])
+        if tag is not None and tag.layers:
+            event = OpEvent(name="exit", site=call.site, parents=(tag.node,), span=self.span)
+            self._recording.add(event)
+
+    def _untag_weights(self, call: Call) -> None:
+        """Have the weights of a layer's call tagged anew, as parameters.
+
+        One made by `randn(...).requires_grad_()` has so far the tag of an ordinary result.
+        """
+        for tensor in call.inputs:
+            if is_parameter(tensor):
+                tag = self.known_tag(tensor)
+                if tag is not None and not tag.layers:
+                    del self._tags[id(tensor)]
+
+    def _record_outputs(self, call: Call, parents: list[Tag], outputs: list[Tensor]) -> None:
+        """Add an event for each output, with all that the analysis needs of this kind of call."""
+        arguments = notable_arguments(call)
+        layer_call = self._describe_layer_call(call, parents, outputs)
+        elements_taken = self._elements_taken(call, parents, outputs)
+        rows_taken: list[Tensor] = []
+        if not elements_taken and self._layers.has_recurrent and _layers_behind(parents):
+            rows_taken = row_origins(call, outputs)
+        for position, output in enumerate(outputs):
+            event = OpEvent(
+                name=call.name,
+                site=call.site,
+                module_site=call.module_site,
+                arguments=arguments,
+                layer_call=layer_call,
+            )
+            if elements_taken:
+                event.taken = packed(as_array(elements_taken[position]))
+            elif position < len(rows_taken):
+                event.rows_taken = packed(as_array(rows_taken[position]))
+            elif layer_call and layer_call.recurrence:
+                recurrence = layer_call.recurrence._replace(output=position)
+                event.layer_call = layer_call._replace(recurrence=recurrence)
+            elif call.name == "relu" and output.ndim:
+                event.alive_units = alive_units(as_array(output))
+            self.add(event, output, parents)
+
+    def _describe_layer_call(
+        self, call: Call, parents: list[Tag], outputs: list[Tensor]
+    ) -> LayerCall | None:
+        """Describe a call that applies weights to data, and hide the layers that it reads from."""
+        data = data_read_by_layer(call)
+        if data is None:
+            return None
         self._parameters.notice_changes()
-        weights = [tag.node for tensor, tag in zip(inputs, parents) if _is_parameter(tensor)]
-        made_from = [tag.weight for tag in parents[1:2] if tag.weight and not weights]
-        weights += [tag.node for tag in made_from]
-        layer = weights[0] if weights else hash(call.made)
-        candidates = [*(tag.tensor() for tag in made_from), *inputs]
-        candidates = [each for each in candidates if _is_parameter(each)] or inputs[1:2]
-        samples = self._parameters.samples(candidates[0])
-        kept = network_input = None
-        if self._recording.count >= self._weights_kept.get(layer, 0):
-            self._weights_kept[layer] = self._recording.count + _WEIGHT_EVENTS
-            kept = packed(samples)
-        for parent in parents:
-            self._hidden |= parent.layers
-        tag = self.known(read) if isinstance(read, Tensor) else None
-        if tag is None or not tag.layers:
-            network_input = self._network_input(name, as_array(read))
-        return LayerCall(
-            layer=layer,
-            checksum=zlib.crc32(samples.tobytes()),
-            weights=kept,
-            network_input=network_input,
-        )
+        layer, weight = _layer_and_weight(call, parents)
+        weight_sample = self._parameters.sample_weight_in_use(weight)
+        self._layers.hidden |= _layers_behind(parents)
+        if isinstance(data, Tensor):
+            tag = self.known_tag(data)
+            if tag is not None and tag.layers:
+                data = None  # The layer is not the network's first.
+        return self._layers.describe_call(call, outputs, layer, weight_sample, data)
 
-    def _network_input(self, name: str, array: Any) -> NetworkInput:
-        indices = name in ("embedding", "getitem")
-        axes = 0 if indices else int(name[4]) + 1 if name.startswith("conv") else 1
-        rows = array.reshape(-1, *array.shape[array.ndim - axes :] or (1,))
-        flat = rows.reshape(len(rows), -1)
-        values = None
-        if flat.shape[1] <= NARROW_INPUT and flat.size <= MAX_OUTPUT:
-            values = packed(rows.astype(np.float32))
-        elif self._wide_bytes < WIDE_INPUT_BYTES:
-            values = packed(rows[:1].astype(np.float32))
-            self._wide_bytes += 4 * flat.shape[1]
-        return NetworkInput(states=fingerprints(flat), is_indices=indices, values=values)
+    def _elements_taken(
+        self, call: Call, parents: list[Tag], outputs: list[Tensor]
+    ) -> list[Tensor]:
+        """Return where each output's elements came from, if the call rearranges a network's output
+        on its way to a loss. Otherwise the list is empty."""
+        if call.name not in REARRANGING_CALLS or not outputs[0].requires_grad or not call.args:
+            return []
+        if _layers_behind(parents) <= self._layers.hidden:
+            return []
+        return element_origins(call, _MAX_OUTPUT_ELEMENTS)
 
-    def _moves(self, name: str, call: Call, parents: list[Tag], outputs: list[Tensor]) -> Any:
-        """Where each output element was in the inputs: the same call, made on their positions."""
-        if name not in _MOVES or not outputs[0].requires_grad or not call.args:
-            return None
-        if all(parent.layers <= self._hidden for parent in parents):
-            return None
-        positions, start = [], 0
-        for tensor in within(call.args[:1]):
-            stop = start + tensor.numel()
-            positions.append(torch.arange(start, stop, device=tensor.device).view(tensor.shape))
-            start = stop
-        if start > MAX_OUTPUT:
-            return None
-        first = positions[0] if isinstance(call.args[0], Tensor) else positions
-        return within([call.function(first, *call.args[1:], **call.kwargs)])
+    def add(self, event: OpEvent, tensor: Tensor, parents: list[Tag]) -> Tag:
+        """Complete an event with a tensor's parents, shape and values, and add it to the trace.
 
+        Returns the tensor's new tag.
+        """
+        layers = _nearest_layers(event, tensor, parents)
+        is_hidden = bool(layers) and layers <= self._layers.hidden
+        is_being_filled = event.name == "setitem"
+        max_elements = 0 if is_being_filled else self._max_elements(layers, is_hidden)
+        keeps_values = tensor.numel() <= max_elements
+        if event.name in _SAMPLING_CALLS and _layers_behind(parents):
+            self._recording.has_sampled = True
 
-def _row_moves(name: str, call: Call, parents: list[Tag], outputs: list[Tensor]) -> Any:
-    """As `_moves`, for whole rows of activations, which recurrent policies slice and stack."""
-    tensors = within(call.args[:1])
-    pads = name in _PADDINGS
-    if not (pads or name in _MOVES) or not any(parent.layers for parent in parents) or not tensors:
-        return None
-    outputs = outputs[:1] if pads else outputs  # The other one holds lengths.
-    if any(not each.ndim or not each.numel() for each in [*tensors, *outputs]):
-        return None
-    positions, start = [], 1  # Padding is 0.
-    for tensor in tensors:
-        stop = start + tensor.numel() // tensor.shape[-1]
-        column = torch.arange(start, stop, device=tensor.device).view(*tensor.shape[:-1], 1)
-        positions.append(column.expand(tensor.shape))
-        start = stop
-    first = positions[0] if isinstance(call.args[0], Tensor) else positions
-    rest = [0.0 if isinstance(each, float) else each for each in call.args[1:]]
-    moved = within([call.function(first, *rest, **call.kwargs)])[: len(outputs)]
-    whole = all(torch.equal(each[..., 0], each[..., -1]) for each in moved)
-    return [each[..., 0] - 1 for each in moved] if whole else None
+        event.parents = tuple([parent.node for parent in parents])
+        event.span = self.span
+        event.shape = tuple(tensor.shape)
+        event.requires_grad = tensor.requires_grad
+        if keeps_values:
+            event.packed = packed(as_array(tensor))
+        node = self._recording.add(event)
+
+        if event.requires_grad and not is_hidden:
+            hook = partial(_keep_gradient, self._parameters.node_gradients, node, keeps_values)
+            tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
+        made_from = None if layers else _parameter_behind(parents)
+        tag = Tag(weakref.ref(tensor), node, layers, is_being_filled, made_from)
+        self._tags[id(tensor)] = tag
+        return tag
+
+    def _max_elements(self, layers: frozenset[int], is_hidden: bool) -> int:
+        """Return the size up to which the values of a tensor from these layers are kept."""
+        if is_hidden and self._layers.any_wider_than_an_actor(layers):
+            return 0
+        if is_hidden or not layers:
+            return _MAX_OTHER_ELEMENTS
+        return _MAX_OUTPUT_ELEMENTS
 
 
-def _memory(name: str, call: Call, outputs: list[Tensor]) -> Recurrence:
-    """The fingerprints of the hidden state that a recurrent layer took, and of the one it left."""
-    cell, hidden = name.endswith("_cell"), within(call.args[1:2])
-    if not hidden or not hidden[0].is_floating_point():  # A packed sequence.
-        return Recurrence()
-    batch_first = not cell and bool(call.args[-1])
-    pair = [as_array(each if cell else each[-1]) for each in (hidden[0], outputs[0 if cell else 1])]
-    if len(pair[0]) <= _MAX_MEMORIES:
-        before, after = (tuple(fingerprints(each)) for each in pair)
-        return Recurrence(batch_first=batch_first, memory_before=before, memory_after=after)
-    return Recurrence(batch_first=batch_first)
+def _nearest_layers(event: OpEvent, tensor: Tensor, parents: list[Tag]) -> frozenset[int]:
+    """Return the nearest layers that a new tensor comes from. A choice of action has none."""
+    if event.layer_call is not None:
+        return frozenset([event.layer_call.layer])
+    if event.name == "sample" or not tensor.is_floating_point():
+        return _NO_LAYERS
+    return _layers_behind(parents)
 
 
-def _is_parameter(tensor: Tensor | None) -> bool:
-    if tensor is None:
-        return False
-    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+def _layers_behind(parents: list[Tag]) -> frozenset[int]:
+    layers = _NO_LAYERS
+    for parent in parents:
+        layers |= parent.layers
+    return layers
 
 
-def _keep_gradient(gradients: dict[int, Any], node: int, small: bool, gradient: Any) -> None:
+def _parameter_behind(parents: list[Tag]) -> Tag | None:
+    """Return the first parameter that is among the parents, or that one of them is made from."""
+    for parent in parents:
+        if parent.made_from is not None:
+            return parent.made_from
+        if is_parameter(parent.tensor()):
+            return parent
+    return None
+
+
+def _layer_and_weight(call: Call, parents: list[Tag]) -> tuple[int, Tensor]:
+    """Return the number that a call's layer is known by, and the tensor of its weights."""
+    for tensor, tag in zip(call.inputs, parents):
+        if is_parameter(tensor):
+            return tag.node, tensor
+    # The weight is computed anew for each call, and so has a new node each time.
+    computed_weight = call.inputs[1]
+    made_from = parents[1].made_from
+    if made_from is None:
+        return hash(call.module_site), computed_weight
+    parameter = made_from.tensor()
+    if parameter is not None and is_parameter(parameter):
+        return made_from.node, parameter
+    return made_from.node, computed_weight
+
+
+def _keep_gradient(
+    gradients: dict[int, Packed | None], node: int, keeps_values: bool, gradient: Tensor | None
+) -> None:
+    """Note that a backward pass has reached a node. Torch calls this with the gradient."""
     if gradient is not None:
-        gradients[node] = packed(as_array(gradient)) if small else None
-
-
-def _layer_input(name: str, call: Call, inputs: list[Tensor]) -> Any:
-    """What the call reads, if it applies weights to data."""
-    if name in _LAYERS or name in _RECURRENT:
-        return inputs[0]
-    if name in _PRODUCTS and any(map(_is_parameter, inputs)):
-        return next((tensor for tensor in inputs if not _is_parameter(tensor)), None)
-    if name == "getitem" and _is_parameter(inputs[0]) and len(inputs[0]) > 4:  # A table.
-        index = call.args[1]
-        if isinstance(index, (int, np.integer, np.ndarray, list, Tensor)):
-            return index
-    return None
-
-
-def _alive(activations: Any) -> Any:
-    """Which units, or channels, are above zero for some row."""
-    axis = activations.ndim - (3 if activations.ndim > 3 else 1)
-    return activations.max(axis=tuple(set(range(activations.ndim)) - {axis}), initial=0) > 0
-
-
-def _arguments(name: str, call: Call) -> Arguments | None:
-    def argument(position: int, keyword: str) -> Any:
-        value = call.args[position] if len(call.args) > position else call.kwargs.get(keyword)
-        if value is None or (isinstance(value, Tensor) and value.numel() != 1):
-            return None
-        return float(as_array(value).item())
-
-    if name == "clamp":
-        return Arguments(bounds=(argument(1, "min"), argument(2, "max")))
-    if name in ("softmax", "log_softmax"):
-        return Arguments(dim=argument(1, "dim"))
-    if "dropout" in name:
-        return Arguments(dropout_share=argument(1, "p"))
-    if name == "batch_norm":
-        return Arguments(uses_batch_statistics=bool(argument(5, "training")))
-    if name == "getitem" and isinstance(call.args[1], (np.ndarray, list)):
-        return Arguments(array_index=packed(np.array([as_array(part) for part in call.args[1]])))
-    return None
+        gradients[node] = packed(as_array(gradient)) if keeps_values else None

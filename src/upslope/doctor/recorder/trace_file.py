@@ -17,12 +17,18 @@ from typing import Any, Iterator, NamedTuple, NoReturn
 from . import events
 from .events import Event
 
-_RECORD_TYPES: dict[str, type] = {}
-"""Every class that `events.py` defines, by its name."""
-for _name, _member in vars(events).items():
-    if isinstance(_member, type) and _member.__module__ == events.__name__:
-        _RECORD_TYPES[_name] = _member
-_IS_RECORD = frozenset(_RECORD_TYPES.values())
+
+def _find_record_types() -> dict[str, type]:
+    """Return every class that `events.py` defines, by its name."""
+    record_types = {}
+    for name, member in vars(events).items():
+        if isinstance(member, type) and member.__module__ == events.__name__:
+            record_types[name] = member
+    return record_types
+
+
+_RECORD_TYPES_BY_NAME = _find_record_types()
+_RECORD_TYPES = frozenset(_RECORD_TYPES_BY_NAME.values())
 
 
 class ThreadProgress(NamedTuple):
@@ -77,7 +83,7 @@ def read_events(file: Path) -> Iterator[tuple[int, Event]]:
 class _PlainPickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         """Return the plain form of a record, or None for a value that is plain already."""
-        if type(value) not in _IS_RECORD:
+        if type(value) not in _RECORD_TYPES:
             return None
         if isinstance(value, tuple):
             return (type(value).__name__, *value)
@@ -87,7 +93,7 @@ class _PlainPickler(pickle.Pickler):
 class _PlainUnpickler(pickle.Unpickler):
     def persistent_load(self, plain: tuple[Any, ...]) -> Any:
         """Build a record from its name and its fields."""
-        return _RECORD_TYPES[plain[0]](*plain[1:])
+        return _RECORD_TYPES_BY_NAME[plain[0]](*plain[1:])
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError("A trace holds only plain values.")

@@ -1,8 +1,15 @@
-"""Decides when the tape runs. Env steps are recorded throughout.
+"""Decides when the tape runs, and when the script has shown enough.
 
-A long warm-up is not taped. The first updates are, in full. After them, a script that has more to
-show runs on at nearly its own speed, and only glimpses of it are taped: now and then, and wherever
-it starts to step an env from another place in its code, as an evaluation does.
+The *tape* records torch's calls, except while it *rests*. Env steps are recorded throughout. A run
+has three phases.
+
+1. The warm-up lasts until the weights first move. If it is long, the tape rests.
+2. The first updates are taped in full.
+3. After them, a script that has more to show runs on at nearly its own speed, and only *glimpses*
+   of it are taped: now and then, and wherever it starts to step an env from a new *place*, as an
+   evaluation does. A place is the chain of calls that leads to an env step.
+
+A script that never samples from its network's output is taken to be value-based, as DQN is.
 """
 
 from __future__ import annotations
@@ -13,220 +20,318 @@ import threading
 import time
 import traceback
 from collections import Counter
-from typing import Any, Callable
+from typing import Callable, NamedTuple
 
-from .events import Milestone, PlayAhead, Rest
-from .peek import outermost_loop
-from .recording import Recording, stack
+from .events import Loop, Milestone, Packed, PlayAhead, Rest, Site
+from .frames import users_stack
+from .loops import outermost_loop
+from .recording import Recording
 from .settings import SETTINGS
 
+_STEPS_BETWEEN_MILESTONES = 500
+_MAX_STEPS = 150_000
 _WARM_UP_STEPS = 2500
 """A script that draws no actions from its network, and has not learned by now, is warming up."""
-_MAX_STEPS = 150_000
+
+_FEWEST_UPDATES = 2
+_ENOUGH_REPLAY_UPDATES = 10
+_ENOUGH_REPLAY_MOVES = 100
+"""Gradient steps on replayed rows that show enough, though no env step came between them."""
+
 _GLIMPSE_EVENTS = 6000
 _GLIMPSE_STEPS = 200
+"""A glimpse ends at the first of these."""
 _MAX_GLIMPSES = 20
-_FIRST_REST = 0.5
+_GLIMPSES_OF_A_NEW_PLACE = 2
+_FIRST_REST_SECONDS = 0.5
 _REST_GROWTH = 1.35
-_CHECK_SECONDS = 0.25
+"""Each glimpse makes the rest before the next one longer by this factor."""
+
+_SECONDS_BETWEEN_CHECKS = 0.25
 _LEAST_SECONDS = 5
-"""For a schedule of exploration to show, or an evaluation that comes round now and then."""
+"""The wait for a schedule of exploration to show, or for an evaluation that comes now and then."""
+_NEW_PLACE_SECONDS = _LEAST_SECONDS / 2
 _SHORT_RUN_SECONDS = 15
 """A run that will end within this is seen to its end."""
 _BLIND_SECONDS = 15
-"""For an evaluation after a loop whose length cannot be read."""
+"""The wait for an evaluation after a loop whose length cannot be read."""
 _OPTIMISM = 1.3
-"""The time that a loop still needs is only estimated."""
-_BURST = 100
-"""Gradient steps on replayed rows that show enough, though no env step came between them."""
+"""A loop is waited for if it needs up to this multiple of the time left. That need is a guess."""
 
 on_switch: Callable[[bool], None] | None = None
-"""Told when the main thread's tape starts or stops resting, after the first updates."""
+"""Is told whether the main thread's tape rests, whenever that changes after the first updates."""
 
 
-def of(recording: Recording) -> Watch:
+class _Moment(NamedTuple):
+    """A point in the run, by the clock and by the recording's counts."""
+
+    seconds: float = 0.0
+    events: int = 0
+    env_steps: int = 0
+
+
+def watch_of(recording: Recording) -> Watch:
+    """Return the recording's `Watch`, which is made at the first call."""
     if recording.watch is None:
         recording.watch = Watch(recording)
-    watch: Watch = recording.watch
-    return watch
+    return recording.watch
 
 
 class Watch:
+    """Moves one thread's recording through its phases, after each env step and optimizer step."""
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._may_watch = (
+        self._may_glimpse = (
             SETTINGS.enough_seconds is not None
             and threading.current_thread() is threading.main_thread()
             and multiprocessing.current_process().name == "MainProcess"
         )
-        self._places: dict[Any, int] = {}
-        self._place = -1
-        self._glimpses: Counter[int] = Counter()
-        self._lines_seen: set[tuple[str, int]] = set()
-        """Those that have led to an env step since learning began."""
-        self._learning: tuple[float, int] | None = None
-        """The time and the count of events at the first change of the weights."""
-        self._watching: tuple[float, Any] | None = None
-        """The time and the loop's progress at the end of the first updates."""
-        self._switched = 0.0, 0, 0
-        """The time, and the counts of events and steps, when the tape last started or stopped."""
-        self._checked = 0.0
-        self._arrived = 0.0
-        """When it last came to a new place. That may be an evaluation, or another training."""
-        self._updates = 0
+        """Whether there may be a third phase. If not, the recording ends with the second."""
 
-    def place(self) -> int:
-        """A number for the calls that have led to this env step."""
+        self._learning_began: _Moment | None = None
+        self._updates_seen = 0
+        self._glimpses_began: _Moment | None = None
+        self._loop_when_glimpses_began: Loop | None = None
+        self._last_switch = _Moment()
+        """When the tape last started or stopped."""
+        self._checked_at = 0.0
+        """When it was last asked whether the script has more to show."""
+
+        self._place_numbers: dict[tuple[tuple[int, int], ...], int] = {}
+        self._last_place = -1
+        self._new_place_at = 0.0
+        """When the script last came to a new place: an evaluation, or another training."""
+        self._glimpses_by_place: Counter[int] = Counter()
+        self._lines_that_played: set[Site] = set()
+        """The user's lines that have led to an env step since learning began."""
+
+    def current_place(self) -> int:
+        """Return a number for the chain of calls that has led here."""
         frames = traceback.walk_stack(sys._getframe())
-        key = tuple([(id(frame.f_code), line) for frame, line in frames])
-        return self._places.setdefault(key, len(self._places))
+        chain = tuple([(id(frame.f_code), line) for frame, line in frames])
+        return self._place_numbers.setdefault(chain, len(self._place_numbers))
 
     def after_env_step(self, place: int) -> None:
+        """Start the tape, rest it or end the recording, as the phase calls for."""
         recording = self._recording
-        moved_on, self._place = place != self._place, place
-        if recording.steps & (recording.steps - 1) == 0 or recording.steps % 500 == 0:
-            self.milestone()
-        if recording.steps >= _MAX_STEPS and (self._watching or not recording.backwards):
+        has_moved_on = place != self._last_place
+        self._last_place = place
+        steps = recording.env_steps
+        is_power_of_two = steps & (steps - 1) == 0
+        if is_power_of_two or steps % _STEPS_BETWEEN_MILESTONES == 0:
+            self.add_milestone()
+
+        if steps >= _MAX_STEPS and (self._glimpses_began or not recording.backward_passes):
             recording.finish()
-        elif self._learning is None:
-            self._warm_up()
-        else:
-            if moved_on or not self._lines_seen:
-                self._lines_seen.update(stack())
-            if self._watching is None:
-                self._consider_enough()
-            elif not recording.is_resting:
-                self._consider_resting()
-            else:
-                self._consider_waking(moved_on and self._glimpses[place] < 2)
+            return
+        if self._learning_began is None:
+            self._follow_warm_up()
+            return
+        if has_moved_on or not self._lines_that_played:
+            self._lines_that_played.update(users_stack())
+        if self._glimpses_began is None:
+            self._follow_first_updates(self._learning_began)
+        elif not recording.is_resting:
+            self._end_glimpse_if_long()
+        elif not self._begin_glimpse_if_due(has_moved_on):
+            self._finish_if_all_is_shown(self._glimpses_began)
 
     def after_optimizer_step(self) -> None:
-        if self._learning is None:
-            self._warm_up()
-        elif self._watching is None:
-            self._consider_enough()
+        """Do as `after_env_step` does, except that no glimpse begins here."""
+        if self._learning_began is None:
+            self._follow_warm_up()
+        elif self._glimpses_began is None:
+            self._follow_first_updates(self._learning_began)
         elif not self._recording.is_resting:
-            self._consider_resting()
+            self._end_glimpse_if_long()
         else:
-            self._consider_finishing()
+            self._finish_if_all_is_shown(self._glimpses_began)
 
-    def milestone(self) -> Any:
-        """Notes how far the run has come."""
+    def add_milestone(self) -> Milestone:
+        """Note in the trace how far the run has come, and return the note."""
         recording = self._recording
         loop = outermost_loop()
-        weights = recording.parameters
-        idle, trained = (weights.idle_copies(), weights.trained()) if weights else ([], {})
-        steps = max(recording.optimizer_steps.values(), default=0)
-        recording.add(
-            Milestone(
-                backward_passes=recording.backwards,
-                gradient_steps=steps,
-                loop=loop,
-                weights=trained,
-                idle_copies=idle,
-            )
+        idle_copies: list[int] = []
+        weights: dict[int, Packed] = {}
+        if recording.parameters is not None:
+            idle_copies = recording.parameters.idle_copies()
+            weights = recording.parameters.sample_trained_weights()
+        milestone = Milestone(
+            backward_passes=recording.backward_passes,
+            gradient_steps=recording.gradient_steps,
+            loop=loop,
+            weights=weights,
+            idle_copies=idle_copies,
         )
-        return loop
+        recording.add(milestone)
+        return milestone
 
-    def _warm_up(self) -> None:
+    def _now(self) -> _Moment:
+        return _Moment(time.monotonic(), self._recording.event_count, self._recording.env_steps)
+
+    def _switch(self, to_rest: bool) -> None:
+        """Rest the tape, or start it again."""
         recording = self._recording
+        recording.paused += int(to_rest) - int(recording.is_resting)
+        recording.is_resting = to_rest
+        self._last_switch = self._now()
+        if on_switch is not None and self._glimpses_began is not None:
+            on_switch(to_rest)
+        if to_rest:
+            recording.add(Rest())
+        elif recording.parameters is not None:
+            recording.parameters.catch_up()
+
+    # The warm-up.
+
+    def _follow_warm_up(self) -> None:
+        """Rest the tape from a long warm-up to the first backward pass, and note the first move."""
+        recording = self._recording
+        shows_learning = recording.backward_passes or recording.has_sampled
         if recording.moves:
-            self._learning = time.monotonic(), recording.count
-            recording.stops_itself = self._may_watch and recording.steps > 0
-        elif recording.is_resting and recording.backwards:
-            self._switch(resting=False)
-        elif recording.steps == _WARM_UP_STEPS and not (recording.backwards or recording.samples):
-            self._switch(resting=True)
+            self._learning_began = self._now()
+            recording.stops_itself = self._may_glimpse and recording.env_steps > 0
+        elif recording.is_resting and recording.backward_passes:
+            self._switch(to_rest=False)
+        elif recording.env_steps == _WARM_UP_STEPS and not shows_learning:
+            self._switch(to_rest=True)
 
-    def _consider_enough(self) -> None:
-        recording, enough = self._recording, SETTINGS.enough_events
-        updated, self._updates = recording.updates > self._updates, recording.updates
-        is_enough = updated and recording.count >= enough
-        if not recording.stops_itself or self._learning is None:
-            if is_enough and recording.updates >= SETTINGS.updates:
+    # The first updates.
+
+    def _follow_first_updates(self, began: _Moment) -> None:
+        """Go on to the glimpses, or else end the recording, once enough updates are taped."""
+        recording = self._recording
+        has_just_updated = recording.updates > self._updates_seen
+        self._updates_seen = recording.updates
+        is_good_end = has_just_updated and recording.event_count >= SETTINGS.enough_events
+        if not recording.stops_itself:
+            if is_good_end and recording.updates >= SETTINGS.updates:
                 recording.finish()
-            return
-        began, events = self._learning
-        is_late = time.monotonic() - began >= (SETTINGS.enough_seconds or 0)
-        if not recording.samples and recording.parameters.has_copy:  # It has a target network.
-            is_enough = is_late or recording.count - events >= enough / 2
-            is_enough &= recording.moves >= _BURST or recording.updates >= _BURST / 10
-        else:
-            is_enough = recording.updates >= 2 and (
-                is_enough or is_late or recording.count >= 2 * enough
+        elif self._has_taped_enough(began, is_good_end):
+            self._glimpses_began = self._now()
+            self._loop_when_glimpses_began = self.add_milestone().loop
+            self._switch(to_rest=True)
+
+    def _has_taped_enough(self, began: _Moment, is_good_end: bool) -> bool:
+        """Tell whether the first updates have shown enough.
+
+        `is_good_end` says that an update has just ended, and that there are enough events.
+        """
+        recording = self._recording
+        assert SETTINGS.enough_seconds is not None
+        is_late = time.monotonic() - began.seconds >= SETTINGS.enough_seconds
+        has_copy = recording.parameters is not None and recording.parameters.has_copy
+        if has_copy and not recording.has_sampled:  # It is value-based, with a target network.
+            has_events = recording.event_count - began.events >= SETTINGS.enough_events / 2
+            has_learned = (
+                recording.moves >= _ENOUGH_REPLAY_MOVES
+                or recording.updates >= _ENOUGH_REPLAY_UPDATES
             )
-        if is_enough:
-            self._watching = time.monotonic(), self.milestone()
-            self._switch(resting=True)
+            return has_learned and (has_events or is_late)
+        has_ample_events = recording.event_count >= 2 * SETTINGS.enough_events
+        return recording.updates >= _FEWEST_UPDATES and (is_good_end or is_late or has_ample_events)
 
-    def _consider_resting(self) -> None:
-        recording, (_, events, steps) = self._recording, self._switched
-        if recording.count - events >= _GLIMPSE_EVENTS or recording.steps - steps >= _GLIMPSE_STEPS:
-            self._switch(resting=True)
+    # The glimpses.
 
-    def _consider_waking(self, is_new_place: bool) -> None:
-        now, glimpses = time.monotonic(), sum(self._glimpses.values())
-        is_due = now - self._switched[0] >= _FIRST_REST * _REST_GROWTH**glimpses
-        if glimpses < _MAX_GLIMPSES and (is_new_place or (is_due and not self._recording.samples)):
-            self._glimpses[self._place] += 1
-            self.milestone()
-            self._switch(resting=False)
-            self._arrived = now if is_new_place else self._arrived
-        else:
-            self._consider_finishing()
+    def _end_glimpse_if_long(self) -> None:
+        events = self._recording.event_count - self._last_switch.events
+        steps = self._recording.env_steps - self._last_switch.env_steps
+        if events >= _GLIMPSE_EVENTS or steps >= _GLIMPSE_STEPS:
+            self._switch(to_rest=True)
 
-    def _consider_finishing(self) -> None:
-        if time.monotonic() - self._checked >= _CHECK_SECONDS:
-            self._checked = time.monotonic()
-            if not self._has_more_to_show(self.milestone()):
-                self._recording.finish()
+    def _begin_glimpse_if_due(self, has_moved_on: bool) -> bool:
+        """Start the tape at a new place or, for a value-based script, after a long enough rest.
 
-    def _has_more_to_show(self, loop: Any) -> bool:
-        recording, (began, first) = self._recording, self._watching or (0.0, None)
-        waited, left = time.monotonic() - began, SETTINGS.deadline - time.time()
-        if left < 1:
+        `has_moved_on` says that the last two env steps came from different places. Returns whether
+        a glimpse began.
+        """
+        glimpses = sum(self._glimpses_by_place.values())
+        if glimpses >= _MAX_GLIMPSES:
             return False
-        if time.monotonic() - self._arrived < _LEAST_SECONDS / 2:
-            return True
-        remaining = None
-        if first and loop and loop.site != first.site:
-            remaining = 0  # The training is over.
-        elif first and loop and loop.rounds_done > first.rounds_done:
-            remaining = (
-                waited * (loop.rounds - loop.rounds_done) / (loop.rounds_done - first.rounds_done)
-            )
-        ends_soon = remaining is not None and waited + remaining < _SHORT_RUN_SECONDS
-        if not recording.samples and (waited < _LEAST_SECONDS or ends_soon):
-            return True
-        if len(recording.envs.outcomes) == 1 and recording.envs.transitions < SETTINGS.long_search:
-            return True  # No reward has been found yet.
-        gradient_steps = max(recording.optimizer_steps.values(), default=0)
-        if recording.parameters.idle_copies() and gradient_steps <= SETTINGS.longest_lag:
-            return True
-        ahead = self._play_ahead()
-        recording.add(PlayAhead(site=ahead))
-        if ahead is None or waited < _LEAST_SECONDS:
-            return ahead is not None
-        return waited < _BLIND_SECONDS if remaining is None else bool(remaining < _OPTIMISM * left)
+        now = time.monotonic()
+        place = self._last_place
+        is_new_place = has_moved_on and self._glimpses_by_place[place] < _GLIMPSES_OF_A_NEW_PLACE
+        has_rested = now - self._last_switch.seconds >= _FIRST_REST_SECONDS * _REST_GROWTH**glimpses
+        is_due = has_rested and not self._recording.has_sampled
+        if not (is_new_place or is_due):
+            return False
+        self._glimpses_by_place[place] += 1
+        self.add_milestone()
+        self._switch(to_rest=False)
+        if is_new_place:
+            self._new_place_at = now
+        return True
 
-    def _play_ahead(self) -> tuple[str, int] | None:
-        """A line that would step an env, has not done so yet, and may still run."""
-        frames = traceback.walk_stack(sys._getframe())
-        running = {(each.f_code.co_filename, each.f_code.co_name): line for each, line in frames}
-        for file, first, last, function, reachable_until in SETTINGS.plays:
-            seen = any((file, line) in self._lines_seen for line in range(first, last + 1))
-            if not seen and running.get((file, function), sys.maxsize) <= reachable_until:
-                return file, first
+    def _finish_if_all_is_shown(self, began: _Moment) -> None:
+        """A few times a second, add a milestone, and end the recording if no more is to come."""
+        if time.monotonic() - self._checked_at < _SECONDS_BETWEEN_CHECKS:
+            return
+        self._checked_at = time.monotonic()
+        loop = self.add_milestone().loop
+        if not self._has_more_to_show(time.monotonic() - began.seconds, loop):
+            self._recording.finish()
+
+    def _has_more_to_show(self, waited: float, loop: Loop | None) -> bool:
+        """Tell whether the script is worth waiting for, `waited` seconds into the glimpses."""
+        recording = self._recording
+        time_left = SETTINGS.deadline - time.time()
+        if time_left < 1:
+            return False
+        if time.monotonic() - self._new_place_at < _NEW_PLACE_SECONDS:
+            return True
+        time_needed = self._seconds_to_end_of_training(waited, loop)
+        ends_soon = time_needed is not None and waited + time_needed < _SHORT_RUN_SECONDS
+        if not recording.has_sampled and (waited < _LEAST_SECONDS or ends_soon):
+            return True
+        if self._awaits_first_reward() or self._awaits_target_update():
+            return True
+
+        play_ahead = self._find_play_ahead()
+        recording.add(PlayAhead(site=play_ahead))
+        if play_ahead is None:
+            return False
+        if waited < _LEAST_SECONDS:
+            return True
+        if time_needed is None:
+            return waited < _BLIND_SECONDS
+        return time_needed < _OPTIMISM * time_left
+
+    def _seconds_to_end_of_training(self, waited: float, loop: Loop | None) -> float | None:
+        """Estimate the time that the training loop still needs, from its pace in the glimpses."""
+        earlier = self._loop_when_glimpses_began
+        if earlier is None or loop is None:
+            return None
+        if loop.site != earlier.site:  # The training is over.
+            return 0
+        rounds_since = loop.rounds_done - earlier.rounds_done
+        if rounds_since > 0:
+            return waited * (loop.rounds - loop.rounds_done) / rounds_since
         return None
 
-    def _switch(self, resting: bool) -> None:
+    def _awaits_first_reward(self) -> bool:
+        """Tell whether every step so far has had the same outcome, and it is too early to judge."""
         recording = self._recording
-        recording.paused += resting - recording.is_resting
-        recording.is_resting = resting
-        self._switched = time.monotonic(), recording.count, recording.steps
-        if on_switch and self._watching:
-            on_switch(resting)
-        if resting:
-            recording.add(Rest())
-        elif recording.parameters:
-            recording.parameters.catch_up()
+        is_monotonous = len(recording.distinct_outcomes) == 1
+        return is_monotonous and recording.transitions < SETTINGS.long_search
+
+    def _awaits_target_update(self) -> bool:
+        """Tell whether a target network has never changed, and it is too early to judge."""
+        parameters = self._recording.parameters
+        if parameters is None or not parameters.idle_copies():
+            return False
+        return self._recording.gradient_steps <= SETTINGS.longest_lag
+
+    def _find_play_ahead(self) -> Site | None:
+        """Return a line that would step an env, has not done so yet, and may still run."""
+        running_lines = {}
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            running_lines[frame.f_code.co_filename, frame.f_code.co_name] = line
+        for file, first_line, last_line, function, reachable_until in SETTINGS.plays:
+            running_line = running_lines.get((file, function))
+            if running_line is None or running_line > reachable_until:
+                continue
+            sites = {(file, line) for line in range(first_line, last_line + 1)}
+            if self._lines_that_played.isdisjoint(sites):
+                return file, first_line
+        return None

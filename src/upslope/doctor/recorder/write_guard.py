@@ -3,6 +3,10 @@
 It replaces `open` and the functions of `os`, on which pathlib, shutil, NumPy and most others are
 built, and the few of torch and sqlite3 that open a file in C. Other compiled code, and other
 programs, get past it. The supervisor has the kernel stop those.
+
+In the overlay, a path leads to a `Place`. Its *real* file is only ever read, and its *shadow* is
+the copy that takes the script's changes. A *handler* here gets the original function and then the
+script's arguments, and calls the original with paths that lead to the right one of the two.
 """
 
 # Paths are strings here, because pathlib calls the functions that this module replaces.
@@ -28,6 +32,7 @@ from .settings import SETTINGS
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FLAGS_OF_MODES = {"w": os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_CREAT, "+": os.O_RDWR}
 _MACOS_GET_PATH = 50
+"""`F_GETPATH`, which `fcntl` names only from Python 3.9 on."""
 _CHANGES_OF_STATUS = "os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"
 
 _Choice = Callable[[Place], str]
@@ -52,10 +57,12 @@ class _Replacement:
         return self._handle(*args, **kwargs)
 
     def __reduce__(self) -> str:
+        """Pickle by name, as the original function is."""
         return self._name
 
 
 def install() -> None:
+    """Replace Python's file functions, and those of torch and sqlite3 once they are imported."""
     replacements = {
         id(open): _Replacement(open, _open, "io"),
         id(os.path.realpath): _Replacement(os.path.realpath, _realpath, "os.path"),
@@ -66,9 +73,9 @@ def install() -> None:
             replacement = _Replacement(original, handler, "os")
             replacements[id(original)] = replacement
             # Not `supports_dir_fd`: a folder's descriptor would list only half of the overlay.
-            for able in os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids:
-                if original in able:
-                    able.add(replacement)
+            for functions in os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids:
+                if original in functions:
+                    functions.add(replacement)
     _replace_everywhere(replacements)
     importlib.reload(shutil)  # It reads `supports_dir_fd` as it is imported.
     after_import("torch", _redirect_torch)
@@ -78,6 +85,7 @@ def install() -> None:
 
 
 def _os_handlers() -> dict[str, Callable[..., Any]]:
+    """Return the handler for each function of `os` that takes a path, by the function's name."""
     handlers: dict[str, Callable[..., Any]] = {
         "open": _os_open,
         "listdir": _listdir,
@@ -126,12 +134,14 @@ def _to_change(place: Place) -> str:
 
 
 def _to_create(place: Place) -> str:
+    """Return the path at which to make a new file or folder. Raises if a file is in the way."""
     if place.mode and not stat.S_ISDIR(place.mode):
         raise error(errno.EEXIST)
     return _overlay().writable(place)
 
 
 def _to_open(flags: int, place: Place) -> str:
+    """Return the path to open with these flags. A pipe or a socket is opened where it is."""
     is_a_channel = place.mode and not (stat.S_ISREG(place.mode) or stat.S_ISDIR(place.mode))
     if flags & os.O_CREAT and flags & os.O_EXCL:
         return _to_create(place)
@@ -150,10 +160,13 @@ def _find(path: Any, follow: bool = True, dir_fd: int | None = None) -> Place | 
     if dir_fd is None:
         return _overlay().find(text, follow)
     place = _overlay().find(os.path.join(_path_of(dir_fd), text), follow)
-    return place and place._replace(is_direct=False)
+    if place is None:
+        return None
+    return place._replace(is_direct=False)
 
 
 def _path_of(descriptor: int) -> str:
+    """Return the path of an open file or folder."""
     if sys.platform == "darwin":
         import fcntl
 
@@ -168,7 +181,9 @@ def _target(path: Any, place: Place | None, choose: _Choice) -> Any:
     target = choose(place)
     if place.is_direct and target == place.path:
         return path
-    return os.fsencode(target) if isinstance(os.fspath(path), bytes) else target
+    if isinstance(os.fspath(path), bytes):
+        return os.fsencode(target)
+    return target
 
 
 @contextmanager
@@ -187,6 +202,10 @@ def _errors_naming(path: Any, second: Any = None) -> Iterator[None]:
 def _on_one_path(
     choose: _Choice, follow: bool, original: Any, path: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    """Handle a function whose first argument is its only path, as `os.stat`'s is.
+
+    `follow` says whether the function follows a link, unless the call says otherwise.
+    """
     try:
         with _errors_naming(path):
             place = _find(path, kwargs.get("follow_symlinks", follow), kwargs.get("dir_fd"))
@@ -198,6 +217,7 @@ def _on_one_path(
 
 
 def _open(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+    """Handle the built-in `open`."""
     flags = 0
     for letter in str(mode):
         flags |= _FLAGS_OF_MODES.get(letter, 0)
@@ -208,6 +228,7 @@ def _open(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) 
 
 
 def _os_open(original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+    """Handle `os.open`."""
     choose = functools.partial(_to_open, flags)
     follow = not flags & (os.O_NOFOLLOW | os.O_EXCL)
     return _on_one_path(choose, follow, original, path, flags, *args, **kwargs)
@@ -223,6 +244,7 @@ def _realpath(original: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _remove(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    """Handle `os.remove`, `os.unlink` and `os.rmdir`: remove the shadow, and hide the real file."""
     with _errors_naming(path):
         place = _find(path, False, kwargs.get("dir_fd"))
         if place and stat.S_ISDIR(place.mode) and original is not native.rmdir:
@@ -235,6 +257,7 @@ def _remove(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _rename(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    """Handle `os.rename` and `os.replace`: move the shadow, and hide both real files."""
     with _errors_naming(src, dst):
         old = _find(src, False, kwargs.get("src_dir_fd"))
         new = _find(dst, False, kwargs.get("dst_dir_fd"))
@@ -259,6 +282,7 @@ def _rename(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _move_by_copying(source: str, target: str) -> None:
+    """Move a file, a link or a folder where the system cannot rename it."""
     if stat.S_ISDIR(native.lstat(source).st_mode):
         shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
         shutil.rmtree(source)
@@ -270,6 +294,7 @@ def _move_by_copying(source: str, target: str) -> None:
 
 
 def _link(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    """Handle `os.link`. The link is to the shadow, since a write through it changes both."""
     with _errors_naming(src, dst):
         old = _find(src, kwargs.get("follow_symlinks", True), kwargs.get("src_dir_fd"))
         new = _find(dst, False, kwargs.get("dst_dir_fd"))
@@ -277,6 +302,7 @@ def _link(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _symlink(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    """Handle `os.symlink`. The text of the link stays as the script gave it."""
     with _errors_naming(src, dst):
         new = _find(dst, False, kwargs.get("dir_fd"))
         original(src, _target(dst, new, _to_create), *args, **kwargs)
@@ -298,13 +324,17 @@ def _overlaid_names(path: Any) -> list[Any] | None:
 
 def _listdir(original: Any, path: Any = None) -> Any:
     names = _overlaid_names("." if path is None else path)
-    return original(path) if names is None else names
+    if names is None:
+        return original(path)
+    return names
 
 
 def _scandir(original: Any, path: Any = None) -> Any:
     path = "." if path is None else path
     names = _overlaid_names(path)
-    return original(path) if names is None else _Entries(os.fspath(path), names)
+    if names is None:
+        return original(path)
+    return _Entries(os.fspath(path), names)
 
 
 class _Entries:
@@ -373,6 +403,8 @@ class _ShadowFinder:
 
 
 def _redirect_torch(torch: Any) -> None:
+    """Replace `torch.save` and `torch.load`, which may open their files in C++."""
+
     def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         with _errors_naming(f):
             target = _target(f, _find(f), functools.partial(_to_open, os.O_TRUNC))
@@ -421,14 +453,17 @@ def _connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _refuse_other_writes(event: str, arguments: tuple[Any, ...]) -> None:
     """Stop a write to a real file that came past the replaced functions, as `io.FileIO`'s does."""
+    # This is an audit hook. `arguments` start with the file, and those of `open` end with flags.
     is_by_descriptor = event in _CHANGES_OF_STATUS and isinstance(arguments[0], int)
-    if not (is_by_descriptor or (event == "open" and arguments[2] & _WRITING)):
+    opens_to_write = event == "open" and arguments[2] & _WRITING
+    if not (is_by_descriptor or opens_to_write):
         return
+    file = arguments[0]
     try:
-        place = _find(_path_of(arguments[0]) if is_by_descriptor else arguments[0])
+        place = _find(_path_of(file) if is_by_descriptor else file)
         if place is None or place.real == place.shadow:
             return
-        status = native.stat(arguments[0])
+        status = native.stat(file)
         is_real = os.path.samestat(status, native.stat(place.real))
     except OSError:
         return

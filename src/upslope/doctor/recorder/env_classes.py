@@ -1,0 +1,85 @@
+"""Wraps `step`, `reset` and `render` on every class that looks like an env, as it is defined.
+
+A script's env need not extend any base class, so the hook is on the `class` statement itself.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import types
+from typing import Any, Callable
+
+from . import episodes
+from .envs import env_calls_of
+from .recording import current
+
+
+def install() -> None:
+    """Look at each class that is defined from now on."""
+    build_class = builtins.__build_class__
+
+    def build_and_watch(*args: Any, **kwargs: Any) -> Any:
+        cls = build_class(*args, **kwargs)
+        if isinstance(cls, type) and _looks_like_env(cls):
+            _wrap_methods(cls)
+        return cls
+
+    builtins.__build_class__ = build_and_watch
+
+
+def _looks_like_env(cls: type) -> bool:
+    """Tell whether a class has `step` and `reset`. A wrapper may get `reset` by `__getattr__`."""
+    if not _class_defining(cls, "step"):
+        return False
+    return bool(_class_defining(cls, "reset") or _class_defining(cls, "__getattr__"))
+
+
+def _class_defining(cls: type, name: str) -> type | None:
+    """Return the class, or the nearest of its bases, in whose own body a name is defined."""
+    for base in cls.__mro__:
+        if name in vars(base):
+            return base
+    return None
+
+
+def _wrap_methods(cls: type) -> None:
+    """Wrap each of the three methods where it is defined, unless it is wrapped already."""
+    for name in ("step", "reset", "render"):
+        owner = _class_defining(cls, name)
+        if owner is None:
+            continue
+        method = vars(owner)[name]
+        if isinstance(method, types.FunctionType) and not hasattr(method, "watched"):
+            setattr(owner, name, _watched(name, method))
+
+
+def _watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method that hands each of its calls to `observe`."""
+
+    # Pickled with a class from the script, this takes along no more than the name of `observe`.
+    @functools.wraps(method)
+    def watched(env: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return observe(name, method, env, args, kwargs)
+
+    watched.watched = True  # type: ignore[attr-defined]
+    return watched
+
+
+def observe(
+    name: str, method: Callable[..., Any], env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Make and record a call of `step` or `reset`. Skip a `render` that would open a window."""
+    if name == "render":
+        if _renders_off_screen(env, [*args, *kwargs.values()]):
+            return method(env, *args, **kwargs)
+        return None
+    if episodes.IS_ON:
+        return episodes.run_and_tally(name, method, env, args, kwargs)
+    return env_calls_of(current()).run_and_record(name, method, env, args, kwargs)
+
+
+def _renders_off_screen(env: Any, arguments: list[Any]) -> bool:
+    """Tell whether the env, or the call of `render`, names a mode such as `rgb_array`."""
+    modes = [getattr(env, "render_mode", None), *arguments]
+    return any(isinstance(mode, str) and mode != "human" for mode in modes)

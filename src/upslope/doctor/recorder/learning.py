@@ -1,0 +1,117 @@
+"""Records the calls by which a script learns: backward passes, `zero_grad` and optimizer steps."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .births import before_each_call, built_at
+from .calls import tensors_among
+from .events import Asides, OptimizerStep
+from .frames import users_site, users_stack
+from .parameters import parameters_of, size_of_grad
+from .recording import Recording, current
+from .tensors import tensors_of
+from .watch import watch_of
+
+
+def install() -> None:
+    """Put hooks on every optimizer. Backward passes come here through `run_backward`."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    before_each_call(torch.nn.Module, "zero_grad", _note_clearing)
+    before_each_call(Optimizer, "zero_grad", _note_clearing)
+    before_each_call(Optimizer, "add_param_group", _note_optimizer)
+
+
+def run_backward(
+    recording: Recording,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Make the script's call of `backward` or `torch.autograd.grad`, and record it."""
+    parameters = parameters_of(recording)
+    site = users_site()
+    recording.backward_passes += 1
+    try:
+        losses = []
+        for loss in tensors_among(args[:1]):
+            losses.append(tensors_of(recording).tag_input(loss, site).node)
+        prior_sizes = parameters.begin_pass(is_by_hand=function.__name__ == "grad")
+    except Exception:
+        recording.add_trouble()
+        return function(*args, **kwargs)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        parameters.end_pass(site, losses, prior_sizes)
+        recording.has_learned_since_step = True
+        if not recording.env_steps:  # With no env, each pass is an attempt of its own.
+            recording.attempts += 1
+        recording.flush_if_due()
+
+
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    """Record an optimizer's step, and pause the recording of torch's calls until it is over."""
+    recording = current()
+    recording.optimizer_steps[id(optimizer)] += 1
+    try:
+        if not recording.paused:
+            _record_step(recording, optimizer)
+    except Exception:
+        recording.add_trouble()
+    recording.paused += 1
+
+
+def _record_step(recording: Recording, optimizer: Optimizer) -> None:
+    parameters = parameters_of(recording)
+    site = users_site()
+    gradient_sizes = {}
+    rates = []
+    with torch._C.DisableTorchFunction():
+        for group in optimizer.param_groups:
+            for tensor in group["params"]:
+                node = parameters.note_stepped(tensor, site)
+                gradient_sizes[node] = size_of_grad(tensor)
+            rates.append(float(group.get("lr") or 0))
+    step = OptimizerStep(
+        site=site,
+        built_at=built_at(optimizer),
+        cleared_at=recording.cleared_at,
+        name=type(optimizer).__name__,
+        rate=max(rates),
+        gradient_sizes=gradient_sizes,
+    )
+    recording.add(step)
+    recording.has_learned_since_step = True
+    parameters.may_have_moved = True
+
+
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    """End the pause of `_before_step`, and let the watch decide whether it has seen enough."""
+    recording = current()
+    recording.paused -= 1
+    try:
+        if not recording.finished:
+            watch_of(recording).after_optimizer_step()
+            recording.flush_if_due()
+    except Exception:
+        recording.add_trouble()
+
+
+def _note_clearing(args: tuple[Any, ...]) -> None:
+    current().cleared_at = users_site()
+
+
+def _note_optimizer(args: tuple[Any, ...]) -> None:
+    """Note that an optimizer is being built, or is getting one more group of parameters."""
+    recording = current()
+    recording.optimizers_built += 1
+    recording.add(Asides(optimizer_stack=users_stack()))
