@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 import numpy as np
 
+from ...portable.generators import set_state, state_of
 from .events import Overshoot
 from .frames import users_site
 from .recording import as_array, is_users
@@ -113,14 +114,14 @@ def _outcome_on_a_copy(step: Callable[..., Any], env: Any, action: NDArray[Any])
 def _global_generators_restored() -> Iterator[None]:
     """Undo the block's random draws, so that both copies, and then the script, get the same."""
     torch = sys.modules.get("torch")
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
+    python_state = state_of(random)
+    numpy_state = state_of(np.random)
     if torch is not None:
         torch_state = torch.get_rng_state()
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        set_state(random, python_state)
+        set_state(np.random, numpy_state)
         if torch is not None:
             torch.set_rng_state(torch_state)

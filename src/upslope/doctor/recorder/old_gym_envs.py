@@ -11,9 +11,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Callable, ClassVar, Iterable
 
+from ...portable.env_conventions import TIME_LIMIT_KEY
 from .settings import SETTINGS
-
-_TIME_LIMIT_KEY = "TimeLimit.truncated"
 
 
 class Env:
@@ -120,7 +119,7 @@ class FourValueEnv(Wrapper):
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self._gymnasium_env.step(action)
         if truncated:
-            info[_TIME_LIMIT_KEY] = not terminated
+            info[TIME_LIMIT_KEY] = not terminated
         return observation, reward, terminated or truncated, info
 
     def render(self, *args: Any, **kwargs: Any) -> None:
@@ -150,7 +149,7 @@ def as_gymnasium_env(env: Any) -> Any:
 
         def step(self, action: Any) -> Any:
             observation, reward, done, info = env.step(action)
-            truncated = info.get(_TIME_LIMIT_KEY, False)
+            truncated = info.get(TIME_LIMIT_KEY, False)
             return observation, reward, done and not truncated, truncated, info
 
     return FiveValueEnv()
@@ -201,5 +200,5 @@ def _info_of_ending(vector_info: dict[str, Any], index: int, is_terminated: bool
     if statistics:
         info["episode"] = {name: values[index] for name, values in statistics.items()}
     info["terminal_observation"] = vector_info["final_obs"][index]
-    info[_TIME_LIMIT_KEY] = not is_terminated
+    info[TIME_LIMIT_KEY] = not is_terminated
     return info

@@ -19,6 +19,7 @@ from collections import Counter, deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from ...portable.ownership import is_users_file
 from .events import Asides, Event, Packed, Site, Trouble
 from .settings import SETTINGS
 from .trace_file import ThreadProgress, append_events, append_progress
@@ -235,10 +236,11 @@ def is_users(filename: str) -> bool:
     The script runs in a copy of that folder. It may import from the real one too, as after
     `pip install --editable`.
     """
-    libraries = SETTINGS.scratch, os.path.dirname(os.__file__)  # noqa: PTH120
-    installed = filename.startswith(libraries) or "-packages/" in filename
-    at_home = filename.startswith(SETTINGS.folder + os.sep) and not installed
-    return at_home or filename.startswith(SETTINGS.copy)
+    is_in_copy = filename.startswith(SETTINGS.copy)
+    is_in_folder = filename.startswith(SETTINGS.folder + os.sep)
+    is_the_doctors = filename.startswith(SETTINGS.scratch)  # That may lie inside the user's folder.
+    belongs_to_script = is_in_copy or (is_in_folder and not is_the_doctors)
+    return belongs_to_script and is_users_file(filename)
 
 
 def as_array(value: Any) -> Any:
