@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from upslope.doctor.analysis.audit import audit
-from upslope.doctor.analysis.rollouts import GOES_ON, TERMINAL, Rollouts
+from upslope.doctor.analysis.rollouts import GOES_ON, TERMINAL, Rollouts, StepValues
 
 
 def one_episode(length, order):
@@ -17,7 +17,7 @@ def one_episode(length, order):
         ages=steps,
         updates=zeros,
         env_indices=zeros,
-        values={"opening": (values, np.append(values[1:], 0))},
+        values={"opening": StepValues(values, np.append(values[1:], 0))},
         at=steps,
         advantages=order(returns - values),
         log_probs=np.full(length, -0.7),

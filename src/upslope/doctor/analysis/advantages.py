@@ -1,4 +1,12 @@
-"""The loss's advantages and critic errors, from each update's first pass over its data."""
+"""What weight did the losses of one update give each env step, in the policy and in the critic?
+
+For the policy that is the advantage, A = −∂L / ∂ log π. For a critic with the loss L = (V − y)² / 2
+it is the error, y − V = −∂L / ∂V, which is an advantage too. Each is known only up to a factor.
+
+An *update* is the backward passes between two env steps. Only its first *epoch* is read, which ends
+when a step comes up again: by then the weights have moved. A *row* is one input in one forward
+pass, a *state* is that input's fingerprint, and a *head* is a network's last layer.
+"""
 
 from collections import defaultdict
 
@@ -8,71 +16,119 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.rollouts import Measured
 from upslope.doctor.analysis.steps import Steps
-from upslope.doctor.analysis.trace import Array
+from upslope.doctor.analysis.trace import Array, Backward
 from upslope.doctor.analysis.updates import Update
 
 
 def policy_advantages(update: Update, steps: Steps, direction: int) -> list[Measured]:
-    found = []
+    """Return the advantages in each of the policy's losses, as far as they can be trusted.
+
+    `direction` is 1 if the script descends the gradient of its loss, and -1 if it climbs it.
+    """
+    measurements = []
     for batch in update.batches:
-        kept = batch.certain & np.isfinite(batch.log_probs)
+        is_usable = batch.certain & np.isfinite(batch.log_probs)
         if batch.table is not None:
-            kept &= batch.log_probs > thresholds.MIN_LOG_PROBABILITY
-        if batch.ratios is not None:  # A clipped row has no weight to read.
-            kept &= (batch.advantages != 0) & (batch.ratios_per_row <= batch.actions.shape[1])
-        arrays = batch.steps[kept], direction * batch.advantages[kept], batch.log_probs[kept]
-        found.append(Measured(batch.backward, *arrays, len(batch.rows)))
-    return _first_pass(found, steps)
+            is_usable &= batch.log_probs > thresholds.MIN_LOG_PROBABILITY
+        if batch.ratios is not None:
+            is_usable &= batch.advantages != 0  # A clipped row has no weight to read.
+            is_usable &= batch.ratios_per_row <= batch.actions.shape[1]  # More are a broadcast.
+        measured = Measured(
+            backward=batch.backward,
+            steps=batch.steps,
+            advantages=direction * batch.advantages,
+            log_probs=batch.log_probs,
+            batch_size=len(batch.rows),
+        )
+        measurements.append(measured.select(is_usable))
+    return _first_epoch(measurements, steps)
 
 
 def critic_errors(update: Update, graph: Graph, steps: Steps, heads: set[int]) -> list[Measured]:
-    """Under a squared error, minus the gradient at an estimate is its target less itself."""
-    by_state = defaultdict(list)
-    trained = {step for batch in update.batches for step in batch.steps.tolist() if step >= 0}
-    for step in trained:
-        by_state[graph.states[steps.rows[step]]].append(step)
-    found, huber = [], bool(graph.named.get("smooth_l1_loss") or graph.named.get("huber_loss"))
+    """Return the errors in each loss that trains these heads of a critic."""
+    steps_by_state: dict[int, set[int]] = defaultdict(set)
+    for batch in update.batches:
+        for step in batch.steps[batch.steps >= 0].tolist():
+            steps_by_state[graph.states[steps.rows[step]]].add(step)
+    uses_huber = bool(graph.named.get("smooth_l1_loss") or graph.named.get("huber_loss"))
+
+    measurements = []
     for backward in update.backwards:
-        parts = [
-            (rows.ravel(), gradient.ravel())
-            for op in backward.reached
-            if op.applies_any(heads)
-            if (rows := graph.rows(op)) is not None
-            if (gradient := backward.gradient(op)) is not None
-        ]
-        if not parts:
+        rows, gradients = _gradients_at(heads, graph, backward)
+        if not len(rows):
             continue
-        rows, gradients = map(np.concatenate, zip(*parts, strict=True))
-        matched = _steps_of(graph.states[rows], by_state, update, graph)
-        if len(np.unique(matched[matched >= 0])) < (matched >= 0).sum():
-            return []  # The targets get gradients too.
-        # A Huber loss gives every large error the same gradient, and a clipped value gets none.
-        sizes = np.abs(gradients)
-        level = sizes >= sizes.max() * (1 - 1e-6)
-        saturated = level & (level.sum() > 1 or huber)
-        kept = (matched >= 0) & ~saturated & (sizes != 0)
-        advantages = -gradients[kept].astype(float)
-        found.append(
-            Measured(backward, matched[kept], advantages, np.zeros(len(advantages)), len(rows))
+        row_steps = _match_steps(graph.states[rows], steps_by_state, update, graph)
+        is_matched = row_steps >= 0
+        if len(np.unique(row_steps[is_matched])) < is_matched.sum():
+            return []  # A state is trained twice, so the targets get gradients too.
+        measured = Measured(
+            backward=backward,
+            steps=row_steps,
+            advantages=-gradients.astype(float),
+            log_probs=np.zeros(len(rows)),
+            batch_size=len(rows),
         )
-    return _first_pass(found, steps)
+        measurements.append(measured.select(is_matched & _show_errors(gradients, uses_huber)))
+    return _first_epoch(measurements, steps)
 
 
-def _steps_of(states: Array, by_state: dict[int, list[int]], update: Update, graph: Graph) -> Array:
+def _gradients_at(heads: set[int], graph: Graph, backward: Backward) -> tuple[Array, Array]:
+    """Return the rows of these heads that a backward pass reached, and the gradient at each."""
+    all_rows = []
+    all_gradients = []
+    for op in backward.reached:
+        if not op.applies_any(heads):
+            continue
+        rows = graph.rows(op)
+        gradient = backward.gradient(op)
+        if rows is not None and gradient is not None:
+            all_rows.append(rows.ravel())
+            all_gradients.append(gradient.ravel())
+    if not all_rows:
+        return np.empty(0, int), np.empty(0)
+    return np.concatenate(all_rows), np.concatenate(all_gradients)
+
+
+def _show_errors(gradients: Array, uses_huber: bool) -> Array:
+    """Tell which gradients are proportional to their errors.
+
+    A Huber loss gives every large error the same gradient, and a clipped value gets none.
+    """
+    sizes = np.abs(gradients)
+    is_largest = sizes >= sizes.max() * (1 - 1e-6)
+    is_saturated = is_largest & (uses_huber or is_largest.sum() > 1)
+    return np.asarray(~is_saturated & (sizes != 0))
+
+
+def _match_steps(
+    states: Array, steps_by_state: dict[int, set[int]], update: Update, graph: Graph
+) -> Array:
+    """Return the step of each state that a critic read, or -1.
+
+    If the policy read the same states in the same order, they are its steps. Otherwise a state is
+    matched only if one step has it.
+    """
     for batch in update.batches:
         if batch.certain.all() and np.array_equal(graph.states[batch.rows], states):
             return batch.steps
-    candidates = (by_state.get(state, ()) for state in states.tolist())
-    return np.array([each[0] if len(each) == 1 else -1 for each in candidates])
+    steps = np.full(len(states), -1)
+    for position, state in enumerate(states.tolist()):
+        candidates = steps_by_state.get(state, set())
+        if len(candidates) == 1:
+            steps[position] = min(candidates)
+    return steps
 
 
-def _first_pass(measured: list[Measured], steps: Steps) -> list[Measured]:
-    found, seen = [], set[int]()
-    for part in measured:
-        if not seen.isdisjoint(part.steps.tolist()) or not np.isfinite(part.advantages).all():
+def _first_epoch(measurements: list[Measured], steps: Steps) -> list[Measured]:
+    """Keep the measurements until a step repeats or a weight is not finite, less idle steps."""
+    epoch = []
+    seen: set[int] = set()
+    for measured in measurements:
+        indices = measured.steps.tolist()
+        if not seen.isdisjoint(indices) or not np.isfinite(measured.advantages).all():
             break
-        seen.update(part.steps.tolist())
-        idle = np.array([steps[i].filler or steps[i].overrun for i in part.steps], bool)
-        arrays = part.steps[~idle], part.advantages[~idle], part.log_probs[~idle]
-        found += [] if idle.all() else [Measured(part.backward, *arrays, part.size)]
-    return found
+        seen.update(indices)
+        is_real = np.array([not steps[index].is_idle for index in indices], bool)
+        if is_real.any():
+            epoch.append(measured.select(is_real))
+    return epoch

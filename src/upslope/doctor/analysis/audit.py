@@ -1,355 +1,372 @@
-"""The gradient audit: searches for the model that explains the measured advantages.
+"""Which way of computing returns explains the advantages that were measured?
 
-Sound models are tried first. A faulty one is accepted only if it fits exactly, and far better than
-any sound one.
+A *model* is one such way, sound or faulty (`return_models.py`). Its *fit* has a *residual*, which
+is near 0 if it explains the measurements (`regression.py`). A *row* is one measurement.
+
+The search is best-first. It fits a few plain models, and then again and again *expands* the most
+promising fit, by fitting the models that differ from it a little (`neighbours.py`). It ends when a
+sound model *settles* the matter, by fitting all the rows exactly, or when nothing new is left to
+try. A faulty model wins only if it fits exactly, and far better than any sound one.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from itertools import chain, product
-from typing import Any
 
 import numpy as np
 
 from upslope.doctor import thresholds
+from upslope.doctor.analysis.neighbours import (
+    BOOTSTRAP_FIELDS,
+    ModelSpace,
+    shared_bootstrap_models,
+)
+from upslope.doctor.analysis.predictions import Prediction
 from upslope.doctor.analysis.regression import Fit, fit
-from upslope.doctor.analysis.return_models import (
-    CHOICES,
-    REPLAY_CHOICES,
-    REPLAY_MODEL,
-    ReturnModel,
-    episodes,
-    predict,
-    rewards_of,
-)
+from upslope.doctor.analysis.return_models import ReturnModel, rewards_of
 from upslope.doctor.analysis.rollouts import Rollouts
-from upslope.doctor.analysis.trace import Array
 
+# No further fit is expanded once this many have been made.
 _MAX_FITS = 200
-_ENDS = ("inside", "terminal", "limit", "cut", "bootstrap")
-_SHARED_BOOTSTRAPS: tuple[dict[str, Any], ...] = (
-    {"cut": "zero"},
-    {"inside": "last"},
-    {"inside": "last or zero"},
-    *({"bootstrap": each} for each in CHOICES["bootstrap"][1]),
-)
-_WINDOWS = (*range(2, 21), 25, 30, 32, 40, 50, 64)
+_MAX_FITS_WITH_HINT = 50
+_SAME_RESIDUAL = 0.02
+"""Two residuals that differ by this share at most are taken for the same fit."""
+_SLIGHTLY_WORSE = 3
+"""A model with one fault fewer is as good, unless its residual is this many times as large."""
+
+# What counts against a fit, in powers of ten of its residual.
+_CHOICE_COST = 0.02
+"""For each choice that is not the default, and again for each fault. This breaks ties."""
+_LOOSE_COST = 1.0
+_STORED_REWARDS_COST = 0.3
+_SHUFFLED_COST = 0.5
+"""A shuffle fits whatever a more exact order does."""
+_NEGATIVE_COST = 0.03
+_UNLIKELY_NEGATIVE_COST = 0.1
+"""The same, where every advantage has the sign of its reward."""
+_MYOPIC_FAULTS = 1.2
+"""A discount of nothing counts as this many faults."""
+# The share of the rows that a fit may leave out at no cost.
+_MISSING_ROWS = 0.01
+_MISSING_STORED_ROWS = 0.4
+
+_DEFAULT_CHOICES = vars(ReturnModel())
 
 
 @dataclass(frozen=True)
 class Audit:
+    """The model that best explains some measured advantages."""
+
     rollouts: Rollouts
+    """The evidence."""
     fit: Fit
+    """The best fit, which need not be a good one."""
     faults: dict[str, str]
-    """The model's faulty choices."""
+    """The faulty choices of its model, by field, such as `{"limit": "zero"}`."""
     sound_residual: float
-    """That of the best model with no fault."""
+    """The residual of the best model with no fault, and 1 at most."""
 
     @property
     def exact(self) -> bool:
-        several = len(self.faults) > 1
-        return self.fit.residual < (thresholds.EXACT_WITH_FAULTS if several else thresholds.EXACT)
+        """Whether the model fits well enough to be believed."""
+        if len(self.faults) > 1:
+            return self.fit.residual < thresholds.EXACT_WITH_FAULTS
+        return self.fit.residual < thresholds.EXACT
 
     def covers(self, *ends: int) -> int:
-        """How many runs of steps in the fit end in one of these ways."""
-        known = predict(self.rollouts, self.fit.model).known
-        runs = episodes(self.rollouts)
-        ending = runs[np.isin(self.rollouts.ends, ends)]
-        return int(np.isin(ending, runs[self.rollouts.at[known]]).sum())
+        """Count the runs of steps that are in the fit and end in one of these ways."""
+        rollouts = self.rollouts
+        known = Prediction(rollouts, self.fit.model).known
+        fitted_runs = rollouts.runs[rollouts.at[known]]
+        ending_runs = rollouts.runs[np.isin(rollouts.ends, ends)]
+        return int(np.isin(ending_runs, fitted_runs).sum())
 
 
 def audit(rollouts: Rollouts | None, hint: ReturnModel | None = None) -> Audit | None:
-    """None if there are too few rows to test any model."""
-    return None if rollouts is None else _Search(rollouts).run(hint)
+    """Search for the model of some rollouts. Returns None if too few rows could test any.
+
+    `hint` is a likely model, such as the policy's in an audit of the critic.
+    """
+    if rollouts is None:
+        return None
+    search = _Search(rollouts)
+    search.explore(hint)
+    return search.conclude()
 
 
 class _Search:
+    """The fits of one audit."""
+
     def __init__(self, rollouts: Rollouts) -> None:
         self._rollouts = rollouts
-        self._choices = REPLAY_CHOICES if rollouts.span else CHOICES
-        self._critic = any(own.any() for own, _ in rollouts.values.values())
-        self._fits: dict[ReturnModel, Fit | None] = {}
-        self._by_signature: dict[Any, Fit | None] = {}
+        self._space = ModelSpace(rollouts)
+        self._fits: dict[ReturnModel, Fit] = {}
+        self._rejected: set[ReturnModel] = set()
+        """The models that could not be tested, or whose fits mean nothing."""
+        self._fits_by_signature: dict[Hashable, Fit | None] = {}
         self._most_rows = 1
-        disguises = {key: self._disguise(each) for key, each in rollouts.stored.items()}
-        self._disguises = {key: name for key, name in disguises.items() if name != "env"}
+        """The most rows that any fit has."""
 
-    def run(self, hint: ReturnModel | None) -> Audit | None:
-        rollouts = self._rollouts
-        small = np.median(np.bincount(rollouts.batches)) < thresholds.SMALL_BATCH
-        poolings = ("mean", "sum", "update", "batch") if small else ("batch",)
-        traces = ("none", "λ") if self._critic else ("none",)
-        openers = [
-            ReturnModel(traces=trace, pooling=pooling, values=values)
-            for values, pooling, trace in product(rollouts.values, poolings, traces)
-        ]
-        if rollouts.span:
-            openers = [replace(REPLAY_MODEL, values=each) for each in rollouts.values]
-        if hint is not None and hint.values in rollouts.values:
-            known = isinstance(hint.rewards, str) or hint.rewards in self._disguises
-            plain = replace(hint, pooling=poolings[0], baseline="current", columns="split")
-            openers[1:1] = [plain] if known else []
+    # Exploring.
+
+    def explore(self, hint: ReturnModel | None) -> None:
+        """Fit models until one settles the matter, or none is worth expanding."""
+        space = self._space
+        openers = space.openers(hint)
+        if self._try_until_settled(openers):
+            return
+        best = self._best()
+        fallbacks: Iterable[ReturnModel] = ()
+        if best is None:
+            fallbacks = space.neighbours(openers[0])
+        elif best.residual >= thresholds.EXACT:
+            fallbacks = space.windows(best.model)
+        if self._try_until_settled(fallbacks):
+            return
+
+        max_fits = _MAX_FITS if hint is None else _MAX_FITS_WITH_HINT
         expanded: list[Fit] = []
-        candidates: Iterator[ReturnModel] = chain(openers, self._windows())
-        while not any(self._settles(self._fit(model)) for model in candidates):
-            best = self._best()
-            if best is None and not expanded and openers:
-                candidates, openers = self._neighbours(openers[0]), []
-                continue
-            # A model that fits just like an expanded one has much the same neighbours.
-            fresh = [
-                each
-                for each in filter(None, self._fits.values())
-                if not any(
-                    math.isclose(each.tied, e.tied, rel_tol=0.02) and each.rows == e.rows
-                    for e in expanded
-                )
-            ]
-            exact = best is not None and best.residual < thresholds.EXACT
-            spent = len(self._by_signature) > (_MAX_FITS if hint is None else _MAX_FITS / 4)
-            if not fresh or (exact and best not in fresh) or spent:
-                break
-            expanded.append(best if best and exact else min(fresh, key=self._promise))
-            nearby = self._endings if self._nearly_settles(expanded[-1]) else self._neighbours
-            candidates = nearby(expanded[-1].model)
+        while len(self._fits_by_signature) <= max_fits:
+            parent = self._next_to_expand(expanded)
+            if parent is None:
+                return
+            expanded.append(parent)
+            if self._nearly_settles(parent):
+                candidates = space.endings(parent.model)
+            else:
+                candidates = space.neighbours(parent.model)
+            if self._try_until_settled(candidates):
+                return
+
+    def _try_until_settled(self, models: Iterable[ReturnModel]) -> bool:
+        """Fit these models in order. Stops, and returns True, at one that settles the matter."""
+        for model in models:
+            result = self._fit(model)
+            if result is not None and self._settles(result):
+                return True
+        return False
+
+    def _next_to_expand(self, expanded: list[Fit]) -> Fit | None:
+        """Choose the best fit if it is exact, and else the most promising. None if that is done."""
+        best = self._best()
+        if best is not None and best.residual < thresholds.EXACT:
+            candidates = [best]
+        else:
+            candidates = list(self._fits.values())
+        unexplored = [result for result in candidates if not _resembles_any(result, expanded)]
+        return min(unexplored, key=self._promise, default=None)
+
+    def _nearly_settles(self, result: Fit) -> bool:
+        """Tell whether a sound model fits most of the rows beyond doubt."""
+        if result.myopic or result.negative or result.loose or self._space.faults(result.model):
+            return False
+        has_most_rows = result.rows >= thresholds.MOST_ROWS * len(self._rollouts.at)
+        return has_most_rows and result.residual < thresholds.CERTAIN
+
+    def _settles(self, result: Fit) -> bool:
+        """Tell whether it does so on all the rows, and with one scale for the rewards."""
+        has_all_rows = result.rows >= thresholds.ALL_ROWS * len(self._rollouts.at)
+        return has_all_rows and result.tied < thresholds.CERTAIN and self._nearly_settles(result)
+
+    # Fitting.
+
+    def _fit(self, model: ReturnModel) -> Fit | None:
+        """Return a model's fit, and remember it. None if it cannot be tested or means nothing."""
+        if model in self._fits or model in self._rejected:
+            return self._fits.get(model)
+        prediction = Prediction(self._rollouts, model)
+        signature = _signature(model, prediction)
+        if signature not in self._fits_by_signature:
+            self._fits_by_signature[signature] = fit(self._rollouts, model, prediction)
+        shared = self._fits_by_signature[signature]
+        if shared is None or not self._is_meaningful(model, shared):
+            self._rejected.add(model)
+            return None
+        self._fits[model] = replace(shared, model=model)
+        self._most_rows = max(self._most_rows, shared.rows)
+        return self._fits[model]
+
+    def _is_meaningful(self, model: ReturnModel, result: Fit) -> bool:
+        """Tell whether a fit says something about its model, and is no accident of the data."""
+        is_discounted = result.gamma is not None and not result.myopic
+        # The script's own errors and targets are among the stored series too. They would fit with
+        # no discount, or with no need of the critic.
+        may_be_own_targets = self._space.has_critic and model.has_stored_rewards
+        if may_be_own_targets and not (is_discounted and result.uses_critic):
+            return False
+        # An inverted mask shows only if terminal states are seen to be discounted and added.
+        if model.masks == "terminals inverted" and result.gamma is None:
+            return False
+        if not self._rollouts.is_replayed:
+            return True
+
+        # With no discount, any values would fit.
+        blames_values = model.values in self._rollouts.mistaken_values or model.masks == "inverted"
+        if blames_values and not is_discounted and not self._explains_no_bootstrap(model):
+            return False
+        # The rows that end an episode need no bootstrap, and so vouch for none.
+        return result.rows >= thresholds.FEW_ROWS * self._rows_with_rewards(model)
+
+    def _explains_no_bootstrap(self, model: ReturnModel) -> bool:
+        """Tell whether no next value is computed, or an inverted mask hides a sound one."""
+        is_computed = bool(self._rollouts.values[model.values].reached.any())
+        if model.masks == "inverted":
+            return is_computed and model.values not in self._rollouts.mistaken_values
+        return not is_computed
+
+    def _rows_with_rewards(self, model: ReturnModel) -> int:
+        """Count the rows whose reward a model knows. Only the first updates have stored series."""
+        rewards = rewards_of(self._rollouts, model.rewards)
+        return int(np.isfinite(rewards[self._rollouts.at]).sum())
+
+    # Ranking.
+
+    def _promise(self, result: Fit) -> float:
+        """Score a fit. Lower is likelier to be the answer, or one change away from it.
+
+        The score is the mean of log₁₀ of its two residuals, plus costs for whatever made it easier
+        to fit: more freedom, fewer rows, and each unusual choice.
+        """
+        model = result.model
+        residual = max(result.residual, thresholds.ROUNDING)
+        tied = max(result.tied, thresholds.ROUNDING)
+        closeness = math.log10(residual * tied) / 2
+
+        doubts = _LOOSE_COST if result.loose else 0.0
+        if model.has_stored_rewards:
+            doubts += _STORED_REWARDS_COST
+            missing_share = 1 - result.rows / self._rows_with_rewards(model)
+            tolerated_share = _MISSING_STORED_ROWS
+        else:
+            missing_share = 1 - result.rows / self._most_rows
+            tolerated_share = _MISSING_ROWS
+        if missing_share > tolerated_share:
+            doubts += 1 + 2 * missing_share
+
+        unusual = sum(choice != _DEFAULT_CHOICES[field] for field, choice in vars(model).items())
+        faults = len(self._space.faults(model))
+        return float(closeness + _CHOICE_COST * unusual + doubts + _CHOICE_COST * faults)
+
+    def _best(self) -> Fit | None:
+        """Return the fit to believe: an exact one if possible, with few faults and much promise."""
+        rollouts = self._rollouts
+        # Undiscounted, constant rewards give the same line reversed as negated, but for its level.
+        signs_agree = (rollouts.advantages * rollouts.rewards[rollouts.at] > 0).all()
+        negative_cost = _UNLIKELY_NEGATIVE_COST if signs_agree else _NEGATIVE_COST
+
+        def rank(result: Fit) -> tuple[bool, float]:
+            faults: float = len(self._space.faults(result.model))
+            vagueness = 0.0
+            if result.model.order == "shuffled":
+                vagueness += _SHUFFLED_COST
+            if result.negative:
+                faults += 1
+                vagueness += negative_cost
+            if result.myopic:
+                faults += _MYOPIC_FAULTS
+            is_inexact = result.residual >= thresholds.EXACT
+            return is_inexact, self._promise(result) + thresholds.FAULT_COST * faults + vagueness
+
+        return min(self._fits.values(), key=rank, default=None)
+
+    # Concluding.
+
+    def conclude(self) -> Audit | None:
+        """Return the audit of the best fit, made as simple as the data allow."""
         best = self._best()
         if best is None:
             return None
-        best = self._without_needless_faults(self._with_fewer_offsets(best))
-        sound = [
-            1.0 if each.negative else each.tied
-            for each in self._fits.values()
-            if each
-            and not self._faults(each.model)
-            and each.rows >= thresholds.NEARLY_ALL * best.rows
-        ]
-        faults = self._faults(best.model)
-        if not best.uses_critic:  # Then any choice of value fits as well as any other.
-            faults = {
-                k: v for k, v in faults.items() if k not in _ENDS or v == "zero" or "runs on" in v
-            }
-        return Audit(rollouts, best, faults, min([1.0, *sound]))
+        best = self._with_fewer_offsets(best)
+        best = self._without_needless_faults(best)
+        return Audit(self._rollouts, best, self._evident_faults(best), self._sound_residual(best))
 
-    def _fit(self, model: ReturnModel) -> Fit | None:
-        if model not in self._fits:
-            prediction = predict(self._rollouts, model)
-            rest: tuple[object, ...] = (
-                model.traces,
-                model.sums,
-                model.pooling,
-                model.columns,
-                model.factor,
-            )
-            rest += (model.bootstrap, model.window) if model.traces == "none" else ()
-            key = (
-                hash(prediction.signature),
-                model.order == "shuffled",
-                model.rewards == "none",
-                *rest,
-            )
-            if key not in self._by_signature:
-                self._by_signature[key] = fit(self._rollouts, model, prediction)
-            found = self._by_signature[key]
-            # The script's own errors and targets are among the stored series too. They would fit
-            # with no discount, or with no need of the critic.
-            if found and self._critic and not isinstance(model.rewards, str):
-                found = found if found.gamma and not found.myopic and found.uses_critic else None
-            # An inverted mask shows only if terminal states are seen to be discounted and added.
-            if found and model.masks == "terminals inverted" and found.gamma is None:
-                found = None
-            # With no discount, any values would fit.
-            is_mistaken = (
-                model.values in self._rollouts.mistaken_values or model.masks == "inverted"
-            )
-            if (
-                found
-                and self._rollouts.span
-                and is_mistaken
-                and (found.myopic or found.gamma is None)
-            ):
-                found = found if self._explains_no_bootstrap(model) else None
-            # The rows that end an episode need no bootstrap, and so vouch for none.
-            if (
-                found
-                and self._rollouts.span
-                and found.rows < thresholds.FEW_ROWS * self._possible_rows(model)
-            ):
-                found = None
-            self._fits[model] = found and replace(found, model=model)
-            self._most_rows = max(self._most_rows, found.rows if found else 0)
-        return self._fits[model]
+    def _with_fewer_offsets(self, best: Fit) -> Fit:
+        """Return a rival that needs only one offset for all batches, or else the same fit.
 
-    def _explains_no_bootstrap(self, model: ReturnModel) -> bool:
-        """Either no next value is computed, or one is, and an inverted mask removes it."""
-        is_computed = self._rollouts.values[model.values][1].any()
-        is_sound = model.values not in self._rollouts.mistaken_values
-        return bool(is_computed and is_sound) if model.masks == "inverted" else not is_computed
-
-    def _possible_rows(self, model: ReturnModel) -> int:
-        """Only the first updates have stored series."""
-        return int(np.isfinite(rewards_of(self._rollouts, model.rewards)[self._rollouts.at]).sum())
-
-    def _windows(self) -> Iterator[ReturnModel]:
-        """Sliding n-step windows, if nothing plainer fits."""
-        best, longest = self._best(), np.bincount(episodes(self._rollouts)).max()
-        if self._critic and not self._rollouts.span and best and best.residual >= thresholds.EXACT:
-            plain = replace(best.model, traces="none")
-            yield from (replace(plain, window=length) for length in _WINDOWS if length < longest)
-
-    def _with_fewer_offsets(self, found: Fit) -> Fit:
-        """An offset for each batch can stand in for a bootstrap that all its rows share. If one
-        offset for all batches will do, that model is the one that the data points to."""
-        faults = self._faults(found.model)
-        free = found.model.pooling not in ("mean", "sum")
-        if not (self._critic and free and faults and set(faults) <= {*_ENDS, "rewards"}):
-            return found
-        plain = ReturnModel(values=found.model.values, limit=found.model.limit)
-        for pooling, traces, change in product(("mean", "sum"), ("none", "λ"), _SHARED_BOOTSTRAPS):
-            rival = self._fit(replace(plain, pooling=pooling, traces=traces, **change))
-            if (
-                rival
-                and rival.tied < thresholds.CERTAIN
-                and rival.rows >= thresholds.NEARLY_ALL * found.rows
-            ):
+        An offset for each batch can stand in for a bootstrap that all its rows share. If one offset
+        will do, that model is the one that the data points to.
+        """
+        faults = self._space.faults(best.model)
+        if not self._space.has_critic or best.model.pooling in ("mean", "sum"):
+            return best
+        if not faults or not faults.keys() <= {*BOOTSTRAP_FIELDS, "rewards"}:
+            return best
+        for model in shared_bootstrap_models(best.model):
+            rival = self._fit(model)
+            if rival is None or rival.rows < thresholds.NEARLY_ALL * best.rows:
+                continue
+            if rival.tied < thresholds.CERTAIN:
                 return rival
-        return found
+        return best
 
-    def _without_needless_faults(self, found: Fit) -> Fit:
-        """A fault can seem to fit because it leaves out the awkward rows. Judge it on the rest."""
-        known = predict(self._rollouts, found.model).known
-        for name in self._faults(found.model) if found.residual < thresholds.EXACT else ():
-            plain = ReturnModel(values=next(iter(self._rollouts.values)))
-            model = replace(found.model, **{name: getattr(plain, name)})
-            rival = fit(self._rollouts, model, predict(self._rollouts, model, known))
-            if (
-                rival
-                and rival.rows >= thresholds.ALL_ROWS * found.rows
-                and rival.negative <= found.negative
+    def _without_needless_faults(self, best: Fit) -> Fit:
+        """Undo each fault of an exact fit that is not needed on the rows of that fit.
+
+        A fault can seem to fit only because it leaves out the awkward rows.
+        """
+        if not best.residual < thresholds.EXACT:
+            return best
+        rollouts = self._rollouts
+        known = Prediction(rollouts, best.model).known
+        plain = ReturnModel(values=next(iter(rollouts.values)))
+        for field in self._space.faults(best.model):
+            model = best.model.with_choice(field, getattr(plain, field))
+            rival = fit(rollouts, model, Prediction(rollouts, model, only=known))
+            if rival is None or rival.rows < thresholds.ALL_ROWS * best.rows:
+                continue
+            flips_sign = rival.negative and not best.negative
+            if not flips_sign and rival.tied < _SLIGHTLY_WORSE * max(
+                best.tied, thresholds.ROUNDING
             ):
-                found = rival if rival.tied < 3 * max(found.tied, thresholds.ROUNDING) else found
-        return found
+                best = rival
+        return best
 
-    def _endings(self, model: ReturnModel) -> Iterator[ReturnModel]:
-        """All that is left to try where a sound model fits, but leaves rows or a scale in doubt."""
-        for name in (each for each in _ENDS if each in self._choices):
-            changes: list[dict[str, Any]] = [{name: each} for each in self._choices[name][1]]
-            yield from (replace(model, **change) for change in changes)
-        yield replace(model, masks="longest are limits")
-        both = (each for each in ("zero", "own") if each in self._choices["cut"][1])
-        yield from (replace(model, limit=each, cut=each) for each in both)
-
-    def _neighbours(self, model: ReturnModel) -> Iterator[ReturnModel]:
-        extra: dict[str, Any] = {
-            "rewards": tuple(self._disguises),
-            "values": tuple(self._rollouts.values),
-        }
-        fields = {"values": ((), ()), **self._choices}
-        for name, (sound, _) in fields.items():
-            if self._critic or name not in ("traces", "baseline", "limit", "cut"):
-                yield from (replace(model, **{name: each}) for each in sound + extra.get(name, ()))
-        changes: list[dict[str, Any]] = [
-            {name: each} for name, (_, faulty) in self._choices.items() for each in faulty
-        ]
-        if self._rollouts.span:
-            changes += [{"limit": "own", "cut": "own"}, {"limit": "zero", "cut": "own"}]
-            yield from (replace(model, **change) for change in changes)
-            return
-        if self._critic:  # Without any reward, a correct model's residual points nowhere.
-            plain = ReturnModel(rewards="none", traces="λ", pooling=model.pooling)
-            yield from (replace(plain, values=each) for each in self._rollouts.values)
-            # Shaped rewards may fit with GAE, and not at all without it.
-            yield from (replace(model, traces="λ", rewards=each) for each in self._disguises)
-        if not self._rollouts.weights_probabilities:
-            changes.remove({"factor": "probability"})
-        # Faults that come in pairs, from one mask or one variable.
-        changes += [{"limit": each, "cut": each} for each in ("zero", "own")]
-        changes += [{"limit": each, "terminal": each} for each in CHOICES["terminal"][1]]
-        changes += [{"terminal": "zero, runs on", "limit": "reached, runs on"}]
-        changes += [{"terminal": "runs on", "limit": "runs on", "cut": "zero"}]
-        changes += [
-            {"terminal": "zero, runs on", "limit": limit, "cut": "dropped"}
-            for limit in ("reached, runs on", "zero, runs on")
-        ]
-        changes += [{"masks": masks, "inside": "next"} for masks in CHOICES["masks"][1]]
-        changes += [{"masks": "longest are limits"}]
-        changes += [{"sums": "whole episode", "pooling": each} for each in ("mean", "sum")]
-        changes += [{"order": order, "baseline": "moved"} for order in CHOICES["order"][1]]
-        # Until the fault is in the model, the residual says little about λ.
-        for traces in ("λ", "none") if self._critic else ("none",):
-            yield from (replace(model, traces=traces, **change) for change in changes)
-
-    def _faults(self, model: ReturnModel) -> dict[str, str]:
-        faults = {
-            name: getattr(model, name)
-            for name, (sound, _) in self._choices.items()
-            if isinstance(getattr(model, name), str) and getattr(model, name) not in sound
-        }
-        if model.values in self._rollouts.mistaken_values:
-            faults["values"] = model.values
-        if self._disguises.get(model.rewards):
-            faults["rewards"] = self._disguises[model.rewards]
+    def _evident_faults(self, best: Fit) -> dict[str, str]:
+        """Return a fit's faults. If it needs no critic, any choice of a value fits as well."""
+        faults = {}
+        for field, choice in self._space.faults(best.model).items():
+            picks_a_value = (
+                field in BOOTSTRAP_FIELDS and choice != "zero" and "runs on" not in choice
+            )
+            if best.uses_critic or not picks_a_value:
+                faults[field] = choice
         return faults
 
-    def _disguise(self, series: Array) -> str:
-        """What a stored series is a multiple of. If nothing, it may be the script's own shaping."""
-        for name in ("env", *self._choices["rewards"][1]):
-            other = rewards_of(self._rollouts, name)
-            both = np.isfinite(series + other)
-            pair = series[both], other[both]
-            likeness = pair[0] @ pair[1] / (np.linalg.norm(pair[0]) * np.linalg.norm(pair[1]))
-            if name == "step number" and both.sum() > 2:  # Counted from 0 or from 1.
-                likeness = np.corrcoef(*pair)[0, 1]
-            if abs(likeness) > 1 - 1e-9:
-                return "negated" if name == "env" and likeness < 0 else name
-        return ""
+    def _sound_residual(self, best: Fit) -> float:
+        """Return the least residual of a sound model on about as many rows, and 1 at most."""
+        least = 1.0
+        for result in self._fits.values():
+            is_sound = not result.negative and not self._space.faults(result.model)
+            if is_sound and result.rows >= thresholds.NEARLY_ALL * best.rows:
+                least = min(least, result.tied)
+        return least
 
-    def _nearly_settles(self, found: Fit) -> bool:
-        plain = not (found.myopic or found.negative or found.loose or self._faults(found.model))
-        return (
-            plain
-            and found.residual < thresholds.CERTAIN
-            and found.rows >= thresholds.MOST_ROWS * len(self._rollouts.at)
-        )
 
-    def _settles(self, found: Fit | None) -> bool:
-        if found is None or not self._nearly_settles(found):
-            return False
-        return found.tied < thresholds.CERTAIN and found.rows >= thresholds.ALL_ROWS * len(
-            self._rollouts.at
-        )
+def _signature(model: ReturnModel, prediction: Prediction) -> Hashable:
+    """Return a key that is equal for models that must fit alike, so that only one is fitted.
 
-    def _promise(self, found: Fit) -> float:
-        """Lower is likelier to be the answer, or one change away from it."""
-        closeness = (
-            math.log10(
-                max(found.residual, thresholds.ROUNDING) * max(found.tied, thresholds.ROUNDING)
-            )
-            / 2
-        )
-        possible, slack, gaps = self._most_rows, 0.01, float(found.loose)
-        if not isinstance(found.model.rewards, str):
-            possible, slack, gaps = self._possible_rows(found.model), 0.4, gaps + 0.3
-        missing = 1 - found.rows / possible
-        gaps += (missing > slack) * (1 + 2 * missing)
-        changes = sum(
-            a != b
-            for a, b in zip(vars(found.model).values(), vars(ReturnModel()).values(), strict=True)
-        )
-        return closeness + 0.02 * changes + gaps + 0.02 * len(self._faults(found.model))
+    For example, every choice of `limit` is the same where no episode met a time limit.
+    """
+    without_traces = None
+    if model.traces == "none":
+        without_traces = (model.bootstrap, model.window)
+    return (
+        prediction.signature(),
+        model.order == "shuffled",
+        model.rewards == "none",
+        model.traces,
+        model.sums,
+        model.pooling,
+        model.columns,
+        model.factor,
+        without_traces,
+    )
 
-    def _best(self) -> Fit | None:
-        # Undiscounted, constant rewards give the same line reversed as negated, but for its level.
-        same_side = (
-            self._rollouts.advantages * self._rollouts.rewards[self._rollouts.at] > 0
-        ).all()
-        sign_cost = 0.1 if same_side else 0.03
 
-        def cost(found: Fit) -> tuple[bool, float]:
-            faults = len(self._faults(found.model)) + found.negative + 1.2 * found.myopic
-            vague = 0.5 * (found.model.order == "shuffled") + found.negative * sign_cost
-            return found.residual >= thresholds.EXACT, self._promise(
-                found
-            ) + thresholds.FAULT_COST * faults + vague
-
-        return min(filter(None, self._fits.values()), key=cost, default=None)
+def _resembles_any(result: Fit, others: list[Fit]) -> bool:
+    """Tell whether a fit is just like one of these, and so has much the same neighbours."""
+    for other in others:
+        same_residual = math.isclose(result.tied, other.tied, rel_tol=_SAME_RESIDUAL)
+        if same_residual and result.rows == other.rows:
+            return True
+    return False

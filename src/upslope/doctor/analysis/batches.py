@@ -1,13 +1,19 @@
-"""What one backward pass did to the policy, row by row."""
+"""What did one backward pass do to the policy, row by row?
+
+A *row* is one input in one forward pass. A loss may hold its log-probabilities in many *ops*, which
+are tensors with the calls that made them: one for each env step, or one for each part of an action.
+Each such op is a *score*. A *batch* joins the scores of one loss into one entry for each row.
+"""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from upslope.doctor.analysis import surrogate
 from upslope.doctor.analysis.graph import Graph, ancestors, by_row
-from upslope.doctor.analysis.log_probs import LogProb, find_log_probs
-from upslope.doctor.analysis.surrogate import Surrogate
+from upslope.doctor.analysis.hand_gaussian import find_gaussians
+from upslope.doctor.analysis.log_probs import LogProb, read_log_prob
+from upslope.doctor.analysis.surrogate import Surrogate, read_surrogate
 from upslope.doctor.analysis.trace import Array, Backward
 
 _SQUARES = {"pow", "square", "mse_loss", "smooth_l1_loss", "huber_loss"}
@@ -15,106 +21,197 @@ _SQUARES = {"pow", "square", "mse_loss", "smooth_l1_loss", "huber_loss"}
 
 @dataclass(eq=False)
 class Batch:
-    """The arrays are as in `LogProb`, over all the rows that the loss holds."""
+    """The policy's rows in the loss of one backward pass."""
 
     backward: Backward
     scores: list[LogProb]
+    """The ops that hold the log-probabilities, in the order of time."""
     surrogate: Surrogate
+    """What the loss does with them."""
     rows: Array
+    """`[row]`, each once and in ascending order."""
     log_probs: Array
+    """`[row]`: log π of the whole action."""
     advantages: Array
-    """Where there is a ratio, the weight on the ratio: the advantage, or zero if clipped."""
+    """`[row]`: minus the loss's gradient at log π, or at the ratio if there is one. That is the
+    advantage times any factor of the whole loss, such as 1 / rows. It is zero if it was clipped."""
     actions: Array
-    table: Array | None
-    means: Array | None
-    deviations: Array | None
+    """`[row, dimension]`: the action that is scored."""
+    table: Array | None = None
+    """`[row, action]`: all the probabilities, for a choice from one set."""
+    means: Array | None = None
+    """`[row, dimension]`, for a Gaussian."""
+    deviations: Array | None = None
+    """`[row, dimension]`, for a Gaussian."""
     ratios: Array | None = None
+    """`[row]`: π / π_old, or NaN for a row that has none. None if the loss has no ratio."""
     ratios_per_row: int = 1
+    """Above 1 if each dimension has a ratio of its own. `ratios` then holds their product."""
     steps: Array = field(init=False)
-    """The env step that each row is, or -1. `updates.py` fills in this and the next two."""
+    """`[row]`: the env step that each row is from, or -1. `matching.py` sets it."""
     certain: Array = field(init=False)
-    """False where the step is only one of several with the same state and action."""
+    """`[row]`: False where the step is unknown, or one of several with that state and action."""
     fresh: Array = field(init=False)
-    """Whether the weights are still those that acted."""
+    """`[row]`: whether the weights are still those that acted. `Facts.updates` sets it."""
 
 
-def batch_of(graph: Graph, backward: Backward, choosing: set[int]) -> Batch | None:
-    found = find_log_probs(graph, backward, choosing)
-    if not found:
+class _Ratio(NamedTuple):
+    """The numbers of one op that holds π / π_old."""
+
+    rows: Array
+    """`[row]`."""
+    values: Array
+    """`[row, dimension]`."""
+    gradient: Array
+    """`[row, dimension]`."""
+
+
+def read_batch(graph: Graph, backward: Backward, logit_heads: set[int]) -> Batch | None:
+    """Return the batch of a backward pass, or None if its loss is no policy gradient's.
+
+    `logit_heads` are the last layers that are known to give logits.
+    """
+    scores = _find_scores(graph, backward, logit_heads)
+    if not scores:
         return None
-    followed = surrogate.follow(backward, found)
-    squared = any(op.name in _SQUARES for op in followed.scored)
-    if squared and not any(each.normalized and each.logarithmic for each in found):
-        return None  # Q-values, before a softmax or behind one.
-    parts = [
-        by_row(graph.rows(op), values, gradient)
-        for op in followed.ratios
-        if (values := op.value) is not None and (gradient := backward.gradient(op)) is not None
-    ]
-    ratios = [part for part in parts if part is not None]
-    if ratios:  # An old log-probability that kept its graph is not among these rows.
-        inside = set(ancestors(followed.ratios, lambda op: op in followed.scored))
-        rows = set(np.concatenate([part[0] for part in ratios]).tolist())
-        found = [score for score in found if score.op in inside and score.rows[0] in rows] or found
-    batch = _joined(backward, found, followed)
-    if batch is not None and ratios:
+    surrogate = read_surrogate(backward, scores)
+    is_squared = any(op.name in _SQUARES for op in surrogate.scored)
+    if is_squared and not any(score.normalized and score.logarithmic for score in scores):
+        return None  # These are Q-values, before a softmax or behind one.
+
+    ratios = _read_ratios(graph, backward, surrogate)
+    if ratios:
+        scores = _new_scores_in_ratios(scores, surrogate, ratios) or scores
+    if len({score.actions.shape[1] for score in scores}) > 1:
+        return None
+    batch = _join_scores(backward, scores, surrogate)
+    if ratios:
         _add_ratios(batch, ratios)
     return batch
 
 
-def _joined(backward: Backward, found: list[LogProb], followed: Surrogate) -> Batch | None:
-    if len({score.actions.shape[1] for score in found}) > 1:
-        return None
+def _find_scores(graph: Graph, backward: Backward, logit_heads: set[int]) -> list[LogProb]:
+    """Find the log-probabilities in a loss, or failing those, Gaussians written out by hand."""
+    scores = []
+    differences = []
+    for op in backward.reached:
+        gradient = backward.gradient(op)
+        if not op.live_layers or gradient is None or op.packed is None or not op.size:
+            continue
+        score = read_log_prob(graph, op, gradient, logit_heads)
+        if score is not None:
+            scores.append(score)
+        elif op.name in ("sub", "rsub") and not op.live_layers & logit_heads:
+            differences.append(op)
+    if differences and not scores:
+        return find_gaussians(graph, backward, differences)
+    return scores
 
-    def join(name: str) -> Array | None:
-        parts = [getattr(score, name) for score in found]
-        alike = all(part is not None and part.shape[1:] == parts[0].shape[1:] for part in parts)
-        return np.concatenate(parts) if alike else None
 
-    names = ("rows", "log_probs", "advantages", "actions")
-    rows, log_probs, advantages, actions = (
-        np.concatenate([getattr(score, name) for score in found]) for name in names
+def _read_ratios(graph: Graph, backward: Backward, surrogate: Surrogate) -> list[_Ratio]:
+    """Return the numbers of those ratios whose values, gradients and rows are all known."""
+    ratios = []
+    for op in surrogate.ratios:
+        values = op.value
+        gradient = backward.gradient(op)
+        if values is None or gradient is None:
+            continue
+        grouped = by_row(graph.rows(op), values, gradient)
+        if grouped is not None:
+            ratios.append(_Ratio(*grouped))
+    return ratios
+
+
+def _new_scores_in_ratios(
+    scores: list[LogProb], surrogate: Surrogate, ratios: list[_Ratio]
+) -> list[LogProb]:
+    """Keep the scores that are the π of a ratio. A π_old that kept its graph has other rows."""
+    ops_in_ratios = set(ancestors(surrogate.ratios, lambda op: op in surrogate.scored))
+    ratio_rows = set()
+    for ratio in ratios:
+        ratio_rows.update(ratio.rows.tolist())
+    return [score for score in scores if score.op in ops_in_ratios and score.rows[0] in ratio_rows]
+
+
+def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate) -> Batch:
+    """Join scores into a batch with one entry for each row.
+
+    A row may be scored several times. If those are the parts of one action, their log-probabilities
+    add up. Otherwise their advantages do, and the heaviest entry speaks for the row.
+    """
+    rows = np.concatenate([score.rows for score in scores])
+    log_probs = np.concatenate([score.log_probs for score in scores])
+    advantages = np.concatenate([score.advantages for score in scores])
+    actions = np.concatenate([score.actions for score in scores])
+
+    heaviest_first = np.lexsort((-np.abs(advantages), rows))
+    distinct_rows, starts, counts = np.unique(
+        rows[heaviest_first], return_index=True, return_counts=True
     )
-    extras = [join("table"), join("means"), join("deviations")]
-    # Where a row is scored more than once, the heaviest entry speaks for it.
-    order = np.lexsort((-np.abs(advantages), rows))
-    distinct, starts, counts = np.unique(rows[order], return_index=True, return_counts=True)
-    first = order[starts]
-    sources = {(score.op.live_layers, getattr(score.op.parents[0], "time", 0)) for score in found}
-    several = (counts == counts[0]).all() and counts[0] > 1
-    alike = several and np.allclose(
-        advantages[order], advantages[first].repeat(counts), rtol=1e-4, atol=0
-    )
-    if alike and len(sources) >= counts[0]:  # The parts of one action, each with its own head.
-        order = np.argsort(rows, kind="stable")
-        log_probs = np.add.reduceat(log_probs[order], starts)
-        actions = actions[order].reshape(len(distinct), -1)
+    heaviest = heaviest_first[starts]
+    if _are_parts_of_one_action(scores, advantages[heaviest_first], counts):
+        in_order = np.argsort(rows, kind="stable")
         return Batch(
-            backward,
-            found,
-            followed,
-            distinct,
-            log_probs,
-            advantages[first],
-            actions,
-            None,
-            None,
-            None,
+            backward=backward,
+            scores=scores,
+            surrogate=surrogate,
+            rows=distinct_rows,
+            log_probs=np.add.reduceat(log_probs[in_order], starts),
+            advantages=advantages[heaviest],
+            actions=actions[in_order].reshape(len(distinct_rows), -1),
         )
-    table, means, deviations = (None if extra is None else extra[first] for extra in extras)
-    advantages = np.add.reduceat(advantages[order], starts)
-    arrays = distinct, log_probs[first], advantages, actions[first], table, means, deviations
-    return Batch(backward, found, followed, *arrays)
+    return Batch(
+        backward=backward,
+        scores=scores,
+        surrogate=surrogate,
+        rows=distinct_rows,
+        log_probs=log_probs[heaviest],
+        advantages=np.add.reduceat(advantages[heaviest_first], starts),
+        actions=actions[heaviest],
+        table=_join_field(scores, "table", heaviest),
+        means=_join_field(scores, "means", heaviest),
+        deviations=_join_field(scores, "deviations", heaviest),
+    )
 
 
-def _add_ratios(batch: Batch, parts: list[list[Array]]) -> None:
-    ratios, advantages = np.full(len(batch.rows), np.nan), np.zeros(len(batch.rows))
-    for rows, values, gradient in parts:
-        at = np.searchsorted(batch.rows, rows).clip(max=len(batch.rows) - 1)
-        if (batch.rows[at] != rows).any():
+def _are_parts_of_one_action(scores: list[LogProb], advantages: Array, counts: Array) -> bool:
+    """Tell whether every row has several entries with one advantage, from as many sources.
+
+    `advantages` holds the entries row after row, and `counts` says how many each row has.
+    """
+    parts = counts[0]
+    if parts == 1 or (counts != parts).any():
+        return False
+    by_part = advantages.reshape(-1, parts)
+    if not np.allclose(by_part, by_part[:, :1], rtol=1e-4, atol=0):
+        return False
+    sources = {(score.op.live_layers, score.op.parents[0]) for score in scores}
+    return bool(len(sources) >= parts)
+
+
+def _join_field(scores: list[LogProb], name: str, entries: Array) -> Array | None:
+    """Return some entries of an optional field, or None unless all scores have it in one shape."""
+    parts: list[Array] = []
+    for score in scores:
+        part = getattr(score, name)
+        if part is None or (parts and part.shape[1:] != parts[0].shape[1:]):
+            return None
+        parts.append(part)
+    return np.asarray(np.concatenate(parts)[entries])
+
+
+def _add_ratios(batch: Batch, ratios: list[_Ratio]) -> None:
+    """Give a batch its ratios, and read its advantages at them. Gives up at a row that it lacks."""
+    ratio_by_row = np.full(len(batch.rows), np.nan)
+    advantages = np.zeros(len(batch.rows))
+    for ratio in ratios:
+        positions = np.searchsorted(batch.rows, ratio.rows).clip(max=len(batch.rows) - 1)
+        if (batch.rows[positions] != ratio.rows).any():
             return
-        batch.ratios_per_row = values.shape[1]
-        heaviest = gradient[np.arange(len(rows)), np.abs(gradient).argmax(axis=1)]
-        ratios[at] = values.prod(axis=1, dtype=float)
-        advantages[at] -= heaviest
-    batch.ratios, batch.advantages = ratios, advantages
+        batch.ratios_per_row = ratio.values.shape[1]
+        ratio_by_row[positions] = ratio.values.prod(axis=1, dtype=float)
+        # Some of a row's dimensions may be clipped, so the one with the largest gradient counts.
+        heaviest = np.abs(ratio.gradient).argmax(axis=1)
+        advantages[positions] -= ratio.gradient[np.arange(len(ratio.rows)), heaviest]
+    batch.ratios = ratio_by_row
+    batch.advantages = advantages

@@ -1,216 +1,299 @@
-"""The ways, right and wrong, in which a Q target makes one number of the next state's values."""
+"""In which ways, right and wrong, might a Q target make one number of the next state's values?
+
+A target is y = r + γ b, and b is the *bootstrap*. For example, with Q' for a target network,
+
+    DQN          b = max_a Q'(s', a)
+    double DQN   b = Q'(s', argmax_a Q(s', a))
+    TD3          b = min(Q'₁(s', π(s')), Q'₂(s', π(s')))
+    SAC          the same, less a multiple of log π(a' | s')
+
+Each way is worked out here from the forward passes that the script made, and named. The audit then
+finds which one fits. A script may value the wrong state, so each *choice* is `[2, row]`: b for the
+state left, and b for the state reached. It is NaN where the script computed no such value.
+
+A *row* is one replayed step in a loss, and a *state* is the fingerprint of an observation. A
+network's *table* is its values for those two states, `[2, row, action]`.
+"""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.estimates import Output
-from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.analysis.observations import UNKNOWN, UNSCALED
+from upslope.doctor.analysis.graph import SUMS, ancestors
+from upslope.doctor.analysis.observations import UNSCALED
 from upslope.doctor.analysis.replay import Replay, Replayed
+from upslope.doctor.analysis.steps import UNKNOWN
 from upslope.doctor.analysis.trace import Array, Op
 
-_SUMS = ("add", "sub", "rsub")
-
 SOFT = ", with an entropy term"
+"""Ends the name of a choice to which SAC's entropy term is added."""
 MISTAKEN_VALUES = (
-    *("the action taken", "the batch's best value", "the best action's index", "the worst action"),
-    *("the mean over the actions", "the larger of two critics", "the action for the state left"),
-    *("another row's state", "an unscaled state"),
+    "the action taken",
+    "the batch's best value",
+    "the best action's index",
+    "the worst action",
+    "the mean over the actions",
+    "the larger of two critics",
+    "the action for the state left",
+    "another row's state",
+    "an unscaled state",
 )
+"""The names of the choices that no target should use."""
+
+_Network = frozenset[int]
+"""A network is known by its last layers."""
 
 
 class Bootstraps:
-    """Each choice is `[2, row]`: its value for the state left, and for the state reached."""
+    """The possible bootstraps of one replayed batch."""
 
-    def __init__(self, replay: Replay, batch: Replayed, reached: Array) -> None:
-        self._replay, self._batch, self._reached = replay, batch, reached
-        self._passes: dict[frozenset[int], list[Output]] = defaultdict(list)
+    def __init__(self, replay: Replay, batch: Replayed, states_reached: Array) -> None:
+        self._replay = replay
+        self._batch = batch
+        self._estimates = batch.estimates
+        self._states_reached = states_reached
+        self._passes: dict[_Network, list[Output]] = defaultdict(list)
         for output in batch.others:
             self._passes[output.network].append(output)
 
     def choices(self) -> dict[str, Array]:
-        tables = {network: self._tables(passes) for network, passes in self._passes.items()}
-        matched = self._batch.steps >= 0
-        shares = {key: np.isfinite(each[:, matched]).mean() for key, each in tables.items()}
-        known = {key: each for key, each in tables.items() if shares[key] > thresholds.FEW_ROWS / 2}
-        found = self._of_actions(known) if self._replay.actions > 1 else self._of_critics(known)
-        if not known:
-            for output in self._batch.others:
-                states = self._beside(output, self._replay.read(output).states)
-                if states is not None and (states != UNKNOWN).all():
-                    best = self._replay.by_row(self._batch.estimates, [output.values.max(axis=1)])
-                    name = (
-                        "an unscaled state"
-                        if np.median(states) == UNSCALED
-                        else "another row's state"
-                    )
-                    found[name] = np.stack([np.nan * best, best])
-        return found
+        """Return every choice that can be worked out, by name, the most usual first."""
+        is_matched = self._batch.steps >= 0
+        tables = {}
+        for network, passes in self._passes.items():
+            left = self._values_for(passes, self._batch.states)
+            reached = self._values_for(passes, self._states_reached)
+            table = np.stack([left, reached])
+            # A network that values just one of the two states fills half of its table.
+            if np.isfinite(table[:, is_matched]).mean() > thresholds.FEW_ROWS / 2:
+                tables[network] = table
+        if not tables:
+            return self._choices_from_wrong_states()
+        if self._replay.actions > 1:
+            return self._choices_among_actions(tables)
+        return self._choices_among_critics(tables)
 
-    def _beside(self, output: Output, array: Array) -> Array | None:
-        """Where a pass read the whole batch, its rows are those of the estimates."""
-        estimates = self._batch.estimates
-        if len(estimates.outputs) > 1 or len(output.rows) != len(estimates.outputs[0].rows):
+    # The networks' values.
+
+    def _aligned_states(self, output: Output) -> Array | None:
+        """Return the state that a pass read for each row, or None unless it read the batch."""
+        if not self._estimates.is_aligned_with(output):
             return None
-        return self._replay.by_row(estimates, [array])
+        return self._estimates.at_rows([self._replay.read(output).states])
 
-    def _tables(self, passes: list[Output]) -> Array:
-        return np.stack(
-            [self._values(passes, states)[0] for states in (self._batch.states, self._reached)]
-        )
-
-    def _values(self, passes: list[Output], wanted: Array) -> tuple[Array, Output | None]:
-        """`[row, action]` for these states, and the pass that read them all, if one did."""
+    def _pass_over(self, passes: list[Output], states: Array) -> Output | None:
+        """Return the latest pass that read these `[row]` states, or most of them, in order."""
         for output in reversed(passes):
-            states = self._beside(output, self._replay.read(output).states)
-            both = None if states is None else (states != UNKNOWN) & (wanted != UNKNOWN)
-            if (
-                states is not None
-                and both is not None
-                and both.any()
-                and (states == wanted)[both].mean() > thresholds.MOST_ROWS
-            ):
-                # After an episode's end, the script may hold the next one's first state.
-                steps = self._replay.play.steps
-                ended = np.array(
-                    [index >= 0 and steps[index].terminated for index in self._batch.steps]
-                )
-                is_known = (states == wanted) | (states == UNKNOWN) & (wanted != UNKNOWN) | ended
-                values = self._replay.by_row(self._batch.estimates, [output.values])
-                return np.where(is_known[:, None], values, np.nan), output
-        lookup = {
-            state: values
-            for output in passes
-            if len(output.rows) == 1 or self._beside(output, output.rows) is None
-            for state, values in zip(
-                self._replay.read(output).states.tolist(), output.values, strict=True
-            )
-        }
-        missing = lookup[UNKNOWN] = np.full(self._replay.actions, np.nan)
-        return np.array([lookup.get(state, missing) for state in wanted.tolist()]), None
+            states_read = self._aligned_states(output)
+            if states_read is None:
+                continue
+            both_known = (states_read != UNKNOWN) & (states != UNKNOWN)
+            agree = (states_read == states)[both_known]
+            if len(agree) and agree.mean() > thresholds.MOST_ROWS:
+                return output
+        return None
 
-    def _of_actions(self, tables: dict[frozenset[int], Array]) -> dict[str, Array]:
+    def _values_for(self, passes: list[Output], states: Array) -> Array:
+        """Return what one network's passes gave for these states, as `[row, action]`."""
+        output = self._pass_over(passes, states)
+        if output is None:
+            return self._look_up_values(passes, states)
+        states_read = self._aligned_states(output)
+        steps = self._replay.play.steps
+        # After an episode's end, the script may hold the next one's first state.
+        has_ended = np.array(
+            [index >= 0 and steps[index].terminated for index in self._batch.steps]
+        )
+        is_usable = (states_read == states) | (states_read == UNKNOWN) | has_ended
+        return np.where(is_usable[:, None], self._estimates.at_rows([output.values]), np.nan)
+
+    def _look_up_values(self, passes: list[Output], states: Array) -> Array:
+        """Find each state's values in the passes over single states or over part of the batch."""
+        values_by_state: dict[int, Array] = {}
+        for output in passes:
+            if len(output.rows) == 1 or not self._estimates.is_aligned_with(output):
+                states_read = self._replay.read(output).states.tolist()
+                values_by_state.update(zip(states_read, output.values, strict=True))
+        values_by_state.pop(UNKNOWN, None)
+        missing = np.full(self._replay.actions, np.nan)
+        return np.array([values_by_state.get(state, missing) for state in states.tolist()])
+
+    def _choices_from_wrong_states(self) -> dict[str, Array]:
+        """Return the best values of passes that read real observations, but not the right ones."""
+        choices = {}
+        for output in self._batch.others:
+            states = self._aligned_states(output)
+            if states is None or (states == UNKNOWN).any():
+                continue
+            best = self._estimates.at_rows([output.values.max(axis=1)])
+            name = "an unscaled state" if np.median(states) == UNSCALED else "another row's state"
+            choices[name] = np.stack([np.full_like(best, np.nan), best])
+        return choices
+
+    # Discrete actions.
+
+    def _choices_among_actions(self, tables: dict[_Network, Array]) -> dict[str, Array]:
+        """Return the choices for networks that value every action at once."""
         online = tables.get(self._replay.network)
-        copies = [each for network, each in tables.items() if network != self._replay.network]
-        found = {} if online is None else {"the online network's best action": online.max(axis=2)}
-        table = copies[-1] if copies else online
-        if table is None:
-            return found
+        copies = [table for network, table in tables.items() if network != self._replay.network]
+        choices = _greedy_choices(online, copies)
 
-        def at(values: Array, actions: Array) -> Array:
-            actions = np.broadcast_to(actions, values.shape[:2])
-            return np.take_along_axis(values, actions[..., None], axis=2)[..., 0]
-
-        if copies:
-            found = {"a target network's best action": table.max(axis=2), **found}
-            if online is not None:
-                unknown = 0 * online[..., 0]
-                found["double Q"] = at(table, online.argmax(axis=2)) + unknown
-                found["double Q, chosen by the target network"] = at(online, table.argmax(axis=2))
-        if len(copies) > 1:
-            found["the smaller of two networks' best actions"] = np.min(
-                [each.max(axis=2) for each in copies], axis=0
-            )
+        table = copies[-1] if copies else tables[self._replay.network]
         if self._replay.takes_indices:
-            steps = self._replay.play.steps
-            following = (steps[steps[index].following].action for index in self._batch.steps)
-            found["the next action taken"] = at(
-                table,
-                np.array([0 if a is None else int(a[0]) % self._replay.actions for a in following]),
-            )
-        found |= self._averages(table)
-        unknown = 0 * table[..., 0]
-        passes = [each for each in self._batch.others if each.network != self._replay.network]
-        return found | {
-            "the action taken": at(table, self._batch.estimates.actions),
-            "the batch's best value": (passes or self._batch.others)[-1].values.max() + unknown,
-            "the best action's index": table.argmax(axis=2) + unknown,
-            "the worst action": table.min(axis=2),
-        }
+            choices["the next action taken"] = _at_actions(table, self._next_actions())  # SARSA.
+        choices |= self._average_over_actions(table)
 
-    def _averages(self, table: Array) -> dict[str, Array]:
-        """A sum over the actions, as under a policy in discrete SAC. Its terms are on the tape."""
-        estimates, outputs = self._batch.estimates, self._replay.outputs
-        shape = len(estimates.outputs[0].rows), self._replay.actions
-        for op in ancestors([estimates.target], lambda op: bool(op.layers) and op not in outputs):
-            is_average = (
-                op.name in ("sum", "mean") and op.parents[0].shape == shape and op.size == shape[0]
-            )
-            if is_average and op.value is not None and len(estimates.outputs) == 1:
+        latest_pass = self._batch.others[-1]
+        for output in self._batch.others:  # A target network's goes before the online network's.
+            if output.network != self._replay.network:
+                latest_pass = output
+        choices["the action taken"] = _at_actions(table, self._estimates.actions)
+        choices["the batch's best value"] = _where_known(table, latest_pass.values.max())
+        choices["the best action's index"] = _where_known(table, table.argmax(axis=2))
+        choices["the worst action"] = table.min(axis=2)
+        return choices
+
+    def _next_actions(self) -> Array:
+        """Return the index of the action that followed each row's step, or 0 if it is unknown."""
+        steps = self._replay.play.steps
+        actions = np.zeros(len(self._batch.steps), int)
+        for row, index in enumerate(self._batch.steps):
+            action = steps[steps[index].following].action
+            if action is not None:
+                actions[row] = int(action[0]) % self._replay.actions
+        return actions
+
+    def _average_over_actions(self, table: Array) -> dict[str, Array]:
+        """Return the target's own sum or mean over the actions as a choice, if it has one.
+
+        A sum is taken to be weighted by a policy, as in discrete SAC.
+        """
+        estimates = self._estimates
+        if len(estimates.outputs) > 1:
+            return {}
+        num_rows = len(estimates.outputs[0].rows)
+        for op in self._replay.ops_of_target(estimates):
+            if op.name not in ("sum", "mean") or op.size != num_rows or op.value is None:
+                continue
+            if op.parents[0].shape == (num_rows, self._replay.actions):
                 name = "a policy's average" if op.name == "sum" else "the mean over the actions"
-                return {
-                    name: self._replay.by_row(estimates, [op.value.ravel()]) + 0 * table[..., 0]
-                }
+                return {name: _where_known(table, estimates.at_rows([op.value.ravel()]))}
         return {}
 
-    def _of_critics(self, tables: dict[frozenset[int], Array]) -> dict[str, Array]:
-        copies = [network for network in tables if network not in self._replay.trained]
-        networks, kind = (copies, "target") if copies else (list(tables), "online")
+    # Continuous actions.
+
+    def _choices_among_critics(self, tables: dict[_Network, Array]) -> dict[str, Array]:
+        """Return the choices for critics, each of which values one action that it is given."""
+        kind = "target"
+        networks = [network for network in tables if network not in self._replay.trained]
         if not networks:
-            return {}
-        values = np.array([tables[network][..., 0] for network in networks])
-        found = {f"the {kind} critic": values[0]}
+            kind = "online"
+            networks = list(tables)
+        values = np.array([tables[network][..., 0] for network in networks])  # [critic, 2, row]
+        choices = {f"the {kind} critic": values[0]}
         if len(networks) > 1:
-            found = {
+            choices = {
                 f"the smaller of two {kind} critics": values.min(axis=0),
                 f"the mean of two {kind} critics": values.mean(axis=0),
                 f"the first {kind} critic": values[0],
                 f"the second {kind} critic": values[-1],
                 "the larger of two critics": values.max(axis=0),
             }
+
         passes = self._passes[networks[0]]
-        output = (
-            self._values(passes, self._reached)[1] or self._values(passes, self._batch.states)[1]
-        )
+        output = self._pass_over(passes, self._states_reached)
+        output = output or self._pass_over(passes, self._batch.states)
         if output is None:
-            return found
-        if (bonus := self._entropy_bonus(output)) is not None:
-            found = {
-                name + SOFT * (name not in MISTAKEN_VALUES): each + bonus
-                for name, each in found.items()
-            } | {name: each for name, each in found.items() if name not in MISTAKEN_VALUES}
-        mistake = self._mistaken_action(output)
-        return {mistake: next(iter(found.values()))} if mistake else found
+            return choices
+        entropy_term = self._entropy_term(output)
+        if entropy_term is not None:
+            choices = _with_entropy_term(choices, entropy_term)
+        mistake = self._name_mistaken_action(output)
+        if mistake is None:
+            return choices
+        most_usual = next(iter(choices.values()))
+        return {mistake: most_usual}
 
-    def _entropy_bonus(self, output: Output) -> Array | None:
-        """What is added to the critics' value from the actor alone, as SAC's entropy term is."""
-        heads = frozenset[int]().union(*self._passes)
-
-        def from_critics(op: Op) -> bool:
-            return bool(op.layers) and op.layers <= heads
-
-        for op in ancestors([self._batch.estimates.target], lambda op: not op.layer_call):
-            sides = sorted(op.parents, key=from_critics)
-            if (
-                op.name not in _SUMS
-                or len(sides) != 2
-                or not sides[0].layers
-                or from_critics(sides[0])
-            ):
+    def _entropy_term(self, output: Output) -> Array | None:
+        """Return what the target adds to the critics' value from the actor, as SAC does."""
+        critic_heads = frozenset[int]().union(*self._passes)
+        for op in ancestors([self._estimates.target], lambda op: not op.layer_call):
+            if op.name not in SUMS or len(op.parents) != 2:
                 continue
-            total, plain = op.value, sides[1].value
-            if (
-                total is not None
-                and plain is not None
-                and from_critics(sides[1])
-                and op.size == sides[1].size == len(output.rows)
-            ):
-                return self._beside(output, total.ravel().astype(float) - plain.ravel())
+            from_critics = _only_from(critic_heads, op.parents)
+            if len(from_critics) != 1 or not all(parent.layers for parent in op.parents):
+                continue
+            total = op.value
+            critics_value = from_critics[0].value
+            if total is None or critics_value is None:
+                continue
+            if total.size == critics_value.size == len(output.rows):
+                term = total.ravel().astype(float) - critics_value.ravel()
+                return self._estimates.at_rows([term])
         return None
 
-    def _mistaken_action(self, output: Output) -> str | None:
-        estimates, read = self._batch.estimates, self._replay.read(output)
-        taken: Any = self._replay.read(estimates.outputs[0]).actions
-        if read.actions is not None and np.array_equal(read.actions, taken):
+    def _name_mistaken_action(self, output: Output) -> str | None:
+        """Name the mistake, if a critic's pass was given another action than the actor's next."""
+        bootstrap = self._replay.read(output)
+        trained = self._replay.read(self._estimates.outputs[0])
+        if _are_equal(bootstrap.actions, trained.actions):
             return "the action taken"
-        own = self._replay.read(estimates.outputs[0]).states
-        if (
-            read.actor_states is not None
-            and np.array_equal(read.actor_states, own)
-            and not np.array_equal(read.states, own)
-        ):
+        actor_read_state_left = _are_equal(bootstrap.actor_states, trained.states)
+        if actor_read_state_left and not _are_equal(bootstrap.states, trained.states):
             return "the action for the state left"
         return None
+
+
+def _greedy_choices(online: Array | None, copies: list[Array]) -> dict[str, Array]:
+    """Return the choices that take a best action, from the tables of the trained Q and the rest."""
+    choices = {}
+    if copies:
+        choices["a target network's best action"] = copies[-1].max(axis=2)
+    if online is not None:
+        choices["the online network's best action"] = online.max(axis=2)
+    if copies and online is not None:
+        target = copies[-1]
+        choices["double Q"] = _where_known(online, _at_actions(target, online.argmax(axis=2)))
+        choices["double Q, chosen by the target network"] = _at_actions(
+            online, target.argmax(axis=2)
+        )
+    if len(copies) > 1:
+        choices["the smaller of two networks' best actions"] = np.max(copies, axis=3).min(axis=0)
+    return choices
+
+
+def _with_entropy_term(choices: dict[str, Array], term: Array) -> dict[str, Array]:
+    """Add an entropy term to every choice. The sound ones are also kept without it, at the end."""
+    with_term = {}
+    without_term = {}
+    for name, values in choices.items():
+        if name in MISTAKEN_VALUES:
+            with_term[name] = values + term
+        else:
+            with_term[name + SOFT] = values + term
+            without_term[name] = values
+    return with_term | without_term
+
+
+def _at_actions(table: Array, actions: Array) -> Array:
+    """Pick the values of `[row]` or `[2, row]` actions from a `[2, row, action]` table."""
+    actions = np.broadcast_to(actions, table.shape[:2])
+    return np.take_along_axis(table, actions[..., None], axis=2)[..., 0]
+
+
+def _where_known(table: Array, values: Array | float) -> Array:
+    """Spread values to `[2, row]`, with NaN wherever a table has no finite values."""
+    return np.where(np.isfinite(table[..., 0]), values, np.float64(np.nan))
+
+
+def _only_from(heads: frozenset[int], ops: Iterable[Op]) -> list[Op]:
+    """Return those of the ops that come from some of these last layers, and from no other."""
+    return [op for op in ops if op.layers and op.layers <= heads]
+
+
+def _are_equal(first: Array | None, second: Array | None) -> bool:
+    """Tell whether two arrays are both known, and the same."""
+    return first is not None and second is not None and np.array_equal(first, second)

@@ -1,8 +1,12 @@
-"""Compares the policy in the loss with the policy that acted, for equal weights.
+"""Is the policy in the loss the policy that acted, as long as the weights are the same?
 
-Dropout, a lost hidden state, drifting normalization, a mask and a temperature all show here.
+Dropout, a lost hidden state, drifting normalization, a mask and a temperature all make it differ. A
+*row* is one input in one forward pass, and a *batch* is the rows of one loss. Rows of the batches
+are paired with the rows that acted at the same steps. Each pair is compared twice: by the network's
+raw outputs, and by the distributions that are made from those.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,11 +19,16 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors, by_row
+from upslope.doctor.analysis.graph import ancestors_since_draw, by_row, by_time
 from upslope.doctor.analysis.trace import Array, Op
 
-_MAX_ROWS = 600
-_MAX_ALTERNATIVES = 64
+# These bound the work: the pairs in all, and the visits to one state that a row is tried against.
+_MAX_PAIRS = 600
+_MAX_VISITS = 64
+_SMALLEST_OUTPUT = 1e-4
+"""Keeps a gap between outputs near zero from looking large."""
+_SQRT_TWO_PI = 2.5
+"""Roughly. Dividing by it turns a shift in deviations into one in probability, near the mean."""
 
 
 class Pair(NamedTuple):
@@ -27,20 +36,23 @@ class Pair(NamedTuple):
 
     batch: Batch
     row: int
+    """The row in the loss."""
     acting_row: int
     same_input: bool
+    """Whether the two rows read exactly the same numbers."""
     output_gap: float
-    """Between the network's outputs, relative to their size."""
+    """The largest difference between the network's outputs, relative to their size."""
     distribution_gap: float
-    """Between the probabilities, or between two Gaussians in units of the deviation."""
+    """The largest difference between the probabilities, or its like for two Gaussians."""
 
     @property
     def log_prob(self) -> Op:
         """The op in the loss that scores this row."""
-        return next(each.op for each in self.batch.scores if self.row in each.rows)
+        return next(score.op for score in self.batch.scores if self.row in score.rows)
 
     @property
     def outputs_differ(self) -> bool:
+        """Whether the network gave other outputs for the same input."""
         return self.same_input and self.output_gap > thresholds.OUTPUT_TOLERANCE
 
     @property
@@ -50,117 +62,185 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Consistency:
+    """The outcome of comparing the policy in the loss with the policy that acted."""
+
     pairs: list[Pair]
+    """All that were compared."""
     other_outputs: list[Pair]
+    """The pairs whose outputs differ. Empty if they are few enough to be mismatched by chance."""
     other_distributions: list[Pair]
-    """These two are empty unless enough rows differ."""
+    """The same, for the pairs whose distributions differ."""
     noise: list[Op]
-    """The dropout and batch norm calls behind the policy."""
+    """The calls of dropout, and of batch norm in training mode, behind the policy."""
 
     @property
     def holds(self) -> bool:
+        """Whether the two policies agree."""
         return not self.other_outputs and not self.other_distributions
 
 
-_known = WeakKeyDictionary[Facts, Consistency]()
+_cache = WeakKeyDictionary[Facts, Consistency]()
 
 
 def consistency(facts: Facts) -> Consistency:
-    """Worked out once, though several rules ask."""
-    if facts not in _known:
-        _known[facts] = _compare(facts)
-    return _known[facts]
+    """Compare a learner's two policies. The work is done once, though several rules ask."""
+    if facts not in _cache:
+        pairs = list(islice(_Comparer(facts).pairs(), _MAX_PAIRS))
+        other_outputs = [pair for pair in pairs if pair.outputs_differ]
+        other_distributions = [pair for pair in pairs if pair.distributions_differ]
+        share = thresholds.DISAGREEING_IN_A_RACE if facts.weights_race else thresholds.DISAGREEING
+        enough = max(thresholds.MIN_REPEATS, share * len(pairs))
+        if len(other_outputs) < enough:
+            other_outputs = []
+        if len(other_distributions) < enough:
+            other_distributions = []
+        _cache[facts] = Consistency(pairs, other_outputs, other_distributions, _find_noise(facts))
+    return _cache[facts]
 
 
-def _compare(facts: Facts) -> Consistency:
-    pairs = list(islice(_Comparer(facts).pairs(), _MAX_ROWS))
-    share = thresholds.DISAGREEING_IN_A_RACE if facts.weights_race else thresholds.DISAGREEING
-    outputs, distributions = (
-        found if len(found) >= max(thresholds.MIN_REPEATS, share * len(pairs)) else []
-        for found in (
-            [pair for pair in pairs if pair.outputs_differ],
-            [pair for pair in pairs if pair.distributions_differ],
-        )
-    )
-    calls = [*facts.policy_calls[:1], *(batch.scores[0].op for batch in facts.batches[:1])]
-    behind = ancestors(calls, lambda op: op.name != "sample")
-    noise = [op for op in behind if "dropout" in op.name or op.arguments.uses_batch_statistics]
-    return Consistency(pairs, outputs, distributions, sorted(noise, key=lambda op: op.time))
+def _find_noise(facts: Facts) -> list[Op]:
+    """Find the noisy layers behind the policy's first call and its first loss, in order."""
+    ends = facts.policy_calls[:1]
+    if facts.batches:
+        ends.append(facts.batches[0].scores[0].op)
+    noisy = []
+    for op in ancestors_since_draw(ends):
+        if "dropout" in op.name or op.arguments.uses_batch_statistics:
+            noisy.append(op)
+    return sorted(noisy, key=by_time)
 
 
 class _Comparer:
-    def __init__(self, facts: Facts) -> None:
-        self._facts, self._states = facts, facts.graph.states
-        self._calls: dict[int, list[Op]] = defaultdict(list)
-        """By their first row."""
-        self._first_row = np.full(len(self._states), -1)
-        for call in facts.policy_calls:
-            if call.packed is not None and (rows := facts.graph.rows(call)) is not None:
-                self._calls[int(rows.flat[0])].append(call)
-                self._first_row[rows.flat[0] : rows.flat[-1] + 1] = rows.flat[0]
-        self._tables: dict[int, Array | None] = {}
-        # Where a state repeats, the row in the loss may be any of the visits to it.
-        self._visits: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for row in facts.steps.rows.tolist() if facts.steps else facts.sampled.samples:
-            if row >= 0:
-                self._visits[self._key(row)].append(row)
+    """Pairs rows of the losses with rows that acted, and measures their gaps."""
 
-    def _key(self, row: int) -> tuple[int, int]:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._states = facts.graph.states
+        # A forward pass is known here by its first row.
+        self._pass_of_row = np.full(len(self._states), -1)
+        self._calls_by_pass: dict[int, list[Op]] = defaultdict(list)
+        self._outputs_by_pass: dict[int, Array | None] = {}
+        for call in facts.policy_calls:
+            rows = facts.graph.rows(call)
+            if call.packed is not None and rows is not None:
+                self._calls_by_pass[int(rows.flat[0])].append(call)
+                self._pass_of_row[rows.flat[0] : rows.flat[-1] + 1] = rows.flat[0]
+
+        acting_rows = facts.steps.rows.tolist() if facts.steps else facts.sampled.samples
+        self._visits: dict[tuple[int, int], list[int]] = defaultdict(list)
+        """The rows that acted, by their input and their weights."""
+        for row in acting_rows:
+            if row >= 0:
+                self._visits[self._input_and_weights(row)].append(row)
+
+    def _input_and_weights(self, row: int) -> tuple[int, int]:
+        """Return fingerprints of what a row read, and of the weights that it went through."""
         return int(self._states[row]), int(self._facts.checksums[row])
 
     def pairs(self) -> Iterator[Pair]:
+        """Yield pairs from all through the run, since a new network's outputs are all near zero."""
         facts = self._facts
-        usable = [batch for batch in facts.batches if batch.fresh.any() or not facts.steps]
-        each = max(thresholds.MIN_ROWS, _MAX_ROWS // max(1, len(usable)))
-        # Late updates tell as much as early ones: a new network's outputs are all near zero.
-        for batch in usable[:: max(1, len(usable) * thresholds.MIN_ROWS // _MAX_ROWS)]:
-            indices = np.flatnonzero(batch.fresh) if facts.steps else np.arange(len(batch.rows))
-            for index in indices[:: -(-len(indices) // each)].tolist():
-                row = int(batch.rows[index])
-                matched = [facts.steps[batch.steps[index]].row] if facts.steps else []
-                visits = self._visits.get(self._key(row), [])
-                acted = [row] if row in visits else [*matched, *visits[-_MAX_ALTERNATIVES:]]
-                if best := self._best(batch, index, [other for other in acted if other >= 0]):
-                    yield best
+        batches = facts.batches
+        if facts.steps:
+            batches = [batch for batch in batches if batch.fresh.any()]
+        rows_per_batch = max(thresholds.MIN_ROWS, _MAX_PAIRS // max(1, len(batches)))
+        batch_stride = max(1, len(batches) * thresholds.MIN_ROWS // _MAX_PAIRS)
+        for batch in batches[::batch_stride]:
+            positions = np.arange(len(batch.rows))
+            if facts.steps:
+                positions = positions[batch.fresh]
+            row_stride = math.ceil(len(positions) / rows_per_batch)
+            for position in positions[::row_stride].tolist():
+                pair = self._closest_pair(batch, position)
+                if pair is not None:
+                    yield pair
 
-    def _best(self, batch: Batch, index: int, acting_rows: list[int]) -> Pair | None:
-        row, pairs = int(batch.rows[index]), []
-        for acted in acting_rows:
-            gaps = self._output_gap(row, acted), self._distribution_gap(batch, index, acted)
-            pair = Pair(batch, row, acted, bool(self._states[row] == self._states[acted]), *gaps)
-            if np.isnan(gaps[1]) and (np.isnan(gaps[0]) or not pair.same_input):
+    def _rows_that_may_have_acted(self, batch: Batch, position: int) -> list[int]:
+        """List the rows to compare one with. Where a state repeats, any visit may be the one."""
+        row = int(batch.rows[position])
+        visits = self._visits.get(self._input_and_weights(row), [])
+        if row in visits:  # The loss uses the very pass that acted.
+            return [row]
+        candidates = visits[-_MAX_VISITS:]
+        if self._facts.steps:
+            matched_row = self._facts.steps[batch.steps[position]].row
+            if matched_row >= 0:
+                candidates.insert(0, matched_row)
+        return candidates
+
+    def _closest_pair(self, batch: Batch, position: int) -> Pair | None:
+        """Pair a row of a batch with an acting row that agrees with it, or else the nearest to."""
+        row = int(batch.rows[position])
+        differing = []
+        for acting_row in self._rows_that_may_have_acted(batch, position):
+            pair = Pair(
+                batch=batch,
+                row=row,
+                acting_row=acting_row,
+                same_input=bool(self._states[row] == self._states[acting_row]),
+                output_gap=self._output_gap(row, acting_row),
+                distribution_gap=self._distribution_gap(batch, position, acting_row),
+            )
+            outputs_tell = pair.same_input and not math.isnan(pair.output_gap)
+            if not outputs_tell and math.isnan(pair.distribution_gap):
                 continue
             if not pair.outputs_differ and not pair.distributions_differ:
                 return pair
-            pairs.append(pair)
-        return min(pairs, key=lambda pair: (pair.outputs_differ, not pair.same_input), default=None)
+            differing.append(pair)
+        if not differing:
+            return None
+        return min(differing, key=lambda pair: (pair.outputs_differ, not pair.same_input))
 
     def _outputs(self, row: int) -> Array | None:
-        """Those of all the policy's heads."""
-        first = int(self._first_row[row])
-        if first not in self._tables:
-            calls = self._calls.get(first, [])
-            parts = [by_row(self._facts.graph.rows(call), np.asarray(call.value)) for call in calls]
-            known = [part[1] for part in parts if part and len(part[1]) == len(parts[0][1])]  # type: ignore[index]
-            self._tables[first] = np.hstack(known) if known else None
-        table = self._tables[first]
-        return None if table is None or row - first >= len(table) else table[row - first]
+        """Return what all the policy's last layers gave for a row, side by side."""
+        first_row = int(self._pass_of_row[row])
+        if first_row not in self._outputs_by_pass:
+            self._outputs_by_pass[first_row] = self._join_outputs(first_row)
+        outputs = self._outputs_by_pass[first_row]
+        if outputs is None or row - first_row >= len(outputs):
+            return None
+        return np.asarray(outputs[row - first_row])
 
-    def _output_gap(self, row: int, acted: int) -> float:
-        ours, theirs = self._outputs(row), self._outputs(acted)
-        if ours is None or theirs is None or ours.shape != theirs.shape:
+    def _join_outputs(self, first_row: int) -> Array | None:
+        """Return the outputs of one forward pass, as `[row, number]`."""
+        parts: list[Array] = []
+        for call in self._calls_by_pass.get(first_row, []):
+            grouped = by_row(self._facts.graph.rows(call), np.asarray(call.value))
+            if grouped is None:
+                continue
+            _, outputs = grouped
+            if not parts or len(outputs) == len(parts[0]):
+                parts.append(outputs)
+        if not parts:
+            return None
+        return np.hstack(parts)
+
+    def _output_gap(self, row: int, acting_row: int) -> float:
+        """Return max |y − y_acting| / max |y_acting|, over the outputs y of two rows."""
+        in_loss = self._outputs(row)
+        acting = self._outputs(acting_row)
+        if in_loss is None or acting is None or in_loss.shape != acting.shape:
             return np.nan
-        return float(np.abs(ours - theirs).max() / (np.abs(theirs).max() + 1e-4))
+        return float(np.abs(in_loss - acting).max() / (np.abs(acting).max() + _SMALLEST_OUTPUT))
 
-    def _distribution_gap(self, batch: Batch, index: int, acted: int) -> float:
+    def _distribution_gap(self, batch: Batch, position: int, acting_row: int) -> float:
+        """Return how far the distribution that is scored is from the one that was drawn from.
+
+        For discrete actions that is max |p − p_acting|. For Gaussians it is the largest of
+        |μ − μ_acting| / σ_acting and |log(σ_acting / σ)|, divided by sqrt(2 π).
+        """
         sampled = self._facts.sampled
-        table = sampled.drawn_tables.get(acted)
+        table = sampled.drawn_tables.get(acting_row)
         if table is not None and batch.table is not None and table.shape == batch.table.shape[1:]:
-            return float(np.abs(table - batch.table[index]).max())
-        mean, deviation = sampled.means.get(acted), sampled.deviations.get(acted)
+            return float(np.abs(table - batch.table[position]).max())
+
+        mean = sampled.means.get(acting_row)
         if mean is None or batch.means is None or mean.shape != batch.means.shape[1:]:
             return np.nan
-        gaps = np.abs(mean - batch.means[index]) / (1 if deviation is None else deviation)
-        if deviation is not None and batch.deviations is not None:
-            gaps = np.fmax(gaps, np.abs(np.log(deviation / batch.deviations[index])))
-        return float(gaps.max()) / 2.5  # The normal's peak density turns this into a probability.
+        gaps = np.abs(mean - batch.means[position])
+        deviation = sampled.deviations.get(acting_row)
+        if deviation is not None:
+            gaps = gaps / deviation
+            if batch.deviations is not None:
+                gaps = np.fmax(gaps, np.abs(np.log(deviation / batch.deviations[position])))
+        return float(gaps.max()) / _SQRT_TWO_PI

@@ -1,4 +1,9 @@
-"""Finds a copy of the policy, such as PPO's old policy, that never gets the trained weights."""
+"""Is there a copy of the policy, such as PPO's old policy, that never gets the trained weights?
+
+A *head* is a network's last layer, and is known by the number of its weight. A copy is a head of
+the policy that has the shape of a trained one, and whose weights stay the same while those change.
+Weights are compared by their checksums.
+"""
 
 from typing import NamedTuple
 
@@ -6,52 +11,78 @@ import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import Graph
-from upslope.doctor.analysis.trace import Site
+from upslope.doctor.analysis.trace import Op, Site
 
 
 class UnsyncedCopy(NamedTuple):
+    """A copy of the policy that is in use, and has kept its first weights."""
+
     heads: set[int]
     acts: bool
     """Whether it chooses the actions that are trained on."""
     updates: int
     """How many versions of the trained policy it was used beside."""
     sites: list[Site | None]
+    """The line that built it."""
 
 
 def unsynced_copy(facts: Facts) -> UnsyncedCopy | None:
+    """Find a copy of the policy that was used beside two or more versions, and never changed."""
     graph = facts.graph
-    originals = {
-        graph.ops[head].shape: head for head in facts.policy & facts.trained & graph.ops.keys()
-    }
-    heads = {
-        head
-        for head in facts.policy & graph.ops.keys()
-        if graph.ops[head].shape in originals and not _moves(facts, head)
-    }
-    if not heads:
+    trained_by_shape = {}
+    for head in facts.policy & facts.trained & graph.ops.keys():
+        trained_by_shape[graph.ops[head].shape] = head
+    copies = set()
+    for head in facts.policy & graph.ops.keys():
+        has_moved = any(head in move.along_gradient for move in facts.trace.moves)
+        if graph.ops[head].shape in trained_by_shape and not has_moved:
+            copies.add(head)
+    if not copies:
         return None
+
+    first_copy = min(copies)
+    original = trained_by_shape[graph.ops[first_copy].shape]
     # Where the trained weights stand still too, as behind dead units, a lag would not show.
-    trained = graph.checksums({originals[graph.ops[min(heads)].shape]})
-    if len(set(trained.values())) < 2:
+    if not _weights_change(graph, graph.checksums({original})):
         return None
-    checksums = graph.checksums(heads)
-    by_shape = {(graph.ops[call.layer].shape, each) for call, each in checksums.items()}
-    updates = len({facts.version(call.time) for call in checksums})
-    if updates < 2 or len(by_shape) > len({shape for shape, _ in by_shape}):
+    checksums = graph.checksums(copies)
+    versions = {facts.version(call.time) for call in checksums}
+    if len(versions) < 2 or _weights_change(graph, checksums):
         return None
-    rows = [each.ravel() for call in checksums if (each := graph.rows(call)) is not None]
-    acts = np.isin(facts.steps.rows[facts.trained_steps], np.concatenate([[], *rows])).any()
-    head = min(heads)
-    built = building_sites(graph, head, originals[graph.ops[head].shape])
-    return UnsyncedCopy(heads, bool(acts), min(updates, facts.update_count), built)
+    return UnsyncedCopy(
+        heads=copies,
+        acts=_chose_a_trained_step(facts, list(checksums)),
+        updates=min(len(versions), facts.update_count),
+        sites=building_sites(graph, first_copy, original),
+    )
+
+
+def _weights_change(graph: Graph, checksums: dict[Op, int]) -> bool:
+    """Tell whether any two of these calls, of heads with one shape, used different weights."""
+    first_by_shape: dict[tuple[int, ...], int] = {}
+    for call, checksum in checksums.items():
+        if first_by_shape.setdefault(graph.ops[call.layer].shape, checksum) != checksum:
+            return True
+    return False
+
+
+def _chose_a_trained_step(facts: Facts, calls: list[Op]) -> bool:
+    """Tell whether one of these calls chose an action that some loss holds."""
+    rows = [np.empty(0, int)]
+    for call in calls:
+        call_rows = facts.graph.rows(call)
+        if call_rows is not None:
+            rows.append(call_rows.ravel())
+    return bool(np.isin(facts.steps.rows[facts.trained_steps], np.concatenate(rows)).any())
 
 
 def building_sites(graph: Graph, copy: int, original: int) -> list[Site | None]:
-    """The line that built the copy and not the original, such as `old_policy = Policy()`."""
-    ours, theirs = (graph.ops[each].parameter.stack for each in (copy, original))
-    sites: list[Site | None] = [site for site in ours if site not in theirs]
-    return sites[:1] or [graph.calls[copy][0].site]
+    """Return the line that built one layer and not another, such as `old_policy = Policy()`.
 
-
-def _moves(facts: Facts, head: int) -> bool:
-    return any(head in move.along_gradient for move in facts.trace.moves)
+    If the same lines built both, returns the line that first calls the copy.
+    """
+    original_stack = graph.ops[original].parameter.stack
+    for site in graph.ops[copy].parameter.stack:
+        if site not in original_stack:
+            return [site]
+    return [graph.calls[copy][0].site]

@@ -1,7 +1,12 @@
-"""Follows the names in a line back to the numbers that set them, such as `--lr` or `GAMMA = 0.5`.
+"""Where is the number set that some line uses, as by `--lr` or `GAMMA = 0.5`?
+
+The names in the line are followed back through their *bindings*: assignments, arguments, defaults,
+dict entries, command-line options and the results of functions. Scopes are ignored, so all names
+that are spelled alike count as one, and `--batch-size` is `BATCH_SIZE`.
 
 This only places a finding. The setting's effect was measured, and so was its value where it has
-one.
+one. A *site* is a file and a line. `uses` are the sites that the number flows to. With `loops`, the
+loops around them count too, and the conditions in those loops.
 """
 
 import ast
@@ -15,10 +20,28 @@ from upslope.doctor.analysis.trace import Site
 from upslope.doctor.syntax import callee
 
 _MAX_DEPTH = 6
+"""A number is followed through this many names at most."""
+_SAME_VALUE = 2e-3
+"""How far a measured value may be from the one in the text, relative to it."""
 _ARITHMETIC = {"min", "max", "exp", "float", "int", "clip", "interp", "abs", "pow", "sqrt"}
+_UNIFORM_DRAWS = {"random", "rand", "uniform", "random_sample"}
+_ORDERINGS = (ast.Lt, ast.Gt, ast.LtE, ast.GtE)
 
 
-class Number(NamedTuple):
+class _Code(NamedTuple):
+    """An expression or a statement, and the file that it is in."""
+
+    file: str
+    node: ast.AST
+
+    @property
+    def site(self) -> Site:
+        return self.file, getattr(self.node, "lineno", 1)
+
+
+class _Number(NamedTuple):
+    """A number that is written in the code."""
+
     site: Site
     value: float
     is_alone: bool
@@ -26,187 +49,270 @@ class Number(NamedTuple):
 
 
 class Definitions:
+    """Finds the lines that set numbers. Most searches return a list of one site, or of none."""
+
     def __init__(self, landmarks: Landmarks) -> None:
-        self._around = landmarks.around
-        self._bindings: dict[str, list[tuple[str, ast.AST]]] = defaultdict(list)
-        nodes = [(file, node) for file, tree in landmarks.trees.items() for node in ast.walk(tree)]
-        tests = [(file, node) for file, node in nodes if isinstance(node, ast.Compare)]
-        self._draws = [each for each in tests if _is_a_draw(each[1])]
-        parameters = dict(pair for _, node in nodes for pair in _parameters(node))
-        # What a call passes comes first, since it overrides a default.
-        for file, node in sorted(nodes, key=lambda pair: isinstance(pair[1], ast.arguments)):
-            for name, value in _bindings(node, parameters):
-                self._bindings[_plain(name)].append((file, value))
+        self._landmarks = landmarks
+        self._first_draw: _Code | None = None
+        """The first comparison with a random number, as in `random() < epsilon`."""
+        parameters_by_callee: dict[str, list[str]] = {}
+        nodes = list(landmarks.nodes())
+        for file, node in nodes:
+            parameters_by_callee |= _parameters_of(node)
+            if self._first_draw is None and isinstance(node, ast.Compare) and _has_draw(node):
+                self._first_draw = _Code(file, node)
+
+        self._bindings: dict[str, list[_Code]] = defaultdict(list)
+        """All that each name is ever set to."""
+        for file, node in nodes:
+            for name, value in _bindings_in(node, parameters_by_callee):
+                self._bindings[_normalized(name)].append(_Code(file, value))
+        # Defaults come last, since what a call passes overrides them.
+        for file, node in nodes:
+            for name, value in _defaults_in(node):
+                self._bindings[_normalized(name)].append(_Code(file, value))
 
     def of_value(
         self, value: float, uses: Iterable[Site | None], loops: bool = False
     ) -> list[Site]:
-        """Where this number is set, on its way to these lines or else to the loops around them."""
-        found = [n for n in self._behind(uses, loops) if math.isclose(n.value, value, rel_tol=2e-3)]
-        found.sort(key=lambda each: loops and not each.is_alone)  # A loop holds many numbers.
-        # A 1 or a 2 within an expression is more likely an index.
-        return [each.site for each in found if each.is_alone or value not in (1, 2)][:1]
+        """Find the nearest line that sets this number, on its way to `uses`."""
+        matches = []
+        for number in self._numbers_behind(uses, loops):
+            # A 1 or a 2 within an expression is more likely an index.
+            may_be_setting = number.is_alone or value not in (1, 2)
+            if may_be_setting and math.isclose(number.value, value, rel_tol=_SAME_VALUE):
+                matches.append(number)
+        if loops:  # A loop holds many numbers, so one with a name of its own goes first.
+            matches.sort(key=lambda number: not number.is_alone)
+        if not matches:
+            return []
+        return [matches[0].site]
 
     def of_at_least(
         self, least: float, uses: Iterable[Site | None], loops: bool = False
     ) -> list[Site]:
-        """Where the smallest number above this one is set, on its way to these lines."""
-        found = [each for each in self._behind(uses, loops) if each.value > least]
-        return [each.site for each in sorted(found, key=lambda each: each.value)[:1]]
+        """Find the line that sets the smallest number above `least`, on its way to `uses`."""
+        larger = [number for number in self._numbers_behind(uses, loops) if number.value > least]
+        if not larger:
+            return []
+        return [min(larger, key=lambda number: number.value).site]
 
     def of_name(self, name: str) -> list[Site]:
-        first = self._bindings.get(name, [])[:1]
-        return [(file, getattr(node, "lineno", 1)) for file, node in first]
+        """Find the first line that sets a name, which must be given in lower case."""
+        bindings = self._bindings.get(name)
+        if not bindings:
+            return []
+        return [bindings[0].site]
 
     def of_a_zero(self, uses: Iterable[Site | None]) -> list[Site]:
-        """Where a name that these lines depend on is set to zero, and never changed."""
-        once = (found[0] for found in self._bindings.values() if len(found) == 1)
-        fixed = {(file, getattr(value, "lineno", 0)) for file, value in once}
-        found = self._behind(uses, loops=False)
-        return [n.site for n in found if n.is_alone and not n.value and n.site in fixed][:1]
+        """Find where a name that `uses` depend on is set to zero, and never changed."""
+        constants = {bound[0].site for bound in self._bindings.values() if len(bound) == 1}
+        for number in self._numbers_behind(uses, loops=False):
+            if number.is_alone and number.value == 0 and number.site in constants:
+                return [number.site]
+        return []
 
     def of_a_chance(self, uses: Iterable[Site | None]) -> list[Site]:
-        """The numbers behind the condition that decides whether these lines run, those likeliest
-        to set a decay first, and then the condition."""
-        tests = [(site[0], test) for site in uses if site for test in self._tests_near(site)]
-        drawn = [each for each in tests if _is_a_draw(each[1])]
-        tests = drawn[:1] or self._draws[:1] or tests[:1]
-        numbers = list(self._numbers(tests, through_calls=False))
-        numbers.sort(key=lambda n: (n.value in (0, 1), 0.01 <= n.value <= 0.8 or 1 < n.value < 10))
-        return [*(each.site for each in numbers), *((file, test.lineno) for file, test in tests)]
+        """Find the numbers behind the condition that decides whether `uses` run, such as ε's.
 
-    def _behind(self, uses: Iterable[Site | None], loops: bool) -> Iterator[Number]:
-        starts = [(site[0], node) for site in uses if site for node in self._heads(site, loops)]
-        return self._numbers(starts, through_calls=True)
+        Returns them all, with those likeliest to set a decay first, and then the condition itself.
+        """
+        condition = self._deciding_condition(uses)
+        if condition is None:
+            return []
+        numbers = list(self._numbers_in([condition], through_calls=False))
+        numbers.sort(key=_rank_as_decay)
+        return [number.site for number in numbers] + [condition.site]
 
-    def _heads(self, site: Site, loops: bool) -> Iterator[ast.AST]:
-        """The statement at this line, without any body, and perhaps the loops around it."""
-        for node in self._around(site)[::-1]:
+    def _deciding_condition(self, uses: Iterable[Site | None]) -> _Code | None:
+        """Return a comparison with a draw near `uses`, or else anywhere, or else any near them."""
+        nearby = []
+        for site in uses:
+            if site:
+                nearby += self._comparisons_near(site)
+        for comparison in nearby:
+            if _has_draw(comparison.node):
+                return comparison
+        return self._first_draw or next(iter(nearby), None)
+
+    def _comparisons_near(self, site: Site) -> list[_Code]:
+        """Return the `<` and `>` in the innermost function or loop around a line, nearest first."""
+        file, line = site
+        scope = None
+        for node in self._landmarks.around(site):
+            if isinstance(node, ast.FunctionDef | ast.For | ast.While):
+                scope = node
+        if scope is None:
+            return []
+        comparisons = []
+        for node in ast.walk(scope):
+            if isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERINGS):
+                comparisons.append(_Code(file, node))
+        return sorted(comparisons, key=lambda comparison: abs(comparison.site[1] - line))
+
+    def _numbers_behind(self, uses: Iterable[Site | None], loops: bool) -> Iterator[_Number]:
+        """Yield the numbers that these lines depend on, nearest first."""
+        starts = []
+        for site in uses:
+            if site:
+                for node in self._code_at(site, loops):
+                    starts.append(_Code(site[0], node))
+        return self._numbers_in(starts, through_calls=True)
+
+    def _code_at(self, site: Site, loops: bool) -> Iterator[ast.AST]:
+        """Yield the statement at a line without any body, and with `loops`, what controls it."""
+        _, line = site
+        for node in reversed(self._landmarks.around(site)):
             if isinstance(node, ast.stmt) and not hasattr(node, "body"):
                 yield node
             elif isinstance(node, ast.For | ast.While | ast.If):
-                head = node.iter if isinstance(node, ast.For) else node.test
-                if loops or head.lineno == site[1]:
-                    yield head
-                conditions = (each for each in node.body if loops and isinstance(each, ast.If))
-                yield from (each.test for each in conditions)
+                header = node.iter if isinstance(node, ast.For) else node.test
+                if loops or header.lineno == line:
+                    yield header
+                for statement in node.body:
+                    if loops and isinstance(statement, ast.If):
+                        yield statement.test
 
-    def _tests_near(self, site: Site) -> list[ast.Compare]:
-        scopes = [
-            each
-            for each in self._around(site)
-            if isinstance(each, ast.FunctionDef | ast.For | ast.While)
-        ]
-        found = [
-            node
-            for scope in scopes[-1:]
-            for node in ast.walk(scope)
-            if isinstance(node, ast.Compare)
-            and isinstance(node.ops[0], ast.Lt | ast.Gt | ast.LtE | ast.GtE)
-        ]
-        return sorted(found, key=lambda node: abs(node.lineno - site[1]))
-
-    def _numbers(
-        self, starts: Iterable[tuple[str, ast.AST]], through_calls: bool
-    ) -> Iterator[Number]:
-        """Nearest first."""
-        level, seen = list(starts), set[str]()
+    def _numbers_in(self, starts: list[_Code], through_calls: bool) -> Iterator[_Number]:
+        """Yield the numbers in some code, then those that its names are set to, and so on."""
+        level = starts
+        followed = set()
         for _ in range(_MAX_DEPTH):
-            names = []
-            for file, whole in level:
-                for node in _parts(whole, through_calls):
-                    match node:
-                        case ast.Constant(value=bool()):
-                            pass
-                        case ast.Constant(value=int(value) | float(value)):
-                            yield Number((file, node.lineno), value, node is whole)
-                        case (
-                            ast.Constant(value=str(name))
-                            | ast.Name(id=name)
-                            | ast.Attribute(attr=name)
-                        ):
-                            names.append(_plain(name))
-                        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
-                            names.append(_plain(name))
-            fresh = [name for name in dict.fromkeys(names) if name not in seen]
-            seen.update(fresh)
-            level = [binding for name in fresh for binding in self._bindings.get(name, ())]
+            next_level: list[_Code] = []
+            for code in level:
+                for node in _walk(code.node, through_calls):
+                    value = _number_in(node)
+                    name = _name_in(node)
+                    if value is not None:
+                        yield _Number(_Code(code.file, node).site, value, node is code.node)
+                    elif name is not None and name not in followed:
+                        followed.add(name)
+                        next_level += self._bindings.get(name, ())
+            level = next_level
 
 
-def _is_a_draw(test: ast.Compare) -> bool:
-    calls = (each for each in ast.walk(test) if isinstance(each, ast.Call))
-    return any(callee(each) in ("random", "rand", "uniform", "random_sample") for each in calls)
+def _rank_as_decay(number: _Number) -> tuple[bool, bool]:
+    """Rank a number by how likely it sets a decay, as 0.995, 1e-4 or 10,000 do. Lower is likelier.
+
+    Last come 0 and 1, and before them what looks like a floor of ε or a small count.
+    """
+    is_floor_or_count = 0.01 <= number.value <= 0.8 or 1 < number.value < 10
+    return number.value in (0, 1), is_floor_or_count
 
 
-def _parts(node: ast.AST, through_calls: bool) -> Iterator[ast.AST]:
+def _has_draw(code: ast.AST) -> bool:
+    """Tell whether some code draws a uniform random number."""
+    for node in ast.walk(code):
+        if isinstance(node, ast.Call) and callee(node) in _UNIFORM_DRAWS:
+            return True
+    return False
+
+
+def _walk(node: ast.AST, through_calls: bool) -> Iterator[ast.AST]:
+    """Yield a node and all within it, depth first.
+
+    Without `through_calls`, this enters no attribute's owner, and only the calls of arithmetic.
+    """
     yield node
-    if isinstance(node, ast.Call) and not through_calls:
-        name = callee(node)
-        children: Iterable[ast.AST] = node.args if name in _ARITHMETIC else ()
-    else:
-        children = (
-            ()
-            if isinstance(node, ast.Attribute) and not through_calls
-            else ast.iter_child_nodes(node)
-        )
+    children: Iterable[ast.AST] = ()
+    if through_calls or not isinstance(node, ast.Call | ast.Attribute):
+        children = ast.iter_child_nodes(node)
+    elif isinstance(node, ast.Call) and callee(node) in _ARITHMETIC:
+        children = node.args
     for child in children:
-        yield from _parts(child, through_calls)
+        yield from _walk(child, through_calls)
 
 
-def _plain(name: str) -> str:
+def _number_in(node: ast.AST) -> float | None:
+    """Return the number that a node is, if it is one. `True` is not."""
+    match node:
+        case ast.Constant(value=int(value) | float(value)) if not isinstance(value, bool):
+            return value
+    return None
+
+
+def _name_in(node: ast.AST) -> str | None:
+    """Return the name that a node reads or calls. A string counts, since it may be a key."""
+    match node:
+        case ast.Constant(value=str(name)) | ast.Name(id=name) | ast.Attribute(attr=name):
+            return _normalized(name)
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+            return _normalized(name)
+    return None
+
+
+def _normalized(name: str) -> str:
+    """Return one spelling for `--batch-size`, `batch_size` and `BATCH_SIZE`."""
     return name.lstrip("-").replace("-", "_").lower()
 
 
-def _parameters(node: ast.AST) -> Iterator[tuple[str, list[str]]]:
-    """Of a function, or of a class's constructor."""
-    functions = [node] if isinstance(node, ast.FunctionDef) else []
+def _parameters_of(node: ast.AST) -> dict[str, list[str]]:
+    """Return a function's or a class's name, with the parameters that a call of it fills."""
+    if isinstance(node, ast.FunctionDef):
+        return {node.name: _parameter_names(node)}
     if isinstance(node, ast.ClassDef):
-        methods = (each for each in node.body if isinstance(each, ast.FunctionDef))
-        functions = [each for each in methods if each.name == "__init__"]
-    for function in functions:
-        yield (
-            getattr(node, "name", ""),
-            [each.arg for each in function.args.args if each.arg != "self"],
-        )
+        for member in reversed(node.body):
+            if isinstance(member, ast.FunctionDef) and member.name == "__init__":
+                return {node.name: _parameter_names(member)}
+    return {}
 
 
-def _bindings(node: ast.AST, parameters: dict[str, list[str]]) -> Iterator[tuple[str, ast.AST]]:
+def _parameter_names(function: ast.FunctionDef) -> list[str]:
+    return [parameter.arg for parameter in function.args.args if parameter.arg != "self"]
+
+
+def _bindings_in(
+    node: ast.AST, parameters_by_callee: dict[str, list[str]]
+) -> Iterator[tuple[str, ast.AST]]:
+    """Yield each name that a node sets, with what it is set to."""
     match node:
         case ast.Assign(targets=targets, value=value):
             for target in targets:
-                yield from _assigned(target, value)
-        case (
-            ast.AnnAssign(target=target, value=ast.expr() as value)
-            | ast.AugAssign(target=target, value=value)
-        ):
-            yield from _assigned(target, value)
-        case ast.FunctionDef(name=name) if name in parameters:
-            returns = (each for each in ast.walk(node) if isinstance(each, ast.Return))
-            yield from ((name, each.value) for each in returns if each.value)
+                yield from _assignments(target, value)
+        case ast.AnnAssign(target=target, value=ast.expr() as value):
+            yield from _assignments(target, value)
+        case ast.AugAssign(target=target, value=value):
+            yield from _assignments(target, value)
+        case ast.FunctionDef(name=name):
+            for inner in ast.walk(node):
+                if isinstance(inner, ast.Return) and inner.value:
+                    yield name, inner.value
         case ast.Dict(keys=keys, values=values):
             for key, value in zip(keys, values, strict=True):
                 if isinstance(key, ast.Constant) and isinstance(key.value, str):
                     yield key.value, value
-        case ast.Call(func=ast.Attribute(attr="add_argument"), args=flags, keywords=keywords):
-            names = [each.value for each in flags if isinstance(each, ast.Constant)]
-            defaults = [each.value for each in keywords if each.arg == "default"]
-            yield from ((str(name), default) for name in names for default in defaults)
+        case ast.Call(func=ast.Attribute(attr="add_argument")):
+            yield from _option_defaults(node)
         case ast.Call(args=arguments, keywords=keywords):
-            yield from zip(parameters.get(callee(node), ()), arguments, strict=False)
-            yield from ((each.arg, each.value) for each in keywords if each.arg)
-        case ast.arguments(args=arguments, defaults=defaults):
-            yield from zip((each.arg for each in arguments[::-1]), defaults[::-1], strict=False)
+            yield from zip(parameters_by_callee.get(callee(node), ()), arguments, strict=False)
+            for keyword in keywords:
+                if keyword.arg:
+                    yield keyword.arg, keyword.value
 
 
-def _assigned(target: ast.AST, value: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+def _option_defaults(call: ast.Call) -> Iterator[tuple[str, ast.AST]]:
+    """Yield each flag of a call of argparse's `add_argument`, with the option's default."""
+    for flag in call.args:
+        for keyword in call.keywords:
+            if isinstance(flag, ast.Constant) and keyword.arg == "default":
+                yield str(flag.value), keyword.value
+
+
+def _defaults_in(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """If a node is a function's parameters, yield each that has a default, with that default."""
+    if isinstance(node, ast.arguments):
+        for parameter, default in zip(reversed(node.args), reversed(node.defaults), strict=False):
+            yield parameter.arg, default
+
+
+def _assignments(target: ast.AST, value: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """Yield each name, attribute or string key that `target = value` sets, with its value."""
     match target:
-        case (
-            ast.Name(id=name)
-            | ast.Attribute(attr=name)
-            | ast.Subscript(slice=ast.Constant(value=str(name)))
-        ):
+        case ast.Name(id=name) | ast.Attribute(attr=name):
             yield name, value
-        case ast.Tuple(elts=parts):
-            values = value.elts if isinstance(value, ast.Tuple) else [value] * len(parts)
-            for part, each in zip(parts, values, strict=False):
-                yield from _assigned(part, each)
+        case ast.Subscript(slice=ast.Constant(value=str(name))):
+            yield name, value
+        case ast.Tuple(elts=targets):
+            values = value.elts if isinstance(value, ast.Tuple) else [value] * len(targets)
+            for inner_target, inner_value in zip(targets, values, strict=False):
+                yield from _assignments(inner_target, inner_value)

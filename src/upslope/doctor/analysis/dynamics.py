@@ -1,4 +1,9 @@
-"""How the policy, its ratios and its entropy term behave from one gradient step to the next."""
+"""How do the policy, its ratios and its entropy term behave from one gradient step to the next?
+
+A *row* is one input in one forward pass, and its *state* is that input's fingerprint. A *batch* is
+the rows of one loss, and an *update* is the batches that learn from one rollout. An *op* is a
+tensor with the call that made it.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,102 +13,137 @@ import numpy as np
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.analysis.trace import Array, Op
+from upslope.doctor.analysis.graph import SUMS, ancestors, by_time
+from upslope.doctor.analysis.trace import Array, Backward, Op
+
+_BATCHES_SEARCHED_FOR_ENTROPY = 20
 
 
 class Revisit(NamedTuple):
-    """Rows of a batch that an earlier batch of the same update also held."""
+    """The rows of a batch whose state and action an earlier batch of its update also held."""
 
     batch: Batch
     log_prob_changes: Array
+    """`[row]`: the log-probability, less what it was the first time."""
     ratios: Array
+    """`[row]`: π / π_old, or NaN if the loss has no ratio."""
     earlier_ratios: Array
+    """`[row]`: what that was the first time."""
 
 
 class Entropy(NamedTuple):
+    """The term −weight × entropy in a loss."""
+
     op: Op
+    """The entropy, or the terms p log p that are summed to it."""
     weight: float
-    """Above zero for a bonus."""
+    """The script's coefficient, which is above zero for a bonus."""
 
 
 def revisits(facts: Facts) -> Iterator[Revisit]:
+    """Yield each batch that scores actions again within an update, as PPO's later epochs do."""
     for update in facts.updates:
-        first: dict[tuple[int, bytes], tuple[float, float]] = {}
+        first_seen: dict[tuple[int, bytes], tuple[float, float]] = {}
         for batch in update.batches:
-            ratios = np.full(len(batch.rows), np.nan) if batch.ratios is None else batch.ratios
-            states = facts.graph.states[batch.rows].tolist()
-            keys = [(s, a.tobytes()) for s, a in zip(states, batch.actions, strict=True)]
-            again = [index for index, key in enumerate(keys) if key in first]
-            if again:
-                log_probs, earlier = np.array([first[keys[index]] for index in again]).T
-                yield Revisit(batch, batch.log_probs[again] - log_probs, ratios[again], earlier)
-            first = dict(zip(keys, zip(batch.log_probs, ratios, strict=True), strict=True)) | first
+            ratios = batch.ratios
+            if ratios is None:
+                ratios = np.full(len(batch.rows), np.nan)
+            repeated = []
+            earlier = []
+            newly_seen = {}
+            for position, state in enumerate(facts.graph.states[batch.rows].tolist()):
+                key = (state, batch.actions[position].tobytes())
+                if key in first_seen:
+                    repeated.append(position)
+                    earlier.append(first_seen[key])
+                else:
+                    newly_seen[key] = (batch.log_probs[position], ratios[position])
+            first_seen |= newly_seen
+            if repeated:
+                earlier_log_probs, earlier_ratios = np.array(earlier).T
+                changes = batch.log_probs[repeated] - earlier_log_probs
+                yield Revisit(batch, changes, ratios[repeated], earlier_ratios)
 
 
 def scored_actions(facts: Facts) -> dict[int, Array]:
-    """For each step, the action that the first loss to hold it scored."""
-    found: dict[int, Array] = {}
+    """Return, by step, the action that the first loss to hold that step scored."""
+    actions: dict[int, Array] = {}
     for batch in reversed(facts.batches):
-        kept = batch.certain & np.isfinite(batch.actions).all(axis=1)
-        found.update(zip(batch.steps[kept].tolist(), batch.actions[kept], strict=True))
-    return {step: action for step, action in found.items() if not facts.steps[step].filler}
+        usable = batch.certain & np.isfinite(batch.actions).all(axis=1)
+        actions.update(zip(batch.steps[usable].tolist(), batch.actions[usable], strict=True))
+    return {step: action for step, action in actions.items() if not facts.steps[step].filler}
 
 
 def acting_tables(facts: Facts) -> dict[int, Array]:
-    """For each step that was trained on, the probabilities that the policy gave when it acted."""
-    found = {}
+    """Return, for each step that was trained on, the probabilities that the policy acted by.
+
+    Where torch did not compute them at the time, those in a loss with the same weights stand in.
+    """
+    tables = {}
     for batch in facts.batches:
-        for index in np.flatnonzero(batch.fresh) if batch.table is not None else ():
-            found[int(batch.steps[index])] = batch.table[index]  # type: ignore[index]
-    known = facts.sampled.tables
-    rows = facts.steps.rows.tolist()
-    return found | {s: known[rows[s]] for s in facts.trained_steps.tolist() if rows[s] in known}
+        if batch.table is not None:
+            for position in np.flatnonzero(batch.fresh):
+                tables[int(batch.steps[position])] = batch.table[position]
+    for step in facts.trained_steps.tolist():
+        row = facts.steps[step].row
+        if row in facts.sampled.tables:
+            tables[step] = facts.sampled.tables[row]
+    return tables
 
 
 def entropy(facts: Facts) -> Entropy | None:
-    """The entropy term of the first loss that has one."""
-    for batch in facts.batches[:20]:
-        backward = batch.backward
-        for op in backward.reached:
-            gradient = backward.gradient(op)
-            if (
-                not op.live_layers & facts.policy
-                or op in batch.surrogate.scored
-                or gradient is None
-            ):
+    """Return the entropy term of the first loss that has one.
+
+    If the loss holds −c mean(H) over n numbers, the gradient at each is −c / n, which gives c.
+    """
+    for batch in facts.batches[:_BATCHES_SEARCHED_FOR_ENTROPY]:
+        for op in batch.backward.reached:
+            if not op.live_layers & facts.policy or op in batch.surrogate.scored:
+                continue
+            gradient = batch.backward.gradient(op)
+            if gradient is None or not gradient.any():
                 continue
             sign = _entropy_sign(op)
-            if sign and gradient.any():
-                weight = -sign * float(gradient.flat[np.abs(gradient).argmax()])
-                return Entropy(op, weight * _averaged_over(op, batch))
+            if sign:
+                largest = float(gradient.flat[np.abs(gradient).argmax()])
+                return Entropy(op, -sign * largest * _count_averaged(op, batch.backward))
     return None
 
 
 def _entropy_sign(op: Op) -> int:
-    """1 for an entropy or for −p log p, −1 for p log p, and 0 for anything else."""
+    """Return 1 for an entropy or for −p log p, −1 for p log p, and 0 for anything else."""
+    if op.name == "entropy":
+        return 1
     values = op.value
     if op.name not in ("mul", "xlogy") or len(op.parents) != 2 or values is None:
-        return int(op.name == "entropy")
-    for found in filter(
-        None, (probabilities.table(parent) for parent in op.parents if parent.name != "neg")
-    ):
-        terms = -np.nan_to_num(found[0] * np.log(found[0]))
+        return 0
+    for factor in op.parents:
+        table = probabilities.table(factor)
+        if table is None or factor.name == "neg":
+            continue
+        terms = -np.nan_to_num(table.probabilities * np.log(table.probabilities))
         if terms.shape == values.shape and np.allclose(np.abs(values), terms, atol=1e-3):
             return int(np.sign(values.sum()))
     return 0
 
 
-def _averaged_over(op: Op, batch: Batch) -> float:
-    """How many numbers the means between an op and the loss divide by."""
-    count, current = 1.0, {op}
-    path = set(
-        ancestors(batch.backward.losses, lambda each: each.requires_grad and each.time > op.time)
+def _count_averaged(op: Op, backward: Backward) -> float:
+    """Return by how much the means between an op and the loss divide it.
+
+    A sum that broadcasts the op repeats it, which cancels as much of a later mean.
+    """
+    since_op = ancestors(
+        backward.losses, lambda later: later.requires_grad and later.time > op.time
     )
-    for later in sorted(path, key=lambda each: each.time):
-        if not current.isdisjoint(later.parents):
-            widest = max(parent.size for parent in later.parents if parent in current)
-            count /= max(1, later.size / widest) if later.name in ("add", "sub", "rsub") else 1
-            current.add(later)
-            count *= later.parents[0].size / later.size if later.name == "mean" else 1
+    count = 1.0
+    downstream = {op}
+    for later in sorted(set(since_op), key=by_time):
+        sizes = [parent.size for parent in later.parents if parent in downstream]
+        if not sizes:
+            continue
+        downstream.add(later)
+        if later.name in SUMS:
+            count /= max(1, later.size / max(sizes))
+        elif later.name == "mean":
+            count *= later.parents[0].size / later.size
     return count

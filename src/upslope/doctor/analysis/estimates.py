@@ -1,12 +1,22 @@
-"""What the networks put out, and which of those outputs a loss regresses on a target."""
+"""What do the networks give, and which of those values does a loss regress on a target?
 
+A value-based loss is some function of Q(s, a) − y, for a target y. Such differences are found in
+the loss. One side must hold a network's outputs unchanged, and is the *estimate*. The gradient at
+those outputs then shows which action's value each row trains.
+
+An *op* is a tensor with the call that made it. A *head* is a network's last layer, and a network is
+known by its heads. A *row* is one input in one forward pass, and its *state* is that input's
+fingerprint.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from upslope.doctor.analysis.graph import Graph, ancestors, by_row
+from upslope.doctor.analysis.graph import SUMS, Graph, ancestors, by_row, row_range
 from upslope.doctor.analysis.trace import Array, Backward, Op
 from upslope.doctor.recorder.recording import packed
 
@@ -18,202 +28,277 @@ BOUNDS = {
     "tanh": (-1, 1),
     "log_softmax": (-np.inf, 0),
 }
+"""The activations that may follow a head, each with the range of its values."""
 _MASKS = {"masked_fill", "where"}
-_SUMS = {"add", "sub", "rsub"}
 _LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
-_SQUARES = {"pow", "square", "abs"}
+_MAGNITUDES = {"pow", "square", "abs"}
 _VIEWS = {
-    *("view", "reshape", "squeeze", "unsqueeze", "flatten", "view_as", "expand", "expand_as"),
-    *("to", "float", "double", "type", "cpu", "clone", "contiguous", "detach", "data"),
-}
+    "view", "reshape", "squeeze", "unsqueeze", "flatten", "view_as", "expand", "expand_as",
+    "to", "float", "double", "type", "cpu", "clone", "contiguous", "detach", "data",
+}  # fmt: skip
+"""These keep all of a tensor's values."""
 _PICKS = {
-    *("gather", "getitem", "take_along_dim", "index_select", "select", "masked_select"),
-    *("sum", "max", "amax", "cat", "stack", "t", "T", "unbind", "split", "chunk"),
-}
+    "gather", "getitem", "take_along_dim", "index_select", "select", "masked_select",
+    "sum", "max", "amax", "cat", "stack", "t", "T", "unbind", "split", "chunk",
+}  # fmt: skip
+"""These keep some of them. So does a sum, after a one-hot mask."""
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """One forward pass's values: for each action, or one for each row."""
+    """The result of one forward pass, after any activation, mask or dueling sum."""
 
     op: Op
+    """The tensor that holds it."""
     call: Op
-    """Of its widest head. A dueling network has two."""
+    """The call of its widest head. A dueling network has two heads."""
     rows: Array
+    """`[row]`, consecutive and in order."""
     values: Array
-    """`[row, action]`."""
+    """`[row, action]`. A critic that gives one value has one column."""
 
     @property
     def network(self) -> frozenset[int]:
+        """The heads that it comes from."""
         return self.op.layers
 
 
 class Estimates(NamedTuple):
-    """The rows of one regression in one backward pass. The arrays are `[row]`."""
+    """One regression in one backward pass. Its arrays leave out the rows that get no gradient."""
 
     backward: Backward
     error: Op
+    """The subtraction, or the loss function, that compares the next two."""
     estimate: Op
     target: Op
     outputs: list[Output]
+    """The forward passes that the estimate is picked from, in order. Usually there is one."""
     rows: Array
+    """`[row]`, in ascending order."""
     actions: Array
-    """The column that is trained."""
+    """`[row]`: the column of the output that is trained."""
     values: Array
+    """`[row]`: the estimate."""
     errors: Array
-    """The target, less the value."""
+    """`[row]`: the target, less the estimate."""
     columns: float
-    """How many of a row's values are typically trained."""
+    """How many of a row's values are trained, as a median over the rows."""
     picked: int
-    """How many rows the loss holds. The arrays leave out those whose error is exactly zero."""
+    """How many rows the loss holds, including those whose error is exactly zero."""
 
     @property
     def network(self) -> frozenset[int]:
+        """The heads that are trained."""
         return self.outputs[0].network
+
+    def at_rows(self, arrays: list[Array]) -> Array:
+        """Pick the entries for `rows` from one `[row, ...]` array for each of `outputs`."""
+        output_rows = np.concatenate([output.rows for output in self.outputs])
+        return np.asarray(np.concatenate(arrays)[np.searchsorted(output_rows, self.rows)])
+
+    def is_aligned_with(self, output: Output) -> bool:
+        """Tell whether another pass is as long as the estimate's one, and so reads its batch."""
+        return len(self.outputs) == 1 and len(output.rows) == len(self.outputs[0].rows)
 
 
 def find_outputs(graph: Graph) -> dict[Op, Output]:
-    """A pass's output is its head's, after any activation, any mask and any dueling sum."""
-    calls_behind: dict[Op, frozenset[Op]] = {}
-    latest: dict[Op, Op] = {}
+    """Return the result of each forward pass, by the op that holds it."""
+    head_calls_of: dict[Op, frozenset[Op]] = {}
+    result_of: dict[Op, Op] = {}  # The latest op so far that is a result of each head's call.
     for op in graph.ops.values():
         if op.applies_any(graph.heads):
-            calls_behind[op], latest[op] = frozenset([op]), op
-        elif op.layers and (calls := _carried(op, calls_behind)):
-            calls_behind[op] = calls
-            widest = max(calls, key=lambda call: call.size)
-            if op.size == widest.size and op.name not in _VIEWS:
-                latest |= dict.fromkeys(calls, op)
-    found = {}
-    for call, op in latest.items():
-        rows, values = graph.rows(call), op.value
-        if rows is not None and values is not None and op.size == call.size:
-            rows = np.arange(rows.flat[0], rows.flat[-1] + 1)
-            if not op.size % len(rows):
-                found[op] = Output(op, call, rows, values.reshape(len(rows), -1).astype(float))
-    return found
+            head_calls_of[op] = frozenset([op])
+            result_of[op] = op
+        elif op.layers:
+            calls = _head_calls_continued_by(op, head_calls_of)
+            if not calls:
+                continue
+            head_calls_of[op] = calls
+            if op.name not in _VIEWS and op.size == max(call.size for call in calls):
+                result_of |= dict.fromkeys(calls, op)
+
+    outputs = {}
+    for call, op in result_of.items():
+        rows = graph.rows(call)
+        values = op.value
+        if rows is None or values is None or op.size != call.size:
+            continue
+        rows = row_range(rows)
+        if op.size % len(rows) == 0:
+            outputs[op] = Output(op, call, rows, values.reshape(len(rows), -1).astype(float))
+    return outputs
 
 
-def _carried(op: Op, calls_behind: dict[Op, frozenset[Op]]) -> frozenset[Op] | None:
-    known = [calls_behind[parent] for parent in op.parents if parent in calls_behind]
-    if not known:
-        return None
-    calls = frozenset[Op]().union(*known)
-    if op.name in _SUMS and len(known) == 2:
-        is_dueling = len(calls) == len({call.size for call in calls}) <= 2
-        return calls if is_dueling else None
-    is_mask = op.name in _MASKS and op.shape[-1:] != (1,) and len(op.shape) > 1
-    return known[0] if op.name in (*BOUNDS, *_VIEWS, "mean") or is_mask else None
+def _head_calls_continued_by(op: Op, head_calls_of: dict[Op, frozenset[Op]]) -> frozenset[Op]:
+    """Return the calls of heads whose forward pass an op is still part of, if any."""
+    by_parent = [head_calls_of[parent] for parent in op.parents if parent in head_calls_of]
+    if not by_parent:
+        return frozenset()
+    if op.name in SUMS and len(by_parent) == 2:
+        # A dueling network has Q = V + A − mean(A), from two heads of different sizes.
+        calls = by_parent[0] | by_parent[1]
+        sizes = {call.size for call in calls}
+        if len(calls) <= 2 and len(sizes) == len(calls):
+            return calls
+        return frozenset()
+    masks_actions = op.name in _MASKS and len(op.shape) > 1 and op.shape[-1] != 1
+    if op.name in BOUNDS or op.name in _VIEWS or op.name == "mean" or masks_actions:
+        return by_parent[0]
+    return frozenset()
 
 
 def find_estimates(
     graph: Graph, outputs: dict[Op, Output], backward: Backward
 ) -> Iterator[Estimates]:
-    for error in _errors(backward):
-        left, right = (
-            (error.parents[0], _subtracted_number(error))
-            if len(error.parents) == 1
-            else error.parents[:2]
-        )
-        for estimate, target in (left, right), (right, left):
-            behind = _picked_from(estimate, outputs) if estimate.requires_grad else []
-            if behind and (
-                found := _read(graph, outputs, backward, error, estimate, target, behind)
-            ):
-                yield found
-                break
+    """Yield each regression of a network's outputs on a target, in one backward pass."""
+    reader = _RegressionReader(graph, outputs, backward)
+    for error in _find_errors(backward):
+        left = error.parents[0]
+        right = error.parents[1] if len(error.parents) > 1 else _number_as_op(error)
+        estimates = reader.read(error, left, right) or reader.read(error, right, left)
+        if estimates:
+            yield estimates
 
 
-def _errors(backward: Backward) -> list[Op]:
-    """The losses of two tensors, and the differences that are squared."""
-    found = []
+def _find_errors(backward: Backward) -> list[Op]:
+    """Find the losses of two tensors, and the differences that are squared or made absolute."""
+    errors = []
     for op in backward.reached:
+        is_self_product = op.name == "mul" and len(op.parents) == 2 and len(set(op.parents)) == 1
         if op.name in _LOSSES:
-            found.append(op)
-        elif op.name in _SQUARES or (
-            op.name == "mul" and len(op.parents) == 2 and len(set(op.parents)) == 1
-        ):
-            behind = ancestors(op.parents[:1], lambda each: each.name in _VIEWS)
-            found += [each for each in behind if each.name in ("sub", "rsub")]
-    return list(dict.fromkeys(found))
+            errors.append(op)
+        elif op.name in _MAGNITUDES or is_self_product:
+            for operand in ancestors(op.parents[:1], lambda view: view.name in _VIEWS):
+                if operand.name in ("sub", "rsub"):
+                    errors.append(operand)
+    return list(dict.fromkeys(errors))
 
 
-def _subtracted_number(error: Op) -> Op:
-    """Stands for a target that was a Python number, and so is not on the tape."""
-    estimate, difference, value = error.parents[0].value, error.value, None
+def _number_as_op(error: Op) -> Op:
+    """Make an op to stand for a target that was a Python number, and so was not recorded."""
+    estimate = error.parents[0].value
+    difference = error.value
+    target = Op(error.time, "source", [], error.site, error.shape, requires_grad=False)
     if estimate is not None and difference is not None:
-        value = packed(np.asarray(estimate + (difference if error.name == "rsub" else -difference)))
-    return Op(error.time, "source", [], error.site, error.shape, False, value)
+        if error.name != "rsub":  # An `rsub` is target − estimate.
+            difference = -difference
+        target.packed = packed(np.asarray(estimate + difference))
+    return target
 
 
-def _picked_from(op: Op, outputs: dict[Op, Output]) -> list[Output]:
-    """The outputs whose values this tensor holds unchanged. A target has been added to."""
-    found = []
-    for each in ancestors([op], lambda each: each.requires_grad and each not in outputs):
-        is_masking = (
-            each.name == "mul" and len(each.shape) > 1 and any(p in outputs for p in each.parents)
+class _RegressionReader:
+    """Reads the regressions of one backward pass."""
+
+    def __init__(self, graph: Graph, outputs: dict[Op, Output], backward: Backward) -> None:
+        self._graph = graph
+        self._outputs = outputs
+        self._backward = backward
+
+    def read(self, error: Op, estimate: Op, target: Op) -> Estimates | None:
+        """Read an error as that of this estimate. Returns None if it is no network's output."""
+        sources = self._outputs_held_by(estimate)
+        if not sources:
+            return None
+        errors_by_row = self._errors_by_row(estimate, target, sources[0].values.shape[1])
+        sources.sort(key=lambda output: output.rows[0])
+        gradients = self._gradient_sizes(sources)
+        if errors_by_row is None or gradients is None:
+            return None
+        rows, errors = errors_by_row
+
+        source_rows = np.concatenate([output.rows for output in sources])
+        positions = np.searchsorted(source_rows, rows).clip(max=len(source_rows) - 1)
+        values = np.concatenate([output.values for output in sources])[positions]  # [row, action]
+        gradients = gradients.reshape(len(source_rows), -1)[positions]  # [row, action]
+        is_trained = (source_rows[positions] == rows) & (gradients.max(axis=1) > 0)
+        has_target_for_each_action = errors.shape[1] > 1
+        if has_target_for_each_action and ((gradients[is_trained] > 0).sum(axis=1) > 1).any():
+            gradients = np.where(self._are_copied(target, rows, values + errors), 0, gradients)
+            is_trained &= gradients.max(axis=1) > 0
+
+        trained = np.flatnonzero(is_trained)
+        actions = gradients[trained].argmax(axis=1)
+        columns = 1.0
+        if len(trained):
+            columns = float(np.median((gradients[trained] > 0).sum(axis=1)))
+        return Estimates(
+            backward=self._backward,
+            error=error,
+            estimate=estimate,
+            target=target,
+            outputs=sources,
+            rows=rows[trained],
+            actions=actions,
+            values=values[trained, actions],
+            errors=errors[trained, actions if has_target_for_each_action else 0],
+            columns=columns,
+            picked=len(rows),
         )
-        if each in outputs:
-            found.append(outputs[each])
-        elif each.requires_grad and not (each.name in _VIEWS or each.name in _PICKS or is_masking):
+
+    def _outputs_held_by(self, tensor: Op) -> list[Output]:
+        """Return the outputs of one network whose values a tensor holds unchanged, with gradients.
+
+        A target holds none, since a reward has been added to it.
+        """
+        if not tensor.requires_grad:
             return []
-    return [each for each in found if each.network == found[0].network]
+        held = []
+        for op in ancestors([tensor], lambda op: op.requires_grad and op not in self._outputs):
+            if op in self._outputs:
+                held.append(self._outputs[op])
+            elif op.requires_grad and not self._keeps_values(op):
+                return []
+        return [output for output in held if output.network == held[0].network]
 
+    def _keeps_values(self, op: Op) -> bool:
+        """Tell whether an op only reshapes values or picks among them, as a one-hot mask does."""
+        if op.name == "mul":
+            return len(op.shape) > 1 and not self._outputs.keys().isdisjoint(op.parents)
+        return op.name in _VIEWS or op.name in _PICKS
 
-def _read(
-    graph: Graph,
-    known: dict[Op, Output],
-    backward: Backward,
-    error: Op,
-    estimate: Op,
-    target: Op,
-    outputs: list[Output],
-) -> Estimates | None:
-    ours, theirs, rows = estimate.value, target.value, graph.rows(estimate)
-    gradients = [backward.gradient(each.op) for each in outputs]
-    if ours is None or theirs is None or rows is None or any(each is None for each in gradients):
-        return None
-    if np.prod(np.broadcast_shapes(ours.shape, theirs.shape)) != ours.size:
-        return None  # A broadcast, which has a rule of its own.
-    errors = (theirs.astype(float) - ours).reshape(ours.shape)
-    grouped = (
-        by_row(rows, errors)
-        if len(np.unique(rows)) * outputs[0].values.shape[1] == rows.size
-        else None
-    )
-    if grouped is None:
-        kept, first = np.unique(rows, return_index=True)
-        grouped = [kept[kept >= 0], errors.ravel()[first[kept >= 0], None]]
-    rows, errors = grouped
-    order = sorted(range(len(outputs)), key=lambda index: outputs[index].rows[0])
-    outputs = [outputs[index] for index in order]
-    all_rows = np.concatenate([each.rows for each in outputs])
-    pulls = np.abs(np.concatenate([np.ravel(gradients[index]) for index in order]))  # type: ignore[arg-type]
-    at = np.searchsorted(all_rows, rows).clip(max=len(all_rows) - 1)
-    pulls = pulls.reshape(len(all_rows), -1)[at]
-    kept = (all_rows[at] == rows) & (pulls.max(axis=1) > 0)
-    if errors.shape[1] > 1 and kept.any() and (pulls > 0).sum(axis=1)[kept].max() > 1:
-        own = np.concatenate([each.values for each in outputs])[at]
-        pulls = np.where(_copied(graph, known, target, rows, own + errors), 0, pulls)
-        kept &= pulls.max(axis=1) > 0
-    actions = pulls.argmax(axis=1)
-    values = np.concatenate([each.values for each in outputs])[at, actions]
-    errors = errors[np.arange(len(rows)), actions if errors.shape[1] > 1 else 0]
-    columns = float(np.median((pulls > 0).sum(axis=1)[kept])) if kept.any() else 1
-    arrays = rows[kept], actions[kept], values[kept], errors[kept]
-    return Estimates(backward, error, estimate, target, outputs, *arrays, columns, len(rows))
+    def _errors_by_row(self, estimate: Op, target: Op, num_actions: int) -> list[Array] | None:
+        """Return the estimate's rows, and target − estimate as `[row, action]` or `[row, 1]`."""
+        estimates = estimate.value
+        targets = target.value
+        rows = self._graph.rows(estimate)
+        if estimates is None or targets is None or rows is None:
+            return None
+        if math.prod(np.broadcast_shapes(estimates.shape, targets.shape)) != estimates.size:
+            return None  # The estimate is broadcast, which is a fault with a rule of its own.
+        errors = (targets.astype(float) - estimates).reshape(estimates.shape)
 
+        distinct_rows, firsts = np.unique(rows, return_index=True)
+        if len(distinct_rows) * num_actions == rows.size:
+            grouped = by_row(rows, errors)
+            if grouped is not None:
+                return grouped
+        is_known = distinct_rows >= 0
+        return [distinct_rows[is_known], errors.ravel()[firsts[is_known], None]]
 
-def _copied(
-    graph: Graph, outputs: dict[Op, Output], target: Op, rows: Array, goals: Array
-) -> Array:
-    """Which of a table of targets are only another pass's values for the same state."""
-    tables = {
-        int(graph.states[row]): values
-        for op in ancestors([target], lambda op: op not in outputs)
-        if op in outputs and outputs[op].values.shape[1] == goals.shape[1]
-        for row, values in zip(outputs[op].rows, outputs[op].values, strict=True)
-    }
-    missing = np.full(goals.shape[1], np.nan)
-    copies = np.array([tables.get(state, missing) for state in graph.states[rows].tolist()])
-    return np.asarray(np.isclose(goals, copies, rtol=1e-6, atol=1e-7))
+    def _gradient_sizes(self, outputs: list[Output]) -> Array | None:
+        """Return the absolute gradients at these outputs, end to end. None if one was not kept."""
+        gradients = []
+        for output in outputs:
+            gradient = self._backward.gradient(output.op)
+            if gradient is None:
+                return None
+            gradients.append(gradient.ravel())
+        return np.asarray(np.abs(np.concatenate(gradients)))
+
+    def _are_copied(self, target: Op, rows: Array, targets: Array) -> Array:
+        """Tell which `[row, action]` targets are only another pass's values for the same state.
+
+        Some scripts fill a table of targets so, and then overwrite the entry of the action taken.
+        """
+        states = self._graph.states
+        num_actions = targets.shape[1]
+        values_by_state: dict[int, Array] = {}
+        for op in ancestors([target], lambda op: op not in self._outputs):
+            output = self._outputs.get(op)
+            if output is not None and output.values.shape[1] == num_actions:
+                values_by_state.update(
+                    zip(states[output.rows].tolist(), output.values, strict=True)
+                )
+        missing = np.full(num_actions, np.nan)
+        copies = np.array([values_by_state.get(state, missing) for state in states[rows].tolist()])
+        return np.asarray(np.isclose(targets, copies, rtol=1e-6, atol=1e-7))

@@ -1,4 +1,10 @@
-"""How far a value-based script's training actions are from those that its network prefers."""
+"""How far are a value-based script's actions from those that its network prefers?
+
+Discrete actions are compared with the best of the Q-values, which gives ε. Continuous ones are
+regressed on the actor's output, and what remains is the noise. A *row* is one input in one forward
+pass, and a step's row is the one that chose its action. A step is *taped* if torch's calls were
+being recorded at the time.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -7,143 +13,198 @@ import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import by_row
-from upslope.doctor.analysis.play import Play
+from upslope.doctor.analysis.graph import Graph, by_row
 from upslope.doctor.analysis.steps import Step
 from upslope.doctor.analysis.trace import Array, Op
 
 
 class Choices(NamedTuple):
-    """Taped steps of a script with discrete actions. The arrays are by step."""
+    """How random the taped steps of a script with discrete actions were."""
 
     times: Array
+    """`[step]`."""
     random: Array
-    """Its mean over any steps estimates their ε."""
+    """`[step]`: 0 for a greedy step. Its mean over any steps estimates their ε."""
     worst: float
-    """Of the actions that the network was asked about, the share that it valued least."""
+    """Of the steps that asked the network, the share that took its worst action. NaN if few did."""
 
 
 class Noise(NamedTuple):
+    """The noise that is added to an actor's continuous actions."""
+
     steps: int
+    """How many steps it was measured on."""
     deviation: float
-    """Of the action from the actor's output, in units of the actions' range."""
+    """Its standard deviation in the noisiest dimension, as a share of the actions' range."""
+
+
+class SquashedRange(NamedTuple):
+    """How far apart the actions of a policy that ends in a tanh or a sigmoid can be."""
+
+    squash: Op
+    """A call of that function."""
+    widths: Array
+    """`[dimension]`: an upper bound on the width of the range that reaches the env."""
 
 
 def choices(facts: Facts, steps: list[Step] | None = None) -> Choices | None:
-    """Of the training, unless other steps are given."""
+    """Measure the randomness of these steps, or of the training. None if it cannot be told."""
     replay = facts.replay
     if replay is None or replay.actions == 1 or facts.trace.has_actors:
         return None
-    tables = {
-        row: values
-        for output in facts.outputs.values()
-        if output.rows[0] in facts.play.calls and output.values.shape[1] == replay.actions
-        for row, values in zip(output.rows.tolist(), output.values, strict=True)
-    }
-    steps = [
-        step for step in steps or facts.play.training if step.is_taped and step.action is not None
-    ]
-    asked = [step for step in steps if step.row in tables]
-    if len(steps) < thresholds.MIN_STEPS or _holds_actions(steps, tables):
+    q_values = _acting_q_values(facts, replay.actions)
+    steps = steps or facts.play.training
+    steps = [step for step in steps if step.is_taped and step.action is not None]
+    if len(steps) < thresholds.MIN_STEPS or _holds_actions(steps, q_values):
         return None
-    if not replay.takes_indices and len(asked) > thresholds.NEARLY_ALL * len(steps):
-        return None
+    times = np.array([step.time for step in steps])
+    skipped_network = np.array([step.row not in q_values for step in steps])
 
-    def is_extreme(step: Step, extreme: float) -> bool:
-        return bool(tables[step.row][int(np.ravel(step.action)[0])] == extreme)  # type: ignore[arg-type]
+    # A step with no forward pass is random.
+    randomness = skipped_network.astype(float)
+    if not replay.takes_indices:  # Then that is the only sign of it.
+        if (~skipped_network).sum() > thresholds.NEARLY_ALL * len(steps):
+            return None
+        return Choices(times, randomness, worst=np.nan)
 
-    def randomness(step: Step) -> float:
-        if step.row not in tables:
-            return 1
-        if not replay.takes_indices or is_extreme(step, tables[step.row].max()):
-            return 0
-        return replay.actions / (replay.actions - 1)  # As many draws hit the best action by chance.
+    took_worst = []
+    for position in np.flatnonzero(~skipped_network):
+        step = steps[position]
+        assert step.action is not None
+        values = q_values[step.row]
+        value_taken = values[int(step.action[0])]
+        if value_taken != values.max():
+            # One random draw in n hits the best action, so each miss stands for n / (n − 1).
+            randomness[position] = replay.actions / (replay.actions - 1)
+        if np.ptp(values):
+            took_worst.append(value_taken == values.min())
+    if len(took_worst) < 2 * thresholds.MIN_STEPS:
+        return Choices(times, randomness, worst=np.nan)
+    return Choices(times, randomness, worst=float(np.mean(took_worst)))
 
-    telling = [step for step in asked if replay.takes_indices and np.ptp(tables[step.row])]
-    worst = [is_extreme(step, tables[step.row].min()) for step in telling]
-    return Choices(
-        np.array([step.time for step in steps]),
-        np.array([randomness(step) for step in steps], float),
-        float(np.mean(worst)) if len(worst) >= 2 * thresholds.MIN_STEPS else np.nan,
-    )
+
+def _acting_q_values(facts: Facts, num_actions: int) -> dict[int, Array]:
+    """Return, by row, the Q-values of the forward passes that came just before an env step."""
+    q_values: dict[int, Array] = {}
+    for output in facts.outputs.values():
+        if output.rows[0] in facts.play.calls and output.values.shape[1] == num_actions:
+            q_values.update(zip(output.rows.tolist(), output.values, strict=True))
+    return q_values
 
 
-def _holds_actions(steps: list[Step], tables: dict[int, Array]) -> bool:
-    """Whether the steps with no forward pass mostly repeat an action, as under a frame skip."""
-    unasked = [(a, b) for a, b in pairwise(steps) if b.row not in tables]
-    repeats = sum(np.array_equal(a.action, b.action) for a, b in unasked)  # type: ignore[arg-type]
-    return len(unasked) >= 2 * thresholds.MIN_STEPS and repeats > thresholds.HELD_ACTIONS * len(
-        unasked
-    )
+def _holds_actions(steps: list[Step], q_values: dict[int, Array]) -> bool:
+    """Tell whether steps with no forward pass mostly repeat an action, as under a frame skip."""
+    without_pass = 0
+    repeats = 0
+    for previous, step in pairwise(steps):
+        if step.row not in q_values:
+            without_pass += 1
+            repeats += step.has_action_of(previous)
+    if without_pass < 2 * thresholds.MIN_STEPS:
+        return False
+    return repeats > thresholds.HELD_ACTIONS * without_pass
 
 
 def noise(facts: Facts) -> Noise | None:
-    """What no scaling or squashing of the trained actor's output explains of its actions."""
-    play, pairs = facts.play, []
-    for step in play.training:
-        calls = [c for c in play.calls.get(step.row, ()) if c.layer in facts.learning]
-        if (
-            calls
-            and step.action is not None
-            and (values := _row_of(play, calls[0], step)) is not None
-        ):
-            pairs.append((values, step.action))
-    if len(pairs) < thresholds.MIN_STEPS or not facts.run.asides.continuous_actions:
+    """Measure what no scaling or squashing of the trained actor's output explains of the actions.
+
+    Returns None if the actions are not continuous, or too few can be traced to the actor.
+    """
+    if not facts.run.asides.continuous_actions:
         return None
-    outputs, actions = (np.array(each, float) for each in zip(*pairs, strict=True))
+    actor_calls: dict[Step, Op] = {}
+    for step in facts.play.training:
+        for call in facts.play.calls.get(step.row, ()):
+            if call.layer in facts.learning:
+                actor_calls.setdefault(step, call)
+    outputs, actions = _outputs_and_actions(facts.play.graph, actor_calls)
+    if len(actions) < thresholds.MIN_STEPS:
+        return None
+
     bounds = action_bounds(facts)
-    width = np.ptp(actions, axis=0) if bounds is None else bounds[1] - bounds[0]
-    deviations = [_unexplained(*pair) for pair in zip(outputs.T, actions.T, strict=True)]
-    return Noise(len(pairs), float(np.max(deviations / width)))
+    widths = np.ptp(actions, axis=0) if bounds is None else bounds[1] - bounds[0]
+    deviations = []
+    for dimension in range(actions.shape[1]):
+        deviations.append(_unexplained_deviation(outputs[:, dimension], actions[:, dimension]))
+    return Noise(len(actions), float(np.max(deviations / widths)))
+
+
+def _unexplained_deviation(outputs: Array, actions: Array) -> float:
+    """Return the deviation of actions from the best fit of a f(output) + b. Both are `[step]`.
+
+    f is the identity, a tanh or a sigmoid. Clipped actions are left out, so this is NaN if nearly
+    all of them are clipped.
+    """
+    is_free = (actions > actions.min()) & (actions < actions.max())
+    if is_free.sum() < thresholds.MIN_ROWS:
+        return np.nan
+    deviations = []
+    for squashed in (outputs, np.tanh(outputs), np.tanh(outputs / 2)):  # The last is a sigmoid.
+        columns = np.stack([squashed[is_free], np.ones(is_free.sum())], axis=1)
+        fitted = columns @ np.linalg.lstsq(columns, actions[is_free], rcond=None)[0]
+        deviations.append(float(np.std(actions[is_free] - fitted)))
+    return min(deviations)
 
 
 def action_bounds(facts: Facts) -> Array | None:
-    """`[2, dimension]`, if the actions are a Box with finite bounds."""
-    size, bounds = facts.run.asides.continuous_actions or (0, None)
-    return (
-        np.array(bounds)
-        if bounds and len(bounds[0]) == size and np.isfinite(bounds).all()
-        else None
-    )
-
-
-def squashed_range(facts: Facts) -> tuple[Op, Array] | None:
-    """The tanh or sigmoid on the policy's way to the env, and the most that its range can be there,
-    for each dimension."""
-    play, graph = facts.play, facts.play.graph
-    squashes: dict[int, Op] = {}
-    for op in graph.on(facts.learning, "tanh", "sigmoid"):
-        if (rows := graph.rows(op)) is not None and rows.flat[0] in play.calls:
-            squashes |= dict.fromkeys(rows.ravel().tolist(), op)
-    steps = [step for step in play.training if step.row in squashes]
-    found = ((_row_of(play, squashes[step.row], step), step.action) for step in steps)
-    pairs = [pair for pair in found if pair[0] is not None]
-    if len(pairs) < thresholds.MIN_CHOICES:
+    """Return the lowest and the highest action as `[2, dimension]`, if they are all finite."""
+    actions = facts.run.asides.continuous_actions
+    if actions is None or not actions.bounds:
         return None
-    values, actions = (np.array(each, float) for each in zip(*pairs, strict=True))
-    values, actions = values - values.mean(axis=0), actions - actions.mean(axis=0)
-    slopes = (values * actions).sum(axis=0) / (values**2).sum(axis=0)
-    errors = (actions - slopes * values).std(axis=0) / np.sqrt((values**2).sum(axis=0))
-    op = squashes[steps[0].row]
-    return op, (np.abs(slopes) + thresholds.TREND_SIGMAS * errors) * (2 if op.name == "tanh" else 1)
-
-
-def _row_of(play: Play, op: Op, step: Step) -> Array | None:
-    """The part of a tensor that became this step's action."""
-    grouped = None if op.value is None else by_row(play.graph.rows(op), op.value)
-    if grouped is None or step.action is None or grouped[1].shape[1] != step.action.size:
+    bounds = np.array(actions.bounds)
+    if bounds.shape[1] != actions.size or not np.isfinite(bounds).all():
         return None
-    return np.asarray(grouped[1][step.row - grouped[0][0]])
+    return bounds
 
 
-def _unexplained(outputs: Array, actions: Array) -> float:
-    """NaN if nearly all the actions are clipped."""
-    free = (actions > actions.min()) & (actions < actions.max())
-    if free.sum() < thresholds.MIN_ROWS:
-        return np.nan
-    misses = []
-    for squashed in outputs, np.tanh(outputs), np.tanh(outputs / 2):  # The last is a sigmoid.
-        columns = np.stack([squashed[free], np.ones(free.sum())], axis=1)
-        fitted = columns @ np.linalg.lstsq(columns, actions[free], rcond=None)[0]
-        misses.append(float(np.std(actions[free] - fitted)))
-    return min(misses)
+def squashed_range(facts: Facts) -> SquashedRange | None:
+    """Find the tanh or sigmoid on the policy's way to the env, and how far the script scales it.
+
+    The scale is the slope of the actions y on the squashed values x. With both centred,
+
+        slope = Σ x y / Σ x²,    standard error = std(y − slope x) / sqrt(Σ x²)
+    """
+    play = facts.play
+    squash_by_row: dict[int, Op] = {}
+    for op in play.graph.on(facts.learning, "tanh", "sigmoid"):
+        rows = play.graph.rows(op)
+        if rows is not None and rows.flat[0] in play.calls:
+            squash_by_row |= dict.fromkeys(rows.ravel().tolist(), op)
+    squashes = {}
+    for step in play.training:
+        if step.row in squash_by_row:
+            squashes[step] = squash_by_row[step.row]
+    squashed, actions = _outputs_and_actions(play.graph, squashes)
+    if len(actions) < thresholds.MIN_CHOICES:
+        return None
+
+    squashed = squashed - squashed.mean(axis=0)
+    actions = actions - actions.mean(axis=0)
+    squares = (squashed**2).sum(axis=0)
+    slopes = (squashed * actions).sum(axis=0) / squares
+    errors = (actions - slopes * squashed).std(axis=0) / np.sqrt(squares)
+    widths = np.abs(slopes) + thresholds.TREND_SIGMAS * errors
+    first_squash = next(iter(squashes.values()))
+    if first_squash.name == "tanh":  # It runs from −1 to 1, and a sigmoid from 0 to 1.
+        widths = widths * 2
+    return SquashedRange(first_squash, widths)
+
+
+def _outputs_and_actions(graph: Graph, ops: dict[Step, Op]) -> tuple[Array, Array]:
+    """Return the part of each step's op that became its action, and that action.
+
+    Both are `[step, dimension]`. A step is left out unless the two are known and of one size.
+    """
+    outputs = []
+    actions = []
+    for step, op in ops.items():
+        if op.value is None or step.action is None:
+            continue
+        grouped = by_row(graph.rows(op), op.value)
+        if grouped is None:
+            continue
+        rows, values = grouped
+        if values.shape[1] == step.action.size:
+            outputs.append(values[step.row - rows[0]])
+            actions.append(step.action)
+    return np.array(outputs, float), np.array(actions, float)

@@ -1,287 +1,415 @@
-"""The tape as a graph: which layers a tensor comes from, and which input row each element does.
+"""Which layers does a tensor come from, and which input is behind each of its elements?
 
-A *head* is a layer that no other layer reads. A *row* is one input in one forward pass; rows are
-numbered through the whole trace, and a row's *state* is the fingerprint of that input.
+An *op* is a tensor with the call that made it, and its parents are that call's inputs. Both answers
+are handed down from parents to children.
+
+A *layer* is known by the number of its weight's op. A *head* is a layer that no other layer reads.
+A layer's call is an *entry* if it reads data, and so begins a forward pass. A *row* is one input in
+one forward pass. Rows are numbered through the whole trace, and a row's *state* is the fingerprint
+of its input.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 
+from upslope.doctor.analysis.numbering import RowNumbering
 from upslope.doctor.analysis.sequences import Memory, Sequences
 from upslope.doctor.analysis.trace import Array, Op, Trace, unpacked
 
 SOFTMAXES = ("softmax", "log_softmax", "Categorical.logits")
+SUMS = ("add", "sub", "rsub")
 
-_NONE: frozenset[int] = frozenset()
-_MAX_ENTRIES = 4
-_MAX_DEPTH = 60
+by_time = attrgetter("time")
+"""The key that sorts ops, steps or other events by when they happened."""
+
+_NO_LAYERS: frozenset[int] = frozenset()
 _SLICES = ("getitem", "split", "narrow", "select")
+_MAX_ENTRIES = 4
+"""A call keeps only its latest entries, or a recurrent network's would pile up."""
+_MAX_DEPTH = 60
+"""Rows are followed back through this many ops at most, which bounds the recursion."""
 
 
 class Graph:
+    """The ops of a trace, indexed by name and by layer, with the rows behind them.
+
+    Building it fills in each op's `layers` and `live_layers`.
+    """
+
     def __init__(self, trace: Trace) -> None:
         self.ops = trace.ops
+        """Every op, by its time."""
         self.named: dict[str, list[Op]] = defaultdict(list)
+        """The ops with each name, in order."""
         self.calls: dict[int, list[Op]] = defaultdict(list)
-        """Each layer's calls. A layer is known by the node of its weight."""
-        self.feeds: dict[int, set[int]] = defaultdict(set)
-        """The layers that each layer reads."""
+        """Each layer's calls, in order."""
         self.entries: dict[Op, tuple[Op, ...]] = {}
-        """For a layer's call, the calls where its input entered the network."""
-        _split_heads(trace)
+        """For every call of a layer, the calls at which its input entered the network."""
+        self._layers_read_by: dict[int, set[int]] = defaultdict(set)
+        _split_value_columns(trace)
         for op in trace.ops.values():
             self.named[op.name].append(op)
-            self._trace_lineage(op)
-        self.heads = set(self.calls).difference(*self.feeds.values())
+            self._inherit_layers(op)
+
+        self.heads = set(self.calls).difference(*self._layers_read_by.values())
+        """The layers that no other layer reads."""
+        self.passes = [call for call in self.entries if call.enters_network]
+        """The entry of each forward pass, in order."""
         actions = trace.asides.continuous_actions
-        self.actors = self._actors(actions.size if actions else 0)
-        """The layers that give a continuous action, and that a critic reads."""
+        self.actors = self._find_actors(actions.size if actions else 0)
+        """The layers that give a continuous action which a critic reads, as in DDPG."""
+
         self._rows: dict[Op, Array | None] = {}
-        self._pooled: set[int] = set()
-        """The rows that are made from several inputs."""
-        self._number_rows()
+        numbering = self._number_rows()
+        self._sequences = numbering.sequences
+        self._pooled_rows = numbering.pooled_rows
+        self._inputs = numbering.inputs()
+        self.states = numbering.states()
+        """`[row]`: the fingerprint of each row's input."""
+        self.pass_of = numbering.pass_of_each(self._inputs)
+        """`[row]`: the index in `passes` of each row's forward pass."""
+        self._offsets_in_pass = self._inputs - numbering.pass_starts[self.pass_of]
+        self.row_times = np.array([entry.time for entry in self.passes], int)[self.pass_of]
+        """`[row]`: when each row's forward pass began."""
 
-    def _trace_lineage(self, op: Op) -> None:
-        layers = live = _NONE
+    # Layers.
+
+    def _inherit_layers(self, op: Op) -> None:
+        """Set an op's `layers` and `live_layers` from its parents', and index a layer's call."""
+        layers = _NO_LAYERS
+        live_layers = _NO_LAYERS
+        # An op shares its parent's set where it can, since a tape holds a great many ops.
         for parent in op.parents:
-            if not parent.layers <= layers:
-                layers = layers | parent.layers if layers else parent.layers
-            if not parent.live_layers <= live:
-                live = live | parent.live_layers if live else parent.live_layers
-        if op.layer_call:
-            layer = op.layer
-            self.calls[layer].append(op)
-            self.feeds[layer] |= layers
-            self.entries[op] = (op,) if op.enters_network else self._entries_behind(op)
-            layers = live = frozenset([layer])
-        elif op.name == "tensor":  # It copies the numbers, even if it requires a gradient.
-            live = _NONE
-        elif op.name == "sample" or (op.packed and op.packed.kind != "f"):
-            layers = _NONE
-        op.layers, op.live_layers = layers, live if op.requires_grad else _NONE
+            if not layers:
+                layers = parent.layers
+            elif not parent.layers <= layers:
+                layers = layers | parent.layers
+            if not live_layers:
+                live_layers = parent.live_layers
+            elif not parent.live_layers <= live_layers:
+                live_layers = live_layers | parent.live_layers
 
-    def _actors(self, size: int) -> set[int]:
-        """They give `size` numbers, or a deviation for each as well. What reads them reads data
-        too, unlike what follows a hidden layer."""
-        shapes = {layer: self.ops[layer].shape for layer in self.calls.keys() & self.ops.keys()}
-        firsts = {shapes.get(op.layer) for op in self.entries if op.enters_network}
-        return {
-            layer
-            for reader, shape in shapes.items()
-            for layer in self.feeds[reader]
-            if (width := self.calls[layer][0].shape[-1:]) in ((size,), (2 * size,))
-            if shape in firsts or shape[-1:] != width
-        }
+        if op.layer_call:
+            self.calls[op.layer].append(op)
+            self._layers_read_by[op.layer] |= layers
+            self.entries[op] = self._find_entries(op)
+            layers = live_layers = frozenset([op.layer])
+        elif op.name == "tensor":  # It copies the numbers, even if it requires a gradient.
+            live_layers = _NO_LAYERS
+        elif op.name == "sample" or (op.packed and op.packed.kind != "f"):
+            layers = _NO_LAYERS  # A draw or an index is data.
+
+        if not op.requires_grad:
+            live_layers = _NO_LAYERS
+        op.layers = layers
+        op.live_layers = live_layers
+
+    def _find_entries(self, call: Op) -> tuple[Op, ...]:
+        """Return the latest entries that a layer's call comes from, apart from its memory."""
+        if call.enters_network:
+            return (call,)
+        inputs = call.parents
+        if call.recurrence:
+            inputs = inputs[:1]
+        entries: set[Op] = set()
+        for op in ancestors(inputs, self._is_between_layers):
+            entries.update(self.entries.get(op, ()))
+        return tuple(sorted(entries, key=by_time)[-_MAX_ENTRIES:])
+
+    def _is_between_layers(self, op: Op) -> bool:
+        """Tell whether an op comes from some layer, and is no layer's call itself."""
+        return bool(op.layers) and op not in self.entries
+
+    def _find_actors(self, action_size: int) -> set[int]:
+        """Find the layers whose output is an action that another layer reads.
+
+        An actor gives `action_size` numbers, or twice as many with a deviation for each. A hidden
+        layer may be as wide by chance. But what reads an actor reads data too: its weight has the
+        shape of a first layer's, or takes more numbers than the actor gives.
+        """
+        weight_shapes = {}
+        for layer in self.calls.keys() & self.ops.keys():
+            weight_shapes[layer] = self.ops[layer].shape
+        first_layer_shapes = {weight_shapes.get(entry.layer) for entry in self.passes}
+
+        actors = set()
+        for reader, weight_shape in weight_shapes.items():
+            for layer in self._layers_read_by[reader]:
+                width = self.calls[layer][0].shape[-1:]
+                is_action_sized = width in ((action_size,), (2 * action_size,))
+                reads_data_too = weight_shape in first_layer_shapes or weight_shape[-1:] != width
+                if is_action_sized and reads_data_too:
+                    actors.add(layer)
+        return actors
 
     def reads_an_actor(self, head: int) -> bool:
-        return any(self.feeds[layer] & self.actors for layer in self.body([head]))
+        """Tell whether a head belongs to a critic that is given an actor's output."""
+        return any(self._layers_read_by[layer] & self.actors for layer in self.body([head]))
 
-    def _entries_behind(self, call: Op) -> tuple[Op, ...]:
-        start = call.parents[:1] if call.recurrence else call.parents
-        behind = ancestors(start, lambda op: bool(op.layers) and op not in self.entries)
-        found = {entry for op in behind for entry in self.entries.get(op, ())}
-        return tuple(sorted(found, key=lambda op: op.time)[-_MAX_ENTRIES:])
-
-    def _number_rows(self) -> None:
-        self.passes = [op for op in self.entries if op.enters_network]
-        """Where each forward pass entered the network."""
-        read = [entry.network_input.states for entry in self.passes]
-        starts = np.cumsum([0, *map(len, read)])
-        first_inputs = dict(zip(self.passes, starts.tolist(), strict=False))
-        input_states = np.fromiter(chain(*read, [-1]), np.int64)
-        recurrent = {head for head in self.heads if self.recurrent_layers([head])}
-        self._sequences = Sequences(list(self.ops.values()) if recurrent else [], first_inputs)
-        states, inputs = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-        known, total, candidates = dict[object, Array](), 0, self._candidates()
-        last_layers = self.heads | self.actors
-        calls = (call for last in last_layers for call in self.calls[last] if self.entries[call])
-        for call in sorted(calls, key=lambda op: op.time):
-            entries = self.entries[call]
-            parts = [entry.network_input.states for entry in entries]
-            followed, own = self._sequences.inputs.get(call, ()), math.prod(call.shape[:-1])
-            count = own if call.name == "linear" or len(followed) == own else len(parts[0])
-            count //= candidates.get(call, 1)
-            if not count or call.size % count:
-                continue
-            one_kind = len({entry.layer for entry in entries}) == 1
-            if len(followed) == count and one_kind and call.layer in recurrent:
-                numbers = np.asarray(followed)
-                key: object = numbers.tobytes()
-                found = input_states[numbers]
-            elif any(len(each) % count for each in parts):
-                continue
-            else:
-                key, found = entries, _combined(parts, count)
-                numbers = first_inputs[entries[0]] + np.arange(count)
-                if len(parts[0]) != count and key not in known:
-                    self._pooled.update(range(total, total + count))
-            if key not in known:
-                known[key], total = np.arange(total, total + count), total + count
-                states.append(found)
-                inputs.append(numbers)
-            if len(known[key]) == count:
-                self._rows[call] = known[key].repeat(call.size // count).reshape(call.shape)
-        self.states, self._inputs = np.concatenate(states), np.concatenate(inputs)
-        # A row of padding counts with the latest pass before it.
-        placed = np.where(self._inputs < 0, np.maximum.accumulate(self._inputs), self._inputs)
-        self.pass_of = (np.searchsorted(starts, placed, "right") - 1).clip(min=0)
-        self._offsets = self._inputs - starts[self.pass_of]
-        self.row_times = np.array([entry.time for entry in self.passes], int)[self.pass_of]
-
-    def _candidates(self) -> dict[Op, int]:
-        """A head may score each action apart, from an input of its own. Those then make one row."""
-        narrow = {head for head in self.heads if self.calls[head][0].shape[-1:] == (1,)}
-        found = {}
-        for op in self.on(narrow, *SOFTMAXES):
-            behind = ancestors([op], lambda each: bool(each.layers) and each not in self.entries)
-            calls = [each for each in behind if each in self.entries]
-            if len(calls) == 1 and calls[0].size == op.size:
-                found[calls[0]] = next((length for length in op.shape[::-1] if length > 1), 1)
-        return found
-
-    def input(self, row: int) -> Array | None:
-        """What the network read, unless it was too large to keep."""
-        entry, offset = self.passes[self.pass_of[row]], self._offsets[row]
-        if entry.network_input.values is None or offset < 0 or row in self._pooled:
-            return None
-        inputs = unpacked(entry.network_input.values)
-        return inputs[offset] if offset < len(inputs) else None
-
-    def memories(self, row: int) -> dict[int, Memory]:
-        """The hidden state that each recurrent layer had for this row."""
-        return self._sequences.memories.get(int(self._inputs[row]), {})
+    def body(self, heads: Iterable[int]) -> set[int]:
+        """Return the heads and all the layers behind them. An actor is no part of its critic."""
+        layers = set()
+        waiting = list(heads)
+        while waiting:
+            layer = waiting.pop()
+            if layer not in layers:
+                layers.add(layer)
+                waiting += self._layers_read_by[layer] - self.actors
+        return layers
 
     def recurrent_layers(self, heads: Iterable[int]) -> set[int]:
+        """Return the recurrent layers among these heads and behind them."""
         return {layer for layer in self.body(heads) if self.calls[layer][0].recurrence}
 
+    def width(self, layer: int) -> int:
+        """Return how many numbers a layer gives for each row."""
+        call = self.calls[layer][0]
+        rows = self.rows(call)
+        if call.name != "linear" and rows is not None:
+            return call.size // len(np.unique(rows))
+        if not call.shape:
+            return 1
+        return call.shape[-1]
+
+    def calls_of(self, layers: Iterable[int]) -> list[Op]:
+        """Return all the calls of these layers, in order."""
+        calls = []
+        for layer in layers:
+            calls += self.calls[layer]
+        return sorted(calls, key=by_time)
+
+    def on(self, layers: set[int], *names: str) -> list[Op]:
+        """Return the ops with these names that work on one of these layers' outputs, in order."""
+        ops = []
+        for name in names:
+            for op in self.named.get(name, ()):
+                if any(parent.layers & layers for parent in op.parents):
+                    ops.append(op)
+        return sorted(ops, key=by_time)
+
     def checksums(self, heads: set[int]) -> dict[Op, int]:
-        """For each call of these heads, a number for the weights that its forward pass used."""
+        """Return, for each call of these heads, a number for the weights that its pass used."""
         bodies = {head: self.body([head]) for head in heads}
-        latest, found = dict[int, int](), {}
+        latest_by_layer: dict[int, int] = {}
+        checksums = {}
         for call in self.entries:
-            layer = call.layer
-            latest[layer] = call.checksum
-            if layer in heads:
-                found[call] = hash(frozenset(latest.get(each, 0) for each in bodies[layer]))
-        return found
+            latest_by_layer[call.layer] = call.checksum
+            if call.layer in heads:
+                in_use = frozenset(latest_by_layer.get(layer, 0) for layer in bodies[call.layer])
+                checksums[call] = hash(in_use)
+        return checksums
+
+    # Rows.
+
+    def _number_rows(self) -> RowNumbering:
+        """Give rows to each call of a head or an actor. Later ops derive theirs from those."""
+        recurrent_heads = {head for head in self.heads if self.recurrent_layers([head])}
+        numbering = RowNumbering(self.passes)
+        if recurrent_heads:
+            numbering.sequences = Sequences(self.ops.values(), numbering.first_inputs)
+        inputs_per_row = self._count_inputs_per_row()
+        for call in self.calls_of(self.heads | self.actors):
+            if self.entries[call]:
+                self._rows[call] = numbering.assign_rows(
+                    call,
+                    self.entries[call],
+                    inputs_per_row=inputs_per_row.get(call, 1),
+                    is_recurrent=call.layer in recurrent_heads,
+                )
+        return numbering
+
+    def _count_inputs_per_row(self) -> dict[Op, int]:
+        """Find the calls of heads that score each action from an input of its own.
+
+        Such a head gives one number for each input, and a softmax runs over several of them. Those
+        inputs together are one row. Returns how many there are, for each such call.
+        """
+        narrow_heads = {head for head in self.heads if self.calls[head][0].shape[-1:] == (1,)}
+        counts = {}
+        for softmax in self.on(narrow_heads, *SOFTMAXES):
+            behind = ancestors([softmax], self._is_between_layers)
+            calls = [op for op in behind if op in self.entries]
+            if len(calls) == 1 and calls[0].size == softmax.size:
+                for length in softmax.shape:  # The last axis that is longer than 1 counts.
+                    if length > 1:
+                        counts[calls[0]] = length
+        return counts
+
+    def input(self, row: int) -> Array | None:
+        """Return what the network read for a row, or None if that was not kept as one input."""
+        packed = self.passes[self.pass_of[row]].network_input.values
+        offset: int = self._offsets_in_pass[row]
+        if packed is None or offset < 0 or row in self._pooled_rows:
+            return None
+        inputs = unpacked(packed)
+        if offset >= len(inputs):
+            return None
+        row_input: Array = inputs[offset]
+        return row_input
+
+    def memories(self, row: int) -> dict[int, Memory]:
+        """Return the hidden state that each recurrent layer read and left for this row."""
+        return self._sequences.memories.get(int(self._inputs[row]), {})
 
     def rows(self, op: Op, depth: int = 0) -> Array | None:
-        """The row behind each element, or None where rows have been mixed."""
+        """Return the row behind each element of an op, in its shape. None if rows were mixed.
+
+        For the logits of rows 7 and 8, over three actions, this is `[[7, 7, 7], [8, 8, 8]]`.
+        """
         if op not in self._rows:
-            known = bool(op.parents) and op not in self.entries and depth < _MAX_DEPTH
-            self._rows[op] = self._derive_rows(op, depth + 1) if known else None
+            self._rows[op] = self._derive_rows(op, depth)
         return self._rows[op]
 
     def _derive_rows(self, op: Op, depth: int) -> Array | None:
-        parents = [parent for parent in op.parents if parent.layers]
-        if op.taken:
-            parts = [self.rows(parent, depth) if parent.layers else None for parent in op.parents]
-            filled = [
-                np.full(parent.size, -1) if part is None else part.ravel()
-                for parent, part in zip(op.parents, parts, strict=True)
-            ]
-            return np.asarray(np.concatenate(filled)[unpacked(op.taken)])
+        """Work out an op's rows from those of its parents."""
+        if not op.parents or op in self.entries or depth >= _MAX_DEPTH:
+            return None
+        if op.taken:  # The op only rearranges elements, and the recorder saw how.
+            sources = [self._flat_rows(parent, depth + 1) for parent in op.parents]
+            return np.asarray(np.concatenate(sources)[unpacked(op.taken)])
         if op.name in ("setitem", "cat", "stack") or not op.size:
             return None
-        # Of a new and an old log-probability, the new one decides.
-        candidates = [
-            self.rows(p, depth) for p in [p for p in parents if p.requires_grad] or parents
-        ]
-        known = [rows for rows in candidates if rows is not None and rows.size]
-        if not known:
+        parent_rows = self._rows_of_deciding_parent(op, depth + 1)
+        if parent_rows is None:
             return None
-        rows = max(known, key=lambda each: each.flat[0]) if op.name in ("sub", "div") else known[0]
-        if rows.size == op.size:
-            return rows.reshape(op.shape)
-        if rows.size % op.size == 0:
-            grouped = rows.reshape(op.size, -1)
-            same = (grouped[:, 0] == grouped[:, -1]).all()
-            return grouped[:, 0].reshape(op.shape) if same else None
-        if op.shape[: rows.ndim] == rows.shape and "." in op.name:  # A distribution's own tensor.
-            return rows.repeat(op.size // rows.size).reshape(op.shape)
-        try:
-            return np.broadcast_to(rows, op.shape)
-        except ValueError:
+        return _fit_rows_to(op, parent_rows)
+
+    def _flat_rows(self, op: Op, depth: int) -> Array:
+        """Return an op's rows along one axis, with -1 throughout if they are not known."""
+        if op.layers:
+            rows = self.rows(op, depth)
+            if rows is not None:
+                return rows.ravel()
+        return np.full(op.size, -1)
+
+    def _rows_of_deciding_parent(self, op: Op, depth: int) -> Array | None:
+        """Return the rows of the parent whose rows an op takes over.
+
+        Of a new and an old log-probability, the new one decides. It is the one with a gradient,
+        or else the one with the later rows.
+        """
+        parents = [parent for parent in op.parents if parent.layers]
+        with_gradient = [parent for parent in parents if parent.requires_grad]
+        candidates = []
+        for parent in with_gradient or parents:
+            rows = self.rows(parent, depth)
+            if rows is not None and rows.size:
+                candidates.append(rows)
+        if not candidates:
             return None
-
-    def body(self, heads: Iterable[int]) -> set[int]:
-        """The heads, and all the layers behind them. An actor is no part of its critic."""
-        found, waiting = set[int](), list(heads)
-        while waiting:
-            layer = waiting.pop()
-            if layer not in found:
-                found.add(layer)
-                waiting += self.feeds[layer] - self.actors
-        return found
-
-    def width(self, layer: int) -> int:
-        call = self.calls[layer][0]
-        rows = self.rows(call)
-        if call.name == "linear" or rows is None:
-            return call.shape[-1] if call.shape else 1
-        return call.size // len(np.unique(rows))
-
-    def on(self, layers: set[int], *names: str) -> list[Op]:
-        """The ops with these names that follow one of these layers, in order."""
-        ops = [op for name in names for op in self.named.get(name, ())]
-        found = [op for op in ops if any(parent.layers & layers for parent in op.parents)]
-        return sorted(found, key=lambda op: op.time)
+        if op.name in ("sub", "div"):
+            return max(candidates, key=lambda rows: rows.flat[0])
+        return candidates[0]
 
 
-def _split_heads(trace: Trace) -> None:
-    """Where one layer gives the logits and the value too, the value becomes a head of its own."""
-    slices = [
-        op for op in trace.ops.values() if op.name in _SLICES and op.parents[0].name == "linear"
-    ]
-    normalized = (op for op in trace.ops.values() if op.name.endswith(("softmax", ".logits")))
-    logits = {op.parents[0] for op in normalized} if slices else set()
-    picked = [
-        op.parents[0] for op in slices if op in logits and op.shape[-1:] < op.parents[0].shape[-1:]
-    ]
-    layers = {call.layer for call in picked if call.shape[-1] > 2}
+def _fit_rows_to(op: Op, rows: Array) -> Array | None:
+    """Give a parent's rows the shape of an op that reshapes, reduces or broadcasts that parent."""
+    if rows.size == op.size:
+        return rows.reshape(op.shape)
+    if rows.size % op.size == 0:
+        reduced = rows.reshape(op.size, -1)  # [element of the op, element that went into it]
+        if (reduced[:, 0] != reduced[:, -1]).any():
+            return None
+        return reduced[:, 0].reshape(op.shape)
+    is_held_by_distribution = "." in op.name  # Such as `Categorical.logits`.
+    if is_held_by_distribution and op.shape[: rows.ndim] == rows.shape:
+        return rows.repeat(op.size // rows.size).reshape(op.shape)
+    try:
+        return np.broadcast_to(rows, op.shape)
+    except ValueError:
+        return None
+
+
+def _split_value_columns(trace: Trace) -> None:
+    """Where one layer gives the logits and the value too, make the value a head of its own.
+
+    Each op that slices the value's column out is rewritten as a call of a new layer, whose number
+    is minus that of the real one.
+    """
+    slices = []
+    logits = set()
+    for op in trace.ops.values():
+        if op.name in _SLICES and op.parents[0].name == "linear":
+            slices.append(op)
+        elif op.name.endswith(("softmax", ".logits")):
+            logits.update(op.parents[:1])
+
+    shared_layers = set()
     for op in slices:
         call = op.parents[0]
-        if call.layer in layers and op not in logits and op.size * call.shape[-1] == call.size:
-            op.name, op.parents = "column", call.parents
-            assert call.layer_call is not None
-            op.layer_call = call.layer_call._replace(layer=-call.layer)
-            op.module_site, op.arguments = call.module_site, call.arguments
-            op.taken = op.rows_taken = None
+        if op in logits and op.shape[-1:] < call.shape[-1:] and call.shape[-1] > 2:
+            shared_layers.add(call.layer)
+
+    for op in slices:
+        call = op.parents[0]
+        if call.layer in shared_layers and op not in logits:
+            is_one_column = op.size * call.shape[-1] == call.size
+            if is_one_column:
+                _rewrite_as_layer_call(op, call)
+
+
+def _rewrite_as_layer_call(column: Op, call: Op) -> None:
+    """Make a slice of a layer's output look like a layer of its own, on the same inputs."""
+    assert call.layer_call is not None
+    column.name = "column"
+    column.parents = call.parents
+    column.layer_call = call.layer_call._replace(layer=-call.layer)
+    column.module_site = call.module_site
+    column.arguments = call.arguments
+    column.taken = None
+    column.rows_taken = None
 
 
 def ancestors(ops: Iterable[Op], through: Callable[[Op], bool] = lambda _: True) -> Iterator[Op]:
-    """The ops and all that they come from, nearest first. Stops at those that `through` refuses."""
-    waiting = list(ops)
-    seen = set(waiting)
-    for op in waiting:
+    """Yield the ops and all that they come from, nearest first.
+
+    An op for which `through` is false is yielded, but the search does not go on to its parents.
+    """
+    queue = list(ops)
+    seen = set(queue)
+    for op in queue:
         yield op
         if through(op):
-            fresh = [parent for parent in dict.fromkeys(op.parents) if parent not in seen]
-            seen.update(fresh)
-            waiting += fresh
+            for parent in op.parents:
+                if parent not in seen:
+                    seen.add(parent)
+                    queue.append(parent)
+
+
+def ancestors_since_draw(ops: Iterable[Op]) -> Iterator[Op]:
+    """Yield the ops and what they come from, going no further back than a drawn action."""
+    return ancestors(ops, lambda op: op.name != "sample")
+
+
+def row_range(rows: Array) -> Array:
+    """Return each row of a head's call once. Its rows are consecutive, and in order."""
+    return np.arange(rows.flat[0], rows.flat[-1] + 1)
 
 
 def by_row(rows: Array | None, *arrays: Array) -> list[Array] | None:
-    """The distinct rows in order, then each array as `[row, element]`."""
+    """Group the elements of arrays by the row behind each.
+
+    Returns the distinct rows in order, and then each array as `[row, element]`. So rows
+    `[8, 7, 8, 7]` and the array `[a, b, c, d]` give `[7, 8]` and `[[b, d], [a, c]]`. Returns None
+    if a row is unknown, or if the rows do not all have as many elements.
+    """
     if rows is None or not rows.size:
         return None
     rows = rows.ravel()
-    if rows.size == 1 or (rows[0] == rows[-1] and rows.tobytes() == rows[:1].tobytes() * rows.size):
-        return [rows[:1], *(array.reshape(1, -1) for array in arrays)] if rows[0] >= 0 else None
-    distinct, counts = np.unique(rows, return_counts=True)
-    if distinct[0] < 0 or (counts != counts[0]).any():
+    # Most calls are on the single row of one env step. Comparing bytes is the fastest test of that.
+    if rows[0] == rows[-1] and rows.tobytes() == rows[:1].tobytes() * rows.size:
+        if rows[0] < 0:
+            return None
+        return [rows[:1], *(array.reshape(1, -1) for array in arrays)]
+
+    distinct_rows, counts = np.unique(rows, return_counts=True)
+    if distinct_rows[0] < 0 or (counts != counts[0]).any():
         return None
     order = np.argsort(rows, kind="stable")
-    shaped = (array.reshape(rows.size, -1)[order].reshape(len(distinct), -1) for array in arrays)
-    return [distinct, *shaped]
-
-
-def _combined(inputs: list[list[int]], count: int) -> Array:
-    if len(inputs) == 1 and len(inputs[0]) == count:
-        return np.array(inputs[0], np.int64)
-    parts = np.hstack([np.reshape(each, (count, -1)) for each in inputs])
-    return np.asarray(parts @ np.arange(1, 2 * parts.shape[1], 2) ** 2)
+    grouped = [distinct_rows]
+    for array in arrays:
+        grouped.append(array.reshape(rows.size, -1)[order].reshape(len(distinct_rows), -1))
+    return grouped

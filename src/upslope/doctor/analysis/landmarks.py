@@ -1,92 +1,139 @@
-"""Finds lines by what they look like, for a measured fault that no line on the tape is behind."""
+"""Which line looks as if it is behind a fault that was measured, where no recorded call is?
+
+This searches the syntax trees of the user's files. It only places a finding, and never makes one.
+A *site* is a file and a line. Each search returns a list of one site, or an empty list.
+"""
 
 import ast
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from upslope.doctor.analysis.trace import EnvDescription, Site
 from upslope.doctor.syntax import callee, parsed
 
+_MAX_CALL_DEPTH = 3
+"""How far up its callers a function is followed, to find a loop."""
+
 
 class Landmarks:
+    """Finds lines in some files by what they look like."""
+
     def __init__(self, files: Iterable[str]) -> None:
-        self.trees = {file: parsed(Path(file)) for file in files}
+        self._trees = {file: parsed(Path(file)) for file in files}
+
+    def nodes(self) -> Iterator[tuple[str, ast.AST]]:
+        """Yield every node of every file, after the name of its file."""
+        for file, tree in self._trees.items():
+            for node in ast.walk(tree):
+                yield file, node
 
     def around(self, site: Site) -> list[ast.AST]:
-        """The nodes that hold this line, outermost first."""
-        nodes = ast.walk(self.trees.get(site[0], ast.Pass()))
-        return [
-            n
-            for n in nodes
-            if getattr(n, "lineno", math.inf) <= site[1] <= getattr(n, "end_lineno", 0)
-        ]
+        """Return the nodes that hold this line, outermost first."""
+        file, line = site
+        if file not in self._trees:
+            return []
+        holders = []
+        for node in ast.walk(self._trees[file]):
+            if getattr(node, "lineno", math.inf) <= line <= getattr(node, "end_lineno", 0):
+                holders.append(node)
+        return holders
 
     def env_result(self, env: EnvDescription | None, name: str) -> list[Site]:
-        """Where an env, as the recorder describes it, makes what this method returns. If its class
-        is a library's, the line that makes it."""
+        """Find the last `return` of the env's method with this name, `reset` or `step`.
+
+        If `reset` returns what another method makes, as in `return self._observe(), {}`, that one
+        is followed. If the env's class is a library's, this finds the line that names its id.
+        """
         if env is None:
             return []
-        file = env.file
-        if file is None:
-            nodes = ((file, node) for file, tree in self.trees.items() for node in ast.walk(tree))
-            return [
-                (file, node.lineno)
-                for file, node in nodes
-                if isinstance(node, ast.Constant) and node.value and node.value == env.id
-            ][:1]
-        classes = (node for node in ast.walk(self.trees[file]) if isinstance(node, ast.ClassDef))
-        members = [each for node in classes if node.name == env.class_name for each in node.body]
-        methods = {each.name: each for each in members if isinstance(each, ast.FunctionDef)}
-        found, is_reset = list[Site](), name == "reset"
-        while name in methods:
-            parts = ast.walk(methods.pop(name))
-            for node in [each for each in parts if isinstance(each, ast.Return)][-1:]:
-                calls = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
-                names = (getattr(each, "attr", "") for each in calls)
-                found, name = (
-                    [(file, node.lineno)],
-                    next((n for n in names if n in methods and is_reset), ""),
-                )
-        return found
+        if env.file is None:
+            return self._naming(env.id)
+        methods = _methods_of(self._trees[env.file], env.class_name)
+        sites = []
+        next_name: str | None = name
+        while next_name is not None and next_name in methods:
+            method = methods.pop(next_name)
+            returns = [node for node in ast.walk(method) if isinstance(node, ast.Return)]
+            if not returns:
+                break
+            sites = [(env.file, returns[-1].lineno)]
+            if name != "reset":
+                break
+            next_name = _first_method_called(returns[-1], methods)
+        return sites
+
+    def _naming(self, env_id: str | None) -> list[Site]:
+        """Find the first string that is an env's id."""
+        if env_id:
+            for file, node in self.nodes():
+                if isinstance(node, ast.Constant) and node.value == env_id:
+                    return [(file, node.lineno)]
+        return []
 
     def schedule(self) -> list[Site]:
-        """Where one of torch's schedulers is built, or a learning rate is set by hand."""
-        found = []
-        for file, tree in self.trees.items():
-            for node in ast.walk(tree):
-                match node:
-                    case ast.Call() if callee(node).endswith("LR"):
-                        found.append((file, node.lineno))
-                    case ast.Subscript(slice=ast.Constant(value="lr"), ctx=ast.Store()):
-                        found.append((file, node.lineno))
-        return found[:1]
+        """Find where one of torch's schedulers is built, or a learning rate is set by hand."""
+        for file, node in self.nodes():
+            match node:
+                case ast.Call() if callee(node).endswith("LR"):
+                    return [(file, node.lineno)]
+                case ast.Subscript(slice=ast.Constant(value="lr"), ctx=ast.Store()):
+                    return [(file, node.lineno)]
+        return []
 
     def copying(self) -> list[Site]:
-        """The line that seems meant to copy weights from one network to another, again and
-        again."""
-        found = []
-        for file, tree in self.trees.items():
-            for node in ast.walk(tree):
-                match node:
-                    case ast.Call(func=ast.Attribute(attr="load_state_dict")):
-                        found.append((file, node.lineno))
-                    case ast.For() if re.search("parameters'|state_dict'", ast.dump(node.iter)):
-                        found.append((file, node.body[-1].lineno))
-        return [site for site in found if self._repeats(site)][-1:]
+        """Find the line that seems meant to copy one network's weights to another, repeatedly."""
+        sites = []
+        for file, node in self.nodes():
+            match node:
+                case ast.Call(func=ast.Attribute(attr="load_state_dict")):
+                    sites.append((file, node.lineno))
+                case ast.For() if re.search("parameters'|state_dict'", ast.dump(node.iter)):
+                    sites.append((file, node.body[-1].lineno))
+        for site in reversed(sites):
+            if self._repeats(site):
+                return [site]
+        return []
 
     def _repeats(self, site: Site, depth: int = 0) -> bool:
-        """Whether it seems to be in a loop, or in a function that is called from one."""
-        around = self.around(site)
-        loops = [each for each in around if isinstance(each, ast.For | ast.While)]
-        if any("parameters'" not in ast.dump(getattr(each, "iter", each)) for each in loops):
-            return True
-        names = {each.name for each in around if isinstance(each, ast.FunctionDef)}
-        callers = (
-            (file, node.lineno)
-            for file, tree in self.trees.items()
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Call) and callee(node) in names
-        )
-        return depth < 3 and any(self._repeats(each, depth + 1) for each in callers)
+        """Tell whether a line seems to be in a loop, or in a function that is called from one.
+
+        A loop over a network's parameters does not count.
+        """
+        function_names = set()
+        for node in self.around(site):
+            if isinstance(node, ast.For) and "parameters'" not in ast.dump(node.iter):
+                return True
+            if isinstance(node, ast.While) and "parameters'" not in ast.dump(node):
+                return True
+            if isinstance(node, ast.FunctionDef):
+                function_names.add(node.name)
+        if depth >= _MAX_CALL_DEPTH:
+            return False
+        for file, node in self.nodes():
+            if not isinstance(node, ast.Call) or callee(node) not in function_names:
+                continue
+            if self._repeats((file, node.lineno), depth + 1):
+                return True
+        return False
+
+
+def _methods_of(tree: ast.AST, class_name: str) -> dict[str, ast.FunctionDef]:
+    """Return the methods that a class with this name defines, by their names."""
+    methods = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef) and node.name == class_name:
+            for member in node.body:
+                if isinstance(member, ast.FunctionDef):
+                    methods[member.name] = member
+    return methods
+
+
+def _first_method_called(statement: ast.AST, methods: dict[str, ast.FunctionDef]) -> str | None:
+    """Return the name of the first of these methods that a statement calls, if it calls any."""
+    for node in ast.walk(statement):
+        match node:
+            case ast.Call(func=ast.Attribute(attr=name)) if name in methods:
+                return name
+    return None

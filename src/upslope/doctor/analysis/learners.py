@@ -1,29 +1,56 @@
-"""Finds the threads that learn, and joins each with the threads that play for it."""
+"""Which of a script's threads learn, and which only play for a learner?
+
+Each thread or process has a trace of its own. A *learner* makes backward passes, and an *actor*
+steps an env and makes none. If a learner's losses hold the actors' steps, their traces are read as
+one, so that the learner's facts have the env in them.
+"""
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Trace, read
 
 
 def find_learners(traces: list[Trace]) -> list[Facts]:
-    """The busiest first. If no thread learns, the one that computes the most."""
+    """Return the facts of each learner, the busiest first.
+
+    If no thread learns, returns those of the one that computes the most.
+    """
     peers: list[Facts] = []
-    peers += (Facts(trace, peers) for trace in traces)
+    for trace in traces:
+        peers.append(Facts(trace, peers))
     learners = [facts for facts in peers if facts.trace.backwards]
     if not learners:
-        return [
-            max(peers, key=lambda facts: (len(facts.trace.optimizer_steps), len(facts.trace.ops)))
-        ]
-    learners.sort(key=lambda facts: (not facts.trace.env_steps, -len(facts.trace.backwards)))
-    first = learners[0]
-    actors = [trace for trace in traces if trace.env_steps and not trace.backwards]
-    if actors and not (first.trace.env_steps and _matched_share(first) > 0.5):
-        joined = Facts(read(*first.trace.files, *(trace.files[0] for trace in actors)), peers)
-        if not first.trace.env_steps or _matched_share(joined) > _matched_share(first):
-            peers[peers.index(first)] = joined
-            return [joined]
-    return learners
+        return [max(peers, key=_work_done)]
+    learners.sort(key=_precedence, reverse=True)
+
+    leader = learners[0]
+    actor_files = [trace.files[0] for trace in traces if trace.env_steps and not trace.backwards]
+    plays = bool(leader.trace.env_steps)
+    if not actor_files or (plays and _matched_share(leader) > 0.5):
+        return learners
+    joined = Facts(read(*leader.trace.files, *actor_files), peers)
+    if plays and _matched_share(joined) <= _matched_share(leader):
+        return learners  # The other threads only evaluate.
+    peers[peers.index(leader)] = joined
+    return [joined]
+
+
+def _work_done(facts: Facts) -> tuple[int, int]:
+    """Rank a thread by its optimizer steps, and then by its torch calls."""
+    return len(facts.trace.optimizer_steps), len(facts.trace.ops)
+
+
+def _precedence(facts: Facts) -> tuple[bool, int]:
+    """Rank a learner by whether it plays too, and then by its backward passes."""
+    return bool(facts.trace.env_steps), len(facts.trace.backwards)
 
 
 def _matched_share(facts: Facts) -> float:
-    rows = sum(len(batch.rows) for batch in facts.batches)
-    return sum(int((batch.steps >= 0).sum()) for batch in facts.batches) / rows if rows else 1
+    """Return the share of the inputs in the policy's losses whose env step is known."""
+    total = 0
+    matched = 0
+    for batch in facts.batches:
+        total += len(batch.rows)
+        matched += int((batch.steps >= 0).sum())
+    if total == 0:
+        return 1
+    return matched / total

@@ -1,11 +1,17 @@
-"""Finds the log-probabilities of actions in a loss, however the script computed them.
+"""Where in a loss are the log-probabilities of the actions, and what weight did each get?
 
-The gradient that reaches one is the weight that the script gave to that action. An entropy term
-takes another path, and so stays out of it.
+A policy gradient's loss is L = −Σ A log π(a | s), however the script writes it. So
+
+    A = −∂L / ∂ log π(a | s)
+
+and the gradient that reaches a log-probability reveals its advantage. An entropy term takes another
+path, and so stays out of it. If the loss holds the probability itself, then A = −π ∂L / ∂π.
+
+Each function here recognizes one way of writing log π. `hand_gaussian.py` has one more. An *op* is
+a tensor with the call that made it, a *row* is one input in one forward pass, and a *table* is the
+probabilities of all the actions.
 """
 
-import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,270 +19,284 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.graph import SOFTMAXES, Graph, by_row
-from upslope.doctor.analysis.trace import Array, Backward, Op, unpacked
+from upslope.doctor.analysis.trace import Array, Op, unpacked
 
 _PICKS = {"getitem", "gather", "index_select", "take", "take_along_dim", "masked_select", "select"}
-_LOSSES = {"cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_BINARY_LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+_LOSSES = {"cross_entropy", "nll_loss", *_BINARY_LOSSES}
 
 
 @dataclass(frozen=True, eq=False)
 class LogProb:
+    """An op in a loss that scores actions, and what it says of each of its rows."""
+
     op: Op
     rows: Array
+    """`[row]`, in ascending order."""
     log_probs: Array
+    """`[row]`: log π of the whole action."""
     advantages: Array
-    """Minus the loss's gradient at the log-probability: above zero, the action is encouraged."""
+    """`[row]`: −∂L / ∂ log π. Above zero, the action is encouraged."""
     actions: Array
-    """`[row, dimension]`."""
+    """`[row, dimension]`: the action that is scored."""
     table: Array | None = None
-    """`[row, action]`, for a choice from one set."""
+    """`[row, action]`: all the probabilities, for a choice from one set."""
     means: Array | None = None
+    """`[row, dimension]`, for a Gaussian."""
     deviations: Array | None = None
-    """These two are for a Gaussian, `[row, dimension]`."""
+    """`[row, dimension]`, for a Gaussian."""
     logarithmic: bool = True
     """False where the op holds the probability itself."""
     normalized: bool = True
-    """False where the op holds a logit."""
+    """False where the op holds a logit, which no softmax has normalized."""
     sample: Op | None = None
-    """The tensor of continuous actions."""
+    """The tensor of the actions, if they are continuous."""
 
 
-def find_log_probs(graph: Graph, backward: Backward, choosing: set[int]) -> list[LogProb]:
-    """`choosing` holds the heads known to give logits."""
-    scores, differences = [], []
-    for op in backward.reached:
-        gradient, score = backward.gradient(op), None
-        if not op.live_layers or gradient is None or op.packed is None or not op.size:
-            continue
-        if op.name == "log_prob":
-            score = _from_distribution(graph, op, gradient)
-        elif op.name in _PICKS and op.taken:
-            picked = unpacked(op.taken)
-            score = _picked(graph, op, op.parents[0], picked, gradient, choosing)
-        elif op.name == "mul":
-            score = _masked(graph, op, gradient, choosing)
-        elif op.name in _LOSSES:
-            score = _from_loss(graph, op, gradient)
-        elif op.name == "log":
-            score = _coin(graph, op, gradient)
-        elif op.name in ("sub", "rsub") and not op.live_layers & choosing:
-            differences.append(op)
-        scores += [score] if score else []
-    if differences and not scores:
-        children = defaultdict(list)
-        for op in backward.reached:
-            for parent in op.parents:
-                children[parent].append(op)
-        scores += filter(None, (_gaussian(graph, op, backward, children) for op in differences))
-    return scores
+def read_log_prob(graph: Graph, op: Op, gradient: Array, logit_heads: set[int]) -> LogProb | None:
+    """Read an op that got this gradient as log-probabilities, or return None if it holds none.
+
+    `logit_heads` are the last layers that are known to give logits.
+    """
+    if op.name == "log_prob":
+        return _read_distribution(graph, op, gradient)
+    if op.name in _PICKS and op.taken:
+        return _read_picks(graph, op, op.parents[0], unpacked(op.taken), gradient, logit_heads)
+    if op.name == "mul":
+        return _read_one_hot_product(graph, op, gradient, logit_heads)
+    if op.name in _LOSSES:
+        return _read_cross_entropy(graph, op, gradient)
+    if op.name == "log":
+        return _read_log_of_sigmoid(graph, op, gradient)
+    return None
 
 
-def _from_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
-    values, sample = op.value, op.parents[-1]
-    actions, held = sample.value, probabilities.parameters(op)
+def _read_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
+    """Read `distribution.log_prob(actions)`."""
+    sample = op.parents[-1]
+    values = op.value
+    actions = sample.value
     if values is None or actions is None:
         return None
     if actions.size < values.size:
         actions = np.broadcast_to(actions, values.shape)
     table = probabilities.of_distribution(op)
-    if table is not None and actions.size == table.size:  # One-hot.
+    if table is not None and actions.size == table.size:  # They are one-hot.
         actions = actions.argmax(axis=-1)
-    extras = {}
-    if table is not None and table.size == values.size * table.shape[-1]:
-        extras["table"] = table
-    elif (
-        "loc" in held
-        and held["loc"].size == actions.size
-        and not (op.distribution and op.distribution.transforms)
-    ):
-        extras["means"] = held["loc"]
-        if "scale" in held:
-            extras["deviations"] = held["scale"]
     if actions.size % values.size:
         return None
-    grouped = by_row(graph.rows(op), values, gradient, actions, *extras.values())
+
+    if table is not None and table.size == values.size * table.shape[-1]:
+        parameters = {"table": table}
+    else:
+        parameters = _gaussian_parameters(op, actions)
+    grouped = by_row(graph.rows(op), values, gradient, actions, *parameters.values())
     if grouped is None:
         return None
-    rows, values, gradient, actions, *rest = grouped
-    more = dict(zip(extras, rest, strict=True))
+    rows, values, gradient, actions = grouped[:4]
+    parameters = dict(zip(parameters, grouped[4:], strict=True))
+    if values.shape[1] > 1:  # A row makes several choices, so no one table describes it.
+        parameters.pop("table", None)
     return LogProb(
-        op,
-        rows,
-        values.sum(axis=1, dtype=float),
-        -gradient.mean(axis=1, dtype=float),
-        actions,
-        table=more.get("table") if values.shape[1] == 1 else None,
-        means=more.get("means"),
-        deviations=more.get("deviations"),
+        op=op,
+        rows=rows,
+        log_probs=values.sum(axis=1, dtype=float),
+        advantages=-gradient.mean(axis=1, dtype=float),
+        actions=actions,
+        table=parameters.get("table"),
+        means=parameters.get("loc"),
+        deviations=parameters.get("scale"),
         sample=sample if table is None else None,
     )
 
 
-def _picked(
-    graph: Graph, op: Op, source: Op, picked: Array, gradient: Array, choosing: set[int]
+def _gaussian_parameters(call: Op, actions: Array) -> dict[str, Array]:
+    """Return a distribution's `loc` and `scale`, as far as they describe these very actions."""
+    if call.distribution and call.distribution.transforms:
+        return {}
+    held = probabilities.parameters(call)
+    if "loc" not in held or held["loc"].size != actions.size:
+        return {}
+    return {name: held[name] for name in ("loc", "scale") if name in held}
+
+
+def _read_picks(
+    graph: Graph, op: Op, source: Op, picked: Array, gradient: Array, logit_heads: set[int]
 ) -> LogProb | None:
-    """One element from each row of a table. `picked` counts through the flattened table."""
-    count = source.shape[-1] if source.shape else 0
-    rows, values = graph.rows(source), source.value
-    if count < 2 or rows is None or values is None:
+    """Read an op that picks one element from each line of `source`, as `gather` does.
+
+    `source` is `[..., action]`, and `picked` holds positions in it, as if it were flat.
+    """
+    source_rows = graph.rows(source)
+    values = source.value
+    if not source.shape or source.shape[-1] < 2 or source_rows is None or values is None:
         return None
-    lines, actions = np.divmod(picked.ravel(), count)
-    rows = rows.reshape(-1, count)
-    if (rows[:, 0] != rows[:, -1]).any() or len(set(lines.tolist())) < len(lines):
+    num_actions = source.shape[-1]
+    lines, actions = np.divmod(picked.ravel(), num_actions)
+    source_rows = source_rows.reshape(-1, num_actions)
+    lines_mix_rows = (source_rows[:, 0] != source_rows[:, -1]).any()
+    picks_twice_from_a_line = len(set(lines.tolist())) < len(lines)
+    if lines_mix_rows or picks_twice_from_a_line:
         return None
-    found = probabilities.table(source)
-    if found is None and not source.live_layers <= choosing:
-        return None
-    table, logarithmic = found or (probabilities.softmax(values), True)
-    table = table.reshape(-1, count)[lines]
+
+    recognized = probabilities.table(source)
+    is_normalized = recognized is not None
+    if recognized is None:
+        if not source.live_layers <= logit_heads:
+            return None
+        recognized = probabilities.Table(probabilities.softmax(values), is_logarithmic=True)
+    table = recognized.probabilities.reshape(-1, num_actions)[lines]
     chosen = table[np.arange(len(lines)), actions]
-    log_probs = values.ravel()[picked.ravel()] if found and logarithmic else np.log(chosen)
-    advantages = -gradient.ravel() * (1 if logarithmic else chosen)
-    grouped = by_row(rows[lines, 0], log_probs, advantages, actions, table)
+    if is_normalized and recognized.is_logarithmic:
+        log_probs = values.ravel()[picked.ravel()]
+    else:
+        log_probs = np.log(chosen)
+    advantages = -gradient.ravel()
+    if not recognized.is_logarithmic:
+        advantages = advantages * chosen
+
+    grouped = by_row(source_rows[lines, 0], log_probs, advantages, actions, table)
     if grouped is None:
         return None
     rows, log_probs, advantages, actions, table = grouped
     return LogProb(
-        op,
-        rows,
-        log_probs.sum(axis=1, dtype=float),
-        advantages.mean(axis=1, dtype=float),
-        actions,
+        op=op,
+        rows=rows,
+        log_probs=log_probs.sum(axis=1, dtype=float),
+        advantages=advantages.mean(axis=1, dtype=float),
+        actions=actions,
         table=table if actions.shape[1] == 1 else None,
-        logarithmic=logarithmic,
-        normalized=found is not None,
+        logarithmic=recognized.is_logarithmic,
+        normalized=is_normalized,
     )
 
 
-def _masked(graph: Graph, op: Op, gradient: Array, choosing: set[int]) -> LogProb | None:
-    """A table times one-hot actions."""
+def _read_one_hot_product(
+    graph: Graph, op: Op, gradient: Array, logit_heads: set[int]
+) -> LogProb | None:
+    """Read a table times one-hot actions. The ones may already be scaled by the advantages."""
     if len(op.parents) != 2 or not op.shape or op.shape[-1] < 2:
         return None
-    source, mask = sorted(op.parents, key=lambda parent: not parent.requires_grad)
-    marks = mask.value
-    if mask.requires_grad or marks is None or not source.size == mask.size == op.size:
+    source, one_hot = sorted(op.parents, key=lambda parent: not parent.requires_grad)
+    factors = one_hot.value
+    if one_hot.requires_grad or factors is None or not source.size == one_hot.size == op.size:
         return None
-    counts = np.count_nonzero(marks.reshape(-1, op.shape[-1]), axis=1)
-    if (counts > 1).any() or not counts.any():
+    picks_per_line = np.count_nonzero(factors.reshape(-1, op.shape[-1]), axis=1)
+    if (picks_per_line > 1).any() or not picks_per_line.any():
         return None
-    picked = np.flatnonzero(marks)
-    return _picked(graph, op, source, picked, (gradient.ravel() * marks.ravel())[picked], choosing)
+    picked = np.flatnonzero(factors)
+    gradient_at_source = gradient.ravel() * factors.ravel()
+    return _read_picks(graph, op, source, picked, gradient_at_source[picked], logit_heads)
 
 
-def _from_loss(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
-    given, rows = [parent.value for parent in op.parents], graph.rows(op.parents[0])
-    total = op.value
-    if rows is None or total is None or len(given) < 2 or given[0] is None or given[1] is None:
+def _read_cross_entropy(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
+    """Read one of torch's classification losses, with the actions as its labels.
+
+    For each example it is −w log π(a), and those may be summed or averaged.
+    """
+    rows = graph.rows(op.parents[0])
+    loss = op.value
+    if rows is None or loss is None or len(op.parents) < 2:
         return None
-    values, actions = given[0].astype(float), given[1].ravel()
-    scale: Array | float = 1.0
-    if op.name.startswith("binary"):
-        ones = values.ravel() if op.name.endswith("entropy") else 1 / (1 + np.exp(-values.ravel()))
-        table, rows = np.stack([1 - ones, ones], axis=1), rows.ravel()
-        scale = given[2].ravel() if len(given) > 2 and given[2] is not None else 1.0
+    predictions = op.parents[0].value
+    labels = op.parents[1].value
+    if predictions is None or labels is None:
+        return None
+
+    predictions = predictions.astype(float)
+    actions = labels.ravel()
+    if op.name in _BINARY_LOSSES:
+        rows = rows.ravel()
     else:
-        values, rows = values.reshape(-1, values.shape[-1]), rows[..., 0].ravel()
-        table = probabilities.softmax(values)
-        if actions.size == values.size:
-            actions = actions.reshape(values.shape).argmax(axis=1)
+        rows = rows[..., 0].ravel()
+        predictions = predictions.reshape(-1, predictions.shape[-1])
+        if actions.size == predictions.size:  # They are one-hot.
+            actions = actions.reshape(predictions.shape).argmax(axis=1)
+    table, is_logarithmic = _table_of_loss(op, predictions)
     if len(actions) != len(table) or not np.isin(actions, range(table.shape[1])).all():
         return None
-    at = np.arange(len(table)), actions.astype(int)
-    terms, logarithmic = np.log(table[at]), True
-    if op.name == "nll_loss":
-        terms, logarithmic = values[at], not probabilities.is_probabilities(values)
-        table = table if logarithmic else values
-    advantages = np.ones(len(table)) * gradient.ravel() * scale * (1 if logarithmic else terms)
-    if total.size == 1 and not np.isclose(total.item(), -(terms * scale).sum(), rtol=1e-3, atol=0):
-        advantages /= len(table)
-    grouped = by_row(rows, np.log(table[at]), advantages, actions, table)
-    if grouped is None or grouped[1].shape[1] != 1:
-        return None
-    rows, log_probs, advantages, actions, table = grouped
-    raw = op.name == "nll_loss" and probabilities.table(op.parents[0]) is None
-    return LogProb(
-        op,
-        rows,
-        log_probs[:, 0],
-        advantages[:, 0],
-        actions,
-        table,
-        None,
-        None,
-        logarithmic,
-        not raw,
-    )
 
+    chosen = (np.arange(len(table)), actions.astype(int))
+    log_probs = np.log(table[chosen])
+    is_nll = op.name == "nll_loss"  # It takes its input as it is, whatever that holds.
+    terms = predictions[chosen] if is_nll else log_probs
+    weights = _example_weights(op)
+    advantages = np.ones(len(table)) * gradient.ravel() * weights
+    if not is_logarithmic:
+        advantages = advantages * terms
+    summed_loss = -(terms * weights).sum()
+    if loss.size == 1 and not np.isclose(loss.item(), summed_loss, rtol=1e-3, atol=0):
+        advantages /= len(table)  # The loss is their mean.
 
-def _coin(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
-    """The logarithm of a sigmoid, or of one minus it."""
-    sigmoid, values = probabilities.behind(op, "sigmoid", *SOFTMAXES), op.value
-    if sigmoid is None or sigmoid.name != "sigmoid" or sigmoid.value is None or values is None:
-        return None
-    ours = by_row(graph.rows(op), values, gradient)
-    theirs = by_row(graph.rows(sigmoid), sigmoid.value)
-    if ours is None or theirs is None or not ours[1].shape == theirs[1].shape == (len(ours[0]), 1):
-        return None
-    table = np.hstack([1 - theirs[1], theirs[1]]).astype(float)
-    misses = np.abs(table - np.exp(ours[1]))
-    if misses.min(axis=1).max() > thresholds.SAME_LOG_PROBABILITY:
-        return None
-    actions = misses.argmin(axis=1)[:, None]
-    return LogProb(op, ours[0], ours[1][:, 0].astype(float), -ours[2][:, 0], actions, table)
-
-
-def _gaussian(
-    graph: Graph, difference: Op, backward: Backward, children: dict[Op, list[Op]]
-) -> LogProb | None:
-    """A density written out by hand, from `d = action − mean`.
-
-    If some later tensor is the log-density, its derivative by d is −d/σ², which the two gradients
-    give. That σ must then reproduce the tensor's own values.
-    """
-    if len(difference.parents) != 2 or any(p.size != difference.size for p in difference.parents):
-        return None
-    sample, mean = sorted(
-        difference.parents, key=lambda parent: (parent.requires_grad, -parent.time)
-    )
-    given = [difference.value, backward.gradient(difference), sample.value, mean.value]
-    arrays = [array for array in given if array is not None]
-    grouped = by_row(graph.rows(difference), *arrays) if len(arrays) == 4 else None
+    grouped = by_row(rows, log_probs, advantages, actions, table)
     if grouped is None:
         return None
-    rows, gaps, pulls, actions, means = grouped
-    best, frontier = None, children[difference]
-    for _ in range(12):
-        for op in frontier:
-            values, gradient = op.value, backward.gradient(op)
-            if values is None or gradient is None:
-                continue
-            later = by_row(graph.rows(op), values, gradient)
-            if later is None or later[1].shape not in (gaps.shape, (len(rows), 1)):
-                continue
-            variances = -gaps * later[2] / pulls
-            known = np.isfinite(variances).all(axis=1)
-            if not known.any() or (variances[known] <= 0).any():
-                continue
-            log_probs = later[1].sum(axis=1, dtype=float)
-            spread = (gaps**2 / (2 * variances) + 0.5 * np.log(variances)).sum(axis=1)
-            offsets = (log_probs + spread)[known] / gaps.shape[1]
-            advantages, deviations = -later[2].mean(axis=1, dtype=float), np.sqrt(variances)
-            score = LogProb(
-                op, rows, log_probs, advantages, actions, None, means, deviations, sample=sample
-            )
-            if np.median(np.abs(offsets + _HALF_LOG_TWO_PI)) < thresholds.RECOMPUTED:
-                return score
-            if (
-                len(offsets) > 2
-                and np.median(np.abs(offsets - np.median(offsets)))
-                < thresholds.SAME_LOG_PROBABILITY
-            ):
-                # A critic's squared error can pass for a density, but has one weight throughout.
-                best = (
-                    score
-                    if np.ptp(advantages) > thresholds.RECOMPUTED * np.abs(advantages).max()
-                    else best
-                )
-        frontier = list(dict.fromkeys(child for op in frontier[:8] for child in children[op]))
-    return best
+    rows, log_probs, advantages, actions, table = grouped
+    if log_probs.shape[1] != 1:
+        return None
+    return LogProb(
+        op=op,
+        rows=rows,
+        log_probs=log_probs[:, 0],
+        advantages=advantages[:, 0],
+        actions=actions,
+        table=table,
+        logarithmic=is_logarithmic,
+        normalized=not is_nll or probabilities.table(op.parents[0]) is not None,
+    )
+
+
+def _table_of_loss(loss: Op, predictions: Array) -> probabilities.Table:
+    """Return the `[example, action]` probabilities that a classification loss was given.
+
+    They count as logarithmic unless the loss adds them up with no logarithm.
+    """
+    if loss.name == "binary_cross_entropy":
+        table = probabilities.coin_table(predictions.ravel())
+    elif loss.name == "binary_cross_entropy_with_logits":
+        table = probabilities.coin_table(probabilities.sigmoid(predictions.ravel()))
+    elif loss.name == "nll_loss" and probabilities.is_probabilities(predictions):
+        return probabilities.Table(predictions, is_logarithmic=False)
+    else:
+        table = probabilities.softmax(predictions)
+    return probabilities.Table(table, is_logarithmic=True)
+
+
+def _example_weights(loss: Op) -> Array | float:
+    """Return the `weight` argument of a binary loss, which has one for each example, or else 1."""
+    if loss.name in _BINARY_LOSSES and len(loss.parents) > 2:
+        weights = loss.parents[2].value
+        if weights is not None:
+            return weights.ravel()
+    return 1.0
+
+
+def _read_log_of_sigmoid(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
+    """Read log(p) or log(1 − p), where a sigmoid gives the chance p of action 1.
+
+    Each row's action is the one whose probability the op's value matches.
+    """
+    sigmoid = probabilities.behind(op, "sigmoid", *SOFTMAXES)
+    if sigmoid is None or sigmoid.name != "sigmoid" or sigmoid.value is None or op.value is None:
+        return None
+    grouped_logarithm = by_row(graph.rows(op), op.value, gradient)
+    grouped_sigmoid = by_row(graph.rows(sigmoid), sigmoid.value)
+    if grouped_logarithm is None or grouped_sigmoid is None:
+        return None
+    rows, log_probs, gradient = grouped_logarithm
+    _, chance_of_one = grouped_sigmoid
+    if not log_probs.shape == chance_of_one.shape == (len(rows), 1):
+        return None
+
+    table = probabilities.coin_table(chance_of_one[:, 0]).astype(float)
+    misses = np.abs(table - np.exp(log_probs))  # [row, action]
+    if misses.min(axis=1).max() > thresholds.SAME_LOG_PROBABILITY:
+        return None
+    return LogProb(
+        op=op,
+        rows=rows,
+        log_probs=log_probs[:, 0].astype(float),
+        advantages=-gradient[:, 0],
+        actions=misses.argmin(axis=1)[:, None],
+        table=table,
+    )

@@ -1,4 +1,8 @@
-"""How far the gradient steps move the weights, one by one and over the whole run."""
+"""How far do the gradient steps move the weights, one by one and over the whole run?
+
+A step's *length* is ‖Δθ‖ / ‖θ‖, over all the parameters θ of one network. A network is known by its
+*heads*, which are its last layers.
+"""
 
 from typing import NamedTuple
 
@@ -9,17 +13,17 @@ from upslope.doctor.analysis.facts import Facts
 
 
 class Movement(NamedTuple):
-    """Distances are relative to the size of the weights."""
+    """The length and the number of one network's gradient steps."""
 
     heads: set[int]
     first: float
-    """The length of the first few steps."""
+    """The median length of the first few steps."""
     step: float
-    """That of the later ones that were taped."""
+    """The mean length of the later two thirds of the recorded steps."""
     planned: float | None
     """How many gradient steps the run will take, if that is known."""
     per_env_step: float
-    """How many it takes for each env step."""
+    """How many it takes for each env step, once it has begun to learn."""
 
     @property
     def usual(self) -> float:
@@ -30,33 +34,45 @@ class Movement(NamedTuple):
 
 
 def movements(facts: Facts) -> list[Movement]:
-    """Of the network that chooses the actions, and of any critic."""
-    networks = [
-        facts.learning,
-        facts.replay.network if facts.replay else facts.critic & facts.trained,
-    ]
-    found = (_movement(facts, set(heads)) for heads in dict.fromkeys(map(frozenset, networks)))
-    return list(filter(None, found))
+    """Measure the network that chooses the actions, and then any critic that is another one."""
+    critic = set(facts.replay.network) if facts.replay else facts.critic & facts.trained
+    networks = [set(facts.learning)]
+    if critic != facts.learning:
+        networks.append(critic)
+    measured = []
+    for heads in networks:
+        movement = _measure(facts, heads)
+        if movement is not None:
+            measured.append(movement)
+    return measured
 
 
-def _movement(facts: Facts, heads: set[int]) -> Movement | None:
-    ours, play = facts.parameters(heads), facts.play
-    sizes = [
-        np.sum([move.sizes[node] for node in ours & move.sizes.keys()], axis=0)
-        for move in facts.trace.moves
-        if not ours.isdisjoint(move.sizes)
-    ]
-    count = sum(facts.graph.ops[node].size for node in ours)
-    least = count * thresholds.SMALL_WEIGHT**2  # A table may start from zero.
-    lengths = np.array([np.sqrt(change / max(size, least)) for change, size in sizes])
+def _measure(facts: Facts, heads: set[int]) -> Movement | None:
+    """Measure one network. Returns None unless it took two finite steps, and an env was played."""
+    play = facts.play
+    lengths = _step_lengths(facts, facts.parameters(heads))
     if len(lengths) < 2 or not np.isfinite(lengths).all() or not play.steps:
         return None
-    warm_up = facts.updates[0].end if facts.replay else 0
-    rate = play.gradient_steps / max(1, len(play.steps) - warm_up)
+    learning_steps = len(play.steps)
+    if facts.replay:  # It fills its memory first.
+        learning_steps -= facts.updates[0].end
     return Movement(
-        heads,
-        float(np.median(lengths[: thresholds.MIN_REPEATS])),
-        float(lengths[len(lengths) // 3 :].mean()),
-        play.planned_gradient_steps,
-        rate,
+        heads=heads,
+        first=float(np.median(lengths[: thresholds.MIN_REPEATS])),
+        step=float(np.mean(lengths[len(lengths) // 3 :])),
+        planned=play.planned_gradient_steps,
+        per_env_step=play.gradient_steps / max(1, learning_steps),
     )
+
+
+def _step_lengths(facts: Facts, parameters: set[int]) -> list[float]:
+    """Return the length of each recorded step that changed any of these parameters."""
+    weight_count = sum(facts.graph.ops[node].size for node in parameters)
+    least_squared_values = weight_count * thresholds.SMALL_WEIGHT**2  # A table may start from zero.
+    lengths = []
+    for move in facts.trace.moves:
+        sizes = [move.sizes[node] for node in parameters & move.sizes.keys()]
+        if sizes:
+            squared_change, squared_values = np.sum(sizes, axis=0)
+            lengths.append(np.sqrt(squared_change / max(squared_values, least_squared_values)))
+    return lengths

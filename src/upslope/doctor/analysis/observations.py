@@ -1,10 +1,15 @@
-"""Finds which of the env's observations a network's input was made from.
+"""Which of the env's observations was a network's input made from?
 
-A replayed step may never have been acted on by a network. So the script's encoding is learned from
-the steps that were: as the identity, as a linear map, or else state by state.
+A script may scale or encode an observation before its network reads it, and a replayed step may
+never have been acted on by a network. So the encoding is learned from the steps that were: as the
+identity, as a linear map, or else one input at a time.
+
+A *state* here is the fingerprint of an observation as the env gave it. A *row* is one input in one
+forward pass. An *actor* is a layer whose output is a continuous action that a critic reads.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -13,33 +18,52 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.play import Play
+from upslope.doctor.analysis.steps import UNKNOWN, Observation, Step
 from upslope.doctor.analysis.trace import Array, Op, unpacked
 from upslope.doctor.recorder.recording import fingerprints
 
-UNKNOWN = -1
 UNSCALED = -2
-"""An observation as the env gave it, in a script that otherwise encodes them."""
-_MAX_PAIRS = 1000
+"""Stands for an observation as the env gave it, in a script that otherwise encodes them."""
+_MAX_EXAMPLES = 1000
+"""The encoding is fitted to this many of the latest steps at most."""
+_TRUSTED_SHARE = 0.8
+"""A few steps may be paired with the wrong input, so the fit is repeated on the closest ones."""
+_SEARCH_RADIUS = 3
+"""How many entries on either side of a place in the sorted encodings are compared."""
 
 
 class Read(NamedTuple):
-    """What one forward pass read. Each array is by row."""
+    """What one forward pass read."""
 
     states: Array
-    """The fingerprints of the env's observations."""
+    """`[row]`: the state of each observation, or `UNKNOWN` or `UNSCALED`."""
     actions: Array | None
-    """Where a critic is given actions as data."""
+    """`[row, dimension]`: the actions, where a critic is given them as data."""
     actor_states: Array | None
-    """Where an actor gives them, the observations that it read."""
-    actor: Op | None
+    """`[row]`: where an actor gives the actions, the states that it read."""
+
+
+class _Reading(NamedTuple):
+    """One way to take a tensor: as observations, and what is left over, which may be actions."""
+
+    states: Array
+    remainder: Array | None
+
+
+class _Acted(NamedTuple):
+    """An observation, and the row that chose an action for it."""
+
+    observation: Observation
+    row: int
 
 
 def linear_map(observations: Array, inputs: Array) -> Array:
-    """`[feature + 1, input]`: the scale, and then the offset, that fit best."""
+    """Fit inputs ≈ observations @ W + b. Returns W above b, as `[feature + 1, input]`."""
     return np.asarray(np.linalg.lstsq(_with_ones(observations), inputs, rcond=None)[0])
 
 
 def mapped(observations: Array, weights: Array) -> Array:
+    """Apply the result of `linear_map` to `[observation, feature]`."""
     return np.asarray(_with_ones(observations) @ weights)
 
 
@@ -47,108 +71,183 @@ def _with_ones(observations: Array) -> Array:
     return np.hstack([observations, np.ones((len(observations), 1))])
 
 
-class Observations:
-    def __init__(self, play: Play) -> None:
-        self._graph = graph = play.graph
-        seen = (each for step in play.steps for each in (step.before, step.after) if each)
-        self._values = {each.state: each.values for each in seen}
-        acted = [(step.before, step.row) for step in play.training if step.before and step.row >= 0]
-        # A script that learns from a fixed set of steps acts only in its evaluation.
-        acted = acted or [(s.before, s.row) for s in play.steps if s.before and s.row >= 0]
-        self._acted = {int(graph.states[row]): before.state for before, row in acted}
-        if len(self._acted) < thresholds.NEARLY_ALL * len({before.state for before, _ in acted}):
-            self._acted = {}  # Several observations give one input, which so names no step.
-        same = sum(graph.states[row] == before.state for before, row in acted)
-        self._is_identity = same >= len(acted) / 2
-        pairs = [(before.values, graph.input(row)) for before, row in acted[-_MAX_PAIRS:]]
-        known = [(a, b.ravel()) for a, b in pairs if a is not None and b is not None]
-        sizes = [b.size for _, b in known] or [np.size(next(iter(self._values.values()), 0))]  # type: ignore[arg-type]
-        self._width = Counter(sizes).most_common(1)[0][0]
-        self._encoded: tuple[Array, Array, Array] | None = None
-        if known and not self._is_identity:
-            self._encode(
-                *map(np.array, zip(*(p for p in known if p[1].size == self._width), strict=True))
-            )
-        self.read = cache(self._read)
+class _EncodedObservations:
+    """Every observation as the script would encode it, in a form that is quick to search."""
 
-    def _encode(self, observations: Array, inputs: Array) -> None:
-        """Sorted along one direction, so that the nearest can be looked up."""
+    def __init__(self, states: Array, encodings: Array) -> None:
+        """Sort `[observation, input]` encodings along one random direction."""
+        self._direction = np.random.default_rng(0).uniform(0.5, 1, encodings.shape[1])
+        projections = encodings @ self._direction
+        order = np.argsort(projections)
+        self._projections = projections[order]
+        self._encodings = encodings[order]
+        self._states = states[order]
+
+    def look_up(self, inputs: Array, defaults: Array) -> Array:
+        """Return the state whose encoding each of `[row, input]` is, or else that row's default."""
+        places = np.searchsorted(self._projections, inputs @ self._direction)
+        nearby = places[:, None] + np.arange(-_SEARCH_RADIUS, _SEARCH_RADIUS)  # [row, candidate]
+        nearby = nearby.clip(0, len(self._states) - 1)
+        gaps = np.abs(self._encodings[nearby] - inputs[:, None]).max(axis=2)
+        is_same = gaps.min(axis=1) <= thresholds.SAME_INPUT * np.abs(inputs).max()
+        nearest = nearby[np.arange(len(inputs)), gaps.argmin(axis=1)]
+        return np.where(is_same, self._states[nearest], defaults)
+
+
+class Observations:
+    """Recognizes the env's observations in the inputs of a script's networks."""
+
+    def __init__(self, play: Play) -> None:
+        self._graph = play.graph
+        self._values_by_state: dict[int, Array | None] = {}
+        for step in play.steps:
+            for observation in (step.before, step.after):
+                if observation:
+                    self._values_by_state[observation.state] = observation.values
+
+        # A script that learns from a fixed set of steps acts only in its evaluation.
+        acted = _acted_on(play.training) or _acted_on(play.steps)
+        unchanged = sum(self._graph.states[row] == observation.state for observation, row in acted)
+        self._is_identity = unchanged >= len(acted) / 2
+        self._state_by_input = self._map_inputs_to_states(acted)
+
+        examples = self._examples(acted[-_MAX_EXAMPLES:])
+        self._width = self._usual_width(examples)
+        """How many numbers an encoded observation has."""
+        self._encoded = None
+        if examples and not self._is_identity:
+            self._encoded = self._encode_all(examples)
+        self.read = cache(self._read)
+        """`_read`, which remembers its answers."""
+
+    def _map_inputs_to_states(self, acted: list[_Acted]) -> dict[int, int]:
+        """Return the state behind the fingerprint of each input that was acted on."""
+        state_by_input = {}
+        states = set()
+        for observation, row in acted:
+            state_by_input[int(self._graph.states[row])] = observation.state
+            states.add(observation.state)
+        if len(state_by_input) < thresholds.NEARLY_ALL * len(states):
+            return {}  # Several observations give one input, which so names no step.
+        return state_by_input
+
+    def _examples(self, acted: list[_Acted]) -> list[tuple[Array, Array]]:
+        """Return each observation's values with the input made from them, where both were kept."""
+        examples = []
+        for observation, row in acted:
+            network_input = self._graph.input(row)
+            if observation.values is not None and network_input is not None:
+                examples.append((observation.values, network_input.ravel()))
+        return examples
+
+    def _usual_width(self, examples: list[tuple[Array, Array]]) -> int:
+        """Return the commonest size of the inputs, or failing those, that of an observation."""
+        if examples:
+            sizes = Counter(network_input.size for _, network_input in examples)
+            return sizes.most_common(1)[0][0]
+        values = next(iter(self._values_by_state.values()), None)
+        if values is None:
+            return 1
+        return values.size
+
+    def _encode_all(self, examples: list[tuple[Array, Array]]) -> _EncodedObservations | None:
+        """Fit a linear encoding to the examples, and apply it to every observation of the run."""
+        examples = [example for example in examples if example[1].size == self._width]
+        observations = np.array([values for values, _ in examples])
+        inputs = np.array([network_input for _, network_input in examples])
         if not np.isfinite(observations).all() or not np.isfinite(inputs).all():
-            return
+            return None
+        num_features = observations.shape[1]
         weights = linear_map(observations, inputs)
         misses = np.abs(mapped(observations, weights) - inputs).max(axis=1)
-        if (kept := misses <= np.quantile(misses, 0.8)).sum() > observations.shape[1] + 2:
-            weights = linear_map(observations[kept], inputs[kept])  # A few pairs may be wrong.
-        known = {
-            s: v for s, v in self._values.items() if v is not None and len(v) == len(weights) - 1
-        }
-        table = mapped(np.array(list(known.values())), weights)
-        keys = self._key(table)
-        order = np.argsort(keys)
-        self._encoded = keys[order], table[order], np.array(list(known))[order]
+        is_trusted = misses <= np.quantile(misses, _TRUSTED_SHARE)
+        if is_trusted.sum() > num_features + 2:
+            weights = linear_map(observations[is_trusted], inputs[is_trusted])
 
-    def _key(self, inputs: Array) -> Array:
-        return np.asarray(inputs @ np.random.default_rng(0).uniform(0.5, 1, inputs.shape[1]))
-
-    def _identify(self, prints: list[int], inputs: Array | None) -> Array:
-        if self._is_identity:
-            return np.array([each if each in self._values else UNKNOWN for each in prints])
-        others = (UNSCALED if each in self._values else UNKNOWN for each in prints)
-        found = np.array([self._acted.get(*pair) for pair in zip(prints, others, strict=True)])
-        if self._encoded is not None and inputs is not None and inputs.shape[1] == self._width:
-            keys, table, states = self._encoded
-            nearby = np.searchsorted(keys, self._key(inputs))[:, None] + np.arange(-3, 3)
-            nearby = nearby.clip(0, len(keys) - 1)
-            gaps = np.abs(table[nearby] - inputs[:, None]).max(axis=2)
-            is_same = gaps.min(axis=1) <= thresholds.SAME_INPUT * np.abs(inputs).max()
-            nearest = states[nearby[np.arange(len(inputs)), gaps.argmin(axis=1)]]
-            found = np.where(is_same, nearest, found)
-        return found
+        states = []
+        all_values = []
+        for state, values in self._values_by_state.items():
+            if values is not None and len(values) == num_features:
+                states.append(state)
+                all_values.append(values)
+        return _EncodedObservations(np.array(states), mapped(np.array(all_values), weights))
 
     def _read(self, call: Op, count: int) -> Read:
-        """`call` is that of a last layer, on so many rows."""
-        graph = self._graph
+        """Work out what the forward pass that ends in `call`, on `count` rows, was given."""
 
         def is_actor(op: Op) -> bool:
-            return op is not call and op.applies_any(graph.actors)
+            return op is not call and op.applies_any(self._graph.actors)
 
-        options: list[tuple[Array, Array | None]] = []
+        def is_inside_network(op: Op) -> bool:
+            return bool(op.layers) and not is_actor(op) and not op.enters_network
+
+        readings: list[_Reading] = []
         actor = None
-        for op in ancestors(
-            [call], lambda op: bool(op.layers) and not is_actor(op) and not op.enters_network
-        ):
-            inputs, prints = None, None
+        for op in ancestors([call], is_inside_network):
             if is_actor(op):
                 actor = actor or op
-            elif op.enters_network and len(op.network_input.states) == count:
-                prints, kept = op.network_input.states, op.network_input.values
-                inputs = unpacked(kept) if kept and kept.shape[0] == count else None
-            elif not op.layers and op.name != "parameter" and op.shape[:1] == (count,):
-                inputs = op.value
-            if inputs is not None or prints is not None:
-                options += self._splits(
-                    prints, None if inputs is None else inputs.reshape(count, -1)
-                )
-        states, actions = max(
-            options,
-            key=lambda each: (each[0] != UNKNOWN).sum(),
-            default=(np.full(count, UNKNOWN), None),
-        )
-        if actions is None:  # They entered by a layer of their own.
-            actions = next((rest for found, rest in options if (found == UNKNOWN).all()), None)
-        actor_states = self.read(actor, count).states if actor else None
-        if actor_states is not None and (states == UNKNOWN).all():
-            states = actor_states
-        return Read(states, None if actor else actions, actor_states, actor)
+            else:
+                readings += self._readings_of_data(op, count)
 
-    def _splits(
-        self, prints: list[int] | None, inputs: Array | None
-    ) -> list[tuple[Array, Array | None]]:
-        """The ways to read an input as an observation, each with the rest of it."""
-        if inputs is None or inputs.shape[1] == self._width:
-            return [(self._identify(prints or fingerprints(inputs), inputs), None)]
-        if inputs.shape[1] < self._width:
-            return [(np.full(len(inputs), UNKNOWN), inputs)]
+        best = _Reading(np.full(count, UNKNOWN), None)
+        if readings:
+            best = max(readings, key=lambda reading: (reading.states != UNKNOWN).sum())
+        if actor is not None:
+            actor_states = self.read(actor, count).states
+            if (best.states == UNKNOWN).all():
+                return Read(actor_states, None, actor_states)
+            return Read(best.states, None, actor_states)
+        if best.remainder is None:  # The actions may have entered by a layer of their own.
+            for reading in readings:
+                if (reading.states == UNKNOWN).all():
+                    return Read(best.states, reading.remainder, None)
+        return Read(best.states, best.remainder, None)
+
+    def _readings_of_data(self, op: Op, count: int) -> Iterator[_Reading]:
+        """Yield the readings of the data that an op brings into a network, if it brings any."""
+        if op.enters_network and len(op.network_input.states) == count:
+            input_fingerprints = op.network_input.states
+            kept = op.network_input.values
+            if kept and kept.shape[0] == count:
+                yield from self._readings(unpacked(kept).reshape(count, -1), input_fingerprints)
+            else:
+                yield _Reading(self._identify(input_fingerprints, None), None)
+            return
+        is_data = not op.layers and op.name != "parameter"
+        if is_data and op.shape[:1] == (count,) and op.value is not None:
+            yield from self._readings(op.value.reshape(count, -1), None)
+
+    def _readings(self, inputs: Array, input_fingerprints: list[int] | None) -> Iterator[_Reading]:
+        """Yield the ways to read `[row, number]`. A wide one has the observation first or last."""
         width = self._width
-        parts = (inputs[:, :width], inputs[:, width:]), (inputs[:, -width:], inputs[:, :-width])
-        return [(self._identify(fingerprints(state), state), rest) for state, rest in parts]
+        if inputs.shape[1] == width:
+            yield _Reading(self._identify(input_fingerprints or fingerprints(inputs), inputs), None)
+        elif inputs.shape[1] < width:
+            yield _Reading(np.full(len(inputs), UNKNOWN), inputs)
+        else:
+            front = inputs[:, :width]
+            yield _Reading(self._identify(fingerprints(front), front), inputs[:, width:])
+            back = inputs[:, -width:]
+            yield _Reading(self._identify(fingerprints(back), back), inputs[:, :-width])
+
+    def _identify(self, input_fingerprints: list[int], inputs: Array | None) -> Array:
+        """Return the state behind each input, from its fingerprint and if possible its values."""
+        states = []
+        for fingerprint in input_fingerprints:
+            is_observation = fingerprint in self._values_by_state
+            if self._is_identity and is_observation:
+                states.append(fingerprint)
+            elif not self._is_identity and fingerprint in self._state_by_input:
+                states.append(self._state_by_input[fingerprint])
+            elif is_observation:
+                states.append(UNSCALED)
+            else:
+                states.append(UNKNOWN)
+        if self._encoded is None or inputs is None:
+            return np.array(states)
+        return self._encoded.look_up(inputs, defaults=np.array(states))
+
+
+def _acted_on(steps: list[Step]) -> list[_Acted]:
+    """Return the observation and the row of each of these steps that a network chose."""
+    return [_Acted(step.before, step.row) for step in steps if step.before and step.row >= 0]

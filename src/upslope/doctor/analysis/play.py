@@ -1,8 +1,13 @@
-"""The whole run as the env saw it: which network chose each action, and what the episodes paid.
+"""How did the whole run go? Which network chose each action, and what did the episodes pay?
 
-This needs no policy gradient, and it covers the glimpses after the first updates too.
+This needs no policy gradient. It also covers the later part of a run, in which every env step is
+recorded but torch's calls are *taped* only now and then.
+
+A *row* is one input in one forward pass. A step's *place* is a number for the chain of calls that
+led to it, so a training loop and an evaluation have different places.
 """
 
+import math
 from collections import Counter, defaultdict
 from functools import cached_property
 from itertools import pairwise
@@ -11,100 +16,127 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.graph import Graph
-from upslope.doctor.analysis.steps import Decision, Step, Steps, read_steps
+from upslope.doctor.analysis.graph import Graph, by_time, row_range
+from upslope.doctor.analysis.step_reader import Decision, read_steps
+from upslope.doctor.analysis.steps import Step, Steps
 from upslope.doctor.analysis.trace import Array, Op, Trace
+from upslope.stats import standard_errors_apart
 
 
 class Trend(NamedTuple):
-    """The mean returns of the first and of the last third of the training episodes."""
+    """How the returns of the training episodes changed."""
 
     episodes: int
+    """How many ended."""
     first: float
+    """The mean return of the first third of them."""
     last: float
+    """The mean return of the last third."""
     sign: int
-    """0 unless the change is clearly more than chance."""
+    """1 if they clearly rose, -1 if they clearly fell, and 0 if the change may be chance."""
 
 
 class Play:
+    """The whole run, as the env saw it."""
+
     def __init__(self, trace: Trace, graph: Graph) -> None:
-        self.trace, self.graph = trace, graph
+        self.trace = trace
+        self.graph = graph
         self.calls: dict[int, list[Op]] = defaultdict(list)
         """The calls of last layers that came just before an env step, by each of their rows."""
-        self.steps: Steps = read_steps(trace, self._decisions(), graph.states, holds=False)
+        decisions = {}  # By first row, since several last layers may share their rows.
+        for call in self._calls_before_env_steps():
+            rows = graph.rows(call)
+            if rows is None:
+                continue
+            rows = row_range(rows)
+            decisions[rows[0]] = Decision(call.time, rows, is_sampled=False, thread=call.thread)
+            for row in rows.tolist():
+                self.calls[row].append(call)
+        in_order = sorted(decisions.values(), key=by_time)
+        self.steps: Steps = read_steps(trace, in_order, graph.states, joins_held_actions=False)
+        """Every env step. An action that is held for several steps counts each time."""
 
-    def _decisions(self) -> list[Decision]:
-        graph, trace = self.graph, self.trace
+    def _calls_before_env_steps(self) -> list[Op]:
+        """Return the calls that may choose actions, and precede a step and no backward pass."""
+        graph = self.graph
         critics = {head for head in graph.heads if graph.reads_an_actor(head)}
-        layers = (graph.heads - critics) | graph.actors
-        calls = sorted((c for layer in layers for c in graph.calls[layer]), key=lambda c: c.time)
-        times = [call.time for call in calls]
-
-        def following(events: list[int]) -> Array:
-            return np.append(events, np.inf)[np.searchsorted(events, times)]
-
-        steps, backwards = (
-            [each.time for each in kind] for kind in (trace.env_steps, trace.backwards)
-        )
-        acts = (following(steps) < following(backwards)) | trace.has_actors
-        decisions = {}
-        for call, chooses in zip(calls, acts, strict=True):
-            if chooses and (rows := graph.rows(call)) is not None:
-                rows = np.arange(rows.flat[0], rows.flat[-1] + 1)
-                decisions[rows[0]] = Decision(call.time, rows, False, call.thread)
-                for row in rows.tolist():
-                    self.calls[row].append(call)
-        return sorted(decisions.values(), key=lambda each: each.time)
+        calls = graph.calls_of((graph.heads - critics) | graph.actors)
+        if self.trace.has_actors:  # Another thread's backward pass may come at any time.
+            return calls
+        call_times = [call.time for call in calls]
+        next_step = _next_time([event.time for event in self.trace.env_steps], call_times)
+        next_backward = _next_time(self._backward_times, call_times)
+        return [calls[index] for index in np.flatnonzero(next_step < next_backward)]
 
     @cached_property
-    def _training_episodes(self) -> Array:
-        """Those with a step from the place that most often comes just before a backward pass."""
-        steps = self.steps
-        before = np.searchsorted(steps.times, [each.time for each in self.trace.backwards]) - 1
-        places = steps.column("place")
-        usual = Counter(places[np.unique(before[before >= 0])].tolist()).most_common(1)
-        return np.unique(steps.episodes[places == usual[0][0]] if usual else steps.episodes)
+    def _backward_times(self) -> list[int]:
+        return [backward.time for backward in self.trace.backwards]
 
     @cached_property
     def is_training(self) -> Array:
-        return np.isin(self.steps.episodes, self._training_episodes)
+        """`[step]`: whether each step is in a training episode.
+
+        Those are the episodes with a step from the place that most often precedes a backward pass.
+        """
+        steps = self.steps
+        preceding = np.searchsorted(steps.times, self._backward_times) - 1
+        preceding = np.unique(preceding[preceding >= 0])
+        if not len(preceding):
+            return np.ones(len(steps), bool)
+        places = steps.column("place")
+        training_place, _ = Counter(places[preceding].tolist()).most_common(1)[0]
+        return np.isin(steps.episodes, steps.episodes[places == training_place])
 
     @cached_property
     def training(self) -> list[Step]:
-        steps = (self.steps[index] for index in np.flatnonzero(self.is_training))
-        return [step for step in steps if not step.filler]
+        """The steps of the training episodes, but for those that a vector env spent on resets."""
+        steps = []
+        for step, is_training in zip(self.steps, self.is_training.tolist(), strict=True):
+            if is_training and not step.filler:
+                steps.append(step)
+        return steps
 
     @cached_property
     def evaluations(self) -> dict[int, list[Step]]:
         """By place, the steps that a network chose after learning began, outside of training."""
         # A place that learns between two of its steps is a second training, as of another agent.
-        learning = {
-            a.place
-            for a, b in pairwise(self.trace.env_steps)
-            if a.place == b.place and a.backward_passes < b.backward_passes
-        }
-        found, began = defaultdict(list), min((m.time for m in self.trace.moves), default=np.inf)
+        learning_places = set()
+        for earlier, later in pairwise(self.trace.env_steps):
+            if earlier.place == later.place and earlier.backward_passes < later.backward_passes:
+                learning_places.add(earlier.place)
+
+        learning_began = self.trace.moves[0].time if self.trace.moves else math.inf
+        steps_by_place = defaultdict(list)
         for index in np.flatnonzero(~self.is_training & (self.steps.rows >= 0)):
             step = self.steps[index]
-            if step.time > began and step.place not in learning:
-                found[step.place].append(step)
-        return {place: each for place, each in found.items() if len(each) >= thresholds.MIN_STATES}
+            if step.time > learning_began and step.place not in learning_places:
+                steps_by_place[step.place].append(step)
+
+        evaluations = {}
+        for place, steps in steps_by_place.items():
+            if len(steps) >= thresholds.MIN_STATES:
+                evaluations[place] = steps
+        return evaluations
 
     @cached_property
     def trend(self) -> Trend | None:
+        """How the training's returns changed. None with under six episodes, or one not finite."""
         returns = episode_returns(self.training)
-        count = len(returns) // 3
-        if count < 2 or not np.isfinite(returns).all():
+        third = len(returns) // 3
+        if third < 2 or not np.isfinite(returns).all():
             return None
-        first, last = np.array(returns[:count]), np.array(returns[-count:])
-        change = float(last.mean() - first.mean())
-        error = np.sqrt((first.var(ddof=1) + last.var(ddof=1)) / count)
-        is_clear = count >= thresholds.MIN_REPEATS and abs(change) > thresholds.TREND_SIGMAS * error
-        sign = int(np.sign(change)) * bool(is_clear)
+        first = np.array(returns[:third])
+        last = np.array(returns[-third:])
+        change = standard_errors_apart(last, first)
+        sign = 0
+        if third >= thresholds.MIN_REPEATS and abs(change) > thresholds.TREND_SIGMAS:
+            sign = int(np.sign(change))
         return Trend(len(returns), float(first.mean()), float(last.mean()), sign)
 
     @property
     def improves(self) -> bool:
+        """Whether the returns clearly rose."""
         return self.trend is not None and self.trend.sign > 0
 
     @cached_property
@@ -113,43 +145,67 @@ class Play:
         return self.trace.asides.has_ended and not self.trace.asides.has_crashed
 
     def share_of_run(self, times: Array) -> Array | None:
-        """How much of the whole run had passed by then, if its length is known."""
-        taken = np.searchsorted(self.steps.times, times)
+        """Return how much of the whole run had passed at each time. None if its length is unknown.
+
+        If the script was stopped early, the share is read from the progress of its outermost loop.
+        """
+        steps_taken = np.searchsorted(self.steps.times, times)
         if self.ended:
-            return np.asarray(taken / max(1, len(self.steps)))
-        marks = [(each.time, each.loop) for each in self.trace.milestones if each.loop]
-        marks = [(time, loop) for time, loop in marks if loop[1:] == marks[-1][1][1:]]
-        if not marks or not marks[-1][1].rounds_done:
+            return np.asarray(steps_taken / max(1, len(self.steps)))
+
+        progress = [(event.time, event.loop) for event in self.trace.milestones if event.loop]
+        if not progress:
             return None
-        at = np.searchsorted(self.steps.times, [time for time, _ in marks])
-        shares = np.maximum.accumulate([loop.rounds_done / loop.rounds for _, loop in marks])
-        return np.asarray(np.interp(taken, at, shares))
+        _, last_loop = progress[-1]
+        if not last_loop.rounds_done:
+            return None
+        steps_at_milestones = []
+        shares = []
+        for time, loop in progress:
+            if loop.site == last_loop.site and loop.rounds == last_loop.rounds:
+                steps_at_milestones.append(self.steps.taken_before(time))
+                shares.append(loop.rounds_done / loop.rounds)
+        rising_shares = np.maximum.accumulate(shares)
+        return np.asarray(np.interp(steps_taken, steps_at_milestones, rising_shares))
 
     @cached_property
     def gradient_steps(self) -> int:
-        """So far, of the busiest optimizer."""
-        counts = (each.gradient_steps for each in self.trace.milestones)
-        taped = Counter(node for move in self.trace.moves for node in move.along_gradient)
-        return max([0, *counts, *taped.values()])
+        """How many steps the busiest optimizer has taken, taped or not."""
+        taped_moves: Counter[int] = Counter()  # By parameter.
+        for move in self.trace.moves:
+            taped_moves.update(move.along_gradient.keys())
+        most = max(taped_moves.values(), default=0)
+        for milestone in self.trace.milestones:
+            most = max(most, milestone.gradient_steps)
+        return most
 
     @cached_property
     def planned_gradient_steps(self) -> float | None:
-        """Those of the whole run, at the present rate."""
+        """How many gradient steps the whole run takes at the present rate, if that can be told."""
         if self.ended:
             return self.gradient_steps
         if not self.trace.moves or not self.steps:
             return None
         shares = self.share_of_run(np.array([self.trace.moves[0].time, self.steps.times[-1]]))
-        if shares is None or shares[1] <= shares[0]:
+        if shares is None:
             return None
-        return float(self.gradient_steps * (1 - shares[0]) / (shares[1] - shares[0]))
+        at_first_move, at_last_step = shares
+        if at_last_step <= at_first_move:
+            return None
+        return float(self.gradient_steps * (1 - at_first_move) / (at_last_step - at_first_move))
+
+
+def _next_time(event_times: list[int], times: list[int]) -> Array:
+    """Return the time of the first event after each of `times`, or infinity if none follows."""
+    return np.asarray(np.append(event_times, np.inf)[np.searchsorted(event_times, times)])
 
 
 def episode_returns(steps: list[Step]) -> list[float]:
-    """Of the episodes that end among these steps."""
+    """Return the total reward of each episode that ends among these steps."""
     totals: dict[int, float] = defaultdict(float)
     returns = []
     for step in steps:
         totals[step.episode] += step.reward
-        returns += [totals[step.episode]] if step.done or step.reset else []
+        if step.done or step.reset:
+            returns.append(totals[step.episode])
     return returns

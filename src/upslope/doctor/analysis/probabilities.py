@@ -1,77 +1,121 @@
-"""Recognizes a tensor of action probabilities, or of their logarithms, by its values."""
+"""Does a tensor hold the probabilities of actions, or their logarithms?
+
+Scripts compute these in many ways, so they are recognized by their values. An *op* is a tensor with
+the call that made it, and a *table* is an array of probabilities, `[..., action]`.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.graph import SOFTMAXES, ancestors
+from upslope.doctor.analysis.graph import SOFTMAXES, ancestors, ancestors_since_draw
 from upslope.doctor.analysis.trace import Array, Op
 
 
+class Table(NamedTuple):
+    """The probabilities that an op stands for."""
+
+    probabilities: Array
+    """`[..., action]`."""
+    is_logarithmic: bool
+    """Whether the op itself holds their logarithms."""
+
+
 def is_probabilities(values: Array) -> bool:
-    return bool(
-        values.min() >= 0
-        and np.abs(values.sum(axis=-1) - 1).max() < thresholds.PROBABILITY_TOLERANCE
-    )
+    """Tell whether no value is negative, and they sum to 1 along the last axis."""
+    if not values.min() >= 0:
+        return False
+    return bool(np.abs(values.sum(axis=-1) - 1).max() < thresholds.PROBABILITY_TOLERANCE)
 
 
-def is_logarithms(values: Array) -> bool:
-    return bool(values.max() < thresholds.PROBABILITY_TOLERANCE) and is_probabilities(
-        np.exp(values)
-    )
+def _is_log_probabilities(values: Array) -> bool:
+    if not values.max() < thresholds.PROBABILITY_TOLERANCE:
+        return False
+    return is_probabilities(np.exp(values))
 
 
 def softmax(logits: Array) -> Array:
+    """Return exp(x) / Σ exp(x) along the last axis, in double precision."""
     powers = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=float)
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
+def sigmoid(logits: Array) -> Array:
+    """Return 1 / (1 + exp(−x))."""
+    return np.asarray(1 / (1 + np.exp(-logits)))
+
+
+def coin_table(chance_of_one: Array) -> Array:
+    """Return the probabilities of the actions 0 and 1, along a new last axis."""
+    return np.stack([1 - chance_of_one, chance_of_one], axis=-1)
+
+
 def behind(op: Op, *names: str) -> Op | None:
-    """The nearest op with one of these names, from this one back to its head."""
-    tail = ancestors([op], lambda each: bool(each.layers) and not each.layer_call)
-    return next((each for each in tail if each.name in names and each.layers), None)
+    """Return the nearest op with one of these names, from this one back to the network's end."""
+    for earlier in ancestors([op], _follows_last_layer):
+        if earlier.name in names and earlier.layers:
+            return earlier
+    return None
 
 
-def table(op: Op) -> tuple[Array, bool] | None:
-    """The probabilities, `[..., action]`, and whether the op holds their logarithms.
+def _follows_last_layer(op: Op) -> bool:
+    return bool(op.layers) and not op.layer_call
 
-    After a softmax over the wrong axis they do not sum to 1.
+
+def table(op: Op) -> Table | None:
+    """Return the probabilities that an op holds, plainly or as logarithms. None if it holds none.
+
+    After a softmax over the wrong axis they do not sum to 1, and are returned all the same.
     """
     values = op.value
     if values is None or not values.ndim or values.shape[-1] < 2 or not values.size:
         return None
     values = values.astype(float)
     if is_probabilities(values):
-        return values, False
-    if is_logarithms(values):
-        return np.exp(values), True
-    last = behind(op, *SOFTMAXES, "log", "exp")
-    if last is None or behind(op, *SOFTMAXES) is None:
+        return Table(values, is_logarithmic=False)
+    if _is_log_probabilities(values):
+        return Table(np.exp(values), is_logarithmic=True)
+
+    last_change = behind(op, *SOFTMAXES, "log", "exp")
+    if last_change is None or behind(op, *SOFTMAXES) is None:
         return None
-    return (values, False) if last.name in ("softmax", "exp") else (np.exp(values), True)
+    if last_change.name in ("softmax", "exp"):
+        return Table(values, is_logarithmic=False)
+    return Table(np.exp(values), is_logarithmic=True)
 
 
 def of_distribution(call: Op) -> Array | None:
-    """The probabilities behind a call on a discrete `torch.distributions` object."""
+    """Return the table behind a call on a torch distribution, or None unless that is discrete."""
     assert call.distribution is not None
-    family, held = call.distribution.family, parameters(call)
+    family = call.distribution.family
     if family not in ("Categorical", "Bernoulli"):
         return None
-    given = held.get("probs", held.get("logits"))
-    if given is None:
+    held = parameters(call)
+    if "probs" in held:
+        probs = held["probs"].astype(float)
+    elif "logits" not in held:
         return None
-    values = given.astype(float)
-    if family == "Categorical":
-        return values if "probs" in held else np.exp(values)
-    ones = values if "probs" in held else 1 / (1 + np.exp(-values))
-    return np.stack([1 - ones, ones], axis=-1)
+    elif family == "Categorical":  # It normalizes its logits.
+        probs = np.exp(held["logits"].astype(float))
+    else:
+        probs = sigmoid(held["logits"].astype(float))
+    if family == "Bernoulli":
+        return coin_table(probs)
+    return probs
 
 
 def parameters(call: Op) -> dict[str, Array]:
-    nodes = {parent.time: parent.value for parent in call.parents}
-    named = ((name, nodes[node]) for name, node in call.distribution_parameters.items())
-    return {name: value for name, value in named if value is not None}
+    """Return the kept tensors of the distribution in a call, such as `loc` and `scale`."""
+    parents = {parent.time: parent for parent in call.parents}
+    held = {}
+    for name, node in call.distribution_parameters.items():
+        value = parents[node].value
+        if value is not None:
+            held[name] = value
+    return held
 
 
 def made_from(op: Op, *names: str) -> bool:
-    """Whether one of these calls lies between the op and the sample that it comes from."""
-    return any(each.name in names for each in ancestors([op], lambda each: each.name != "sample"))
+    """Tell whether one of these calls lies between an op and the drawn action that it is from."""
+    return any(earlier.name in names for earlier in ancestors_since_draw([op]))

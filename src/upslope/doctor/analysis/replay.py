@@ -1,192 +1,263 @@
-"""A value-based script's regressions, with the env step that each row was replayed from."""
+"""From which env step was each row of a value-based script's loss replayed?
 
+A *regression* is a loss's comparison of a network's values with their targets. A *row* is one input
+in one forward pass, and its *state* is the fingerprint of the observation that it was made from. A
+row is matched to a step by its state. Where that repeats, the action and the next state decide. A
+network is known by its *heads*, which are its last layers.
+"""
+
+import math
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.estimates import Estimates, Output, find_estimates
-from upslope.doctor.analysis.observations import UNKNOWN, Observations, Read
+from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.observations import Observations, Read
 from upslope.doctor.analysis.play import Play
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import UNKNOWN, distinct_steps
 from upslope.doctor.analysis.trace import Array, Backward, Op
 
+# These bound the work.
 _MAX_ROWS = 12_000
+_STEPS_SEARCHED_FOR_ACTIONS = 2000
+_PASSES_PER_ROW = 4
+"""A script that loops over its batch makes a few forward passes for each row."""
 
 
 @dataclass(eq=False)
 class Replayed:
-    """The arrays are by row, as in `estimates`."""
+    """One regression, with the env steps that its rows were replayed from."""
 
     estimates: Estimates
     others: list[Output]
-    """The forward passes since the regression before it, among which is the bootstrap's."""
+    """The other forward passes since the regression before it, among which is the bootstrap's."""
     end: int
     """The number of env steps taken before it."""
     states: Array
+    """`[row]`: the state of each row of `estimates`."""
     steps: Array
-    """The env step, or -1. Of several with the same state, action and outcome, the first."""
+    """`[row]`: its env step, or -1. Of several with one state, action and outcome, the first."""
     is_unique: Array
-    """Whether no other step began in that state."""
+    """`[row]`: whether just one step so far began in that state."""
+
+
+class _Transition(NamedTuple):
+    """What a step did from its state. No loss can tell two steps with the same apart."""
+
+    action: int | None
+    """None unless the env's action is the index of a value."""
+    state_reached: int
+    reward: float
+    terminated: bool
+    ends_episode: bool
 
 
 class Replay:
+    """What a value-based script, such as DQN, DDPG or SAC, learns from."""
+
     def __init__(self, play: Play, outputs: dict[Op, Output]) -> None:
-        self.play, self.outputs = play, outputs
-        found = (find_estimates(play.graph, outputs, each) for each in play.trace.backwards)
-        self.regressions = [estimates for each in found for estimates in each]
+        self.play = play
+        self.outputs = outputs
+        """The result of each forward pass, by the op that holds it."""
+        self.regressions: list[Estimates] = []
+        """Those of all the networks, in order."""
+        for backward in play.trace.backwards:
+            self.regressions += find_estimates(play.graph, outputs, backward)
 
     @cached_property
     def observations(self) -> Observations:
+        """Recognizes the env's observations in the networks' inputs."""
         return Observations(self.play)
 
     def read(self, output: Output) -> Read:
+        """Return the states, and any actions, that a forward pass was given."""
         return self.observations.read(output.call, len(output.rows))
 
     @cached_property
     def trained(self) -> set[frozenset[int]]:
-        return {each.network for each in self.regressions}
+        """The networks that are regressed on a target."""
+        return {estimates.network for estimates in self.regressions}
 
     @cached_property
     def network(self) -> frozenset[int]:
-        """The one to audit: the first of twin critics, and a Q network before a V network."""
-        firsts = {each.network: each for each in reversed(self.regressions)}
-        counts = Counter(each.network for each in self.regressions)
+        """The network to audit: the first of twin critics, and a Q network before a V network."""
+        regressions_by_network = defaultdict(list)
+        for estimates in self.regressions:
+            regressions_by_network[estimates.network].append(estimates)
 
-        def promise(network: frozenset[int]) -> tuple[bool, bool, int]:
-            output = firsts[network].outputs[0]
+        def rank(network: frozenset[int]) -> tuple[bool, bool, int]:
+            regressions = regressions_by_network[network]
+            output = regressions[0].outputs[0]
             read = self.read(output)
-            has_actions = output.values.shape[1] > 1 or read.actions is not None
-            return has_actions, bool((read.states != UNKNOWN).any()), counts[network]
+            values_actions = output.values.shape[1] > 1 or read.actions is not None
+            reads_known_states = bool((read.states != UNKNOWN).any())
+            return values_actions, reads_known_states, len(regressions)
 
-        return max(counts, key=promise)
+        return max(regressions_by_network, key=rank)
 
     @cached_property
     def ours(self) -> list[Estimates]:
-        return [each for each in self.regressions if each.network == self.network]
+        """The regressions of `network`, in order."""
+        return [estimates for estimates in self.regressions if estimates.network == self.network]
 
     @cached_property
     def actions(self) -> int:
-        """How many the network values at once. 1 where a critic reads a continuous action."""
+        """How many actions `network` values at once. 1 where it reads a continuous action."""
         return int(self.ours[0].outputs[0].values.shape[1])
 
     @cached_property
     def takes_indices(self) -> bool:
         """Whether the env's action is the index of a value, and not something made from it."""
-        taken = [step.action for step in self.play.training[:2000]]
-        known = [each[0] for each in taken if each is not None and each.size == 1]
-        return (
-            self.actions > 1 and len(known) == len(taken) and set(known) <= set(range(self.actions))
-        )
+        if self.actions <= 1:
+            return False
+        indices = set(range(self.actions))
+        for step in self.play.training[:_STEPS_SEARCHED_FOR_ACTIONS]:
+            if step.action is None or step.action.size != 1 or step.action[0] not in indices:
+                return False
+        return True
 
     @cached_property
     def batches(self) -> list[Replayed]:
-        """Spread over the run."""
-        outputs = sorted(self.outputs.values(), key=lambda each: each.op.time)
-        times = [each.op.time for each in outputs]
-        passes = sorted({each.backward.time for each in self.ours})
-        stride = -(-sum(each.picked for each in self.ours) // _MAX_ROWS)
-        found = []
-        for estimates in self.ours[::stride]:
-            position = bisect_left(passes, estimates.backward.time)
-            since = passes[position - 1] if position else 0
-            window = outputs[bisect_left(times, since) : bisect_left(times, estimates.error.time)]
-            others = [
-                each
-                for each in window[-4 * max(4, estimates.picked) :]
-                if each not in estimates.outputs and each.values.shape[1] == self.actions
-            ]
-            found.append(self._matched(estimates, others))
-        return found
+        """A sample of the regressions of `network`, spread over the run and matched to steps."""
+        outputs = sorted(self.outputs.values(), key=lambda output: output.op.time)
+        output_times = [output.op.time for output in outputs]
+        backward_times = sorted({estimates.backward.time for estimates in self.ours})
+        time_of_previous = dict(zip(backward_times, [0, *backward_times], strict=False))
+        total_rows = sum(estimates.picked for estimates in self.ours)
 
-    def by_row(self, estimates: Estimates, parts: list[Array]) -> Array:
-        """From one array for each of its outputs."""
-        rows = np.concatenate([each.rows for each in estimates.outputs])
-        return np.asarray(np.concatenate(parts)[np.searchsorted(rows, estimates.rows)])
+        batches = []
+        for estimates in self.ours[:: math.ceil(total_rows / _MAX_ROWS)]:
+            start = bisect_left(output_times, time_of_previous[estimates.backward.time])
+            stop = bisect_left(output_times, estimates.error.time)
+            most_passes = _PASSES_PER_ROW * max(4, estimates.picked)
+            others = []
+            for output in outputs[start:stop][-most_passes:]:
+                if output not in estimates.outputs and output.values.shape[1] == self.actions:
+                    others.append(output)
+            batches.append(self._match(estimates, others))
+        return batches
+
+    def aligned_states(self, estimates: Estimates, others: list[Output]) -> list[Array]:
+        """Return the `[row]` states of each other pass that read the same batch as an estimate."""
+        states = []
+        for output in others:
+            if estimates.is_aligned_with(output):
+                states.append(estimates.at_rows([self.read(output).states]))
+        return states
 
     @cached_property
-    def _visits(self) -> dict[int, dict[tuple[object, ...], list[int]]]:
-        """For each state, the steps with each distinct action and outcome."""
-        found: dict[int, dict[tuple[object, ...], list[int]]] = defaultdict(dict)
+    def _steps_by_state(self) -> dict[int, dict[_Transition, list[int]]]:
+        """The steps that began in each state, in order, grouped by what they did."""
+        steps_by_state: dict[int, dict[_Transition, list[int]]] = defaultdict(dict)
         for index, step in enumerate(self.play.steps):
-            if step.before:
-                action = step.action[0] if self.takes_indices and step.action is not None else None
-                outcome = (
-                    action,
-                    _after(step),
-                    step.reward,
-                    step.terminated,
-                    step.done or bool(step.reset),
-                )
-                found[step.before.state].setdefault(outcome, []).append(index)
-        return found
+            if not step.before:
+                continue
+            action = None
+            if self.takes_indices and step.action is not None:
+                action = step.action[0]
+            ends_episode = step.terminated or step.is_stopped
+            transition = _Transition(
+                action, step.state_reached, step.reward, step.terminated, ends_episode
+            )
+            steps_by_state[step.before.state].setdefault(transition, []).append(index)
+        return steps_by_state
 
-    def _matched(self, estimates: Estimates, others: list[Output]) -> Replayed:
-        end = int(np.searchsorted(self.play.steps.times, estimates.backward.time))
-        states = self.by_row(estimates, [self.read(each).states for each in estimates.outputs])
-        size = len(estimates.outputs[0].rows) * (len(estimates.outputs) == 1)
-        beside = [
-            self.by_row(estimates, [self.read(o).states]) for o in others if len(o.rows) == size
-        ]
-        steps, is_unique = np.full(len(states), -1), np.zeros(len(states), bool)
+    def _match(self, estimates: Estimates, others: list[Output]) -> Replayed:
+        """Find the step of each row of a regression, among the steps that were taken before it."""
+        end = self.play.steps.taken_before(estimates.backward.time)
+        states = estimates.at_rows([self.read(output).states for output in estimates.outputs])
+        other_states = self.aligned_states(estimates, others)
+        steps = np.full(len(states), -1)
+        is_unique = np.zeros(len(states), bool)
         for row, state in enumerate(states.tolist()):
-            visits = {key: at for key, at in self._visits.get(state, {}).items() if at[0] < end}
-            keys = list(visits)
-            is_unique[row] = len(keys) == 1 and bisect_left(visits[keys[0]], end) == 1
-            if not is_unique[row]:
-                keys = [key for key in keys if key[0] in (None, estimates.actions[row])]
-            if len(keys) > 1:
-                reached = {each[row] for each in beside}
-                keys = [key for key in keys if key[1] in reached - {state}] or keys
-            steps[row] = visits[keys[0]][0] if len(keys) == 1 else -1
+            visits = self._steps_by_state.get(state, {})
+            candidates = [transition for transition in visits if visits[transition][0] < end]
+            if len(candidates) == 1 and bisect_left(visits[candidates[0]], end) == 1:
+                is_unique[row] = True
+            else:
+                next_states = {pass_states[row] for pass_states in other_states} - {state}
+                candidates = _narrow_down(candidates, estimates.actions[row], next_states)
+            if len(candidates) == 1:
+                steps[row] = visits[candidates[0]][0]
         return Replayed(estimates, others, end, states, steps, is_unique)
 
     @cached_property
     def matched_steps(self) -> Array:
-        return np.unique(np.concatenate([[-1], *(each.steps for each in self.batches)]))[1:]
+        """The steps that some row of `batches` is known to be, in order."""
+        return distinct_steps(batch.steps for batch in self.batches)
 
     def trained_and_taken(self, lag: int = 0) -> tuple[Array, Array]:
-        """`[row, dimension]`: the action whose value is trained, and the one that the env got that
-        many steps before. Only for the rows that can be no other step."""
-        steps, pairs = self.play.steps, []
+        """Return the actions whose values are trained, and those taken `lag` steps before.
+
+        Both are `[step, dimension]`, over the rows whose state alone tells which step they are.
+        """
+        trained_by_step = {}
+        taken_by_step = {}
         for batch in self.batches:
-            estimates, given = (
-                batch.estimates,
-                [self.read(o).actions for o in batch.estimates.outputs],
-            )
-            ours = estimates.actions[:, None]
-            if self.actions == 1:
-                if any(each is None for each in given):
-                    continue
-                ours = self.by_row(estimates, given)  # type: ignore[arg-type]
+            trained = self._trained_actions(batch.estimates)
+            if trained is None:
+                continue
             for row in np.flatnonzero(batch.is_unique):
-                taken = steps[batch.steps[row] - lag].action
-                if taken is not None and (self.actions > 1 or taken.size == ours.shape[1]):
-                    pairs.append((batch.steps[row], ours[row], taken))
-        once = list({pair[0]: pair for pair in pairs}.values())
-        return np.array([each[1] for each in once], float), np.array([each[2] for each in once])
+                step = batch.steps[row]
+                taken = self.play.steps[step - lag].action
+                if taken is not None and (self.actions > 1 or taken.size == trained.shape[1]):
+                    trained_by_step[step] = trained[row]
+                    taken_by_step[step] = taken
+        trained_actions = np.array(list(trained_by_step.values()), float)
+        return trained_actions, np.array(list(taken_by_step.values()))
+
+    def _trained_actions(self, estimates: Estimates) -> Array | None:
+        """Return the `[row, dimension]` actions whose values a regression trains, if known."""
+        if self.actions > 1:
+            return estimates.actions[:, None]
+        given = []
+        for output in estimates.outputs:
+            actions = self.read(output).actions
+            if actions is None:
+                return None
+            given.append(actions)
+        return estimates.at_rows(given)
+
+    def ops_of_target(self, estimates: Estimates) -> Iterator[Op]:
+        """Yield a target and what it is made from, nearest first, back to outputs and to data."""
+        return ancestors([estimates.target], lambda op: bool(op.layers) and op not in self.outputs)
 
     @cached_property
     def has_noisy_layers(self) -> bool:
-        """Then two passes over one state differ."""
+        """Whether a network has dropout or batch norm, so that two passes over a state differ."""
         return any("dropout" in name or name == "batch_norm" for name in self.play.graph.named)
 
     @cached_property
     def actor_losses(self) -> list[tuple[Backward, Output]]:
-        """Each pass in which a critic's value is itself the objective."""
-        regressed = {each.backward for each in self.regressions}
-        backwards = [each for each in self.play.trace.backwards if each not in regressed]
-        return [
-            (backward, self.outputs[op])
-            for backward in backwards[: 2 * thresholds.MIN_STEPS]
-            for op in backward.reached
-            if op in self.outputs and op.layers in self.trained and backward.pulls(op)
-            if self.actions == 1
-        ]
+        """The first backward passes whose objective is a critic's value, each with that value."""
+        if self.actions != 1:
+            return []
+        regressing = {estimates.backward for estimates in self.regressions}
+        others = [backward for backward in self.play.trace.backwards if backward not in regressing]
+        losses = []
+        for backward in others[: 2 * thresholds.MIN_STEPS]:
+            for op in backward.reached:
+                if op in self.outputs and op.layers in self.trained and backward.pulls(op):
+                    losses.append((backward, self.outputs[op]))
+        return losses
 
 
-def _after(step: Step) -> int:
-    return step.after.state if step.after else UNKNOWN
+def _narrow_down(
+    transitions: list[_Transition], action: int, next_states: set[int]
+) -> list[_Transition]:
+    """Keep the transitions with this action, and of those any that reach one of these states."""
+    with_action = []
+    reaching = []
+    for transition in transitions:
+        if transition.action is None or transition.action == action:
+            with_action.append(transition)
+            if transition.state_reached in next_states:
+                reaching.append(transition)
+    return reaching or with_action

@@ -1,9 +1,13 @@
-"""Follows the rows of a recurrent network's input through its hidden layers.
+"""Which input is behind each vector of activations, in a recurrent network?
 
-Such a network slices its input by time, and stacks its outputs again. So the rows that reach its
-head may come from many calls, and in another order.
+Such a network slices its input by time, and stacks its outputs again. So the vectors that reach
+its last layer may come from many calls, and in another order. The inputs of all calls are numbered
+through the trace, and those numbers are handed down from op to op, an *op* being a tensor with the
+call that made it. A *vector* is one slice of a tensor along its last axis.
 """
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,56 +16,73 @@ from upslope.doctor.analysis.trace import Array, Op, unpacked
 
 
 class Memory(NamedTuple):
-    """The fingerprints of the hidden state that one row read, and of the one that it left."""
+    """The hidden state of one recurrent layer, around one step of one sequence."""
 
     call: Op
+    """The layer's call."""
     before: int
+    """The fingerprint of the hidden state that the step read."""
     after: int
+    """The fingerprint of the hidden state that it left."""
 
 
 class Sequences:
-    def __init__(self, ops: list[Op], first_inputs: dict[Op, int]) -> None:
-        """The network's inputs are numbered through all its calls, from `first_inputs` on."""
-        self.inputs: dict[Op, Array] = {}
-        """The input behind each row of an op, or -1."""
-        self.memories: dict[int, dict[int, Memory]] = {}
-        """By input, and then by layer, where a call took a single step."""
-        for op in ops:
-            found: Array | None
-            if op in first_inputs:
-                found = first_inputs[op] + np.arange(len(op.network_input.states))
-            else:
-                found = self._from_parents(op) if op.layers and op.shape else None
-            if found is not None and op.recurrence:
-                found = self._through_recurrence(op, found)
-            if found is not None and len(found) and op.size % len(found) == 0:
-                self.inputs[op] = found
+    """The inputs behind the hidden ops of recurrent networks."""
 
-    def _from_parents(self, op: Op) -> Array | None:
-        parents = op.parents[:1] if op.recurrence else op.parents
+    def __init__(self, ops: Iterable[Op], first_inputs: dict[Op, int]) -> None:
+        """Follow `ops` in order. `first_inputs` numbers the first input of each forward pass."""
+        self.inputs: dict[Op, Array] = {}
+        """`[vector]`: the input behind each vector of an op, or -1."""
+        self.memories: dict[int, dict[int, Memory]] = {}
+        """By input, and then by layer. It holds only the calls that took a single step."""
+        for op in ops:
+            inputs: Array | None = None
+            if op in first_inputs:
+                inputs = first_inputs[op] + np.arange(len(op.network_input.states))
+            elif op.layers and op.shape:
+                inputs = self._inherit_inputs(op)
+            if inputs is not None and op.recurrence:
+                inputs = self._pass_through_recurrence(op, inputs)
+            if inputs is not None and len(inputs) and op.size % len(inputs) == 0:
+                self.inputs[op] = inputs
+
+    def _inherit_inputs(self, op: Op) -> Array | None:
+        """Return the inputs of an op's parents, rearranged as the op rearranges their vectors."""
+        parents = op.parents
+        if op.recurrence:  # Its other parents are its memory and its weights.
+            parents = parents[:1]
         known = [self.inputs[parent] for parent in parents if parent in self.inputs]
         if not known or op.rows_taken is None:
             return max(known, key=len, default=None)
-        parts = []
-        for parent in parents:
-            count = int(np.prod(parent.shape[:-1]))
-            inputs = self.inputs.get(parent, np.array([-1]))
-            if count % len(inputs):
-                return None
-            parts.append(inputs.repeat(count // len(inputs)))
-        return np.asarray(np.concatenate([*parts, [-1]])[unpacked(op.rows_taken)].ravel())
 
-    def _through_recurrence(self, call: Op, inputs: Array) -> Array | None:
-        recurrence, shape = call.recurrence, call.parents[0].shape
+        sources = []
+        for parent in parents:
+            vectors = math.prod(parent.shape[:-1])
+            inputs = self.inputs.get(parent, np.array([-1]))
+            if vectors % len(inputs):
+                return None
+            sources.append(inputs.repeat(vectors // len(inputs)))
+        sources.append(np.array([-1]))  # Padding is taken from position -1.
+        return np.asarray(np.concatenate(sources)[unpacked(op.rows_taken)].ravel())
+
+    def _pass_through_recurrence(self, call: Op, inputs: Array) -> Array | None:
+        """Return the inputs behind one output of a recurrent layer, and note its memories."""
+        recurrence = call.recurrence
         assert recurrence is not None
-        before, after = recurrence.memory_before, recurrence.memory_after
-        if len(before) == len(inputs) and not recurrence.output:
-            for row, *pair in zip(inputs.tolist(), before, after, strict=True):
-                self.memories.setdefault(row, {})[call.layer] = Memory(call, *pair)
-        if not recurrence.output or call.name.endswith("_cell"):
+        is_main_output = recurrence.output == 0
+        if is_main_output and len(recurrence.memory_before) == len(inputs):
+            for number, before, after in zip(
+                inputs.tolist(), recurrence.memory_before, recurrence.memory_after, strict=True
+            ):
+                self.memories.setdefault(number, {})[call.layer] = Memory(call, before, after)
+        if is_main_output or call.name.endswith("_cell"):
             return inputs
+
+        # The final hidden state, `[layer, sequence, unit]`, follows each sequence's last input.
+        shape = call.parents[0].shape
         if len(shape) != 3 or shape[0] * shape[1] != len(inputs):
             return None
-        # The final hidden state, `[layer, sequence, unit]`, follows each sequence's last input.
-        table = inputs.reshape(shape[:2])
-        return np.tile(table[:, -1] if recurrence.batch_first else table[-1], call.shape[0])
+        by_step = inputs.reshape(shape[:2])
+        if recurrence.batch_first:
+            by_step = by_step.T
+        return np.tile(by_step[-1], call.shape[0])

@@ -1,190 +1,313 @@
-"""The user's lines at which the things that the audit found were made."""
+"""At which of the user's lines were the things made that the rules find fault with?
+
+A *site* is a file and a line. Each function returns sites with the likeliest first, and None for
+one that is not in the user's code. An *op* is a tensor with the call that made it. A *running sum*
+is a loop such as `total = reward + gamma * total`. A *series* is the numbers that one line stored,
+one for each env step.
+"""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.graph import SUMS, ancestors, by_time
 from upslope.doctor.analysis.rollouts import stored_series
-from upslope.doctor.analysis.trace import Array, OptimizerStep, Site, unpacked
+from upslope.doctor.analysis.trace import Array, Op, OptimizerStep, Packed, Site, unpacked
 from upslope.doctor.recorder.recording import fingerprints
 from upslope.doctor.syntax import RunningSum, running_sum
 
-_USUAL_DISCOUNTS = 0.85, 1.0
+_Range = tuple[float, float]
+
+_USUAL_DISCOUNTS = (0.85, 1.0)
+_NO_DISCOUNT = 0.999
+"""With a γ above this, the script need not multiply by anything."""
+# How far a number in a line may be from the fitted γ or γ λ, after an exact fit and any other.
+_EXACT_TOLERANCE = 5e-4
+_ROUGH_TOLERANCE = 0.02
+_CHOOSERS = ("argmax", "max", "exit", "sample", "multinomial")
+"""The ops that turn a network's output into an action. An `exit` is a value that leaves torch."""
+
+# These bound the searches, and the lists.
+_ADVANTAGE_OPS = 8
+_LOSS_OPS = 12
+_EARLY_STEPS = 40
+_EARLY_STORES = 400
+
+
+def _sites_of(ops: Iterable[Op]) -> list[Site | None]:
+    return [op.site for op in ops]
+
+
+# Returns and targets.
 
 
 def return_sites(facts: Facts, audit: Audit) -> list[Site | None]:
-    """The lines that multiply by the recovered discount, or else where advantages enter torch."""
-    if made := target_sites(facts):
-        return made
-    gamma, lam = audit.fit.gamma, audit.fit.lam
-    tolerance = 5e-4 if audit.exact else 0.02
-    ranges = [(x - tolerance, x + tolerance) for x in (gamma, (gamma or 0) * (lam or 0)) if x]
-    learned = facts.batches[0].backward.time if facts.batches else 0
-    lines = [line for line in facts.trace.lines if line.time < learned] or facts.trace.lines
-    searches = [("factors", ranges), ("arguments", ranges), ("factors", [_USUAL_DISCOUNTS])]
-    for kind, wanted in searches[: 2 if gamma and gamma > 0.999 else 3]:
-        sites: list[Site | None] = [
-            line.site
-            for line in lines
-            if any(low < x < high for x in getattr(line, kind) for low, high in wanted)
-        ]
-        if sites:
-            return sites
-    return advantage_sites(facts)
+    """Return the lines that multiply by the discount, or else where advantages enter torch."""
+    return target_sites(facts) or _discounting_sites(facts, audit) or advantage_sites(facts)
+
+
+def _discounting_sites(facts: Facts, audit: Audit) -> list[Site | None]:
+    """Return the lines that multiply by the fitted γ or γ λ, or pass it on, or use a usual γ."""
+    gamma = audit.fit.gamma
+    tolerance = _EXACT_TOLERANCE if audit.exact else _ROUGH_TOLERANCE
+    fitted = []
+    if gamma:
+        fitted.append((gamma - tolerance, gamma + tolerance))
+        if audit.fit.lam:
+            decay = gamma * audit.fit.lam
+            fitted.append((decay - tolerance, decay + tolerance))
+
+    lines = facts.trace.lines
+    if facts.batches:  # Returns are computed before the first loss.
+        lines = [line for line in lines if line.time < facts.batches[0].backward.time] or lines
+    multiplying: list[Site | None] = []
+    passing: list[Site | None] = []
+    usual: list[Site | None] = []
+    for line in lines:
+        if _any_within(line.factors, fitted):
+            multiplying.append(line.site)
+        if _any_within(line.arguments, fitted):
+            passing.append(line.site)
+        if _any_within(line.factors, [_USUAL_DISCOUNTS]):
+            usual.append(line.site)
+    if gamma and gamma > _NO_DISCOUNT:
+        return multiplying or passing
+    return multiplying or passing or usual
+
+
+def _any_within(numbers: list[float], ranges: list[_Range]) -> bool:
+    """Tell whether one of the numbers lies strictly inside one of the ranges."""
+    return any(low < number < high for number in numbers for low, high in ranges)
 
 
 def target_sites(facts: Facts) -> list[Site | None]:
-    """Where torch puts a value-based script's target together, from the sum back to the values."""
-    if facts.replay is None:
+    """Return where torch makes a value-based script's target: its sum, then back to the values."""
+    replay = facts.replay
+    if replay is None:
         return []
-    ops = ancestors(
-        [facts.replay.ours[0].target], lambda op: op not in facts.outputs and bool(op.layers)
-    )
-    made = [op for op in ops if op.layers and op not in facts.outputs]
-    sums = [op for op in made if op.name in ("add", "sub", "rsub", "addcmul", "where")]
-    return [op.site for op in [*sums[:1], *made]] if sums else []
+    ops = []
+    for op in replay.ops_of_target(replay.ours[0]):
+        if op.layers and op not in replay.outputs:
+            ops.append(op)
+    for op in ops:
+        if op.name in (*SUMS, "addcmul", "where"):
+            return _sites_of([op, *ops])
+    return []
+
+
+def running_sum_sites(facts: Facts, audit: Audit) -> list[Site | None]:
+    """Return the `return_sites`, with those that carry a sum from step to step first."""
+    return sorted(return_sites(facts, audit), key=lambda site: _running_sum(site) is None)
+
+
+def storing_sum_sites(facts: Facts, audit: Audit) -> list[Site | None]:
+    """Return where each result of the running sum is put away, and then the sum's own lines."""
+    sites = running_sum_sites(facts, audit)
+    if not sites or sites[0] is None:
+        return sites
+    file, _ = sites[0]
+    loop = _running_sum(sites[0])
+    if loop is None or not loop.stored:
+        return sites
+    return [(file, loop.stored), *sites]
+
+
+def _running_sum(site: Site | None) -> RunningSum | None:
+    """Return the running sum that a line carries on, if it carries one on."""
+    if site is None:
+        return None
+    file, line = site
+    return running_sum(Path(file), line)
+
+
+def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
+    """Return the lines that put the value of a rollout's last state into its returns.
+
+    Those are where the running sum gets its first value, where the critic is asked once for each
+    rollout, and the sum itself. Their order depends on the fault.
+    """
+    in_torch = target_sites(facts)
+    if in_torch:
+        return in_torch[::-1]
+    asking = _rare_critic_exit(facts) or _untrained_critic_call(facts)
+    summing = return_sites(facts, audit)
+    if "bootstrap" in audit.faults:  # The value is added apart from the running sum.
+        apart = [site for site in summing if _running_sum(site) is None]
+        return apart + asking + summing
+    if "cut" not in audit.faults or audit.fit.lam is not None:  # GAE's sum rightly starts at 0.
+        return asking + summing
+    starting = _start_of_running_sum(summing)
+    if audit.faults["cut"] == "zero":
+        return starting + asking + summing
+    return asking + starting + summing
+
+
+def _start_of_running_sum(sites: list[Site | None]) -> list[Site | None]:
+    """Return the line that gives the first running sum among these its first value."""
+    for site in sites:
+        loop = _running_sum(site)
+        if site and loop and loop.started:
+            return [(site[0], loop.started)]
+    return []
+
+
+def _rare_critic_exit(facts: Facts) -> list[Site | None]:
+    """Return the first line that takes the critic's value out of torch, at under half the steps."""
+    exits = Counter(_sites_of(facts.graph.on(facts.critic, "exit")))
+    for site, count in exits.items():
+        if count < len(facts.steps) / 2:
+            return [site]
+    return []
+
+
+def _untrained_critic_call(facts: Facts) -> list[Site | None]:
+    """Return the line that asks the critic and never sends it a gradient, if there is just one."""
+    calls = facts.graph.calls_of(facts.critic)
+    reached: set[Op] = set()
+    for backward in facts.trace.backwards:
+        reached.update(backward.reached)
+    untrained = set(_sites_of(calls)) - set(_sites_of(reached.intersection(calls)))
+    if len(untrained) == 1 and untrained.isdisjoint(_sites_of(facts.policy_calls)):
+        return list(untrained)
+    return []
 
 
 def flag_sites(facts: Facts) -> list[Site | None]:
-    """Where a replayed step's flag is made to say that a time limit ends the episode."""
+    """Return where a replayed step's flag is made to say that a time limit ends the episode."""
+    if facts.replay is None:
+        return []
     steps = facts.steps
-    limits = np.array(
-        [not step.terminated and bool(step.truncated or step.reset) for step in steps]
-    )
-    ends = limits | steps.column("terminated", bool)
-    found: list[Site | None] = []
-    for (site, _), series in stored_series(facts.trace, steps).items() if facts.replay else ():
+    is_terminal = steps.column("terminated", bool)
+    is_limit = steps.column("is_stopped", bool) & ~is_terminal
+    is_end = is_terminal | is_limit
+    sites: list[Site | None] = []
+    for (site, _), series in stored_series(facts.trace, steps).items():
         known = np.isfinite(series)
-        is_flag = any(np.array_equal(series[known], each[known]) for each in (ends, ~ends))
-        found += [site] if is_flag and limits[known].any() and site != steps[0].site else []
-    return found
+        marks_ends = np.array_equal(series[known], is_end[known])
+        marks_all_but_ends = np.array_equal(series[known], ~is_end[known])
+        if (marks_ends or marks_all_but_ends) and is_limit[known].any() and site != steps[0].site:
+            sites.append(site)
+    return sites
+
+
+def series_sites(audit: Audit, series: Array) -> list[Site | None]:
+    """Return the lines that stored these `[step]` numbers, or a positive multiple of them."""
+    sites: list[Site | None] = []
+    for (site, _), stored in audit.rollouts.stored.items():
+        both_known = np.isfinite(stored + series)
+        if both_known.sum() <= 5:  # So few may correlate by chance.
+            continue
+        if np.corrcoef(stored[both_known], series[both_known])[0, 1] > 1 - 1e-6:
+            sites.append(site)
+    return sites
+
+
+# The loss and the optimizer.
+
+
+def advantage_sites(facts: Facts) -> list[Site | None]:
+    """Return where the advantages' data enter torch, and where they meet the log-probabilities.
+
+    For a value-based script, returns where the target is finished, and where it meets the estimate.
+    """
+    if facts.replay:
+        estimates = facts.replay.ours[0]
+        return [estimates.target.site, estimates.error.site]
+    if not facts.batches:
+        return []
+    batch = facts.batches[0]
+    if not batch.surrogate.weightings:
+        return [batch.scores[0].op.site]
+    weighting = batch.surrogate.weightings[0]
+    data = []
+    for op in ancestors([weighting.advantages]):
+        if not op.layers and op.name != "parameter":
+            data.append(op)
+    furthest = data[::-1][:_ADVANTAGE_OPS]
+    sources = [op for op in furthest if not op.parents]
+    return _sites_of([*sources, weighting.product])
+
+
+def loss_sites(facts: Facts) -> list[Site | None]:
+    """Return where log-probabilities meet their advantages, and the loss's lines from its end."""
+    if not facts.batches:
+        return []
+    surrogate = facts.batches[0].surrogate
+    ops = sorted(surrogate.scored, key=by_time, reverse=True)[:_LOSS_OPS]
+    if surrogate.weightings:
+        ops.insert(0, surrogate.weightings[0].product)
+    return _sites_of(ops)
 
 
 def optimizer_sites(
     facts: Facts, heads: set[int]
 ) -> tuple[OptimizerStep | None, list[Site | None]]:
-    """The first step of these layers' optimizer, and the lines that set its rate and built it."""
-    ours = facts.parameters(heads)
+    """Return the first step of a network's optimizer, and the lines that set its rate and built it.
+
+    `heads` are the network's last layers. If no optimizer holds it, any other stands in. If there
+    is none at all, the line is that of the first backward pass.
+    """
     steps = facts.trace.optimizer_steps
-    step = next(
-        (each for each in steps if not ours.isdisjoint(each.gradient_sizes)),
-        next(iter(steps), None),
-    )
-    if step is None:
-        return None, [each.site for each in facts.trace.backwards[:1]]
-    return step, [*facts.definitions.of_value(step.rate, [step.built_at]), step.built_at]
+    if not steps:
+        return None, [backward.site for backward in facts.trace.backwards[:1]]
+    parameters = facts.parameters(heads)
+    first_step = steps[0]
+    for step in steps:
+        if not parameters.isdisjoint(step.gradient_sizes):
+            first_step = step
+            break
+    rate_sites = facts.definitions.of_value(first_step.rate, [first_step.built_at])
+    return first_step, [*rate_sites, first_step.built_at]
 
 
-def running_sum_sites(facts: Facts, audit: Audit) -> list[Site | None]:
-    """The same lines, with the one that carries the sum from step to step first."""
-    return sorted(return_sites(facts, audit), key=lambda site: _running_sum(site) is None)
-
-
-def storing_sum_sites(facts: Facts, audit: Audit) -> list[Site | None]:
-    """Where each result of the running sum is put away, and then the sum."""
-    sums = running_sum_sites(facts, audit)
-    found = _running_sum(sums[0]) if sums else None
-    return [(sums[0][0], found.stored), *sums] if found and sums[0] and found.stored else sums
-
-
-def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
-    """Where the sum gets its first value, where a value leaves torch once for each rollout, and
-    the sum itself."""
-    if made := target_sites(facts):
-        return made[::-1]
-    exits = Counter(op.site for op in facts.graph.on(facts.critic, "exit"))
-    rare = [site for site, count in exits.items() if count < 0.5 * len(facts.steps)][:1]
-    rare = rare or _untrained_critic_call(facts)
-    sums = return_sites(facts, audit)
-    loops = {site: found for site in sums if site and (found := _running_sum(site))}
-    starts = [(site[0], found.started) for site, found in loops.items() if found.started][:1]
-    if "bootstrap" in audit.faults:  # The value is added apart from the sum.
-        return [*(site for site in sums if site not in loops), *rare, *sums]
-    if "cut" not in audit.faults or audit.fit.lam is not None:  # GAE's sum rightly starts at 0.
-        return [*rare, *sums]
-    return [*starts, *rare, *sums] if audit.faults["cut"] == "zero" else [*rare, *starts, *sums]
-
-
-def _untrained_critic_call(facts: Facts) -> list[Site | None]:
-    """The line that asks the critic and sends it no gradient, if there is just one."""
-    calls = [call for head in facts.critic for call in facts.graph.calls[head]]
-    reached = {op for backward in facts.trace.backwards for op in backward.reached}
-    sites = {call.site for call in calls} - {call.site for call in calls if call in reached}
-    acting = {call.site for call in facts.policy_calls}
-    return list(sites) if len(sites) == 1 and sites.isdisjoint(acting) else []
-
-
-def _running_sum(site: Site | None) -> RunningSum | None:
-    return running_sum(Path(site[0]), site[1]) if site else None
-
-
-def advantage_sites(facts: Facts) -> list[Site | None]:
-    if facts.replay:
-        return [facts.replay.ours[0].target.site, facts.replay.ours[0].error.site]
-    for batch in facts.batches[:1]:
-        for product, _, advantages in batch.surrogate.weightings[:1]:
-            made = [
-                op for op in ancestors([advantages]) if not op.layers and op.name != "parameter"
-            ]
-            return [*(op.site for op in made[::-1][:8] if not op.parents), product.site]
-        return [batch.scores[0].op.site]
-    return []
-
-
-def series_sites(audit: Audit, series: Array) -> list[Site | None]:
-    """The lines that stored these numbers, or a multiple of them, one at each step."""
-    found: list[Site | None] = []
-    for (site, _), stored in audit.rollouts.stored.items():
-        both = np.isfinite(stored + series)
-        if both.sum() > 5 and np.corrcoef(stored[both], series[both])[0, 1] > 1 - 1e-6:
-            found.append(site)
-    return found
-
-
-def loss_sites(facts: Facts) -> list[Site | None]:
-    """Where log-probabilities meet their advantages, and where the loss is finished."""
-    for batch in facts.batches[:1]:
-        products = [product.site for product, _, _ in batch.surrogate.weightings[:1]]
-        after = sorted(batch.surrogate.scored, key=lambda op: op.time)
-        return [*products, *(op.site for op in after[::-1][:12])]
-    return []
+# The env loop.
 
 
 def action_sites(facts: Facts) -> list[Site | None]:
-    """From the policy's output to the env, in the first step that was trained on."""
-    chosen_steps = (
-        np.flatnonzero(facts.play.is_training & (facts.steps.rows >= 0))[::-1]
-        if facts.replay
-        else facts.trained_steps
-    )
-    for index in chosen_steps[:1].tolist():
-        step = facts.steps[index]
-        start = facts.graph.row_times[step.row] if step.row >= 0 else step.time
-        ops = [facts.graph.ops[t] for t in range(start, step.time) if t in facts.graph.ops]
-        ops = [op for op in ops if op.thread == ops[0].thread]
-        chosen = [op for op in ops if op.name in ("argmax", "max", "exit", "sample", "multinomial")]
-        return [*(op.site for op in [*chosen, *ops[::-1]]), step.site]
-    return []
+    """Return the lines from the policy's output to the env, with those that choose first.
+
+    They are those of the first step that was trained on. A value-based script starts at random, so
+    for it they are those of the last training step that its network chose.
+    """
+    if facts.replay:
+        indices = np.flatnonzero(facts.play.is_training & (facts.steps.rows >= 0))[-1:]
+    else:
+        indices = facts.trained_steps
+    if not len(indices):
+        return []
+    step = facts.steps[indices[0]]
+    if step.row < 0:
+        return [step.site]
+
+    ops: list[Op] = []
+    for time in range(facts.graph.row_times[step.row], step.time):
+        op = facts.graph.ops.get(time)
+        if op is not None and (not ops or op.thread == ops[0].thread):
+            ops.append(op)
+    choosing = [op for op in ops if op.name in _CHOOSERS]
+    return [*_sites_of(choosing), *_sites_of(reversed(ops)), step.site]
 
 
 def storing_sites(facts: Facts) -> list[Site | None]:
-    """The lines that put an observation into a list or a buffer."""
-    seen = {step.after.state for step in facts.steps[:40] if step.after}
-    found: list[Site | None] = []
-    for note in facts.trace.stored[:400]:
-        arrays = [
-            unpacked(value).reshape(1, -1) for value in note.values if isinstance(value, tuple)
-        ]
-        if any(fingerprints(array)[0] in seen for array in arrays):
-            found.append(note.site)
-    calls = {step.site for step in facts.trace.env_steps[:40]}
-    return [site for site in dict.fromkeys(found) if site not in calls]
+    """Return the lines that put an observation into a list or a buffer."""
+    observed = {step.after.state for step in facts.steps[:_EARLY_STEPS] if step.after}
+    stepping = {event.site for event in facts.trace.env_steps[:_EARLY_STEPS]}
+    sites: list[Site | None] = []
+    for stored in facts.trace.stored[:_EARLY_STORES]:
+        for value in stored.values:
+            if not isinstance(value, Packed) or stored.site in stepping or stored.site in sites:
+                continue
+            if fingerprints(unpacked(value).reshape(1, -1))[0] in observed:
+                sites.append(stored.site)
+    return sites
 
 
 def seeding_sites(facts: Facts) -> list[Site | None]:
-    """The first reset, beside which seeds are set or should be."""
-    return [each.site for each in facts.trace.resets[:1]]
+    """Return the first reset, beside which seeds are set or should be."""
+    if not facts.trace.resets:
+        return []
+    return [facts.trace.resets[0].site]

@@ -1,77 +1,126 @@
-"""Follows the log-probabilities in a loss up to where they are weighted.
+"""What does a loss do with its log-probabilities, up to where it weights them by the advantages?
 
-What is weighted is the log-probability itself, or a ratio to an older one, perhaps clamped.
+With the ratio ρ = π / π_old = exp(log π − log π_old), the usual losses are
+
+    −A log π                                    REINFORCE and A2C
+    −min(A ρ, A clamp(ρ, 1 − ε, 1 + ε))         PPO (Schulman et al., 2017)
+
+The ops of the loss are read in order, an *op* being a tensor with the call that made it. A *term*
+is an op that is made from a log-probability and is not yet weighted. Each term remembers what has
+been done to it, until a product weights it.
 """
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from upslope.doctor.analysis.log_probs import LogProb
 from upslope.doctor.analysis.trace import Backward, Op
 
-Bounds = tuple[float | None, float | None]
 _PRODUCTS = {"mul", "dot", "matmul", "mv", "mm", "inner", "einsum"}
+_KEEP_A_TERM = {"neg", "min", "max", "where", "clamp"}
 
 
-@dataclass(frozen=True)
-class _Term:
-    core: Op
-    """The op itself, or the one that it clamps or negates."""
-    powered: bool = False
-    comparison: Op | None = None
-    clamp: Op | None = None
+class Weighting(NamedTuple):
+    """A product of something from the policy and something else, which is taken for A."""
+
+    product: Op
+    term: Op
+    """The factor from the policy: a log-probability, or a ratio that may be clamped."""
+    advantages: Op
+    """The other factor."""
 
 
 @dataclass
 class Surrogate:
-    weightings: list[tuple[Op, Op, Op]] = field(default_factory=list)
-    """Each product, with its factor from the policy and its other factor."""
+    """The structure of the policy's part of one loss. Each list is in the order of time."""
+
+    weightings: list[Weighting] = field(default_factory=list)
     ratios: dict[Op, Op] = field(default_factory=dict)
-    """Each ratio, with the subtraction or division in it."""
+    """Each ratio ρ, with the subtraction or division that compares the two policies in it."""
     clamps: list[Op] = field(default_factory=list)
+    """The clamps of a ratio, before or after it is weighted."""
     choices: list[Op] = field(default_factory=list)
-    """Where a minimum or a maximum is taken."""
+    """Where the smaller or the larger of two tensors is taken."""
     scored: set[Op] = field(default_factory=set)
-    """Every op that a log-probability goes into."""
+    """The log-probabilities, and every op of the loss that one goes into."""
     weights_probabilities: bool = False
     """Whether the loss holds an action's probability, with no logarithm and no ratio."""
 
 
-def follow(backward: Backward, scores: list[LogProb]) -> Surrogate:
-    found = Surrogate()
-    terms = {score.op: _Term(score.op, powered=not score.logarithmic) for score in scores}
-    found.scored.update(terms)
+@dataclass(frozen=True)
+class _Term:
+    """What has been done to a log-probability, on the way to some op."""
+
+    core: Op
+    """The op itself, or the one that it only clamps or negates."""
+    is_exponentiated: bool = False
+    """Whether it is a probability or a ratio, and no logarithm."""
+    comparison: Op | None = None
+    """The subtraction or division that compared it with an older policy's."""
+    clamp: Op | None = None
+
+    @property
+    def is_ratio(self) -> bool:
+        """Whether it compares two policies. A clamped logarithm of a ratio counts."""
+        return self.comparison is not None and (self.is_exponentiated or self.clamp is not None)
+
+
+def read_surrogate(backward: Backward, scores: list[LogProb]) -> Surrogate:
+    """Follow these log-probabilities through the loss of a backward pass."""
+    terms = {}
+    for score in scores:
+        terms[score.op] = _Term(score.op, is_exponentiated=not score.logarithmic)
+    surrogate = Surrogate(scored=set(terms))
     for op in backward.reached:
-        if op in terms or found.scored.isdisjoint(op.parents):
-            continue
-        found.scored.add(op)
-        ours = [parent for parent in op.parents if parent in terms]
-        others = [parent for parent in op.parents if parent not in found.scored]
-        weighted = len(ours) + len(others) < len(op.parents)
-        if op.name in ("min", "max") and len(op.parents) == 2:
-            found.choices.append(op)
-        if weighted:
-            found.clamps += [op] if op.name == "clamp" and found.ratios else []
-            continue
-        term = max((terms[parent] for parent in ours), key=lambda each: each.clamp is not None)
-        is_ratio = term.comparison is not None and (term.powered or term.clamp is not None)
-        if op.name in _PRODUCTS and (others or is_ratio or len(ours) > 1):
-            found.weightings += [(op, ours[0], other) for other in others]
-            found.weights_probabilities |= term.powered and term.comparison is None
-            if term.comparison is not None and is_ratio and len(ours) == 1:
-                found.ratios[term.core] = term.comparison
-                found.clamps += [term.clamp] if term.clamp else []
-        elif op.name == "clamp" and math.inf not in op.arguments.bounds:
-            terms[op] = replace(term, clamp=op)
-        elif op.name in ("neg", "min", "max", "where", "clamp") or (
-            term.clamp and term.powered and term.comparison
-        ):
-            terms[op] = term
-        elif op.name == "log":
-            terms[op] = _Term(op)
-        elif op.name in ("sub", "rsub", "div") and (len(op.parents) == 2 or op.name == "sub"):
-            terms[op] = _Term(op, term.powered, op)
-        else:
-            terms[op] = _Term(op, term.powered or op.name == "exp", term.comparison)
-    found.weights_probabilities |= any(terms[op].powered for op in backward.losses if op in terms)
-    return found
+        if op not in terms and not surrogate.scored.isdisjoint(op.parents):
+            _add_op(surrogate, terms, op)
+    for loss in backward.losses:
+        if loss in terms and terms[loss].is_exponentiated:
+            surrogate.weights_probabilities = True
+    return surrogate
+
+
+def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
+    """Note an op that a log-probability goes into: as a weighting, a new term, or neither."""
+    surrogate.scored.add(op)
+    if op.name in ("min", "max") and len(op.parents) == 2:
+        surrogate.choices.append(op)
+    term_parents = [parent for parent in op.parents if parent in terms]
+    outside_parents = [parent for parent in op.parents if parent not in surrogate.scored]
+    is_already_weighted = len(term_parents) + len(outside_parents) < len(op.parents)
+    if is_already_weighted:
+        if op.name == "clamp" and surrogate.ratios:
+            surrogate.clamps.append(op)
+        return
+
+    # Of several terms, as in min(ρ, clamp(ρ)), the first clamped one speaks for the op.
+    leading_parent = max(term_parents, key=lambda parent: terms[parent].clamp is not None)
+    term = terms[leading_parent]
+    only_scales_one_term = len(term_parents) == 1 and not outside_parents and not term.is_ratio
+    if op.name not in _PRODUCTS or only_scales_one_term:
+        terms[op] = _term_after(op, term)
+        return
+
+    for advantages in outside_parents:
+        surrogate.weightings.append(Weighting(op, term_parents[0], advantages))
+    if term.comparison is None:
+        surrogate.weights_probabilities |= term.is_exponentiated
+    elif term.is_ratio and len(term_parents) == 1:
+        surrogate.ratios[term.core] = term.comparison
+        if term.clamp:
+            surrogate.clamps.append(term.clamp)
+
+
+def _term_after(op: Op, term: _Term) -> _Term:
+    """Return what a term becomes through an op that does not weight it."""
+    if op.name == "clamp" and math.inf not in op.arguments.bounds:
+        return replace(term, clamp=op)
+    is_clamped_ratio = term.clamp and term.is_exponentiated and term.comparison
+    if op.name in _KEEP_A_TERM or is_clamped_ratio:
+        return term
+    if op.name == "log":
+        return _Term(op)
+    if op.name == "sub" or (op.name in ("rsub", "div") and len(op.parents) == 2):
+        return _Term(op, term.is_exponentiated, comparison=op)
+    return _Term(op, term.is_exponentiated or op.name == "exp", term.comparison)

@@ -1,17 +1,20 @@
-"""Lays out a value-based script's replayed rows for the audit.
+"""What should a value-based script's targets be? This lays its replayed rows out for the audit.
 
-A Q target is a return that is cut after one step, or after n. Each replayed row becomes a rollout
-of that length. Each way to make one number of the next state's values becomes a choice of values.
+A Q target is a return that is cut after one step, or after n:
+
+    y[t] = r[t] + γ r[t + 1] + … + γⁿ⁻¹ r[t + n − 1] + γⁿ b[t + n − 1]
+
+and y − Q(s, a) is then an advantage. So each *row*, one replayed step in a loss, becomes a rollout
+of n steps or fewer, and the audit of policy gradients serves here too. Each way to make the
+*bootstrap* b from the next state's values becomes one set of values. n is called the *span*.
 """
 
-from collections import Counter, defaultdict
-from typing import Any
+from collections import Counter
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.bootstraps import MISTAKEN_VALUES, Bootstraps
-from upslope.doctor.analysis.observations import UNKNOWN
 from upslope.doctor.analysis.replay import Replay, Replayed
 from upslope.doctor.analysis.rollouts import (
     CUT,
@@ -20,131 +23,180 @@ from upslope.doctor.analysis.rollouts import (
     MAX_STEPS,
     TERMINAL,
     Rollouts,
+    StepValues,
     reward_candidates,
     stored_series,
 )
-from upslope.doctor.analysis.steps import Step, Steps
+from upslope.doctor.analysis.steps import UNKNOWN, Step, Steps
 from upslope.doctor.analysis.trace import Array
 
 _MAX_SPAN = 20
-_NOTHING = "nothing"
+# About this many batches, and this many rows of each, vote on the span.
+_VOTING_BATCHES = 10
+_VOTING_ROWS = 32
+_NO_BOOTSTRAP = "nothing"
 
 
 def replayed_rollouts(replay: Replay) -> Rollouts | None:
+    """Lay out a sample of the replayed rows, or return None if none is matched to an env step."""
     steps = replay.play.steps
-    batches = [each for each in replay.batches if (each.steps >= 0).any()]
-    span = _span(replay, batches)
-    runs: list[list[int]] = []
-    columns: dict[str, list[Array]] = defaultdict(list)
-    tables: list[dict[str, Array]] = []
-    for number, batch in enumerate(batches):
-        ours = [_run(steps, index, span, batch.end) for index in batch.steps.tolist()]
-        runs += ours
-        reached = np.array([_reached(steps[run[-1]]) if run else UNKNOWN for run in ours])
-        tables.append(Bootstraps(replay, batch, reached).choices())
-        columns["advantages"].append(batch.estimates.errors)
-        columns["current"].append(batch.estimates.values)
-        columns["batches"].append(np.full(len(ours), number))
+    batches = [batch for batch in replay.batches if (batch.steps >= 0).any()]
+    span = _find_span(replay, batches)
+    runs, bootstraps = _runs_and_bootstraps(replay, batches, span)
     if not any(runs):
         return None
-    arrays = {name: np.concatenate(parts) for name, parts in columns.items()}
-    last_ends = np.array([_end(steps[run[-1]]) if run else GOES_ON for run in runs])
-    usable = (last_ends != GOES_ON) & np.isfinite(arrays["advantages"])
-    kept = _sample(usable, last_ends, MAX_STEPS // span)
-    if not len(kept):
+    errors = np.concatenate([batch.estimates.errors for batch in batches])
+    estimates = np.concatenate([batch.estimates.values for batch in batches])
+    batch_numbers = np.arange(len(batches)).repeat([len(batch.steps) for batch in batches])
+    run_ends = np.array([_end_of(steps[run[-1]]) if run else GOES_ON for run in runs])
+    rows = _sample_rows(run_ends, np.isfinite(errors), MAX_STEPS // span)
+    if not len(rows):
         return None
-    lengths = np.array([len(runs[row]) for row in kept])
-    laid_out = np.concatenate([runs[row] for row in kept])
-    lasts = lengths.cumsum() - 1
+
+    lengths = np.array([len(runs[row]) for row in rows])
+    laid_out = np.concatenate([runs[row] for row in rows])
+    last_positions = lengths.cumsum() - 1
     ends = np.full(len(laid_out), GOES_ON)
-    ends[lasts] = last_ends[kept]
-    values = {}
-    for name in dict.fromkeys(name for table in tables for name in table):
-        parts = (
-            t.get(name, np.full((2, len(b.steps)), np.nan))
-            for t, b in zip(tables, batches, strict=True)
-        )
-        pairs = np.full((2, len(laid_out)), np.nan)
-        pairs[:, lasts] = np.hstack(list(parts))[:, kept]
-        if np.isfinite(pairs[:, lasts]).mean(axis=1).max() > thresholds.FEW_ROWS:
-            values[name] = pairs[0], pairs[1]
-    measured: dict[str, Any] = {name: array[kept] for name, array in arrays.items()}
-    mistaken = [name for name in values if name in MISTAKEN_VALUES]
-    if len(mistaken) == len(values):  # The targets may be the rewards alone, as in a bandit.
-        values = {_NOTHING: (np.full(len(laid_out), np.nan), np.zeros(len(laid_out))), **values}
-        mistaken += [_NOTHING] * bool(np.mean(ends == CUT) > thresholds.FEW_ROWS)
+    ends[last_positions] = run_ends[rows]
+    values, mistaken_values = _lay_out_values(bootstraps, rows, last_positions, ends)
     return Rollouts(
         steps=laid_out,
-        rewards=np.array([steps[index].reward for index in laid_out]),
+        rewards=steps.column("reward", float)[laid_out],
         ends=ends,
-        ages=np.array([steps[index].age for index in laid_out]),
-        updates=measured["batches"].repeat(lengths),
-        env_indices=np.arange(len(kept)).repeat(lengths),
+        ages=steps.column("age")[laid_out],
+        updates=batch_numbers[rows].repeat(lengths),
+        env_indices=np.arange(len(rows)).repeat(lengths),
         values=values,
-        at=lasts - lengths + 1,
-        log_probs=np.zeros(len(kept)),
-        versions=measured["batches"],
-        sizes=np.ones(len(kept)),
-        first=np.ones(len(kept), bool),
+        at=last_positions - lengths + 1,
+        advantages=errors[rows],
+        log_probs=np.zeros(len(rows)),
+        batches=batch_numbers[rows],
+        versions=batch_numbers[rows],
+        sizes=np.ones(len(rows)),
+        first=np.ones(len(rows), bool),
+        current=estimates[rows],
         stored=reward_candidates(stored_series(replay.play.trace, steps), laid_out, ends),
-        mistaken_rewards={name: each[laid_out] for name, each in _mistaken_rewards(steps).items()},
-        mistaken_values=tuple(mistaken),
         span=span,
-        **measured,
+        mistaken_rewards=_mistaken_rewards(steps, laid_out),
+        mistaken_values=tuple(mistaken_values),
     )
 
 
-def _end(step: Step) -> int:
-    return TERMINAL if step.terminated else LIMIT if step.truncated or step.reset else CUT
+def _find_span(replay: Replay, batches: list[Replayed]) -> int:
+    """Find n: by a vote on how many steps ahead of each row the other passes' states are."""
+    steps = replay.play.steps
+    votes: Counter[int] = Counter()
+    for batch in batches[:: len(batches) // _VOTING_BATCHES + 1]:
+        for states in replay.aligned_states(batch.estimates, batch.others):
+            for row in np.flatnonzero(batch.is_unique)[:_VOTING_ROWS]:
+                index = batch.steps[row]
+                for span in range(1, _MAX_SPAN + 1):
+                    if index < 0:
+                        break
+                    votes[span] += int(steps[index].state_reached == states[row])
+                    index = steps[index].following
+    if max(votes.values(), default=0) < thresholds.MIN_ROWS:
+        return 1
+    return votes.most_common(1)[0][0]
 
 
-def _reached(step: Step) -> int:
-    return step.after.state if step.after else UNKNOWN
+def _runs_and_bootstraps(
+    replay: Replay, batches: list[Replayed], span: int
+) -> tuple[list[list[int]], dict[str, Array]]:
+    """Return the steps that each row's target sums over, and each possible `[2, row]` bootstrap.
+
+    The rows are those of all the batches. A bootstrap is NaN in the batches that lack it.
+    """
+    steps = replay.play.steps
+    total_rows = sum(len(batch.steps) for batch in batches)
+    runs: list[list[int]] = []
+    bootstraps = {}
+    for batch in batches:
+        start = len(runs)
+        states_reached = np.full(len(batch.steps), UNKNOWN)
+        for row, first in enumerate(batch.steps.tolist()):
+            run = _run_from(first, steps, span, batch.end)
+            runs.append(run)
+            if run:
+                states_reached[row] = steps[run[-1]].state_reached
+        for name, values in Bootstraps(replay, batch, states_reached).choices().items():
+            if name not in bootstraps:
+                bootstraps[name] = np.full((2, total_rows), np.nan)
+            bootstraps[name][:, start : len(runs)] = values
+    return runs, bootstraps
 
 
-def _run(steps: Steps, first: int, span: int, end: int) -> list[int]:
-    """A step and those after it in its episode. Empty if that is not known, or is no real step."""
-    run = [first]
-    if first < 0 or steps[first].filler or steps[first].overrun:
+def _run_from(first: int, steps: Steps, span: int, steps_taken: int) -> list[int]:
+    """Return a step and those after it in its episode, `span` at most.
+
+    The run is empty if the step is unknown or idle, or if the run had not yet been played.
+    """
+    if first < 0 or steps[first].is_idle:
         return []
-    while len(run) < span and _end(steps[run[-1]]) == CUT:
-        if not 0 <= steps[run[-1]].following < end:
+    run = [first]
+    while len(run) < span and _end_of(steps[run[-1]]) == CUT:
+        following = steps[run[-1]].following
+        if not 0 <= following < steps_taken:
             return []
-        run.append(steps[run[-1]].following)
+        run.append(following)
     return run
 
 
-def _span(replay: Replay, batches: list[Replayed]) -> int:
-    """How many steps ahead the bootstrap's state is."""
-    steps, votes = replay.play.steps, Counter[int]()
-    for batch in batches[:: len(batches) // 10 + 1]:
-        for output in batch.others:
-            if len(batch.estimates.outputs) == 1 and len(output.rows) == len(
-                batch.estimates.outputs[0].rows
-            ):
-                beside = replay.by_row(batch.estimates, [replay.read(output).states])
-                for row in np.flatnonzero(batch.is_unique)[:32]:
-                    index, ahead = batch.steps[row], 1
-                    while index >= 0 and ahead <= _MAX_SPAN:
-                        votes[ahead] += _reached(steps[index]) == beside[row]
-                        index, ahead = steps[index].following, ahead + 1
-    span, count = max(votes.items(), key=lambda pair: pair[1], default=(1, 0))
-    return span if count >= thresholds.MIN_ROWS else 1
+def _end_of(step: Step) -> int:
+    """Return how a run ends, if this step is its last."""
+    if step.terminated:
+        return TERMINAL
+    if step.is_stopped:
+        return LIMIT
+    return CUT
 
 
-def _sample(usable: Array, ends: Array, most: int) -> Array:
-    """The ends of episodes are few, and tell the most."""
-    kinds = [np.flatnonzero(usable & (ends == each)) for each in (TERMINAL, LIMIT, CUT)]
-    limits = most // 4, most // 4, most // 2
-    parts = [rows[:: len(rows) // limit + 1] for rows, limit in zip(kinds, limits, strict=True)]
-    return np.sort(np.concatenate(parts))
+def _sample_rows(run_ends: Array, is_usable: Array, most: int) -> Array:
+    """Choose rows evenly. The ends of episodes are few and tell the most, so they may fill half."""
+    chosen = []
+    for end, quota in [(TERMINAL, most // 4), (LIMIT, most // 4), (CUT, most // 2)]:
+        rows = np.flatnonzero(is_usable & (run_ends == end))
+        chosen.append(rows[:: len(rows) // quota + 1])
+    return np.sort(np.concatenate(chosen))
 
 
-def _mistaken_rewards(steps: Steps) -> dict[str, Array]:
-    rewards, ages = steps.column("reward", float), steps.column("age")
-    previous, following, totals = np.zeros(len(steps)), np.zeros(len(steps)), rewards.copy()
-    for index, after in enumerate(steps.column("following").tolist()):
-        if after >= 0 and ages[after]:
-            previous[after], following[index] = rewards[index], rewards[after]
-            totals[after] += totals[index]
-    return {"previous": previous, "next": following, "total so far": totals}
+def _lay_out_values(
+    bootstraps: dict[str, Array], rows: Array, last_positions: Array, ends: Array
+) -> tuple[dict[str, StepValues], list[str]]:
+    """Put the chosen rows' bootstraps at the last steps of their runs.
+
+    Returns those that are known for most rows, and the names of the mistaken ones among them.
+    """
+    values = {}
+    for name, by_row in bootstraps.items():
+        if np.isfinite(by_row[:, rows]).mean(axis=1).max() > thresholds.FEW_ROWS:
+            by_step = np.full((2, len(ends)), np.nan)
+            by_step[:, last_positions] = by_row[:, rows]
+            values[name] = StepValues(left=by_step[0], reached=by_step[1])
+    mistaken = [name for name in values if name in MISTAKEN_VALUES]
+    if len(mistaken) < len(values):
+        return values, mistaken
+
+    # The targets may be the rewards alone. That is right in a bandit, whose episodes all end.
+    zeros = StepValues(left=np.full(len(ends), np.nan), reached=np.zeros(len(ends)))
+    if np.mean(ends == CUT) > thresholds.FEW_ROWS:
+        mistaken.append(_NO_BOOTSTRAP)
+    return {_NO_BOOTSTRAP: zeros} | values, mistaken
+
+
+def _mistaken_rewards(steps: Steps, laid_out: Array) -> dict[str, Array]:
+    """Return, at some steps, the episode's reward before, its reward after and its total so far."""
+    rewards = steps.column("reward", float)
+    previous_rewards = np.zeros(len(steps))
+    next_rewards = np.zeros(len(steps))
+    totals = rewards.copy()
+    for index, step in enumerate(steps):
+        if step.following >= 0 and steps[step.following].age > 0:
+            previous_rewards[step.following] = rewards[index]
+            next_rewards[index] = rewards[step.following]
+            totals[step.following] += totals[index]
+    return {
+        "previous": previous_rewards[laid_out],
+        "next": next_rewards[laid_out],
+        "total so far": totals[laid_out],
+    }

@@ -1,4 +1,12 @@
-"""The critic's estimates, as the script saw them."""
+"""Which values did a policy gradient's critic give to the states around each env step?
+
+The critic changes as it learns, and a script may take its values while acting, before an update or
+during one. So every value is kept with its time, and each such moment gives one set of values for
+the audit to try.
+
+A *row* is one input in one forward pass, and a *state* is that input's fingerprint. A *head* is a
+network's last layer. A *rollout* is the steps that one update learns from.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -7,108 +15,276 @@ from functools import cache
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.graph import Graph
-from upslope.doctor.analysis.steps import Step, Steps
+from upslope.doctor.analysis.graph import Graph, by_time
+from upslope.doctor.analysis.rollouts import StepValues
+from upslope.doctor.analysis.steps import UNKNOWN, Step, Steps
 from upslope.doctor.analysis.trace import Array
 
-_UNKNOWN = -1
+_LEAD_TIME = 50
+"""In events: how long before a rollout's first step the critic may be asked about it."""
+_STEPS_TO_FIT = 64
+"""A normalizer drifts, so the script's encoding is fitted to this many nearby steps."""
+_MAX_CANDIDATES = 1024
 
 
-class Values:
+class _History:
+    """Every value that some heads gave, by state and by time.
+
+    In each method, a value counts only if it was given before the time `limit`.
+    """
+
     def __init__(self, graph: Graph, heads: set[int]) -> None:
         self._times: dict[int, list[int]] = defaultdict(list)
         self._values: dict[int, list[float]] = defaultdict(list)
-        rows = [np.empty(0, int)]
         self.by_row = np.full(len(graph.states) + 1, np.nan)
-        for call in sorted((c for head in heads for c in graph.calls[head]), key=lambda c: c.time):
-            read, values = graph.rows(call), call.value
-            if read is not None and values is not None:
-                rows.append(read.ravel())
-                self.by_row[read.ravel()] = values.ravel()
-                states = graph.states[read.ravel()].tolist()
-                for state, value in zip(states, values.ravel().tolist(), strict=True):
-                    self._times[state].append(call.time)
-                    self._values[state].append(value)
-        self.rows = np.unique(np.concatenate(rows))
+        """`[row + 1]`: the value of each row, or NaN. The last place is for the row -1."""
+        is_valued = np.zeros(len(graph.states), bool)
+        for call in graph.calls_of(heads):
+            rows = graph.rows(call)
+            if rows is None or call.value is None:
+                continue
+            rows = rows.ravel()
+            values = call.value.ravel()
+            is_valued[rows] = True
+            self.by_row[rows] = values
+            for state, value in zip(graph.states[rows].tolist(), values.tolist(), strict=True):
+                self._times[state].append(call.time)
+                self._values[state].append(value)
+        self.rows = np.flatnonzero(is_valued)
+        """The rows that have a value, in order."""
 
-    def latest(self, state: int, before: int, limit: int) -> float:
-        """The last estimate before a time, or else the first one after it, up to `limit`."""
-        times = self._times.get(state, [])
-        index = max(0, bisect_left(times, before) - 1)
-        return self._values[state][index] if times and times[index] < limit else np.nan
+    def latest(self, states: Array, before: int, limit: int) -> Array:
+        """Return each state's last value before a time, or else its first after it, or NaN."""
+        values = np.full(len(states), np.nan)
+        for position, state in enumerate(states.tolist()):
+            times = self._times.get(state, [])
+            index = max(0, bisect_left(times, before) - 1)
+            if times and times[index] < limit:
+                values[position] = self._values[state][index]
+        return values
 
-    def earliest(self, state: int, since: int, limit: int) -> float:
+    def earliest(self, states: Array, since: Array, limit: int) -> Array:
+        """Return each state's first value from its own time in `since` on, or NaN."""
+        values = np.empty(len(states))
+        for position, state in enumerate(states.tolist()):
+            values[position] = self.first_value(state, int(since[position]), limit)
+        return values
+
+    def first_value(self, state: int, since: int, limit: int) -> float:
+        """Return one state's first value from a time on, or NaN."""
         times = self._times.get(state, [])
         index = bisect_left(times, since)
-        return self._values[state][index] if index < len(times) and times[index] < limit else np.nan
+        if index < len(times) and times[index] < limit:
+            return self._values[state][index]
+        return np.nan
 
-    def knows(self, state: int, since: int, limit: int) -> bool:
-        return not np.isnan(self.earliest(state, since, limit))
+
+class Critic:
+    """The values that a learner's critic gave, and those of any copy of it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        steps: Steps,
+        *,
+        trained: set[int],
+        copies: set[int],
+        has_actors: bool,
+        weights_race: bool,
+    ) -> None:
+        """Of the critic's heads, `trained` get gradients and `copies` do not. Both may be empty."""
+        self._steps = steps
+        self._exists = bool(trained or copies)
+        self._weights_race = weights_race
+        self._row_times = np.append(graph.row_times, 0)  # The last place is for the row -1.
+        self._main = _History(graph, trained or copies)
+        self._copy = None
+        all_heads = self._main
+        if trained and copies:
+            self._copy = _History(graph, copies)
+            all_heads = _History(graph, trained | copies)
+        # Threads that only play may do so with copies of their own.
+        self._acting = all_heads if has_actors else self._main
+        self._arrivals = _Arrivals(graph, steps, all_heads)
+
+    def newest_values(self, states: Array, time: int) -> Array:
+        """Return each state's last value before a time, or NaN."""
+        return self._main.latest(states, time, time)
+
+    def values_around(
+        self,
+        rollout: Array,
+        states: Array,
+        *,
+        goes_on: Array,
+        update_time: int,
+        first_loss_time: int,
+        last_loss_time: int,
+    ) -> dict[str, StepValues]:
+        """Return the values of one rollout's steps, for each moment when they may have been taken.
+
+        `rollout` holds the steps' indices, `states` the states acted in, and `goes_on` whether each
+        step leads to the next. The loss times are those of the losses that are audited.
+
+        - "opening": just before the update.
+        - "refitted": just before the first of those losses, so after any training of the critic.
+        - "acting": while the steps were taken.
+        - "first pass": just after the last step, where other workers may move the weights.
+        - "copied": as "refitted", but with the states reached valued by the copy.
+        """
+        if not self._exists:
+            return {"opening": StepValues(np.zeros(len(rollout)), np.zeros(len(rollout)))}
+        limit = last_loss_time
+        reached = self._states_reached(rollout, states, goes_on, limit)
+
+        def latest_before(time: int) -> StepValues:
+            return StepValues(
+                self._main.latest(states, time, limit), self._main.latest(reached, time, limit)
+            )
+
+        choices = {
+            "opening": latest_before(update_time),
+            "refitted": latest_before(first_loss_time),
+            "acting": self._acting_values(rollout, states, reached, goes_on, limit),
+        }
+        if self._weights_race:
+            ended = np.full(len(rollout), self._steps.times[rollout].max())
+            choices["first pass"] = StepValues(
+                self._main.earliest(states, ended, limit),
+                self._main.earliest(reached, ended, limit),
+            )
+        if self._copy:
+            lagging = self._copy.latest(reached, first_loss_time, limit)
+            choices["copied"] = StepValues(choices["refitted"].left, lagging)
+        return choices
+
+    def _states_reached(self, rollout: Array, states: Array, goes_on: Array, limit: int) -> Array:
+        """Return the state that each step of a rollout led to, as the critic would read it."""
+        by_step_time = sorted((self._steps[index] for index in rollout), key=by_time)
+        reached = np.roll(states, -1)
+        for position in np.flatnonzero(~goes_on):
+            step = self._steps[rollout[position]]
+            reached[position] = self._arrivals.state_after(step, by_step_time, limit)
+        return reached
+
+    def _acting_values(
+        self, rollout: Array, states: Array, reached: Array, goes_on: Array, limit: int
+    ) -> StepValues:
+        """Return the first values that the critic gave, once each state had come up."""
+        steps = self._steps
+        rows = steps.rows[rollout]
+        # The critic may be asked just before the policy is, so the env step before that counts.
+        previous = np.searchsorted(steps.times, self._row_times[rows]) - 1
+        previous_times = np.where(previous < 0, 0, steps.times[previous])
+        first_left = self._acting.earliest(states, previous_times, limit)
+        first_reached = self._acting.earliest(reached, steps.times[rollout], limit)
+
+        # A recurrent critic gives one state many values, but the acting pass has the right one.
+        in_pass = self._acting.by_row[rows]
+        in_next_pass = np.where(goes_on, np.roll(in_pass, -1), np.nan)
+        return StepValues(
+            left=np.where(np.isnan(in_pass), first_left, in_pass),
+            reached=np.where(np.isnan(in_next_pass), first_reached, in_next_pass),
+        )
 
 
-class Arrivals:
-    """Finds the state that a step led to among the critic's inputs.
+class _Arrivals:
+    """Finds, among the critic's inputs, the state that the last step of a run led to.
 
-    Within an episode that is the next state acted in. A final observation is never acted in, and
-    the script may have transformed it in any way.
+    If the episode goes on, that is the next state acted in. But a final observation is never acted
+    in, and the script may have transformed it in any way. An *orphan* is a row that the critic
+    valued and whose state was never acted in, and so may be such an observation.
     """
 
-    def __init__(self, graph: Graph, steps: Steps, values: Values) -> None:
-        self._graph, self._steps, self._values = graph, steps, values
+    def __init__(self, graph: Graph, steps: Steps, history: _History) -> None:
+        self._graph = graph
+        self._steps = steps
+        self._history = history
         self._input = cache(graph.input)
-        self._acted_as = {
-            step.before.state: int(graph.states[step.row])
-            for step in steps
-            if step.before and step.row >= 0
-        }
-        acted = np.isin(graph.states[values.rows], graph.states[steps.rows[steps.rows >= 0]])
-        self._orphans = values.rows[~acted]
+        self._encoded_states = {}
+        """For each observation that was acted on, the state that the policy read for it."""
+        for step in steps:
+            if step.before and step.row >= 0:
+                self._encoded_states[step.before.state] = int(graph.states[step.row])
+        acted_states = graph.states[steps.rows[steps.rows >= 0]]
+        self._orphans = history.rows[~np.isin(graph.states[history.rows], acted_states)]
         self._orphan_times = graph.row_times[self._orphans]
 
-    def state(self, step: Step, neighbours: list[Step], limit: int) -> int:
-        candidates = []
-        following = self._steps[step.following] if step.following >= 0 else None
-        if following and following.episode == step.episode and following.row >= 0:
-            candidates.append(int(self._graph.states[following.row]))
-        if step.after:
-            candidates += [self._acted_as.get(step.after.state, _UNKNOWN), step.after.state]
-        for state in candidates:
-            if self._values.knows(state, neighbours[0].time - 50, limit):
+    def state_after(self, step: Step, rollout: list[Step], limit: int) -> int:
+        """Return the state after a step, or `UNKNOWN`. `rollout` is in the order of time."""
+        for state in self._plain_candidates(step):
+            value = self._history.first_value(state, rollout[0].time - _LEAD_TIME, limit)
+            if not np.isnan(value):
                 return state
-        orphans = self._orphans[slice(*np.searchsorted(self._orphan_times, [step.time, limit]))]
-        row = self._nearest(step, neighbours, orphans)
-        if row is None and following:  # The only new state before the next action.
-            prompt = orphans[self._graph.row_times[orphans] < following.time]
-            alone = len({each.env_index for each in neighbours}) == 1
-            row = prompt[0] if alone and len(set(self._graph.states[prompt])) == 1 else None
-        return _UNKNOWN if row is None else int(self._graph.states[row])
+        start, stop = np.searchsorted(self._orphan_times, [step.time, limit])
+        orphans = self._orphans[start:stop]
+        row = self._nearest_orphan(step, rollout, orphans)
+        if row is None:
+            row = self._only_orphan(step, rollout, orphans)
+        if row is None:
+            return UNKNOWN
+        return int(self._graph.states[row])
 
-    def _nearest(self, step: Step, neighbours: list[Step], orphans: Array) -> int | None:
-        """Assumes that inputs are linear in observations, as after scaling or normalizing."""
+    def _plain_candidates(self, step: Step) -> list[int]:
+        """List the next state acted in, and the observation as it was once encoded and as it is."""
+        states = []
+        if step.following >= 0:
+            following = self._steps[step.following]
+            if following.episode == step.episode and following.row >= 0:
+                states.append(int(self._graph.states[following.row]))
+        if step.after:
+            states.append(self._encoded_states.get(step.after.state, UNKNOWN))
+            states.append(step.after.state)
+        return states
+
+    def _only_orphan(self, step: Step, rollout: list[Step], orphans: Array) -> int | None:
+        """Return the orphan of the only new state before the next action, if one env plays."""
+        if step.following < 0 or any(other.env_index != step.env_index for other in rollout):
+            return None
+        prompt = orphans[self._graph.row_times[orphans] < self._steps[step.following].time]
+        if len(set(self._graph.states[prompt])) != 1:
+            return None
+        return int(prompt[0])
+
+    def _nearest_orphan(self, step: Step, rollout: list[Step], orphans: Array) -> int | None:
+        """Return the orphan whose input is what the script would make of the step's observation.
+
+        That is predicted by a linear fit on nearby steps, which covers scaling and normalizing.
+        """
         if not len(orphans) or step.after is None or step.after.values is None:
             return None
-        stop = max(64, bisect_right(neighbours, step.time, key=lambda each: each.time))
-        near = neighbours[stop - 64 : stop]
-        pairs = [
-            (np.append(each.before.values, 1), read.ravel())
-            for each in near
-            if each.before and each.before.values is not None and each.row >= 0
-            if (read := self._input(each.row)) is not None
-        ]
-        inputs = {row: self._input(row) for row in orphans[:1024].tolist()}
-        known = {row: read.ravel() for row, read in inputs.items() if read is not None}
-        if len(pairs) <= len(step.after.values) + 1 or not known:
+        stop = max(_STEPS_TO_FIT, bisect_right(rollout, step.time, key=by_time))
+        observations, inputs = self._observations_and_inputs(rollout[stop - _STEPS_TO_FIT : stop])
+        final_observation = np.append(step.after.values, 1)
+        if len(observations) <= len(final_observation):
             return None
-        seen, read = map(np.array, zip(*pairs, strict=True))
-        if not np.isfinite(seen).all() or not np.isfinite(read).all():
+        if not np.isfinite(observations).all() or not np.isfinite(inputs).all():
             return None
-        expected = np.append(step.after.values, 1) @ np.linalg.lstsq(seen, read, rcond=None)[0]
-        rows = [row for row, each in known.items() if len(each) == len(expected)]
+        expected = final_observation @ np.linalg.lstsq(observations, inputs, rcond=None)[0]
+
+        rows = []
+        orphan_inputs = []
+        for row in orphans[:_MAX_CANDIDATES].tolist():
+            network_input = self._input(row)
+            if network_input is not None and network_input.size == len(expected):
+                rows.append(row)
+                orphan_inputs.append(network_input.ravel())
         if not rows:
             return None
-        gaps = np.abs(np.array([known[row] for row in rows]) - expected).max(axis=1)
-        return (
-            rows[gaps.argmin()]
-            if gaps.min() < thresholds.NEAR_INPUT * read.std(axis=0).max()
-            else None
-        )
+        gaps = np.abs(np.array(orphan_inputs) - expected).max(axis=1)
+        if gaps.min() < thresholds.NEAR_INPUT * np.std(inputs, axis=0).max():
+            return int(rows[gaps.argmin()])
+        return None
+
+    def _observations_and_inputs(self, steps: list[Step]) -> tuple[list[Array], list[Array]]:
+        """Return the steps' observations, each with a 1 appended, and what the policy read."""
+        observations = []
+        inputs = []
+        for step in steps:
+            if step.before is None or step.before.values is None or step.row < 0:
+                continue
+            network_input = self._input(step.row)
+            if network_input is not None:
+                observations.append(np.append(step.before.values, 1))
+                inputs.append(network_input.ravel())
+        return observations, inputs

@@ -1,36 +1,55 @@
-"""The condition that still holds learning back, in a script that has made no backward pass."""
+"""What still holds learning back, in a script that has made no backward pass?
+
+A *gate* is an `if` around the learning that compares a count with a limit, such as
+`if len(memory) > 1000`. The recorder follows each such count, and its rate tells when it will pass.
+"""
 
 from typing import NamedTuple
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.trace import Site
+from upslope.doctor.analysis.trace import ClosedComparison, Site
 
 
 class ClosedGate(NamedTuple):
+    """A gate whose count has never passed its limit."""
+
     site: Site
+    """The file and line of the `if`."""
     reached: float
-    """The nearest that it has come to its limit."""
+    """The nearest that the count has come to the limit."""
     limit: float
     since: int
     """The env step at which it got there."""
     is_stalled: bool
+    """Whether the count has stopped coming nearer."""
     opens_at: float | None
-    """The env step at which it would reach the limit, at its rate so far."""
+    """The env step at which it would reach the limit at its rate so far. None if it never would."""
 
 
 def closed_gate(facts: Facts) -> ClosedGate | None:
-    """One that has stalled, or else the one that opens last."""
-    found = []
-    for site, closed in {gate.site: gate.closed for gate in facts.trace.gates}.items():
-        for each in closed:
-            since = each.nearest_step
-            rate = (each.nearest_count - each.first_count) / max(1, since - each.first_step)
-            opens_at = since + each.gap / rate if rate > 0 else None
-            if each.times_tested >= thresholds.MIN_REPEATS:
-                found.append(
-                    ClosedGate(
-                        site, each.nearest_count, each.limit, since, each.is_stalled, opens_at
-                    )
-                )
-    return max(found, key=lambda gate: (gate.is_stalled, gate.opens_at or 0), default=None)
+    """Return a gate that has stalled, or else the one that opens last, or None if none is shut."""
+    latest_by_site = {gate.site: gate for gate in facts.trace.gates}
+    gates = []
+    for site, gate in latest_by_site.items():
+        for comparison in gate.closed:
+            if comparison.times_tested >= thresholds.MIN_REPEATS:
+                gates.append(_extrapolate(site, comparison))
+    return max(gates, key=lambda gate: (gate.is_stalled, gate.opens_at or 0), default=None)
+
+
+def _extrapolate(site: Site, comparison: ClosedComparison) -> ClosedGate:
+    """Describe a comparison as a gate, with the step at which a steady count would open it."""
+    steps_watched = max(1, comparison.nearest_step - comparison.first_step)
+    rate = (comparison.nearest_count - comparison.first_count) / steps_watched
+    opens_at = None
+    if rate > 0:
+        opens_at = comparison.nearest_step + comparison.gap / rate
+    return ClosedGate(
+        site=site,
+        reached=comparison.nearest_count,
+        limit=comparison.limit,
+        since=comparison.nearest_step,
+        is_stalled=comparison.is_stalled,
+        opens_at=opens_at,
+    )

@@ -1,0 +1,215 @@
+"""From which env step is each row of a loss?
+
+A *row* is one input in one forward pass, and its *state* is the fingerprint of that input. A
+*batch* is the rows of one loss, and an *update* is the batches that learn from one rollout. Three
+ways are tried in turn:
+
+1. A row from the forward pass that acted is known outright.
+2. Any other is looked up by its state and its action.
+3. Where those repeat, as on a grid, the batch must be a stretch of some *layout*: an order in which
+   scripts store their steps, perhaps shuffled by indices that the script was seen to hold.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from upslope.doctor import thresholds
+from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.graph import Graph, by_time
+from upslope.doctor.analysis.steps import Steps
+from upslope.doctor.analysis.trace import Array, Packed, Trace, unpacked
+from upslope.doctor.analysis.updates import Update
+
+# These bound the search for a layout.
+_SHUFFLES_LOOKED_AT = 200
+_SHUFFLES_TRIED = 8
+_MAX_STEPS_NEVER_EMPTIED = 20_000
+
+
+class _Shuffle(NamedTuple):
+    """A list of distinct indices that the script held."""
+
+    time: int
+    indices: Array
+
+
+class Matcher:
+    """Sets the `steps` and `certain` of batches."""
+
+    def __init__(self, trace: Trace, graph: Graph, steps: Steps) -> None:
+        self._graph = graph
+        self._steps = steps
+        # Steps with no row write to a spare last place, which is that of row -1.
+        self._step_of_row = np.full(len(graph.states) + 1, -1)
+        self._step_of_row[steps.rows] = np.arange(len(steps))
+        self._step_states = steps.states(graph.states)
+        self._step_actions = np.array([_hash_action(step.action) for step in steps], np.int64)
+        self._steps_by_state: dict[int, list[int]] = defaultdict(list)
+        for index, state in enumerate(self._step_states.tolist()):
+            self._steps_by_state[state].append(index)
+        self._is_policy_step = (steps.rows >= 0) & ~steps.column("filler", bool)
+        self._is_recurrent = bool(graph.recurrent_layers(graph.heads))
+        self._shuffles = _find_shuffles(trace)
+
+    def match(self, update: Update) -> None:
+        """Find the step of every row in an update's batches."""
+        orders: list[Array] = []
+        for batch in update.batches:
+            batch.steps = self._step_of_row[batch.rows]
+            batch.certain = batch.steps >= 0
+            if not batch.certain.all():
+                self._match_by_state(batch, update)
+            if not batch.certain.all():
+                orders = orders or self._storage_orders(update)
+                self._match_by_layout(batch, orders)
+
+    def _match_by_state(self, batch: Batch, update: Update) -> None:
+        """Give each unmatched row the latest step with its state, and if possible its action."""
+        states = self._graph.states[batch.rows].tolist()
+        for position in np.flatnonzero(~batch.certain):
+            visits = self._steps_by_state.get(states[position], [])
+            start = bisect_left(visits, update.start)
+            stop = bisect_left(visits, update.end)
+            candidates = visits[start:stop] or visits[:stop]
+            is_certain = len(candidates) == 1
+            if len(candidates) > 1:
+                action = _hash_action(batch.actions[position])
+                with_action = np.array(candidates)[self._step_actions[candidates] == action]
+                is_certain = len(with_action) == 1
+                candidates = with_action.tolist() or candidates
+            if candidates:
+                batch.steps[position] = candidates[-1]
+                batch.certain[position] = is_certain
+
+    def _storage_orders(self, update: Update) -> list[Array]:
+        """List the orders in which a script may hold the steps that an update learns from."""
+        starts = [update.start]
+        if update.start > 0 and update.end < _MAX_STEPS_NEVER_EMPTIED:
+            starts.append(0)  # The script may never empty its memory.
+        orders: list[Array] = []
+        for start in starts:
+            stored = np.arange(start, update.end)
+            orders += self._orders_of(stored)
+            if not self._is_policy_step[stored].all():
+                orders += self._orders_of(stored[self._is_policy_step[stored]])
+        return orders
+
+    def _orders_of(self, stored: Array) -> Iterator[Array]:
+        """Yield these steps in each order that scripts are known to keep them in."""
+        episodes = self._steps.episodes[stored]
+        env_indices = self._steps.env_indices[stored]
+        yield stored
+        yield stored[::-1]
+        yield stored[np.lexsort((-stored, episodes))]  # Each episode backwards.
+        if len(set(env_indices.tolist())) > 1:
+            yield stored[np.lexsort((stored, env_indices))]  # Env by env.
+            _, episode_of_step = np.unique(episodes, return_inverse=True)
+            last_steps = np.zeros(len(stored), int)
+            last_steps[episode_of_step] = stored  # The last write to each episode stays.
+            yield stored[np.lexsort((stored, last_steps[episode_of_step]))]  # As episodes end.
+
+    def _match_by_layout(self, batch: Batch, orders: list[Array]) -> None:
+        """Match a whole batch to a stretch of some layout, if any has the same keys in a row."""
+        states = self._graph.states[batch.rows]
+        actions = np.array([_hash_action(action) for action in batch.actions], np.int64)
+        # Each pair is the keys of the rows and those of all steps, the most telling first.
+        key_pairs = [
+            (states ^ actions, self._step_states ^ self._step_actions),
+            (states, self._step_states),
+        ]
+        if len(actions) >= thresholds.MIN_RUN and np.ptp(actions):
+            key_pairs.append((actions, self._step_actions))
+
+        shuffles = self._latest_shuffles(batch.backward.time)
+        for row_keys, step_keys in key_pairs:
+            for order in orders:
+                for layout in self._layouts(order, shuffles, len(row_keys)):
+                    start = _find_last_stretch(row_keys, step_keys[layout])
+                    if start is not None:
+                        batch.steps = layout[start : start + len(row_keys)]
+                        batch.certain[:] = True
+                        return
+
+    def _latest_shuffles(self, time: int) -> list[Array]:
+        """Return the distinct lists of indices that were seen up to a time, the latest first."""
+        stop = bisect_right(self._shuffles, time, key=by_time)
+        distinct = {}
+        for shuffle in reversed(self._shuffles[max(0, stop - _SHUFFLES_LOOKED_AT) : stop]):
+            distinct[shuffle.indices.tobytes()] = shuffle.indices
+        return list(distinct.values())
+
+    def _layouts(self, order: Array, shuffles: list[Array], batch_size: int) -> Iterator[Array]:
+        """Yield an order of steps as it is, and as each recent shuffle would rearrange it."""
+        long_enough = [indices for indices in shuffles if len(indices) >= batch_size]
+        # Where states repeat, a short batch may match the plain order by chance. So if the latest
+        # shuffle is one of all the steps, it goes first.
+        if long_enough:
+            latest = long_enough[0]
+            if len(latest) == len(order) and latest.max() < len(order):
+                yield order[latest]
+        yield order
+        for indices in long_enough[:_SHUFFLES_TRIED]:
+            if indices.max() < len(order):
+                yield order[indices]
+        if self._is_recurrent:
+            dividing = [indices for indices in shuffles if batch_size % len(indices) == 0]
+            for indices in dividing[:_SHUFFLES_TRIED]:
+                yield from _layouts_of_sequences(order, indices, batch_size // len(indices))
+
+
+def _layouts_of_sequences(order: Array, picked: Array, length: int) -> Iterator[Array]:
+    """Yield the layouts of a recurrent policy's minibatch, which picks whole sequences.
+
+    The steps may be stored by sequence or by time, and so may the minibatch be.
+    """
+    if len(order) % length or picked.max() >= len(order) // length:
+        return
+    for sequences in (order.reshape(-1, length), order.reshape(length, -1).T):  # [sequence, time]
+        yield sequences[picked].ravel()
+        yield sequences[picked].T.ravel()
+
+
+def _find_last_stretch(wanted: Array, keys: Array) -> int | None:
+    """Return where `wanted` last begins in `keys`, or None. A search in bytes makes this fast."""
+    offset = keys.tobytes().rfind(wanted.tobytes())
+    if offset < 0 or offset % wanted.itemsize:
+        return None
+    return offset // wanted.itemsize
+
+
+def _hash_action(action: Array | None) -> int:
+    """Return a number that is equal for equal actions, whatever their dtypes."""
+    if action is None:
+        return 0
+    without_negative_zero = action.astype(np.float32) + 0
+    return hash(without_negative_zero.tobytes())
+
+
+def _find_shuffles(trace: Trace) -> list[_Shuffle]:
+    """Find every list of distinct indices that the script stored or indexed with, in order."""
+    shuffles = []
+    for time, packed in _arrays_held(trace):
+        if packed.kind not in "iu" or len(packed.shape) != 1:
+            continue
+        indices = unpacked(packed)
+        are_distinct = len(set(indices.tolist())) == len(indices)
+        if len(indices) > 1 and are_distinct and indices.min() >= 0:
+            shuffles.append(_Shuffle(time, indices))
+    return sorted(shuffles, key=by_time)
+
+
+def _arrays_held(trace: Trace) -> Iterator[tuple[int, Packed]]:
+    """Yield each array that a statement stored or that indexed a tensor, after its time."""
+    for stored in trace.stored:
+        for value in stored.values:
+            if isinstance(value, Packed):
+                yield stored.time, value
+    for op in trace.ops.values():
+        if op.name in ("getitem", "index_select"):
+            for index in (op.arguments.array_index, op.parents[-1].packed):
+                if index:
+                    yield op.time, index

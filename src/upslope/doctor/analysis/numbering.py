@@ -1,0 +1,112 @@
+"""How many rows does a call of a network's last layer have, and which inputs are they?
+
+An *entry* is a layer's call that reads data, and so begins a forward pass. The *inputs* that
+entries read are numbered through the whole trace. A *row* is what a last layer gives one output
+for. Usually it is one input, but a network may pool several, or read an observation in several
+parts. Two last layers on the same inputs, such as a policy and its critic, share their rows. A
+row's *state* is a fingerprint of its inputs.
+"""
+
+import math
+from itertools import chain
+
+import numpy as np
+
+from upslope.doctor.analysis.sequences import Sequences
+from upslope.doctor.analysis.trace import Array, Op
+
+
+class RowNumbering:
+    """Hands out row numbers to the calls of last layers, which must come in order."""
+
+    def __init__(self, passes: list[Op]) -> None:
+        """Number the inputs of `passes`, which holds the entry of every forward pass."""
+        states_by_pass = [entry.network_input.states for entry in passes]
+        self.pass_starts = np.cumsum([0] + [len(states) for states in states_by_pass])
+        """`[pass + 1]`: the number of each pass's first input, and then the count of all inputs."""
+        self.first_inputs = dict(zip(passes, self.pass_starts.tolist(), strict=False))
+        """The same numbers, by entry."""
+        self.sequences = Sequences([], {})
+        """Set this for a recurrent network, which reorders its inputs on the way to its head."""
+        self.pooled_rows: set[int] = set()
+        """The rows that are made from several inputs."""
+        # The last state is that of padding, whose input has the number -1.
+        self._input_states = np.fromiter(chain(*states_by_pass, [-1]), np.int64)
+        self._rows_by_source: dict[bytes | tuple[Op, ...], Array] = {}
+        self._row_count = 0
+        self._states = [np.empty(0, np.int64)]
+        self._inputs = [np.empty(0, np.int64)]
+
+    def assign_rows(
+        self, call: Op, entries: tuple[Op, ...], *, inputs_per_row: int, is_recurrent: bool
+    ) -> Array | None:
+        """Return the row of each element of a last layer's call, or None if that cannot be told."""
+        followed_inputs = self.sequences.inputs.get(call, ())
+        count = math.prod(call.shape[:-1])
+        if call.name != "linear" and len(followed_inputs) != count:
+            # The leading axes of another layer, such as a convolution, need not all be rows.
+            count = len(entries[0].network_input.states)
+        count //= inputs_per_row
+        if not count or call.size % count:
+            return None
+
+        first_layers = {entry.layer for entry in entries}
+        rows: Array | None
+        if is_recurrent and len(followed_inputs) == count and len(first_layers) == 1:
+            rows = self._rows_of_inputs(np.asarray(followed_inputs))
+        else:
+            rows = self._rows_of_entries(entries, count)
+        if rows is None or len(rows) != count:
+            return None
+        return rows.repeat(call.size // count).reshape(call.shape)
+
+    def _rows_of_inputs(self, inputs: Array) -> Array:
+        """Return one row for each of these inputs. The same inputs get the same rows again."""
+        source = inputs.tobytes()
+        if source not in self._rows_by_source:
+            self._rows_by_source[source] = self._add_rows(self._input_states[inputs], inputs)
+        return self._rows_by_source[source]
+
+    def _rows_of_entries(self, entries: tuple[Op, ...], count: int) -> Array | None:
+        """Return the rows of a pass whose inputs fall evenly into `count` rows, or else None."""
+        states_by_entry = [entry.network_input.states for entry in entries]
+        if any(len(states) % count for states in states_by_entry):
+            return None
+        if entries not in self._rows_by_source:
+            inputs = self.first_inputs[entries[0]] + np.arange(count)
+            rows = self._add_rows(_combine_states(states_by_entry, count), inputs)
+            if len(states_by_entry[0]) != count:
+                self.pooled_rows.update(rows.tolist())
+            self._rows_by_source[entries] = rows
+        return self._rows_by_source[entries]
+
+    def _add_rows(self, states: Array, inputs: Array) -> Array:
+        """Number as many new rows as there are inputs, and return them."""
+        rows = np.arange(self._row_count, self._row_count + len(inputs))
+        self._row_count += len(inputs)
+        self._states.append(states)
+        self._inputs.append(inputs)
+        return rows
+
+    def states(self) -> Array:
+        """Return the state of every row so far."""
+        return np.concatenate(self._states)
+
+    def inputs(self) -> Array:
+        """Return the number of every row's input, or -1 for padding."""
+        return np.concatenate(self._inputs)
+
+    def pass_of_each(self, inputs: Array) -> Array:
+        """Return the index of each input's pass. Padding counts with the latest pass before it."""
+        placed = np.where(inputs < 0, np.maximum.accumulate(inputs), inputs)
+        return (np.searchsorted(self.pass_starts, placed, "right") - 1).clip(min=0)
+
+
+def _combine_states(states_by_entry: list[list[int]], count: int) -> Array:
+    """Return one fingerprint for each of `count` rows, from those of all the row's inputs."""
+    if len(states_by_entry) == 1 and len(states_by_entry[0]) == count:
+        return np.array(states_by_entry[0], np.int64)
+    parts = np.hstack([np.reshape(states, (count, -1)) for states in states_by_entry])
+    # Each part has a weight of its own (1, 9, 25 ...), so that their order matters.
+    weights = np.arange(1, 2 * parts.shape[1], 2) ** 2
+    return np.asarray(parts @ weights)

@@ -1,0 +1,207 @@
+"""Which env steps did each update of a policy gradient learn from, and how did each of them end?
+
+An *update* is the backward passes between two env steps. Its *rollout* is the steps that it trained
+on, and the later steps of their episodes, whose rewards count too. A sample of the rollouts is laid
+end to end for the audit, with the critic's values and the weights that were measured.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from upslope.doctor.analysis.graph import Graph
+from upslope.doctor.analysis.rollouts import (
+    CUT,
+    GOES_ON,
+    LIMIT,
+    MAX_STEPS,
+    TERMINAL,
+    Measured,
+    Rollouts,
+    StepValues,
+    first_of_group,
+    reward_candidates,
+    stored_series,
+)
+from upslope.doctor.analysis.steps import Steps
+from upslope.doctor.analysis.trace import Array, Trace
+from upslope.doctor.analysis.updates import Update
+from upslope.doctor.analysis.values import Critic
+
+_MAX_UPDATES = 450
+"""Bounds the audit of a script that updates after every step or two."""
+
+
+class _Rollout(NamedTuple):
+    """One update, with the steps that it learns from."""
+
+    update: Update
+    steps: Array
+    """Their indices, env by env."""
+    measurements: list[Measured]
+    """The weights that its losses gave them, in order."""
+
+
+class RolloutBuilder:
+    """Lays out the evidence for audits of one learner."""
+
+    def __init__(self, trace: Trace, graph: Graph, steps: Steps, critic: Critic) -> None:
+        self._steps = steps
+        self._critic = critic
+        self._has_actors = trace.has_actors
+        self._move_times = np.array([move.time for move in trace.moves])
+        self._step_states = steps.states(graph.states)
+        self._series = stored_series(trace, steps)
+
+    def build(self, measured: dict[Update, list[Measured]]) -> Rollouts | None:
+        """Lay out a sample of these updates, or return None if nothing was measured in any."""
+        rollouts = []
+        weights_probabilities = False
+        for update, measurements in measured.items():
+            if measurements:
+                rollouts.append(
+                    _Rollout(update, self._steps_of(update, measurements), measurements)
+                )
+                for batch in update.batches:
+                    weights_probabilities |= batch.surrogate.weights_probabilities
+        if not rollouts:
+            return None
+        return self._join(self._sample(rollouts), weights_probabilities)
+
+    def _steps_of(self, update: Update, measurements: list[Measured]) -> Array:
+        """Return the steps of the episodes that an update trained on, from each env's first on."""
+        steps = self._steps
+        parts = [measured.steps for measured in measurements]
+        parts += [batch.steps for batch in update.batches]
+        trained = np.concatenate(parts)
+        trained = trained[trained >= 0]
+
+        rollout = np.arange(trained.min(), max(update.end, trained.max() + 1))
+        rollout = rollout[np.isin(steps.episodes[rollout], steps.episodes[trained])]
+        first_by_env = np.full(steps.env_indices.max() + 1, len(steps))
+        np.minimum.at(first_by_env, steps.env_indices[trained], trained)
+        rollout = rollout[rollout >= first_by_env[steps.env_indices[rollout]]]
+        if self._has_actors:  # They play on while the learner works.
+            last_by_env = np.zeros_like(first_by_env)
+            np.maximum.at(last_by_env, steps.env_indices[trained], trained)
+            rollout = rollout[rollout <= last_by_env[steps.env_indices[rollout]]]
+        return np.asarray(rollout[np.argsort(steps.env_indices[rollout], kind="stable")])
+
+    def _sample(self, rollouts: list[_Rollout]) -> list[_Rollout]:
+        """Choose the rollouts to audit, and return them in order.
+
+        A third of the budget goes to the earliest, a third to those with a time limit, and what
+        remains to the latest, in which the critic says more.
+        """
+        rollouts = [rollout for rollout in rollouts if rollout.update.complete] or rollouts
+        with_limits = [rollout for rollout in rollouts if self._has_time_limit(rollout)]
+        chosen: dict[Update, _Rollout] = {}
+        step_count = 0
+        for thirds, candidates in enumerate([rollouts, with_limits, rollouts[::-1]], start=1):
+            for position, rollout in enumerate(candidates):
+                has_room = (
+                    step_count < MAX_STEPS * thirds / 3 and len(chosen) < _MAX_UPDATES * thirds / 3
+                )
+                is_essential = position == 0 and thirds < 3  # One of each of the first two kinds.
+                if not has_room and not is_essential:
+                    break
+                if rollout.update not in chosen:
+                    chosen[rollout.update] = rollout
+                    step_count += len(rollout.steps)
+        return sorted(chosen.values(), key=lambda rollout: rollout.update.time)
+
+    def _has_time_limit(self, rollout: _Rollout) -> bool:
+        return any(self._steps[index].truncated for index in rollout.steps)
+
+    def _join(self, rollouts: list[_Rollout], weights_probabilities: bool) -> Rollouts:
+        """Lay rollouts end to end, and their measurements too."""
+        measurements: list[Measured] = []
+        positions = []
+        is_first = []
+        env_starts = []
+        offset = 0
+        for rollout in rollouts:
+            env_starts.append(offset + self._env_starts(rollout.steps))
+            by_index = np.argsort(rollout.steps)
+            for measured in rollout.measurements:
+                ranks = np.searchsorted(rollout.steps, measured.steps, sorter=by_index)
+                positions.append(offset + by_index[ranks])
+                is_first.append(measured is rollout.measurements[0])
+            measurements += rollout.measurements
+            offset += len(rollout.steps)
+
+        steps = np.concatenate([rollout.steps for rollout in rollouts])
+        ends_by_rollout = [self._ends(rollout.steps) for rollout in rollouts]
+        ends = np.concatenate(ends_by_rollout)
+        step_counts = [len(rollout.steps) for rollout in rollouts]
+        row_counts = [len(measured.steps) for measured in measurements]
+        loss_times = [measured.backward.time for measured in measurements]
+        return Rollouts(
+            steps=steps,
+            rewards=self._steps.column("reward", float)[steps],
+            ends=ends,
+            ages=self._steps.column("age")[steps],
+            updates=np.arange(len(rollouts)).repeat(step_counts),
+            env_indices=np.concatenate(env_starts),
+            values=self._values(rollouts, ends_by_rollout),
+            at=np.concatenate(positions),
+            advantages=np.concatenate([measured.advantages for measured in measurements]),
+            log_probs=np.concatenate([measured.log_probs for measured in measurements]),
+            batches=np.arange(len(measurements)).repeat(row_counts),
+            versions=np.searchsorted(self._move_times, loss_times).repeat(row_counts),
+            sizes=np.repeat([measured.batch_size for measured in measurements], row_counts),
+            first=np.repeat(is_first, row_counts),
+            current=self._current_values(measurements),
+            stored=reward_candidates(self._series, steps, ends),
+            weights_probabilities=weights_probabilities,
+        )
+
+    def _env_starts(self, steps: Array) -> Array:
+        """Return where each step's env begins in a rollout. Envs played in turn count as one."""
+        is_serial = (np.diff(self._steps.times[steps]) > 0).all()
+        if is_serial:
+            return np.zeros(len(steps), int)
+        return first_of_group(self._steps.env_indices[steps])
+
+    def _ends(self, steps: Array) -> Array:
+        """Return how each step of a rollout ends."""
+        ends = np.full(len(steps), GOES_ON)
+        for position, index in enumerate(steps):
+            step = self._steps[index]
+            if step.terminated or step.filler:
+                ends[position] = TERMINAL
+            elif step.is_stopped:
+                ends[position] = LIMIT
+            elif position == len(steps) - 1 or step.following != steps[position + 1]:
+                ends[position] = CUT
+        return ends
+
+    def _values(
+        self, rollouts: list[_Rollout], ends_by_rollout: list[Array]
+    ) -> dict[str, StepValues]:
+        """Return each set of values that the script may have used, over all the rollouts."""
+        parts: dict[str, list[StepValues]] = {}
+        for rollout, ends in zip(rollouts, ends_by_rollout, strict=True):
+            choices = self._critic.values_around(
+                rollout.steps,
+                self._step_states[rollout.steps],
+                goes_on=ends == GOES_ON,
+                update_time=rollout.update.time,
+                first_loss_time=rollout.measurements[0].backward.time,
+                last_loss_time=rollout.measurements[-1].backward.time,
+            )
+            for name, values in choices.items():
+                parts.setdefault(name, []).append(values)
+        joined = {}
+        for name, values_by_rollout in parts.items():
+            left, reached = np.concatenate(values_by_rollout, axis=1)
+            joined[name] = StepValues(left, reached)
+        return joined
+
+    def _current_values(self, measurements: list[Measured]) -> Array:
+        """Return the critic's newest value for each measured step, at the time of its loss."""
+        values = []
+        for measured in measurements:
+            states = self._step_states[measured.steps]
+            values.append(self._critic.newest_values(states, measured.backward.time))
+        return np.concatenate(values)
