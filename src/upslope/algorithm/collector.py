@@ -198,6 +198,7 @@ class _RolloutBuffer:
         return int(np.sum(self.valid))
 
     def to_rollout(self) -> Rollout:
+        """Stack the steps into `[time, env, ...]` arrays, once all of them are played."""
         return Rollout(
             features=self.features[:-1],
             masks=np.array(self.masks),

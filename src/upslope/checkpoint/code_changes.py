@@ -91,6 +91,7 @@ def log_imports(
 
 
 def _verdict(has_changed: bool | None) -> str:
+    """Return the sentence that says whether the code has changed, where None is unknown."""
     if has_changed is None:
         return "The run does not record whether its code has changed."
     if has_changed:

@@ -107,6 +107,7 @@ def _store_rollout(rollout: Rollout | None) -> Stored | None:
 
 
 def _restore_rollout(stored: Stored | None, feature_dtype: np.dtype[Any]) -> Rollout | None:
+    """Undo `_store_rollout`. `feature_dtype` is the record type of the agent's features."""
     if stored is None:
         return None
     arrays = {}
@@ -131,6 +132,7 @@ def _join_columns(stored_columns: list[Array], feature_dtype: np.dtype[Any]) -> 
 
 
 def _store_policy(policy: ScoredPolicy | None) -> Stored | None:
+    """Return the policy's score, step and weights, and its observations' means and variances."""
     if policy is None:
         return None
     stored_moments = []
@@ -145,6 +147,7 @@ def _store_policy(policy: ScoredPolicy | None) -> Stored | None:
 
 
 def _restore_policy(stored: Stored | None) -> ScoredPolicy | None:
+    """Undo `_store_policy`."""
     if stored is None:
         return None
     moments = []

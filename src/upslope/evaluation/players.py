@@ -161,7 +161,8 @@ class RandomPlayer:
 def random_actions(distribution: Distribution, masks: Array, rng: np.random.Generator) -> Array:
     """Draw an action for each env, uniformly over its legal actions, or over a `Box`.
 
-    An axis without bounds is drawn from the standard normal distribution.
+    An axis without bounds is drawn from the standard normal distribution. Unlike
+    `portable.random_actions`, this draws a whole batch at once, packed as `Envs.step` takes it.
     """
     if isinstance(distribution, Joint):
         parts = [random_actions(part, masks, rng) for part in distribution.parts]

@@ -56,6 +56,7 @@ class StatusKeeper:
     def _write_status(
         self, scores: Scores, ending: Ending | None = None, failure: str | None = None
     ) -> None:
+        """Write `status.json`. Without an `ending`, it says that the run is still training."""
         envs = self._setup.envs
         state = self._setup.state
         status = Status(
