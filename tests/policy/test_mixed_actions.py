@@ -15,7 +15,7 @@ from tiny_envs import MODES, Spaces, vectorized
 from torch.distributions import Categorical, Normal
 
 import upslope
-from upslope.evaluation.players import random_actions
+from upslope.evaluation.players import RandomBatches
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import distribution_for
 from upslope.policy.masks import Choices, mask_leaves
@@ -88,7 +88,7 @@ def test_every_action_is_in_its_space_and_survives_packing(space, reach):
     sampled = distribution.sample(
         outputs, np.zeros(distribution.log_stds, np.float32), distribution.noise(rng, len(outputs))
     )
-    for actions in distribution.to_env(sampled), random_actions(distribution, all_legal, rng):
+    for actions in distribution.to_env(sampled), RandomBatches(space).draw(all_legal, rng):
         assert all(map(space.contains, layout.each(actions)))
         assert (layout.pack(layout.each(actions)) == actions).all()
 

@@ -10,8 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from scipy import stats
 
 import upslope
-from upslope.evaluation.players import random_actions
-from upslope.policy.distributions import distribution_for
+from upslope.evaluation.players import RandomBatches
 from upslope.report.run_data import Metrics
 from upslope.report.trend import trend_of
 from upslope.run.scores import Scores
@@ -43,12 +42,12 @@ def test_the_trend_of_a_known_curve(curve, trend):
 
 def test_random_actions_are_uniform_over_what_is_legal():
     rng, masks = np.random.default_rng(0), np.tile([True, False, True], (4000, 1))
-    actions = random_actions(distribution_for(Discrete(3, start=5), "auto"), masks, rng)
+    actions = RandomBatches(Discrete(3, start=5)).draw(masks, rng)
     assert set(actions) == {5, 7}
     assert stats.binomtest(int((actions == 5).sum()), 4000).pvalue > 0.01
-    actions = random_actions(distribution_for(MultiDiscrete([1, 2]), "auto"), masks, rng)
+    actions = RandomBatches(MultiDiscrete([1, 2])).draw(masks, rng)
     assert np.unique(actions, axis=0).tolist() == [[0, 1]]
-    actions = random_actions(distribution_for(Box(2, 6, (1,)), "auto"), masks[:, :0], rng)
+    actions = RandomBatches(Box(2, 6, (1,))).draw(masks[:, :0], rng)
     assert stats.kstest(actions[:, 0], stats.uniform(2, 4).cdf).pvalue > 0.01
 
 

@@ -13,11 +13,12 @@ from upslope.envs.imports import import_named
 from upslope.envs.interface import Envs
 from upslope.errors import InputError, RunError, describe, did_you_mean, refusing
 from upslope.evaluation.baseline_io import ActionReader, unpack_observation
-from upslope.policy.distributions import Categorical, Distribution, Joint, distribution_for
+from upslope.policy.action_layout import ActionLayout
 from upslope.policy.file import alike
 from upslope.policy.model import Agent
 from upslope.policy.observation_layout import Layout, top_of
 from upslope.policy.policy import Policy, agent_of
+from upslope.portable.random_actions import RandomActions
 
 RANDOM = "random"
 
@@ -151,31 +152,25 @@ class RandomPlayer:
     side_by_side = True
 
     def fitted(self, envs: Envs) -> Envs:
-        self._distribution = distribution_for(envs.action_space, "auto")
+        self._random_batches = RandomBatches(envs.action_space)
         return envs
 
     def start(self, envs: Envs, rng: np.random.Generator, env_indices: range) -> Act:
-        return lambda _, masks: random_actions(self._distribution, masks, rng)
+        """Return a function that draws an action for each env, whatever the env shows."""
+        return lambda _, masks: self._random_batches.draw(masks, rng)
 
 
-def random_actions(distribution: Distribution, masks: Array, rng: np.random.Generator) -> Array:
-    """Draw an action for each env, uniformly over its legal actions, or over a `Box`.
+class RandomBatches:
+    """Draws a random legal action for each of several envs."""
 
-    An axis without bounds is drawn from the standard normal distribution. Unlike
-    `portable.random_actions`, this draws a whole batch at once, packed as `Envs.step` takes it.
-    """
-    if isinstance(distribution, Joint):
-        parts = [random_actions(part, masks, rng) for part in distribution.parts]
-        return distribution.assemble(parts)
-    if isinstance(distribution, Categorical):
-        # Each legal option gets a random score, and the highest wins.
-        scores = np.where(masks, rng.random(masks.shape), -1)
-        return distribution.to_env(distribution.mode(scores))
-    bounds = distribution.bounds
-    unscaled = rng.uniform(-1, 1, (len(masks), *bounds.bounded.shape))
-    if not bounds.bounded.all():
-        unscaled = np.where(bounds.bounded, unscaled, rng.standard_normal(unscaled.shape))
-    return bounds.rescale(unscaled)
+    def __init__(self, action_space: Space[Any]) -> None:
+        self._layout = ActionLayout(action_space)
+        self._random_actions = RandomActions(action_space)
+
+    def draw(self, masks: Array, rng: np.random.Generator) -> Array:
+        """Return the actions as `Envs.step` takes them. `masks` is `[env, choice]`."""
+        actions = [self._random_actions.draw(rng, mask) for mask in masks]
+        return self._layout.pack(actions)
 
 
 class FunctionPlayer:
@@ -196,7 +191,7 @@ class FunctionPlayer:
     def fitted(self, envs: Envs) -> Envs:
         self._observation_layout = Layout(envs.observation_space)
         self._action_reader.fit(envs.action_space)
-        self._distribution = distribution_for(envs.action_space, "auto")
+        self._random_batches = RandomBatches(envs.action_space)
         return envs
 
     def start(self, envs: Envs, rng: np.random.Generator, env_indices: range) -> Act:
@@ -211,7 +206,7 @@ class FunctionPlayer:
             if envs.count == 1:
                 return action
             # It is a vector env, whose other copies have to be stepped too.
-            others = random_actions(self._distribution, masks, rng).astype(action.dtype)
+            others = self._random_batches.draw(masks, rng).astype(action.dtype)
             return np.concatenate([others[:index], action, others[index + 1 :]])
 
         return act

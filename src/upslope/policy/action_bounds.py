@@ -10,12 +10,7 @@ from gymnasium.spaces import Box, Space
 
 from upslope.arrays import Array
 from upslope.errors import InputError
-
-UNBOUNDED = 1e30
-"""Envs write the largest float32 for "no bound", so a bound past this counts as none."""
-
-UNBOUNDED_INTEGER = 2**31 - 1
-"""In a Box of integers, Gymnasium writes an infinite bound as the dtype's largest number."""
+from upslope.portable.spaces import UNBOUNDED, UNBOUNDED_INTEGER
 
 _LARGEST_EXACT_INTEGER = 2.0**53
 """Beyond it, a float64 skips integers."""

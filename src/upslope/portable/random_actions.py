@@ -11,10 +11,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from .spaces import Array, SpaceBounds, bounds_of, kind_of
-
-_UNBOUNDED = 1e30
-"""A bound beyond this is none: envs write float32's largest number for "no bound"."""
+from .spaces import UNBOUNDED, UNBOUNDED_INTEGER, Array, SpaceBounds, bounds_of, kind_of
 
 
 class RandomActions:
@@ -33,7 +30,8 @@ class RandomActions:
         self.low: Array = bounds.low
         self.high: Array = bounds.high
         self.is_continuous = self.kind == "Box" and space.dtype.kind == "f"
-        self.bounded = (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
+        limit = UNBOUNDED if self.is_continuous else UNBOUNDED_INTEGER
+        self.bounded = (self.low > -limit) & (self.high < limit)
         self._is_all_bounded = self.bounded.all()
         self._first_choice = int(self.low) if self.kind == "Discrete" else 0
 
@@ -67,6 +65,8 @@ class RandomActions:
             action = np.floor(self.low + self._choice_counts() * fractions)
         if not self._is_all_bounded:
             normal = rng.standard_normal(fractions.shape)
+            if not self.is_continuous:
+                normal = normal.round()
             action = np.where(self.bounded, action, normal.clip(self.low, self.high))
         return np.asarray(action, self.space.dtype)
 

@@ -18,6 +18,12 @@ from .attributes import attributes_of, package_of
 Array = Any
 """A NumPy array. Its generic type cannot be written in Python 3.8."""
 
+UNBOUNDED = 1e30
+"""Envs write the largest float32 for "no bound", so a bound past this counts as none."""
+
+UNBOUNDED_INTEGER = 2**31 - 1
+"""In a Box of integers, Gymnasium writes an infinite bound as the dtype's largest number."""
+
 _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict", "Tuple")
 _MAX_DEPTH = 4
 """An observation's containers and objects are opened this deep. They may hold cycles."""

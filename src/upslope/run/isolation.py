@@ -19,8 +19,8 @@ from gymnasium.spaces import Space
 from upslope.config.run import Wrapper
 from upslope.envs.lookup import EnvSource
 from upslope.envs.options import holds_objects
-from upslope.envs.state.reachable_code import UserCode, operands
 from upslope.envs.wrapping import find_wrapper
+from upslope.portable.reachable_code import UserCode, operands
 
 _CONSTANT_TYPES = (str, bytes, int, float, range, Enum, np.generic, np.dtype, type(None))
 

@@ -18,7 +18,7 @@ from upslope.envs.frame_stack import FrameStack
 from upslope.envs.interface import Envs
 from upslope.envs.sync import SyncEnvs
 from upslope.evaluation.episodes import play_round
-from upslope.evaluation.players import Act, AgentPlayer, Player, RandomPlayer, random_actions
+from upslope.evaluation.players import Act, AgentPlayer, Player, RandomBatches, RandomPlayer
 from upslope.evaluation.variation import episode_checksum, first_observations, starts_otherwise
 from upslope.report.learning import summarized
 from upslope.run.setup import Setup
@@ -157,13 +157,14 @@ def _score_random_play(setup: Setup) -> Returns | None:
         return None
     envs = _without_frame_stack(setup.envs)
     rng = np.random.default_rng(setup.config.seed)
+    random_batches = RandomBatches(envs.action_space)
 
     def act(observations: Array, masks: Array) -> Array:
         nonlocal steps_left
         steps_left -= len(observations)
         if steps_left < 0:
             raise TimeoutError  # This drops the round, whose finished episodes are the short ones.
-        return random_actions(state.agent.distribution, masks, rng)
+        return random_batches.draw(masks, rng)
 
     returns: list[float] = []
     with suppress(Exception):  # The run is saved, and an env that fails now must not undo that.

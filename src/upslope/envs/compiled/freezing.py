@@ -20,8 +20,8 @@ from upslope.arrays import Array
 from upslope.envs.compiled.definition import Definition
 from upslope.envs.compiled.hazards import refuse_hazards, refuse_undefined_globals
 from upslope.envs.compiled.operations import REPORT, reporting
-from upslope.envs.state.reachable_code import UserCode, operands
 from upslope.policy.observation_layout import leaves_of
+from upslope.portable.reachable_code import UserCode, operands
 
 Target = Literal["numba", "python", "digest"]
 """What the copies are for. For plain Python, even the user's `@njit` helpers become plain
