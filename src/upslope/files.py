@@ -1,6 +1,7 @@
 """File handling that survives a crash, an `os.chdir` in the env, and a renamed folder."""
 
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -167,6 +168,45 @@ def overwrite_in_place(path: Path, content: bytes) -> None:
         file.write(content)
         file.truncate()  # Only afterwards, so that on a full disk the old content keeps its room.
         _flush_to_disk(file)
+
+
+def write_backup(original: Path, content: bytes) -> Path:
+    """Save the content of a user's file beside it, with its permissions, and return the path.
+
+    The backup is `NAME.orig`, or `NAME.orig.1` and so on if that is taken. If it cannot be written
+    whole, none of it is left.
+    """
+    backup = _create_empty_backup(original)
+    try:
+        overwrite_in_place(backup, content)
+        _copy_permissions(original, backup)
+    except BaseException:
+        delete_file(backup)
+        raise
+    return backup
+
+
+def _create_empty_backup(original: Path) -> Path:
+    """Make an empty file under the first free name for a backup. Only its owner may read it."""
+    backup = original.with_name(f"{original.name}.orig")
+    number = 0
+    while True:
+        with suppress(FileExistsError):
+            backup.touch(0o600, exist_ok=False)
+            return backup
+        number += 1
+        backup = original.with_name(f"{original.name}.orig.{number}")
+
+
+def _copy_permissions(original: Path, backup: Path) -> None:
+    """Give the backup the original's owner, group and mode, as far as this user may."""
+    status = original.stat()
+    with suppress(OSError):  # The group comes first, since only root may change the owner.
+        os.chown(backup, -1, status.st_gid)
+        os.chown(backup, status.st_uid, -1)
+    if backup.stat().st_gid == status.st_gid:  # Otherwise the mode would let another group read it.
+        with suppress(OSError):
+            shutil.copystat(original, backup)
 
 
 def _flush_to_disk(file: BinaryIO) -> None:

@@ -7,8 +7,9 @@ from doctor_edits import edited, offered, op
 
 from upslope.doctor.analysis.trace import OptimizerStep
 from upslope.doctor.edits import env_loop, expressions, memory, network, returns, settings, training
+from upslope.doctor.edits.changes import insert_after
 from upslope.doctor.edits.edit import Edit
-from upslope.doctor.edits.source import insert_after, statement_at
+from upslope.doctor.edits.recorded import statement_at
 
 
 def risks(text, make_edits, **more):

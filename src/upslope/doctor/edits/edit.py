@@ -1,22 +1,26 @@
-"""An edit, and whether it is safe for the code that a rerun does not reach."""
+"""An edit to a user's script, and whether it is safe for the code that a rerun does not reach."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from upslope.doctor.edits.changes import Change
 from upslope.doctor.edits.project import Project
-from upslope.doctor.edits.source import Change
 
 Doubt = Callable[[Project], str | None]
-"""Looks for one way in which an edit could harm other code, and tells of it in a sentence."""
+"""Searches the user's code for one way in which an edit could harm it.
+
+It returns a sentence for the user about what it has found, or None if it has found nothing.
+"""
 
 
 class Safe:
-    """`--fix` may apply the edit, unless one of the doubts holds for the user's code."""
+    """Marks an edit that `--fix` may apply, unless one of the given doubts finds a risk."""
 
-    def __init__(self, *unless: Doubt) -> None:
-        self._doubts = unless
+    def __init__(self, *doubts: Doubt) -> None:
+        self._doubts = doubts
 
     def risk_in(self, project: Project) -> str | None:
+        """Return the first risk that a doubt finds in the user's code, or None if none does."""
         for doubt in self._doubts:
             if risk := doubt(project):
                 return risk
@@ -25,24 +29,28 @@ class Safe:
 
 @dataclass(frozen=True)
 class Unsafe:
-    """The edit is shown as a suggestion, and is never applied."""
+    """Marks an edit that is shown as a suggestion, with its risk, and is never applied."""
 
     risk: str
 
     def risk_in(self, project: Project) -> str:
+        """Return the risk, which is the same whatever the user's code is."""
         return self.risk
 
 
 Safety = Safe | Unsafe
 
-_NOT_ARGUED = Unsafe("Other code may rely on what it changes.")
+_UNSAFE_BY_DEFAULT = Unsafe("Other code may rely on what it changes.")
 
 
 @dataclass(frozen=True)
 class Edit:
+    """One guess at a repair: changes to the text that are made together or not at all."""
+
     changes: list[Change]
-    safety: Safety = _NOT_ARGUED
-    """A function that offers a `Safe` edit says in its docstring why it is."""
+    safety: Safety = _UNSAFE_BY_DEFAULT
+    """A function that offers a `Safe` edit says in its docstring when the edit is safe."""
 
 
 Edits = Iterator[Edit]
+"""What a rule offers for a fault: alternative edits, the likeliest first."""

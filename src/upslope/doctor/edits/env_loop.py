@@ -1,108 +1,113 @@
-"""Edits to the loop that steps the env, and to an env's `reset`."""
+"""Edits to the loop in which a script steps its env.
+
+The *state* is the variable from which the policy acts: the one that gets what `env.reset` returns.
+A *site* is a file and a line, here that of the call of `env.step` unless its name says otherwise.
+Each public function yields alternative edits, the likeliest first.
+"""
 
 import ast
-from collections.abc import Iterable, Sequence
-from itertools import takewhile
-from typing import Any
+from collections.abc import Iterable
 
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.edits.edit import Doubt, Edit, Edits, Safe, Safety, Unsafe
-from upslope.doctor.edits.project import Project
-from upslope.doctor.edits.source import (
-    Change,
-    UnplacedError,
-    append,
-    around,
-    assigned_by,
-    atom,
-    block_of,
-    calls,
+from upslope.doctor.edits.changes import (
+    append_method,
+    changed_text,
     delete,
-    end_of,
-    first,
-    holds,
-    imports_of,
-    in_scope,
     insert_after,
     insert_before,
-    name_for,
-    only,
-    operands,
-    parent,
-    reads,
     replace,
+)
+from upslope.doctor.edits.edit import Doubt, Edit, Edits, Safe, Safety, Unsafe
+from upslope.doctor.edits.env_reset import reset_attributes
+from upslope.doctor.edits.env_step import (
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    EnvStep,
+    NamedResult,
+    decides_episode_end,
+)
+from upslope.doctor.edits.project import Project
+from upslope.doctor.edits.recorded import known_sites, statement_at
+from upslope.doctor.edits.seeds import seed_each_worker
+from upslope.doctor.edits.source import (
+    any_contains,
+    assigned_name,
+    enclosing_loops,
+    end_of,
+    find_all,
+    find_calls,
+    find_env_steps,
+    find_reads,
+    imports_of,
+    last_part,
+    name_of_module,
+    operands_of,
+    parent_of,
+    reads_any,
     scope_of,
     start_of,
-    statement_at,
+    starts_before,
     statement_of,
-    text,
-    within,
+    statements_after,
+    text_of,
+    the_first,
+    the_last,
+    the_only,
 )
 from upslope.doctor.syntax import callee
 
-_EXITS = (ast.Break, ast.Continue, ast.Return)
-_PLAIN_MAKERS = ("array", "zeros", "ones", "full", "copy", "list", "set", "dict", "int", "float")
-
-
-class EnvStep:
-    """The statement `observation, reward, terminated, truncated, info = env.step(action)`."""
-
-    def __init__(self, site: Site | None) -> None:
-        self.statement = statement = statement_at(site)
-        if not (isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Tuple)):
-            raise UnplacedError
-        self.targets = statement.targets[0].elts
-        if len(calls(statement, "step")) != 1 or len(self.targets) < 2:
-            raise UnplacedError
-        self.observation = text(self.targets[0])
-        block = block_of(statement)
-        self.later = block[block.index(statement) + 1 :]
-
-    def resets(self) -> list[ast.Assign]:
-        """The statements nearby that keep what the env's `reset` returns."""
-        return [each for each in in_scope(self.statement, ast.Assign) if calls(each, "reset")]
-
-    def first_reset(self) -> ast.Assign:
-        """The one that the first step follows."""
-        earlier = [reset for reset in self.resets() if start_of(reset) < start_of(self.statement)]
-        return first(earlier[-1:])
-
-    def state(self) -> str:
-        """The variable that the first observation of an episode goes into."""
-        target = self.first_reset().targets[0]
-        while isinstance(target, ast.Tuple):
-            target = target.elts[0]
-        return text(target)
-
-    def named(self, position: int, name: str) -> tuple[str, list[Change]]:
-        """The name of one of its results. One that the script throws away is given this `name`."""
-        old = text(self.targets[position])
-        if not old.startswith("_"):
-            return old, []
-        scope = scope_of(self.statement)
-        if reads(name, scope) or reads(old, scope):
-            raise UnplacedError
-        return name, [replace(self.targets[position], name)]
+__all__ = [
+    "advance_state",
+    "clip_action",
+    "copy_observations",
+    "end_on_both_flags",
+    "keep_first_observation",
+    "reset_attributes",
+    "seed_each_worker",
+    "store_before_advancing",
+]
 
 
 def advance_state(site: Site | None) -> Edits:
-    """Add `state = next_state`. That is safe, since the state was measured to be stale."""
+    """Move the state on after each step, where the script keeps acting from the first one.
+
+        Before: next_state, reward, done, info = env.step(action)
+        After:  next_state, reward, done, info = env.step(action)
+                state = next_state
+
+    The state was measured to be stale, so it is safe unless converting the observation calls the
+    user's own code.
+    """
     step = EnvStep(site)
-    state = step.state()
-    name, naming = step.named(0, f"next_{state.rpartition('.')[2]}")
-    if name == state:
+    state = step.state_name()
+    observation = step.name_result(OBSERVATION, f"next_{last_part(state)}")
+    if observation.name == state:
         return
-    # Before a reset sets the state itself, and before a `break`; after the old state's last use.
-    before = [step.statement, *takewhile(lambda each: not calls(each, "reset"), step.later)]
-    last = [each for each in before if not isinstance(each, ast.If) or reads(state, each)][-1]
-    value = name
-    if not any(_sets(statement, name) for statement in before[1:]):  # Else it is converted already.
-        value = _converted_like(step.first_reset(), state, name)
-    change = insert_after(last, f"{state} = {value}")
-    yield Edit([*naming, change], Safe(_calls_own_code(value)))
+
+    # The new line goes after the old state's last use. It goes before a reset, which sets the state
+    # itself, and before a closing `if`, which may leave the loop.
+    predecessor: ast.stmt = step.statement
+    is_converted_already = False
+    for statement in step.later_statements:
+        if find_calls(statement, "reset"):
+            break
+        if not isinstance(statement, ast.If) or find_reads(state, statement):
+            predecessor = statement
+        if _assigns(statement, observation.name):
+            is_converted_already = True
+
+    new_state = observation.name
+    if not is_converted_already:
+        new_state = _convert_as_after_reset(step, observation.name)
+    change = insert_after(predecessor, f"{state} = {new_state}")
+    yield Edit([*observation.changes, change], Safe(_doubt_calls_of_user_code(new_state)))
 
 
-def _calls_own_code(expression: str) -> Doubt:
+def _doubt_calls_of_user_code(expression: str) -> Doubt:
+    """Make a check for whether new code calls one of the user's functions, such as a filter."""
+
     def doubt(project: Project) -> str | None:
         for node in ast.walk(ast.parse(f"({expression})")):
             if isinstance(node, ast.Call) and project.functions[callee(node)]:
@@ -112,268 +117,238 @@ def _calls_own_code(expression: str) -> Doubt:
     return doubt
 
 
-def _sets(statement: ast.stmt, name: str) -> bool:
+def _assigns(statement: ast.stmt, name: str) -> bool:
     """Tell whether the statement, or one within it, assigns this variable or attribute."""
     for node in ast.walk(statement):
-        is_set = isinstance(getattr(node, "ctx", None), ast.Store)
-        if is_set and text(node) == name:
+        is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
+        if is_assigned and text_of(node) == name:
             return True
     return False
 
 
-def _converted_like(reset: ast.Assign, state: str, name: str) -> str:
-    """`name`, within the calls that make the state from what `reset` returns."""
-    call = only(calls(reset, "reset"))
-    observation: ast.AST = parent(call) if isinstance(parent(call), ast.Subscript) else call
-    if observation is not reset.value and not isinstance(reset.value, ast.Tuple):
-        return text(reset.value).replace(text(observation), name)
-    block = getattr(parent(reset), "body", [])
-    for following in block[block.index(reset) + 1 :][:1] if reset in block else ():
-        if isinstance(following, ast.Assign) and text(following.targets[0]) == state:
-            use = only(reads(state, following.value))
-            start = replace(following.value, "_").start
-            whole, change = text(following.value), replace(use, name)
-            return whole[: change.start - start] + name + whole[change.end - start :]
-    return name
+def _convert_as_after_reset(step: EnvStep, observation: str) -> str:
+    """Spell the code that makes a state of the named observation, as is done after the first reset.
+
+    After `state = encode(env.reset()[0])`, that is `encode(observation)`. If the script converts
+    nothing, it is the name alone.
+    """
+    reset = step.first_reset()
+    first_observation: ast.AST = the_only(find_calls(reset, "reset"))
+    if isinstance(parent_of(first_observation), ast.Subscript):
+        first_observation = parent_of(first_observation)
+    if first_observation is not reset.value and not isinstance(reset.value, ast.Tuple):
+        return text_of(reset.value).replace(text_of(first_observation), observation)
+
+    # The conversion may also be the next line, as in `state = encode(state)`.
+    state = step.state_name()
+    is_in_a_body = reset in getattr(parent_of(reset), "body", [])
+    following = statements_after(reset)
+    if is_in_a_body and following:
+        conversion = following[0]
+        if isinstance(conversion, ast.Assign) and assigned_name(conversion) == state:
+            raw_state = the_only(find_reads(state, conversion.value))
+            return changed_text(conversion.value, replace(raw_state, observation))
+    return observation
 
 
 def keep_first_observation(reset_site: Site | None, step_site: Site | None) -> Edits:
-    """Assign what `reset` returns to the state.
+    """Assign what a `reset` returns to the state, where the script throws it away.
 
-    That is safe if the state needs no conversion, and nothing still reads the episode's last one.
+        Before: env.reset()
+        After:  state, _ = env.reset()
+
+    It is safe if the state needs no conversion, and nothing still reads the episode's last one.
     """
-    statement, step = statement_at(reset_site), EnvStep(step_site)
-    if not isinstance(statement, ast.Expr):
+    reset = statement_at(reset_site)
+    step = EnvStep(step_site)
+    if not isinstance(reset, ast.Expr):
         return
-    state = step.state()
+    state = step.state_name()
+
     safety: Safety = Safe()
-    if _converted_like(step.first_reset(), state, "_") != "_":
+    needs_conversion = _convert_as_after_reset(step, "_") != "_"
+    if needs_conversion:
         safety = Unsafe("The observation must be converted as it is after the other `reset`.")
-    if loops := around(statement, ast.For, ast.While):
-        for use in reads(state, loops[0]):
-            if start_of(step.statement) < start_of(statement) < start_of(use):
+    if loops := enclosing_loops(reset):
+        for use in find_reads(state, loops[0]):
+            if start_of(step.statement) < start_of(reset) < start_of(use):
                 safety = Unsafe("A later line may need the episode's last observation.")
-    targets = f"{state}, _" if len(step.targets) == 5 else state
-    yield Edit([replace(statement, f"{targets} = {text(statement)}")], safety)
+
+    # The API with two flags also returns an info from `reset`.
+    targets = f"{state}, _" if step.has_two_flags else state
+    yield Edit([replace(reset, f"{targets} = {text_of(reset)}")], safety)
 
 
 def copy_observations(stores: Iterable[Site | None], step_site: Site | None) -> Edits:
-    """Copy each where it is stored. If that is after the step, it is too late: copy it as it comes.
+    """Copy the observations of an env that changes one array in place.
 
-    That is safe, since a copy is equal, and only the loop that was measured gets one.
+        Before: states.append(state)
+        After:  states.append(state.copy())
+
+    That is done at the first of the lines `stores`, unless it comes after the step, which is too
+    late. The other offer is to copy each observation as it leaves the env. Both are safe, since a
+    copy is equal, and only the loop that was measured gets one.
     """
     step = EnvStep(step_site)
-    state = step.state()
-    for site in list(filter(None, stores))[:1]:
-        uses = reads(state, statement := statement_at(site))
-        if uses and start_of(statement) < start_of(step.statement):
-            yield Edit([append(uses[0], ".copy()")], Safe())
-    changes = [insert_after(step.statement, f"{step.observation} = {step.observation}.copy()")]
+    state = step.state_name()
+    if store_sites := known_sites(stores):
+        store = statement_at(store_sites[0])
+        uses = find_reads(state, store)
+        if uses and starts_before(store, step.statement):
+            yield Edit([append_method(uses[0], ".copy()")], Safe())
+
+    observation = step.result_names[OBSERVATION]
+    changes = [insert_after(step.statement, f"{observation} = {observation}.copy()")]
     for reset in step.resets():
-        is_in_the_loop = any(holds(statement, reset) for statement in step.later)
-        is_the_states = _sets(reset, state) or reads(state, reset.targets[0])
-        if is_the_states and (is_in_the_loop or reset is step.first_reset()):
+        sets_the_state = _assigns(reset, state) or find_reads(state, reset.targets[0])
+        is_for_this_loop = any_contains(step.later_statements, reset) or reset is step.first_reset()
+        if sets_the_state and is_for_this_loop:
             changes.append(insert_after(reset, f"{state} = {state}.copy()"))
     yield Edit(changes, Safe())
 
 
 def store_before_advancing(site: Site | None) -> Edits:
-    """Let the statement that stores the state see the old one.
+    """Store the state that the action was chosen in, where the script stores the next one.
 
-    That is safe if no statement that it now passes has to do with the state, or leaves the loop.
+        Before: state = next_state
+                memory.append((state, action, reward))
+        After:  memory.append((state, action, reward))
+                state = next_state
+
+    It is safe if no statement that the moved line passes uses the state, or leaves the loop.
     """
     step = EnvStep(site)
-    state = step.state()
-    users = [each for each in step.later if isinstance(each, ast.Expr) and reads(state, each)]
-    moves = [
-        each
-        for each in step.later
-        if isinstance(each, ast.Assign) and text(each.targets[0]) == state
-    ]
-    if moves and users:
-        changes = [delete(moves[0]), insert_after(users[-1], text(moves[0]))]
-        yield Edit(changes, _safety_of_passing(step, moves[0], users[-1]))
-    elif users and step.observation == state:
-        results = [text(target) for target in step.targets[1:]]
-        if not any(reads(name, users[0]) for name in results):
-            changes = [delete(users[0]), insert_before(step.statement, text(users[0]))]
-            yield Edit(changes, _safety_of_passing(step, step.statement, users[0]))
-        elif state.isidentifier() and not reads(f"next_{state}", scope_of(step.statement)):
-            renamed = replace(step.targets[0], f"next_{state}")
-            changes = [renamed, insert_after(users[-1], f"{state} = next_{state}")]
-            yield Edit(changes, _safety_of_passing(step, step.statement, users[-1]))
+    state = step.state_name()
+    stores = []
+    advances = []
+    for statement in step.later_statements:
+        if isinstance(statement, ast.Expr) and find_reads(state, statement):
+            stores.append(statement)
+        elif assigned_name(statement) == state:
+            advances.append(statement)
+    if not stores:
+        return
+
+    if advances:
+        changes = [delete(advances[0]), insert_after(stores[-1], text_of(advances[0]))]
+        yield Edit(changes, _safety_of_reordering(step, advances[0], stores[-1]))
+        return
+    if step.result_names[OBSERVATION] != state:
+        return
+
+    # The step itself overwrites the state. So the store moves above it, or else the step's
+    # observation gets a variable of its own.
+    next_state = f"next_{state}"
+    if not _reads_other_results(step, stores[0]):
+        changes = [delete(stores[0]), insert_before(step.statement, text_of(stores[0]))]
+        yield Edit(changes, _safety_of_reordering(step, step.statement, stores[0]))
+    elif state.isidentifier() and not find_reads(next_state, scope_of(step.statement)):
+        renaming = replace(step.results[OBSERVATION], next_state)
+        changes = [renaming, insert_after(stores[-1], f"{state} = {next_state}")]
+        yield Edit(changes, _safety_of_reordering(step, step.statement, stores[-1]))
 
 
-def _safety_of_passing(step: EnvStep, start: ast.stmt, store: ast.stmt) -> Safety:
-    state = step.state()
-    stored = [name.id for name in within(store, ast.Name)]
-    is_moved_up = start is step.statement and not any(
-        reads(text(result), store) for result in step.targets[1:]
-    )
-    for statement in step.later:
-        if not end_of(start) <= start_of(statement) < start_of(store):
+def _reads_other_results(step: EnvStep, statement: ast.stmt) -> bool:
+    """Tell whether the statement reads a result of the step other than its observation."""
+    return reads_any(step.result_names[REWARD:], statement)
+
+
+def _safety_of_reordering(step: EnvStep, advance: ast.stmt, store: ast.stmt) -> Safety:
+    """Judge by the lines between them whether `store` may run before `advance` sets the state."""
+    state = step.state_name()
+    names_to_keep = [state]
+    is_store_moved_up = advance is step.statement and not _reads_other_results(step, store)
+    if is_store_moved_up:  # It must not pass a line that makes something which it stores.
+        for variable in find_all(store, ast.Name):
+            names_to_keep.append(variable.id)
+
+    for statement in step.later_statements:
+        is_between = end_of(advance) <= start_of(statement) < start_of(store)
+        if not is_between:
             continue
-        leaves = any(isinstance(node, _EXITS) for node in ast.walk(statement))
-        is_needed = is_moved_up and any(_sets(statement, name) for name in stored)
-        if leaves or is_needed or reads(state, statement) or _sets(statement, state):
+        may_leave = find_all(statement, ast.Break, ast.Continue, ast.Return)
+        assigns_a_kept_name = any(_assigns(statement, name) for name in names_to_keep)
+        if may_leave or assigns_a_kept_name or find_reads(state, statement):
             return Unsafe(f"A line in between may need the new `{state}`, or may leave the loop.")
     return Safe()
 
 
 def clip_action(site: Site | None) -> Edits:
-    call = only(calls(statement_at(site), "step"))
-    action, space = first(call.args[-1:]), f"{text(operands(call)[0])}.action_space"
-    bounds = f"{space}.low, {space}.high"
-    safety = Unsafe("Evaluation and deployment must clip their actions in the same way.")
+    """Clip the action to the env's bounds, as it goes into the step.
+
+    Before: env.step(action)
+    After:  env.step(np.clip(action, env.action_space.low, env.action_space.high))
+    """
+    call = the_only(find_calls(statement_at(site), "step"))
+    action = the_last(call.args)
+    env = text_of(operands_of(call)[0])
+    bounds = f"{env}.action_space.low, {env}.action_space.high"
     if "numpy" in imports_of(call).values():
-        new = f"{name_for('numpy', call)}.clip({text(action)}, {bounds})"
-        yield Edit([replace(action, new)], safety)
+        numpy = name_of_module("numpy", call)
+        change = replace(action, f"{numpy}.clip({text_of(action)}, {bounds})")
     else:
-        yield Edit([append(action, f".clip({bounds})")], safety)
+        change = append_method(action, f".clip({bounds})")
+    safety = Unsafe("Evaluation and deployment must clip their actions in the same way.")
+    yield Edit([change], safety)
 
 
 def end_on_both_flags(site: Site | None) -> Edits:
-    """Add the missing flag to the tests that end the episode, and not to what is stored.
+    """End the episode on `terminated` and on `truncated`, where the script reads only one of them.
 
-    That is safe if those tests only leave the loop or reset. One that also counts a win, say, would
-    now count the other ending too.
+        Before: if terminated:
+        After:  if terminated or truncated:
+
+    A flag that is stored directly stays as it is. The edit is safe if the changed tests only leave
+    the loop or reset. One that also counts a win, say, would count the other ending too.
     """
     step = EnvStep(site)
-    if len(step.targets) != 5:
+    if not step.has_two_flags:
         return
-    loop = first(around(step.statement, ast.For, ast.While))
-    for used, (missing, name) in (2, (3, "truncated")), (3, (2, "terminated")):
-        flag, (other, naming) = text(step.targets[used]), step.named(missing, name)
-        uses = [use for use in reads(flag, loop) if controls_flow(use)]
-        affected = list(uses)
-        changed = list(uses)
-        for statement in step.later:
-            if isinstance(statement, ast.Assign) and text(statement.value) == flag:
-                changed.append(statement.value)
-                affected += reads(text(statement.targets[0]), scope_of(statement))
-        if not changed or reads(other, loop):
-            continue
-        changes = [*naming, *(replace(use, f"{flag} or {other}") for use in changed)]
-        for use in uses:
-            if isinstance(statement_of(use), ast.While):
-                changes.append(insert_before(use, f"{other} = False"))
-        safety: Safety = Unsafe(f"What else depends on `{flag}` would follow `{other}` too.")
-        env_steps = [call for call in calls(loop, "step") if call.args]
-        if len(env_steps) == 1 and all(map(_only_ends_the_episode, affected)):
-            safety = Safe()
-        yield Edit(changes, safety)
+    loop = the_first(enclosing_loops(step.statement))
+    truncated = step.name_result(TRUNCATED, "truncated")
+    yield from _add_flag(step, loop, step.result_names[TERMINATED], truncated)
+    terminated = step.name_result(TERMINATED, "terminated")
+    yield from _add_flag(step, loop, step.result_names[TRUNCATED], terminated)
+
+
+def _add_flag(step: EnvStep, loop: ast.stmt, flag: str, missing: NamedResult) -> Edits:
+    """Write `flag or missing` where `flag` ends the episode, unless the loop reads `missing`."""
+    tests = []
+    for use in find_reads(flag, loop):
+        if decides_episode_end(use):
+            tests.append(use)
+    uses_to_extend = list(tests)
+    affected_uses = list(tests)
+    for statement in step.later_statements:
+        if isinstance(statement, ast.Assign) and text_of(statement.value) == flag:  # `done = flag`
+            uses_to_extend.append(statement.value)
+            affected_uses += find_reads(text_of(statement.targets[0]), scope_of(statement))
+    if not uses_to_extend or find_reads(missing.name, loop):
+        return
+
+    changes = list(missing.changes)
+    for use in uses_to_extend:
+        changes.append(replace(use, f"{flag} or {missing.name}"))
+    for test in tests:
+        if isinstance(statement_of(test), ast.While):  # It is first read before any step.
+            changes.append(insert_before(test, f"{missing.name} = False"))
+
+    safety: Safety = Unsafe(f"What else depends on `{flag}` would follow `{missing.name}` too.")
+    is_the_only_step = len(find_env_steps(loop)) == 1
+    if is_the_only_step and all(_only_ends_the_episode(use) for use in affected_uses):
+        safety = Safe()
+    yield Edit(changes, safety)
 
 
 def _only_ends_the_episode(flag: ast.expr) -> bool:
-    branch = statement_of(flag)
-    if isinstance(branch, ast.While):
+    """Tell whether a flag is tested by a `while`, or by an `if` that only breaks or resets."""
+    tester = statement_of(flag)
+    if isinstance(tester, ast.While):
         return True
-    if not isinstance(branch, ast.If):
+    if not isinstance(tester, ast.If):
         return False
-    for statement in branch.body + branch.orelse:
-        is_a_reset = isinstance(statement, ast.Assign) and calls(statement, "reset")
-        if not (is_a_reset or isinstance(statement, ast.Break)):
+    for statement in tester.body + tester.orelse:
+        is_a_reset = isinstance(statement, ast.Assign) and find_calls(statement, "reset")
+        if not is_a_reset and not isinstance(statement, ast.Break):
             return False
     return True
-
-
-def controls_flow(node: ast.AST) -> bool:
-    """Whether it is in the test of a `while`, or of an `if` that leaves or resets."""
-    for each in around(node, ast.If, ast.IfExp, ast.While):
-        if node in ast.walk(each.test):
-            leaves = any(isinstance(inner, ast.Break | ast.Return) for inner in ast.walk(each))
-            return isinstance(each, ast.While) or leaves or bool(calls(each, "reset"))
-    return False
-
-
-def reset_attributes(sites: Sequence[Site | None], names: Iterable[str]) -> Edits:
-    """Give each the value that the constructor does, or a copy where `reset` makes an alias.
-
-    That is safe if the value is plain, and only the env's own steps use the attribute.
-    """
-    reset = first(around(statement_at(next(iter(sites), None)), ast.FunctionDef))
-    methods = within(parent(reset), ast.FunctionDef)
-    constructor = only([method for method in methods if method.name == "__init__"])
-    arguments = {argument.arg for argument in within(constructor.args, ast.arg)} - {"self"}
-    own, initial = _values_in(reset), _values_in(constructor)
-    copies, lines, doubts = [], [], []
-    for name in names:
-        aliases = [value for key, value in own.items() if name in (key, text(value))]
-        if aliases:
-            copies += [append(value, ".copy()") for value in aliases]
-        elif name in initial:
-            value = text(initial[name])
-            if value in arguments:  # The constructor may have kept it under another name too.
-                others = [key for key in initial if text(initial[key]) == value and key != name]
-                if not others:
-                    raise UnplacedError
-                value = others[0]
-            lines.append(f"{name} = {value}")
-            doubts.append(_meant_to_last(name, initial[name], parent(reset)))
-    body = [statement for statement in reset.body if not _is_preamble(statement)]
-    safety = Safe(*doubts)
-    if not lines:
-        yield Edit(copies, safety)
-        return
-    yield Edit([*copies, insert_before(first(body), *lines)], safety)
-    if len(body) > 1:  # A value may need what `reset` sets first.
-        yield Edit([*copies, insert_before(body[-1], *lines)], safety)
-
-
-def _meant_to_last(name: str, value: ast.expr, env: ast.ClassDef) -> Doubt:
-    def doubt(project: Project) -> str | None:
-        for call in within(value, ast.Call):
-            if callee(call) not in _PLAIN_MAKERS:
-                return f"It calls `{callee(call)}` again in every `reset`."
-        for use in project.fields[name.rpartition(".")[2]]:
-            if text(use.value) == "self" and not holds(env, use):
-                continue  # It is another class's own.
-            if text(use.value) != "self" or _is_set_from_outside(use, env):
-                return f"{project.place(use)} may need `{name}` to last across episodes."
-        return None
-
-    return doubt
-
-
-def _is_set_from_outside(use: ast.Attribute | ast.Subscript, env: ast.ClassDef) -> bool:
-    """Tell whether it is assigned in a method that the env itself never calls."""
-    method = getattr(scope_of(use), "name", "")
-    is_the_envs = method in ("__init__", "reset", "step") or bool(calls(env, method))
-    return isinstance(use.ctx, ast.Store) and not is_the_envs
-
-
-def _values_in(method: ast.FunctionDef) -> dict[str, Any]:
-    values = dict(pair for each in within(method, ast.Assign) for pair in assigned_by(each))
-    for each in within(method, ast.AnnAssign):
-        values |= {text(each.target): each.value} if each.value else {}
-    return values
-
-
-def _is_preamble(statement: ast.stmt) -> bool:
-    """A docstring, or the call of `super().reset`."""
-    is_text = isinstance(getattr(statement, "value", None), ast.Constant)
-    return isinstance(statement, ast.Expr) and (is_text or bool(calls(statement, "super")))
-
-
-def seed_each_worker(site: Site | None) -> Edits:
-    """Add the worker's number to the constant seeds in its function."""
-    function = first(around(statement_at(site), ast.FunctionDef))
-    names = [argument.arg for argument in within(function.args, ast.arg)]
-    for holder in around(function, ast.ClassDef):
-        names += map(text, within(holder, ast.Attribute))
-    numbers = [n for n in names if n.rpartition(".")[2] in ("rank", "worker_id", "idx", "wid")]
-    if not numbers:
-        return
-    number = numbers[0]
-    seeds = [call for call in calls(function, "seed", "manual_seed") if call.args]
-    changes = []
-    for call in seeds:
-        if not reads(number, call):
-            seed = call.args[0]
-            changes.append(
-                replace(seed, number if text(seed) == "0" else f"{atom(seed)} + {number}")
-            )
-    if not any(callee(call) == "manual_seed" for call in seeds):  # A fork shares torch's generator.
-        start = first([statement for statement in function.body if not _is_preamble(statement)])
-        changes.append(insert_before(start, f"{name_for('torch', function)}.manual_seed({number})"))
-    yield Edit(changes, Unsafe("A seed may define the task, or be meant to change between runs."))

@@ -1,179 +1,311 @@
 """Follows a value through the user's code, to every expression that may read it.
 
-It goes through variables, attributes, lists, arguments and returns. Attributes and functions are
-matched by name alone, so it finds too many readers rather than too few.
+A *read* is one expression that may hold the value, or something made from it. In
+
+    error = value - target
+    loss = error.pow(2).mean()
+    loss.backward()
+
+the value of `value - target` goes to the read `error` on the second line, and from there to the
+read `loss` on the third. It is followed through variables, lists, arguments, returns and *fields*,
+which are attributes and string keys. Fields and functions are matched by name alone, so too many
+reads are found rather than too few.
 """
 
 import ast
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from upslope.doctor.edits.project import Project
 from upslope.doctor.edits.source import (
-    around,
+    any_contains,
+    call_to,
+    contains,
+    enclosing,
+    enclosing_loops,
     end_of,
-    holds,
-    in_scope,
-    is_module,
+    find_in_scope,
+    find_keyword,
+    is_imported,
+    is_within_call_of,
+    literal_value,
+    owner_of,
     parameters_of,
-    parent,
+    parent_of,
     scope_of,
     source_of,
     start_of,
+    starts_before,
     statement_of,
     targets_of,
 )
 from upslope.doctor.syntax import callee
 
-STORES = ("append", "appendleft", "extend", "insert")
+LIST_STORES = ("append", "appendleft", "extend", "insert")
+"""The methods that put their argument into a list or a deque."""
 NAMESPACES = ("dict", "Namespace", "SimpleNamespace")
-_LIBRARY_STORES = ("add", "push", "put", "store")
-_MAX_CALLS = 2
+"""The calls that make a field of each keyword argument."""
+_BUFFER_STORES = ("add", "push", "put", "store")
+"""The methods that are taken to keep their argument, if the user's own code defines none such."""
+_MAX_CALL_DEPTH = 2
 """How many calls a read remembers. Beyond them, a `return` goes back to every caller."""
 
 
 class Read(NamedTuple):
-    node: ast.expr
-    part: int | None = None
-    """For a call that returns a tuple, the position of the value in it."""
-    calls: tuple[ast.Call, ...] = ()
-    """Those that brought the value here as an argument. A `return` goes back to the last."""
+    """One expression that may hold the followed value."""
+
+    node: ast.AST
+    tuple_position: int | None = None
+    """If the node is a call that returns a tuple, where in that tuple the value is."""
+    call_stack: tuple[ast.Call, ...] = ()
+    """The calls that brought the value here as an argument. A `return` goes back to the last."""
 
 
 class Flow:
-    """Holds every read that the values of some expressions reach, and who passes them to whom."""
+    """The graph of all the reads that the values of some expressions reach."""
 
-    def __init__(self, nodes: Iterable[ast.expr], project: Project) -> None:
+    def __init__(self, nodes: Iterable[ast.AST], project: Project) -> None:
         self.starts = [Read(node) for node in nodes]
-        self.next: dict[Read, list[Read]] = {}
+        self.next_reads: dict[Read, list[Read]] = {}
+        """For each read, those to which its statement hands the value."""
         waiting = list(self.starts)
         while waiting:
             read = waiting.pop()
-            if read not in self.next:
-                self.next[read] = readers(read, project)
-                waiting += self.next[read]
+            if read not in self.next_reads:
+                self.next_reads[read] = _find_next_reads(read, project)
+                waiting += self.next_reads[read]
+        self._reads_toward_loss = self._find_reads_toward_loss()
 
-        self.to_the_loss = {read for read in self.next if is_differentiated(read.node)}
-        """The reads from which the value goes on to a call of `backward`."""
-        count = 0
-        while count < len(self.to_the_loss):
-            count = len(self.to_the_loss)
-            for read, following in self.next.items():
-                if not self.to_the_loss.isdisjoint(following):
-                    self.to_the_loss.add(read)
+    def _find_reads_toward_loss(self) -> set[Read]:
+        """Collect the reads in calls of `backward`, and then whatever feeds those, repeatedly."""
+        toward_loss = set()
+        for read in self.next_reads:
+            if is_within_call_of(read.node, "backward"):
+                toward_loss.add(read)
+        has_grown = True
+        while has_grown:
+            has_grown = False
+            for read, next_reads in self.next_reads.items():
+                if read not in toward_loss and not toward_loss.isdisjoint(next_reads):
+                    toward_loss.add(read)
+                    has_grown = True
+        return toward_loss
 
+    def leads_to_loss(self, read: Read) -> bool:
+        """Tell whether the value goes on from this read to a call of `backward`."""
+        return read in self._reads_toward_loss
 
-def is_differentiated(node: ast.AST) -> bool:
-    return any(callee(call) == "backward" for call in around(node, ast.Call))
-
-
-def readers(read: Read, project: Project) -> list[Read]:
-    """Find the reads to which the statement around this one hands its value."""
-    node: Any = read.node
-    outer = parent(node)
-    if read.part is not None and isinstance(outer, ast.Subscript):
-        index = getattr(outer.slice, "value", None)
-        if isinstance(index, int) and index >= 0 and index != read.part:
-            return []
-
-    found: list[Read] = []
-    while not isinstance(outer, ast.stmt):
-        found += _within_calls(_holders_in(outer, node, project), read)
-        if takers := _takers(outer, node, read, project):
-            return found + takers
-        node = outer
-        outer = parent(node)
-
-    part = read.part if node is read.node else None
-    if isinstance(node, ast.Tuple) and node is not read.node:
-        part = _position_in(node, read.node)
-    if isinstance(outer, ast.Return) and read.calls:
-        return [*found, Read(read.calls[-1], part, read.calls[:-1])]
-    if isinstance(outer, ast.Return):
-        return found + [Read(call, part) for call in project.callers(outer)]
-    for target in targets_of(outer):
-        if part is not None and _has_part(target, part):
-            target = target.elts[part]
-        found += _within_calls(reads_of(target, outer, project), read)
-    return found
+    def reads_until(self, stops_at: Callable[[Read, "Flow"], bool]) -> Iterator[Read]:
+        """Yield the reads, nearest first. One that `stops_at` is neither yielded nor followed."""
+        queue = list(self.starts)
+        for read in queue:  # It grows as the loop runs.
+            if stops_at(read, self):
+                continue
+            yield read
+            for next_read in self.next_reads[read]:
+                if next_read not in queue:
+                    queue.append(next_read)
 
 
-def _within_calls(found: list[Read], origin: Read) -> list[Read]:
-    """Keep the reads of a function's own variables within the call that the origin is in."""
-    kept = []
-    for read in found:
-        if isinstance(read.node, ast.Name) and scope_of(read.node) is scope_of(origin.node):
-            read = Read(read.node, None, origin.calls)
-        kept.append(read)
-    return kept
+def _find_next_reads(read: Read, project: Project) -> list[Read]:
+    """Find the reads to which the statement around this one hands its value.
 
-
-def _holders_in(outer: ast.AST, node: ast.AST, project: Project) -> list[Read]:
-    """Find the reads of the list that `outer` adds the node to, or of the name that it gives it."""
-    if isinstance(outer, ast.NamedExpr):
-        return reads_of(outer.target, statement_of(outer), project)
-    if not isinstance(outer, ast.Call) or node is outer.func:
+    It works outward from the read, one expression at a time. If one of those hands the value over
+    to a parameter or a field, the search ends there. Otherwise the statement itself takes it.
+    """
+    if _picks_another_position(read):
         return []
-    name = callee(outer)
-    owner = getattr(outer.func, "value", None)
-    is_a_store = name in STORES or (name in _LIBRARY_STORES and not project.functions[name])
-    if is_a_store and owner and not is_module(owner):
-        return reads_of(owner, statement_of(outer), project)
+    next_reads: list[Read] = []
+    node = read.node
+    parent = parent_of(node)
+    while not isinstance(parent, ast.stmt):
+        next_reads += _with_call_stack_of(read, _reads_of_kept_value(node, project))
+        if receiving_reads := _reads_of_handed_value(node, read, project):
+            return next_reads + receiving_reads
+        node = parent
+        parent = parent_of(node)
+
+    tuple_position = _tuple_position_in(node, read)
+    if isinstance(parent, ast.Return):
+        return next_reads + _calls_returned_to(parent, read, tuple_position, project)
+    for target in targets_of(parent):
+        receiver = _unpacked_into(target, tuple_position)
+        next_reads += _with_call_stack_of(read, _reads_of_target(receiver, parent, project))
+    return next_reads
+
+
+def _picks_another_position(read: Read) -> bool:
+    """Tell whether the value is dropped at once, as by `f()[0]` if `f` returns it second."""
+    parent = parent_of(read.node)
+    if read.tuple_position is None or not isinstance(parent, ast.Subscript):
+        return False
+    index = literal_value(parent.slice)
+    return isinstance(index, int) and index >= 0 and index != read.tuple_position
+
+
+def _tuple_position_in(expression: ast.AST, read: Read) -> int | None:
+    """Return where the read's value is in the tuple that a statement's whole expression gives.
+
+    Returns None if the expression gives no tuple, or if the position cannot be known.
+    """
+    if expression is read.node:
+        return read.tuple_position
+    if not isinstance(expression, ast.Tuple) or _has_star(expression):
+        return None
+    if isinstance(parent_of(expression), ast.For):  # The loop's variable gets every element.
+        return None
+    for position, element in enumerate(expression.elts):
+        if contains(element, read.node):
+            return position
+    return None
+
+
+def _unpacked_into(target: ast.expr, position: int | None) -> ast.expr:
+    """Return the part of a target such as `a, b` that gets this position, or else all of it."""
+    if position is None or not isinstance(target, ast.Tuple):
+        return target
+    if position >= len(target.elts) or _has_star(target):
+        return target
+    return target.elts[position]
+
+
+def _has_star(elements: ast.Tuple) -> bool:
+    """Tell whether a tuple has a `*rest`, which makes its positions unknown."""
+    return any(isinstance(element, ast.Starred) for element in elements.elts)
+
+
+def _calls_returned_to(
+    statement: ast.Return, read: Read, tuple_position: int | None, project: Project
+) -> list[Read]:
+    """Find the calls that get a returned value: the one that passed it in, or else all of them."""
+    if read.call_stack:
+        return [Read(read.call_stack[-1], tuple_position, read.call_stack[:-1])]
+    reads = []
+    for call in project.callers_of(statement):
+        reads.append(Read(call, tuple_position))
+    return reads
+
+
+def _with_call_stack_of(origin: Read, reads: list[Read]) -> list[Read]:
+    """Give the origin's call stack to the reads of variables in its function, which share it."""
+    updated_reads = []
+    for read in reads:
+        if isinstance(read.node, ast.Name) and scope_of(read.node) is scope_of(origin.node):
+            updated_reads.append(Read(read.node, call_stack=origin.call_stack))
+        else:
+            updated_reads.append(read)
+    return updated_reads
+
+
+def _reads_of_kept_value(node: ast.AST, project: Project) -> list[Read]:
+    """Find the reads of `x` if the node stands in `x.append(node)` or in `(x := node)`."""
+    parent = parent_of(node)
+    if isinstance(parent, ast.NamedExpr):
+        return _reads_of_target(parent.target, statement_of(parent), project)
+    if not isinstance(parent, ast.Call) or node is parent.func:
+        return []
+    method = callee(parent)
+    is_library_buffer = method in _BUFFER_STORES and not project.functions[method]
+    if method not in LIST_STORES and not is_library_buffer:
+        return []
+    container = owner_of(parent)
+    if container is None or is_imported(container):  # `np.append` and `torch.add` keep nothing.
+        return []
+    return _reads_of_target(container, statement_of(parent), project)
+
+
+def _reads_of_handed_value(node: ast.AST, origin: Read, project: Project) -> list[Read]:
+    """Find the reads of the parameter or field that gets the node's value, if one does.
+
+    One does if the node is a parameter's default, a value in a dict, or an argument.
+    """
+    parent = parent_of(node)
+    if isinstance(parent, ast.arguments):
+        parameter = _parameter_with_default(node, parent)
+        return _reads_of_parameter(parameter, parent_of(parent), project)
+    if isinstance(parent, ast.Dict):
+        for key, value in zip(parent.keys, parent.values, strict=True):
+            if value is node:
+                return _reads_of_field(str(literal_value(key)), project)
+    if isinstance(parent, ast.Call) and node is not parent.func:
+        return _reads_of_argument(node, parent, origin, project)
     return []
 
 
-def _takers(outer: ast.AST, node: Any, origin: Read, project: Project) -> list[Read]:
-    """Find the reads of the parameter or the key under which `outer` takes the node."""
-    if isinstance(outer, ast.arguments):
-        return _reads_of_parameter(_defaulted(outer, node), parent(outer), project)
-    if isinstance(outer, ast.Dict) and node in outer.values:
-        key = getattr(outer.keys[outer.values.index(node)], "value", None)
-        return _reads_of_field(str(key), project)
-    if not isinstance(outer, ast.Call) or node is outer.func:
-        return []
-
-    name = callee(outer)
-    keyword = node.arg if isinstance(node, ast.keyword) else None
+def _reads_of_argument(
+    argument: ast.AST, call: ast.Call, origin: Read, project: Project
+) -> list[Read]:
+    """Find where an argument is read: in the user's function that is called, or as a field."""
+    name = callee(call)
+    keyword = argument.arg if isinstance(argument, ast.keyword) else None
     if name == "add_argument" and keyword == "default":
-        return _reads_of_field(_destination(outer), project)
+        return _reads_of_field(_argparse_destination(call), project)
     if keyword and name in NAMESPACES:
         return _reads_of_field(keyword, project)
-    calls = (*origin.calls, outer)[-_MAX_CALLS:]
-    found = []
+
+    call_stack = (*origin.call_stack, call)[-_MAX_CALL_DEPTH:]
+    reads = []
     for function in project.functions[name]:
-        parameter = keyword or _parameter_for(node, outer, function)
+        parameter = keyword or _parameter_for(argument, call, function)
+        if parameter is None:
+            continue
         for read in _reads_of_parameter(parameter, function, project):
-            found.append(Read(read.node, None, calls))
-    return found
+            reads.append(Read(read.node, call_stack=call_stack))
+    return reads
 
 
-def _position_in(values: ast.Tuple, node: ast.AST) -> int | None:
-    if any(isinstance(value, ast.Starred) for value in values.elts):
+def _parameter_for(argument: ast.AST, call: ast.Call, function: ast.FunctionDef) -> str | None:
+    """Name the function's parameter that gets a positional argument. None if it has no such."""
+    if not isinstance(argument, ast.expr):  # It is a `**mapping`.
         return None
-    if isinstance(parent(values), ast.For):
-        return None
-    return [holds(value, node) for value in values.elts].index(True)
+    parameters = function.args.posonlyargs + function.args.args
+    if parameters and parameters[0].arg in ("self", "cls"):
+        parameters = parameters[1:]
+    position = call.args.index(argument)
+    if position < len(parameters):
+        return parameters[position].arg
+    if function.args.vararg:
+        return function.args.vararg.arg
+    return None
 
 
-def _has_part(target: ast.expr, part: int) -> bool:
-    if not isinstance(target, ast.Tuple) or part >= len(target.elts):
-        return False
-    return not any(isinstance(name, ast.Starred) for name in target.elts)
+def _parameter_with_default(default: ast.AST, signature: ast.arguments) -> str:
+    """Name the parameter that has this node as its default value."""
+    # The defaults belong to the last positional parameters, and the first ones may have none.
+    positional = signature.posonlyargs + signature.args
+    with_defaults = positional[len(positional) - len(signature.defaults) :] + signature.kwonlyargs
+    defaults: list[ast.AST | None] = [*signature.defaults, *signature.kw_defaults]
+    return with_defaults[defaults.index(default)].arg
 
 
-def reads_of(target: ast.expr, statement: ast.stmt, project: Project) -> list[Read]:
-    """Find the reads that may see what this statement puts into the target."""
+def _argparse_destination(option: ast.Call) -> str:
+    """Name the attribute that an option sets: "step_size" for `add_argument("--step-size")`."""
+    if destination := find_keyword(option, "dest"):
+        return str(literal_value(destination.value))
+    naming_flag = ""  # It is the first long flag, or else the first flag.
+    for argument in option.args:
+        flag = str(literal_value(argument))
+        if flag.startswith("--"):
+            naming_flag = flag
+            break
+        if not naming_flag:
+            naming_flag = flag
+    return naming_flag.lstrip("-").replace("-", "_")
+
+
+def _reads_of_target(target: ast.expr, statement: ast.stmt, project: Project) -> list[Read]:
+    """Find the reads that may see what the statement puts into the target."""
     match target:
-        case ast.Tuple(elts=parts) | ast.List(elts=parts):
-            found = []
-            for part in parts:
-                found += reads_of(part, statement, project)
-            return found
+        case ast.Tuple(elts=elements) | ast.List(elts=elements):
+            reads = []
+            for element in elements:
+                reads += _reads_of_target(element, statement, project)
+            return reads
         case ast.Attribute(attr=name):
             return _reads_of_field(name, project)
-        case ast.Subscript(value=holder) | ast.Starred(value=holder):
-            return reads_of(holder, statement, project)
-        case ast.Name(id=name) if isinstance(parent(statement), ast.ClassDef):
+        case ast.Subscript(value=container) | ast.Starred(value=container):
+            return _reads_of_target(container, statement, project)
+        case ast.Name(id=name) if isinstance(parent_of(statement), ast.ClassDef):
             return _reads_of_field(name, project)
         case ast.Name():
             return _reads_of_variable(target, statement, project)
@@ -181,130 +313,110 @@ def reads_of(target: ast.expr, statement: ast.stmt, project: Project) -> list[Re
 
 
 def _reads_of_field(name: str, project: Project) -> list[Read]:
-    found = []
+    """Find each `x.name`, `x["name"]`, `x.get("name")` and `getattr(x, "name")` that is read."""
+    reads = []
     for field in project.fields[name]:
-        is_a_method = getattr(parent(field), "func", None) is field
+        is_a_method = call_to(field) is not None
         if _is_read(field) and not is_a_method:
-            found.append(Read(field))
+            reads.append(Read(field))
     for call in project.calls["get"] + project.calls["getattr"]:
-        if any(isinstance(given, ast.Constant) and given.value == name for given in call.args):
-            found.append(Read(call))
-    return found
+        if any(literal_value(argument) == name for argument in call.args):
+            reads.append(Read(call))
+    return reads
+
+
+def _reads_of_parameter(name: str, function: ast.AST, project: Project) -> list[Read]:
+    """Find the reads of a parameter within its function or lambda."""
+    reads = []
+    for use in project.variables[name]:
+        if _is_read(use) and contains(function, use):
+            reads.append(Read(use))
+    return reads
 
 
 def _reads_of_variable(variable: ast.Name, statement: ast.stmt, project: Project) -> list[Read]:
-    home = _home_of(variable, project)
-    is_global = isinstance(home, ast.Module)
-    found = []
-    for use in filter(_is_read, project.variables[variable.id]):
-        if source_of(use) is not source_of(variable):
-            if is_global and _home_of(use, project) is None:  # That file has imported it.
-                found.append(Read(use))
-        elif _home_of(use, project) is home and _may_see(use, statement, project):
-            found.append(Read(use))
-    if is_global:
+    """Find the reads that may see what the statement puts into a variable, also in other files."""
+    owning_scope = _owning_scope(variable, project)
+    is_global = isinstance(owning_scope, ast.Module)
+    reads = []
+    for use in project.variables[variable.id]:
+        if not _is_read(use):
+            continue
+        if source_of(use) is source_of(variable):
+            if _owning_scope(use, project) is owning_scope and _may_see(use, statement, project):
+                reads.append(Read(use))
+        elif is_global and _owning_scope(use, project) is None:  # That file has imported it.
+            reads.append(Read(use))
+    if is_global:  # Another file may also read it as `module.name`.
         for read in _reads_of_field(variable.id, project):
-            if isinstance(read.node, ast.Attribute) and is_module(read.node.value):
-                found.append(read)
-    return found
-
-
-def _reads_of_parameter(
-    name: str | None, function: ast.FunctionDef | ast.Lambda, project: Project
-) -> list[Read]:
-    found = []
-    for use in project.variables[name or ""]:
-        if _is_read(use) and holds(function, use):
-            found.append(Read(use))
-    return found
+            if isinstance(read.node, ast.Attribute) and is_imported(read.node.value):
+                reads.append(read)
+    return reads
 
 
 def _is_read(node: ast.Name | ast.Attribute | ast.Subscript) -> bool:
-    return isinstance(node.ctx, ast.Load) or isinstance(parent(node), ast.AugAssign)
+    """Tell whether the node's value is used, as it also is on the left of a `+=`."""
+    return isinstance(node.ctx, ast.Load) or isinstance(parent_of(node), ast.AugAssign)
 
 
-def _home_of(variable: ast.Name, project: Project) -> ast.AST | None:
-    """Find the function or the module that the variable belongs to. None if nothing assigns it."""
-    namesakes = project.variables[variable.id]
-    setters = [scope_of(name) for name in namesakes if isinstance(name.ctx, ast.Store)]
-    functions: list[ast.FunctionDef] = around(variable, ast.FunctionDef)
-    for scope in functions:
-        is_local = scope in setters and not _is_declared_outer(variable.id, scope)
-        if is_local or variable.id in parameters_of(scope):
-            return scope
-    tree = source_of(variable).tree
-    if any(holds(tree, scope) for scope in setters if _sets_globally(variable.id, scope)):
-        return tree
+def _owning_scope(variable: ast.Name, project: Project) -> ast.AST | None:
+    """Find the function or module that a variable belongs to. None if its file never sets it."""
+    name = variable.id
+    setting_scopes = []
+    for use in project.variables[name]:
+        if isinstance(use.ctx, ast.Store):
+            setting_scopes.append(scope_of(use))
+
+    for function in enclosing(variable, ast.FunctionDef):
+        is_local = function in setting_scopes and not _is_declared_outer(name, function)
+        if is_local or name in parameters_of(function):
+            return function
+    module = source_of(variable).tree
+    for scope in setting_scopes:
+        if scope is module or (contains(module, scope) and _is_declared_outer(name, scope)):
+            return module
     return None
 
 
-def _sets_globally(name: str, scope: ast.AST) -> bool:
-    return isinstance(scope, ast.Module) or _is_declared_outer(name, scope)
-
-
 def _is_declared_outer(name: str, function: ast.AST) -> bool:
-    declarations: list[ast.Global | ast.Nonlocal] = [*in_scope(function, ast.Global)]
-    declarations += in_scope(function, ast.Nonlocal)
-    return any(name in declaration.names for declaration in declarations)
+    """Tell whether the function declares the variable `global` or `nonlocal`."""
+    for statement in find_in_scope(function, ast.stmt):
+        if isinstance(statement, ast.Global | ast.Nonlocal) and name in statement.names:
+            return True
+    return False
 
 
 def _may_see(use: ast.Name, statement: ast.stmt, project: Project) -> bool:
-    """Tell whether the statement can run before this use, with no sure assignment in between."""
+    """Tell whether a use of a variable may see the value that the statement gives it.
+
+    It may if the statement can run before it, with no certain assignment in between.
+    """
     if scope_of(use) is not scope_of(statement):
-        return True
-    assignment = _last_sure_assignment(use, project)
-    for loop in around(use, ast.For, ast.While):
-        if holds(loop, statement) and not (assignment and holds(loop, assignment)):
-            return True
-    if assignment is None and _home_of(use, project) is not scope_of(use):
-        return True  # It lasts until the function's next call.
-    if start_of(statement) >= start_of(statement_of(use)):
+        return True  # Functions may be called in any order.
+    overwriting = _last_certain_assignment(use, project)
+    for loop in enclosing_loops(use):
+        is_overwritten_in_loop = overwriting is not None and contains(loop, overwriting)
+        if contains(loop, statement) and not is_overwritten_in_loop:
+            return True  # The value may come from the loop's previous round.
+    if overwriting is None and _owning_scope(use, project) is not scope_of(use):
+        return True  # The value may come from the function's previous call.
+    if not starts_before(statement, statement_of(use)):
         return False
-    return assignment is None or start_of(assignment) <= start_of(statement)
+    return overwriting is None or not starts_before(statement, overwriting)
 
 
-def _last_sure_assignment(use: ast.Name, project: Project) -> ast.Assign | None:
-    """Find the last assignment to the variable that runs on every path to this use."""
-    sure = []
-    for name in project.variables[use.id]:
-        statement = statement_of(name)
-        is_set = isinstance(name.ctx, ast.Store) and not around(name, ast.comprehension)
-        if not (is_set and isinstance(statement, ast.Assign)):
+def _last_certain_assignment(use: ast.Name, project: Project) -> ast.Assign | None:
+    """Find the last assignment to a variable that runs on every path to this use of it."""
+    certain_assignments = []
+    for variable in project.variables[use.id]:
+        statement = statement_of(variable)
+        is_set = isinstance(variable.ctx, ast.Store) and not enclosing(variable, ast.comprehension)
+        if not is_set or not isinstance(statement, ast.Assign):
             continue
-        if scope_of(name) is not scope_of(use) or end_of(statement) > start_of(use):
+        if scope_of(variable) is not scope_of(use) or end_of(statement) > start_of(use):
             continue
-        block = getattr(parent(statement), "body", [])
-        if statement in block and any(holds(sibling, use) for sibling in block):
-            sure.append(statement)
-    return max(sure, key=start_of, default=None)
-
-
-def _parameter_for(argument: ast.AST, call: ast.Call, function: ast.FunctionDef) -> str | None:
-    """Name the parameter that gets this positional argument."""
-    if argument not in call.args:
-        return None
-    names = [parameter.arg for parameter in function.args.posonlyargs + function.args.args]
-    if names and names[0] in ("self", "cls"):
-        names = names[1:]
-    position = call.args.index(argument)
-    if position < len(names):
-        return names[position]
-    return getattr(function.args.vararg, "arg", None)
-
-
-def _defaulted(arguments: ast.arguments, default: ast.expr) -> str:
-    """Name the parameter that has this default."""
-    if default in arguments.defaults:
-        from_the_end = arguments.defaults.index(default) - len(arguments.defaults)
-        return (arguments.posonlyargs + arguments.args)[from_the_end].arg
-    return arguments.kwonlyargs[arguments.kw_defaults.index(default)].arg
-
-
-def _destination(option: ast.Call) -> str:
-    """Name the attribute that argparse makes of this call of `add_argument`."""
-    for keyword in option.keywords:
-        if keyword.arg == "dest":
-            return str(getattr(keyword.value, "value", ""))
-    flags = [str(getattr(flag, "value", "")) for flag in option.args]
-    long_flags = [flag for flag in flags if flag.startswith("--")]
-    return [*long_flags, *flags, ""][0].lstrip("-").replace("-", "_")
+        # It is certain to have run if the use is further down in the same body.
+        body = getattr(parent_of(statement), "body", [])
+        if statement in body and any_contains(body, use):
+            certain_assignments.append(statement)
+    return max(certain_assignments, key=start_of, default=None)

@@ -1,128 +1,177 @@
-"""Edits that empty the memory of steps after an update."""
+"""Edits that empty a script's memory of env steps after an update, so that none is used twice.
+
+The memory is either some plain lists, or an object of the user's own class that holds them.
+"""
 
 import ast
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.edits.doubts import emptied_for_the_loss
+from upslope.doctor.edits.changes import insert_after
+from upslope.doctor.edits.doubts import safe_to_empty
 from upslope.doctor.edits.edit import Edit, Edits, Unsafe
+from upslope.doctor.edits.recorded import known_sites, statement_at
 from upslope.doctor.edits.source import (
-    around,
-    assigned_by,
-    block_of,
-    calls,
+    assigned_name,
     class_or_module_of,
-    in_scope,
-    insert_after,
-    operands,
-    reads,
+    enclosing,
+    enclosing_loops,
+    find_all,
+    find_bindings,
+    find_calls,
+    find_env_steps,
+    find_in_scope,
+    is_call_of,
+    operands_of,
+    reads_any,
     scope_of,
     source_of,
-    statement_at,
-    text,
-    within,
+    statements_after,
+    targets_of,
+    text_of,
 )
-from upslope.doctor.syntax import callee
+
+_EMPTYING_METHODS = ("clear", "reset", "empty")
+"""How the name of a method starts if it empties a memory object."""
 
 
 def empty_memory(stores: Iterable[Site | None], step_site: Site | None) -> Edits:
-    """Empty the lists behind the loss, after the update and after any line there that reads them.
+    """Empty the lists that the loss is made from, after the update.
 
-    That is safe if nothing but the loss reads them.
+        Before: optimizer.step()
+        After:  optimizer.step()
+                log_probs.clear()
+
+    `stores` are the lines that put steps into the memory, and `step_site` is that of the
+    optimizer's step. It is safe if nothing but the loss reads the lists.
     """
     step = statement_at(step_site)
     update = _whole_update(step)
-    classes = set()
-    for site in filter(None, stores):
-        statement = statement_at(site)
-        if calls(statement, "append", "extend"):
-            classes |= {owner.name for owner in around(statement, ast.ClassDef)}
-    if classes and classes.isdisjoint(owner.name for owner in around(step, ast.ClassDef)):
-        yield from _call_its_method(classes, update)
-        return
-
-    needed = _behind_the_loss(step)
-    names = [name for name in _growing_lists(step) if name in needed]
-    if not names:
-        return
-    block = block_of(update)
-    for statement in block[block.index(update) :]:
-        if any(reads(name, statement) for name in names):
-            update = statement
-    change = insert_after(update, *(f"{name}.clear()" for name in names))
-    lists = []
-    for assignment in within(class_or_module_of(step), ast.Assign):
-        for name, value in assigned_by(assignment):
-            if name in names:
-                lists.append(value)
-    yield Edit([change], emptied_for_the_loss(lists))
+    memory_classes = _classes_that_append(stores)
+    is_step_in_memory = not memory_classes.isdisjoint(_class_names_around(step))
+    if memory_classes and not is_step_in_memory:
+        yield from _call_emptying_method(memory_classes, update)
+    else:
+        yield from _clear_lists(step, update)
 
 
 def _whole_update(step: ast.stmt) -> ast.stmt:
     """Find the outermost loop around the optimizer's step that steps no env, or else the step."""
     update = step
-    for loop in around(step, ast.For, ast.While):
-        if not any(call.args for call in calls(loop, "step")):
+    for loop in enclosing_loops(step):
+        if not find_env_steps(loop):
             update = loop
     return update
 
 
-def _call_its_method(classes: set[str], update: ast.stmt) -> Edits:
-    """Offer each method of a memory object whose name says that it empties it."""
+def _classes_that_append(sites: Iterable[Site | None]) -> set[str]:
+    """Name the classes in which one of these lines adds to a list."""
+    class_names = set()
+    for site in known_sites(sites):
+        statement = statement_at(site)
+        if find_calls(statement, "append", "extend"):
+            class_names |= _class_names_around(statement)
+    return class_names
+
+
+def _class_names_around(statement: ast.stmt) -> set[str]:
+    """Name the classes whose definitions contain the statement."""
+    return {definition.name for definition in enclosing(statement, ast.ClassDef)}
+
+
+def _call_emptying_method(memory_classes: set[str], update: ast.stmt) -> Edits:
+    """Offer a line such as `memory.clear()` after the update, for each object of these classes."""
     tree = source_of(update).tree
     safety = Unsafe("Other code may read the memory, or need what else that method clears.")
-    for kind in within(tree, ast.ClassDef):
-        if kind.name not in classes:
+    for memory_class in find_all(tree, ast.ClassDef):
+        if memory_class.name not in memory_classes:
             continue
-        for made in within(tree, ast.Assign):
-            if not (isinstance(made.value, ast.Call) and callee(made.value) == kind.name):
+        for assignment in find_all(tree, ast.Assign):
+            if not is_call_of(assignment.value, memory_class.name):
                 continue
-            for method in within(kind, ast.FunctionDef):
-                if method.name.startswith(("clear", "reset", "empty")):
-                    line = f"{text(made.targets[0])}.{method.name}()"
+            for method in find_all(memory_class, ast.FunctionDef):
+                if method.name.startswith(_EMPTYING_METHODS):
+                    line = f"{assigned_name(assignment)}.{method.name}()"
                     yield Edit([insert_after(update, line)], safety)
 
 
-def _growing_lists(step: ast.stmt) -> list[str]:
-    """Name the lists of the step's class or module that start empty and are never set again."""
-    values: dict[str, list[ast.expr]] = {}
-    for statement in within(class_or_module_of(step), ast.Assign):
-        for name, value in assigned_by(statement):
-            values.setdefault(name, []).append(value)
-    names = []
-    for name, (first, *later) in values.items():
-        if not later and text(first) == "[]" and not around(first, ast.For, ast.While):
-            names.append(name)
+def _clear_lists(step: ast.stmt, update: ast.stmt) -> Edits:
+    """Clear the growing lists behind the loss, below the update and any line that reads them."""
+    names_behind_loss = _names_behind_the_loss(step)
+    lists = {}
+    for name, empty_list in _ever_growing_lists(step).items():
+        if name in names_behind_loss:
+            lists[name] = empty_list
+    if not lists:
+        return
+    last_reader = update
+    for statement in statements_after(update):
+        if reads_any(list(lists), statement):
+            last_reader = statement
+    new_lines = [f"{name}.clear()" for name in lists]
+    yield Edit([insert_after(last_reader, *new_lines)], safe_to_empty(list(lists.values())))
+
+
+def _ever_growing_lists(step: ast.stmt) -> dict[str, ast.expr]:
+    """Find the lists in the step's class or module that start empty and are never assigned again.
+
+    Returns the `[]` of each, by its name.
+    """
+    values_by_name: dict[str, list[ast.expr]] = {}
+    for name, value in find_bindings(class_or_module_of(step)):
+        values_by_name.setdefault(name, []).append(value)
+    lists = {}
+    for name, values in values_by_name.items():
+        is_assigned_once = len(values) == 1 and not enclosing_loops(values[0])
+        if is_assigned_once and text_of(values[0]) == "[]":
+            lists[name] = values[0]
+    return lists
+
+
+class _Dependency(NamedTuple):
+    """Says that one statement makes some variables or attributes from some others."""
+
+    outputs: set[str]
+    inputs: set[str]
+
+
+def _names_behind_the_loss(step: ast.stmt) -> set[str]:
+    """Name all that the loss is made from, however indirectly, in the step's function.
+
+    A list that is only logged, such as the episodes' scores, is not among them.
+    """
+    dependencies = _dependencies_around(step)
+    names = _names_in(*find_calls(scope_of(step), "backward"))
+    has_grown = True
+    while has_grown:
+        has_grown = False
+        for dependency in dependencies:
+            if dependency.outputs & names and not dependency.inputs <= names:
+                names |= dependency.inputs
+                has_grown = True
     return names
 
 
-def _behind_the_loss(step: ast.stmt) -> set[str]:
-    """Name what the loss is made from. A list that is only logged, such as the scores, is not."""
-    flows = []
-    for assignment in in_scope(step, ast.Assign):
-        flows.append((_names(*assignment.targets), _names(assignment.value)))
-    for addition in in_scope(step, ast.AugAssign):
-        flows.append((_names(addition.target), _names(addition.value)))
-    for loop in in_scope(step, ast.For):
-        flows.append((_names(loop.target), _names(loop.iter)))
-    for call in calls(scope_of(step), "append", "extend", "insert"):
-        flows.append((_names(*operands(call)[:1]), _names(*call.args)))
-
-    needed = _names(*calls(scope_of(step), "backward"))
-    count = 0
-    while count < len(needed):
-        count = len(needed)
-        for made, read in flows:
-            if made & needed:
-                needed |= read
-    return needed
+def _dependencies_around(step: ast.stmt) -> list[_Dependency]:
+    """List what each assignment, `for` and `append` in the step's function makes from what."""
+    dependencies = []
+    for statement in find_in_scope(step, ast.stmt):
+        outputs = _names_in(*targets_of(statement))
+        if isinstance(statement, ast.Assign | ast.AugAssign):
+            dependencies.append(_Dependency(outputs, _names_in(statement.value)))
+        elif isinstance(statement, ast.For):
+            dependencies.append(_Dependency(outputs, _names_in(statement.iter)))
+    for call in find_calls(scope_of(step), "append", "extend", "insert"):
+        if operands := operands_of(call):
+            dependencies.append(_Dependency(_names_in(operands[0]), _names_in(*call.args)))
+    return dependencies
 
 
-def _names(*nodes: Any) -> set[str]:
+def _names_in(*nodes: ast.AST) -> set[str]:
+    """Return the text of every variable and attribute within these nodes, but for a bare `self`."""
     names = set()
     for node in nodes:
-        for inner in ast.walk(node):
-            if isinstance(inner, ast.Name | ast.Attribute):
-                names.add(text(inner))
+        for variable in find_all(node, ast.Name, ast.Attribute):
+            names.add(text_of(variable))
     return names - {"self"}

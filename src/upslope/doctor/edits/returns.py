@@ -1,332 +1,276 @@
-"""Edits to how returns and targets are computed.
+"""Edits to how a script computes its returns and its Q targets.
 
-Lists and NumPy leave no recorded call, so these go by the lines that the audit found, and by what
-people call their variables. That only orders the guesses: the rerun's audit has to fit exactly.
-A guess that fits may still change what other code reads, so each is safe only if the value that it
-changes goes nowhere but into the sum.
+Lists and NumPy leave no recorded call, so these edits go by `sites`, the lines that a rule
+suspects, and by the names of variables. Each public function yields alternative edits, the
+likeliest first, and a rerun decides. A guess that fits may still change what other code reads, so
+each is safe only if the changed value goes nowhere but into the discounted sum, or the loss.
 """
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.edits.doubts import only_in_the_loss, only_in_the_sum
-from upslope.doctor.edits.edit import Edit, Edits, Safety, Unsafe
-from upslope.doctor.edits.env_loop import EnvStep, controls_flow
-from upslope.doctor.edits.expressions import MIN_AND_MAX
+from upslope.doctor.edits.changes import Change, bracketed, rename_call, replace
+from upslope.doctor.edits.doubts import safe_if_only_the_loss_reads, safe_if_only_the_sum_reads
+from upslope.doctor.edits.edit import Edit, Edits
+from upslope.doctor.edits.env_step import REWARD, EnvStep
+from upslope.doctor.edits.guesses import Sites, main_word, safety_of_rerouting, suspected_statements
+from upslope.doctor.edits.masks import add_mask, invert_mask, mask_only_terminals, masking_factors
 from upslope.doctor.edits.source import (
-    Change,
-    around,
-    assignments,
-    atom,
-    calls,
-    first,
-    in_scope,
-    operands,
-    parent,
-    reads,
-    rename,
-    replace,
+    any_contains,
+    assigned_name,
+    enclosing,
+    end_of,
+    find_all,
+    find_calls,
+    find_in_scope,
+    find_reads,
+    has_operator,
+    is_call_of,
+    operands_of,
+    parameters_in_scope,
+    parent_of,
+    reads_any,
     scope_of,
     source_of,
-    start_of,
-    statement_at,
+    starts_before,
     statement_of,
-    text,
-    within,
+    text_of,
+    the_last,
 )
+from upslope.doctor.edits.surrogate import MIN_AND_MAX
 from upslope.doctor.syntax import callee
 
-Sites = Sequence[Site | None]
+__all__ = [
+    "add_mask",
+    "bootstrap_from_next",
+    "invert_mask",
+    "mask_only_terminals",
+    "store_reward",
+    "sum_backward",
+    "take_best_value",
+]
 
-_GOES_ON = re.compile(r"mask|no[nt]_?(done|term|final)|alive|cont|live|keep|^m$|^nd$", re.I)
-_ENDED = re.compile(r"done|term|final|end|over|finish|^(b_?)?d[sn]?$", re.I)
-_STATE = re.compile(r"state|obs|^(b_?)?s$", re.I)
-_NEXT = re.compile(r"next|nxt|new|2|_$|prime|reached|follow|after|^n[so]|^sp$|1$", re.I)
+_STATE_NAME = re.compile(r"state|obs|^(b_?)?s$", re.I)
+_NEXT_NAME = re.compile(r"next|nxt|new|2|_$|prime|reached|follow|after|^n[so]|^sp$|1$", re.I)
+_NEXT_AFFIXES = "n2_1p"
+"""The characters that mark a short name as the next one's: `ns`, `s2`, `s_`, `s1` and `sp`."""
+_BACKWARD_ITERATION = re.compile(r"reversed|::\s*-1|-1\s*\)$|flip")
+"""Matches `reversed(x)`, `x[::-1]`, `range(n, -1, -1)` and `flip(x)`."""
+_REVERSAL = re.compile(r"reverse|::\s*-1|flip")
 
-
-def _statements(sites: Sites) -> list[Any]:
-    """Those at these lines, and then the assignments just before them that they read."""
-    found = [statement_at(site) for site in list(filter(None, sites))[:6]]
-    found = [each for each in found if not hasattr(each, "body")]
-    for statement in found[:1]:
-        for name in within(statement, ast.Name):
-            nearby = [each for each in assignments(name) if 0 < statement.lineno - each.lineno < 6]
-            found += nearby[-1:]
-    return list(dict.fromkeys(found))
-
-
-def _word(node: ast.AST) -> str:
-    """The name in `self.masks[t]` or `done.float()`."""
-    while isinstance(node, ast.Subscript | ast.Call) and operands(node):
-        if isinstance(getattr(node, "slice", None), ast.Constant):
-            key = getattr(node, "slice").value  # noqa: B009
-            if isinstance(key, str):
-                return key
-        node = operands(node)[0]
-    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
-
-
-def _negated(node: ast.AST) -> ast.expr | None:
-    """The `x` in `1 - x`, `~x` and `not x`."""
-    match node:
-        case ast.BinOp(ast.Constant(1), ast.Sub(), inner) | ast.UnaryOp(
-            ast.Invert() | ast.Not(), inner
-        ):
-            return inner
-    return None
-
-
-def _flags_in(statement: ast.stmt) -> Iterator[ast.expr]:
-    """The factors that look like a done flag or a mask."""
-    for product in within(statement, ast.BinOp):
-        for factor in (product.left, product.right) if isinstance(product.op, ast.Mult) else ():
-            word = _word(_negated(factor) or factor)
-            if _GOES_ON.search(word) or _ENDED.search(word):
-                yield factor
-
-
-def _says_goes_on(factor: ast.expr) -> bool:
-    inner = _negated(factor)
-    return bool(_GOES_ON.search(_word(inner or factor))) == (inner is None)
-
-
-def _inverted(node: ast.expr, form: str = "1 - {}") -> Change:
-    inner = _negated(node)
-    return replace(node, text(inner) if inner else form.format(atom(node)))
-
-
-def invert_mask(sites: Sites, step_site: Site | None) -> Edits:
-    """In the formula if that reads wrongly, and otherwise first where the mask is made."""
-    statements = _statements(sites)
-    factors = [factor for each in statements for factor in _flags_in(each)]
-    if wrong := [factor for factor in factors if not _says_goes_on(factor)]:
-        yield Edit(list(map(_inverted, wrong)), only_in_the_sum(*wrong))
-        yield Edit([_inverted(factor, "~{}") for factor in wrong], only_in_the_sum(*wrong))
-    for statement in statements:
-        tests = [each.test for each in within(statement, ast.IfExp)]
-        for test in tests + [each.test for each in in_scope(statement, ast.If)]:
-            if _ENDED.search(_word(_negated(test) or test)) and not controls_flow(test):
-                yield Edit([_inverted(test, "not {}")], _safety_of_inverting(test))
-    words = {_word(_negated(factor) or factor) for factor in factors}
-    for value in _stored_values(words, first(statements)):
-        if isinstance(value, ast.IfExp):
-            body, orelse = value.body, value.orelse
-            changes = [replace(body, text(orelse)), replace(orelse, text(body))]
-        else:
-            inner = [node for node in within(value, ast.expr) if _negated(node)]
-            changes = [_inverted(inner[0] if inner else value)]
-        yield Edit(changes, only_in_the_sum(value))
-    for use in _stored_flags(EnvStep(step_site)):
-        flag = parent(use) if _negated(parent(use)) else use
-        yield Edit([_inverted(flag, "not {}")], only_in_the_sum(flag))
-    if factors and not wrong:
-        safety = Unsafe("The formula reads rightly, so the fault may be where the mask is made.")
-        yield Edit(list(map(_inverted, factors)), safety)
-
-
-def _safety_of_inverting(test: ast.expr) -> Safety:
-    """An `if` may be turned round if its branches only set what the sum reads."""
-    branch = parent(test)
-    if isinstance(branch, ast.IfExp):
-        return only_in_the_sum(branch)
-    return _safety_of_changing(branch.body + branch.orelse, only_in_the_sum)
-
-
-def _safety_of_changing(statements: list[ast.stmt], safety_of: Callable[..., Safety]) -> Safety:
-    """Judge by the values that these statements assign or store. They may do nothing else."""
-    values = []
-    waiting = list(statements)
-    for statement in waiting:
-        if isinstance(statement, ast.Assign | ast.AugAssign):
-            values.append(statement.value)
-        elif isinstance(statement, ast.Expr) and (stores := calls(statement, "append", "insert")):
-            values += stores[0].args[-1:]
-        elif isinstance(statement, ast.If):
-            waiting += statement.body + statement.orelse
-        else:
-            return Unsafe("It also changes when the other statements in that block run.")
-    return safety_of(*values)
-
-
-def _stored_values(words: set[str], near: ast.AST) -> list[ast.expr]:
-    """What is made from a done flag, and put into a variable or a list with one of these names."""
-    tree = source_of(near).tree
-    stores = [(operands(c)[0], c.args[0]) for c in calls(tree, "append") if c.args]
-    stores += [(each.targets[0], each.value) for each in within(tree, ast.Assign)]
-    return [
-        value
-        for target, value in stores
-        if {_word(target), _word(target).removesuffix("s")} & words and not calls(value, "step")
-        if any(_ENDED.search(n.id) and n.id not in words for n in within(value, ast.Name))
-    ]
-
-
-def _stored_flags(step: EnvStep) -> list[ast.expr]:
-    """Each use of `terminated or truncated`, or of a name for it, that does not end the loop."""
-    flags = [text(each) for each in step.targets[2:4]]
-    either = [
-        node
-        for node in in_scope(step.statement, ast.expr)
-        if isinstance(node, ast.BoolOp | ast.BinOp | ast.Call)
-        if sorted(map(text, getattr(node, "values", None) or operands(node))) == sorted(flags)
-    ]
-    named = [parent(each) for each in either if isinstance(parent(each), ast.Assign)]
-    names = [text(each.targets[0]) for each in named] or flags[:1] * (not either)
-    uses = [use for name in names for use in reads(name, scope_of(step.statement))]
-    uses += [each for each in either if parent(each) not in named]
-    return [use for use in uses if not controls_flow(use)]
-
-
-def mask_only_terminals(step_site: Site | None) -> Edits:
-    step = EnvStep(step_site)
-    uses = _stored_flags(step) if len(step.targets) == 5 else []
-    changes = [replace(use, text(step.targets[2])) for use in uses]
-    for use, change in zip(uses, changes, strict=True):
-        yield Edit([change], only_in_the_sum(use))
-    if len(uses) > 1:
-        yield Edit(changes, only_in_the_sum(*uses))
-
-
-def add_mask(sites: Sites) -> Edits:
-    """To the discounted term of a sum that has none, with a flag that is at hand."""
-    statements = _statements(sites)
-    for statement in [each for each in statements if not any(_flags_in(each))][:2]:
-        sums = [each for each in within(statement, ast.BinOp) if isinstance(each.op, ast.Add)]
-        terms = [side for each in sums for side in (each.right, each.left)]
-        terms += [statement.value] if isinstance(statement, ast.AugAssign) else []
-        products = [t for t in terms if isinstance(t, ast.BinOp) and isinstance(t.op, ast.Mult)]
-        for product in products[:1]:
-            for mask in _masks_at_hand(statement):
-                yield Edit(
-                    [replace(product, f"{text(product)} * {mask}")], only_in_the_sum(product)
-                )
-
-
-def _masks_at_hand(statement: ast.stmt) -> Iterable[str]:
-    loops, scope = around(statement, ast.For), scope_of(statement)
-    siblings = getattr(parent(statement), "body", [])
-    masks = [
-        atom(flag) for each in siblings if not hasattr(each, "body") for flag in _flags_in(each)
-    ]
-    names = [each.arg for each in within(scope, ast.arg) if scope_of(each) is scope]
-    names += [n.id for n in in_scope(statement, ast.Name) if start_of(n) < start_of(statement)][
-        ::-1
-    ]
-    names += [
-        text(n)
-        for c in around(scope, ast.ClassDef)
-        for n in within(c, ast.Attribute)
-        if text(n.value) == "self"
-    ]
-    target = loops[0].target if loops else None
-    is_indexed = isinstance(target, ast.Name) and any(
-        text(each.slice) == target.id for each in within(statement, ast.Subscript)
-    )
-    for name in dict.fromkeys(names):
-        word = name.rpartition(".")[2]
-        item = f"{name}[{text(target)}]" if target and is_indexed else name
-        if _GOES_ON.search(word):
-            masks.append(item)
-        elif _ENDED.search(word):
-            masks += [f"(1 - {item})", f"(1 - {item}.float())"][: 1 if is_indexed else 2]
-    return dict.fromkeys(masks)
+# Each guess costs a rerun, so only the likeliest are made.
+_MAX_BOOTSTRAP_STATEMENTS = 4
+_MAX_SUM_STATEMENTS = 2
+_MAX_UNRELATED_NAMES = 2
 
 
 def bootstrap_from_next(sites: Sites) -> Edits:
-    """Give the critic's call another argument, or read the stored values one step further on."""
-    for statement in _statements(sites)[:4]:
-        scope = scope_of(statement)
-        bound = [each.arg for each in within(scope, ast.arg) if scope_of(each) is scope]
-        stores = [n for n in in_scope(statement, ast.Name) if isinstance(n.ctx, ast.Store)]
-        bound += [n.id for n in stores if start_of(n) < start_of(statement)][::-1]
-        likely = [name for name in dict.fromkeys(bound) if _NEXT.search(name) and name != "_"]
-        likely.sort(key=lambda name: len(reads(name, scope)))  # The right one is often left unused.
-        nodes: list[Any] = [*within(statement, ast.Name), *within(statement, ast.Attribute)]
-        for node in sorted(nodes, key=start_of):
-            word = _word(node)
-            is_argument = any(node in ast.walk(a) for c in around(node, ast.Call) for a in c.args)
-            if not is_argument or _NEXT.search(word) or isinstance(parent(node), ast.Attribute):
+    """Bootstrap from the next state's value, where the script uses the current state's.
+
+    Before: target = reward + gamma * critic(state)
+    After:  target = reward + gamma * critic(next_state)
+
+    Before: delta = rewards[t] + gamma * values[t] - values[t]
+    After:  delta = rewards[t] + gamma * values[t + 1] - values[t]
+    """
+    for statement in suspected_statements(sites)[:_MAX_BOOTSTRAP_STATEMENTS]:
+        for node in find_all(statement, ast.Name, ast.Attribute):
+            if not _may_be_the_current_state(node):
                 continue
-            if isinstance(node, ast.Attribute):  # A field of a batch.
-                names = {each.attr for each in within(source_of(node).tree, ast.Attribute)}
-                for name in sorted({f"next_{word}"} & (names | {"next_observations"})):
-                    yield Edit([replace(node, f"{text(node.value)}.{name}")], only_in_the_sum(node))
-            elif word in bound:
-                stem = word.removesuffix("s") or word
-                namesakes = [name for name in likely if stem in name and len(stem) > 1]
-                namesakes += [name for name in likely if name.strip("n2_1p") == stem]
-                for name in namesakes or likely[:2] * bool(_STATE.search(word)):
-                    yield Edit([replace(node, name)], only_in_the_sum(node))
-        for item in within(statement, ast.Subscript):
-            is_discounted = isinstance(getattr(parent(item), "op", None), ast.Mult)
-            is_next = isinstance(parent(item), ast.Assign) and _NEXT.search(
-                text(parent(item).targets[0])
-            )
-            is_value = (is_discounted or is_next) and item not in _flags_in(statement)
-            if isinstance(item.slice, ast.Name) and is_value:
-                yield Edit([replace(item.slice, f"{item.slice.id} + 1")], only_in_the_sum(item))
+            for next_state in _guess_next_states(node, statement):
+                yield Edit([replace(node, next_state)], safe_if_only_the_sum_reads(node))
+        for item in find_all(statement, ast.Subscript):
+            if isinstance(item.slice, ast.Name) and _may_be_the_next_value(item, statement):
+                change = replace(item.slice, f"{item.slice.id} + 1")
+                yield Edit([change], safe_if_only_the_sum_reads(item))
+
+
+def _may_be_the_current_state(node: ast.expr) -> bool:
+    """Tell whether a variable or attribute is in a call's arguments, and not named as the next."""
+    if isinstance(parent_of(node), ast.Attribute) or _NEXT_NAME.search(main_word(node)):
+        return False
+    return any(any_contains(call.args, node) for call in enclosing(node, ast.Call))
+
+
+def _guess_next_states(state: ast.expr, statement: ast.stmt) -> list[str]:
+    """Spell what may hold the successor of a variable, or of a field such as `batch.state`."""
+    word = main_word(state)
+    if isinstance(state, ast.Attribute):
+        next_field = f"next_{word}"
+        known_fields = {"next_observations"}  # A library's batch has it, even if it is never read.
+        for attribute in find_all(source_of(state).tree, ast.Attribute):
+            known_fields.add(attribute.attr)
+        if next_field in known_fields:
+            return [f"{text_of(state.value)}.{next_field}"]
+        return []
+
+    variables = _variables_set_before(statement)
+    if word not in variables:
+        return []
+    next_names = []
+    for name in variables:
+        if _NEXT_NAME.search(name) and name != "_":
+            next_names.append(name)
+    # The right one is often left unused, so those with the fewest reads come first.
+    next_names.sort(key=lambda name: len(find_reads(name, scope_of(statement))))
+    if namesakes := _named_after(word, next_names):
+        return namesakes
+    if _STATE_NAME.search(word):
+        return next_names[:_MAX_UNRELATED_NAMES]
+    return []
+
+
+def _variables_set_before(statement: ast.stmt) -> list[str]:
+    """Name the function's parameters, then the variables set above a statement, nearest first."""
+    names = parameters_in_scope(statement)
+    for variable in reversed(find_in_scope(statement, ast.Name)):
+        if isinstance(variable.ctx, ast.Store) and starts_before(variable, statement):
+            names.append(variable.id)
+    return list(dict.fromkeys(names))
+
+
+def _named_after(word: str, next_names: list[str]) -> list[str]:
+    """Pick the names that are made from a word: `next_state` for "states", or `s2` for "s"."""
+    stem = word.removesuffix("s") or word
+    namesakes = []
+    for name in next_names:
+        contains_stem = len(stem) > 1 and stem in name  # A single letter is in too many names.
+        if contains_stem or name.strip(_NEXT_AFFIXES) == stem:
+            namesakes.append(name)
+    return namesakes
+
+
+def _may_be_the_next_value(item: ast.Subscript, statement: ast.stmt) -> bool:
+    """Tell whether an item such as `values[t]` is discounted, or assigned to a next-like name."""
+    if item in masking_factors(statement):
+        return False
+    parent = parent_of(item)
+    if name := assigned_name(parent):
+        return _NEXT_NAME.search(name) is not None
+    return has_operator(parent, ast.Mult)
 
 
 def take_best_value(sites: Sites) -> Edits:
-    """A Q target has the wrong reduction over the next state's actions, or over twin critics."""
-    statements = _statements(sites)
-    for call in (c for s in statements for c in calls(s, *MIN_AND_MAX, "argmax", "mean")):
-        outer, given = parent(call), operands(call)
-        if getattr(outer, "attr", None) == "indices":
-            change = replace(outer, f"{text(call)}.values")
-        elif isinstance(outer, ast.Subscript) and text(outer.slice) == "1":
-            change = replace(outer.slice, "0")
-        elif callee(call) in ("argmax", "mean"):
-            change = rename(call, "amax")
-        elif callee(call) == "max" and len(given) == 1:
-            change = replace(call, f"{atom(given[0])}.max(dim=1).values")
-        elif callee(call) == "max" and len(given) > 1 and text(given[1]) == "0":
-            change = replace(given[1], "1")
-        else:
-            change = rename(call, MIN_AND_MAX[callee(call)])
-        yield Edit([change], only_in_the_sum(call))
+    """Mend a Q target's reduction over the next state's actions, or over twin critics.
+
+    Before: target = reward + gamma * next_q.mean(1)
+    After:  target = reward + gamma * next_q.amax(1)
+    """
+    for statement in suspected_statements(sites):
+        for call in find_calls(statement, *MIN_AND_MAX, "argmax", "mean"):
+            yield Edit([_mend_reduction(call)], safe_if_only_the_sum_reads(call))
+
+
+def _mend_reduction(call: ast.Call) -> Change:
+    """Guess from its form what is wrong with a `max`, `min`, `argmax` or `mean`, and change it."""
+    parent = parent_of(call)
+    name = callee(call)
+    operands = operands_of(call)
+    if isinstance(parent, ast.Attribute) and parent.attr == "indices":  # `q.max(1).indices`
+        return replace(parent, f"{text_of(call)}.values")
+    if isinstance(parent, ast.Subscript) and text_of(parent.slice) == "1":  # `q.max(1)[1]`
+        return replace(parent.slice, "0")
+    if name in ("argmax", "mean"):
+        return rename_call(call, "amax")
+    if name == "max" and len(operands) == 1:  # `q.max()` takes one value from the whole batch.
+        return replace(call, f"{bracketed(operands[0])}.max(dim=1).values")
+    if name == "max" and len(operands) > 1 and text_of(operands[1]) == "0":  # `q.max(0)`
+        return replace(operands[1], "1")
+    return rename_call(call, MIN_AND_MAX[name])
 
 
 def sum_backward(sites: Sites) -> Edits:
-    """Run the sum's loop from the last step, and keep its results in forward order."""
-    for statement in _statements(sites)[:2]:
-        for loop in around(statement, ast.For)[:1]:
-            changes = []
-            if not re.search(r"reversed|::\s*-1|-1\s*\)$|flip", text(loop.iter)):
-                pairs = isinstance(loop.iter, ast.Call) and callee(loop.iter) in (
-                    "zip",
-                    "enumerate",
-                )
-                items = f"list({text(loop.iter)})" if pairs else text(loop.iter)
-                changes.append(replace(loop.iter, f"reversed({items})"))
-            for call in calls(loop, "append", "insert")[:1]:
-                name, value = text(operands(call)[0]), text(first(call.args[-1:]))
-                is_flipped = _is_flipped_later(name, loop)
-                if callee(call) == "append" and not is_flipped:
-                    changes.append(replace(call, f"{name}.insert(0, {value})"))
-                elif callee(call) == "insert" and is_flipped:
-                    changes.append(replace(call, f"{name}.append({value})"))
-            yield Edit(changes, _safety_of_changing(loop.body, only_in_the_loss))
+    """Run the loop of a discounted sum from the last step, and keep its results in forward order.
+
+        Before: for reward in rewards:
+                    total = reward + gamma * total
+                    returns.append(total)
+        After:  for reward in reversed(rewards):
+                    total = reward + gamma * total
+                    returns.insert(0, total)
+
+    It is safe if only the loss reads what the loop makes.
+    """
+    for statement in suspected_statements(sites)[:_MAX_SUM_STATEMENTS]:
+        loops = enclosing(statement, ast.For)
+        if not loops:
+            continue
+        loop = loops[0]
+        changes = _iterate_backward(loop) + _store_in_forward_order(loop)
+        yield Edit(changes, safety_of_rerouting(loop.body, safe_if_only_the_loss_reads))
 
 
-def _is_flipped_later(name: str, loop: ast.For) -> bool:
-    later = (use for use in reads(name, scope_of(loop)) if use.lineno > (loop.end_lineno or 0))
-    return any(re.search(r"reverse|::\s*-1|flip", text(statement_of(use))) for use in later)
+def _iterate_backward(loop: ast.For) -> list[Change]:
+    """Make a loop run from its last item. There is no change if it does so already."""
+    items = text_of(loop.iter)
+    if _BACKWARD_ITERATION.search(items):
+        return []
+    if is_call_of(loop.iter, "zip", "enumerate"):  # An iterator cannot be reversed.
+        items = f"list({items})"
+    return [replace(loop.iter, f"reversed({items})")]
+
+
+def _store_in_forward_order(loop: ast.For) -> list[Change]:
+    """Make the list that a backward loop fills end up in forward order, if it would not."""
+    stores = find_calls(loop, "append", "insert")
+    if not stores:
+        return []
+    store = stores[0]
+    list_name = text_of(operands_of(store)[0])
+    value = text_of(the_last(store.args))
+    is_reversed_later = _is_reversed_after(list_name, loop)
+    if callee(store) == "append" and not is_reversed_later:
+        return [replace(store, f"{list_name}.insert(0, {value})")]
+    if callee(store) == "insert" and is_reversed_later:
+        return [replace(store, f"{list_name}.append({value})")]
+    return []
+
+
+def _is_reversed_after(list_name: str, loop: ast.For) -> bool:
+    """Tell whether a statement below the loop reads the list and reverses something."""
+    last_line, _ = end_of(loop)
+    for use in find_reads(list_name, scope_of(loop)):
+        if use.lineno > last_line and _REVERSAL.search(text_of(statement_of(use))):
+            return True
+    return False
 
 
 def store_reward(sites: Sites, step_site: Site | None) -> Edits:
-    """In place of a running score or a counter."""
+    """Store the reward from the `env.step` at `step_site`, in place of a running score or a count.
+
+    Before: rewards.append(score)
+    After:  rewards.append(reward)
+    """
     step = EnvStep(step_site)
-    name, naming = step.named(1, "reward")
-    counters = {text(each.target) for each in in_scope(step.statement, ast.AugAssign)}
-    counters |= {text(loop.target) for loop in around(step.statement, ast.For)[:1]}
-    for statement in [*_statements(sites), *step.later]:
-        if isinstance(statement, ast.Expr) and not calls(statement, "print"):
-            given = [each for call in within(statement, ast.Call) for each in call.args]
-            items = [item for each in given for item in getattr(each, "elts", [each])]
-            for item in items:
-                if not isinstance(item, ast.Call) and any(reads(each, item) for each in counters):
-                    yield Edit([*naming, replace(item, name)], only_in_the_sum(item))
+    reward = step.name_result(REWARD, "reward")
+    counters = _counters_around(step.statement)
+    for statement in suspected_statements(sites) + step.later_statements:
+        if not isinstance(statement, ast.Expr) or find_calls(statement, "print"):
+            continue
+        for value in _values_passed_by(statement):
+            if not isinstance(value, ast.Call) and reads_any(counters, value):
+                changes = [*reward.changes, replace(value, reward.name)]
+                yield Edit(changes, safe_if_only_the_sum_reads(value))
+
+
+def _counters_around(statement: ast.stmt) -> list[str]:
+    """Name what the statement's function changes by `+=` or the like, and its loop's variable."""
+    counters = []
+    for update in find_in_scope(statement, ast.AugAssign):
+        counters.append(text_of(update.target))
+    if loops := enclosing(statement, ast.For):
+        counters.append(text_of(loops[0].target))
+    return counters
+
+
+def _values_passed_by(statement: ast.stmt) -> list[ast.expr]:
+    """List the positional arguments of a statement's calls, with each tuple or list taken apart."""
+    values = []
+    for call in find_all(statement, ast.Call):
+        for argument in call.args:
+            if isinstance(argument, ast.Tuple | ast.List):
+                values += argument.elts
+            else:
+                values.append(argument)
+    return values

@@ -1,47 +1,37 @@
-"""The user's code as a syntax tree, and changes to its text that leave all else as it is."""
+"""Parses a user's file, and searches its syntax tree.
+
+Every node of a tree that is parsed here knows its file and its parent, so the functions take only
+nodes. A node's *scope* is the innermost function around it, or else its module. A *name* is the
+text of a variable or of an attribute, such as `returns` or `self.returns`.
+"""
 
 import ast
 import io
-import re
 import tokenize
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from asttokens import ASTText
 
-from upslope.doctor.analysis.trace import Op, Site
 from upslope.doctor.syntax import callee
 
-T = TypeVar("T", bound=ast.AST)
-
-_PRECEDENCE: dict[type, int] = {
-    **dict.fromkeys([ast.IfExp, ast.Lambda, ast.NamedExpr, ast.Tuple], 0),
-    **{ast.Or: 1, ast.And: 2, ast.Not: 3, ast.Compare: 4, ast.BitOr: 5, ast.BitXor: 6},
-    **{ast.BitAnd: 7, ast.LShift: 8, ast.RShift: 8, ast.Add: 9, ast.Sub: 9},
-    **dict.fromkeys([ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.MatMult], 10),
-    **{ast.USub: 11, ast.UAdd: 11, ast.Invert: 11, ast.Pow: 12},
-}
-_ATOM = 13
-_OPERATORS: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.USub: "neg",
-}
+Node = TypeVar("Node", bound=ast.AST)
 
 
 class UnplacedError(LookupError):
-    """The code is not in a form that the edit knows."""
+    """The code is not in a form that the edit knows, so the edit is not offered."""
 
 
 class Source:
+    """One file's bytes, text and syntax tree."""
+
     def __init__(self, path: Path, content: bytes) -> None:
-        self.path, self.content = path, content
-        self.encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
+        self.path = path
+        self.content = content
+        self.encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
         self.text = content.decode(self.encoding)
         with warnings.catch_warnings(action="ignore"):
             self.tree = ast.parse(self.text)
@@ -52,203 +42,351 @@ class Source:
                 vars(child)["parent"] = node
 
 
-class Change(NamedTuple):
-    source: Source
-    start: int
-    end: int
-    text: str
+def parse_file(path: Path) -> ast.Module:
+    """Return a file's syntax tree, which is the same object for as long as the file is the same."""
+    return _cached_source(path, path.read_bytes()).tree
 
 
-def only(nodes: list[T]) -> T:
+@lru_cache(maxsize=1024)  # Nodes are compared by identity, so a file must have only one tree.
+def _cached_source(path: Path, content: bytes) -> Source:
+    return Source(path, content)
+
+
+def the_only(nodes: Sequence[Node]) -> Node:
     """Return the one node. Raises `UnplacedError` if there are none or several."""
     if len(nodes) != 1:
         raise UnplacedError
     return nodes[0]
 
 
-def first(nodes: Sequence[T]) -> T:
+def the_first(nodes: Sequence[Node]) -> Node:
     """Return the first node. Raises `UnplacedError` if there is none."""
     if not nodes:
         raise UnplacedError
     return nodes[0]
 
 
-def tree_of(file: str) -> ast.Module:
-    return _source(Path(file), Path(file).read_bytes()).tree
+def the_last(nodes: Sequence[Node]) -> Node:
+    """Return the last node. Raises `UnplacedError` if there is none."""
+    if not nodes:
+        raise UnplacedError
+    return nodes[-1]
 
 
-@lru_cache(maxsize=1024)  # A project's nodes are compared by identity, so each file has one tree.
-def _source(path: Path, content: bytes) -> Source:
-    return Source(path, content)
+# A node's place in its file.
 
 
 def source_of(node: ast.AST) -> Source:
+    """Return the file that the node is in."""
     source: Source = vars(node)["source"]
     return source
 
 
-def parent(node: ast.AST) -> Any:
-    return vars(node).get("parent")
+def text_range(node: ast.AST) -> tuple[int, int]:
+    """Return where the node starts and ends in its file's text, counted in characters."""
+    start, end = source_of(node).positions.get_text_range(node, padded=False)
+    return start, end
 
 
-def around(node: ast.AST, *kinds: type) -> list[Any]:
-    """The nodes of those kinds that hold this one, or are it, from the inside out."""
-    rest = around(parent(node), *kinds) if parent(node) else []
-    return [node, *rest] if isinstance(node, kinds) else rest
+def text_of(node: ast.AST) -> str:
+    """Return the node as the user wrote it, without any brackets around it."""
+    start, end = text_range(node)
+    return source_of(node).text[start:end]
 
 
-def holds(outer: ast.AST, node: ast.AST | None) -> bool:
+def texts_of(nodes: Sequence[ast.AST]) -> list[str]:
+    """Return the text of each node."""
+    return [text_of(node) for node in nodes]
+
+
+def start_of(node: ast.AST) -> tuple[int, int]:
+    """Return the line and the column where the node starts, or zeros for a module."""
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def end_of(node: ast.AST) -> tuple[int, int]:
+    """Return the line and the column where the node ends, or zeros for a module."""
+    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+
+
+def starts_before(node: ast.AST, other: ast.AST) -> bool:
+    """Tell whether the first node starts earlier in the text than the second."""
+    return start_of(node) < start_of(other)
+
+
+# Looking outward from a node.
+
+
+def parent_of(node: ast.AST) -> ast.AST:
+    """Return the node directly above this one, which must not be a module."""
+    parent: ast.AST = vars(node)["parent"]
+    return parent
+
+
+def _outward_from(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield the node, its parent, and so on up to the module."""
+    yield node
+    while not isinstance(node, ast.Module):
+        node = parent_of(node)
+        yield node
+
+
+def enclosing(node: ast.AST, *kinds: type[Node]) -> list[Node]:
+    """List the nodes of these kinds that contain the node, or are it, from the inside out."""
+    return [outer for outer in _outward_from(node) if isinstance(outer, kinds)]
+
+
+def enclosing_loops(node: ast.AST) -> list[ast.stmt]:
+    """List the `for` and `while` loops that contain the node, or are it, from the inside out."""
+    return enclosing(node, ast.For, ast.While)
+
+
+def enclosing_definitions(node: ast.AST) -> list[ast.ClassDef | ast.FunctionDef]:
+    """List the classes and functions that contain the node, or are it, from the inside out."""
+    definitions = []
+    for outer in _outward_from(node):
+        if isinstance(outer, ast.ClassDef | ast.FunctionDef):
+            definitions.append(outer)
+    return definitions
+
+
+def contains(outer: ast.AST, node: ast.AST) -> bool:
     """Tell whether the node is within `outer`, or is it."""
-    while node is not None and node is not outer:
-        node = parent(node)
-    return node is outer
+    return outer in _outward_from(node)
 
 
-def method_on(node: ast.AST) -> Any:
-    """Find the method call, or else the attribute, that has this node as its owner."""
-    outer = parent(node)
-    if not isinstance(outer, ast.Attribute):
-        return None
-    call = parent(outer)
-    return call if getattr(call, "func", None) is outer else outer
+def any_contains(outers: Sequence[ast.AST], node: ast.AST) -> bool:
+    """Tell whether the node is within one of `outers`, or is one of them."""
+    return any(contains(outer, node) for outer in outers)
+
+
+def statement_of(node: ast.AST) -> ast.stmt:
+    """Return the innermost statement that contains the node, or is it."""
+    return enclosing(node, ast.stmt)[0]
+
+
+def scope_of(node: ast.AST) -> ast.AST:
+    """Return the innermost function that contains the node, or is it, or else the module."""
+    return enclosing(node, ast.FunctionDef, ast.Module)[0]
+
+
+def class_or_module_of(node: ast.AST) -> ast.AST:
+    """Return the innermost class that contains the node, or is it, or else the module."""
+    return enclosing(node, ast.ClassDef, ast.Module)[0]
 
 
 def block_of(statement: ast.stmt) -> list[ast.stmt]:
-    """Find the list of statements that this one is in."""
-    for name in "body", "orelse", "finalbody":
-        block: list[ast.stmt] = getattr(parent(statement), name, [])
+    """Return the list of statements that this one is in, such as the body of a loop."""
+    for field in "body", "orelse", "finalbody":
+        block: list[ast.stmt] = getattr(parent_of(statement), field, [])
         if statement in block:
             return block
     raise UnplacedError
 
 
-def statement_of(node: ast.AST) -> Any:
-    return around(node, ast.stmt)[0]
+def statements_after(statement: ast.stmt) -> list[ast.stmt]:
+    """List the statements that follow this one in its block."""
+    block = block_of(statement)
+    return block[block.index(statement) + 1 :]
 
 
-def scope_of(node: ast.AST) -> Any:
-    return around(node, ast.FunctionDef, ast.Module)[0]
+def call_to(node: ast.AST) -> ast.Call | None:
+    """Return the call in which the node is what is called: `f(x)` for its `f`. None if none is."""
+    parent = parent_of(node)
+    if isinstance(parent, ast.Call) and parent.func is node:
+        return parent
+    return None
 
 
-def class_or_module_of(node: ast.AST) -> Any:
-    return around(node, ast.ClassDef, ast.Module)[0]
+def member_taken_from(node: ast.AST) -> ast.Call | ast.Attribute | None:
+    """Return the method call or attribute that follows the node: `x.mean()` or `x.data` for `x`."""
+    parent = parent_of(node)
+    if not isinstance(parent, ast.Attribute):
+        return None
+    return call_to(parent) or parent
 
 
-def within(node: ast.AST, kind: type[T]) -> list[T]:
-    """In the order of the text."""
-    return sorted((each for each in ast.walk(node) if isinstance(each, kind)), key=start_of)
+# Searching within a node. All results are in the order of the text.
 
 
-def in_scope(node: ast.AST, kind: type[T]) -> list[T]:
-    """Those in the same function as this node, or else outside all functions."""
+def find_all(node: ast.AST, *kinds: type[Node]) -> list[Node]:
+    """List the nodes of these kinds within the node, which may itself be one."""
+    matches = [inner for inner in ast.walk(node) if isinstance(inner, kinds)]
+    return sorted(matches, key=start_of)
+
+
+def find_in_scope(node: ast.AST, *kinds: type[Node]) -> list[Node]:
+    """List the nodes of these kinds that have the same scope as the node."""
     scope = scope_of(node)
-    return [each for each in within(scope, kind) if scope_of(each) is scope]
+    return [inner for inner in find_all(scope, *kinds) if scope_of(inner) is scope]
 
 
-def calls(node: ast.AST, *names: str) -> list[ast.Call]:
-    return [call for call in within(node, ast.Call) if callee(call) in names]
+def find_calls(node: ast.AST, *names: str) -> list[ast.Call]:
+    """List the calls, within the node, of the functions and methods with these names."""
+    return [call for call in find_all(node, ast.Call) if callee(call) in names]
 
 
-def start_of(node: ast.AST) -> tuple[int, int]:
-    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+def find_reads(name: str, node: ast.AST) -> list[ast.expr]:
+    """List the places within the node that read the variable or attribute with this name."""
+    reads: list[ast.expr] = []
+    for inner in ast.walk(node):
+        if not isinstance(inner, ast.Name | ast.Attribute):
+            continue
+        if isinstance(inner.ctx, ast.Load) and text_of(inner) == name:
+            reads.append(inner)
+    return sorted(reads, key=start_of)
 
 
-def end_of(node: ast.AST) -> tuple[int, int]:
-    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+def any_calls(nodes: Sequence[ast.AST], *names: str) -> bool:
+    """Tell whether any of the nodes has a call with one of these names within it."""
+    return any(find_calls(node, *names) for node in nodes)
 
 
-def statement_at(site: Site | None) -> Any:
-    """The innermost that covers this line."""
-    if site is None:
-        raise UnplacedError
-    try:
-        tree = tree_of(site[0])
-    except (OSError, SyntaxError) as error:  # It is no file, or is written for a newer Python.
-        raise UnplacedError from error
-    for node in reversed(within(tree, ast.stmt)):
-        if node.lineno <= site[1] <= (node.end_lineno or 0):
-            return node
-    raise UnplacedError
+def find_env_steps(node: ast.AST) -> list[ast.Call]:
+    """List the calls of `step` within the node that have an argument, as no optimizer's has."""
+    return [call for call in find_calls(node, "step") if call.args]
 
 
-def node_of(op: Op) -> Any:
-    """The expression that made this tensor. Python records its columns from 3.11 on. Before that,
-    it has to be the only one of its kind in its statement."""
-    kinds = ast.Call, ast.BinOp, ast.UnaryOp, ast.Subscript, ast.Attribute, ast.AugAssign
-    nodes: list[Any] = [n for n in ast.walk(statement_at(op.site)) if isinstance(n, kinds)]
-    if op.span is None:
-        found = [node for node in nodes if _name_of(node) == op.name]
-    else:  # A method call's recorded start may be that of its last line.
-        found = [node for node in nodes if (node.end_lineno, node.end_col_offset) == op.span[2:]]
-        exact = [node for node in found if start_of(node) == op.span[:2]]
-        found = exact or [node for node in found if isinstance(node, ast.Call)][-1:]
-    return only(found)
+def reads_any(names: Sequence[str], node: ast.AST) -> bool:
+    """Tell whether anything within the node reads one of these variables or attributes."""
+    return any(find_reads(name, node) for name in names)
 
 
-def call_of(op: Op) -> ast.Call:
-    """As `node_of`, for an edit that knows only the form of a call."""
-    node = node_of(op)
-    if not isinstance(node, ast.Call):
-        raise UnplacedError
-    return node
+# Calls and operators.
 
 
-def _name_of(node: ast.AST) -> str | None:
-    if isinstance(node, ast.Call):
-        return callee(node).replace("minimum", "min").replace("maximum", "max")
-    return _OPERATORS.get(type(getattr(node, "op", None)))
+def is_call_of(node: ast.AST | None, *names: str) -> bool:
+    """Tell whether the node is a call of a function or method with one of these names."""
+    return isinstance(node, ast.Call) and callee(node) in names
 
 
-def operands(node: Any) -> list[Any]:
-    """Of an operator or a call, alike for `a * b`, `a.mul(b)`, `torch.mul(a, b)` and `f(a, b)`."""
+def is_within_call_of(node: ast.AST, *names: str) -> bool:
+    """Tell whether the node is, or is any part of, a call with one of these names."""
+    return any(callee(call) in names for call in enclosing(node, ast.Call))
+
+
+def has_operator(node: ast.AST, *operators: type[ast.AST]) -> bool:
+    """Tell whether the node applies one of these operators, as `a + b` and `a += b` do `Add`."""
+    return isinstance(getattr(node, "op", None), operators)
+
+
+def owner_of(call: ast.Call) -> ast.expr | None:
+    """Return what a method is called on, such as `env` in `env.step(a)`. None for a plain `f()`."""
+    if isinstance(call.func, ast.Attribute | ast.Subscript):
+        return call.func.value
+    return None
+
+
+def arguments_of(call: ast.Call) -> list[ast.expr]:
+    """List a call's positional arguments, and then the values of its keywords."""
+    return call.args + [keyword.value for keyword in call.keywords]
+
+
+def find_keyword(call: ast.Call, *names: str) -> ast.keyword | None:
+    """Return the call's first keyword argument that has one of these names, if there is one."""
+    for keyword in call.keywords:
+        if keyword.arg in names:
+            return keyword
+    return None
+
+
+def operands_of(node: ast.AST) -> list[ast.expr]:
+    """List what an operator or a call is applied to. Raises `UnplacedError` for any other node.
+
+    It gives `a` and `b` alike for `a * b`, `a.mul(b)`, `torch.mul(a, b)` and `self.f(a, b)`.
+    """
     match node:
-        case ast.BinOp(left, _, right) | ast.AugAssign(left, _, right):
+        case ast.BinOp(left, _, right):
             return [left, right]
+        case ast.AugAssign(target, _, value):
+            return [target, value]
         case ast.UnaryOp(operand=value) | ast.Subscript(value=value) | ast.Attribute(value=value):
             return [value]
-        case ast.Call(func=func, args=args, keywords=keywords):
-            given = [*args, *(each.value for each in keywords)]
-            owner = getattr(func, "value", None)
-            is_method = owner is not None and text(owner) != "self" and not is_module(owner)
-            return [owner, *given] if is_method else given
+        case ast.Call():
+            owner = owner_of(node)
+            if owner is None or text_of(owner) == "self" or is_imported(owner):
+                return arguments_of(node)
+            return [owner, *arguments_of(node)]
     raise UnplacedError
+
+
+def literal_value(node: ast.AST | None) -> object:
+    """Return the value of a literal such as `1` or `"lr"`, and None for any other node."""
+    if isinstance(node, ast.Constant):
+        return node.value
+    return None
+
+
+# Imports and names.
 
 
 def imports_of(node: ast.AST) -> dict[str, str]:
-    """Each imported name, by what the file calls it."""
-    aliases = within(source_of(node).tree, ast.alias)
-    return {
-        each.asname or each.name.partition(".")[0]: each.name
-        if each.asname
-        else each.name.partition(".")[0]
-        for each in aliases
-    }
+    """Map each name that the node's file imports to its real name, such as "np" to "numpy"."""
+    real_names = {}
+    for alias in find_all(source_of(node).tree, ast.alias):
+        if alias.asname:
+            real_names[alias.asname] = alias.name
+        else:  # `import torch.nn` binds only `torch`.
+            package = first_part(alias.name)
+            real_names[package] = package
+    return real_names
 
 
-def is_module(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name | ast.Attribute) and text(node).split(".")[0] in imports_of(
-        node
-    )
+def is_imported(node: ast.AST) -> bool:
+    """Tell whether the node is an imported name or an attribute of one, as `torch.nn` may be."""
+    if not isinstance(node, ast.Name | ast.Attribute):
+        return False
+    return first_part(text_of(node)) in imports_of(node)
 
 
-def name_for(module: str, node: ast.AST) -> str:
-    """What this node's file calls `torch`, `torch.nn` or `numpy`."""
-    names = {real: name for name, real in imports_of(node).items()}
-    package, _, inner = module.partition(".")
-    if found := names.get(module) or names.get(inner):
-        return found
-    if package in names:
-        return f"{names[package]}.{inner}"
+def name_of_module(module: str, node: ast.AST) -> str:
+    """Return what the node's file calls a module, such as "np" for "numpy" or "nn" for "torch.nn".
+
+    Raises `UnplacedError` if the file imports neither the module nor its package.
+    """
+    local_names = {real_name: name for name, real_name in imports_of(node).items()}
+    package, _, submodule = module.partition(".")
+    if module in local_names:
+        return local_names[module]
+    if submodule in local_names:
+        return local_names[submodule]
+    if package in local_names:
+        return f"{local_names[package]}.{submodule}"
     raise UnplacedError
 
 
-def assignments(node: ast.AST) -> list[ast.Assign]:
-    """Those in its scope that give this name, or this attribute, a value by itself."""
-    return [each for each in in_scope(node, ast.Assign) if text(each.targets[0]) == text(node)]
+def first_part(name: str) -> str:
+    """Return what stands before a name's first dot: "self" for "self.actor.body"."""
+    return name.partition(".")[0]
 
 
-def targets_of(statement: ast.stmt) -> list[Any]:
-    """List what an assignment or a `for` sets."""
+def last_part(name: str) -> str:
+    """Return what stands after a name's last dot: "body" for "self.actor.body"."""
+    return name.rpartition(".")[2]
+
+
+# Assignments and functions.
+
+
+def assigned_name(statement: ast.AST) -> str | None:
+    """Return the text before the `=` of a plain assignment, and None for any other node."""
+    if isinstance(statement, ast.Assign):
+        return text_of(statement.targets[0])
+    return None
+
+
+def assignments_to(variable: ast.AST) -> list[ast.Assign]:
+    """List the assignments in a variable's scope that set it alone, as opposed to in a tuple."""
+    name = text_of(variable)
+    assignments = []
+    for assignment in find_in_scope(variable, ast.Assign):
+        if assigned_name(assignment) == name:
+            assignments.append(assignment)
+    return assignments
+
+
+def targets_of(statement: ast.stmt) -> list[ast.expr]:
+    """List what an assignment of any kind, or a `for`, sets. Other statements set nothing."""
     if isinstance(statement, ast.Assign):
         return statement.targets
     if isinstance(statement, ast.AugAssign | ast.AnnAssign | ast.For):
@@ -256,115 +394,48 @@ def targets_of(statement: ast.stmt) -> list[Any]:
     return []
 
 
+class Binding(NamedTuple):
+    """A name, and the expression that an assignment gives it."""
+
+    name: str
+    value: ast.expr
+
+
+def find_bindings(node: ast.AST) -> Iterator[Binding]:
+    """Yield each name that a plain assignment within the node sets, with its value.
+
+    `a, b = 1, 2` gives each name its own value, and `a, b = f()` gives both the call.
+    """
+    for assignment in find_all(node, ast.Assign):
+        value = assignment.value
+        for target in assignment.targets:
+            if not isinstance(target, ast.Tuple | ast.List):
+                yield Binding(text_of(target), value)
+            elif isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(target.elts):
+                for variable, element in zip(target.elts, value.elts, strict=True):
+                    yield Binding(text_of(variable), element)
+            else:
+                for variable in target.elts:
+                    yield Binding(text_of(variable), value)
+
+
 def parameters_of(function: ast.FunctionDef) -> list[str]:
-    return [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
+    """Name all of a function's parameters, `self` among them."""
+    return [parameter.arg for parameter in find_all(function.args, ast.arg)]
 
 
-def assigned_by(statement: ast.Assign) -> Iterator[tuple[str, ast.expr]]:
-    """Each name with its value, also in `a, b = 1, 2`."""
-    for target in statement.targets:
-        names = getattr(target, "elts", [target])
-        values = getattr(statement.value, "elts", ()) if names != [target] else ()
-        for index, name in enumerate(names):
-            yield text(name), values[index] if len(values) == len(names) else statement.value
+def parameters_in_scope(node: ast.AST) -> list[str]:
+    """Name the parameters of the function around the node, and those of the lambdas in it."""
+    return [parameter.arg for parameter in find_in_scope(node, ast.arg)]
 
 
-def reads(name: str, scope: ast.AST) -> list[Any]:
-    nodes: list[Any] = [*within(scope, ast.Name), *within(scope, ast.Attribute)]
-    found = [node for node in nodes if isinstance(node.ctx, ast.Load) and text(node) == name]
-    return sorted(found, key=start_of)
-
-
-def text(node: ast.AST) -> str:
-    return source_of(node).text[slice(*_range(node))]
-
-
-def atom(node: ast.AST) -> str:
-    """Its text, in brackets if a method could not be called on it otherwise."""
-    return text(node) if _precedence(node) == _ATOM else f"({text(node)})"
-
-
-def replace(node: ast.AST, new: str) -> Change:
-    """Brackets around the node are added or dropped as the new text needs them."""
-    source, (start, end), outer = source_of(node), _range(node), parent(node)
-    if not isinstance(node, ast.expr):
-        return Change(source, start, end, new)
-    ours = _precedence(ast.parse(f"({new})", mode="eval").body)
-    is_bracketed = source.text[start - 1 : start] + source.text[end : end + 1] == "()"
-    if isinstance(outer, ast.BinOp | ast.UnaryOp | ast.BoolOp | ast.Compare):
-        is_right = node is getattr(outer, "right", None)
-        needs_brackets = ours < _precedence(outer) + is_right
-    else:
-        is_owner = isinstance(outer, ast.Attribute | ast.Subscript) and node is outer.value
-        needs_brackets, is_bracketed = is_owner and ours < _ATOM, is_bracketed and is_owner
-    touches_word = re.search(
-        r"\w", source.text[start - 2 : start - 1] + source.text[end + 1 : end + 2]
-    )
-    if is_bracketed and not (needs_brackets or touches_word or "\n" in new):
-        start, end = start - 1, end + 1
-    return Change(source, start, end, f"({new})" if needs_brackets and not is_bracketed else new)
-
-
-def append(node: ast.AST, suffix: str) -> Change:
-    """A method call, such as `.detach()`."""
-    return replace(node, atom(node) + suffix)
-
-
-def rename(call: ast.Call, name: str) -> Change:
-    end = _range(call.func)[1]
-    return Change(source_of(call), end - len(callee(call)), end, name)
-
-
-def add_argument(call: ast.Call, argument: str) -> Change:
-    last = max([*call.args, *call.keywords], key=start_of, default=None)
-    at = _range(call)[1] - 1 if last is None else _range(last)[1]
-    return Change(source_of(call), at, at, argument if last is None else f", {argument}")
-
-
-def set_operator(node: ast.BinOp | ast.AugAssign, operator: str) -> Change:
-    left, right = operands(node)
-    gap = re.compile(r"(?:[\s)\\]|#.*)*([-+*/])")
-    found = gap.match(source_of(node).text, _range(left)[1], _range(right)[0])
-    if found is None:
-        raise UnplacedError
-    return Change(source_of(node), *found.span(1), operator)
-
-
-def insert_before(node: ast.AST, *lines: str) -> Change:
-    """Before the statement that holds the node."""
-    start, _, indent, newline = _lines_of(statement_of(node))
-    return Change(source_of(node), start, start, "".join(indent + x + newline for x in lines))
-
-
-def insert_after(node: ast.AST, *lines: str) -> Change:
-    _, end, indent, newline = _lines_of(statement_of(node))
-    return Change(source_of(node), end, end, "".join(newline + indent + x for x in lines))
-
-
-def delete(statement: ast.stmt) -> Change:
-    """Take out a statement with its line. A comment beside it stays."""
-    source = source_of(statement)
-    line_start, line_end, _, newline = _lines_of(statement)
-    start, end = _range(statement)
-    comment = source.text.find("#", end, line_end)
-    if comment >= 0:
-        return Change(source, start, comment, "")
-    return Change(source, line_start, min(line_end + len(newline), len(source.text)), "")
-
-
-def _lines_of(statement: ast.stmt) -> tuple[int, int, str, str]:
-    """Where its lines start and end, their indent, and the file's line ending."""
-    whole, (start, end) = source_of(statement).text, _range(statement)
-    indent, rest = whole[:start].rpartition("\n")[2], whole[end:].partition("\n")[0].rstrip("\r")
-    if indent.strip() or rest.strip()[:1] not in ("", "#"):  # It shares a line with another.
-        raise UnplacedError
-    return start - len(indent), end + len(rest), indent, "\r\n" if "\r\n" in whole else "\n"
-
-
-def _range(node: ast.AST) -> tuple[int, int]:
-    start, end = source_of(node).positions.get_text_range(node, padded=False)
-    return start, end
-
-
-def _precedence(node: ast.AST) -> int:
-    return _PRECEDENCE.get(type(getattr(node, "op", node)), _ATOM)
+def body_after_preamble(function: ast.FunctionDef) -> list[ast.stmt]:
+    """List a function's statements, without its docstring and any bare call through `super()`."""
+    body = []
+    for statement in function.body:
+        is_preamble = isinstance(statement, ast.Expr) and (
+            isinstance(statement.value, ast.Constant) or find_calls(statement, "super")
+        )
+        if not is_preamble:
+            body.append(statement)
+    return body

@@ -1,252 +1,366 @@
-"""Edits to an optimizer, and to the calls around `backward`."""
+"""Edits to an optimizer, and to the calls of `zero_grad`, `backward` and `step`.
+
+A *site* is a file and a line. Each public function yields alternative edits, the likeliest first.
+A *doubt* is a function that searches the user's project for a way in which an edit could do harm,
+and returns a sentence about it, or None.
+"""
 
 import ast
 from collections.abc import Sequence
 
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.edits.doubts import any_use_of, loaded_weights
+from upslope.doctor.edits.changes import delete, insert_after, insert_before, replace
+from upslope.doctor.edits.doubts import doubt_any_use_of, find_loaded_weights
 from upslope.doctor.edits.edit import Doubt, Edit, Edits, Safe, Safety, Unsafe
 from upslope.doctor.edits.project import Project
+from upslope.doctor.edits.recorded import statement_at
 from upslope.doctor.edits.source import (
-    around,
-    assignments,
-    calls,
-    delete,
-    holds,
-    in_scope,
-    insert_after,
-    insert_before,
-    name_for,
-    only,
-    operands,
-    parent,
-    reads,
-    replace,
+    assigned_name,
+    assignments_to,
+    contains,
+    enclosing,
+    enclosing_definitions,
+    find_all,
+    find_calls,
+    find_in_scope,
+    find_reads,
+    first_part,
+    last_part,
+    name_of_module,
+    operands_of,
+    owner_of,
+    parent_of,
+    reads_any,
     scope_of,
     source_of,
-    start_of,
-    statement_at,
+    starts_before,
     statement_of,
-    text,
-    within,
+    text_of,
+    texts_of,
+    the_first,
+    the_only,
 )
 from upslope.doctor.syntax import callee
 
 OPTIMIZERS = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam")
 
-_DROPS_A_GRADIENT = Unsafe("It may drop the gradient of an earlier backward pass.")
-
 
 def add_brackets(site: Site | None, *methods: str) -> Edits:
-    """Call a method that is only named. That is safe, since the statement did nothing before."""
-    for statement in in_scope(statement_at(site), ast.Expr):
-        if isinstance(statement.value, ast.Attribute) and statement.value.attr in methods:
-            yield Edit([replace(statement.value, f"{text(statement.value)}()")], Safe())
+    """Call one of these methods where a statement in the site's function only names it.
+
+        Before: optimizer.step
+        After:  optimizer.step()
+
+    It is safe, since the statement did nothing before.
+    """
+    for statement in find_in_scope(statement_at(site), ast.Expr):
+        method = statement.value
+        if isinstance(method, ast.Attribute) and method.attr in methods:
+            yield Edit([replace(method, f"{text_of(method)}()")], Safe())
 
 
 def clear_gradients(backward_site: Site | None, step_sites: Sequence[Site | None]) -> Edits:
-    """Add a `zero_grad`.
+    """Add a missing `zero_grad`, for the optimizer that steps at the first of `step_sites`.
+
+        Before: loss.backward()
+        After:  optimizer.zero_grad()
+                loss.backward()
 
     Before an update's only backward pass it is safe, since that pass fills the gradients again.
-    After the step it leaves them empty, which is safe if nothing reads them.
+    Otherwise it goes after the step, and leaves them empty, which is safe if nothing reads them.
     """
     backward = statement_at(backward_site)
     yield from add_brackets(backward_site, "zero_grad")
+
     if step_sites:
-        step = only(calls(statement_at(step_sites[0]), "step"))
-        line = f"{_owner_of(step)}.zero_grad()"
-        if parent(backward) is parent(statement_of(step)) and _is_the_only_pass(backward, step):
-            yield Edit([insert_before(backward, line)], Safe())
+        step = the_only(find_calls(statement_at(step_sites[0]), "step"))
+        new_line = f"{_owner_text(step)}.zero_grad()"
+        if _are_side_by_side(backward, step) and _is_the_only_pass(backward, until=step):
+            yield Edit([insert_before(backward, new_line)], Safe())
         else:  # Gradients that are added up on purpose must last until the step.
-            doubt = any_use_of("grad", "may read a gradient after it is cleared")
-            yield Edit([insert_after(step, line)], Safe(doubt))
-    # In A3C, the optimizer holds the shared model, and the worker's own is the one to clear.
-    for pairing in calls(scope_of(backward), "zip"):
-        safety: Safety = _DROPS_A_GRADIENT
-        if holds(parent(backward), pairing) and _is_the_only_pass(backward, pairing):
-            safety = Safe()
-        for call in calls(pairing, "parameters"):
-            yield Edit([insert_before(backward, f"{_owner_of(call)}.zero_grad()")], safety)
+            doubt = doubt_any_use_of("grad", "may read a gradient after it is cleared")
+            yield Edit([insert_after(step, new_line)], Safe(doubt))
+
+    # In A3C, the optimizer holds the shared model, and the worker's own is the one to clear. Both
+    # are named where the gradients are handed over: `zip(local.parameters(), shared.parameters())`.
+    for handover in find_calls(scope_of(backward), "zip"):
+        safety = _safety_of_clearing_before(backward, until=handover)
+        for call in find_calls(handover, "parameters"):
+            yield Edit([insert_before(backward, f"{_owner_text(call)}.zero_grad()")], safety)
 
 
 def clear_earlier(cleared: Site | None, backward_site: Site | None) -> Edits:
-    """Move a `zero_grad` that stands between `backward` and `step`, as in `clear_gradients`."""
+    """Move a `zero_grad` that stands between `backward` and `step`, at the site `cleared`.
+
+        Before: loss.backward()
+                optimizer.zero_grad()
+        After:  optimizer.zero_grad()
+                loss.backward()
+
+    It is safe if that is the update's only backward pass.
+    """
     clearing = statement_at(cleared)
     backward = statement_at(backward_site)
-    if parent(clearing) is parent(backward) and isinstance(clearing, ast.Expr):
-        safety = Safe() if _is_the_only_pass(backward, clearing) else _DROPS_A_GRADIENT
-        yield Edit([delete(clearing), insert_before(backward, text(clearing))], safety)
+    if isinstance(clearing, ast.Expr) and _are_side_by_side(clearing, backward):
+        changes = [delete(clearing), insert_before(backward, text_of(clearing))]
+        yield Edit(changes, _safety_of_clearing_before(backward, until=clearing))
 
 
-def _is_the_only_pass(backward: ast.stmt, end: ast.AST) -> bool:
-    passes = calls(parent(backward), "backward")
-    return sum(start_of(call) < start_of(end) for call in passes) == 1
+def _safety_of_clearing_before(backward: ast.stmt, until: ast.AST) -> Safety:
+    """Allow a `zero_grad` before a backward pass if no other pass comes before the node `until`."""
+    if contains(parent_of(backward), until) and _is_the_only_pass(backward, until):
+        return Safe()
+    return Unsafe("It may drop the gradient of an earlier backward pass.")
 
 
-def _owner_of(call: ast.Call) -> str:
-    return text(getattr(call.func, "value", call.func))
+def _is_the_only_pass(backward: ast.stmt, until: ast.AST) -> bool:
+    """Tell whether the block around a backward pass has no other one before the node `until`."""
+    pass_count = 0
+    for call in find_calls(parent_of(backward), "backward"):
+        if starts_before(call, until):
+            pass_count += 1
+    return pass_count == 1
+
+
+def _are_side_by_side(node: ast.AST, other: ast.AST) -> bool:
+    """Tell whether two nodes' statements stand directly in the same loop, `if` or function."""
+    return parent_of(statement_of(node)) is parent_of(statement_of(other))
+
+
+def _owner_text(call: ast.Call) -> str:
+    """Return what a method is called on: "self.optimizer" for `self.optimizer.step()`."""
+    return text_of(owner_of(call) or call.func)
 
 
 def optimize(made: Site | None, backward: Site | None, optimizer: Site | None) -> Edits:
-    """Get a step for the parameter that was `made` on that line, which has only had gradients."""
-    yield from add_brackets(backward, "step")
-    born = statement_at(made)
-    owners = _holders(born)
-    for call in calls(source_of(statement_at(backward)).tree, *OPTIMIZERS):
-        if isinstance(parent(call), ast.Assign) and (not optimizer or _mentions(call, owners)):
-            yield from _step_it(text(parent(call).targets[0]), statement_at(backward))
-    yield from _register(born)
-    builders = calls(statement_at(optimizer), *OPTIMIZERS)
-    if not (builders and builders[0].args):
-        return
-    for owner in owners:
-        if scope_of(owner) is scope_of(builders[0]) and start_of(owner) < start_of(builders[0]):
-            yield from _hand_over(owner, builders[0])
+    """Get an optimizer to step a parameter that receives gradients and never changes.
 
+        Before: optimizer = Adam(actor.parameters())
+        After:  optimizer = Adam([*actor.parameters(), *critic.parameters()])
 
-def _holders(born: ast.stmt) -> list[ast.Assign]:
-    """Find the assignment itself, and those of what the classes and functions around it make."""
-    makers = [maker.name for maker in around(born, ast.ClassDef, ast.FunctionDef)]
-    holders = [born] if isinstance(born, ast.Assign) else []
-    for assignment in within(source_of(born).tree, ast.Assign):
-        if calls(assignment, *makers):
-            holders.append(assignment)
-    return [holder for holder in holders if not isinstance(holder.targets[0], ast.Tuple)]
-
-
-def _mentions(call: ast.Call, owners: list[ast.Assign]) -> bool:
-    return any(reads(text(owner.targets[0]), call) for owner in owners)
-
-
-def _step_it(name: str, backward: ast.stmt) -> Edits:
-    """Add a step after the backward pass. That is safe if nothing else steps this optimizer."""
-
-    def other_steps(project: Project) -> str | None:
-        for call in project.calls["step"]:
-            if _last_word(_owner_of(call)) == _last_word(name):
-                return f"{project.place(call)} steps that optimizer too."
-        return None
-
-    last = backward
-    for call in in_scope(backward, ast.Call):
-        if start_of(call) > start_of(backward):
-            if text(call.func) == f"{name}.step":
-                return
-            is_in_the_block = parent(statement_of(call)) is parent(backward)
-            if callee(call).startswith("clip_grad") and is_in_the_block and last is backward:
-                last = statement_of(call)
-    yield Edit([insert_after(last, f"{name}.step()")], Safe(other_steps))
-
-
-def _hand_over(owner: ast.Assign, optimizer: ast.Call) -> Edits:
-    """Give an optimizer the owner's parameters. One with groups is left alone, for their rates.
-
-    That is safe unless other code counts on which parameters the optimizer holds, or they are
-    left out so as to stay as they were loaded.
+    The sites are where the parameter was made, where it got a gradient, and where the optimizer
+    that does step was built, if one does. The guesses, in order, are that a `step` lacks its
+    brackets, that a `step` is missing, that the parameter's module does not know of it, and that
+    the optimizer was not given it.
     """
-    given = optimizer.args[0]
-    if not _is_one_group(given):
-        return
-    name = text(owner.targets[0])
-    is_tensor = bool(calls(owner, "Parameter")) or "requires_grad" in text(owner)
-    optimizers = [call for call in calls(source_of(owner).tree, *OPTIMIZERS) if call.args]
-    twins = [call for call in optimizers if text(call.args[0]) == text(given)]
-    if len(twins) > 1 and not is_tensor:  # One optimizer is a copy of another's line.
-        for twin in reversed(twins):
-            safety: Safety = Unsafe("The two optimizers' learning rates may end up swapped.")
-            if _last_word(name).lower() in _name_of(twin).lower():
-                safety = Safe(_counts_on_it(twin, name))
-            yield Edit([replace(twin.args[0], f"{name}.parameters()")], safety)
-        return
+    yield from add_brackets(backward, "step")
 
-    item = name if is_tensor else f"*{name}.parameters()"
-    if reads(name, given):  # It was given a part of the network.
-        if is_tensor or not _holds_only_parts_of(name, given):
+    creation = statement_at(made)
+    backward_pass = statement_at(backward)
+    networks = _assignments_that_hold(creation)
+    network_names = [text_of(network.targets[0]) for network in networks]
+    for constructor in find_calls(source_of(backward_pass).tree, *OPTIMIZERS):
+        optimizer_name = assigned_name(parent_of(constructor))
+        if optimizer_name and (optimizer is None or reads_any(network_names, constructor)):
+            yield from _add_step(optimizer_name, backward_pass)
+
+    yield from _register_with_module(creation)
+
+    constructor = the_first(find_calls(statement_at(optimizer), *OPTIMIZERS))
+    if not constructor.args:
+        return
+    for network in networks:
+        if scope_of(network) is scope_of(constructor) and starts_before(network, constructor):
+            yield from _give_to_optimizer(network, constructor)
+
+
+def _assignments_that_hold(creation: ast.stmt) -> list[ast.Assign]:
+    """Find the assignments whose variable may hold the parameter that a statement creates.
+
+    For `self.head = Linear(4, 1)` in a class `Critic`, those are that line and `critic = Critic()`.
+    """
+    builder_names = [definition.name for definition in enclosing_definitions(creation)]
+    assignments = []
+    if isinstance(creation, ast.Assign) and _has_one_target(creation):
+        assignments.append(creation)
+    for assignment in find_all(source_of(creation).tree, ast.Assign):
+        if find_calls(assignment, *builder_names) and _has_one_target(assignment):
+            assignments.append(assignment)
+    return assignments
+
+
+def _has_one_target(assignment: ast.Assign) -> bool:
+    """Tell whether an assignment keeps its value whole, and does not unpack it as `a, b = f()`."""
+    return not isinstance(assignment.targets[0], ast.Tuple)
+
+
+def _add_step(optimizer_name: str, backward: ast.stmt) -> Edits:
+    """Step an optimizer after the backward pass and any clipping, unless a later line does.
+
+        Before: loss.backward()
+        After:  loss.backward()
+                optimizer.step()
+
+    It is safe if nothing else steps this optimizer.
+    """
+    clippings = []
+    for call in find_in_scope(backward, ast.Call):
+        if not starts_before(backward, call):
+            continue
+        if text_of(call.func) == f"{optimizer_name}.step":
             return
-        new = f"{name}.parameters()"
-    elif isinstance(given, ast.List):
-        new = f"[{', '.join([*map(text, given.elts), item])}]"
-    elif isinstance(given, ast.BinOp) and is_tensor:
-        new = f"{text(given)} + [{name}]"
-    elif isinstance(given, ast.BinOp):
-        new = f"{text(given)} + list({name}.parameters())"
-    else:
-        new = f"[*{text(given)}, {item}]"
-    yield Edit([replace(given, new)], Safe(_counts_on_it(optimizer, name), loaded_weights))
+        is_clipping = callee(call).startswith("clip_grad") and not contains(backward, call)
+        if is_clipping and _are_side_by_side(call, backward):
+            clippings.append(call)
+    predecessor = clippings[0] if clippings else backward
+    change = insert_after(predecessor, f"{optimizer_name}.step()")
+    yield Edit([change], Safe(_doubt_other_steps(optimizer_name)))
 
 
-def _is_one_group(given: ast.expr) -> bool:
-    """Tell whether it is written out as tensors and calls of `parameters`, with no dict."""
-    match given:
-        case ast.List(elts=parts) | ast.Tuple(elts=parts):
-            return all(map(_is_one_group, parts))
-        case ast.BinOp(left, ast.Add(), right):
-            return _is_one_group(left) and _is_one_group(right)
-        case ast.Starred(value=inner):
-            return _is_one_group(inner)
-        case ast.Call(args=parts) if callee(given) in ("list", "chain"):
-            return all(map(_is_one_group, parts))
-        case ast.Call():
-            return callee(given) == "parameters"
-        case ast.Name() | ast.Attribute():  # On its own, it may be a list of groups.
-            return isinstance(parent(given), ast.List | ast.Tuple)
-    return False
+def _doubt_other_steps(optimizer_name: str) -> Doubt:
+    """Make a doubt that looks for a `step` of an optimizer with this name, anywhere."""
 
-
-def _holds_only_parts_of(name: str, given: ast.expr) -> bool:
-    """Tell whether `name.parameters()` loses nothing of what the optimizer was given."""
-    for variable in within(given, ast.Name):
-        if variable.id not in ("list", "chain", "itertools", name.partition(".")[0]):
-            return False
-    if "." not in name:
-        return True
-    return len(reads(name, given)) == len(reads(name.partition(".")[0], given))
-
-
-def _counts_on_it(optimizer: ast.Call, network: str) -> Doubt:
     def doubt(project: Project) -> str | None:
-        for call in project.calls["add_param_group"]:
-            return f"{project.place(call)} may add the same parameters later."
-        for call in project.calls["load_state_dict"]:
-            owner = _last_word(_owner_of(call))
-            if owner == _last_word(_name_of(optimizer)) or "opt" in owner.lower():
-                return f"{project.place(call)} could no longer load an older checkpoint."
-        for kind in OPTIMIZERS:
-            for call in project.calls[kind]:
-                if call is not optimizer and reads(network, call):
-                    return f"{project.place(call)} may train the same parameters."
+        for call in project.calls["step"]:
+            if last_part(_owner_text(call)) == last_part(optimizer_name):
+                return f"{project.quote(call)} steps that optimizer too."
         return None
 
     return doubt
 
 
-def _name_of(optimizer: ast.Call) -> str:
-    holder = parent(optimizer)
-    return text(holder.targets[0]) if isinstance(holder, ast.Assign) else ""
+def _register_with_module(creation: ast.stmt) -> Edits:
+    """Wrap a module's list, dict or tensor in torch's own class, so that `parameters()` finds it.
 
-
-def _last_word(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
-def _register(born: ast.stmt) -> Edits:
-    """Put layers into torch's own containers, or make a tensor a parameter, for its module."""
+    Before: self.layers = [nn.Linear(4, 64), nn.Linear(64, 2)]
+    After:  self.layers = nn.ModuleList([nn.Linear(4, 64), nn.Linear(64, 2)])
+    """
     safety = Unsafe("It adds keys to a checkpoint, so older ones will not load.")
-    statements = within(born, ast.Assign)
-    if appends := calls(born, "append"):
-        statements = assignments(operands(appends[0])[0])
-    for statement in statements:
-        value = statement.value
-        if not (isinstance(statement.targets[0], ast.Attribute) and around(value, ast.ClassDef)):
+    if appends := find_calls(creation, "append"):  # The list is made on another line.
+        assignments = assignments_to(operands_of(appends[0])[0])
+    else:
+        assignments = find_all(creation, ast.Assign)
+    for assignment in assignments:
+        value = assignment.value
+        wrapper = _torch_wrapper_for(value)
+        is_an_attribute = isinstance(assignment.targets[0], ast.Attribute)
+        if wrapper is None or not is_an_attribute or not enclosing(value, ast.ClassDef):
             continue
-        if isinstance(value, ast.List | ast.ListComp):
-            kind = "ModuleList"
-        elif isinstance(value, ast.Dict | ast.DictComp):
-            kind = "ModuleDict"
-        elif "requires_grad" in text(value):
-            kind = "Parameter"
-        else:
-            continue
-        contents = "" if text(value) in ("[]", "{}") else text(value)
-        new = f"{name_for('torch.nn', value)}.{kind}({contents})"
-        yield Edit([replace(value, new)], safety)
+        nn = name_of_module("torch.nn", value)
+        contents = text_of(value)
+        if contents in ("[]", "{}"):
+            contents = ""
+        yield Edit([replace(value, f"{nn}.{wrapper}({contents})")], safety)
+
+
+def _torch_wrapper_for(value: ast.expr) -> str | None:
+    """Name the class in `torch.nn` that would register this value with its module, if any would."""
+    if isinstance(value, ast.List | ast.ListComp):
+        return "ModuleList"
+    if isinstance(value, ast.Dict | ast.DictComp):
+        return "ModuleDict"
+    if "requires_grad" in text_of(value):
+        return "Parameter"
+    return None
+
+
+def _give_to_optimizer(holder: ast.Assign, constructor: ast.Call) -> Edits:
+    """Add the network or tensor that `holder` assigns to the call that builds an optimizer.
+
+    An optimizer with parameter groups is left alone, since each group has its own rate. The edit is
+    safe unless other code counts on which parameters the optimizer holds, or they were left out so
+    as to stay as they were loaded.
+    """
+    parameters = constructor.args[0]
+    if not _is_one_group(parameters):
+        return
+    name = text_of(holder.targets[0])
+    is_tensor = bool(find_calls(holder, "Parameter")) or "requires_grad" in text_of(holder)
+
+    twins = []
+    for call in find_calls(source_of(holder).tree, *OPTIMIZERS):
+        if call.args and text_of(call.args[0]) == text_of(parameters):
+            twins.append(call)
+    if len(twins) > 1 and not is_tensor:
+        yield from _redirect_a_twin(twins, name)
+    elif new_parameters := _parameters_with(parameters, name, is_tensor):
+        safety = Safe(_doubt_reliance_on(constructor, name), find_loaded_weights)
+        yield Edit([replace(parameters, new_parameters)], safety)
+
+
+def _redirect_a_twin(twins: list[ast.Call], network: str) -> Edits:
+    """Give the network to one of several optimizers that all hold the same parameters.
+
+        Before: critic_optimizer = Adam(actor.parameters())
+        After:  critic_optimizer = Adam(critic.parameters())
+
+    One line was probably copied from another, so the last is offered first. It is safe only for an
+    optimizer that is named after the network.
+    """
+    for twin in reversed(twins):
+        optimizer_name = assigned_name(parent_of(twin)) or ""
+        safety: Safety = Unsafe("The two optimizers' learning rates may end up swapped.")
+        if last_part(network).lower() in optimizer_name.lower():
+            safety = Safe(_doubt_reliance_on(twin, network))
+        yield Edit([replace(twin.args[0], f"{network}.parameters()")], safety)
+
+
+def _parameters_with(parameters: ast.expr, name: str, is_tensor: bool) -> str | None:
+    """Spell an optimizer's first argument with the named network or tensor added to it.
+
+    Returns None if the argument has a part of that network, mixed with something else.
+    """
+    if find_reads(name, parameters):  # It has a part of the network, and should have all of it.
+        if is_tensor or not _holds_only_parts_of(name, parameters):
+            return None
+        return f"{name}.parameters()"
+
+    if isinstance(parameters, ast.BinOp):  # It is a sum of lists.
+        if is_tensor:
+            return f"{text_of(parameters)} + [{name}]"
+        return f"{text_of(parameters)} + list({name}.parameters())"
+
+    if isinstance(parameters, ast.List):
+        items = texts_of(parameters.elts)
+    else:
+        items = [f"*{text_of(parameters)}"]
+    items.append(name if is_tensor else f"*{name}.parameters()")
+    return f"[{', '.join(items)}]"
+
+
+def _is_one_group(parameters: ast.expr) -> bool:
+    """Tell whether an optimizer's first argument is plainly tensors, with no dict for a group."""
+    match parameters:
+        case ast.List(elts=parts) | ast.Tuple(elts=parts):
+            return all(_is_one_group(part) for part in parts)
+        case ast.BinOp(left, ast.Add(), right):
+            return _is_one_group(left) and _is_one_group(right)
+        case ast.Starred(value=unpacked):
+            return _is_one_group(unpacked)
+        case ast.Call(args=parts) if callee(parameters) in ("list", "chain"):
+            return all(_is_one_group(part) for part in parts)
+        case ast.Call():
+            return callee(parameters) == "parameters"
+        case ast.Name() | ast.Attribute():  # On its own, it may be a list of groups.
+            return isinstance(parent_of(parameters), ast.List | ast.Tuple)
+    return False
+
+
+def _holds_only_parts_of(network: str, parameters: ast.expr) -> bool:
+    """Tell whether `network.parameters()` has all that is in an optimizer's first argument."""
+    root = first_part(network)
+    for variable in find_all(parameters, ast.Name):
+        if variable.id not in (root, "list", "chain", "itertools"):
+            return False
+    # For a network such as `self.actor`, every `self` has to be followed by `.actor`.
+    return len(find_reads(network, parameters)) == len(find_reads(root, parameters))
+
+
+def _doubt_reliance_on(constructor: ast.Call, network: str) -> Doubt:
+    """Make a doubt that looks for code which counts on an optimizer not holding the network."""
+    optimizer_name = last_part(assigned_name(parent_of(constructor)) or "")
+
+    def doubt(project: Project) -> str | None:
+        if additions := project.calls["add_param_group"]:
+            return f"{project.quote(additions[0])} may add the same parameters later."
+        for call in project.calls["load_state_dict"]:
+            loader = last_part(_owner_text(call))
+            if loader == optimizer_name or "opt" in loader.lower():
+                return f"{project.quote(call)} could no longer load an older checkpoint."
+        for optimizer_class in OPTIMIZERS:
+            for call in project.calls[optimizer_class]:
+                if call is not constructor and find_reads(network, call):
+                    return f"{project.quote(call)} may train the same parameters."
+        return None
+
+    return doubt
