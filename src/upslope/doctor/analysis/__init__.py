@@ -17,11 +17,12 @@ Glossary:
 
 An array of rows, steps or states holds -1 where one is not known.
 
-Facts are worked out in this order, each from those before it:
+Facts are worked out on first use, and roughly in this order:
 
 1. What happened, and which threads learn? `trace`, `learners`.
 2. Which row is behind each number? `graph`, `numbering`, `sequences`.
-3. What did the policy offer and draw? `probabilities`, `samples`.
+3. Which network is the policy, and what did it offer and draw? `policy_heads`, `probabilities`,
+   `samples`.
 4. What did the env do? `steps`, `step_reader`, and for the whole run `play` and `warm_up`.
 5. What is in each loss, and from which step is each of its rows?
    For a policy gradient: `log_probs`, `hand_gaussian`, `surrogate`, `batches`, `updates`,

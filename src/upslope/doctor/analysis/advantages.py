@@ -50,7 +50,7 @@ def critic_errors(update: Update, graph: Graph, steps: Steps, heads: set[int]) -
     for batch in update.batches:
         for step in batch.steps[batch.steps >= 0].tolist():
             steps_by_state[graph.states[steps.rows[step]]].add(step)
-    uses_huber = bool(graph.named.get("smooth_l1_loss") or graph.named.get("huber_loss"))
+    uses_huber = graph.has_any("smooth_l1_loss", "huber_loss")
 
     measurements = []
     for backward in update.backwards:
@@ -128,7 +128,7 @@ def _first_epoch(measurements: list[Measured], steps: Steps) -> list[Measured]:
         if not seen.isdisjoint(indices) or not np.isfinite(measured.advantages).all():
             break
         seen.update(indices)
-        is_real = np.array([not steps[index].is_idle for index in indices], bool)
+        is_real = ~steps.is_idle[measured.steps]
         if is_real.any():
             epoch.append(measured.select(is_real))
     return epoch

@@ -255,6 +255,7 @@ class _Search:
         negative_cost = _UNLIKELY_NEGATIVE_COST if signs_agree else _NEGATIVE_COST
 
         def rank(result: Fit) -> tuple[bool, float]:
+            """Return a key that is lower for a more believable fit."""
             faults: float = len(self._space.faults(result.model))
             vagueness = 0.0
             if result.model.order == "shuffled":

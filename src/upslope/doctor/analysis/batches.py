@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from upslope.doctor.analysis.fields import concatenated
 from upslope.doctor.analysis.graph import Graph, ancestors, by_row
 from upslope.doctor.analysis.hand_gaussian import find_gaussians
 from upslope.doctor.analysis.log_probs import LogProb, read_log_prob
@@ -130,7 +131,11 @@ def _new_scores_in_ratios(
     ratio_rows = set()
     for ratio in ratios:
         ratio_rows.update(ratio.rows.tolist())
-    return [score for score in scores if score.op in ops_in_ratios and score.rows[0] in ratio_rows]
+    new_scores = []
+    for score in scores:
+        if score.op in ops_in_ratios and score.rows[0] in ratio_rows:
+            new_scores.append(score)
+    return new_scores
 
 
 def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate) -> Batch:
@@ -139,10 +144,10 @@ def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate
     A row may be scored several times. If those are the parts of one action, their log-probabilities
     add up. Otherwise their advantages do, and the heaviest entry speaks for the row.
     """
-    rows = np.concatenate([score.rows for score in scores])
-    log_probs = np.concatenate([score.log_probs for score in scores])
-    advantages = np.concatenate([score.advantages for score in scores])
-    actions = np.concatenate([score.actions for score in scores])
+    rows = concatenated(scores, "rows")
+    log_probs = concatenated(scores, "log_probs")
+    advantages = concatenated(scores, "advantages")
+    actions = concatenated(scores, "actions")
 
     heaviest_first = np.lexsort((-np.abs(advantages), rows))
     distinct_rows, starts, counts = np.unique(
@@ -191,13 +196,11 @@ def _are_parts_of_one_action(scores: list[LogProb], advantages: Array, counts: A
 
 def _join_field(scores: list[LogProb], name: str, entries: Array) -> Array | None:
     """Return some entries of an optional field, or None unless all scores have it in one shape."""
-    parts: list[Array] = []
     for score in scores:
         part = getattr(score, name)
-        if part is None or (parts and part.shape[1:] != parts[0].shape[1:]):
+        if part is None or part.shape[1:] != getattr(scores[0], name).shape[1:]:
             return None
-        parts.append(part)
-    return np.asarray(np.concatenate(parts)[entries])
+    return np.asarray(concatenated(scores, name)[entries])
 
 
 def _add_ratios(batch: Batch, ratios: list[_Ratio]) -> None:

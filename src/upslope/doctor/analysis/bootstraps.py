@@ -16,12 +16,11 @@ network's *table* is its values for those two states, `[2, row, action]`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.estimates import Output
+from upslope.doctor.analysis.estimates import Output, values_of_states
 from upslope.doctor.analysis.graph import SUMS, ancestors
 from upslope.doctor.analysis.observations import UNSCALED
 from upslope.doctor.analysis.replay import Replay, Replayed
@@ -102,11 +101,9 @@ class Bootstraps:
         if output is None:
             return self._look_up_values(passes, states)
         states_read = self._aligned_states(output)
-        steps = self._replay.play.steps
+        steps = self._batch.steps
         # After an episode's end, the script may hold the next one's first state.
-        has_ended = np.array(
-            [index >= 0 and steps[index].terminated for index in self._batch.steps]
-        )
+        has_ended = (steps >= 0) & self._replay.play.steps.terminated[steps]
         is_usable = (states_read == states) | (states_read == UNKNOWN) | has_ended
         return np.where(is_usable[:, None], self._estimates.at_rows([output.values]), np.nan)
 
@@ -118,8 +115,7 @@ class Bootstraps:
                 states_read = self._replay.read(output).states.tolist()
                 values_by_state.update(zip(states_read, output.values, strict=True))
         values_by_state.pop(UNKNOWN, None)
-        missing = np.full(self._replay.actions, np.nan)
-        return np.array([values_by_state.get(state, missing) for state in states.tolist()])
+        return values_of_states(values_by_state, states, self._replay.actions)
 
     def _choices_from_wrong_states(self) -> dict[str, Array]:
         """Return the best values of passes that read real observations, but not the right ones."""
@@ -137,8 +133,9 @@ class Bootstraps:
 
     def _choices_among_actions(self, tables: dict[_Network, Array]) -> dict[str, Array]:
         """Return the choices for networks that value every action at once."""
-        online = tables.get(self._replay.network)
-        copies = [table for network, table in tables.items() if network != self._replay.network]
+        copy_tables = dict(tables)
+        online = copy_tables.pop(self._replay.network, None)
+        copies = list(copy_tables.values())
         choices = _greedy_choices(online, copies)
 
         table = copies[-1] if copies else tables[self._replay.network]
@@ -223,11 +220,14 @@ class Bootstraps:
         for op in ancestors([self._estimates.target], lambda op: not op.layer_call):
             if op.name not in SUMS or len(op.parents) != 2:
                 continue
-            from_critics = _only_from(critic_heads, op.parents)
-            if len(from_critics) != 1 or not all(parent.layers for parent in op.parents):
+            from_critics, from_actor = op.parents
+            if not _is_only_from(critic_heads, from_critics):
+                from_actor, from_critics = op.parents
+            adds_actor = bool(from_actor.layers) and not _is_only_from(critic_heads, from_actor)
+            if not adds_actor or not _is_only_from(critic_heads, from_critics):
                 continue
             total = op.value
-            critics_value = from_critics[0].value
+            critics_value = from_critics.value
             if total is None or critics_value is None:
                 continue
             if total.size == critics_value.size == len(output.rows):
@@ -289,9 +289,9 @@ def _where_known(table: Array, values: Array | float) -> Array:
     return np.where(np.isfinite(table[..., 0]), values, np.float64(np.nan))
 
 
-def _only_from(heads: frozenset[int], ops: Iterable[Op]) -> list[Op]:
-    """Return those of the ops that come from some of these last layers, and from no other."""
-    return [op for op in ops if op.layers and op.layers <= heads]
+def _is_only_from(heads: frozenset[int], op: Op) -> bool:
+    """Tell whether a tensor comes from some of these last layers, and from no other."""
+    return bool(op.layers) and op.layers <= heads
 
 
 def _are_equal(first: Array | None, second: Array | None) -> bool:

@@ -19,7 +19,8 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors_since_draw, by_row, by_time
+from upslope.doctor.analysis.fields import by_time
+from upslope.doctor.analysis.graph import ancestors_since_draw, by_row
 from upslope.doctor.analysis.trace import Array, Op
 
 # These bound the work: the pairs in all, and the visits to one state that a row is tried against.
@@ -85,17 +86,27 @@ _cache = WeakKeyDictionary[Facts, Consistency]()
 def consistency(facts: Facts) -> Consistency:
     """Compare a learner's two policies. The work is done once, though several rules ask."""
     if facts not in _cache:
-        pairs = list(islice(_Comparer(facts).pairs(), _MAX_PAIRS))
-        other_outputs = [pair for pair in pairs if pair.outputs_differ]
-        other_distributions = [pair for pair in pairs if pair.distributions_differ]
-        share = thresholds.DISAGREEING_IN_A_RACE if facts.weights_race else thresholds.DISAGREEING
-        enough = max(thresholds.MIN_REPEATS, share * len(pairs))
-        if len(other_outputs) < enough:
-            other_outputs = []
-        if len(other_distributions) < enough:
-            other_distributions = []
-        _cache[facts] = Consistency(pairs, other_outputs, other_distributions, _find_noise(facts))
+        _cache[facts] = _compare(facts)
     return _cache[facts]
+
+
+def _compare(facts: Facts) -> Consistency:
+    """Pair a sample of the rows, and keep each kind of difference that enough pairs show."""
+    pairs = list(islice(_Comparer(facts).pairs(), _MAX_PAIRS))
+    other_outputs = []
+    other_distributions = []
+    for pair in pairs:
+        if pair.outputs_differ:
+            other_outputs.append(pair)
+        if pair.distributions_differ:
+            other_distributions.append(pair)
+    share = thresholds.DISAGREEING_IN_A_RACE if facts.weights_race else thresholds.DISAGREEING
+    enough = max(thresholds.MIN_REPEATS, share * len(pairs))
+    if len(other_outputs) < enough:
+        other_outputs = []
+    if len(other_distributions) < enough:
+        other_distributions = []
+    return Consistency(pairs, other_outputs, other_distributions, _find_noise(facts))
 
 
 def _find_noise(facts: Facts) -> list[Op]:
@@ -114,6 +125,7 @@ class _Comparer:
     """Pairs rows of the losses with rows that acted, and measures their gaps."""
 
     def __init__(self, facts: Facts) -> None:
+        """Index the policy's calls by their forward passes, and the rows that acted."""
         self._facts = facts
         self._states = facts.graph.states
         # A forward pass is known here by its first row.

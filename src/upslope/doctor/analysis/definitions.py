@@ -52,6 +52,7 @@ class Definitions:
     """Finds the lines that set numbers. Most searches return a list of one site, or of none."""
 
     def __init__(self, landmarks: Landmarks) -> None:
+        """Collect the bindings of every name in the files of `landmarks`."""
         self._landmarks = landmarks
         self._first_draw: _Code | None = None
         """The first comparison with a random number, as in `random() < epsilon`."""
@@ -92,10 +93,10 @@ class Definitions:
         self, least: float, uses: Iterable[Site | None], loops: bool = False
     ) -> list[Site]:
         """Find the line that sets the smallest number above `least`, on its way to `uses`."""
-        larger = [number for number in self._numbers_behind(uses, loops) if number.value > least]
-        if not larger:
-            return []
-        return [min(larger, key=lambda number: number.value).site]
+        for number in sorted(self._numbers_behind(uses, loops), key=lambda number: number.value):
+            if number.value > least:
+                return [number.site]
+        return []
 
     def of_name(self, name: str) -> list[Site]:
         """Find the first line that sets a name, which must be given in lower case."""
@@ -106,7 +107,10 @@ class Definitions:
 
     def of_a_zero(self, uses: Iterable[Site | None]) -> list[Site]:
         """Find where a name that `uses` depend on is set to zero, and never changed."""
-        constants = {bound[0].site for bound in self._bindings.values() if len(bound) == 1}
+        constants = set()
+        for bindings in self._bindings.values():
+            if len(bindings) == 1:
+                constants.add(bindings[0].site)
         for number in self._numbers_behind(uses, loops=False):
             if number.is_alone and number.value == 0 and number.site in constants:
                 return [number.site]
@@ -299,7 +303,7 @@ def _option_defaults(call: ast.Call) -> Iterator[tuple[str, ast.AST]]:
 
 
 def _defaults_in(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
-    """If a node is a function's parameters, yield each that has a default, with that default."""
+    """Yield each parameter that has a default, with that default, if a node is a list of them."""
     if isinstance(node, ast.arguments):
         for parameter, default in zip(reversed(node.args), reversed(node.defaults), strict=False):
             yield parameter.arg, default

@@ -13,7 +13,8 @@ import numpy as np
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import SUMS, ancestors, by_time
+from upslope.doctor.analysis.fields import by_time
+from upslope.doctor.analysis.graph import SUMS, ancestors
 from upslope.doctor.analysis.trace import Array, Backward, Op
 
 _BATCHES_SEARCHED_FOR_ENTROPY = 20
@@ -70,8 +71,10 @@ def scored_actions(facts: Facts) -> dict[int, Array]:
     actions: dict[int, Array] = {}
     for batch in reversed(facts.batches):
         usable = batch.certain & np.isfinite(batch.actions).all(axis=1)
-        actions.update(zip(batch.steps[usable].tolist(), batch.actions[usable], strict=True))
-    return {step: action for step, action in actions.items() if not facts.steps[step].filler}
+        for step, action in zip(batch.steps[usable].tolist(), batch.actions[usable], strict=True):
+            if not facts.steps[step].filler:
+                actions[step] = action
+    return actions
 
 
 def acting_tables(facts: Facts) -> dict[int, Array]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from upslope.doctor.analysis.fields import concatenated
 from upslope.doctor.analysis.graph import SUMS, Graph, ancestors, by_row, row_range
 from upslope.doctor.analysis.trace import Array, Backward, Op
 from upslope.doctor.recorder.recording import packed
@@ -93,12 +94,21 @@ class Estimates(NamedTuple):
 
     def at_rows(self, arrays: list[Array]) -> Array:
         """Pick the entries for `rows` from one `[row, ...]` array for each of `outputs`."""
-        output_rows = np.concatenate([output.rows for output in self.outputs])
+        output_rows = concatenated(self.outputs, "rows")
         return np.asarray(np.concatenate(arrays)[np.searchsorted(output_rows, self.rows)])
 
     def is_aligned_with(self, output: Output) -> bool:
         """Tell whether another pass is as long as the estimate's one, and so reads its batch."""
         return len(self.outputs) == 1 and len(output.rows) == len(self.outputs[0].rows)
+
+
+def values_of_states(values_by_state: dict[int, Array], states: Array, num_actions: int) -> Array:
+    """Look up each state's values, as `[state, action]` and with NaN for those that have none."""
+    values = np.full((len(states), num_actions), np.nan)
+    for position, state in enumerate(states.tolist()):
+        if state in values_by_state:
+            values[position] = values_by_state[state]
+    return values
 
 
 def find_outputs(graph: Graph) -> dict[Op, Output]:
@@ -206,9 +216,9 @@ class _RegressionReader:
             return None
         rows, errors = errors_by_row
 
-        source_rows = np.concatenate([output.rows for output in sources])
+        source_rows = concatenated(sources, "rows")
         positions = np.searchsorted(source_rows, rows).clip(max=len(source_rows) - 1)
-        values = np.concatenate([output.values for output in sources])[positions]  # [row, action]
+        values = concatenated(sources, "values")[positions]  # [row, action]
         gradients = gradients.reshape(len(source_rows), -1)[positions]  # [row, action]
         is_trained = (source_rows[positions] == rows) & (gradients.max(axis=1) > 0)
         has_target_for_each_action = errors.shape[1] > 1
@@ -242,13 +252,15 @@ class _RegressionReader:
         """
         if not tensor.requires_grad:
             return []
-        held = []
+        held: list[Output] = []
         for op in ancestors([tensor], lambda op: op.requires_grad and op not in self._outputs):
-            if op in self._outputs:
-                held.append(self._outputs[op])
-            elif op.requires_grad and not self._keeps_values(op):
-                return []
-        return [output for output in held if output.network == held[0].network]
+            output = self._outputs.get(op)
+            if output is None:
+                if op.requires_grad and not self._keeps_values(op):
+                    return []
+            elif not held or output.network == held[0].network:
+                held.append(output)
+        return held
 
     def _keeps_values(self, op: Op) -> bool:
         """Tell whether an op only reshapes values or picks among them, as a one-hot mask does."""
@@ -299,6 +311,5 @@ class _RegressionReader:
                 values_by_state.update(
                     zip(states[output.rows].tolist(), output.values, strict=True)
                 )
-        missing = np.full(num_actions, np.nan)
-        copies = np.array([values_by_state.get(state, missing) for state in states[rows].tolist()])
+        copies = values_of_states(values_by_state, states[rows], num_actions)
         return np.asarray(np.isclose(targets, copies, rtol=1e-6, atol=1e-7))

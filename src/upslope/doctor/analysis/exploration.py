@@ -14,7 +14,7 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import Graph, by_row
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import Step, Steps
 from upslope.doctor.analysis.trace import Array, Op
 
 
@@ -53,12 +53,11 @@ def choices(facts: Facts, steps: list[Step] | None = None) -> Choices | None:
     if replay is None or replay.actions == 1 or facts.trace.has_actors:
         return None
     q_values = _acting_q_values(facts, replay.actions)
-    steps = steps or facts.play.training
-    steps = [step for step in steps if step.is_taped and step.action is not None]
+    steps = _taped_with_actions(steps or facts.play.training)
     if len(steps) < thresholds.MIN_STEPS or _holds_actions(steps, q_values):
         return None
-    times = np.array([step.time for step in steps])
-    skipped_network = np.array([step.row not in q_values for step in steps])
+    times = steps.times
+    skipped_network = ~np.isin(steps.rows, list(q_values))
 
     # A step with no forward pass is random.
     randomness = skipped_network.astype(float)
@@ -81,6 +80,15 @@ def choices(facts: Facts, steps: list[Step] | None = None) -> Choices | None:
     if len(took_worst) < 2 * thresholds.MIN_STEPS:
         return Choices(times, randomness, worst=np.nan)
     return Choices(times, randomness, worst=float(np.mean(took_worst)))
+
+
+def _taped_with_actions(steps: list[Step]) -> Steps:
+    """Return those of the steps that were taped, and whose actions are numbers."""
+    kept = Steps()
+    for step in steps:
+        if step.is_taped and step.action is not None:
+            kept.append(step)
+    return kept
 
 
 def _acting_q_values(facts: Facts, num_actions: int) -> dict[int, Array]:

@@ -22,7 +22,8 @@ from upslope.doctor.analysis.audit import Audit, audit
 from upslope.doctor.analysis.batches import Batch, read_batch
 from upslope.doctor.analysis.definitions import Definitions
 from upslope.doctor.analysis.estimates import Output, find_outputs
-from upslope.doctor.analysis.graph import Graph, by_time, row_range
+from upslope.doctor.analysis.fields import by_time, times_of
+from upslope.doctor.analysis.graph import Graph, row_range
 from upslope.doctor.analysis.landmarks import Landmarks
 from upslope.doctor.analysis.matching import Matcher
 from upslope.doctor.analysis.play import Play
@@ -99,7 +100,8 @@ class Facts:
         """A policy gradient's other heads that give one number for each row, trained or not."""
         if not self.policy:
             return set()
-        return {head for head in self.graph.heads - self.policy if self.graph.width(head) == 1}
+        other_heads = self.graph.heads - self.policy
+        return other_heads - self.graph.wide(other_heads)
 
     @cached_property
     def learning(self) -> set[int]:
@@ -174,7 +176,11 @@ class Facts:
     @cached_property
     def inputs(self) -> list[Array | None]:
         """What the policy read at each step, where that is known."""
-        return [self.graph.input(row) if row >= 0 else None for row in self.steps.rows.tolist()]
+        inputs: list[Array | None] = [None] * len(self.steps)
+        for index, step in enumerate(self.steps):
+            if step.row >= 0:
+                inputs[index] = self.graph.input(step.row)
+        return inputs
 
     # How the weights change.
 
@@ -224,7 +230,7 @@ class Facts:
 
     @cached_property
     def _is_shared_by_address(self) -> dict[int, bool]:
-        """For the address of each trained tensor, whether it is in memory that processes share."""
+        """Whether each trained tensor, by its address, is in memory that processes share."""
         is_shared = {}
         for backward in self.trace.backwards[:_PASSES_TO_REACH_ALL_NETWORKS]:
             for node in backward.gradient_sizes:
@@ -306,6 +312,7 @@ class Facts:
 
     @cached_property
     def _rollout_builder(self) -> RolloutBuilder:
+        """Lays out the rewards and the critic's values, for both audits of a policy gradient."""
         critic = Critic(
             self.graph,
             self.steps,
@@ -371,8 +378,9 @@ def _part_with_whole_rollouts(trace: Trace) -> Trace:
     """
     if not trace.moves:
         return trace
-    rest_times = [rest.time for rest in trace.rests if rest.time > trace.moves[0].time]
-    if not rest_times:
+    rest_times = times_of(trace.rests)
+    rest_times = rest_times[rest_times > trace.moves[0].time]
+    if not len(rest_times):
         return trace
     last_telling_pass = trace.backwards[:TELLING_PASSES][-1]
     opening = trace.before(min(rest_times[0], last_telling_pass.time + 1))

@@ -11,19 +11,16 @@ of its input.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
 
 import numpy as np
 
+from upslope.doctor.analysis.fields import by_time, times_of
 from upslope.doctor.analysis.numbering import RowNumbering
 from upslope.doctor.analysis.sequences import Memory, Sequences
 from upslope.doctor.analysis.trace import Array, Op, Trace, unpacked
 
 SOFTMAXES = ("softmax", "log_softmax", "Categorical.logits")
 SUMS = ("add", "sub", "rsub")
-
-by_time = attrgetter("time")
-"""The key that sorts ops, steps or other events by when they happened."""
 
 _NO_LAYERS: frozenset[int] = frozenset()
 _SLICES = ("getitem", "split", "narrow", "select")
@@ -48,19 +45,24 @@ class Graph:
         """Each layer's calls, in order."""
         self.entries: dict[Op, tuple[Op, ...]] = {}
         """For every call of a layer, the calls at which its input entered the network."""
-        self._layers_read_by: dict[int, set[int]] = defaultdict(set)
+        self.passes: list[Op] = []
+        """The entry of each forward pass, in order."""
+        self._inputs_of_layer: dict[int, set[int]] = defaultdict(set)
         _split_value_columns(trace)
         for op in trace.ops.values():
             self.named[op.name].append(op)
             self._inherit_layers(op)
+            if op.enters_network:
+                self.passes.append(op)
 
-        self.heads = set(self.calls).difference(*self._layers_read_by.values())
+        self.heads = set(self.calls).difference(*self._inputs_of_layer.values())
         """The layers that no other layer reads."""
-        self.passes = [call for call in self.entries if call.enters_network]
-        """The entry of each forward pass, in order."""
         actions = trace.asides.continuous_actions
         self.actors = self._find_actors(actions.size if actions else 0)
         """The layers that give a continuous action which a critic reads, as in DDPG."""
+
+        self.action_critics = self._find_action_critics()
+        """The heads of the critics that read those actions."""
 
         self._rows: dict[Op, Array | None] = {}
         numbering = self._number_rows()
@@ -72,7 +74,7 @@ class Graph:
         self.pass_of = numbering.pass_of_each(self._inputs)
         """`[row]`: the index in `passes` of each row's forward pass."""
         self._offsets_in_pass = self._inputs - numbering.pass_starts[self.pass_of]
-        self.row_times = np.array([entry.time for entry in self.passes], int)[self.pass_of]
+        self.row_times = times_of(self.passes)[self.pass_of]
         """`[row]`: when each row's forward pass began."""
 
     # Layers.
@@ -94,7 +96,7 @@ class Graph:
 
         if op.layer_call:
             self.calls[op.layer].append(op)
-            self._layers_read_by[op.layer] |= layers
+            self._inputs_of_layer[op.layer] |= layers
             self.entries[op] = self._find_entries(op)
             layers = live_layers = frozenset([op.layer])
         elif op.name == "tensor":  # It copies the numbers, even if it requires a gradient.
@@ -137,7 +139,7 @@ class Graph:
 
         actors = set()
         for reader, weight_shape in weight_shapes.items():
-            for layer in self._layers_read_by[reader]:
+            for layer in self._inputs_of_layer[reader]:
                 width = self.calls[layer][0].shape[-1:]
                 is_action_sized = width in ((action_size,), (2 * action_size,))
                 reads_data_too = weight_shape in first_layer_shapes or weight_shape[-1:] != width
@@ -145,9 +147,14 @@ class Graph:
                     actors.add(layer)
         return actors
 
-    def reads_an_actor(self, head: int) -> bool:
-        """Tell whether a head belongs to a critic that is given an actor's output."""
-        return any(self._layers_read_by[layer] & self.actors for layer in self.body([head]))
+    def _find_action_critics(self) -> set[int]:
+        """Find the heads with a layer behind them that reads an actor."""
+        critics = set()
+        for head in self.heads:
+            for layer in self.body([head]):
+                if self._inputs_of_layer[layer] & self.actors:
+                    critics.add(head)
+        return critics
 
     def body(self, heads: Iterable[int]) -> set[int]:
         """Return the heads and all the layers behind them. An actor is no part of its critic."""
@@ -157,7 +164,7 @@ class Graph:
             layer = waiting.pop()
             if layer not in layers:
                 layers.add(layer)
-                waiting += self._layers_read_by[layer] - self.actors
+                waiting += self._inputs_of_layer[layer] - self.actors
         return layers
 
     def recurrent_layers(self, heads: Iterable[int]) -> set[int]:
@@ -174,6 +181,14 @@ class Graph:
             return 1
         return call.shape[-1]
 
+    def wide(self, layers: Iterable[int]) -> set[int]:
+        """Return those of the layers that give several numbers for each row."""
+        return {layer for layer in layers if self.width(layer) > 1}
+
+    def has_any(self, *names: str) -> bool:
+        """Tell whether some op has one of these names."""
+        return any(self.named.get(name) for name in names)
+
     def calls_of(self, layers: Iterable[int]) -> list[Op]:
         """Return all the calls of these layers, in order."""
         calls = []
@@ -186,7 +201,7 @@ class Graph:
         ops = []
         for name in names:
             for op in self.named.get(name, ()):
-                if any(parent.layers & layers for parent in op.parents):
+                if layers_read_by(op) & layers:
                     ops.append(op)
         return sorted(ops, key=by_time)
 
@@ -206,7 +221,10 @@ class Graph:
 
     def _number_rows(self) -> RowNumbering:
         """Give rows to each call of a head or an actor. Later ops derive theirs from those."""
-        recurrent_heads = {head for head in self.heads if self.recurrent_layers([head])}
+        recurrent_heads = set()
+        for head in self.heads:
+            if self.recurrent_layers([head]):
+                recurrent_heads.add(head)
         numbering = RowNumbering(self.passes)
         if recurrent_heads:
             numbering.sequences = Sequences(self.ops.values(), numbering.first_inputs)
@@ -231,7 +249,7 @@ class Graph:
         counts = {}
         for softmax in self.on(narrow_heads, *SOFTMAXES):
             behind = ancestors([softmax], self._is_between_layers)
-            calls = [op for op in behind if op in self.entries]
+            calls = list(self.entries.keys() & behind)
             if len(calls) == 1 and calls[0].size == softmax.size:
                 for length in softmax.shape:  # The last axis that is longer than 1 counts.
                     if length > 1:
@@ -291,8 +309,13 @@ class Graph:
         Of a new and an old log-probability, the new one decides. It is the one with a gradient,
         or else the one with the later rows.
         """
-        parents = [parent for parent in op.parents if parent.layers]
-        with_gradient = [parent for parent in parents if parent.requires_grad]
+        parents = []
+        with_gradient = []
+        for parent in op.parents:
+            if parent.layers:
+                parents.append(parent)
+                if parent.requires_grad:
+                    with_gradient.append(parent)
         candidates = []
         for parent in with_gradient or parents:
             rows = self.rows(parent, depth)
@@ -384,6 +407,14 @@ def ancestors_since_draw(ops: Iterable[Op]) -> Iterator[Op]:
     return ancestors(ops, lambda op: op.name != "sample")
 
 
+def layers_read_by(op: Op) -> set[int]:
+    """Return the nearest layers that an op's inputs come from."""
+    layers: set[int] = set()
+    for parent in op.parents:
+        layers |= parent.layers
+    return layers
+
+
 def row_range(rows: Array) -> Array:
     """Return each row of a head's call once. Its rows are consecutive, and in order."""
     return np.arange(rows.flat[0], rows.flat[-1] + 1)
@@ -403,7 +434,10 @@ def by_row(rows: Array | None, *arrays: Array) -> list[Array] | None:
     if rows[0] == rows[-1] and rows.tobytes() == rows[:1].tobytes() * rows.size:
         if rows[0] < 0:
             return None
-        return [rows[:1], *(array.reshape(1, -1) for array in arrays)]
+        grouped = [rows[:1]]
+        for array in arrays:
+            grouped.append(array.reshape(1, -1))
+        return grouped
 
     distinct_rows, counts = np.unique(rows, return_counts=True)
     if distinct_rows[0] < 0 or (counts != counts[0]).any():

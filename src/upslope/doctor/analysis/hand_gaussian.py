@@ -62,10 +62,12 @@ def find_gaussians(graph: Graph, backward: Backward, differences: list[Op]) -> l
 
 def _read_gap(graph: Graph, backward: Backward, difference: Op) -> _Gap | None:
     """Read a subtraction as action − mean, in either order. None if a value was not kept."""
-    if [parent.size for parent in difference.parents] != [difference.size] * 2:
+    if len(difference.parents) != 2:
         return None
     # The action is the side with no gradient, or else the later one, since it comes from the mean.
     sample, mean = sorted(difference.parents, key=lambda side: (side.requires_grad, -side.time))
+    if not sample.size == mean.size == difference.size:
+        return None
     gradient = backward.gradient(difference)
     if difference.value is None or gradient is None or sample.value is None or mean.value is None:
         return None

@@ -15,15 +15,20 @@ def find_learners(traces: list[Trace]) -> list[Facts]:
     If no thread learns, returns those of the one that computes the most.
     """
     peers: list[Facts] = []
+    learners = []
+    actor_files = []
     for trace in traces:
-        peers.append(Facts(trace, peers))
-    learners = [facts for facts in peers if facts.trace.backwards]
+        facts = Facts(trace, peers)
+        peers.append(facts)
+        if facts.trace.backwards:
+            learners.append(facts)
+        if trace.env_steps and not trace.backwards:
+            actor_files.append(trace.files[0])
     if not learners:
         return [max(peers, key=_work_done)]
     learners.sort(key=_precedence, reverse=True)
 
     leader = learners[0]
-    actor_files = [trace.files[0] for trace in traces if trace.env_steps and not trace.backwards]
     plays = bool(leader.trace.env_steps)
     if not actor_files or (plays and _matched_share(leader) > 0.5):
         return learners

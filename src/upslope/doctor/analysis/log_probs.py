@@ -117,7 +117,9 @@ def _gaussian_parameters(call: Op, actions: Array) -> dict[str, Array]:
     held = probabilities.parameters(call)
     if "loc" not in held or held["loc"].size != actions.size:
         return {}
-    return {name: held[name] for name in ("loc", "scale") if name in held}
+    if "scale" not in held:
+        return {"loc": held["loc"]}
+    return {"loc": held["loc"], "scale": held["scale"]}
 
 
 def _read_picks(
@@ -127,16 +129,13 @@ def _read_picks(
 
     `source` is `[..., action]`, and `picked` holds positions in it, as if it were flat.
     """
-    source_rows = graph.rows(source)
+    line_rows = _row_of_each_line(graph, source)
     values = source.value
-    if not source.shape or source.shape[-1] < 2 or source_rows is None or values is None:
+    if line_rows is None or values is None:
         return None
     num_actions = source.shape[-1]
     lines, actions = np.divmod(picked.ravel(), num_actions)
-    source_rows = source_rows.reshape(-1, num_actions)
-    lines_mix_rows = (source_rows[:, 0] != source_rows[:, -1]).any()
-    picks_twice_from_a_line = len(set(lines.tolist())) < len(lines)
-    if lines_mix_rows or picks_twice_from_a_line:
+    if len(set(lines.tolist())) < len(lines):  # It picks twice from some line.
         return None
 
     recognized = probabilities.table(source)
@@ -155,7 +154,7 @@ def _read_picks(
     if not recognized.is_logarithmic:
         advantages = advantages * chosen
 
-    grouped = by_row(source_rows[lines, 0], log_probs, advantages, actions, table)
+    grouped = by_row(line_rows[lines], log_probs, advantages, actions, table)
     if grouped is None:
         return None
     rows, log_probs, advantages, actions, table = grouped
@@ -169,6 +168,17 @@ def _read_picks(
         logarithmic=recognized.is_logarithmic,
         normalized=is_normalized,
     )
+
+
+def _row_of_each_line(graph: Graph, source: Op) -> Array | None:
+    """Return the row of each line of a `[..., action]` tensor. None if a line mixes rows."""
+    rows = graph.rows(source)
+    if rows is None or not source.shape or source.shape[-1] < 2:
+        return None
+    rows = rows.reshape(-1, source.shape[-1])
+    if (rows[:, 0] != rows[:, -1]).any():
+        return None
+    return rows[:, 0]
 
 
 def _read_one_hot_product(
@@ -195,8 +205,7 @@ def _read_cross_entropy(graph: Graph, op: Op, gradient: Array) -> LogProb | None
     For each example it is −w log π(a), and those may be summed or averaged.
     """
     rows = graph.rows(op.parents[0])
-    loss = op.value
-    if rows is None or loss is None or len(op.parents) < 2:
+    if rows is None or op.value is None or len(op.parents) < 2:
         return None
     predictions = op.parents[0].value
     labels = op.parents[1].value
@@ -220,13 +229,7 @@ def _read_cross_entropy(graph: Graph, op: Op, gradient: Array) -> LogProb | None
     log_probs = np.log(table[chosen])
     is_nll = op.name == "nll_loss"  # It takes its input as it is, whatever that holds.
     terms = predictions[chosen] if is_nll else log_probs
-    weights = _example_weights(op)
-    advantages = np.ones(len(table)) * gradient.ravel() * weights
-    if not is_logarithmic:
-        advantages = advantages * terms
-    summed_loss = -(terms * weights).sum()
-    if loss.size == 1 and not np.isclose(loss.item(), summed_loss, rtol=1e-3, atol=0):
-        advantages /= len(table)  # The loss is their mean.
+    advantages = _advantages_in_loss(op, gradient, terms, is_logarithmic)
 
     grouped = by_row(rows, log_probs, advantages, actions, table)
     if grouped is None:
@@ -262,13 +265,20 @@ def _table_of_loss(loss: Op, predictions: Array) -> probabilities.Table:
     return probabilities.Table(table, is_logarithmic=True)
 
 
-def _example_weights(loss: Op) -> Array | float:
-    """Return the `weight` argument of a binary loss, which has one for each example, or else 1."""
-    if loss.name in _BINARY_LOSSES and len(loss.parents) > 2:
-        weights = loss.parents[2].value
-        if weights is not None:
-            return weights.ravel()
-    return 1.0
+def _advantages_in_loss(loss: Op, gradient: Array, terms: Array, is_logarithmic: bool) -> Array:
+    """Return each example's advantage in a loss of −w × term, where a term is log π(a) or π(a)."""
+    weights: Array | float = 1.0
+    if loss.name in _BINARY_LOSSES and len(loss.parents) > 2 and loss.parents[2].value is not None:
+        weights = loss.parents[2].value.ravel()
+    advantages: Array = np.ones(len(terms)) * gradient.ravel() * weights
+    if not is_logarithmic:
+        advantages = advantages * terms
+    total = loss.value
+    if total is not None and total.size == 1:
+        is_sum = np.isclose(total.item(), -(terms * weights).sum(), rtol=1e-3, atol=0)
+        if not is_sum:  # Then it is their mean.
+            advantages /= len(terms)
+    return advantages
 
 
 def _read_log_of_sigmoid(graph: Graph, op: Op, gradient: Array) -> LogProb | None:

@@ -19,7 +19,8 @@ import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.batches import Batch
-from upslope.doctor.analysis.graph import Graph, by_time
+from upslope.doctor.analysis.fields import by_time
+from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Array, Packed, Trace, unpacked
 from upslope.doctor.analysis.updates import Update

@@ -8,7 +8,6 @@ row's *state* is a fingerprint of its inputs.
 """
 
 import math
-from itertools import chain
 
 import numpy as np
 
@@ -21,17 +20,20 @@ class RowNumbering:
 
     def __init__(self, passes: list[Op]) -> None:
         """Number the inputs of `passes`, which holds the entry of every forward pass."""
-        states_by_pass = [entry.network_input.states for entry in passes]
-        self.pass_starts = np.cumsum([0] + [len(states) for states in states_by_pass])
-        """`[pass + 1]`: the number of each pass's first input, and then the count of all inputs."""
-        self.first_inputs = dict(zip(passes, self.pass_starts.tolist(), strict=False))
-        """The same numbers, by entry."""
+        input_states: list[int] = []
+        self.first_inputs: dict[Op, int] = {}
+        """The number of each entry's first input."""
+        for entry in passes:
+            self.first_inputs[entry] = len(input_states)
+            input_states += entry.network_input.states
+        self.pass_starts = np.array([*self.first_inputs.values(), len(input_states)])
+        """`[pass + 1]`: the same numbers, and then the count of all inputs."""
         self.sequences = Sequences([], {})
         """Set this for a recurrent network, which reorders its inputs on the way to its head."""
         self.pooled_rows: set[int] = set()
         """The rows that are made from several inputs."""
         # The last state is that of padding, whose input has the number -1.
-        self._input_states = np.fromiter(chain(*states_by_pass, [-1]), np.int64)
+        self._input_states = np.array([*input_states, -1], np.int64)
         self._rows_by_source: dict[bytes | tuple[Op, ...], Array] = {}
         self._row_count = 0
         self._states = [np.empty(0, np.int64)]
@@ -69,13 +71,16 @@ class RowNumbering:
 
     def _rows_of_entries(self, entries: tuple[Op, ...], count: int) -> Array | None:
         """Return the rows of a pass whose inputs fall evenly into `count` rows, or else None."""
-        states_by_entry = [entry.network_input.states for entry in entries]
-        if any(len(states) % count for states in states_by_entry):
-            return None
+        parts = []  # For each entry, the states of its inputs as `[row, input]`.
+        for entry in entries:
+            states = np.array(entry.network_input.states, np.int64)
+            if len(states) % count:
+                return None
+            parts.append(states.reshape(count, -1))
         if entries not in self._rows_by_source:
             inputs = self.first_inputs[entries[0]] + np.arange(count)
-            rows = self._add_rows(_combine_states(states_by_entry, count), inputs)
-            if len(states_by_entry[0]) != count:
+            rows = self._add_rows(_combine_states(np.hstack(parts)), inputs)
+            if parts[0].shape[1] != 1:
                 self.pooled_rows.update(rows.tolist())
             self._rows_by_source[entries] = rows
         return self._rows_by_source[entries]
@@ -102,11 +107,8 @@ class RowNumbering:
         return (np.searchsorted(self.pass_starts, placed, "right") - 1).clip(min=0)
 
 
-def _combine_states(states_by_entry: list[list[int]], count: int) -> Array:
-    """Return one fingerprint for each of `count` rows, from those of all the row's inputs."""
-    if len(states_by_entry) == 1 and len(states_by_entry[0]) == count:
-        return np.array(states_by_entry[0], np.int64)
-    parts = np.hstack([np.reshape(states, (count, -1)) for states in states_by_entry])
-    # Each part has a weight of its own (1, 9, 25 ...), so that their order matters.
-    weights = np.arange(1, 2 * parts.shape[1], 2) ** 2
-    return np.asarray(parts @ weights)
+def _combine_states(states: Array) -> Array:
+    """Make one fingerprint for each row from `[row, input]` ones. A single one stays as it is."""
+    # Each input has a weight of its own (1, 9, 25 ...), so that their order matters.
+    weights = np.arange(1, 2 * states.shape[1], 2) ** 2
+    return np.asarray(states @ weights)

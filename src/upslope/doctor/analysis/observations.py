@@ -8,7 +8,6 @@ A *state* here is the fingerprint of an observation as the env gave it. A *row* 
 forward pass. An *actor* is a layer whose output is a continuous action that a critic reads.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
@@ -57,6 +56,13 @@ class _Acted(NamedTuple):
     row: int
 
 
+class _Examples(NamedTuple):
+    """Some observations' values, and the input that the script made from each."""
+
+    observations: list[Array]
+    inputs: list[Array]
+
+
 def linear_map(observations: Array, inputs: Array) -> Array:
     """Fit inputs ≈ observations @ W + b. Returns W above b, as `[feature + 1, input]`."""
     return np.asarray(np.linalg.lstsq(_with_ones(observations), inputs, rcond=None)[0])
@@ -98,6 +104,7 @@ class Observations:
     """Recognizes the env's observations in the inputs of a script's networks."""
 
     def __init__(self, play: Play) -> None:
+        """Learn the script's encoding, from the steps whose actions a network chose."""
         self._graph = play.graph
         self._values_by_state: dict[int, Array | None] = {}
         for step in play.steps:
@@ -111,12 +118,12 @@ class Observations:
         self._is_identity = unchanged >= len(acted) / 2
         self._state_by_input = self._map_inputs_to_states(acted)
 
-        examples = self._examples(acted[-_MAX_EXAMPLES:])
+        examples = self._examples_by_width(acted[-_MAX_EXAMPLES:])
         self._width = self._usual_width(examples)
         """How many numbers an encoded observation has."""
         self._encoded = None
         if examples and not self._is_identity:
-            self._encoded = self._encode_all(examples)
+            self._encoded = self._encode_all(examples[self._width])
         self.read = cache(self._read)
         """`_read`, which remembers its answers."""
 
@@ -131,30 +138,30 @@ class Observations:
             return {}  # Several observations give one input, which so names no step.
         return state_by_input
 
-    def _examples(self, acted: list[_Acted]) -> list[tuple[Array, Array]]:
-        """Return each observation's values with the input made from them, where both were kept."""
-        examples = []
+    def _examples_by_width(self, acted: list[_Acted]) -> dict[int, _Examples]:
+        """Group the observations whose values and inputs were kept, by the size of the input."""
+        examples_by_width: dict[int, _Examples] = {}
         for observation, row in acted:
             network_input = self._graph.input(row)
             if observation.values is not None and network_input is not None:
-                examples.append((observation.values, network_input.ravel()))
-        return examples
+                examples = examples_by_width.setdefault(network_input.size, _Examples([], []))
+                examples.observations.append(observation.values)
+                examples.inputs.append(network_input.ravel())
+        return examples_by_width
 
-    def _usual_width(self, examples: list[tuple[Array, Array]]) -> int:
+    def _usual_width(self, examples: dict[int, _Examples]) -> int:
         """Return the commonest size of the inputs, or failing those, that of an observation."""
         if examples:
-            sizes = Counter(network_input.size for _, network_input in examples)
-            return sizes.most_common(1)[0][0]
+            return max(examples, key=lambda width: len(examples[width].inputs))
         values = next(iter(self._values_by_state.values()), None)
         if values is None:
             return 1
         return values.size
 
-    def _encode_all(self, examples: list[tuple[Array, Array]]) -> _EncodedObservations | None:
+    def _encode_all(self, examples: _Examples) -> _EncodedObservations | None:
         """Fit a linear encoding to the examples, and apply it to every observation of the run."""
-        examples = [example for example in examples if example[1].size == self._width]
-        observations = np.array([values for values, _ in examples])
-        inputs = np.array([network_input for _, network_input in examples])
+        observations = np.array(examples.observations)
+        inputs = np.array(examples.inputs)
         if not np.isfinite(observations).all() or not np.isfinite(inputs).all():
             return None
         num_features = observations.shape[1]
@@ -250,4 +257,8 @@ class Observations:
 
 def _acted_on(steps: list[Step]) -> list[_Acted]:
     """Return the observation and the row of each of these steps that a network chose."""
-    return [_Acted(step.before, step.row) for step in steps if step.before and step.row >= 0]
+    acted = []
+    for step in steps:
+        if step.before and step.row >= 0:
+            acted.append(_Acted(step.before, step.row))
+    return acted

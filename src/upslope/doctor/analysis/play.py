@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.graph import Graph, by_time, row_range
+from upslope.doctor.analysis.fields import by_time, times_of
+from upslope.doctor.analysis.graph import Graph, row_range
 from upslope.doctor.analysis.step_reader import Decision, read_steps
 from upslope.doctor.analysis.steps import Step, Steps
 from upslope.doctor.analysis.trace import Array, Op, Trace
@@ -40,6 +41,7 @@ class Play:
     """The whole run, as the env saw it."""
 
     def __init__(self, trace: Trace, graph: Graph) -> None:
+        """Read the env steps, and pair each with the forward pass just before it."""
         self.trace = trace
         self.graph = graph
         self.calls: dict[int, list[Op]] = defaultdict(list)
@@ -60,18 +62,13 @@ class Play:
     def _calls_before_env_steps(self) -> list[Op]:
         """Return the calls that may choose actions, and precede a step and no backward pass."""
         graph = self.graph
-        critics = {head for head in graph.heads if graph.reads_an_actor(head)}
-        calls = graph.calls_of((graph.heads - critics) | graph.actors)
+        calls = graph.calls_of((graph.heads - graph.action_critics) | graph.actors)
         if self.trace.has_actors:  # Another thread's backward pass may come at any time.
             return calls
-        call_times = [call.time for call in calls]
-        next_step = _next_time([event.time for event in self.trace.env_steps], call_times)
-        next_backward = _next_time(self._backward_times, call_times)
+        call_times = times_of(calls)
+        next_step = _next_time(times_of(self.trace.env_steps), call_times)
+        next_backward = _next_time(times_of(self.trace.backwards), call_times)
         return [calls[index] for index in np.flatnonzero(next_step < next_backward)]
-
-    @cached_property
-    def _backward_times(self) -> list[int]:
-        return [backward.time for backward in self.trace.backwards]
 
     @cached_property
     def is_training(self) -> Array:
@@ -80,7 +77,7 @@ class Play:
         Those are the episodes with a step from the place that most often precedes a backward pass.
         """
         steps = self.steps
-        preceding = np.searchsorted(steps.times, self._backward_times) - 1
+        preceding = np.searchsorted(steps.times, times_of(self.trace.backwards)) - 1
         preceding = np.unique(preceding[preceding >= 0])
         if not len(preceding):
             return np.ones(len(steps), bool)
@@ -91,11 +88,8 @@ class Play:
     @cached_property
     def training(self) -> list[Step]:
         """The steps of the training episodes, but for those that a vector env spent on resets."""
-        steps = []
-        for step, is_training in zip(self.steps, self.is_training.tolist(), strict=True):
-            if is_training and not step.filler:
-                steps.append(step)
-        return steps
+        is_filler = self.steps.column("filler", bool)
+        return self.steps.at(np.flatnonzero(self.is_training & ~is_filler))
 
     @cached_property
     def evaluations(self) -> dict[int, list[Step]]:
@@ -108,8 +102,7 @@ class Play:
 
         learning_began = self.trace.moves[0].time if self.trace.moves else math.inf
         steps_by_place = defaultdict(list)
-        for index in np.flatnonzero(~self.is_training & (self.steps.rows >= 0)):
-            step = self.steps[index]
+        for step in self.steps.at(np.flatnonzero(~self.is_training & (self.steps.rows >= 0))):
             if step.time > learning_began and step.place not in learning_places:
                 steps_by_place[step.place].append(step)
 
@@ -195,7 +188,7 @@ class Play:
         return float(self.gradient_steps * (1 - at_first_move) / (at_last_step - at_first_move))
 
 
-def _next_time(event_times: list[int], times: list[int]) -> Array:
+def _next_time(event_times: Array, times: Array) -> Array:
     """Return the time of the first event after each of `times`, or infinity if none follows."""
     return np.asarray(np.append(event_times, np.inf)[np.searchsorted(event_times, times)])
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.estimates import find_estimates, find_outputs
-from upslope.doctor.analysis.graph import SOFTMAXES, Graph, ancestors_since_draw
+from upslope.doctor.analysis.graph import SOFTMAXES, Graph, ancestors_since_draw, layers_read_by
 from upslope.doctor.analysis.samples import SAMPLERS
 from upslope.doctor.analysis.trace import Op, Trace
 
@@ -45,8 +45,7 @@ def _heads_behind(graph: Graph, *names: str) -> set[int]:
     """Return the heads whose output goes into a call with one of these names."""
     layers: set[int] = set()
     for op in graph.on(graph.heads, *names):
-        for parent in op.parents:
-            layers |= parent.layers
+        layers |= layers_read_by(op)
     return layers & graph.heads
 
 
@@ -59,7 +58,7 @@ def _candidate_heads(
         for score in batch.scores:
             heads |= score.op.live_layers
     untrained = graph.heads - trained
-    heads |= {head for head in untrained if graph.width(head) > 1}  # Too wide to be a critic's.
+    heads |= graph.wide(untrained)  # A critic would give one number.
 
     # A head that acts runs about once for each step of an env.
     num_envs = len({event.env for event in trace.env_steps})
@@ -67,10 +66,10 @@ def _candidate_heads(
     for head in graph.heads:
         if 2 * len(graph.calls[head]) * num_envs >= len(trace.env_steps):
             acting.add(head)
-    has_distribution = any(graph.named.get(name) for name in ("log_prob", *SAMPLERS))
+    has_distribution = graph.has_any("log_prob", *SAMPLERS)
     if not heads & acting and (heads or has_distribution):
         heads |= untrained & acting  # Its output leaves torch on the way to the sampler.
-    return {head for head in heads & graph.heads if not graph.reads_an_actor(head)}
+    return (heads & graph.heads) - graph.action_critics
 
 
 def _critic_reads_draws(graph: Graph) -> bool:
@@ -80,8 +79,13 @@ def _critic_reads_draws(graph: Graph) -> bool:
 
 def _log_probs_are_only_entropy(graph: Graph, batches: list[Batch]) -> bool:
     """Tell whether, as in SAC, all log-probabilities weigh the same and a critic reads the draw."""
-    telling = [batch for batch in batches[:_TELLING_BATCHES] if len(batch.rows) > 1]
-    if not telling or any(np.ptp(batch.advantages) for batch in telling):
+    telling = []
+    for batch in batches[:_TELLING_BATCHES]:
+        if len(batch.rows) > 1:
+            if np.ptp(batch.advantages):
+                return False
+            telling.append(batch)
+    if not telling:
         return False
     entries: list[Op] = []
     for op in telling[0].backward.reached:
@@ -97,7 +101,7 @@ def _learns_action_values(
     Q-learning may draw its actions from a softmax, but its loss never goes through one. It picks
     one output for each input, and regresses that on a target.
     """
-    per_action_heads = {head for head in trained if head in candidates or graph.width(head) > 1}
+    per_action_heads = (trained & candidates) | graph.wide(trained)
     if not per_action_heads:
         return False
     if not graph.on(candidates, *SAMPLERS, "softmax", "log_softmax", "log_prob"):

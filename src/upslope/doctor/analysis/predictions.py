@@ -71,6 +71,7 @@ class Prediction:
         terms = _terms_of(rollouts, model, order.walk, values)
         self._values_left = values.left
         self._is_counted = terms.is_counted
+        self._carries = terms.carries
         numbers = np.stack([terms.rewards, terms.bootstraps, terms.values])
         self._rewards, self._bootstraps, self._values = np.nan_to_num(numbers)
 
@@ -88,11 +89,11 @@ class Prediction:
         sources = order.landing[rollouts.at]  # [row]: the position whose sum each row gets.
         if model.sums == "whole episode":
             sources = first_of_group(number_runs(~terms.carries))[sources]
-        baseline = all_values.left[rollouts.at]
-        if model.baseline == "current":
-            baseline = rollouts.current
-        elif model.baseline == "moved":
-            baseline = values.left[sources]
+        baseline = {
+            "same": all_values.left[rollouts.at],
+            "current": rollouts.current,
+            "moved": values.left[sources],
+        }[model.baseline]
         is_complete = self._has_all_terms(np.isnan(numbers).any(axis=0))
 
         self.known: Array = only & is_complete[sources] & ~np.isnan(baseline)
@@ -102,8 +103,7 @@ class Prediction:
         self.baseline = baseline[self.known]
         """The value that the script subtracts from each row's return."""
         self._sources = sources[self.known]
-        self._ages = rollouts.ages[rollouts.at[self.known]]
-        self._carries = terms.carries
+        self._ages: Array = rollouts.ages[rollouts.at[self.known]]
 
     def _has_all_terms(self, is_missing: Array) -> Array:
         """Tell, for each step, whether its sum holds no step with a missing number."""

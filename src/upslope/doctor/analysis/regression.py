@@ -125,6 +125,7 @@ class _Fitter:
     """Fits one model. A *point* is `[γ]`, or `[γ, λ]` for a model with traces."""
 
     def __init__(self, rollouts: Rollouts, model: ReturnModel, prediction: Prediction) -> None:
+        """Set up the regression of the known rows, and count how many of them are spare."""
         self._rollouts = rollouts
         self._model = model
         self._prediction = prediction

@@ -18,6 +18,7 @@ import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.estimates import Estimates, Output, find_estimates
+from upslope.doctor.analysis.fields import by_time
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.observations import Observations, Read
 from upslope.doctor.analysis.play import Play
@@ -70,6 +71,9 @@ class Replay:
         """Those of all the networks, in order."""
         for backward in play.trace.backwards:
             self.regressions += find_estimates(play.graph, outputs, backward)
+        self._regressions_by_network: dict[frozenset[int], list[Estimates]] = defaultdict(list)
+        for estimates in self.regressions:
+            self._regressions_by_network[estimates.network].append(estimates)
 
     @cached_property
     def observations(self) -> Observations:
@@ -83,29 +87,26 @@ class Replay:
     @cached_property
     def trained(self) -> set[frozenset[int]]:
         """The networks that are regressed on a target."""
-        return {estimates.network for estimates in self.regressions}
+        return set(self._regressions_by_network)
 
     @cached_property
     def network(self) -> frozenset[int]:
         """The network to audit: the first of twin critics, and a Q network before a V network."""
-        regressions_by_network = defaultdict(list)
-        for estimates in self.regressions:
-            regressions_by_network[estimates.network].append(estimates)
 
         def rank(network: frozenset[int]) -> tuple[bool, bool, int]:
-            regressions = regressions_by_network[network]
+            regressions = self._regressions_by_network[network]
             output = regressions[0].outputs[0]
             read = self.read(output)
             values_actions = output.values.shape[1] > 1 or read.actions is not None
             reads_known_states = bool((read.states != UNKNOWN).any())
             return values_actions, reads_known_states, len(regressions)
 
-        return max(regressions_by_network, key=rank)
+        return max(self._regressions_by_network, key=rank)
 
     @cached_property
     def ours(self) -> list[Estimates]:
         """The regressions of `network`, in order."""
-        return [estimates for estimates in self.regressions if estimates.network == self.network]
+        return self._regressions_by_network[self.network]
 
     @cached_property
     def actions(self) -> int:
@@ -126,19 +127,19 @@ class Replay:
     @cached_property
     def batches(self) -> list[Replayed]:
         """A sample of the regressions of `network`, spread over the run and matched to steps."""
-        outputs = sorted(self.outputs.values(), key=lambda output: output.op.time)
-        output_times = [output.op.time for output in outputs]
+        output_ops = sorted(self.outputs, key=by_time)
         backward_times = sorted({estimates.backward.time for estimates in self.ours})
         time_of_previous = dict(zip(backward_times, [0, *backward_times], strict=False))
         total_rows = sum(estimates.picked for estimates in self.ours)
 
         batches = []
         for estimates in self.ours[:: math.ceil(total_rows / _MAX_ROWS)]:
-            start = bisect_left(output_times, time_of_previous[estimates.backward.time])
-            stop = bisect_left(output_times, estimates.error.time)
+            start = bisect_left(output_ops, time_of_previous[estimates.backward.time], key=by_time)
+            stop = bisect_left(output_ops, estimates.error.time, key=by_time)
             most_passes = _PASSES_PER_ROW * max(4, estimates.picked)
             others = []
-            for output in outputs[start:stop][-most_passes:]:
+            for op in output_ops[start:stop][-most_passes:]:
+                output = self.outputs[op]
                 if output not in estimates.outputs and output.values.shape[1] == self.actions:
                     others.append(output)
             batches.append(self._match(estimates, others))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from upslope.doctor.analysis.fields import concatenated, times_of
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.rollouts import (
     CUT,
@@ -38,8 +39,21 @@ class _Rollout(NamedTuple):
     update: Update
     steps: Array
     """Their indices, env by env."""
+    ends: Array
+    """How each of them ends."""
     measurements: list[Measured]
     """The weights that its losses gave them, in order."""
+
+
+class _Placement(NamedTuple):
+    """One loss's part of the `[row]` arrays of `Rollouts` that have the same names."""
+
+    at: Array
+    batches: Array
+    versions: Array
+    sizes: Array
+    first: Array
+    current: Array
 
 
 class RolloutBuilder:
@@ -49,7 +63,7 @@ class RolloutBuilder:
         self._steps = steps
         self._critic = critic
         self._has_actors = trace.has_actors
-        self._move_times = np.array([move.time for move in trace.moves])
+        self._move_times = times_of(trace.moves)
         self._step_states = steps.states(graph.states)
         self._series = stored_series(trace, steps)
 
@@ -59,9 +73,8 @@ class RolloutBuilder:
         weights_probabilities = False
         for update, measurements in measured.items():
             if measurements:
-                rollouts.append(
-                    _Rollout(update, self._steps_of(update, measurements), measurements)
-                )
+                steps = self._steps_of(update, measurements)
+                rollouts.append(_Rollout(update, steps, self._ends(steps), measurements))
                 for batch in update.batches:
                     weights_probabilities |= batch.surrogate.weights_probabilities
         if not rollouts:
@@ -71,9 +84,7 @@ class RolloutBuilder:
     def _steps_of(self, update: Update, measurements: list[Measured]) -> Array:
         """Return the steps of the episodes that an update trained on, from each env's first on."""
         steps = self._steps
-        parts = [measured.steps for measured in measurements]
-        parts += [batch.steps for batch in update.batches]
-        trained = np.concatenate(parts)
+        trained = concatenated([*measurements, *update.batches], "steps")
         trained = trained[trained >= 0]
 
         rollout = np.arange(trained.min(), max(update.end, trained.max() + 1))
@@ -94,7 +105,10 @@ class RolloutBuilder:
         remains to the latest, in which the critic says more.
         """
         rollouts = [rollout for rollout in rollouts if rollout.update.complete] or rollouts
-        with_limits = [rollout for rollout in rollouts if self._has_time_limit(rollout)]
+        with_limits = []
+        for rollout in rollouts:
+            if self._steps.truncated[rollout.steps].any():
+                with_limits.append(rollout)
         chosen: dict[Update, _Rollout] = {}
         step_count = 0
         for thirds, candidates in enumerate([rollouts, with_limits, rollouts[::-1]], start=1):
@@ -110,32 +124,22 @@ class RolloutBuilder:
                     step_count += len(rollout.steps)
         return sorted(chosen.values(), key=lambda rollout: rollout.update.time)
 
-    def _has_time_limit(self, rollout: _Rollout) -> bool:
-        return any(self._steps[index].truncated for index in rollout.steps)
-
     def _join(self, rollouts: list[_Rollout], weights_probabilities: bool) -> Rollouts:
         """Lay rollouts end to end, and their measurements too."""
         measurements: list[Measured] = []
-        positions = []
-        is_first = []
+        placements: list[_Placement] = []
         env_starts = []
         offset = 0
         for rollout in rollouts:
             env_starts.append(offset + self._env_starts(rollout.steps))
-            by_index = np.argsort(rollout.steps)
             for measured in rollout.measurements:
-                ranks = np.searchsorted(rollout.steps, measured.steps, sorter=by_index)
-                positions.append(offset + by_index[ranks])
-                is_first.append(measured is rollout.measurements[0])
-            measurements += rollout.measurements
+                measurements.append(measured)
+                placements.append(self._place(measured, rollout, offset, len(placements)))
             offset += len(rollout.steps)
 
-        steps = np.concatenate([rollout.steps for rollout in rollouts])
-        ends_by_rollout = [self._ends(rollout.steps) for rollout in rollouts]
-        ends = np.concatenate(ends_by_rollout)
+        steps = concatenated(rollouts, "steps")
+        ends = concatenated(rollouts, "ends")
         step_counts = [len(rollout.steps) for rollout in rollouts]
-        row_counts = [len(measured.steps) for measured in measurements]
-        loss_times = [measured.backward.time for measured in measurements]
         return Rollouts(
             steps=steps,
             rewards=self._steps.column("reward", float)[steps],
@@ -143,17 +147,32 @@ class RolloutBuilder:
             ages=self._steps.column("age")[steps],
             updates=np.arange(len(rollouts)).repeat(step_counts),
             env_indices=np.concatenate(env_starts),
-            values=self._values(rollouts, ends_by_rollout),
-            at=np.concatenate(positions),
-            advantages=np.concatenate([measured.advantages for measured in measurements]),
-            log_probs=np.concatenate([measured.log_probs for measured in measurements]),
-            batches=np.arange(len(measurements)).repeat(row_counts),
-            versions=np.searchsorted(self._move_times, loss_times).repeat(row_counts),
-            sizes=np.repeat([measured.batch_size for measured in measurements], row_counts),
-            first=np.repeat(is_first, row_counts),
-            current=self._current_values(measurements),
+            values=self._values(rollouts),
+            at=concatenated(placements, "at"),
+            advantages=concatenated(measurements, "advantages"),
+            log_probs=concatenated(measurements, "log_probs"),
+            batches=concatenated(placements, "batches"),
+            versions=concatenated(placements, "versions"),
+            sizes=concatenated(placements, "sizes"),
+            first=concatenated(placements, "first"),
+            current=concatenated(placements, "current"),
             stored=reward_candidates(self._series, steps, ends),
             weights_probabilities=weights_probabilities,
+        )
+
+    def _place(self, measured: Measured, rollout: _Rollout, offset: int, batch: int) -> _Placement:
+        """Describe the rows of one loss, whose rollout is laid out from `offset` on."""
+        count = len(measured.steps)
+        time = measured.backward.time
+        by_index = np.argsort(rollout.steps)
+        ranks = np.searchsorted(rollout.steps, measured.steps, sorter=by_index)
+        return _Placement(
+            at=offset + by_index[ranks],
+            batches=np.full(count, batch),
+            versions=np.full(count, np.searchsorted(self._move_times, time)),
+            sizes=np.full(count, measured.batch_size),
+            first=np.full(count, measured is rollout.measurements[0]),
+            current=self._critic.newest_values(self._step_states[measured.steps], time),
         )
 
     def _env_starts(self, steps: Array) -> Array:
@@ -166,8 +185,7 @@ class RolloutBuilder:
     def _ends(self, steps: Array) -> Array:
         """Return how each step of a rollout ends."""
         ends = np.full(len(steps), GOES_ON)
-        for position, index in enumerate(steps):
-            step = self._steps[index]
+        for position, step in enumerate(self._steps.at(steps)):
             if step.terminated or step.filler:
                 ends[position] = TERMINAL
             elif step.is_stopped:
@@ -176,16 +194,14 @@ class RolloutBuilder:
                 ends[position] = CUT
         return ends
 
-    def _values(
-        self, rollouts: list[_Rollout], ends_by_rollout: list[Array]
-    ) -> dict[str, StepValues]:
+    def _values(self, rollouts: list[_Rollout]) -> dict[str, StepValues]:
         """Return each set of values that the script may have used, over all the rollouts."""
         parts: dict[str, list[StepValues]] = {}
-        for rollout, ends in zip(rollouts, ends_by_rollout, strict=True):
+        for rollout in rollouts:
             choices = self._critic.values_around(
                 rollout.steps,
                 self._step_states[rollout.steps],
-                goes_on=ends == GOES_ON,
+                goes_on=rollout.ends == GOES_ON,
                 update_time=rollout.update.time,
                 first_loss_time=rollout.measurements[0].backward.time,
                 last_loss_time=rollout.measurements[-1].backward.time,
@@ -197,11 +213,3 @@ class RolloutBuilder:
             left, reached = np.concatenate(values_by_rollout, axis=1)
             joined[name] = StepValues(left, reached)
         return joined
-
-    def _current_values(self, measurements: list[Measured]) -> Array:
-        """Return the critic's newest value for each measured step, at the time of its loss."""
-        values = []
-        for measured in measurements:
-            states = self._step_states[measured.steps]
-            values.append(self._critic.newest_values(states, measured.backward.time))
-        return np.concatenate(values)

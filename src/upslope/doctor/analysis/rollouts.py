@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from upslope.doctor.analysis.fields import times_of
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Array, Backward, Packed, Site, Trace, unpacked
 
@@ -155,16 +156,15 @@ def reward_candidates(
     Of several with the same numbers, the last is kept.
     """
     flags = [ends == TERMINAL, ends == LIMIT, (ends == TERMINAL) | (ends == LIMIT)]
-    key_by_content = {}
+    by_content = {}
     for key, series in all_series.items():
         values = series[steps]
         is_known = np.isfinite(values)
         if is_known.mean() < _MIN_SHARE_STORED or not np.ptp(values[is_known]):
             continue
         if not any(np.array_equal(values[is_known], flag[is_known]) for flag in flags):
-            key_by_content[values.astype(np.float32).tobytes()] = key
-    keys = list(key_by_content.values())[:_MAX_SERIES]
-    return {key: all_series[key][steps] for key in keys}
+            by_content[values.astype(np.float32).tobytes()] = (key, values)
+    return dict(list(by_content.values())[:_MAX_SERIES])
 
 
 def stored_series(trace: Trace, steps: Steps) -> dict[SeriesKey, Array]:
@@ -178,7 +178,7 @@ def stored_series(trace: Trace, steps: Steps) -> dict[SeriesKey, Array]:
     for thread in np.unique(threads):
         thread_steps = np.flatnonzero(threads == thread)
         events = [event for event in trace.stored if event.thread == thread]
-        stops = np.searchsorted(steps.times[thread_steps], [event.time for event in events])
+        stops = np.searchsorted(steps.times[thread_steps], times_of(events))
         for event, stop in zip(events, stops.tolist(), strict=True):
             for position, value in enumerate(event.values):
                 if isinstance(value, float) and stop:

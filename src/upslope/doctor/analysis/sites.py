@@ -14,9 +14,20 @@ import numpy as np
 
 from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import SUMS, ancestors, by_time
+from upslope.doctor.analysis.fields import by_time
+from upslope.doctor.analysis.graph import SUMS, ancestors
 from upslope.doctor.analysis.rollouts import stored_series
-from upslope.doctor.analysis.trace import Array, Op, OptimizerStep, Packed, Site, unpacked
+from upslope.doctor.analysis.trace import (
+    Array,
+    Backward,
+    EnvStep,
+    Op,
+    OptimizerStep,
+    Packed,
+    Reset,
+    Site,
+    unpacked,
+)
 from upslope.doctor.recorder.recording import fingerprints
 from upslope.doctor.syntax import RunningSum, running_sum
 
@@ -38,8 +49,8 @@ _EARLY_STEPS = 40
 _EARLY_STORES = 400
 
 
-def _sites_of(ops: Iterable[Op]) -> list[Site | None]:
-    return [op.site for op in ops]
+def _sites_of(calls: Iterable[Op | Backward | EnvStep | Reset]) -> list[Site | None]:
+    return [call.site for call in calls]
 
 
 # Returns and targets.
@@ -81,7 +92,11 @@ def _discounting_sites(facts: Facts, audit: Audit) -> list[Site | None]:
 
 def _any_within(numbers: list[float], ranges: list[_Range]) -> bool:
     """Tell whether one of the numbers lies strictly inside one of the ranges."""
-    return any(low < number < high for number in numbers for low, high in ranges)
+    for number in numbers:
+        for low, high in ranges:
+            if low < number < high:
+                return True
+    return False
 
 
 def target_sites(facts: Facts) -> list[Site | None]:
@@ -181,9 +196,8 @@ def flag_sites(facts: Facts) -> list[Site | None]:
     if facts.replay is None:
         return []
     steps = facts.steps
-    is_terminal = steps.column("terminated", bool)
-    is_limit = steps.column("is_stopped", bool) & ~is_terminal
-    is_end = is_terminal | is_limit
+    is_limit = steps.column("is_stopped", bool) & ~steps.terminated
+    is_end = steps.terminated | is_limit
     sites: list[Site | None] = []
     for (site, _), series in stored_series(facts.trace, steps).items():
         known = np.isfinite(series)
@@ -253,7 +267,7 @@ def optimizer_sites(
     """
     steps = facts.trace.optimizer_steps
     if not steps:
-        return None, [backward.site for backward in facts.trace.backwards[:1]]
+        return None, _sites_of(facts.trace.backwards[:1])
     parameters = facts.parameters(heads)
     first_step = steps[0]
     for step in steps:
@@ -295,7 +309,7 @@ def action_sites(facts: Facts) -> list[Site | None]:
 def storing_sites(facts: Facts) -> list[Site | None]:
     """Return the lines that put an observation into a list or a buffer."""
     observed = {step.after.state for step in facts.steps[:_EARLY_STEPS] if step.after}
-    stepping = {event.site for event in facts.trace.env_steps[:_EARLY_STEPS]}
+    stepping = set(_sites_of(facts.trace.env_steps[:_EARLY_STEPS]))
     sites: list[Site | None] = []
     for stored in facts.trace.stored[:_EARLY_STORES]:
         for value in stored.values:
@@ -308,6 +322,4 @@ def storing_sites(facts: Facts) -> list[Site | None]:
 
 def seeding_sites(facts: Facts) -> list[Site | None]:
     """Return the first reset, beside which seeds are set or should be."""
-    if not facts.trace.resets:
-        return []
-    return [facts.trace.resets[0].site]
+    return _sites_of(facts.trace.resets[:1])

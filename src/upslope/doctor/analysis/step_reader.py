@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from upslope.doctor.analysis.graph import by_time
+from upslope.doctor.analysis.fields import by_time, concatenated
 from upslope.doctor.analysis.steps import Observation, Step, Steps
 from upslope.doctor.analysis.trace import (
     Array,
@@ -102,8 +102,8 @@ def _join_threads(steps_by_thread: list[Steps]) -> Steps:
                 step.following = index_of[thread_steps[step.following]]
             step.env_index += env_offset
             step.episode += episode_offset
-        env_offset = max(step.env_index for step in thread_steps) + 1
-        episode_offset = max(step.episode for step in thread_steps)
+        env_offset = int(thread_steps.column("env_index").max()) + 1
+        episode_offset = int(thread_steps.column("episode").max())
     return steps
 
 
@@ -169,16 +169,14 @@ class _ThreadReader:
         if not steps or not decisions:
             return
 
-        sampled = [decision for decision in decisions if decision.is_sampled]
-        small_enough = [decision for decision in decisions if len(decision.rows) <= len(steps)]
-        acting = sampled or small_enough or decisions
+        acting = _likeliest_to_act(decisions, len(steps))
         last = acting[-1]
         if len(last.rows) > len(self._env_indices) and not last.is_sampled:
             return  # That was a pass for learning. The script acts without torch.
         if len(last.rows) > len(steps):  # Some envs have finished, and wait for the others.
             rows = last.rows[[step.env_index % len(last.rows) for step in steps]]
         else:
-            rows = np.concatenate([decision.rows for decision in acting[-len(steps) :]])
+            rows = concatenated(acting[-len(steps) :], "rows")
         for step, row in zip(reversed(steps), reversed(rows.tolist()), strict=False):
             step.row = row
 
@@ -200,8 +198,9 @@ class _ThreadReader:
         """Add a step for each env that one call of `step` covers."""
         count = event.num_envs
         resets = self._pending_resets.pop(event.env, [])
-        # Of the resets before the last, two are enough to see that a script discards some.
-        discarded = [_split_observation(reset.observation, count) for reset in resets[-3:-1]]
+        discarded = []
+        for reset in resets[-3:-1]:  # Two are enough to see that the script discards some.
+            discarded.append(_split_observation(reset.observation, count))
         starts = []
         if resets:
             starts = _split_observation(resets[-1].observation, count)
@@ -213,8 +212,8 @@ class _ThreadReader:
                 restart = resets[-1]
                 step.before = starts[position]
                 step.start = restart.site
-            if discarded:
-                step.discarded = tuple(observations[position] for observations in discarded)
+            for observations in discarded:
+                step.discarded += (observations[position],)
             if step.done and event.is_vector and not event.resets_on_next_step:
                 # What the env returned already belongs to the next episode.
                 step.after = _split_observation(event.final_observations.get(position), 1)[0]
@@ -227,7 +226,7 @@ class _ThreadReader:
         rewards = unpacked(event.rewards).tolist()
         terminated, truncated = unpacked(event.ends).tolist()
         if (event.thread, event.env) in self._inverted_envs:
-            terminated = [not flag for flag in terminated]
+            terminated = np.logical_not(terminated).tolist()
         actions = _split_action(event)
         for position, observation in enumerate(_split_observation(event.observation, count)):
             env_index = self._env_indices.setdefault((event.env, position), len(self._env_indices))
@@ -301,6 +300,18 @@ class _ThreadReader:
         else:
             step.filler = previous.done and event.resets_on_next_step
             step.overrun = (previous.done or previous.overrun) and not event.is_vector
+
+
+def _likeliest_to_act(decisions: list[Decision], step_count: int) -> list[Decision]:
+    """Return the decisions that were drawn from, or else those with no more rows than steps."""
+    sampled = []
+    small_enough = []
+    for decision in decisions:
+        if decision.is_sampled:
+            sampled.append(decision)
+        if len(decision.rows) <= step_count:
+            small_enough.append(decision)
+    return sampled or small_enough or decisions
 
 
 def _plays_past_limit(previous: Step, step: Step) -> bool:

@@ -106,6 +106,10 @@ class Step:
 class Steps(list[Step]):
     """The steps of all envs in the order of time, with their fields as `[step]` arrays too."""
 
+    def at(self, indices: Array) -> list[Step]:
+        """Return the steps with these indices."""
+        return [self[index] for index in indices.tolist()]
+
     def column(self, name: str, dtype: type = int) -> Array:
         """Return one field of every step."""
         return np.array([getattr(step, name) for step in self], dtype)
@@ -142,6 +146,18 @@ class Steps(list[Step]):
     @cached_property
     def episodes(self) -> Array:
         return self.column("episode")
+
+    @cached_property
+    def terminated(self) -> Array:
+        return self.column("terminated", bool)
+
+    @cached_property
+    def truncated(self) -> Array:
+        return self.column("truncated", bool)
+
+    @cached_property
+    def is_idle(self) -> Array:
+        return self.column("is_idle", bool)
 
 
 def distinct_steps(index_arrays: Iterable[Array]) -> Array:

@@ -86,8 +86,13 @@ def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
     surrogate.scored.add(op)
     if op.name in ("min", "max") and len(op.parents) == 2:
         surrogate.choices.append(op)
-    term_parents = [parent for parent in op.parents if parent in terms]
-    outside_parents = [parent for parent in op.parents if parent not in surrogate.scored]
+    term_parents = []
+    outside_parents = []
+    for parent in op.parents:
+        if parent in terms:
+            term_parents.append(parent)
+        elif parent not in surrogate.scored:
+            outside_parents.append(parent)
     is_already_weighted = len(term_parents) + len(outside_parents) < len(op.parents)
     if is_already_weighted:
         if op.name == "clamp" and surrogate.ratios:

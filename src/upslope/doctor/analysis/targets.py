@@ -15,6 +15,7 @@ import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.bootstraps import MISTAKEN_VALUES, Bootstraps
+from upslope.doctor.analysis.fields import concatenated
 from upslope.doctor.analysis.replay import Replay, Replayed
 from upslope.doctor.analysis.rollouts import (
     CUT,
@@ -45,16 +46,15 @@ def replayed_rollouts(replay: Replay) -> Rollouts | None:
     runs, bootstraps = _runs_and_bootstraps(replay, batches, span)
     if not any(runs):
         return None
-    errors = np.concatenate([batch.estimates.errors for batch in batches])
-    estimates = np.concatenate([batch.estimates.values for batch in batches])
+    regressions = [batch.estimates for batch in batches]
+    errors = concatenated(regressions, "errors")
     batch_numbers = np.arange(len(batches)).repeat([len(batch.steps) for batch in batches])
-    run_ends = np.array([_end_of(steps[run[-1]]) if run else GOES_ON for run in runs])
+    run_ends = _ends_of_runs(runs, steps)
     rows = _sample_rows(run_ends, np.isfinite(errors), MAX_STEPS // span)
     if not len(rows):
         return None
 
-    lengths = np.array([len(runs[row]) for row in rows])
-    laid_out = np.concatenate([runs[row] for row in rows])
+    laid_out, lengths = _end_to_end(runs, rows)
     last_positions = lengths.cumsum() - 1
     ends = np.full(len(laid_out), GOES_ON)
     ends[last_positions] = run_ends[rows]
@@ -74,7 +74,7 @@ def replayed_rollouts(replay: Replay) -> Rollouts | None:
         versions=batch_numbers[rows],
         sizes=np.ones(len(rows)),
         first=np.ones(len(rows), bool),
-        current=estimates[rows],
+        current=concatenated(regressions, "values")[rows],
         stored=reward_candidates(stored_series(replay.play.trace, steps), laid_out, ends),
         span=span,
         mistaken_rewards=_mistaken_rewards(steps, laid_out),
@@ -151,6 +151,15 @@ def _end_of(step: Step) -> int:
     return CUT
 
 
+def _ends_of_runs(runs: list[list[int]], steps: Steps) -> Array:
+    """Return how each run ends. An empty run gets `GOES_ON`, which no other has."""
+    ends = np.full(len(runs), GOES_ON)
+    for row, run in enumerate(runs):
+        if run:
+            ends[row] = _end_of(steps[run[-1]])
+    return ends
+
+
 def _sample_rows(run_ends: Array, is_usable: Array, most: int) -> Array:
     """Choose rows evenly. The ends of episodes are few and tell the most, so they may fill half."""
     chosen = []
@@ -158,6 +167,16 @@ def _sample_rows(run_ends: Array, is_usable: Array, most: int) -> Array:
         rows = np.flatnonzero(is_usable & (run_ends == end))
         chosen.append(rows[:: len(rows) // quota + 1])
     return np.sort(np.concatenate(chosen))
+
+
+def _end_to_end(runs: list[list[int]], rows: Array) -> tuple[Array, Array]:
+    """Return the steps of these rows' runs in one array, and the length of each run."""
+    steps = []
+    lengths = []
+    for row in rows:
+        steps += runs[row]
+        lengths.append(len(runs[row]))
+    return np.array(steps), np.array(lengths)
 
 
 def _lay_out_values(
@@ -168,12 +187,14 @@ def _lay_out_values(
     Returns those that are known for most rows, and the names of the mistaken ones among them.
     """
     values = {}
+    mistaken = []
     for name, by_row in bootstraps.items():
         if np.isfinite(by_row[:, rows]).mean(axis=1).max() > thresholds.FEW_ROWS:
             by_step = np.full((2, len(ends)), np.nan)
             by_step[:, last_positions] = by_row[:, rows]
             values[name] = StepValues(left=by_step[0], reached=by_step[1])
-    mistaken = [name for name in values if name in MISTAKEN_VALUES]
+            if name in MISTAKEN_VALUES:
+                mistaken.append(name)
     if len(mistaken) < len(values):
         return values, mistaken
 

@@ -10,6 +10,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.fields import times_of
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Backward, Trace
@@ -39,7 +40,7 @@ class Update:
 def group_updates(trace: Trace, graph: Graph, steps: Steps, batches: list[Batch]) -> list[Update]:
     """Group a trace's backward passes, and the batches that some of them have, into updates."""
     batch_of = {batch.backward: batch for batch in batches}
-    step_times = [event.time for event in trace.env_steps]
+    step_times = times_of(trace.env_steps).tolist()
     is_parted_by_steps = bool(step_times) and not trace.has_actors
     updates: list[Update] = []
     update_states: set[int] = set()

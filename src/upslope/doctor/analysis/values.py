@@ -15,7 +15,8 @@ from functools import cache
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.graph import Graph, by_time
+from upslope.doctor.analysis.fields import by_time
+from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.rollouts import StepValues
 from upslope.doctor.analysis.steps import UNKNOWN, Step, Steps
 from upslope.doctor.analysis.trace import Array
@@ -92,7 +93,7 @@ class Critic:
         has_actors: bool,
         weights_race: bool,
     ) -> None:
-        """Of the critic's heads, `trained` get gradients and `copies` do not. Both may be empty."""
+        """Collect the values of the `trained` heads, and of `copies`. Both may be empty."""
         self._steps = steps
         self._exists = bool(trained or copies)
         self._weights_race = weights_race
@@ -160,7 +161,7 @@ class Critic:
 
     def _states_reached(self, rollout: Array, states: Array, goes_on: Array, limit: int) -> Array:
         """Return the state that each step of a rollout led to, as the critic would read it."""
-        by_step_time = sorted((self._steps[index] for index in rollout), key=by_time)
+        by_step_time = sorted(self._steps.at(rollout), key=by_time)
         reached = np.roll(states, -1)
         for position in np.flatnonzero(~goes_on):
             step = self._steps[rollout[position]]
