@@ -1,27 +1,41 @@
-"""The loss weights probabilities, and not their logarithms."""
+"""Finds a loss that weights the actions' probabilities, and not their logarithms.
+
+Since ∇π = π · ∇log π, the loss −A · π pulls on each log-probability with A · π, where a correct
+loss pulls with the advantage A alone. The audit fits those pulls to models of the returns, and
+names the mistake "factor" if only a model with the extra π fits.
+"""
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.edits import expressions
+from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import passed, residuals
 from upslope.doctor.rules.rule import Fault, Result, Rule
 
 
 def check(facts: Facts) -> Result:
+    """Report a fault if the advantages fit the returns only when multiplied by a probability."""
     audit = facts.audit
-    if audit and audit.exact and "factor" in audit.faults:
-        return Fault(
-            "the loss has no logarithm in it",
-            *residuals("the advantages that your loss uses", audit),
-            loss_sites(facts),
-            edits=[
-                expressions.take_logarithm(product, ours)
-                for batch in facts.batches[:1]
-                for product, ours, _ in batch.surrogate.weightings[:1]
-            ],
-        )
-    return passed(facts)
+    if not (audit and audit.exact and "factor" in audit.faults):
+        return passed(facts)
+
+    measured, evidence = residuals("the advantages that your loss uses", audit)
+    return Fault(
+        message="the loss has no logarithm in it",
+        measured=measured,
+        evidence=evidence,
+        sites=loss_sites(facts),
+        edits=_logarithm_edits(facts),
+    )
+
+
+def _logarithm_edits(facts: Facts) -> list[Edits]:
+    """Offer to take the logarithm in the first product of a probability and an advantage."""
+    if not facts.batches or not facts.batches[0].surrogate.weightings:
+        return []
+    product, probability, _ = facts.batches[0].surrogate.weightings[0]
+    return [expressions.take_logarithm(product, probability)]
 
 
 RULE = Rule(

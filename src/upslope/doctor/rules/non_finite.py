@@ -1,5 +1,11 @@
-"""A NaN or an infinity reaches the loss or the weights."""
+"""Finds a NaN or an infinity that reaches the loss or the weights, and traces it to its source.
 
+An *op* is one recorded torch call with its result, and its *parents* are the ops that it read. The
+check takes the first backward pass whose loss or gradient is not finite, and walks back through
+the parents to the op that first went wrong.
+"""
+
+from collections.abc import Iterable
 from itertools import islice
 
 import numpy as np
@@ -7,119 +13,157 @@ import numpy as np
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.analysis.trace import Op, Site, unpacked
+from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.trace import Backward, Op, Site, unpacked
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
 from upslope.text import counted
 
 _LAST_OPS = 50
+"""A NaN that first appears within this many ops of the end is taken to have ended the script."""
 _CAUSES = ("squash", "step-too-large", "unscaled-input", "double-softmax", "reward-scale")
 
 
 def check(facts: Facts) -> Result:
-    spoiled = next(
-        (
-            b
-            for b in facts.trace.backwards
-            if not np.isfinite(sum(b.gradient_sizes.values())) or any(map(_broken, b.losses))
-        ),
-        None,
-    )
+    """Report the first loss or gradient that is not finite, or a NaN that ended the script."""
+    for backward in facts.trace.backwards:
+        for loss in backward.losses:
+            if _is_non_finite(loss):
+                return _value_fault(facts, _trace_to_source(loss))
+        if not np.isfinite(sum(backward.gradient_sizes.values())):
+            return _gradient_fault(facts, backward)
+
     # A NaN that reaches no loss matters only if it ends the script.
-    last = islice(reversed(facts.graph.ops.values()), _LAST_OPS)
-    ending = [op for op in last if op.layers and _has_nan(op)]
-    start = next(filter(_broken, spoiled.losses), None) if spoiled else next(reversed(ending), None)
-    if start is not None and (spoiled or _is_the_first_nan(facts, start)):
-        op = _origin(start)
-        sites = [op.site]
-        what = f"`{op.name}` makes it from finite inputs"
-        if not op.parents or op.enters_network:
-            errors = [error for error in facts.trace.numpy_errors if error.time < op.time]
-            paid = [
-                step
-                for step in facts.steps
-                if not np.isfinite(step.reward)
-                or (
-                    step.after
-                    and step.after.values is not None
-                    and not np.isfinite(step.after.values).all()
-                )
-            ]
-            sites = [*(each.site for each in errors[-1:] or paid[:1]), op.site]
-            what = (
-                f"NumPy reports {errors[-1].kind}"
-                if errors
-                else "it comes from the env"
-                if paid
-                else "it enters torch here"
-            )
-        return _fault(facts, op.time, "NaN" if _has_nan(op) else "an infinity", what, sites)
-    if spoiled:
-        # The loss is finite, so some operation's derivative is not.
-        bad = [
-            op
-            for op in spoiled.reached
-            if (g := spoiled.gradient(op)) is not None and not np.isfinite(g).all()
-        ]
-        users = [op for op in spoiled.reached if bad and bad[-1] in op.parents]
-        what = (
-            f"the loss is finite, but the derivative of `{users[0].name}` is not"
-            if users
-            else "the loss is finite, but its gradient is not"
-        )
-        return _fault(
-            facts, spoiled.time, "NaN", what, [*(op.site for op in users[:1]), spoiled.site]
-        )
+    if fatal_nan := _find_fatal_nan(facts):
+        return _value_fault(facts, _trace_to_source(fatal_nan))
+
+    if skip := needs.gradients(facts):
+        return skip
     passes = len(facts.trace.backwards)
-    return needs.gradients(facts) or Pass(
-        f"all was finite in {counted(passes, 'backward pass', 'backward passes')}",
-        {"backward_passes": passes},
+    return Pass(
+        measured=f"all was finite in {counted(passes, 'backward pass', 'backward passes')}",
+        evidence={"backward_passes": passes},
     )
 
 
-def _fault(facts: Facts, time: int, kind: str, what: str, sites: list[Site | None]) -> Fault:
-    updates = facts.version(time)
+def _find_fatal_nan(facts: Facts) -> Op | None:
+    """Return the first op that holds a NaN from a network, if the script stopped soon after it."""
+    ops = facts.graph.ops.values()
+    last_ops = list(islice(reversed(ops), _LAST_OPS))
+    if _first_network_nan(last_ops) is None:  # This spares most scripts a search of every op.
+        return None
+    first_nan = _first_network_nan(ops)
+    if first_nan in last_ops:
+        return first_nan
+    return None
+
+
+def _first_network_nan(ops: Iterable[Op]) -> Op | None:
+    """Return the first of these ops that comes from a network's layers and holds a NaN."""
+    for op in ops:
+        if op.layers and _has_nan(op):
+            return op
+    return None
+
+
+def _trace_to_source(op: Op) -> Op:
+    """Walk back from an op that is not finite to the earliest one that passed the trouble on."""
+    while True:
+        spoiled_inputs = []
+        # Values too large to have been kept are looked through.
+        for earlier in ancestors(op.parents, lambda ancestor: ancestor.packed is None):
+            if _is_non_finite(earlier) and not _is_masked_logits(earlier):
+                spoiled_inputs.append(earlier)
+        if not spoiled_inputs:
+            return op
+        op = min(spoiled_inputs, key=lambda spoiled: spoiled.time)
+
+
+def _value_fault(facts: Facts, source: Op) -> Fault:
+    """Describe the first op whose value is not finite. If it only read such data, say whose."""
+    numpy_errors = [error for error in facts.trace.numpy_errors if error.time < source.time]
+    reads_outside_data = not source.parents or source.enters_network
+    if not reads_outside_data:
+        explanation = f"`{source.name}` makes it from finite inputs"
+        sites = [source.site]
+    elif numpy_errors:
+        explanation = f"NumPy reports {numpy_errors[-1].kind}"
+        sites = [numpy_errors[-1].site, source.site]
+    elif env_step := _first_non_finite_step(facts):
+        explanation = "it comes from the env"
+        sites = [env_step.site, source.site]
+    else:
+        explanation = "it enters torch here"
+        sites = [source.site]
+    kind = "NaN" if _has_nan(source) else "an infinity"
+    return _fault(facts, source.time, kind, explanation, sites)
+
+
+def _first_non_finite_step(facts: Facts) -> Step | None:
+    """Return the first env step that gave a reward or an observation that is not finite."""
+    for step in facts.steps:
+        if not np.isfinite(step.reward):
+            return step
+        if step.after is None or step.after.values is None:
+            continue
+        if not np.isfinite(step.after.values).all():
+            return step
+    return None
+
+
+def _gradient_fault(facts: Facts, backward: Backward) -> Fault:
+    """Describe a backward pass whose loss is finite, so that some op's derivative is not."""
+    culprit = _find_singular_op(backward)
+    if culprit:
+        explanation = f"the loss is finite, but the derivative of `{culprit.name}` is not"
+        sites = [culprit.site, backward.site]
+    else:
+        explanation = "the loss is finite, but its gradient is not"
+        sites = [backward.site]
+    return _fault(facts, backward.time, "NaN", explanation, sites)
+
+
+def _find_singular_op(backward: Backward) -> Op | None:
+    """Return the op nearest the loss that sent back a gradient that is not finite."""
+    last_spoiled = None
+    for op in backward.reached:
+        gradient = backward.gradient(op)
+        if gradient is not None and not np.isfinite(gradient).all():
+            last_spoiled = op
+    # An op gets its gradient from the ops that read it.
+    for op in backward.reached:
+        if last_spoiled in op.parents:
+            return op
+    return None
+
+
+def _fault(facts: Facts, time: int, kind: str, explanation: str, sites: list[Site | None]) -> Fault:
+    """Build the fault for a `kind` of value, "NaN" or "an infinity", that appeared at `time`."""
+    gradient_steps = facts.version(time)
     return Fault(
-        f"{kind} first appears here, and spoils the training",
-        f"after {updates} gradient steps, {what}",
-        {"gradient_steps": updates},
-        sites,
+        message=f"{kind} first appears here, and spoils the training",
+        measured=f"after {gradient_steps} gradient steps, {explanation}",
+        evidence={"gradient_steps": gradient_steps},
+        sites=sites,
         caused_by=_CAUSES,
-        edits=[expressions.avoid_singularity(site) for site in sites[:1]],
+        edits=[expressions.avoid_singularity(sites[0])],
     )
-
-
-def _is_the_first_nan(facts: Facts, op: Op) -> bool:
-    return op is next(each for each in facts.graph.ops.values() if each.layers and _has_nan(each))
 
 
 def _has_nan(op: Op) -> bool:
-    return (
-        op.packed is not None
-        and op.packed.kind == "f"
-        and bool(np.isnan(unpacked(op.packed)).any())
-    )
+    if op.packed is None or op.packed.kind != "f":
+        return False
+    return bool(np.isnan(unpacked(op.packed)).any())
 
 
-def _broken(op: Op) -> bool:
+def _is_non_finite(op: Op) -> bool:
     return op.packed is not None and not np.isfinite(unpacked(op.packed)).all()
 
 
-def _origin(op: Op) -> Op:
-    while True:
-        # Values too large to have been kept are looked through.
-        behind = ancestors(op.parents, lambda each: each.packed is None)
-        broken = [each for each in behind if _broken(each)]
-        masks = {
-            each
-            for each in broken
-            if not _has_nan(each) and probabilities.behind(each, "masked_fill", "where")
-        }
-        earlier = [each for each in broken if each not in masks]
-        if not earlier:
-            return op
-        op = min(earlier, key=lambda each: each.time)
+def _is_masked_logits(op: Op) -> bool:
+    """Tell whether an op's infinities come from a mask, which puts them there on purpose."""
+    return not _has_nan(op) and probabilities.behind(op, "masked_fill", "where") is not None
 
 
 RULE = Rule(

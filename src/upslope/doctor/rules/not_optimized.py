@@ -1,222 +1,378 @@
-"""Parameters in use never change, or gradients miss the shared model."""
+"""Finds parameters that are in use but never change, and learning that never begins.
+
+The check compares three records: the parameters that each backward pass gave a gradient, those
+that each optimizer held when it stepped, and those whose weights then moved. A parameter is known
+by a number, its *node*. A *head* is a network's last layer, known by the node of its weight. The
+*peers* are all the threads and processes of the script.
+"""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.copies import unsynced_copy
+from upslope.doctor.analysis.copies import UnsyncedCopy, unsynced_copy
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.trace import Site
-from upslope.doctor.analysis.warm_up import closed_gate
+from upslope.doctor.analysis.graph import Graph
+from upslope.doctor.analysis.trace import Backward, OptimizerStep, Site, Trace
+from upslope.doctor.analysis.warm_up import ClosedGate, closed_gate
 from upslope.doctor.edits import training
+from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Obstacle:
+    """What keeps a parameter's gradient from changing it, and how to remove that."""
+
+    reason: str
+    sites: list[Site | None]
+    edit: Edits
+    fix: str | None = None
+
+
 def check(facts: Facts) -> Result:
-    trace, ops = facts.trace, facts.graph.ops
-    moved = {node for move in trace.moves for node in move.along_gradient}
-    pulled = Counter(
-        node
-        for each in trace.backwards[:-1]
-        for node, size in each.gradient_sizes.items()
-        if size > 0
-    )
-    if len(trace.optimizer_steps) >= thresholds.MIN_REPEATS and not _any_gradient(facts):
-        return Fault(
-            "the optimizer steps, but no gradient is ever computed",
-            f"there were {len(trace.optimizer_steps):,} steps and no backward pass",
-            {"optimizer_steps": len(trace.optimizer_steps), "backward_passes": 0},
-            [trace.optimizer_steps[0].site],
-            fix="Call `loss.backward()`, with its brackets, before `optimizer.step()`.",
-            around=True,
-            edits=[training.add_brackets(trace.optimizer_steps[0].site, "backward")],
-        )
+    """Check that learning begins, and that every parameter that gets gradients then moves."""
+    trace = facts.trace
+    if fault := _steps_without_gradients(facts):
+        return fault
     if skip := needs.gradients(facts):
-        return _never_begins(facts) or skip
-    if (
-        not trace.optimizer_steps
-        and not moved
-        and len(trace.backwards) < thresholds.LONG_ACCUMULATION
-    ):
+        return _learning_never_begins(facts) or skip
+
+    moved: set[int] = set()
+    for move in trace.moves:
+        moved.update(move.along_gradient)
+    has_updated = bool(trace.optimizer_steps or moved)
+    if not has_updated and len(trace.backwards) < thresholds.LONG_ACCUMULATION:
         return Skip("no optimizer step was seen, but the script may still be adding up gradients")
-    stuck = [
-        node
-        for node, count in pulled.items()
-        if count >= thresholds.MIN_REPEATS and node not in moved
-    ]
-    stuck = [node for node in stuck if not _cancels(facts, node, moved)]
-    if stuck and not _is_a_copy(facts, moved):
-        return _stuck(facts, sorted(stuck), max(pulled[node] for node in stuck))
-    if strays := _strays(facts, moved):
-        return strays
+
+    gradient_counts = _count_gradients(trace)
+    if fault := _stuck_parameters(facts, gradient_counts, moved):
+        return fault
+    if fault := _optimizer_of_lookalikes(facts, moved):
+        return fault
     copy = unsynced_copy(facts)
-    # Where the same thread trains on a ratio, the rule for ratios sees it sooner.
-    has_ratio = any(batch.ratios is not None for batch in facts.batches) and not trace.has_actors
-    least = thresholds.UNSYNCED_UPDATES if has_ratio else thresholds.MIN_REPEATS
-    if copy and copy.acts and copy.updates >= least:
-        return Fault(
-            "the copy of the policy that acts never gets the trained weights",
-            f"it stayed the same through {counted(copy.updates, 'update')} of the trained one",
-            {"updates": copy.updates},
-            copy.sites,
-            severity="error" if copy.updates >= thresholds.UNSYNCED_UPDATES else "warning",
-            fix="After each update, call `acting.load_state_dict(trained.state_dict())`.",
-            around=True,
-        )
-    workers = {peer.trace.process for peer in facts.peers if peer.batches}
-    for step in trace.optimizer_steps[:1] if len(workers) > 1 else ():
-        private = [node for node in step.gradient_sizes if not ops[node].parameter.is_shared]
-        if private and set(private).isdisjoint(pulled):
-            return Fault(
-                "each worker trains a private copy of the shared model",
-                f"{len(private)} of the optimizer's tensors are not in shared memory",
-                {"private_tensors": len(private)},
-                [step.built_at, step.site],
-                fix="Call `model.share_memory()` before you start the workers.",
-                around=True,
-            )
-    if not pulled or not moved.issuperset(pulled) or (copy and copy.acts):
+    if copy and (fault := _outdated_acting_copy(facts, copy)):
+        return fault
+    if fault := _model_not_shared(facts, gradient_counts):
+        return fault
+
+    if not gradient_counts or not moved.issuperset(gradient_counts) or (copy and copy.acts):
         return Skip("too few updates were seen to tell whether all that is in use gets trained")
-    count = len(pulled.keys() & moved)
+    tensors = len(gradient_counts)
     return Pass(
-        f"{counted(count, 'tensor')} got gradients, and each one changed", {"tensors": count}
+        measured=f"{counted(tensors, 'tensor')} got gradients, and each one changed",
+        evidence={"tensors": tensors},
     )
 
 
-def _strays(facts: Facts, moved: set[int]) -> Fault | None:
-    """An optimizer of look-alikes. The weights in use may get only zeros, if they start as such."""
-    trace, ops = facts.trace, facts.graph.ops
-    reached = {node for each in trace.backwards for node in each.gradient_sizes}
-    held = {node for step in trace.optimizer_steps for node in step.gradient_sizes}
-    orphans = {ops[node].shape for node in reached - held - moved}
-    idle = [
-        step
-        for step in trace.optimizer_steps
-        if step.gradient_sizes.keys().isdisjoint(reached | moved)
-        if {ops[node].shape for node in step.gradient_sizes if len(ops[node].shape) > 1} & orphans
-    ]
-    if len(idle) < thresholds.MIN_REPEATS or len(facts.peers) > 1:
+def _steps_without_gradients(facts: Facts) -> Fault | None:
+    """Report an optimizer that keeps stepping although nothing ever computes a gradient."""
+    optimizer_steps = facts.trace.optimizer_steps
+    if len(optimizer_steps) < thresholds.MIN_REPEATS:
         return None
+    # A script may also work its gradients out by hand, or get them from workers.
+    for step in optimizer_steps:
+        if _has_gradients(step):
+            return None
+    for peer in facts.peers:
+        if peer.trace.backwards or peer.trace.moves:
+            return None
+
     return Fault(
-        "the optimizer holds other tensors than those that the network uses",
-        f"in {len(idle):,} steps, none of its {len(idle[0].gradient_sizes)} tensors "
+        message="the optimizer steps, but no gradient is ever computed",
+        measured=f"there were {len(optimizer_steps):,} steps and no backward pass",
+        evidence={"optimizer_steps": len(optimizer_steps), "backward_passes": 0},
+        sites=[optimizer_steps[0].site],
+        fix="Call `loss.backward()`, with its brackets, before `optimizer.step()`.",
+        around=True,
+        edits=[training.add_brackets(optimizer_steps[0].site, "backward")],
+    )
+
+
+def _learning_never_begins(facts: Facts) -> Fault | None:
+    """Report a script that has made no backward pass, if it is clear that it never will."""
+    for milestone in facts.trace.milestones:  # These also count the passes that were not recorded.
+        if milestone.backward_passes:
+            return None
+    gate = closed_gate(facts)
+    if gate and (gate.is_stalled or facts.play.ended):
+        return _endless_warm_up(facts, gate)
+
+    env_steps = len(facts.steps)
+    optimizer_stack = facts.trace.asides.optimizer_stack
+    if not optimizer_stack or not facts.play.ended or env_steps < thresholds.LONG_PLAY:
+        return None
+    possible_warm_ups = facts.definitions.of_at_least(env_steps, optimizer_stack)
+    return Fault(
+        message="the script ends without ever learning",
+        measured=f"it builds an optimizer and takes {env_steps:,} env steps, but makes no "
+        "backward pass",
+        evidence={"env_steps": env_steps, "backward_passes": 0},
+        sites=[*possible_warm_ups, optimizer_stack[0], facts.steps[0].site],
+        severity="warning",
+        fix="See that the update is called, and that any warm-up is far shorter than the run.",
+        around=True,
+    )
+
+
+def _endless_warm_up(facts: Facts, gate: ClosedGate) -> Fault:
+    """Describe a condition, such as `len(memory) > 1000`, that holds learning back for good."""
+    env_steps = len(facts.steps)
+    if gate.is_stalled:
+        message = "the warm-up can never end"
+        progress = (
+            f"has not passed {gate.reached:,g} from step {gate.since:,} to step {env_steps:,}"
+        )
+    else:
+        message = "the script ends before its warm-up does"
+        progress = f"had reached about {gate.reached:,g} when the script ended"
+
+    if gate.reached:
+        sites = [*facts.definitions.of_value(gate.limit, [gate.site]), gate.site]
+        fix = (
+            f"Start learning at a count below {gate.reached:,g}, or let the count grow: see "
+            "that the memory is filled, and is large enough."
+        )
+    else:
+        sites = [gate.site]
+        fix = "See that each step is added to what is counted here."
+    return Fault(
+        message=message,
+        measured=f"learning waits for a count to reach {gate.limit:,g}, and it {progress}",
+        evidence={"count": gate.reached, "limit": gate.limit, "env_steps": env_steps},
+        sites=sites,
+        fix=fix,
+    )
+
+
+def _count_gradients(trace: Trace) -> Counter[int]:
+    """Count, for each parameter, the backward passes that gave it a gradient other than zero."""
+    counts: Counter[int] = Counter()
+    for backward in trace.backwards[:-1]:  # The last pass may not have been applied yet.
+        for node, size in backward.gradient_sizes.items():
+            if size > 0:
+                counts[node] += 1
+    return counts
+
+
+def _stuck_parameters(facts: Facts, gradient_counts: Counter[int], moved: set[int]) -> Fault | None:
+    """Report the parameters that got a gradient again and again, and never moved."""
+    stuck = []
+    for node, count in gradient_counts.items():
+        is_stuck = count >= thresholds.MIN_REPEATS and node not in moved
+        if is_stuck and not _is_cancelled_bias(facts, node, moved):
+            stuck.append(node)
+    if not stuck or _still_heads_are_copies(facts, moved):
+        return None
+
+    stuck.sort()
+    first_shape = facts.graph.ops[stuck[0]].shape
+    passes = max(gradient_counts[node] for node in stuck)
+    obstacle = _find_obstacle(facts, stuck)
+    return Fault(
+        message="parameters get gradients but never change",
+        measured=f"{counted(len(stuck), 'tensor')}, the first of shape {first_shape}, stayed the "
+        f"same through {counted(passes, 'backward pass', 'backward passes')}: {obstacle.reason}",
+        evidence={"tensors": len(stuck), "backward_passes": passes},
+        sites=obstacle.sites,
+        fix=obstacle.fix,
+        edits=[obstacle.edit],
+    )
+
+
+def _is_cancelled_bias(facts: Facts, node: int, moved: set[int]) -> bool:
+    """Tell whether an optimizer holds the parameter, and the weight of its layer does move.
+
+    Such a bias cancels in the loss that its optimizer minimizes, which is no fault.
+    """
+    graph = facts.graph
+    if not any(node in step.gradient_sizes for step in facts.trace.optimizer_steps):
+        return False
+    for layer in moved & graph.calls.keys():
+        first_call = graph.calls[layer][0]
+        if graph.ops[node] in first_call.parents:
+            return True
+    return False
+
+
+def _still_heads_are_copies(facts: Facts, moved: set[int]) -> bool:
+    """Tell whether the heads that got gradients but stood still are copies of heads that moved.
+
+    An old policy or a target network may get gradients, and yet be updated only rarely. A copy is
+    known by having the same line and shape as its original, or weights that the original has had.
+    """
+    graph = facts.graph
+    heads = facts.trained & graph.ops.keys()
+    moving_heads = heads & moved
+    still_heads = heads - moved
+    if not still_heads:
+        return False
+    if _lines_and_shapes(graph, still_heads) <= _lines_and_shapes(graph, moving_heads):
+        return True
+    return _weight_checksums(graph, still_heads) <= _weight_checksums(graph, moving_heads)
+
+
+def _lines_and_shapes(graph: Graph, heads: set[int]) -> set[tuple[Site | None, tuple[int, ...]]]:
+    return {(graph.ops[head].site, graph.ops[head].shape) for head in heads}
+
+
+def _weight_checksums(graph: Graph, heads: set[int]) -> set[int]:
+    """Return a checksum for every value that these heads' weights had in a forward pass."""
+    checksums = set()
+    for head in heads:
+        for call in graph.calls[head]:
+            checksums.add(call.checksum)
+    return checksums
+
+
+def _find_obstacle(facts: Facts, stuck: list[int]) -> _Obstacle:
+    """Work out why the first of the stuck parameters does not move."""
+    steps = facts.trace.optimizer_steps
+    node = stuck[0]
+    parameter = facts.graph.ops[node]
+    backward = _first_pass_to_reach(facts.trace, node)
+    update_sites = [backward.site]
+    optimizer_sites = []
+    for step in steps[:2]:
+        update_sites.append(step.site)
+        optimizer_sites.append(step.built_at)
+    first_optimizer = optimizer_sites[0] if steps else None
+    add_to_optimizer = training.optimize(parameter.site, backward.site, first_optimizer)
+
+    for step in steps:
+        if node not in step.gradient_sizes:
+            continue
+        if step.gradient_sizes[node]:
+            reason = f"their optimizer steps at a rate of {step.rate:g}"
+            return _Obstacle(reason=reason, sites=[step.built_at], edit=add_to_optimizer)
+        return _Obstacle(
+            reason="their gradients are gone by the time that the optimizer steps",
+            sites=[step.cleared_at, *update_sites],
+            edit=training.clear_earlier(step.cleared_at, backward.site),
+        )
+
+    if steps and all(_has_gradients(step) for step in steps):
+        sites = [parameter.site]
+        if facts.graph.heads.intersection(stuck):  # A whole network was left out, not one layer.
+            sites = optimizer_sites + sites
+        reason = "no optimizer that steps holds them"
+        return _Obstacle(reason=reason, sites=sites, edit=add_to_optimizer)
+
+    reason = "nothing steps them"
+    if steps:
+        reason = "the optimizer steps other tensors, which have no gradient"
+    return _Obstacle(
+        reason=reason,
+        sites=update_sites,
+        edit=add_to_optimizer,
+        fix="Step the optimizer that holds them. In A3C, hand each gradient to the shared model "
+        "first, and load the shared weights afterwards.",
+    )
+
+
+def _first_pass_to_reach(trace: Trace, node: int) -> Backward:
+    return next(backward for backward in trace.backwards if node in backward.gradient_sizes)
+
+
+def _has_gradients(step: OptimizerStep) -> bool:
+    """Tell whether any tensor that the optimizer held had a gradient other than zero."""
+    return any(step.gradient_sizes.values())
+
+
+def _optimizer_of_lookalikes(facts: Facts, moved: set[int]) -> Fault | None:
+    """Report an optimizer that holds unused tensors of the same shapes as those in use.
+
+    The weights in use need not count as stuck: if they start at zero, so may all their gradients.
+    """
+    if len(facts.peers) > 1:
+        return None
+    in_use: set[int] = set()
+    for backward in facts.trace.backwards:
+        in_use.update(backward.gradient_sizes)
+    neglected = in_use - moved
+    for step in facts.trace.optimizer_steps:
+        neglected.difference_update(step.gradient_sizes)
+    neglected_shapes = _weight_shapes(facts.graph, neglected)
+
+    idle_steps = []
+    for step in facts.trace.optimizer_steps:
+        held = step.gradient_sizes.keys()
+        holds_lookalike = _weight_shapes(facts.graph, held) & neglected_shapes
+        if holds_lookalike and held.isdisjoint(in_use | moved):
+            idle_steps.append(step)
+    if len(idle_steps) < thresholds.MIN_REPEATS:
+        return None
+
+    first = idle_steps[0]
+    return Fault(
+        message="the optimizer holds other tensors than those that the network uses",
+        measured=f"in {len(idle_steps):,} steps, none of its {len(first.gradient_sizes)} tensors "
         "got a gradient, and those of the same shapes that did never changed",
-        {"optimizer_steps": len(idle)},
-        [idle[0].built_at, idle[0].site],
+        evidence={"optimizer_steps": len(idle_steps)},
+        sites=[first.built_at, first.site],
         fix="Build the optimizer from the very tensors that `forward` reads, after any are "
         "replaced.",
     )
 
 
-def _never_begins(facts: Facts) -> Fault | None:
-    gate, steps = closed_gate(facts), len(facts.steps)
-    if any(each.backward_passes for each in facts.trace.milestones):
+def _weight_shapes(graph: Graph, parameters: Iterable[int]) -> set[tuple[int, ...]]:
+    """Return the shapes of those parameters that have two axes or more, which leaves out biases."""
+    shapes = set()
+    for node in parameters:
+        shape = graph.ops[node].shape
+        if len(shape) > 1:
+            shapes.add(shape)
+    return shapes
+
+
+def _outdated_acting_copy(facts: Facts, copy: UnsyncedCopy) -> Fault | None:
+    """Report a copy of the policy that never changes, if it chooses the actions for long enough."""
+    min_updates = thresholds.MIN_REPEATS
+    has_ratio = any(batch.ratios is not None for batch in facts.batches)
+    if has_ratio and not facts.trace.has_actors:
+        # Where the same thread trains on a ratio, the rule for ratios sees it sooner.
+        min_updates = thresholds.UNSYNCED_UPDATES
+    if not copy.acts or copy.updates < min_updates:
         return None
-    if gate and (gate.is_stalled or facts.play.ended):
-        limit = facts.definitions.of_value(gate.limit, [gate.site])
-        return Fault(
-            "the warm-up can never end"
-            if gate.is_stalled
-            else "the script ends before its warm-up does",
-            f"learning waits for a count to reach {gate.limit:,g}, and it "
-            + (
-                f"has not passed {gate.reached:,g} from step {gate.since:,} to step {steps:,}"
-                if gate.is_stalled
-                else f"had reached about {gate.reached:,g} when the script ended"
-            ),
-            {"count": gate.reached, "limit": gate.limit, "env_steps": steps},
-            [*(limit if gate.reached else []), gate.site],
-            fix=f"Start learning at a count below {gate.reached:,g}, or let the count grow: see "
-            "that the memory is filled, and is large enough."
-            if gate.reached
-            else "See that each step is added to what is counted here.",
-        )
-    built = facts.trace.asides.optimizer_stack
-    if built and facts.play.ended and steps >= thresholds.LONG_PLAY:
-        return Fault(
-            "the script ends without ever learning",
-            f"it builds an optimizer and takes {steps:,} env steps, but makes no backward pass",
-            {"env_steps": steps, "backward_passes": 0},
-            [*facts.definitions.of_at_least(steps, built), built[0], facts.steps[0].site],
-            severity="warning",
-            fix="See that the update is called, and that any warm-up is far shorter than the run.",
-            around=True,
-        )
-    return None
 
-
-def _cancels(facts: Facts, node: int, moved: set[int]) -> bool:
-    """A bias may cancel in the loss that its optimizer minimizes, while its weight moves."""
-    held = any(node in step.gradient_sizes for step in facts.trace.optimizer_steps)
-    layers = (layer for layer in moved if layer in facts.graph.calls)
-    return held and any(
-        facts.graph.ops[node] in facts.graph.calls[each][0].parents for each in layers
-    )
-
-
-def _is_a_copy(facts: Facts, moved: set[int]) -> bool:
-    """An old policy or a target network may get gradients, and yet be updated only rarely."""
-    ops, heads = facts.graph.ops, facts.trained & set(facts.graph.ops)
-    moving, still = (
-        {(ops[head].site, ops[head].shape) for head in part}
-        for part in (heads & moved, heads - moved)
-    )
-    checksums = [
-        {call.checksum for head in part for call in facts.graph.calls[head]}
-        for part in (heads & moved, heads - moved)
-    ]
-    return bool(still) and (still <= moving or checksums[1] <= checksums[0])
-
-
-def _any_gradient(facts: Facts) -> bool:
-    """Scripts may also work gradients out by hand, or get them from workers."""
-    held = any(any(step.gradient_sizes.values()) for step in facts.trace.optimizer_steps)
-    return held or any(peer.trace.backwards or peer.trace.moves for peer in facts.peers)
-
-
-def _stuck(facts: Facts, stuck: list[int], passes: int) -> Fault:
-    steps, first = facts.trace.optimizer_steps, facts.graph.ops[stuck[0]]
-    holding = [step for step in steps if stuck[0] in step.gradient_sizes]
-    idle = [step for step in steps if not any(step.gradient_sizes.values())]
-    backward = next(each for each in facts.trace.backwards if stuck[0] in each.gradient_sizes)
-    whole = any(node in facts.graph.heads for node in stuck)
-    sites: list[Site | None] = [backward.site, *(step.site for step in steps[:2])]
-    fix, edits = (
-        None,
-        [training.optimize(first.site, backward.site, steps[0].built_at if steps else None)],
-    )
-    if holding and holding[0].gradient_sizes[stuck[0]]:
-        reason, sites = (
-            f"their optimizer steps at a rate of {holding[0].rate:g}",
-            [holding[0].built_at],
-        )
-    elif holding:
-        reason = "their gradients are gone by the time that the optimizer steps"
-        sites = [holding[0].cleared_at, *sites]
-        edits = [training.clear_earlier(holding[0].cleared_at, backward.site)]
-    elif idle or not steps:
-        reason = (
-            "the optimizer steps other tensors, which have no gradient"
-            if idle
-            else "nothing steps them"
-        )
-        fix = (
-            "Step the optimizer that holds them. In A3C, hand each gradient to the shared model "
-            "first, and load the shared weights afterwards."
-        )
-    else:
-        reason = "no optimizer that steps holds them"
-        sites = [step.built_at for step in steps[:2]] if whole else [first.site]
-        sites += [first.site]
     return Fault(
-        "parameters get gradients but never change",
-        f"{counted(len(stuck), 'tensor')}, the first of shape {first.shape}, stayed the same "
-        f"through {counted(passes, 'backward pass', 'backward passes')}: {reason}",
-        {"tensors": len(stuck), "backward_passes": passes},
-        sites,
-        fix=fix,
-        edits=edits,
+        message="the copy of the policy that acts never gets the trained weights",
+        measured=f"it stayed the same through {counted(copy.updates, 'update')} of the trained one",
+        evidence={"updates": copy.updates},
+        sites=copy.sites,
+        severity="error" if copy.updates >= thresholds.UNSYNCED_UPDATES else "warning",
+        fix="After each update, call `acting.load_state_dict(trained.state_dict())`.",
+        around=True,
+    )
+
+
+def _model_not_shared(facts: Facts, gradient_counts: Counter[int]) -> Fault | None:
+    """Report worker processes that hand their gradients to a model outside shared memory."""
+    training_processes = set()
+    for peer in facts.peers:
+        if peer.batches:
+            training_processes.add(peer.trace.process)
+    if len(training_processes) < 2 or not facts.trace.optimizer_steps:
+        return None
+    step = facts.trace.optimizer_steps[0]
+    private = set()
+    for node in step.gradient_sizes:
+        if not facts.graph.ops[node].parameter.is_shared:
+            private.add(node)
+    # Tensors that get their gradients directly are the worker's own model, and not a shared one.
+    if not private or not private.isdisjoint(gradient_counts):
+        return None
+
+    return Fault(
+        message="each worker trains a private copy of the shared model",
+        measured=f"{len(private)} of the optimizer's tensors are not in shared memory",
+        evidence={"private_tensors": len(private)},
+        sites=[step.built_at, step.site],
+        fix="Call `model.share_memory()` before you start the workers.",
+        around=True,
     )
 
 

@@ -1,7 +1,13 @@
-"""Old log-probabilities keep their graph."""
+"""Finds a PPO ratio whose old log-probability has kept its graph.
+
+The ratio is exp(log π − log π_old), or π / π_old. Its subtraction or division is the *comparison*,
+and the two operands of that are its *sides*. If gradients reach the same layers through both
+sides, they are opposite, and cancel. An *op* is one recorded torch call with its result.
+"""
 
 import numpy as np
 
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Array, Backward, Op
@@ -12,43 +18,67 @@ from upslope.text import counted
 
 
 def check(facts: Facts) -> Result:
+    """Report the first ratio that trains the policy through both of its sides."""
+    ratios = 0
     for batch in facts.batches:
-        backward = batch.backward
         for comparison in batch.surrogate.ratios.values():
-            sides = comparison.parents
-            if len(sides) != 2 or not all(side in batch.surrogate.scored for side in sides):
-                continue
-            if not sides[0].live_layers & sides[1].live_layers:  # A copy that is never stepped.
-                continue
-            pulls = [_pull(backward, side, comparison.name == "div") for side in sides]
-            gross = sum(np.abs(pull).sum() for pull in pulls)
-            share = float(abs(sum(pull.sum() for pull in pulls)) / gross) if gross else 0.0
-            return Fault(
-                "the policy gradient cancels itself",
-                "gradients flow through the old probabilities as well as the new, and sum to "
-                f"{share:.1g} of their size",
-                {"net_over_gross": share},
-                [comparison.site, min(sides, key=lambda side: side.time).site],
-                edits=[expressions.detach([(comparison, min(sides, key=_first_pass))])],
-            )
-    ratios = sum(len(batch.surrogate.ratios) for batch in facts.batches)
+            if _trains_both_sides(batch, comparison):
+                return _cancelling_fault(batch.backward, comparison)
+            ratios += 1
     return Pass(
-        f"in {counted(ratios, 'ratio')}, the policy gets its gradient through one side only",
-        {"ratios": ratios},
+        measured=f"in {counted(ratios, 'ratio')}, the policy gets its gradient through one side "
+        "only",
+        evidence={"ratios": ratios},
     )
 
 
-def _first_pass(side: Op) -> int:
-    """When the network made it. It may have been stacked or indexed much later."""
-    return min(op.time for op in ancestors([side], lambda op: op.requires_grad) if op.layer_call)
+def _trains_both_sides(batch: Batch, comparison: Op) -> bool:
+    """Tell whether both sides hold log-probabilities whose gradients reach the same layers."""
+    sides = comparison.parents
+    if len(sides) != 2 or not batch.surrogate.scored.issuperset(sides):
+        return False
+    # The old side may keep its graph without harm, if it comes from a copy that is never stepped.
+    return not sides[0].live_layers.isdisjoint(sides[1].live_layers)
 
 
-def _pull(backward: Backward, side: Op, probability: bool) -> Array:
-    """The gradient by the log-probability."""
-    gradient, values = backward.gradient(side), side.value
+def _cancelling_fault(backward: Backward, comparison: Op) -> Fault:
+    """Describe how little is left of the two sides' gradients g: |Σ g| / Σ |g|."""
+    sides = comparison.parents
+    net = 0
+    gross = 0
+    for side in sides:
+        gradient = _log_prob_gradient(backward, side, holds_probabilities=comparison.name == "div")
+        net += gradient.sum()
+        gross += np.abs(gradient).sum()
+    net_over_gross = float(abs(net) / gross) if gross else 0.0
+
+    earlier_side = min(sides, key=lambda side: side.time)
+    old_side = min(sides, key=_forward_pass_time)
+    return Fault(
+        message="the policy gradient cancels itself",
+        measured="gradients flow through the old probabilities as well as the new, and sum to "
+        f"{net_over_gross:.1g} of their size",
+        evidence={"net_over_gross": net_over_gross},
+        sites=[comparison.site, earlier_side.site],
+        edits=[expressions.detach([(comparison, old_side)])],
+    )
+
+
+def _log_prob_gradient(backward: Backward, side: Op, *, holds_probabilities: bool) -> Array:
+    """Return ∂loss/∂log π at one side, or a zero if that was not recorded."""
+    gradient = backward.gradient(side)
+    values = side.value
     if gradient is None or values is None:
         return np.zeros(1)
-    return np.asarray(gradient * values if probability else gradient)
+    if holds_probabilities:
+        return np.asarray(gradient * values)  # ∂loss/∂log π = π · ∂loss/∂π
+    return gradient
+
+
+def _forward_pass_time(side: Op) -> int:
+    """Return when the network computed a side, which may have been stacked or indexed later."""
+    history = ancestors([side], lambda op: op.requires_grad)
+    return min(op.time for op in history if op.layer_call)
 
 
 RULE = Rule(

@@ -1,36 +1,57 @@
-"""A reparameterized sample cancels the score function."""
+"""Finds a reparameterized sample that cancels the score function.
+
+`rsample()` gives a = μ + σ · ε with its graph. In log π(a), the term (a − μ) / σ is then just ε, so
+the mean gets no gradient. The check looks for a gradient at the action itself. A *batch* is what
+one backward pass trains on, and its *scores* are the log-probabilities in its loss.
+"""
 
 import numpy as np
 
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.trace import Backward, Op
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
+_BATCHES_READ = 5
+"""The same code builds every loss, so the first few tell all."""
+
 
 def check(facts: Facts) -> Result:
-    for batch in facts.batches[:5]:
-        for score in batch.scores[:1]:
-            sample = score.sample
-            if sample is not None and sample.live_layers and batch.backward.pulls(sample):
-                gradient = batch.backward.gradient(sample)
-                size = 0.0 if gradient is None else float(np.abs(gradient).max())
-                drawn = probabilities.behind(sample, "rsample") or sample
-                return Fault(
-                    "the sampled action keeps its graph",
-                    f"a gradient of up to {size:.2g} flows back through the action itself",
-                    {"gradient": size},
-                    [drawn.site, score.op.site],
-                    edits=[
-                        expressions.draw_without_graph(drawn),
-                        expressions.detach([(score.op, sample)]),
-                    ],
-                )
-    rows = sum(len(b.rows) for b in facts.batches[:5] if b.scores[0].sample is not None)
+    """Report a gradient that flows from a log-probability through its action to the network."""
+    rows = 0
+    for batch in facts.batches[:_BATCHES_READ]:
+        score = batch.scores[0]
+        action = score.sample
+        if action is None:
+            continue
+        if action.live_layers and batch.backward.pulls(action):
+            return _kept_graph_fault(batch.backward, action, score.op)
+        rows += len(batch.rows)
+
     if not rows:
         return Skip("the actions are discrete", applies=False)
-    return Pass(f"no gradient flows through the action in {rows:,} rows", {"rows": rows})
+    return Pass(
+        measured=f"no gradient flows through the action in {rows:,} rows",
+        evidence={"rows": rows},
+    )
+
+
+def _kept_graph_fault(backward: Backward, action: Op, log_prob: Op) -> Fault:
+    """Describe the gradient that reached the action, and point to where the action was drawn."""
+    gradient = backward.gradient(action)
+    size = 0.0
+    if gradient is not None:
+        size = float(np.abs(gradient).max())
+    draw = probabilities.behind(action, "rsample") or action
+    return Fault(
+        message="the sampled action keeps its graph",
+        measured=f"a gradient of up to {size:.2g} flows back through the action itself",
+        evidence={"gradient": size},
+        sites=[draw.site, log_prob.site],
+        edits=[expressions.draw_without_graph(draw), expressions.detach([(log_prob, action)])],
+    )
 
 
 RULE = Rule(

@@ -1,91 +1,125 @@
-"""The loss scores an action under another distribution than the one that it was drawn from."""
+"""Finds a loss that scores an action under another distribution than it was drawn from.
+
+A *row* is one input in one forward pass. `consistency` makes a *pair* of each row in a loss and the
+row that chose its action, where both went through the same weights. The two of a pair must give the
+same probabilities. An *op* is one recorded torch call, and a *site* is a line of the script.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.consistency import Consistency, Pair, consistency
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.graph import Graph, ancestors
 from upslope.doctor.analysis.trace import Op, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 _CAUSES = ("softmax-axis", "double-softmax", "stale-observation", "action-mismatch", "squash")
+_RESCALING_OPS = ("sub", "div", "mul", "clamp")
+_NEAREST_OPS = 20
+"""How far back from the network's input to look for an op that rescales it."""
 
 
 def check(facts: Facts) -> Result:
-    found = consistency(facts)
-    differing = found.other_distributions
-    # Their own rules name dropout and a lost hidden state.
-    named = found.other_outputs and (found.noise or facts.graph.recurrent_layers(facts.policy))
-    if named or not differing:
-        return agreement(found)
+    """Report probabilities that differ between acting and learning, under the same weights."""
+    comparison = consistency(facts)
+    differing = comparison.other_distributions
+    if not differing or _is_left_to_another_rule(facts, comparison):
+        return agreement(comparison)
+
+    rows = len(comparison.pairs)
     gap = float(np.median([pair.distribution_gap for pair in differing]))
-    other_input = [pair for pair in differing if not pair.same_input]
-    measured = (
-        f"under the same weights, the probabilities differ for {len(differing):,} of "
-        f"{len(found.pairs):,} rows, typically by {gap:.2g}"
-    )
-    evidence = {"differing": len(differing), "rows": len(found.pairs), "typical_gap": gap}
-    if len(other_input) > len(differing) / 2:
-        return Fault(
-            "the policy reads other inputs in learning than it did in acting",
-            measured,
-            evidence,
-            _input_sites(facts, other_input[0]),
-            severity="warning",
-            fix="Store the input just as the policy read it, after any normalization or scaling.",
-            around=True,
-            caused_by=_CAUSES,
-            only_if_unexplained=True,
-        )
-    return Fault(
-        "the loss uses other probabilities than those that the actions were drawn from",
-        measured,
-        evidence,
-        _output_sites(facts, differing[0]),
+    fault = Fault(
+        message="the loss uses other probabilities than those that the actions were drawn from",
+        measured=f"under the same weights, the probabilities differ for {len(differing):,} of "
+        f"{rows:,} rows, typically by {gap:.2g}",
+        evidence={"differing": len(differing), "rows": rows, "typical_gap": gap},
+        sites=[],
         severity="error" if gap > thresholds.MATERIAL_GAP else "warning",
         around=True,
         caused_by=_CAUSES,
         only_if_unexplained=True,
     )
+    with_other_input = [pair for pair in differing if not pair.same_input]
+    if len(with_other_input) > len(differing) / 2:
+        return replace(
+            fault,
+            message="the policy reads other inputs in learning than it did in acting",
+            sites=_input_sites(facts.graph, with_other_input[0]),
+            severity="warning",
+            fix="Store the input just as the policy read it, after any normalization or scaling.",
+        )
+    return replace(fault, sites=_output_sites(facts, differing[0]))
 
 
-def agreement(found: Consistency) -> Pass | Skip:
-    """For a rule whose own cause of a difference was not found."""
-    if not found.holds:
+def agreement(comparison: Consistency) -> Pass | Skip:
+    """Pass if acting and learning were seen to agree, and skip otherwise.
+
+    This is the result of a rule that looks for one cause of a difference, and did not find it.
+    """
+    if not comparison.holds:
         return Skip("acting and learning differ, but not in a way that this rule names")
-    if len(found.pairs) < thresholds.MIN_ROWS:
+    rows = len(comparison.pairs)
+    if rows < thresholds.MIN_ROWS:
         return Skip("too few rows were trained on under the weights that acted")
-    agreeing = sum(not (pair.outputs_differ or pair.distributions_differ) for pair in found.pairs)
+
+    agreeing = 0
+    for pair in comparison.pairs:
+        if not pair.outputs_differ and not pair.distributions_differ:
+            agreeing += 1
     return Pass(
-        f"under the same weights, acting and learning agree on {agreeing:,} of "
-        f"{len(found.pairs):,} rows",
-        {"agreeing": agreeing, "rows": len(found.pairs)},
+        measured=f"under the same weights, acting and learning agree on {agreeing:,} of "
+        f"{rows:,} rows",
+        evidence={"agreeing": agreeing, "rows": rows},
     )
 
 
-def _input_sites(facts: Facts, pair: Pair) -> list[Site | None]:
-    """Where the input to learning was last changed, or else where it entered torch."""
-    entry = facts.graph.passes[facts.graph.pass_of[pair.row]]
-    acting = facts.graph.passes[facts.graph.pass_of[pair.acting_row]]
-    ours, theirs = (list(ancestors(each.parents[:1])) for each in (entry, acting))
-    changes = [op for op in [*ours[:20], *theirs[:20]] if op.name in ("sub", "div", "mul", "clamp")]
-    return [op.site for op in [*changes[:1], *(op for op in ours if not op.parents), entry]]
+def _is_left_to_another_rule(facts: Facts, comparison: Consistency) -> bool:
+    """Tell whether dropout, batch norm or a hidden state can explain outputs that differ."""
+    if not comparison.other_outputs:
+        return False
+    return bool(comparison.noise or facts.graph.recurrent_layers(facts.policy))
+
+
+def _input_sites(graph: Graph, pair: Pair) -> list[Site | None]:
+    """Return where either input was last rescaled, and where the learning one entered torch."""
+    learning_entry = graph.passes[graph.pass_of[pair.row]]
+    acting_entry = graph.passes[graph.pass_of[pair.acting_row]]
+    learning_history = list(ancestors(learning_entry.parents[:1]))
+    acting_history = list(ancestors(acting_entry.parents[:1]))
+
+    sites = []
+    for op in learning_history[:_NEAREST_OPS] + acting_history[:_NEAREST_OPS]:
+        if op.name in _RESCALING_OPS:
+            sites.append(op.site)
+            break
+    for op in learning_history:
+        if not op.parents:
+            sites.append(op.site)
+    return [*sites, learning_entry.site]
 
 
 def _output_sites(facts: Facts, pair: Pair) -> list[Site | None]:
-    """Where the two paths from the network part. The learning side comes first."""
-    score = pair.log_prob
+    """Return the first line after the network that only learning runs, and then the loss's own."""
+    log_prob = pair.log_prob
     draw = facts.sampled.samples[pair.acting_row][0].op
+    acting_sites = {op.site for op in _path_from_network(facts.graph, draw)}
+    for op in _path_from_network(facts.graph, log_prob):
+        if op.site not in acting_sites:
+            return [op.site, log_prob.site]
+    return [log_prob.site]
 
-    def path(op: Op) -> list[Op]:
-        found = ancestors([op], lambda each: each not in facts.graph.entries)
-        return sorted((each for each in found if each.layers), key=lambda each: each.time)
 
-    acting = {op.site for op in path(draw)}
-    own = [op.site for op in path(score) if op.site not in acting]
-    return [*own[:1], score.site]
+def _path_from_network(graph: Graph, end: Op) -> list[Op]:
+    """Return the ops that lead from a network's last layer to `end`, in the order of running."""
+    path = []
+    for op in ancestors([end], lambda op: op not in graph.entries):
+        if op.layers:
+            path.append(op)
+    return sorted(path, key=lambda op: op.time)
 
 
 RULE = Rule(

@@ -1,138 +1,263 @@
-"""PPO's ratio is wrong, or stays 1 after the weights have moved."""
+"""Finds a PPO ratio that is built wrongly, or that stays 1 after the weights have moved.
+
+The ratio is r = π(a|s) / π_old(a|s). So two things must hold, and the check measures both:
+
+    r = 1                while the weights are still those that acted
+    Δ log r = Δ log π    from one epoch to the next
+
+A *batch* is what one backward pass trains on, and a *row* is one step in it. A row is *fresh* if
+the weights have not moved since it acted. A *revisit* holds the rows that an earlier batch of the
+same update also held. The *comparison* is the subtraction or division inside the ratio.
+"""
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.copies import unsynced_copy
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.trace import Op
+from upslope.doctor.analysis.trace import Array, Op, Site
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
 
-_OTHER_POLICY = (
-    *("train-mode-noise", "softmax-axis", "double-softmax", "action-mismatch", "squash"),
-    *("stale-observation", "not-optimized", "stale-data", "broadcast"),
-    *("recurrent-state", "policy-mismatch"),
+_CAUSES = (
+    "train-mode-noise",
+    "softmax-axis",
+    "double-softmax",
+    "action-mismatch",
+    "squash",
+    "stale-observation",
+    "not-optimized",
+    "stale-data",
+    "broadcast",
+    "recurrent-state",
+    "policy-mismatch",
 )
+"""Faults that make the policy in the loss differ from the one that acted."""
+_REVISITS_READ = 40
+_MAX_LOG_PROB_CHANGE = 5
+"""A row that has moved further may overflow its ratio, and is not judged."""
+_MAX_REPORTED_MISS = 99
 
 
 def check(facts: Facts) -> Result:
-    # With more ratios than dimensions for a step, there is a broadcast, and nothing to compare.
-    batches = [
-        b for b in facts.batches if b.ratios is not None and b.ratios_per_row <= b.actions.shape[1]
-    ]
+    """Check that the ratio starts at 1, and then changes as the action's probability does."""
+    batches = [batch for batch in facts.batches if _has_readable_ratios(batch)]
     if not batches:
         return Skip("a broadcast hides the ratio")
-    sites = [op.site for pair in list(batches[0].surrogate.ratios.items())[:1] for op in pair]
-    comparison = next(iter(batches[0].surrogate.ratios.values()))
-    sites += [side.site for side in comparison.parents[::-1]]
-    ratio = next(iter(batches[0].surrogate.ratios))
-    edits = [expressions.ratio_from_logs(ratio, comparison), expressions.swap_operands(comparison)]
-    if fault := _against_an_unsynced_copy(facts, comparison):
+    first_batch = batches[0]
+    if fault := _old_policy_never_synced(facts, first_batch):
         return fault
-    moved = [
-        each
-        for each in dynamics.revisits(facts)
-        if np.abs(each.log_prob_changes).max() > thresholds.PROBABILITY_TOLERANCE
-    ]
-    later = np.concatenate([[], *(b.ratios[~b.fresh] for b in batches if b.ratios is not None)])
-    if (
-        len(later) > thresholds.MIN_LATER_RATIOS
-        and np.abs(later - 1).max() < thresholds.ROUNDING
-        and (moved or _single_epoch(facts))
-    ):
-        return Fault(
-            "the ratio stays 1, so nothing is ever clipped",
-            f"it is 1 for all {len(later):,} rows that were trained on after the weights had moved",
-            {"rows": len(later)},
-            sites,
-            caused_by=("old-policy-grad",),
-        )
-    misses = [miss for each in moved[:40] if (miss := _miss(each)) is not None]
+
+    revisits = _revisits_after_a_change(facts)
+    if fault := _stays_one(facts, batches, probabilities_changed=bool(revisits)):
+        return fault
+    misses = _relative_misses(revisits[:_REVISITS_READ])
     if misses and np.median(misses) > thresholds.RATIO_MISS:
-        miss = float(min(np.median(misses), 99))
-        return Fault(
-            "the ratio is not the new probability over the old",
-            f"as the weights move, its change misses that of the probability by {miss:.0%}",
-            {"relative_miss": miss},
-            sites,
-            edits=edits,
-            caused_by=_OTHER_POLICY,
-        )
-    fresh = np.concatenate([b.ratios[b.fresh] for b in batches if b.ratios is not None])
-    share = thresholds.DISAGREEING_IN_A_RACE if facts.weights_race else thresholds.DISAGREEING
-    off = np.abs(fresh - 1) > thresholds.PROBABILITY_TOLERANCE
-    if len(fresh) >= thresholds.MIN_ROWS and off.mean() > share:
-        gap = float(np.median(np.abs(fresh[off] - 1)))
-        same = [
-            facts.graph.states[b.rows[b.fresh]]
-            == facts.graph.states[facts.steps.rows[b.steps[b.fresh]]]
-            for b in batches
-        ]
-        return Fault(
-            "the ratio is not 1 before the weights have changed",
-            f"for {off.mean():.0%} of such rows it is off, typically by {gap:.2g}",
-            {"share": float(off.mean()), "typical_gap": gap},
-            sites,
-            severity="error" if np.concatenate(same).all() else "warning",
-            fix="Compute the old and the new log-probability from the same input, action and "
-            "distribution, and keep them in the same order.",
-            edits=edits[:1],
-            caused_by=_OTHER_POLICY,
-        )
-    if batches[0].ratios_per_row > 1:
-        return Fault(
-            "each dimension of the action has a ratio of its own",
-            f"there are {batches[0].ratios_per_row} ratios for each step",
-            {"ratios_per_step": batches[0].ratios_per_row},
-            sites,
-            severity="warning",
-        )
-    if len(fresh) < thresholds.MIN_ROWS:
+        return _wrong_formula_fault(first_batch, misses)
+    fresh_ratios = np.concatenate([_ratios(batch)[batch.fresh] for batch in batches])
+    if fault := _starts_away_from_one(facts, batches, fresh_ratios):
+        return fault
+    if first_batch.ratios_per_row > 1:
+        return _ratio_per_dimension_fault(first_batch)
+
+    if len(fresh_ratios) < thresholds.MIN_ROWS:
         return Skip("too few rows were trained on under the weights that acted")
-    follows = f", and then follows the probability in {len(misses)} passes" if misses else ""
-    return Pass(
-        f"the ratio is 1 for {(~off).sum():,} rows under the weights that acted{follows}",
-        {"rows": int((~off).sum()), "later_passes": len(misses)},
-    )
+    rows_at_one = int((~_differs_from_one(fresh_ratios)).sum())
+    measured = f"the ratio is 1 for {rows_at_one:,} rows under the weights that acted"
+    if misses:
+        measured += f", and then follows the probability in {len(misses)} passes"
+    return Pass(measured=measured, evidence={"rows": rows_at_one, "later_passes": len(misses)})
 
 
-def _against_an_unsynced_copy(facts: Facts, comparison: Op) -> Fault | None:
+def _has_readable_ratios(batch: Batch) -> bool:
+    """Tell whether the batch has ratios, and no more for a step than the action has dimensions.
+
+    With more, there is a broadcast, and nothing to compare.
+    """
+    return batch.ratios is not None and batch.ratios_per_row <= batch.actions.shape[1]
+
+
+def _old_policy_never_synced(facts: Facts, batch: Batch) -> Fault | None:
+    """Report a ratio whose old side comes from a copy of the policy that never changes."""
     copy = unsynced_copy(facts)
     if copy is None or facts.trace.has_actors:
         return None
-    firsts = [update.batches[0] for update in facts.updates if update.batches][1:]
-    gaps = np.abs(np.concatenate([[], *(b.ratios for b in firsts if b.ratios is not None)]) - 1)
-    in_ratio = copy.acts or any(side.layers & copy.heads for side in comparison.parents)
-    if not in_ratio or (gaps > thresholds.PROBABILITY_TOLERANCE).sum() < thresholds.MIN_ROWS:
+    _, comparison = _ratio_and_comparison(batch)
+    copy_is_a_side = any(side.layers & copy.heads for side in comparison.parents)
+    if not copy.acts and not copy_is_a_side:
         return None
+
+    opening_ratios = _later_opening_ratios(facts)
+    if _differs_from_one(opening_ratios).sum() < thresholds.MIN_ROWS:
+        return None
+
+    gap = float(np.median(np.abs(opening_ratios - 1)))
     return Fault(
-        "the ratio's old policy is a copy that never gets the trained weights",
-        f"it stayed the same through {counted(copy.updates, 'update')}, so later ones start with "
-        f"ratios that are typically {np.median(gaps):.2g} away from 1",
-        {"updates": copy.updates, "typical_gap": float(np.median(gaps))},
-        copy.sites,
+        message="the ratio's old policy is a copy that never gets the trained weights",
+        measured=f"it stayed the same through {counted(copy.updates, 'update')}, so later ones "
+        f"start with ratios that are typically {gap:.2g} away from 1",
+        evidence={"updates": copy.updates, "typical_gap": gap},
+        sites=copy.sites,
         fix="After each update, call `old_policy.load_state_dict(policy.state_dict())`.",
         around=True,
         caused_by=("not-optimized",),
     )
 
 
-def _miss(revisit: dynamics.Revisit) -> float | None:
-    """Judged on the rows that have not moved so far as to overflow."""
-    changes = revisit.log_prob_changes
-    sane = (np.abs(changes) < 5) & np.isfinite(revisit.ratios / revisit.earlier_ratios)
-    gaps = np.abs(np.log(np.abs(revisit.ratios / revisit.earlier_ratios)) - changes)
-    return float(np.median((gaps / (np.abs(changes) + 1e-4))[sane])) if sane.any() else None
+def _later_opening_ratios(facts: Facts) -> Array:
+    """Return the ratios in the first batch of each update after the first.
+
+    The first update is left out because any copy of the policy is still up to date in it.
+    """
+    updates = [update for update in facts.updates if update.batches]
+    parts = [np.empty(0)]
+    for update in updates[1:]:
+        ratios = update.batches[0].ratios
+        if ratios is not None:
+            parts.append(ratios)
+    return np.concatenate(parts)
 
 
-def _single_epoch(facts: Facts) -> bool:
-    """With no row seen twice, only the weights can show that the policy moved within a round."""
+def _revisits_after_a_change(facts: Facts) -> list[dynamics.Revisit]:
+    """Return the revisits in which some log-probability has changed by more than rounding."""
+    revisits = []
+    for revisit in dynamics.revisits(facts):
+        if np.abs(revisit.log_prob_changes).max() > thresholds.PROBABILITY_TOLERANCE:
+            revisits.append(revisit)
+    return revisits
+
+
+def _stays_one(facts: Facts, batches: list[Batch], *, probabilities_changed: bool) -> Fault | None:
+    """Report a ratio that is still 1 in every row after the policy has moved."""
+    later_ratios = np.concatenate([_ratios(batch)[~batch.fresh] for batch in batches], dtype=float)
+    rows = len(later_ratios)
+    if rows <= thresholds.MIN_LATER_RATIOS:
+        return None
+    all_are_one = np.abs(later_ratios - 1).max() < thresholds.ROUNDING
+    if not all_are_one or not (probabilities_changed or _moves_within_single_epoch(facts)):
+        return None
+
+    return Fault(
+        message="the ratio stays 1, so nothing is ever clipped",
+        measured=f"it is 1 for all {rows:,} rows that were trained on after the weights had moved",
+        evidence={"rows": rows},
+        sites=_ratio_sites(batches[0]),
+        caused_by=("old-policy-grad",),
+    )
+
+
+def _moves_within_single_epoch(facts: Facts) -> bool:
+    """Tell whether the weights move within the first update, while no row is ever seen twice.
+
+    Only the weights can then show that the policy has changed.
+    """
     versions = {facts.version(batch.backward.time) for batch in facts.updates[0].batches}
     return len(versions) > 1 and next(dynamics.revisits(facts), None) is None
+
+
+def _relative_misses(revisits: list[dynamics.Revisit]) -> list[float]:
+    """Return, for each revisit, the median over its rows of |Δ log r − Δ log π| / |Δ log π|."""
+    misses = []
+    for revisit in revisits:
+        log_prob_changes = revisit.log_prob_changes
+        ratio_factors = revisit.ratios / revisit.earlier_ratios
+        is_usable = (np.abs(log_prob_changes) < _MAX_LOG_PROB_CHANGE) & np.isfinite(ratio_factors)
+        if is_usable.any():
+            gaps = np.abs(np.log(np.abs(ratio_factors)) - log_prob_changes)
+            relative_gaps = gaps / (np.abs(log_prob_changes) + 1e-4)
+            misses.append(float(np.median(relative_gaps[is_usable])))
+    return misses
+
+
+def _wrong_formula_fault(batch: Batch, misses: list[float]) -> Fault:
+    """Describe a ratio that does not change by the same factor as the action's probability."""
+    miss = float(min(np.median(misses), _MAX_REPORTED_MISS))
+    ratio, comparison = _ratio_and_comparison(batch)
+    return Fault(
+        message="the ratio is not the new probability over the old",
+        measured=f"as the weights move, its change misses that of the probability by {miss:.0%}",
+        evidence={"relative_miss": miss},
+        sites=_ratio_sites(batch),
+        edits=[
+            expressions.ratio_from_logs(ratio, comparison),
+            expressions.swap_operands(comparison),
+        ],
+        caused_by=_CAUSES,
+    )
+
+
+def _starts_away_from_one(facts: Facts, batches: list[Batch], fresh_ratios: Array) -> Fault | None:
+    """Report a ratio that differs from 1 in too many of the fresh rows."""
+    tolerated_share = thresholds.DISAGREEING
+    if facts.weights_race:
+        tolerated_share = thresholds.DISAGREEING_IN_A_RACE
+    is_off = _differs_from_one(fresh_ratios)
+    if len(fresh_ratios) < thresholds.MIN_ROWS or is_off.mean() <= tolerated_share:
+        return None
+
+    share = float(is_off.mean())
+    gap = float(np.median(np.abs(fresh_ratios[is_off] - 1)))
+    ratio, comparison = _ratio_and_comparison(batches[0])
+    return Fault(
+        message="the ratio is not 1 before the weights have changed",
+        measured=f"for {share:.0%} of such rows it is off, typically by {gap:.2g}",
+        evidence={"share": share, "typical_gap": gap},
+        sites=_ratio_sites(batches[0]),
+        severity="error" if _fresh_inputs_are_unchanged(facts, batches) else "warning",
+        fix="Compute the old and the new log-probability from the same input, action and "
+        "distribution, and keep them in the same order.",
+        edits=[expressions.ratio_from_logs(ratio, comparison)],
+        caused_by=_CAUSES,
+    )
+
+
+def _fresh_inputs_are_unchanged(facts: Facts, batches: list[Batch]) -> bool:
+    """Tell whether every fresh row has the very input that the policy read when it acted."""
+    input_hashes = facts.graph.states
+    for batch in batches:
+        learning_rows = batch.rows[batch.fresh]
+        acting_rows = facts.steps.rows[batch.steps[batch.fresh]]
+        if (input_hashes[learning_rows] != input_hashes[acting_rows]).any():
+            return False
+    return True
+
+
+def _ratio_per_dimension_fault(batch: Batch) -> Fault:
+    return Fault(
+        message="each dimension of the action has a ratio of its own",
+        measured=f"there are {batch.ratios_per_row} ratios for each step",
+        evidence={"ratios_per_step": batch.ratios_per_row},
+        sites=_ratio_sites(batch),
+        severity="warning",
+    )
+
+
+def _ratios(batch: Batch) -> Array:
+    """Return the ratios, `[row]`, of a batch that is known to have them."""
+    assert batch.ratios is not None
+    return batch.ratios
+
+
+def _differs_from_one(ratios: Array) -> Array:
+    return np.asarray(np.abs(ratios - 1) > thresholds.PROBABILITY_TOLERANCE)
+
+
+def _ratio_and_comparison(batch: Batch) -> tuple[Op, Op]:
+    """Return the torch call that gives the batch's first ratio, and the comparison inside it."""
+    return next(iter(batch.surrogate.ratios.items()))
+
+
+def _ratio_sites(batch: Batch) -> list[Site | None]:
+    """Return the lines of the ratio, of its comparison, and of the old and the new side."""
+    ratio, comparison = _ratio_and_comparison(batch)
+    sites = [ratio.site, comparison.site]
+    for side in reversed(comparison.parents):
+        sites.append(side.site)
+    return sites
 
 
 RULE = Rule(

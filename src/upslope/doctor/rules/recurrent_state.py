@@ -1,89 +1,136 @@
-"""The hidden state in learning is not the one that acted, or it crosses a reset."""
+"""Finds a hidden state in learning that is not the one that acted, or one that crosses a reset.
+
+A *row* is one input in one forward pass. `consistency` makes a *pair* of each row in a loss and the
+row that chose its action, where both went through the same weights. If the two read the same
+observation and give different outputs, their hidden states differed. An *op* is one recorded torch
+call, and a *site* is a line of the script.
+"""
 
 from itertools import islice
 
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.consistency import Pair, consistency
+from upslope.doctor.analysis.consistency import Consistency, Pair, consistency
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.graph import Graph, ancestors
 from upslope.doctor.analysis.trace import Op, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.policy_mismatch import agreement
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 _NEAREST_OPS = 30
+"""How far back from a recurrent layer to look for the line that made its hidden state."""
 
 
 def check(facts: Facts) -> Result:
+    """Check that learning sees the hidden state that acted, and that each episode starts anew."""
     layers = facts.graph.recurrent_layers(facts.policy)
     if not layers:
         return Skip("the policy has no recurrent layer", applies=False)
-    found = consistency(facts)
-    if found.other_outputs and not found.noise:
-        differing = found.other_outputs
-        gap = float(np.median([pair.output_gap for pair in differing]))
-        return Fault(
-            "the hidden state in learning is not the one that acted",
-            f"for the same observation and weights, the outputs differ in {len(differing):,} of "
-            f"{len(found.pairs):,} rows, typically by {gap:.0%} of their size",
-            {"differing": len(differing), "rows": len(found.pairs), "relative_gap": gap},
-            _sites(facts, differing[0], layers),
-            around=True,
-        )
-    return _crosses_resets(facts, layers) or agreement(found)
+    comparison = consistency(facts)
+    # Dropout and batch norm also change the outputs, and have a rule of their own.
+    if comparison.other_outputs and not comparison.noise:
+        return _other_state_fault(facts.graph, comparison, layers)
+    return _state_crosses_resets(facts, layers) or agreement(comparison)
 
 
-def _crosses_resets(facts: Facts, layers: set[int]) -> Fault | None:
-    steps, trained = facts.steps, set(facts.trained_steps.tolist())
-    starts, carried = 0, []
-    for last in steps:
-        first = steps[last.following] if last.following in trained else last
-        if first.episode != last.episode and min(first.row, last.row) >= 0:
-            left, read = (facts.graph.memories(step.row) for step in (last, first))
-            known = left.keys() & read.keys() & layers
-            starts += bool(known)
-            if any(left[layer].after == read[layer].before for layer in known):
-                carried.append(last)
-    if len(carried) < max(thresholds.MIN_REPEATS, thresholds.NEARLY_ALL * starts):
+def _other_state_fault(graph: Graph, comparison: Consistency, layers: set[int]) -> Fault:
+    """Describe how far the recurrent policy's outputs differ between acting and learning."""
+    differing = comparison.other_outputs
+    rows = len(comparison.pairs)
+    gap = float(np.median([pair.output_gap for pair in differing]))
+    return Fault(
+        message="the hidden state in learning is not the one that acted",
+        measured="for the same observation and weights, the outputs differ in "
+        f"{len(differing):,} of {rows:,} rows, typically by {gap:.0%} of their size",
+        evidence={"differing": len(differing), "rows": rows, "relative_gap": gap},
+        sites=_hidden_state_sites(graph, differing[0], layers),
+        around=True,
+    )
+
+
+def _state_crosses_resets(facts: Facts, layers: set[int]) -> Fault | None:
+    """Report episodes that nearly always begin with the hidden state that the last one left."""
+    trained_steps = set(facts.trained_steps.tolist())
+    episodes = 0
+    carried_from = []
+    for step in facts.steps:
+        if step.following not in trained_steps:
+            continue
+        next_step = facts.steps[step.following]
+        if next_step.episode == step.episode or step.row < 0 or next_step.row < 0:
+            continue
+        at_end = facts.graph.memories(step.row)
+        at_start = facts.graph.memories(next_step.row)
+        recorded_layers = layers & at_end.keys() & at_start.keys()
+        if recorded_layers:
+            episodes += 1
+        if any(at_end[layer].after == at_start[layer].before for layer in recorded_layers):
+            carried_from.append(step)
+
+    carried = len(carried_from)
+    if carried < max(thresholds.MIN_REPEATS, thresholds.NEARLY_ALL * episodes):
         return None
     return Fault(
-        "the hidden state is carried from one episode into the next",
-        f"{len(carried):,} of {starts:,} episodes began with the state that the last one left",
-        {"carried": len(carried), "episodes": starts},
-        [carried[0].reset or carried[0].site],
+        message="the hidden state is carried from one episode into the next",
+        measured=f"{carried:,} of {episodes:,} episodes began with the state that the last one "
+        "left",
+        evidence={"carried": carried, "episodes": episodes},
+        sites=[carried_from[0].reset or carried_from[0].site],
         severity="warning",
         fix="Set the hidden state to zero whenever its env is reset, in acting and in learning.",
         around=True,
     )
 
 
-def _sites(facts: Facts, pair: Pair, layers: set[int]) -> list[Site | None]:
-    """Where single steps were shuffled, or else where learning got its hidden state."""
-    graph = facts.graph
-    score = pair.log_prob
-    since = graph.row_times[pair.batch.rows].min()
-    behind = ancestors([score], lambda op: op.time >= since)
-    calls = sorted((op for op in behind if op.applies_any(layers)), key=lambda op: op.time)
-    if not calls:
-        return [score.site]
-    entry = graph.passes[graph.pass_of[pair.row]]
-    made = list(ancestors(entry.parents[:1], lambda op: op.name not in ("stack", "cat")))
-    shuffles = [op for op in made if _shuffles_steps(op, len(pair.batch.rows))]
-    # Acting often runs the same `forward`, so the lines that only learning runs are the suspects.
-    acted = [memory.call for memory in graph.memories(pair.acting_row).values()]
-    shared = {op.site for op in islice(ancestors(acted), _NEAREST_OPS)}
-    hidden = ancestors(calls[0].parents[1:2], lambda op: op not in graph.entries)
-    starts = [op.site for op in islice(hidden, _NEAREST_OPS) if op.site not in shared]
-    return [*(op.site for op in shuffles[:1]), *starts[:1], calls[0].site]
+def _hidden_state_sites(graph: Graph, pair: Pair, layers: set[int]) -> list[Site | None]:
+    """Return where learning shuffles single steps, gets its hidden state, and runs the layer."""
+    log_prob = pair.log_prob
+    batch_start = graph.row_times[pair.batch.rows].min()
+    recurrent_calls = []
+    for op in ancestors([log_prob], lambda op: op.time >= batch_start):
+        if op.applies_any(layers):
+            recurrent_calls.append(op)
+    if not recurrent_calls:
+        return [log_prob.site]
+    first_call = min(recurrent_calls, key=lambda op: op.time)
+
+    sites = []
+    if shuffle := _find_shuffle(graph, pair):
+        sites.append(shuffle.site)
+    if state_source := _find_state_source(graph, pair, first_call):
+        sites.append(state_source.site)
+    return [*sites, first_call.site]
 
 
-def _shuffles_steps(op: Op, rows: int) -> bool:
-    if op.name not in ("getitem", "index_select"):
-        return False
-    index = op.arguments.array_index or (op.parents[-1].packed if len(op.parents) > 1 else None)
-    return index is not None and index.shape == (rows,)
+def _find_shuffle(graph: Graph, pair: Pair) -> Op | None:
+    """Return the op that picks the batch's inputs with one index for each step, if any does."""
+    network_entry = graph.passes[graph.pass_of[pair.row]]
+    for op in ancestors(network_entry.parents[:1], lambda op: op.name not in ("stack", "cat")):
+        if op.name not in ("getitem", "index_select"):
+            continue
+        index = op.arguments.array_index
+        if not index and len(op.parents) > 1:
+            index = op.parents[-1].packed
+        if index and index.shape == (len(pair.batch.rows),):
+            return op
+    return None
+
+
+def _find_state_source(graph: Graph, pair: Pair, recurrent_call: Op) -> Op | None:
+    """Return the nearest op behind a call's hidden state whose line does not run in acting.
+
+    Acting often runs the same `forward`, so the lines that only learning runs are the suspects.
+    """
+    acting_calls = [memory.call for memory in graph.memories(pair.acting_row).values()]
+    acting_sites = {op.site for op in islice(ancestors(acting_calls), _NEAREST_OPS)}
+    hidden_state = recurrent_call.parents[1:2]
+    history = ancestors(hidden_state, lambda op: op not in graph.entries)
+    for op in islice(history, _NEAREST_OPS):
+        if op.site not in acting_sites:
+            return op
+    return None
 
 
 RULE = Rule(

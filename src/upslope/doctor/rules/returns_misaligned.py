@@ -1,6 +1,13 @@
-"""Returns are reversed, shifted, or not built from the env's rewards."""
+"""Finds returns that are reversed, shifted, or not built from the env's rewards.
+
+An *audit* fits the advantages in the loss, or the critic's targets, to models of how returns may be
+computed, both correct and mistaken. Its `faults` name the mistakes of the model that fits, such as
+`{"order": "one late"}`. Its *subject* is a phrase for what was fitted. This rule reports mistakes
+in the order of the returns, in the rewards that go into them, and in whether those are summed.
+"""
 
 from upslope.doctor import thresholds
+from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.return_models import rewards_of
 from upslope.doctor.analysis.sites import (
@@ -14,82 +21,126 @@ from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals
 from upslope.doctor.rules.rule import Fault, Result, Rule
 
-_MISTAKES = {
-    ("order", "episodes reversed"): "each episode's returns are in reverse order",
-    ("order", "batch reversed"): "the returns are in reverse order",
-    ("order", "from the past"): "each return sums the rewards before its step, and not after it",
-    ("order", "rewards reversed"): "the rewards are summed in the wrong direction",
-    ("order", "one late"): "each step gets the previous step's return",
-    ("order", "one early"): "each step gets the next step's return",
-    ("order", "across envs"): "returns are summed from one env into another",
-    ("order", "by env"): "steps are laid out env by env, but their returns time by time",
-    ("order", "by time"): "steps are laid out time by time, but their returns env by env",
-    ("order", "shuffled"): "the returns are in another order than their steps",
-    ("rewards", "previous"): "each action is stored with the previous step's reward",
-    ("rewards", "next"): "each action is stored with the next step's reward",
-    (
-        "rewards",
-        "total so far",
-    ): "returns are built from the running score, and not from the rewards",
-    ("rewards", "step number"): "returns are built from the step number, and not from the rewards",
-    ("rewards", "whole numbers"): "the rewards lose their fractions, as in an array of integers",
-    ("rewards", "none"): "the env's rewards never reach the loss",
-    ("sums", "own reward"): "each step gets its own discounted reward, and none that follow",
+_ORDER_MISTAKES = {
+    "episodes reversed": "each episode's returns are in reverse order",
+    "batch reversed": "the returns are in reverse order",
+    "from the past": "each return sums the rewards before its step, and not after it",
+    "rewards reversed": "the rewards are summed in the wrong direction",
+    "one late": "each step gets the previous step's return",
+    "one early": "each step gets the next step's return",
+    "across envs": "returns are summed from one env into another",
+    "by env": "steps are laid out env by env, but their returns time by time",
+    "by time": "steps are laid out time by time, but their returns env by env",
+    "shuffled": "the returns are in another order than their steps",
 }
+_REWARD_MISTAKES = {
+    "previous": "each action is stored with the previous step's reward",
+    "next": "each action is stored with the next step's reward",
+    "total so far": "returns are built from the running score, and not from the rewards",
+    "step number": "returns are built from the step number, and not from the rewards",
+    "whole numbers": "the rewards lose their fractions, as in an array of integers",
+    "none": "the env's rewards never reach the loss",
+}
+_SUM_MISTAKES = {
+    "own reward": "each step gets its own discounted reward, and none that follow",
+}
+_MESSAGES = {"order": _ORDER_MISTAKES, "rewards": _REWARD_MISTAKES, "sums": _SUM_MISTAKES}
+"""The message for each mistake, by the part of the model that it is in."""
+_CAUSES = ("stale-observation",)
 
 
 def check(facts: Facts) -> Result:
+    """Check that each step is weighted by the rewards that follow it."""
     for subject, audit in exact_audits(facts):
-        for mistake in audit.faults.items() & _MISTAKES.keys():
-            stored = []
-            if mistake[0] == "rewards":
-                chosen = audit.fit.model.rewards
-                stored = series_sites(audit, rewards_of(audit.rollouts, chosen))
-            reversed_ = mistake[1] in ("episodes reversed", "batch reversed")
-            summed = (storing_sum_sites if reversed_ else return_sites)(facts, audit)
-            lagged = mistake[1] in ("previous", "next", "whole numbers", "none")
-            return Fault(
-                _MISTAKES[mistake],
-                *residuals(subject, audit),
-                [facts.steps[0].site] if lagged else stored or summed,
-                fix="Store the reward that `step` returned for this action."
-                if mistake[0] == "rewards"
-                else None,
-                around=lagged or not stored,
-                caused_by=("stale-observation",),
-                edits=[returns.store_reward(stored, facts.steps[0].site)]
-                * (mistake[1] in ("total so far", "step number"))
-                + [returns.sum_backward(summed)]
-                * ("reversed" in mistake[1] or "past" in mistake[1]),
-            )
-        gamma = audit.fit.gamma
+        for part, messages in _MESSAGES.items():
+            mistake = audit.faults.get(part, "")
+            if mistake not in messages:
+                continue
+            if part == "rewards":
+                return _wrong_rewards_fault(facts, subject, audit, mistake)
+            return _wrong_sum_fault(facts, subject, audit, mistake, messages[mistake])
         if audit.fit.myopic and not audit.faults:
-            return Fault(
-                "each action is credited with its own reward, and with none that follow",
-                f"{subject} fit a discount of {gamma:.2f}, to {audit.fit.residual:.0e}",
-                {"gamma": gamma, "residual": audit.fit.residual},
-                return_sites(facts, audit) if facts.replay else advantage_sites(facts),
-                severity="warning",
-                around=True,
-            )
-    unfitted = facts.audit
-    if (
-        unfitted
-        and not facts.replay
-        and not unfitted.exact
-        and unfitted.sound_residual > thresholds.UNRELATED
-    ):
+            return _no_future_fault(facts, subject, audit)
+    return _unrelated_to_rewards(facts) or passed(facts)
+
+
+def _wrong_sum_fault(facts: Facts, subject: str, audit: Audit, mistake: str, message: str) -> Fault:
+    """Describe returns that come from the right rewards, but are summed or laid out wrongly."""
+    is_stored_backward = mistake in ("episodes reversed", "batch reversed")
+    is_summed_forward = mistake in ("rewards reversed", "from the past")
+    sites = storing_sum_sites(facts, audit) if is_stored_backward else return_sites(facts, audit)
+    edits = []
+    if is_stored_backward or is_summed_forward:
+        edits.append(returns.sum_backward(sites))
+
+    measured, evidence = residuals(subject, audit)
+    return Fault(
+        message=message,
+        measured=measured,
+        evidence=evidence,
+        sites=sites,
+        around=True,
+        caused_by=_CAUSES,
+        edits=edits,
+    )
+
+
+def _wrong_rewards_fault(facts: Facts, subject: str, audit: Audit, mistake: str) -> Fault:
+    """Describe returns that are built from something other than each step's own reward."""
+    env_step_site = facts.steps[0].site
+    storing_lines = []
+    sites = [env_step_site]
+    edits = []
+    if mistake in ("total so far", "step number"):
+        # Another number stands in for the reward, and it shows which line stores it.
+        stored_numbers = rewards_of(audit.rollouts, audit.fit.model.rewards)
+        storing_lines = series_sites(audit, stored_numbers)
+        sites = storing_lines or return_sites(facts, audit)
+        edits.append(returns.store_reward(storing_lines, env_step_site))
+
+    measured, evidence = residuals(subject, audit)
+    return Fault(
+        message=_REWARD_MISTAKES[mistake],
+        measured=measured,
+        evidence=evidence,
+        sites=sites,
+        fix="Store the reward that `step` returned for this action.",
+        around=not storing_lines,
+        caused_by=_CAUSES,
+        edits=edits,
+    )
+
+
+def _no_future_fault(facts: Facts, subject: str, audit: Audit) -> Fault:
+    """Describe returns that are correct only for a discount of about zero."""
+    fit = audit.fit
+    return Fault(
+        message="each action is credited with its own reward, and with none that follow",
+        measured=f"{subject} fit a discount of {fit.gamma:.2f}, to {fit.residual:.0e}",
+        evidence={"gamma": fit.gamma, "residual": fit.residual},
+        sites=return_sites(facts, audit) if facts.replay else advantage_sites(facts),
+        severity="warning",
+        around=True,
+    )
+
+
+def _unrelated_to_rewards(facts: Facts) -> Fault | None:
+    """Report a policy gradient whose advantages fit no model, and are far from any correct one."""
+    audit = facts.audit
+    if audit is None or audit.exact or facts.replay:
+        return None
+    if audit.sound_residual > thresholds.UNRELATED:
         return Fault(
-            "the advantages that your loss uses hardly follow the env's rewards",
-            f"the nearest correct model misses them by {unfitted.sound_residual:.0%} of their "
-            "spread",
-            {"correct_residual": unfitted.sound_residual},
-            return_sites(facts, unfitted),
+            message="the advantages that your loss uses hardly follow the env's rewards",
+            measured=f"the nearest correct model misses them by {audit.sound_residual:.0%} of "
+            "their spread",
+            evidence={"correct_residual": audit.sound_residual},
+            sites=return_sites(facts, audit),
             severity="warning",
             around=True,
             last_resort=True,
         )
-    return passed(facts)
+    return None
 
 
 RULE = Rule(

@@ -1,43 +1,69 @@
-"""The script's own training never sees the reward vary. The page is with the experiment."""
+"""Finds a script whose own training never sees the reward vary.
+
+The rule also has an experiment on the env, in `env_experiments/rules/`, which holds its
+explanation. This check reads only the steps that the script took.
+"""
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.steps import Step
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Skip
 
 NEEDS = (needs.env,)
 
+_CAUSES = (
+    "action-ignored",
+    "action-scale",
+    "exploration-schedule",
+    "greedy-action",
+    "stale-observation",
+)
+
 
 def check(facts: Facts) -> Result:
+    """Report a long stretch of training in which no step or episode earned more than another."""
     steps = facts.play.training
-    rewards = {step.reward for step in steps}
-    lengths = {step.age for step in steps if step.terminated or step.truncated or step.reset}
-    if len(rewards) > 1 or (len(lengths) > 1 and any(rewards)):
-        return Pass(f"it varied within {len(steps):,} steps of training", {"steps": len(steps)})
-    shaped = facts.audit and not (
-        facts.audit.exact and isinstance(facts.audit.fit.model.rewards, str)
-    )
-    is_long = len(steps) >= (
-        thresholds.LONG_SEARCH / 4 if facts.play.ended else thresholds.LONG_SEARCH
-    )
-    if shaped or not is_long:
+    if _earnings_vary(steps):
+        return Pass(
+            measured=f"it varied within {len(steps):,} steps of training",
+            evidence={"steps": len(steps)},
+        )
+
+    # A script that has ended cannot find the reward later, so a shorter search counts.
+    long_search = thresholds.LONG_SEARCH / 4 if facts.play.ended else thresholds.LONG_SEARCH
+    if _may_shape_rewards(facts) or len(steps) < long_search:
         return Skip(
             f"the env's reward did not vary in {len(steps):,} steps, but the script may shape it "
             "or find it later"
         )
     return Fault(
-        "the agent never sees a reward that it could learn from",
-        f"each of {len(steps):,} training steps paid {steps[0].reward:g}, and no episode earned "
-        "more than another",
-        {"training_steps": len(steps)},
-        [*facts.landmarks.env_result(facts.run.asides.env, "step"), steps[0].site],
+        message="the agent never sees a reward that it could learn from",
+        measured=f"each of {len(steps):,} training steps paid {steps[0].reward:g}, and no episode "
+        "earned more than another",
+        evidence={"training_steps": len(steps)},
+        sites=[*facts.landmarks.env_result(facts.run.asides.env, "step"), steps[0].site],
         severity="warning",
         around=True,
-        caused_by=(
-            "action-ignored",
-            "action-scale",
-            "exploration-schedule",
-            "greedy-action",
-            "stale-observation",
-        ),
+        caused_by=_CAUSES,
     )
+
+
+def _earnings_vary(steps: list[Step]) -> bool:
+    """Tell whether the rewards differ, or a constant one is paid in episodes of unequal length."""
+    rewards = set()
+    episode_lengths = set()
+    for step in steps:
+        rewards.add(step.reward)
+        if step.done or step.reset:
+            episode_lengths.add(step.age + 1)
+    return len(rewards) > 1 or (any(rewards) and len(episode_lengths) > 1)
+
+
+def _may_shape_rewards(facts: Facts) -> bool:
+    """Tell whether the loss fits no model of the returns, or only one with the script's rewards."""
+    audit = facts.audit
+    if audit is None:
+        return False
+    # Rewards that derive from the env's have a name, such as "env". The script's own have none.
+    return not audit.exact or not isinstance(audit.fit.model.rewards, str)

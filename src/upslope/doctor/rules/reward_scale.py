@@ -1,4 +1,9 @@
-"""Reward size makes the value loss swamp the rest."""
+"""Finds rewards that are far too large or too small for the critic to learn.
+
+Too large shows as a huge error in the critic's loss, or as a large one whose gradient swamps the
+policy's in the layers that the two share. Too small shows in the episodes' returns. An *op* is one
+recorded torch call, and a *head* is a network's last layer.
+"""
 
 import numpy as np
 
@@ -9,96 +14,140 @@ from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.analysis.trace import Backward, Op, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.wording import round_to_one_digit
+
+_PASSES_READ = 200
+"""Backward passes. They are enough for a median."""
 
 
 def check(facts: Facts) -> Result:
-    graph = facts.graph
+    """Check that the critic's errors are of a size that it can learn."""
+    backwards = facts.trace.backwards[:_PASSES_READ]
     critic = facts.replay.network if facts.replay else facts.critic
-    errors, ratios, sites = [], [], list[Site | None]()
-    for backward in facts.trace.backwards[:200]:
+    errors = []
+    loss_sites = []
+    for backward in backwards:
         for op in backward.reached:
-            gap = (
-                _error(op)
-                if op.live_layers & critic and not op.live_layers & facts.policy
-                else None
-            )
-            if gap is not None:
-                errors.append(gap)
-                sites += [op.site, *(parent.site for parent in op.parents)]
-        pulls = [_pull(backward, heads) for heads in (facts.critic, facts.policy)]
-        ratios += [pulls[0] / pulls[1]] if all(pulls) else []
+            trains_only_critic = op.live_layers & critic and not op.live_layers & facts.policy
+            if trains_only_critic and (error := _regression_error(op)) is not None:
+                errors.append(error)
+                loss_sites.append(op.site)
+                loss_sites += [operand.site for operand in op.parents]
     if not errors:
         return Skip("no critic's loss was found")
-    error = float(np.nanmedian(errors))
-    shared = graph.body(facts.critic) & graph.body(facts.policy)
-    ratio = float(np.median(ratios)) if ratios and shared else 0.0
-    if error > thresholds.HUGE_CRITIC_ERROR or (
-        error > thresholds.LARGE_CRITIC_ERROR and ratio > thresholds.SWAMPING
-    ):
-        largest = float(np.abs(facts.steps.column("reward", float)).max())
-        swamps = (
-            f", and its gradient is {ratio:,.0f} times the policy's"
-            if ratio > thresholds.SWAMPING
-            else ""
-        )
-        audit = facts.audit
-        # Where a library computes the loss, only the env can be changed.
-        is_library = bool(facts.steps) and sites[0] == facts.steps[0].site
-        made = facts.landmarks.env_result(facts.run.asides.env, "step") * is_library
-        return Fault(
-            "the returns are far too large for the critic",
-            f"rewards reach {largest:,.4g}, the critic is typically off by {error:,.0f}{swamps}",
-            {"largest_reward": largest, "critic_error": error, "gradient_ratio": ratio},
-            [*made, *sites[:3], *(return_sites(facts, audit) if audit else [])],
-            severity="warning",
-            around=True,
-            caused_by=("broadcast", "step-too-large", "unscaled-input"),
-        )
-    return _too_small(facts) or Pass(
-        f"the critic is typically off by {error:.3g}", {"critic_error": error}
+
+    typical_error = float(np.nanmedian(errors))
+    gradient_ratio = _critic_to_policy_gradient(facts, backwards)
+    swamps = typical_error > thresholds.LARGE_CRITIC_ERROR and gradient_ratio > thresholds.SWAMPING
+    if typical_error > thresholds.HUGE_CRITIC_ERROR or swamps:
+        return _large_returns_fault(facts, typical_error, gradient_ratio, loss_sites)
+    return _returns_too_small(facts) or Pass(
+        measured=f"the critic is typically off by {typical_error:.3g}",
+        evidence={"critic_error": typical_error},
     )
 
 
-def _too_small(facts: Facts) -> Fault | None:
-    audit, play = facts.audit, facts.play
+def _regression_error(op: Op) -> float | None:
+    """Return the root mean square error behind a square or a `*_loss` call, and None otherwise."""
+    operands = []
+    for parent in op.parents:
+        if parent.value is not None:
+            operands.append(parent.value)
+
+    if op.name in ("pow", "square") and operands:
+        errors = operands[0]
+    elif op.name.endswith("_loss") and len(operands) == 2 and operands[0].size == operands[1].size:
+        errors = operands[0].ravel() - operands[1].ravel()
+    else:
+        return None
+    return float(np.sqrt(np.mean(errors.astype(float) ** 2)))
+
+
+def _critic_to_policy_gradient(facts: Facts, backwards: list[Backward]) -> float:
+    """Return the median ratio of the critic's gradient to the policy's, in the same pass.
+
+    It is 0 if the two share no layer, since neither can then swamp the other.
+    """
+    shared_layers = facts.graph.body(facts.critic) & facts.graph.body(facts.policy)
+    if not shared_layers:
+        return 0.0
+    ratios = []
+    for backward in backwards:
+        critic_gradient = _gradient_at_heads(backward, facts.critic)
+        policy_gradient = _gradient_at_heads(backward, facts.policy)
+        if critic_gradient and policy_gradient:
+            ratios.append(critic_gradient / policy_gradient)
+    if not ratios:
+        return 0.0
+    return float(np.median(ratios))
+
+
+def _gradient_at_heads(backward: Backward, heads: set[int]) -> float:
+    """Return Σ |∂loss/∂output| over all the outputs of these heads."""
+    total = 0
+    for op in backward.reached:
+        if op.applies_any(heads) and (gradient := backward.gradient(op)) is not None:
+            total += np.abs(gradient).sum()
+    return float(total)
+
+
+def _large_returns_fault(
+    facts: Facts, critic_error: float, gradient_ratio: float, loss_sites: list[Site | None]
+) -> Fault:
+    """Describe returns that the critic is far from reaching, and point to its loss."""
+    largest_reward = float(np.abs(facts.steps.column("reward", float)).max())
+    measured = (
+        f"rewards reach {largest_reward:,.4g}, the critic is typically off by {critic_error:,.0f}"
+    )
+    if gradient_ratio > thresholds.SWAMPING:
+        measured += f", and its gradient is {gradient_ratio:,.0f} times the policy's"
+
+    sites = loss_sites[:3]
+    if loss_sites[0] == facts.steps[0].site:
+        # One line both steps the env and computes the loss. That is a call of a library, so only
+        # the env can be changed.
+        sites = [*facts.landmarks.env_result(facts.run.asides.env, "step"), *sites]
+    if facts.audit:
+        sites += return_sites(facts, facts.audit)
+    return Fault(
+        message="the returns are far too large for the critic",
+        measured=measured,
+        evidence={
+            "largest_reward": largest_reward,
+            "critic_error": critic_error,
+            "gradient_ratio": gradient_ratio,
+        },
+        sites=sites,
+        severity="warning",
+        around=True,
+        caused_by=("broadcast", "step-too-large", "unscaled-input"),
+    )
+
+
+def _returns_too_small(facts: Facts) -> Fault | None:
+    """Report returns that are smaller than a new critic's noise, unless they rise all the same."""
+    audit = facts.audit
     if not (audit and audit.exact and audit.fit.uses_critic and audit.fit.model.rewards == "env"):
         return None
-    returns = np.abs(episode_returns(play.training)) * audit.fit.scale
-    if (
-        len(returns) < thresholds.MIN_REPEATS
-        or not 0 < returns.max() < thresholds.TINY_RETURN
-        or play.improves
-    ):
+    # The script may multiply the env's rewards by a constant, which the fit has recovered.
+    returns = np.abs(episode_returns(facts.play.training)) * audit.fit.scale
+    if len(returns) < thresholds.MIN_REPEATS or facts.play.improves:
         return None
-    factor = float(f"{1 / returns.max():.1g}")
+    largest = float(returns.max())
+    if not 0 < largest < thresholds.TINY_RETURN:
+        return None
+
+    factor = round_to_one_digit(1 / largest)
     return Fault(
-        "the returns are far too small for the critic",
-        f"none of {len(returns):,} episodes earned more than {returns.max():.2g} either way, which "
-        "is less than a new network's outputs",
-        {"largest_return": float(returns.max()), "factor": factor},
-        [
-            *facts.landmarks.env_result(facts.run.asides.env, "step"),
-            facts.steps[0].site,
-        ],
+        message="the returns are far too small for the critic",
+        measured=f"none of {len(returns):,} episodes earned more than {largest:.2g} either way, "
+        "which is less than a new network's outputs",
+        evidence={"largest_return": largest, "factor": factor},
+        sites=[*facts.landmarks.env_result(facts.run.asides.env, "step"), facts.steps[0].site],
         severity="warning",
         fix=f"Multiply the rewards by about {factor:,g}.",
         around=True,
     )
-
-
-def _error(op: Op) -> float | None:
-    """The root mean square of what a loss squares."""
-    values = [parent.value for parent in op.parents if parent.value is not None]
-    if op.name in ("pow", "square") and values:
-        return float(np.sqrt(np.mean(values[0].astype(float) ** 2)))
-    if op.name.endswith("_loss") and len(values) == 2 and values[0].size == values[1].size:
-        return float(np.sqrt(np.mean((values[0].ravel() - values[1].ravel()).astype(float) ** 2)))
-    return None
-
-
-def _pull(backward: Backward, heads: set[int]) -> float:
-    calls = [op for op in backward.reached if op.applies_any(heads)]
-    return float(sum(np.abs(g).sum() for op in calls if (g := backward.gradient(op)) is not None))
 
 
 RULE = Rule(

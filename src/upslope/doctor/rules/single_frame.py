@@ -1,4 +1,9 @@
-"""A memoryless policy sees one frame of a moving scene."""
+"""Finds a policy with no memory that sees one frame of a moving scene.
+
+An input shows motion if it is a difference of frames, or a stack of them. If it is neither, that
+matters only where things have *inertia*: where the way that they moved in one step foretells the
+way that they move in the next. A *transition* is the indices of two successive steps of an episode.
+"""
 
 import numpy as np
 
@@ -9,76 +14,144 @@ from upslope.doctor.analysis.trace import Array
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
+_USUAL_STACK_SIZES = range(2, 9)
+_TRANSITIONS_TESTED_FOR_A_STACK = 50
+
 
 def check(facts: Facts) -> Result:
-    graph, steps = facts.graph, facts.steps
-    frames = {
-        i: read
-        for i, read in enumerate(facts.inputs)
-        if read is not None and read.size >= thresholds.MIN_PIXELS
-    }
-    pairs = [(i, j) for i in frames if (j := steps[i].following) in frames and steps[j].age]
-    if len(pairs) < thresholds.MIN_FRAMES:
-        return Skip("too few images were seen", applies=bool(frames))
-    if graph.recurrent_layers(facts.acting):
+    """Check that a policy on images can see how things move, if their motion carries on."""
+    images = _images_by_step(facts)
+    transitions = []
+    for index in images:
+        next_index = facts.steps[index].following
+        if next_index in images and facts.steps[next_index].age > 0:
+            transitions.append((index, next_index))
+    if len(transitions) < thresholds.MIN_FRAMES:
+        return Skip("too few images were seen", applies=bool(images))
+    if facts.graph.recurrent_layers(facts.acting):
         return Skip("the policy is recurrent", applies=False)
-    moving = [(frames[i], frames[j]) for i, j in pairs if not np.array_equal(frames[i], frames[j])]
-    differences = np.mean([(new < 0).any() and np.median(new) == 0 for _, new in moving] or [1])
-    if (
-        differences > 0.5
-        or np.mean([_overlaps(*pair) for pair in moving[:50]]) > thresholds.NEARLY_ALL
-    ):
-        if not moving:
-            return Skip("the images never change")
-        held = "a difference of frames" if differences > 0.5 else "earlier frames"
-        return Pass(f"{len(moving):,} changing inputs hold {held}", {"inputs": len(moving)})
-    shifts = {i: _shift(frames[i], frames[j]) for i, j in pairs}
-    runs = np.array([(shifts[i], shifts[j]) for i, j in pairs if j in shifts])
-    runs = runs[np.isfinite(runs).all(axis=(1, 2))]
-    if len(runs) >= thresholds.MIN_FRAMES:
-        signs = np.sign(runs.round(3))
-        signs -= signs.mean(axis=0)
-        inertia = float(
-            np.nan_to_num((signs[:, 0] * signs[:, 1]).mean(axis=0) / signs[:, 0].var(axis=0)).max()
+
+    changes = []
+    for index, next_index in transitions:
+        if not np.array_equal(images[index], images[next_index]):
+            changes.append((images[index], images[next_index]))
+    if not changes:
+        return Skip("the images never change")
+    if motion_cue := _name_motion_cue(changes):
+        return Pass(
+            measured=f"{len(changes):,} changing inputs hold {motion_cue}",
+            evidence={"inputs": len(changes)},
         )
-        if inertia > thresholds.INERTIA:
-            entry = graph.passes[graph.pass_of[steps[pairs[0][0]].row]]
-            return Fault(
-                "the policy sees one frame, so it cannot tell which way things move",
-                f"its input of shape {moving[0][0].shape} holds no earlier frame, and motion "
-                f"carries on from step to step (correlation {inertia:.2f})",
-                {"shape": moving[0][0].shape, "inertia": inertia},
-                [entry.site, *(op.site for op in ancestors(entry.parents[:1]))],
-                severity="warning",
-            )
-    return Skip("the input holds one frame, but no motion was seen to carry on")
+
+    inertia = _measure_inertia(images, transitions)
+    if inertia is None or inertia <= thresholds.INERTIA:
+        return Skip("the input holds one frame, but no motion was seen to carry on")
+    first_index, _ = transitions[0]
+    first_image, _ = changes[0]
+    return _single_frame_fault(facts, facts.steps[first_index].row, first_image.shape, inertia)
 
 
-def _overlaps(old: Array, new: Array) -> bool:
-    """Whether part of the old input is in the new one at another place, as in a stack."""
-    for count in (
-        each
-        for each in (*range(2, 9), len(old) if old.ndim > 2 else 2)
-        if each > 1 and old.size % each == 0
-    ):
-        leading = old.reshape(count, -1), new.reshape(count, -1)
-        trailing = old.reshape(-1, count).T, new.reshape(-1, count).T
-        for before, after in (leading, trailing):
-            if np.array_equal(before[1:], after[:-1]) or np.array_equal(before[:-1], after[1:]):
-                return True
+def _images_by_step(facts: Facts) -> dict[int, Array]:
+    """Return the policy's inputs that are large enough to be images, by the index of their step."""
+    images = {}
+    for index, policy_input in enumerate(facts.inputs):
+        if policy_input is not None and policy_input.size >= thresholds.MIN_PIXELS:
+            images[index] = policy_input
+    return images
+
+
+def _name_motion_cue(changes: list[tuple[Array, Array]]) -> str | None:
+    """Say what shows motion in these pairs of an input and the next, or None if nothing does."""
+    is_difference = [_is_frame_difference(new) for _, new in changes]
+    if np.mean(is_difference) > 0.5:
+        return "a difference of frames"
+    is_stack = [_is_frame_stack(old, new) for old, new in changes[:_TRANSITIONS_TESTED_FOR_A_STACK]]
+    if np.mean(is_stack) > thresholds.NEARLY_ALL:
+        return "earlier frames"
+    return None
+
+
+def _is_frame_difference(image: Array) -> bool:
+    """Tell whether an image is mostly zero and in part negative, as one frame minus another is."""
+    return bool((image < 0).any() and np.median(image) == 0)
+
+
+def _is_frame_stack(old: Array, new: Array) -> bool:
+    """Tell whether the new input is the old one moved on by a frame, on its first or last axis."""
+    stack_sizes = list(_USUAL_STACK_SIZES)
+    if old.ndim > 2 and len(old) > 1:
+        stack_sizes.append(len(old))
+    for size in stack_sizes:
+        if old.size % size:
+            continue
+        if _is_moved_by_one(old.reshape(size, -1), new.reshape(size, -1)):
+            return True
+        if _is_moved_by_one(old.reshape(-1, size).T, new.reshape(-1, size).T):
+            return True
     return False
 
 
-def _shift(old: Array, new: Array) -> list[float]:
-    """From the centre of what grew darker to that of what grew brighter, along two axes."""
-    change = (
-        (new - old).reshape(-1, *old.shape[-2:]).sum(axis=0) if old.ndim > 1 else (new - old)[None]
+def _is_moved_by_one(old: Array, new: Array) -> bool:
+    """Tell whether two stacks, `[frame, pixel]`, are the same but for a frame added at one end."""
+    return np.array_equal(old[1:], new[:-1]) or np.array_equal(old[:-1], new[1:])
+
+
+def _measure_inertia(images: dict[int, Array], transitions: list[tuple[int, int]]) -> float | None:
+    """Return how well one step's direction of motion foretells the next's, or None if unknown.
+
+    With d_t the sign of the motion at step t, it is cov(d_t, d_t+1) / var(d_t), along whichever
+    axis of the image gives more.
+    """
+    motions = {}
+    for index, next_index in transitions:
+        motions[index] = _motion_between(images[index], images[next_index])
+    successive_motions = []
+    for index, next_index in transitions:
+        if next_index in motions:
+            successive_motions.append((motions[index], motions[next_index]))
+
+    samples = np.array(successive_motions)  # [sample, this step or the next, axis]
+    samples = samples[np.isfinite(samples).all(axis=(1, 2))]
+    if len(samples) < thresholds.MIN_FRAMES:
+        return None
+    directions = np.sign(samples.round(3))
+    directions -= directions.mean(axis=0)
+    covariances = (directions[:, 0] * directions[:, 1]).mean(axis=0)
+    variances = directions[:, 0].var(axis=0)
+    return float(np.nan_to_num(covariances / variances).max())
+
+
+def _motion_between(old: Array, new: Array) -> list[float]:
+    """Return the way from the centre of what grew darker to that of what grew brighter, `[axis]`.
+
+    It is NaN unless something grew darker and something grew brighter.
+    """
+    change = np.atleast_2d(new - old)
+    change = change.reshape(-1, *change.shape[-2:]).sum(axis=0)  # [height, width]
+    brighter = change.clip(min=0)
+    darker = (-change).clip(min=0)
+    motion = []
+    for positions in np.indices(change.shape):
+        brighter_centre = (positions * brighter).sum() / brighter.sum()
+        darker_centre = (positions * darker).sum() / darker.sum()
+        motion.append(float(brighter_centre - darker_centre))
+    return motion
+
+
+def _single_frame_fault(facts: Facts, row: int, shape: tuple[int, ...], inertia: float) -> Fault:
+    """Build the fault, pointing to the lines that made the network's input number `row`."""
+    network_entry = facts.graph.passes[facts.graph.pass_of[row]]
+    sites = [network_entry.site]
+    for op in ancestors(network_entry.parents[:1]):
+        sites.append(op.site)
+    return Fault(
+        message="the policy sees one frame, so it cannot tell which way things move",
+        measured=f"its input of shape {shape} holds no earlier frame, and motion carries on from "
+        f"step to step (correlation {inertia:.2f})",
+        evidence={"shape": shape, "inertia": inertia},
+        sites=sites,
+        severity="warning",
     )
-    grids = np.indices(change.shape)
-    up, down = change.clip(min=0), (-change).clip(min=0)
-    return [
-        float((grid * up).sum() / up.sum() - (grid * down).sum() / down.sum()) for grid in grids
-    ]
 
 
 RULE = Rule(

@@ -1,8 +1,13 @@
-"""Probabilities are normalized over the batch."""
+"""Finds a softmax that normalizes over the batch, and not over the actions.
+
+A *row* is one input in one forward pass, and the graph knows which row each element of a tensor
+comes from. A softmax over the actions sums only elements of one row.
+"""
 
 import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.trace import Array, Op
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -10,31 +15,61 @@ from upslope.text import counted
 
 
 def check(facts: Facts) -> Result:
-    graph, checked = facts.graph, 0
-    for op in graph.on(facts.acting, "softmax", "log_softmax"):
-        rows, values, dim = graph.rows(op.parents[0]), op.value, op.arguments.dim
-        if rows is None or values is None or not values.ndim:
+    """Report the first softmax on the network's outputs that runs along the wrong axis."""
+    graph = facts.graph
+    calls = 0
+    for softmax in graph.on(facts.acting, "softmax", "log_softmax"):
+        logits = softmax.parents[0]
+        rows = graph.rows(logits)
+        values = softmax.value
+        if rows is None or values is None or values.ndim == 0:
             continue
-        if not facts.policy and op.parents[0] not in graph.entries:
+        comes_straight_from_layer = logits in graph.entries
+        if not facts.policy and not comes_straight_from_layer:
             continue  # Attention and contrastive losses normalize across rows on purpose.
-        # With no `dim`, torch picks one from the number of axes.
-        axis = int(values.ndim not in (1, 3)) if dim is None else int(dim)
-        checked += 1
-        mixes = np.ptp(rows, axis=axis).any()
-        last = axis % values.ndim == values.ndim - 1
-        if (mixes and not last) or (values.shape[axis] == 1 and values.shape[-1] > 1):
-            total = float((values if op.name == "softmax" else np.exp(values)).sum(axis=-1).mean())
-            return Fault(
-                "the softmax runs over the batch and not over the actions",
-                f"on shape {op.shape}, axis {axis} is normalized, and a state's probabilities "
-                f"sum to {total:.3g}",
-                {"shape": op.shape, "axis": axis, "sum": total},
-                [op.origin, op.site],
-                edits=[expressions.set_axis(op, -1)],
-            )
-    if not checked:
+
+        axis = _normalized_axis(softmax, values.ndim)
+        if _is_batch_axis(axis, rows, values.shape):
+            return _wrong_axis_fault(softmax, values, axis)
+        calls += 1
+
+    if not calls:
         return Skip("no softmax is called on the network's outputs", applies=False)
-    return Pass(f"none of {counted(checked, 'call')} mixes two states", {"calls": checked})
+    return Pass(
+        measured=f"none of {counted(calls, 'call')} mixes two states",
+        evidence={"calls": calls},
+    )
+
+
+def _normalized_axis(softmax: Op, ndim: int) -> int:
+    """Return the call's `dim`, or else the one that torch picks from the number of axes."""
+    if softmax.arguments.dim is not None:
+        return int(softmax.arguments.dim)
+    if ndim in (1, 3):
+        return 0
+    return 1
+
+
+def _is_batch_axis(axis: int, rows: Array, shape: tuple[int, ...]) -> bool:
+    """Tell whether an axis runs across states. `rows` holds the row of each element."""
+    is_last_axis = axis % len(shape) == len(shape) - 1
+    mixes_rows = bool(np.ptp(rows, axis=axis).any())
+    is_batch_of_one = shape[axis] == 1 and shape[-1] > 1
+    return (mixes_rows and not is_last_axis) or is_batch_of_one
+
+
+def _wrong_axis_fault(softmax: Op, values: Array, axis: int) -> Fault:
+    """Describe the wrong axis by what a state's probabilities add up to, which should be 1."""
+    probabilities = values if softmax.name == "softmax" else np.exp(values)
+    total = float(probabilities.sum(axis=-1).mean())
+    return Fault(
+        message="the softmax runs over the batch and not over the actions",
+        measured=f"on shape {softmax.shape}, axis {axis} is normalized, and a state's "
+        f"probabilities sum to {total:.3g}",
+        evidence={"shape": softmax.shape, "axis": axis, "sum": total},
+        sites=[softmax.origin, softmax.site],
+        edits=[expressions.set_axis(softmax, -1)],
+    )
 
 
 RULE = Rule(

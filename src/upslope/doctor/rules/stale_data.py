@@ -1,75 +1,120 @@
-"""Old rollouts are trained on without correction."""
+"""Finds old rollouts that are trained on without a correction.
+
+An *update* is all the backward passes between two env steps, and a *batch* is what one of those
+passes trains on. Each *row* of a batch is matched to the env step that it came from. A row is
+*certain* if it can be no other step, and *fresh* if the weights have not moved since it acted.
+"""
 
 import numpy as np
 
 from upslope.doctor import thresholds
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import loss_sites
+from upslope.doctor.analysis.trace import Array, Site
+from upslope.doctor.analysis.updates import Update
 from upslope.doctor.edits import memory
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 
 def check(facts: Facts) -> Result:
-    times_used = np.zeros(len(facts.steps), int)
-    shares, passes = [], 0
+    """Check that each update trains on new steps, and reuses them only behind a ratio."""
+    updates_per_step = np.zeros(len(facts.steps), int)
+    old_shares = []  # For each update, the share of its rows that an earlier update also held.
     for update in facts.updates:
-        parts = [batch.steps[batch.certain] for batch in update.batches]
-        steps = np.concatenate([np.empty(0, int), *parts])
+        steps = _trained_steps(update)
         if len(steps):
-            shares.append(float((times_used[steps] > 0).mean()))
-            times_used[steps] += 1
-            stale = [b.steps[b.certain & ~b.fresh] for b in update.batches if b.ratios is None]
-            _, counts = np.unique(np.concatenate([[], *stale]), return_counts=True)
-            passes = max(passes, int(np.median(counts)) if len(counts) else 0)
-    if not shares:
+            old_shares.append(float((updates_per_step[steps] > 0).mean()))
+            updates_per_step[steps] += 1
+    if not old_shares:
         return Skip("no row of the loss could be matched to an env step")
-    batch = facts.batches[-1]
-    corrected = batch.ratios is not None
-    entered = [
-        op.site
-        for op in ancestors([batch.scores[0].op])
-        if not op.parents and op.name != "parameter"
-    ]
-    sites = [*entered[:1], batch.scores[0].op.site, batch.backward.site]
-    if (
-        times_used.max() >= thresholds.MIN_REPEATS
-        and shares[-1] > thresholds.OLD_ROWS
-        and len(facts.policy_moves) >= 2
-    ):
-        return Fault(
-            "steps from earlier policies are trained on again and again",
-            f"{shares[-1]:.0%} of the last update's rows were old, and some had been used in "
-            f"{times_used.max()} updates",
-            {"old_share": shares[-1], "most_updates": int(times_used.max())},
-            sites,
-            severity="warning" if corrected else "error",
-            edits=[
-                memory.empty_memory((note.site for note in facts.trace.stored), step.site)
-                for step in facts.trace.optimizer_steps[-1:]
-            ],
-            around=True,
-        )
-    if passes >= thresholds.MIN_REPEATS - 1:
-        return Fault(
-            "one rollout is used for several steps, with no ratio to correct for that",
-            f"each row is trained on {passes} more times after the weights have moved",
-            {"extra_passes": passes},
-            loss_sites(facts),
-            severity="warning",
-        )
-    if len(shares) < 2:
+
+    old_share = old_shares[-1]
+    most_updates = int(updates_per_step.max())
+    keeps_old_steps = old_share > thresholds.OLD_ROWS
+    policy_has_changed = len(facts.policy_moves) >= 2
+    if keeps_old_steps and most_updates >= thresholds.MIN_REPEATS and policy_has_changed:
+        return _never_emptied_fault(facts, old_share, most_updates)
+    if fault := _epochs_without_ratio(facts):
+        return fault
+
+    if len(old_shares) < 2:
         return Skip("too few updates were seen")
-    if shares[-1] > thresholds.OLD_ROWS:
+    if keeps_old_steps:
         return Skip("some steps are trained on twice, and too few updates were seen")
-    fresh = np.concatenate([each.fresh[each.certain] for each in facts.batches])
-    if not corrected and fresh.mean() < 0.5:
+    is_fresh = np.concatenate([batch.fresh[batch.certain] for batch in facts.batches])
+    if facts.batches[-1].ratios is None and is_fresh.mean() < 0.5:
         return Skip("the weights move between acting and learning")
     return Pass(
-        f"{1 - shares[-1]:.0%} of the last of {len(shares):,} updates was new data",
-        {"new_share": 1 - shares[-1], "updates": len(shares)},
+        measured=f"{1 - old_share:.0%} of the last of {len(old_shares):,} updates was new data",
+        evidence={"new_share": 1 - old_share, "updates": len(old_shares)},
     )
+
+
+def _trained_steps(update: Update) -> Array:
+    """Return the index of the env step behind each certain row of an update."""
+    steps = []
+    for batch in update.batches:
+        steps += batch.steps[batch.certain].tolist()
+    return np.array(steps, int)
+
+
+def _never_emptied_fault(facts: Facts, old_share: float, most_updates: int) -> Fault:
+    """Describe a memory that keeps the steps of earlier policies. A ratio lessens the harm."""
+    last_batch = facts.batches[-1]
+    edits = []
+    if facts.trace.optimizer_steps:
+        storing_sites = [stored.site for stored in facts.trace.stored]
+        edits.append(memory.empty_memory(storing_sites, facts.trace.optimizer_steps[-1].site))
+    return Fault(
+        message="steps from earlier policies are trained on again and again",
+        measured=f"{old_share:.0%} of the last update's rows were old, and some had been used in "
+        f"{most_updates} updates",
+        evidence={"old_share": old_share, "most_updates": most_updates},
+        sites=_data_sites(last_batch),
+        severity="error" if last_batch.ratios is None else "warning",
+        edits=edits,
+        around=True,
+    )
+
+
+def _data_sites(batch: Batch) -> list[Site | None]:
+    """Return where the batch's data entered torch, where it was scored, and its backward pass."""
+    log_prob = batch.scores[0].op
+    for op in ancestors([log_prob]):
+        if not op.parents and op.name != "parameter":
+            return [op.site, log_prob.site, batch.backward.site]
+    return [log_prob.site, batch.backward.site]
+
+
+def _epochs_without_ratio(facts: Facts) -> Fault | None:
+    """Report an update that goes over its rollout several times, with no ratio in the loss."""
+    extra_passes = 0
+    for update in facts.updates:
+        extra_passes = max(extra_passes, _count_uncorrected_passes(update))
+    if 1 + extra_passes < thresholds.MIN_REPEATS:
+        return None
+    return Fault(
+        message="one rollout is used for several steps, with no ratio to correct for that",
+        measured=f"each row is trained on {extra_passes} more times after the weights have moved",
+        evidence={"extra_passes": extra_passes},
+        sites=loss_sites(facts),
+        severity="warning",
+    )
+
+
+def _count_uncorrected_passes(update: Update) -> int:
+    """Return how often a step is typically trained on with no ratio, once it is no longer fresh."""
+    stale_steps = []
+    for batch in update.batches:
+        if batch.ratios is None:
+            stale_steps += batch.steps[batch.certain & ~batch.fresh].tolist()
+    if not stale_steps:
+        return 0
+    _, passes_per_step = np.unique(stale_steps, return_counts=True)
+    return int(np.median(passes_per_step))
 
 
 RULE = Rule(

@@ -1,6 +1,15 @@
-"""The state is not advanced, or stored states alias one array."""
+"""Finds a policy that acts on an outdated observation, or learns from the wrong one.
+
+Observations and the network's inputs are compared by a hash of their numbers, called their *state*.
+A *row* is one input in one forward pass, and `graph.states[row]` is its state. An env step has the
+observations `before` and `after` it, and the `row` that chose its action, or -1 if that is unknown.
+
+In acting, the input must change when the env's observation does, and must come from the latest
+reset. In learning, the stored states must not alias one array, nor be those from after the action.
+"""
 
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,191 +19,311 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.sites import storing_sites
 from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.trace import Site
+from upslope.doctor.analysis.updates import Update
 from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
 
+_UPDATES_READ = 10
+
+
+class _Succession(NamedTuple):
+    """A step and the next one of the same env, which may begin a new episode."""
+
+    step: Step
+    next_step: Step
+    observation: int
+    """The state of what the env showed before `step`."""
+    next_observation: int
+    input: int
+    """The state of what the policy read for `step`."""
+    next_input: int
+
 
 def check(facts: Facts) -> Result:
-    replay = facts.replay
-    if replay and (fault := _written_over(facts, replay) or _stored_late(facts, replay)):
-        return fault
-    steps, states = facts.steps, facts.graph.states
-    pairs = [
-        (step, steps[step.following]) for step in steps if step.following >= 0 and step.row >= 0
-    ]
-    pairs = [(a, b) for a, b in pairs if b.row >= 0 and a.before and b.before]
-    changed = [
-        (a, b)
-        for a, b in pairs
-        if a.episode == b.episode and a.before and b.before and a.before.state != b.before.state
-    ]
-    stuck = [a for a, b in changed if states[a.row] == states[b.row]]
-    if len(changed) < thresholds.MIN_STEPS:
+    """Check that the policy acts on the env's current observation, and learns from the same one."""
+    if replay := facts.replay:
+        if fault := _memory_written_over(facts, replay):
+            return fault
+        if fault := _memory_holds_next_states(facts, replay):
+            return fault
+
+    successions = _find_successions(facts)
+    changes = 0
+    ignored_steps = []  # Those whose new observation the policy did not read.
+    for succession in successions:
+        same_episode = succession.step.episode == succession.next_step.episode
+        if same_episode and succession.observation != succession.next_observation:
+            changes += 1
+            if succession.input == succession.next_input:
+                ignored_steps.append(succession.step)
+    if changes < thresholds.MIN_STEPS:
         return Skip("too few observations could be compared")
-    if len(stuck) > thresholds.NEARLY_ALL * len(changed):
-        return Fault(
-            "the policy keeps reading the same observation",
-            f"its input stayed the same in {len(stuck):,} of {len(changed):,} steps in which the "
-            "env's changed",
-            {"unchanged": len(stuck), "steps": len(changed)},
-            [stuck[0].site],
-            edits=[env_loop.advance_state(stuck[0].site)],
-            around=True,
-        )
-    restarts = [
-        (a, b)
-        for a, b in pairs
-        if a.reset and a.after and b.before and a.after.state != b.before.state
-    ]
-    missed = [a for a, b in restarts if _reads_previous(facts, a, b)]
-    if len(missed) >= max(thresholds.MIN_REPEATS, thresholds.NEARLY_ALL * len(restarts)):
-        return Fault(
-            "each episode starts from the previous one's last observation",
-            f"the observation from `reset` was not the policy's input after {len(missed)} of "
-            f"{counted(len(restarts), 'reset')}",
-            {"missed": len(missed), "resets": len(restarts)},
-            [missed[0].reset],
-            edits=[env_loop.keep_first_observation(missed[0].reset, missed[0].site)],
-            around=True,
-        )
-    doubled = [step for step in steps if step.discarded and step.row >= 0 and step.before]
-    early = [step for step in doubled if _reads_discarded(states[step.row], step)]
-    if len(early) >= max(thresholds.MIN_REPEATS, thresholds.NEARLY_ALL * len(doubled)):
-        return Fault(
-            "the env is reset again after the policy has taken its first observation",
-            f"in {len(early):,} episodes, the first action was chosen for the observation of an "
-            "earlier reset",
-            {"episodes": len(early)},
-            [early[0].start],
-            severity="warning",
-            fix="Reset once for each episode, or act on what the last `reset` returned.",
-            around=True,
-        )
-    return _in_the_loss(facts) or Pass(
-        f"it changed in {len(changed) - len(stuck):,} of {len(changed):,} such steps",
-        {"changed": len(changed) - len(stuck), "steps": len(changed)},
+    if len(ignored_steps) > thresholds.NEARLY_ALL * changes:
+        return _never_advanced_fault(ignored_steps, changes)
+
+    if fault := _reset_ignored(successions) or _reset_twice(facts) or _check_rollouts(facts):
+        return fault
+    followed = changes - len(ignored_steps)
+    return Pass(
+        measured=f"it changed in {followed:,} of {changes:,} such steps",
+        evidence={"changed": followed, "steps": changes},
     )
 
 
-def _reads_discarded(state: int, step: Step) -> bool:
-    current = step.before is not None and step.before.state == state
-    return not current and any(each and each.state == state for each in step.discarded)
+# Acting.
 
 
-def _reads_previous(facts: Facts, last: Step, first: Step) -> bool:
-    """Whether an episode starts from the previous one's final observation, or its last input."""
+def _find_successions(facts: Facts) -> list[_Succession]:
+    """Pair each step with its env's next one, where both observations and both inputs are known."""
     states = facts.graph.states
-    if last.after and states[first.row] == last.after.state:
-        return True
-    differs = last.before and first.before and last.before.state != first.before.state
-    return bool(differs and states[first.row] == states[last.row])
+    successions = []
+    for step in facts.steps:
+        if step.following < 0:
+            continue
+        next_step = facts.steps[step.following]
+        if step.before and next_step.before and step.row >= 0 and next_step.row >= 0:
+            succession = _Succession(
+                step=step,
+                next_step=next_step,
+                observation=step.before.state,
+                next_observation=next_step.before.state,
+                input=states[step.row],
+                next_input=states[next_step.row],
+            )
+            successions.append(succession)
+    return successions
 
 
-def _written_over(facts: Facts, replay: Replay) -> Fault | None:
-    """Each stored state has become the latest one, or the last of its episode."""
-    batch = replay.batches[-1]
-    output, steps = batch.estimates.outputs[0], facts.steps[: batch.end]
-    seen = Counter(step.before.state for step in steps if step.before)
-    total, size = seen.total(), len(output.rows)
-    # How many distinct states a random batch of them would hold.
-    expected = sum(1 - (1 - count / total) ** size for count in seen.values())
-    if size < thresholds.MIN_ROWS or expected < thresholds.MIN_STATES / 2:
-        return None
-    states = set(replay.read(output).states.tolist())
-    ending = [step for step in steps if step.done or step.reset or step is steps[-1]]
-    finals = {step.after.state for step in ending if step.after}
-    only_finals = states <= finals and any(seen[state] < 2 for state in states)
-    inputs = set(facts.graph.states[output.rows].tolist())
-    if not (only_finals or len(inputs) == 1 or (len(states) == 1 and states <= seen.keys())):
-        return None
+def _never_advanced_fault(ignored_steps: list[Step], changes: int) -> Fault:
+    site = ignored_steps[0].site
     return Fault(
-        "the stored states have been written over",
-        f"a batch of {size} rows holds {counted(len(states), 'distinct state')}, each the latest "
-        f"or the last of an episode, where the env has shown {len(seen):,}",
-        {"distinct_in_loss": len(states), "distinct_acted": len(seen)},
-        [facts.steps[0].site, *storing_sites(facts)[:1]],
-        fix="The env changes one array in place. Store `state.copy()`.",
-        edits=[env_loop.copy_observations([], facts.steps[0].site)],
+        message="the policy keeps reading the same observation",
+        measured=f"its input stayed the same in {len(ignored_steps):,} of {changes:,} steps in "
+        "which the env's changed",
+        evidence={"unchanged": len(ignored_steps), "steps": changes},
+        sites=[site],
+        edits=[env_loop.advance_state(site)],
         around=True,
     )
 
 
-def _stored_late(facts: Facts, replay: Replay) -> Fault | None:
-    (ours, taken), (_, earlier) = replay.trained_and_taken(), replay.trained_and_taken(lag=1)
-    if len(ours) >= thresholds.MIN_STEPS and ours.shape == taken.shape == earlier.shape:
-        now, before = (
-            np.isclose(ours, each, atol=1e-5).all(axis=1).mean() for each in (taken, earlier)
+def _reset_ignored(successions: list[_Succession]) -> Fault | None:
+    """Report episodes that start from the previous one's final observation, or its last input."""
+    resets = 0
+    missed = []
+    for succession in successions:
+        step = succession.step
+        if not step.reset or not step.after or step.after.state == succession.next_observation:
+            continue  # There was no reset, or it shows in no observation.
+        resets += 1
+        reads_final_observation = succession.next_input == step.after.state
+        repeats_last_input = (
+            succession.next_input == succession.input
+            and succession.next_observation != succession.observation
         )
-        if before > thresholds.NEARLY_ALL > now:
-            return Fault(
-                "each action is stored with the state that it led to",
-                f"in {before:.0%} of {len(ours):,} replayed rows, the action is the one before "
-                "that state",
-                {"rows": len(ours), "share": float(before)},
-                [facts.steps[0].site, *storing_sites(facts)[:1]],
-                fix="Store the state before you replace it with the next one. If the env changes "
-                "one array in place, copy it before the step.",
-                edits=[
-                    env_loop.store_before_advancing(facts.steps[0].site),
-                    env_loop.copy_observations([], facts.steps[0].site),
-                ],
-                around=True,
-            )
+        if reads_final_observation or repeats_last_input:
+            missed.append(step)
+    if not _is_habit(len(missed), chances=resets):
+        return None
+
+    return Fault(
+        message="each episode starts from the previous one's last observation",
+        measured=f"the observation from `reset` was not the policy's input after {len(missed)} of "
+        f"{counted(resets, 'reset')}",
+        evidence={"missed": len(missed), "resets": resets},
+        sites=[missed[0].reset],
+        edits=[env_loop.keep_first_observation(missed[0].reset, missed[0].site)],
+        around=True,
+    )
+
+
+def _reset_twice(facts: Facts) -> Fault | None:
+    """Report episodes whose first action is chosen for what an earlier reset returned."""
+    double_resets = 0
+    misled = []
+    for step in facts.steps:
+        if not step.discarded or not step.before or step.row < 0:
+            continue
+        double_resets += 1
+        policy_input = facts.graph.states[step.row]
+        reads_discarded = any(old and old.state == policy_input for old in step.discarded)
+        if reads_discarded and policy_input != step.before.state:
+            misled.append(step)
+    if not _is_habit(len(misled), chances=double_resets):
+        return None
+
+    return Fault(
+        message="the env is reset again after the policy has taken its first observation",
+        measured=f"in {len(misled):,} episodes, the first action was chosen for the observation of "
+        "an earlier reset",
+        evidence={"episodes": len(misled)},
+        sites=[misled[0].start],
+        severity="warning",
+        fix="Reset once for each episode, or act on what the last `reset` returned.",
+        around=True,
+    )
+
+
+def _is_habit(count: int, *, chances: int) -> bool:
+    """Tell whether something happened several times, and at nearly every chance."""
+    return count >= max(thresholds.MIN_REPEATS, thresholds.NEARLY_ALL * chances)
+
+
+# Learning from a replay memory.
+
+
+def _memory_written_over(facts: Facts, replay: Replay) -> Fault | None:
+    """Report a last batch in which each state has become the latest, or the last of its episode."""
+    batch = replay.batches[-1]
+    output = batch.estimates.outputs[0]
+    rows = len(output.rows)
+    steps = facts.steps[: batch.end]
+    visits: Counter[int] = Counter()
+    final_states = set()
+    for step in steps:
+        if step.before:
+            visits[step.before.state] += 1
+        if step.after and (step.done or step.reset or step is steps[-1]):
+            final_states.add(step.after.state)
+    if rows < thresholds.MIN_ROWS or _expected_distinct(visits, rows) < thresholds.MIN_STATES / 2:
+        return None
+
+    replayed = set(replay.read(output).states.tolist())
+    # On a small grid, final states are also ordinary ones, which are visited again and again.
+    only_final_states = replayed <= final_states and any(visits[state] < 2 for state in replayed)
+    only_one_state = len(replayed) == 1 and replayed <= visits.keys()
+    only_one_input = len(np.unique(facts.graph.states[output.rows])) == 1
+    if not (only_final_states or only_one_state or only_one_input):
+        return None
+
+    env_step_site = facts.steps[0].site
+    return Fault(
+        message="the stored states have been written over",
+        measured=f"a batch of {rows} rows holds {counted(len(replayed), 'distinct state')}, each "
+        f"the latest or the last of an episode, where the env has shown {len(visits):,}",
+        evidence={"distinct_in_loss": len(replayed), "distinct_acted": len(visits)},
+        sites=[env_step_site, *storing_sites(facts)[:1]],
+        fix="The env changes one array in place. Store `state.copy()`.",
+        edits=[env_loop.copy_observations([], env_step_site)],
+        around=True,
+    )
+
+
+def _expected_distinct(visits: Counter[int], draws: int) -> float:
+    """Return how many distinct states a random batch would hold: Σ_s 1 − (1 − p_s)^draws."""
+    total = visits.total()
+    return sum(1 - (1 - count / total) ** draws for count in visits.values())
+
+
+def _memory_holds_next_states(facts: Facts, replay: Replay) -> Fault | None:
+    """Report replayed rows whose action is the one that led to their state."""
+    trained, taken_in_state = replay.trained_and_taken()  # [row, dimension]
+    _, taken_before_state = replay.trained_and_taken(lag=1)
+    comparable = trained.shape == taken_in_state.shape == taken_before_state.shape
+    if len(trained) < thresholds.MIN_STEPS or not comparable:
+        return None
+    right_share = np.isclose(trained, taken_in_state, atol=1e-5).all(axis=1).mean()
+    late_share = np.isclose(trained, taken_before_state, atol=1e-5).all(axis=1).mean()
+    if late_share <= thresholds.NEARLY_ALL or right_share >= thresholds.NEARLY_ALL:
+        return None
+
+    env_step_site = facts.steps[0].site
+    return Fault(
+        message="each action is stored with the state that it led to",
+        measured=f"in {late_share:.0%} of {len(trained):,} replayed rows, the action is the one "
+        "before that state",
+        evidence={"rows": len(trained), "share": float(late_share)},
+        sites=[env_step_site, *storing_sites(facts)[:1]],
+        fix="Store the state before you replace it with the next one. If the env changes "
+        "one array in place, copy it before the step.",
+        edits=[
+            env_loop.store_before_advancing(env_step_site),
+            env_loop.copy_observations([], env_step_site),
+        ],
+        around=True,
+    )
+
+
+# Learning from rollouts. An update's rollout is the env steps from its `start` to its `end`.
+
+
+def _check_rollouts(facts: Facts) -> Fault | None:
+    """Compare the states in each early update's first loss with those that the policy acted on."""
+    for update in facts.updates[:_UPDATES_READ]:
+        if not update.batches:
+            continue
+        if fault := _rollout_written_over(facts, update) or _rollout_of_next_states(facts, update):
+            return fault
     return None
 
 
-def _in_the_loss(facts: Facts) -> Fault | None:
+def _rollout_written_over(facts: Facts, update: Update) -> Fault | None:
+    """Report a loss that holds at most one state for each episode, where the policy saw many."""
     states = facts.graph.states
-    for update in facts.updates[:10]:
-        for batch in update.batches[:1]:
-            read, acted = states[batch.rows], states[facts.steps.rows[update.start : update.end]]
-            entry = facts.graph.passes[facts.graph.pass_of[batch.rows[0]]]
-            sources = [op.site for op in ancestors(entry.parents[:1]) if not op.parents]
-            sites = [*storing_sites(facts), *sources[:1], entry.site]
-            distinct, expected = len(np.unique(read)), min(len(np.unique(acted)), len(read) // 4)
-            episodes = len(np.unique(facts.steps.episodes[update.start : update.end]))
-            if (
-                len(read) >= thresholds.MIN_STEPS
-                and distinct <= episodes
-                and distinct < expected / 2
-            ):
-                return Fault(
-                    "the stored states have been written over",
-                    f"the loss reads {counted(distinct, 'distinct state')} in {len(read):,} rows, "
-                    f"where the policy acted on {len(np.unique(acted)):,}",
-                    {"distinct_in_loss": distinct, "distinct_acted": len(np.unique(acted))},
-                    sites,
-                    fix="The env changes one array in place. Store `state.copy()`.",
-                    edits=[env_loop.copy_observations(storing_sites(facts), facts.steps[0].site)],
-                    around=True,
-                )
-            steps = [facts.steps[index] for index in range(update.start, update.end)]
-            reached = [step.after.state for step in steps if step.after]
-            starts = [states[step.row] for step in steps if step.age == 0]
-            later = (
-                np.isin(read, reached).all()
-                and not np.isin(read, [s for s in starts if s not in reached]).any()
-            )
-            only_finals = ~np.isin(read, states[facts.steps.rows])
-            if (
-                len(read) >= thresholds.MIN_STEPS // 2
-                and later
-                and only_finals.any()
-                and np.isin(read, acted).mean() > 0.5
-            ):
-                return Fault(
-                    "each action is stored with the state that it led to",
-                    f"all {len(read):,} rows of the loss are observations from after a step, and "
-                    f"{only_finals.sum()} were never acted on",
-                    {"rows": len(read), "never_acted_on": int(only_finals.sum())},
-                    sites,
-                    fix="Store the state before you replace it with the next one.",
-                    edits=[env_loop.store_before_advancing(facts.steps[0].site)],
-                    around=True,
-                )
-    return None
+    rows = update.batches[0].rows
+    rollout = slice(update.start, update.end)
+    distinct_in_loss = len(np.unique(states[rows]))
+    distinct_acted = len(np.unique(states[facts.steps.rows[rollout]]))
+    episodes = len(np.unique(facts.steps.episodes[rollout]))
+    expected = min(distinct_acted, len(rows) // 4)  # A minibatch holds only some of the states.
+    far_too_few = distinct_in_loss <= episodes and distinct_in_loss < expected / 2
+    if len(rows) < thresholds.MIN_STEPS or not far_too_few:
+        return None
+
+    return Fault(
+        message="the stored states have been written over",
+        measured=f"the loss reads {counted(distinct_in_loss, 'distinct state')} in {len(rows):,} "
+        f"rows, where the policy acted on {distinct_acted:,}",
+        evidence={"distinct_in_loss": distinct_in_loss, "distinct_acted": distinct_acted},
+        sites=_stored_state_sites(facts, rows[0]),
+        fix="The env changes one array in place. Store `state.copy()`.",
+        edits=[env_loop.copy_observations(storing_sites(facts), facts.steps[0].site)],
+        around=True,
+    )
+
+
+def _rollout_of_next_states(facts: Facts, update: Update) -> Fault | None:
+    """Report a loss that holds only observations from after a step, among them final ones."""
+    states = facts.graph.states
+    rows = update.batches[0].rows
+    rollout = slice(update.start, update.end)
+    in_loss = states[rows]
+    reached = []
+    for step in facts.steps[rollout]:
+        if step.after:
+            reached.append(step.after.state)
+    if len(rows) < thresholds.MIN_STEPS // 2 or not np.isin(in_loss, reached).all():
+        return None
+
+    # Each step's result is the next one's input. Only a final observation tells the two apart.
+    acted_on = states[facts.steps.rows]
+    never_acted_on = int((~np.isin(in_loss, acted_on)).sum())
+    mostly_from_rollout = np.isin(in_loss, acted_on[rollout]).mean() > 0.5
+    if not never_acted_on or not mostly_from_rollout:
+        return None
+
+    return Fault(
+        message="each action is stored with the state that it led to",
+        measured=f"all {len(rows):,} rows of the loss are observations from after a step, and "
+        f"{never_acted_on} were never acted on",
+        evidence={"rows": len(rows), "never_acted_on": never_acted_on},
+        sites=_stored_state_sites(facts, rows[0]),
+        fix="Store the state before you replace it with the next one.",
+        edits=[env_loop.store_before_advancing(facts.steps[0].site)],
+        around=True,
+    )
+
+
+def _stored_state_sites(facts: Facts, row: int) -> list[Site | None]:
+    """Return the lines where states are stored, and where a row entered torch and the network."""
+    network_entry = facts.graph.passes[facts.graph.pass_of[row]]
+    for op in ancestors(network_entry.parents[:1]):
+        if not op.parents:
+            return [*storing_sites(facts), op.site, network_entry.site]
+    return [*storing_sites(facts), network_entry.site]
 
 
 RULE = Rule(

@@ -1,7 +1,16 @@
-"""An update moves the policy so far that it collapses."""
+"""Finds updates that move the policy so far that it collapses.
+
+An *update* is all the backward passes between two env steps. Its length is the KL divergence from
+the policy before it to the policy after it, which is estimated in three ways:
+
+- from the log-probabilities of the same actions, where the script scores a rollout again;
+- from how far a Gaussian's mean drifts between two rollouts;
+- from how a discrete policy's *average probabilities*, over all states, change between rollouts.
+
+Where there is no policy, or its returns do not rise, the check measures the change in the weights.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -12,9 +21,11 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.analysis.sites import optimizer_sites
 from upslope.doctor.analysis.trace import Array
+from upslope.doctor.analysis.updates import Update
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.wording import round_to_one_digit, with_rate
 
 _CAUSES = (
     "unscaled-input",
@@ -27,134 +38,198 @@ _CAUSES = (
     "broadcast",
     "greedy-action",
 )
+_RATE_FACTOR = 0.1
+"""What the edit multiplies the learning rate by, where a divergence was too large."""
 
 
 def check(facts: Facts) -> Result:
+    """Check that no early update moves the policy, or a value network's weights, very far."""
     if facts.replay:
-        return _in_weights(facts)
-    step, sites = optimizer_sites(facts, facts.learning)
-    rate = f"with {step.name} at {step.rate:g}, " if step else ""
+        return _check_weights(facts)
     if len(facts.policy_moves) < 2:
         return Skip("too few updates were seen")
-    distances = list(_distances(facts))
-    for distance in distances:
-        if distance > thresholds.LONG_STEP:
-            return Fault(
-                "one update moves the policy very far",
-                f"{rate}the KL divergence across one update is {distance:.3g}, where 0.02 is usual",
-                {"kl": distance},
-                sites,
-                edits=[settings.set_rate(step, sites, 0.1)],
-                severity="warning",
-                caused_by=_CAUSES,
-            )
-    mixes = _mixes(facts)
-    jumps = [
-        float(np.sum(a * np.log((a + 1e-12) / (b + 1e-12))))
-        for a, b in pairwise(mixes[: thresholds.EARLY_UPDATES + 1])
-    ]
-    certainty = float(
-        np.median([mix.max() for mix in mixes[2 : 2 * thresholds.EARLY_UPDATES]] or [0])
-    )
-    if (
-        jumps
-        and max(jumps) > thresholds.LONG_STEP / 2
-        and certainty > thresholds.COLLAPSED
-        and mixes[0].max() < thresholds.NEARLY_ALL
-    ):
-        return Fault(
-            "the policy collapses onto one action within a few updates",
-            f"{rate}one update moves it by a KL divergence of {max(jumps):.3g}, and one action "
-            f"then gets {certainty:.1%} in all states",
-            {"kl": max(jumps), "top_probability": certainty},
-            sites,
-            edits=[settings.set_rate(step, sites, 0.1)],
-            severity="warning",
-            caused_by=_CAUSES,
-        )
-    if not facts.play.improves and isinstance(fault := _in_weights(facts), Fault):
+
+    updates = [update for update in facts.updates if update.batches]
+    divergences = _rescoring_divergences(facts, updates) + _gaussian_divergences(updates)
+    for divergence in divergences:
+        if divergence > thresholds.LONG_STEP:
+            return _long_update_fault(facts, divergence)
+
+    averages = _average_probabilities(facts)
+    jumps = []
+    for before, after in pairwise(averages[: thresholds.EARLY_UPDATES + 1]):
+        jumps.append(_kl_divergence(before, after))
+    if jumps and (fault := _collapse(facts, averages, largest_jump=max(jumps))):
         return fault
-    if not distances and not jumps:
+
+    if not facts.play.improves:
+        weights_result = _check_weights(facts)
+        if isinstance(weights_result, Fault):
+            return weights_result
+
+    if not divergences and not jumps:
         return Skip("the policy could not be compared across an update")
-    largest = max([0, *distances, *jumps])
+    largest = max(0, *divergences, *jumps)
     if largest > thresholds.LONG_STEP:
         return Skip("the policy changes much between rollouts, but so may their states")
-    return Pass(f"the largest KL divergence estimated is {largest:.2g}", {"kl": largest})
+    return Pass(
+        measured=f"the largest KL divergence estimated is {largest:.2g}",
+        evidence={"kl": largest},
+    )
 
 
-def _in_weights(facts: Facts) -> Result:
-    found = max(movements(facts), key=lambda each: each.first, default=None)
-    if found and len(facts.graph.body(found.heads)) == 1:
-        return Skip("a table or a linear model has no features to lose", applies=False)
-    if found is None:
-        return Skip("too few updates were seen")
-    measured = f"the first gradient steps each move the weights by {found.first:.2%} of their size"
-    is_stuck = facts.replay and facts.play.trend and not facts.play.improves
-    if found.first < (thresholds.RISKY_WEIGHT_STEP if is_stuck else thresholds.LONG_WEIGHT_STEP):
-        return Pass(measured, {"step": found.first})
-    step, sites = optimizer_sites(facts, found.heads)
-    factor = found.first / thresholds.USUAL_WEIGHT_STEP
+def _rescoring_divergences(facts: Facts, updates: list[Update]) -> list[float]:
+    """Estimate KL(old ‖ new) = −mean(log π_new − log π_old) wherever early data is scored again."""
+    early_end = np.inf
+    if len(updates) > thresholds.EARLY_UPDATES:
+        early_end = updates[thresholds.EARLY_UPDATES].time
+
+    log_prob_changes = []
+    for revisit in dynamics.revisits(facts):
+        if revisit.batch.backward.time < early_end:
+            log_prob_changes.append(revisit.log_prob_changes)
+    # A script that stops early on a large divergence never differentiates the pass that shows it.
+    log_prob_changes += _changes_between_log_prob_calls(facts, before=early_end)
+
+    divergences = []
+    for changes in log_prob_changes:
+        known_changes = changes[~np.isnan(changes)].clip(-1e6, 1e6)
+        if len(known_changes) >= thresholds.MIN_ROWS:
+            divergences.append(float(-known_changes.mean()))
+    return divergences
+
+
+def _changes_between_log_prob_calls(facts: Facts, *, before: float) -> list[Array]:
+    """Return how each `log_prob` call differs from the first on the same states and actions."""
+    graph = facts.graph
+    first_log_probs: dict[bytes, Array] = {}
+    changes = []
+    for call in graph.on(facts.policy, "log_prob"):
+        log_probs = call.value
+        rows = graph.rows(call)
+        actions = call.parents[-1].value
+        if log_probs is None or rows is None or actions is None:
+            continue
+        if call.size < thresholds.MIN_ROWS or call.time >= before:
+            continue
+        states_and_actions = graph.states[rows].tobytes() + actions.tobytes()
+        if states_and_actions in first_log_probs:
+            changes.append(log_probs - first_log_probs[states_and_actions])
+        else:
+            first_log_probs[states_and_actions] = log_probs
+    return changes
+
+
+def _gaussian_divergences(updates: list[Update]) -> list[float]:
+    """Estimate each early update's divergence from how far a Gaussian policy's mean drifts.
+
+    At a fixed deviation, KL = Σ (Δμ / σ)² / 2. This takes a quarter of that, and counts only the
+    part of Δμ that is beyond what the change of states alone could do.
+    """
+    divergences = []
+    for update, next_update in pairwise(updates[: thresholds.EARLY_UPDATES + 1]):
+        before = update.batches[0]
+        after = next_update.batches[0]
+        if before.means is None or after.means is None or before.deviations is None:
+            continue
+        if len(before.rows) < thresholds.MIN_ROWS:
+            continue
+        # The means and the deviations are [row, dimension].
+        drift = np.abs(after.means.mean(axis=0) - before.means.mean(axis=0))
+        unexplained_drift = (drift - 2 * before.means.std(axis=0)).clip(min=0)
+        deviation = np.median(before.deviations, axis=0)
+        divergences.append(float(np.nansum((unexplained_drift / deviation) ** 2) / 8))
+    return divergences
+
+
+def _long_update_fault(facts: Facts, divergence: float) -> Fault:
+    step, sites = optimizer_sites(facts, facts.learning)
+    measured = f"the KL divergence across one update is {divergence:.3g}, where 0.02 is usual"
     return Fault(
-        "each gradient step overwrites much of the network",
-        f"{f'with {step.name} at {step.rate:g}, ' if step else ''}{measured}",
-        {"step": found.first, "factor": factor},
-        sites,
+        message="one update moves the policy very far",
+        measured=with_rate(step, measured),
+        evidence={"kl": divergence},
+        sites=sites,
+        edits=[settings.set_rate(step, sites, _RATE_FACTOR)],
         severity="warning",
-        fix=f"Divide the learning rate by about {float(f'{factor:.1g}'):,g}.",
+        caused_by=_CAUSES,
+    )
+
+
+def _average_probabilities(facts: Facts) -> list[Array]:
+    """Return, for each version of the policy, its mean probabilities in acting, `[action]`."""
+    tables_by_version: dict[int, list[Array]] = defaultdict(list)
+    for step_index, table in sorted(dynamics.acting_tables(facts).items()):
+        version = facts.version(facts.steps[step_index].time)
+        tables_by_version[version].append(table)
+
+    averages = []
+    for tables in tables_by_version.values():
+        action_counts = {len(table) for table in tables}
+        if len(action_counts) == 1:
+            averages.append(np.mean(tables, axis=0))
+    return averages
+
+
+def _kl_divergence(p: Array, q: Array) -> float:
+    """Return KL(p ‖ q) = Σ p · log(p / q), for probabilities that may be zero."""
+    return float(np.sum(p * np.log((p + 1e-12) / (q + 1e-12))))
+
+
+def _collapse(facts: Facts, averages: list[Array], *, largest_jump: float) -> Fault | None:
+    """Report a policy that starts undecided, jumps, and then takes one action in all states."""
+    later_averages = averages[2 : 2 * thresholds.EARLY_UPDATES]
+    if not later_averages:
+        return None
+    top_probability = float(np.median([average.max() for average in later_averages]))
+    starts_undecided = averages[0].max() < thresholds.NEARLY_ALL
+    jumps_far = largest_jump > thresholds.LONG_STEP / 2
+    if not (starts_undecided and jumps_far and top_probability > thresholds.COLLAPSED):
+        return None
+
+    step, sites = optimizer_sites(facts, facts.learning)
+    measured = (
+        f"one update moves it by a KL divergence of {largest_jump:.3g}, and one action then gets "
+        f"{top_probability:.1%} in all states"
+    )
+    return Fault(
+        message="the policy collapses onto one action within a few updates",
+        measured=with_rate(step, measured),
+        evidence={"kl": largest_jump, "top_probability": top_probability},
+        sites=sites,
+        edits=[settings.set_rate(step, sites, _RATE_FACTOR)],
+        severity="warning",
+        caused_by=_CAUSES,
+    )
+
+
+def _check_weights(facts: Facts) -> Result:
+    """Check how far the first gradient steps move the weights of the network that moves most."""
+    fastest = max(movements(facts), key=lambda movement: movement.first, default=None)
+    if fastest is None:
+        return Skip("too few updates were seen")
+    if len(facts.graph.body(fastest.heads)) == 1:
+        return Skip("a table or a linear model has no features to lose", applies=False)
+
+    length = fastest.first
+    measured = f"the first gradient steps each move the weights by {length:.2%} of their size"
+    is_stuck = facts.replay and facts.play.trend and not facts.play.improves
+    limit = thresholds.RISKY_WEIGHT_STEP if is_stuck else thresholds.LONG_WEIGHT_STEP
+    if length < limit:
+        return Pass(measured=measured, evidence={"step": length})
+
+    step, sites = optimizer_sites(facts, fastest.heads)
+    factor = length / thresholds.USUAL_WEIGHT_STEP
+    return Fault(
+        message="each gradient step overwrites much of the network",
+        measured=with_rate(step, measured),
+        evidence={"step": length, "factor": factor},
+        sites=sites,
+        severity="warning",
+        fix=f"Divide the learning rate by about {round_to_one_digit(factor):,g}.",
         caused_by=("unscaled-input", "stale-gradients"),
         edits=[settings.set_rate(step, sites, 1 / factor)],
     )
-
-
-def _distances(facts: Facts) -> Iterator[float]:
-    """Estimates from rollouts that the script scored again, or from a Gaussian's drift."""
-    graph, first = facts.graph, dict[bytes, Array]()
-    end = min(
-        [update.time for update in facts.updates if update.batches][thresholds.EARLY_UPDATES :],
-        default=np.inf,
-    )
-    changes = [r.log_prob_changes for r in dynamics.revisits(facts) if r.batch.backward.time < end]
-    # A script that stops early on a large divergence never differentiates the pass that shows it.
-    for op in graph.on(facts.policy, "log_prob"):
-        values, rows, actions = op.value, graph.rows(op), op.parents[-1].value
-        if (
-            values is not None
-            and rows is not None
-            and actions is not None
-            and op.size >= thresholds.MIN_ROWS
-            and op.time < end
-        ):
-            key = graph.states[rows].tobytes() + actions.tobytes()
-            changes += [values - first[key]] if key in first else []
-            first.setdefault(key, values)
-    for change in changes:
-        known = change[~np.isnan(change)].clip(-1e6, 1e6)
-        if len(known) >= thresholds.MIN_ROWS:
-            yield float(-known.mean())
-    firsts = [update.batches[0] for update in facts.updates if update.batches][
-        : thresholds.EARLY_UPDATES + 1
-    ]
-    for before, after in pairwise(firsts):
-        if (
-            before.means is None
-            or after.means is None
-            or before.deviations is None
-            or len(before.rows) < thresholds.MIN_ROWS
-        ):
-            continue
-        # Beyond what the change of states alone could do.
-        drift = np.abs(after.means.mean(axis=0) - before.means.mean(axis=0)) - 2 * before.means.std(
-            axis=0
-        )
-        yield float(np.nansum((drift.clip(0) / np.median(before.deviations, axis=0)) ** 2) / 8)
-
-
-def _mixes(facts: Facts) -> list[Array]:
-    """The mean probabilities in each version of the policy."""
-    versions: dict[int, list[Array]] = defaultdict(list)
-    for step, table in sorted(dynamics.acting_tables(facts).items()):
-        versions[facts.version(facts.steps[step].time)].append(table)
-    return [np.mean(each, axis=0) for each in versions.values() if len({len(t) for t in each}) == 1]
 
 
 RULE = Rule(

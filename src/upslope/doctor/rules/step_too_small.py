@@ -1,4 +1,9 @@
-"""The updates hardly move the network."""
+"""Finds updates that hardly move the network, and a learning rate that decays far too early.
+
+A gradient step's *length* is ‖Δw‖ / ‖w‖, over the weights w of one network. The run's *reach* is
+that length times the number of gradient steps in the whole run: how far the weights would get if
+every step pointed the same way.
+"""
 
 import numpy as np
 
@@ -10,6 +15,7 @@ from upslope.doctor.analysis.trace import OptimizerStep
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.wording import round_to_one_digit, with_rate
 
 _CAUSES = (
     "not-optimized",
@@ -22,62 +28,82 @@ _CAUSES = (
 
 
 def check(facts: Facts) -> Result:
-    found = min(movements(facts), key=lambda each: each.step, default=None)
-    if found is None:
+    """Check that the steps of the network that moves least can change it within the run."""
+    slowest = min(movements(facts), key=lambda movement: movement.step, default=None)
+    if slowest is None:
         return Skip("too few updates were seen")
-    reach = found.step * found.usual
-    evidence = {"step": found.step, "reach": reach}
-    measured = f"a gradient step moves the weights by {found.step:.2g} of their size"
-    step, sites = optimizer_sites(facts, found.heads)
-    ours = [
-        each
-        for each in facts.trace.optimizer_steps
-        if step and each.gradient_sizes.keys() == step.gradient_sizes.keys()
-    ]
-    rates = [each.rate for each in ours]
-    if ours and not facts.play.improves and (fault := _faded(facts, ours, found)):
+    step, sites = optimizer_sites(facts, slowest.heads)
+    optimizer_steps = _steps_of_same_optimizer(facts, step)
+    if fault := _rate_decays_early(facts, optimizer_steps, slowest):
         return fault
-    if found.step >= thresholds.SHORT_WEIGHT_STEP or reach >= thresholds.SHORT_REACH:
-        return Pass(measured, evidence)
-    if facts.play.improves or (rates and rates[-1] > rates[0]):
+
+    length = slowest.step
+    reach = length * slowest.usual
+    measured = f"a gradient step moves the weights by {length:.2g} of their size"
+    if length >= thresholds.SHORT_WEIGHT_STEP or reach >= thresholds.SHORT_REACH:
+        return Pass(measured=measured, evidence={"step": length, "reach": reach})
+    rate_rises = bool(optimizer_steps) and optimizer_steps[-1].rate > optimizer_steps[0].rate
+    if facts.play.improves or rate_rises:
         return Skip("the steps are very short, but the returns or the learning rate rise")
-    factor = float(f"{thresholds.USUAL_WEIGHT_STEP / found.step:.1g}")
+
+    factor = round_to_one_digit(thresholds.USUAL_WEIGHT_STEP / length)
+    advice = f"Multiply the learning rate by about {factor:,g}"
+    if step and step.name == "SGD":
+        advice += ", or use Adam"
     return Fault(
-        "the updates hardly change the network",
-        f"{f'with {step.name} at {step.rate:g}, ' if step else ''}{measured}. Even if all pointed "
-        f"one way, the {found.usual:,.0f} steps of a whole run would change them by {reach:.1%}",
-        evidence | {"factor": factor},
-        sites,
+        message="the updates hardly change the network",
+        measured=f"{with_rate(step, measured)}. Even if all pointed one way, the "
+        f"{slowest.usual:,.0f} steps of a whole run would change them by {reach:.1%}",
+        evidence={"step": length, "reach": reach, "factor": factor},
+        sites=sites,
         severity="warning",
-        fix="Multiply the learning rate by about "
-        f"{factor:,g}{', or use Adam' * bool(step and step.name == 'SGD')}.",
+        fix=f"{advice}.",
         caused_by=_CAUSES,
         only_if_unexplained=True,
         edits=[settings.set_rate(step, sites, factor)],
     )
 
 
-def _faded(facts: Facts, steps: list[OptimizerStep], movement: Movement) -> Fault | None:
-    """A schedule that runs out long before the run does."""
-    top = max(steps, key=lambda step: step.rate)
-    low = [s for s in steps if s.time > top.time and s.rate < thresholds.FADED_RATE * top.rate]
-    shares = facts.play.share_of_run(np.array([step.time for step in low[:1]]))
-    if (
-        not low
-        or low[-1] is not steps[-1]
-        or shares is None
-        or shares[0] > 2 * thresholds.SEEN_OF_RUN
-    ):
+def _steps_of_same_optimizer(facts: Facts, example: OptimizerStep | None) -> list[OptimizerStep]:
+    """Return all the optimizer steps that hold the same parameters as this one."""
+    if example is None:
+        return []
+    steps = []
+    for step in facts.trace.optimizer_steps:
+        if step.gradient_sizes.keys() == example.gradient_sizes.keys():
+            steps.append(step)
+    return steps
+
+
+def _rate_decays_early(
+    facts: Facts, steps: list[OptimizerStep], movement: Movement
+) -> Fault | None:
+    """Report a schedule that runs out long before the run does, unless the returns rise."""
+    if not steps or facts.play.improves:
         return None
+    peak = max(steps, key=lambda step: step.rate)
+    faded = []
+    for step in steps:
+        if step.time > peak.time and step.rate < thresholds.FADED_RATE * peak.rate:
+            faded.append(step)
+    stays_faded = bool(faded) and faded[-1] is steps[-1]
+    if not stays_faded:
+        return None
+    shares = facts.play.share_of_run(np.array([faded[0].time]))
+    if shares is None or shares[0] > 2 * thresholds.SEEN_OF_RUN:
+        return None
+
+    share_of_run = shares[0]
+    stretch = round_to_one_digit(1 / max(share_of_run, 1e-4))
     return Fault(
-        "the learning rate decays to almost nothing early in the run",
-        f"it falls from {top.rate:g} to {low[0].rate:.2g} within {max(shares[0], 0.001):.1%} of "
-        f"the run, and a gradient step then moves the weights by {movement.step:.2g} of their size",
-        {"step": movement.step, "first_rate": top.rate, "rate": low[-1].rate},
-        [*facts.landmarks.schedule(), top.built_at],
+        message="the learning rate decays to almost nothing early in the run",
+        measured=f"it falls from {peak.rate:g} to {faded[0].rate:.2g} within "
+        f"{max(share_of_run, 0.001):.1%} of the run, and a gradient step then moves the weights by "
+        f"{movement.step:.2g} of their size",
+        evidence={"step": movement.step, "first_rate": peak.rate, "rate": faded[-1].rate},
+        sites=[*facts.landmarks.schedule(), peak.built_at],
         severity="warning",
-        fix=f"Stretch the schedule about {float(f'{1 / max(shares[0], 1e-4):.1g}'):,g} times, or "
-        "keep the rate constant.",
+        fix=f"Stretch the schedule about {stretch:,g} times, or keep the rate constant.",
         around=True,
     )
 

@@ -1,79 +1,130 @@
-"""A target network is never refreshed."""
+"""Finds a target network that is never refreshed, or hardly ever.
+
+A network is known by its *heads*, which are its last layers. A target network has heads of the same
+shape as the trained one's, runs before each loss, and is not trained itself. Two records show
+whether it changes. Each recorded forward pass has a checksum of its weights. And now and then the
+recorder writes a *milestone*, which lists the *idle* copies: those that have never changed so far.
+"""
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.copies import building_sites
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.graph import Graph
+from upslope.doctor.analysis.replay import Replay
+from upslope.doctor.analysis.trace import Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.wording import round_to_one_digit
 from upslope.text import counted
 
 
 def check(facts: Facts) -> Result:
-    replay, graph = facts.replay, facts.graph
+    """Check that the target network changes, and does so often enough for the run's length."""
+    replay = facts.replay
     assert replay is not None
-    shapes = {graph.ops[head].shape for head in replay.network & graph.ops.keys()}
-    heads = {head for batch in replay.batches for output in batch.others for head in output.network}
-    copies = {head for head in heads & graph.ops.keys() if graph.ops[head].shape in shapes}
-    copies -= set().union(*replay.trained)
-    if not copies:
+    graph = facts.graph
+    targets = _find_target_heads(graph, replay)
+    if not targets:
         return Skip("there is no target network", applies=False)
-    marks = [each for each in facts.trace.milestones if each.gradient_steps]
-    steps = marks[-1].gradient_steps if marks else 0
-    used = {call.checksum for head in copies for call in graph.calls[head]}
-    # One that was never seen to be idle changed before the next milestone.
-    idle = set(marks[-1].idle_copies) & (copies | graph.actors) if marks else set()
-    if not idle and (
-        len(used) > len(copies) or any(copies & set(each.idle_copies) for each in marks)
-    ):
-        return _too_rare(facts, copies) or Pass(
-            f"it changed within {counted(steps, 'gradient step')}", {"gradient_steps": steps}
+
+    gradient_steps = 0
+    still_idle: set[int] = set()
+    was_ever_idle = False
+    for milestone in facts.trace.milestones:
+        if milestone.gradient_steps:
+            gradient_steps = milestone.gradient_steps
+            # An actor, as in DDPG, has a target network too.
+            still_idle = (targets | graph.actors).intersection(milestone.idle_copies)
+            was_ever_idle = was_ever_idle or not targets.isdisjoint(milestone.idle_copies)
+    steps_seen = counted(gradient_steps, "gradient step")
+
+    # A target that changed before the first milestone was never listed, but its checksums show it.
+    if not still_idle and (was_ever_idle or _weights_change(graph, targets)):
+        return _refreshed_too_rarely(facts, targets) or Pass(
+            measured=f"it changed within {steps_seen}",
+            evidence={"gradient_steps": gradient_steps},
         )
-    trained = {call.checksum for head in replay.network for call in graph.calls[head]}
-    is_over = facts.play.ended and steps >= thresholds.SHORTEST_TARGET_LAG
-    if (
-        not idle
-        or len(trained) <= len(replay.network)
-        or not (is_over or steps > thresholds.LONGEST_TARGET_LAG)
-    ):
-        return Skip(
-            f"the target network was not refreshed in the {counted(steps, 'gradient step')} seen, "
-            "and may be later"
+
+    run_is_over = facts.play.ended and gradient_steps >= thresholds.SHORTEST_TARGET_LAG
+    is_overdue = run_is_over or gradient_steps > thresholds.LONGEST_TARGET_LAG
+    if still_idle and is_overdue and _weights_change(graph, set(replay.network)):
+        return _never_refreshed_fault(
+            facts, replay, min(still_idle), gradient_steps, run_is_over=run_is_over
         )
-    twin = next(
-        head
-        for head in replay.network | facts.learning
-        if graph.ops[head].shape == graph.ops[min(idle)].shape
-    )
+    return Skip(f"the target network was not refreshed in the {steps_seen} seen, and may be later")
+
+
+def _find_target_heads(graph: Graph, replay: Replay) -> set[int]:
+    """Return the untrained heads that run before a loss, and have the shape of a trained one."""
+    heads: set[int] = set()
+    for batch in replay.batches:
+        for output in batch.others:
+            heads |= output.network
+    for trained_network in replay.trained:
+        heads -= trained_network
+    trained_shapes = {graph.ops[head].shape for head in replay.network & graph.ops.keys()}
+    targets = set()
+    for head in heads & graph.ops.keys():
+        if graph.ops[head].shape in trained_shapes:
+            targets.add(head)
+    return targets
+
+
+def _weights_change(graph: Graph, heads: set[int]) -> bool:
+    """Tell whether the forward passes show more sets of weights than there are heads."""
+    checksums = set()
+    for head in heads:
+        for call in graph.calls[head]:
+            checksums.add(call.checksum)
+    return len(checksums) > len(heads)
+
+
+def _never_refreshed_fault(
+    facts: Facts, replay: Replay, target: int, gradient_steps: int, *, run_is_over: bool
+) -> Fault:
+    """Describe a target head that never changed. It is an error only if the run has ended."""
+    graph = facts.graph
+    trained_heads = replay.network | facts.learning
+    shape = graph.ops[target].shape
+    original = next(head for head in trained_heads if graph.ops[head].shape == shape)
+    duration = counted(gradient_steps, "gradient step")
+    if run_is_over:
+        duration = f"all {duration} of the run"
     return Fault(
-        "the target network is never refreshed",
-        "it kept its weights through "
-        f"{'all ' * is_over}{counted(steps, 'gradient step')}{' of the run' * is_over}",
-        {"gradient_steps": steps},
-        [*facts.landmarks.copying(), *building_sites(graph, min(idle), twin)],
-        severity="error" if is_over else "warning",
+        message="the target network is never refreshed",
+        measured=f"it kept its weights through {duration}",
+        evidence={"gradient_steps": gradient_steps},
+        sites=[*facts.landmarks.copying(), *building_sites(graph, target, original)],
+        severity="error" if run_is_over else "warning",
         around=True,
     )
 
 
-def _too_rare(facts: Facts, copies: set[int]) -> Fault | None:
-    marks, planned = facts.trace.milestones, facts.play.planned_gradient_steps
-    lag = max((each.gradient_steps for each in marks if copies & set(each.idle_copies)), default=0)
-    if (
-        not planned
-        or lag < thresholds.SHORTEST_TARGET_LAG
-        or planned > thresholds.FEW_REFRESHES * lag
-    ):
+def _refreshed_too_rarely(facts: Facts, targets: set[int]) -> Fault | None:
+    """Report a first refresh that came so late that the whole run has room for only a few."""
+    lag = 0  # The gradient steps for which a target is known to have been idle.
+    for milestone in facts.trace.milestones:
+        if not targets.isdisjoint(milestone.idle_copies):
+            lag = max(lag, milestone.gradient_steps)
+    planned = facts.play.planned_gradient_steps
+    if not planned or lag < thresholds.SHORTEST_TARGET_LAG:
         return None
-    made = [step.built_at for step in facts.trace.optimizer_steps[:1]]
-    copying = facts.landmarks.copying()
+    if planned > thresholds.FEW_REFRESHES * lag:
+        return None
+
+    uses: list[Site | None] = list(facts.landmarks.copying())
+    if facts.trace.optimizer_steps:
+        uses.append(facts.trace.optimizer_steps[0].built_at)
+    interval_sites = facts.definitions.of_at_least(lag, uses, loops=True)
+    speed_up = round_to_one_digit(100 * lag / planned)  # That makes about 100 refreshes in the run.
     return Fault(
-        "the target network is refreshed only a few times in the whole run",
-        f"it first changed after {lag:,} gradient steps or more, and the run has about "
+        message="the target network is refreshed only a few times in the whole run",
+        measured=f"it first changed after {lag:,} gradient steps or more, and the run has about "
         f"{planned:,.0f}",
-        {"gradient_steps": lag, "planned": planned},
-        [*facts.definitions.of_at_least(lag, [*copying, *made], loops=True), *copying, *made],
+        evidence={"gradient_steps": lag, "planned": planned},
+        sites=[*interval_sites, *uses],
         severity="warning",
-        fix=f"Refresh it about {float(f'{100 * lag / planned:.1g}'):,g} times as often.",
+        fix=f"Refresh it about {speed_up:,g} times as often.",
     )
 
 

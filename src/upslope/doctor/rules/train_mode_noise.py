@@ -1,4 +1,10 @@
-"""Dropout or batch norm makes acting and learning disagree."""
+"""Finds dropout or batch norm that is in training mode where it does harm.
+
+In a policy gradient, it does harm if it makes acting and learning disagree. `consistency` compares
+the two for the same input and weights, and lists the calls of such layers as its `noise`. In a
+value-based script, it does harm while the network chooses actions or makes targets. An *op* is one
+recorded torch call.
+"""
 
 import numpy as np
 
@@ -16,58 +22,79 @@ from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 
 def check(facts: Facts) -> Result:
+    """Check that the network gives one answer for one state."""
     if facts.replay:
-        return _in_values(facts, facts.replay)
-    found = consistency(facts)
-    if not found.noise:
+        return _check_value_network(facts, facts.replay)
+    comparison = consistency(facts)
+    noisy_calls = comparison.noise
+    if not noisy_calls:
         return Skip("the policy has no dropout or batch norm in training mode", applies=False)
-    if not found.other_outputs:
-        return agreement(found)
-    gap = float(np.median([pair.output_gap for pair in found.other_outputs]))
-    first = found.noise[0]
+    if not comparison.other_outputs:
+        return agreement(comparison)
+
+    gap = float(np.median([pair.output_gap for pair in comparison.other_outputs]))
+    layer_name = noisy_calls[0].name.replace("_", " ")
     return Fault(
-        f"{first.name.replace('_', ' ')} changes the policy between acting and learning",
-        f"for the same state and weights, the outputs differ by {gap:.0%} of their size",
-        {"relative_gap": gap},
-        [op.origin for op in found.noise],
-        edits=_edits(found.noise),
+        message=f"{layer_name} changes the policy between acting and learning",
+        measured=f"for the same state and weights, the outputs differ by {gap:.0%} of their size",
+        evidence={"relative_gap": gap},
+        sites=[call.origin for call in noisy_calls],
+        edits=[_remove_noise(noisy_calls)],
     )
 
 
-def _edits(noise: list[Op]) -> list[Edits]:
-    drops = [op for op in noise if "dropout" in op.name]
-    return [network.remove_layers(drops) if drops else network.normalize_each_row(noise)]
+def _check_value_network(facts: Facts, replay: Replay) -> Result:
+    """Check the last forward pass that chose an action, and the last that made targets.
 
-
-def _in_values(facts: Facts, replay: Replay) -> Result:
-    """Dropout in the estimates alone only regularizes them."""
-    acting = [call for calls in list(facts.play.calls.values())[-1:] for call in calls]
-    for passes, what in (
-        (acting, "chooses the actions"),
-        ([replay.ours[-1].target], "makes the targets"),
-    ):
-        behind = list(ancestors(passes, lambda op: bool(op.layers)))
-        drops = [
-            op for op in behind if (op.arguments.dropout_share or 0) >= thresholds.HEAVY_DROPOUT
-        ]
-        norms = [
-            op for op in behind if op.arguments.uses_batch_statistics and not facts.play.improves
-        ]
-        if drops or norms:
-            return Fault(
-                f"{'dropout' if drops else 'batch norm'} is in training mode while the network "
-                f"{what}",
-                f"each pass drops {drops[0].arguments.dropout_share:.0%} of a layer's units "
-                "at random"
-                if drops
-                else "each row's value depends on its batch, and the returns are not rising",
-                {"dropped": drops[0].arguments.dropout_share if drops else 0},
-                [op.origin for op in drops or norms],
-                severity="warning",
-                fix="Remove the layer, or call `eval()` for acting and on the target network.",
-                edits=_edits(drops or norms),
-            )
+    Dropout in the estimates alone only regularizes them.
+    """
+    last_acting_calls: list[Op] = next(reversed(facts.play.calls.values()), [])
+    if fault := _noise_behind(facts, last_acting_calls, task="chooses the actions"):
+        return fault
+    if fault := _noise_behind(facts, [replay.ours[-1].target], task="makes the targets"):
+        return fault
     return Skip("nothing is in training mode while acting or in the targets", applies=False)
+
+
+def _noise_behind(facts: Facts, outputs: list[Op], *, task: str) -> Fault | None:
+    """Report heavy dropout behind these outputs, or else batch norm if the returns do not rise."""
+    dropouts = []
+    batch_norms = []
+    for op in ancestors(outputs, lambda op: bool(op.layers)):
+        if (op.arguments.dropout_share or 0) >= thresholds.HEAVY_DROPOUT:
+            dropouts.append(op)
+        if op.arguments.uses_batch_statistics:
+            batch_norms.append(op)
+
+    if dropouts:
+        layer_name = "dropout"
+        noisy_calls = dropouts
+        dropped = dropouts[0].arguments.dropout_share
+        measured = f"each pass drops {dropped:.0%} of a layer's units at random"
+    elif batch_norms and not facts.play.improves:
+        layer_name = "batch norm"
+        noisy_calls = batch_norms
+        dropped = 0
+        measured = "each row's value depends on its batch, and the returns are not rising"
+    else:
+        return None
+    return Fault(
+        message=f"{layer_name} is in training mode while the network {task}",
+        measured=measured,
+        evidence={"dropped": dropped},
+        sites=[call.origin for call in noisy_calls],
+        severity="warning",
+        fix="Remove the layer, or call `eval()` for acting and on the target network.",
+        edits=[_remove_noise(noisy_calls)],
+    )
+
+
+def _remove_noise(noisy_calls: list[Op]) -> Edits:
+    """Offer to delete the dropout layers or, if there are none, to replace the batch norms."""
+    dropouts = [call for call in noisy_calls if "dropout" in call.name]
+    if dropouts:
+        return network.remove_layers(dropouts)
+    return network.normalize_each_row(noisy_calls)
 
 
 RULE = Rule(

@@ -1,4 +1,9 @@
-"""A time limit is treated as a terminal state."""
+"""Finds a time limit that is treated as a terminal state.
+
+At a time limit the target should be r + γ · V(final observation), and not r alone. An *audit* fits
+the numbers in the loss to models of the returns, both correct and mistaken. Its `faults` name the
+mistakes of the model that fits, and this one is `{"limit": "zero"}`.
+"""
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import LIMIT
@@ -9,32 +14,37 @@ from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 from upslope.text import counted
 
+_MISTAKES_AT_ENDINGS = {"limit", "inside", "masks"}
+"""With a mistake in one of these parts of the model, a time limit is not known to be handled."""
+
 
 def check(facts: Facts) -> Result:
-    for subject, audit in exact_audits(facts):
-        if audit.faults.get("limit") == "zero":
+    """Check that an episode which reaches its time limit bootstraps from its final observation."""
+    for subject, exact_audit in exact_audits(facts):
+        if exact_audit.faults.get("limit") == "zero":
+            measured, evidence = residuals(subject, exact_audit)
             return Fault(
-                "the future is valued at zero when an episode reaches its time limit",
-                *residuals(subject, audit),
-                [*flag_sites(facts), *return_sites(facts, audit)],
+                message="the future is valued at zero when an episode reaches its time limit",
+                measured=measured,
+                evidence=evidence,
+                sites=[*flag_sites(facts), *return_sites(facts, exact_audit)],
                 severity="warning",
                 around=True,
                 caused_by=("unused-critic",),
                 edits=[returns.mask_only_terminals(facts.steps[0].site)],
             )
-    policy = facts.audit
-    if unfit(facts) or policy is None:
-        return passed(facts)
-    if LIMIT not in policy.rollouts.ends:
+
+    if skip := unfit(facts):
+        return skip
+    audit = facts.audit
+    assert audit is not None
+    if LIMIT not in audit.rollouts.ends:
         return Skip("no episode reached its time limit")
-    limits = policy.covers(LIMIT)
-    if (
-        not limits
-        or not policy.fit.uses_critic
-        or policy.faults.keys() & {"limit", "inside", "masks"}
-    ):
+    time_limits = audit.covers(LIMIT)
+    bootstraps = audit.fit.uses_critic and _MISTAKES_AT_ENDINGS.isdisjoint(audit.faults)
+    if not time_limits or not bootstraps:
         return Skip("no time limit was seen to bootstrap from its final observation")
-    return passed(facts, f" and {counted(limits, 'time limit')}", time_limits=limits)
+    return passed(facts, f" and {counted(time_limits, 'time limit')}", time_limits=time_limits)
 
 
 RULE = Rule(

@@ -1,77 +1,149 @@
-"""Inputs are far from unit scale."""
+"""Finds inputs to the network that are far from unit scale, and an index given as a number.
+
+A *row* is one input in one forward pass. A *head* is a network's last layer, and an *entry* is a
+call of its first. The check reads the early rows of the network that acts, and measures their
+largest value, and the *typical* size of their largest feature, which is its root mean square.
+"""
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.analysis.trace import Array
+from upslope.doctor.analysis.graph import Graph, ancestors
+from upslope.doctor.analysis.trace import Array, Op, Site
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
-
-def _are_pixels(values: Array) -> bool:
-    return values.shape[1] >= thresholds.FEWEST_PIXELS and bool(
-        values.min() >= 0 and values.max() <= 255
-    )
+_ROWS_READ = 1000
+_WHITE = 255
+"""The brightest value of a pixel."""
 
 
 def check(facts: Facts) -> Result:
-    graph, heads = facts.graph, facts.acting
+    """Check that the network's inputs are near unit scale, and are not a state's index."""
+    graph = facts.graph
     if facts.policy and facts.steps:
-        early = facts.trained_steps[:1000].tolist() or range(min(1000, len(facts.steps)))
-        rows = facts.steps.rows[early]
-    else:
-        heads = {min(heads & facts.trained or heads)}
-        known = (graph.rows(call) for call in graph.calls[min(heads)][:1000])
-        parts = [each.ravel() for each in known if each is not None]
-        rows = np.unique(np.concatenate([[-1], *parts]))[:1000]
-    inputs = [read for row in rows.tolist() if row >= 0 and (read := graph.input(row)) is not None]
-    inputs = [read for read in inputs if read.shape == inputs[0].shape]
-    entries = graph.entries[min((graph.calls[head][0] for head in heads), key=lambda op: op.time)]
+        heads = facts.policy
+        rows = _early_acting_rows(facts)
+    else:  # It is not known which rows acted, so all those of one network are read.
+        head = min(facts.acting & facts.trained or facts.acting)
+        heads = {head}
+        rows = _early_rows_of_head(graph, head)
+
+    first_calls = [graph.calls[head][0] for head in heads]
+    entries = graph.entries[min(first_calls, key=lambda call: call.time)]
     if entries and entries[0].network_input.is_indices:
         return Skip("the network's inputs are indices", applies=False)
+    inputs = _recorded_inputs(graph, rows)
     if len(inputs) < thresholds.MIN_ROWS or not entries:
         return Skip("too few inputs were seen")
-    values = np.array(inputs).reshape(len(inputs), -1)
-    sizes, largest = np.sqrt((values**2).mean(axis=0)), float(np.abs(values).max())
-    made = [op.site for op in ancestors(entries[0].parents[:1]) if op.name != "parameter"]
-    acted = [step.row for step in facts.steps if facts.replay and step.row >= 0][:1]
-    for entry in (graph.passes[graph.pass_of[row]] for row in acted):  # Not the replayed copy.
-        made = [op.site for op in ancestors(entry.parents[:1]) if op.name != "parameter"][::-1]
-    env = facts.run.asides.env
-    if any(step.site == entries[0].site for step in facts.steps[:1]):
-        # A library both steps the env and runs the network, so only the env can be changed.
-        made = [*facts.landmarks.env_result(env, "reset"), *made]
-    if sizes.max() > thresholds.LARGE_INPUT or 0 < largest < thresholds.SMALL_INPUT:
+    return _check_values(facts, np.array(inputs).reshape(len(inputs), -1), entries[0])
+
+
+def _early_acting_rows(facts: Facts) -> Array:
+    """Return the rows that chose the first steps that were trained on, or else the first steps."""
+    if len(facts.trained_steps):
+        return np.asarray(facts.steps.rows[facts.trained_steps[:_ROWS_READ]])
+    return facts.steps.rows[:_ROWS_READ]
+
+
+def _early_rows_of_head(graph: Graph, head: int) -> Array:
+    """Return the first rows that went through a head, in order."""
+    parts = [np.array([-1])]  # This stands for no row, and lets there be no other part.
+    for call in graph.calls[head][:_ROWS_READ]:
+        rows = graph.rows(call)
+        if rows is not None:
+            parts.append(rows.ravel())
+    return np.unique(np.concatenate(parts))[:_ROWS_READ]
+
+
+def _recorded_inputs(graph: Graph, rows: Array) -> list[Array]:
+    """Return the inputs of those rows that were recorded, and have the same shape as the first."""
+    inputs: list[Array] = []
+    for row in rows[rows >= 0].tolist():
+        values = graph.input(row)
+        if values is not None and (not inputs or values.shape == inputs[0].shape):
+            inputs.append(values)
+    return inputs
+
+
+def _check_values(facts: Facts, values: Array, entry: Op) -> Result:
+    """Judge the inputs, `[row, feature]`, which the network reads at `entry`."""
+    largest = float(np.abs(values).max())
+    typical = float(np.sqrt((values**2).mean(axis=0)).max())
+    evidence = {"largest": largest, "typical": typical}
+
+    if typical > thresholds.LARGE_INPUT or 0 < largest < thresholds.SMALL_INPUT:
+        direction = "large" if largest > 1 else "small"
+        edits = []
+        if _are_pixels(values):
+            edits.append(expressions.divide_inputs(facts.graph.passes, _WHITE))
         return Fault(
-            f"the network's inputs are far too {'large' if largest > 1 else 'small'}",
-            f"they reach {largest:.3g}, and the largest feature is typically {sizes.max():.3g}",
-            {"largest": largest, "typical": float(sizes.max())},
-            [*made[:4], entries[0].site],
+            message=f"the network's inputs are far too {direction}",
+            measured=f"they reach {largest:.3g}, and the largest feature is typically "
+            f"{typical:.3g}",
+            evidence=evidence,
+            sites=_input_sites(facts, entry),
             severity="warning",
-            edits=[expressions.divide_inputs(graph.passes, 255)] * _are_pixels(values),
+            edits=edits,
         )
-    codes = np.unique(values)
-    is_index = (
-        values.shape[1] == 1 and len(codes) >= thresholds.MIN_STATES and not (codes % 1).any()
-    )
-    if is_index and facts.play.trend and not facts.play.improves:
+
+    if _are_indices(values) and facts.play.trend and not facts.play.improves:
         return Fault(
-            "a state's index is given to the network as a number",
-            f"its only input is a whole number from {codes[0]:g} to {codes[-1]:g}, and the returns "
-            "are not rising",
-            {"largest": largest, "typical": float(sizes.max())},
-            [*made[:4], entries[0].site],
+            message="a state's index is given to the network as a number",
+            measured=f"its only input is a whole number from {values.min():g} to {values.max():g}, "
+            "and the returns are not rising",
+            evidence=evidence,
+            sites=_input_sites(facts, entry),
             severity="warning",
             fix="One-hot encode the index, or look it up in an `nn.Embedding`.",
             last_resort=True,
         )
+
     return Pass(
-        f"over {len(inputs):,} inputs, the largest feature is typically {sizes.max():.3g}",
-        {"largest": largest, "typical": float(sizes.max())},
+        measured=f"over {len(values):,} inputs, the largest feature is typically {typical:.3g}",
+        evidence=evidence,
     )
+
+
+def _are_pixels(values: Array) -> bool:
+    """Tell whether inputs, `[row, feature]`, have the size and the range of an image."""
+    is_large = values.shape[1] >= thresholds.FEWEST_PIXELS
+    return bool(is_large and values.min() >= 0 and values.max() <= _WHITE)
+
+
+def _are_indices(values: Array) -> bool:
+    """Tell whether inputs, `[row, feature]`, are one whole number that takes many values."""
+    if values.shape[1] != 1:
+        return False
+    distinct = np.unique(values)
+    return len(distinct) >= thresholds.MIN_STATES and not (distinct % 1).any()
+
+
+def _input_sites(facts: Facts, entry: Op) -> list[Site | None]:
+    """Return up to four lines that prepare the network's input, and then the line that reads it."""
+    graph = facts.graph
+    sites = _preparing_sites(entry)
+    acting_rows = facts.steps.rows[facts.steps.rows >= 0]
+    if facts.replay and len(acting_rows):
+        # Follow an observation that was acted on, and not its replayed copy.
+        acting_entry = graph.passes[graph.pass_of[acting_rows[0]]]
+        sites = _preparing_sites(acting_entry)
+        sites.reverse()
+    if facts.steps and facts.steps[0].site == entry.site:
+        # A library both steps the env and runs the network, so only the env can be changed.
+        sites = [*facts.landmarks.env_result(facts.run.asides.env, "reset"), *sites]
+    return [*sites[:4], entry.site]
+
+
+def _preparing_sites(entry: Op) -> list[Site | None]:
+    """Return the line of each torch call that led to a network's input, the latest first."""
+    sites = []
+    for op in ancestors(entry.parents[:1]):
+        if op.name != "parameter":
+            sites.append(op.site)
+    return sites
 
 
 RULE = Rule(

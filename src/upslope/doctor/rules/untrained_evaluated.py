@@ -1,4 +1,9 @@
-"""The network that plays the evaluation is not the one that learned."""
+"""Finds an evaluation that is played by another network than the one that learned.
+
+A network is known by its *head*, which is its last layer, and a *call* is one forward pass through
+a layer. The check takes each network that plays an evaluation and has the shape of a trained one.
+It correlates a sample of its weights with those that the trained one has had at any time.
+"""
 
 import numpy as np
 
@@ -6,80 +11,125 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.copies import building_sites
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import Graph
+from upslope.doctor.analysis.play import Play
 from upslope.doctor.analysis.trace import Array, Op, unpacked
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
+_STILL_INITIAL = -np.inf
+"""The likeness of weights that equal the trained network's from before its first update."""
+
 
 def check(facts: Facts) -> Result:
-    play, graph = facts.play, facts.play.graph
-    moved = {node for move in facts.run.moves for node in move.along_gradient}
-    trained = {graph.ops[head].shape: head for head in facts.learning & moved}
-    players = {
-        call.layer: call
-        for steps in play.evaluations.values()
-        for step in steps
-        for call in play.calls[step.row]
-        if call.layer in graph.ops and graph.ops[call.layer].shape in trained
-    }
-    if not players:
+    """Check that some network in the evaluation has weights like the trained ones."""
+    graph = facts.play.graph
+    trained_by_shape = _trained_heads_by_shape(facts)
+    originals = {}  # For each evaluated head, the trained one of its shape.
+    likenesses = []
+    for head, call in _last_evaluation_calls(facts.play).items():
+        if head in graph.ops and graph.ops[head].shape in trained_by_shape:
+            originals[head] = trained_by_shape[graph.ops[head].shape]
+            likenesses.append(_likeness(facts, call, originals[head]))
+    if not originals:
         return Skip("no evaluation by a network like the trained one was seen")
-    likeness = {
-        head: _likeness(facts, call, trained[graph.ops[head].shape])
-        for head, call in players.items()
-    }
+
     # Beside the trained network, any other is an opponent or a reference.
-    best = float(np.max(list(likeness.values())))
-    if np.isnan(best):
+    likeness = float(np.max(likenesses))
+    if np.isnan(likeness):
         return Skip("the evaluated network is too small to be compared with the trained one")
-    if best > thresholds.RELATED_WEIGHTS:
+    if likeness > thresholds.RELATED_WEIGHTS:
         return Pass(
-            f"the evaluated weights correlate with the trained ones at {best:.2f}",
-            {"correlation": best},
+            measured=f"the evaluated weights correlate with the trained ones at {likeness:.2f}",
+            evidence={"correlation": likeness},
         )
-    head = min(players)
-    # The trained network may yet be evaluated too, or this one may yet learn.
-    is_open = facts.run.play_ahead or not play.is_training[-1]
-    return Fault(
-        "the evaluation plays a network that has not been trained",
-        "its weights are still those from before the first update"
-        if best < -1
-        else f"its weights are unrelated to the trained ones, with a correlation of {best:.2f}",
-        {"correlation": max(best, -1)},
-        building_sites(graph, head, trained[graph.ops[head].shape]),
-        severity="warning" if is_open and not play.ended else "error",
-        around=True,
-    )
+    head = min(originals)
+    return _untrained_fault(facts, head, originals[head], likeness)
 
 
-def _likeness(facts: Facts, call: Op, original: int) -> float:
-    """Of a call's weights to the trained ones, at any time. −inf if it has only their first
-    values."""
-    graph, head = facts.play.graph, call.layer
-    if head == original:
+def _trained_heads_by_shape(facts: Facts) -> dict[tuple[int, ...], int]:
+    """Return the heads that learn to choose the actions and did move, by their weights' shape."""
+    moved: set[int] = set()
+    for move in facts.run.moves:
+        moved.update(move.along_gradient)
+    heads_by_shape = {}
+    for head in facts.learning & moved:
+        heads_by_shape[facts.play.graph.ops[head].shape] = head
+    return heads_by_shape
+
+
+def _last_evaluation_calls(play: Play) -> dict[int, Op]:
+    """Return each head that chose an action in an evaluation, with its last call that did."""
+    last_calls = {}
+    for steps in play.evaluations.values():
+        for step in steps:
+            for call in play.calls[step.row]:
+                last_calls[call.layer] = call
+    return last_calls
+
+
+def _likeness(facts: Facts, call: Op, trained_head: int) -> float:
+    """Return the highest correlation of a call's network with the trained one, at any time.
+
+    It is `_STILL_INITIAL` for a copy from before training, and NaN if the two cannot be compared.
+    """
+    if call.layer == trained_head:
         return 1.0
-    first = graph.calls[original][0].checksum
-    if call.checksum == first != graph.calls[original][-1].checksum:
-        return -np.inf
-    copy, trained = (_largest_layer(graph, each) for each in (head, original))
-    ours, theirs = _samples(graph, copy)[-1], _samples(graph, trained)
-    marks = (each.weights for each in facts.run.milestones)
-    theirs += [unpacked(each[trained]) for each in marks if trained in each]
-    if ours.size < thresholds.MIN_WEIGHTS or ours.size != theirs[-1].size:
-        checksums = {each.checksum for each in graph.calls[original]}
-        return 1.0 if call.checksum in checksums else np.nan
-    return max(float(np.corrcoef(ours, each)[0, 1]) for each in theirs)
+    graph = facts.play.graph
+    trained_checksums = [trained_call.checksum for trained_call in graph.calls[trained_head]]
+    has_learned = trained_checksums[0] != trained_checksums[-1]
+    if has_learned and call.checksum == trained_checksums[0]:
+        return _STILL_INITIAL
+
+    evaluated_weights = _weight_samples(graph, _largest_layer(graph, call.layer))[-1]
+    trained_layer = _largest_layer(graph, trained_head)
+    history = _weight_samples(graph, trained_layer)
+    for milestone in facts.run.milestones:  # These cover the times between the recorded calls.
+        if trained_layer in milestone.weights:
+            history.append(unpacked(milestone.weights[trained_layer]))
+
+    size = evaluated_weights.size
+    if size >= thresholds.MIN_WEIGHTS and size == history[-1].size:
+        return max(float(np.corrcoef(evaluated_weights, weights)[0, 1]) for weights in history)
+    # With no correlation to go by, only an exact copy can be recognized.
+    if call.checksum in trained_checksums:
+        return 1.0
+    return np.nan
 
 
 def _largest_layer(graph: Graph, head: int) -> int:
+    """Return the layer with the most weights in the network that ends in this head."""
     layers = sorted(graph.body([head]) & graph.ops.keys())
     return max(layers, key=lambda layer: graph.ops[layer].size)
 
 
-def _samples(graph: Graph, layer: int) -> list[Array]:
-    calls = graph.calls[layer]
-    kept = (call.layer_call.weights for call in calls if call.layer_call)
-    return [unpacked(weights) for weights in kept if weights]
+def _weight_samples(graph: Graph, layer: int) -> list[Array]:
+    """Return the sample of a layer's weights from each call for which the recorder kept one."""
+    samples = []
+    for call in graph.calls[layer]:
+        if call.layer_call and call.layer_call.weights:
+            samples.append(unpacked(call.layer_call.weights))
+    return samples
+
+
+def _untrained_fault(facts: Facts, head: int, trained_head: int, likeness: float) -> Fault:
+    """Describe an evaluated head unlike the trained one, and point to where it was built."""
+    play = facts.play
+    if likeness == _STILL_INITIAL:
+        measured = "its weights are still those from before the first update"
+    else:
+        measured = (
+            f"its weights are unrelated to the trained ones, with a correlation of {likeness:.2f}"
+        )
+    # The trained network may yet be evaluated too, or this one may yet learn.
+    may_yet_change = not play.ended and (facts.run.play_ahead or not play.is_training[-1])
+    return Fault(
+        message="the evaluation plays a network that has not been trained",
+        measured=measured,
+        evidence={"correlation": max(likeness, -1)},
+        sites=building_sites(play.graph, head, trained_head),
+        severity="warning" if may_yet_change else "error",
+        around=True,
+    )
 
 
 RULE = Rule(

@@ -1,4 +1,8 @@
-"""A critic is trained, but the policy never uses it."""
+"""Finds a critic that is trained, but that the policy never uses.
+
+The *audit* fits the advantages in the policy's loss to the env's rewards and the critic's values.
+If the rewards alone explain them exactly, the critic has no part in them.
+"""
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import loss_sites
@@ -8,22 +12,25 @@ from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 
 def check(facts: Facts) -> Result:
-    audit = facts.audit
-    if not facts.critic & facts.trained:
+    """Check that a trained critic's values are needed to explain the advantages."""
+    if facts.critic.isdisjoint(facts.trained):
         return Skip("the critic is never trained", applies=False)
-    if audit is None or unfit(facts):
-        return passed(facts)
-    if not audit.fit.uses_critic:
-        return Fault(
-            "the critic has no part in the policy's loss",
-            "the rewards alone explain the advantages that your loss uses, to "
-            f"{audit.fit.residual:.0e}",
-            {"residual": audit.fit.residual},
-            loss_sites(facts),
-            severity="warning",
-            last_resort=True,
-        )
-    return passed(facts, " and only with the critic's values")
+    if skip := unfit(facts):
+        return skip
+    assert facts.audit is not None
+    fit = facts.audit.fit
+    if fit.uses_critic:
+        return passed(facts, " and only with the critic's values")
+
+    return Fault(
+        message="the critic has no part in the policy's loss",
+        measured="the rewards alone explain the advantages that your loss uses, to "
+        f"{fit.residual:.0e}",
+        evidence={"residual": fit.residual},
+        sites=loss_sites(facts),
+        severity="warning",
+        last_resort=True,
+    )
 
 
 RULE = Rule(

@@ -1,46 +1,62 @@
-"""An activation keeps the estimates from ever reaching their targets."""
+"""Finds an activation that keeps a critic's or a Q network's values from reaching their targets.
+
+A *regression* is a loss that trains values toward targets. The check takes the torch call that
+gives the values, and if that has a bounded range, as a sigmoid does, counts the targets outside it.
+"""
 
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.estimates import BOUNDS, find_estimates
+from upslope.doctor.analysis.estimates import BOUNDS, Estimates, find_estimates
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
+_PASSES_READ = 60
+"""Backward passes of a policy gradient."""
+
 
 def check(facts: Facts) -> Result:
-    if facts.replay:
-        regressions = facts.replay.ours
-    else:
-        found = (
-            find_estimates(facts.graph, facts.outputs, each) for each in facts.trace.backwards[:60]
-        )
-        regressions = [each for some in found for each in some if each.network <= facts.critic]
+    """Check that the targets lie within the range of the value network's last activation."""
+    regressions = _value_regressions(facts)
     if not regressions:
         return Skip("no regression of values could be read")
-    last = regressions[0].outputs[0].op
-    targets = np.concatenate([each.values + each.errors for each in regressions])
-    if last.name not in BOUNDS or not len(targets):
+    last_call = regressions[0].outputs[0].op
+    targets = np.concatenate([regression.values + regression.errors for regression in regressions])
+    if last_call.name not in BOUNDS or not len(targets):
         return Pass(
-            f"no activation bounds the values, in {len(targets):,} rows", {"rows": len(targets)}
+            measured=f"no activation bounds the values, in {len(targets):,} rows",
+            evidence={"rows": len(targets)},
         )
-    low, high = BOUNDS[last.name]
-    share = float(
-        ((targets < low - thresholds.RECOMPUTED) | (targets > high + thresholds.RECOMPUTED)).mean()
-    )
+
+    low, high = BOUNDS[last_call.name]
+    is_outside = (targets < low - thresholds.RECOMPUTED) | (targets > high + thresholds.RECOMPUTED)
+    share = float(is_outside.mean())
     measured = (
-        f"`{last.name}` keeps them from {low:g} to {high:g}, and {share:.0%} of {len(targets):,} "
-        "targets lie outside"
+        f"`{last_call.name}` keeps them from {low:g} to {high:g}, and {share:.0%} of "
+        f"{len(targets):,} targets lie outside"
     )
-    if share < thresholds.DISAGREEING and "softmax" not in last.name:
-        return Pass(measured, {"outside": share})
+    # A softmax also ties the values to each other, which is wrong whatever the targets are.
+    if share < thresholds.DISAGREEING and "softmax" not in last_call.name:
+        return Pass(measured=measured, evidence={"outside": share})
     return Fault(
-        "the values cannot reach their targets",
-        measured,
-        {"outside": share},
-        [last.origin, last.site],
+        message="the values cannot reach their targets",
+        measured=measured,
+        evidence={"outside": share},
+        sites=[last_call.origin, last_call.site],
     )
+
+
+def _value_regressions(facts: Facts) -> list[Estimates]:
+    """Return the regressions of a value-based script's network, or else of the critic."""
+    if facts.replay:
+        return facts.replay.ours
+    regressions = []
+    for backward in facts.trace.backwards[:_PASSES_READ]:
+        for regression in find_estimates(facts.graph, facts.outputs, backward):
+            if regression.network <= facts.critic:
+                regressions.append(regression)
+    return regressions
 
 
 RULE = Rule(

@@ -1,5 +1,11 @@
-"""Workers play identical episodes."""
+"""Finds workers, or copies of an env, that play identical episodes because they share a seed.
 
+A *worker* is a thread or a process of the script that trains, and may have several envs. The check
+compares every two envs, in one worker or in two: their first steps, and where their episodes start.
+Observations are compared by a hash of their numbers, called their *state*.
+"""
+
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -13,68 +19,147 @@ from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
-_ENVS = 8
+_ENVS_PER_WORKER = 8
+"""No more are read, since every two are compared."""
+_IDENTICAL_CONTINUOUS_STEPS = 3
+"""Continuous actions never agree by chance, so this many identical steps are proof."""
+_STARTS_COMPARED = 4
+
+
+@dataclass(frozen=True)
+class _Env:
+    """One env that is trained on, with the worker that it belongs to and all of its steps."""
+
+    worker: Facts
+    steps: list[Step]
 
 
 def check(facts: Facts) -> Result:
-    envs = [
-        (peer, [step for step in peer.steps if step.env_index == env_index])
-        for peer in facts.peers or [facts]
-        if peer.batches
-        for env_index in np.unique(peer.steps.env_indices[peer.trained_steps])[:_ENVS]
-    ]
+    """Check that no two envs take the same first steps, or start from the same random states."""
+    envs = _trained_envs(facts)
     if len(envs) < 2:
         return Skip("only one env is trained on", applies=False)
+
     undecided = False
-    for (peer, first), (other, second) in combinations(envs, 2):
-        offered = dynamics.acting_tables(peer) if _alike(first[0], second[0]) else {}
-        same = next(
-            (n for n, pair in enumerate(zip(first, second, strict=False)) if not _alike(*pair)),
-            min(len(first), len(second)),
-        )
-        chances = [
-            float((table**2).sum())
-            for step in first[:same]
-            if (table := offered.get(peer.steps.index(step))) is not None
-        ]
-        undecided |= same == min(len(first), len(second))
-        continuous = peer.batches[0].scores[0].sample is not None
-        entry = seeding_sites(peer)
-        if (continuous and same >= 3) or np.prod(chances) < thresholds.SAME_BY_CHANCE:
-            return Fault(
-                "two workers play the same episode"
-                if peer is not other
-                else "two envs play the same episode",
-                f"their first {same} observations and actions are identical",
-                {"identical_steps": same},
-                entry,
-                severity="warning",
-                around=True,
-                caused_by=("greedy-action",),
-                edits=[env_loop.seed_each_worker(site) for site in entry if peer is not other],
-            )
-        starts = [
-            [step.before.state for step in env_index if step.age == 0 and step.before][:4]
-            for env_index in (first, second)
-        ]
-        if starts[0] == starts[1] and len(set(starts[0])) == 4:
-            return Fault(
-                "two envs start from the same random states",
-                "their first 4 episodes start identically, though each start differs from the last",
-                {"identical_starts": 4},
-                entry,
-                severity="warning",
-                around=True,
-            )
-    if undecided or any(steps[0].after is None or steps[0].action is None for _, steps in envs):
+    for first, second in combinations(envs, 2):
+        identical_steps = _count_identical_steps(first, second)
+        if _is_beyond_chance(first, identical_steps):
+            return _same_episode_fault(first, second, identical_steps)
+        if _share_random_starts(first, second):
+            return _same_starts_fault(first.worker)
+        if identical_steps == min(len(first.steps), len(second.steps)):
+            undecided = True
+
+    for env in envs:
+        first_step = env.steps[0]
+        if first_step.after is None or first_step.action is None:  # Then it only seems to differ.
+            undecided = True
+    if undecided:
         return Skip("too few steps of each env could be compared")
-    return Pass(f"the first episodes of {len(envs)} envs differ", {"envs": len(envs)})
+    return Pass(
+        measured=f"the first episodes of {len(envs)} envs differ",
+        evidence={"envs": len(envs)},
+    )
 
 
-def _alike(first: Step, second: Step) -> bool:
+def _trained_envs(facts: Facts) -> list[_Env]:
+    """Return the first few envs whose steps each of the script's workers trains on."""
+    envs = []
+    for worker in facts.peers or [facts]:
+        if not worker.batches:
+            continue
+        env_indices = np.unique(worker.steps.env_indices[worker.trained_steps])
+        for env_index in env_indices[:_ENVS_PER_WORKER]:
+            steps = [step for step in worker.steps if step.env_index == env_index]
+            envs.append(_Env(worker, steps))
+    return envs
+
+
+def _count_identical_steps(first: _Env, second: _Env) -> int:
+    """Count the steps, from the start, in which two envs get one action and show one result."""
+    count = 0
+    for first_step, second_step in zip(first.steps, second.steps, strict=False):
+        if not _are_identical(first_step, second_step):
+            break
+        count += 1
+    return count
+
+
+def _are_identical(first: Step, second: Step) -> bool:
+    """Tell whether two steps are known to have the same action and the same next observation."""
     if first.after is None or second.after is None or first.action is None or second.action is None:
         return False
     return first.after.state == second.after.state and np.array_equal(first.action, second.action)
+
+
+def _is_beyond_chance(env: _Env, identical_steps: int) -> bool:
+    """Tell whether an independent env would hardly have matched that many of this one's steps.
+
+    Two draws from the probabilities p agree with the chance Σ p², and the steps' chances multiply.
+    """
+    if not identical_steps:
+        return False
+    worker = env.worker
+    is_continuous = worker.batches[0].scores[0].sample is not None
+    if is_continuous and identical_steps >= _IDENTICAL_CONTINUOUS_STEPS:
+        return True
+
+    probabilities_by_step = dynamics.acting_tables(worker)
+    chance = 1.0
+    for step in env.steps[:identical_steps]:
+        probabilities = probabilities_by_step.get(worker.steps.index(step))
+        if probabilities is not None:
+            chance *= float((probabilities**2).sum())
+    return chance < thresholds.SAME_BY_CHANCE
+
+
+def _same_episode_fault(first: _Env, second: _Env, identical_steps: int) -> Fault:
+    """Describe two envs that play alike. Only two workers can be given seeds of their own."""
+    sites = seeding_sites(first.worker)
+    edits = []
+    if first.worker is second.worker:
+        message = "two envs play the same episode"
+    else:
+        message = "two workers play the same episode"
+        for site in sites:
+            edits.append(env_loop.seed_each_worker(site))
+    return Fault(
+        message=message,
+        measured=f"their first {identical_steps} observations and actions are identical",
+        evidence={"identical_steps": identical_steps},
+        sites=sites,
+        severity="warning",
+        around=True,
+        caused_by=("greedy-action",),
+        edits=edits,
+    )
+
+
+def _share_random_starts(first: _Env, second: _Env) -> bool:
+    """Tell whether two envs' first episodes start alike, although each start is a new one."""
+    starts = _first_starts(first)
+    return len(set(starts)) == _STARTS_COMPARED and starts == _first_starts(second)
+
+
+def _first_starts(env: _Env) -> list[int]:
+    """Return the states in which an env's first few episodes began."""
+    starts = []
+    for step in env.steps:
+        if step.age == 0 and step.before:
+            starts.append(step.before.state)
+    return starts[:_STARTS_COMPARED]
+
+
+def _same_starts_fault(worker: Facts) -> Fault:
+    return Fault(
+        message="two envs start from the same random states",
+        measured=f"their first {_STARTS_COMPARED} episodes start identically, though each start "
+        "differs from the last",
+        evidence={"identical_starts": _STARTS_COMPARED},
+        sites=seeding_sites(worker),
+        severity="warning",
+        around=True,
+    )
 
 
 RULE = Rule(

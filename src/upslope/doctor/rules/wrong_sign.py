@@ -1,14 +1,22 @@
-"""The policy or entropy term points the wrong way."""
+"""Finds a term of the loss that points the wrong way, and values that are minimized.
+
+The *audit* fits the advantages in the loss, or a value-based script's targets, to the env's
+rewards, and the slope of that fit must be positive. `facts.direction` is 1 if the weights move down
+the loss's gradient and -1 if up it, so a script that maximizes on purpose passes. An *op* is one
+recorded torch call. A *weighting* is the product of a log-probability and its advantage.
+"""
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
+from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.exploration import choices
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.sites import action_sites, loss_sites, target_sites
+from upslope.doctor.analysis.trace import Op, Site
 from upslope.doctor.edits import expressions
 from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
@@ -17,100 +25,185 @@ from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 
 def check(facts: Facts) -> Result:
-    audit, direction = facts.audit, facts.direction
+    """Check that learning favours higher returns, higher values and, if at all, higher entropy."""
     if not facts.policy_moves and not facts.trace.optimizer_steps:
         return Skip("no update showed whether the script minimizes or maximizes")
-    if facts.replay and (fault := _against_values(facts, facts.replay)):
-        return fault
+    if facts.replay:
+        if fault := _actor_lowers_value(facts, facts.replay):
+            return fault
+        if fault := _takes_worst_action(facts):
+            return fault
+
+    audit = facts.audit
     if audit and audit.exact and audit.fit.negative:
-        weightings = [each for b in facts.batches[:1] for each in b.surrogate.weightings[:1]]
-        behind = [
-            op.site
-            for _, _, advantages in weightings
-            for op in ancestors([advantages])
-            if audit.fit.uses_critic and op.name in ("sub", "rsub") and op.layers
-        ]
-        return Fault(
-            "the policy learns to lower its return",
-            f"{subject(facts)} fit the returns to {audit.fit.residual:.0e}, with the opposite sign",
-            {"residual": audit.fit.residual, "slope": -1},
-            [*loss_sites(facts), *behind[:2], *target_sites(facts)]
-            if direction > 0
-            else [step.built_at for step in facts.trace.optimizer_steps[:1]] + loss_sites(facts),
-            edits=_sign_edits(facts),
-        )
-    entropy = dynamics.entropy(facts)
-    if entropy and entropy.weight * direction < 0:
-        batch = next(each for each in facts.batches if entropy.op in each.backward.reached)
-        return Fault(
-            "entropy is penalized, so the policy stops exploring",
-            f"the entropy's weight as a bonus is {entropy.weight * direction:.3g}",
-            {"entropy_weight": entropy.weight * direction},
-            [*(loss.site for loss in batch.backward.losses), entropy.op.site],
-            fix="Subtract the entropy from the loss. Written by hand, it is `-(p * "
-            "p.log()).sum(-1)`.",
-            edits=[expressions.flip_term(entropy.op, batch.backward.reached)],
-        )
+        return _lower_return_fault(facts, audit)
+    if fault := _entropy_penalized(facts):
+        return fault
     if audit and audit.exact and audit.faults.get("rewards") == "negated":
-        return Fault(
-            "the script negates the env's rewards, which is right only if they are costs",
-            *residuals(subject(facts), audit),
-            [audit.fit.model.rewards[0]],
-            severity="warning",
-            fix="Store the reward as the env gives it.",
-        )
+        return _negated_rewards_fault(facts, audit)
     return needs.env(facts) or passed(facts, " and with a positive slope")
 
 
+def _actor_lowers_value(facts: Facts, replay: Replay) -> Fault | None:
+    """Report an actor, as in DDPG, that minimizes a loss which rises with the critic's value."""
+    slopes = []  # ∂loss/∂value, summed over each batch.
+    for backward, critic_output in replay.actor_losses:
+        gradient = backward.gradient(critic_output.op)
+        if gradient is not None:
+            slopes.append(gradient.sum())
+    loss_rises_with_value = len(slopes) >= thresholds.MIN_REPEATS and min(slopes) > 0
+    if not loss_rises_with_value or not _actor_descends(facts):
+        return None
+
+    first_backward, _ = replay.actor_losses[0]
+    sites = []
+    edits = []
+    for loss in first_backward.losses:
+        sites.append(loss.site)
+        edits.append(expressions.negate(loss))
+    return Fault(
+        message="the actor learns to lower the critic's value",
+        measured=f"in {len(slopes)} passes, the actor's loss rises with that value, and is "
+        "minimized",
+        evidence={"backward_passes": len(slopes)},
+        sites=sites,
+        fix="The actor's loss is `-critic(states, actor(states)).mean()`.",
+        around=True,
+        edits=edits,
+    )
+
+
+def _actor_descends(facts: Facts) -> bool:
+    """Tell whether the actor's weights nearly always move against their gradient."""
+    parameters = facts.parameters(facts.learning)
+    descents = []
+    for move in facts.trace.moves:
+        along_gradient = sum(move.along_gradient.get(parameter, 0) for parameter in parameters)
+        if along_gradient:
+            descents.append(along_gradient < 0)
+    return bool(descents and np.mean(descents) > thresholds.ONE_SIGN)
+
+
+def _takes_worst_action(facts: Facts) -> Fault | None:
+    """Report a Q network whose action of lowest value is nearly always the one that is taken."""
+    chosen = choices(facts)
+    if not (chosen and chosen.worst > thresholds.NEARLY_ALL):
+        return None
+    sites = action_sites(facts)
+    return Fault(
+        message="the action of lowest value is taken, which is right only if rewards are costs",
+        measured=f"it was taken in {chosen.worst:.0%} of the steps in which the network was asked",
+        evidence={"taken": chosen.worst},
+        sites=sites,
+        severity="warning",
+        fix="Take the `argmax` of the values.",
+        edits=[expressions.take_the_highest(sites)],
+    )
+
+
+def _lower_return_fault(facts: Facts, audit: Audit) -> Fault:
+    """Describe advantages, or targets, that fit the returns with a negative slope."""
+    residual = audit.fit.residual
+    return Fault(
+        message="the policy learns to lower its return",
+        measured=f"{subject(facts)} fit the returns to {residual:.0e}, with the opposite sign",
+        evidence={"residual": residual, "slope": -1},
+        sites=_sign_sites(facts, audit),
+        edits=_sign_edits(facts),
+    )
+
+
+def _sign_sites(facts: Facts, audit: Audit) -> list[Site | None]:
+    """Return the lines where the sign may have been lost, the likeliest first."""
+    if facts.direction < 0:  # The weights climb the gradient, which may be the optimizer's doing.
+        if facts.trace.optimizer_steps:
+            return [facts.trace.optimizer_steps[0].built_at, *loss_sites(facts)]
+        return loss_sites(facts)
+
+    baseline_sites = []
+    if audit.fit.uses_critic:
+        for op in _advantage_history(facts):
+            if op.name in ("sub", "rsub") and op.layers:
+                baseline_sites.append(op.site)
+    return [*loss_sites(facts), *baseline_sites[:2], *target_sites(facts)]
+
+
 def _sign_edits(facts: Facts) -> list[Edits]:
-    """A value less its return; a minus too many; a minus too few."""
+    """Offer to turn `value - return` around, to drop a minus, or to add one, in that order."""
     if not facts.batches:
         return []
     surrogate = facts.batches[0].surrogate
-    differences = [
-        op
-        for _, _, advantages in surrogate.weightings[:1]
-        for op in ancestors([advantages])
-        if op.name == "sub" and len(op.parents) == 2
-        if op.parents[0].layers and not op.parents[1].layers
-    ]
-    last = sorted(surrogate.scored, key=lambda op: -op.time)
-    terms = surrogate.choices or [product for product, _, _ in surrogate.weightings]
-    return [
-        *map(expressions.swap_operands, differences[:1]),
-        *map(expressions.drop_minus, [op for op in last if op.name == "neg"][:1]),
-        *map(expressions.negate, terms[:1]),
-    ]
+    edits = []
+    for op in _advantage_history(facts):
+        if _is_value_minus_return(op):
+            edits.append(expressions.swap_operands(op))
+            break
+
+    # These are the ops that a log-probability goes into, from the loss backward.
+    for op in sorted(surrogate.scored, key=lambda op: op.time, reverse=True):
+        if op.name == "neg":
+            edits.append(expressions.drop_minus(op))
+            break
+
+    if surrogate.choices:  # In PPO, the minus belongs outside the minimum.
+        edits.append(expressions.negate(surrogate.choices[0]))
+    elif surrogate.weightings:
+        product, _, _ = surrogate.weightings[0]
+        edits.append(expressions.negate(product))
+    return edits
 
 
-def _against_values(facts: Facts, replay: Replay) -> Fault | None:
-    ours = facts.parameters(facts.learning)
-    moves = [sum(move.along_gradient.get(node, 0) for node in ours) for move in facts.trace.moves]
-    descends = np.mean([move < 0 for move in moves if move] or [False]) > thresholds.ONE_SIGN
-    pulls = [np.sum(backward.gradient(output.op)) for backward, output in replay.actor_losses]  # type: ignore[arg-type]
-    if len(pulls) >= thresholds.MIN_REPEATS and min(pulls) > 0 and descends:
-        backward, _ = replay.actor_losses[0]
-        return Fault(
-            "the actor learns to lower the critic's value",
-            f"in {len(pulls)} passes, the actor's loss rises with that value, and is minimized",
-            {"backward_passes": len(pulls)},
-            [loss.site for loss in backward.losses],
-            fix="The actor's loss is `-critic(states, actor(states)).mean()`.",
-            around=True,
-            edits=[expressions.negate(loss) for loss in backward.losses],
-        )
-    found = choices(facts)
-    if found and found.worst > thresholds.NEARLY_ALL:
-        return Fault(
-            "the action of lowest value is taken, which is right only if rewards are costs",
-            f"it was taken in {found.worst:.0%} of the steps in which the network was asked",
-            {"taken": found.worst},
-            action_sites(facts),
-            severity="warning",
-            fix="Take the `argmax` of the values.",
-            edits=[expressions.take_the_highest(action_sites(facts))],
-        )
-    return None
+def _advantage_history(facts: Facts) -> list[Op]:
+    """Return the advantages of the first weighting and all the ops behind them, nearest first."""
+    if not facts.batches or not facts.batches[0].surrogate.weightings:
+        return []
+    _, _, advantages = facts.batches[0].surrogate.weightings[0]
+    return list(ancestors([advantages]))
+
+
+def _is_value_minus_return(op: Op) -> bool:
+    """Tell whether an op subtracts plain data from something that a network computed."""
+    if op.name != "sub" or len(op.parents) != 2:
+        return False
+    left, right = op.parents
+    return bool(left.layers) and not right.layers
+
+
+def _entropy_penalized(facts: Facts) -> Fault | None:
+    """Report an entropy term that the updates make smaller."""
+    entropy = dynamics.entropy(facts)
+    if entropy is None:
+        return None
+    bonus_weight = entropy.weight * facts.direction
+    is_penalty = bonus_weight < 0
+    if not is_penalty:
+        return None
+
+    backward = next(
+        batch.backward for batch in facts.batches if entropy.op in batch.backward.reached
+    )
+    return Fault(
+        message="entropy is penalized, so the policy stops exploring",
+        measured=f"the entropy's weight as a bonus is {bonus_weight:.3g}",
+        evidence={"entropy_weight": bonus_weight},
+        sites=[op.site for op in (*backward.losses, entropy.op)],
+        fix="Subtract the entropy from the loss. Written by hand, it is `-(p * p.log()).sum(-1)`.",
+        edits=[expressions.flip_term(entropy.op, backward.reached)],
+    )
+
+
+def _negated_rewards_fault(facts: Facts, audit: Audit) -> Fault:
+    """Describe a script that stores minus the env's reward, and point to the line that does."""
+    measured, evidence = residuals(subject(facts), audit)
+    storing_site = audit.fit.model.rewards[0]
+    return Fault(
+        message="the script negates the env's rewards, which is right only if they are costs",
+        measured=measured,
+        evidence=evidence,
+        sites=[storing_site],
+        severity="warning",
+        fix="Store the reward as the env gives it.",
+    )
 
 
 RULE = Rule(
