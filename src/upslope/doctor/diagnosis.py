@@ -1,13 +1,16 @@
-"""Runs the rules on a script's traces, ranks what they find, and gives the verdict."""
+"""Runs the rules on a script's traces, ranks what they find, and gives the verdict.
 
-from collections.abc import Collection, Iterator
+A *trace* is what was recorded of one thread. A *learner* is a thread that trains, together with
+any that play for it, and `Facts` holds all that is known of one. An *experiment* is an env rule's
+trial of the script's own env, which was made while the script ran.
+"""
+
+from collections.abc import Collection
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
 
 from upslope.doctor import outlook
-from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.consistency import consistency
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.learners import find_learners
@@ -18,12 +21,15 @@ from upslope.doctor.findings import Finding
 from upslope.doctor.locations import Sources
 from upslope.doctor.report import NotChecked, Report, Verified, plain
 from upslope.doctor.rules import RULES
-from upslope.doctor.rules.audited import fitted, shapes_rewards, subject
+from upslope.doctor.rules.audited import subject
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.env_experiments.runner import FAILED
 
 _MAX_LEARNERS = 2
 """Workers run the same code, so the rules read only the busiest."""
+
+_Causes = dict[str, str | None]
+"""For each rule with a fault, the rule whose fault likely caused it, if there is one."""
 
 
 @np.errstate(all="ignore")
@@ -33,50 +39,43 @@ def run_rules(
     ignored: Collection[str] = (),
     experiments: dict[str, Result] | None = None,
 ) -> Report:
-    """`experiments` holds the results of the env rules, if the script has an env of its own."""
-    observed = {
-        "env_steps": sum(step.num_envs for t in traces for step in t.env_steps),
-        "backward_passes": sum(
-            max([len(t.backwards), *(each.backward_passes for each in t.milestones)])
-            for t in traces
-        ),
-        "updates": 0,
-    }
-    if not any(trace.ops for trace in traces):  # A table may learn from an env, too.
-        skips: dict[str, Result] = dict.fromkeys(RULES, Skip("PyTorch computed nothing"))
-        report = judge(skips | (experiments or {}), sources, ignored, editable=True)
-        return replace(
-            report, reason="The script computed nothing with PyTorch.", observed=observed
-        )
-    try:
-        everyone = find_learners(traces)
-        observed["env_steps"] = sum(len(each.steps) for each in everyone) or observed["env_steps"]
-        observed["updates"] = sum(each.update_count for each in everyone)
-        if any(each.policy for each in everyone):  # Of those, only the taped updates are read.
-            observed["backward_passes"] = sum(len(each.trace.backwards) for each in everyone)
-        learners = everyone[:_MAX_LEARNERS]
-        learner = next(filter(fitted, learners), learners[0])
-    except Exception as error:  # Scripts are endless in variety.
-        failed = [NotChecked(name, FAILED, True) for name in RULES]
-        reason = (
-            f"The doctor failed to read this script, which is no fault of the script's: {error!r}"
-        )
-        return Report(reason, not_checked=failed, observed=observed)
+    """Run every rule on a recorded script, and return the report.
 
-    measured = _review_experiments(experiments or {}, learner)
-    results = {name: _result(rule, learners, measured.get(name)) for name, rule in RULES.items()}
+    `ignored` names the rules to leave out. `experiments` holds the results of the env rules, if
+    the script has an env of its own.
+    """
+    experiments = experiments or {}
+    observed = _count_recorded(traces)
+    if not any(trace.ops for trace in traces):
+        # The experiments still count, because a table may learn from an env, too.
+        skips: dict[str, Result] = dict.fromkeys(RULES, Skip("PyTorch computed nothing"))
+        report = judge(skips | experiments, sources, ignored, editable=True)
+        reason = "The script computed nothing with PyTorch."
+        return replace(report, reason=reason, observed=observed)
+
+    try:
+        all_learners = find_learners(traces)
+        _correct_counts(observed, all_learners)
+        learners = all_learners[:_MAX_LEARNERS]
+        learner = _choose_main_learner(learners)
+    except Exception as error:  # Scripts are endless in variety.
+        return _report_failure_to_read(error, observed)
+
+    experiments = _review_experiments(experiments, learner)
+    results = {}
+    for name, rule in RULES.items():
+        results[name] = _run_rule(rule, learners, experiments.get(name))
     report = judge(results, sources, ignored, editable=True)
     if report.reason:
         return replace(report, observed=observed)
-    errors = any(isinstance(r, Fault) and r.severity == "error" for r in results.values())
     return replace(
         report,
-        reason=_doubt(learner, observed, bool(report.findings)),
-        recovered=_recovered(learner, errors),
+        reason=_reason_for_doubt(learner, observed, has_findings=bool(report.findings)),
+        recovered=outlook.recover_settings(learner, has_errors=_has_errors(results)),
         observed=observed,
-        returns=outlook.returns(learner),
-        next_step=outlook.first_step(learner),
-        notes=[*report.notes, *outlook.unseen(learner, sources)],
+        returns=outlook.summarize_returns(learner),
+        next_step=outlook.advise_next_step(learner),
+        notes=report.notes + outlook.note_unreached_play(learner, sources),
     )
 
 
@@ -86,48 +85,82 @@ def judge(
     ignored: Collection[str] = (),
     editable: bool = False,
 ) -> Report:
-    """Ranks and places the faults. Its only reason for doubt is a rule that failed to run."""
+    """Turn the rules' results into a report, with each fault ranked and placed in the source.
+
+    With `editable`, the findings also get their patches. The report gives a reason for doubt only
+    if a rule failed to run.
+    """
     results = {name: results[name] for name in RULES if name in results}
-    found = {name: each for name, each in results.items() if isinstance(each, Fault)}
-    errors = any(fault.severity == "error" for fault in found.values())
-    for name, fault in found.items():
-        causes = [cause for cause in fault.caused_by if isinstance(results.get(cause), Fault)]
-        if fault.only_if_unexplained and causes:
-            results[name] = Skip(f"{causes[0]} explains what it sees")
-        elif fault.last_resort and errors:
-            results[name] = Skip("an error may explain what it sees")
-    notes = [
-        f"A finding of {n} was ignored." for n in sorted(ignored) if isinstance(results[n], Fault)
-    ]
-    results |= dict.fromkeys(ignored, Skip("left out with --ignore", applies=False))
-    faults = {name: each for name, each in results.items() if isinstance(each, Fault)}
-    skipped = {name: each for name, each in results.items() if isinstance(each, Skip)}
-    failed = any(skip.why.startswith(FAILED) for skip in skipped.values())
+    _skip_explained_faults(results)
+    notes = []
+    for name in sorted(ignored):
+        if isinstance(results[name], Fault):
+            notes.append(f"A finding of {name} was ignored.")
+    for name in ignored:
+        results[name] = Skip("left out with --ignore", applies=False)
+
+    faults = {}
+    verified = []
+    not_checked = []
+    reason = None
+    for name, result in results.items():
+        if isinstance(result, Fault):
+            faults[name] = result
+        elif isinstance(result, Pass):
+            verified.append(_describe_pass(RULES[name], result))
+        else:
+            not_checked.append(NotChecked(rule=name, why=result.why, applies=result.applies))
+            if result.why.startswith(FAILED):
+                reason = "Some of the doctor's own checks failed on this code."
+
+    causes = _assign_causes(faults)
+    findings = []
+    for name in _order_by_cause(causes):
+        findings.append(_describe_fault(name, faults[name], causes[name], sources, editable))
     return Report(
-        "Some of the doctor's own checks failed on this code." if failed else None,
-        [_finding(name, fault, cause, sources, editable) for name, fault, cause in _ranked(faults)],
-        [
-            Verified(
-                name, RULES[name].verified, each.measured, plain(each.evidence), RULES[name].family
-            )
-            for name, each in results.items()
-            if isinstance(each, Pass)
-        ],
-        [NotChecked(name, skip.why, skip.applies) for name, skip in skipped.items()],
-        notes=notes,
+        reason=reason, findings=findings, verified=verified, not_checked=not_checked, notes=notes
     )
 
 
-def _result(rule: Rule, learners: list[Facts], experiment: Result | None) -> Result:
-    """A fault in any learner or in the env counts, and then a pass."""
-    try:
-        results = [result for facts in learners if (result := rule.run(facts))]
-    except Exception as error:  # The other rules still count.
-        return Skip(f"{FAILED}: {error!r}")
-    if experiment and (rule.tier == "experiment" or isinstance(experiment, Fault)):
-        results.append(experiment)
-    results = results or [Skip("the script steps no env of its own", applies=False)]
-    return min(results, key=lambda result: (Fault, Pass, Skip).index(type(result)))
+def _count_recorded(traces: list[Trace]) -> dict[str, int]:
+    """Count the env steps and backward passes in the traces, for `Report.observed`."""
+    env_steps = 0
+    backward_passes = 0
+    for trace in traces:
+        for step in trace.env_steps:
+            env_steps += step.num_envs
+        # The milestones also count the passes that were not recorded in full.
+        passes = len(trace.backwards)
+        for milestone in trace.milestones:
+            passes = max(passes, milestone.backward_passes)
+        backward_passes += passes
+    return {"env_steps": env_steps, "backward_passes": backward_passes, "updates": 0}
+
+
+def _correct_counts(observed: dict[str, int], learners: list[Facts]) -> None:
+    """Replace the counts in `observed` with those of the part of the run that the rules read."""
+    env_steps = sum(len(learner.steps) for learner in learners)
+    if env_steps:
+        observed["env_steps"] = env_steps
+    observed["updates"] = sum(learner.update_count for learner in learners)
+    # Of a policy gradient, the rules read only the updates that were recorded in full.
+    if any(learner.policy for learner in learners):
+        observed["backward_passes"] = sum(len(learner.trace.backwards) for learner in learners)
+
+
+def _choose_main_learner(learners: list[Facts]) -> Facts:
+    """Return the first learner whose returns fit a known model, or else simply the first."""
+    for learner in learners:
+        if learner.audit and learner.audit.exact:
+            return learner
+    return learners[0]
+
+
+def _report_failure_to_read(error: Exception, observed: dict[str, int]) -> Report:
+    """Return the report for a script on which the doctor's own analysis raised an error."""
+    reason = f"The doctor failed to read this script, which is no fault of the script's: {error!r}"
+    not_checked = [NotChecked(rule=name, why=FAILED, applies=True) for name in RULES]
+    return Report(reason=reason, not_checked=not_checked, observed=observed)
 
 
 def _review_experiments(experiments: dict[str, Result], facts: Facts) -> dict[str, Result]:
@@ -140,10 +173,103 @@ def _review_experiments(experiments: dict[str, Result], facts: Facts) -> dict[st
     return reviewed
 
 
-def _finding(
+def _run_rule(rule: Rule, learners: list[Facts], experiment: Result | None) -> Result:
+    """Run a rule on each learner, and return one result for them and the rule's experiment.
+
+    A fault in any of them comes first, then a pass, and then a skip.
+    """
+    results = []
+    try:
+        for learner in learners:
+            if result := rule.run(learner):
+                results.append(result)
+    except Exception as error:  # The other rules still count.
+        return Skip(f"{FAILED}: {error!r}")
+
+    # If the rule is mainly about the script, a sound env does not show that the script passes.
+    if experiment and (rule.tier == "experiment" or isinstance(experiment, Fault)):
+        results.append(experiment)
+    for kind in Fault, Pass, Skip:
+        for result in results:
+            if isinstance(result, kind):
+                return result
+    return Skip("the script steps no env of its own", applies=False)
+
+
+def _has_errors(results: dict[str, Result]) -> bool:
+    """Tell whether any result is a fault that is worse than a warning."""
+    for result in results.values():
+        if isinstance(result, Fault) and result.severity == "error":
+            return True
+    return False
+
+
+def _skip_explained_faults(results: dict[str, Result]) -> None:
+    """Replace with a skip each fault that is to be reported only if nothing else explains it."""
+    has_errors = _has_errors(results)
+    for name, result in results.items():
+        if not isinstance(result, Fault):
+            continue
+        causes = [cause for cause in result.caused_by if isinstance(results.get(cause), Fault)]
+        if result.only_if_unexplained and causes:
+            results[name] = Skip(f"{causes[0]} explains what it sees")
+        elif result.last_resort and has_errors:
+            results[name] = Skip("an error may explain what it sees")
+
+
+def _assign_causes(faults: dict[str, Fault]) -> _Causes:
+    """Give each fault the first of its possible causes that was found and that makes no cycle."""
+    causes: _Causes = {}
+    for name, fault in faults.items():
+        causes[name] = None
+        for cause in fault.caused_by:
+            if cause in faults and not _follows_from(cause, name, causes):
+                causes[name] = cause
+                break
+    return causes
+
+
+def _follows_from(name: str, origin: str, causes: _Causes) -> bool:
+    """Tell whether the chain of causes that starts at `name` passes through `origin`."""
+    link: str | None = name
+    while link is not None:
+        if link == origin:
+            return True
+        link = causes.get(link)
+    return False
+
+
+def _order_by_cause(causes: _Causes, origin: str | None = None) -> list[str]:
+    """List the rules whose faults follow from `origin`, each followed by its own consequences."""
+    names = []
+    for name, cause in causes.items():
+        if cause == origin:
+            names.append(name)
+            names += _order_by_cause(causes, origin=name)
+    return names
+
+
+def _describe_pass(rule: Rule, result: Pass) -> Verified:
+    return Verified(
+        rule=rule.name,
+        what=rule.verified,
+        measured=result.measured,
+        evidence=plain(result.evidence),
+        family=rule.family,
+    )
+
+
+def _describe_fault(
     name: str, fault: Fault, cause: str | None, sources: Sources, editable: bool
 ) -> Finding:
-    patches, errors = candidates(name, fault, sources) if editable else Candidates([], [])
+    """Join a fault with its rule's explanation, its place in the source and its patches."""
+    offered = Candidates([], [])
+    if editable:
+        offered = candidates(name, fault, sources)
+    edit_risk = None
+    if offered.patches and not cause:  # A consequence shows no edit.
+        edit_risk = offered.patches[0].risk
+    location = sources.locate(fault.sites, fault.around)
     return Finding(
         rule=name,
         severity=fault.severity,
@@ -153,54 +279,24 @@ def _finding(
         why=RULES[name].why,
         fix=fault.fix or RULES[name].fix,
         caused_by=cause,
-        patches=patches,
-        edit_risk=patches[0].risk if patches and not cause else None,
-        edit_errors=errors,
-        **asdict(sources.locate(fault.sites, fault.around)),
+        patches=offered.patches,
+        edit_risk=edit_risk,
+        edit_errors=offered.errors,
+        **asdict(location),
     )
 
 
-def _ranked(faults: dict[str, Fault]) -> Iterator[tuple[str, Fault, str | None]]:
-    """Each cause, followed by its consequences."""
-    causes: dict[str, str | None] = {}
-    for name, fault in faults.items():
-        causes[name] = next(
-            (c for c in fault.caused_by if c in faults and not _leads_to(c, name, causes)), None
-        )
-
-    def family(cause: str | None) -> Iterator[tuple[str, Fault, str | None]]:
-        for name, fault in faults.items():
-            if causes[name] == cause:
-                yield name, fault, cause
-                yield from family(name)
-
-    return family(None)
-
-
-def _leads_to(rule: str | None, ancestor: str, causes: dict[str, str | None]) -> bool:
-    while rule is not None and rule != ancestor:
-        rule = causes.get(rule)
-    return rule is not None
-
-
-def _doubt(facts: Facts, observed: dict[str, int], has_findings: bool) -> str | None:
-    """Why the script is not known to be healthy, apart from its findings."""
+def _reason_for_doubt(facts: Facts, observed: dict[str, int], has_findings: bool) -> str | None:
+    """Say why the script is not known to be healthy, apart from its findings, or return None."""
     audit = facts.audit
     if audit and not audit.exact:
-        return (
-            f"{subject(facts).capitalize()} fit no model of the returns that the doctor knows"
-            f"{', so there may be a fault beyond those below' * has_findings}. The nearest model "
-            f"misses them by {audit.fit.residual:.2g} of their spread."
-        )
+        misfit = f"{subject(facts).capitalize()} fit no model of the returns that the doctor knows"
+        if has_findings:
+            misfit += ", so there may be a fault beyond those below"
+        residual = audit.fit.residual
+        return f"{misfit}. The nearest model misses them by {residual:.2g} of their spread."
     if not observed["backward_passes"]:
-        gate = closed_gate(facts)
-        if gate and gate.opens_at and not (gate.is_stalled or facts.play.ended):
-            return (
-                "No backward pass was seen. The script is still warming up: its count has reached "
-                f"{gate.reached:,g} of {gate.limit:,g}, so learning should begin at about step "
-                f"{gate.opens_at:,.0f}. Shorten the warm-up for the doctor, or raise --seconds."
-            )
-        return "No backward pass was seen."
+        return _explain_no_backward_pass(facts)
     if not facts.steps:
         return (
             "The script stepped no env, so its rewards and returns were not checked. An env is a "
@@ -214,11 +310,10 @@ def _doubt(facts: Facts, observed: dict[str, int], has_findings: bool) -> str | 
     if facts.policy and not facts.batches:
         return "No log-probability of an action was found in any loss."
     if observed["updates"] < 2 and not has_findings:
-        return "Fewer than two updates were seen. " + (
-            "The whole run makes no more, which is far too few to learn from."
-            if facts.play.ended
-            else "Raise --seconds, or --updates if you gave it."
-        )
+        advice = "Raise --seconds, or --updates if you gave it."
+        if facts.play.ended:
+            advice = "The whole run makes no more, which is far too few to learn from."
+        return f"Fewer than two updates were seen. {advice}"
     if audit is None:
         return "Too few rows of the loss could be matched to env steps to check the returns."
     if not consistency(facts).holds and not has_findings:
@@ -226,29 +321,13 @@ def _doubt(facts: Facts, observed: dict[str, int], has_findings: bool) -> str | 
     return None
 
 
-def _recovered(facts: Facts, has_errors: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    audit = facts.audit
-    if audit and audit.exact:
-        fit = audit.fit
-        found |= {"gamma": fit.gamma, "lambda": fit.lam}
-        found = {name: round(value, 4) for name, value in found.items() if value is not None}
-        found["residual"] = fit.residual
-        if facts.replay:
-            found |= {"bootstrap": fit.model.values} if fit.gamma is not None else {}
-            found |= {"n_steps": audit.rollouts.span} if audit.rollouts.span > 1 else {}
-        elif fit.uses_critic or not (has_errors and facts.critic):  # An error may hide its part.
-            found["critic"] = fit.uses_critic
-        if fit.model.window and fit.model.traces == "none":
-            found["n_steps"] = fit.model.window
-        found["shaped_rewards"] = shapes_rewards(facts)
-    for batch in facts.batches[:1]:
-        entropy = dynamics.entropy(facts)
-        # By hand, a Gaussian's entropy is just its log-deviation, and cannot be told apart.
-        if entropy or batch.scores[0].sample is None or batch.scores[0].op.name == "log_prob":
-            found["entropy_weight"] = (
-                float(f"{entropy.weight * facts.direction:.3g}") if entropy else 0.0
-            )
-        for clamp in batch.surrogate.clamps[:1]:
-            found["clip"] = [bound and round(bound, 4) for bound in clamp.arguments.bounds]
-    return found
+def _explain_no_backward_pass(facts: Facts) -> str:
+    """Say that no backward pass was seen and, if the script is warming up, when one is due."""
+    gate = closed_gate(facts)  # A condition such as `len(memory) > 1000`, which is not yet met.
+    if not gate or not gate.opens_at or gate.is_stalled or facts.play.ended:
+        return "No backward pass was seen."
+    return (
+        "No backward pass was seen. The script is still warming up: its count has reached "
+        f"{gate.reached:,g} of {gate.limit:,g}, so learning should begin at about step "
+        f"{gate.opens_at:,.0f}. Shorten the warm-up for the doctor, or raise --seconds."
+    )

@@ -1,52 +1,144 @@
-"""What can be said of a script apart from its faults: its returns, and what to try next."""
+"""What can be said of a script apart from its faults: its settings, its returns, what to try next.
 
-from collections.abc import Iterator
+The settings are never read from the source. They come from the gradients in the script's loss,
+mostly through the *audit*, which finds the model of the returns that explains those gradients.
+"""
+
+import math
 from typing import Any
 
 from upslope.doctor import thresholds
+from upslope.doctor.analysis import dynamics
+from upslope.doctor.analysis.audit import Audit
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.locations import Sources
+from upslope.doctor.rules.audited import shapes_rewards
+
+_TREND_BY_SIGN = {-1: "falling", 0: "flat", 1: "rising"}
+_DECIMALS = 4
+"""Recovered settings are rounded to this many places, so that γ reads 0.99 as it was typed."""
 
 
-def returns(facts: Facts) -> dict[str, Any]:
-    trend = facts.play.trend
-    if trend is None:
+def recover_settings(facts: Facts, has_errors: bool) -> dict[str, Any]:
+    """Return the settings, such as γ, that the script was seen to use, for `Report.recovered`.
+
+    `has_errors` says whether any rule found an error in the script.
+    """
+    settings: dict[str, Any] = {}
+    if facts.audit and facts.audit.exact:
+        settings |= _recover_return_settings(facts, facts.audit, has_errors)
+    if facts.batches:
+        settings |= _recover_loss_settings(facts, facts.batches[0])
+    return settings
+
+
+def _recover_return_settings(facts: Facts, audit: Audit, has_errors: bool) -> dict[str, Any]:
+    """Read how the returns are computed from the model that fits them."""
+    fit = audit.fit
+    settings: dict[str, Any] = {}
+    if fit.gamma is not None:
+        settings["gamma"] = round(fit.gamma, _DECIMALS)
+    if fit.lam is not None:
+        settings["lambda"] = round(fit.lam, _DECIMALS)
+    settings["residual"] = fit.residual
+
+    if facts.replay:
+        if fit.gamma is not None:
+            settings["bootstrap"] = fit.model.values
+        if audit.rollouts.span > 1:
+            settings["n_steps"] = audit.rollouts.span
+    elif fit.uses_critic:
+        settings["critic"] = True
+    elif not (has_errors and facts.critic):  # An error may hide the part that a critic plays.
+        settings["critic"] = False
+
+    if fit.model.window and fit.model.traces == "none":
+        settings["n_steps"] = fit.model.window
+    settings["shaped_rewards"] = shapes_rewards(facts)
+    return settings
+
+
+def _recover_loss_settings(facts: Facts, batch: Batch) -> dict[str, Any]:
+    """Read the entropy's weight and the clip's range from a policy's loss."""
+    settings: dict[str, Any] = {}
+    entropy = dynamics.entropy(facts)
+    score = batch.scores[0]
+    # Written by hand, a Gaussian's entropy is just its log-deviation, and cannot be told apart.
+    is_handwritten_gaussian = score.sample is not None and score.op.name != "log_prob"
+    if entropy:
+        settings["entropy_weight"] = float(f"{entropy.weight * facts.direction:.3g}")
+    elif not is_handwritten_gaussian:
+        settings["entropy_weight"] = 0.0
+
+    if batch.surrogate.clamps:
+        low, high = batch.surrogate.clamps[0].arguments.bounds
+        settings["clip"] = [_round_bound(low), _round_bound(high)]
+    return settings
+
+
+def _round_bound(bound: float | None) -> float | None:
+    if bound is None:
+        return None
+    return round(bound, _DECIMALS)
+
+
+def summarize_returns(facts: Facts) -> dict[str, Any]:
+    """Return what the first and the last training episodes paid, for `Report.returns`."""
+    play = facts.play
+    if play.trend is None:
         return {}
-    shares = facts.play.share_of_run(facts.play.steps.times[-1:])
+    share_seen = None
+    shares = play.share_of_run(play.steps.times[-1:])
+    if shares is not None:
+        share_seen = float(shares[0])
     return {
-        "episodes": trend.episodes,
-        "first": trend.first,
-        "last": trend.last,
-        "trend": ("flat", "rising", "falling")[trend.sign],
-        "share_of_run": None if shares is None else float(shares[0]),
+        "episodes": play.trend.episodes,
+        "first": play.trend.first,
+        "last": play.trend.last,
+        "trend": _TREND_BY_SIGN[play.trend.sign],
+        "share_of_run": share_seen,
     }
 
 
-def unseen(facts: Facts, sources: Sources) -> Iterator[str]:
-    ahead = facts.run.play_ahead
-    if ahead and not facts.play.ended and not facts.play.evaluations:
-        place = sources.locate([ahead], around=False)
-        cell = f", cell {place.cell}, line " if place.cell else ":"
-        yield (
-            f"The script had not reached {place.file}{cell}{place.focus}, which also plays an env. "
-            "If that is an evaluation, shorten the training or raise --seconds to have it checked."
-        )
+def note_unreached_play(facts: Facts, sources: Sources) -> list[str]:
+    """Return a note if the script was stopped before a line that may be its only evaluation."""
+    site = facts.run.play_ahead
+    if not site or facts.play.ended or facts.play.evaluations:
+        return []
+    position = sources.locate([site], around=False).position
+    return [
+        f"The script had not reached {position}, which also plays an env. "
+        "If that is an evaluation, shorten the training or raise --seconds to have it checked."
+    ]
 
 
-def first_step(facts: Facts) -> str:
-    """For a script in which nothing was found."""
+def advise_next_step(facts: Facts) -> str:
+    """Say what to try first on a script in which no fault was found."""
+    if advice := _advise_on_short_run(facts):
+        return advice
     trend = facts.play.trend
-    for found in movements(facts)[:1]:
-        reach = found.step * (found.planned or float("inf"))
-        if 0 < reach < thresholds.SHORT_REACH:
-            factor = float(f"{thresholds.USUAL_REACH / reach:.1g}")
-            return (
-                f"The run is very short: its {found.planned:,.0f} gradient steps can change the "
-                f"weights by {reach:.0%} at most. Train about {factor:,.0f} times as long."
-            )
     if trend and trend.sign > 0:
         return "It is learning, so let it train for longer."
-    if trend and facts.play.ended:
-        return "Try a third of the learning rate." if trend.sign else "Try a run ten times as long."
-    return "Only its start was seen. For faults that show later, pass a large --updates."
+    if not trend or not facts.play.ended:
+        return "Only its start was seen. For faults that show later, pass a large --updates."
+    if trend.sign < 0:
+        return "Try a third of the learning rate."
+    return "Try a run ten times as long."
+
+
+def _advise_on_short_run(facts: Facts) -> str | None:
+    """Advise a longer run if all of its gradient steps together can hardly change the weights."""
+    network_movements = movements(facts)
+    if not network_movements:
+        return None
+    movement = network_movements[0]
+    reach = movement.step * (movement.planned or math.inf)  # Relative to the weights' size.
+    if not 0 < reach < thresholds.SHORT_REACH:
+        return None
+    factor = float(f"{thresholds.USUAL_REACH / reach:.1g}")
+    return (
+        f"The run is very short: its {movement.planned:,.0f} gradient steps can change the "
+        f"weights by {reach:.0%} at most. Train about {factor:,.0f} times as long."
+    )

@@ -1,7 +1,15 @@
-"""The log-probability belongs to another action than the one sampled and taken."""
+"""The log-probability or the Q-value belongs to another action than the one that was taken.
+
+Each step has up to three actions, which should agree: the one that torch *drew*, the one that the
+loss *scores*, and the one that was *taken* in the env. The scored action must equal a draw. The
+taken one may be clipped, scaled or looked up in a table, so it need only be a fixed function of
+the scored one. A value-based script draws nothing, and the action whose value it trains stands
+for the scored one. A *row* is one observation in one forward pass.
+"""
 
 from collections import Counter, defaultdict
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,219 +17,363 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics, probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.log_probs import LogProb
 from upslope.doctor.analysis.replay import Replay
+from upslope.doctor.analysis.samples import Sample
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Array, Op, Site
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.site_lists import sites_of
 
 _CAUSES = ("stale-observation", "greedy-action", "broadcast")
+_ACTION_MAKERS = ("sample", "multinomial", "argmax", "clamp", "tanh")
+"""The ops that draw an action or change one."""
+_MAX_BATCHES = 50
+_MAX_OPS_TO_DRAW = 4
+"""How many ops back from a log-probability to look for a second draw that an edit could drop."""
+
+
+class _DrawnRow(NamedTuple):
+    """The action that the loss scores for a row, and all that were drawn for that row."""
+
+    scored: Array
+    draws: list[Sample]
 
 
 def check(facts: Facts) -> Result:
+    """Compare the actions in the loss with the draws, and then with those that the env got."""
     if facts.replay:
-        return _in_replay(facts.replay)
-    scored, samples = dynamics.scored_actions(facts), facts.sampled.samples
-    steps = [(facts.steps[index], action) for index, action in scored.items()]
-    by_row = [(step.row, action) for step, action in steps]
-    if not facts.steps:  # Only the pass that drew an action can be compared with its draw.
-        by_row = [
-            (row, action)
-            for batch in facts.batches[:50]
-            for row, action in zip(batch.rows.tolist(), batch.actions, strict=True)
-        ]
+        return _check_replay(facts.replay)
+    scored_by_step = dynamics.scored_actions(facts)
     score = facts.batches[0].scores[0]
-    drawn = [(row, action, samples[row]) for row, action in by_row if row in samples]
-    drawn = [each for each in drawn if each[2][0].action.size == each[1].size]
-    strangers = [each for each in drawn if not any(_same(each[1], s.action) for s in each[2])]
-    inverted = score.sample is not None and probabilities.made_from(
-        score.sample, "atanh", "arctanh", "log", "log1p"
-    )
-    if len(strangers) > max(2, thresholds.MISMATCHED_ACTIONS / 2 * len(drawn)) and not inverted:
-        share = len(strangers) / len(drawn)
-        return Fault(
-            "the loss scores another action than the one that was drawn",
-            f"they differ in {share:.0%} of {len(drawn):,} steps",
-            {"share": share, "steps": len(drawn)},
-            _sites(facts, score.op, strangers[0][2][0].op),
-            edits=[
-                expressions.reuse_draw(strangers[0][2][0].op, op)
-                for op in islice(ancestors(score.op.parents[-1:]), 4)
-                if op.name == "sample"
-            ],
-            caused_by=(*_CAUSES, "squash"),
-        )
-    several = [draws for _, _, draws in drawn if len(draws) > 1]
-    if several and not facts.steps:
-        return _several_draws(facts, score.op, [draw.op for draw in several[0]])
-    taken = [
-        (step, action)
-        for step, action in steps
-        if step.action is not None and step.action.size == action.size
-    ]
-    compared = len(drawn) * (not inverted)
-    if len(taken) < thresholds.MIN_STEPS:
-        if compared < thresholds.MIN_STEPS:
-            return Skip("too few actions in the loss could be matched to their draws")
-        return Pass(f"the loss scores the drawn action in {compared:,} rows", {"drawn": compared})
-    ours, theirs = np.array([a for _, a in taken], float), np.array([s.action for s, _ in taken])
-    share = _unexplained(ours, theirs, discrete=score.sample is None)
-    twice = [draws[-1].op for _, _, draws in drawn if len(draws) > 1]
+    drawn = _pair_with_draws(facts, scored_by_step)
+
+    draws_compared = 0
+    if not _undoes_a_squash(score):
+        draws_compared = len(drawn)
+        if fault := _find_undrawn_actions(facts, score, drawn):
+            return fault
+    repeated_draws = _first_repeated_draws(drawn)
+    if repeated_draws and not facts.steps:
+        return _check_unused_draw(facts, score.op, repeated_draws)
+
+    paired = _pair_with_env_actions(facts, scored_by_step)
+    if paired is None:
+        return _pass_on_draws_alone(draws_compared)
+    scored, taken = paired
+    share = _unexplained_share(scored, taken, is_discrete=score.sample is None)
+    is_unrelated = share > thresholds.MISMATCHED_ACTIONS
     # The script may map its choice to an action in a way that depends on the state.
-    same_range = score.sample is not None or set(np.unique(theirs)) <= set(np.unique(ours))
-    if share > thresholds.MISMATCHED_ACTIONS and (twice or same_range):
-        return Fault(
-            "the env gets another action than the one that the loss scores",
-            f"in {share:.0%} of {len(taken):,} steps, the one does not follow from the other",
-            {"share": share, "steps": len(taken)},
-            [*(op.site for op in twice[:1]), *action_sites(facts)]
-            if twice or drawn or score.rows[0] in facts.steps.rows
-            else [score.op.site],
-            severity="error" if twice else "warning",
-            caused_by=_CAUSES,
-            around=not twice,
-            edits=[
-                expressions.reuse_draw(draws[0].op, draws[-1].op)
-                for _, _, draws in drawn[:1]
-                if len(draws) > 1
-            ],
-        )
-    if score.sample is not None and not drawn:
-        piled = float(((ours == ours.max(axis=0)) | (ours == ours.min(axis=0))).any(axis=1).mean())
-        if piled > thresholds.MISMATCHED_ACTIONS + 4 * ours.shape[1] / len(ours):
-            return Fault(
-                "the loss scores the clipped action, and not the sample",
-                f"{piled:.0%} of the scored actions lie exactly on a bound",
-                {"share": piled, "steps": len(ours)},
-                action_sites(facts),
-                caused_by=(*_CAUSES, "squash"),
-                around=True,
-            )
-    if share > thresholds.MISMATCHED_ACTIONS and not compared:
+    has_same_range = score.sample is not None or set(np.unique(taken)) <= set(np.unique(scored))
+    if is_unrelated and (repeated_draws or has_same_range):
+        return _report_other_action_taken(facts, score, drawn, share, steps=len(taken))
+    if score.sample is not None and not drawn and (fault := _find_clipped_actions(facts, scored)):
+        return fault
+    if is_unrelated and not draws_compared:
         return Skip("the env's actions could not be related to those in the loss")
     return Pass(
-        f"the action in the loss was compared with {compared:,} draws and {len(taken):,} env steps",
-        {"drawn": compared, "taken": len(taken)},
+        measured=f"the action in the loss was compared with {draws_compared:,} draws and "
+        f"{len(taken):,} env steps",
+        evidence={"drawn": draws_compared, "taken": len(taken)},
     )
 
 
-def _in_replay(replay: Replay) -> Result:
-    first = replay.ours[0]
-    sites = [
-        op.site
-        for op in ancestors(
-            [first.estimate], lambda op: op not in replay.outputs and op.requires_grad
-        )
-        if op.requires_grad and op not in replay.outputs
-    ]
-    sites = [*sites[::-1], first.error.site]
-    columns = float(np.median([each.columns for each in replay.ours]))
-    if columns > 1 and columns == replay.actions and not replay.has_noisy_layers:
-        return Fault(
-            "every action's value is trained, and not only that of the action taken",
-            f"all {replay.actions} values of each row get a gradient",
-            {"columns": columns},
-            [first.error.site, first.target.site],
-            severity="error" if first.target.size < first.estimate.size else "warning",
-            fix="Train `values.gather(1, actions)` alone.",
-            around=True,
-        )
-    rows = float(np.median([each.picked for each in replay.ours]))
-    if (
-        first.estimate.size >= thresholds.MIN_ROWS > rows
-        and rows <= replay.actions < first.estimate.size / 2
-    ):
-        return Fault(
-            "the action picks a row of the batch, and not a column",
-            f"the {first.estimate.size} values in the loss come from {rows:g} of the batch's "
-            "states",
-            {"rows": rows, "values": first.estimate.size},
-            sites,
-            fix="Gather along the actions' axis: `values.gather(1, actions)`.",
-            edits=[
-                expressions.set_axis(op, 1)
-                for op in ancestors([first.estimate], lambda op: op not in replay.outputs)
-                if op.name == "gather"
-            ],
-        )
-    ours, theirs = replay.trained_and_taken()
-    if len(ours) < thresholds.MIN_STEPS:
-        return Skip("too few rows of the loss could be told to be one env step")
-    share = _unexplained(ours, theirs, discrete=replay.actions > 1)
-    if replay.takes_indices:
-        share = float((ours != theirs).mean()) if share else 0.0
-    if share > thresholds.DISAGREEING:
-        return Fault(
-            "the value of another action is trained than the one that the env got",
-            f"in {share:.0%} of {len(ours):,} replayed rows, the one does not follow from the "
-            "other",
-            {"share": share, "steps": len(ours)},
-            sites if replay.actions > 1 else [replay.play.training[-1].site, *sites],
-            severity="error" if replay.takes_indices else "warning",
-            fix="Store the action that was taken, with its noise, and train that action's value.",
-            caused_by=_CAUSES[:1],
-            only_if_unexplained=True,
-            around=True,
-        )
-    return Pass(
-        f"the trained action was compared with {len(ours):,} env steps", {"taken": len(ours)}
+def _pair_with_draws(facts: Facts, scored_by_step: dict[int, Array]) -> list[_DrawnRow]:
+    """Pair each scored action with the draws of its row, where there are any of its size."""
+    scored_rows: list[tuple[int, Array]] = []
+    if facts.steps:
+        for index, action in scored_by_step.items():
+            scored_rows.append((facts.steps[index].row, action))
+    else:  # Only the pass that drew an action can be compared with its draw.
+        for batch in facts.batches[:_MAX_BATCHES]:
+            scored_rows += zip(batch.rows.tolist(), batch.actions, strict=True)
+
+    drawn = []
+    for row, action in scored_rows:
+        draws = facts.sampled.samples.get(row)
+        if draws and draws[0].action.size == action.size:
+            drawn.append(_DrawnRow(scored=action, draws=draws))
+    return drawn
+
+
+def _pair_with_env_actions(
+    facts: Facts, scored_by_step: dict[int, Array]
+) -> tuple[Array, Array] | None:
+    """Return the scored and the taken actions, `[step, dimension]`, or None if too few pair up."""
+    scored = []
+    taken = []
+    for index, action in scored_by_step.items():
+        env_action = facts.steps[index].action
+        if env_action is not None and env_action.size == action.size:
+            scored.append(action)
+            taken.append(env_action)
+    if len(taken) < thresholds.MIN_STEPS:
+        return None
+    return np.array(scored, float), np.array(taken)
+
+
+def _undoes_a_squash(score: LogProb) -> bool:
+    """Tell whether the scored action was worked back from a squashed one, as by `atanh`."""
+    if score.sample is None:
+        return False
+    return bool(probabilities.made_from(score.sample, "atanh", "arctanh", "log", "log1p"))
+
+
+def _first_repeated_draws(drawn: list[_DrawnRow]) -> list[Op]:
+    """Return the draws of the first row that has several, or none if no row has."""
+    for row in drawn:
+        if len(row.draws) > 1:
+            return [draw.op for draw in row.draws]
+    return []
+
+
+def _find_undrawn_actions(facts: Facts, score: LogProb, drawn: list[_DrawnRow]) -> Fault | None:
+    """Return a fault if more than a few scored actions equal none of their row's draws."""
+    mismatched = [row for row in drawn if not _scores_a_draw(row)]
+    if len(mismatched) <= max(2, thresholds.MISMATCHED_ACTIONS / 2 * len(drawn)):
+        return None
+    draw = mismatched[0].draws[0].op
+    edits = []
+    for op in islice(ancestors(score.op.parents[-1:]), _MAX_OPS_TO_DRAW):
+        if op.name == "sample":
+            edits.append(expressions.reuse_draw(draw, op))
+    share = len(mismatched) / len(drawn)
+    return Fault(
+        message="the loss scores another action than the one that was drawn",
+        measured=f"they differ in {share:.0%} of {len(drawn):,} steps",
+        evidence={"share": share, "steps": len(drawn)},
+        sites=_locate_changed_action(facts, score.op, draw),
+        edits=edits,
+        caused_by=(*_CAUSES, "squash"),
     )
 
 
-def _several_draws(facts: Facts, score: Op, draws: list[Op]) -> Fault | Skip:
-    """With no env, only its other uses show which of the draws was paid for."""
-    ops = (op for op in facts.graph.ops.values() if op is not score)
-    used = {parent for op in ops for parent in op.parents if parent in draws}
-    if not used or score.parents[-1] in used or score.parents[-1] not in draws:
+def _scores_a_draw(row: _DrawnRow) -> bool:
+    """Tell whether a row's scored action equals one of its draws, up to rounding."""
+    for draw in row.draws:
+        tolerance = thresholds.RECOMPUTED * (1 + np.abs(draw.action).max())
+        if np.abs(row.scored - draw.action).max() <= tolerance:
+            return True
+    return False
+
+
+def _locate_changed_action(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
+    """List the lines to blame, first where torch drew the scored action again or changed it."""
+    constant_inputs = [parent for parent in score.parents if not parent.requires_grad]
+    for op in ancestors(constant_inputs[-1:], lambda op: op.name != "sample"):
+        if op.name not in _ACTION_MAKERS:
+            continue
+        if op.name == draw.name and op.time < draw.time:
+            return [draw.site, op.site, score.site]  # The later of two draws is the extra one.
+        return [op.site, score.site, draw.site]
+    return [*action_sites(facts), score.site, draw.site]
+
+
+def _check_unused_draw(facts: Facts, score: Op, draws: list[Op]) -> Fault | Skip:
+    """Check which of several draws is scored, in a script that steps no env.
+
+    There, only a draw's other uses show that it is the one that was paid for.
+    """
+    used_elsewhere: set[Op] = set()
+    for op in facts.graph.ops.values():
+        if op is not score:
+            used_elsewhere.update(op.parents)
+    used_draws = used_elsewhere.intersection(draws)
+    scored = score.parents[-1]
+    if not used_draws or scored in used_draws or scored not in draws:
         return Skip("several actions are drawn, and no env shows which one was taken")
     return Fault(
-        "the loss scores a draw that nothing else uses",
-        f"of {len(draws)} draws from one distribution, only another one is computed with",
-        {"draws": len(draws)},
-        [score.parents[-1].site, score.site],
+        message="the loss scores a draw that nothing else uses",
+        measured=f"of {len(draws)} draws from one distribution, only another one is computed with",
+        evidence={"draws": len(draws)},
+        sites=[scored.site, score.site],
         severity="warning",
     )
 
 
-def _sites(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
-    """Where the scored action was redrawn or changed, if torch did that."""
-    actions = [parent for parent in score.parents if not parent.requires_grad]
-    changed = [
-        op
-        for op in ancestors(actions[-1:], lambda op: op.name != "sample")
-        if op.name in ("sample", "multinomial", "argmax", "clamp", "tanh")
-    ]
-    if changed and changed[0].name == draw.name and changed[0].time < draw.time:
-        return [draw.site, changed[0].site, score.site]  # The later of two draws is the extra one.
-    return [
-        *(op.site for op in changed[:1]),
-        *([] if changed else action_sites(facts)),
-        score.site,
-        draw.site,
-    ]
-
-
-def _same(first: Array, second: Array) -> bool:
-    return bool(np.abs(first - second).max() <= thresholds.RECOMPUTED * (1 + np.abs(second).max()))
-
-
-def _unexplained(ours: Array, theirs: Array, discrete: bool) -> float:
-    """The share of steps in which the env's action is no fixed function of the scored one."""
-    if discrete:
-        pairs = Counter(zip(map(bytes, ours), map(bytes, theirs), strict=True))
-        usual: dict[bytes, int] = defaultdict(int)
-        for (choice, _), count in pairs.items():
-            usual[choice] = max(usual[choice], count)
-        return 1 - sum(usual.values()) / len(ours)
-    # Clipping, squashing and scaling keep the order. Wrapping an angle breaks it in a few places.
-    changes = np.diff(np.take_along_axis(theirs, ours.argsort(axis=0), axis=0), axis=0)
-    falls, rises = (
-        (changes < -thresholds.SAME_ACTION).mean(axis=0),
-        (changes > thresholds.SAME_ACTION).mean(axis=0),
+def _pass_on_draws_alone(draws_compared: int) -> Pass | Skip:
+    """Return the result for a script in which too few of the env's actions could be compared."""
+    if draws_compared < thresholds.MIN_STEPS:
+        return Skip("too few actions in the loss could be matched to their draws")
+    return Pass(
+        measured=f"the loss scores the drawn action in {draws_compared:,} rows",
+        evidence={"drawn": draws_compared},
     )
+
+
+def _report_other_action_taken(
+    facts: Facts, score: LogProb, drawn: list[_DrawnRow], share: float, steps: int
+) -> Fault:
+    """Describe env actions that do not follow from the scored ones in `share` of the steps.
+
+    That is surely an error if the script draws twice for one step, and otherwise a warning.
+    """
+    repeated_draws = _first_repeated_draws(drawn)
+    sites: list[Site | None]
+    if repeated_draws:
+        sites = [repeated_draws[-1].site, *action_sites(facts)]
+    elif drawn or score.rows[0] in facts.steps.rows:
+        sites = list(action_sites(facts))
+    else:
+        sites = [score.op.site]
+
+    edits = []
+    if drawn and len(drawn[0].draws) > 1:
+        edits.append(expressions.reuse_draw(repeated_draws[0], repeated_draws[-1]))
+    return Fault(
+        message="the env gets another action than the one that the loss scores",
+        measured=f"in {share:.0%} of {steps:,} steps, the one does not follow from the other",
+        evidence={"share": share, "steps": steps},
+        sites=sites,
+        severity="error" if repeated_draws else "warning",
+        caused_by=_CAUSES,
+        around=not repeated_draws,
+        edits=edits,
+    )
+
+
+def _find_clipped_actions(facts: Facts, scored: Array) -> Fault | None:
+    """Return a fault if the scored actions, `[step, dimension]`, pile up on their extremes."""
+    steps, dimensions = scored.shape
+    is_extreme = (scored == scored.max(axis=0)) | (scored == scored.min(axis=0))
+    share = float(is_extreme.any(axis=1).mean())
+    # Even with no clipping, each dimension has two extremes. This allows twice as many.
+    if share <= thresholds.MISMATCHED_ACTIONS + 4 * dimensions / steps:
+        return None
+    return Fault(
+        message="the loss scores the clipped action, and not the sample",
+        measured=f"{share:.0%} of the scored actions lie exactly on a bound",
+        evidence={"share": share, "steps": steps},
+        sites=action_sites(facts),
+        caused_by=(*_CAUSES, "squash"),
+        around=True,
+    )
+
+
+def _check_replay(replay: Replay) -> Result:
+    """Check that a value-based script trains the value of the action taken, and no other."""
+    if fault := _find_all_actions_trained(replay) or _find_rows_picked(replay):
+        return fault
+    trained, taken = replay.trained_and_taken()
+    if len(trained) < thresholds.MIN_STEPS:
+        return Skip("too few rows of the loss could be told to be one env step")
+    share = _unexplained_share(trained, taken, is_discrete=replay.actions > 1)
+    if share and replay.takes_indices:  # The two should then be the very same number.
+        share = float((trained != taken).mean())
+    if share <= thresholds.DISAGREEING:
+        return Pass(
+            measured=f"the trained action was compared with {len(trained):,} env steps",
+            evidence={"taken": len(trained)},
+        )
+
+    sites = _locate_picking(replay)
+    if replay.actions == 1:  # A continuous action is stored near the env's step.
+        sites.insert(0, replay.play.training[-1].site)
+    return Fault(
+        message="the value of another action is trained than the one that the env got",
+        measured=f"in {share:.0%} of {len(trained):,} replayed rows, the one does not follow from "
+        "the other",
+        evidence={"share": share, "steps": len(trained)},
+        sites=sites,
+        severity="error" if replay.takes_indices else "warning",
+        fix="Store the action that was taken, with its noise, and train that action's value.",
+        caused_by=("stale-observation",),
+        only_if_unexplained=True,
+        around=True,
+    )
+
+
+def _find_all_actions_trained(replay: Replay) -> Fault | None:
+    """Return a fault if the loss typically sends a gradient to every action's value in a row."""
+    columns = float(np.median([regression.columns for regression in replay.ours]))
+    trains_all = columns > 1 and columns == replay.actions
+    # With noisy layers, a target that copies the other values never quite equals them.
+    if not trains_all or replay.has_noisy_layers:
+        return None
+    first = replay.ours[0]
+    is_target_broadcast = first.target.size < first.estimate.size
+    return Fault(
+        message="every action's value is trained, and not only that of the action taken",
+        measured=f"all {replay.actions} values of each row get a gradient",
+        evidence={"columns": columns},
+        sites=[first.error.site, first.target.site],
+        severity="error" if is_target_broadcast else "warning",
+        fix="Train `values.gather(1, actions)` alone.",
+        around=True,
+    )
+
+
+def _find_rows_picked(replay: Replay) -> Fault | None:
+    """Return a fault if many values in the loss come from no more rows than there are actions."""
+    estimate = replay.ours[0].estimate
+    rows = float(np.median([regression.picked for regression in replay.ours]))
+    has_few_rows = rows < thresholds.MIN_ROWS and rows <= replay.actions
+    has_many_values = estimate.size >= thresholds.MIN_ROWS and estimate.size > 2 * replay.actions
+    if not (has_few_rows and has_many_values):
+        return None
+    edits = []
+    for op in ancestors([estimate], lambda op: op not in replay.outputs):
+        if op.name == "gather":
+            edits.append(expressions.set_axis(op, 1))
+    return Fault(
+        message="the action picks a row of the batch, and not a column",
+        measured=f"the {estimate.size} values in the loss come from {rows:g} of the batch's states",
+        evidence={"rows": rows, "values": estimate.size},
+        sites=_locate_picking(replay),
+        fix="Gather along the actions' axis: `values.gather(1, actions)`.",
+        edits=edits,
+    )
+
+
+def _locate_picking(replay: Replay) -> list[Site | None]:
+    """List the lines that lead from the network's output to the loss's error, in that order."""
+
+    def is_after_output(op: Op) -> bool:
+        return op.requires_grad and op not in replay.outputs
+
+    first = replay.ours[0]
+    path = [op for op in ancestors([first.estimate], is_after_output) if is_after_output(op)]
+    return [*sites_of(reversed(path)), first.error.site]
+
+
+def _unexplained_share(scored: Array, taken: Array, is_discrete: bool) -> float:
+    """Estimate the share of steps in which the taken action is no function of the scored one.
+
+    Both arrays are `[step, dimension]`.
+    """
+    if is_discrete:
+        return _share_off_usual_mapping(scored, taken)
+    return _share_out_of_order(scored, taken)
+
+
+def _share_off_usual_mapping(scored: Array, taken: Array) -> float:
+    """Return the share of steps that did not take the commonest action for their scored one."""
+    taken_by_scored: dict[bytes, Counter[bytes]] = defaultdict(Counter)
+    for scored_action, taken_action in zip(scored, taken, strict=True):
+        taken_by_scored[bytes(scored_action)][bytes(taken_action)] += 1
+    usual_steps = 0
+    for counts in taken_by_scored.values():
+        usual_steps += max(counts.values())
+    return 1 - usual_steps / len(scored)
+
+
+def _share_out_of_order(scored: Array, taken: Array) -> float:
+    """Estimate the share of steps whose taken action breaks the order of the scored ones.
+
+    Clipping, squashing and scaling keep the order. So once the steps are sorted by the scored
+    action, the taken one should only rise or only fall. An unrelated one does each half of the
+    time, and so the share is twice that of the rarer direction, in the most orderly dimension.
+    """
+    in_scored_order = np.take_along_axis(taken, scored.argsort(axis=0), axis=0)
+    changes = np.diff(in_scored_order, axis=0)
+    falls = (changes < -thresholds.SAME_ACTION).mean(axis=0)
+    rises = (changes > thresholds.SAME_ACTION).mean(axis=0)
     disorder = float(np.minimum(falls, rises).min())
-    return 2 * disorder if disorder > thresholds.ACTION_DISORDER else 0.0
+    if disorder <= thresholds.ACTION_DISORDER:  # Wrapping an angle breaks it in a few places.
+        return 0.0
+    return 2 * disorder
 
 
 RULE = Rule(

@@ -1,4 +1,10 @@
-"""The script's actions cover only a sliver of its env's bounds. The page is with the experiment."""
+"""The script's actions cover only a sliver of its env's bounds.
+
+The check first asks whether a tanh or a sigmoid keeps the policy from part of the bounds. It then
+measures how much of the bounds the actions of training covered, in each dimension.
+
+The rule's experiment on the env, and its explanation, are in `env_experiments/rules/`.
+"""
 
 import numpy as np
 
@@ -6,6 +12,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.exploration import action_bounds, squashed_range
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import action_sites
+from upslope.doctor.analysis.trace import Array
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Skip
 
@@ -13,45 +20,79 @@ NEEDS = (needs.env,)
 
 
 def check(facts: Facts) -> Result:
-    play, bounds = facts.play, action_bounds(facts)
-    chosen = [step.action for step in play.training if step.row >= 0 and step.action is not None]
+    """Compare the actions that the network chose in training with the env's bounds."""
+    bounds = action_bounds(facts)
+    chosen = []
+    for step in facts.play.training:
+        is_networks_choice = step.row >= 0
+        if is_networks_choice and step.action is not None:
+            chosen.append(step.action)
     if bounds is None or len(chosen) < thresholds.MIN_CHOICES:
         return Skip("too few actions in a bounded Box were seen", applies=bounds is not None)
-    (low, high), actions = bounds, np.array(chosen)
-    squashed = squashed_range(facts)
-    if squashed and (squashed[1] < thresholds.PART_OF_RANGE * (high - low)).all():
-        op, widths = squashed
-        return Fault(
-            "the policy cannot reach the env's strongest actions",
-            f"its `{op.name}` spans at most {widths[0]:.2g} of the action, where the env declares "
-            f"{low[0]:g} to {high[0]:g}",
-            {"share": float(widths[0] / (high - low)[0]), "low": low[0], "high": high[0]},
-            [op.origin, op.site],
-            severity="warning",
-            fix="Scale and shift the squashed action to the env's bounds.",
-            around=True,
+    low, high = bounds
+    actions = np.array(chosen)
+    if fault := _find_narrow_squash(facts, low, high):
+        return fault
+
+    shares = _covered_shares(actions, low, high)
+    narrowest = int(np.nanargmin(shares))
+    if shares[narrowest] >= thresholds.NARROW_ACTIONS:
+        return Pass(
+            measured=f"{len(actions):,} actions spread over their bounds",
+            evidence={"steps": len(actions)},
         )
-    shares = np.ptp(actions.clip(low, high), axis=0) / (high - low)
-    # Where the bounds are near ±1, narrow actions come from too little noise, which has its own
-    # rule.
-    is_pinned = ((actions <= low) | (actions >= high)).mean(axis=0) > thresholds.NEARLY_ALL
-    is_pinned &= (low > 0) | (high < 0)  # A new policy's actions are near zero.
-    shares[high - low <= thresholds.UNIT_RANGE] = 1
-    shares[is_pinned] = 0
-    worst = int(np.nanargmin(shares))
-    if shares[worst] >= thresholds.NARROW_ACTIONS:
-        return Pass(f"{len(actions):,} actions spread over their bounds", {"steps": len(actions)})
-    if play.improves:
+    if facts.play.improves:
         return Skip("the actions cover little of their bounds, but the returns rise")
-    taken = actions[:, worst]
+    taken = actions[:, narrowest]
     return Fault(
-        "the policy tries only a sliver of the env's actions",
-        f"{len(taken):,} actions lay from {taken.min():.3g} to {taken.max():.3g}, where the env "
-        f"declares {low[worst]:g} to {high[worst]:g}",
-        {"share": float(shares[worst]), "low": low[worst], "high": high[worst]},
-        [*facts.definitions.of_name("action_space"), *action_sites(facts)],
+        message="the policy tries only a sliver of the env's actions",
+        measured=f"{len(taken):,} actions lay from {taken.min():.3g} to {taken.max():.3g}, where "
+        f"the env declares {low[narrowest]:g} to {high[narrowest]:g}",
+        evidence={
+            "share": float(shares[narrowest]),
+            "low": low[narrowest],
+            "high": high[narrowest],
+        },
+        sites=[*facts.definitions.of_name("action_space"), *action_sites(facts)],
         severity="warning",
         fix="Declare the bounds as −1 to 1 and scale the action inside `step`, or scale the "
         "policy's output to the bounds.",
         caused_by=("greedy-action",),
     )
+
+
+def _find_narrow_squash(facts: Facts, low: Array, high: Array) -> Fault | None:
+    """Return a fault if a tanh or a sigmoid spans only part of the bounds, in every dimension."""
+    squashed = squashed_range(facts)
+    if not squashed:
+        return None
+    squash, spans = squashed
+    widths = high - low
+    if not (spans < thresholds.PART_OF_RANGE * widths).all():
+        return None
+    return Fault(
+        message="the policy cannot reach the env's strongest actions",
+        measured=f"its `{squash.name}` spans at most {spans[0]:.2g} of the action, where the env "
+        f"declares {low[0]:g} to {high[0]:g}",
+        evidence={"share": float(spans[0] / widths[0]), "low": low[0], "high": high[0]},
+        sites=[squash.origin, squash.site],
+        severity="warning",
+        fix="Scale and shift the squashed action to the env's bounds.",
+        around=True,
+    )
+
+
+def _covered_shares(actions: Array, low: Array, high: Array) -> Array:
+    """Return the share of each dimension's bounds that the actions, `[step, dimension]`, cover."""
+    widths = high - low
+    shares: Array = np.ptp(actions.clip(low, high), axis=0) / widths
+    # Where the bounds are near ±1, narrow actions come from too little noise, which has its own
+    # rule.
+    shares[widths <= thresholds.UNIT_RANGE] = 1
+
+    # A new policy's actions are near zero, so bounds that leave zero out clip nearly all of them.
+    is_clipped = (actions <= low) | (actions >= high)
+    excludes_zero = (low > 0) | (high < 0)
+    is_pinned = excludes_zero & (is_clipped.mean(axis=0) > thresholds.NEARLY_ALL)
+    shares[is_pinned] = 0
+    return shares

@@ -1,7 +1,16 @@
-"""An advantage or critic target keeps its graph."""
+"""An advantage or a critic's target keeps its graph, so a gradient passes through it.
+
+The check follows the recorded backward passes. It looks for a gradient that enters the critic
+through the advantage in the policy's loss, or through both sides of the critic's own error. In a
+value-based script, it looks for one that enters the trained network through its target.
+
+An op's `live_layers` are the nearest layers that its gradient would reach. A backward pass *pulls*
+an op if it gives it a gradient other than zero.
+"""
 
 import numpy as np
 
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.estimates import Estimates
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
@@ -10,135 +19,201 @@ from upslope.doctor.analysis.trace import Backward, Op
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
+from upslope.doctor.rules.site_lists import sites_of
 from upslope.text import counted
 
-_ERRORS = {"sub", "rsub", "mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
+_DIFFERENCES = {"sub", "rsub", "mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
 _LINEAR = {
-    *("add", "sub", "rsub", "neg", "mul", "div", "squeeze", "unsqueeze", "view", "reshape"),
-    *("flatten", "getitem", "cat", "stack", "clone", "setitem", "to", "float", "unbind", "where"),
-    *("flip", "t", "T", "transpose", "view_as", "buffer"),
-}
+    "add", "sub", "rsub", "neg", "mul", "div", "squeeze", "unsqueeze", "view", "reshape",
+    "flatten", "getitem", "cat", "stack", "clone", "setitem", "to", "float", "unbind", "where",
+    "flip", "t", "T", "transpose", "view_as", "buffer",
+}  # fmt: skip
+
+# The fault shows in a script's first losses, so only those are read.
+_MAX_POLICY_LOSSES = 20
+_MAX_VALUE_LOSSES = 60
 
 
 def check(facts: Facts) -> Result:
+    """Look for a gradient that passes through an advantage or a target."""
     if facts.replay:
-        return _in_targets(facts.replay)
-    for batch in facts.batches[:20]:
-        for product, _, advantages in batch.surrogate.weightings:
-            leaks = advantages.live_layers & facts.critic and batch.backward.pulls(advantages)
-            if leaks and _applied(facts, batch.backward):
-                return Fault(
-                    "the policy's loss also trains the critic",
-                    "a gradient passes through the advantage into the critic, and is applied",
-                    {"gradient": _largest(batch.backward, advantages)},
-                    [product.site, advantages.site],
-                    fix="Multiply by `advantage.detach()`.",
-                    edits=[
-                        expressions.detach(
-                            (op, factor)
-                            for op, _, factor in batch.surrogate.weightings
-                            if factor.live_layers & facts.critic
-                        )
-                    ],
-                )
-    for backward in facts.trace.backwards[:60]:
-        linear: set[Op] = set()
-        for op in backward.reached:
-            sides = [parent for parent in op.parents if parent in linear]
-            two_sided = len(sides) == 2 and op.name in _ERRORS and all(map(backward.pulls, sides))
-            if two_sided and _squared(op, backward):
-                return Fault(
-                    "the critic's target is trained along with its estimate",
-                    "a gradient passes into the critic through both sides of its error",
-                    {"gradient": min(_largest(backward, side) for side in sides)},
-                    [op.site, *(side.site for side in sides)],
-                    fix="Detach the target, or the next state's value in it.",
-                    edits=[expressions.detach([(op, target)]) for target in _target_among(sides)],
-                )
-            straight = op.name in _LINEAR and not (op.name == "mul" and len(sides) == 2)
-            if op.applies_any(facts.critic) or (sides and straight):
-                linear.add(op)
-    passes = min(len(facts.batches), 20)
+        return _check_replay(facts.replay)
+    batches = facts.batches[:_MAX_POLICY_LOSSES]
+    for batch in batches:
+        if fault := _find_leak_through_advantage(facts, batch):
+            return fault
+    for backward in facts.trace.backwards[:_MAX_VALUE_LOSSES]:
+        if fault := _find_leak_through_target(facts, backward):
+            return fault
     return Pass(
-        f"in {counted(passes, 'backward pass', 'backward passes')}, no applied gradient reached "
-        "the critic through an advantage or a target",
-        {"backward_passes": passes},
+        measured=f"in {counted(len(batches), 'backward pass', 'backward passes')}, no applied "
+        "gradient reached the critic through an advantage or a target",
+        evidence={"backward_passes": len(batches)},
     )
 
 
-def _target_among(sides: list[Op]) -> list[Op]:
-    """The side with more arithmetic after the critic, which is where the rewards are added."""
-    tails = (ancestors([side], lambda op: op.requires_grad and not op.layer_call) for side in sides)
-    counts = [sum(op.requires_grad and op.name in ("add", "mul") for op in tail) for tail in tails]
-    return [side for side, count in zip(sides, counts, strict=True) if count > min(counts)]
+def _find_leak_through_advantage(facts: Facts, batch: Batch) -> Fault | None:
+    """Return a fault if this policy loss trains the critic through its advantages."""
+    attached = []  # Each product whose advantages keep their graph, with those advantages.
+    for product, _, advantages in batch.surrogate.weightings:
+        if advantages.live_layers & facts.critic:
+            attached.append((product, advantages))
 
-
-def _in_targets(replay: Replay) -> Result:
-    """A gradient that reaches only a target network does no harm, since nothing applies it."""
-    regressions = replay.regressions[:60]
-    for each in regressions:
-        if each.target.live_layers & each.network and _is_pulled_apart(each):
+    for product, advantages in attached:
+        if batch.backward.pulls(advantages) and _is_applied_to_critic(facts, batch.backward):
             return Fault(
-                "the target is trained along with its estimate",
-                "a gradient passes into the network through both sides of its error",
-                {"gradient": _largest(each.backward, each.target)},
-                [each.target.site, each.error.site],
-                fix="Detach the target, or compute it under `torch.no_grad()`.",
-                around=True,
-                edits=[expressions.detach([(each.error, each.target)])],
+                message="the policy's loss also trains the critic",
+                measured="a gradient passes through the advantage into the critic, and is applied",
+                evidence={"gradient": _largest_gradient(batch.backward, advantages)},
+                sites=[product.site, advantages.site],
+                fix="Multiply by `advantage.detach()`.",
+                edits=[expressions.detach(attached)],
             )
-    return Pass(
-        f"in {counted(len(regressions), 'regression')}, no gradient reached the trained network "
-        "through its target",
-        {"regressions": len(regressions)},
-    )
+    return None
 
 
-def _is_pulled_apart(each: Estimates) -> bool:
-    """A target may be a copy of the estimates with one column replaced. The others then cancel."""
-    behind = ancestors([each.target], lambda op: op.requires_grad and not op.layer_call)
-    calls = [op for op in behind if op.applies_any(each.network)]
-    return any(
-        each.backward.pulls(op)
-        for op in calls
-        if all(op not in ancestors([o.op]) for o in each.outputs)
-    )
+def _is_applied_to_critic(facts: Facts, backward: Backward) -> bool:
+    """Tell whether what this pass sends to the critic is likely to change any weights.
+
+    It does no harm if it is zeroed before the critic's next step. A later pass before that step
+    which leaves the critic with no gradient is the sign of that.
+    """
+    shared_layers = facts.graph.body(facts.critic) & facts.graph.body(facts.policy)
+    if shared_layers:
+        return True
+    last_layer = min(facts.critic & facts.trained or facts.critic)
+    step_time = _next_change_of(facts, last_layer, after=backward.time)
+    if step_time is None:
+        return True
+    for later in facts.trace.backwards:
+        if backward.time < later.time < step_time and later.gradient_sizes.get(last_layer) == 0:
+            return False
+    return True
 
 
-def _squared(difference: Op, backward: Backward) -> bool:
-    """Whether it ends in the critic's own loss."""
-    after = {difference}
+def _next_change_of(facts: Facts, layer: int, after: int) -> int | None:
+    """Return when a layer's weights next changed after a given time, if they did."""
+    for move in facts.trace.moves:
+        if move.time > after and layer in move.along_gradient:
+            return move.time
+    return None
+
+
+def _find_leak_through_target(facts: Facts, backward: Backward) -> Fault | None:
+    """Return a fault if this pass enters the critic through both sides of a squared error."""
+    linear_in_critic: set[Op] = set()
     for op in backward.reached:
-        sides = [parent for parent in op.parents if parent in after]
-        if sides or op is difference:
-            after.add(op)
-            if (
-                op.name in ("pow", "square", "abs")
-                or op.name.endswith("_loss")
-                or (op.name == "mul" and len(sides) == 2)
-            ):
-                return True
+        sides = [parent for parent in op.parents if parent in linear_in_critic]
+        is_two_sided = len(sides) == 2
+        if is_two_sided and _is_error_pulled_both_ways(op, sides, backward):
+            return _report_trained_target(op, sides, backward)
+        is_product_of_values = op.name == "mul" and is_two_sided
+        stays_linear = bool(sides) and op.name in _LINEAR and not is_product_of_values
+        if stays_linear or op.applies_any(facts.critic):
+            linear_in_critic.add(op)
+    return None
+
+
+def _is_error_pulled_both_ways(op: Op, sides: list[Op], backward: Backward) -> bool:
+    """Tell whether an op is the error in a regression, and both of its sides get a gradient."""
+    if op.name not in _DIFFERENCES:
+        return False
+    return backward.pulls(sides[0]) and backward.pulls(sides[1]) and _is_squared(op, backward)
+
+
+def _is_squared(difference: Op, backward: Backward) -> bool:
+    """Tell whether a difference ends in a square or the like, as in the critic's own loss."""
+    downstream = {difference}
+    for op in backward.reached:
+        inputs = [parent for parent in op.parents if parent in downstream]
+        if not inputs and op is not difference:
+            continue
+        downstream.add(op)
+        if op.name in ("pow", "square", "abs") or op.name.endswith("_loss"):
+            return True
+        if op.name == "mul" and len(inputs) == 2:
+            return True
     return False
 
 
-def _applied(facts: Facts, backward: Backward) -> bool:
-    """A leak does no harm if it is zeroed before the critic's next step."""
-    shared = facts.graph.body(facts.critic) & facts.graph.body(facts.policy)
-    head = min(facts.critic & facts.trained or facts.critic)
-    moves = [
-        move.time
-        for move in facts.trace.moves
-        if move.time > backward.time and head in move.along_gradient
-    ]
-    between = [
-        each for each in facts.trace.backwards if moves and backward.time < each.time < moves[0]
-    ]
-    return bool(shared) or all(each.gradient_sizes.get(head, 1) for each in between)
+def _report_trained_target(error: Op, sides: list[Op], backward: Backward) -> Fault:
+    """Describe an error whose two sides both send a gradient into the critic."""
+    left, right = sides
+    # The target is the side with more arithmetic, because that is where the rewards are added.
+    edits = []
+    if _count_arithmetic(left) != _count_arithmetic(right):
+        target = max(sides, key=_count_arithmetic)
+        edits.append(expressions.detach([(error, target)]))
+    gradient = min(_largest_gradient(backward, left), _largest_gradient(backward, right))
+    return Fault(
+        message="the critic's target is trained along with its estimate",
+        measured="a gradient passes into the critic through both sides of its error",
+        evidence={"gradient": gradient},
+        sites=sites_of([error, left, right]),
+        fix="Detach the target, or the next state's value in it.",
+        edits=edits,
+    )
 
 
-def _largest(backward: Backward, op: Op) -> float:
+def _count_arithmetic(result: Op) -> int:
+    """Count the sums and products that lie between the network and an op."""
+    count = 0
+    for op in ancestors([result], _is_after_network):
+        if op.requires_grad and op.name in ("add", "mul"):
+            count += 1
+    return count
+
+
+def _is_after_network(op: Op) -> bool:
+    """Tell whether a walk back from a loss goes on through this op, to stop at the network."""
+    return op.requires_grad and not op.layer_call
+
+
+def _check_replay(replay: Replay) -> Result:
+    """Look for a gradient that enters a value-based script's network through its target.
+
+    One that reaches only a target network does no harm, since nothing applies it.
+    """
+    regressions = replay.regressions[:_MAX_VALUE_LOSSES]
+    for regression in regressions:
+        target = regression.target
+        if target.live_layers & regression.network and _pulls_another_forward_pass(regression):
+            return Fault(
+                message="the target is trained along with its estimate",
+                measured="a gradient passes into the network through both sides of its error",
+                evidence={"gradient": _largest_gradient(regression.backward, target)},
+                sites=[target.site, regression.error.site],
+                fix="Detach the target, or compute it under `torch.no_grad()`.",
+                around=True,
+                edits=[expressions.detach([(regression.error, target)])],
+            )
+    return Pass(
+        measured=f"in {counted(len(regressions), 'regression')}, no gradient reached the trained "
+        "network through its target",
+        evidence={"regressions": len(regressions)},
+    )
+
+
+def _pulls_another_forward_pass(regression: Estimates) -> bool:
+    """Tell whether the target's gradient reaches another forward pass than the estimates' own.
+
+    Their own does not count. A target may be a copy of the estimates with one column replaced,
+    and the other columns then cancel.
+    """
+    behind_estimates = set(ancestors(output.op for output in regression.outputs))
+    for op in ancestors([regression.target], _is_after_network):
+        is_other_pass = op.applies_any(regression.network) and op not in behind_estimates
+        if is_other_pass and regression.backward.pulls(op):
+            return True
+    return False
+
+
+def _largest_gradient(backward: Backward, op: Op) -> float:
+    """Return the largest absolute value in an op's gradient, or 0 if that was not recorded."""
     gradient = backward.gradient(op)
-    return 0.0 if gradient is None else float(np.abs(gradient).max())
+    if gradient is None:
+        return 0.0
+    return float(np.abs(gradient).max())
 
 
 RULE = Rule(

@@ -1,4 +1,9 @@
-"""Shared by the rules that read the gradient audit."""
+"""What the rules about returns share: how to read the audit, and how to word its evidence.
+
+The *audit* measures the advantages or targets in a script's loss, and searches for the model of
+the returns, correct or mistaken, that explains them. A fit's *residual* is what the model misses,
+relative to the spread of those numbers. The audit is *exact* if little more than rounding is left.
+"""
 
 from collections.abc import Iterator
 
@@ -7,27 +12,22 @@ from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.rules.rule import Pass, Skip
 
-UNFITTED = Skip("the loss fits no model of the returns")
-_MISALIGNED = Skip("the returns are misaligned, which hides this")
-
 
 def subject(facts: Facts) -> str:
-    """What the audit explains."""
-    return f"the {'targets' if facts.replay else 'advantages'} that your loss uses"
+    """Name the numbers that the audit explains, for use in a sentence."""
+    if facts.replay:
+        return "the targets that your loss uses"
+    return "the advantages that your loss uses"
 
 
 def exact_audits(facts: Facts) -> Iterator[tuple[str, Audit]]:
-    """Each with the name of what it explains."""
+    """Yield the policy's audit and the critic's, if exact, each after the name of its subject."""
     if facts.audit and facts.audit.exact:
         yield subject(facts), facts.audit
     critic = facts.critic_audit
     # A constant target, such as a broadcast leaves, fits many mistakes and tells none apart.
     if critic and critic.exact and critic.fit.gamma is not None and not critic.fit.myopic:
         yield "the critic's targets", critic
-
-
-def fitted(facts: Facts) -> bool:
-    return bool(facts.audit and facts.audit.exact)
 
 
 def shapes_rewards(facts: Facts) -> bool:
@@ -39,37 +39,47 @@ def shapes_rewards(facts: Facts) -> bool:
 
 
 def unfit(facts: Facts) -> Skip | None:
-    """Why the fit cannot vouch for any detail of the returns."""
+    """Return why the audit cannot vouch for any detail of the returns, or None if it can."""
     audit = facts.audit
     if audit is None:
         return Skip("too few rows of the loss could be matched to env steps")
     if not audit.exact:
-        return UNFITTED
-    return _MISALIGNED if audit.faults.keys() & {"order", "sums"} else None
+        return Skip("the loss fits no model of the returns")
+    if "order" in audit.faults or "sums" in audit.faults:
+        return Skip("the returns are misaligned, which hides this")
+    return None
 
 
 def passed(facts: Facts, detail: str = "", **evidence: float) -> Pass | Skip:
-    """A pass on the evidence of the fit, if there is a fit."""
-    audit, skip = facts.audit, unfit(facts)
-    if skip or audit is None:
-        return skip or UNFITTED
-    fit = audit.fit
+    """Return a pass that cites the audit's fit, or a skip if the audit cannot vouch for one.
+
+    `detail` continues "over 500 steps", as " and 3 ends of an episode" would. `evidence` holds
+    the numbers in it.
+    """
+    if skip := unfit(facts):
+        return skip
+    assert facts.audit is not None
+    fit = facts.audit.fit
     return Pass(
-        f"over {fit.rows:,} steps{detail}, {subject(facts)} match such returns to "
+        measured=f"over {fit.rows:,} steps{detail}, {subject(facts)} match such returns to "
         f"{fit.residual:.0e}",
-        {"steps": fit.rows, "residual": fit.residual, **evidence},
+        evidence={"steps": fit.rows, "residual": fit.residual, **evidence},
     )
 
 
 def residuals(explained: str, audit: Audit) -> tuple[str, dict[str, float]]:
-    """The evidence for a faulty model, as a sentence and as numbers."""
+    """Return the evidence that a mistaken model fits, as a sentence and as numbers.
+
+    `explained` names the audit's subject, such as "the critic's targets".
+    """
     fit = audit.fit
     sentence = f"over {fit.rows:,} steps, {explained} match this mistake to {fit.residual:.0e}"
     # Correct returns may need a value that the script never computed, and so cannot be compared.
     if thresholds.NEEDED * fit.residual < audit.sound_residual < 1:
         sentence += f", and miss correct returns by {audit.sound_residual:.2g}"
-    return sentence, {
+    numbers = {
         "residual": fit.residual,
         "correct_residual": audit.sound_residual,
         "steps": fit.rows,
     }
+    return sentence, numbers

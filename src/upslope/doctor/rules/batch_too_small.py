@@ -1,54 +1,69 @@
-"""An update's gradient is nearly all noise, and the step is too large for that."""
+"""An update's gradient is nearly all noise, and the step is too large for that.
+
+Three things must come together: an update learns from few steps, it moves the network far for so
+few, and the gradients of those steps have little in common with those of all the others. Small
+batches with small steps are no fault. A *row* is one observation in one forward pass.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.analysis.replay import Replay
-from upslope.doctor.analysis.trace import Array
+from upslope.doctor.analysis.trace import Array, Site
+from upslope.doctor.analysis.updates import Update
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.site_lists import optimizer_sites, sites_of
 from upslope.text import counted
+
+_ADVISED_REPLAY_ROWS = 64
+
+
+class _RowGradient(NamedTuple):
+    """What one row adds to a gradient."""
+
+    at_output: Array
+    """The gradient at the network's output, `[output]`."""
+    network_input: Array
+    """What the network read, `[feature]`."""
 
 
 def check(facts: Facts) -> Result:
+    """Compare how far an update moves the policy with how much data it learns from."""
     if facts.replay:
-        return _in_replay(facts, facts.replay)
-    updates = [each for each in facts.updates if each.batches and each.complete]
+        return _check_replay(facts, facts.replay)
+    updates = [update for update in facts.updates if update.batches and update.complete]
     if len(updates) < 2:
         return Skip("too few updates were seen")
-    size = float(np.median([each.end - each.start for each in updates]))
-    moves = [np.mean(each.log_prob_changes**2) / 2 for each in dynamics.revisits(facts)]
-    if not moves:
+    steps = float(np.median([update.end - update.start for update in updates]))
+    kl = _estimate_kl(facts)
+    if kl is None:
         return Skip(
             "each rollout is used once, so the policy could not be compared across an update",
             applies=False,
         )
-    distance = float(np.nanmean(moves))
-    evidence = {"steps": size, "kl": distance}
-    measured = (
-        f"an update on {size:,.0f} steps moves the policy by a KL divergence of {distance:.2g}"
-    )
-    if size > thresholds.SMALL_UPDATE or distance < thresholds.KL_PER_STEP * size:
-        return Pass(measured, evidence)
-    signal = _signal(_policy_gradients(facts), size)
+
+    evidence = {"steps": steps, "kl": kl}
+    measured = f"an update on {steps:,.0f} steps moves the policy by a KL divergence of {kl:.2g}"
+    if steps > thresholds.SMALL_UPDATE or kl < thresholds.KL_PER_STEP * steps:
+        return Pass(measured=measured, evidence=evidence)
+    signal = _signal_share(_policy_gradients(facts), batch_size=steps)
     if signal is None or signal > thresholds.MOSTLY_NOISE:
         return Skip("the updates are small and long, but their gradients agree")
-    envs = len(np.unique(facts.steps.env_indices[facts.trained_steps]))
-    playing = facts.steps[int(facts.trained_steps[0])].site
-    made = [step.built_at for step in facts.trace.optimizer_steps[:1]]
-    sites = facts.definitions.of_value(size / envs, [playing, *made], loops=True)
-    episodes = len(np.unique(facts.steps.episodes[updates[0].start : updates[0].end]))
-    sites = sites or facts.definitions.of_value(episodes, [playing], loops=True)
-    factor = float(f"{distance / thresholds.USUAL_KL_PER_STEP / size:.1g}")
+
+    factor = float(f"{kl / thresholds.USUAL_KL_PER_STEP / steps:.1g}")
     return Fault(
-        "each update follows the noise of a few steps",
-        f"{measured}, and about {1 - signal:.0%} of its gradient is noise",
-        evidence | {"signal": signal, "factor": factor},
-        [*sites, playing],
+        message="each update follows the noise of a few steps",
+        measured=f"{measured}, and about {1 - signal:.0%} of its gradient is noise",
+        evidence=evidence | {"signal": signal, "factor": factor},
+        sites=_locate_rollout_length(facts, steps, updates[0]),
         severity="warning",
         fix=f"Collect about {factor:,g} times as many steps for each update, or take fewer and "
         "shorter gradient steps on them.",
@@ -56,80 +71,142 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _in_replay(facts: Facts, replay: Replay) -> Result:
-    size = float(np.median([each.picked for each in replay.ours]))
-    moved = movements(facts)
-    if size > thresholds.TINY_REPLAY:
-        return Pass(f"a gradient step has {size:,.0f} rows", {"rows": size})
+def _estimate_kl(facts: Facts) -> float | None:
+    """Estimate how far an update moves the policy, or return None if it scores no step twice.
+
+    Over the steps that an update scores again, KL ≈ mean((log π_later − log π_first)²) / 2.
+    """
+    divergences = []
+    for revisit in dynamics.revisits(facts):
+        divergences.append(np.mean(revisit.log_prob_changes**2) / 2)
+    if not divergences:
+        return None
+    return float(np.nanmean(divergences))
+
+
+def _locate_rollout_length(facts: Facts, steps: float, first_update: Update) -> list[Site | None]:
+    """List the line that sets an update's steps for each env, or else its episodes."""
+    env_count = len(np.unique(facts.steps.env_indices[facts.trained_steps]))
+    step_site = facts.steps[int(facts.trained_steps[0])].site
+    uses = [step_site, *optimizer_sites(facts)]
+    sites = facts.definitions.of_value(steps / env_count, uses, loops=True)
+    if not sites:
+        episodes = np.unique(facts.steps.episodes[first_update.start : first_update.end])
+        sites = facts.definitions.of_value(len(episodes), [step_site], loops=True)
+    return [*sites, step_site]
+
+
+def _policy_gradients(facts: Facts) -> list[_RowGradient]:
+    """Return each env step's part in the policy gradient, from the first loss that holds it."""
+    gradients = []
+    seen_steps = set()
+    for batch in facts.batches:
+        directions = _log_prob_gradients(batch)
+        if directions is None:
+            continue
+        for index, row in enumerate(batch.rows.tolist()):
+            step = int(batch.steps[index])
+            if step in seen_steps:
+                continue
+            network_input = facts.graph.input(row)
+            if network_input is not None:
+                seen_steps.add(step)
+                at_output = batch.advantages[index] * directions[index]
+                gradients.append(_RowGradient(at_output, network_input.ravel()))
+    return gradients
+
+
+def _log_prob_gradients(batch: Batch) -> Array | None:
+    """Return the gradient of log π(action) at the policy's outputs, `[row, output]`, if known.
+
+    For logits it is one_hot(action) − π. For a Gaussian's mean it is action − mean, up to a factor.
+    """
+    if batch.table is not None:
+        one_hot = np.eye(batch.table.shape[1])[batch.actions[:, 0].astype(int)]
+        return np.asarray(one_hot - batch.table)
+    if batch.means is not None:
+        return np.asarray(batch.actions - batch.means)
+    return None
+
+
+def _check_replay(facts: Facts, replay: Replay) -> Result:
+    """Check whether a value-based script takes long gradient steps on a few noisy rows."""
+    rows = float(np.median([regression.picked for regression in replay.ours]))
+    if rows > thresholds.TINY_REPLAY:
+        return Pass(measured=f"a gradient step has {rows:,.0f} rows", evidence={"rows": rows})
     if len(facts.steps) < thresholds.LONG_PLAY:
         return Skip("too few steps were seen to tell whether such small batches work")
-    gradients = [
-        (error * np.eye(replay.actions)[action], read.ravel())
-        for each in replay.ours
-        for row, action, error in zip(each.rows, each.actions, each.errors, strict=True)
-        if (read := facts.graph.input(row)) is not None
-    ]
-    signal = _signal(gradients, size)
-    is_short = not moved or moved[-1].step < thresholds.SHORT_WEIGHT_STEP * size
+
+    signal = _signal_share(_value_gradients(facts, replay), batch_size=rows)
+    step_length = 0.0
+    if network_movements := movements(facts):
+        step_length = network_movements[-1].step  # The last is that of the Q network.
+    has_short_steps = not step_length or step_length < thresholds.SHORT_WEIGHT_STEP * rows
     is_table = len(facts.graph.body(replay.network)) == 1
-    if (
-        signal is None
-        or signal > thresholds.MOSTLY_NOISE
-        or is_short
-        or is_table
-        or facts.play.improves
-    ):
+    is_harmless = has_short_steps or is_table or facts.play.improves
+    if signal is None or signal > thresholds.MOSTLY_NOISE or is_harmless:
         return Skip("the batches are tiny, but their steps are short, or they work")
-    first = replay.ours[0]
-    uses = [
-        *(op.site for op in ancestors([first.estimate])),
-        *(each.built_at for each in facts.trace.optimizer_steps[:1]),
-    ]
+
+    factor = _ADVISED_REPLAY_ROWS / rows
     return Fault(
-        "each gradient step follows the noise of a few rows",
-        f"a step on {counted(round(size), 'row')} moves the weights by {moved[-1].step:.2g} of "
-        f"their size, and about {1 - signal:.0%} of its gradient is noise",
-        {"rows": size, "signal": signal, "factor": 64 / size},
-        [
-            *(facts.definitions.of_name("batch_size") or facts.definitions.of_value(size, uses)),
-            first.error.site,
-        ],
+        message="each gradient step follows the noise of a few rows",
+        measured=f"a step on {counted(round(rows), 'row')} moves the weights by {step_length:.2g} "
+        f"of their size, and about {1 - signal:.0%} of its gradient is noise",
+        evidence={"rows": rows, "signal": signal, "factor": factor},
+        sites=_locate_batch_size(facts, replay, rows),
         severity="warning",
-        fix=f"Replay about {64 / size:.0f} times as many rows in each step.",
+        fix=f"Replay about {factor:.0f} times as many rows in each step.",
         caused_by=("replay-memory", "step-too-large"),
         only_if_unexplained=True,
     )
 
 
-def _policy_gradients(facts: Facts) -> list[tuple[Array, Array]]:
-    gradients, seen = [], set[int]()
-    for batch in facts.batches:
-        if batch.table is not None:
-            scores = np.eye(batch.table.shape[1])[batch.actions[:, 0].astype(int)] - batch.table
-        elif batch.means is not None:
-            scores = batch.actions - batch.means
-        else:
-            continue
-        for index, (row, step) in enumerate(
-            zip(batch.rows.tolist(), batch.steps.tolist(), strict=True)
-        ):
-            if step not in seen and (read := facts.graph.input(row)) is not None:
-                seen.add(step)
-                gradients.append((batch.advantages[index] * scores[index], read.ravel()))
+def _value_gradients(facts: Facts, replay: Replay) -> list[_RowGradient]:
+    """Return each replayed row's part in the gradient: its error, at the action that it trains."""
+    one_hot = np.eye(replay.actions)
+    gradients = []
+    for regression in replay.ours:
+        for index, row in enumerate(regression.rows):
+            network_input = facts.graph.input(row)
+            if network_input is not None:
+                at_output = regression.errors[index] * one_hot[regression.actions[index]]
+                gradients.append(_RowGradient(at_output, network_input.ravel()))
     return gradients
 
 
-def _signal(gradients: list[tuple[Array, Array]], size: float) -> float | None:
-    """The share of a batch's squared gradient that all batches have in common, for a network that
-    is linear in its input. Each row has the gradient at its output, and its input."""
-    if len(gradients) < max(2 * size, thresholds.MIN_STEPS):
+def _locate_batch_size(facts: Facts, replay: Replay, rows: float) -> list[Site | None]:
+    """List the line that sets how many rows are replayed at once, and then the loss's line."""
+    first = replay.ours[0]
+    sites = facts.definitions.of_name("batch_size")
+    if not sites:
+        uses = sites_of(ancestors([first.estimate])) + optimizer_sites(facts)
+        sites = facts.definitions.of_value(rows, uses)
+    return [*sites, first.error.site]
+
+
+def _signal_share(gradients: list[_RowGradient], batch_size: float) -> float | None:
+    """Estimate the share of a batch's squared gradient that all batches have in common.
+
+    Return None if there are too few rows. The network is taken to be linear in its standardized
+    input x. A row whose gradient at the output is d then gives the weights the gradient g = d xᵀ.
+    Over all N rows, and for batches of B:
+
+        power  = mean ‖g‖²
+        signal = ‖mean g‖² − power / N    (the second term is the noise left in that mean)
+        share  = signal / (signal + power / B)
+    """
+    count = len(gradients)
+    if count < max(2 * batch_size, thresholds.MIN_STEPS):
         return None
-    pulls, inputs = (np.array(each, float) for each in zip(*gradients, strict=True))
+    at_outputs = np.array([row.at_output for row in gradients], float)  # [row, output]
+    inputs = np.array([row.network_input for row in gradients], float)  # [row, feature]
     inputs = (inputs - inputs.mean(axis=0)) / (inputs.std(axis=0) + 1e-8)
-    inputs = np.hstack([inputs, np.ones((len(inputs), 1))])
-    total = float(((pulls**2).sum(axis=1) * (inputs**2).sum(axis=1)).mean())
-    common = max(0.0, float(((pulls.T @ inputs / len(inputs)) ** 2).sum()) - total / len(inputs))
-    return common / (common + total / size)
+    inputs = np.hstack([inputs, np.ones((count, 1))])  # The ones stand for the bias.
+
+    power = float(((at_outputs**2).sum(axis=1) * (inputs**2).sum(axis=1)).mean())
+    mean_gradient = at_outputs.T @ inputs / count  # [output, feature]
+    signal = max(0.0, float((mean_gradient**2).sum()) - power / count)
+    return signal / (signal + power / batch_size)
 
 
 RULE = Rule(

@@ -1,110 +1,170 @@
-"""The bootstrap uses the wrong state."""
+"""The bootstrap uses the wrong state or action.
 
+A return that is cut short *bootstraps*: a value stands in for the rest of the episode. The *audit*
+finds the model of the returns that explains the script's loss, and lists that model's mistakes as
+pairs of a part and a choice. For example, ("cut", "zero") puts zero after a rollout that is cut
+in the middle of an episode. The check looks there for the mistakes that concern the bootstrap.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import CUT
 from upslope.doctor.analysis.sites import bootstrap_sites
+from upslope.doctor.analysis.trace import Site
 from upslope.doctor.edits import returns
+from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
-from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
+from upslope.doctor.rules.rule import Fault, Result, Rule, Severity, Skip
 from upslope.text import counted
 
-_MISTAKES = {
-    ("inside", "own"): "each step bootstraps from the state that it left",
-    ("inside", "last"): "every step bootstraps from the rollout's last state",
-    ("inside", "last or zero"): "every step bootstraps from the rollout's last state",
-    ("cut", "own"): "an unfinished rollout bootstraps from the last state acted in",
-    ("cut", "first"): "an unfinished rollout bootstraps from its first state",
-    ("limit", "own"): "a time limit bootstraps from the last state acted in",
-    ("limit", "next"): "a time limit bootstraps from the next episode's first state",
-    ("cut", "zero"): "an unfinished rollout is treated as if its episode had ended",
-    ("cut", "dropped"): "a rollout's last step, and its reward, count for nothing",
-    ("bootstrap", "discounted once"): "the bootstrap is discounted once for every row, however far "
-    "that row is from the rollout's end",
-    ("bootstrap", "not discounted"): "the bootstrap is added to every row without its discount",
-    ("values", "the action taken"): "the next state is valued at the action that was already taken",
-    ("values", "the batch's best value"): "every target uses the best value in the whole batch",
-    (
-        "values",
-        "the best action's index",
-    ): "the target uses the best action's index, and not its value",
-    ("values", "an unscaled state"): "the next state is not scaled as the state is",
-    ("values", "nothing"): "each target is its reward alone, with nothing for what follows",
-    (
-        "values",
-        "the mean over the actions",
-    ): "the next state's value is a plain mean over the actions",
-    ("values", "the worst action"): "the next state is valued at its worst action",
-    ("values", "the larger of two critics"): "the target takes the larger of the twin critics",
-    (
-        "values",
-        "the action for the state left",
-    ): "the next action is chosen for the state that was left",
-    (
-        "values",
-        "another row's state",
-    ): "each target bootstraps from a state that its step did not reach",
-}
-_REDUCTIONS = (
-    "the batch's best value",
-    "the best action's index",
-    "the mean over the actions",
-    "the worst action",
-    "the larger of two critics",
+
+@dataclass(frozen=True)
+class _Mistake:
+    """How to report one mistaken way to bootstrap."""
+
+    message: str
+    severity: Severity = "error"
+    fix: str | None = None
+    """Advice for a policy gradient, in place of the rule's usual advice."""
+    offer_edits: Callable[[list[Site | None]], Edits] | None = None
+    """Offers a repair, given the lines that bootstrap."""
+
+
+_STATE_LEFT = "each step bootstraps from the state that it left"
+_REPLAY_FIX = (
+    "Value the state that this row's step reached: `target(next_states).max(dim=1).values`, or "
+    "the smaller of the critics at `actor(next_states)`."
 )
-_MILD = "nothing", "zero", "dropped", "the larger of two critics"
-_FIXES = {
-    "zero": "Unless the episode has ended, start the sum from the critic's value of the "
-    "observation that the last `step` returned.",
-    "dropped": "Ask the critic for the value of the state after the last step, and let the sum "
-    "run over all the steps.",
-    "last": "Bootstrap each step from its own next state. For n-step returns, start the running "
-    "sum from the last value.",
-    "replay": (
-        "Value the state that this row's step reached: `target(next_states).max(dim=1).values`, or "
-        "the smaller of the critics at `actor(next_states)`."
+_DISCOUNT_FIX = (
+    "Start the running sum from the last value, so that the loop discounts it once for each step."
+)
+_FROM_LAST_STATE = _Mistake(
+    "every step bootstraps from the rollout's last state",
+    fix="Bootstrap each step from its own next state. For n-step returns, start the running sum "
+    "from the last value.",
+)
+
+# If a model makes several of these mistakes, the first is reported.
+_MISTAKES = {
+    ("inside", "own"): _Mistake(_STATE_LEFT, offer_edits=returns.bootstrap_from_next),
+    ("inside", "last"): _FROM_LAST_STATE,
+    ("inside", "last or zero"): _FROM_LAST_STATE,
+    ("cut", "own"): _Mistake(
+        "an unfinished rollout bootstraps from the last state acted in",
+        offer_edits=returns.bootstrap_from_next,
     ),
-    "discount": "Start the running sum from the last value, so that the loop discounts it once "
-    "for each step.",
+    ("cut", "first"): _Mistake(
+        "an unfinished rollout bootstraps from its first state",
+        offer_edits=returns.bootstrap_from_next,
+    ),
+    ("limit", "own"): _Mistake(
+        "a time limit bootstraps from the last state acted in",
+        offer_edits=returns.bootstrap_from_next,
+    ),
+    ("limit", "next"): _Mistake("a time limit bootstraps from the next episode's first state"),
+    ("cut", "zero"): _Mistake(
+        "an unfinished rollout is treated as if its episode had ended",
+        severity="warning",
+        fix="Unless the episode has ended, start the sum from the critic's value of the "
+        "observation that the last `step` returned.",
+    ),
+    ("cut", "dropped"): _Mistake(
+        "a rollout's last step, and its reward, count for nothing",
+        severity="warning",
+        fix="Ask the critic for the value of the state after the last step, and let the sum run "
+        "over all the steps.",
+    ),
+    ("bootstrap", "discounted once"): _Mistake(
+        "the bootstrap is discounted once for every row, however far that row is from the "
+        "rollout's end",
+        fix=_DISCOUNT_FIX,
+    ),
+    ("bootstrap", "not discounted"): _Mistake(
+        "the bootstrap is added to every row without its discount", fix=_DISCOUNT_FIX
+    ),
+    ("values", "the action taken"): _Mistake(
+        "the next state is valued at the action that was already taken"
+    ),
+    ("values", "the batch's best value"): _Mistake(
+        "every target uses the best value in the whole batch", offer_edits=returns.take_best_value
+    ),
+    ("values", "the best action's index"): _Mistake(
+        "the target uses the best action's index, and not its value",
+        offer_edits=returns.take_best_value,
+    ),
+    ("values", "an unscaled state"): _Mistake("the next state is not scaled as the state is"),
+    ("values", "nothing"): _Mistake(
+        "each target is its reward alone, with nothing for what follows", severity="warning"
+    ),
+    ("values", "the mean over the actions"): _Mistake(
+        "the next state's value is a plain mean over the actions",
+        offer_edits=returns.take_best_value,
+    ),
+    ("values", "the worst action"): _Mistake(
+        "the next state is valued at its worst action", offer_edits=returns.take_best_value
+    ),
+    ("values", "the larger of two critics"): _Mistake(
+        "the target takes the larger of the twin critics",
+        severity="warning",
+        offer_edits=returns.take_best_value,
+    ),
+    ("values", "the action for the state left"): _Mistake(
+        "the next action is chosen for the state that was left"
+    ),
+    ("values", "another row's state"): _Mistake(
+        "each target bootstraps from a state that its step did not reach"
+    ),
 }
 
 
 def check(facts: Facts) -> Result:
+    """Report a mistaken bootstrap in any model that fits, or pass if a right one was seen."""
     for subject, audit in exact_audits(facts):
-        for mistake, message in _MISTAKES.items():
-            if mistake in audit.faults.items():
-                sites = bootstrap_sites(facts, audit)
-                edit = (
-                    returns.take_best_value
-                    if mistake[1] in _REDUCTIONS
-                    else returns.bootstrap_from_next
-                )
-                return Fault(
-                    _MISTAKES["inside", "own"] if facts.replay and mistake[1] == "own" else message,
-                    *residuals(subject, audit),
-                    sites,
-                    severity="warning" if mistake[1] in _MILD else "error",
-                    fix=_FIXES.get(
-                        "replay"
-                        if facts.replay
-                        else "discount"
-                        if mistake[0] == "bootstrap"
-                        else mistake[1].removesuffix(" or zero")
-                    ),
-                    around=True,
-                    caused_by=("unused-critic", "stale-observation"),
-                    edits=[edit(sites)] * (mistake[1] in (*_REDUCTIONS, "own", "first")),
-                )
-    policy = facts.audit
-    if unfit(facts) or policy is None:
-        return passed(facts)
-    cuts = policy.covers(CUT)
-    if not cuts or not policy.fit.uses_critic:
-        applies = CUT in policy.rollouts.ends
-        return Skip("no rollout was seen to bootstrap in the middle of an episode", applies)
+        for part, choice in _MISTAKES:
+            if audit.faults.get(part) == choice:
+                return _report_mistake(facts, subject, audit, part, choice)
+
+    if skip := unfit(facts):
+        return skip
+    assert facts.audit is not None
+    fit = facts.audit.fit
+    cuts = facts.audit.covers(CUT)
+    if not cuts or not fit.uses_critic:
+        return Skip(
+            "no rollout was seen to bootstrap in the middle of an episode",
+            applies=CUT in facts.audit.rollouts.ends,
+        )
     if facts.replay:
-        return passed(facts, f", with the next state valued by {policy.fit.model.values}")
+        return passed(facts, f", with the next state valued by {fit.model.values}")
     return passed(facts, f" and {counted(cuts, 'unfinished rollout')}", rollouts=cuts)
+
+
+def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice: str) -> Fault:
+    """Describe one of `_MISTAKES`, which the audit found in the numbers that `subject` names."""
+    mistake = _MISTAKES[part, choice]
+    message = mistake.message
+    if facts.replay and choice == "own":  # A replayed step stands alone, in no rollout.
+        message = _STATE_LEFT
+    sites = bootstrap_sites(facts, audit)
+    edits = []
+    if mistake.offer_edits:
+        edits.append(mistake.offer_edits(sites))
+    measured, evidence = residuals(subject, audit)
+    return Fault(
+        message=message,
+        measured=measured,
+        evidence=evidence,
+        sites=sites,
+        severity=mistake.severity,
+        fix=_REPLAY_FIX if facts.replay else mistake.fix,
+        around=True,
+        caused_by=("unused-critic", "stale-observation"),
+        edits=edits,
+    )
 
 
 RULE = Rule(

@@ -1,4 +1,15 @@
-"""The clipped objective is wrong."""
+"""PPO's clipped objective is wrong.
+
+For a ratio r of the new probability to the old, and an advantage A, the objective should be
+
+    min(r A, clip(r, low, high) A)
+
+Its gradient at r is 0 where r > high and A > 0, or where r < low and A < 0. Everywhere else it is
+A. The check first reads the clamp's range and its input. It then compares the gradient that each
+row's ratio really got with that pattern. A *row* is one step in one batch.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,120 +18,190 @@ from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import by_row
 from upslope.doctor.analysis.sites import loss_sites
-from upslope.doctor.analysis.trace import Array
+from upslope.doctor.analysis.surrogate import Surrogate
+from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.edits import expressions
+from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.site_lists import sites_of
+
+_MARGIN = 1e-4
+"""A ratio must be this far past a bound to count as outside, and not as rounded."""
+_CAUSES = ("ratio", "wrong-sign", "broadcast", "old-policy-grad")
+
+
+class _Rows(NamedTuple):
+    """The rows of all the batches. Each array is `[row]`."""
+
+    ratios: Array
+    gradients: Array
+    """The objective's gradient at the ratio: the advantage, or 0 where the clip stopped it."""
+    advantages: Array
+    """What the ratio was multiplied by, or 0 where that is not known."""
 
 
 def check(facts: Facts) -> Result:
-    batches = [
-        b
-        for b in facts.batches
-        if b.ratios is not None and b.surrogate.clamps and b.ratios_per_row == 1
-    ]
+    """Check the clamp itself, and then which rows it stops."""
+    batches = []
+    for batch in facts.batches:
+        if batch.ratios is not None and batch.surrogate.clamps and batch.ratios_per_row == 1:
+            batches.append(batch)
     if not batches:
         return Skip("the loss has no clipped ratio for each step", applies=False)
     surrogate = batches[0].surrogate
+    if fault := _find_misplaced_range(facts, surrogate) or _find_clamped_product(facts, surrogate):
+        return fault
+    return _check_stopped_rows(facts, surrogate, _read_rows(facts, batches))
+
+
+def _find_misplaced_range(facts: Facts, surrogate: Surrogate) -> Fault | None:
+    """Return a fault if the clamp has two bounds, and 1 does not lie between them."""
     clamp = surrogate.clamps[0]
     low, high = clamp.arguments.bounds
-    sites = [*(op.site for op in surrogate.choices[:1]), clamp.site, *loss_sites(facts)]
-    if low is not None and high is not None and not low < 1 < high:
-        return Fault(
-            "the clip's range is not a band around 1",
-            f"the ratio is clamped to between {low:g} and {high:g}",
-            {"low": low, "high": high},
-            [clamp.site, *sites],
-            caused_by=("ratio",),
-            edits=[expressions.clip_around_one(clamp, low, high)],
-        )
-    if clamp.parents[0] in surrogate.scored - set(surrogate.ratios) and any(
-        p.name == "mul" for p in clamp.parents[:1]
-    ):
-        return Fault(
-            "the clamp is applied to the product, and not to the ratio",
-            "its input is the ratio already multiplied by the advantage",
-            {"low": low, "high": high},
-            [clamp.site, *sites],
-            edits=[
-                expressions.clip_before_weighting(clamp, each)
-                for each in clamp.parents[0].parents
-                if each in surrogate.scored
-            ],
-        )
-    ratios, advantages, factors = map(
-        np.concatenate, zip(*(_rows(facts, b) for b in batches), strict=True)
+    if low is None or high is None or low < 1 < high:
+        return None
+    return Fault(
+        message="the clip's range is not a band around 1",
+        measured=f"the ratio is clamped to between {low:g} and {high:g}",
+        evidence={"low": low, "high": high},
+        sites=[clamp.site, *_locate_objective(facts, surrogate)],
+        caused_by=("ratio",),
+        edits=[expressions.clip_around_one(clamp, low, high)],
     )
-    above, below = ratios > (high or np.inf) + 1e-4, ratios < (low or -np.inf) - 1e-4
-    pushed = (above & (advantages > 0)) | (below & (advantages < 0))
-    # A dual clip rightly silences the largest ratios.
-    silenced = (advantages == 0) & (
-        (above & (factors < 0) & (ratios < thresholds.DUAL_CLIP[1]))
-        | (below & (factors > 0) & (ratios > thresholds.DUAL_CLIP[0]))
+
+
+def _find_clamped_product(facts: Facts, surrogate: Surrogate) -> Fault | None:
+    """Return a fault if the clamp is given the ratio times the advantage."""
+    clamp = surrogate.clamps[0]
+    clamped = clamp.parents[0]
+    if clamped.name != "mul" or clamped not in surrogate.scored or clamped in surrogate.ratios:
+        return None
+    edits = []
+    for factor in clamped.parents:
+        if factor in surrogate.scored:  # A log-probability goes into it, so it is the ratio.
+            edits.append(expressions.clip_before_weighting(clamp, factor))
+    low, high = clamp.arguments.bounds
+    return Fault(
+        message="the clamp is applied to the product, and not to the ratio",
+        measured="its input is the ratio already multiplied by the advantage",
+        evidence={"low": low, "high": high},
+        sites=[clamp.site, *_locate_objective(facts, surrogate)],
+        edits=edits,
     )
-    edits = [
-        expressions.weight_before_choosing(choice, product, factor)
-        for choice in surrogate.choices
-        for product, ours, factor in surrogate.weightings
-        if ours is choice
-    ]
-    edits += [expressions.swap_min_and_max(op) for op in surrogate.choices[:1]]
-    edits += [
-        expressions.choose_the_worse(clamp, *each)
-        for each in surrogate.weightings
-        if not surrogate.choices
-    ]
-    if pushed.sum() >= thresholds.MIN_REPEATS:
+
+
+def _check_stopped_rows(facts: Facts, surrogate: Surrogate, rows: _Rows) -> Result:
+    """Check that rows outside the range get a gradient just where it points back inside."""
+    low, high = surrogate.clamps[0].arguments.bounds
+    is_above = rows.ratios > (high or np.inf) + _MARGIN
+    is_below = rows.ratios < (low or -np.inf) - _MARGIN
+    outside = int((is_above | is_below).sum())
+
+    is_pushed_out = (is_above & (rows.gradients > 0)) | (is_below & (rows.gradients < 0))
+    pushed = int(is_pushed_out.sum())
+    if pushed >= thresholds.MIN_REPEATS:
         return Fault(
-            "steps that are past the clip keep being pushed",
-            f"{pushed.sum():,} of the {(above | below).sum():,} rows outside the range were "
-            "pushed further out",
-            {"pushed": int(pushed.sum()), "outside": int((above | below).sum())},
-            sites,
-            edits=edits,
-            caused_by=("ratio", "wrong-sign", "broadcast", "old-policy-grad"),
+            message="steps that are past the clip keep being pushed",
+            measured=f"{pushed:,} of the {outside:,} rows outside the range were pushed "
+            "further out",
+            evidence={"pushed": pushed, "outside": outside},
+            sites=_locate_objective(facts, surrogate),
+            edits=_offer_edits(surrogate),
+            caused_by=_CAUSES,
         )
-    if silenced.sum() >= thresholds.MIN_REPEATS:
+
+    # A dual clip rightly silences the ratios that are furthest out.
+    should_fall = is_above & (rows.advantages < 0) & (rows.ratios < thresholds.DUAL_CLIP[1])
+    should_rise = is_below & (rows.advantages > 0) & (rows.ratios > thresholds.DUAL_CLIP[0])
+    silenced = int(((should_fall | should_rise) & (rows.gradients == 0)).sum())
+    if silenced >= thresholds.MIN_REPEATS:
         return Fault(
-            "steps that moved the wrong way are never pulled back",
-            f"{silenced.sum():,} rows whose advantage points back into the range got no gradient",
-            {"silenced": int(silenced.sum())},
-            sites,
-            edits=edits,
-            caused_by=("ratio", "wrong-sign", "broadcast", "old-policy-grad"),
+            message="steps that moved the wrong way are never pulled back",
+            measured=f"{silenced:,} rows whose advantage points back into the range got no "
+            "gradient",
+            evidence={"silenced": silenced},
+            sites=_locate_objective(facts, surrogate),
+            edits=_offer_edits(surrogate),
+            caused_by=_CAUSES,
         )
-    if (above | below).sum() < thresholds.MIN_REPEATS:
+
+    if outside < thresholds.MIN_REPEATS:
         return Skip("no ratio left the clip's range")
-    outside = int((above | below).sum())
     return Pass(
-        f"of {outside:,} rows outside the range, the right ones got no gradient",
-        {"outside": outside},
+        measured=f"of {outside:,} rows outside the range, the right ones got no gradient",
+        evidence={"outside": outside},
     )
 
 
-def _rows(facts: Facts, batch: Batch) -> tuple[Array, Array, Array]:
-    """Ratios, weights and advantages, with any wrong sign taken out. An unknown advantage is 0."""
+def _read_rows(facts: Facts, batches: list[Batch]) -> _Rows:
+    """Join the rows of the batches. A wrong sign, which has a rule of its own, is taken out."""
+    sign = facts.direction
+    if facts.audit and facts.audit.exact and facts.audit.fit.negative:
+        sign = -sign
+    ratios = []
+    gradients = []
+    advantages = []
+    for batch in batches:
+        assert batch.ratios is not None
+        batch_gradients = batch.advantages * sign
+        ratios.append(batch.ratios)
+        gradients.append(batch_gradients)
+        advantages.append(_read_advantages(facts, batch, batch_gradients))
+    return _Rows(np.concatenate(ratios), np.concatenate(gradients), np.concatenate(advantages))
+
+
+def _read_advantages(facts: Facts, batch: Batch, gradients: Array) -> Array:
+    """Return each row's advantage, signed to agree with the gradients, or zeros if unknown."""
     assert batch.ratios is not None
-    audit = facts.audit
-    negative = audit and audit.exact and audit.fit.negative
-    advantages = batch.advantages * facts.direction * (-1 if negative else 1)
+    unknown = np.zeros(len(gradients))
+    factors = _find_ratio_factors(facts, batch)
+    if factors is None:
+        return unknown
+    advantages: Array = factors * np.sign(factors @ gradients)
+
+    # A mask may silence rows after the product. It shows where no clip could be the cause.
+    is_unclipped = np.abs(batch.ratios - 1) < thresholds.INSIDE_ANY_CLIP
+    is_masked = is_unclipped & (gradients == 0) & (advantages != 0)
+    if is_masked.any():
+        return unknown
+    return advantages
+
+
+def _find_ratio_factors(facts: Facts, batch: Batch) -> Array | None:
+    """Return the number that each row's ratio was multiplied by, `[row]`, if that was recorded."""
     for product, ratio, factor in batch.surrogate.weightings:
-        values = factor.value
-        grouped = (
-            by_row(facts.graph.rows(ratio), values)
-            if values is not None and factor.size == product.size
-            else None
-        )
-        if grouped and np.array_equal(grouped[0], batch.rows) and grouped[1].shape[1] == 1:
-            factors = grouped[1][:, 0] * np.sign(grouped[1][:, 0] @ advantages)
-            # A mask may silence a row after the product.
-            masked = (
-                (advantages == 0)
-                & (np.abs(batch.ratios - 1) < thresholds.INSIDE_ANY_CLIP)
-                & (factors != 0)
-            )
-            return batch.ratios, advantages, factors * (not masked.any())
-    return batch.ratios, advantages, np.zeros(len(advantages))
+        if factor.value is None or factor.size != product.size:
+            continue
+        grouped = by_row(facts.graph.rows(ratio), factor.value)
+        if not grouped:
+            continue
+        rows, values = grouped
+        if np.array_equal(rows, batch.rows) and values.shape[1] == 1:
+            return values[:, 0]
+    return None
+
+
+def _locate_objective(facts: Facts, surrogate: Surrogate) -> list[Site | None]:
+    """List the lines of any minimum or maximum, of the clamp, and of the loss."""
+    return [*sites_of(surrogate.choices[:1]), surrogate.clamps[0].site, *loss_sites(facts)]
+
+
+def _offer_edits(surrogate: Surrogate) -> list[Edits]:
+    """Offer the edits that could turn the objective into the minimum of its two products."""
+    edits = []
+    if not surrogate.choices:  # No minimum or maximum is taken at all.
+        clamp = surrogate.clamps[0]
+        for product, ratio, advantages in surrogate.weightings:
+            edits.append(expressions.choose_the_worse(clamp, product, ratio, advantages))
+        return edits
+
+    for choice in surrogate.choices:
+        for product, ratio, advantages in surrogate.weightings:
+            if ratio is choice:
+                edits.append(expressions.weight_before_choosing(choice, product, advantages))
+    edits.append(expressions.swap_min_and_max(surrogate.choices[0]))
+    return edits
 
 
 RULE = Rule(

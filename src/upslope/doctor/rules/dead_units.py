@@ -1,115 +1,227 @@
-"""Dead units or a bottleneck leave the policy blind to the state."""
+"""Dead units or a bottleneck leave the policy blind to the state.
+
+A unit is *dead* if its ReLU gives zero in every state. The check looks for four signs, in turn: a
+ReLU that zeroes logits, a ReLU whose units are dead late in the run, an output that is the same
+for many states, and a hidden layer of one unit.
+
+A *head* is a network's last layer, and its *body* is the head with all the layers behind it.
+"""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import SOFTMAXES, by_row
-from upslope.doctor.analysis.trace import Op, unpacked
+from upslope.doctor.analysis.trace import Array, Op, unpacked
 from upslope.doctor.edits import network
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
+_BLIND = "the policy is blind to the state"
+_CAUSES = ("step-too-large", "unscaled-input")
+_MAX_RELU_CALLS = 2000
+_MAX_HEAD_CALLS = 200
+
+
+class _Outputs(NamedTuple):
+    """What a head gave under one set of weights."""
+
+    states: int
+    """How many distinct states it was given."""
+    spread: float
+    """The widest range that any one of its outputs covered."""
+    weight_changes: int
+    """How often the policy's weights had changed by then."""
+
 
 def check(facts: Facts) -> Result:
-    graph = facts.graph
-    body = graph.body(facts.learning)
-    layers: dict[frozenset[int], list[Op]] = defaultdict(list)
-    for op in graph.on(body, "relu"):
-        layers[op.layers].append(op)
-    distinct = len(
-        np.unique(graph.states[facts.steps.rows] if facts.policy and facts.steps else graph.states)
-    )
-    if fault := _relu_on_logits(facts):
+    """Look for each sign that the policy cannot tell states apart."""
+    if fault := _find_relu_on_logits(facts):
         return fault
-    if distinct < thresholds.MIN_STATES:
+    if _count_distinct_states(facts) < thresholds.MIN_STATES:
         return Skip("too few distinct states were seen")
-    for behind, calls in layers.items():
-        # The last third of the run: a unit that wakes up later does no harm.
-        masks = [unpacked(op.alive_units) for op in calls if op.alive_units]
-        masks = [mask for mask in masks if mask.shape == masks[0].shape]
-        late, early = (
-            np.any(part, axis=0)
-            for part in (masks[len(masks) * 2 // 3 :], masks[: len(masks) // 10 + 1])
-        )
-        last = bool(behind & facts.policy)
-        if len(masks) >= thresholds.MIN_STATES and (
-            not late.all() if last else late.sum() <= 1 or late.mean() < thresholds.DEAD_LAYER
-        ):
-            where = "on the policy's outputs" if last else f"after a layer of {late.size} units"
-            built = graph.calls[min(behind)][0].origin
-            return Fault(
-                "the policy is blind to the state"
-                if not late.any()
-                else "dead units block most of what the policy reads",
-                f"the ReLU {where} is zero in every state for {(~late).sum()} of its {late.size} "
-                "units",
-                {"dead": int((~late).sum()), "units": late.size},
-                [calls[0].origin, built] if early.any() else [built, calls[0].origin],
-                severity="warning",
-                around=not early.any(),
-                edits=[network.remove_layers(calls)] * last,
-                caused_by=("step-too-large", "unscaled-input") if early.sum() > late.sum() else (),
-            )
-    varied = 0
+    body = facts.graph.body(facts.learning)
+    if fault := _find_dead_relu(facts, body):
+        return fault
+
+    states_told_apart = 0
     for head in facts.learning:
-        calls = graph.calls[head]
-        version = facts.version(calls[len(calls) * 2 // 3].time)
-        recent = [call for call in calls if facts.version(call.time) == version][:200]
-        parts = [by_row(graph.rows(call), call.value) for call in recent if call.value is not None]
-        known = [part for part in parts if part]
-        if not known:
+        outputs = _read_late_outputs(facts, head)
+        if outputs is None:
             continue
-        rows, outputs = map(np.concatenate, zip(*known, strict=True))
-        states = len(np.unique(graph.states[rows]))
-        if np.ptp(outputs, axis=0).max() >= thresholds.CONSTANT_OUTPUT:
-            varied = max(varied, states)
-        elif states >= thresholds.MIN_STATES and version >= 2:
-            return Fault(
-                "the policy is blind to the state",
-                f"it gives the same output for {states} different states",
-                {"states": states},
-                [calls[0].origin, calls[0].site],
-                severity="warning",
-                caused_by=("step-too-large", "unscaled-input"),
-                around=True,
-            )
-    for layer in sorted(body - facts.policy - facts.learning):
-        call = graph.calls[layer][0]
-        if call.name == "linear" and call.shape[-1] == 1:
-            return Fault(
-                "all that the policy reads passes through a single unit",
-                "a hidden layer has a width of 1",
-                {"units": 1},
-                [call.origin],
-                severity="warning",
-            )
-    if not varied:
+        if outputs.spread >= thresholds.CONSTANT_OUTPUT:
+            states_told_apart = max(states_told_apart, outputs.states)
+        elif outputs.states >= thresholds.MIN_STATES and outputs.weight_changes >= 2:
+            return _report_constant_output(facts.graph.calls[head][0], outputs.states)
+
+    if fault := _find_single_unit(facts, body):
+        return fault
+    if not states_told_apart:
         return Skip("too few distinct states were seen under one set of weights")
     return Pass(
-        f"the output varies over {varied:,} states, and no layer is dead", {"states": varied}
+        measured=f"the output varies over {states_told_apart:,} states, and no layer is dead",
+        evidence={"states": states_told_apart},
     )
 
 
-def _relu_on_logits(facts: Facts) -> Fault | None:
-    """A ReLU on a deviation or a concentration keeps it positive, and is not meant here."""
-    entering = (op.parents[0] for op in facts.graph.on(facts.policy, *SOFTMAXES))
-    relus = [op for op in entering if op.name == "relu" and op.value is not None][:2000]
-    logits = np.concatenate([[], *(np.ravel(np.asarray(op.value)) for op in relus)])
-    share = float((logits == 0).mean()) if len(logits) >= thresholds.MIN_STEPS else 0
-    if share < thresholds.CUT_LOGITS:
+def _find_relu_on_logits(facts: Facts) -> Fault | None:
+    """Return a fault if a ReLU just before the policy's softmax zeroes some of the logits.
+
+    A ReLU on a deviation or a concentration keeps it positive, and is not meant here.
+    """
+    relus = []
+    values = []
+    for softmax in facts.graph.on(facts.policy, *SOFTMAXES):
+        source = softmax.parents[0]
+        if source.name == "relu" and source.value is not None:
+            relus.append(source)
+            values.append(source.value.ravel())
+        if len(relus) == _MAX_RELU_CALLS:
+            break
+    if not relus:
+        return None
+
+    logits = np.concatenate(values)
+    share = float((logits == 0).mean())
+    if len(logits) < thresholds.MIN_STEPS or share < thresholds.CUT_LOGITS:
         return None
     return Fault(
-        "a ReLU on the logits cuts off their gradient",
-        f"it turns {share:.0%} of {len(logits):,} logits into zero",
-        {"zeroed": share, "logits": len(logits)},
-        [relus[0].origin, relus[0].site],
+        message="a ReLU on the logits cuts off their gradient",
+        measured=f"it turns {share:.0%} of {len(logits):,} logits into zero",
+        evidence={"zeroed": share, "logits": len(logits)},
+        sites=[relus[0].origin, relus[0].site],
         severity="warning",
         fix="Remove the ReLU after the last layer. Logits may be negative.",
         edits=[network.remove_layers(relus)],
     )
+
+
+def _count_distinct_states(facts: Facts) -> int:
+    """Count the states that a policy gradient acted in, or else all that any network read."""
+    states = facts.graph.states
+    if facts.policy and facts.steps:
+        states = states[facts.steps.rows]
+    return len(np.unique(states))
+
+
+def _find_dead_relu(facts: Facts, body: set[int]) -> Fault | None:
+    """Return a fault for the first ReLU among these layers that has too many dead units."""
+    calls_by_layers: dict[frozenset[int], list[Op]] = defaultdict(list)
+    for call in facts.graph.on(body, "relu"):
+        calls_by_layers[call.layers].append(call)
+    for calls in calls_by_layers.values():
+        if fault := _find_dead_units(facts, calls):
+            return fault
+    return None
+
+
+def _find_dead_units(facts: Facts, calls: list[Op]) -> Fault | None:
+    """Return a fault if one ReLU, of which these are the calls, has too many dead units.
+
+    On the policy's outputs one is too many. In a hidden layer nearly all must be dead.
+    """
+    masks = _read_alive_masks(calls)
+    if len(masks) < thresholds.MIN_STATES:
+        return None
+    # The last third of the run decides, because a unit that wakes up later does no harm.
+    alive_late = np.any(masks[len(masks) * 2 // 3 :], axis=0)
+    alive_early = np.any(masks[: len(masks) // 10 + 1], axis=0)
+    units = alive_late.size
+    alive = int(alive_late.sum())
+    dead = units - alive
+
+    layers = calls[0].layers
+    if layers & facts.policy:
+        has_too_many = dead > 0
+        where = "on the policy's outputs"
+        edits = [network.remove_layers(calls)]
+    else:
+        has_too_many = alive <= 1 or alive / units < thresholds.DEAD_LAYER
+        where = f"after a layer of {units} units"
+        edits = []
+    if not has_too_many:
+        return None
+
+    sites = [calls[0].origin, facts.graph.calls[min(layers)][0].origin]
+    was_born_dead = not alive_early.any()
+    if was_born_dead:  # Then the layer is more to blame than its ReLU.
+        sites.reverse()
+    died_in_training = alive_early.sum() > alive
+    return Fault(
+        message="dead units block most of what the policy reads" if alive else _BLIND,
+        measured=f"the ReLU {where} is zero in every state for {dead} of its {units} units",
+        evidence={"dead": dead, "units": units},
+        sites=sites,
+        severity="warning",
+        around=was_born_dead,
+        edits=edits,
+        caused_by=_CAUSES if died_in_training else (),
+    )
+
+
+def _read_alive_masks(calls: list[Op]) -> list[Array]:
+    """Return which units were above zero in each call, where it has the first call's units."""
+    masks: list[Array] = []
+    for call in calls:
+        if not call.alive_units:
+            continue
+        mask = unpacked(call.alive_units)
+        if not masks or mask.shape == masks[0].shape:
+            masks.append(mask)
+    return masks
+
+
+def _read_late_outputs(facts: Facts, head: int) -> _Outputs | None:
+    """Measure a head's outputs under the weights that it had two thirds of the way through."""
+    graph = facts.graph
+    calls = graph.calls[head]
+    version = facts.version(calls[len(calls) * 2 // 3].time)
+    late_calls = [call for call in calls if facts.version(call.time) == version]
+
+    rows = []
+    outputs = []
+    for call in late_calls[:_MAX_HEAD_CALLS]:
+        if call.value is not None and (grouped := by_row(graph.rows(call), call.value)):
+            call_rows, call_outputs = grouped
+            rows.append(call_rows)
+            outputs.append(call_outputs)
+    if not rows:
+        return None
+    return _Outputs(
+        states=len(np.unique(graph.states[np.concatenate(rows)])),
+        spread=np.ptp(np.concatenate(outputs), axis=0).max(),
+        weight_changes=version,
+    )
+
+
+def _report_constant_output(head_call: Op, states: int) -> Fault:
+    return Fault(
+        message=_BLIND,
+        measured=f"it gives the same output for {states} different states",
+        evidence={"states": states},
+        sites=[head_call.origin, head_call.site],
+        severity="warning",
+        caused_by=_CAUSES,
+        around=True,
+    )
+
+
+def _find_single_unit(facts: Facts, body: set[int]) -> Fault | None:
+    """Return a fault if a hidden linear layer among these layers has only one unit."""
+    for layer in sorted(body - facts.policy - facts.learning):
+        call = facts.graph.calls[layer][0]
+        if call.name == "linear" and call.shape[-1] == 1:
+            return Fault(
+                message="all that the policy reads passes through a single unit",
+                measured="a hidden layer has a width of 1",
+                evidence={"units": 1},
+                sites=[call.origin],
+                severity="warning",
+            )
+    return None
 
 
 RULE = Rule(

@@ -1,66 +1,112 @@
-"""Probabilities are used as logits, or the reverse."""
+"""Probabilities are used as logits, or the reverse.
+
+The check reads the values that enter each of the policy's softmaxes, cross-entropies and
+`Categorical`s, once for each place in the code. It then asks whether the numbers from which the
+loss picks its log-probabilities were ever normalized.
+"""
 
 import numpy as np
 
 from upslope.doctor.analysis import probabilities
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import SOFTMAXES
+from upslope.doctor.analysis.trace import Array, Op
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
 
+_TAKES_PROBABILITIES = "Categorical.probs"
+_TAKE_LOGITS = (*SOFTMAXES, "cross_entropy")
+_MAKE_PROBABILITIES = ("softmax", "sigmoid", "exp")
+_MAX_BATCHES = 5
+
 
 def check(facts: Facts) -> Result:
-    graph, seen = facts.graph, set()
-    for op in graph.on(facts.policy, *SOFTMAXES, "cross_entropy", "Categorical.probs"):
+    """Check that each op gets the kind of number that it expects."""
+    places_seen = set()
+    lines = set()
+    for op in facts.graph.on(facts.policy, *_TAKE_LOGITS, _TAKES_PROBABILITIES):
         source = op.parents[0]
-        values, key = source.value, (op.site, op.name, source.site)
-        if values is None or key in seen or not values.ndim:
+        values = source.value
+        place = (op.site, op.name, source.site)
+        if values is None or values.ndim == 0 or place in places_seen:
             continue
-        seen.add(key)
-        last = probabilities.behind(source, "softmax", "sigmoid", "exp", "log", "log_softmax")
-        if op.name == "Categorical.probs":
-            if values.min() < 0:
-                return Fault(
-                    "logits are used as probabilities",
-                    f"the probabilities given to `Categorical` go as low as {values.min():.3g}",
-                    {"lowest": float(values.min())},
-                    [op.site],
-                    edits=[expressions.normalize_once(op)],
-                )
-        elif last is not None and last.name in ("softmax", "sigmoid", "exp"):
-            count = values.shape[-1]
-            ceiling = np.e / (np.e + count - 1)
-            # A temperature below 1 would widen the range again.
-            if values.max() <= 1 and (last.name != "exp" or probabilities.is_probabilities(values)):
-                return Fault(
-                    "probabilities go through a softmax as if they were logits",
-                    f"its inputs come from a {last.name}, so none of the {count} actions can get "
-                    f"more than {ceiling:.0%}",
-                    {"highest_probability": ceiling},
-                    [op.site, last.origin],
-                    edits=[expressions.normalize_once(op)] * (last.name != "sigmoid"),
-                )
-    for batch in facts.batches[:5]:
-        normalized = any(op.name in ("logsumexp", "log") for op in batch.backward.reached)
-        for score in batch.scores[:1]:
-            if not score.normalized and not normalized:
-                return Fault(
-                    "a raw logit is used as a log-probability",
-                    "the numbers that the loss picks from do not sum to 1, nor do their "
-                    "exponentials",
-                    {"normalized": False},
-                    [score.op.site],
-                    fix="Pick from `F.log_softmax(logits, dim=-1)`.",
-                    edits=[expressions.apply(score.op, score.op.parents[0], ".log_softmax(-1)")],
-                )
-    if not seen:
+        places_seen.add(place)
+        lines.add(op.site)
+        if op.name == _TAKES_PROBABILITIES:
+            fault = _find_logits_as_probabilities(op, values)
+        else:
+            fault = _find_probabilities_as_logits(op, values)
+        if fault:
+            return fault
+
+    for batch in facts.batches[:_MAX_BATCHES]:
+        if fault := _find_logit_as_log_prob(batch):
+            return fault
+    if not lines:
         return Skip("the policy has no softmax", applies=False)
-    places = len({site for site, _, _ in seen})
     return Pass(
-        f"the values that enter a softmax or `Categorical` were read at {counted(places, 'line')}",
-        {"lines": places},
+        measured="the values that enter a softmax or `Categorical` were read at "
+        + counted(len(lines), "line"),
+        evidence={"lines": len(lines)},
+    )
+
+
+def _find_logits_as_probabilities(op: Op, values: Array) -> Fault | None:
+    """Return a fault if an op that expects probabilities was given a negative number."""
+    lowest = values.min()
+    if lowest < 0:
+        return Fault(
+            message="logits are used as probabilities",
+            measured=f"the probabilities given to `Categorical` go as low as {lowest:.3g}",
+            evidence={"lowest": float(lowest)},
+            sites=[op.site],
+            edits=[expressions.normalize_once(op)],
+        )
+    return None
+
+
+def _find_probabilities_as_logits(op: Op, values: Array) -> Fault | None:
+    """Return a fault if an op that expects logits was given probabilities, `[..., action]`."""
+    maker = probabilities.behind(op.parents[0], *_MAKE_PROBABILITIES, "log", "log_softmax")
+    if maker is None or maker.name not in _MAKE_PROBABILITIES:
+        return None
+    is_within_one = values.max() <= 1  # A temperature below 1 would widen the range again.
+    if not is_within_one:
+        return None
+    if maker.name == "exp" and not probabilities.is_probabilities(values):
+        return None
+
+    # At best one logit is 1 and the others are 0, which gives e¹ / (e¹ + (actions − 1) e⁰).
+    actions = values.shape[-1]
+    ceiling = np.e / (np.e + actions - 1)
+    edits = []
+    if maker.name != "sigmoid":
+        edits.append(expressions.normalize_once(op))
+    return Fault(
+        message="probabilities go through a softmax as if they were logits",
+        measured=f"its inputs come from a {maker.name}, so none of the {actions} actions can get "
+        f"more than {ceiling:.0%}",
+        evidence={"highest_probability": ceiling},
+        sites=[op.site, maker.origin],
+        edits=edits,
+    )
+
+
+def _find_logit_as_log_prob(batch: Batch) -> Fault | None:
+    """Return a fault if a loss picks from raw outputs, and does not normalize them afterwards."""
+    score = batch.scores[0]
+    if score.normalized or any(op.name in ("logsumexp", "log") for op in batch.backward.reached):
+        return None
+    return Fault(
+        message="a raw logit is used as a log-probability",
+        measured="the numbers that the loss picks from do not sum to 1, nor do their exponentials",
+        evidence={"normalized": False},
+        sites=[score.op.site],
+        fix="Pick from `F.log_softmax(logits, dim=-1)`.",
+        edits=[expressions.apply(score.op, score.op.parents[0], ".log_softmax(-1)")],
     )
 
 

@@ -1,9 +1,16 @@
-"""The entropy bonus outweighs the advantages."""
+"""The entropy bonus outweighs the advantages.
+
+In a policy gradient, the check compares the gradient at one step's entropy with the root mean
+square of those at the log-probabilities. In SAC with a fixed weight w, it compares the spread of
+the targets' term −w log π with that of the rewards.
+"""
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
+from upslope.doctor.analysis.audit import Audit
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.bootstraps import SOFT
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
@@ -13,91 +20,126 @@ from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.site_lists import optimizer_sites, sites_of
+
+_MESSAGE = "the entropy bonus keeps the policy near random"
 
 
 def check(facts: Facts) -> Result:
+    """Compare the entropy bonus with the advantages, or with a value-based script's rewards."""
     if facts.replay:
-        return _in_targets(facts, facts.replay)
+        return _check_replay(facts, facts.replay)
     entropy = dynamics.entropy(facts)
     if entropy is None or entropy.weight * facts.direction <= 0:
         return Skip("the loss has no entropy bonus", applies=False)
-    batches = [each for each in facts.batches if np.any(each.advantages)]
-    if not batches:
+    if not any(np.any(batch.advantages) for batch in facts.batches):
         return Skip("all advantages are zero")
-    # Both are gradients on one row, so it does not matter whether the loss is a sum or a mean.
-    batch = next(each for each in facts.batches if entropy.op in each.backward.reached)
-    pull = float(np.abs(batch.backward.gradient(entropy.op)).max())  # type: ignore[arg-type]
-    is_mean = entropy.weight * facts.direction > 1.5 * pull
-    weight = pull * (len(batch.rows) if is_mean else 1)
-    sizes = [np.abs(each.advantages) * (len(each.rows) if is_mean else 1) for each in batches]
-    ratio = weight / float(np.sqrt(np.mean(np.concatenate(sizes) ** 2)))
+
+    first_batch = next(batch for batch in facts.batches if entropy.op in batch.backward.reached)
+    ratio = _compare_with_advantages(facts, entropy, first_batch)
     measured = f"the entropy's weight is {ratio:.2g} times the size of the advantages"
     if ratio < thresholds.LARGE_ENTROPY:
-        return Pass(measured, {"ratio": ratio})
-    is_blank = len({(step.reward, step.terminated) for step in facts.steps}) == 1
-    if facts.play.improves or is_blank:
+        return Pass(measured=measured, evidence={"ratio": ratio})
+    outcomes = {(step.reward, step.terminated) for step in facts.steps}
+    if facts.play.improves or len(outcomes) == 1:
         return Skip("the entropy bonus is large, but the returns rise or have not yet varied")
-    uses = [
-        *(loss.site for loss in batch.backward.losses),
-        *(step.built_at for step in facts.trace.optimizer_steps[:1]),
-    ]
+
+    weight = abs(entropy.weight)
     factor = float(f"{ratio / thresholds.USUAL_ENTROPY:.1g}")
-    old = abs(entropy.weight)
-    sites = [*facts.definitions.of_value(old, uses), *uses[:1]]
+    uses = sites_of(first_batch.backward.losses) + optimizer_sites(facts)
+    sites = [*facts.definitions.of_value(weight, uses), *uses[:1]]
     return Fault(
-        "the entropy bonus keeps the policy near random",
-        measured,
-        {"ratio": ratio, "factor": factor},
-        sites,
-        edits=[settings.set_weight(sites, old, float(f"{old / factor:.1g}"))],
+        message=_MESSAGE,
+        measured=measured,
+        evidence={"ratio": ratio, "factor": factor},
+        sites=sites,
+        edits=[settings.set_weight(sites, weight, float(f"{weight / factor:.1g}"))],
         severity="warning",
         fix=f"Divide the entropy's weight by about {factor:,g}.",
         last_resort=True,
     )
 
 
-def _in_targets(facts: Facts, replay: Replay) -> Result:
+def _compare_with_advantages(facts: Facts, entropy: dynamics.Entropy, first_batch: Batch) -> float:
+    """Return the entropy's weight divided by the root mean square of the advantages.
+
+    Both are read as gradients on one step, so it does not matter whether the loss is a sum or a
+    mean. `first_batch` is the first whose loss holds the entropy.
+    """
+    gradient = first_batch.backward.gradient(entropy.op)
+    assert gradient is not None  # The entropy was found by its gradient.
+    weight = float(np.abs(gradient).max())
+    # A mean divides each gradient by its batch's size, which is 2 or more. That is undone here,
+    # because the batches may differ in size.
+    is_mean = entropy.weight * facts.direction > 1.5 * weight
+    if is_mean:
+        weight *= len(first_batch.rows)
+
+    advantages = []
+    for batch in facts.batches:
+        if np.any(batch.advantages):
+            scale = len(batch.rows) if is_mean else 1
+            advantages.append(batch.advantages * scale)
+    return weight / float(np.sqrt(np.mean(np.concatenate(advantages) ** 2)))
+
+
+def _check_replay(facts: Facts, replay: Replay) -> Result:
+    """Compare the entropy term in a soft Q target with the rewards."""
     audit = facts.audit
-    name = audit.fit.model.values if audit and audit.exact else ""
-    if audit is None or not name.endswith(SOFT):
+    if audit is None or not audit.exact or not audit.fit.model.values.endswith(SOFT):
         return Skip("the targets have no entropy term", applies=False)
-    if {node for move in facts.trace.moves for node in move.along_gradient} - facts.parameters(
-        facts.graph.calls
-    ):
+    if _trains_a_free_parameter(facts):
         return Skip("the entropy's weight is learned", applies=False)
-    values = audit.rollouts.values
-    bonus = float(np.nanstd(values[name][1] - values[name.removesuffix(SOFT)][1]))
-    spread = float(np.std(rewards_of(audit.rollouts, "env"))) * audit.fit.scale
-    if not spread or audit.fit.model.rewards != "env":
+    reward_spread = float(np.std(rewards_of(audit.rollouts, "env"))) * audit.fit.scale
+    if not reward_spread or audit.fit.model.rewards != "env":
         return Skip("the rewards have not varied, or are not the env's")
-    ratio = bonus / spread
+
+    ratio = _entropy_term_spread(audit) / reward_spread
     measured = f"the entropy term of the targets varies {ratio:.2g} times as much as the rewards"
     if ratio < thresholds.SOFT_ENTROPY or facts.play.improves:
-        return Pass(measured, {"ratio": ratio})
-    uses, factor = return_sites(facts, audit), float(f"{10 * ratio:.1g}")
-    products = (
-        op
-        for op in ancestors([replay.ours[0].target])
-        if op.name == "mul" and op.layers and op.layers <= facts.graph.actors
-    )
-    factors = ((op.value, each.value) for op in products for each in op.parents if each.layers)
-    weight = next(
-        (np.median(np.abs(a / b)) for a, b in factors if a is not None and b is not None), np.nan
-    )
+        return Pass(measured=measured, evidence={"ratio": ratio})
+
+    factor = float(f"{10 * ratio:.1g}")  # It brings the term to a tenth of the rewards' spread.
+    target_sites = return_sites(facts, audit)
+    weight = _read_weight_in_target(facts, replay)
+    weight_sites = facts.definitions.of_value(weight, [*target_sites, *optimizer_sites(facts)])
     return Fault(
-        "the entropy bonus keeps the policy near random",
-        measured,
-        {"ratio": ratio, "factor": factor},
-        [
-            *facts.definitions.of_value(
-                float(weight), [*uses, *(each.built_at for each in facts.trace.optimizer_steps[:1])]
-            ),
-            *uses,
-        ],
+        message=_MESSAGE,
+        measured=measured,
+        evidence={"ratio": ratio, "factor": factor},
+        sites=[*weight_sites, *target_sites],
         severity="warning",
         fix=f"Divide the entropy's weight by about {factor:,g}, or learn it.",
         last_resort=True,
     )
+
+
+def _trains_a_free_parameter(facts: Facts) -> bool:
+    """Tell whether a parameter that belongs to no layer is trained, as SAC's entropy weight is."""
+    trained: set[int] = set()
+    for move in facts.trace.moves:
+        trained.update(move.along_gradient)
+    return bool(trained - facts.parameters(facts.graph.calls))
+
+
+def _entropy_term_spread(audit: Audit) -> float:
+    """Return the deviation of −w log π: the next states' soft values, less their plain ones."""
+    name = audit.fit.model.values
+    _, soft_values = audit.rollouts.values[name]
+    _, plain_values = audit.rollouts.values[name.removesuffix(SOFT)]
+    return float(np.nanstd(soft_values - plain_values))
+
+
+def _read_weight_in_target(facts: Facts, replay: Replay) -> float:
+    """Return the weight w of the product w log π in the first target, or NaN if none is found."""
+    for op in ancestors([replay.ours[0].target]):
+        is_from_actor_alone = bool(op.layers) and op.layers <= facts.graph.actors
+        if op.name != "mul" or not is_from_actor_alone or op.value is None:
+            continue
+        for log_probs in op.parents:
+            if log_probs.layers and log_probs.value is not None:
+                return float(np.median(np.abs(op.value / log_probs.value)))
+    return np.nan
 
 
 RULE = Rule(

@@ -1,6 +1,11 @@
-"""A finished env is stepped, an action is out of range, or autoreset filler is trained on."""
+"""A finished env is stepped, an action is out of range, or autoreset filler is trained on.
 
-import numpy as np
+The check reads the order of steps and resets, and counts only the steps that were trained on.
+*Filler* is a step that a vector env spends on a reset: it ignores the action, and pays nothing.
+
+For an action outside the env's space, the recorder has stepped two copies of the env, one with
+the action and one with its clipped form. Equal outcomes show that the env clips.
+"""
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
@@ -13,79 +18,119 @@ from upslope.text import counted
 
 
 def check(facts: Facts) -> Result:
-    weighted = np.concatenate(
-        [[-1], *(b.steps[b.certain & (b.advantages != 0)] for b in facts.batches)]
+    """Look for each way in which the script may break its side of the env's contract."""
+    steps = _list_trained_steps(facts)
+    fault = (
+        _find_steps_after_end(facts, steps)
+        or _find_steps_after_limit(steps)
+        or _find_unclipped_action(facts)
+        or _find_filler(steps)
     )
-    trained = facts.trained_steps if facts.replay else np.unique(weighted)[1:]
-    steps = [facts.steps[index] for index in trained]
-    overruns = [step for step in steps if step.overrun]
-    # An env that resets itself starts a new episode of some length. A finished one stays finished.
-    if len(overruns) >= thresholds.MIN_REPEATS and (
-        _stays_finished(overruns) or facts.trace.env_steps[0].is_gym
-    ):
-        return Fault(
-            "the env is stepped after its episode has ended",
-            f"{len(overruns):,} of the {len(steps):,} steps trained on came after an end, with no "
-            "reset",
-            {"steps_after_end": len(overruns), "steps": len(steps)},
-            [overruns[0].site],
-            edits=[env_loop.end_on_both_flags(overruns[0].site)],
-            fix="End the episode, and reset, when `terminated or truncated`.",
-            around=True,
-        )
-    late = [step for step in steps if step.past_limit]
-    if len(late) >= thresholds.MIN_REPEATS:
-        return Fault(
-            "the env is stepped past its time limit",
-            f"{len(late):,} of the {len(steps):,} steps trained on came after `truncated`, with no "
-            "reset",
-            {"steps_after_limit": len(late), "steps": len(steps)},
-            [late[0].site],
-            edits=[env_loop.end_on_both_flags(late[0].site)],
-            severity="warning",
-            fix="End the episode when `terminated or truncated`. For longer episodes, pass "
-            "`max_episode_steps` to `gym.make`.",
-            around=True,
-        )
-    for peer in facts.peers or [facts]:
-        for over in peer.trace.overshoots:
-            if over.changes_outcome:
-                return Fault(
-                    "the env gets actions outside its space, and does not clip them",
-                    f"it got {over.value:.3g} where it declares {over.low:g} to {over.high:g}, "
-                    "and the outcome differs from the clipped action's",
-                    {"action": over.value, "low": over.low, "high": over.high},
-                    [facts.steps[0].site, *action_sites(facts)],
-                    edits=[env_loop.clip_action(facts.steps[0].site)],
-                    severity="warning",
-                    fix="Clip the action that goes to the env, and keep the unclipped sample for "
-                    "the loss.",
-                )
-    fillers = [step for step in steps if step.filler]
-    if len(fillers) >= thresholds.MIN_REPEATS:
-        return Fault(
-            "the steps that a vector env spends on resets are trained on",
-            f"{len(fillers):,} of the {len(steps):,} steps trained on were such filler",
-            {"filler_steps": len(fillers), "steps": len(steps)},
-            [fillers[0].site],
-            severity="warning",
-            fix="Mask the step after each episode's end, or build the env with "
-            "`autoreset_mode=AutoresetMode.SAME_STEP`.",
-            around=True,
-        )
+    if fault:
+        return fault
+
+    if not steps:
+        return Skip("no env step was seen to be trained on")
     ends = sum(step.done for step in facts.steps)
-    if not steps or not ends:
-        return Skip("no episode ended" if steps else "no env step was seen to be trained on")
-    if overruns or fillers or late:
+    if not ends:
+        return Skip("no episode ended")
+    if any(step.overrun or step.filler or step.past_limit for step in steps):
         return Skip("some steps followed an episode's end, but the env may reset itself")
     return Pass(
-        f"none of {len(steps):,} trained steps came after one of {counted(ends, 'end')}",
-        {"steps": len(steps), "episodes": ends},
+        measured=f"none of {len(steps):,} trained steps came after one of {counted(ends, 'end')}",
+        evidence={"steps": len(steps), "episodes": ends},
     )
 
 
-def _stays_finished(overruns: list[Step]) -> bool:
-    return sum(step.done for step in overruns) > len(overruns) / 2
+def _list_trained_steps(facts: Facts) -> list[Step]:
+    """List the steps that were replayed, or that surely had a weight in the policy's loss."""
+    indices: set[int] = set()
+    if facts.replay:
+        indices.update(facts.trained_steps.tolist())
+    else:
+        for batch in facts.batches:
+            is_weighted = batch.certain & (batch.advantages != 0)
+            indices.update(batch.steps[is_weighted].tolist())
+    indices.discard(-1)  # It stands for a step that is not known.
+    return [facts.steps[index] for index in sorted(indices)]
+
+
+def _find_steps_after_end(facts: Facts, steps: list[Step]) -> Fault | None:
+    """Return a fault if several steps follow an episode's end, in an env that needs a reset."""
+    overruns = [step for step in steps if step.overrun]
+    if len(overruns) < thresholds.MIN_REPEATS:
+        return None
+    # An env that resets itself starts a new episode of some length. A finished one stays finished.
+    stays_finished = sum(step.done for step in overruns) > len(overruns) / 2
+    if not stays_finished and not facts.trace.env_steps[0].is_gym:
+        return None
+    return Fault(
+        message="the env is stepped after its episode has ended",
+        measured=f"{len(overruns):,} of the {len(steps):,} steps trained on came after an end, "
+        "with no reset",
+        evidence={"steps_after_end": len(overruns), "steps": len(steps)},
+        sites=[overruns[0].site],
+        edits=[env_loop.end_on_both_flags(overruns[0].site)],
+        fix="End the episode, and reset, when `terminated or truncated`.",
+        around=True,
+    )
+
+
+def _find_steps_after_limit(steps: list[Step]) -> Fault | None:
+    """Return a fault if several steps were played on after the env's time limit."""
+    late = [step for step in steps if step.past_limit]
+    if len(late) < thresholds.MIN_REPEATS:
+        return None
+    return Fault(
+        message="the env is stepped past its time limit",
+        measured=f"{len(late):,} of the {len(steps):,} steps trained on came after `truncated`, "
+        "with no reset",
+        evidence={"steps_after_limit": len(late), "steps": len(steps)},
+        sites=[late[0].site],
+        edits=[env_loop.end_on_both_flags(late[0].site)],
+        severity="warning",
+        fix="End the episode when `terminated or truncated`. For longer episodes, pass "
+        "`max_episode_steps` to `gym.make`.",
+        around=True,
+    )
+
+
+def _find_unclipped_action(facts: Facts) -> Fault | None:
+    """Return a fault if any thread gave the env an action beyond its space, to some effect."""
+    step_site = facts.steps[0].site
+    for thread in facts.peers or [facts]:
+        for action in thread.trace.overshoots:
+            if not action.changes_outcome:
+                continue
+            return Fault(
+                message="the env gets actions outside its space, and does not clip them",
+                measured=f"it got {action.value:.3g} where it declares {action.low:g} to "
+                f"{action.high:g}, and the outcome differs from the clipped action's",
+                evidence={"action": action.value, "low": action.low, "high": action.high},
+                sites=[step_site, *action_sites(facts)],
+                edits=[env_loop.clip_action(step_site)],
+                severity="warning",
+                fix="Clip the action that goes to the env, and keep the unclipped sample for the "
+                "loss.",
+            )
+    return None
+
+
+def _find_filler(steps: list[Step]) -> Fault | None:
+    """Return a fault if several of the steps are ones that a vector env spent on a reset."""
+    fillers = [step for step in steps if step.filler]
+    if len(fillers) < thresholds.MIN_REPEATS:
+        return None
+    return Fault(
+        message="the steps that a vector env spends on resets are trained on",
+        measured=f"{len(fillers):,} of the {len(steps):,} steps trained on were such filler",
+        evidence={"filler_steps": len(fillers), "steps": len(steps)},
+        sites=[fillers[0].site],
+        severity="warning",
+        fix="Mask the step after each episode's end, or build the env with "
+        "`autoreset_mode=AutoresetMode.SAME_STEP`.",
+        around=True,
+    )
 
 
 RULE = Rule(

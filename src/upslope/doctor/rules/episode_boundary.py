@@ -1,4 +1,9 @@
-"""Returns cross a reset, or the done mask is inverted."""
+"""Returns cross a reset, or the done mask is wrong.
+
+The *audit* finds the model of the returns that explains the script's loss, and lists that model's
+mistakes as pairs of a part and a choice. For example, ("terminal", "runs on") carries the sum on
+past a terminal state. The check looks there for the mistakes that concern an episode's end.
+"""
 
 import numpy as np
 
@@ -12,7 +17,8 @@ from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 from upslope.text import counted
 
-_MISTAKES = {
+# If a model makes several of these mistakes, the first is reported.
+_MESSAGES = {
     ("masks", "inverted"): "the done mask is inverted",
     ("masks", "terminals inverted"): "the done mask is inverted",
     ("masks", "late"): "the done mask comes one step late",
@@ -28,43 +34,48 @@ _MISTAKES = {
     ("limit", "zero, runs on"): "advantages run on through a time limit into the next episode",
     ("limit", "reached, runs on"): "advantages run on through a time limit into the next episode",
 }
-
-_TARGET = "The target is `reward + gamma * (1 - terminated) * next_value`."
-
-
-def _ends_pay_as_usual(audit: Audit) -> bool:
-    return not np.ptp(audit.rollouts.rewards)
+_REPLAY_FIX = "The target is `reward + gamma * (1 - terminated) * next_value`."
 
 
 def check(facts: Facts) -> Result:
+    """Report a mistake at an episode's end in any model that fits, or pass if ends were seen."""
     for subject, audit in exact_audits(facts):
-        for mistake, message in _MISTAKES.items():
-            if mistake in audit.faults.items():
-                if facts.replay and mistake[1] == "inverted" and not audit.covers(TERMINAL, LIMIT):
-                    message = "each target is its reward alone, as under an inverted done mask"
-                sites = (running_sum_sites if "runs on" in mistake[1] else return_sites)(
-                    facts, audit
-                )
-                return Fault(
-                    message,
-                    *residuals(subject, audit),
-                    sites,
-                    severity="warning"
-                    if mistake[1] == "on the reward" and _ends_pay_as_usual(audit)
-                    else "error",
-                    fix=_TARGET if facts.replay else None,
-                    around=True,
-                    caused_by=("stale-observation",),
-                    edits=[
-                        returns.invert_mask(sites, facts.steps[0].site)
-                        if "inverted" in mistake[1]
-                        else returns.add_mask(sites)
-                    ],
-                )
-    ends = facts.audit.covers(TERMINAL, LIMIT) if facts.audit else 0
-    if not ends:
-        return unfit(facts) or Skip("no episode ended")
-    return passed(facts, f" and {counted(ends, 'end')} of an episode", episodes=ends)
+        for part, choice in _MESSAGES:
+            if audit.faults.get(part) == choice:
+                return _report_mistake(facts, subject, audit, part, choice)
+
+    if facts.audit and (ends := facts.audit.covers(TERMINAL, LIMIT)):
+        return passed(facts, f" and {counted(ends, 'end')} of an episode", episodes=ends)
+    return unfit(facts) or Skip("no episode ended")
+
+
+def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice: str) -> Fault:
+    """Describe one of the mistakes, which the audit found in the numbers that `subject` names."""
+    message = _MESSAGES[part, choice]
+    # If no episode ended, all that shows of an inverted mask is that nothing is bootstrapped.
+    if facts.replay and choice == "inverted" and not audit.covers(TERMINAL, LIMIT):
+        message = "each target is its reward alone, as under an inverted done mask"
+
+    sites = running_sum_sites(facts, audit) if "runs on" in choice else return_sites(facts, audit)
+    if "inverted" in choice:
+        edits = returns.invert_mask(sites, facts.steps[0].site)
+    else:
+        edits = returns.add_mask(sites)
+
+    # Where every step pays the same, losing the last step's reward loses no outcome.
+    is_mild = choice == "on the reward" and np.ptp(audit.rollouts.rewards) == 0
+    measured, evidence = residuals(subject, audit)
+    return Fault(
+        message=message,
+        measured=measured,
+        evidence=evidence,
+        sites=sites,
+        severity="warning" if is_mild else "error",
+        fix=_REPLAY_FIX if facts.replay else None,
+        around=True,
+        caused_by=("stale-observation",),
+        edits=[edits],
+    )
 
 
 RULE = Rule(

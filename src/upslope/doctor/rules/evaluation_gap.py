@@ -1,63 +1,86 @@
-"""The training has learned, and the evaluation does not show it."""
+"""The training has learned, and the evaluation does not show it.
+
+The check compares three mean returns: of the first training episodes, of the last ones before the
+final evaluation, and of that evaluation. The training must clearly have gained, and the evaluation
+must lose most of the gain. For a Q network, it first asks whether the evaluation still explores.
+
+A step's *place* stands for the calls that led to it, and so tells one evaluation from another.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.exploration import choices
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.play import episode_returns
+from upslope.doctor.analysis.play import Play, episode_returns
 from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.site_lists import sites_of
 from upslope.text import counted
+
+_EPISODES = thresholds.MIN_ROWS
+"""How many episodes stand for the start of the training, and how many for its end."""
+
+
+class _Evaluation(NamedTuple):
+    steps: list[Step]
+    returns: list[float]
+    """Of the episodes that end among those steps."""
+
+    @property
+    def score(self) -> float:
+        return float(np.mean(self.returns))
+
+
+class _Exploration(NamedTuple):
+    """How many of an evaluation's actions were random."""
+
+    share: float
+    steps: int
+    site: Site | None
 
 
 def check(facts: Facts) -> Result:
+    """Compare the final evaluation with the training that came before it."""
     play = facts.play
-    places = {step.place for steps in play.evaluations.values() for step in steps}
-
-    if fault := _still_exploring(facts, places):
+    if fault := _find_exploration(facts):
         return fault
     if any(step.is_reward_rescaled for step in facts.run.env_steps):
         return Skip("a wrapper changes the rewards, so returns may not be comparable")
-    last = max((steps[-1] for steps in play.evaluations.values()), key=lambda step: step.time)
-    earlier = [step for step in play.training if step.time < last.time]
-    since = earlier[-1].time if earlier else 0
-    # Of several evaluations in a row, the others may be of a reference.
-    rounds = [[s for s in play.steps if s.place == place and s.time > since] for place in places]
-    scored = [(returns, steps) for steps in rounds if (returns := episode_returns(steps))]
-    learned = np.array(episode_returns(earlier))
-    start, trained = learned[: thresholds.MIN_ROWS], learned[-thresholds.MIN_ROWS :]
-    if not scored or len(learned) < 2 * thresholds.MIN_ROWS:
+
+    evaluated_until = max(steps[-1].time for steps in play.evaluations.values())
+    training = [step for step in play.training if step.time < evaluated_until]
+    training_returns = np.array(episode_returns(training))
+    evaluation = None
+    if len(training_returns) >= 2 * _EPISODES:
+        evaluation = _find_best_evaluation(play, after=training[-1].time)
+    if evaluation is None:
         return Skip("no whole evaluation was seen after enough episodes of training")
-    chance = np.sqrt((start.var() + trained.var()) / len(start))
-    if trained.mean() - start.mean() <= thresholds.TREND_SIGMAS * chance:
+
+    early = training_returns[:_EPISODES]
+    late = training_returns[-_EPISODES:]
+    gain_error = np.sqrt((early.var() + late.var()) / _EPISODES)
+    if late.mean() - early.mean() <= thresholds.TREND_SIGMAS * gain_error:
         return Skip("the training's returns had not risen before the evaluation")
-    returns, steps = max(scored, key=lambda pair: float(np.mean(pair[0])))
-    score, reached, first = float(np.mean(returns)), float(trained.mean()), float(start.mean())
-    evidence = {"evaluation": score, "training": reached, "first": first}
+
+    first = float(early.mean())
+    reached = float(late.mean())
+    evidence = {"evaluation": evaluation.score, "training": reached, "first": first}
     measured = (
         f"training went from {first:,.4g} to {reached:,.4g}, and the evaluation's "
-        f"{counted(len(returns), 'episode')} then averaged {score:,.4g}"
+        f"{counted(len(evaluation.returns), 'episode')} then averaged {evaluation.score:,.4g}"
     )
-    error = trained.std() * np.sqrt(1 / len(trained) + 1 / len(returns))
-    if reached - score < max(
-        thresholds.LOST_GAIN * (reached - first), thresholds.TREND_SIGMAS * error
-    ) or _is_cut_short(steps, earlier):
-        return Pass(measured, evidence)
-    chosen = next((step for step in steps if step.row >= 0), steps[0])
-    ops = (
-        op
-        for op in play.graph.on(
-            play.graph.heads | play.graph.actors, "argmax", "max", "sample", "exit"
-        )
-        if op.time < chosen.time
-    )
+    if _keeps_the_gain(evaluation, early, late) or _is_cut_short(evaluation.steps, training):
+        return Pass(measured=measured, evidence=evidence)
     return Fault(
-        "the evaluation loses what the training gained",
-        measured,
-        evidence,
-        [chosen.site, *(op.site for op in list(ops)[-1:])],
+        message="the evaluation loses what the training gained",
+        measured=measured,
+        evidence=evidence,
+        sites=_locate_choice(play, evaluation.steps),
         severity="warning",
         around=True,
         caused_by=("untrained-evaluated", "evaluation-scale"),
@@ -65,30 +88,84 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _still_exploring(facts: Facts, places: set[int]) -> Fault | None:
-    """Beside an evaluation that is greedy, one that explores is meant to."""
-    rounds = [[step for step in facts.play.steps if step.place == place] for place in places]
-    found = [(each.random, steps[0]) for steps in rounds if (each := choices(facts, steps))]
-    shares = [(float(random.mean()), len(random), step) for random, step in found]
-    share, count, step = min(shares, key=lambda each: each[0], default=(0, 0, None))
-    if step is None or share < thresholds.EXPLORING or count < thresholds.MIN_CHOICES / 2:
+def _steps_by_evaluation(play: Play, after: float = -np.inf) -> list[list[Step]]:
+    """Return the steps at each place that evaluates, with those that no network chose."""
+    steps_by_place: dict[int, list[Step]] = {place: [] for place in sorted(play.evaluations)}
+    for step in play.steps:
+        if step.place in steps_by_place and step.time > after:
+            steps_by_place[step.place].append(step)
+    return list(steps_by_place.values())
+
+
+def _find_exploration(facts: Facts) -> Fault | None:
+    """Return a fault if even the greediest evaluation takes many random actions.
+
+    Beside an evaluation that is greedy, one that explores is meant to.
+    """
+    explorations = []
+    for steps in _steps_by_evaluation(facts.play):
+        if chosen := choices(facts, steps):
+            share = float(chosen.random.mean())
+            explorations.append(_Exploration(share, len(chosen.random), steps[0].site))
+    if not explorations:
+        return None
+    greediest = min(explorations, key=lambda exploration: exploration.share)
+    if greediest.share < thresholds.EXPLORING or greediest.steps < thresholds.MIN_CHOICES / 2:
         return None
     return Fault(
-        "the evaluation still explores",
-        f"about {min(share, 1):.0%} of its {count:,} actions were random, and not the network's "
-        "best",
-        {"random": share, "steps": count},
-        [step.site],
+        message="the evaluation still explores",
+        measured=f"about {min(greediest.share, 1):.0%} of its {greediest.steps:,} actions were "
+        "random, and not the network's best",
+        evidence={"random": greediest.share, "steps": greediest.steps},
+        sites=[greediest.site],
         severity="warning",
         fix="Take the action of highest value while evaluating.",
         around=True,
     )
 
 
-def _is_cut_short(steps: list[Step], training: list[Step]) -> bool:
-    """Whether its time limit is shorter than the episodes of training."""
-    limits = [step.age for step in steps if not step.terminated and (step.truncated or step.reset)]
-    return bool(limits) and max(limits) < max(step.age for step in training)
+def _find_best_evaluation(play: Play, after: int) -> _Evaluation | None:
+    """Return the evaluation with the highest score after a given time, if any ended an episode.
+
+    Of several evaluations in a row, the others may be of a reference.
+    """
+    evaluations = []
+    for steps in _steps_by_evaluation(play, after):
+        if returns := episode_returns(steps):
+            evaluations.append(_Evaluation(steps, returns))
+    return max(evaluations, key=lambda evaluation: evaluation.score, default=None)
+
+
+def _keeps_the_gain(evaluation: _Evaluation, early: Array, late: Array) -> bool:
+    """Tell whether an evaluation falls short of the late returns by only part of the gain.
+
+    A shortfall that chance could explain also counts. Its standard error is
+    σ √(1 / n_late + 1 / n_evaluation), where σ is the deviation of the late returns.
+    """
+    gain = float(late.mean()) - float(early.mean())
+    shortfall = float(late.mean()) - evaluation.score
+    error = late.std() * np.sqrt(1 / len(late) + 1 / len(evaluation.returns))
+    return bool(shortfall < max(thresholds.LOST_GAIN * gain, thresholds.TREND_SIGMAS * error))
+
+
+def _is_cut_short(evaluation: list[Step], training: list[Step]) -> bool:
+    """Tell whether an evaluation's time limit is shorter than the longest episode of training."""
+    limits = []
+    for step in evaluation:
+        if not step.terminated and (step.truncated or step.reset):
+            limits.append(step.age)
+    if not limits:
+        return False
+    return max(limits) < max(step.age for step in training)
+
+
+def _locate_choice(play: Play, steps: list[Step]) -> list[Site | None]:
+    """List the line of the first step that a network chose, and the line that made the choice."""
+    chosen = next((step for step in steps if step.row >= 0), steps[0])
+    last_layers = play.graph.heads | play.graph.actors
+    choosing = play.graph.on(last_layers, "argmax", "max", "sample", "exit")
+    earlier = [op for op in choosing if op.time < chosen.time]
+    return [chosen.site, *sites_of(earlier[-1:])]
 
 
 RULE = Rule(

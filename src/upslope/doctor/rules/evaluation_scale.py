@@ -1,4 +1,13 @@
-"""The evaluation feeds the network differently scaled observations than training did."""
+"""The evaluation feeds the network differently scaled observations than training did.
+
+The check fits a linear map from the env's own observations, inside any wrappers, to the network's
+inputs, on the latest steps of training. If that map fits, it must hold in the evaluation too. An
+encoding that is not linear is not judged.
+
+A step's `row` numbers the network's input that chose its action. It is −1 if no network did.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,94 +17,161 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.observations import linear_map, mapped
 from upslope.doctor.analysis.play import Play
 from upslope.doctor.analysis.steps import Step
-from upslope.doctor.analysis.trace import Array
+from upslope.doctor.analysis.trace import Array, Op, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
 
 _LATEST_STEPS = 400
+"""Only this many steps are read, because a running normalizer drifts."""
+
+
+class _Encoded(NamedTuple):
+    """What the env showed at some steps, and what the network read. Both are `[step, feature]`."""
+
+    observations: Array
+    inputs: Array
+
+
+class _Gap(NamedTuple):
+    """How far an evaluation's inputs are from those that training would have made."""
+
+    size: float
+    """Relative to the inputs themselves."""
+    steps: int
+    """How many steps were compared."""
+    first_step: Step
 
 
 def check(facts: Facts) -> Result:
-    play, gaps = facts.play, []
-    for steps in play.evaluations.values():
-        earlier = [step for step in play.training if step.time < steps[-1].time and step.row >= 0]
-        trained, evaluated = (
-            _pairs(play, earlier),
-            _pairs(play, steps),
-        )
-        if (
-            trained is None
-            or evaluated is None
-            or any(a.shape[1] != b.shape[1] for a, b in zip(trained, evaluated, strict=True))
-        ):
-            continue
-        observations, inputs = trained
-        weights, spread = linear_map(observations, inputs), np.sqrt(inputs.var(axis=0).mean())
-        miss = np.sqrt(np.mean((mapped(observations, weights) - inputs) ** 2))
-        if (
-            len(inputs) < 2 * observations.shape[1] + thresholds.MIN_ROWS
-            or not miss < thresholds.ROUGH * spread
-        ):
-            continue
-        # Only where the training's map is known: near the observations that it saw.
-        low, high = observations.min(axis=0), observations.max(axis=0)
-        inside = (np.abs(evaluated[0] - (low + high) / 2) <= 2 * (high - low)).all(axis=1)
-        if inside.sum() >= thresholds.MIN_REPEATS:
-            expected = mapped(evaluated[0][inside], weights)
-            gap = np.median(np.sqrt(np.mean((evaluated[1][inside] - expected) ** 2, axis=1)))
-            size = np.median(np.sqrt(np.mean(expected**2, axis=1)))
-            gaps.append(
-                (
-                    float(max(0, gap - 3 * miss) / min(spread, size or spread)),
-                    int(inside.sum()),
-                    steps,
-                )
-            )
+    """Judge the evaluation whose inputs are furthest from those of training."""
+    gaps = []
+    for steps in facts.play.evaluations.values():
+        if gap := _measure_gap(facts.play, steps):
+            gaps.append(gap)
     if not gaps:
         return Skip("no evaluation was seen whose inputs could be compared with those of training")
-    gap, count, steps = max(gaps, key=lambda each: each[0])
-    evidence = {"gap": gap, "steps": count}
+
+    widest = max(gaps, key=lambda gap: gap.size)
+    evidence = {"gap": widest.size, "steps": widest.steps}
     measured = (
-        f"over {counted(count, 'step')}, they differ from what training would make of the same "
-        f"observations by {gap:.0%} of its size"
+        f"over {counted(widest.steps, 'step')}, they differ from what training would make of the "
+        f"same observations by {widest.size:.0%} of its size"
     )
-    if gap < thresholds.OTHER_SCALE:
-        return Pass(measured, evidence)
-    entry = play.graph.passes[play.graph.pass_of[steps[0].row]]
-    shared = {
-        play.graph.passes[play.graph.pass_of[step.row]].site
-        for step in play.training
-        if step.row >= 0
-    }
-    made = [op.site for op in ancestors(entry.parents[:1]) if op.name != "parameter"]
+    if widest.size < thresholds.OTHER_SCALE:
+        return Pass(measured=measured, evidence=evidence)
     return Fault(
-        "the evaluation gives the network other inputs than training did",
-        measured,
-        evidence,
-        [steps[0].site, *(site for site in made if site not in shared)],
+        message="the evaluation gives the network other inputs than training did",
+        measured=measured,
+        evidence=evidence,
+        sites=_locate_encoding(facts.play, widest.first_step),
         severity="warning",
         around=True,
     )
 
 
-def _pairs(play: Play, steps: list[Step]) -> tuple[Array, Array] | None:
-    """The env's own observations, inside any wrappers, and the network's inputs."""
-    wrapped = [step for step in steps if step.raw is not None]
-    pairs = [
-        (step.raw if wrapped else step.before and step.before.values, play.graph.input(step.row))
-        for step in (wrapped or steps)[-_LATEST_STEPS:]
-    ]
-    known = [(a, b.ravel()) for a, b in pairs if a is not None and b is not None]
-    known = [
-        (a, b)
-        for a, b in known
-        if (a.size, b.size) == (known[0][0].size, known[0][1].size)
-        and np.isfinite(a.sum() + b.sum())
-    ]
-    return (
-        (np.array([a for a, _ in known]), np.array([b for _, b in known], float)) if known else None
+def _measure_gap(play: Play, evaluation: list[Step]) -> _Gap | None:
+    """Compare one evaluation's inputs with training's, or return None if that cannot be done.
+
+    With f the training's map, and the root mean square (rms) taken over the features:
+
+        distance = median over the steps of rms(input − f(observation))
+        gap      = max(0, distance − 3 × f's own error) / the size of the inputs
+    """
+    until = evaluation[-1].time
+    training = [step for step in play.training if step.time < until and step.row >= 0]
+    trained = _read_encoding(play, training)
+    evaluated = _read_encoding(play, evaluation)
+    if trained is None or evaluated is None or not _have_same_features(trained, evaluated):
+        return None
+
+    weights = linear_map(trained.observations, trained.inputs)
+    fit_error = np.sqrt(np.mean((mapped(trained.observations, weights) - trained.inputs) ** 2))
+    spread = np.sqrt(trained.inputs.var(axis=0).mean())
+    steps, features = trained.observations.shape
+    is_linear = fit_error < thresholds.ROUGH * spread
+    if not is_linear or steps < 2 * features + thresholds.MIN_ROWS:
+        return None
+
+    is_near = _lie_near(evaluated.observations, trained.observations)  # Only there is f known.
+    if is_near.sum() < thresholds.MIN_REPEATS:
+        return None
+    expected = mapped(evaluated.observations[is_near], weights)
+    distance = _median_rms(evaluated.inputs[is_near] - expected)
+    input_size = min(spread, _median_rms(expected) or spread)
+    return _Gap(
+        size=float(max(0, distance - 3 * fit_error) / input_size),
+        steps=int(is_near.sum()),
+        first_step=evaluation[0],
     )
+
+
+def _read_encoding(play: Play, steps: list[Step]) -> _Encoded | None:
+    """Pair the latest of these steps' observations with the network's inputs, where both are known.
+
+    A pair is left out if it is not finite, or has other sizes than the first.
+    """
+    # Where there are wrappers, `raw` is the observation from before them.
+    wrapped = [step for step in steps if step.raw is not None]
+    observations = []
+    inputs = []
+    first_sizes = None
+    for step in (wrapped or steps)[-_LATEST_STEPS:]:
+        observation = step.raw
+        if not wrapped and step.before:
+            observation = step.before.values
+        network_input = play.graph.input(step.row)
+        if observation is None or network_input is None:
+            continue
+        sizes = (observation.size, network_input.size)
+        first_sizes = first_sizes or sizes
+        if sizes == first_sizes and np.isfinite(observation.sum() + network_input.sum()):
+            observations.append(observation)
+            inputs.append(network_input.ravel())
+    if not observations:
+        return None
+    return _Encoded(np.array(observations), np.array(inputs, float))
+
+
+def _have_same_features(first: _Encoded, second: _Encoded) -> bool:
+    return bool(
+        first.observations.shape[1] == second.observations.shape[1]
+        and first.inputs.shape[1] == second.inputs.shape[1]
+    )
+
+
+def _lie_near(observations: Array, known: Array) -> Array:
+    """Tell which observations lie within the range of the known ones, made four times as wide."""
+    low = known.min(axis=0)
+    high = known.max(axis=0)
+    is_feature_near = np.abs(observations - (low + high) / 2) <= 2 * (high - low)
+    return np.asarray(is_feature_near.all(axis=1))
+
+
+def _median_rms(values: Array) -> np.floating:
+    """Return the median, over the steps, of the root mean square of `[step, feature]`."""
+    median: np.floating = np.median(np.sqrt(np.mean(values**2, axis=1)))
+    return median
+
+
+def _locate_encoding(play: Play, step: Step) -> list[Site | None]:
+    """List an evaluation step's line, and the lines that made its input but not training's."""
+    shared_sites = set()
+    for training_step in play.training:
+        if training_step.row >= 0:
+            shared_sites.add(_first_layer_call(play, training_step).site)
+
+    sites = [step.site]
+    for op in ancestors(_first_layer_call(play, step).parents[:1]):
+        if op.name != "parameter" and op.site not in shared_sites:
+            sites.append(op.site)
+    return sites
+
+
+def _first_layer_call(play: Play, step: Step) -> Op:
+    """Return the op that began the forward pass which chose a step's action."""
+    call: Op = play.graph.passes[play.graph.pass_of[step.row]]
+    return call
 
 
 RULE = Rule(

@@ -1,155 +1,211 @@
-"""The share of random actions stays near all, or falls to none at once."""
+"""The share of random actions, ε, stays near all, or falls to none at once.
+
+The check estimates ε from how often a training action is not the network's best. It extends the
+trend to the end of the script's loop, and it adds up the random steps before ε reaches its floor.
+Continuous actions have no ε, and there it asks whether the noise drowns the actor's output.
+
+`Choices.random` has a number for each step, whose mean over any stretch of steps estimates ε
+there. That estimate can pass 1 by chance.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.exploration import Choices, action_bounds, choices, noise
 from upslope.doctor.analysis.facts import Facts
+from upslope.doctor.analysis.play import Play
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.site_lists import optimizer_sites
+
+
+class _Forecast(NamedTuple):
+    """What ε will be when the run ends."""
+
+    epsilon: float
+    error: float
+    """Its standard error."""
+    share_seen: float
+    """The share of the run on which it rests."""
 
 
 def check(facts: Facts) -> Result:
+    """Check that ε neither lasts to the end of the run nor vanishes at its start."""
     if facts.replay and facts.replay.actions == 1:
-        return _swamped(facts)
-    found = choices(facts)
-    if found is None:
+        return _check_continuous_noise(facts)
+    chosen = choices(facts)
+    if chosen is None:
         return Skip("the actions could not be compared with the network's values")
-    learning = found.times > facts.trace.backwards[0].time
-    if learning.sum() < thresholds.MIN_CHOICES:
+    is_learning = chosen.times > facts.trace.backwards[0].time
+    if is_learning.sum() < thresholds.MIN_CHOICES:
         return Skip("too few actions were seen after learning began")
-    shares = facts.play.share_of_run(found.times[learning])
-    random = found.random[learning]
+
+    random = chosen.random[is_learning]
     last = min(1.0, float(random[-len(random) // 3 :].mean()))
-    if (
-        shares is not None
-        and shares[-1] >= thresholds.SEEN_OF_RUN
-        and last > thresholds.MOSTLY_RANDOM
-    ):
-        final, error = _at_the_end(shares, random)
-        if final - 2 * error > thresholds.MOSTLY_RANDOM:
-            return _too_slow(
-                facts, last, float(shares[-1]), min(final, 1), is_rising=final > last + 2 * error
-            )
-    if fault := _too_fast(facts, found, last):
+    forecast = _forecast_epsilon(facts.play, chosen.times[is_learning], random)
+    is_mostly_random = last > thresholds.MOSTLY_RANDOM
+    if is_mostly_random and forecast and (fault := _find_slow_decay(facts, last, forecast)):
         return fault
-    if last > thresholds.MOSTLY_RANDOM and (
-        shares is None
-        or _at_the_end(shares, random)[0] > thresholds.MOSTLY_RANDOM
-        or shares[-1] < thresholds.SEEN_OF_RUN
-    ):
+    if fault := _find_fast_decay(facts, chosen, last):
+        return fault
+    if is_mostly_random and (not forecast or forecast.epsilon > thresholds.MOSTLY_RANDOM):
         return Skip(
             f"{last:.0%} of the actions are still random, and too little of the run was seen to "
             "tell how that ends"
         )
-    first = min(1.0, float(found.random[: thresholds.MIN_CHOICES].mean()))
+    first = min(1.0, float(chosen.random[: thresholds.MIN_CHOICES].mean()))
     return Pass(
-        f"the share of random actions went from about {first:.0%} to {last:.0%}",
-        {"first": first, "last": last},
+        measured=f"the share of random actions went from about {first:.0%} to {last:.0%}",
+        evidence={"first": first, "last": last},
     )
 
 
-def _swamped(facts: Facts) -> Result:
-    found, bounds = noise(facts), action_bounds(facts)
-    if found is None or bounds is None:
+def _forecast_epsilon(play: Play, times: Array, random: Array) -> _Forecast | None:
+    """Extend ε to the end of the run, or return None if too little of the run was seen.
+
+    It fits a straight line, which falls faster than the exponential through the same points. With
+    x the share of the run that had passed at each of n steps:
+
+        ε(1)   = mean(random) + slope (1 − mean x)
+        error² = variance (1 / n + (1 − mean x)² / Σ (x − mean x)²)
+    """
+    shares = play.share_of_run(times)
+    if shares is None or shares[-1] < thresholds.SEEN_OF_RUN:
+        return None
+    count = len(random)
+    centred = shares - shares.mean()
+    sum_of_squares = float(centred @ centred) or np.nan
+    slope = centred @ random / sum_of_squares
+    ahead = 1 - shares.mean()
+    # The second term leaves some doubt even where all the steps are alike.
+    variance = np.var(random - slope * centred) + 1 / count
+    return _Forecast(
+        epsilon=float(random.mean() + slope * ahead),
+        error=float(np.sqrt(variance * (1 / count + ahead**2 / sum_of_squares))),
+        share_seen=float(shares[-1]),
+    )
+
+
+def _find_slow_decay(facts: Facts, last: float, forecast: _Forecast) -> Fault | None:
+    """Return a fault if most actions will clearly be random at the end. `last` is the latest ε."""
+    margin = 2 * forecast.error
+    stays_random = forecast.epsilon - margin > thresholds.MOSTLY_RANDOM
+    if not stays_random:
+        return None
+
+    final = min(forecast.epsilon, 1)
+    if final < thresholds.NEARLY_ALL:
+        # If ε(x) = final^x, a decay this much faster reaches 0.1 at x = 1/3.
+        factor = 3 * np.log(0.1) / np.log(final)
+        fix = f"Let ε decay about {factor:.0f} times as fast."
+    else:
+        fix = (
+            "Let ε fall to about 0.05 within the first third of the run. See that the decay is "
+            "applied, and which way its comparison points."
+        )
+    is_rising = forecast.epsilon > last + margin  # Then the comparison may point the wrong way.
+    return Fault(
+        message="most actions are still random when the run ends",
+        measured=f"{last:.0%} are random after {forecast.share_seen:.0%} of the run, and at that "
+        f"rate of decay {final:.0%} will be at its end",
+        evidence={"last": last, "share_of_run": forecast.share_seen, "final": final},
+        sites=_locate_schedule(facts, condition_first=is_rising),
+        severity="warning",
+        fix=fix,
+        around=True,
+    )
+
+
+def _find_fast_decay(facts: Facts, chosen: Choices, last: float) -> Fault | None:
+    """Return a fault if ε reaches its floor within a few steps, and the returns do not rise.
+
+    `last` is the latest ε. A script that never explores at all is left to `greedy-action`.
+    """
+    if facts.play.improves or not chosen.random.any():
+        return None
+    floor = float(chosen.random[-len(chosen.random) // 2 :].mean())
+    early = chosen.random[: _count_unbroken_steps(facts.play)]
+    steps_above_floor = float((early - floor).sum())
+    run_length = _estimate_run_length(facts.play, chosen)
+
+    is_settled = early[-len(early) // 4 :].mean() < floor + thresholds.RARELY_RANDOM
+    brief = min(thresholds.FEW_RANDOM_STEPS, thresholds.BRIEF_SHARE * run_length)
+    is_brief = steps_above_floor < brief
+    # A constant ε is no fault, unless it is tiny.
+    starts_higher = early[: thresholds.MIN_ROWS].mean() > floor + thresholds.CLEAR_FALL
+    has_fallen = starts_higher and floor < thresholds.HIGHEST_FLOOR
+    has_died_out = has_fallen or floor < thresholds.HARDLY_RANDOM
+    if not (is_settled and is_brief and has_died_out):
+        return None
+
+    advised_steps = float(f"{run_length / 10:.1g}")
+    return Fault(
+        message="exploration stops before anything has been learned",
+        measured=f"after about {max(steps_above_floor, 0):,.0f} random steps, only {last:.1%} of "
+        "the actions are random, and the returns are not rising",
+        evidence={"random_steps": steps_above_floor, "last": last},
+        sites=_locate_schedule(facts),
+        severity="warning",
+        fix=f"Let ε fall from 1 to about 0.05 over some {advised_steps:,.0f} steps. A decay that "
+        "is meant for each episode may be running at each step.",
+        around=True,
+    )
+
+
+def _count_unbroken_steps(play: Play) -> int:
+    """Count the training steps before the first one whose choice of action was not recorded."""
+    for index, step in enumerate(play.training):
+        if not step.is_taped:
+            return index
+    return len(play.training)
+
+
+def _estimate_run_length(play: Play, chosen: Choices) -> float:
+    """Return how many steps the whole training will take, or a usual number if that is unknown."""
+    shares = play.share_of_run(chosen.times[-1:])
+    if shares is None or not shares[0]:
+        return thresholds.USUAL_RUN
+    return float(len(play.training) / shares[0])
+
+
+def _locate_schedule(facts: Facts, condition_first: bool = False) -> list[Site | None]:
+    """List the lines of the numbers behind ε, and of the condition that compares a draw with it."""
+    sites = facts.definitions.of_a_chance([*action_sites(facts), facts.play.training[-1].site])
+    if condition_first:
+        sites = sites[::-1]
+    return [*sites, *optimizer_sites(facts)]
+
+
+def _check_continuous_noise(facts: Facts) -> Result:
+    """Check that, well into the run, the actions jump about less than uniform ones would."""
+    bounds = action_bounds(facts)
+    if noise(facts) is None or bounds is None:
         return Skip("too few actions could be compared with the actor's output")
-    late = np.array([step.action for step in facts.play.training[-2 * thresholds.MIN_CHOICES :]])
-    jump = float(
-        (np.abs(np.diff(late.clip(*bounds), axis=0)).mean(axis=0) / np.ptp(bounds, axis=0)).min()
-    )
-    shares = facts.play.share_of_run(facts.steps.times[-1:])
+    low, high = bounds
+    late_steps = facts.play.training[-2 * thresholds.MIN_CHOICES :]
+    actions = np.array([step.action for step in late_steps]).clip(low, high)  # [step, dimension]
+    jumps = np.abs(np.diff(actions, axis=0)).mean(axis=0) / np.ptp(bounds, axis=0)
+    jump = float(jumps.min())
     measured = f"from step to step, the action changes by {jump:.2g} of its range"
     if jump < thresholds.SWAMPING_NOISE or facts.play.improves:
-        return Pass(measured, {"jump": jump})
-    if (
-        shares is None
-        or shares[0] < 3 * thresholds.SEEN_OF_RUN
-        or facts.graph.named.keys() & {"rsample", "sample"}
-    ):
+        return Pass(measured=measured, evidence={"jump": jump})
+
+    shares = facts.play.share_of_run(facts.steps.times[-1:])
+    may_learn_its_noise = "rsample" in facts.graph.named or "sample" in facts.graph.named
+    if shares is None or shares[0] < 3 * thresholds.SEEN_OF_RUN or may_learn_its_noise:
         return Skip("the actions are as noisy as random ones, but may become less so")
-    sites = action_sites(facts)
     return Fault(
-        "the noise drowns the actor's actions",
-        f"after {shares[0]:.0%} of the run, {measured}, which is more than uniform ones do",
-        {"jump": jump},
-        sites,
+        message="the noise drowns the actor's actions",
+        measured=f"after {shares[0]:.0%} of the run, {measured}, which is more than uniform "
+        "ones do",
+        evidence={"jump": jump},
+        sites=action_sites(facts),
         severity="warning",
         fix="Lower the noise's deviation to about a tenth of the actions' range.",
-        around=True,
-    )
-
-
-def _at_the_end(shares: Array, random: Array) -> tuple[float, float]:
-    """A straight line's value at the end of the run, and its standard error. It falls faster than
-    the exponential through the same points."""
-    centred = shares - shares.mean()
-    spread, ahead = float(centred @ centred) or np.nan, 1 - shares.mean()
-    slope = centred @ random / spread
-    variance = np.var(random - slope * centred) + 1 / len(random)
-    return float(random.mean() + slope * ahead), float(
-        np.sqrt(variance * (1 / len(random) + ahead**2 / spread))
-    )
-
-
-def _sites(facts: Facts, condition_first: bool = False) -> list[Site | None]:
-    found = facts.definitions.of_a_chance([*action_sites(facts), facts.play.training[-1].site])
-    made = [each.built_at for each in facts.trace.optimizer_steps[:1]]
-    return [*(found[::-1] if condition_first else found), *made]
-
-
-def _too_slow(facts: Facts, last: float, seen: float, final: float, is_rising: bool) -> Fault:
-    # It should fall below 0.1 within a third of the run.
-    factor = 3 * np.log(0.1) / np.log(final) if final < thresholds.NEARLY_ALL else None
-    return Fault(
-        "most actions are still random when the run ends",
-        f"{last:.0%} are random after {seen:.0%} of the run, and at that rate of decay {final:.0%} "
-        "will be at its end",
-        {"last": last, "share_of_run": seen, "final": final},
-        _sites(facts, is_rising),
-        severity="warning",
-        fix=f"Let ε decay about {factor:.0f} times as fast."
-        if factor
-        else "Let ε fall to about 0.05 within the first third of the run. See that the decay is "
-        "applied, and which way its comparison points.",
-        around=True,
-    )
-
-
-def _too_fast(facts: Facts, found: Choices, last: float) -> Fault | None:
-    play, floor = facts.play, float(found.random[-len(found.random) // 2 :].mean())
-    taped = next(
-        (index for index, step in enumerate(play.training) if not step.is_taped), len(play.training)
-    )
-    early = found.random[:taped]
-    shares = play.share_of_run(found.times[-1:])
-    length = (
-        len(play.training) / shares[0] if shares is not None and shares[0] else thresholds.USUAL_RUN
-    )
-    above = float((early - floor).sum())
-    is_settled = early[-len(early) // 4 :].mean() < floor + thresholds.RARELY_RANDOM
-    falls = (
-        early[: thresholds.MIN_ROWS].mean() > floor + thresholds.CLEAR_FALL
-        and floor < thresholds.HIGHEST_FLOOR
-    )
-    is_brief = above < min(thresholds.FEW_RANDOM_STEPS, thresholds.BRIEF_SHARE * length)
-    if (
-        play.improves
-        or not found.random.any()
-        or not (is_settled and is_brief and (falls or floor < thresholds.HARDLY_RANDOM))
-    ):
-        return None
-    wanted = float(f"{length / 10:.1g}")
-    return Fault(
-        "exploration stops before anything has been learned",
-        f"after about {max(above, 0):,.0f} random steps, only {last:.1%} of the actions are "
-        "random, and the returns are not rising",
-        {"random_steps": above, "last": last},
-        _sites(facts),
-        severity="warning",
-        fix=f"Let ε fall from 1 to about 0.05 over some {wanted:,.0f} steps. A decay that is meant "
-        "for each episode may be running at each step.",
         around=True,
     )
 

@@ -1,4 +1,13 @@
-"""The graph is broken between the policy and the loss."""
+"""The graph is broken between the policy and the loss.
+
+The check asks, in turn, whether a gradient ever reaches the layers behind the actions, the critic,
+an actor that learns through its critic, and the log-probabilities. Where none does, it looks for
+the op at which the graph ends.
+
+A *head* is a network's last layer, and its *body* is the head with all the layers behind it. An
+op's `layers` are the nearest layers that it comes from, and its `live_layers` are those of them
+that its gradient would reach.
+"""
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
@@ -7,159 +16,232 @@ from upslope.doctor.analysis.trace import Op
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.site_lists import sites_of
 from upslope.text import counted
+
+_SCORING = ("log_prob", "gather", "log")
+"""The ops that may give the log-probability of an action."""
+_MAX_BACKWARD_PASSES = 8
+"""How many of the first losses are searched for the op that breaks the graph."""
 
 
 def check(facts: Facts) -> Result:
-    graph, backwards = facts.graph, facts.trace.backwards
-    if len(backwards) < 2:
+    """Check that a gradient reaches each part of the script that is meant to learn."""
+    graph = facts.graph
+    if len(facts.trace.backwards) < 2:
         return Skip("too few backward passes were seen")
-    reached = {node for backward in backwards for node in backward.gradient_sizes}
-    trained = facts.acting & facts.trained
-    subject = "policy" if facts.policy else "network"
-    # An acting copy gets no gradient either, but it has a trained twin of the same shape.
-    twins = {graph.ops[layer].shape for layer in graph.body(trained) & reached}
-    used = trained | {
-        head
-        for head in facts.policy
-        or (set() if trained or reached & graph.calls.keys() else graph.heads)
-        if head in graph.ops and (graph.ops[head].shape not in twins or _in_loss(facts, head))
-    }
-    cut = {
-        layer
-        for layer in graph.body(used) - reached
-        if layer in graph.ops and graph.ops[layer].requires_grad
-    }
+    reached: set[int] = set()  # The parameters that got a gradient. A layer is known by its weight.
+    for backward in facts.trace.backwards:
+        reached.update(backward.gradient_sizes)
+    trained_heads = facts.acting & facts.trained
+    layers = graph.body(trained_heads | _heads_meant_to_learn(facts, reached))
+    cut_layers = set()
+    for layer in layers - reached:
+        if layer in graph.ops and graph.ops[layer].requires_grad:
+            cut_layers.add(layer)
+
     # Other kinds of training stop gradients inside a network on purpose, as before an encoder.
-    if cut and (facts.policy or not trained):
-        breaks = _breaks(facts, cut)
-        return Fault(
-            f"no gradient reaches the {subject}"
-            if not trained
-            else "the gradient stops partway through the policy",
-            f"{len(cut)} of its {counted(len(graph.body(used)), 'layer')} got none in "
-            + counted(len(backwards), "backward pass", "backward passes"),
-            {"layers_without_gradient": len(cut), "backward_passes": len(backwards)},
-            [op.site for op in breaks],
-            edits=[expressions.keep_the_graph(breaks)],
-            around=not trained,
-        )
+    if cut_layers and (facts.policy or not trained_heads):
+        return _report_cut_layers(facts, cut_layers, len(layers), is_partway=bool(trained_heads))
+    if fault := _find_cut_critic(facts) or _find_cut_actor(facts) or _find_cut_log_probs(facts):
+        return fault
 
-    held = {node for step in facts.trace.optimizer_steps for node in step.gradient_sizes}
-    idle = facts.critic & held
-    if (
-        idle
-        and not facts.critic & facts.trained
-        and facts.update_count >= thresholds.UNSYNCED_UPDATES
-    ):
-        return Fault(
-            "no gradient reaches the critic",
-            f"an optimizer holds it, but it got none in {len(backwards):,} backward passes",
-            {"backward_passes": len(backwards)},
-            [op.site for op in _breaks(facts, idle)],
-            edits=[expressions.keep_the_graph(_breaks(facts, idle))],
-            fix="Keep the critic's output in torch for its own loss, and detach only the copy that "
-            "goes into the advantages.",
-            around=True,
-        )
-
-    losses = (
-        facts.replay.actor_losses if facts.replay and facts.trace.asides.continuous_actions else []
-    )
-    if len(losses) >= thresholds.MIN_REPEATS and not any(
-        _reaches_actor(facts, o.op) for _, o in losses
-    ):
-        backward, output = losses[0]
-        behind = ancestors([output.op])
-        cuts = [
-            op
-            for op in behind
-            if not op.requires_grad and any(p.requires_grad and p.layers for p in op.parents)
-        ]
-        return Fault(
-            "the critic's gradient does not reach the actor",
-            f"in {len(losses)} passes that raise the critic's value, its action has no gradient",
-            {"backward_passes": len(losses)},
-            [*(op.site for op in cuts[:1]), *(loss.site for loss in backward.losses)],
-            fix="Give the critic `actor(states)` itself, or a draw by `rsample()`.",
-            edits=[expressions.keep_the_graph(cuts)],
-            around=True,
-        )
-
-    # An entropy term can keep the layers moving after the log-probabilities have been cut off.
-    scores = graph.on(facts.policy, "log_prob", "gather", "log")
-    if (
-        scores
-        and not facts.batches
-        and set(scores).isdisjoint(op for each in backwards for op in each.reached)
-    ):
-        after, ends = set(scores), []
-        for op in graph.ops.values():
-            if op.time < backwards[0].time and not after.isdisjoint(op.parents):
-                after.update([op] if op.requires_grad else [])
-                ends += [] if op.requires_grad else [op]
-        return Fault(
-            "no gradient reaches the log-probabilities",
-            f"they were computed, but got none in {len(backwards)} backward passes",
-            {"backward_passes": len(backwards)},
-            [op.site for op in (ends or scores)[:1]],
-            edits=[expressions.keep_the_graph(ends)],
-            around=True,
-        )
-    layers = len(graph.body(used) & reached)
-    if cut or not layers:
+    learning = len(layers & reached)
+    if cut_layers or not learning:
         return Skip("some layers get no gradient, which may be meant")
-    return Pass(f"{counted(layers, 'layer')} got a gradient", {"layers": layers})
+    return Pass(
+        measured=f"{counted(learning, 'layer')} got a gradient", evidence={"layers": learning}
+    )
+
+
+def _heads_meant_to_learn(facts: Facts, reached: set[int]) -> set[int]:
+    """Return the policy's heads or, if no layer at all gets a gradient, every head.
+
+    A copy that only acts is left out. It gets no gradient either, but it has a trained twin of the
+    same shape. `reached` holds the parameters that got a gradient.
+    """
+    graph = facts.graph
+    trained_heads = facts.acting & facts.trained
+    candidates = facts.policy
+    if not candidates and not trained_heads and reached.isdisjoint(graph.calls):
+        candidates = graph.heads
+
+    trained_shapes = {graph.ops[layer].shape for layer in graph.body(trained_heads) & reached}
+    heads = set()
+    for head in candidates:
+        if head not in graph.ops:
+            continue
+        has_twin = graph.ops[head].shape in trained_shapes
+        if not has_twin or _feeds_trained_distribution(facts, head):
+            heads.add(head)
+    return heads
+
+
+def _feeds_trained_distribution(facts: Facts, head: int) -> bool:
+    """Tell whether a head sets the distribution in the first loss, as a deviation's head does."""
+    if not facts.batches:
+        return False
+    score = facts.batches[0].scores[0]
+    if score.sample is None or head not in score.op.layers:
+        return False
+    distribution_inputs = score.op.parents[:-1]  # The last is the action.
+    return any(head in parent.layers for parent in distribution_inputs)
+
+
+def _report_cut_layers(facts: Facts, cut_layers: set[int], layers: int, is_partway: bool) -> Fault:
+    """Describe a network of this many layers, of which some or all get no gradient."""
+    if is_partway:
+        message = "the gradient stops partway through the policy"
+    elif facts.policy:
+        message = "no gradient reaches the policy"
+    else:
+        message = "no gradient reaches the network"
+    passes = len(facts.trace.backwards)
+    breaks = _find_breaks(facts, cut_layers)
+    return Fault(
+        message=message,
+        measured=f"{len(cut_layers)} of its {counted(layers, 'layer')} got none in "
+        + counted(passes, "backward pass", "backward passes"),
+        evidence={"layers_without_gradient": len(cut_layers), "backward_passes": passes},
+        sites=sites_of(breaks),
+        edits=[expressions.keep_the_graph(breaks)],
+        around=not is_partway,
+    )
+
+
+def _find_cut_critic(facts: Facts) -> Fault | None:
+    """Return a fault if an optimizer holds the critic, and several updates gave it no gradient."""
+    held: set[int] = set()
+    for optimizer_step in facts.trace.optimizer_steps:
+        held.update(optimizer_step.gradient_sizes)
+    held_heads = facts.critic & held
+    if not held_heads or facts.critic & facts.trained:
+        return None
+    if facts.update_count < thresholds.UNSYNCED_UPDATES:
+        return None
+    passes = len(facts.trace.backwards)
+    breaks = _find_breaks(facts, held_heads)
+    return Fault(
+        message="no gradient reaches the critic",
+        measured=f"an optimizer holds it, but it got none in {passes:,} backward passes",
+        evidence={"backward_passes": passes},
+        sites=sites_of(breaks),
+        edits=[expressions.keep_the_graph(breaks)],
+        fix="Keep the critic's output in torch for its own loss, and detach only the copy that "
+        "goes into the advantages.",
+        around=True,
+    )
+
+
+def _find_cut_actor(facts: Facts) -> Fault | None:
+    """Return a fault if a loss raises a critic's value, as in DDPG, but trains no actor."""
+    if not facts.replay or not facts.trace.asides.continuous_actions:
+        return None
+    actor_losses = facts.replay.actor_losses
+    if len(actor_losses) < thresholds.MIN_REPEATS:
+        return None
+    if any(_reaches_actor(facts, value.op) for _, value in actor_losses):
+        return None
+
+    backward, value = actor_losses[0]
+    breaks = [op for op in ancestors([value.op]) if _drops_a_networks_graph(op)]
+    return Fault(
+        message="the critic's gradient does not reach the actor",
+        measured=f"in {len(actor_losses)} passes that raise the critic's value, its action has no "
+        "gradient",
+        evidence={"backward_passes": len(actor_losses)},
+        sites=sites_of(breaks[:1] + backward.losses),
+        fix="Give the critic `actor(states)` itself, or a draw by `rsample()`.",
+        edits=[expressions.keep_the_graph(breaks)],
+        around=True,
+    )
 
 
 def _reaches_actor(facts: Facts, value: Op) -> bool:
-    behind = ancestors([value], lambda op: op.requires_grad)
-    critic = facts.graph.body(value.layers)
-    calls = [op for op in behind if op.requires_grad and op.layer_call]
-    return len({op.layer for op in calls} - critic) > 0
+    """Tell whether the gradient of a critic's value reaches any layer but the critic's own."""
+    critic_layers = facts.graph.body(value.layers)
+    for op in ancestors([value], lambda op: op.requires_grad):
+        if op.requires_grad and op.layer_call and op.layer not in critic_layers:
+            return True
+    return False
 
 
-def _in_loss(facts: Facts, head: int) -> bool:
-    """Whether the head feeds a log-probability that was trained, as a deviation's head does."""
-    return any(
-        head in score.op.layers
-        and score.sample is not None
-        and any(head in each.layers for each in score.op.parents[:-1])
-        for batch in facts.batches[:1]
-        for score in batch.scores[:1]
+def _drops_a_networks_graph(op: Op) -> bool:
+    """Tell whether an op has no gradient, though an input that comes from a network has."""
+    if op.requires_grad:
+        return False
+    return any(parent.requires_grad and parent.layers for parent in op.parents)
+
+
+def _find_cut_log_probs(facts: Facts) -> Fault | None:
+    """Return a fault if log-probabilities were computed, and no backward pass reached them.
+
+    The layers need not show that, because an entropy term can keep them moving.
+    """
+    backwards = facts.trace.backwards
+    scores = facts.graph.on(facts.policy, *_SCORING)
+    if not scores or facts.batches:
+        return None
+    attached = set(scores)
+    if not all(attached.isdisjoint(backward.reached) for backward in backwards):
+        return None
+
+    breaks = []  # Follow the log-probabilities forward, to the ops that lose their graph.
+    for op in facts.graph.ops.values():
+        if op.time >= backwards[0].time or attached.isdisjoint(op.parents):
+            continue
+        if op.requires_grad:
+            attached.add(op)
+        else:
+            breaks.append(op)
+    blamed = (breaks or scores)[0]
+    return Fault(
+        message="no gradient reaches the log-probabilities",
+        measured=f"they were computed, but got none in {len(backwards)} backward passes",
+        evidence={"backward_passes": len(backwards)},
+        sites=[blamed.site],
+        edits=[expressions.keep_the_graph(breaks)],
+        around=True,
     )
 
 
-def _breaks(facts: Facts, cut: set[int]) -> list[Op]:
-    backwards = facts.trace.backwards[:8]
-    inside = list(ancestors(loss for each in backwards for loss in each.losses))
-    ours = [op for op in inside if any(parent.layers & cut for parent in op.parents)]
-    broken = [
-        op
-        for op in ours
-        if not op.live_layers
-        and op.name != "sample"
-        and op.layers
-        and any(p.live_layers & cut for p in op.parents)
-    ]
-    if broken:
-        return broken
+def _find_breaks(facts: Facts, cut_layers: set[int]) -> list[Op]:
+    """Find the ops at which these layers lose their graph, or else the one likeliest to."""
+    losses = []
+    for backward in facts.trace.backwards[:_MAX_BACKWARD_PASSES]:
+        losses += backward.losses
+    in_loss = [op for op in ancestors(losses) if _comes_from(op, cut_layers)]
+
+    # A draw has no gradient, and is meant to have none.
+    breaks = []
+    for op in in_loss:
+        is_detached = bool(op.layers) and not op.live_layers
+        if is_detached and op.name != "sample" and _has_live_input(op, cut_layers):
+            breaks.append(op)
+    if breaks:
+        return breaks
+
     # The numbers left torch and came back, or were made under `no_grad`.
-    before = [
-        op
-        for op in facts.graph.ops.values()
-        if op.time < backwards[0].time and any(p.layers & cut for p in op.parents)
-    ]
-    dropped = [
-        op
-        for op in before
-        if not op.requires_grad
-        and op.name != "sample"
-        and any(p.live_layers & cut for p in op.parents)
-    ]
-    dropped = [op for op in dropped if op.layers or op.name == "exit"]
-    scoring = [op for op in ours if op.name in ("log_prob", "log", "gather")]
-    return (dropped[::-1] or scoring or ours or before[::-1])[:1]
+    latest_first = []
+    for op in reversed(facts.graph.ops.values()):
+        if op.time < facts.trace.backwards[0].time and _comes_from(op, cut_layers):
+            latest_first.append(op)
+    for op in latest_first:
+        is_detached = not op.requires_grad and (bool(op.layers) or op.name == "exit")
+        if is_detached and op.name != "sample" and _has_live_input(op, cut_layers):
+            return [op]
+    scores = [op for op in in_loss if op.name in _SCORING]
+    return (scores or in_loss or latest_first)[:1]
+
+
+def _comes_from(op: Op, layers: set[int]) -> bool:
+    """Tell whether any input of an op comes from one of these layers."""
+    return any(parent.layers & layers for parent in op.parents)
+
+
+def _has_live_input(op: Op, layers: set[int]) -> bool:
+    """Tell whether the gradient of any input of an op would reach one of these layers."""
+    return any(parent.live_layers & layers for parent in op.parents)
 
 
 RULE = Rule(

@@ -1,4 +1,14 @@
-"""Training actions are not sampled."""
+"""The actions of training are not sampled, or have no noise.
+
+Each kind of script has its own measure:
+
+- A discrete policy: how often it takes its likeliest action, against what sampling would give.
+- A Gaussian policy: how far its actions lie from the mean.
+- A Q network: whether any action is not the one of highest value.
+- A deterministic actor: how much noise is added to its output.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,148 +17,195 @@ from upslope.doctor.analysis import dynamics, exploration, probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import action_sites
-from upslope.doctor.analysis.trace import Site
+from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.edits import expressions
 from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
+from upslope.doctor.rules.site_lists import sites_of
 
-_DRAWS = {"randn", "randn_like", "normal"}
-"""Noise in the weights explores too."""
+_NOISE_OPS = {"randn", "randn_like", "normal"}
+"""A script that calls these may put noise in its weights, which explores too."""
+_MAX_OPS_TO_DEVIATION = 40
+"""How many ops back from a log-probability to look for the line that sets the deviation."""
+
+
+class _Choice(NamedTuple):
+    """One step of a discrete policy."""
+
+    probabilities: Array
+    action: int
 
 
 def check(facts: Facts) -> Result:
+    """Check that the script explores, by the measure that suits its kind."""
     if facts.replay:
-        return _without_epsilon(facts) if facts.replay.actions > 1 else _without_noise(facts)
-    scored, offered = dynamics.scored_actions(facts), dynamics.acting_tables(facts)
-    pairs = [
-        (offered[step], int(action[0]))
-        for step, action in scored.items()
-        if step in offered and action.size == 1
-    ]
-    pairs = [
-        (table, action)
-        for table, action in pairs
-        if action < len(table) and probabilities.is_probabilities(table)
-    ]
-    if pairs:
-        tops = np.array([table.max() for table, _ in pairs])
-        chances = np.array([table[table == table.max()].sum() for table, _ in pairs]).clip(max=1)
-        hits = sum(table[action] == top for (table, action), top in zip(pairs, tops, strict=True))
-        excess = (hits - chances.sum()) / np.sqrt((chances * (1 - chances)).sum() + 1)
-        if abs(excess) > thresholds.GREEDY_SIGMAS:
-            always = hits == len(pairs)
-            return Fault(
-                "the likeliest action is always taken"
-                if always
-                else "actions are not drawn with the policy's probabilities",
-                f"it was taken in {hits / len(pairs):.0%} of {len(pairs):,} steps, where sampling "
-                f"would give {chances.mean():.0%}",
-                {
-                    "taken": hits / len(pairs),
-                    "expected": float(chances.mean()),
-                    "steps": len(pairs),
-                },
-                action_sites(facts),
-                severity="error" if always else "warning",
-                edits=_edits(facts) * bool(always),
-                around=True,
-                caused_by=()
-                if always
-                else ("action-mismatch", "softmax-axis", "double-softmax", "stale-observation"),
-            )
-        if (
-            chances.sum() > len(pairs) - thresholds.MIN_ROWS
-            or len(pairs) < 2 * thresholds.MIN_STEPS
-        ):
-            return Skip("too few steps were seen in which the policy was unsure")
-        return Pass(
-            f"the likeliest action was taken in {hits / len(pairs):.0%} of {len(pairs):,} steps, "
-            f"where sampling would give {chances.mean():.0%}",
-            {"taken": hits / len(pairs), "expected": float(chances.mean()), "steps": len(pairs)},
-        )
-    gaps = [
-        np.abs(b.actions - b.means)[b.fresh].max(axis=1)
-        for b in facts.batches
-        if b.means is not None
-    ]
-    gap = np.concatenate([[], *gaps])
-    if len(gap) < thresholds.MIN_ROWS:
-        return Skip("the policy's distribution at acting could not be read")
-    if np.median(gap) < thresholds.SAME_ACTION:
-        share = float((gap < thresholds.SAME_ACTION).mean())
+        if facts.replay.actions > 1:
+            return _check_epsilon(facts)
+        return _check_noise(facts)
+    if choices := _read_discrete_choices(facts):
+        return _check_discrete_policy(facts, choices)
+    return _check_gaussian_policy(facts)
+
+
+def _read_discrete_choices(facts: Facts) -> list[_Choice]:
+    """Pair each discrete action that was trained on with the policy's probabilities at acting."""
+    table_by_step = dynamics.acting_tables(facts)
+    choices = []
+    for step, scored in dynamics.scored_actions(facts).items():
+        if step not in table_by_step or scored.size != 1:
+            continue
+        table = table_by_step[step]
+        action = int(scored[0])
+        if action < len(table) and probabilities.is_probabilities(table):
+            choices.append(_Choice(table, action))
+    return choices
+
+
+def _check_discrete_policy(facts: Facts, choices: list[_Choice]) -> Result:
+    """Compare how often a likeliest action was taken with how often sampling would take one.
+
+    If p is each step's chance of that, sampling gives Σ p hits, with a variance of Σ p (1 − p).
+    """
+    steps = len(choices)
+    hits = 0
+    step_chances = []
+    for table, action in choices:
+        is_likeliest = table == table.max()
+        hits += is_likeliest[action]
+        step_chances.append(table[is_likeliest].sum())
+    chances = np.array(step_chances).clip(max=1)
+    # The 1 keeps the deviation above zero where the policy is always sure.
+    sigmas = (hits - chances.sum()) / np.sqrt((chances * (1 - chances)).sum() + 1)
+
+    evidence = {"taken": hits / steps, "expected": float(chances.mean()), "steps": steps}
+    how_often = (
+        f"was taken in {hits / steps:.0%} of {steps:,} steps, where sampling would give "
+        f"{chances.mean():.0%}"
+    )
+    is_unlike_sampling = abs(sigmas) > thresholds.GREEDY_SIGMAS
+    if is_unlike_sampling and hits == steps:
         return Fault(
-            "the mean is always taken",
-            f"the action equals the mean in {share:.0%} of {len(gap):,} steps",
-            {"taken": share, "steps": len(gap)},
-            action_sites(facts),
+            message="the likeliest action is always taken",
+            measured=f"it {how_often}",
+            evidence=evidence,
+            sites=action_sites(facts),
+            edits=_offer_sampling(facts),
             around=True,
         )
-    if isinstance(quiet := _without_noise(facts), Fault):
-        return quiet
+    if is_unlike_sampling:
+        return Fault(
+            message="actions are not drawn with the policy's probabilities",
+            measured=f"it {how_often}",
+            evidence=evidence,
+            sites=action_sites(facts),
+            severity="warning",
+            around=True,
+            caused_by=("action-mismatch", "softmax-axis", "double-softmax", "stale-observation"),
+        )
+    if chances.sum() > steps - thresholds.MIN_ROWS or steps < 2 * thresholds.MIN_STEPS:
+        return Skip("too few steps were seen in which the policy was unsure")
+    return Pass(measured=f"the likeliest action {how_often}", evidence=evidence)
+
+
+def _offer_sampling(facts: Facts) -> list[Edits]:
+    """Offer to draw the action at its `argmax`, or where the policy's output leaves torch."""
+    sites = action_sites(facts)
+    for op in facts.graph.named.get("argmax", []) + facts.graph.on(facts.policy, "exit"):
+        if op.site in sites:
+            values = op.parents[0].value
+            is_logits = values is not None and not probabilities.is_probabilities(values)
+            return [expressions.sample_instead(op, is_logits)]
+    return []
+
+
+def _check_gaussian_policy(facts: Facts) -> Result:
+    """Check that a Gaussian policy's actions are not just its mean."""
+    distances = _distances_from_mean(facts)
+    steps = len(distances)
+    if steps < thresholds.MIN_ROWS:
+        return Skip("the policy's distribution at acting could not be read")
+    typical = float(np.median(distances))
+    if typical < thresholds.SAME_ACTION:
+        share = float((distances < thresholds.SAME_ACTION).mean())
+        return Fault(
+            message="the mean is always taken",
+            measured=f"the action equals the mean in {share:.0%} of {steps:,} steps",
+            evidence={"taken": share, "steps": steps},
+            sites=action_sites(facts),
+            around=True,
+        )
+    noise_result = _check_noise(facts)
+    if isinstance(noise_result, Fault):
+        return noise_result
     return Pass(
-        f"in {len(gap):,} steps, the action is typically {np.median(gap):.2g} from the mean",
-        {"typical_distance": float(np.median(gap)), "steps": len(gap)},
+        measured=f"in {steps:,} steps, the action is typically {typical:.2g} from the mean",
+        evidence={"typical_distance": typical, "steps": steps},
     )
 
 
-def _edits(facts: Facts) -> list[Edits]:
-    sites = action_sites(facts)
-    ops = facts.graph.named.get("argmax", []) + facts.graph.on(facts.policy, "exit")
-    edits = []
-    for op in [op for op in ops if op.site in sites][:1]:
-        read = op.parents[0].value
-        is_logits = read is not None and not probabilities.is_probabilities(read)
-        edits.append(expressions.sample_instead(op, is_logits))
-    return edits
+def _distances_from_mean(facts: Facts) -> Array:
+    """Return how far each action lies from the mean, in its furthest dimension.
+
+    Only the steps count that were scored under the same weights that acted.
+    """
+    distances = [np.empty(0)]
+    for batch in facts.batches:
+        if batch.means is not None:
+            distances.append(np.abs(batch.actions - batch.means)[batch.fresh].max(axis=1))
+    return np.concatenate(distances)
 
 
-def _without_epsilon(facts: Facts) -> Result:
-    found = exploration.choices(facts)
-    if found is None or len(found.random) < thresholds.MIN_CHOICES:
+def _check_epsilon(facts: Facts) -> Result:
+    """Check that some of a Q network's training actions are random."""
+    choices = exploration.choices(facts)
+    if choices is None or len(choices.random) < thresholds.MIN_CHOICES:
         return Skip("too few actions could be compared with the network's values")
-    steps, share = len(found.random), float(found.random.mean())
+    steps = len(choices.random)
+    share = float(choices.random.mean())
     if share:
         return Pass(
-            f"about {min(share, 1):.0%} of {steps:,} actions were random",
-            {"random": share, "steps": steps},
+            measured=f"about {min(share, 1):.0%} of {steps:,} actions were random",
+            evidence={"random": share, "steps": steps},
         )
-    if (
-        facts.play.improves
-        or not facts.play.training[0].is_taped
-        or facts.graph.named.keys() & _DRAWS
-    ):
+
+    was_start_seen = facts.play.training[0].is_taped
+    draws_noise = not _NOISE_OPS.isdisjoint(facts.graph.named)
+    if facts.play.improves or draws_noise or not was_start_seen:
         return Skip("no random action was seen, but the script may explore in another way")
     sites = action_sites(facts)
     return Fault(
-        "the action of highest value is always taken",
-        f"none of {steps:,} training actions was any other",
-        {"random": 0, "steps": steps},
-        [*facts.definitions.of_a_zero(sites), *sites],
+        message="the action of highest value is always taken",
+        measured=f"none of {steps:,} training actions was any other",
+        evidence={"random": 0, "steps": steps},
+        sites=[*facts.definitions.of_a_zero(sites), *sites],
         severity="warning",
         fix="Take a random action with a probability that falls from 1 to about 0.05.",
         around=True,
     )
 
 
-def _without_noise(facts: Facts) -> Result:
-    found = exploration.noise(facts)
-    if found is None or np.isnan(found.deviation):
+def _check_noise(facts: Facts) -> Result:
+    """Check that continuous actions stray from the actor's output by enough to explore."""
+    noise = exploration.noise(facts)
+    if noise is None or np.isnan(noise.deviation):
         return Skip("too few actions could be compared with the actor's output")
-    evidence = {"noise": found.deviation, "steps": found.steps}
+    evidence = {"noise": noise.deviation, "steps": noise.steps}
     measured = (
-        f"over {found.steps:,} steps, the action's noise is {found.deviation:.2g} of its range"
+        f"over {noise.steps:,} steps, the action's noise is {noise.deviation:.2g} of its range"
     )
-    if found.deviation >= thresholds.LITTLE_NOISE:
-        return Pass(measured, evidence)
-    sites, is_none = action_sites(facts), found.deviation < thresholds.SAME_ACTION
+    if noise.deviation >= thresholds.LITTLE_NOISE:
+        return Pass(measured=measured, evidence=evidence)
     if facts.play.improves:
         return Skip("the actions have next to no noise, but the returns rise")
+
+    amount = "no" if noise.deviation < thresholds.SAME_ACTION else "next to no"
+    sites = action_sites(facts)
     return Fault(
-        f"the actor's actions are taken with {'no' if is_none else 'next to no'} noise",
-        measured,
-        evidence,
-        [*facts.definitions.of_a_zero(sites), *_deviation_sites(facts), *sites],
+        message=f"the actor's actions are taken with {amount} noise",
+        measured=measured,
+        evidence=evidence,
+        sites=[*facts.definitions.of_a_zero(sites), *_locate_deviation(facts), *sites],
         severity="warning",
         fix="While training, add noise with a deviation of about 0.05 to 0.25 of the actions' "
         "range.",
@@ -156,17 +213,19 @@ def _without_noise(facts: Facts) -> Result:
     )
 
 
-def _deviation_sites(facts: Facts) -> list[Site]:
-    """Where a Gaussian policy's deviation, or its logarithm, is set."""
-    for batch in facts.batches[:1]:
-        if batch.deviations is not None:
-            deviation, uses = (
-                float(np.median(batch.deviations)),
-                [op.site for op in ancestors([batch.scores[0].op])][:40],
-            )
-            values = deviation, abs(np.log(deviation)), deviation**2
-            return [site for value in values for site in facts.definitions.of_value(value, uses)]
-    return []
+def _locate_deviation(facts: Facts) -> list[Site]:
+    """List the lines that set a Gaussian policy's deviation, its logarithm or its variance."""
+    if not facts.batches:
+        return []
+    batch = facts.batches[0]
+    if batch.deviations is None:
+        return []
+    deviation = float(np.median(batch.deviations))
+    uses = sites_of(ancestors([batch.scores[0].op]))[:_MAX_OPS_TO_DEVIATION]
+    sites = []
+    for value in deviation, abs(np.log(deviation)), deviation**2:
+        sites += facts.definitions.of_value(value, uses)
+    return sites
 
 
 RULE = Rule(

@@ -1,36 +1,62 @@
-"""Log-probabilities are averaged before they are weighted."""
+"""Log-probabilities are averaged before they are weighted.
+
+The check reads the sizes of the two factors where the log-probabilities meet their advantages. It
+is a fault if there is an advantage for each step, but there are fewer log-probabilities, so that
+all the steps get the same gradient.
+"""
 
 import numpy as np
 
+from upslope.doctor.analysis.batches import Batch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
+_REDUCTIONS = ("mean", "sum", "cross_entropy", "nll_loss")
+_MAX_BATCHES = 10
+
 
 def check(facts: Facts) -> Result:
-    for batch in facts.batches[:10]:
-        for product, ours, advantages in batch.surrogate.weightings[:1]:
-            alike = ours.size == 1 or np.allclose(batch.advantages, batch.advantages[0], atol=0)
-            if alike and ours.size < advantages.size == len(batch.rows):
-                return Fault(
-                    "all the steps get the same advantage",
-                    f"the log-probabilities of {advantages.size} steps are summed by the time "
-                    f"that they meet their {advantages.size} advantages",
-                    {"steps": advantages.size},
-                    [ours.site, product.site],
-                    edits=[
-                        expressions.keep_rows_apart(op)
-                        for op in ancestors([ours], lambda op: op.size == 1)
-                        if op.size == 1 and op.name in ("mean", "sum", "cross_entropy", "nll_loss")
-                    ],
-                )
-    rows = [len(batch.rows) for batch in facts.batches[:10] if np.ptp(batch.advantages)]
+    """Check that each step in the first losses gets a gradient of its own."""
+    rows = 0  # The steps in those batches whose gradients differ.
+    for batch in facts.batches[:_MAX_BATCHES]:
+        if fault := _find_early_reduction(batch):
+            return fault
+        if np.ptp(batch.advantages):
+            rows += len(batch.rows)
     if not rows:
         return Skip("no loss holds rows with different advantages")
     return Pass(
-        f"the gradient differs from row to row, over {sum(rows):,} rows", {"rows": sum(rows)}
+        measured=f"the gradient differs from row to row, over {rows:,} rows",
+        evidence={"rows": rows},
+    )
+
+
+def _find_early_reduction(batch: Batch) -> Fault | None:
+    """Return a fault if a loss sums its log-probabilities before it weights them."""
+    if not batch.surrogate.weightings:
+        return None
+    product, log_probs, advantages = batch.surrogate.weightings[0]
+    steps = len(batch.rows)
+    if advantages.size != steps or log_probs.size >= steps:
+        return None
+    gradients = batch.advantages  # The weight that each step really got.
+    if log_probs.size != 1 and not np.allclose(gradients, gradients[0], atol=0):
+        return None
+
+    edits = []
+    for op in ancestors([log_probs], lambda op: op.size == 1):
+        if op.size == 1 and op.name in _REDUCTIONS:
+            edits.append(expressions.keep_rows_apart(op))
+    return Fault(
+        message="all the steps get the same advantage",
+        measured=f"the log-probabilities of {steps} steps are summed by the time that they meet "
+        f"their {steps} advantages",
+        evidence={"steps": steps},
+        sites=[log_probs.site, product.site],
+        edits=edits,
     )
 
 
