@@ -31,7 +31,7 @@ _SEARCH_RADIUS = 3
 """How many entries on either side of a place in the sorted encodings are compared."""
 
 
-class Read(NamedTuple):
+class PassInputs(NamedTuple):
     """What one forward pass read."""
 
     states: Array
@@ -179,7 +179,7 @@ class Observations:
                 all_values.append(values)
         return _EncodedObservations(np.array(states), mapped(np.array(all_values), weights))
 
-    def _read(self, call: Op, count: int) -> Read:
+    def _read(self, call: Op, count: int) -> PassInputs:
         """Work out what the forward pass that ends in `call`, on `count` rows, was given."""
 
         def is_actor(op: Op) -> bool:
@@ -202,13 +202,13 @@ class Observations:
         if actor is not None:
             actor_states = self.read(actor, count).states
             if (best.states == UNKNOWN).all():
-                return Read(actor_states, None, actor_states)
-            return Read(best.states, None, actor_states)
+                return PassInputs(actor_states, None, actor_states)
+            return PassInputs(best.states, None, actor_states)
         if best.remainder is None:  # The actions may have entered by a layer of their own.
             for reading in readings:
                 if (reading.states == UNKNOWN).all():
-                    return Read(best.states, reading.remainder, None)
-        return Read(best.states, best.remainder, None)
+                    return PassInputs(best.states, reading.remainder, None)
+        return PassInputs(best.states, best.remainder, None)
 
     def _readings_of_data(self, op: Op, count: int) -> Iterator[_Reading]:
         """Yield the readings of the data that an op brings into a network, if it brings any."""

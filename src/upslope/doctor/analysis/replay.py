@@ -20,7 +20,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.estimates import Estimates, Output, find_estimates
 from upslope.doctor.analysis.fields import by_time
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.analysis.observations import Observations, Read
+from upslope.doctor.analysis.observations import Observations, PassInputs
 from upslope.doctor.analysis.play import Play
 from upslope.doctor.analysis.steps import UNKNOWN, distinct_steps
 from upslope.doctor.analysis.trace import Array, Backward, Op
@@ -80,7 +80,7 @@ class Replay:
         """Recognizes the env's observations in the networks' inputs."""
         return Observations(self.play)
 
-    def read(self, output: Output) -> Read:
+    def read(self, output: Output) -> PassInputs:
         """Return the states, and any actions, that a forward pass was given."""
         return self.observations.read(output.call, len(output.rows))
 
