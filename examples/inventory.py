@@ -3,7 +3,7 @@
     upslope train ppo examples/inventory.py:Shop --steps 3e5
 
 The cheap supplier takes three days and the quick one takes one. The quick one is closed on some
-days, which a mask says. docs/walkthrough.md tunes a policy for it, and compares that with the rule
+days, which a mask says. docs/usage.md tunes a policy for it, and compares that with the rule
 at the end of this file.
 """
 

@@ -1,7 +1,8 @@
-"""The docs' examples run, and their table of settings is the code's."""
+"""The docs' examples run, their tables are the code's, and their links resolve."""
 
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -18,8 +19,26 @@ from upslope.tuning.search import DEFAULT_SEARCH
 ROOT = Path(__file__).parents[1]
 
 
+FENCED_BLOCK = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
+
+
+def anchor_of(heading):
+    """Return the anchor that GitHub gives a heading."""
+    return re.sub(r"[^\w -]", "", heading.strip().lower()).replace(" ", "-")
+
+
 def page(name):
-    return (ROOT / name).read_text(encoding="utf-8")
+    """Return a file's text, or for `file.md#anchor`, that of one second-level section."""
+    path, _, anchor = name.partition("#")
+    text = (ROOT / path).read_text(encoding="utf-8")
+    if not anchor:
+        return text
+    sections = {anchor_of(section.splitlines()[0]): section for section in text.split("\n## ")}
+    return sections[anchor]
+
+
+def prose(name):
+    return FENCED_BLOCK.sub("", page(name))
 
 
 def blocks(name, language):
@@ -28,8 +47,36 @@ def blocks(name, language):
     return found
 
 
+def test_every_relative_link_and_anchor_resolves():
+    links = []
+    for source in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r'(?:\]\(|src=")([^)"]+)', prose(str(source))):
+            if "://" not in target:
+                links.append((source, target))
+    assert len(links) > 100
+
+    broken = []
+    for source, target in links:
+        name, _, anchor = target.partition("#")
+        path = source.parent / (name or source.name)
+        if not path.exists():
+            broken.append(f"{source.name}: {target}")
+        elif anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", prose(str(path)))
+            if anchor not in [anchor_of(heading) for heading in headings]:
+                broken.append(f"{source.name}: {target}")
+    assert broken == []
+
+
+def test_the_table_of_extras_lists_those_for_users():
+    extras = tomllib.loads(page("pyproject.toml"))["project"]["optional-dependencies"]
+    listed = re.findall(r"(?m)^\| `(\w+)` \|", page("docs/usage.md#installing"))
+    assert set(listed) == set(extras) - {"bench", "dev", "peers"}
+
+
 def test_every_setting_is_listed_with_its_description_and_defaults():
-    rows = [line for line in page("docs/settings.md").splitlines() if line.startswith("| `")]
+    lines = page("docs/settings.md#every-setting").splitlines()
+    rows = [line for line in lines if line.startswith("| `")]
     fields = {
         name: field for kind in ALGORITHMS.values() for name, field in kind.model_fields.items()
     }
@@ -48,12 +95,13 @@ def test_every_setting_is_listed_with_its_description_and_defaults():
     "name",
     [
         "README.md",
-        "docs/usage.md",
+        "docs/usage.md#python",
         "docs/envs.md",
         "docs/runs.md",
-        "docs/migrating.md",
-        "docs/memory.md",
-        "docs/metrics.md",
+        "docs/settings.md",
+        "docs/policies.md#acting",
+        "docs/policies.md#your-own-network",
+        "docs/results.md",
     ],
 )
 def test_python_examples_run(name, capsys):
@@ -63,9 +111,8 @@ def test_python_examples_run(name, capsys):
 
 
 def test_each_name_from_another_library_gets_an_error_that_gives_ours(command):
-    rows = [
-        line.split("|")[1:4] for line in page("docs/migrating.md").splitlines() if "| `" in line
-    ]
+    lines = page("docs/settings.md#coming-from-stable-baselines3-or-cleanrl").splitlines()
+    rows = [line.split("|")[1:4] for line in lines if "| `" in line]
     pairs = [
         (theirs, ours.strip(" `"))
         for *others, ours in rows
@@ -88,7 +135,8 @@ def test_each_name_from_another_library_gets_an_error_that_gives_ours(command):
 
 
 def test_the_export_example_picks_a_legal_action():
-    shell, python = (blocks("docs/export.md", kind)[0] for kind in ("sh", "python"))
+    section = "docs/policies.md#exporting-to-onnx"
+    shell, python = (blocks(section, kind)[0] for kind in ("sh", "python"))
     for line in shell.replace("Taxi-v4", TAXI).splitlines():
         assert main(shlex.split(line.replace("--out", "--steps=1 --out"))[1:]) == 0
     exec(python.replace("Taxi-v4", TAXI), names := {})
@@ -97,7 +145,13 @@ def test_the_export_example_picks_a_legal_action():
 
 def test_the_default_searches_shown_are_the_codes():
     for name, words in DEFAULT_SEARCH.items():
-        assert f"| {name.upper()} | `{' '.join(words)}` |" in page("docs/tuning.md")
+        assert f"| {name.upper()} | `{' '.join(words)}` |" in page("docs/settings.md#tuning")
+
+
+def test_the_example_of_reading_a_run_finds_its_returns():
+    run = upslope.train("CartPole-v1", steps=2000, out="runs/pole")
+    exec(blocks("docs/files.md", "python")[0], names := {})
+    assert names["returns"] == [row["return"] for row in run.metrics]
 
 
 def test_the_config_example_trains():
@@ -115,6 +169,7 @@ def test_the_thermostat_example_learns_to_hold_the_temperature(capsys):
 
 def test_the_walkthrough_runs_from_check_to_onnx(command):
     """As typed, but with less work in each command."""
+    walkthrough = "docs/usage.md#from-an-env-to-a-deployed-policy"
     less = {
         "check": ["--no-train"],
         "train": ["--steps=5e3"],
@@ -122,7 +177,7 @@ def test_the_walkthrough_runs_from_check_to_onnx(command):
         "eval": ["--episodes=5"],
     }
     Path("examples").symlink_to(ROOT / "examples")
-    lines = "".join(blocks("docs/walkthrough.md", "sh")).replace("\\\n", "").splitlines()
+    lines = "".join(blocks(walkthrough, "sh")).replace("\\\n", "").splitlines()
     printed = {}
     for _, name, *words in (shlex.split(line, comments=True) for line in lines):
         status, printed[name], errors = command(name, *words, *less.get(name, []))
@@ -130,7 +185,7 @@ def test_the_walkthrough_runs_from_check_to_onnx(command):
     assert list(printed) == ["check", "train", "eval", "tune", "report", "export"]
     assert re.search(r"info/fill_rate: \S+ against 0\.9\d+: .* 95% interval", printed["eval"])
     assert "reorder" in Path("runs/tuned/report.html").read_text()
-    exec(blocks("docs/walkthrough.md", "python")[0], names := {})
+    exec(blocks(walkthrough, "python")[0], names := {})
     seen = {key: value[0] for key, value in names["inputs"].items() if key != "mask"}
     policy = upslope.load("runs/tuned")
     expected = policy.act(dict(zip(["stock", "due", "demand"], seen.values(), strict=True)))
@@ -146,7 +201,7 @@ def test_the_inventory_example_learns_to_make_a_profit(command):
 
 @pytest.mark.parametrize("name", ["ppo", "reinforce", "routing", "angles", "pong"])
 def test_the_diagnoses_shown_are_the_doctors_own(name, capsys, monkeypatch):
-    shown = blocks("README.md", "console") + blocks("docs/questions.md", "console")
+    shown = blocks("README.md", "console") + blocks("docs/troubleshooting.md", "console")
     script = f"examples/faulty/{name}.py"
     monkeypatch.chdir(ROOT)
     # A3C's workers race, so it takes the shown command's many updates to see the same each time.

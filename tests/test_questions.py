@@ -1,4 +1,4 @@
-"""The questions of docs/questions.md, except Pong: benchmarks/pong.py runs that one."""
+"""The five tasks of docs/troubleshooting.md, except Pong: benchmarks/pong.py runs that one."""
 
 import math
 import runpy

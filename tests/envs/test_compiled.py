@@ -317,11 +317,10 @@ def test_wrong_arguments_are_refused(changes, words):
         upslope.compiled(**given | changes)
 
 
-def test_the_readmes_env_is_the_example_and_is_learned():
+def test_the_manuals_env_is_the_example_and_is_learned():
     root = Path(__file__).parents[2]
-    [shown] = re.findall(
-        r"```python\n([^`]*upslope.compiled[^`]*)```", (root / "README.md").read_text("utf-8")
-    )
+    page = (root / "docs/scaling.md").read_text("utf-8")
+    [shown] = re.findall(r"```python\n([^`]*upslope.compiled[^`]*)```", page)
     example = (root / "examples/docking.py").read_text("utf-8").splitlines()
     assert set(shown.splitlines()[:-1]) <= set(example)
     exec(shown, names := {"__name__": "__main__"})

@@ -49,7 +49,7 @@ def manual() -> str:
     sections = [
         "# The rules of `doctor` and `check`",
         "`upslope explain RULE` prints any one of these. This page is made from the files in\n"
-        "`src/upslope/doctor/rules/` and `experiments/rules/` by `make rules`.",
+        "`src/upslope/doctor/rules/` and `env_experiments/rules/` by `make rules`.",
     ]
     for family in _FAMILIES:
         sections.append(f"## {family}")

@@ -1,4 +1,4 @@
-"""Exports an agent as an ONNX model. See docs/export.md.
+"""Exports an agent as an ONNX model. See docs/policies.md.
 
 The model has an input for each *leaf* of the observation, and an output for each of the action.
 A leaf is a plain space: the whole space, or one within a Dict or a Tuple.
