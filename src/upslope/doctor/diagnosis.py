@@ -90,7 +90,7 @@ def judge(
     With `editable`, the findings also get their patches. The report gives a reason for doubt only
     if a rule failed to run.
     """
-    results = {name: results[name] for name in RULES if name in results}
+    results = _in_order_of_rank(results)
     _skip_explained_faults(results)
     notes = []
     for name in sorted(ignored):
@@ -202,6 +202,15 @@ def _has_errors(results: dict[str, Result]) -> bool:
         if isinstance(result, Fault) and result.severity == "error":
             return True
     return False
+
+
+def _in_order_of_rank(results: dict[str, Result]) -> dict[str, Result]:
+    """Return a copy of the results, in the order in which the rules are ranked."""
+    ordered = {}
+    for name in RULES:
+        if name in results:
+            ordered[name] = results[name]
+    return ordered
 
 
 def _skip_explained_faults(results: dict[str, Result]) -> None:

@@ -15,6 +15,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.locations import Sources
 from upslope.doctor.rules.audited import shapes_rewards
+from upslope.doctor.rules.wording import round_to_one_digit
 
 _TREND_BY_SIGN = {-1: "falling", 0: "flat", 1: "rising"}
 _DECIMALS = 4
@@ -137,7 +138,7 @@ def _advise_on_short_run(facts: Facts) -> str | None:
     reach = movement.step * (movement.planned or math.inf)  # Relative to the weights' size.
     if not 0 < reach < thresholds.SHORT_REACH:
         return None
-    factor = float(f"{thresholds.USUAL_REACH / reach:.1g}")
+    factor = round_to_one_digit(thresholds.USUAL_REACH / reach)
     return (
         f"The run is very short: its {movement.planned:,.0f} gradient steps can change the "
         f"weights by {reach:.0%} at most. Train about {factor:,.0f} times as long."

@@ -25,7 +25,6 @@ from upslope.doctor.analysis.trace import Array, Op, Site
 from upslope.doctor.edits import expressions
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import sites_of
 
 _CAUSES = ("stale-observation", "greedy-action", "broadcast")
 _ACTION_MAKERS = ("sample", "multinomial", "argmax", "clamp", "tanh")
@@ -334,8 +333,11 @@ def _locate_picking(replay: Replay) -> list[Site | None]:
         return op.requires_grad and op not in replay.outputs
 
     first = replay.ours[0]
-    path = [op for op in ancestors([first.estimate], is_after_output) if is_after_output(op)]
-    return [*sites_of(reversed(path)), first.error.site]
+    sites = [first.error.site]
+    for op in ancestors([first.estimate], is_after_output):
+        if is_after_output(op):
+            sites.insert(0, op.site)
+    return sites
 
 
 def _unexplained_share(scored: Array, taken: Array, is_discrete: bool) -> float:

@@ -200,7 +200,9 @@ def _pulls_another_forward_pass(regression: Estimates) -> bool:
     Their own does not count. A target may be a copy of the estimates with one column replaced,
     and the other columns then cancel.
     """
-    behind_estimates = set(ancestors(output.op for output in regression.outputs))
+    behind_estimates: set[Op] = set()
+    for output in regression.outputs:
+        behind_estimates.update(ancestors([output.op]))
     for op in ancestors([regression.target], _is_after_network):
         is_other_pass = op.applies_any(regression.network) and op not in behind_estimates
         if is_other_pass and regression.backward.pulls(op):

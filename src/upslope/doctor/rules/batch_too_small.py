@@ -21,6 +21,7 @@ from upslope.doctor.analysis.updates import Update
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.site_lists import optimizer_sites, sites_of
+from upslope.doctor.rules.wording import round_to_one_digit
 from upslope.text import counted
 
 _ADVISED_REPLAY_ROWS = 64
@@ -58,7 +59,7 @@ def check(facts: Facts) -> Result:
     if signal is None or signal > thresholds.MOSTLY_NOISE:
         return Skip("the updates are small and long, but their gradients agree")
 
-    factor = float(f"{kl / thresholds.USUAL_KL_PER_STEP / steps:.1g}")
+    factor = round_to_one_digit(kl / thresholds.USUAL_KL_PER_STEP / steps)
     return Fault(
         message="each update follows the noise of a few steps",
         measured=f"{measured}, and about {1 - signal:.0%} of its gradient is noise",
@@ -141,7 +142,7 @@ def _check_replay(facts: Facts, replay: Replay) -> Result:
     step_length = 0.0
     if network_movements := movements(facts):
         step_length = network_movements[-1].step  # The last is that of the Q network.
-    has_short_steps = not step_length or step_length < thresholds.SHORT_WEIGHT_STEP * rows
+    has_short_steps = step_length < thresholds.SHORT_WEIGHT_STEP * rows
     is_table = len(facts.graph.body(replay.network)) == 1
     is_harmless = has_short_steps or is_table or facts.play.improves
     if signal is None or signal > thresholds.MOSTLY_NOISE or is_harmless:

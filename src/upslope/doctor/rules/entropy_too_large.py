@@ -21,6 +21,7 @@ from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.site_lists import optimizer_sites, sites_of
+from upslope.doctor.rules.wording import round_to_one_digit
 
 _MESSAGE = "the entropy bonus keeps the policy near random"
 
@@ -45,7 +46,7 @@ def check(facts: Facts) -> Result:
         return Skip("the entropy bonus is large, but the returns rise or have not yet varied")
 
     weight = abs(entropy.weight)
-    factor = float(f"{ratio / thresholds.USUAL_ENTROPY:.1g}")
+    factor = round_to_one_digit(ratio / thresholds.USUAL_ENTROPY)
     uses = sites_of(first_batch.backward.losses) + optimizer_sites(facts)
     sites = [*facts.definitions.of_value(weight, uses), *uses[:1]]
     return Fault(
@@ -53,7 +54,7 @@ def check(facts: Facts) -> Result:
         measured=measured,
         evidence={"ratio": ratio, "factor": factor},
         sites=sites,
-        edits=[settings.set_weight(sites, weight, float(f"{weight / factor:.1g}"))],
+        edits=[settings.set_weight(sites, weight, round_to_one_digit(weight / factor))],
         severity="warning",
         fix=f"Divide the entropy's weight by about {factor:,g}.",
         last_resort=True,
@@ -99,7 +100,7 @@ def _check_replay(facts: Facts, replay: Replay) -> Result:
     if ratio < thresholds.SOFT_ENTROPY or facts.play.improves:
         return Pass(measured=measured, evidence={"ratio": ratio})
 
-    factor = float(f"{10 * ratio:.1g}")  # It brings the term to a tenth of the rewards' spread.
+    factor = round_to_one_digit(10 * ratio)  # It brings the term to a tenth of the rewards' spread.
     target_sites = return_sites(facts, audit)
     weight = _read_weight_in_target(facts, replay)
     weight_sites = facts.definitions.of_value(weight, [*target_sites, *optimizer_sites(facts)])

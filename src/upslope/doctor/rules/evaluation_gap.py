@@ -90,7 +90,9 @@ def check(facts: Facts) -> Result:
 
 def _steps_by_evaluation(play: Play, after: float = -np.inf) -> list[list[Step]]:
     """Return the steps at each place that evaluates, with those that no network chose."""
-    steps_by_place: dict[int, list[Step]] = {place: [] for place in sorted(play.evaluations)}
+    steps_by_place: dict[int, list[Step]] = {}
+    for place in set(play.evaluations):
+        steps_by_place[place] = []
     for step in play.steps:
         if step.place in steps_by_place and step.time > after:
             steps_by_place[step.place].append(step)
@@ -161,7 +163,11 @@ def _is_cut_short(evaluation: list[Step], training: list[Step]) -> bool:
 
 def _locate_choice(play: Play, steps: list[Step]) -> list[Site | None]:
     """List the line of the first step that a network chose, and the line that made the choice."""
-    chosen = next((step for step in steps if step.row >= 0), steps[0])
+    chosen = steps[0]
+    for step in steps:
+        if step.row >= 0:  # A network's input is known for it.
+            chosen = step
+            break
     last_layers = play.graph.heads | play.graph.actors
     choosing = play.graph.on(last_layers, "argmax", "max", "sample", "exit")
     earlier = [op for op in choosing if op.time < chosen.time]

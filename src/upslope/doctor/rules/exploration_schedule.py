@@ -21,6 +21,7 @@ from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.site_lists import optimizer_sites
+from upslope.doctor.rules.wording import round_to_one_digit
 
 
 class _Forecast(NamedTuple):
@@ -142,7 +143,7 @@ def _find_fast_decay(facts: Facts, chosen: Choices, last: float) -> Fault | None
     if not (is_settled and is_brief and has_died_out):
         return None
 
-    advised_steps = float(f"{run_length / 10:.1g}")
+    advised_steps = round_to_one_digit(run_length / 10)
     return Fault(
         message="exploration stops before anything has been learned",
         measured=f"after about {max(steps_above_floor, 0):,.0f} random steps, only {last:.1%} of "

@@ -66,7 +66,10 @@ def _heads_meant_to_learn(facts: Facts, reached: set[int]) -> set[int]:
     if not candidates and not trained_heads and reached.isdisjoint(graph.calls):
         candidates = graph.heads
 
-    trained_shapes = {graph.ops[layer].shape for layer in graph.body(trained_heads) & reached}
+    trained_shapes = set()
+    for layer in graph.body(trained_heads) & reached:
+        trained_shapes.add(graph.ops[layer].shape)
+
     heads = set()
     for head in candidates:
         if head not in graph.ops:
@@ -140,8 +143,9 @@ def _find_cut_actor(facts: Facts) -> Fault | None:
     actor_losses = facts.replay.actor_losses
     if len(actor_losses) < thresholds.MIN_REPEATS:
         return None
-    if any(_reaches_actor(facts, value.op) for _, value in actor_losses):
-        return None
+    for _, value in actor_losses:
+        if _reaches_actor(facts, value.op):
+            return None
 
     backward, value = actor_losses[0]
     breaks = [op for op in ancestors([value.op]) if _drops_a_networks_graph(op)]
@@ -183,8 +187,9 @@ def _find_cut_log_probs(facts: Facts) -> Fault | None:
     if not scores or facts.batches:
         return None
     attached = set(scores)
-    if not all(attached.isdisjoint(backward.reached) for backward in backwards):
-        return None
+    for backward in backwards:
+        if not attached.isdisjoint(backward.reached):
+            return None
 
     breaks = []  # Follow the log-probabilities forward, to the ops that lose their graph.
     for op in facts.graph.ops.values():
