@@ -20,7 +20,7 @@ from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.analysis.updates import Update
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import optimizer_sites, sites_of
+from upslope.doctor.rules.site_lists import settings_sites, sites_of
 from upslope.doctor.rules.wording import round_to_one_digit
 from upslope.text import counted
 
@@ -89,7 +89,7 @@ def _locate_rollout_length(facts: Facts, steps: float, first_update: Update) -> 
     """List the line that sets an update's steps for each env, or else its episodes."""
     env_count = len(np.unique(facts.steps.env_indices[facts.trained_steps]))
     step_site = facts.steps[int(facts.trained_steps[0])].site
-    uses = [step_site, *optimizer_sites(facts)]
+    uses = [step_site, *settings_sites(facts)]
     sites = facts.definitions.of_value(steps / env_count, uses, loops=True)
     if not sites:
         episodes = np.unique(facts.steps.episodes[first_update.start : first_update.end])
@@ -180,7 +180,7 @@ def _locate_batch_size(facts: Facts, replay: Replay, rows: float) -> list[Site |
     first = replay.ours[0]
     sites = facts.definitions.of_name("batch_size")
     if not sites:
-        uses = sites_of(ancestors([first.estimate])) + optimizer_sites(facts)
+        uses = sites_of(ancestors([first.estimate])) + settings_sites(facts)
         sites = facts.definitions.of_value(rows, uses)
     return [*sites, first.error.site]
 

@@ -20,7 +20,7 @@ from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import optimizer_sites, sites_of
+from upslope.doctor.rules.site_lists import settings_sites, sites_of
 from upslope.doctor.rules.wording import round_to_one_digit
 
 _MESSAGE = "the entropy bonus keeps the policy near random"
@@ -47,7 +47,7 @@ def check(facts: Facts) -> Result:
 
     weight = abs(entropy.weight)
     factor = round_to_one_digit(ratio / thresholds.USUAL_ENTROPY)
-    uses = sites_of(first_batch.backward.losses) + optimizer_sites(facts)
+    uses = sites_of(first_batch.backward.losses) + settings_sites(facts)
     sites = [*facts.definitions.of_value(weight, uses), *uses[:1]]
     return Fault(
         message=_MESSAGE,
@@ -103,7 +103,7 @@ def _check_replay(facts: Facts, replay: Replay) -> Result:
     factor = round_to_one_digit(10 * ratio)  # It brings the term to a tenth of the rewards' spread.
     target_sites = return_sites(facts, audit)
     weight = _read_weight_in_target(facts, replay)
-    weight_sites = facts.definitions.of_value(weight, [*target_sites, *optimizer_sites(facts)])
+    weight_sites = facts.definitions.of_value(weight, [*target_sites, *settings_sites(facts)])
     return Fault(
         message=_MESSAGE,
         measured=measured,

@@ -20,7 +20,7 @@ from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import optimizer_sites
+from upslope.doctor.rules.site_lists import settings_sites
 from upslope.doctor.rules.wording import round_to_one_digit
 
 
@@ -178,7 +178,7 @@ def _locate_schedule(facts: Facts, condition_first: bool = False) -> list[Site |
     sites = facts.definitions.of_a_chance([*action_sites(facts), facts.play.training[-1].site])
     if condition_first:
         sites = sites[::-1]
-    return [*sites, *optimizer_sites(facts)]
+    return [*sites, *settings_sites(facts)]
 
 
 def _check_continuous_noise(facts: Facts) -> Result:

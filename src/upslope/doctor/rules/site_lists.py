@@ -11,7 +11,7 @@ def sites_of(ops: Iterable[Op]) -> list[Site | None]:
     return [op.site for op in ops]
 
 
-def optimizer_sites(facts: Facts) -> list[Site | None]:
+def settings_sites(facts: Facts) -> list[Site | None]:
     """Return the line that built the first optimizer to take a step, if any took one.
 
     In a script that uses a library, that is the line which is given all the settings.
