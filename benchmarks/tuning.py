@@ -19,7 +19,7 @@ from upslope.stats import paired_difference
 from upslope.tuning.folder import open_study
 from upslope.tuning.scheduler import Scheduler
 from upslope.tuning.search import read_search, settings_of
-from upslope.tuning.trial import Training
+from upslope.tuning.trial import TrialTraining
 from upslope.tuning.tuner import Tuner
 
 WEAK = {"MountainCarContinuous-v0": (100_000, 60), "InvertedDoublePendulum-v5": (200_000, 40)}
@@ -90,7 +90,9 @@ def on_all_tasks(job, report) -> float:
 
 def defaults(out: Path, trials: int, confirm: int) -> None:
     search = read_search([SEARCH], upslope.PPO())
-    for_box = Training(RunConfig(algorithm=upslope.PPO(), env="Pendulum-v1")).check()[0].algorithm
+    for_box = (
+        TrialTraining(RunConfig(algorithm=upslope.PPO(), env="Pendulum-v1")).check()[0].algorithm
+    )
     usual = settings_of(for_box, [each.name for each in search])
     experiment = {"tasks": str(TASKS), "search": SEARCH, "defaults": str(usual)}
     with (

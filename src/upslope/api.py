@@ -25,7 +25,7 @@ from upslope.run.setup import Setup, set_up
 from upslope.run.trainer import run_training
 from upslope.run.warm_start import PathOrText, load_agent
 from upslope.signals import interruptible
-from upslope.storage.folder import RunFolder, new_folder, old_folder
+from upslope.storage.folder import RunFolder, existing_folder, new_folder
 from upslope.storage.logs import Row
 
 __all__ = ["Evaluation", "Policy", "Run", "evaluate", "load", "resume", "train"]
@@ -168,7 +168,7 @@ def resume(
         ranks = stack.enter_context(process_group())
         folder = None
         if ranks.first:
-            folder = stack.enter_context(old_folder(Path(path).expanduser()))
+            folder = stack.enter_context(existing_folder(Path(path).expanduser()))
         stack.enter_context(interruptible())
         setup, saved = stack.enter_context(set_up_resumed(folder, ranks, overrides))
         rows = run_training(setup, folder, on_update, saved)

@@ -11,11 +11,14 @@ import pytest
 from doctor_edits import edited, offered, op
 
 import upslope
-from upslope.doctor.candidates import candidates
-from upslope.doctor.edits import env_loop, expressions, memory, network, returns, training
+from upslope.doctor.candidates import make_candidates
+from upslope.doctor.edits import env_loop, memory, network, training
+from upslope.doctor.edits.gradients import detach
+from upslope.doctor.edits.masks import invert_mask, mask_only_terminals
+from upslope.doctor.edits.signs import negate
 from upslope.doctor.edits.writing import write_patch
 from upslope.doctor.locations import Sources
-from upslope.doctor.patch import Patch, Version
+from upslope.doctor.patch import FileChange, Patch
 from upslope.doctor.rules.rule import Fault
 
 
@@ -46,7 +49,7 @@ def test_a_call_is_found_by_its_columns_which_count_bytes():
 
     def detaching(at, span=second.span):
         second.site, second.span = at(1), span
-        return expressions.detach([(second, second.parents[1])])
+        return detach([(second, second.parents[1])])
 
     assert edited(text, detaching) == "x = f('é', a * b, a * b.detach())\n"
     # An old Python records no columns. Then it has to be the only such call.
@@ -68,7 +71,7 @@ def test_a_call_is_found_by_its_columns_which_count_bytes():
     ],
 )
 def test_brackets_keep_the_meaning(before, after):
-    assert edited(before, lambda at: expressions.negate(op("mul", at(1)))) == after
+    assert edited(before, lambda at: negate(op("mul", at(1)))) == after
 
 
 @pytest.mark.parametrize(
@@ -124,19 +127,19 @@ def test_an_edit_that_crashes_is_reported_and_spoils_no_other():
     Path("train.py").write_text("loss.backward()\nopt.step()\n")
     working = clearing(1, 2)(lambda line: (str(here / "train.py"), line))
     fault = Fault("", "", {}, [], edits=[crashing(), working])
-    [patch], [error] = candidates("broadcast", fault, Sources(here, here, Path()))
+    [patch], [error] = make_candidates("broadcast", fault, Sources(here, here, Path()))
     assert patch.preview == "+ opt.zero_grad()"
     assert error.startswith("KeyError('missing') in crashing (test_doctor_patches.py:")
 
 
 def test_brackets_beside_a_keyword_stay():
     text = "s, r, a, b, _ = env.step(x)\ndone = a or b\nmasks.append(not(done))\n"
-    assert "not(a)" in edited(text, lambda at: returns.mask_only_terminals(at(1)))
+    assert "not(a)" in edited(text, lambda at: mask_only_terminals(at(1)))
 
 
 def test_a_mask_is_mended_where_it_is_made():
     text = "s, r, done, _ = env.step(a)\nmasks.append(done)\nR = r + g * R * mask\n"
-    after = edited(text, lambda at: returns.invert_mask([at(3)], at(1)))
+    after = edited(text, lambda at: invert_mask([at(3)], at(1)))
     assert after == text.replace("append(done)", "append(1 - done)")
 
 
@@ -187,7 +190,7 @@ def test_a_file_that_is_not_the_users_own_gets_no_patch(tmp_path, monkeypatch):
 
 
 def written(**versions):
-    files = {Path(name): Version(*pair, name) for name, pair in versions.items()}
+    files = {Path(name): FileChange(*pair, name) for name, pair in versions.items()}
     return write_patch(Patch(files))
 
 

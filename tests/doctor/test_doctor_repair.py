@@ -15,7 +15,7 @@ from upslope.doctor.comparison import Comparison, compare
 from upslope.doctor.episodes import Episodes
 from upslope.doctor.examination import Examination
 from upslope.doctor.findings import Finding
-from upslope.doctor.patch import Patch, Version
+from upslope.doctor.patch import FileChange, Patch
 from upslope.doctor.repair import repair
 from upslope.doctor.report import NotChecked, Report, Verified
 from upslope.doctor.supervisor.budget import Budget
@@ -26,7 +26,7 @@ FILE = Path("train.py")
 def finding(rule, *versions, message="", caused_by=None, risk=None):
     patches = []
     for version in versions:
-        patches.append(Patch({FILE: Version(b"", version.encode(), "train.py")}, version, risk))
+        patches.append(Patch({FILE: FileChange(b"", version.encode(), "train.py")}, version, risk))
     texts = dict.fromkeys(["measured", "why", "fix"], "advice")
     return Finding(
         rule=rule,
@@ -189,7 +189,7 @@ def test_fix_mends_two_faults_in_a_module_and_compares_the_learning(command, mon
 
 
 def test_diff_has_stdout_to_itself_and_writes_nothing(command, monkeypatch):
-    patch = Patch({FILE: Version(b"\ta\r\n", b"\tb\r\n", "train.py")})
+    patch = Patch({FILE: FileChange(b"\ta\r\n", b"\tb\r\n", "train.py")})
     first = report(finding("clip"))
     first.findings[0].patches.append(patch)
     monkeypatch.setattr(Examination, "report", lambda _: first)

@@ -6,10 +6,17 @@ import pytest
 from doctor_edits import edited, offered, op
 
 from upslope.doctor.analysis.trace import OptimizerStep
-from upslope.doctor.edits import env_loop, expressions, memory, network, returns, settings, training
+from upslope.doctor.edits import env_loop, memory, network, returns, settings, training
 from upslope.doctor.edits.changes import insert_after
 from upslope.doctor.edits.edit import Edit
+from upslope.doctor.edits.gradients import detach, restore_gradient
+from upslope.doctor.edits.masks import mask_only_terminals
+from upslope.doctor.edits.numerics import divide_inputs
+from upslope.doctor.edits.policy import sample_instead
 from upslope.doctor.edits.recorded import statement_at
+from upslope.doctor.edits.seeds import seed_each_worker
+from upslope.doctor.edits.shapes import keep_rows_apart
+from upslope.doctor.edits.signs import negate, swap_operands
 
 
 def risks(text, make_edits, **more):
@@ -17,11 +24,11 @@ def risks(text, make_edits, **more):
 
 
 def negating(line):
-    return lambda at: expressions.negate(op("mul", at(line)))
+    return lambda at: negate(op("mul", at(line)))
 
 
 def restoring(name, line):
-    return lambda at: expressions.keep_the_graph([op(name, at(line))])
+    return lambda at: restore_gradient([op(name, at(line))])
 
 
 def lowering_the_rate(at):
@@ -30,7 +37,7 @@ def lowering_the_rate(at):
 
 def detaching(at):
     difference = op("sub", at(2), inputs=2)
-    return expressions.detach([(difference, difference.parents[1])])
+    return detach([(difference, difference.parents[1])])
 
 
 GROWING = """returns = []
@@ -85,7 +92,7 @@ adam.step()
 
 
 def optimizing(line):
-    return lambda at: training.optimize(at(line), at(4), at(3))
+    return lambda at: training.have_parameter_stepped(at(line), at(4), at(3))
 
 
 # Each has a text in which the edit is safe, and later code that the edit would harm.
@@ -107,12 +114,12 @@ HARMED = {
     ),
     "a difference that also stops the epochs": (
         "gap = old - new\nloss = (gap.exp() * advantages).mean()\nloss.backward()\nprint(loss)\n",
-        lambda at: expressions.swap_operands(op("sub", at(1))),
+        lambda at: swap_operands(op("sub", at(1))),
         "kl = gap.mean().item()\n",
     ),
     "a number that would become a row of them": (
         "error = F.cross_entropy(logits, actions)\n(error * returns).mean().backward()\n",
-        lambda at: expressions.keep_rows_apart(op("cross_entropy", at(1))),
+        lambda at: keep_rows_apart(op("cross_entropy", at(1))),
         "print(error.item())\n",
     ),
     "numbers that would become tensors": (
@@ -154,7 +161,7 @@ HARMED = {
     "flags that also count the episodes": (
         "s, r, dead, cut, _ = env.step(a)\ndones.append(dead or cut)\n"
         "goal = r + 0.9 * value * (1 - tensor(dones))\nmse_loss(q, goal).backward()\n",
-        lambda at: returns.mask_only_terminals(at(1)),
+        lambda at: mask_only_terminals(at(1)),
         "episodes = sum(dones)\n",
     ),
     "a gradient that is read after the step": (
@@ -269,28 +276,28 @@ def test_an_optimizer_keeps_its_groups_and_its_other_parameters(given):
     [
         (
             "y = actor(x)\n",
-            lambda at: expressions.divide_inputs([op("actor", at(1))], 255),
+            lambda at: divide_inputs([op("actor", at(1))], 255),
             "must divide by 255 too",
         ),
         (
             "from torch import nn\nnorm = nn.BatchNorm1d(8)\n",
-            lambda at: network.normalize_each_row([op("batch_norm", at(2))]),
+            lambda at: network.use_layer_norm([op("batch_norm", at(2))]),
             "checkpoint's keys",
         ),
         (
             "from torch import nn\nclass Net:\n    def make(self):\n        self.layers = [A()]\n",
-            lambda at: training.optimize(at(4), at(1), at(1)),
+            lambda at: training.have_parameter_stepped(at(4), at(1), at(1)),
             "adds keys to a checkpoint",
         ),
         ("env.step(action)\n", lambda at: env_loop.clip_action(at(1)), "must clip"),
         (
             "def act(x):\n    return policy(x).probs.argmax()\n",
-            lambda at: expressions.sample_instead(op("argmax", at(2)), False),
+            lambda at: sample_instead(op("argmax", at(2)), False),
             "no longer be greedy",
         ),
         (
             "def work(rank):\n    torch.manual_seed(1)\n",
-            lambda at: env_loop.seed_each_worker(at(2)),
+            lambda at: seed_each_worker(at(2)),
             "define the task",
         ),
     ],
@@ -302,7 +309,7 @@ def test_an_edit_that_binds_other_code_is_only_suggested(text, make_edits, risk)
 
 def test_only_the_measured_call_of_a_network_is_scaled():
     text = "y = actor(x)\nz = actor(frame / 255)\n"
-    after = edited(text, lambda at: expressions.divide_inputs([op("actor", at(1))], 255))
+    after = edited(text, lambda at: divide_inputs([op("actor", at(1))], 255))
     assert after == "y = actor(x / 255)\nz = actor(frame / 255)\n"
 
 

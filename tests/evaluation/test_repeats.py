@@ -21,7 +21,7 @@ from upslope.policy.model import Origin
 from upslope.report.learning import learning_of, summarized
 from upslope.report.run_data import read_run_data
 from upslope.tuning.job import Job
-from upslope.tuning.trial import Training
+from upslope.tuning.trial import TrialTraining
 from upslope.tuning.tuner import Confirmation
 
 TINY = upslope.PPO(envs=2, horizon=4)
@@ -176,7 +176,7 @@ def test_a_study_confirms_on_episodes_that_its_search_did_not_see():
     config = RunConfig(
         algorithm=TINY, env="repeating_envs:Market", env_options={"days": 99}, steps=1
     )
-    training = Training(config.replace(eval_episodes=5))
+    training = TrialTraining(config.replace(eval_episodes=5))
     policy = upslope.train(config.env, TINY, steps=1, env_options=config.env_options).policy
     returns = plain_loop(Market(days=99), policy.act, 15)
     for episode_set in 0, 2:

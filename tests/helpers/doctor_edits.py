@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from upslope.doctor.analysis.trace import Op
-from upslope.doctor.candidates import candidates
+from upslope.doctor.candidates import make_candidates
 from upslope.doctor.locations import NotebookScript, Sources
 from upslope.doctor.rules.rule import Fault
 from upslope.doctor.supervisor.notebook import read_notebook
@@ -20,7 +20,7 @@ def offered(content, make_edits, name="train.py", rule="broadcast", evidence=Non
         sources = Sources(here, here, Path(), NotebookScript(script, notebook, name))
     edits = make_edits(lambda line: (str(script), line))
     fault = Fault("", "", evidence or {}, [(str(script), 6)], edits=[edits])
-    patches, errors = candidates(rule, fault, sources)
+    patches, errors = make_candidates(rule, fault, sources)
     assert errors == []
     return patches
 

@@ -15,7 +15,7 @@ from tiny_envs import Faulty, Ladder
 
 import upslope
 from upslope.report import pages
-from upslope.report.charts import MAX_POINTS, Line, chart, thinned
+from upslope.report.charts import MAX_POINTS, Curve, chart, thinned
 
 SMALL = upslope.PPO(envs=2, horizon=8)
 TITLES = ["Return", "Entropy", "KL divergence", "Clip fraction", "Explained variance"]
@@ -141,14 +141,14 @@ def test_a_million_rows_give_a_small_page_that_keeps_a_spike(command):
 
 
 def test_thinning_takes_means_and_extremes():
-    line = thinned(Line(np.arange(3.0 * MAX_POINTS), np.tile([1.0, 2.0, 6.0], MAX_POINTS)))
+    line = thinned(Curve(np.arange(3.0 * MAX_POINTS), np.tile([1.0, 2.0, 6.0], MAX_POINTS)))
     np.testing.assert_array_equal(line.x, 1 + 3 * np.arange(MAX_POINTS))
     assert ({*line.y}, {*line.band[0]}, {*line.band[1]}) == ({3}, {1}, {6})
 
 
 @given(st.lists(st.floats(-1e299, 1e299), min_size=1, max_size=4))
 def test_any_values_lie_within_the_plot_beside_distinct_ticks(values):
-    drawn = chart([Line(np.arange(len(values), dtype=float), np.array(values))])
+    drawn = chart([Curve(np.arange(len(values), dtype=float), np.array(values))])
     places = np.array(re.split("[ ,]", drawn.shapes[0].points), float)
     assert ((places >= 0) & (places <= 100)).all()
     assert 2 <= len(drawn.y.ticks) == len(set(drawn.y.ticks.values())) <= 7

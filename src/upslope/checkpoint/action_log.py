@@ -17,7 +17,7 @@ from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.envs.interface import Envs
 from upslope.envs.random_state import global_states, set_global_states
-from upslope.envs.state.saver import REPLAY_SECONDS
+from upslope.envs.state.replay import REPLAY_SECONDS
 from upslope.policy.observation_layout import columns
 
 MAX_ACTION_BYTES = 2**25

@@ -306,12 +306,14 @@ def _write_gif(path: Path, task: _Task) -> dict[str, str]:
 
     Returns the paths that were written, under the keys `gif` and `report`.
     """
-    from upslope.report.gif import film
+    from upslope.report.gif import record_gif
     from upslope.report.pages import write_report
 
     env = task.env
     deterministic = not task.is_stochastic
-    content = film(task.agent, env.name, env.options, env.wrappers, task.config, deterministic)
+    content = record_gif(
+        task.agent, env.name, env.options, env.wrappers, task.config, deterministic
+    )
     absolute_path = make_parent(absolute(path))
     replace_file(absolute_path, content)
     files = {"gif": str(path)}

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from upslope.cli.parsing import add_env_option, add_wrapper
-from upslope.cli.resuming import Overrides, resume_with_progress
+from upslope.cli.resuming import ResumeFlags, resume_with_progress
 from upslope.cli.seeds import resume_seeds, seed_folder_names
 from upslope.cli.summary import summarize
 from upslope.cli.terminal import Outcome
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Outcome | None:
     """Resume what the folder holds. Under `torchrun`, only the first process has an outcome."""
     path = Path(arguments.path).expanduser()
-    overrides = Overrides(
+    overrides = ResumeFlags(
         steps=arguments.steps,
         env=arguments.env,
         network=arguments.network,

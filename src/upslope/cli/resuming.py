@@ -13,7 +13,7 @@ from upslope.storage.folder import read_run_config
 
 
 @dataclass(frozen=True)
-class Overrides:
+class ResumeFlags:
     """What the user has given in place of a run's recorded settings. None keeps the run's own."""
 
     steps: str | None = None
@@ -25,7 +25,7 @@ class Overrides:
     """These are laid over the run's own options."""
 
 
-def resume_with_progress(folder: Path, overrides: Overrides, ranks: Ranks) -> "upslope.Run":
+def resume_with_progress(folder: Path, overrides: ResumeFlags, ranks: Ranks) -> "upslope.Run":
     """Train the run in the folder to its end, showing its progress."""
     config = _read_config_on_first_rank(folder, ranks)
     steps = None

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from upslope.cli.guards import explaining_lack_of_memory, hosting_user_code
 from upslope.cli.report import compare_runs
-from upslope.cli.resuming import Overrides, resume_with_progress
+from upslope.cli.resuming import ResumeFlags, resume_with_progress
 from upslope.cli.terminal import Outcome, say
 from upslope.config.run import RunConfig, recordable
 from upslope.config.validation import has_thousands_comma
@@ -46,7 +46,7 @@ def train_seeds(parent: Path, config: RunConfig, seed_words: Sequence[str]) -> O
         return _train_and_compare(parent, names, _code_and_secrets(config))
 
 
-def resume_seeds(parent: Path, names: Sequence[str], overrides: Overrides) -> Outcome:
+def resume_seeds(parent: Path, names: Sequence[str], overrides: ResumeFlags) -> Outcome:
     """Train the runs in the parent's named folders to their ends, and compare them."""
     require_own_page(parent / REPORT)
     return _train_and_compare(parent, names, overrides)
@@ -74,13 +74,13 @@ def _configs_for_seeds(config: RunConfig, words: Sequence[str]) -> list[RunConfi
     return list(config_by_seed.values())
 
 
-def _code_and_secrets(config: RunConfig) -> Overrides:
+def _code_and_secrets(config: RunConfig) -> ResumeFlags:
     """Return what a request's folder cannot supply. It holds no secrets, and the code that it
     names is not imported on a folder's word alone."""
     secrets = {}
     for name in secret_options(config.env_options):
         secrets[name] = config.env_options[name]
-    return Overrides(
+    return ResumeFlags(
         env=config.env,
         network=config.network,
         wrappers=config.wrappers or None,
@@ -88,7 +88,7 @@ def _code_and_secrets(config: RunConfig) -> Overrides:
     )
 
 
-def _train_and_compare(parent: Path, names: Sequence[str], overrides: Overrides) -> Outcome:
+def _train_and_compare(parent: Path, names: Sequence[str], overrides: ResumeFlags) -> Outcome:
     """Train the runs, and write the parent's page. If any failed, raise `RunError` after that."""
     with closing(FollowedFolder(parent)) as followed:
         failures = _train_side_by_side(followed, names, overrides)
@@ -102,7 +102,7 @@ def _train_and_compare(parent: Path, names: Sequence[str], overrides: Overrides)
 
 
 def _train_side_by_side(
-    parent: FollowedFolder, names: Sequence[str], overrides: Overrides
+    parent: FollowedFolder, names: Sequence[str], overrides: ResumeFlags
 ) -> list[str]:
     """Resume the run in each of the parent's named folders, each in a process of its own.
 
@@ -138,7 +138,7 @@ def _count_runs_at_a_time(parent: Path, names: Sequence[str]) -> int:
     return max(1, min(len(names), cores() // cores_per_run))
 
 
-def _resume_as_a_job(folder: Path, overrides: Overrides, _ask: Ask) -> None:
+def _resume_as_a_job(folder: Path, overrides: ResumeFlags, _ask: Ask) -> None:
     """Resume one seed's run, in the pool's process for it, just as `upslope resume` would."""
     with explaining_lack_of_memory(), hosting_user_code():
         resume_with_progress(folder, overrides, ALONE)

@@ -78,11 +78,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
     from upslope.tuning.database import read_url
     from upslope.tuning.folder import experiment_of, open_study
-    from upslope.tuning.trial import Training
+    from upslope.tuning.trial import TrialTraining
 
     url = None if arguments.storage is None else read_url(arguments.storage)
     with interruptible():
-        resolved_config, fingerprints = Training(config).check()
+        resolved_config, fingerprints = TrialTraining(config).check()
         searched_names = [dimension.name for dimension in search]
         defaults = settings_of(resolved_config.algorithm, searched_names)
         experiment = experiment_of(config, fingerprints, search)
@@ -126,14 +126,14 @@ def _finish_study(
     written, with the trials so far."""
     from upslope.tuning.results import Results
     from upslope.tuning.scheduler import Scheduler
-    from upslope.tuning.trial import Training
+    from upslope.tuning.trial import TrialTraining
     from upslope.tuning.tuner import Tuner
 
     cores_per_run = getattr(config.algorithm, "workers", 1)  # Only A3C has several.
     jobs = tune_config.jobs or max(1, cores() // cores_per_run)
     say(_opening_line(study, out, jobs))
     try:
-        with closing(Scheduler(Training(config), jobs)) as scheduler, progress_bar() as show:
+        with closing(Scheduler(TrialTraining(config), jobs)) as scheduler, progress_bar() as show:
             printer = _ProgressPrinter(study, config.goal, show)
             tuner = Tuner(study, scheduler, printer.update)
             conclusion = tuner.tune(tune_config.trials, tune_config.confirm)

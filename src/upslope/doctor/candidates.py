@@ -14,13 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from upslope.doctor.edits.doubts import unseen_programs
+from upslope.doctor.edits.doubts import find_unseen_programs
 from upslope.doctor.edits.edit import Edit
 from upslope.doctor.edits.project import Project
 from upslope.doctor.edits.source import Source, UnplacedError
 from upslope.doctor.locations import Sources
 from upslope.doctor.notebook_patch import patch_notebook
-from upslope.doctor.patch import Patch, Replacement, Version, apply_replacements, find_hunks
+from upslope.doctor.patch import FileChange, Patch, Replacement, apply_replacements, find_hunks
 from upslope.doctor.rules import RULES
 from upslope.doctor.rules.rule import Fault
 
@@ -37,7 +37,7 @@ class Candidates(NamedTuple):
     """How the doctor's own code failed, for each edit that crashed."""
 
 
-def candidates(rule: str, fault: Fault, sources: Sources) -> Candidates:
+def make_candidates(rule: str, fault: Fault, sources: Sources) -> Candidates:
     """Make a patch of each edit that fits the user's code. An edit that crashes spoils no other."""
     offers = list(fault.edits)
     if offer_edits := RULES[rule].offer_edits:
@@ -73,7 +73,7 @@ def _collecting_errors(errors: list[str]) -> Iterator[None]:
 
 def _make_patch(edit: Edit, sources: Sources) -> Patch:
     """Apply an edit in memory, and judge its risk. The patch is empty if no text changes."""
-    files: dict[Path, Version] = {}
+    files: dict[Path, FileChange] = {}
     preview: list[str] = []
     edited_paths = []
     for source, replacements in _group_replacements(edit).items():
@@ -94,13 +94,13 @@ def _make_patch(edit: Edit, sources: Sources) -> Patch:
             before = source.content
             after = new_text.encode(source.encoding)
         users_file = _find_users_file(copied_file, sources)
-        files[users_file] = Version(before, after, sources.shown(str(copied_file)))
+        files[users_file] = FileChange(before, after, sources.name_for_user(str(copied_file)))
         preview += _preview_lines(source.text, new_text)
     if not files:
         return Patch()
 
-    project = Project(sources.copy, edited_paths, sources.shown)
-    risk = edit.safety.risk_in(project) or unseen_programs(project)
+    project = Project(sources.copy, edited_paths, sources.name_for_user)
+    risk = edit.safety.risk_in(project) or find_unseen_programs(project)
     return Patch(files, "\n".join(preview), risk)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from upslope.doctor.episodes import Episodes
 from upslope.doctor.findings import labelled
-from upslope.doctor.report import plain
+from upslope.doctor.report import json_ready
 from upslope.errors import log
 from upslope.stats import Difference, paired_difference
 from upslope.text import counted, figure
@@ -185,7 +185,7 @@ def _count_crashes(runs: list[Episodes]) -> int:
 
 def _runs_as_json(runs: list[Episodes]) -> dict[str, Any]:
     """Describe one script's runs. A run that ended no episode has the score None."""
-    scores = plain(_scores(runs))
+    scores = json_ready(_scores(runs))
     return {"scores": scores, "crashes": _count_crashes(runs), "curve": _mean_curve(runs)}
 
 

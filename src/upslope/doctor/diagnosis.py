@@ -16,10 +16,10 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.learners import find_learners
 from upslope.doctor.analysis.trace import Trace
 from upslope.doctor.analysis.warm_up import closed_gate
-from upslope.doctor.candidates import Candidates, candidates
+from upslope.doctor.candidates import Candidates, make_candidates
 from upslope.doctor.findings import Finding
 from upslope.doctor.locations import Sources
-from upslope.doctor.report import NotChecked, Report, Verified, plain
+from upslope.doctor.report import NotChecked, Report, Verified, json_ready
 from upslope.doctor.rules import RULES
 from upslope.doctor.rules.audited import subject
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -263,7 +263,7 @@ def _describe_pass(rule: Rule, result: Pass) -> Verified:
         rule=rule.name,
         what=rule.verified,
         measured=result.measured,
-        evidence=plain(result.evidence),
+        evidence=json_ready(result.evidence),
         family=rule.family,
     )
 
@@ -274,7 +274,7 @@ def _describe_fault(
     """Join a fault with its rule's explanation, its place in the source and its patches."""
     offered = Candidates([], [])
     if editable:
-        offered = candidates(name, fault, sources)
+        offered = make_candidates(name, fault, sources)
     edit_risk = None
     if offered.patches and not cause:  # A consequence shows no edit.
         edit_risk = offered.patches[0].risk
@@ -284,7 +284,7 @@ def _describe_fault(
         severity=fault.severity,
         message=fault.message,
         measured=fault.measured,
-        evidence=plain(fault.evidence),
+        evidence=json_ready(fault.evidence),
         why=RULES[name].why,
         fix=fault.fix or RULES[name].fix,
         caused_by=cause,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from upslope.doctor.analysis.trace import Site
 from upslope.doctor.findings import Location
 from upslope.doctor.supervisor.notebook import Notebook
-from upslope.doctor.syntax import holds_line, parsed
+from upslope.doctor.syntax import holds_line, parse_file
 
 _MAX_EXCERPT_LINES = 8
 _MARGINS = (1, 1), (2, 2), (3, 2), (4, 3)
@@ -60,7 +60,7 @@ class Sources:
         if not known_sites:
             return Location()
         file, focus = known_sites[0]
-        tree = parsed(Path(file))
+        tree = parse_file(Path(file))
 
         wanted = []
         for site_file, line in known_sites:
@@ -75,7 +75,7 @@ class Sources:
             limits = _clip(limits, _cell_span(notebook_script.notebook, focus))
         return self._read_location(file, focus, _grow_span(focus, wanted, limits))
 
-    def shown(self, file: str) -> str:
+    def name_for_user(self, file: str) -> str:
         """Name a file as the user would. A file elsewhere, such as a library's, keeps its path."""
         path = Path(file)
         for root in self.copy, self.folder:
@@ -95,7 +95,7 @@ class Sources:
         span = _trim_blank_lines(file, span) or _Span(focus, focus)
         excerpt = [_read_line(file, line) for line in range(span.first, span.last + 1)]
 
-        name = self.shown(file)
+        name = self.name_for_user(file)
         cell = None
         shift = 0
         if notebook_script := self.notebook_script_at(Path(file)):

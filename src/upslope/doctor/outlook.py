@@ -10,7 +10,7 @@ from typing import Any
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.audit import Audit
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.locations import Sources
@@ -61,7 +61,7 @@ def _recover_return_settings(facts: Facts, audit: Audit, has_errors: bool) -> di
     return settings
 
 
-def _recover_loss_settings(facts: Facts, batch: Batch) -> dict[str, Any]:
+def _recover_loss_settings(facts: Facts, batch: LossBatch) -> dict[str, Any]:
     """Read the entropy's weight and the clip's range from a policy's loss."""
     settings: dict[str, Any] = {}
     entropy = dynamics.entropy(facts)
@@ -105,7 +105,7 @@ def summarize_returns(facts: Facts) -> dict[str, Any]:
 
 def note_unreached_play(facts: Facts, sources: Sources) -> list[str]:
     """Return a note if the script was stopped before a line that may be its only evaluation."""
-    site = facts.run.play_ahead
+    site = facts.whole_trace.play_ahead
     if not site or facts.play.ended or facts.play.evaluations:
         return []
     position = sources.locate([site], around=False).position
@@ -135,7 +135,7 @@ def _advise_on_short_run(facts: Facts) -> str | None:
     if not network_movements:
         return None
     movement = network_movements[0]
-    reach = movement.step * (movement.planned or math.inf)  # Relative to the weights' size.
+    reach = movement.later_length * (movement.planned or math.inf)  # Relative to the weights' size.
     if not 0 < reach < thresholds.SHORT_REACH:
         return None
     factor = round_to_one_digit(thresholds.USUAL_REACH / reach)

@@ -67,5 +67,5 @@ def advise_env_check(env: EnvDescription | None, sources: Sources) -> str:
 
     if runs_on_import(Path(env.file)):
         advice += ", after moving the training under `if __name__ == '__main__':`"
-    command = command_line("upslope", "check", f"{sources.shown(env.file)}:{class_name}")
+    command = command_line("upslope", "check", f"{sources.name_for_user(env.file)}:{class_name}")
     return f"{advice}: {command}"

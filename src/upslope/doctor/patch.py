@@ -13,7 +13,7 @@ _NO_NEWLINE = b"\n\\ No newline at end of file\n"
 
 
 @dataclass(frozen=True)
-class Version:
+class FileChange:
     """One file's whole content, before and after a patch."""
 
     before: bytes
@@ -40,7 +40,7 @@ class Version:
 class Patch:
     """Changes to the user's files, by path. With no arguments, it changes nothing."""
 
-    files: dict[Path, Version] = field(default_factory=dict)
+    files: dict[Path, FileChange] = field(default_factory=dict)
     preview: str = ""
     """The changed lines, for a report."""
     risk: str | None = None
@@ -56,7 +56,7 @@ class Patch:
         files = dict(self.files)
         for path, version in later.files.items():
             first_version = self.files.get(path, version)
-            files[path] = Version(first_version.before, version.after, version.name)
+            files[path] = FileChange(first_version.before, version.after, version.name)
         return Patch(files, risk=self.risk or later.risk)
 
     def since(self, earlier: "Patch") -> "Patch":
@@ -65,7 +65,7 @@ class Patch:
         for path, version in self.files.items():
             before = earlier.contents.get(path, version.before)
             if before != version.after:
-                files[path] = Version(before, version.after, version.name)
+                files[path] = FileChange(before, version.after, version.name)
         return Patch(files, risk=self.risk)
 
     def diff(self) -> bytes:

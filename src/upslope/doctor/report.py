@@ -87,7 +87,7 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         """Return the verdict and the fields, as values that `json.dumps` takes."""
-        document: dict[str, Any] = {"verdict": self.verdict, **plain(asdict(self))}
+        document: dict[str, Any] = {"verdict": self.verdict, **json_ready(asdict(self))}
         for entry, finding in zip(document["findings"], self.findings, strict=True):
             del entry["excerpt"], entry["patches"]
             if self.is_of_a_script:
@@ -272,15 +272,15 @@ def _describe_clip(low: float | None, high: float | None) -> str:
     return phrase
 
 
-def plain(value: Any) -> Any:
+def json_ready(value: Any) -> Any:
     """Convert nested values for JSON: tuples to lists, NumPy's numbers to Python's.
 
     NaN and the infinities, which JSON lacks, become None.
     """
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [json_ready(item) for item in value]
     if hasattr(value, "item"):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

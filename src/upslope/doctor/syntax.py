@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-def parsed(path: Path) -> ast.Module:
+def parse_file(path: Path) -> ast.Module:
     """Parse a file, or return an empty module if this Python cannot.
 
     A broken script is not reported here, since the script's own Python will say what is wrong.
@@ -38,7 +38,7 @@ def import_depth(script: Path) -> int:
     Only its top level is read. An import under `try` or `if` is one that it is ready to miss.
     """
     depth = 0
-    for statement in parsed(script).body:
+    for statement in parse_file(script).body:
         if isinstance(statement, ast.ImportFrom):
             depth = max(depth, statement.level)
     return depth
@@ -48,7 +48,7 @@ def runs_on_import(file: Path) -> bool:
     """Tell whether a file has a loop, or calls one of its own functions, at its top level."""
     defined = set()
     called = set()
-    for statement in parsed(file).body:
+    for statement in parse_file(file).body:
         match statement:
             case ast.For() | ast.While():
                 return True
@@ -79,7 +79,7 @@ def running_sum(file: Path, line: int) -> RunningSum | None:
 
     Returns None unless the line assigns a variable from its own old value, in a loop.
     """
-    statements = [node for node in ast.walk(parsed(file)) if isinstance(node, ast.stmt)]
+    statements = [node for node in ast.walk(parse_file(file)) if isinstance(node, ast.stmt)]
     update = None
     loop = None
     function_start = 0

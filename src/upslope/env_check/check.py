@@ -32,7 +32,7 @@ from upslope.env_experiments.subject import LONGEST_EPISODE
 from upslope.env_experiments.survey import UNREPEATABLE
 from upslope.envs.lookup import EnvLike, find_env, register, registrations, require_secrets
 from upslope.errors import InputError, ending
-from upslope.parallel.processes import DiedError, Parent, running
+from upslope.parallel.processes import DiedError, Parent, running_workers
 from upslope.report.learning import describe_gain, summarized
 from upslope.stats import welch_interval
 from upslope.text import command_line, counted, figure
@@ -113,7 +113,7 @@ def _run_worker(request: Request) -> _Received:
             parent.send(("failure", f"The check failed, through no fault of the env's: {error!r}"))
 
     received = _Received()
-    with running(work, 1, may_fork=True) as worker:
+    with running_workers(work, 1, may_fork=True) as worker:
         try:
             for kind, content in worker.messages(request.seconds + _GRACE_SECONDS):
                 if kind == "result":

@@ -15,7 +15,7 @@ from upslope.envs.lookup import EnvSource, register, registrations
 from upslope.envs.make import make_envs
 from upslope.envs.random_state import global_states, seed_globals, set_global_states
 from upslope.errors import RunError, describe
-from upslope.parallel.processes import Parent, Workers, running
+from upslope.parallel.processes import Parent, Workers, running_workers
 
 MakeTask = Callable[[Envs, Parent], Callable[[Any], Any]]
 
@@ -80,7 +80,7 @@ def make_subproc_envs(
     """`make_envs`, for what `find` finds in each worker."""
     counts = [len(share) for share in np.array_split(np.arange(count), workers)]
     seeds = np.random.SeedSequence(np.random.randint(2**31)).spawn(workers)
-    with running(partial(_work, find, registrations(), counts, seeds), workers) as pool:
+    with running_workers(partial(_work, find, registrations(), counts, seeds), workers) as pool:
         yield SubprocEnvs(pool)
 
 

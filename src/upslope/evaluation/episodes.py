@@ -35,7 +35,7 @@ from upslope.evaluation.variation import (
 from upslope.stats import Difference, paired_difference
 from upslope.text import counted
 
-ENVS = 16
+MAX_SIDE_BY_SIDE = 16
 """The most episodes played side by side."""
 
 STEP_LIMIT = 30_000
@@ -155,7 +155,7 @@ def _new_match(
 ) -> Iterator["_Match"]:
     """Make and seed new copies of the env for the player, and close them afterwards."""
     globals_seed, actions_seed = np.random.SeedSequence(eval_config.seed).spawn(2)
-    round_count = math.ceil(eval_config.episodes / ENVS)
+    round_count = math.ceil(eval_config.episodes / MAX_SIDE_BY_SIDE)
     copy_count = math.ceil(eval_config.episodes / round_count)
     with (
         seeded_globals(globals_seed),
@@ -232,7 +232,7 @@ class _Match:
         """Find out what makes the env's episodes differ. This uses the first two copies."""
         variation = variation_of(self._copies, self._seed)
         # Playing on trial takes three episodes, which a small evaluation is spared.
-        reuses_copies = variation is Variation.SEED and self._episode_count > ENVS
+        reuses_copies = variation is Variation.SEED and self._episode_count > MAX_SIDE_BY_SIDE
         history_matters = self._used_before > 0 or reuses_copies
         if history_matters and plays_by_history(self._copies, self._player, self._seed):
             return Variation.HISTORY

@@ -1,8 +1,8 @@
 """Worker processes that cannot hang their parent, and cannot outlive it.
 
-`running` starts a group of workers, which all run one function. The parent talks to them through
-`Workers`, and each of them talks back through its `Parent`. A worker's *rank* is its number in the
-group. Once every worker has called `Parent.ready`, they go on in one of two ways:
+`running_workers` starts a group of workers, which all run one function. The parent talks to them
+through `Workers`, and each of them talks back through its `Parent`. A worker's *rank* is its number
+in the group. Once every worker has called `Parent.ready`, they go on in one of two ways:
 
 - The parent makes requests with `Workers.ask`, and each worker replies with `Parent.answer`.
 - Each worker reports with `Parent.send`, and the parent reads `Workers.messages`.
@@ -75,7 +75,7 @@ class Parent:
     def __init__(self, connection: Channel, shared: Sequence[Any]) -> None:
         self._connection = connection
         self.shared = shared
-        """The arrays in shared memory that were given to `running`."""
+        """The arrays in shared memory that were given to `running_workers`."""
         self.began = False
         """Whether the worker is past `ready`."""
 
@@ -144,7 +144,7 @@ class Workers:
         )
 
     def start(self, work: Work, count: int, shared: Sequence[Any], may_fork: bool) -> None:
-        """Start the workers, and wait until all are ready. `running` describes the arguments."""
+        """Start the workers, and wait until all are ready. See `running_workers`."""
         try:
             pickled_work = pickle_with_code(work)
         except Exception as error:
@@ -221,7 +221,7 @@ class Workers:
 
 
 @contextmanager
-def running(
+def running_workers(
     work: Work, count: int, shared: Sequence[Any] = (), may_fork: bool = False
 ) -> Iterator[Workers]:
     """Start `count` workers, enter the block once all are ready, and stop them when it ends.

@@ -26,7 +26,7 @@ _SUFFIXES = {"G": 1e9, "M": 1e6, "k": 1e3}
 
 
 @dataclass(frozen=True)
-class Line:
+class Curve:
     """One curve of a chart, in the units of its data."""
 
     x: Array
@@ -54,7 +54,7 @@ class Axis(NamedTuple):
 class Shape(NamedTuple):
     """A line, with its coordinates as SVG's `points` attribute takes them."""
 
-    line: Line
+    line: Curve
     points: str
     outline: str
     """The polygon around the line's band. It is empty if there is no band."""
@@ -68,7 +68,7 @@ class Chart(NamedTuple):
     shapes: list[Shape]
 
 
-def chart(lines: Sequence[Line]) -> Chart | None:
+def chart(lines: Sequence[Curve]) -> Chart | None:
     """Lay out lines on shared axes, with x from 0. Returns None if no line has a point."""
     drawn_lines = []
     last_x_values = []
@@ -91,7 +91,7 @@ def chart(lines: Sequence[Line]) -> Chart | None:
     return Chart(x_axis, y_axis, [_shape(line, x_axis, y_axis) for line in drawn_lines])
 
 
-def thinned(line: Line) -> Line:
+def thinned(line: Curve) -> Curve:
     """Reduce a long line to `MAX_POINTS`, each the mean of an equal stretch of its points.
 
     The band becomes each stretch's lowest and highest value, so that no spike is lost.
@@ -109,7 +109,7 @@ def thinned(line: Line) -> Line:
     )
 
 
-def _shape(line: Line, x_axis: Axis, y_axis: Axis) -> Shape:
+def _shape(line: Curve, x_axis: Axis, y_axis: Axis) -> Shape:
     """Place a line, and the outline of its band, on the axes."""
     points = _svg_points(x_axis.percentages(line.x), y_axis.percentages(line.y))
     if line.band is None:

@@ -14,7 +14,7 @@ import numpy as np
 from upslope.config.algorithms import ALGORITHMS
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
 from upslope.config.goal import EVAL
-from upslope.report.charts import Line
+from upslope.report.charts import Curve
 from upslope.report.learning import final_sampling_gap
 from upslope.report.run_data import RunData
 from upslope.stats import MIN_SEEDS, interquartile_mean, interquartile_mean_interval
@@ -41,12 +41,12 @@ class Group:
     notes: list[str]
     """What a reader should know, such as which runs were left out."""
 
-    def line(self, against: str, series: int, key: str = "return") -> Line:
+    def line(self, against: str, series: int, key: str = "return") -> Curve:
         """Return the group's curve of the metric `key`, with its interval as the band.
 
         It spans only the stretch that all the runs cover, so that every point has the same seeds.
         """
-        no_line = Line(np.empty(0), np.empty(0))
+        no_line = Curve(np.empty(0), np.empty(0))
         curves = []
         start = -np.inf
         stop = np.inf
@@ -63,7 +63,7 @@ class Group:
         grid = np.linspace(start, stop, _CURVE_POINTS)
         values = np.array([np.interp(grid, x, y) for x, y in curves])  # [seed, point]
         band = interquartile_mean_interval(values)
-        return Line(grid, interquartile_mean(values), band, self.label, series)
+        return Curve(grid, interquartile_mean(values), band, self.label, series)
 
     def last(self, key: str) -> Estimate | None:
         """Summarize the runs' last values of a metric. Returns None unless every run has one."""

@@ -38,7 +38,7 @@ _COLOURS_PER_FRAME = 64
 _PACKAGE_OF_MODULE = {"pygame": "pygame-ce", "cv2": "opencv-python-headless"}
 
 
-def film(
+def record_gif(
     agent: Agent,
     env: str,
     options: dict[str, Any],

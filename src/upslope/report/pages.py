@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from upslope.config.goal import EVAL
 from upslope.files import make_parent, replace_file
 from upslope.report.baselines import Baseline, read_baselines
-from upslope.report.charts import MAX_POINTS, Chart, Line, chart
+from upslope.report.charts import MAX_POINTS, Chart, Curve, chart
 from upslope.report.comparison import Group, info_keys
 from upslope.report.learning import NO_VERDICT, check_command, final_sampling_gap, learning_of
 from upslope.report.run_data import Metrics, RunData, read_run_data
@@ -86,15 +86,15 @@ def learning_curve(
 ) -> Chart | None:
     """Chart a metric in training and in evaluations, with a level line for each baseline."""
     lines = [
-        Line(*metrics.curve(key), label="training"),
-        Line(*metrics.curve(EVAL + key), label="evaluation", series=1),
+        Curve(*metrics.curve(key), label="training"),
+        Curve(*metrics.curve(EVAL + key), label="evaluation", series=1),
     ]
     whole_run = np.array([0, metrics.last("step") or 0])
     baselines = baselines or {}
     for series, (name, baseline) in enumerate(baselines.items(), start=_FIRST_BASELINE_SERIES):
         if key in baseline.differences:
             level = np.full(2, baseline.differences[key].baseline)
-            lines.append(Line(whole_run, level, label=name, series=series))
+            lines.append(Curve(whole_run, level, label=name, series=series))
     return chart(lines)
 
 
@@ -103,7 +103,7 @@ def _diagnostic_curve(metrics: Metrics, key: str, floor: float | None = None) ->
     steps, values = metrics.curve(key)
     if floor is not None:
         values = values.clip(floor)
-    return chart([Line(steps, values)])
+    return chart([Curve(steps, values)])
 
 
 def _group_curves(groups: list[Group], key: str, against: str = "step") -> Chart | None:

@@ -24,7 +24,7 @@ from upslope.envs.imports import find_network
 from upslope.envs.lookup import register, registrations
 from upslope.envs.recipe import Recipe
 from upslope.errors import RunError, log
-from upslope.parallel.processes import CONTEXT, DiedError, Parent, Workers, running
+from upslope.parallel.processes import CONTEXT, DiedError, Parent, Workers, running_workers
 from upslope.policy.file import StoredAgent, rebuild, store
 from upslope.run.divergence import LearnerWrapper
 from upslope.run.setup import Setup, set_up
@@ -71,7 +71,7 @@ def worker_updates(
     shared_memory = _copy_to_shared_memory(state, worker_count)
     step_counts = _attach(state, shared_memory)
     step_counts[0] = state.step  # Only their sum is read.
-    with running(work, worker_count, shared_memory) as workers:
+    with running_workers(work, worker_count, shared_memory) as workers:
         yield _receive_updates(state, setup.envs.label, workers)
 
 

@@ -202,7 +202,7 @@ def requested(name: Path, config: RunConfig) -> Iterator[None]:
 
 
 @contextmanager
-def old_folder(name: Path) -> Iterator[RunFolder]:
+def existing_folder(name: Path) -> Iterator[RunFolder]:
     """Lock the folder of an existing run, to resume it."""
     with _open_run(name, read_run_config(name), _RESUME_PATIENCE_SECONDS) as folder:
         folder.config = read_run_config(name)  # It may have changed during the wait for the lock.

@@ -42,7 +42,7 @@ class Result(NamedTuple):
     pruned: bool = False
 
 
-class Progress(NamedTuple):
+class TrialProgress(NamedTuple):
     """A job's score after a stage of its training. The answer is whether to prune the job."""
 
     stage: int
@@ -78,7 +78,7 @@ def run_objective(objective: Objective, job: Job, should_prune: Ask) -> Result |
     def report(stage: int, score: float) -> None:
         nonlocal last_score
         last_score = score
-        if should_prune(Progress(stage, score)):
+        if should_prune(TrialProgress(stage, score)):
             raise _PrunedError
 
     try:

@@ -13,7 +13,7 @@ import numpy as np
 from upslope.config.file import config_text
 from upslope.config.run import RunConfig
 from upslope.files import replace_file
-from upslope.report.charts import Line, chart
+from upslope.report.charts import Curve, chart
 from upslope.report.pages import write_page
 from upslope.storage.folder import REPORT
 from upslope.text import counted, figure
@@ -136,7 +136,7 @@ class Results:
         heading = f"To train with these settings: upslope train --config {BEST_CONFIG}"
         return config_text(config, given_only=config.init is not None, heading=heading)
 
-    def _history_lines(self) -> list[Line]:
+    def _history_lines(self) -> list[Curve]:
         """Return the chart's lines: each finished trial's value, and the best value so far."""
         numbers = []
         scores = []
@@ -146,8 +146,8 @@ class Results:
         values = self.config.goal.sign * np.array(scores)
         best_values = self.config.goal.sign * np.maximum.accumulate(scores)
         return [
-            Line(np.array(numbers), values, label="finished trials"),
-            Line(np.array(numbers), best_values, label="best so far", series=1),
+            Curve(np.array(numbers), values, label="finished trials"),
+            Curve(np.array(numbers), best_values, label="best so far", series=1),
         ]
 
     def _values(self, scores: Scores) -> list[float | None]:

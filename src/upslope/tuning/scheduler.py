@@ -21,8 +21,8 @@ from upslope.tuning.job import (
     Job,
     Mishap,
     Objective,
-    Progress,
     Result,
+    TrialProgress,
     preload,
     run_objective,
 )
@@ -84,7 +84,7 @@ class Scheduler:
         Without `should_prune`, no job is pruned.
         """
 
-        def answer(task: _Task, progress: Progress) -> bool:
+        def answer(task: _Task, progress: TrialProgress) -> bool:
             if should_prune is None:
                 return False
             return should_prune(task.key, progress.stage, progress.score)

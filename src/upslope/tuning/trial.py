@@ -7,7 +7,7 @@ from upslope.config.run import EvalConfig, RunConfig
 from upslope.envs.info import InfoKeys
 from upslope.envs.recipe import Recipe
 from upslope.errors import InputError, RunError
-from upslope.evaluation.episodes import ENVS, play
+from upslope.evaluation.episodes import MAX_SIDE_BY_SIDE, play
 from upslope.evaluation.players import AgentPlayer
 from upslope.files import restoring_directory
 from upslope.run.goal import EVALUATION_SEED, check_metric, episode_means, scoring_source
@@ -21,7 +21,7 @@ STAGES = 3
 
 
 @dataclass(frozen=True)
-class Training:
+class TrialTraining:
     """The objective of `upslope tune`. A policy's score is the metric's mean over an evaluation,
     negated if lower is better."""
 
@@ -40,7 +40,9 @@ class Training:
                 if job.may_prune and last_stage < stage < STAGES:
                     last_stage = stage
                     # No more episodes than an evaluation plays side by side.
-                    rough_score = self._score(setup, job, min(ENVS, config.eval_episodes))
+                    rough_score = self._score(
+                        setup, job, min(MAX_SIDE_BY_SIDE, config.eval_episodes)
+                    )
                     if rough_score is not None:
                         report(stage, rough_score)
 

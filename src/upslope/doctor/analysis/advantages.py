@@ -17,17 +17,17 @@ from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.rollouts import Measured
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Array, Backward
-from upslope.doctor.analysis.updates import Update
+from upslope.doctor.analysis.updates import LearnerUpdate
 
 
-def policy_advantages(update: Update, steps: Steps, direction: int) -> list[Measured]:
+def policy_advantages(update: LearnerUpdate, steps: Steps, direction: int) -> list[Measured]:
     """Return the advantages in each of the policy's losses, as far as they can be trusted.
 
     `direction` is 1 if the script descends the gradient of its loss, and -1 if it climbs it.
     """
     measurements = []
     for batch in update.batches:
-        is_usable = batch.certain & np.isfinite(batch.log_probs)
+        is_usable = batch.is_matched & np.isfinite(batch.log_probs)
         if batch.table is not None:
             is_usable &= batch.log_probs > thresholds.MIN_LOG_PROBABILITY
         if batch.ratios is not None:
@@ -44,7 +44,9 @@ def policy_advantages(update: Update, steps: Steps, direction: int) -> list[Meas
     return _first_epoch(measurements, steps)
 
 
-def critic_errors(update: Update, graph: Graph, steps: Steps, heads: set[int]) -> list[Measured]:
+def critic_errors(
+    update: LearnerUpdate, graph: Graph, steps: Steps, heads: set[int]
+) -> list[Measured]:
     """Return the errors in each loss that trains these heads of a critic."""
     steps_by_state: dict[int, set[int]] = defaultdict(set)
     for batch in update.batches:
@@ -101,7 +103,7 @@ def _show_errors(gradients: Array, uses_huber: bool) -> Array:
 
 
 def _match_steps(
-    states: Array, steps_by_state: dict[int, set[int]], update: Update, graph: Graph
+    states: Array, steps_by_state: dict[int, set[int]], update: LearnerUpdate, graph: Graph
 ) -> Array:
     """Return the step of each state that a critic read, or -1.
 
@@ -109,7 +111,7 @@ def _match_steps(
     matched only if one step has it.
     """
     for batch in update.batches:
-        if batch.certain.all() and np.array_equal(graph.states[batch.rows], states):
+        if batch.is_matched.all() and np.array_equal(graph.states[batch.rows], states):
             return batch.steps
     steps = np.full(len(states), -1)
     for position, state in enumerate(states.tolist()):

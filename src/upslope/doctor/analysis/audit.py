@@ -77,7 +77,7 @@ class Audit:
         """Count the runs of steps that are in the fit and end in one of these ways."""
         rollouts = self.rollouts
         known = Prediction(rollouts, self.fit.model).known
-        fitted_runs = rollouts.runs[rollouts.at[known]]
+        fitted_runs = rollouts.runs[rollouts.positions[known]]
         ending_runs = rollouts.runs[np.isin(rollouts.ends, ends)]
         return int(np.isin(ending_runs, fitted_runs).sum())
 
@@ -160,12 +160,12 @@ class _Search:
         """Tell whether a sound model fits most of the rows beyond doubt."""
         if result.myopic or result.negative or result.loose or self._space.faults(result.model):
             return False
-        has_most_rows = result.rows >= thresholds.MOST_ROWS * len(self._rollouts.at)
+        has_most_rows = result.rows >= thresholds.MOST_ROWS * len(self._rollouts.positions)
         return has_most_rows and result.residual < thresholds.CERTAIN
 
     def _settles(self, result: Fit) -> bool:
         """Tell whether it does so on all the rows, and with one scale for the rewards."""
-        has_all_rows = result.rows >= thresholds.ALL_ROWS * len(self._rollouts.at)
+        has_all_rows = result.rows >= thresholds.ALL_ROWS * len(self._rollouts.positions)
         return has_all_rows and result.tied < thresholds.CERTAIN and self._nearly_settles(result)
 
     # Fitting.
@@ -217,7 +217,7 @@ class _Search:
     def _rows_with_rewards(self, model: ReturnModel) -> int:
         """Count the rows whose reward a model knows. Only the first updates have stored series."""
         rewards = rewards_of(self._rollouts, model.rewards)
-        return int(np.isfinite(rewards[self._rollouts.at]).sum())
+        return int(np.isfinite(rewards[self._rollouts.positions]).sum())
 
     # Ranking.
 
@@ -251,7 +251,7 @@ class _Search:
         """Return the fit to believe: an exact one if possible, with few faults and much promise."""
         rollouts = self._rollouts
         # Undiscounted, constant rewards give the same line reversed as negated, but for its level.
-        signs_agree = (rollouts.advantages * rollouts.rewards[rollouts.at] > 0).all()
+        signs_agree = (rollouts.advantages * rollouts.rewards[rollouts.positions] > 0).all()
         negative_cost = _UNLIKELY_NEGATIVE_COST if signs_agree else _NEGATIVE_COST
 
         def rank(result: Fit) -> tuple[bool, float]:

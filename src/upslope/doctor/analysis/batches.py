@@ -21,7 +21,7 @@ _SQUARES = {"pow", "square", "mse_loss", "smooth_l1_loss", "huber_loss"}
 
 
 @dataclass(eq=False)
-class Batch:
+class LossBatch:
     """The policy's rows in the loss of one backward pass."""
 
     backward: Backward
@@ -50,9 +50,9 @@ class Batch:
     """Above 1 if each dimension has a ratio of its own. `ratios` then holds their product."""
     steps: Array = field(init=False)
     """`[row]`: the env step that each row is from, or -1. `matching.py` sets it."""
-    certain: Array = field(init=False)
+    is_matched: Array = field(init=False)
     """`[row]`: False where the step is unknown, or one of several with that state and action."""
-    fresh: Array = field(init=False)
+    has_acting_weights: Array = field(init=False)
     """`[row]`: whether the weights are still those that acted. `Facts.updates` sets it."""
 
 
@@ -67,7 +67,7 @@ class _Ratio(NamedTuple):
     """`[row, dimension]`."""
 
 
-def read_batch(graph: Graph, backward: Backward, logit_heads: set[int]) -> Batch | None:
+def read_batch(graph: Graph, backward: Backward, logit_heads: set[int]) -> LossBatch | None:
     """Return the batch of a backward pass, or None if its loss is no policy gradient's.
 
     `logit_heads` are the last layers that are known to give logits.
@@ -138,7 +138,7 @@ def _new_scores_in_ratios(
     return new_scores
 
 
-def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate) -> Batch:
+def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate) -> LossBatch:
     """Join scores into a batch with one entry for each row.
 
     A row may be scored several times. If those are the parts of one action, their log-probabilities
@@ -156,7 +156,7 @@ def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate
     heaviest = heaviest_first[starts]
     if _are_parts_of_one_action(scores, advantages[heaviest_first], counts):
         in_order = np.argsort(rows, kind="stable")
-        return Batch(
+        return LossBatch(
             backward=backward,
             scores=scores,
             surrogate=surrogate,
@@ -165,7 +165,7 @@ def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate
             advantages=advantages[heaviest],
             actions=actions[in_order].reshape(len(distinct_rows), -1),
         )
-    return Batch(
+    return LossBatch(
         backward=backward,
         scores=scores,
         surrogate=surrogate,
@@ -203,7 +203,7 @@ def _join_field(scores: list[LogProb], name: str, entries: Array) -> Array | Non
     return np.asarray(concatenated(scores, name)[entries])
 
 
-def _add_ratios(batch: Batch, ratios: list[_Ratio]) -> None:
+def _add_ratios(batch: LossBatch, ratios: list[_Ratio]) -> None:
     """Give a batch its ratios, and read its advantages at them. Gives up at a row that it lacks."""
     ratio_by_row = np.full(len(batch.rows), np.nan)
     advantages = np.zeros(len(batch.rows))

@@ -55,7 +55,7 @@ class Bootstraps:
         self._estimates = batch.estimates
         self._states_reached = states_reached
         self._passes: dict[_Network, list[Output]] = defaultdict(list)
-        for output in batch.others:
+        for output in batch.other_passes:
             self._passes[output.network].append(output)
 
     def choices(self) -> dict[str, Array]:
@@ -71,7 +71,7 @@ class Bootstraps:
                 tables[network] = table
         if not tables:
             return self._choices_from_wrong_states()
-        if self._replay.actions > 1:
+        if self._replay.num_actions > 1:
             return self._choices_among_actions(tables)
         return self._choices_among_critics(tables)
 
@@ -115,12 +115,12 @@ class Bootstraps:
                 states_read = self._replay.read(output).states.tolist()
                 values_by_state.update(zip(states_read, output.values, strict=True))
         values_by_state.pop(UNKNOWN, None)
-        return values_of_states(values_by_state, states, self._replay.actions)
+        return values_of_states(values_by_state, states, self._replay.num_actions)
 
     def _choices_from_wrong_states(self) -> dict[str, Array]:
         """Return the best values of passes that read real observations, but not the right ones."""
         choices = {}
-        for output in self._batch.others:
+        for output in self._batch.other_passes:
             states = self._aligned_states(output)
             if states is None or (states == UNKNOWN).any():
                 continue
@@ -143,8 +143,10 @@ class Bootstraps:
             choices["the next action taken"] = _at_actions(table, self._next_actions())  # SARSA.
         choices |= self._average_over_actions(table)
 
-        latest_pass = self._batch.others[-1]
-        for output in self._batch.others:  # A target network's goes before the online network's.
+        latest_pass = self._batch.other_passes[-1]
+        for (
+            output
+        ) in self._batch.other_passes:  # A target network's goes before the online network's.
             if output.network != self._replay.network:
                 latest_pass = output
         choices["the action taken"] = _at_actions(table, self._estimates.actions)
@@ -160,7 +162,7 @@ class Bootstraps:
         for row, index in enumerate(self._batch.steps):
             action = steps[steps[index].following].action
             if action is not None:
-                actions[row] = int(action[0]) % self._replay.actions
+                actions[row] = int(action[0]) % self._replay.num_actions
         return actions
 
     def _average_over_actions(self, table: Array) -> dict[str, Array]:
@@ -175,7 +177,7 @@ class Bootstraps:
         for op in self._replay.ops_of_target(estimates):
             if op.name not in ("sum", "mean") or op.size != num_rows or op.value is None:
                 continue
-            if op.parents[0].shape == (num_rows, self._replay.actions):
+            if op.parents[0].shape == (num_rows, self._replay.num_actions):
                 name = "a policy's average" if op.name == "sum" else "the mean over the actions"
                 return {name: _where_known(table, estimates.at_rows([op.value.ravel()]))}
         return {}

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.fields import by_time
 from upslope.doctor.analysis.graph import ancestors_since_draw, by_row
@@ -35,7 +35,7 @@ _SQRT_TWO_PI = 2.5
 class Pair(NamedTuple):
     """One row of a loss, and the row that acted. A gap is NaN where it cannot be measured."""
 
-    batch: Batch
+    batch: LossBatch
     row: int
     """The row in the loss."""
     acting_row: int
@@ -154,20 +154,20 @@ class _Comparer:
         facts = self._facts
         batches = facts.batches
         if facts.steps:
-            batches = [batch for batch in batches if batch.fresh.any()]
+            batches = [batch for batch in batches if batch.has_acting_weights.any()]
         rows_per_batch = max(thresholds.MIN_ROWS, _MAX_PAIRS // max(1, len(batches)))
         batch_stride = max(1, len(batches) * thresholds.MIN_ROWS // _MAX_PAIRS)
         for batch in batches[::batch_stride]:
             positions = np.arange(len(batch.rows))
             if facts.steps:
-                positions = positions[batch.fresh]
+                positions = positions[batch.has_acting_weights]
             row_stride = math.ceil(len(positions) / rows_per_batch)
             for position in positions[::row_stride].tolist():
                 pair = self._closest_pair(batch, position)
                 if pair is not None:
                     yield pair
 
-    def _rows_that_may_have_acted(self, batch: Batch, position: int) -> list[int]:
+    def _rows_that_may_have_acted(self, batch: LossBatch, position: int) -> list[int]:
         """List the rows to compare one with. Where a state repeats, any visit may be the one."""
         row = int(batch.rows[position])
         visits = self._visits.get(self._input_and_weights(row), [])
@@ -180,7 +180,7 @@ class _Comparer:
                 candidates.insert(0, matched_row)
         return candidates
 
-    def _closest_pair(self, batch: Batch, position: int) -> Pair | None:
+    def _closest_pair(self, batch: LossBatch, position: int) -> Pair | None:
         """Pair a row of a batch with an acting row that agrees with it, or else the nearest to."""
         row = int(batch.rows[position])
         differing = []
@@ -235,7 +235,7 @@ class _Comparer:
             return np.nan
         return float(np.abs(in_loss - acting).max() / (np.abs(acting).max() + _SMALLEST_OUTPUT))
 
-    def _distribution_gap(self, batch: Batch, position: int, acting_row: int) -> float:
+    def _distribution_gap(self, batch: LossBatch, position: int, acting_row: int) -> float:
         """Return how far the distribution that is scored is from the one that was drawn from.
 
         For discrete actions that is max |p − p_acting|. For Gaussians it is the largest of

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.doctor.analysis import probabilities
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.fields import by_time
 from upslope.doctor.analysis.graph import SUMS, ancestors
@@ -23,7 +23,7 @@ _BATCHES_SEARCHED_FOR_ENTROPY = 20
 class Revisit(NamedTuple):
     """The rows of a batch whose state and action an earlier batch of its update also held."""
 
-    batch: Batch
+    batch: LossBatch
     log_prob_changes: Array
     """`[row]`: the log-probability, less what it was the first time."""
     ratios: Array
@@ -70,7 +70,7 @@ def scored_actions(facts: Facts) -> dict[int, Array]:
     """Return, by step, the action that the first loss to hold that step scored."""
     actions: dict[int, Array] = {}
     for batch in reversed(facts.batches):
-        usable = batch.certain & np.isfinite(batch.actions).all(axis=1)
+        usable = batch.is_matched & np.isfinite(batch.actions).all(axis=1)
         for step, action in zip(batch.steps[usable].tolist(), batch.actions[usable], strict=True):
             if not facts.steps[step].filler:
                 actions[step] = action
@@ -85,7 +85,7 @@ def acting_tables(facts: Facts) -> dict[int, Array]:
     tables = {}
     for batch in facts.batches:
         if batch.table is not None:
-            for position in np.flatnonzero(batch.fresh):
+            for position in np.flatnonzero(batch.has_acting_weights):
                 tables[int(batch.steps[position])] = batch.table[position]
     for step in facts.trained_steps.tolist():
         row = facts.steps[step].row

@@ -82,9 +82,9 @@ class Estimates(NamedTuple):
     """`[row]`: the estimate."""
     errors: Array
     """`[row]`: the target, less the estimate."""
-    columns: float
+    trained_per_row: float
     """How many of a row's values are trained, as a median over the rows."""
-    picked: int
+    row_count: int
     """How many rows the loss holds, including those whose error is exactly zero."""
 
     @property
@@ -241,8 +241,8 @@ class _RegressionReader:
             actions=actions,
             values=values[trained, actions],
             errors=errors[trained, actions if has_target_for_each_action else 0],
-            columns=columns,
-            picked=len(rows),
+            trained_per_row=columns,
+            row_count=len(rows),
         )
 
     def _outputs_held_by(self, tensor: Op) -> list[Output]:

@@ -14,11 +14,11 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import Graph, by_row
-from upslope.doctor.analysis.steps import Step, Steps
+from upslope.doctor.analysis.steps import ObservedStep, Steps
 from upslope.doctor.analysis.trace import Array, Op
 
 
-class Choices(NamedTuple):
+class Randomness(NamedTuple):
     """How random the taped steps of a script with discrete actions were."""
 
     times: Array
@@ -47,12 +47,12 @@ class SquashedRange(NamedTuple):
     """`[dimension]`: an upper bound on the width of the range that reaches the env."""
 
 
-def choices(facts: Facts, steps: list[Step] | None = None) -> Choices | None:
+def choices(facts: Facts, steps: list[ObservedStep] | None = None) -> Randomness | None:
     """Measure the randomness of these steps, or of the training. None if it cannot be told."""
     replay = facts.replay
-    if replay is None or replay.actions == 1 or facts.trace.has_actors:
+    if replay is None or replay.num_actions == 1 or facts.trace.has_actors:
         return None
-    q_values = _acting_q_values(facts, replay.actions)
+    q_values = _acting_q_values(facts, replay.num_actions)
     steps = _taped_with_actions(steps or facts.play.training)
     if len(steps) < thresholds.MIN_STEPS or _holds_actions(steps, q_values):
         return None
@@ -64,7 +64,7 @@ def choices(facts: Facts, steps: list[Step] | None = None) -> Choices | None:
     if not replay.takes_indices:  # Then that is the only sign of it.
         if (~skipped_network).sum() > thresholds.NEARLY_ALL * len(steps):
             return None
-        return Choices(times, randomness, worst=np.nan)
+        return Randomness(times, randomness, worst=np.nan)
 
     took_worst = []
     for position in np.flatnonzero(~skipped_network):
@@ -74,15 +74,15 @@ def choices(facts: Facts, steps: list[Step] | None = None) -> Choices | None:
         value_taken = values[int(step.action[0])]
         if value_taken != values.max():
             # One random draw in n hits the best action, so each miss stands for n / (n − 1).
-            randomness[position] = replay.actions / (replay.actions - 1)
+            randomness[position] = replay.num_actions / (replay.num_actions - 1)
         if np.ptp(values):
             took_worst.append(value_taken == values.min())
     if len(took_worst) < 2 * thresholds.MIN_STEPS:
-        return Choices(times, randomness, worst=np.nan)
-    return Choices(times, randomness, worst=float(np.mean(took_worst)))
+        return Randomness(times, randomness, worst=np.nan)
+    return Randomness(times, randomness, worst=float(np.mean(took_worst)))
 
 
-def _taped_with_actions(steps: list[Step]) -> Steps:
+def _taped_with_actions(steps: list[ObservedStep]) -> Steps:
     """Return those of the steps that were taped, and whose actions are numbers."""
     kept = Steps()
     for step in steps:
@@ -100,7 +100,7 @@ def _acting_q_values(facts: Facts, num_actions: int) -> dict[int, Array]:
     return q_values
 
 
-def _holds_actions(steps: list[Step], q_values: dict[int, Array]) -> bool:
+def _holds_actions(steps: list[ObservedStep], q_values: dict[int, Array]) -> bool:
     """Tell whether steps with no forward pass mostly repeat an action, as under a frame skip."""
     without_pass = 0
     repeats = 0
@@ -118,9 +118,9 @@ def noise(facts: Facts) -> Noise | None:
 
     Returns None if the actions are not continuous, or too few can be traced to the actor.
     """
-    if not facts.run.asides.continuous_actions:
+    if not facts.whole_trace.asides.continuous_actions:
         return None
-    actor_calls: dict[Step, Op] = {}
+    actor_calls: dict[ObservedStep, Op] = {}
     for step in facts.play.training:
         for call in facts.play.calls.get(step.row, ()):
             if call.layer in facts.learning:
@@ -156,7 +156,7 @@ def _unexplained_deviation(outputs: Array, actions: Array) -> float:
 
 def action_bounds(facts: Facts) -> Array | None:
     """Return the lowest and the highest action as `[2, dimension]`, if they are all finite."""
-    actions = facts.run.asides.continuous_actions
+    actions = facts.whole_trace.asides.continuous_actions
     if actions is None or not actions.bounds:
         return None
     bounds = np.array(actions.bounds)
@@ -174,7 +174,7 @@ def squashed_range(facts: Facts) -> SquashedRange | None:
     """
     play = facts.play
     squash_by_row: dict[int, Op] = {}
-    for op in play.graph.on(facts.learning, "tanh", "sigmoid"):
+    for op in play.graph.ops_after(facts.learning, "tanh", "sigmoid"):
         rows = play.graph.rows(op)
         if rows is not None and rows.flat[0] in play.calls:
             squash_by_row |= dict.fromkeys(rows.ravel().tolist(), op)
@@ -198,7 +198,7 @@ def squashed_range(facts: Facts) -> SquashedRange | None:
     return SquashedRange(first_squash, widths)
 
 
-def _outputs_and_actions(graph: Graph, ops: dict[Step, Op]) -> tuple[Array, Array]:
+def _outputs_and_actions(graph: Graph, ops: dict[ObservedStep, Op]) -> tuple[Array, Array]:
     """Return the part of each step's op that became its action, and that action.
 
     Both are `[step, dimension]`. A step is left out unless the two are known and of one size.

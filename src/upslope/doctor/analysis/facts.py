@@ -19,7 +19,7 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.advantages import critic_errors, policy_advantages
 from upslope.doctor.analysis.audit import Audit, audit
-from upslope.doctor.analysis.batches import Batch, read_batch
+from upslope.doctor.analysis.batches import LossBatch, read_batch
 from upslope.doctor.analysis.definitions import Definitions
 from upslope.doctor.analysis.estimates import Output, find_outputs
 from upslope.doctor.analysis.fields import by_time, times_of
@@ -39,7 +39,7 @@ from upslope.doctor.analysis.step_reader import Decision, read_steps
 from upslope.doctor.analysis.steps import Steps, distinct_steps
 from upslope.doctor.analysis.targets import replayed_rollouts
 from upslope.doctor.analysis.trace import Array, Op, Trace
-from upslope.doctor.analysis.updates import Update, group_updates
+from upslope.doctor.analysis.updates import LearnerUpdate, group_updates
 from upslope.doctor.analysis.values import Critic
 
 _PASSES_TO_REACH_ALL_NETWORKS = 4
@@ -50,7 +50,7 @@ class Facts:
     """All that the rules know about one learner."""
 
     def __init__(self, trace: Trace, peers: Sequence["Facts"] = ()) -> None:
-        self.run = trace
+        self.whole_trace = trace
         """All that was recorded."""
         self.trace = _part_with_whole_rollouts(trace)
         """What the rules read. For a policy gradient, it ends where the tape first rests."""
@@ -75,7 +75,7 @@ class Facts:
         return layers & self.graph.heads
 
     @cached_property
-    def _unmatched_batches(self) -> list[Batch]:
+    def _unmatched_batches(self) -> list[LossBatch]:
         """The batch of each loss that has one. Its rows are not yet matched to env steps."""
         logit_heads = find_logit_heads(self.graph)
         batches = []
@@ -154,9 +154,9 @@ class Facts:
     @cached_property
     def play(self) -> Play:
         """The whole run as the env saw it, including what comes after `trace`."""
-        if self.trace is self.run:
-            return Play(self.run, self.graph)
-        return Play(self.run, Graph(self.run))
+        if self.trace is self.whole_trace:
+            return Play(self.whole_trace, self.graph)
+        return Play(self.whole_trace, Graph(self.whole_trace))
 
     @cached_property
     def steps(self) -> Steps:
@@ -256,7 +256,7 @@ class Facts:
         return replay
 
     @cached_property
-    def updates(self) -> list[Update]:
+    def updates(self) -> list[LearnerUpdate]:
         """The backward passes, grouped. Only a policy gradient's updates have batches."""
         batches = self._unmatched_batches if self.policy else []
         updates = group_updates(self.trace, self.graph, self.steps, batches)
@@ -267,12 +267,14 @@ class Facts:
         for update in updates:
             matcher.match(update)
             for batch in update.batches:
-                batch.fresh = self._have_acting_weights(
+                batch.has_acting_weights = self._have_acting_weights(
                     batch, acting_rows[batch.steps], acting_times[batch.steps]
                 )
         return updates
 
-    def _have_acting_weights(self, batch: Batch, acting_rows: Array, acting_times: Array) -> Array:
+    def _have_acting_weights(
+        self, batch: LossBatch, acting_rows: Array, acting_times: Array
+    ) -> Array:
         """Tell, for each row of a batch, whether it went through the weights that acted."""
         acting_versions = np.searchsorted(self.policy_moves, acting_times)
         is_same_version = acting_versions == self.version(batch.backward.time)
@@ -285,7 +287,7 @@ class Facts:
         )
 
     @cached_property
-    def batches(self) -> list[Batch]:
+    def batches(self) -> list[LossBatch]:
         """The batches of all the updates, in order."""
         batches = []
         for update in self.updates:
@@ -354,13 +356,13 @@ class Facts:
     def landmarks(self) -> Landmarks:
         """Finds lines by their look, in the user's files that ran torch or made the env."""
         sites = set()
-        for op in self.run.ops.values():
+        for op in self.whole_trace.ops.values():
             sites.add(op.site)
             sites.update(op.parameter.stack)
-        if self.run.env_steps:
-            sites.add(self.run.env_steps[0].site)
+        if self.whole_trace.env_steps:
+            sites.add(self.whole_trace.env_steps[0].site)
         files = {site[0] for site in sites if site}
-        env = self.run.asides.env
+        env = self.whole_trace.asides.env
         if env and env.file:
             files.add(env.file)
         return Landmarks(sorted(files))

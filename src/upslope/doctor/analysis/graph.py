@@ -196,7 +196,7 @@ class Graph:
             calls += self.calls[layer]
         return sorted(calls, key=by_time)
 
-    def on(self, layers: set[int], *names: str) -> list[Op]:
+    def ops_after(self, layers: set[int], *names: str) -> list[Op]:
         """Return the ops with these names that work on one of these layers' outputs, in order."""
         ops = []
         for name in names:
@@ -247,7 +247,7 @@ class Graph:
         """
         narrow_heads = {head for head in self.heads if self.calls[head][0].shape[-1:] == (1,)}
         counts = {}
-        for softmax in self.on(narrow_heads, *SOFTMAXES):
+        for softmax in self.ops_after(narrow_heads, *SOFTMAXES):
             behind = ancestors([softmax], self._is_between_layers)
             calls = list(self.entries.keys() & behind)
             if len(calls) == 1 and calls[0].size == softmax.size:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from upslope.doctor.analysis.trace import EnvDescription, Site
-from upslope.doctor.syntax import callee, parsed
+from upslope.doctor.syntax import callee, parse_file
 
 _MAX_CALL_DEPTH = 3
 """How far up its callers a function is followed, to find a loop."""
@@ -21,7 +21,7 @@ class Landmarks:
     """Finds lines in some files by what they look like."""
 
     def __init__(self, files: Iterable[str]) -> None:
-        self._trees = {file: parsed(Path(file)) for file in files}
+        self._trees = {file: parse_file(Path(file)) for file in files}
 
     def nodes(self) -> Iterator[tuple[str, ast.AST]]:
         """Yield every node of every file, after the name of its file."""

@@ -18,12 +18,12 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.fields import by_time
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Array, Packed, Trace, unpacked
-from upslope.doctor.analysis.updates import Update
+from upslope.doctor.analysis.updates import LearnerUpdate
 
 # These bound the search for a layout.
 _SHUFFLES_LOOKED_AT = 200
@@ -56,22 +56,22 @@ class Matcher:
         self._is_recurrent = bool(graph.recurrent_layers(graph.heads))
         self._shuffles = _find_shuffles(trace)
 
-    def match(self, update: Update) -> None:
+    def match(self, update: LearnerUpdate) -> None:
         """Find the step of every row in an update's batches."""
         orders: list[Array] = []
         for batch in update.batches:
             batch.steps = self._step_of_row[batch.rows]
-            batch.certain = batch.steps >= 0
-            if not batch.certain.all():
+            batch.is_matched = batch.steps >= 0
+            if not batch.is_matched.all():
                 self._match_by_state(batch, update)
-            if not batch.certain.all():
+            if not batch.is_matched.all():
                 orders = orders or self._storage_orders(update)
                 self._match_by_layout(batch, orders)
 
-    def _match_by_state(self, batch: Batch, update: Update) -> None:
+    def _match_by_state(self, batch: LossBatch, update: LearnerUpdate) -> None:
         """Give each unmatched row the latest step with its state, and if possible its action."""
         states = self._graph.states[batch.rows].tolist()
-        for position in np.flatnonzero(~batch.certain):
+        for position in np.flatnonzero(~batch.is_matched):
             visits = self._steps_by_state.get(states[position], [])
             start = bisect_left(visits, update.start)
             stop = bisect_left(visits, update.end)
@@ -84,9 +84,9 @@ class Matcher:
                 candidates = with_action.tolist() or candidates
             if candidates:
                 batch.steps[position] = candidates[-1]
-                batch.certain[position] = is_certain
+                batch.is_matched[position] = is_certain
 
-    def _storage_orders(self, update: Update) -> list[Array]:
+    def _storage_orders(self, update: LearnerUpdate) -> list[Array]:
         """List the orders in which a script may hold the steps that an update learns from."""
         starts = [update.start]
         if update.start > 0 and update.end < _MAX_STEPS_NEVER_EMPTIED:
@@ -113,7 +113,7 @@ class Matcher:
             last_steps[episode_of_step] = stored  # The last write to each episode stays.
             yield stored[np.lexsort((stored, last_steps[episode_of_step]))]  # As episodes end.
 
-    def _match_by_layout(self, batch: Batch, orders: list[Array]) -> None:
+    def _match_by_layout(self, batch: LossBatch, orders: list[Array]) -> None:
         """Match a whole batch to a stretch of some layout, if any has the same keys in a row."""
         states = self._graph.states[batch.rows]
         actions = np.array([_hash_action(action) for action in batch.actions], np.int64)
@@ -132,7 +132,7 @@ class Matcher:
                     start = _find_last_stretch(row_keys, step_keys[layout])
                     if start is not None:
                         batch.steps = layout[start : start + len(row_keys)]
-                        batch.certain[:] = True
+                        batch.is_matched[:] = True
                         return
 
     def _latest_shuffles(self, time: int) -> list[Array]:

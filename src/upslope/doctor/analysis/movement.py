@@ -16,9 +16,9 @@ class Movement(NamedTuple):
     """The length and the number of one network's gradient steps."""
 
     heads: set[int]
-    first: float
+    first_length: float
     """The median length of the first few steps."""
-    step: float
+    later_length: float
     """The mean length of the later two thirds of the recorded steps."""
     planned: float | None
     """How many gradient steps the run will take, if that is known."""
@@ -26,7 +26,7 @@ class Movement(NamedTuple):
     """How many it takes for each env step, once it has begun to learn."""
 
     @property
-    def usual(self) -> float:
+    def gradient_steps(self) -> float:
         """The run's gradient steps. A very short run may be a trial, and counts as a longer one."""
         if self.planned is None:
             return self.per_env_step * thresholds.USUAL_RUN
@@ -58,8 +58,8 @@ def _measure(facts: Facts, heads: set[int]) -> Movement | None:
         learning_steps -= facts.updates[0].end
     return Movement(
         heads=heads,
-        first=float(np.median(lengths[: thresholds.MIN_REPEATS])),
-        step=float(np.mean(lengths[len(lengths) // 3 :])),
+        first_length=float(np.median(lengths[: thresholds.MIN_REPEATS])),
+        later_length=float(np.mean(lengths[len(lengths) // 3 :])),
         planned=play.planned_gradient_steps,
         per_env_step=play.gradient_steps / max(1, learning_steps),
     )

@@ -17,7 +17,7 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.play import Play
-from upslope.doctor.analysis.steps import UNKNOWN, Observation, Step
+from upslope.doctor.analysis.steps import UNKNOWN, Observation, ObservedStep
 from upslope.doctor.analysis.trace import Array, Op, unpacked
 from upslope.doctor.recorder.recording import fingerprints
 
@@ -255,7 +255,7 @@ class Observations:
         return self._encoded.look_up(inputs, defaults=np.array(states))
 
 
-def _acted_on(steps: list[Step]) -> list[_Acted]:
+def _acted_on(steps: list[ObservedStep]) -> list[_Acted]:
     """Return the observation and the row of each of these steps that a network chose."""
     acted = []
     for step in steps:

@@ -19,7 +19,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.fields import by_time, times_of
 from upslope.doctor.analysis.graph import Graph, row_range
 from upslope.doctor.analysis.step_reader import Decision, read_steps
-from upslope.doctor.analysis.steps import Step, Steps
+from upslope.doctor.analysis.steps import ObservedStep, Steps
 from upslope.doctor.analysis.trace import Array, Op, Trace
 from upslope.stats import standard_errors_apart
 
@@ -86,13 +86,13 @@ class Play:
         return np.isin(steps.episodes, steps.episodes[places == training_place])
 
     @cached_property
-    def training(self) -> list[Step]:
+    def training(self) -> list[ObservedStep]:
         """The steps of the training episodes, but for those that a vector env spent on resets."""
         is_filler = self.steps.column("filler", bool)
         return self.steps.at(np.flatnonzero(self.is_training & ~is_filler))
 
     @cached_property
-    def evaluations(self) -> dict[int, list[Step]]:
+    def evaluations(self) -> dict[int, list[ObservedStep]]:
         """By place, the steps that a network chose after learning began, outside of training."""
         # A place that learns between two of its steps is a second training, as of another agent.
         learning_places = set()
@@ -193,12 +193,12 @@ def _next_time(event_times: Array, times: Array) -> Array:
     return np.asarray(np.append(event_times, np.inf)[np.searchsorted(event_times, times)])
 
 
-def episode_returns(steps: list[Step]) -> list[float]:
+def episode_returns(steps: list[ObservedStep]) -> list[float]:
     """Return the total reward of each episode that ends among these steps."""
     totals: dict[int, float] = defaultdict(float)
     returns = []
     for step in steps:
         totals[step.episode] += step.reward
-        if step.done or step.reset:
+        if step.done or step.reset_after:
             returns.append(totals[step.episode])
     return returns

@@ -7,7 +7,7 @@ well. A *batch* is the log-probabilities in one loss.
 
 import numpy as np
 
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.estimates import find_estimates, find_outputs
 from upslope.doctor.analysis.graph import SOFTMAXES, Graph, ancestors_since_draw, layers_read_by
 from upslope.doctor.analysis.samples import SAMPLERS
@@ -25,14 +25,14 @@ def find_logit_heads(graph: Graph) -> set[int]:
 
 
 def find_policy_heads(
-    trace: Trace, graph: Graph, batches: list[Batch], trained: set[int]
+    trace: Trace, graph: Graph, batches: list[LossBatch], trained: set[int]
 ) -> set[int]:
     """Return the heads of the policy and of its copies, or none if there is no policy gradient.
 
     `trained` holds the heads that some gradient reached.
     """
     heads = _candidate_heads(trace, graph, batches, trained)
-    if not trace.env_steps and not graph.on(heads, *SAMPLERS):
+    if not trace.env_steps and not graph.ops_after(heads, *SAMPLERS):
         return set()
     if _critic_reads_draws(graph) or _log_probs_are_only_entropy(graph, batches):
         return set()
@@ -44,13 +44,13 @@ def find_policy_heads(
 def _heads_behind(graph: Graph, *names: str) -> set[int]:
     """Return the heads whose output goes into a call with one of these names."""
     layers: set[int] = set()
-    for op in graph.on(graph.heads, *names):
+    for op in graph.ops_after(graph.heads, *names):
         layers |= layers_read_by(op)
     return layers & graph.heads
 
 
 def _candidate_heads(
-    trace: Trace, graph: Graph, batches: list[Batch], trained: set[int]
+    trace: Trace, graph: Graph, batches: list[LossBatch], trained: set[int]
 ) -> set[int]:
     """Return the heads that would be the policy's, if the script is a policy gradient."""
     heads = _heads_behind(graph, *SOFTMAXES, *SAMPLERS)
@@ -77,7 +77,7 @@ def _critic_reads_draws(graph: Graph) -> bool:
     return any(draw.live_layers - graph.heads for draw in graph.named.get("rsample", []))
 
 
-def _log_probs_are_only_entropy(graph: Graph, batches: list[Batch]) -> bool:
+def _log_probs_are_only_entropy(graph: Graph, batches: list[LossBatch]) -> bool:
     """Tell whether, as in SAC, all log-probabilities weigh the same and a critic reads the draw."""
     telling = []
     for batch in batches[:_TELLING_BATCHES]:
@@ -104,11 +104,11 @@ def _learns_action_values(
     per_action_heads = (trained & candidates) | graph.wide(trained)
     if not per_action_heads:
         return False
-    if not graph.on(candidates, *SAMPLERS, "softmax", "log_softmax", "log_prob"):
+    if not graph.ops_after(candidates, *SAMPLERS, "softmax", "log_softmax", "log_prob"):
         return True
     outputs = find_outputs(graph)
     for backward in trace.backwards[:TELLING_PASSES]:
         for estimates in find_estimates(graph, outputs, backward):
-            if estimates.network & per_action_heads and estimates.columns == 1:
+            if estimates.network & per_action_heads and estimates.trained_per_row == 1:
                 return True
     return False

@@ -86,12 +86,12 @@ class Prediction:
         """`[step]`: whether the window ends the sum before it would stop by itself."""
         self._after_window = np.minimum(positions + self._window, len(positions) - 1)
 
-        sources = order.landing[rollouts.at]  # [row]: the position whose sum each row gets.
+        sources = order.landing[rollouts.positions]  # [row]: the position whose sum each row gets.
         if model.sums == "whole episode":
             sources = first_of_group(number_runs(~terms.carries))[sources]
         baseline = {
-            "same": all_values.left[rollouts.at],
-            "current": rollouts.current,
+            "same": all_values.left[rollouts.positions],
+            "current": rollouts.current_values,
             "moved": values.left[sources],
         }[model.baseline]
         is_complete = self._has_all_terms(np.isnan(numbers).any(axis=0))
@@ -99,11 +99,11 @@ class Prediction:
         self.known: Array = only & is_complete[sources] & ~np.isnan(baseline)
         """`[row]`: whether the model has all that it needs. The other arrays hold only those."""
         if model.rows == "first":
-            self.known &= rollouts.first
+            self.known &= rollouts.is_first_batch
         self.baseline = baseline[self.known]
         """The value that the script subtracts from each row's return."""
         self._sources = sources[self.known]
-        self._ages: Array = rollouts.ages[rollouts.at[self.known]]
+        self._ages: Array = rollouts.ages[rollouts.positions[self.known]]
 
     def _has_all_terms(self, is_missing: Array) -> Array:
         """Tell, for each step, whether its sum holds no step with a missing number."""

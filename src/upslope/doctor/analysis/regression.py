@@ -98,7 +98,7 @@ def _groups(rollouts: Rollouts, pooling: str, known: Array) -> _Groups:
 
     def within_batch(step_labels: Array) -> Array:
         label_count = len(rollouts.steps) + rollouts.ages.max() + 1
-        return np.asarray(batches * label_count + step_labels[rollouts.at[known]])
+        return np.asarray(batches * label_count + step_labels[rollouts.positions[known]])
 
     match pooling:
         case "age":  # The baseline is the mean over episodes, at each step since their start.
@@ -249,7 +249,7 @@ class _Fitter:
             if not self._varies(parts.from_rewards) and not self._varies(parts.from_critic):
                 return True  # The offsets absorb them whole.
         if model.rewards == "none":  # That says something only if there was a reward to miss.
-            rewards = self._rollouts.rewards[self._rollouts.at[self._prediction.known]]
+            rewards = self._rollouts.rewards[self._rollouts.positions[self._prediction.known]]
             return not (self._has_critic and self._varies(rewards))
         if model.rewards == "env" and not self._varies(columns[0]):
             return False  # A constant reward is rightly absorbed.

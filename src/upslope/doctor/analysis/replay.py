@@ -37,7 +37,7 @@ class Replayed:
     """One regression, with the env steps that its rows were replayed from."""
 
     estimates: Estimates
-    others: list[Output]
+    other_passes: list[Output]
     """The other forward passes since the regression before it, among which is the bootstrap's."""
     end: int
     """The number of env steps taken before it."""
@@ -104,21 +104,21 @@ class Replay:
         return max(self._regressions_by_network, key=rank)
 
     @cached_property
-    def ours(self) -> list[Estimates]:
+    def audited_regressions(self) -> list[Estimates]:
         """The regressions of `network`, in order."""
         return self._regressions_by_network[self.network]
 
     @cached_property
-    def actions(self) -> int:
+    def num_actions(self) -> int:
         """How many actions `network` values at once. 1 where it reads a continuous action."""
-        return int(self.ours[0].outputs[0].values.shape[1])
+        return int(self.audited_regressions[0].outputs[0].values.shape[1])
 
     @cached_property
     def takes_indices(self) -> bool:
         """Whether the env's action is the index of a value, and not something made from it."""
-        if self.actions <= 1:
+        if self.num_actions <= 1:
             return False
-        indices = set(range(self.actions))
+        indices = set(range(self.num_actions))
         for step in self.play.training[:_STEPS_SEARCHED_FOR_ACTIONS]:
             if step.action is None or step.action.size != 1 or step.action[0] not in indices:
                 return False
@@ -128,19 +128,19 @@ class Replay:
     def batches(self) -> list[Replayed]:
         """A sample of the regressions of `network`, spread over the run and matched to steps."""
         output_ops = sorted(self.outputs, key=by_time)
-        backward_times = sorted({estimates.backward.time for estimates in self.ours})
+        backward_times = sorted({estimates.backward.time for estimates in self.audited_regressions})
         time_of_previous = dict(zip(backward_times, [0, *backward_times], strict=False))
-        total_rows = sum(estimates.picked for estimates in self.ours)
+        total_rows = sum(estimates.row_count for estimates in self.audited_regressions)
 
         batches = []
-        for estimates in self.ours[:: math.ceil(total_rows / _MAX_ROWS)]:
+        for estimates in self.audited_regressions[:: math.ceil(total_rows / _MAX_ROWS)]:
             start = bisect_left(output_ops, time_of_previous[estimates.backward.time], key=by_time)
             stop = bisect_left(output_ops, estimates.error.time, key=by_time)
-            most_passes = _PASSES_PER_ROW * max(4, estimates.picked)
+            most_passes = _PASSES_PER_ROW * max(4, estimates.row_count)
             others = []
             for op in output_ops[start:stop][-most_passes:]:
                 output = self.outputs[op]
-                if output not in estimates.outputs and output.values.shape[1] == self.actions:
+                if output not in estimates.outputs and output.values.shape[1] == self.num_actions:
                     others.append(output)
             batches.append(self._match(estimates, others))
         return batches
@@ -208,7 +208,7 @@ class Replay:
             for row in np.flatnonzero(batch.is_unique):
                 step = batch.steps[row]
                 taken = self.play.steps[step - lag].action
-                if taken is not None and (self.actions > 1 or taken.size == trained.shape[1]):
+                if taken is not None and (self.num_actions > 1 or taken.size == trained.shape[1]):
                     trained_by_step[step] = trained[row]
                     taken_by_step[step] = taken
         trained_actions = np.array(list(trained_by_step.values()), float)
@@ -216,7 +216,7 @@ class Replay:
 
     def _trained_actions(self, estimates: Estimates) -> Array | None:
         """Return the `[row, dimension]` actions whose values a regression trains, if known."""
-        if self.actions > 1:
+        if self.num_actions > 1:
             return estimates.actions[:, None]
         given = []
         for output in estimates.outputs:
@@ -238,7 +238,7 @@ class Replay:
     @cached_property
     def actor_losses(self) -> list[tuple[Backward, Output]]:
         """The first backward passes whose objective is a critic's value, each with that value."""
-        if self.actions != 1:
+        if self.num_actions != 1:
             return []
         regressing = {estimates.backward for estimates in self.regressions}
         others = [backward for backward in self.play.trace.backwards if backward not in regressing]

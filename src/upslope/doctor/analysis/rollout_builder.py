@@ -26,7 +26,7 @@ from upslope.doctor.analysis.rollouts import (
 )
 from upslope.doctor.analysis.steps import Steps
 from upslope.doctor.analysis.trace import Array, Trace
-from upslope.doctor.analysis.updates import Update
+from upslope.doctor.analysis.updates import LearnerUpdate
 from upslope.doctor.analysis.values import Critic
 
 _MAX_UPDATES = 450
@@ -36,7 +36,7 @@ _MAX_UPDATES = 450
 class _Rollout(NamedTuple):
     """One update, with the steps that it learns from."""
 
-    update: Update
+    update: LearnerUpdate
     steps: Array
     """Their indices, env by env."""
     ends: Array
@@ -67,7 +67,7 @@ class RolloutBuilder:
         self._step_states = steps.states(graph.states)
         self._series = stored_series(trace, steps)
 
-    def build(self, measured: dict[Update, list[Measured]]) -> Rollouts | None:
+    def build(self, measured: dict[LearnerUpdate, list[Measured]]) -> Rollouts | None:
         """Lay out a sample of these updates, or return None if nothing was measured in any."""
         rollouts = []
         weights_probabilities = False
@@ -81,7 +81,7 @@ class RolloutBuilder:
             return None
         return self._join(self._sample(rollouts), weights_probabilities)
 
-    def _steps_of(self, update: Update, measurements: list[Measured]) -> Array:
+    def _steps_of(self, update: LearnerUpdate, measurements: list[Measured]) -> Array:
         """Return the steps of the episodes that an update trained on, from each env's first on."""
         steps = self._steps
         trained = concatenated([*measurements, *update.batches], "steps")
@@ -109,7 +109,7 @@ class RolloutBuilder:
         for rollout in rollouts:
             if self._steps.truncated[rollout.steps].any():
                 with_limits.append(rollout)
-        chosen: dict[Update, _Rollout] = {}
+        chosen: dict[LearnerUpdate, _Rollout] = {}
         step_count = 0
         for thirds, candidates in enumerate([rollouts, with_limits, rollouts[::-1]], start=1):
             for position, rollout in enumerate(candidates):
@@ -148,14 +148,14 @@ class RolloutBuilder:
             updates=np.arange(len(rollouts)).repeat(step_counts),
             env_indices=np.concatenate(env_starts),
             values=self._values(rollouts),
-            at=concatenated(placements, "at"),
+            positions=concatenated(placements, "at"),
             advantages=concatenated(measurements, "advantages"),
             log_probs=concatenated(measurements, "log_probs"),
             batches=concatenated(placements, "batches"),
             versions=concatenated(placements, "versions"),
             sizes=concatenated(placements, "sizes"),
-            first=concatenated(placements, "first"),
-            current=concatenated(placements, "current"),
+            is_first_batch=concatenated(placements, "first"),
+            current_values=concatenated(placements, "current"),
             stored=reward_candidates(self._series, steps, ends),
             weights_probabilities=weights_probabilities,
         )

@@ -94,7 +94,7 @@ class Rollouts:
     values: dict[str, StepValues]
     """Each set of values that the script may have used, by a name for when or how it took them."""
 
-    at: Array
+    positions: Array
     """`[row]`: the position of its step in the `[step]` arrays."""
     advantages: Array
     """`[row]`: the weight that was measured."""
@@ -106,9 +106,9 @@ class Rollouts:
     """`[row]`: how often any weights had moved by then."""
     sizes: Array
     """`[row]`: how many rows its loss held."""
-    first: Array
+    is_first_batch: Array
     """`[row]`: whether it is from its update's first batch."""
-    current: Array
+    current_values: Array
     """`[row]`: the critic's newest value for its state, at the time of the loss."""
 
     stored: dict[SeriesKey, Array]

@@ -37,11 +37,11 @@ class Sampled:
         """`[dimension]`: the mean of a Gaussian that was drawn from."""
         self.deviations: dict[int, Array] = {}
         """`[dimension]`: its standard deviation."""
-        for softmax in graph.on(policy, *SOFTMAXES):
+        for softmax in graph.ops_after(policy, *SOFTMAXES):
             table = probabilities.table(softmax)
             if table is not None and probabilities.is_probabilities(table.probabilities):
                 self.tables |= self._split_by_row(softmax, table.probabilities)
-        for draw in graph.on(policy, *SAMPLERS):
+        for draw in graph.ops_after(policy, *SAMPLERS):
             self._add_draw(draw)
         self.tables |= self.drawn_tables
 

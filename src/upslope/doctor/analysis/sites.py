@@ -105,7 +105,7 @@ def target_sites(facts: Facts) -> list[Site | None]:
     if replay is None:
         return []
     ops = []
-    for op in replay.ops_of_target(replay.ours[0]):
+    for op in replay.ops_of_target(replay.audited_regressions[0]):
         if op.layers and op not in replay.outputs:
             ops.append(op)
     for op in ops:
@@ -172,7 +172,7 @@ def _start_of_running_sum(sites: list[Site | None]) -> list[Site | None]:
 
 def _rare_critic_exit(facts: Facts) -> list[Site | None]:
     """Return the first line that takes the critic's value out of torch, at under half the steps."""
-    exits = Counter(_sites_of(facts.graph.on(facts.critic, "exit")))
+    exits = Counter(_sites_of(facts.graph.ops_after(facts.critic, "exit")))
     for site, count in exits.items():
         if count < len(facts.steps) / 2:
             return [site]
@@ -229,7 +229,7 @@ def advantage_sites(facts: Facts) -> list[Site | None]:
     For a value-based script, returns where the target is finished, and where it meets the estimate.
     """
     if facts.replay:
-        estimates = facts.replay.ours[0]
+        estimates = facts.replay.audited_regressions[0]
         return [estimates.target.site, estimates.error.site]
     if not facts.batches:
         return []

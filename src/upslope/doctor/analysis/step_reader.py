@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.doctor.analysis.fields import by_time, concatenated
-from upslope.doctor.analysis.steps import Observation, Step, Steps
+from upslope.doctor.analysis.steps import Observation, ObservedStep, Steps
 from upslope.doctor.analysis.trace import (
     Array,
     EnvStep,
@@ -111,7 +111,7 @@ def _pair_by_observation(steps: Steps, decisions: list[Decision], row_states: Ar
     """Pair each step of a worker that only steps an env with the last row to read its state."""
     deciding_threads = {decision.thread for decision in decisions}
     unused_rows: dict[int, list[int]] = {}
-    events: Iterator[Step | Decision] = merge(steps, decisions, key=by_time)
+    events: Iterator[ObservedStep | Decision] = merge(steps, decisions, key=by_time)
     for event in events:
         if isinstance(event, Decision):
             rows_by_state = defaultdict(list)
@@ -180,9 +180,9 @@ class _ThreadReader:
         for step, row in zip(reversed(steps), reversed(rows.tolist()), strict=False):
             step.row = row
 
-    def _first_step_of_each_env(self, steps: list[Step]) -> list[Step]:
+    def _first_step_of_each_env(self, steps: list[ObservedStep]) -> list[ObservedStep]:
         """Return those of the steps after a decision whose actions it may have chosen."""
-        first_steps: dict[int, Step] = {}
+        first_steps: dict[int, ObservedStep] = {}
         for position, step in enumerate(steps):
             if not self._joins_held_actions:
                 # After one round of the envs, the actions were random or were not taped.
@@ -211,7 +211,7 @@ class _ThreadReader:
             if resets and not self._was_spared_reset(step, starts[position], count):
                 restart = resets[-1]
                 step.before = starts[position]
-                step.start = restart.site
+                step.reset_before = restart.site
             for observations in discarded:
                 step.discarded += (observations[position],)
             if step.done and event.is_vector and not event.resets_on_next_step:
@@ -220,7 +220,7 @@ class _ThreadReader:
             self._append(step, restart, event)
             self._latest_observation[step.env_index] = returned
 
-    def _unlinked_steps(self, event: EnvStep) -> Iterator[Step]:
+    def _unlinked_steps(self, event: EnvStep) -> Iterator[ObservedStep]:
         """Yield a step for each env of a call, as if no reset came before or after it."""
         count = event.num_envs
         rewards = unpacked(event.rewards).tolist()
@@ -230,7 +230,7 @@ class _ThreadReader:
         actions = _split_action(event)
         for position, observation in enumerate(_split_observation(event.observation, count)):
             env_index = self._env_indices.setdefault((event.env, position), len(self._env_indices))
-            step = Step(
+            step = ObservedStep(
                 time=event.time,
                 site=event.site,
                 env_index=env_index,
@@ -245,10 +245,12 @@ class _ThreadReader:
                 is_taped=event.is_taped,
             )
             if position == 0 and event.raw_observation:
-                step.raw = unpacked(event.raw_observation)[0]
+                step.raw_observation = unpacked(event.raw_observation)[0]
             yield step
 
-    def _was_spared_reset(self, step: Step, start: Observation | None, num_envs: int) -> bool:
+    def _was_spared_reset(
+        self, step: ObservedStep, start: Observation | None, num_envs: int
+    ) -> bool:
         """Tell whether a vector env was told to reset only other copies than this step's."""
         if num_envs == 1 or step.before is None or start is None:
             return False
@@ -256,7 +258,7 @@ class _ThreadReader:
             return False
         return not self._steps[self._latest_step[step.env_index]].done
 
-    def _append(self, step: Step, reset: Reset | None, event: EnvStep) -> None:
+    def _append(self, step: ObservedStep, reset: Reset | None, event: EnvStep) -> None:
         """Link a step to its env's previous one, place it in an episode, and keep it."""
         previous = None
         if step.env_index in self._latest_step:
@@ -279,7 +281,7 @@ class _ThreadReader:
         self._latest_step[step.env_index] = len(self._steps)
         self._steps.append(step)
 
-    def _holds_action(self, previous: Step, step: Step) -> bool:
+    def _holds_action(self, previous: ObservedStep, step: ObservedStep) -> bool:
         """Tell whether a step only repeats the action before it, as under a frame skip."""
         if not self._joins_held_actions or previous.done or not self._pending_decisions:
             return False
@@ -288,11 +290,11 @@ class _ThreadReader:
         return not has_decided_since and not was_for_learning and previous.has_action_of(step)
 
     def _mark_boundary(
-        self, previous: Step, step: Step, reset: Reset | None, event: EnvStep
+        self, previous: ObservedStep, step: ObservedStep, reset: Reset | None, event: EnvStep
     ) -> None:
         """Mark on two consecutive steps of an env what happened between them, if anything."""
         if reset:
-            previous.reset = reset.site or step.site
+            previous.reset_after = reset.site or step.site
             previous.after = previous.after or self._latest_observation[step.env_index]
         elif _plays_past_limit(previous, step) and not event.is_vector:
             previous.truncated = False
@@ -314,7 +316,7 @@ def _likeliest_to_act(decisions: list[Decision], step_count: int) -> list[Decisi
     return sampled or small_enough or decisions
 
 
-def _plays_past_limit(previous: Step, step: Step) -> bool:
+def _plays_past_limit(previous: ObservedStep, step: ObservedStep) -> bool:
     """Tell whether an env says `truncated` twice running. One that had reset itself would not."""
     return previous.truncated and step.truncated and not (previous.terminated or previous.overrun)
 

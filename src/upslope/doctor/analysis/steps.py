@@ -28,7 +28,7 @@ class Observation(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class ObservedStep:
     """One action in one env, and what came of it."""
 
     time: int
@@ -54,18 +54,18 @@ class Step:
     """The row that chose the action, or -1 if no forward pass was seen to."""
     following: int = -1
     """The index of the same env's next step, in whichever episode, or -1."""
-    reset: Site | None = None
+    reset_after: Site | None = None
     """Where the script reset the env after this step, if it did."""
     discarded: tuple[Observation | None, ...] = ()
     """What earlier resets returned, where the script reset more than once before this step."""
-    start: Site | None = None
+    reset_before: Site | None = None
     """Where the script reset the env before this step, if it did."""
     thread: int = 0
     place: int = 0
     """A number for the chain of calls that led here, which tells evaluation from training."""
     is_taped: bool = True
     """Whether torch's calls were being recorded when the action was chosen."""
-    raw: Array | None = None
+    raw_observation: Array | None = None
     """The values of `before` as no wrapper has changed them. Only a first env has them."""
     filler: bool = False
     """Whether a vector env spent this step on a reset, and ignored the action."""
@@ -82,7 +82,7 @@ class Step:
     @property
     def is_stopped(self) -> bool:
         """Whether a time limit or the script's own reset came after this step."""
-        return self.truncated or self.reset is not None
+        return self.truncated or self.reset_after is not None
 
     @property
     def is_idle(self) -> bool:
@@ -96,17 +96,17 @@ class Step:
             return UNKNOWN
         return self.after.state
 
-    def has_action_of(self, other: "Step") -> bool:
+    def has_action_of(self, other: "ObservedStep") -> bool:
         """Tell whether two steps took the same action. Two unknown actions count as the same."""
         if self.action is None or other.action is None:
             return self.action is other.action
         return np.array_equal(self.action, other.action)
 
 
-class Steps(list[Step]):
+class Steps(list[ObservedStep]):
     """The steps of all envs in the order of time, with their fields as `[step]` arrays too."""
 
-    def at(self, indices: Array) -> list[Step]:
+    def at(self, indices: Array) -> list[ObservedStep]:
         """Return the steps with these indices."""
         return [self[index] for index in indices.tolist()]
 

@@ -40,7 +40,7 @@ class Surrogate:
     """Each ratio ρ, with the subtraction or division that compares the two policies in it."""
     clamps: list[Op] = field(default_factory=list)
     """The clamps of a ratio, before or after it is weighted."""
-    choices: list[Op] = field(default_factory=list)
+    min_max_ops: list[Op] = field(default_factory=list)
     """Where the smaller or the larger of two tensors is taken."""
     scored: set[Op] = field(default_factory=set)
     """The log-probabilities, and every op of the loss that one goes into."""
@@ -85,7 +85,7 @@ def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
     """Note an op that a log-probability goes into: as a weighting, a new term, or neither."""
     surrogate.scored.add(op)
     if op.name in ("min", "max") and len(op.parents) == 2:
-        surrogate.choices.append(op)
+        surrogate.min_max_ops.append(op)
     term_parents = []
     outside_parents = []
     for parent in op.parents:

@@ -28,7 +28,7 @@ from upslope.doctor.analysis.rollouts import (
     reward_candidates,
     stored_series,
 )
-from upslope.doctor.analysis.steps import UNKNOWN, Step, Steps
+from upslope.doctor.analysis.steps import UNKNOWN, ObservedStep, Steps
 from upslope.doctor.analysis.trace import Array
 
 _MAX_SPAN = 20
@@ -67,14 +67,14 @@ def replayed_rollouts(replay: Replay) -> Rollouts | None:
         updates=batch_numbers[rows].repeat(lengths),
         env_indices=np.arange(len(rows)).repeat(lengths),
         values=values,
-        at=last_positions - lengths + 1,
+        positions=last_positions - lengths + 1,
         advantages=errors[rows],
         log_probs=np.zeros(len(rows)),
         batches=batch_numbers[rows],
         versions=batch_numbers[rows],
         sizes=np.ones(len(rows)),
-        first=np.ones(len(rows), bool),
-        current=concatenated(regressions, "values")[rows],
+        is_first_batch=np.ones(len(rows), bool),
+        current_values=concatenated(regressions, "values")[rows],
         stored=reward_candidates(stored_series(replay.play.trace, steps), laid_out, ends),
         span=span,
         mistaken_rewards=_mistaken_rewards(steps, laid_out),
@@ -87,7 +87,7 @@ def _find_span(replay: Replay, batches: list[Replayed]) -> int:
     steps = replay.play.steps
     votes: Counter[int] = Counter()
     for batch in batches[:: len(batches) // _VOTING_BATCHES + 1]:
-        for states in replay.aligned_states(batch.estimates, batch.others):
+        for states in replay.aligned_states(batch.estimates, batch.other_passes):
             for row in np.flatnonzero(batch.is_unique)[:_VOTING_ROWS]:
                 index = batch.steps[row]
                 for span in range(1, _MAX_SPAN + 1):
@@ -142,7 +142,7 @@ def _run_from(first: int, steps: Steps, span: int, steps_taken: int) -> list[int
     return run
 
 
-def _end_of(step: Step) -> int:
+def _end_of(step: ObservedStep) -> int:
     """Return how a run ends, if this step is its last."""
     if step.terminated:
         return TERMINAL

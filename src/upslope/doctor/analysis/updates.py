@@ -9,7 +9,7 @@ A *batch* is the policy's part of one loss.
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.fields import times_of
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.steps import Steps
@@ -17,7 +17,7 @@ from upslope.doctor.analysis.trace import Backward, Trace
 
 
 @dataclass(eq=False)
-class Update:
+class LearnerUpdate:
     """The backward passes that learn from one rollout."""
 
     backwards: list[Backward]
@@ -26,7 +26,7 @@ class Update:
     """The number of env steps taken before it."""
     start: int = 0
     """The first step that it could be expected to learn from: the `end` of the policy's last."""
-    batches: list[Batch] = field(default_factory=list)
+    batches: list[LossBatch] = field(default_factory=list)
     """The batches of those passes that train the policy."""
     complete: bool = True
     """Whether an env step follows it, so that the recording cannot have cut it short."""
@@ -37,12 +37,14 @@ class Update:
         return self.backwards[0].time
 
 
-def group_updates(trace: Trace, graph: Graph, steps: Steps, batches: list[Batch]) -> list[Update]:
+def group_updates(
+    trace: Trace, graph: Graph, steps: Steps, batches: list[LossBatch]
+) -> list[LearnerUpdate]:
     """Group a trace's backward passes, and the batches that some of them have, into updates."""
     batch_of = {batch.backward: batch for batch in batches}
     step_times = times_of(trace.env_steps).tolist()
     is_parted_by_steps = bool(step_times) and not trace.has_actors
-    updates: list[Update] = []
+    updates: list[LearnerUpdate] = []
     update_states: set[int] = set()
     steps_at_last_pass = -1
     for backward in trace.backwards:
@@ -63,7 +65,7 @@ def group_updates(trace: Trace, graph: Graph, steps: Steps, batches: list[Batch]
             begins = not is_minibatch and _is_mostly_new(graph, batch, update_states)
 
         if begins:
-            updates.append(Update([], end=steps.taken_before(backward.time)))
+            updates.append(LearnerUpdate([], end=steps.taken_before(backward.time)))
             update_states = set()
         update = updates[-1]
         update.backwards.append(backward)
@@ -75,13 +77,13 @@ def group_updates(trace: Trace, graph: Graph, steps: Steps, batches: list[Batch]
     return updates
 
 
-def _is_mostly_new(graph: Graph, batch: Batch, earlier_states: set[int]) -> bool:
+def _is_mostly_new(graph: Graph, batch: LossBatch, earlier_states: set[int]) -> bool:
     """Tell whether there are earlier states, and most of a batch's states are not among them."""
     states = set(graph.states[batch.rows].tolist())
     return bool(earlier_states) and len(states - earlier_states) > len(states) / 2
 
 
-def _set_starts(updates: list[Update]) -> None:
+def _set_starts(updates: list[LearnerUpdate]) -> None:
     """Start each update where the last one that trained the policy ended."""
     start = 0
     for update in updates:

@@ -18,7 +18,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.fields import by_time
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.rollouts import StepValues
-from upslope.doctor.analysis.steps import UNKNOWN, Step, Steps
+from upslope.doctor.analysis.steps import UNKNOWN, ObservedStep, Steps
 from upslope.doctor.analysis.trace import Array
 
 _LEAD_TIME = 50
@@ -211,7 +211,7 @@ class _Arrivals:
         self._orphans = history.rows[~np.isin(graph.states[history.rows], acted_states)]
         self._orphan_times = graph.row_times[self._orphans]
 
-    def state_after(self, step: Step, rollout: list[Step], limit: int) -> int:
+    def state_after(self, step: ObservedStep, rollout: list[ObservedStep], limit: int) -> int:
         """Return the state after a step, or `UNKNOWN`. `rollout` is in the order of time."""
         for state in self._plain_candidates(step):
             value = self._history.first_value(state, rollout[0].time - _LEAD_TIME, limit)
@@ -226,7 +226,7 @@ class _Arrivals:
             return UNKNOWN
         return int(self._graph.states[row])
 
-    def _plain_candidates(self, step: Step) -> list[int]:
+    def _plain_candidates(self, step: ObservedStep) -> list[int]:
         """List the next state acted in, and the observation as it was once encoded and as it is."""
         states = []
         if step.following >= 0:
@@ -238,7 +238,9 @@ class _Arrivals:
             states.append(step.after.state)
         return states
 
-    def _only_orphan(self, step: Step, rollout: list[Step], orphans: Array) -> int | None:
+    def _only_orphan(
+        self, step: ObservedStep, rollout: list[ObservedStep], orphans: Array
+    ) -> int | None:
         """Return the orphan of the only new state before the next action, if one env plays."""
         if step.following < 0 or any(other.env_index != step.env_index for other in rollout):
             return None
@@ -247,7 +249,9 @@ class _Arrivals:
             return None
         return int(prompt[0])
 
-    def _nearest_orphan(self, step: Step, rollout: list[Step], orphans: Array) -> int | None:
+    def _nearest_orphan(
+        self, step: ObservedStep, rollout: list[ObservedStep], orphans: Array
+    ) -> int | None:
         """Return the orphan whose input is what the script would make of the step's observation.
 
         That is predicted by a linear fit on nearby steps, which covers scaling and normalizing.
@@ -277,7 +281,9 @@ class _Arrivals:
             return int(rows[gaps.argmin()])
         return None
 
-    def _observations_and_inputs(self, steps: list[Step]) -> tuple[list[Array], list[Array]]:
+    def _observations_and_inputs(
+        self, steps: list[ObservedStep]
+    ) -> tuple[list[Array], list[Array]]:
         """Return the steps' observations, each with a 1 appended, and what the policy read."""
         observations = []
         inputs = []

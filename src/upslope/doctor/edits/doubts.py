@@ -210,7 +210,7 @@ def find_loaded_weights(project: Project) -> str | None:
     return None
 
 
-def unseen_programs(project: Project) -> str | None:
+def find_unseen_programs(project: Project) -> str | None:
     """Tell of code that makes every edit unsafe: a file that cannot be parsed, or a second trainer.
 
     The rerun has tested only one of two trainers that share the edited file.

@@ -18,19 +18,17 @@ from upslope.doctor.edits.changes import (
     replace,
 )
 from upslope.doctor.edits.edit import Doubt, Edit, Edits, Safe, Safety, Unsafe
-from upslope.doctor.edits.env_reset import reset_attributes
 from upslope.doctor.edits.env_step import (
     OBSERVATION,
     REWARD,
     TERMINATED,
     TRUNCATED,
-    EnvStep,
     NamedResult,
+    StepStatement,
     decides_episode_end,
 )
 from upslope.doctor.edits.project import Project
 from upslope.doctor.edits.recorded import known_sites, statement_at
-from upslope.doctor.edits.seeds import seed_each_worker
 from upslope.doctor.edits.source import (
     any_contains,
     assigned_name,
@@ -58,17 +56,6 @@ from upslope.doctor.edits.source import (
 )
 from upslope.doctor.syntax import callee
 
-__all__ = [
-    "advance_state",
-    "clip_action",
-    "copy_observations",
-    "end_on_both_flags",
-    "keep_first_observation",
-    "reset_attributes",
-    "seed_each_worker",
-    "store_before_advancing",
-]
-
 
 def advance_state(site: Site | None) -> Edits:
     """Move the state on after each step, where the script keeps acting from the first one.
@@ -80,7 +67,7 @@ def advance_state(site: Site | None) -> Edits:
     The state was measured to be stale, so it is safe unless converting the observation calls the
     user's own code.
     """
-    step = EnvStep(site)
+    step = StepStatement(site)
     state = step.state_name()
     observation = step.name_result(OBSERVATION, f"next_{last_part(state)}")
     if observation.name == state:
@@ -126,7 +113,7 @@ def _assigns(statement: ast.stmt, name: str) -> bool:
     return False
 
 
-def _convert_as_after_reset(step: EnvStep, observation: str) -> str:
+def _convert_as_after_reset(step: StepStatement, observation: str) -> str:
     """Spell the code that makes a state of the named observation, as is done after the first reset.
 
     After `state = encode(env.reset()[0])`, that is `encode(observation)`. If the script converts
@@ -160,7 +147,7 @@ def keep_first_observation(reset_site: Site | None, step_site: Site | None) -> E
     It is safe if the state needs no conversion, and nothing still reads the episode's last one.
     """
     reset = statement_at(reset_site)
-    step = EnvStep(step_site)
+    step = StepStatement(step_site)
     if not isinstance(reset, ast.Expr):
         return
     state = step.state_name()
@@ -189,7 +176,7 @@ def copy_observations(stores: Iterable[Site | None], step_site: Site | None) -> 
     late. The other offer is to copy each observation as it leaves the env. Both are safe, since a
     copy is equal, and only the loop that was measured gets one.
     """
-    step = EnvStep(step_site)
+    step = StepStatement(step_site)
     state = step.state_name()
     if store_sites := known_sites(stores):
         store = statement_at(store_sites[0])
@@ -217,7 +204,7 @@ def store_before_advancing(site: Site | None) -> Edits:
 
     It is safe if no statement that the moved line passes uses the state, or leaves the loop.
     """
-    step = EnvStep(site)
+    step = StepStatement(site)
     state = step.state_name()
     stores = []
     advances = []
@@ -248,12 +235,12 @@ def store_before_advancing(site: Site | None) -> Edits:
         yield Edit(changes, _safety_of_reordering(step, step.statement, stores[-1]))
 
 
-def _reads_other_results(step: EnvStep, statement: ast.stmt) -> bool:
+def _reads_other_results(step: StepStatement, statement: ast.stmt) -> bool:
     """Tell whether the statement reads a result of the step other than its observation."""
     return reads_any(step.result_names[REWARD:], statement)
 
 
-def _safety_of_reordering(step: EnvStep, advance: ast.stmt, store: ast.stmt) -> Safety:
+def _safety_of_reordering(step: StepStatement, advance: ast.stmt, store: ast.stmt) -> Safety:
     """Judge by the lines between them whether `store` may run before `advance` sets the state."""
     state = step.state_name()
     names_to_keep = [state]
@@ -301,7 +288,7 @@ def end_on_both_flags(site: Site | None) -> Edits:
     A flag that is stored directly stays as it is. The edit is safe if the changed tests only leave
     the loop or reset. One that also counts a win, say, would count the other ending too.
     """
-    step = EnvStep(site)
+    step = StepStatement(site)
     if not step.has_two_flags:
         return
     loop = the_first(enclosing_loops(step.statement))
@@ -311,7 +298,7 @@ def end_on_both_flags(site: Site | None) -> Edits:
     yield from _add_flag(step, loop, step.result_names[TRUNCATED], terminated)
 
 
-def _add_flag(step: EnvStep, loop: ast.stmt, flag: str, missing: NamedResult) -> Edits:
+def _add_flag(step: StepStatement, loop: ast.stmt, flag: str, missing: NamedResult) -> Edits:
     """Write `flag or missing` where `flag` ends the episode, unless the loop reads `missing`."""
     tests = []
     for use in find_reads(flag, loop):

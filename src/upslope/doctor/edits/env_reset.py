@@ -86,10 +86,13 @@ def _assigned_values(method: ast.FunctionDef) -> dict[str, ast.expr]:
 
 
 def _values_shared_with(name: str, assigned_values: dict[str, ast.expr]) -> list[ast.expr]:
-    """Find the right side of each assignment that has this attribute alone on either side."""
+    """Find the right side of each assignment that has this attribute alone on either side.
+
+    A constant is left out, since it cannot be changed in place and has no `copy`.
+    """
     shared_values = []
     for target, value in assigned_values.items():
-        if name in (target, text_of(value)):
+        if name in (target, text_of(value)) and not isinstance(value, ast.Constant):
             shared_values.append(value)
     return shared_values
 

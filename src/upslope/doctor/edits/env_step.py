@@ -37,7 +37,7 @@ class NamedResult(NamedTuple):
     """What gives it that name. It is empty if the script has named the result itself."""
 
 
-class EnvStep:
+class StepStatement:
     """The statement `observation, reward, terminated, truncated, info = env.step(action)`.
 
     Raises `UnplacedError` unless the statement at the site unpacks one call of `step`.

@@ -58,7 +58,7 @@ def detach(inputs: Iterable[tuple[Op, Op]]) -> Edits:
     yield Edit(changes, Safe(*doubts))
 
 
-def draw_without_graph(draw: Op) -> Edits:
+def sample_without_gradient(draw: Op) -> Edits:
     """Draw an action through which no gradient flows.
 
         Before: action = distribution.rsample()
@@ -71,7 +71,7 @@ def draw_without_graph(draw: Op) -> Edits:
         yield Edit([rename_call(call, "sample")], Safe(doubt_other_callers(call)))
 
 
-def keep_the_graph(cuts: Iterable[Op]) -> Edits:
+def restore_gradient(cuts: Iterable[Op]) -> Edits:
     """Let the gradient through the first of these ops, each of which loses that of its input.
 
         Before: values = critic(states).detach()

@@ -15,7 +15,7 @@ from upslope.doctor.analysis.trace import Site
 from upslope.doctor.edits.changes import Change, bracketed, replace, swap
 from upslope.doctor.edits.doubts import safe_if_only_the_sum_reads
 from upslope.doctor.edits.edit import Edit, Edits, Safety, Unsafe
-from upslope.doctor.edits.env_step import TERMINATED, TRUNCATED, EnvStep, decides_episode_end
+from upslope.doctor.edits.env_step import TERMINATED, TRUNCATED, StepStatement, decides_episode_end
 from upslope.doctor.edits.guesses import (
     Sites,
     is_simple,
@@ -72,7 +72,7 @@ def invert_mask(sites: Sites, step_site: Site | None) -> Edits:
     for statement in statements:
         yield from _invert_tests_around(statement)
     yield from _invert_where_made(factors, source_of(the_first(statements)).tree)
-    for flag in _stored_flags(EnvStep(step_site)):
+    for flag in _stored_flags(StepStatement(step_site)):
         parent = parent_of(flag)
         stored_value = parent if _inverted_operand(parent) else flag
         yield Edit([_invert(stored_value, "not ")], safe_if_only_the_sum_reads(stored_value))
@@ -202,7 +202,7 @@ def _first_inversion_in(value: ast.expr) -> ast.expr | None:
     return None
 
 
-def _stored_flags(step: EnvStep) -> list[ast.expr]:
+def _stored_flags(step: StepStatement) -> list[ast.expr]:
     """Find where the script uses the step's done flag for anything but ending the episode.
 
     That flag is `terminated or truncated`, or a variable that is assigned it. If the script never
@@ -253,7 +253,7 @@ def mask_only_terminals(step_site: Site | None) -> Edits:
 
     It offers each place that stores the flag alone, and then all of them together.
     """
-    step = EnvStep(step_site)
+    step = StepStatement(step_site)
     if not step.has_two_flags:
         return
     flags = _stored_flags(step)

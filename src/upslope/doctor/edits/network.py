@@ -119,7 +119,7 @@ def _doubt_other_networks(builders: Sequence[ast.ClassDef | ast.FunctionDef]) ->
     return doubt
 
 
-def normalize_each_row(ops: Iterable[Op]) -> Edits:
+def use_layer_norm(ops: Iterable[Op]) -> Edits:
     """Normalize each sample by itself, where these ops normalize over the batch.
 
     Before: self.norm = nn.BatchNorm1d(64)

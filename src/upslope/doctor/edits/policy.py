@@ -46,7 +46,7 @@ from upslope.doctor.edits.source import (
 from upslope.doctor.syntax import callee
 
 
-def apply(op: Op, tensor: Op, method: str) -> Edits:
+def call_method_on_input(op: Op, tensor: Op, method: str) -> Edits:
     """Call a method, such as ".log_softmax(-1)", on one of the op's input tensors.
 
         Before: log_prob = logits.gather(1, actions)

@@ -13,9 +13,9 @@ from upslope.doctor.analysis.trace import Site
 from upslope.doctor.edits.changes import Change, bracketed, rename_call, replace
 from upslope.doctor.edits.doubts import safe_if_only_the_loss_reads, safe_if_only_the_sum_reads
 from upslope.doctor.edits.edit import Edit, Edits
-from upslope.doctor.edits.env_step import REWARD, EnvStep
+from upslope.doctor.edits.env_step import REWARD, StepStatement
 from upslope.doctor.edits.guesses import Sites, main_word, safety_of_rerouting, suspected_statements
-from upslope.doctor.edits.masks import add_mask, invert_mask, mask_only_terminals, masking_factors
+from upslope.doctor.edits.masks import masking_factors
 from upslope.doctor.edits.source import (
     any_contains,
     assigned_name,
@@ -40,16 +40,6 @@ from upslope.doctor.edits.source import (
 )
 from upslope.doctor.edits.surrogate import MIN_AND_MAX
 from upslope.doctor.syntax import callee
-
-__all__ = [
-    "add_mask",
-    "bootstrap_from_next",
-    "invert_mask",
-    "mask_only_terminals",
-    "store_reward",
-    "sum_backward",
-    "take_best_value",
-]
 
 _STATE_NAME = re.compile(r"state|obs|^(b_?)?s$", re.I)
 _NEXT_NAME = re.compile(r"next|nxt|new|2|_$|prime|reached|follow|after|^n[so]|^sp$|1$", re.I)
@@ -242,7 +232,7 @@ def store_reward(sites: Sites, step_site: Site | None) -> Edits:
     Before: rewards.append(score)
     After:  rewards.append(reward)
     """
-    step = EnvStep(step_site)
+    step = StepStatement(step_site)
     reward = step.name_result(REWARD, "reward")
     counters = _counters_around(step.statement)
     for statement in suspected_statements(sites) + step.later_statements:

@@ -106,7 +106,7 @@ def weight_before_choosing(choice: Op, product: Op, advantages: Op) -> Edits:
     yield Edit([change], safe_if_only_the_loss_reads(call))
 
 
-def choose_the_worse(clamp: Op, product: Op, ratio_factor: Op, advantages: Op) -> Edits:
+def add_minimum(clamp: Op, product: Op, ratio_factor: Op, advantages: Op) -> Edits:
     """Add the missing minimum, where the clipped term stands alone.
 
         Before: objective = ratio.clamp(0.8, 1.2) * advantage

@@ -132,7 +132,9 @@ def _owner_text(call: ast.Call) -> str:
     return text_of(owner_of(call) or call.func)
 
 
-def optimize(made: Site | None, backward: Site | None, optimizer: Site | None) -> Edits:
+def have_parameter_stepped(
+    made: Site | None, backward: Site | None, optimizer: Site | None
+) -> Edits:
     """Get an optimizer to step a parameter that receives gradients and never changes.
 
         Before: optimizer = Adam(actor.parameters())

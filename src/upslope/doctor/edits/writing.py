@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from upslope.doctor.patch import Patch, Version
+from upslope.doctor.patch import FileChange, Patch
 from upslope.errors import InputError, RunError
 from upslope.files import delete_file, overwrite_in_place, write_backup
 
@@ -40,7 +40,7 @@ def write_patch(patch: Patch) -> list[Path]:
     return list(backups.values())
 
 
-def _require_unchanged_and_writable(path: Path, version: Version) -> None:
+def _require_unchanged_and_writable(path: Path, version: FileChange) -> None:
     """Raise `InputError` unless the file is as the doctor read it, and may be written."""
     if not path.exists() or path.read_bytes() != version.before:
         raise InputError(

@@ -31,7 +31,7 @@ _SYNONYMS = {
 }
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     """A call of a torch function or of a tensor's method."""
 
     name: str
@@ -55,10 +55,10 @@ def read_call(
     kwargs: dict[str, Any],
     site: Site | None,
     module_site: Site | None,
-) -> Call:
+) -> TorchCall:
     """Describe a call of the function that torch names `torch_name`."""
     bare_name = torch_name.strip("_")
-    return Call(
+    return TorchCall(
         name=_SYNONYMS.get(bare_name, bare_name),
         may_work_in_place=torch_name.endswith("_") or bool(kwargs.get("inplace")),
         function=function,
@@ -89,7 +89,7 @@ def is_parameter(tensor: Tensor | None) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
-def notable_arguments(call: Call) -> Arguments | None:
+def notable_arguments(call: TorchCall) -> Arguments | None:
     """Return the arguments that the analysis needs, for the few functions that have any."""
     name = call.name
     if name == "clamp":
@@ -108,7 +108,7 @@ def notable_arguments(call: Call) -> Arguments | None:
     return None
 
 
-def _number_argument(call: Call, position: int, keyword: str) -> float | None:
+def _number_argument(call: TorchCall, position: int, keyword: str) -> float | None:
     """Return an argument given by position or by keyword, or None unless it is a single number."""
     value = call.args[position] if position < len(call.args) else call.kwargs.get(keyword)
     if value is None or (isinstance(value, Tensor) and value.numel() != 1):

@@ -37,9 +37,9 @@ def _recorded(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run_and_record(distribution: Distribution, *args: Any, **kwargs: Any) -> Any:
         recording = current()
-        if recording.paused:
+        if recording.pauses:
             return method(distribution, *args, **kwargs)
-        recording.paused += 1
+        recording.pauses += 1
         try:
             with torch._C.DisableTorchFunction():
                 result = method(distribution, *args, **kwargs)
@@ -50,7 +50,7 @@ def _recorded(method: Callable[..., Any]) -> Callable[..., Any]:
                     recording.add_trouble()
                 return result
         finally:
-            recording.paused -= 1
+            recording.pauses -= 1
 
     return run_and_record
 

@@ -129,8 +129,8 @@ def _fork_and_experiment(watched: WatchedEnv) -> None:
     try:
         is_grandchild = os.fork() == 0
         if is_grandchild:
-            current().finished = True
-            current().paused = 1
+            current().is_finished = True
+            current().pauses = 1
             from .forked_experiments import run_experiments
 
             run_experiments(watched, results_descriptor)

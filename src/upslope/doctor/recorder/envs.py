@@ -79,7 +79,7 @@ class EnvCalls:
             self._innermost.clear()  # The raw observations would go stale.
             return method(env, *args, **kwargs)
         is_no_env = type(env) in self._impostors or (name == "step" and not args and not kwargs)
-        if is_no_env or recording.finished or "numpy" not in sys.modules:
+        if is_no_env or recording.is_finished or "numpy" not in sys.modules:
             return method(env, *args, **kwargs)
 
         is_outermost = self._depth == 0
@@ -88,11 +88,11 @@ class EnvCalls:
             lines.pause(recording)
             self._outermost_id = id(env)
         self._depth += 1
-        recording.paused += 1
+        recording.pauses += 1
         try:
             return self._run_between_notes(name, method, env, args, kwargs)
         finally:
-            recording.paused -= 1
+            recording.pauses -= 1
             self._depth -= 1
             self._is_inside_single_env = was_inside_single_env
             if is_outermost:

@@ -13,7 +13,7 @@ import operator
 from typing import Callable
 
 from .events import ClosedComparison, Gate, Site
-from .peek import Scope, syntax_nodes
+from .peek import FrameVariables, syntax_nodes
 from .recording import Recording
 from .settings import SETTINGS
 
@@ -61,7 +61,7 @@ class FollowedGate:
         """Those of them that have been read so far."""
         self._noted_at_step = -1
 
-    def note(self, recording: Recording, scope: Scope) -> None:
+    def note(self, recording: Recording, scope: FrameVariables) -> None:
         """Read the condition, which the script has just worked out, and add any news to the trace.
 
         A stalled count ends the recording.
@@ -77,7 +77,7 @@ class FollowedGate:
         if is_stalled:
             recording.finish()
 
-    def _read_comparisons(self, scope: Scope, steps: int) -> bool:
+    def _read_comparisons(self, scope: FrameVariables, steps: int) -> bool:
         """Bring each awaited comparison up to date, and tell whether a closed one has opened."""
         has_any_opened = False
         for comparison, needed_outcome in list(self._awaited.items()):

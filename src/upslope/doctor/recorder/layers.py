@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .calls import Call, is_parameter, tensors_among
+from .calls import TorchCall, is_parameter, tensors_among
 from .events import LayerCall, NetworkInput, Packed, Recurrence
 from .recording import Recording, as_array, fingerprints, packed
 
@@ -58,7 +58,7 @@ class Layers:
 
     def describe_call(
         self,
-        call: Call,
+        call: TorchCall,
         outputs: list[Tensor],
         layer: int,
         weight_sample: NDArray[Any],
@@ -112,7 +112,7 @@ class Layers:
         return NetworkInput(states=fingerprints(flat_rows), is_indices=row_axes == 0, values=values)
 
 
-def data_read_by_layer(call: Call) -> Any:
+def data_read_by_layer(call: TorchCall) -> Any:
     """Return the data to which a call applies weights, or None if it is no layer's call.
 
     A layer may be written by hand, as `x @ weight`, or be a table, as `q_values[state]`.
@@ -134,7 +134,7 @@ def data_read_by_layer(call: Call) -> Any:
     return None
 
 
-def _describe_recurrence(call: Call, outputs: list[Tensor]) -> Recurrence:
+def _describe_recurrence(call: TorchCall, outputs: list[Tensor]) -> Recurrence:
     """Fingerprint the hidden state that a recurrent layer took, and the one that it left."""
     given_states = tensors_among(call.args[1:2])
     # For a packed sequence, the second argument holds the sizes of its batches.

@@ -63,11 +63,11 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     recording = current()
     recording.optimizer_steps[id(optimizer)] += 1
     try:
-        if not recording.paused:
+        if not recording.pauses:
             _record_step(recording, optimizer)
     except Exception:
         recording.add_trouble()
-    recording.paused += 1
+    recording.pauses += 1
 
 
 def _record_step(recording: Recording, optimizer: Optimizer) -> None:
@@ -97,9 +97,9 @@ def _record_step(recording: Recording, optimizer: Optimizer) -> None:
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     """End the pause of `_before_step`, and let the watch decide whether it has seen enough."""
     recording = current()
-    recording.paused -= 1
+    recording.pauses -= 1
     try:
-        if not recording.finished:
+        if not recording.is_finished:
             watch_of(recording).after_optimizer_step()
             recording.flush_if_due()
     except Exception:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .events import Line, Packed, Site, Stored
 from .gates import FollowedGate, gates_by_line
-from .peek import Scope, syntax_nodes
+from .peek import FrameVariables, syntax_nodes
 from .recording import Recording, as_array, is_users, packed
 
 _MAX_NOTES = 40_000
@@ -101,7 +101,7 @@ class LineTracer:
             return None
         is_expression = code.co_name[0] == "<" and code.co_name != "<module>"  # As `<listcomp>`.
         # A rest pauses the tape too, and a warm-up's gates must be followed through it.
-        is_paused = self._recording.paused > int(self._recording.is_resting)
+        is_paused = self._recording.pauses > int(self._recording.is_resting)
         if is_expression or is_paused:
             return None
         return self.on_line
@@ -115,7 +115,7 @@ class LineTracer:
                 upcoming = self._running[frame] = self._about_to_run(frame)
             if previous is not upcoming:  # Otherwise it runs on, over several lines.
                 if isinstance(previous, FollowedGate):
-                    previous.note(self._recording, Scope(frame, self._returned))
+                    previous.note(self._recording, FrameVariables(frame, self._returned))
                 elif previous is not None:
                     self._note(previous, frame)
             self._returned = argument if event == "return" else None
@@ -140,7 +140,7 @@ class LineTracer:
         if not is_first_time and (self._notes >= _MAX_NOTES or recording.is_resting):
             return
         self._last_noted_step[statement.site] = recording.env_steps
-        scope = Scope(frame)
+        scope = FrameVariables(frame)
         if is_first_time:
             factors = _floats_among(statement.factors, scope)
             arguments = _floats_among(statement.arguments, scope)
@@ -157,7 +157,7 @@ class LineTracer:
             recording.add(Stored(site=statement.site, values=values))
 
 
-def _floats_among(expressions: list[ast.expr], scope: Scope) -> list[float]:
+def _floats_among(expressions: list[ast.expr], scope: FrameVariables) -> list[float]:
     floats = []
     for expression in expressions:
         value = scope.value_of(expression)

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from .events import Loop, Site
-from .peek import Scope, syntax_nodes
+from .peek import FrameVariables, syntax_nodes
 from .recording import is_users
 
 
@@ -34,7 +34,7 @@ def outermost_loop() -> Loop | None:
         if users_call is None:
             continue
         for loop in _running_loops(frame):
-            scope = Scope(frame)
+            scope = FrameVariables(frame)
             if not _runs_over_a_collection(loop, scope):
                 site = (filename, loop.lineno) if is_users(filename) else users_call
                 return _read_progress(loop, scope, site)
@@ -56,11 +56,11 @@ def _loops_in(filename: str) -> list[ast.For | ast.While]:
     return [node for node in syntax_nodes(filename) if isinstance(node, (ast.For, ast.While))]
 
 
-def _runs_over_a_collection(loop: ast.For | ast.While, scope: Scope) -> bool:
+def _runs_over_a_collection(loop: ast.For | ast.While, scope: FrameVariables) -> bool:
     return isinstance(loop, ast.For) and isinstance(scope.value_of(loop.iter), (list, tuple, dict))
 
 
-def _read_progress(loop: ast.For | ast.While, scope: Scope, site: Site) -> Loop | None:
+def _read_progress(loop: ast.For | ast.While, scope: FrameVariables, site: Site) -> Loop | None:
     """Return how far a loop has come, or None if its counts are unreadable or make no sense."""
     if isinstance(loop, ast.For):
         rounds = _rounds_of_for_loop(loop, scope)
@@ -71,7 +71,7 @@ def _read_progress(loop: ast.For | ast.While, scope: Scope, site: Site) -> Loop 
     return Loop(rounds_done=min(rounds.done, rounds.total), rounds=rounds.total, site=site)
 
 
-def _rounds_of_for_loop(loop: ast.For, scope: Scope) -> _Rounds | None:
+def _rounds_of_for_loop(loop: ast.For, scope: FrameVariables) -> _Rounds | None:
     """Read a loop such as `for episode in range(1, episodes)`."""
     start, stop = _range_bounds(loop.iter, scope)
     counter = scope.number_of(loop.target)
@@ -80,7 +80,7 @@ def _rounds_of_for_loop(loop: ast.For, scope: Scope) -> _Rounds | None:
     return _Rounds(done=counter - start, total=stop - start)
 
 
-def _range_bounds(iterable: ast.expr, scope: Scope) -> tuple[float | None, float | None]:
+def _range_bounds(iterable: ast.expr, scope: FrameVariables) -> tuple[float | None, float | None]:
     """Return the start and the stop of the range that a `for` runs over, each None if unknown."""
     for node in ast.walk(iterable):
         # This takes `trange` and `np.arange` too.
@@ -95,7 +95,7 @@ def _range_bounds(iterable: ast.expr, scope: Scope) -> tuple[float | None, float
     return None, None
 
 
-def _rounds_of_while_loop(loop: ast.While, scope: Scope) -> _Rounds | None:
+def _rounds_of_while_loop(loop: ast.While, scope: FrameVariables) -> _Rounds | None:
     """Read a loop such as `while steps < total_steps`, whose counter is a whole number."""
     for node in ast.walk(loop.test):
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Lt, ast.LtE)):

@@ -32,7 +32,7 @@ def syntax_nodes(filename: str) -> list[ast.AST]:
     return list(ast.walk(ast.parse(source)))
 
 
-class Scope:
+class FrameVariables:
     """The variables of a running frame, in which expressions can be looked up."""
 
     def __init__(self, frame: FrameType, returned: Any = None) -> None:

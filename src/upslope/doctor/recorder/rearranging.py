@@ -12,7 +12,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from .calls import Call, tensors_among
+from .calls import TorchCall, tensors_among
 
 REARRANGING_CALLS = {
     "getitem", "gather", "index_select", "take", "take_along_dim", "masked_select", "select",
@@ -22,7 +22,7 @@ REARRANGING_CALLS = {
 _PADDING_CALLS = {"pad_sequence", "pack_padded_sequence", "pad_packed_sequence"}
 
 
-def element_origins(call: Call, max_elements: int) -> list[Tensor]:
+def element_origins(call: TorchCall, max_elements: int) -> list[Tensor]:
     """Return, for each output of a rearranging call, the position that each element came from.
 
     The list is empty if the call was given more than `max_elements`.
@@ -38,7 +38,7 @@ def element_origins(call: Call, max_elements: int) -> list[Tensor]:
     return _repeat_on_positions(call, positions, call.args[1:])
 
 
-def row_origins(call: Call, outputs: list[Tensor]) -> list[Tensor]:
+def row_origins(call: TorchCall, outputs: list[Tensor]) -> list[Tensor]:
     """Return, for each output of a call, the position that each row came from, or -1 for padding.
 
     A row runs along the last axis. Recurrent policies slice, stack and pad rows of activations. The
@@ -84,7 +84,7 @@ def _row_numbers(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _repeat_on_positions(
-    call: Call, positions: list[Tensor], other_args: Sequence[Any]
+    call: TorchCall, positions: list[Tensor], other_args: Sequence[Any]
 ) -> list[Tensor]:
     """Make the call again with `positions` for its first argument: one tensor, or a list."""
     first_arg = positions[0] if isinstance(call.args[0], Tensor) else positions

@@ -44,11 +44,11 @@ class Recording:
     """One thread's trace, and what the recorder's parts need to know of each other's findings."""
 
     def __init__(self) -> None:
-        self.paused = 0
+        self.pauses = 0
         """How many reasons there are to leave torch's calls off the tape: a call under way that
         is recorded as a whole, a rest, and the end of the recording."""
         self.is_resting = False
-        self.finished = False
+        self.is_finished = False
         """Whether the recording has ended, so that further events are dropped."""
         self.stops_itself = False
         """Whether the recorder, not the supervisor, decides when the script has shown enough."""
@@ -101,7 +101,7 @@ class Recording:
 
     def add(self, event: Event) -> int:
         """Add an event to the trace, and return its position."""
-        if not self.finished:
+        if not self.is_finished:
             self._unwritten.append((time.monotonic_ns(), event))
             if len(self._unwritten) >= _EVENTS_PER_WRITE:
                 self.flush()
@@ -127,11 +127,11 @@ class Recording:
         """End the recording with a last milestone. The supervisor then stops the script."""
         if self.watch is not None:
             self.watch.add_milestone()
-        self.finished = True
+        self.is_finished = True
         self.flush()
 
     def flush_if_due(self) -> None:
-        if self.finished or time.monotonic() - self._written_at > _SECONDS_PER_WRITE:
+        if self.is_finished or time.monotonic() - self._written_at > _SECONDS_PER_WRITE:
             self.flush()
 
     def flush(self) -> None:
@@ -149,9 +149,9 @@ class Recording:
         file = Path(SETTINGS.traces, self._file_name)
         size = append_events(file.with_suffix(".trace"), clocked_events)
         if self.event_count >= SETTINGS.max_events or size >= SETTINGS.max_bytes:
-            self.finished = True
-        if self.finished:
-            self.paused += 1
+            self.is_finished = True
+        if self.is_finished:
+            self.pauses += 1
         progress = ThreadProgress(
             events=self.event_count,
             env_steps=self.env_steps,
@@ -159,7 +159,7 @@ class Recording:
             updates=self.updates,
             moves=self.moves,
             optimizers=self.optimizers_built,
-            finished=int(self.finished),
+            finished=int(self.is_finished),
             stops_itself=int(self.stops_itself),
         )
         append_progress(file.with_suffix(".progress"), progress)
@@ -205,7 +205,7 @@ def install() -> None:
 def _note_end() -> None:
     """Note that the script ended by itself, if it was being watched, and write every trace."""
     recording = current()
-    if recording.watch is not None and not recording.finished:
+    if recording.watch is not None and not recording.is_finished:
         recording.add(Asides(has_ended=True))
         recording.watch.add_milestone()
     _flush_all()
@@ -220,7 +220,7 @@ def _note_crash(audit_event: str, arguments: tuple[object, ...]) -> None:
 
 def _finish_all(signal_number: int, frame: object) -> None:
     for recording in list(_recordings.values()):
-        recording.finished = True
+        recording.is_finished = True
     _flush_all()
 
 

@@ -85,7 +85,7 @@ class Tape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recording = current()
-        if recording.paused:
+        if recording.pauses:
             if recording.is_resting and func in _BACKWARD_FUNCTIONS:
                 recording.backward_passes += 1
             return func(*args, **kwargs)
@@ -187,7 +187,7 @@ def _noting_shuffles(permutation: Callable[..., Any]) -> Any:
     def permute_and_note(*args: Any, **kwargs: Any) -> Any:
         order = permutation(*args, **kwargs)
         recording = current()
-        if not recording.paused and order.ndim == 1 and order.dtype.kind == "i":
+        if not recording.pauses and order.ndim == 1 and order.dtype.kind == "i":
             recording.add(Stored(site=users_site() or ("", 0), values=[packed(order)]))
         return order
 

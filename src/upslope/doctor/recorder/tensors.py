@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from .calls import Call, is_parameter, notable_arguments, tensors_among
+from .calls import TorchCall, is_parameter, notable_arguments, tensors_among
 from .events import LayerCall, OpEvent, Packed, Site, Span
 from .layers import FEEDFORWARD_CALLS, PRODUCT_CALLS, Layers, alive_units, data_read_by_layer
 from .parameters import parameters_of
@@ -95,7 +95,7 @@ class Tensors:
         tag = self._tags[id(tensor)] = Tag(weakref.ref(tensor), node)
         return tag
 
-    def record(self, call: Call, result: Any) -> None:
+    def record(self, call: TorchCall, result: Any) -> None:
         """Add each tensor that a call made or changed to the graph."""
         if call.name == "setitem":
             result = call.args[0]
@@ -115,7 +115,7 @@ class Tensors:
             parents.append(self.tag_input(tensor, call.site, call.module_site, is_read_whole))
         self._record_outputs(call, parents, outputs)
 
-    def _record_exit(self, call: Call) -> None:
+    def _record_exit(self, call: TorchCall) -> None:
         """Note it if the call takes a network's output out of torch, as `item()` does."""
         if call.name not in _EXIT_CALLS or not call.inputs:
             return
@@ -124,7 +124,7 @@ class Tensors:
             event = OpEvent(name="exit", site=call.site, parents=(tag.node,), span=self.span)
             self._recording.add(event)
 
-    def _untag_weights(self, call: Call) -> None:
+    def _untag_weights(self, call: TorchCall) -> None:
         """Have the weights of a layer's call tagged anew, as parameters.
 
         One made by `randn(...).requires_grad_()` has so far the tag of an ordinary result.
@@ -135,7 +135,7 @@ class Tensors:
                 if tag is not None and not tag.layers:
                     del self._tags[id(tensor)]
 
-    def _record_outputs(self, call: Call, parents: list[Tag], outputs: list[Tensor]) -> None:
+    def _record_outputs(self, call: TorchCall, parents: list[Tag], outputs: list[Tensor]) -> None:
         """Add an event for each output, with all that the analysis needs of this kind of call."""
         arguments = notable_arguments(call)
         layer_call = self._describe_layer_call(call, parents, outputs)
@@ -163,7 +163,7 @@ class Tensors:
             self.add(event, output, parents)
 
     def _describe_layer_call(
-        self, call: Call, parents: list[Tag], outputs: list[Tensor]
+        self, call: TorchCall, parents: list[Tag], outputs: list[Tensor]
     ) -> LayerCall | None:
         """Describe a call that applies weights to data, and hide the layers that it reads from."""
         data = data_read_by_layer(call)
@@ -180,7 +180,7 @@ class Tensors:
         return self._layers.describe_call(call, outputs, layer, weight_sample, data)
 
     def _elements_taken(
-        self, call: Call, parents: list[Tag], outputs: list[Tensor]
+        self, call: TorchCall, parents: list[Tag], outputs: list[Tensor]
     ) -> list[Tensor]:
         """Return where each output's elements came from, if the call rearranges a network's output
         on its way to a loss. Otherwise the list is empty."""
@@ -254,7 +254,7 @@ def _parameter_behind(parents: list[Tag]) -> Tag | None:
     return None
 
 
-def _layer_and_weight(call: Call, parents: list[Tag]) -> tuple[int, Tensor]:
+def _layer_and_weight(call: TorchCall, parents: list[Tag]) -> tuple[int, Tensor]:
     """Return the number that a call's layer is known by, and the tensor of its weights."""
     for tensor, tag in zip(call.inputs, parents):
         if is_parameter(tensor):

@@ -173,7 +173,7 @@ class Watch:
     def _switch(self, to_rest: bool) -> None:
         """Rest the tape, or start it again."""
         recording = self._recording
-        recording.paused += int(to_rest) - int(recording.is_resting)
+        recording.pauses += int(to_rest) - int(recording.is_resting)
         recording.is_resting = to_rest
         self._last_switch = self._now()
         if on_switch is not None and self._glimpses_began is not None:

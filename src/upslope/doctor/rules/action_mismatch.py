@@ -22,7 +22,8 @@ from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.samples import Sample
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Array, Op, Site
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.policy import reuse_draw
+from upslope.doctor.edits.shapes import set_axis
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -137,7 +138,7 @@ def _find_undrawn_actions(facts: Facts, score: LogProb, drawn: list[_DrawnRow]) 
     edits = []
     for op in islice(ancestors(score.op.parents[-1:]), _MAX_OPS_TO_DRAW):
         if op.name == "sample":
-            edits.append(expressions.reuse_draw(draw, op))
+            edits.append(reuse_draw(draw, op))
     share = len(mismatched) / len(drawn)
     return Fault(
         message="the loss scores another action than the one that was drawn",
@@ -220,7 +221,7 @@ def _report_other_action_taken(
 
     edits = []
     if drawn and len(drawn[0].draws) > 1:
-        edits.append(expressions.reuse_draw(repeated_draws[0], repeated_draws[-1]))
+        edits.append(reuse_draw(repeated_draws[0], repeated_draws[-1]))
     return Fault(
         message="the env gets another action than the one that the loss scores",
         measured=f"in {share:.0%} of {steps:,} steps, the one does not follow from the other",
@@ -258,7 +259,7 @@ def _check_replay(replay: Replay) -> Result:
     trained, taken = replay.trained_and_taken()
     if len(trained) < thresholds.MIN_STEPS:
         return Skip("too few rows of the loss could be told to be one env step")
-    share = _unexplained_share(trained, taken, is_discrete=replay.actions > 1)
+    share = _unexplained_share(trained, taken, is_discrete=replay.num_actions > 1)
     if share and replay.takes_indices:  # The two should then be the very same number.
         share = float((trained != taken).mean())
     if share <= thresholds.DISAGREEING:
@@ -268,7 +269,7 @@ def _check_replay(replay: Replay) -> Result:
         )
 
     sites = _locate_picking(replay)
-    if replay.actions == 1:  # A continuous action is stored near the env's step.
+    if replay.num_actions == 1:  # A continuous action is stored near the env's step.
         sites.insert(0, replay.play.training[-1].site)
     return Fault(
         message="the value of another action is trained than the one that the env got",
@@ -286,16 +287,18 @@ def _check_replay(replay: Replay) -> Result:
 
 def _find_all_actions_trained(replay: Replay) -> Fault | None:
     """Return a fault if the loss typically sends a gradient to every action's value in a row."""
-    columns = float(np.median([regression.columns for regression in replay.ours]))
-    trains_all = columns > 1 and columns == replay.actions
+    columns = float(
+        np.median([regression.trained_per_row for regression in replay.audited_regressions])
+    )
+    trains_all = columns > 1 and columns == replay.num_actions
     # With noisy layers, a target that copies the other values never quite equals them.
     if not trains_all or replay.has_noisy_layers:
         return None
-    first = replay.ours[0]
+    first = replay.audited_regressions[0]
     is_target_broadcast = first.target.size < first.estimate.size
     return Fault(
         message="every action's value is trained, and not only that of the action taken",
-        measured=f"all {replay.actions} values of each row get a gradient",
+        measured=f"all {replay.num_actions} values of each row get a gradient",
         evidence={"columns": columns},
         sites=[first.error.site, first.target.site],
         severity="error" if is_target_broadcast else "warning",
@@ -306,16 +309,18 @@ def _find_all_actions_trained(replay: Replay) -> Fault | None:
 
 def _find_rows_picked(replay: Replay) -> Fault | None:
     """Return a fault if many values in the loss come from no more rows than there are actions."""
-    estimate = replay.ours[0].estimate
-    rows = float(np.median([regression.picked for regression in replay.ours]))
-    has_few_rows = rows < thresholds.MIN_ROWS and rows <= replay.actions
-    has_many_values = estimate.size >= thresholds.MIN_ROWS and estimate.size > 2 * replay.actions
+    estimate = replay.audited_regressions[0].estimate
+    rows = float(np.median([regression.row_count for regression in replay.audited_regressions]))
+    has_few_rows = rows < thresholds.MIN_ROWS and rows <= replay.num_actions
+    has_many_values = (
+        estimate.size >= thresholds.MIN_ROWS and estimate.size > 2 * replay.num_actions
+    )
     if not (has_few_rows and has_many_values):
         return None
     edits = []
     for op in ancestors([estimate], lambda op: op not in replay.outputs):
         if op.name == "gather":
-            edits.append(expressions.set_axis(op, 1))
+            edits.append(set_axis(op, 1))
     return Fault(
         message="the action picks a row of the batch, and not a column",
         measured=f"the {estimate.size} values in the loss come from {rows:g} of the batch's states",
@@ -332,7 +337,7 @@ def _locate_picking(replay: Replay) -> list[Site | None]:
     def is_after_output(op: Op) -> bool:
         return op.requires_grad and op not in replay.outputs
 
-    first = replay.ours[0]
+    first = replay.audited_regressions[0]
     sites = [first.error.site]
     for op in ancestors([first.estimate], is_after_output):
         if is_after_output(op):

@@ -10,13 +10,13 @@ an op if it gives it a gradient other than zero.
 
 import numpy as np
 
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.estimates import Estimates
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.trace import Backward, Op
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.gradients import detach
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
 from upslope.doctor.rules.site_lists import sites_of
@@ -52,7 +52,7 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _find_leak_through_advantage(facts: Facts, batch: Batch) -> Fault | None:
+def _find_leak_through_advantage(facts: Facts, batch: LossBatch) -> Fault | None:
     """Return a fault if this policy loss trains the critic through its advantages."""
     attached = []  # Each product whose advantages keep their graph, with those advantages.
     for product, _, advantages in batch.surrogate.weightings:
@@ -67,7 +67,7 @@ def _find_leak_through_advantage(facts: Facts, batch: Batch) -> Fault | None:
                 evidence={"gradient": _largest_gradient(batch.backward, advantages)},
                 sites=[product.site, advantages.site],
                 fix="Multiply by `advantage.detach()`.",
-                edits=[expressions.detach(attached)],
+                edits=[detach(attached)],
             )
     return None
 
@@ -143,7 +143,7 @@ def _report_trained_target(error: Op, sides: list[Op], backward: Backward) -> Fa
     edits = []
     if _count_arithmetic(left) != _count_arithmetic(right):
         target = max(sides, key=_count_arithmetic)
-        edits.append(expressions.detach([(error, target)]))
+        edits.append(detach([(error, target)]))
     gradient = min(_largest_gradient(backward, left), _largest_gradient(backward, right))
     return Fault(
         message="the critic's target is trained along with its estimate",
@@ -185,7 +185,7 @@ def _check_replay(replay: Replay) -> Result:
                 sites=[target.site, regression.error.site],
                 fix="Detach the target, or compute it under `torch.no_grad()`.",
                 around=True,
-                edits=[expressions.detach([(regression.error, target)])],
+                edits=[detach([(regression.error, target)])],
             )
     return Pass(
         measured=f"in {counted(len(regressions), 'regression')}, no gradient reached the trained "

@@ -11,13 +11,13 @@ import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.trace import Array, Site
-from upslope.doctor.analysis.updates import Update
+from upslope.doctor.analysis.updates import LearnerUpdate
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.site_lists import settings_sites, sites_of
@@ -85,7 +85,9 @@ def _estimate_kl(facts: Facts) -> float | None:
     return float(np.nanmean(divergences))
 
 
-def _locate_rollout_length(facts: Facts, steps: float, first_update: Update) -> list[Site | None]:
+def _locate_rollout_length(
+    facts: Facts, steps: float, first_update: LearnerUpdate
+) -> list[Site | None]:
     """List the line that sets an update's steps for each env, or else its episodes."""
     env_count = len(np.unique(facts.steps.env_indices[facts.trained_steps]))
     step_site = facts.steps[int(facts.trained_steps[0])].site
@@ -117,7 +119,7 @@ def _policy_gradients(facts: Facts) -> list[_RowGradient]:
     return gradients
 
 
-def _log_prob_gradients(batch: Batch) -> Array | None:
+def _log_prob_gradients(batch: LossBatch) -> Array | None:
     """Return the gradient of log π(action) at the policy's outputs, `[row, output]`, if known.
 
     For logits it is one_hot(action) − π. For a Gaussian's mean it is action − mean, up to a factor.
@@ -132,7 +134,7 @@ def _log_prob_gradients(batch: Batch) -> Array | None:
 
 def _check_replay(facts: Facts, replay: Replay) -> Result:
     """Check whether a value-based script takes long gradient steps on a few noisy rows."""
-    rows = float(np.median([regression.picked for regression in replay.ours]))
+    rows = float(np.median([regression.row_count for regression in replay.audited_regressions]))
     if rows > thresholds.TINY_REPLAY:
         return Pass(measured=f"a gradient step has {rows:,.0f} rows", evidence={"rows": rows})
     if len(facts.steps) < thresholds.LONG_PLAY:
@@ -141,7 +143,7 @@ def _check_replay(facts: Facts, replay: Replay) -> Result:
     signal = _signal_share(_value_gradients(facts, replay), batch_size=rows)
     step_length = 0.0
     if network_movements := movements(facts):
-        step_length = network_movements[-1].step  # The last is that of the Q network.
+        step_length = network_movements[-1].later_length  # The last is that of the Q network.
     has_short_steps = step_length < thresholds.SHORT_WEIGHT_STEP * rows
     is_table = len(facts.graph.body(replay.network)) == 1
     is_harmless = has_short_steps or is_table or facts.play.improves
@@ -164,9 +166,9 @@ def _check_replay(facts: Facts, replay: Replay) -> Result:
 
 def _value_gradients(facts: Facts, replay: Replay) -> list[_RowGradient]:
     """Return each replayed row's part in the gradient: its error, at the action that it trains."""
-    one_hot = np.eye(replay.actions)
+    one_hot = np.eye(replay.num_actions)
     gradients = []
-    for regression in replay.ours:
+    for regression in replay.audited_regressions:
         for index, row in enumerate(regression.rows):
             network_input = facts.graph.input(row)
             if network_input is not None:
@@ -177,7 +179,7 @@ def _value_gradients(facts: Facts, replay: Replay) -> list[_RowGradient]:
 
 def _locate_batch_size(facts: Facts, replay: Replay, rows: float) -> list[Site | None]:
     """List the line that sets how many rows are replayed at once, and then the loss's line."""
-    first = replay.ours[0]
+    first = replay.audited_regressions[0]
     sites = facts.definitions.of_name("batch_size")
     if not sites:
         uses = sites_of(ancestors([first.estimate])) + settings_sites(facts)

@@ -13,7 +13,7 @@ import numpy as np
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.shapes import align_shapes
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -157,7 +157,7 @@ def _find_harmful_crossing(crossings: dict[Op, _Shapes], ops: list[Op]) -> Fault
             f"{shapes.result}",
             evidence=shapes._asdict(),
             sites=[op.site],
-            edits=[expressions.align_shapes(op, shapes.left, shapes.right)],
+            edits=[align_shapes(op, shapes.left, shapes.right)],
         )
     return None
 

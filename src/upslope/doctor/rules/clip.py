@@ -14,14 +14,20 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import by_row
 from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.analysis.surrogate import Surrogate
 from upslope.doctor.analysis.trace import Array, Site
-from upslope.doctor.edits import expressions
 from upslope.doctor.edits.edit import Edits
+from upslope.doctor.edits.surrogate import (
+    add_minimum,
+    clip_around_one,
+    clip_before_weighting,
+    swap_min_and_max,
+    weight_before_choosing,
+)
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.site_lists import sites_of
@@ -67,7 +73,7 @@ def _find_misplaced_range(facts: Facts, surrogate: Surrogate) -> Fault | None:
         evidence={"low": low, "high": high},
         sites=[clamp.site, *_locate_objective(facts, surrogate)],
         caused_by=("ratio",),
-        edits=[expressions.clip_around_one(clamp, low, high)],
+        edits=[clip_around_one(clamp, low, high)],
     )
 
 
@@ -80,7 +86,7 @@ def _find_clamped_product(facts: Facts, surrogate: Surrogate) -> Fault | None:
     edits = []
     for factor in clamped.parents:
         if factor in surrogate.scored:  # A log-probability goes into it, so it is the ratio.
-            edits.append(expressions.clip_before_weighting(clamp, factor))
+            edits.append(clip_before_weighting(clamp, factor))
     low, high = clamp.arguments.bounds
     return Fault(
         message="the clamp is applied to the product, and not to the ratio",
@@ -134,7 +140,7 @@ def _check_stopped_rows(facts: Facts, surrogate: Surrogate, rows: _Rows) -> Resu
     )
 
 
-def _read_rows(facts: Facts, batches: list[Batch]) -> _Rows:
+def _read_rows(facts: Facts, batches: list[LossBatch]) -> _Rows:
     """Join the rows of the batches. A wrong sign, which has a rule of its own, is taken out."""
     sign = facts.direction
     if facts.audit and facts.audit.exact and facts.audit.fit.negative:
@@ -151,7 +157,7 @@ def _read_rows(facts: Facts, batches: list[Batch]) -> _Rows:
     return _Rows(np.concatenate(ratios), np.concatenate(gradients), np.concatenate(advantages))
 
 
-def _read_advantages(facts: Facts, batch: Batch, gradients: Array) -> Array:
+def _read_advantages(facts: Facts, batch: LossBatch, gradients: Array) -> Array:
     """Return each row's advantage, signed to agree with the gradients, or zeros if unknown."""
     assert batch.ratios is not None
     unknown = np.zeros(len(gradients))
@@ -168,7 +174,7 @@ def _read_advantages(facts: Facts, batch: Batch, gradients: Array) -> Array:
     return advantages
 
 
-def _find_ratio_factors(facts: Facts, batch: Batch) -> Array | None:
+def _find_ratio_factors(facts: Facts, batch: LossBatch) -> Array | None:
     """Return the number that each row's ratio was multiplied by, `[row]`, if that was recorded."""
     for product, ratio, factor in batch.surrogate.weightings:
         if factor.value is None or factor.size != product.size:
@@ -184,23 +190,23 @@ def _find_ratio_factors(facts: Facts, batch: Batch) -> Array | None:
 
 def _locate_objective(facts: Facts, surrogate: Surrogate) -> list[Site | None]:
     """List the lines of any minimum or maximum, of the clamp, and of the loss."""
-    return [*sites_of(surrogate.choices[:1]), surrogate.clamps[0].site, *loss_sites(facts)]
+    return [*sites_of(surrogate.min_max_ops[:1]), surrogate.clamps[0].site, *loss_sites(facts)]
 
 
 def _offer_edits(surrogate: Surrogate) -> list[Edits]:
     """Offer the edits that could turn the objective into the minimum of its two products."""
     edits = []
-    if not surrogate.choices:  # No minimum or maximum is taken at all.
+    if not surrogate.min_max_ops:  # No minimum or maximum is taken at all.
         clamp = surrogate.clamps[0]
         for product, ratio, advantages in surrogate.weightings:
-            edits.append(expressions.choose_the_worse(clamp, product, ratio, advantages))
+            edits.append(add_minimum(clamp, product, ratio, advantages))
         return edits
 
-    for choice in surrogate.choices:
+    for choice in surrogate.min_max_ops:
         for product, ratio, advantages in surrogate.weightings:
             if ratio is choice:
-                edits.append(expressions.weight_before_choosing(choice, product, advantages))
-    edits.append(expressions.swap_min_and_max(surrogate.choices[0]))
+                edits.append(weight_before_choosing(choice, product, advantages))
+    edits.append(swap_min_and_max(surrogate.min_max_ops[0]))
     return edits
 
 

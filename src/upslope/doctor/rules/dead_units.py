@@ -74,7 +74,7 @@ def _find_relu_on_logits(facts: Facts) -> Fault | None:
     """
     relus = []
     values = []
-    for softmax in facts.graph.on(facts.policy, *SOFTMAXES):
+    for softmax in facts.graph.ops_after(facts.policy, *SOFTMAXES):
         source = softmax.parents[0]
         if source.name == "relu" and source.value is not None:
             relus.append(source)
@@ -110,7 +110,7 @@ def _count_distinct_states(facts: Facts) -> int:
 def _find_dead_relu(facts: Facts, body: set[int]) -> Fault | None:
     """Return a fault for the first ReLU among these layers that has too many dead units."""
     calls_by_layers: dict[frozenset[int], list[Op]] = defaultdict(list)
-    for call in facts.graph.on(body, "relu"):
+    for call in facts.graph.ops_after(body, "relu"):
         calls_by_layers[call.layers].append(call)
     for calls in calls_by_layers.values():
         if fault := _find_dead_units(facts, calls):

@@ -8,11 +8,11 @@ loss picks its log-probabilities were ever normalized.
 import numpy as np
 
 from upslope.doctor.analysis import probabilities
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import SOFTMAXES
 from upslope.doctor.analysis.trace import Array, Op
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.policy import call_method_on_input, normalize_once
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -27,7 +27,7 @@ def check(facts: Facts) -> Result:
     """Check that each op gets the kind of number that it expects."""
     places_seen = set()
     lines = set()
-    for op in facts.graph.on(facts.policy, *_TAKE_LOGITS, _TAKES_PROBABILITIES):
+    for op in facts.graph.ops_after(facts.policy, *_TAKE_LOGITS, _TAKES_PROBABILITIES):
         source = op.parents[0]
         values = source.value
         place = (op.site, op.name, source.site)
@@ -63,7 +63,7 @@ def _find_logits_as_probabilities(op: Op, values: Array) -> Fault | None:
             measured=f"the probabilities given to `Categorical` go as low as {lowest:.3g}",
             evidence={"lowest": float(lowest)},
             sites=[op.site],
-            edits=[expressions.normalize_once(op)],
+            edits=[normalize_once(op)],
         )
     return None
 
@@ -84,7 +84,7 @@ def _find_probabilities_as_logits(op: Op, values: Array) -> Fault | None:
     ceiling = np.e / (np.e + actions - 1)
     edits = []
     if maker.name != "sigmoid":
-        edits.append(expressions.normalize_once(op))
+        edits.append(normalize_once(op))
     return Fault(
         message="probabilities go through a softmax as if they were logits",
         measured=f"its inputs come from a {maker.name}, so none of the {actions} actions can get "
@@ -95,7 +95,7 @@ def _find_probabilities_as_logits(op: Op, values: Array) -> Fault | None:
     )
 
 
-def _find_logit_as_log_prob(batch: Batch) -> Fault | None:
+def _find_logit_as_log_prob(batch: LossBatch) -> Fault | None:
     """Return a fault if a loss picks from raw outputs, and does not normalize them afterwards."""
     score = batch.scores[0]
     if score.normalized or any(op.name in ("logsumexp", "log") for op in batch.backward.reached):
@@ -106,7 +106,7 @@ def _find_logit_as_log_prob(batch: Batch) -> Fault | None:
         evidence={"normalized": False},
         sites=[score.op.site],
         fix="Pick from `F.log_softmax(logits, dim=-1)`.",
-        edits=[expressions.apply(score.op, score.op.parents[0], ".log_softmax(-1)")],
+        edits=[call_method_on_input(score.op, score.op.parents[0], ".log_softmax(-1)")],
     )
 
 

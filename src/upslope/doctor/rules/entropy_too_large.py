@@ -10,7 +10,7 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.audit import Audit
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.bootstraps import SOFT
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
@@ -61,7 +61,9 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _compare_with_advantages(facts: Facts, entropy: dynamics.Entropy, first_batch: Batch) -> float:
+def _compare_with_advantages(
+    facts: Facts, entropy: dynamics.Entropy, first_batch: LossBatch
+) -> float:
     """Return the entropy's weight divided by the root mean square of the advantages.
 
     Both are read as gradients on one step, so it does not matter whether the loss is a sum or a
@@ -133,7 +135,7 @@ def _entropy_term_spread(audit: Audit) -> float:
 
 def _read_weight_in_target(facts: Facts, replay: Replay) -> float:
     """Return the weight w of the product w log π in the first target, or NaN if none is found."""
-    for op in ancestors([replay.ours[0].target]):
+    for op in ancestors([replay.audited_regressions[0].target]):
         is_from_actor_alone = bool(op.layers) and op.layers <= facts.graph.actors
         if op.name != "mul" or not is_from_actor_alone or op.value is None:
             continue

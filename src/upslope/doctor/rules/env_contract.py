@@ -10,7 +10,7 @@ the action and one with its clipped form. Equal outcomes show that the env clips
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import action_sites
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -42,20 +42,20 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _list_trained_steps(facts: Facts) -> list[Step]:
+def _list_trained_steps(facts: Facts) -> list[ObservedStep]:
     """List the steps that were replayed, or that surely had a weight in the policy's loss."""
     indices: set[int] = set()
     if facts.replay:
         indices.update(facts.trained_steps.tolist())
     else:
         for batch in facts.batches:
-            is_weighted = batch.certain & (batch.advantages != 0)
+            is_weighted = batch.is_matched & (batch.advantages != 0)
             indices.update(batch.steps[is_weighted].tolist())
     indices.discard(-1)  # It stands for a step that is not known.
     return [facts.steps[index] for index in sorted(indices)]
 
 
-def _find_steps_after_end(facts: Facts, steps: list[Step]) -> Fault | None:
+def _find_steps_after_end(facts: Facts, steps: list[ObservedStep]) -> Fault | None:
     """Return a fault if several steps follow an episode's end, in an env that needs a reset."""
     overruns = [step for step in steps if step.overrun]
     if len(overruns) < thresholds.MIN_REPEATS:
@@ -76,7 +76,7 @@ def _find_steps_after_end(facts: Facts, steps: list[Step]) -> Fault | None:
     )
 
 
-def _find_steps_after_limit(steps: list[Step]) -> Fault | None:
+def _find_steps_after_limit(steps: list[ObservedStep]) -> Fault | None:
     """Return a fault if several steps were played on after the env's time limit."""
     late = [step for step in steps if step.past_limit]
     if len(late) < thresholds.MIN_REPEATS:
@@ -116,7 +116,7 @@ def _find_unclipped_action(facts: Facts) -> Fault | None:
     return None
 
 
-def _find_filler(steps: list[Step]) -> Fault | None:
+def _find_filler(steps: list[ObservedStep]) -> Fault | None:
     """Return a fault if several of the steps are ones that a vector env spent on a reset."""
     fillers = [step for step in steps if step.filler]
     if len(fillers) < thresholds.MIN_REPEATS:

@@ -11,7 +11,7 @@ from upslope.doctor.analysis.audit import Audit
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import LIMIT, TERMINAL
 from upslope.doctor.analysis.sites import return_sites, running_sum_sites
-from upslope.doctor.edits import returns
+from upslope.doctor.edits.masks import add_mask, invert_mask
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -58,9 +58,9 @@ def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice:
 
     sites = running_sum_sites(facts, audit) if "runs on" in choice else return_sites(facts, audit)
     if "inverted" in choice:
-        edits = returns.invert_mask(sites, facts.steps[0].site)
+        edits = invert_mask(sites, facts.steps[0].site)
     else:
-        edits = returns.add_mask(sites)
+        edits = add_mask(sites)
 
     # Where every step pays the same, losing the last step's reward loses no outcome.
     is_mild = choice == "on the reward" and np.ptp(audit.rollouts.rewards) == 0

@@ -15,7 +15,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.exploration import choices
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.play import Play, episode_returns
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -27,7 +27,7 @@ _EPISODES = thresholds.MIN_ROWS
 
 
 class _Evaluation(NamedTuple):
-    steps: list[Step]
+    steps: list[ObservedStep]
     returns: list[float]
     """Of the episodes that end among those steps."""
 
@@ -49,7 +49,7 @@ def check(facts: Facts) -> Result:
     play = facts.play
     if fault := _find_exploration(facts):
         return fault
-    if any(step.is_reward_rescaled for step in facts.run.env_steps):
+    if any(step.is_reward_rescaled for step in facts.whole_trace.env_steps):
         return Skip("a wrapper changes the rewards, so returns may not be comparable")
 
     evaluated_until = max(steps[-1].time for steps in play.evaluations.values())
@@ -88,9 +88,9 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _steps_by_evaluation(play: Play, after: float = -np.inf) -> list[list[Step]]:
+def _steps_by_evaluation(play: Play, after: float = -np.inf) -> list[list[ObservedStep]]:
     """Return the steps at each place that evaluates, with those that no network chose."""
-    steps_by_place: dict[int, list[Step]] = {}
+    steps_by_place: dict[int, list[ObservedStep]] = {}
     for place in set(play.evaluations):
         steps_by_place[place] = []
     for step in play.steps:
@@ -150,18 +150,18 @@ def _keeps_the_gain(evaluation: _Evaluation, early: Array, late: Array) -> bool:
     return bool(shortfall < max(thresholds.LOST_GAIN * gain, thresholds.TREND_SIGMAS * error))
 
 
-def _is_cut_short(evaluation: list[Step], training: list[Step]) -> bool:
+def _is_cut_short(evaluation: list[ObservedStep], training: list[ObservedStep]) -> bool:
     """Tell whether an evaluation's time limit is shorter than the longest episode of training."""
     limits = []
     for step in evaluation:
-        if not step.terminated and (step.truncated or step.reset):
+        if not step.terminated and (step.truncated or step.reset_after):
             limits.append(step.age)
     if not limits:
         return False
     return max(limits) < max(step.age for step in training)
 
 
-def _locate_choice(play: Play, steps: list[Step]) -> list[Site | None]:
+def _locate_choice(play: Play, steps: list[ObservedStep]) -> list[Site | None]:
     """List the line of the first step that a network chose, and the line that made the choice."""
     chosen = steps[0]
     for step in steps:
@@ -169,7 +169,7 @@ def _locate_choice(play: Play, steps: list[Step]) -> list[Site | None]:
             chosen = step
             break
     last_layers = play.graph.heads | play.graph.actors
-    choosing = play.graph.on(last_layers, "argmax", "max", "sample", "exit")
+    choosing = play.graph.ops_after(last_layers, "argmax", "max", "sample", "exit")
     earlier = [op for op in choosing if op.time < chosen.time]
     return [chosen.site, *sites_of(earlier[-1:])]
 

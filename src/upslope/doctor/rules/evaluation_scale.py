@@ -16,7 +16,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.observations import linear_map, mapped
 from upslope.doctor.analysis.play import Play
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.analysis.trace import Array, Op, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -40,7 +40,7 @@ class _Gap(NamedTuple):
     """Relative to the inputs themselves."""
     steps: int
     """How many steps were compared."""
-    first_step: Step
+    first_step: ObservedStep
 
 
 def check(facts: Facts) -> Result:
@@ -70,7 +70,7 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _measure_gap(play: Play, evaluation: list[Step]) -> _Gap | None:
+def _measure_gap(play: Play, evaluation: list[ObservedStep]) -> _Gap | None:
     """Compare one evaluation's inputs with training's, or return None if that cannot be done.
 
     With f the training's map, and the root mean square (rms) taken over the features:
@@ -106,18 +106,18 @@ def _measure_gap(play: Play, evaluation: list[Step]) -> _Gap | None:
     )
 
 
-def _read_encoding(play: Play, steps: list[Step]) -> _Encoded | None:
+def _read_encoding(play: Play, steps: list[ObservedStep]) -> _Encoded | None:
     """Pair the latest of these steps' observations with the network's inputs, where both are known.
 
     A pair is left out if it is not finite, or has other sizes than the first.
     """
     # Where there are wrappers, `raw` is the observation from before them.
-    wrapped = [step for step in steps if step.raw is not None]
+    wrapped = [step for step in steps if step.raw_observation is not None]
     observations = []
     inputs = []
     first_sizes = None
     for step in (wrapped or steps)[-_LATEST_STEPS:]:
-        observation = step.raw
+        observation = step.raw_observation
         if not wrapped and step.before:
             observation = step.before.values
         network_input = play.graph.input(step.row)
@@ -154,7 +154,7 @@ def _median_rms(values: Array) -> np.floating:
     return median
 
 
-def _locate_encoding(play: Play, step: Step) -> list[Site | None]:
+def _locate_encoding(play: Play, step: ObservedStep) -> list[Site | None]:
     """List an evaluation step's line, and the lines that made its input but not training's."""
     shared_sites = set()
     for training_step in play.training:
@@ -168,7 +168,7 @@ def _locate_encoding(play: Play, step: Step) -> list[Site | None]:
     return sites
 
 
-def _first_layer_call(play: Play, step: Step) -> Op:
+def _first_layer_call(play: Play, step: ObservedStep) -> Op:
     """Return the op that began the forward pass which chose a step's action."""
     call: Op = play.graph.passes[play.graph.pass_of[step.row]]
     return call

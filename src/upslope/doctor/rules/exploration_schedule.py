@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.exploration import Choices, action_bounds, choices, noise
+from upslope.doctor.analysis.exploration import Randomness, action_bounds, choices, noise
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.play import Play
 from upslope.doctor.analysis.sites import action_sites
@@ -36,7 +36,7 @@ class _Forecast(NamedTuple):
 
 def check(facts: Facts) -> Result:
     """Check that ε neither lasts to the end of the run nor vanishes at its start."""
-    if facts.replay and facts.replay.actions == 1:
+    if facts.replay and facts.replay.num_actions == 1:
         return _check_continuous_noise(facts)
     chosen = choices(facts)
     if chosen is None:
@@ -121,7 +121,7 @@ def _find_slow_decay(facts: Facts, last: float, forecast: _Forecast) -> Fault | 
     )
 
 
-def _find_fast_decay(facts: Facts, chosen: Choices, last: float) -> Fault | None:
+def _find_fast_decay(facts: Facts, chosen: Randomness, last: float) -> Fault | None:
     """Return a fault if ε reaches its floor within a few steps, and the returns do not rise.
 
     `last` is the latest ε. A script that never explores at all is left to `greedy-action`.
@@ -165,7 +165,7 @@ def _count_unbroken_steps(play: Play) -> int:
     return len(play.training)
 
 
-def _estimate_run_length(play: Play, chosen: Choices) -> float:
+def _estimate_run_length(play: Play, chosen: Randomness) -> float:
     """Return how many steps the whole training will take, or a usual number if that is unknown."""
     shares = play.share_of_run(chosen.times[-1:])
     if shares is None or not shares[0]:

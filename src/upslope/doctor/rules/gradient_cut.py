@@ -13,7 +13,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Op
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.gradients import restore_gradient
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.site_lists import sites_of
@@ -107,7 +107,7 @@ def _report_cut_layers(facts: Facts, cut_layers: set[int], layers: int, is_partw
         + counted(passes, "backward pass", "backward passes"),
         evidence={"layers_without_gradient": len(cut_layers), "backward_passes": passes},
         sites=sites_of(breaks),
-        edits=[expressions.keep_the_graph(breaks)],
+        edits=[restore_gradient(breaks)],
         around=not is_partway,
     )
 
@@ -129,7 +129,7 @@ def _find_cut_critic(facts: Facts) -> Fault | None:
         measured=f"an optimizer holds it, but it got none in {passes:,} backward passes",
         evidence={"backward_passes": passes},
         sites=sites_of(breaks),
-        edits=[expressions.keep_the_graph(breaks)],
+        edits=[restore_gradient(breaks)],
         fix="Keep the critic's output in torch for its own loss, and detach only the copy that "
         "goes into the advantages.",
         around=True,
@@ -156,7 +156,7 @@ def _find_cut_actor(facts: Facts) -> Fault | None:
         evidence={"backward_passes": len(actor_losses)},
         sites=sites_of(breaks[:1] + backward.losses),
         fix="Give the critic `actor(states)` itself, or a draw by `rsample()`.",
-        edits=[expressions.keep_the_graph(breaks)],
+        edits=[restore_gradient(breaks)],
         around=True,
     )
 
@@ -183,7 +183,7 @@ def _find_cut_log_probs(facts: Facts) -> Fault | None:
     The layers need not show that, because an entropy term can keep them moving.
     """
     backwards = facts.trace.backwards
-    scores = facts.graph.on(facts.policy, *_SCORING)
+    scores = facts.graph.ops_after(facts.policy, *_SCORING)
     if not scores or facts.batches:
         return None
     attached = set(scores)
@@ -205,7 +205,7 @@ def _find_cut_log_probs(facts: Facts) -> Fault | None:
         measured=f"they were computed, but got none in {len(backwards)} backward passes",
         evidence={"backward_passes": len(backwards)},
         sites=[blamed.site],
-        edits=[expressions.keep_the_graph(breaks)],
+        edits=[restore_gradient(breaks)],
         around=True,
     )
 

@@ -18,8 +18,8 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import action_sites
 from upslope.doctor.analysis.trace import Array, Site
-from upslope.doctor.edits import expressions
 from upslope.doctor.edits.edit import Edits
+from upslope.doctor.edits.policy import sample_instead
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.site_lists import sites_of
@@ -40,7 +40,7 @@ class _Choice(NamedTuple):
 def check(facts: Facts) -> Result:
     """Check that the script explores, by the measure that suits its kind."""
     if facts.replay:
-        if facts.replay.actions > 1:
+        if facts.replay.num_actions > 1:
             return _check_epsilon(facts)
         return _check_noise(facts)
     if choices := _read_discrete_choices(facts):
@@ -111,11 +111,11 @@ def _check_discrete_policy(facts: Facts, choices: list[_Choice]) -> Result:
 def _offer_sampling(facts: Facts) -> list[Edits]:
     """Offer to draw the action at its `argmax`, or where the policy's output leaves torch."""
     sites = action_sites(facts)
-    for op in facts.graph.named.get("argmax", []) + facts.graph.on(facts.policy, "exit"):
+    for op in facts.graph.named.get("argmax", []) + facts.graph.ops_after(facts.policy, "exit"):
         if op.site in sites:
             values = op.parents[0].value
             is_logits = values is not None and not probabilities.is_probabilities(values)
-            return [expressions.sample_instead(op, is_logits)]
+            return [sample_instead(op, is_logits)]
     return []
 
 
@@ -152,7 +152,9 @@ def _distances_from_mean(facts: Facts) -> Array:
     distances = [np.empty(0)]
     for batch in facts.batches:
         if batch.means is not None:
-            distances.append(np.abs(batch.actions - batch.means)[batch.fresh].max(axis=1))
+            distances.append(
+                np.abs(batch.actions - batch.means)[batch.has_acting_weights].max(axis=1)
+            )
     return np.concatenate(distances)
 
 

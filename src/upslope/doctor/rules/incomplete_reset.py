@@ -3,11 +3,11 @@
 The experiment that finds this fault, and its explanation, are in `env_experiments/rules/`.
 """
 
-from upslope.doctor.edits import env_loop
 from upslope.doctor.edits.edit import Edits
+from upslope.doctor.edits.env_reset import reset_attributes
 from upslope.doctor.rules.rule import Fault
 
 
 def offer_edits(fault: Fault) -> Edits:
     """Offer edits that make `reset` set the attributes that were seen to survive it."""
-    return env_loop.reset_attributes(fault.sites, fault.evidence.get("attributes", ()))
+    return reset_attributes(fault.sites, fault.evidence.get("attributes", ()))

@@ -7,10 +7,10 @@ all the steps get the same gradient.
 
 import numpy as np
 
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.shapes import keep_rows_apart
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -34,7 +34,7 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _find_early_reduction(batch: Batch) -> Fault | None:
+def _find_early_reduction(batch: LossBatch) -> Fault | None:
     """Return a fault if a loss sums its log-probabilities before it weights them."""
     if not batch.surrogate.weightings:
         return None
@@ -49,7 +49,7 @@ def _find_early_reduction(batch: Batch) -> Fault | None:
     edits = []
     for op in ancestors([log_probs], lambda op: op.size == 1):
         if op.size == 1 and op.name in _REDUCTIONS:
-            edits.append(expressions.keep_rows_apart(op))
+            edits.append(keep_rows_apart(op))
     return Fault(
         message="all the steps get the same advantage",
         measured=f"the log-probabilities of {steps} steps are summed by the time that they meet "

@@ -7,8 +7,8 @@ names the mistake "factor" if only a model with the extra π fits.
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import loss_sites
-from upslope.doctor.edits import expressions
 from upslope.doctor.edits.edit import Edits
+from upslope.doctor.edits.policy import take_logarithm
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import passed, residuals
 from upslope.doctor.rules.rule import Fault, Result, Rule
@@ -35,7 +35,7 @@ def _logarithm_edits(facts: Facts) -> list[Edits]:
     if not facts.batches or not facts.batches[0].surrogate.weightings:
         return []
     product, probability, _ = facts.batches[0].surrogate.weightings[0]
-    return [expressions.take_logarithm(product, probability)]
+    return [take_logarithm(product, probability)]
 
 
 RULE = Rule(

@@ -13,9 +13,9 @@ import numpy as np
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.analysis.trace import Backward, Op, Site, unpacked
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.numerics import avoid_singularity
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
 from upslope.text import counted
@@ -100,7 +100,7 @@ def _value_fault(facts: Facts, source: Op) -> Fault:
     return _fault(facts, source.time, kind, explanation, sites)
 
 
-def _first_non_finite_step(facts: Facts) -> Step | None:
+def _first_non_finite_step(facts: Facts) -> ObservedStep | None:
     """Return the first env step that gave a reward or an observation that is not finite."""
     for step in facts.steps:
         if not np.isfinite(step.reward):
@@ -147,7 +147,7 @@ def _fault(facts: Facts, time: int, kind: str, explanation: str, sites: list[Sit
         evidence={"gradient_steps": gradient_steps},
         sites=sites,
         caused_by=_CAUSES,
-        edits=[expressions.avoid_singularity(sites[0])],
+        edits=[avoid_singularity(sites[0])],
     )
 
 

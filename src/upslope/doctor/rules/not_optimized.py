@@ -240,7 +240,9 @@ def _find_obstacle(facts: Facts, stuck: list[int]) -> _Obstacle:
         update_sites.append(step.site)
         optimizer_sites.append(step.built_at)
     first_optimizer = optimizer_sites[0] if steps else None
-    add_to_optimizer = training.optimize(parameter.site, backward.site, first_optimizer)
+    add_to_optimizer = training.have_parameter_stepped(
+        parameter.site, backward.site, first_optimizer
+    )
 
     for step in steps:
         if node not in step.gradient_sizes:

@@ -7,11 +7,11 @@ sides, they are opposite, and cancel. An *op* is one recorded torch call with it
 
 import numpy as np
 
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.trace import Array, Backward, Op
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.gradients import detach
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
 from upslope.text import counted
@@ -32,7 +32,7 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _trains_both_sides(batch: Batch, comparison: Op) -> bool:
+def _trains_both_sides(batch: LossBatch, comparison: Op) -> bool:
     """Tell whether both sides hold log-probabilities whose gradients reach the same layers."""
     sides = comparison.parents
     if len(sides) != 2 or not batch.surrogate.scored.issuperset(sides):
@@ -60,7 +60,7 @@ def _cancelling_fault(backward: Backward, comparison: Op) -> Fault:
         f"{net_over_gross:.1g} of their size",
         evidence={"net_over_gross": net_over_gross},
         sites=[comparison.site, earlier_side.site],
-        edits=[expressions.detach([(comparison, old_side)])],
+        edits=[detach([(comparison, old_side)])],
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from upslope.doctor.analysis import probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Backward, Op
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.gradients import detach, sample_without_gradient
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -50,7 +50,7 @@ def _kept_graph_fault(backward: Backward, action: Op, log_prob: Op) -> Fault:
         measured=f"a gradient of up to {size:.2g} flows back through the action itself",
         evidence={"gradient": size},
         sites=[draw.site, log_prob.site],
-        edits=[expressions.draw_without_graph(draw), expressions.detach([(log_prob, action)])],
+        edits=[sample_without_gradient(draw), detach([(log_prob, action)])],
     )
 
 

@@ -14,11 +14,12 @@ import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.copies import unsynced_copy
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Array, Op, Site
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.signs import swap_operands
+from upslope.doctor.edits.surrogate import ratio_from_logs
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -58,7 +59,7 @@ def check(facts: Facts) -> Result:
     misses = _relative_misses(revisits[:_REVISITS_READ])
     if misses and np.median(misses) > thresholds.RATIO_MISS:
         return _wrong_formula_fault(first_batch, misses)
-    fresh_ratios = np.concatenate([_ratios(batch)[batch.fresh] for batch in batches])
+    fresh_ratios = np.concatenate([_ratios(batch)[batch.has_acting_weights] for batch in batches])
     if fault := _starts_away_from_one(facts, batches, fresh_ratios):
         return fault
     if first_batch.ratios_per_row > 1:
@@ -73,7 +74,7 @@ def check(facts: Facts) -> Result:
     return Pass(measured=measured, evidence={"rows": rows_at_one, "later_passes": len(misses)})
 
 
-def _has_readable_ratios(batch: Batch) -> bool:
+def _has_readable_ratios(batch: LossBatch) -> bool:
     """Tell whether the batch has ratios, and no more for a step than the action has dimensions.
 
     With more, there is a broadcast, and nothing to compare.
@@ -81,7 +82,7 @@ def _has_readable_ratios(batch: Batch) -> bool:
     return batch.ratios is not None and batch.ratios_per_row <= batch.actions.shape[1]
 
 
-def _old_policy_never_synced(facts: Facts, batch: Batch) -> Fault | None:
+def _old_policy_never_synced(facts: Facts, batch: LossBatch) -> Fault | None:
     """Report a ratio whose old side comes from a copy of the policy that never changes."""
     copy = unsynced_copy(facts)
     if copy is None or facts.trace.has_actors:
@@ -131,9 +132,13 @@ def _revisits_after_a_change(facts: Facts) -> list[dynamics.Revisit]:
     return revisits
 
 
-def _stays_one(facts: Facts, batches: list[Batch], *, probabilities_changed: bool) -> Fault | None:
+def _stays_one(
+    facts: Facts, batches: list[LossBatch], *, probabilities_changed: bool
+) -> Fault | None:
     """Report a ratio that is still 1 in every row after the policy has moved."""
-    later_ratios = np.concatenate([_ratios(batch)[~batch.fresh] for batch in batches], dtype=float)
+    later_ratios = np.concatenate(
+        [_ratios(batch)[~batch.has_acting_weights] for batch in batches], dtype=float
+    )
     rows = len(later_ratios)
     if rows <= thresholds.MIN_LATER_RATIOS:
         return None
@@ -173,7 +178,7 @@ def _relative_misses(revisits: list[dynamics.Revisit]) -> list[float]:
     return misses
 
 
-def _wrong_formula_fault(batch: Batch, misses: list[float]) -> Fault:
+def _wrong_formula_fault(batch: LossBatch, misses: list[float]) -> Fault:
     """Describe a ratio that does not change by the same factor as the action's probability."""
     miss = float(min(np.median(misses), _MAX_REPORTED_MISS))
     ratio, comparison = _ratio_and_comparison(batch)
@@ -183,14 +188,16 @@ def _wrong_formula_fault(batch: Batch, misses: list[float]) -> Fault:
         evidence={"relative_miss": miss},
         sites=_ratio_sites(batch),
         edits=[
-            expressions.ratio_from_logs(ratio, comparison),
-            expressions.swap_operands(comparison),
+            ratio_from_logs(ratio, comparison),
+            swap_operands(comparison),
         ],
         caused_by=_CAUSES,
     )
 
 
-def _starts_away_from_one(facts: Facts, batches: list[Batch], fresh_ratios: Array) -> Fault | None:
+def _starts_away_from_one(
+    facts: Facts, batches: list[LossBatch], fresh_ratios: Array
+) -> Fault | None:
     """Report a ratio that differs from 1 in too many of the fresh rows."""
     tolerated_share = thresholds.DISAGREEING
     if facts.weights_race:
@@ -210,23 +217,23 @@ def _starts_away_from_one(facts: Facts, batches: list[Batch], fresh_ratios: Arra
         severity="error" if _fresh_inputs_are_unchanged(facts, batches) else "warning",
         fix="Compute the old and the new log-probability from the same input, action and "
         "distribution, and keep them in the same order.",
-        edits=[expressions.ratio_from_logs(ratio, comparison)],
+        edits=[ratio_from_logs(ratio, comparison)],
         caused_by=_CAUSES,
     )
 
 
-def _fresh_inputs_are_unchanged(facts: Facts, batches: list[Batch]) -> bool:
+def _fresh_inputs_are_unchanged(facts: Facts, batches: list[LossBatch]) -> bool:
     """Tell whether every fresh row has the very input that the policy read when it acted."""
     input_hashes = facts.graph.states
     for batch in batches:
-        learning_rows = batch.rows[batch.fresh]
-        acting_rows = facts.steps.rows[batch.steps[batch.fresh]]
+        learning_rows = batch.rows[batch.has_acting_weights]
+        acting_rows = facts.steps.rows[batch.steps[batch.has_acting_weights]]
         if (input_hashes[learning_rows] != input_hashes[acting_rows]).any():
             return False
     return True
 
 
-def _ratio_per_dimension_fault(batch: Batch) -> Fault:
+def _ratio_per_dimension_fault(batch: LossBatch) -> Fault:
     return Fault(
         message="each dimension of the action has a ratio of its own",
         measured=f"there are {batch.ratios_per_row} ratios for each step",
@@ -236,7 +243,7 @@ def _ratio_per_dimension_fault(batch: Batch) -> Fault:
     )
 
 
-def _ratios(batch: Batch) -> Array:
+def _ratios(batch: LossBatch) -> Array:
     """Return the ratios, `[row]`, of a batch that is known to have them."""
     assert batch.ratios is not None
     return batch.ratios
@@ -246,12 +253,12 @@ def _differs_from_one(ratios: Array) -> Array:
     return np.asarray(np.abs(ratios - 1) > thresholds.PROBABILITY_TOLERANCE)
 
 
-def _ratio_and_comparison(batch: Batch) -> tuple[Op, Op]:
+def _ratio_and_comparison(batch: LossBatch) -> tuple[Op, Op]:
     """Return the torch call that gives the batch's first ratio, and the comparison inside it."""
     return next(iter(batch.surrogate.ratios.items()))
 
 
-def _ratio_sites(batch: Batch) -> list[Site | None]:
+def _ratio_sites(batch: LossBatch) -> list[Site | None]:
     """Return the lines of the ratio, of its comparison, and of the old and the new side."""
     ratio, comparison = _ratio_and_comparison(batch)
     sites = [ratio.site, comparison.site]

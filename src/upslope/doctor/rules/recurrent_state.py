@@ -77,7 +77,7 @@ def _state_crosses_resets(facts: Facts, layers: set[int]) -> Fault | None:
         measured=f"{carried:,} of {episodes:,} episodes began with the state that the last one "
         "left",
         evidence={"carried": carried, "episodes": episodes},
-        sites=[carried_from[0].reset or carried_from[0].site],
+        sites=[carried_from[0].reset_after or carried_from[0].site],
         severity="warning",
         fix="Set the hidden state to zero whenever its env is reset, in acting and in learning.",
         around=True,

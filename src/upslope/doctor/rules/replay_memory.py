@@ -42,7 +42,7 @@ def check(facts: Facts) -> Result:
     if rows is None:
         return Skip("too few rows of the loss could be told to be one env step")
 
-    loss_site = replay.ours[0].error.site
+    loss_site = replay.audited_regressions[0].error.site
     if _memory_is_small(facts, rows):
         if facts.play.improves:
             return Skip("the memory is very small, but the returns rise")

@@ -6,7 +6,7 @@ explanation. This check reads only the steps that the script took.
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Skip
 
@@ -42,20 +42,20 @@ def check(facts: Facts) -> Result:
         measured=f"each of {len(steps):,} training steps paid {steps[0].reward:g}, and no episode "
         "earned more than another",
         evidence={"training_steps": len(steps)},
-        sites=[*facts.landmarks.env_result(facts.run.asides.env, "step"), steps[0].site],
+        sites=[*facts.landmarks.env_result(facts.whole_trace.asides.env, "step"), steps[0].site],
         severity="warning",
         around=True,
         caused_by=_CAUSES,
     )
 
 
-def _earnings_vary(steps: list[Step]) -> bool:
+def _earnings_vary(steps: list[ObservedStep]) -> bool:
     """Tell whether the rewards differ, or a constant one is paid in episodes of unequal length."""
     rewards = set()
     episode_lengths = set()
     for step in steps:
         rewards.add(step.reward)
-        if step.done or step.reset:
+        if step.done or step.reset_after:
             episode_lengths.add(step.age + 1)
     return len(rewards) > 1 or (any(rewards) and len(episode_lengths) > 1)
 

@@ -40,6 +40,8 @@ def check(facts: Facts) -> Result:
     gradient_ratio = _critic_to_policy_gradient(facts, backwards)
     swamps = typical_error > thresholds.LARGE_CRITIC_ERROR and gradient_ratio > thresholds.SWAMPING
     if typical_error > thresholds.HUGE_CRITIC_ERROR or swamps:
+        if not facts.steps:
+            return Skip("no env's rewards were seen")
         return _large_returns_fault(facts, typical_error, gradient_ratio, loss_sites)
     return _returns_too_small(facts) or Pass(
         measured=f"the critic is typically off by {typical_error:.3g}",
@@ -106,7 +108,7 @@ def _large_returns_fault(
     if loss_sites[0] == facts.steps[0].site:
         # One line both steps the env and computes the loss. That is a call of a library, so only
         # the env can be changed.
-        sites = [*facts.landmarks.env_result(facts.run.asides.env, "step"), *sites]
+        sites = [*facts.landmarks.env_result(facts.whole_trace.asides.env, "step"), *sites]
     if facts.audit:
         sites += return_sites(facts, facts.audit)
     return Fault(
@@ -143,7 +145,10 @@ def _returns_too_small(facts: Facts) -> Fault | None:
         measured=f"none of {len(returns):,} episodes earned more than {largest:.2g} either way, "
         "which is less than a new network's outputs",
         evidence={"largest_return": largest, "factor": factor},
-        sites=[*facts.landmarks.env_result(facts.run.asides.env, "step"), facts.steps[0].site],
+        sites=[
+            *facts.landmarks.env_result(facts.whole_trace.asides.env, "step"),
+            facts.steps[0].site,
+        ],
         severity="warning",
         fix=f"Multiply the rewards by about {factor:,g}.",
         around=True,

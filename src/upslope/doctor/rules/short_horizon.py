@@ -12,7 +12,7 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import return_sites
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import unfit
@@ -63,7 +63,7 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _typical_delay(steps: list[Step]) -> float | None:
+def _typical_delay(steps: list[ObservedStep]) -> float | None:
     """Return the median wait for an outcome, in steps, or None if outcomes are dense or too few."""
     rewards = np.array([step.reward for step in steps])
     is_terminal = np.array([step.terminated for step in steps])

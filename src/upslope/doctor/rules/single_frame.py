@@ -110,7 +110,7 @@ def _measure_inertia(images: dict[int, Array], transitions: list[tuple[int, int]
         if next_index in motions:
             successive_motions.append((motions[index], motions[next_index]))
 
-    samples = np.array(successive_motions)  # [sample, this step or the next, axis]
+    samples = np.reshape(successive_motions, (-1, 2, 2))  # [sample, this step or the next, axis]
     samples = samples[np.isfinite(samples).all(axis=(1, 2))]
     if len(samples) < thresholds.MIN_FRAMES:
         return None

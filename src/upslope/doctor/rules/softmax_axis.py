@@ -8,7 +8,7 @@ import numpy as np
 
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.trace import Array, Op
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.shapes import set_axis
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.text import counted
@@ -18,7 +18,7 @@ def check(facts: Facts) -> Result:
     """Report the first softmax on the network's outputs that runs along the wrong axis."""
     graph = facts.graph
     calls = 0
-    for softmax in graph.on(facts.acting, "softmax", "log_softmax"):
+    for softmax in graph.ops_after(facts.acting, "softmax", "log_softmax"):
         logits = softmax.parents[0]
         rows = graph.rows(logits)
         values = softmax.value
@@ -68,7 +68,7 @@ def _wrong_axis_fault(softmax: Op, values: Array, axis: int) -> Fault:
         f"probabilities sum to {total:.3g}",
         evidence={"shape": softmax.shape, "axis": axis, "sum": total},
         sites=[softmax.origin, softmax.site],
-        edits=[expressions.set_axis(softmax, -1)],
+        edits=[set_axis(softmax, -1)],
     )
 
 

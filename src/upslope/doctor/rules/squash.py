@@ -154,11 +154,17 @@ def _correction_on_one_side(facts: Facts) -> Fault | None:
         return None
     batch = facts.batches[0]
     is_continuous = batch.actions.dtype.kind == "f"
-    if batch.ratios is None or not is_continuous or batch.fresh.sum() < thresholds.MIN_ROWS:
+    if (
+        batch.ratios is None
+        or not is_continuous
+        or batch.has_acting_weights.sum() < thresholds.MIN_ROWS
+    ):
         return None
 
-    corrections = -np.log(1 - np.tanh(batch.actions) ** 2 + 1e-6).sum(axis=1)[batch.fresh]
-    log_ratios = np.abs(np.log(batch.ratios[batch.fresh]))
+    corrections = -np.log(1 - np.tanh(batch.actions) ** 2 + 1e-6).sum(axis=1)[
+        batch.has_acting_weights
+    ]
+    log_ratios = np.abs(np.log(batch.ratios[batch.has_acting_weights]))
     if np.median(np.abs(log_ratios / corrections - 1)) < thresholds.TANH_CORRECTION_MISS:
         return Fault(
             message="only one side of the ratio is corrected for the tanh",

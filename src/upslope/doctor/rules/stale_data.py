@@ -8,12 +8,12 @@ passes trains on. Each *row* of a batch is matched to the env step that it came 
 import numpy as np
 
 from upslope.doctor import thresholds
-from upslope.doctor.analysis.batches import Batch
+from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.analysis.trace import Array, Site
-from upslope.doctor.analysis.updates import Update
+from upslope.doctor.analysis.updates import LearnerUpdate
 from upslope.doctor.edits import memory
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -44,7 +44,9 @@ def check(facts: Facts) -> Result:
         return Skip("too few updates were seen")
     if keeps_old_steps:
         return Skip("some steps are trained on twice, and too few updates were seen")
-    is_fresh = np.concatenate([batch.fresh[batch.certain] for batch in facts.batches])
+    is_fresh = np.concatenate(
+        [batch.has_acting_weights[batch.is_matched] for batch in facts.batches]
+    )
     if facts.batches[-1].ratios is None and is_fresh.mean() < 0.5:
         return Skip("the weights move between acting and learning")
     return Pass(
@@ -53,11 +55,11 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _trained_steps(update: Update) -> Array:
+def _trained_steps(update: LearnerUpdate) -> Array:
     """Return the index of the env step behind each certain row of an update."""
     steps = []
     for batch in update.batches:
-        steps += batch.steps[batch.certain].tolist()
+        steps += batch.steps[batch.is_matched].tolist()
     return np.array(steps, int)
 
 
@@ -80,7 +82,7 @@ def _never_emptied_fault(facts: Facts, old_share: float, most_updates: int) -> F
     )
 
 
-def _data_sites(batch: Batch) -> list[Site | None]:
+def _data_sites(batch: LossBatch) -> list[Site | None]:
     """Return where the batch's data entered torch, where it was scored, and its backward pass."""
     log_prob = batch.scores[0].op
     for op in ancestors([log_prob]):
@@ -105,12 +107,12 @@ def _epochs_without_ratio(facts: Facts) -> Fault | None:
     )
 
 
-def _count_uncorrected_passes(update: Update) -> int:
+def _count_uncorrected_passes(update: LearnerUpdate) -> int:
     """Return how often a step is typically trained on with no ratio, once it is no longer fresh."""
     stale_steps = []
     for batch in update.batches:
         if batch.ratios is None:
-            stale_steps += batch.steps[batch.certain & ~batch.fresh].tolist()
+            stale_steps += batch.steps[batch.is_matched & ~batch.has_acting_weights].tolist()
     if not stale_steps:
         return 0
     _, passes_per_step = np.unique(stale_steps, return_counts=True)

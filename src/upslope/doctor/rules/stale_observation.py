@@ -18,9 +18,9 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.sites import storing_sites
-from upslope.doctor.analysis.steps import Step
+from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.analysis.trace import Site
-from upslope.doctor.analysis.updates import Update
+from upslope.doctor.analysis.updates import LearnerUpdate
 from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -32,8 +32,8 @@ _UPDATES_READ = 10
 class _Succession(NamedTuple):
     """A step and the next one of the same env, which may begin a new episode."""
 
-    step: Step
-    next_step: Step
+    step: ObservedStep
+    next_step: ObservedStep
     observation: int
     """The state of what the env showed before `step`."""
     next_observation: int
@@ -97,7 +97,7 @@ def _find_successions(facts: Facts) -> list[_Succession]:
     return successions
 
 
-def _never_advanced_fault(ignored_steps: list[Step], changes: int) -> Fault:
+def _never_advanced_fault(ignored_steps: list[ObservedStep], changes: int) -> Fault:
     site = ignored_steps[0].site
     return Fault(
         message="the policy keeps reading the same observation",
@@ -116,7 +116,11 @@ def _reset_ignored(successions: list[_Succession]) -> Fault | None:
     missed = []
     for succession in successions:
         step = succession.step
-        if not step.reset or not step.after or step.after.state == succession.next_observation:
+        if (
+            not step.reset_after
+            or not step.after
+            or step.after.state == succession.next_observation
+        ):
             continue  # There was no reset, or it shows in no observation.
         resets += 1
         reads_final_observation = succession.next_input == step.after.state
@@ -134,8 +138,8 @@ def _reset_ignored(successions: list[_Succession]) -> Fault | None:
         measured=f"the observation from `reset` was not the policy's input after {len(missed)} of "
         f"{counted(resets, 'reset')}",
         evidence={"missed": len(missed), "resets": resets},
-        sites=[missed[0].reset],
-        edits=[env_loop.keep_first_observation(missed[0].reset, missed[0].site)],
+        sites=[missed[0].reset_after],
+        edits=[env_loop.keep_first_observation(missed[0].reset_after, missed[0].site)],
         around=True,
     )
 
@@ -160,7 +164,7 @@ def _reset_twice(facts: Facts) -> Fault | None:
         measured=f"in {len(misled):,} episodes, the first action was chosen for the observation of "
         "an earlier reset",
         evidence={"episodes": len(misled)},
-        sites=[misled[0].start],
+        sites=[misled[0].reset_before],
         severity="warning",
         fix="Reset once for each episode, or act on what the last `reset` returned.",
         around=True,
@@ -186,7 +190,7 @@ def _memory_written_over(facts: Facts, replay: Replay) -> Fault | None:
     for step in steps:
         if step.before:
             visits[step.before.state] += 1
-        if step.after and (step.done or step.reset or step is steps[-1]):
+        if step.after and (step.done or step.reset_after or step is steps[-1]):
             final_states.add(step.after.state)
     if rows < thresholds.MIN_ROWS or _expected_distinct(visits, rows) < thresholds.MIN_STATES / 2:
         return None
@@ -260,7 +264,7 @@ def _check_rollouts(facts: Facts) -> Fault | None:
     return None
 
 
-def _rollout_written_over(facts: Facts, update: Update) -> Fault | None:
+def _rollout_written_over(facts: Facts, update: LearnerUpdate) -> Fault | None:
     """Report a loss that holds at most one state for each episode, where the policy saw many."""
     states = facts.graph.states
     rows = update.batches[0].rows
@@ -285,7 +289,7 @@ def _rollout_written_over(facts: Facts, update: Update) -> Fault | None:
     )
 
 
-def _rollout_of_next_states(facts: Facts, update: Update) -> Fault | None:
+def _rollout_of_next_states(facts: Facts, update: LearnerUpdate) -> Fault | None:
     """Report a loss that holds only observations from after a step, among them final ones."""
     states = facts.graph.states
     rows = update.batches[0].rows

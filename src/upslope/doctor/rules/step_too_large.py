@@ -21,7 +21,7 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.analysis.sites import optimizer_sites
 from upslope.doctor.analysis.trace import Array
-from upslope.doctor.analysis.updates import Update
+from upslope.doctor.analysis.updates import LearnerUpdate
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -78,7 +78,7 @@ def check(facts: Facts) -> Result:
     )
 
 
-def _rescoring_divergences(facts: Facts, updates: list[Update]) -> list[float]:
+def _rescoring_divergences(facts: Facts, updates: list[LearnerUpdate]) -> list[float]:
     """Estimate KL(old ‖ new) = −mean(log π_new − log π_old) wherever early data is scored again."""
     early_end = np.inf
     if len(updates) > thresholds.EARLY_UPDATES:
@@ -104,7 +104,7 @@ def _changes_between_log_prob_calls(facts: Facts, *, before: float) -> list[Arra
     graph = facts.graph
     first_log_probs: dict[bytes, Array] = {}
     changes = []
-    for call in graph.on(facts.policy, "log_prob"):
+    for call in graph.ops_after(facts.policy, "log_prob"):
         log_probs = call.value
         rows = graph.rows(call)
         actions = call.parents[-1].value
@@ -120,7 +120,7 @@ def _changes_between_log_prob_calls(facts: Facts, *, before: float) -> list[Arra
     return changes
 
 
-def _gaussian_divergences(updates: list[Update]) -> list[float]:
+def _gaussian_divergences(updates: list[LearnerUpdate]) -> list[float]:
     """Estimate each early update's divergence from how far a Gaussian policy's mean drifts.
 
     At a fixed deviation, KL = Σ (Δμ / σ)² / 2. This takes a quarter of that, and counts only the
@@ -205,13 +205,13 @@ def _collapse(facts: Facts, averages: list[Array], *, largest_jump: float) -> Fa
 
 def _check_weights(facts: Facts) -> Result:
     """Check how far the first gradient steps move the weights of the network that moves most."""
-    fastest = max(movements(facts), key=lambda movement: movement.first, default=None)
+    fastest = max(movements(facts), key=lambda movement: movement.first_length, default=None)
     if fastest is None:
         return Skip("too few updates were seen")
     if len(facts.graph.body(fastest.heads)) == 1:
         return Skip("a table or a linear model has no features to lose", applies=False)
 
-    length = fastest.first
+    length = fastest.first_length
     measured = f"the first gradient steps each move the weights by {length:.2%} of their size"
     is_stuck = facts.replay and facts.play.trend and not facts.play.improves
     limit = thresholds.RISKY_WEIGHT_STEP if is_stuck else thresholds.LONG_WEIGHT_STEP

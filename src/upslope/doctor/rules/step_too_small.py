@@ -29,7 +29,7 @@ _CAUSES = (
 
 def check(facts: Facts) -> Result:
     """Check that the steps of the network that moves least can change it within the run."""
-    slowest = min(movements(facts), key=lambda movement: movement.step, default=None)
+    slowest = min(movements(facts), key=lambda movement: movement.later_length, default=None)
     if slowest is None:
         return Skip("too few updates were seen")
     step, sites = optimizer_sites(facts, slowest.heads)
@@ -37,8 +37,8 @@ def check(facts: Facts) -> Result:
     if fault := _rate_decays_early(facts, optimizer_steps, slowest):
         return fault
 
-    length = slowest.step
-    reach = length * slowest.usual
+    length = slowest.later_length
+    reach = length * slowest.gradient_steps
     measured = f"a gradient step moves the weights by {length:.2g} of their size"
     if length >= thresholds.SHORT_WEIGHT_STEP or reach >= thresholds.SHORT_REACH:
         return Pass(measured=measured, evidence={"step": length, "reach": reach})
@@ -53,7 +53,7 @@ def check(facts: Facts) -> Result:
     return Fault(
         message="the updates hardly change the network",
         measured=f"{with_rate(step, measured)}. Even if all pointed one way, the "
-        f"{slowest.usual:,.0f} steps of a whole run would change them by {reach:.1%}",
+        f"{slowest.gradient_steps:,.0f} steps of a whole run would change them by {reach:.1%}",
         evidence={"step": length, "reach": reach, "factor": factor},
         sites=sites,
         severity="warning",
@@ -99,8 +99,8 @@ def _rate_decays_early(
         message="the learning rate decays to almost nothing early in the run",
         measured=f"it falls from {peak.rate:g} to {faded[0].rate:.2g} within "
         f"{max(share_of_run, 0.001):.1%} of the run, and a gradient step then moves the weights by "
-        f"{movement.step:.2g} of their size",
-        evidence={"step": movement.step, "first_rate": peak.rate, "rate": faded[-1].rate},
+        f"{movement.later_length:.2g} of their size",
+        evidence={"step": movement.later_length, "first_rate": peak.rate, "rate": faded[-1].rate},
         sites=[*facts.landmarks.schedule(), peak.built_at],
         severity="warning",
         fix=f"Stretch the schedule about {stretch:,g} times, or keep the rate constant.",

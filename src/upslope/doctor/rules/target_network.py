@@ -58,7 +58,7 @@ def _find_target_heads(graph: Graph, replay: Replay) -> set[int]:
     """Return the untrained heads that run before a loss, and have the shape of a trained one."""
     heads: set[int] = set()
     for batch in replay.batches:
-        for output in batch.others:
+        for output in batch.other_passes:
             heads |= output.network
     for trained_network in replay.trained:
         heads -= trained_network

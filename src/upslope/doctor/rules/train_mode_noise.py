@@ -51,7 +51,9 @@ def _check_value_network(facts: Facts, replay: Replay) -> Result:
     last_acting_calls: list[Op] = next(reversed(facts.play.calls.values()), [])
     if fault := _noise_behind(facts, last_acting_calls, task="chooses the actions"):
         return fault
-    if fault := _noise_behind(facts, [replay.ours[-1].target], task="makes the targets"):
+    if fault := _noise_behind(
+        facts, [replay.audited_regressions[-1].target], task="makes the targets"
+    ):
         return fault
     return Skip("nothing is in training mode while acting or in the targets", applies=False)
 
@@ -94,7 +96,7 @@ def _remove_noise(noisy_calls: list[Op]) -> Edits:
     dropouts = [call for call in noisy_calls if "dropout" in call.name]
     if dropouts:
         return network.remove_layers(dropouts)
-    return network.normalize_each_row(noisy_calls)
+    return network.use_layer_norm(noisy_calls)
 
 
 RULE = Rule(

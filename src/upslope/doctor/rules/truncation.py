@@ -8,7 +8,7 @@ mistakes of the model that fits, and this one is `{"limit": "zero"}`.
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.rollouts import LIMIT
 from upslope.doctor.analysis.sites import flag_sites, return_sites
-from upslope.doctor.edits import returns
+from upslope.doctor.edits.masks import mask_only_terminals
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -31,7 +31,7 @@ def check(facts: Facts) -> Result:
                 severity="warning",
                 around=True,
                 caused_by=("unused-critic",),
-                edits=[returns.mask_only_terminals(facts.steps[0].site)],
+                edits=[mask_only_terminals(facts.steps[0].site)],
             )
 
     if skip := unfit(facts):

@@ -11,7 +11,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import Graph, ancestors
 from upslope.doctor.analysis.trace import Array, Op, Site
-from upslope.doctor.edits import expressions
+from upslope.doctor.edits.numerics import divide_inputs
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -78,7 +78,7 @@ def _check_values(facts: Facts, values: Array, entry: Op) -> Result:
         direction = "large" if largest > 1 else "small"
         edits = []
         if _are_pixels(values):
-            edits.append(expressions.divide_inputs(facts.graph.passes, _WHITE))
+            edits.append(divide_inputs(facts.graph.passes, _WHITE))
         return Fault(
             message=f"the network's inputs are far too {direction}",
             measured=f"they reach {largest:.3g}, and the largest feature is typically "
@@ -133,7 +133,7 @@ def _input_sites(facts: Facts, entry: Op) -> list[Site | None]:
         sites.reverse()
     if facts.steps and facts.steps[0].site == entry.site:
         # A library both steps the env and runs the network, so only the env can be changed.
-        sites = [*facts.landmarks.env_result(facts.run.asides.env, "reset"), *sites]
+        sites = [*facts.landmarks.env_result(facts.whole_trace.asides.env, "reset"), *sites]
     return [*sites[:4], entry.site]
 
 

@@ -49,7 +49,7 @@ def check(facts: Facts) -> Result:
 def _trained_heads_by_shape(facts: Facts) -> dict[tuple[int, ...], int]:
     """Return the heads that learn to choose the actions and did move, by their weights' shape."""
     moved: set[int] = set()
-    for move in facts.run.moves:
+    for move in facts.whole_trace.moves:
         moved.update(move.along_gradient)
     heads_by_shape = {}
     for head in facts.learning & moved:
@@ -83,7 +83,9 @@ def _likeness(facts: Facts, call: Op, trained_head: int) -> float:
     evaluated_weights = _weight_samples(graph, _largest_layer(graph, call.layer))[-1]
     trained_layer = _largest_layer(graph, trained_head)
     history = _weight_samples(graph, trained_layer)
-    for milestone in facts.run.milestones:  # These cover the times between the recorded calls.
+    for (
+        milestone
+    ) in facts.whole_trace.milestones:  # These cover the times between the recorded calls.
         if trained_layer in milestone.weights:
             history.append(unpacked(milestone.weights[trained_layer]))
 
@@ -121,7 +123,7 @@ def _untrained_fault(facts: Facts, head: int, trained_head: int, likeness: float
             f"its weights are unrelated to the trained ones, with a correlation of {likeness:.2f}"
         )
     # The trained network may yet be evaluated too, or this one may yet learn.
-    may_yet_change = not play.ended and (facts.run.play_ahead or not play.is_training[-1])
+    may_yet_change = not play.ended and (facts.whole_trace.play_ahead or not play.is_training[-1])
     return Fault(
         message="the evaluation plays a network that has not been trained",
         measured=measured,

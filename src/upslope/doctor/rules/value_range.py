@@ -50,7 +50,7 @@ def check(facts: Facts) -> Result:
 def _value_regressions(facts: Facts) -> list[Estimates]:
     """Return the regressions of a value-based script's network, or else of the critic."""
     if facts.replay:
-        return facts.replay.ours
+        return facts.replay.audited_regressions
     regressions = []
     for backward in facts.trace.backwards[:_PASSES_READ]:
         for regression in find_estimates(facts.graph, facts.outputs, backward):

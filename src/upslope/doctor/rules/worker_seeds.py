@@ -14,8 +14,8 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import seeding_sites
-from upslope.doctor.analysis.steps import Step
-from upslope.doctor.edits import env_loop
+from upslope.doctor.analysis.steps import ObservedStep
+from upslope.doctor.edits.seeds import seed_each_worker
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
@@ -31,7 +31,7 @@ class _Env:
     """One env that is trained on, with the worker that it belongs to and all of its steps."""
 
     worker: Facts
-    steps: list[Step]
+    steps: list[ObservedStep]
 
 
 def check(facts: Facts) -> Result:
@@ -85,7 +85,7 @@ def _count_identical_steps(first: _Env, second: _Env) -> int:
     return count
 
 
-def _are_identical(first: Step, second: Step) -> bool:
+def _are_identical(first: ObservedStep, second: ObservedStep) -> bool:
     """Tell whether two steps are known to have the same action and the same next observation."""
     if first.after is None or second.after is None or first.action is None or second.action is None:
         return False
@@ -122,7 +122,7 @@ def _same_episode_fault(first: _Env, second: _Env, identical_steps: int) -> Faul
     else:
         message = "two workers play the same episode"
         for site in sites:
-            edits.append(env_loop.seed_each_worker(site))
+            edits.append(seed_each_worker(site))
     return Fault(
         message=message,
         measured=f"their first {identical_steps} observations and actions are identical",

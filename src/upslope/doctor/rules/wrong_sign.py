@@ -17,8 +17,14 @@ from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.sites import action_sites, loss_sites, target_sites
 from upslope.doctor.analysis.trace import Op, Site
-from upslope.doctor.edits import expressions
 from upslope.doctor.edits.edit import Edits
+from upslope.doctor.edits.signs import (
+    drop_minus,
+    flip_term,
+    negate,
+    swap_operands,
+    take_the_highest,
+)
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.audited import passed, residuals, subject
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
@@ -60,7 +66,7 @@ def _actor_lowers_value(facts: Facts, replay: Replay) -> Fault | None:
     edits = []
     for loss in first_backward.losses:
         sites.append(loss.site)
-        edits.append(expressions.negate(loss))
+        edits.append(negate(loss))
     return Fault(
         message="the actor learns to lower the critic's value",
         measured=f"in {len(slopes)} passes, the actor's loss rises with that value, and is "
@@ -97,7 +103,7 @@ def _takes_worst_action(facts: Facts) -> Fault | None:
         sites=sites,
         severity="warning",
         fix="Take the `argmax` of the values.",
-        edits=[expressions.take_the_highest(sites)],
+        edits=[take_the_highest(sites)],
     )
 
 
@@ -136,20 +142,20 @@ def _sign_edits(facts: Facts) -> list[Edits]:
     edits = []
     for op in _advantage_history(facts):
         if _is_value_minus_return(op):
-            edits.append(expressions.swap_operands(op))
+            edits.append(swap_operands(op))
             break
 
     # These are the ops that a log-probability goes into, from the loss backward.
     for op in sorted(surrogate.scored, key=lambda op: op.time, reverse=True):
         if op.name == "neg":
-            edits.append(expressions.drop_minus(op))
+            edits.append(drop_minus(op))
             break
 
-    if surrogate.choices:  # In PPO, the minus belongs outside the minimum.
-        edits.append(expressions.negate(surrogate.choices[0]))
+    if surrogate.min_max_ops:  # In PPO, the minus belongs outside the minimum.
+        edits.append(negate(surrogate.min_max_ops[0]))
     elif surrogate.weightings:
         product, _, _ = surrogate.weightings[0]
-        edits.append(expressions.negate(product))
+        edits.append(negate(product))
     return edits
 
 
@@ -188,7 +194,7 @@ def _entropy_penalized(facts: Facts) -> Fault | None:
         evidence={"entropy_weight": bonus_weight},
         sites=[op.site for op in (*backward.losses, entropy.op)],
         fix="Subtract the entropy from the loss. Written by hand, it is `-(p * p.log()).sum(-1)`.",
-        edits=[expressions.flip_term(entropy.op, backward.reached)],
+        edits=[flip_term(entropy.op, backward.reached)],
     )
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from upslope.doctor.syntax import callee, parsed
+from upslope.doctor.syntax import callee, parse_file
 
 _MAX_PLACES = 150
 """The most gates, and the most plays, that are listed. They reach the recorder in an environment
@@ -56,7 +56,7 @@ class SourceHints(NamedTuple):
 
 def read_source_hints(files: Iterable[Path]) -> SourceHints:
     """Read a script's files. The first that unpacks a step decides how many values it has."""
-    trees = {str(file): parsed(file) for file in files}
+    trees = {str(file): parse_file(file) for file in files}
     packages = set()
     differentiates = False
     step_value_counts: set[int] = set()

@@ -35,7 +35,7 @@ Outcome = dict[str, Array]
 and the `mask`, or the `observation`, or that with the `reward` and the `ending`."""
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     """A call's inputs. Each form of the env works on copies of them."""
 
     role: str
@@ -64,7 +64,7 @@ class CrossCheck:
         self._follower = operations.Follower()
         self._reporting_forms: _Forms | None = None
 
-    def run(self, call: Call) -> Outcome | None:
+    def run(self, call: FunctionCall) -> Outcome | None:
         """Make a call in both forms. Returns what the compiled one gave, or None if it failed.
 
         Raises `InputError` if only Python fails, or if they differ by more than rounding.
@@ -83,7 +83,7 @@ class CrossCheck:
             self._require_only_rounding(call, compiled, expected)
         return compiled
 
-    def _expected_outcome(self, call: Call) -> Outcome:
+    def _expected_outcome(self, call: FunctionCall) -> Outcome:
         """Make the call in Python, with as little left to Numba as the env allows."""
         try:
             return self._run_python(self.plain, call)
@@ -93,7 +93,9 @@ class CrossCheck:
             self.plain = self._definition
             return expected
 
-    def _require_only_rounding(self, call: Call, compiled: Outcome, expected: Outcome) -> None:
+    def _require_only_rounding(
+        self, call: FunctionCall, compiled: Outcome, expected: Outcome
+    ) -> None:
         """Go through a call one operation at a time, and refuse a difference beyond rounding."""
         forms = self._forms_that_report()
         self._follower.start()
@@ -136,7 +138,7 @@ class CrossCheck:
             self.compile_seconds += time.thread_time() - started
         return self._reporting_forms
 
-    def _run_python(self, definition: Definition, call: Call) -> Outcome:
+    def _run_python(self, definition: Definition, call: FunctionCall) -> Outcome:
         """Make a call in one of the env's Python forms."""
         state = call.state.copy()
         rng = np.random.default_rng(call.seed)
@@ -165,7 +167,7 @@ class CrossCheck:
         return np.concatenate(parts, dtype=float)
 
 
-def _run_compiled(code: MachineCode, call: Call) -> Outcome | None:
+def _run_compiled(code: MachineCode, call: FunctionCall) -> Outcome | None:
     """Make a call in machine code. Returns None if it fails."""
     state = call.state.copy()
     rng = np.random.default_rng(call.seed)

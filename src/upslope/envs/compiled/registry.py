@@ -7,7 +7,7 @@ import numba
 from upslope.envs.compiled.compiler import MachineCode
 from upslope.envs.compiled.definition import Definition
 from upslope.envs.compiled.freezing import digest_of
-from upslope.envs.compiled.trial import Trial
+from upslope.envs.compiled.trial import TrialPlay
 from upslope.errors import InputError, log
 
 
@@ -15,7 +15,7 @@ class Compilation(NamedTuple):
     """An env's machine code, and the trial that checks it."""
 
     code: MachineCode
-    trial: Trial
+    trial: TrialPlay
 
 
 COMPILATIONS: dict[str, Compilation] = {}
@@ -36,6 +36,6 @@ def compile_env(definition: Definition) -> str:
     if key not in COMPILATIONS:
         log.info("Compiling the env.")
         code = MachineCode(definition)
-        COMPILATIONS[key] = Compilation(code, Trial(code, definition))
+        COMPILATIONS[key] = Compilation(code, TrialPlay(code, definition))
     COMPILATIONS[key].trial.require_passed()
     return key

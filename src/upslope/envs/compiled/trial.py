@@ -11,7 +11,7 @@ import numpy as np
 
 from upslope.arrays import Array
 from upslope.envs.compiled.compiler import MachineCode
-from upslope.envs.compiled.cross_check import Call, CrossCheck, Outcome
+from upslope.envs.compiled.cross_check import CrossCheck, FunctionCall, Outcome
 from upslope.envs.compiled.definition import Definition
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
@@ -30,7 +30,7 @@ LATER_SHARE = 0.01
 """The share of the time that the later plays may take."""
 
 
-class Trial:
+class TrialPlay:
     """Random play that raises `InputError` if the machine code and plain Python differ.
 
     Where the machine code itself fails, the trial starts another episode, and leaves the failure
@@ -126,4 +126,4 @@ class Trial:
     def _checked_call(self, role: str, state: Array, action: Array | None = None) -> Outcome | None:
         """Call `reset`, `step` or `mask` in both forms, with a new seed for its draws."""
         seed = int(self._rng.integers(2**63))
-        return self.cross_check.run(Call(role, state, action, seed))
+        return self.cross_check.run(FunctionCall(role, state, action, seed))

@@ -22,7 +22,6 @@ from upslope.envs.state.constants import ConstantWatch
 from upslope.envs.state.discovery import discover
 from upslope.envs.state.marks import find_first_handle, portable_checksum
 from upslope.envs.state.objects import SHARED, Slot
-from upslope.envs.state.replay import REPLAY_SECONDS as REPLAY_SECONDS
 from upslope.envs.state.replay import EpisodeRecorder
 from upslope.policy.action_layout import ActionLayout
 
