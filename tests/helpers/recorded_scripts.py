@@ -43,14 +43,13 @@ for name in sys.argv[1:]:
 
 
 def recorder_version():
-    """Return a checksum of all that a trace depends on."""
+    """Return a checksum of all that a trace depends on, apart from its own script."""
     package = Path(upslope.__file__).parent
     texts = [DRIVER, sys.version, version("torch"), version("gymnasium"), version("numpy")]
     for folder in "doctor/recorder", "portable":
         for file in sorted((package / folder).glob("*.py")):
             texts.append(file.read_text())
-    for name in script_names():
-        texts += [name, script(name)]
+    texts.append(script("walk"))  # The env that the scripts import.
     return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16]
 
 
@@ -63,11 +62,12 @@ class RecordedScripts:
         self.copy = self.folder / "copy"
 
     def record(self, names):
-        """Run those of the scripts that have no trace yet."""
+        """Run those of the scripts that have no trace yet, or have changed since."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / "lock"):
-            missing = [name for name in names if not self._marker(name).exists()]
+        with FileLock(self.folder.parent / "lock"):
+            missing = [name for name in names if not self._is_recorded(name)]
             if missing:
+                self._delete_other_versions()
                 self._write_scripts()
                 self._run(missing)
 
@@ -81,19 +81,27 @@ class RecordedScripts:
         return run_rules(traces, Sources(self.copy, self.originals, Path()))
 
     def _marker(self, name):
+        """Return the file that holds the script's text, once its traces are complete."""
         return self.copy / name / "recorded"
+
+    def _is_recorded(self, name):
+        return self._marker(name).exists() and self._marker(name).read_text() == script(name)
+
+    def _delete_other_versions(self):
+        for folder in self.folder.parent.iterdir():
+            if folder.is_dir() and folder != self.folder:
+                shutil.rmtree(folder)
 
     def _write_scripts(self):
         for folder in self.originals, self.copy:
             for name in script_names():
                 file = folder / f"{name}.py"
-                if not file.exists():
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    file.write_text(script(name))
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(script(name))
 
     def _run(self, names):
         for name in names:
-            shutil.rmtree(self.copy / name, ignore_errors=True)  # From a run that was interrupted.
+            shutil.rmtree(self.copy / name, ignore_errors=True)
         with tempfile.TemporaryDirectory() as scratch:
             settings = Settings(
                 folder=str(self.originals),
@@ -105,4 +113,4 @@ class RecordedScripts:
             ending = process.run(command, self.copy, Path(scratch), Budget(3000, 1000), settings)
         assert ending.status == 0, ending.stderr
         for name in names:
-            self._marker(name).touch()
+            self._marker(name).write_text(script(name))

@@ -49,7 +49,8 @@ _EARLY_STEPS = 40
 _EARLY_STORES = 400
 
 
-def _sites_of(calls: Iterable[Op | Backward | EnvStep | Reset]) -> list[Site | None]:
+def sites_of(calls: Iterable[Op | Backward | EnvStep | Reset]) -> list[Site | None]:
+    """Return the line at which each of these calls was made."""
     return [call.site for call in calls]
 
 
@@ -110,7 +111,7 @@ def target_sites(facts: Facts) -> list[Site | None]:
             ops.append(op)
     for op in ops:
         if op.name in (*SUMS, "addcmul", "where"):
-            return _sites_of([op, *ops])
+            return sites_of([op, *ops])
     return []
 
 
@@ -172,7 +173,7 @@ def _start_of_running_sum(sites: list[Site | None]) -> list[Site | None]:
 
 def _rare_critic_exit(facts: Facts) -> list[Site | None]:
     """Return the first line that takes the critic's value out of torch, at under half the steps."""
-    exits = Counter(_sites_of(facts.graph.ops_after(facts.critic, "exit")))
+    exits = Counter(sites_of(facts.graph.ops_after(facts.critic, "exit")))
     for site, count in exits.items():
         if count < len(facts.steps) / 2:
             return [site]
@@ -185,8 +186,8 @@ def _untrained_critic_call(facts: Facts) -> list[Site | None]:
     reached: set[Op] = set()
     for backward in facts.trace.backwards:
         reached.update(backward.reached)
-    untrained = set(_sites_of(calls)) - set(_sites_of(reached.intersection(calls)))
-    if len(untrained) == 1 and untrained.isdisjoint(_sites_of(facts.policy_calls)):
+    untrained = set(sites_of(calls)) - set(sites_of(reached.intersection(calls)))
+    if len(untrained) == 1 and untrained.isdisjoint(sites_of(facts.policy_calls)):
         return list(untrained)
     return []
 
@@ -243,7 +244,7 @@ def advantage_sites(facts: Facts) -> list[Site | None]:
             data.append(op)
     furthest = data[::-1][:_ADVANTAGE_OPS]
     sources = [op for op in furthest if not op.parents]
-    return _sites_of([*sources, weighting.product])
+    return sites_of([*sources, weighting.product])
 
 
 def loss_sites(facts: Facts) -> list[Site | None]:
@@ -254,7 +255,7 @@ def loss_sites(facts: Facts) -> list[Site | None]:
     ops = sorted(surrogate.scored, key=by_time, reverse=True)[:_LOSS_OPS]
     if surrogate.weightings:
         ops.insert(0, surrogate.weightings[0].product)
-    return _sites_of(ops)
+    return sites_of(ops)
 
 
 def optimizer_sites(
@@ -267,7 +268,7 @@ def optimizer_sites(
     """
     steps = facts.trace.optimizer_steps
     if not steps:
-        return None, _sites_of(facts.trace.backwards[:1])
+        return None, sites_of(facts.trace.backwards[:1])
     parameters = facts.parameters(heads)
     first_step = steps[0]
     for step in steps:
@@ -303,13 +304,13 @@ def action_sites(facts: Facts) -> list[Site | None]:
         if op is not None and (not ops or op.thread == ops[0].thread):
             ops.append(op)
     choosing = [op for op in ops if op.name in _CHOOSERS]
-    return [*_sites_of(choosing), *_sites_of(reversed(ops)), step.site]
+    return [*sites_of(choosing), *sites_of(reversed(ops)), step.site]
 
 
 def storing_sites(facts: Facts) -> list[Site | None]:
     """Return the lines that put an observation into a list or a buffer."""
     observed = {step.after.state for step in facts.steps[:_EARLY_STEPS] if step.after}
-    stepping = set(_sites_of(facts.trace.env_steps[:_EARLY_STEPS]))
+    stepping = set(sites_of(facts.trace.env_steps[:_EARLY_STEPS]))
     sites: list[Site | None] = []
     for stored in facts.trace.stored[:_EARLY_STORES]:
         for value in stored.values:
@@ -322,4 +323,14 @@ def storing_sites(facts: Facts) -> list[Site | None]:
 
 def seeding_sites(facts: Facts) -> list[Site | None]:
     """Return the first reset, beside which seeds are set or should be."""
-    return _sites_of(facts.trace.resets[:1])
+    return sites_of(facts.trace.resets[:1])
+
+
+def settings_sites(facts: Facts) -> list[Site | None]:
+    """Return the line that built the first optimizer to take a step, if any took one.
+
+    In a script that uses a library, that is the line which is given all the settings.
+    """
+    if not facts.trace.optimizer_steps:
+        return []
+    return [facts.trace.optimizer_steps[0].built_at]

@@ -15,11 +15,11 @@ from upslope.doctor.analysis.estimates import Estimates
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
+from upslope.doctor.analysis.sites import sites_of
 from upslope.doctor.analysis.trace import Backward, Op
 from upslope.doctor.edits.gradients import detach
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
-from upslope.doctor.rules.site_lists import sites_of
 from upslope.text import counted
 
 _DIFFERENCES = {"sub", "rsub", "mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}

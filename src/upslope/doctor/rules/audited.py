@@ -38,7 +38,7 @@ def shapes_rewards(facts: Facts) -> bool:
     return audit.fit.model.rewards != "env" and "rewards" not in audit.faults
 
 
-def unfit(facts: Facts) -> Skip | None:
+def skip_if_unfit(facts: Facts) -> Skip | None:
     """Return why the audit cannot vouch for any detail of the returns, or None if it can."""
     audit = facts.audit
     if audit is None:
@@ -50,13 +50,13 @@ def unfit(facts: Facts) -> Skip | None:
     return None
 
 
-def passed(facts: Facts, detail: str = "", **evidence: float) -> Pass | Skip:
+def pass_on_fit(facts: Facts, detail: str = "", **evidence: float) -> Pass | Skip:
     """Return a pass that cites the audit's fit, or a skip if the audit cannot vouch for one.
 
     `detail` continues "over 500 steps", as " and 3 ends of an episode" would. `evidence` holds
     the numbers in it.
     """
-    if skip := unfit(facts):
+    if skip := skip_if_unfit(facts):
         return skip
     assert facts.audit is not None
     fit = facts.audit.fit
@@ -67,7 +67,7 @@ def passed(facts: Facts, detail: str = "", **evidence: float) -> Pass | Skip:
     )
 
 
-def residuals(explained: str, audit: Audit) -> tuple[str, dict[str, float]]:
+def describe_mistaken_fit(explained: str, audit: Audit) -> tuple[str, dict[str, float]]:
     """Return the evidence that a mistaken model fits, as a sentence and as numbers.
 
     `explained` names the audit's subject, such as "the critic's targets".

@@ -16,11 +16,11 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.movement import movements
 from upslope.doctor.analysis.replay import Replay
+from upslope.doctor.analysis.sites import settings_sites, sites_of
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.analysis.updates import LearnerUpdate
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import settings_sites, sites_of
 from upslope.doctor.rules.wording import round_to_one_digit
 from upslope.text import counted
 

@@ -17,7 +17,12 @@ from upslope.doctor.analysis.trace import Site
 from upslope.doctor.edits import returns
 from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
+from upslope.doctor.rules.audited import (
+    describe_mistaken_fit,
+    exact_audits,
+    pass_on_fit,
+    skip_if_unfit,
+)
 from upslope.doctor.rules.rule import Fault, Result, Rule, Severity, Skip
 from upslope.text import counted
 
@@ -128,7 +133,7 @@ def check(facts: Facts) -> Result:
             if audit.faults.get(part) == choice:
                 return _report_mistake(facts, subject, audit, part, choice)
 
-    if skip := unfit(facts):
+    if skip := skip_if_unfit(facts):
         return skip
     assert facts.audit is not None
     fit = facts.audit.fit
@@ -139,8 +144,8 @@ def check(facts: Facts) -> Result:
             applies=CUT in facts.audit.rollouts.ends,
         )
     if facts.replay:
-        return passed(facts, f", with the next state valued by {fit.model.values}")
-    return passed(facts, f" and {counted(cuts, 'unfinished rollout')}", rollouts=cuts)
+        return pass_on_fit(facts, f", with the next state valued by {fit.model.values}")
+    return pass_on_fit(facts, f" and {counted(cuts, 'unfinished rollout')}", rollouts=cuts)
 
 
 def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice: str) -> Fault:
@@ -153,7 +158,7 @@ def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice:
     edits = []
     if mistake.offer_edits:
         edits.append(mistake.offer_edits(sites))
-    measured, evidence = residuals(subject, audit)
+    measured, evidence = describe_mistaken_fit(subject, audit)
     return Fault(
         message=message,
         measured=measured,

@@ -17,7 +17,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.batches import LossBatch
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import by_row
-from upslope.doctor.analysis.sites import loss_sites
+from upslope.doctor.analysis.sites import loss_sites, sites_of
 from upslope.doctor.analysis.surrogate import Surrogate
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.edits.edit import Edits
@@ -30,7 +30,6 @@ from upslope.doctor.edits.surrogate import (
 )
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import sites_of
 
 _MARGIN = 1e-4
 """A ratio must be this far past a bound to count as outside, and not as rounded."""

@@ -16,11 +16,10 @@ from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
 from upslope.doctor.analysis.replay import Replay
 from upslope.doctor.analysis.return_models import rewards_of
-from upslope.doctor.analysis.sites import return_sites
+from upslope.doctor.analysis.sites import return_sites, settings_sites, sites_of
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import settings_sites, sites_of
 from upslope.doctor.rules.wording import round_to_one_digit
 
 _MESSAGE = "the entropy bonus keeps the policy near random"

@@ -13,7 +13,12 @@ from upslope.doctor.analysis.rollouts import LIMIT, TERMINAL
 from upslope.doctor.analysis.sites import return_sites, running_sum_sites
 from upslope.doctor.edits.masks import add_mask, invert_mask
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
+from upslope.doctor.rules.audited import (
+    describe_mistaken_fit,
+    exact_audits,
+    pass_on_fit,
+    skip_if_unfit,
+)
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 from upslope.text import counted
 
@@ -45,8 +50,8 @@ def check(facts: Facts) -> Result:
                 return _report_mistake(facts, subject, audit, part, choice)
 
     if facts.audit and (ends := facts.audit.covers(TERMINAL, LIMIT)):
-        return passed(facts, f" and {counted(ends, 'end')} of an episode", episodes=ends)
-    return unfit(facts) or Skip("no episode ended")
+        return pass_on_fit(facts, f" and {counted(ends, 'end')} of an episode", episodes=ends)
+    return skip_if_unfit(facts) or Skip("no episode ended")
 
 
 def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice: str) -> Fault:
@@ -64,7 +69,7 @@ def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice:
 
     # Where every step pays the same, losing the last step's reward loses no outcome.
     is_mild = choice == "on the reward" and np.ptp(audit.rollouts.rewards) == 0
-    measured, evidence = residuals(subject, audit)
+    measured, evidence = describe_mistaken_fit(subject, audit)
     return Fault(
         message=message,
         measured=measured,

@@ -15,11 +15,11 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.exploration import choices
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.play import Play, episode_returns
+from upslope.doctor.analysis.sites import sites_of
 from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import sites_of
 from upslope.text import counted
 
 _EPISODES = thresholds.MIN_ROWS

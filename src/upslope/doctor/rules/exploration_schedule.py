@@ -16,11 +16,10 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.exploration import Randomness, action_bounds, choices, noise
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.play import Play
-from upslope.doctor.analysis.sites import action_sites
+from upslope.doctor.analysis.sites import action_sites, settings_sites
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import settings_sites
 from upslope.doctor.rules.wording import round_to_one_digit
 
 

@@ -12,11 +12,11 @@ that its gradient would reach.
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
+from upslope.doctor.analysis.sites import sites_of
 from upslope.doctor.analysis.trace import Op
 from upslope.doctor.edits.gradients import restore_gradient
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import sites_of
 from upslope.text import counted
 
 _SCORING = ("log_prob", "gather", "log")

@@ -16,13 +16,12 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis import dynamics, exploration, probabilities
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import ancestors
-from upslope.doctor.analysis.sites import action_sites
+from upslope.doctor.analysis.sites import action_sites, sites_of
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.edits.edit import Edits
 from upslope.doctor.edits.policy import sample_instead
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.doctor.rules.site_lists import sites_of
 
 _NOISE_OPS = {"randn", "randn_like", "normal"}
 """A script that calls these may put noise in its weights, which explores too."""

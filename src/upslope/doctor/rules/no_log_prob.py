@@ -10,7 +10,7 @@ from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.edits.edit import Edits
 from upslope.doctor.edits.policy import take_logarithm
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.audited import passed, residuals
+from upslope.doctor.rules.audited import describe_mistaken_fit, pass_on_fit
 from upslope.doctor.rules.rule import Fault, Result, Rule
 
 
@@ -18,9 +18,9 @@ def check(facts: Facts) -> Result:
     """Report a fault if the advantages fit the returns only when multiplied by a probability."""
     audit = facts.audit
     if not (audit and audit.exact and "factor" in audit.faults):
-        return passed(facts)
+        return pass_on_fit(facts)
 
-    measured, evidence = residuals("the advantages that your loss uses", audit)
+    measured, evidence = describe_mistaken_fit("the advantages that your loss uses", audit)
     return Fault(
         message="the loss has no logarithm in it",
         measured=measured,

@@ -18,7 +18,7 @@ from upslope.doctor.analysis.sites import (
 )
 from upslope.doctor.edits import returns
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.audited import exact_audits, passed, residuals
+from upslope.doctor.rules.audited import describe_mistaken_fit, exact_audits, pass_on_fit
 from upslope.doctor.rules.rule import Fault, Result, Rule
 
 _ORDER_MISTAKES = {
@@ -61,7 +61,7 @@ def check(facts: Facts) -> Result:
             return _wrong_sum_fault(facts, subject, audit, mistake, messages[mistake])
         if audit.fit.myopic and not audit.faults:
             return _no_future_fault(facts, subject, audit)
-    return _unrelated_to_rewards(facts) or passed(facts)
+    return _unrelated_to_rewards(facts) or pass_on_fit(facts)
 
 
 def _wrong_sum_fault(facts: Facts, subject: str, audit: Audit, mistake: str, message: str) -> Fault:
@@ -73,7 +73,7 @@ def _wrong_sum_fault(facts: Facts, subject: str, audit: Audit, mistake: str, mes
     if is_stored_backward or is_summed_forward:
         edits.append(returns.sum_backward(sites))
 
-    measured, evidence = residuals(subject, audit)
+    measured, evidence = describe_mistaken_fit(subject, audit)
     return Fault(
         message=message,
         measured=measured,
@@ -98,7 +98,7 @@ def _wrong_rewards_fault(facts: Facts, subject: str, audit: Audit, mistake: str)
         sites = storing_lines or return_sites(facts, audit)
         edits.append(returns.store_reward(storing_lines, env_step_site))
 
-    measured, evidence = residuals(subject, audit)
+    measured, evidence = describe_mistaken_fit(subject, audit)
     return Fault(
         message=_REWARD_MISTAKES[mistake],
         measured=measured,

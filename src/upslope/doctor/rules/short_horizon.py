@@ -15,14 +15,14 @@ from upslope.doctor.analysis.sites import return_sites
 from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.audited import unfit
+from upslope.doctor.rules.audited import skip_if_unfit
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.wording import round_to_one_digit
 
 
 def check(facts: Facts) -> Result:
     """Check that the discount leaves enough of an outcome that comes after the typical delay."""
-    if skip := unfit(facts):
+    if skip := skip_if_unfit(facts):
         return skip
     audit = facts.audit
     if audit is None or audit.fit.gamma is None:

@@ -10,7 +10,12 @@ from upslope.doctor.analysis.rollouts import LIMIT
 from upslope.doctor.analysis.sites import flag_sites, return_sites
 from upslope.doctor.edits.masks import mask_only_terminals
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.audited import exact_audits, passed, residuals, unfit
+from upslope.doctor.rules.audited import (
+    describe_mistaken_fit,
+    exact_audits,
+    pass_on_fit,
+    skip_if_unfit,
+)
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 from upslope.text import counted
 
@@ -22,7 +27,7 @@ def check(facts: Facts) -> Result:
     """Check that an episode which reaches its time limit bootstraps from its final observation."""
     for subject, exact_audit in exact_audits(facts):
         if exact_audit.faults.get("limit") == "zero":
-            measured, evidence = residuals(subject, exact_audit)
+            measured, evidence = describe_mistaken_fit(subject, exact_audit)
             return Fault(
                 message="the future is valued at zero when an episode reaches its time limit",
                 measured=measured,
@@ -34,7 +39,7 @@ def check(facts: Facts) -> Result:
                 edits=[mask_only_terminals(facts.steps[0].site)],
             )
 
-    if skip := unfit(facts):
+    if skip := skip_if_unfit(facts):
         return skip
     audit = facts.audit
     assert audit is not None
@@ -44,7 +49,7 @@ def check(facts: Facts) -> Result:
     bootstraps = audit.fit.uses_critic and _MISTAKES_AT_ENDINGS.isdisjoint(audit.faults)
     if not time_limits or not bootstraps:
         return Skip("no time limit was seen to bootstrap from its final observation")
-    return passed(facts, f" and {counted(time_limits, 'time limit')}", time_limits=time_limits)
+    return pass_on_fit(facts, f" and {counted(time_limits, 'time limit')}", time_limits=time_limits)
 
 
 RULE = Rule(

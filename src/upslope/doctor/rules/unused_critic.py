@@ -7,7 +7,7 @@ If the rewards alone explain them exactly, the critic has no part in them.
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.sites import loss_sites
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.audited import passed, unfit
+from upslope.doctor.rules.audited import pass_on_fit, skip_if_unfit
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 
@@ -15,12 +15,12 @@ def check(facts: Facts) -> Result:
     """Check that a trained critic's values are needed to explain the advantages."""
     if facts.critic.isdisjoint(facts.trained):
         return Skip("the critic is never trained", applies=False)
-    if skip := unfit(facts):
+    if skip := skip_if_unfit(facts):
         return skip
     assert facts.audit is not None
     fit = facts.audit.fit
     if fit.uses_critic:
-        return passed(facts, " and only with the critic's values")
+        return pass_on_fit(facts, " and only with the critic's values")
 
     return Fault(
         message="the critic has no part in the policy's loss",

@@ -26,7 +26,7 @@ from upslope.doctor.edits.signs import (
     take_the_highest,
 )
 from upslope.doctor.rules import needs
-from upslope.doctor.rules.audited import passed, residuals, subject
+from upslope.doctor.rules.audited import describe_mistaken_fit, pass_on_fit, subject
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
 
 
@@ -47,7 +47,7 @@ def check(facts: Facts) -> Result:
         return fault
     if audit and audit.exact and audit.faults.get("rewards") == "negated":
         return _negated_rewards_fault(facts, audit)
-    return needs.env(facts) or passed(facts, " and with a positive slope")
+    return needs.env(facts) or pass_on_fit(facts, " and with a positive slope")
 
 
 def _actor_lowers_value(facts: Facts, replay: Replay) -> Fault | None:
@@ -200,7 +200,7 @@ def _entropy_penalized(facts: Facts) -> Fault | None:
 
 def _negated_rewards_fault(facts: Facts, audit: Audit) -> Fault:
     """Describe a script that stores minus the env's reward, and point to the line that does."""
-    measured, evidence = residuals(subject(facts), audit)
+    measured, evidence = describe_mistaken_fit(subject(facts), audit)
     storing_site = audit.fit.model.rewards[0]
     return Fault(
         message="the script negates the env's rewards, which is right only if they are costs",
