@@ -18,14 +18,14 @@ def one_episode(length, order):
         updates=zeros,
         env_indices=zeros,
         values={"opening": StepValues(values, np.append(values[1:], 0))},
-        at=steps,
+        positions=steps,
         advantages=order(returns - values),
         log_probs=np.full(length, -0.7),
         batches=zeros,
         versions=zeros,
         sizes=zeros + length,
-        first=zeros == 0,
-        current=values,
+        is_first_batch=zeros == 0,
+        current_values=values,
         stored={},
     )
 

@@ -1,10 +1,13 @@
 """TensorBoard's own readers, on a run folder."""
 
+from pathlib import Path
+
 import numpy as np
 from folders import checkpoints_in, until
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 import upslope
+from upslope.storage.tensorboard_events import opening_events, scalars_event
 
 
 def points_in(folder):
@@ -38,3 +41,11 @@ def test_a_resume_drops_the_points_beyond_its_checkpoint():
     assert points_in("run") == points_of(rows)
     served = plugin_event_accumulator.EventAccumulator("run").Reload().Tensors("return")
     assert [point.step for point in served] == [row["step"] for row in rows]
+
+
+def test_large_steps_and_numbers_and_any_name_are_read_back():
+    step = 2**40
+    scalars = {"huge": -1e300, "größe/" + "x" * 200: 3, "tiny": 1e-300}
+    Path("events.out.tfevents.1").write_bytes(opening_events(0) + scalars_event(step, scalars))
+    expected = zip(scalars, [-np.inf, 3, 0], strict=True)
+    assert points_in(".") == {name: [(step, number)] for name, number in expected}

@@ -5,12 +5,12 @@ is a protocol buffer, whose field numbers are those of TensorBoard's `event.prot
 `summary.proto`. A file is a sequence of events, each framed as a TFRecord.
 """
 
+import math
 import struct
 import time
 from collections.abc import Mapping
 
 import google_crc32c
-import numpy as np
 
 EVENT_FILE_PREFIX = "events.out.tfevents."
 """TensorBoard finds event files by this name. The time at which the file was begun follows it."""
@@ -48,13 +48,10 @@ def opening_events(step: int) -> bytes:
 
 def scalars_event(step: int, scalars: Mapping[str, float]) -> bytes:
     """Encode one point of each named curve."""
-    with np.errstate(over="ignore"):  # A number beyond float32 becomes infinite.
-        numbers = np.array(list(scalars.values()), "<f4")
-    points = []
-    for index, name in enumerate(scalars):
+    values = []
+    for name, number in scalars.items():
         tag = _bytes_field(_VALUE_TAG, name.encode(errors="replace"))
-        number = _key(_VALUE_NUMBER, _FLOAT32) + numbers[index : index + 1].tobytes()
-        points.append(_bytes_field(_SUMMARY_VALUE, tag + number))
+        values.append(_bytes_field(_SUMMARY_VALUE, tag + _float_field(_VALUE_NUMBER, number)))
     return _record(step, _bytes_field(_SUMMARY, b"".join(points)))
 
 
@@ -75,6 +72,15 @@ def _masked_checksum(content: bytes) -> bytes:
 
 def _integer_field(field: int, number: int) -> bytes:
     return _key(field, _VARINT) + _varint(number)
+
+
+def _float_field(field: int, number: float) -> bytes:
+    """Encode a number as a float32. One that is too large for that becomes infinite."""
+    try:
+        content = struct.pack("<f", number)
+    except OverflowError:
+        content = struct.pack("<f", math.copysign(math.inf, number))
+    return _key(field, _FLOAT32) + content
 
 
 def _bytes_field(field: int, content: bytes) -> bytes:
