@@ -48,10 +48,10 @@ def opening_events(step: int) -> bytes:
 
 def scalars_event(step: int, scalars: Mapping[str, float]) -> bytes:
     """Encode one point of each named curve."""
-    values = []
+    points = []
     for name, number in scalars.items():
         tag = _bytes_field(_VALUE_TAG, name.encode(errors="replace"))
-        values.append(_bytes_field(_SUMMARY_VALUE, tag + _float_field(_VALUE_NUMBER, number)))
+        points.append(_bytes_field(_SUMMARY_VALUE, tag + _float_field(_VALUE_NUMBER, number)))
     return _record(step, _bytes_field(_SUMMARY, b"".join(points)))
 
 
