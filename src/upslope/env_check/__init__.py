@@ -1,1 +1,1 @@
-"""`upslope check`: the doctor's env rules, and a short training, in a process of their own."""
+"""`upslope check`, which runs the env rules and a short training in a process of their own."""

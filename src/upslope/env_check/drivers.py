@@ -1,4 +1,8 @@
-"""Presents any env that `train` takes to the experiments, read just as `train` reads it."""
+"""Presents any env that `train` takes to the experiments, read just as `train` reads it.
+
+The experiments call an env through a *driver*, whose interface is in `env_experiments/driver.py`. A
+*mask* is true for each legal choice of the next action, and may be None if all are legal.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,12 +13,11 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from upslope.arrays import Array
-from upslope.env_experiments.driver import StepOutcome
+from upslope.env_experiments.driver import Driver, StepOutcome
 from upslope.envs.gymnasium_vector import VectorEnvs
 from upslope.envs.make import close_env
-from upslope.envs.masks import MaskReader
-from upslope.envs.old_gym import five_values, modern_space, start
-from upslope.envs.sync import modernize
+from upslope.envs.masks import MaskReader, MasksByEnv
+from upslope.envs.old_gym import five_values, modern_space, modernize, start
 from upslope.envs.validation import read_step
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
@@ -24,94 +27,124 @@ from upslope.portable.env_conventions import layers_of
 from upslope.portable.random_actions import RandomActions
 
 
-def driver_for(env: Any, label: str, make: Callable[[], Any]) -> "SingleEnv | FirstOfMany":
-    """Refuses spaces that `train` would."""
-    driver: SingleEnv | FirstOfMany
+def driver_for(env: Any, label: str, make: Callable[[], Any]) -> Driver:
+    """Return the driver for a single env or a vector env, of which `make` makes a new instance.
+
+    Raises `InputError` for a space that `train` would refuse.
+    """
+    driver: Driver
     if type(env) is SyncVectorEnv:
         driver = SingleEnv(env.envs[0], env.env_fns[0])
+    elif isinstance(env, VectorEnv):
+        driver = FirstOfMany(env, label)
     else:
-        driver = FirstOfMany(env, label) if isinstance(env, VectorEnv) else SingleEnv(env, make)
-    distribution_for(driver.actions.space, "auto")
+        driver = SingleEnv(env, make)
+    distribution_for(driver.actions.space, "auto")  # This is called only for its errors.
     return driver
 
 
 class SingleEnv:
-    """Unlike `SyncEnvs`, it passes an observation on as it is, even outside its space."""
+    """Drives one env. Unlike training, it passes on an observation that is outside its space."""
 
     def __init__(self, env: Any, make: Callable[[], Any]) -> None:
         modernize(env)
-        self._make = make
-        self.renew: Callable[[], None] | None = self._renew
-        self.env, self.observation_space = env, modern_space(env.observation_space)
+        self.env = env
+        self.observation_space = modern_space(env.observation_space)
         self.actions = RandomActions(modern_space(env.action_space))
+        self.renew: Callable[[], None] | None = self._renew
+        self._make = make
         self._layout = Layout(self.observation_space)
-        self._reader = MaskReader(self._layout, self.actions.space, 1)
-        self._is_attached = False
+        self._mask_reader = MaskReader(self._layout, self.actions.space, count=1)
+        self._has_looked_for_masks = False
 
     def reset(self, seed: int | None) -> tuple[Any, Array | None]:
+        """Start an episode, and return its observation and its mask."""
         observation, info = start(self.env, seed)
-        if not self._is_attached:
-            self._reader.attach([layers_of(self.env, gymnasium.Wrapper)])
-            self._is_attached = True
-        return observation, self._mask(observation, info)
+        if not self._has_looked_for_masks:
+            self._mask_reader.attach([layers_of(self.env, gymnasium.Wrapper)])
+            self._has_looked_for_masks = True
+        return observation, self._read_mask(observation, info)
 
     def step(self, action: Any) -> StepOutcome:
-        result = read_step(five_values(self.env.step(action)))
-        observation, reward, terminated, truncated, info = result
+        """Take one action. Raises `InputError` for a result that training would refuse."""
+        result = five_values(self.env.step(action))
+        observation, reward, terminated, truncated, info = read_step(result)
         if not math.isfinite(reward):
             raise InputError(f"step returned a reward of {reward}.")
-        mask = None if terminated or truncated else self._mask(observation, info)
+        mask = None
+        if not terminated and not truncated:  # A final state may have no legal action.
+            mask = self._read_mask(observation, info)
         return StepOutcome(observation, mask, reward, terminated, truncated, info)
 
     def _renew(self) -> None:
-        old, self.env, self._is_attached = self.env, self._make(), False
+        """Replace the env with a new instance, and close the old one."""
+        old_env = self.env
+        self.env = self._make()
+        self._has_looked_for_masks = False
         modernize(self.env)
-        close_env(old)
+        close_env(old_env)
 
-    def _mask(self, observation: Any, info: Any) -> Array | None:
-        reader = self._reader
-        given = reader.given(observation, info) if reader.applies else []
-        if not (given or reader.asks_envs or (reader.applies and reader.in_observations)):
+    def _read_mask(self, observation: Any, info: Any) -> Array | None:
+        """Return the env's mask, from wherever it gives one, or None if it gives none."""
+        reader = self._mask_reader
+        if not reader.has_choices:
             return None
-        packed = np.empty(1, self._layout.dtype)
-        if reader.in_observations:
-            packed[0] = self._layout.pack(observation)
-        mask: Array = reader.read(packed, dict(enumerate(given)), None)[0]
+        masks: MasksByEnv = {}
+        reader.collect(masks, 0, observation, info)
+        if not masks and not reader.asks_envs and not reader.in_observations:
+            return None
+        batch_of_one = np.empty(1, self._layout.dtype)
+        if reader.in_observations:  # Otherwise it is not read, and need not fit its space.
+            batch_of_one[0] = self._layout.pack(observation)
+        mask: Array = reader.read(batch_of_one, masks)[0]
         return mask
 
 
 class FirstOfMany:
-    """The first env of a vector env. The others take the same actions, where they may."""
+    """Drives the first env of a vector env.
 
-    renew: Callable[[], None] | None = None
+    The others take the same action, or a random legal one if their mask forbids any.
+    """
 
     def __init__(self, env: VectorEnv[Any, Any, Any], label: str) -> None:
-        self.env, self._envs = env, VectorEnvs(label, env)
-        self.observation_space = env.single_observation_space
+        self.env: Any = env
+        self._envs = VectorEnvs(label, env)
+        self.observation_space: Any = env.single_observation_space
         self.actions = RandomActions(env.single_action_space)
-        self._layout = ActionLayout(env.single_action_space)
+        self.renew: Callable[[], None] | None = None
+        self._action_layout = ActionLayout(env.single_action_space)
         self._rng = np.random.default_rng(0)
 
     def reset(self, seed: int | None) -> tuple[Any, Array | None]:
-        return self._first(self._envs.reset(seed))  # type: ignore[arg-type]
+        """Reset all the envs, and return the first one's observation and mask."""
+        observations = self._envs.reset(seed)
+        return self._first_observation(observations), self._first_mask()
 
     def step(self, action: Any) -> StepOutcome:
-        envs = self._envs
-        others = [
-            action if mask.all() else self.actions.draw(self._rng, mask) for mask in envs.masks[1:]
-        ]
-        step = envs.step(self._layout.pack([action, *others]))
-        observation, mask = self._first(step.observations)
+        """Step all the envs, and return what the first one's action led to."""
+        actions = [action]
+        for mask in self._envs.masks[1:]:
+            if mask.all():
+                actions.append(action)
+            else:
+                actions.append(self.actions.draw(self._rng, mask))
+        step = self._envs.step(self._action_layout.pack(actions))
         return StepOutcome(
-            observation,
-            mask,
+            observation=self._first_observation(step.observations),
+            mask=self._first_mask(),
             reward=float(step.rewards[0]),
             terminated=bool(step.terminated[0]),
             truncated=bool(step.truncated[0]),
             info=step.infos[0],
         )
 
-    def _first(self, observations: Array) -> tuple[Any, Array | None]:
-        mask = self._envs.masks[0]
-        parts = (np.array(column[0]) for column in columns(observations))
-        return nest(self.observation_space, parts), None if mask.all() else mask
+    def _first_observation(self, observations: Array) -> Any:
+        """Return a copy of the first env's observation, in the dicts and tuples of its space."""
+        leaves = (np.array(column[0]) for column in columns(observations))
+        return nest(self.observation_space, leaves)
+
+    def _first_mask(self) -> Array | None:
+        mask: Array = self._envs.masks[0]
+        if mask.all():
+            return None
+        return mask

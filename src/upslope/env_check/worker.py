@@ -1,90 +1,82 @@
-"""The work of `check`. It sends each result at once, so that a hang or a crash loses little."""
+"""The work of `upslope check`, which runs in a process of its own.
+
+It makes the env, surveys it with random play, and runs the env rules. It then trains PPO briefly,
+scores that against random play on the same seeds, and runs some of the rules again.
+
+`raise_after(seconds)` sets an alarm that raises `HangError`, and `raise_after(0)` calls it off.
+"""
 
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import psutil
 
 from upslope.config.algorithms import PPO
-from upslope.config.run import RunConfig, Wrapper
 from upslope.env_check.drivers import driver_for
-from upslope.env_experiments.episode import PlayedEpisode
+from upslope.env_check.messages import (
+    AllowsOneCopy,
+    Crash,
+    Failure,
+    Note,
+    Request,
+    RuleResult,
+    Scores,
+    Send,
+    StepCounts,
+)
+from upslope.env_check.training import ONE_COPY_SETTINGS, Trained, train_briefly
+from upslope.env_experiments.episode import PlayedEpisode, without_errors
 from upslope.env_experiments.results import Skip
 from upslope.env_experiments.rules import AFTER_TRAINING, ENV_RULES
 from upslope.env_experiments.runner import OUT_OF_TIME, run_rules
-from upslope.env_experiments.subject import (
-    HangError,
-    OutOfTimeError,
-    Policy,
-    Subject,
-    raise_after,
-)
-from upslope.env_experiments.survey import Survey, Training
-from upslope.envs.lookup import EnvLike, check_options, find_env
+from upslope.env_experiments.subject import HangError, OutOfTimeError, Policy, Subject, raise_after
+from upslope.env_experiments.survey import Survey
+from upslope.envs.lookup import check_options, find_env
 from upslope.envs.validation import require_env
 from upslope.errors import Error, InputError, describe, refusing
-from upslope.policy import policy as public
-from upslope.policy.model import Agent
+from upslope.policy.policy import Policy as TrainedPolicy
 from upslope.report.learning import summarized
-from upslope.stats import welch_interval
-from upslope.storage.logs import Returns
 
-Send = Callable[[str, Any], None]
+# Each stage may take this share of the time that is then left. A quick env needs far less, and the
+# training gets the rest.
+_SURVEY_SHARE = 0.17
+_RULES_SHARE = 0.35
+_SURVEY_SHARE_WITHOUT_TRAINING = 0.45
+_RULES_SHARE_WITHOUT_TRAINING = 0.9
+_RANDOM_SCORE_SHARE = 0.1
+_TRAINED_SCORE_SHARE = 0.8
 
-ENOUGH_STEPS = 100_000
-"""A training that has clearly learned stops here, at the length of a default run."""
-ALONE = {"envs": 1, "horizon": PPO().envs * PPO().horizon, "env_workers": 0}
-"""The settings for an env that allows one instance only."""
-_NOT_MADE = (
+# These are shares of the whole time limit.
+_SHARE_AFTER_TRAINING = 0.15
+_PATIENCE_SHARE = 0.25
+"""One call of the env that takes longer than this counts as a hang."""
+
+_MAX_SCORED_EPISODES = 100
+_MIN_SCORED_EPISODES = 10
+_ENOUGH_SCORED_STEPS = 10_000
+_FIRST_SCORED_SEED = 2**20
+"""The survey's seeds are all below this."""
+
+_HANGS_WHEN_MADE = (
     "The env hangs while it is imported or made. If its file trains when it is imported, move that "
     "under `if __name__ == '__main__':`."
 )
-_MOST_STEPS = 2_000_000
-_SCORED_EPISODES = 100
-_SCORED_STEPS = 10_000
-_FIRST_SEED = 2**20
-"""Of the scored episodes. The survey's seeds are below it."""
-
-
-@dataclass(frozen=True)
-class Request:
-    env: EnvLike
-    options: dict[str, Any]
-    wrappers: Sequence[Wrapper]
-    seconds: float
-    train: bool
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Of the same seeds."""
-
-    random: list[float]
-    trained: list[float] | None = None
-    are_cut: bool = False
-    """Whether any episode was stopped before its end."""
 
 
 def examine(request: Request, send: Send) -> None:
-    """Each message is a kind and its content: a rule's "result", a "note", or a new value for a
-    field of the parent's record. An env that `train` would refuse raises InputError."""
-    end = time.monotonic() + request.seconds
+    """Make and examine an env, `send` what is found, and close the env.
 
-    def share(part: float) -> float:
-        return part * (end - time.monotonic())
-
-    warnings.simplefilter("ignore")
-    nothing = os.open(os.devnull, os.O_WRONLY)
-    for output in 1, 2:  # Envs print at every step, and so do their C libraries.
-        os.dup2(nothing, output)
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    Raises `InputError` for an env that `train` would refuse.
+    """
+    deadline = time.monotonic() + request.seconds
+    _silence_output()
     raise_after(request.seconds)
     try:
         check_options(request.env, request.options)
@@ -93,147 +85,218 @@ def examine(request: Request, send: Send) -> None:
             env = source.make(1)
             require_env(env, source.label)
     except HangError as error:
-        send("failure", _NOT_MADE)
-        send("crash", describe(error).removeprefix("HangError: "))
+        send(Failure(_HANGS_WHEN_MADE))
+        send(Crash(describe(error).removeprefix("HangError: ")))
         return
-    close = getattr(env, "close", lambda: None)
+
+    close = getattr(env, "close", lambda: None)  # Taken now, since the training may disable it.
     try:
         driver = driver_for(env, source.label, lambda: source.make(1))
-        subject = Subject(driver, patience=max(request.seconds / 4, 1))
-        if resource := subject.snapshot.resource:
-            send("note", f"The env holds {resource}, so it was only replayed, and never copied.")
-        # A quick env needs far less than these shares of the time, and the training gets the rest.
-        for_survey, for_rules = (0.17, 0.35) if request.train else (0.45, 0.9)
-        survey = Survey(subject, share(for_survey))
-        send("observed", {"env_steps": subject.steps})
-        for each in run_rules(survey, ENV_RULES, share(for_rules)):
-            send("result", each)
-            send("crash", subject.crash)
-        played = survey.random
-        if request.train and not subject.hangs:
-            played = _play(subject, None, _SCORED_EPISODES, share(0.1))
-        whole = [each for each in played if not each.error]
-        send("scores", Scores([e.total for e in whole], are_cut=not all(e.ended for e in whole)))
-        send("observed", {"env_steps": subject.steps})
-        if request.train and not subject.hangs:
-            _train_and_judge(survey, request, played, end, send)
+        subject = Subject(driver, patience=max(_PATIENCE_SHARE * request.seconds, 1))
+        _Examination(request, subject, deadline, send).run()
     finally:
-        raise_after(1)
-        try:
-            close()
-        except (HangError, Exception) as error:
-            send("note", f"The env could not be closed: {describe(error)}.")
-        raise_after(0)
-        kill_children(os.getpid())
+        _clean_up(close, send)
+
+
+def _silence_output() -> None:
+    """Drop this process's warnings and output. Envs and their C libraries print at every step."""
+    warnings.simplefilter("ignore")
+    null_device = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in 1, 2:
+        os.dup2(null_device, descriptor)
+    sys.stdout = sys.__stdout__
+    sys.stderr = sys.__stderr__
+
+
+def _clean_up(close: Callable[[], Any], send: Send) -> None:
+    """Give the env one second to close, and then kill any processes that it has left running."""
+    raise_after(1)
+    try:
+        close()
+    except (HangError, Exception) as error:
+        send(Note(f"The env could not be closed: {describe(error)}."))
+    raise_after(0)
+    kill_children(os.getpid())
 
 
 def kill_children(pid: int) -> None:
-    """Those that an env has started and not closed."""
+    """Kill all the descendants of a process, such as a simulator that an env has started."""
     with suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
 
 
-def _play(
-    subject: Subject, policy: Policy | None, count: int, seconds: float
+class _Examination:
+    """The stages of a check on one env, which share the time until `deadline`."""
+
+    def __init__(self, request: Request, subject: Subject, deadline: float, send: Send) -> None:
+        self._request = request
+        self._subject = subject
+        self._deadline = deadline
+        self._send = send
+
+    def run(self) -> None:
+        """Run the rules, score random play, and if asked, train a policy and judge that too."""
+        subject = self._subject
+        resource = subject.snapshot.resource
+        if resource:
+            note = f"The env holds {resource}, so it was only replayed, and never copied."
+            self._send(Note(note))
+        survey = self._survey_and_run_rules()
+
+        random_episodes = survey.random
+        if self._should_train():
+            seconds = _RANDOM_SCORE_SHARE * self._seconds_left()
+            random_episodes = _play_for_score(subject, None, _MAX_SCORED_EPISODES, seconds)
+        self._send(_score_random_play(random_episodes))
+        self._send(StepCounts(subject.steps))
+
+        if self._should_train():  # The env may have hung since this was last asked.
+            trained = self._train_or_report_why_not(random_episodes)
+            if trained is not None:
+                self._judge_training(survey, trained, random_episodes)
+
+    def _should_train(self) -> bool:
+        return self._request.train and not self._subject.hangs
+
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def _send_any_crash(self) -> None:
+        if self._subject.crash:
+            self._send(Crash(self._subject.crash))
+
+    def _survey_and_run_rules(self) -> Survey:
+        """Survey the env with random play, run every rule on that, and return the survey."""
+        if self._request.train:
+            survey_share = _SURVEY_SHARE
+            rules_share = _RULES_SHARE
+        else:
+            survey_share = _SURVEY_SHARE_WITHOUT_TRAINING
+            rules_share = _RULES_SHARE_WITHOUT_TRAINING
+        survey = Survey(self._subject, survey_share * self._seconds_left())
+        self._send(StepCounts(self._subject.steps))
+        for rule, result in run_rules(survey, ENV_RULES, rules_share * self._seconds_left()):
+            self._send(RuleResult(rule, result))
+            self._send_any_crash()
+        return survey
+
+    def _train_or_report_why_not(self, random_episodes: list[PlayedEpisode]) -> Trained | None:
+        """Train within the time that is left. If that hangs or raises, say so and return None."""
+        subject = self._subject
+        try:
+            raise_after(max(self._seconds_left(), 0.1))
+            return self._train(random_episodes)
+        except HangError as error:
+            note = "The training was skipped: it did not finish an update in the time given."
+            self._send(Note(note))
+            if subject.is_inside(error):
+                self._send(Crash(subject.describe(error)))
+        except Error as error:
+            self._send(Crash(subject.crash or describe(error)))
+        finally:
+            raise_after(0)
+        return None
+
+    def _train(self, random_episodes: list[PlayedEpisode]) -> Trained:
+        """Train on new copies of the env, or if those cannot be made, on the one at hand."""
+        subject = self._subject
+        random_returns = summarized(_score_random_play(random_episodes).random)
+        stop_at = self._deadline - max(_SHARE_AFTER_TRAINING * self._request.seconds, 0.5)
+        try:
+            return train_briefly(self._request, PPO(), random_returns, stop_at)
+        except InputError as error:
+            # One copy may be all that the env allows. If the cause is another, it will recur.
+            subject.rewind(0)
+            vars(subject.env)["close"] = lambda: None  # It is still needed after the training.
+            request = replace(self._request, env=lambda: subject.env, options={}, wrappers=())
+            settings = PPO.model_validate(ONE_COPY_SETTINGS)
+            trained = train_briefly(request, settings, random_returns, stop_at)
+            self._send(AllowsOneCopy())
+            self._send(Note(f"PPO trained on one copy of the env, since more failed: {error}"))
+            return trained
+
+    def _judge_training(
+        self, survey: Survey, trained: Trained, random_episodes: list[PlayedEpisode]
+    ) -> None:
+        """Score the trained policy, and run again the rules to which its episodes matter."""
+        policy = TrainedPolicy(trained.agent, np.random.SeedSequence(0))
+
+        def act(observation: Any, mask: Any) -> Any:
+            return policy.act(observation, mask, deterministic=False)
+
+        seconds = _TRAINED_SCORE_SHARE * self._seconds_left()
+        episodes = _play_for_score(self._subject, act, len(random_episodes), seconds)
+        scores = _score_pairs(random_episodes, episodes)
+        if scores.trained:
+            self._send(scores)
+        self._send(StepCounts(self._subject.steps, trained.training.steps))
+        self._send_any_crash()
+
+        survey.training = trained.training._replace(episodes=episodes)
+        for rule, result in run_rules(survey, AFTER_TRAINING, max(self._seconds_left(), 1)):
+            if result != Skip(OUT_OF_TIME):  # In that case, the rule's first result stands.
+                self._send(RuleResult(rule, result))
+
+
+def _score_random_play(episodes: list[PlayedEpisode]) -> Scores:
+    """Return the scores of the episodes in which the env did not raise."""
+    returns = []
+    are_cut = False
+    for episode in without_errors(episodes):
+        returns.append(episode.total)
+        if not episode.ended:
+            are_cut = True
+    return Scores(random=returns, are_cut=are_cut)
+
+
+def _score_pairs(
+    random_episodes: list[PlayedEpisode], trained_episodes: list[PlayedEpisode]
+) -> Scores:
+    """Return the scores of the seeds that both policies have played without an error."""
+    random_returns = []
+    trained_returns = []
+    are_cut = False
+    for random, trained in zip(random_episodes, trained_episodes, strict=False):
+        if not random.error and not trained.error:
+            random_returns.append(random.total)
+            trained_returns.append(trained.total)
+            if not random.ended or not trained.ended:
+                are_cut = True
+    return Scores(random_returns, trained_returns, are_cut)
+
+
+def _play_for_score(
+    subject: Subject, policy: Policy | None, max_episodes: int, seconds: float
 ) -> list[PlayedEpisode]:
+    """Play the scored seeds in order, at random if `policy` is None, until a limit is reached."""
     episodes: list[PlayedEpisode] = []
+    steps = 0
     subject.deadline = time.monotonic() + seconds
     with suppress(OutOfTimeError):
-        plays_on = _goes_by_history(subject)
-        while len(episodes) < count and (
-            len(episodes) < 10 or sum(map(len, episodes)) < _SCORED_STEPS
-        ):
-            rewind = not (plays_on and episodes and episodes[-1].ended)
-            episodes.append(subject.play(_FIRST_SEED + len(episodes), policy, rewind=rewind))
+        must_play_on = _starts_depend_only_on_history(subject)
+        rewind = True
+        while len(episodes) < max_episodes:
+            episode = subject.play(_FIRST_SCORED_SEED + len(episodes), policy, rewind=rewind)
+            episodes.append(episode)
+            steps += len(episode)
+            if len(episodes) >= _MIN_SCORED_EPISODES and steps >= _ENOUGH_SCORED_STEPS:
+                break
+            rewind = not (must_play_on and episode.ended)
     return episodes
 
 
-def _goes_by_history(subject: Subject) -> bool:
-    """Say whether only playing on gives a new start, as with a cursor into a data set."""
-    with_other_seed = subject.play(_FIRST_SEED + 1, steps=0)
-    first = subject.play(_FIRST_SEED, steps=0)
-    if subject.renews or not first.matches(with_other_seed):
+def _starts_depend_only_on_history(subject: Subject) -> bool:
+    """Return whether a new start comes from playing on and not from a new seed.
+
+    That is so with a cursor into a data set. If such an env were rewound to its first state before
+    each episode, every episode would start alike.
+    """
+    start_of_other_seed = subject.play(_FIRST_SCORED_SEED + 1, steps=0)
+    start = subject.play(_FIRST_SCORED_SEED, steps=0)
+    if subject.renews or not start.matches(start_of_other_seed):
         return False
-    whole = subject.play(_FIRST_SEED)
-    following = subject.play(_FIRST_SEED, steps=0, rewind=False)
-    return whole.ended and not first.matches(following)
-
-
-def _train_and_judge(
-    survey: Survey, request: Request, played: list[PlayedEpisode], end: float, send: Send
-) -> None:
-    subject = survey.subject
-    baseline = summarized([each.total for each in played if not each.error])
-    until = end - max(0.15 * request.seconds, 0.5)
-    try:
-        raise_after(max(end - time.monotonic(), 0.1))
-        try:
-            agent, training = _train(request, PPO(), baseline, until)
-        except InputError as error:
-            # One copy may be all that it allows. If the cause is another, it recurs.
-            subject.rewind(0)
-            vars(subject.env)["close"] = lambda: None  # It is still needed after the training.
-            alone = PPO.model_validate(ALONE)
-            only = replace(request, env=lambda: subject.env, options={}, wrappers=())
-            agent, training = _train(only, alone, baseline, until)
-            send("is_alone", True)
-            send("note", f"PPO trained on one copy of the env, since more failed: {error}")
-    except HangError as error:
-        send("note", "The training was skipped: it did not finish an update in the time given.")
-        if subject.is_inside(error):
-            send("crash", subject.describe(error))
-        return
-    except Error as error:
-        send("crash", subject.crash or describe(error))
-        return
-    finally:
-        raise_after(0)
-    policy = public.Policy(agent, np.random.SeedSequence(0))
-    episodes = _play(
-        subject,
-        lambda observation, mask: policy.act(observation, mask, deterministic=False),
-        len(played),
-        0.8 * (end - time.monotonic()),
-    )
-    pairs = [pair for pair in zip(played, episodes, strict=False) if not any(e.error for e in pair)]
-    if pairs:
-        random, trained = ([each.total for each in side] for side in zip(*pairs, strict=True))
-        send("scores", Scores(random, trained, not all(e.ended for pair in pairs for e in pair)))
-    send("observed", {"env_steps": subject.steps, "training_steps": training.steps})
-    send("crash", subject.crash)
-    survey.training = training._replace(episodes=episodes)
-    for name, result in run_rules(survey, AFTER_TRAINING, max(end - time.monotonic(), 1)):
-        if result != Skip(OUT_OF_TIME):
-            send("result", (name, result))
-
-
-def _train(
-    request: Request, settings: PPO, baseline: Returns | None, until: float
-) -> tuple[Agent, Training]:
-    """With the default settings, but a learning rate that does not decay."""
-    from upslope.envs.recipe import Recipe
-    from upslope.run.setup import set_up
-    from upslope.run.trainer import run_training
-
-    returns, started = set[float](), time.monotonic()
-    config = RunConfig(
-        algorithm=settings.replace(lr_final=settings.lr),
-        steps=_MOST_STEPS,
-    )
-    with set_up(config, Recipe(request.env, request.options, tuple(request.wrappers))) as setup:
-        state = setup.state
-
-        def go_on(_: object) -> bool:
-            nonlocal started
-            returns.update(round(total, 9) for total, *_ in state.recent if len(returns) < 2)
-            recent = summarized([episode.total for episode in state.recent])
-            has_learned = baseline and recent and welch_interval(recent, baseline).is_above_zero
-            started, last = time.monotonic(), started
-            has_time = started + (started - last) < until
-            return has_time and not (has_learned and state.step >= ENOUGH_STEPS)
-
-        run_training(setup, on_update=go_on)
-    varied = len(returns) > 1 if returns else bool(state.notes.get("varied"))
-    return state.agent, Training(state.step, varied, state.episodes, [])
+    whole_episode = subject.play(_FIRST_SCORED_SEED)
+    next_start = subject.play(_FIRST_SCORED_SEED, steps=0, rewind=False)
+    return whole_episode.ended and not start.matches(next_start)

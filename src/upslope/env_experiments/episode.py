@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Iterable, NamedTuple
 
 import numpy as np
 
@@ -76,9 +76,12 @@ class PlayedEpisode:
 
     def matches(self, other: PlayedEpisode) -> bool:
         """Return whether the observations agree too, as far as both episodes were played."""
-        if not self.pays_like(other):
-            return False
-        for observation, other_observation in zip(self.observations, other.observations):
+        return self.pays_like(other) and self.looks_like(other)
+
+    def looks_like(self, other: PlayedEpisode, from_time: int = 0) -> bool:
+        """Return whether the observations agree, as far as both episodes were played."""
+        pairs = zip(self.observations[from_time:], other.observations[from_time:])
+        for observation, other_observation in pairs:
             if not same(observation, other_observation):
                 return False
         return True
@@ -88,6 +91,31 @@ class PlayedEpisode:
         if steps < len(self):
             return False, False
         return self.terminated, self.truncated
+
+
+class Moment(NamedTuple):
+    """A time in an episode, at which both its observation and the env's attributes are known."""
+
+    episode: PlayedEpisode
+    time: int
+
+
+def with_steps(episodes: Iterable[PlayedEpisode]) -> list[PlayedEpisode]:
+    """List the episodes in which at least one step was taken."""
+    return [episode for episode in episodes if episode.rewards]
+
+
+def without_errors(episodes: Iterable[PlayedEpisode]) -> list[PlayedEpisode]:
+    """List the episodes in which the env did not raise."""
+    return [episode for episode in episodes if not episode.error]
+
+
+def total_steps(episodes: Iterable[PlayedEpisode]) -> int:
+    return sum(len(episode) for episode in episodes)
+
+
+def mean_length(episodes: list[PlayedEpisode]) -> float:
+    return total_steps(episodes) / len(episodes)
 
 
 def same(one: Array, other: Array) -> bool:

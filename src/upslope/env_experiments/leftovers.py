@@ -39,6 +39,11 @@ def leftovers(survey: Survey) -> list[Leftover]:
     return sorted(results, key=_relative_length)
 
 
+def survivors_of_reset(survey: Survey) -> list[Variable]:
+    """List the variables that `reset` does not set, and whose old value alters the next episode."""
+    return [leftover.variable for leftover in leftovers(survey) if leftover.survives]
+
+
 def _relative_length(leftover: Leftover) -> float:
     return len(leftover.altered) / max(len(leftover.control), 1)
 

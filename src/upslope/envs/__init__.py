@@ -1,1 +1,1 @@
-"""Finding envs by name, and stepping many of them under one contract."""
+"""Finds envs by name, makes copies of them, and steps those behind one interface."""

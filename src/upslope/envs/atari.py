@@ -1,4 +1,4 @@
-"""Atari games, on the Arcade Learning Environment's native vector env.
+"""Makes Atari games, on the native vector env of the Arcade Learning Environment (ALE).
 
 An id gives the protocol: sticky actions for `ALE/Pong-v5`, none for `PongNoFrameskip-v4`. Both are
 preprocessed alike.
@@ -26,13 +26,26 @@ PREPROCESSING = {
 """The options that decide what a policy sees and does, with their defaults."""
 
 _WHOLE_GAMES = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
+"""With these options an episode is a whole game, and its return is the game's score."""
 DEFAULTS = PREPROCESSING | _WHOLE_GAMES
-_SCREEN: dict[str, Any] = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
-_SEEDS = 2**30
+
+_RAW_SCREEN: dict[str, Any] = {
+    "img_height": 210,
+    "img_width": 160,
+    "grayscale": False,
+    "stack_num": 1,
+}
+"""With these options an observation is the console's screen, as a player would see it."""
+
+_FRAMES_PER_SECOND = 60
+_SEED_LIMIT = 2**30
+"""ALE holds a seed in a signed 32-bit integer, and adds each env's index to it."""
+_MAX_SIZE = 1024
+"""The emulator crashes on some sizes of an image or a stack outside the range from 1 to this."""
 
 
 def register_games(env_id: str) -> None:
-    """Importing ALE registers its ids. Without it, an id that looks like one is refused."""
+    """Register ALE's ids. If ALE is not installed, refuse an `env_id` that looks like one."""
     try:
         import ale_py  # noqa: F401
     except ImportError:
@@ -43,28 +56,44 @@ def register_games(env_id: str) -> None:
 
 
 def is_game(spec: EnvSpec, options: dict[str, Any]) -> bool:
-    """`obs_type` asks for ALE's plain env, which has no preprocessing."""
-    return spec.entry_point == "ale_py.env:AtariEnv" and "obs_type" not in spec.kwargs | options
+    """Return whether an id is to be made by `make_games`.
+
+    The option `obs_type` asks for ALE's plain env instead, which has no preprocessing.
+    """
+    wants_plain_env = "obs_type" in spec.kwargs or "obs_type" in options
+    return spec.entry_point == "ale_py.env:AtariEnv" and not wants_plain_env
 
 
 def game_options(
     spec: EnvSpec, preprocessing: dict[str, Any], options: dict[str, Any], scoring: bool
 ) -> dict[str, Any]:
-    """Rewards are clipped and lives end episodes only if the user asks, and never for a score."""
+    """Merge and check the options for `make_games`.
+
+    The user's `options` override a saved policy's `preprocessing`, which overrides the defaults.
+    Rewards are clipped and lives end episodes only if the user asks, and never when `scoring`.
+    """
     if not isinstance(spec.kwargs["frameskip"], int):
         raise InputError(
             f"{spec.id} skips a random number of frames, which ALE's vector env cannot. Use "
             f"{spec.name}NoFrameskip-v4 or ALE/{spec.name}-v5."
         )
-    known = {name: value for name, value in preprocessing.items() if name in PREPROCESSING}
-    chosen = spec.kwargs | DEFAULTS | known | options
-    for name in "img_height", "img_width", "stack_num":  # The emulator crashes on some others.
-        if type(chosen[name]) is not int or not 1 <= chosen[name] <= 1024:
-            raise InputError(f"{name} cannot be {chosen[name]!r}: use a whole number, 1 to 1024.")
-    return chosen | _WHOLE_GAMES if scoring else chosen
+    merged = spec.kwargs | DEFAULTS
+    for name, value in preprocessing.items():
+        if name in PREPROCESSING:
+            merged[name] = value
+    merged |= options
+    if scoring:
+        merged |= _WHOLE_GAMES
+
+    for name in "img_height", "img_width", "stack_num":
+        size = merged[name]
+        if type(size) is not int or not 1 <= size <= _MAX_SIZE:
+            raise InputError(f"{name} cannot be {size!r}: use a whole number, 1 to {_MAX_SIZE}.")
+    return merged
 
 
 def warning_for(options: dict[str, Any]) -> str | None:
+    """Return a warning if a game's options would not do what the user probably expects."""
     if not options["episodic_life"]:
         return None
     return (
@@ -77,33 +106,42 @@ def warning_for(options: dict[str, Any]) -> str | None:
 def make_games(
     count: int, /, render_mode: str | None = None, **options: Any
 ) -> VectorEnv[Any, Any, Any]:
+    """Make a vector env of `count` copies of a game, from the result of `game_options`."""
     from ale_py import AtariVectorEnv
 
     class Games(AtariVectorEnv):
+        """ALE's vector env, made to accept a seed of any size."""
+
         # ALE writes to `metadata`, and would otherwise change the dict that all VectorEnvs share.
         metadata: dict[str, Any] = {}  # noqa: RUF012
 
         def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-            return super().reset(seed=None if seed is None else seed % _SEEDS, options=options)
+            if seed is not None:
+                seed = seed % _SEED_LIMIT
+            return super().reset(seed=seed, options=options)
 
     if render_mode not in (None, "rgb_array"):
         raise InputError("Atari games have no window. To watch one, use upslope eval --gif.")
     games = Games(num_envs=count, **options)
     if render_mode is None:
         return games
-    games.metadata["render_fps"] = 60 / options["frameskip"]
-    return _Rendered(games, Games(num_envs=count, **options | _SCREEN))
+    games.metadata["render_fps"] = _FRAMES_PER_SECOND / options["frameskip"]
+    twin_options = options | _RAW_SCREEN
+    return _Rendered(games, twin=Games(num_envs=count, **twin_options))
 
 
 class _Rendered(VectorWrapper):
-    """ALE's vector env cannot render, so a twin plays the same games at the screen's own size."""
+    """Adds `render`, which ALE's vector env lacks.
+
+    A twin plays the same games with no preprocessing, and its observations serve as the pictures.
+    """
 
     def __init__(self, games: VectorEnv[Any, Any, Any], twin: VectorEnv[Any, Any, Any]) -> None:
         super().__init__(games)
         self._twin = twin
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        self._screens = self._twin.reset(seed=seed, options=options)[0]
+        self._screens, _ = self._twin.reset(seed=seed, options=options)
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: Any) -> Any:
@@ -111,4 +149,5 @@ class _Rendered(VectorWrapper):
         return self.env.step(actions)
 
     def render(self) -> Any:
+        """Return each game's screen, which is the only frame in the twin's stack."""
         return self._screens[:, 0]

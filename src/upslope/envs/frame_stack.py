@@ -1,4 +1,8 @@
-"""The `frames` setting: each observation is a stack of the last few."""
+"""Implements the `frames` setting, with which each observation is a stack of the last few.
+
+A *leaf* is one array of a Dict or Tuple observation. Any other observation is a single leaf.
+`columns` gives a view of each leaf in a batch.
+"""
 
 from typing import Any
 
@@ -11,57 +15,81 @@ from upslope.policy.observation_layout import Layout, columns
 
 
 class FrameStack:
-    """Each leaf gains a first axis, oldest frame first. An episode starts with copies of its first
-    frame. Gymnasium's `FrameStackObservation` makes the same stacks."""
+    """Wraps `Envs`, so that each leaf is `[env, frame, ...]`, with the oldest frame first.
+
+    An episode starts with copies of its first frame. Gymnasium's `FrameStackObservation` makes the
+    same stacks.
+    """
 
     def __init__(self, envs: Envs, frames: int) -> None:
-        self.label, self.count, self.has_time_limit = envs.label, envs.count, envs.has_time_limit
+        self.envs = envs
+        self.frames = frames
+        self.label = envs.label
+        self.count = envs.count
+        self.has_time_limit = envs.has_time_limit
         self.observation_space = batch_space(envs.observation_space, frames)
         self.action_space = envs.action_space
-        self.envs, self.frames = envs, frames
-        stacked = Layout(self.observation_space)
-        single = list(Layout(envs.observation_space).leaves)
-        self._order = [single.index(path) for path in stacked.leaves]
-        """Each stack's leaf in a frame. `batch_space` sorts a Dict's keys."""
-        self.stacks = np.zeros(self.count, stacked.dtype)
+
+        stack_layout = Layout(self.observation_space)
+        self.stacks = np.zeros(self.count, stack_layout.dtype)
+        frame_paths = list(Layout(envs.observation_space).leaves)
+        self._frame_leaves = [frame_paths.index(path) for path in stack_layout.leaves]
+        """For each leaf of a stack, its index in a frame. `batch_space` sorts a Dict's keys."""
 
     @property
     def masks(self) -> Array:
         return self.envs.masks
 
     def reset(self, seed: int) -> Array:
-        self.stacks = self._pushed(self.stacks, self.envs.reset(seed), np.ones(self.count, bool))
+        """Reset the envs, and fill each stack with copies of its first observation."""
+        observations = self.envs.reset(seed)
+        self.stacks = self._push(self.stacks, observations, is_first=np.ones(self.count, bool))
         return self.stacks
 
     def step(self, actions: Array) -> Step:
-        step, finals = self.envs.step(actions), []
+        """Step the envs, and return stacks in place of their observations and final ones."""
+        step = self.envs.step(actions)
+
+        final_stacks = []
         if step.final_observations:
-            last = np.array(step.final_observations)
-            finals = list(
-                self._pushed(self.stacks[step.truncated], last, np.zeros(len(last), bool))
-            )
-        fresh = step.terminated | step.truncated | ~step.valid
-        self.stacks = self._pushed(self.stacks, step.observations, fresh)
-        return step._replace(observations=self.stacks, final_observations=finals)
+            final_frames = np.array(step.final_observations)
+            none_is_first = np.zeros(len(final_frames), bool)
+            truncated_stacks = self.stacks[step.truncated]
+            final_stacks = list(self._push(truncated_stacks, final_frames, none_is_first))
+
+        starts_episode = step.terminated | step.truncated | ~step.valid
+        self.stacks = self._push(self.stacks, step.observations, starts_episode)
+        return step._replace(observations=self.stacks, final_observations=final_stacks)
 
     def follow(self) -> None:
+        """Prepare for `save`, and remember the stacks that `save(at_start=True)` will need."""
         self._first_stacks = self.stacks
         self.envs.follow()
 
     def save(self, at_start: bool = False) -> EnvState:
-        data, replayable = self.envs.save(at_start)
+        """Return the envs' state with their stacks: now, or else as `follow` found them."""
+        state = self.envs.save(at_start)
         stacks = self._first_stacks if at_start else self.stacks
-        return EnvState({"envs": data, "stacks": columns(stacks)}, replayable)
+        return EnvState({"envs": state.data, "stacks": columns(stacks)}, state.replayable)
 
     def restore(self, data: Any) -> list[str]:
+        """Load what `save` gave, and return the names of any state that was not restored."""
         self.stacks = np.empty_like(self.stacks)
-        for column, stored in zip(columns(self.stacks), data["stacks"], strict=True):
-            column[...] = stored
+        for leaf, stored_leaf in zip(columns(self.stacks), data["stacks"], strict=True):
+            leaf[...] = stored_leaf
         return self.envs.restore(data["envs"])
 
-    def _pushed(self, stacks: Array, observations: Array, fresh: Array) -> Array:
-        pushed, leaves = np.empty_like(stacks), columns(observations)
-        for new, old, index in zip(columns(pushed), columns(stacks), self._order, strict=True):
-            new[:, :-1], new[:, -1] = old[:, 1:], leaves[index]
-            new[fresh] = leaves[index][fresh, None]
-        return pushed
+    def _push(self, stacks: Array, frames: Array, is_first: Array) -> Array:
+        """Return new stacks, in which each drops its oldest frame and gains the one in `frames`.
+
+        Where a frame `is_first` in its episode, it fills the whole stack.
+        """
+        new_stacks = np.empty_like(stacks)
+        frame_leaves = columns(frames)
+        leaves = zip(columns(new_stacks), columns(stacks), self._frame_leaves, strict=True)
+        for new_leaf, old_leaf, index in leaves:
+            newest = frame_leaves[index]
+            new_leaf[:, :-1] = old_leaf[:, 1:]
+            new_leaf[:, -1] = newest
+            new_leaf[is_first] = newest[is_first, None]
+        return new_stacks

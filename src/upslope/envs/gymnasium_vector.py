@@ -1,4 +1,11 @@
-"""A Gymnasium vector env, in any of its three autoreset modes."""
+"""Steps a Gymnasium vector env as `Envs`, in any of its three autoreset modes.
+
+The mode says what happens to an env whose episode ends:
+
+- `NEXT_STEP`: it spends its next step on a reset, and ignores that action. The step is not *valid*.
+- `SAME_STEP`: it resets at once, and the episode's last observation is in `info["final_obs"]`.
+- `DISABLED`: the caller has to reset it.
+"""
 
 import time
 from collections.abc import Sequence
@@ -12,216 +19,230 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from upslope.arrays import Array
 from upslope.envs.interface import EnvState, Step
-from upslope.envs.masks import GetMask, MaskReader
+from upslope.envs.masks import GetMask, MaskReader, MasksByEnv
 from upslope.envs.old_gym import five_values
 from upslope.envs.state.saver import StateSaver
-from upslope.envs.validation import read_batch, read_step
+from upslope.envs.validation import read_flags, read_rewards, read_step
+from upslope.envs.vector_info import SplitInfos, as_batched, widen_columns_on_demand
 from upslope.errors import RunError, ending
 from upslope.policy.action_layout import ActionLayout
-from upslope.policy.masks import PLURAL_KEY
 from upslope.policy.observation_layout import Layout
-from upslope.portable.env_conventions import layers_of, mask_key
+from upslope.portable.env_conventions import MASKS_NAME, layers_of, mask_key
 
 _GRACE_SECONDS = 2.0
+"""How long to wait for the worker processes of an `AsyncVectorEnv` to end."""
 
 
 class VectorEnvs:
+    """A Gymnasium vector env behind the `Envs` interface."""
+
     def __init__(self, label: str, env: VectorEnv[Any, Any, Any]) -> None:
-        self.label, self.count = label, env.num_envs
+        self.label = label
+        self.count = env.num_envs
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
         self.has_time_limit = bool(env.spec and env.spec.max_episode_steps)
         self._env = env
-        self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
-        self._no_infos: list[dict[str, Any]] = [{}] * self.count
-        self._layout, self._batch = Layout(self.observation_space), (self.count,)
-        self._actions = ActionLayout(self.action_space)
-        self._reader = MaskReader(self._layout, self.action_space, self.count)
-        self._mask_method: GetMask | None = None
-        self._inner = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
-        for inner in self._inner:
-            _hold_to_contract(inner)
-        _keep_info_whole(env.unwrapped)
-        self.masks = self._reader.all_legal
-        # The attribute comes first: some envs share their metadata between instances.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._layout = Layout(self.observation_space)
+        self._action_layout = ActionLayout(self.action_space)
 
-    def reset(self, seed: int) -> Array:
-        self._valid = self._all
+        # These are made once, since most steps need nothing else.
+        self._batch_shape = (self.count,)
+        self._all_true = np.ones(self.count, bool)
+        self._all_false = np.zeros(self.count, bool)
+        self._empty_infos: list[dict[str, Any]] = [{}] * self.count
+
+        self._mask_reader = MaskReader(self._layout, self.action_space, self.count)
+        self._get_batch_of_masks: GetMask | None = None
+        self.masks = self._mask_reader.all_legal
+
+        self._inner_envs: Sequence[Any] = []
+        """The single envs inside, if they can be reached from this process."""
+        if isinstance(env.unwrapped, SyncVectorEnv):
+            self._inner_envs = env.unwrapped.envs
+        for inner_env in self._inner_envs:
+            _validate_each_step(inner_env)
+        widen_columns_on_demand(env.unwrapped)
+        self._mode = _autoreset_mode(env)
+
+    def reset(self, seed: int | None) -> Array:
+        """Reset every env, find where its action masks come from, and return the observations."""
+        self._next_valid = self._all_true
         observations, info = self._env.reset(seed=seed)
-        info = self._batched(info)
-        packed = np.array(self._layout.pack(observations, self._batch), self._layout.dtype.base)
-        self._reader.attach([layers_of(env, gymnasium.Wrapper) for env in self._inner])
-        if self._reader.applies and not self._reader.asks_envs:
-            self._mask_method = _mask_method(self._env)
-        self._always_masked = bool(
-            self._reader.in_observations or self._reader.asks_envs or self._mask_method
-        )
+        info = as_batched(info, self._env)
+        packed = self._layout.pack(observations, self._batch_shape)
+        packed = np.array(packed, self._layout.dtype.base)
+        self._find_mask_sources()
         self._read_masks(packed, self._masks_in(info))
         return packed
 
     def step(self, actions: Array) -> Step:
-        batch = self._actions.batched(actions)
+        """Step every env, check what it returns, and bring `masks` up to date."""
+        env_actions = self._action_layout.batched(actions)
         try:
-            observations, rewards, terminated, truncated, info = self._env.step(batch)
+            observations, rewards, terminated, truncated, info = self._env.step(env_actions)
         except (EOFError, ConnectionError):
-            _blame_a_worker(self._env)
+            _raise_if_a_worker_died(self._env)
             raise
         if type(info) is not dict:
-            info = self._batched(info)
-        observations = self._layout.pack(observations, self._batch)
-        rewards = read_batch(rewards, "reward", self.count)
-        terminated = read_batch(terminated, "terminated", self.count)
-        truncated = read_batch(truncated, "truncated", self.count)
-        valid, finals, found = self._valid, [], self._masks_in(info)
-        infos = _Infos(info, self.count) if info else self._no_infos
+            info = as_batched(info, self._env)
+        observations = self._layout.pack(observations, self._batch_shape)
+        rewards = read_rewards(rewards, self.count)
+        terminated = read_flags(terminated, "terminated", self.count)
+        truncated = read_flags(truncated, "truncated", self.count)
+        masks = self._masks_in(info)
+        infos = SplitInfos(info, self.count) if info else self._empty_infos
+
+        valid = self._next_valid
+        self._next_valid = self._all_true
+        final_observations: list[Array] = []
         if np.count_nonzero(terminated) or np.count_nonzero(truncated):
-            terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-            cut = truncated.nonzero()[0].tolist()
-            finals = [self._final(index, observations, info) for index in cut]
+            # They are copied, since the env may write to the same arrays at its next step.
+            terminated = np.array(terminated, bool)
+            truncated = np.array(truncated, bool)
+            for index in truncated.nonzero()[0].tolist():
+                final_observations.append(self._final_observation(index, observations, info))
             if self._mode is AutoresetMode.NEXT_STEP:
-                self._valid = ~(terminated | truncated)
+                self._next_valid = ~(terminated | truncated)
             elif self._mode is AutoresetMode.DISABLED:
-                ended = terminated | truncated
-                observations, info = self._env.reset(options={"reset_mask": ended})
-                observations = self._layout.pack(observations, self._batch)
-                found = {i: mask for i, mask in found.items() if not ended[i]}
-                found |= self._masks_in(self._batched(info))
+                observations, masks = self._reset_ended(terminated | truncated, masks)
         else:
-            terminated = truncated = self._none
-            self._valid = self._all
-        if found or self._always_masked:
-            self._read_masks(observations, found)
+            terminated = truncated = self._all_false
+
+        if masks or self._has_masks:
+            self._read_masks(observations, masks)
         else:
-            self.masks = self._reader.all_legal
-        return Step(observations, rewards, terminated, truncated, valid, finals, infos)
+            self.masks = self._mask_reader.all_legal
+        return Step(observations, rewards, terminated, truncated, valid, final_observations, infos)
 
     def follow(self) -> None:
-        self._saver = StateSaver([self._env], self.count, self._actions)
+        """Start to track the env's state, so that `save` can be called."""
+        self._saver = StateSaver([self._env], self.count, self._action_layout)
 
     def save(self, at_start: bool = False) -> EnvState:
-        data, replayable = self._saver.save(at_start)
-        return EnvState(data | {"valid": self._all if at_start else self._valid}, replayable)
+        """Return the env's state, with which of its envs will take a valid step next."""
+        state = self._saver.save(at_start)
+        valid = self._all_true if at_start else self._next_valid
+        return EnvState(state.data | {"valid": valid}, state.replayable)
 
     def restore(self, data: Any) -> list[str]:
-        self._valid = data["valid"]
+        """Load what `save` gave, and return the names of any state that was not restored."""
+        self._next_valid = data["valid"]
         return self._saver.restore(data)
 
-    def _batched(self, info: Any) -> Any:
-        """Undo `DictInfoToList`, which gives a list with one dict for each env."""
-        if not isinstance(info, list | tuple):
-            return info
-        batched: dict[str, Any] = {}
-        for index, own in enumerate(info):
-            batched = self._env.unwrapped._add_info(batched, own, index)
-        return batched
+    def _final_observation(self, index: int, observations: Array, info: dict[str, Any]) -> Array:
+        """Return a copy of the last observation of the episode that one env has just ended."""
+        if self._mode is AutoresetMode.SAME_STEP:
+            return self._layout.pack(info["final_obs"][index]).copy()
+        return observations[index, ...].copy()
 
-    def _final(self, index: int, observations: Array, info: dict[str, Any]) -> Array:
-        if self._mode is not AutoresetMode.SAME_STEP:
-            return observations[index, ...].copy()
-        return self._layout.pack(info["final_obs"][index]).copy()
+    def _reset_ended(self, ended: Array, masks: MasksByEnv) -> tuple[Array, MasksByEnv]:
+        """Reset the envs that have `ended`. Return all the observations and masks after that."""
+        observations, info = self._env.reset(options={"reset_mask": ended})
+        observations = self._layout.pack(observations, self._batch_shape)
+        new_masks = {}
+        for index, mask in masks.items():
+            if not ended[index]:
+                new_masks[index] = mask
+        new_masks |= self._masks_in(as_batched(info, self._env))
+        return observations, new_masks
 
-    def _masks_in(self, info: dict[str, Any]) -> dict[int, Any]:
-        """Beside each key of a vector env's info, `_key` may say which envs gave it."""
-        if not info or (key := mask_key(info)) is None:
+    def _find_mask_sources(self) -> None:
+        """Look for masks on the single envs inside, and failing that, on the vector env."""
+        reader = self._mask_reader
+        reader.attach([layers_of(env, gymnasium.Wrapper) for env in self._inner_envs])
+        if reader.has_choices and not reader.asks_envs:
+            self._get_batch_of_masks = _find_batch_mask_getter(self._env)
+        self._has_masks = bool(
+            reader.in_observations or reader.asks_envs or self._get_batch_of_masks
+        )
+
+    def _masks_in(self, info: dict[str, Any]) -> MasksByEnv:
+        """Return the masks in the vector env's info. There, `_key` may say which envs gave one."""
+        if not info:
             return {}
-        given, masks = info.get(f"_{key}"), self._reader.choices.by_row(info[key])
-        return {i: mask for i, mask in enumerate(masks) if given is None or given[i]}
+        key = mask_key(info)
+        if key is None:
+            return {}
+        was_given = info.get(f"_{key}")
+        masks = {}
+        for index, mask in enumerate(self._mask_reader.choices.by_row(info[key])):
+            if was_given is None or was_given[index]:
+                masks[index] = mask
+        return masks
 
-    def _read_masks(self, observations: Array, found: dict[int, Any]) -> None:
-        self._always_masked |= bool(found)
-        if self._mask_method is not None:
-            found = dict(enumerate(self._reader.choices.by_row(self._mask_method())))
-        self.masks = self._reader.read(observations, found, ~self._valid)
-
-
-class _Infos(Sequence[dict[str, Any]]):
-    """A vector env's `info`, as one for each env. It is split only when it is read."""
-
-    def __init__(self, info: dict[str, Any], count: int) -> None:
-        self._info, self._count = info, count
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: Any) -> Any:
-        own = self._entries(self._info, range(self._count)[index])
-        return own.get("final_info", own)
-
-    def _entries(self, info: dict[str, Any], index: int) -> dict[str, Any]:
-        """Beside each key, `_key` may say which envs gave it."""
-        entries = {}
-        for key, value in info.items():
-            given = info.get(f"_{key}")
-            if (str(key)[:1] == "_" and key[1:] in info) or not (given is None or given[index]):
-                continue
-            if isinstance(value, dict):
-                entries[key] = self._entries(value, index)
-            else:
-                batched = isinstance(value, np.ndarray) and value.shape[:1] == (self._count,)
-                entries[key] = value[index] if batched else value
-        return entries
+    def _read_masks(self, observations: Array, masks: MasksByEnv) -> None:
+        """Set `self.masks`. The vector env's `action_masks` overrides the `masks` from its info."""
+        if masks:
+            self._has_masks = True
+        if self._get_batch_of_masks is not None:
+            batch = self._get_batch_of_masks()
+            masks = dict(enumerate(self._mask_reader.choices.by_row(batch)))
+        self.masks = self._mask_reader.read(observations, masks, idle=~self._next_valid)
 
 
 def stop_workers(env: VectorEnv[Any, Any, Any]) -> None:
-    """Kill an `AsyncVectorEnv`'s workers. After an interrupted step, its `close` would hang,
-    waiting for a reply that has already been read."""
-    if isinstance(core := env.unwrapped, AsyncVectorEnv):
-        core.closed = True
-        for process in core.processes:
-            process.terminate()
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for process in core.processes:
-            process.join(max(0, deadline - time.monotonic()))
-            process.kill()
+    """Kill the workers of an `AsyncVectorEnv`, and do nothing to any other vector env.
+
+    After an interrupted step its `close` would hang, waiting for a reply that was already read.
+    """
+    core = env.unwrapped
+    if not isinstance(core, AsyncVectorEnv):
+        return
+    core.closed = True
+    for process in core.processes:
+        process.terminate()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for process in core.processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+
+
+def _raise_if_a_worker_died(env: VectorEnv[Any, Any, Any]) -> None:
+    """Raise `RunError` for the first worker of an `AsyncVectorEnv` that crashed or was killed."""
+    core = env.unwrapped
+    if not isinstance(core, AsyncVectorEnv):
+        return
+    ended_sentinels = wait([process.sentinel for process in core.processes], _GRACE_SECONDS)
+    for rank, process in enumerate(core.processes):
+        if process.sentinel in ended_sentinels:
             process.join()
+            if process.exitcode:  # One whose env raised has passed that on, and exits with 0.
+                raise RunError(f"Worker {rank} {ending(process.exitcode)}.")
 
 
-def _blame_a_worker(env: VectorEnv[Any, Any, Any]) -> None:
-    if isinstance(core := env.unwrapped, AsyncVectorEnv):
-        ended = wait([process.sentinel for process in core.processes], _GRACE_SECONDS)
-        for rank, process in enumerate(core.processes):
-            if process.sentinel in ended:
-                process.join()
-                if process.exitcode:  # One whose env raised has passed that on, and exits with 0.
-                    raise RunError(f"Worker {rank} {ending(process.exitcode)}.")
+def _autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    """Return the mode in the env's attribute, or else the one in its metadata.
+
+    The attribute comes first, because some envs share their metadata between instances.
+    """
+    mode_in_metadata = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", mode_in_metadata))
 
 
-def _mask_method(env: VectorEnv[Any, Any, Any]) -> GetMask | None:
-    """The `action_masks` of the envs in worker processes, or the vector env's own. Either may be a
-    method, a property or an attribute."""
+def _find_batch_mask_getter(env: VectorEnv[Any, Any, Any]) -> GetMask | None:
+    """Return a function that gets the `action_masks` of all the envs at once, if they have any.
+
+    It asks the envs in worker processes, or else the vector env itself. Either may offer them as a
+    method, a property or an attribute.
+    """
     core: Any = env.unwrapped
-    if isinstance(core, AsyncVectorEnv) and all(core.call("has_wrapper_attr", PLURAL_KEY)):
-        return partial(core.call, PLURAL_KEY)
+    if isinstance(core, AsyncVectorEnv) and all(core.call("has_wrapper_attr", MASKS_NAME)):
+        return partial(core.call, MASKS_NAME)
     for owner in env, core:
-        if (masks := getattr(owner, PLURAL_KEY, None)) is not None:
-            return masks if callable(masks) else partial(getattr, owner, PLURAL_KEY)
+        masks: GetMask | Array | None = getattr(owner, MASKS_NAME, None)
+        if callable(masks):
+            return masks
+        if masks is not None:
+            return partial(getattr, owner, MASKS_NAME)
     return None
 
 
-def _keep_info_whole(env: VectorEnv[Any, Any, Any]) -> None:
-    """Widen a key's array before a value is put in it. Gymnasium gives the array the type of the
-    first env's value, so after an integer 0, it would cut the other envs' 0.7 to 0."""
-    add_info = env._add_info
+def _validate_each_step(env: Any) -> None:
+    """Patch an env inside a `SyncVectorEnv`, so that its `step` checks what it returns.
 
-    def add_widened(batched: dict[str, Any], own: dict[str, Any], index: int) -> dict[str, Any]:
-        for key, value in own.items():
-            column = batched.get(key)
-            if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-                batched[key] = _widened(column, value)
-        return add_info(batched, own, index)
-
-    vars(env)["_add_info"] = add_widened
-
-
-def _widened(column: Array, value: Any) -> Array:
-    if not isinstance(value, int | float | np.generic | np.ndarray):
-        return column.astype(object) if column.ndim == 1 else column
-    return column.astype(np.promote_types(column.dtype, np.asarray(value).dtype), copy=False)
-
-
-def _hold_to_contract(env: Any) -> None:
-    """`SyncVectorEnv` copies each value into an array, where `[False]` has become true."""
+    Afterwards is too late: the vector env copies each value into an array, where `[False]` is true.
+    """
     step = env.step
     env.step = lambda action: read_step(five_values(step(action)))

@@ -1,4 +1,7 @@
-"""Finding a user's code by name: `module:name` and `file.py:name`."""
+"""Imports a user's code by a name of the form `module:member` or `file.py:member`.
+
+The part before the colon is the name's *location*.
+"""
 
 import importlib
 import os
@@ -13,45 +16,48 @@ from upslope.errors import InputError, did_you_mean, refusing, sparing_our_warni
 from upslope.extras import require_extra
 from upslope.files import absolute, working_directory
 
-_directories: dict[ModuleType, Path] = {}
-"""The directory that each module changed to on import. Every public function restores the working
-directory when it returns, and a module is imported only once, so later calls change to it again."""
+_directory_of_module: dict[ModuleType, Path] = {}
+"""The directory that a module changed to when it was imported, if it did so."""
 
 
 class Named(NamedTuple):
+    """An imported module, and the name of something to look for in it, which it may not have."""
+
     module: ModuleType
     member: str
 
     @property
     def callables(self) -> list[str]:
-        return [key for key, value in vars(self.module).items() if callable(value)]
+        """The names of the module's classes and functions."""
+        return [name for name, value in vars(self.module).items() if callable(value)]
 
 
 def import_named(name: str) -> Named:
+    """Import the module or the file before the colon. Raises `InputError` if that fails."""
     location, _, member = name.rpartition(":")
-    before = working_directory()
+    directory_before = working_directory()
     with refusing(f"Importing {location} failed"), sparing_our_warnings():
-        if not location.endswith(".py"):
-            module = importlib.import_module(location)
-        elif (path := absolute(location)).is_file():
-            module = _import_file(path, path.read_bytes())
-        else:
-            raise InputError(f"There is no file {path}. Check the path before the colon.")
-        if (after := working_directory()) and after != before:
-            _directories[module] = after
-        elif module in _directories and before == absolute("."):
-            os.chdir(_directories[module])
+        module = _import_location(location)
+        _repeat_change_of_directory(module, directory_before)
     return Named(module, member)
 
 
-def module_named(name: object) -> str | None:
-    """The module that `import_named` imports for it, if it is such a name."""
-    location = name.strip().rpartition(":")[0] if isinstance(name, str) else ""
-    return _module_name(absolute(location)) if location.endswith(".py") else location or None
+def import_callable(name: str) -> Callable[..., Any]:
+    """Import the class or function of this name. Raises `InputError` if there is none."""
+    named = import_named(name.strip())
+    member: Callable[..., Any] | None = getattr(named.module, named.member, None)
+    if not callable(member):
+        location = name.rpartition(":")[0]
+        advice = did_you_mean(named.member, named.callables)
+        raise InputError(f"{location} has no class or function {named.member!r}.{advice}")
+    return member
 
 
 def find_network(network: Any) -> Any:
-    """The class or function that builds a user's network, or None."""
+    """Return the class or function that builds a user's network, importing it if it is a name.
+
+    None, which asks for Upslope's own network, stays None.
+    """
     if network is None or callable(network):
         return network
     if not isinstance(network, str) or ":" not in network:
@@ -63,27 +69,57 @@ def find_network(network: Any) -> Any:
     return import_callable(network)
 
 
-def import_callable(name: str) -> Callable[..., Any]:
-    named = import_named(name.strip())
-    found: Callable[..., Any] | None = getattr(named.module, named.member, None)
-    if not callable(found):
-        raise InputError(
-            f"{name.rpartition(':')[0]} has no class or function {named.member!r}."
-            + did_you_mean(named.member, named.callables)
-        )
-    return found
+def module_named(name: object) -> str | None:
+    """Return the name of the module that `import_named` would import, without importing it.
+
+    It is None for anything that has no location, such as a Gymnasium id or a class.
+    """
+    if not isinstance(name, str):
+        return None
+    location = name.strip().rpartition(":")[0]
+    if location.endswith(".py"):
+        return _module_name(absolute(location))
+    return location or None
+
+
+def _import_location(location: str) -> ModuleType:
+    """Import a module by its name, or a `.py` file by its path."""
+    if not location.endswith(".py"):
+        return importlib.import_module(location)
+    path = absolute(location)
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path before the colon.")
+    return _import_file(path, path.read_bytes())
+
+
+@cache
+def _import_file(path: Path, source: bytes) -> ModuleType:
+    """Run a file as a module. The cache is keyed by `source`, so it runs again only after an edit.
+
+    The file can import its neighbours, as a script can.
+    """
+    folder = str(path.parent)
+    if not sys.path or sys.path[0] != folder:
+        sys.path.insert(0, folder)
+    module = ModuleType(_module_name(path))
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(source, path, "exec"), vars(module))
+    return module
 
 
 def _module_name(file: Path) -> str:
     return f"_upslope_env_{file.stem}"
 
 
-@cache
-def _import_file(path: Path, source: bytes) -> ModuleType:
-    """Run the file as a module, again only after an edit. It sees its neighbours, as scripts do."""
-    if sys.path[:1] != [str(path.parent)]:
-        sys.path.insert(0, str(path.parent))
-    module = ModuleType(_module_name(path))
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    exec(compile(source, path, "exec"), vars(module))
-    return module
+def _repeat_change_of_directory(module: ModuleType, directory_before: Path | None) -> None:
+    """Note where a module's import has called `os.chdir` to, or go there again on a later import.
+
+    Every public function restores the working directory when it returns, and a module runs only
+    once. Without this, its relative paths would work only in the first call.
+    """
+    directory_now = working_directory()
+    if directory_now and directory_now != directory_before:
+        _directory_of_module[module] = directory_now
+    elif module in _directory_of_module and directory_before == absolute("."):
+        os.chdir(_directory_of_module[module])

@@ -1,4 +1,4 @@
-"""The user's own measures: the numbers in `info` at an episode's last step."""
+"""Reads the user's own measures of an episode: the numbers in `info` at its last step."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,80 +12,19 @@ import numpy as np
 from upslope.text import printable
 
 Info = Mapping[str, float]
-"""NaN stands for a number that is not finite."""
+"""The numbers in an env's `info`, by key. NaN stands for any number that is not finite."""
 
 MAX_KEYS = 100
 MAX_KEY_LENGTH = 200
 MAX_DEPTH = 4
+"""Nested dicts are opened this many levels deep, counting the outermost."""
 
-SUM, MEAN = "episode_sum", "episode_mean"
-"""The keys that the `EpisodeTotals` wrapper adds."""
+# The keys that the `EpisodeTotals` wrapper adds
+SUM = "episode_sum"
+MEAN = "episode_mean"
 
-
-class Episode(NamedTuple):
-    total: float
-    """Its return."""
-    length: float
-    info: Info
-    glimpses: tuple[float, ...] = ()
-    """In an evaluation: some numbers of the first and the last observation that were acted on."""
-
-
-def numbers_in(info: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, float]:
-    """Truth values count as 0 and 1, and a nested dict's keys are joined with a slash."""
-    numbers = {}
-    for key, value in info.items():
-        if type(value) is float:
-            numbers[_name(key)] = value if math.isfinite(value) else math.nan
-        elif isinstance(value, Mapping):
-            inner = numbers_in(value, depth - 1) if depth > 1 else {}
-            numbers |= {_name(f"{key}/{name}"): number for name, number in inner.items()}
-        elif (number := _number(value)) is not None:
-            numbers[_name(key)] = number
-    return numbers
-
-
-def detached(info: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[Any, Any]:
-    """A copy that stays as it is when the env's `reset` clears or reuses its dicts."""
-    return {
-        key: detached(value, depth - 1) if isinstance(value, dict) and depth > 1 else value
-        for key, value in info.items()
-    }
-
-
-def _name(key: object) -> str:
-    name = str(key)[:MAX_KEY_LENGTH]
-    return name if name.isprintable() else printable(name).replace("\n", "\\n")
-
-
-def _number(value: Any) -> float | None:
-    """None for text and for arrays. An array or a tensor with no axes is a number."""
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError, AttributeError):
-        if getattr(value, "shape", None) == () and not np.ma.is_masked(value):
-            value = value.item()
-        if isinstance(value, Real | Decimal):
-            return float(value) if math.isfinite(value) else math.nan
-    return None
-
-
-class InfoKeys:
-    """The keys that are tracked: the first `MAX_KEYS` to appear, and the one that is `wanted`."""
-
-    def __init__(self, wanted: str | None = None) -> None:
-        self.names: dict[str, None] = {}
-        self.wanted, self.overflowed = wanted, False
-
-    def admit(self, episode: Episode) -> Episode:
-        """Notes the episode's keys, and returns it without those that are over the limit."""
-        if episode.info.keys() <= self.names.keys():
-            return episode
-        for key in episode.info:
-            if len(self.names) < MAX_KEYS or key == self.wanted:
-                self.names[key] = None
-        kept = {key: value for key, value in episode.info.items() if key in self.names}
-        self.overflowed |= len(kept) < len(episode.info)
-        return episode._replace(info=kept)
-
+ABSENT = -math.inf
+"""Stands for an episode that does not have a key. No number in an `Info` is infinite."""
 
 TOO_MANY_KEYS = (
     f"`info` has over {MAX_KEYS} numbers, and only the first {MAX_KEYS} are tracked. Put the "
@@ -93,28 +32,131 @@ TOO_MANY_KEYS = (
 )
 
 
-ABSENT = -math.inf
-"""Stands for an episode that does not have a key. No number in an `Info` is infinite."""
+class Episode(NamedTuple):
+    """The outcome of one finished episode."""
+
+    total: float
+    """Its return, which is the sum of its rewards."""
+    length: float
+    info: Info
+    glimpses: tuple[float, ...] = ()
+    """In an evaluation, some numbers of the first and the last observation that were acted on.
+    They tell apart episodes of the same return and length."""
+
+
+def numbers_in(info: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, float]:
+    """Return the numbers in an env's `info`, as one flat dict. Truth values count as 0 and 1.
+
+    For example, `{"won": True, "cost": {"fuel": 2}, "map": "A"}` gives
+    `{"won": 1.0, "cost/fuel": 2.0}`.
+    """
+    numbers = {}
+    for key, value in info.items():
+        if type(value) is float:  # The usual case comes first, since this may run at every step.
+            numbers[_name_of(key)] = value if math.isfinite(value) else math.nan
+        elif isinstance(value, Mapping):
+            if depth > 1:
+                for inner_name, inner_number in numbers_in(value, depth - 1).items():
+                    numbers[_name_of(f"{key}/{inner_name}")] = inner_number
+        else:
+            number = _as_number(value)
+            if number is not None:
+                numbers[_name_of(key)] = number
+    return numbers
+
+
+def _name_of(key: object) -> str:
+    """Return a key as one printable line of limited length."""
+    name = str(key)[:MAX_KEY_LENGTH]
+    if name.isprintable():
+        return name
+    return printable(name).replace("\n", "\\n")
+
+
+def _as_number(value: Any) -> float | None:
+    """Return a number as a float, and None for anything else, such as text or an array.
+
+    An array or a tensor with no axes counts as a number. One that is not finite becomes NaN.
+    """
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError, AttributeError):
+        if getattr(value, "shape", None) == () and not np.ma.is_masked(value):
+            value = value.item()
+        if isinstance(value, Real | Decimal):
+            if math.isfinite(value):
+                return float(value)
+            return math.nan
+    return None
+
+
+def copy_info(info: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[Any, Any]:
+    """Copy an `info` and the dicts in it, which the env's `reset` may clear or reuse."""
+    copied = {}
+    for key, value in info.items():
+        if isinstance(value, dict) and depth > 1:
+            copied[key] = copy_info(value, depth - 1)
+        else:
+            copied[key] = value
+    return copied
+
+
+class InfoKeys:
+    """The keys that are tracked: the first `MAX_KEYS` to appear, and the one that is `wanted`."""
+
+    def __init__(self, wanted: str | None = None) -> None:
+        self.wanted = wanted
+        self.names: dict[str, None] = {}
+        """The tracked keys, as a set that keeps their order."""
+        self.overflowed = False
+        """Whether any key has been left out."""
+
+    def admit(self, episode: Episode) -> Episode:
+        """Track the episode's keys while there is room, and return it without the others."""
+        if episode.info.keys() <= self.names.keys():
+            return episode
+        tracked_info = {}
+        for key, value in episode.info.items():
+            if key in self.names or len(self.names) < MAX_KEYS or key == self.wanted:
+                self.names[key] = None
+                tracked_info[key] = value
+            else:
+                self.overflowed = True
+        return episode._replace(info=tracked_info)
 
 
 def values_of(key: str, episodes: Iterable[Episode]) -> list[float]:
-    """Return one value for each episode, with NaN for those that do not count in a mean."""
-    return filled_in(key, [episode.info.get(key, ABSENT) for episode in episodes])
+    """Return a key's value in each episode, with NaN for those that do not count in a mean."""
+    values = [episode.info.get(key, ABSENT) for episode in episodes]
+    return filled_in(key, values)
 
 
 def filled_in(key: str, values: Sequence[float]) -> list[float]:
-    """Replace `ABSENT` with 0 in a sum to which no step added, and in a flag that an env gives only
-    when it is true. In any other key, replace it with NaN."""
-    given = {value for value in values if math.isfinite(value)}
-    counts_as_zero = key.startswith(f"{SUM}/") or given == {1}
-    missing = 0.0 if counts_as_zero else math.nan
-    return [missing if value == ABSENT else value for value in values]
+    """Return a key's values with each `ABSENT` replaced by 0 or by NaN.
+
+    It is 0 in a sum, to which no step has then added, and in a flag that an env gives only when it
+    is true. In any other key it is NaN, and so does not count.
+    """
+    is_sum = key.startswith(f"{SUM}/")
+    given_values = {value for value in values if math.isfinite(value)}
+    is_flag_given_only_when_true = given_values == {1}
+    replacement = math.nan
+    if is_sum or is_flag_given_only_when_true:
+        replacement = 0.0
+
+    filled = list(values)
+    for index, value in enumerate(values):
+        if value == ABSENT:
+            filled[index] = replacement
+    return filled
 
 
 def mean_of(values: Sequence[float]) -> float | None:
-    """Of those that are not NaN. None if there are none."""
-    if not math.isfinite(total := sum(values)):
+    """Return the mean of the values that are not NaN, or None if there are none."""
+    total = sum(values)
+    if not math.isfinite(total):
         values = [value for value in values if not math.isnan(value)]
-        if not math.isfinite(total := sum(values)):
-            return sum(value / len(values) for value in values)
-    return total / len(values) if values else None
+        total = sum(values)
+    if not values:
+        return None
+    if math.isfinite(total):
+        return total / len(values)
+    return sum(value / len(values) for value in values)  # Dividing first avoids the overflow.

@@ -9,10 +9,13 @@ from upslope.arrays import Array
 
 
 class Step(NamedTuple):
-    """One step of every env, with `[env]` first. The next step may overwrite the first two."""
+    """The result of one step of every env. Each array has `[env]` as its first axis.
+
+    The next step may overwrite `observations` and `rewards`.
+    """
 
     observations: Array
-    """What to act on next, as `Layout.pack` gives it."""
+    """What to act on next, packed into one array by `Layout.pack`."""
     rewards: Array
     terminated: Array
     truncated: Array
@@ -26,35 +29,50 @@ class Step(NamedTuple):
 
 
 class EnvState(NamedTuple):
+    """The saved state of a batch of envs."""
+
     data: Any
-    """JSON and arrays."""
+    """What `Envs.restore` takes. It consists of JSON values and arrays."""
     replayable: bool
     """Whether the episodes in progress can go on from it. If not, it has only some attributes."""
 
 
 class Envs(Protocol):
+    """A batch of copies of one env, which step together and start new episodes by themselves."""
+
     label: str
+    """The env's name in messages."""
     count: int
     observation_space: Space[Any]
+    """The space of a single env, as is `action_space`."""
     action_space: Space[Any]
     has_time_limit: bool
 
     @property
     def masks(self) -> Array:
-        """`[env, choice]`: the legal actions now. Later steps replace it, and never change it."""
+        """Which actions are legal now, `[env, choice]`.
+
+        A later step replaces the array, and never writes to it.
+        """
 
     def reset(self, seed: int) -> Array:
         """Start every env afresh, and return the observations."""
 
-    def step(self, actions: Array) -> Step: ...
+    def step(self, actions: Array) -> Step:
+        """Give each env its action, and return what came of it."""
 
     def follow(self) -> None:
-        """Call this after the first reset, and before any step, if the envs are to be saved."""
+        """Start to track the envs' state, which `save` and `restore` need.
+
+        Call this after the first reset, and before any step.
+        """
 
     def save(self, at_start: bool = False) -> EnvState:
-        """The envs' state now. With `at_start`, their state when `follow` was called."""
+        """Return the envs' state now, or with `at_start`, their state when `follow` was called."""
 
     def restore(self, data: Any) -> list[str]:
-        """Load saved state into new envs, after `follow`. Returns the names of the state that was
-        not restored. `masks` is stale until the next step. It can also go wrong without raising, so
-        check the observations afterwards."""
+        """Load saved state into new envs, and return the names of any that was not restored.
+
+        Call `follow` first. `masks` is stale until the next step. Restoring can also go wrong
+        without raising, so check the observations afterwards.
+        """

@@ -1,4 +1,8 @@
-"""Resolves an env's id, name, class or factory to a function that makes it."""
+"""Resolves an env's id, name, class or factory to a function that makes it.
+
+An id is a key of Gymnasium's registry, such as `CartPole-v1`. Its *native vector env* is a class
+that it may register beside the single env, which steps all the copies at once.
+"""
 
 import inspect
 import pickle
@@ -27,35 +31,41 @@ from upslope.envs.wrapping import find_wrapper, wrapped
 from upslope.errors import InputError, TrainingWarning, did_you_mean, sparing_our_warnings
 
 EnvLike = str | Callable[..., Any]
+"""A Gymnasium id, `module:name`, `file.py:name`, a class or a factory."""
 
-_NO = ("false", "f", "no", "n", "off", "0", "none", "null", "disable", "disabled")
+_WORDS_FOR_NO = ("false", "f", "no", "n", "off", "0", "none", "null", "disable", "disabled")
 _NUMBER = re.compile(r"[-+]?([\d.]*\d ?%?|inf|infinity|nan)", re.IGNORECASE)
+"""Matches text that was probably meant as a number, such as `010`, `5%` or `inf`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSource:
+    """An env that has been found, and the means to make it with its options and wrappers."""
+
     label: str
-    """For messages."""
+    """The env's name in messages."""
     make: Callable[[int], Any]
-    """Makes one env, or a vector env. Where the number of copies can be chosen, it is this."""
+    """Makes one env, or a vector env. It takes the number of copies that is wanted, and ignores it
+    unless `vector` is true."""
     vector: bool = False
     """Whether `make` is known to make all the copies at once."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
-    """For Atari, which stacks its own frames."""
+    """For Atari, which stacks its own frames: the options that decide what a policy sees."""
     creator: Any = None
     """The class or function that gets the env's options, or an id's entry point."""
     registered: dict[str, Any] = field(default_factory=dict)
-    """The options that an id gives it."""
+    """The options that an id gives to its creator."""
     warning: str | None = None
+    """Something to tell the user about the options."""
 
     def defaults(self) -> dict[str, Any]:
-        """Of the env's options, as far as its signature tells."""
-        own: dict[str, Any] = {}
+        """Return the default of each of the env's options, as far as its signature and id tell."""
+        defaults = {}
         with suppress(Exception):  # Making the env will say what is wrong with it.
-            named = isinstance(self.creator, str)
-            signature = inspect.signature(load_env_creator(self.creator) if named else self.creator)
-            own = {name: each.default for name, each in signature.parameters.items()}
-        return own | self.registered
+            signature = inspect.signature(_load_creator(self.creator))
+            for name, parameter in signature.parameters.items():
+                defaults[name] = parameter.default
+        return defaults | self.registered
 
 
 def find_env(
@@ -66,118 +76,98 @@ def find_env(
     wrappers: Sequence[Wrapper] = (),
     has_begun: bool = False,
 ) -> EnvSource:
-    """Resolve a Gymnasium id, `module:name`, `file.py:name`, a class or a factory.
+    """Find an env and its wrappers, without making it yet.
 
-    `preprocessing` applies to an Atari id. For `scoring`, each copy must take a seed of its own.
-    An env with a running normalizer is refused when it is made, unless its run `has_begun`.
+    Args:
+        env: A Gymnasium id, `module:name`, `file.py:name`, a class or a factory.
+        options: The keyword arguments to make it with.
+        preprocessing: A saved policy's, which applies to an Atari id.
+        scoring: Whether it is for an evaluation, in which each copy must take a seed of its own.
+        wrappers: What to put around each copy, innermost first.
+        has_begun: Whether the run has begun. If not, an env with a running normalizer is refused
+            when it is made. If so, it only gets a warning.
     """
     require_secrets(options)
-    source = _unwrapped(env, options, preprocessing or {}, scoring, scoring or bool(wrappers))
-    wraps = list(map(find_wrapper, wrappers))
+    if isinstance(env, str):
+        prefer_single = scoring or bool(wrappers)
+        source = _find_by_name(env.strip(), options, preprocessing or {}, scoring, prefer_single)
+    else:
+        source = _factory_source(env, _label_of_factory(env), options)
+    wrap_functions = [find_wrapper(wrapper) for wrapper in wrappers]
 
     def make(count: int) -> Any:
         with sparing_our_warnings():
             made = source.make(count)
-            if wraps:
-                made = wrapped(made, wraps, source.label)
-        if fault := normalizer_fault(made):
-            message = f"{source.label} is wrapped in {fault}."
-            if not has_begun:
-                with suppress(Exception):
-                    made.close()
-                raise InputError(message)
-            warnings.warn(message, TrainingWarning, stacklevel=1)
+            if wrap_functions:
+                made = wrapped(made, wrap_functions, source.label)
+        _check_normalizers(made, source.label, has_begun)
         return made
 
     return replace(source, make=make)
 
 
-def require_secrets(options: dict[str, Any]) -> None:
-    """Refuse options that were recorded without their secrets. Later messages leave out the secrets
-    of options that pass."""
-    for name in withheld_options(options):
+def _check_normalizers(env: Any, label: str, has_begun: bool) -> None:
+    """Close and refuse an env that has a running normalizer, or only warn if the run has begun."""
+    fault = normalizer_fault(env)
+    if not fault:
+        return
+    message = f"{label} is wrapped in {fault}."
+    if not has_begun:
+        with suppress(Exception):
+            env.close()
+        raise InputError(message)
+    warnings.warn(message, TrainingWarning, stacklevel=1)
+
+
+def _label_of_factory(factory: Any) -> str:
+    """Return the name of a class or function that makes envs, and refuse any other object."""
+    refuse_other_interfaces(factory, "The env is")
+    if isinstance(factory, gymnasium.Env | VectorEnv) or not callable(factory):
         raise InputError(
-            f"The env option {name!r} holds a key or a password, which is never stored. Give it "
-            f"again: --env-option {name}=..., or in Python, in env_options with the others."
+            f"The env is {factory!r:.100}, but Upslope has to make its own copies. Give a "
+            "Gymnasium id, an env class, or a function that makes a new env each time."
         )
-    remember_secrets(options)
+    function = factory.func if isinstance(factory, partial) else factory
+    return getattr(function, "__name__", type(factory).__name__)
 
 
-def _unwrapped(
-    env: EnvLike,
+def _factory_source(factory: Callable[..., Any], label: str, options: dict[str, Any]) -> EnvSource:
+    """Return the source that calls a class or a function, each time with a copy of the options."""
+    return EnvSource(label=label, make=lambda _: factory(**own_copy(options)), creator=factory)
+
+
+def _find_by_name(
+    name: str,
     options: dict[str, Any],
     preprocessing: dict[str, Any],
     scoring: bool,
-    single: bool,
+    prefer_single: bool,
 ) -> EnvSource:
-    """`single` passes over an id's native vector env."""
-    if not isinstance(env, str):
-        refuse_other_interfaces(env, "The env is")
-        if isinstance(env, gymnasium.Env | VectorEnv) or not callable(env):
-            raise InputError(
-                f"The env is {env!r:.100}, but Upslope has to make its own copies. Give a "
-                "Gymnasium id, an env class, or a function that makes a new env each time."
-            )
-        inner = env.func if isinstance(env, partial) else env
-        label = getattr(inner, "__name__", type(env).__name__)
-        return EnvSource(label=label, make=lambda _: env(**own_copy(options)), creator=env)
-
-    name = label = env.strip()
+    """Find the env that an id names, or `module:name`, whose `name` may be an id as well."""
+    env_id = name
     if ":" in name[1:]:
         named = import_named(name)
-        location, label = name.rpartition(":")[0], named.member
-        if callable(factory := getattr(named.module, label, None)):
-            return EnvSource(
-                label=label, make=lambda _: factory(**own_copy(options)), creator=factory
-            )
-        if label not in gymnasium.registry:
+        factory = getattr(named.module, named.member, None)
+        if callable(factory):
+            return _factory_source(factory, named.member, options)
+        env_id = named.member  # Importing the module may have registered it.
+        if env_id not in gymnasium.registry:
+            location = name.rpartition(":")[0]
             raise InputError(
-                f"{location} has no class or function {label!r}, and registers no such id."
-                + did_you_mean(label, [*named.callables, *gymnasium.registry])
+                f"{location} has no class or function {env_id!r}, and registers no such id."
+                + did_you_mean(env_id, [*named.callables, *gymnasium.registry])
             )
     elif name.endswith(".py"):
         raise InputError(f"Say which env in the file to use, as in {name}:MyEnv.")
 
-    spec = _spec(label)
-    if not atari.is_game(spec, options):
-        source = _registered(label, spec, options, single)
-        return replace(source, creator=spec.entry_point, registered=spec.kwargs)
-    options = atari.game_options(spec, preprocessing, options, scoring)
-    used = {key: options[key] for key in atari.PREPROCESSING}
-    make = partial(atari.make_games, **options)
-    return EnvSource(
-        label=label,
-        make=make,
-        vector=True,
-        preprocessing=used,
-        registered=atari.DEFAULTS,
-        warning=atari.warning_for(options),
-    )
+    spec = _find_spec(env_id)
+    if atari.is_game(spec, options):
+        return _atari_source(env_id, atari.game_options(spec, preprocessing, options, scoring))
+    return _registered_source(env_id, spec, options, prefer_single)
 
 
-def check_options(
-    env: EnvLike, options: dict[str, Any], trained_with: dict[str, Any] | None = None
-) -> None:
-    """Refuse a text option whose default is a truth value or a number, unless the run was
-    `trained_with` that same text."""
-    for name, value in options.items():
-        if not isinstance(value, str) or value == (trained_with or {}).get(name):
-            continue
-        says_no, is_number = value.strip().lower() in _NO, _NUMBER.fullmatch(value.strip())
-        default = find_env(env, options).defaults().get(name) if says_no or is_number else None
-        if says_no and isinstance(default, bool):
-            raise InputError(
-                f"The env option {name} is the text {value!r}, which Python counts as true. "
-                f"Write {name}=false, with no quotes, or in Python, False."
-            )
-        if is_number and type(default) in (int, float):
-            raise InputError(
-                f"The env option {name} is the text {value!r}, but its default is the number "
-                f"{default}. Write it as Python would, such as 10, 0.1, or 1e999 for infinity."
-            )
-
-
-def _spec(env_id: str) -> EnvSpec:
+def _find_spec(env_id: str) -> EnvSpec:
+    """Return an id's entry in Gymnasium's registry. Raises `InputError` if it has none."""
     if env_id not in gymnasium.registry:
         atari.register_games(env_id)
     if env_id not in gymnasium.registry:
@@ -186,57 +176,140 @@ def _spec(env_id: str) -> EnvSpec:
     return gymnasium.registry[env_id]
 
 
-def _registered(label: str, spec: EnvSpec, options: dict[str, Any], single: bool) -> EnvSource:
-    entry = spec.entry_point
-    # Extra wrappers and these options need `gymnasium.make`, so skip the native vector env.
-    plain = spec.additional_wrappers or {"max_episode_steps", "obs_type"} & {*options} or single
-    if entry is None or (spec.vector_entry_point is not None and not plain):
-        return EnvSource(
-            label=label,
-            make=lambda count: gymnasium.make_vec(spec, count, **own_copy(options)),
-            vector=True,
-        )
-
-    def make(_: int) -> Any:
-        creator = load_env_creator(entry) if isinstance(entry, str) else entry
-
-        def modernized(**arguments: Any) -> Any:
-            env = creator(**arguments)
-            return OldGymWrapper(env) if isinstance(env, gymnasium.Env) else env
-
-        if hasattr(creator, "metadata"):  # `make` looks there for render modes.
-            vars(modernized).update(metadata=creator.metadata)
-        return gymnasium.make(replace(spec, entry_point=modernized), **own_copy(options))
-
-    return EnvSource(label=label, make=make)
-
-
 def _suggest_id(env_id: str) -> str:
-    """Prefer the newest version of the same env, which spelling alone would not."""
-    family = env_id.casefold().rsplit("-v", 1)[0]
-    relatives = [
-        spec
-        for spec in gymnasium.registry.values()
-        if spec.id.casefold().rsplit("-v", 1)[0] == family
-    ]
-    if not relatives:
+    """Return " Did you mean ...?" for an unknown id, or "" if no id is like it.
+
+    It prefers the same id in another case, and then the newest version of the same env, which
+    spelling alone would not find.
+    """
+    versions = []
+    for spec in gymnasium.registry.values():
+        if _unversioned(spec.id) == _unversioned(env_id):
+            versions.append(spec)
+    if not versions:
         return did_you_mean(env_id, gymnasium.registry, cutoff=0.75)
-    best = max(
-        relatives, key=lambda spec: (spec.id.casefold() == env_id.casefold(), spec.version or 0)
+
+    def preference(spec: EnvSpec) -> tuple[bool, int]:
+        differs_only_in_case = spec.id.casefold() == env_id.casefold()
+        return differs_only_in_case, spec.version or 0
+
+    return f" Did you mean {max(versions, key=preference).id!r}?"
+
+
+def _unversioned(env_id: str) -> str:
+    """Return "cartpole" for "CartPole-v1"."""
+    return env_id.casefold().rsplit("-v", 1)[0]
+
+
+def _atari_source(env_id: str, game_options: dict[str, Any]) -> EnvSource:
+    """Return the source of an Atari game, which always comes as a vector env."""
+    return EnvSource(
+        label=env_id,
+        make=partial(atari.make_games, **game_options),
+        vector=True,
+        preprocessing={name: game_options[name] for name in atari.PREPROCESSING},
+        registered=atari.DEFAULTS,
+        warning=atari.warning_for(game_options),
     )
-    return f" Did you mean {best.id!r}?"
+
+
+def _registered_source(
+    env_id: str, spec: EnvSpec, options: dict[str, Any], prefer_single: bool
+) -> EnvSource:
+    """Return the source of an id. It makes the native vector env, if there is one that will do."""
+    # Only `gymnasium.make` applies an id's extra wrappers, and knows these two options.
+    needs_make = spec.additional_wrappers or "max_episode_steps" in options or "obs_type" in options
+    wants_single = prefer_single or needs_make
+    has_only_vector = spec.entry_point is None
+    is_vector = has_only_vector or (spec.vector_entry_point is not None and not wants_single)
+
+    def make(count: int) -> Any:
+        if is_vector:
+            return gymnasium.make_vec(spec, count, **own_copy(options))
+        return gymnasium.make(_accepting_old_gym(spec), **own_copy(options))
+
+    return EnvSource(
+        label=env_id, make=make, vector=is_vector, creator=spec.entry_point, registered=spec.kwargs
+    )
+
+
+def _accepting_old_gym(spec: EnvSpec) -> EnvSpec:
+    """Return a spec that puts its env in `OldGymWrapper`, beneath Gymnasium's own wrappers."""
+    creator = _load_creator(spec.entry_point)
+
+    def create_modernized(**arguments: Any) -> Any:
+        env = creator(**arguments)
+        if isinstance(env, gymnasium.Env):
+            return OldGymWrapper(env)
+        return env
+
+    if hasattr(creator, "metadata"):  # `gymnasium.make` looks there for render modes.
+        vars(create_modernized).update(metadata=creator.metadata)
+    return replace(spec, entry_point=create_modernized)
+
+
+def _load_creator(entry_point: Any) -> Any:
+    """Return the class or function that an id's entry point is, or that it names."""
+    if isinstance(entry_point, str):
+        return load_env_creator(entry_point)
+    return entry_point
+
+
+def require_secrets(options: dict[str, Any]) -> None:
+    """Refuse options that were recorded without their secrets, such as an API key.
+
+    The secrets of options that pass are remembered, so that later messages can leave them out.
+    """
+    withheld_names = withheld_options(options)
+    if withheld_names:
+        name = withheld_names[0]
+        raise InputError(
+            f"The env option {name!r} holds a key or a password, which is never stored. Give it "
+            f"again: --env-option {name}=..., or in Python, in env_options with the others."
+        )
+    remember_secrets(options)
+
+
+def check_options(
+    env: EnvLike, options: dict[str, Any], trained_with: dict[str, Any] | None = None
+) -> None:
+    """Refuse an option that is text such as "no" or "5%", where its default is a bool or a number.
+
+    An option passes if the run was already `trained_with` that same text.
+    """
+    trained_with = trained_with or {}
+    for name, value in options.items():
+        if not isinstance(value, str) or value == trained_with.get(name):
+            continue
+        says_no = value.strip().lower() in _WORDS_FOR_NO
+        looks_like_number = _NUMBER.fullmatch(value.strip())
+        if not says_no and not looks_like_number:
+            continue
+        default = find_env(env, options).defaults().get(name)
+        if says_no and isinstance(default, bool):
+            raise InputError(
+                f"The env option {name} is the text {value!r}, which Python counts as true. "
+                f"Write {name}=false, with no quotes, or in Python, False."
+            )
+        if looks_like_number and type(default) in (int, float):
+            raise InputError(
+                f"The env option {name} is the text {value!r}, but its default is the number "
+                f"{default}. Write it as Python would, such as 10, 0.1, or 1e999 for infinity."
+            )
 
 
 def registrations() -> dict[str, bytes]:
-    pickled = {}
+    """Pickle each entry of Gymnasium's registry, for `register` to load in another process."""
+    pickled_specs = {}
     for env_id, spec in gymnasium.registry.items():
-        with suppress(Exception):  # One that cannot travel matters only if it is made.
-            pickled[env_id] = cloudpickle.dumps(spec)
-    return pickled
+        with suppress(Exception):  # One that cannot be pickled matters only if it is made.
+            pickled_specs[env_id] = cloudpickle.dumps(spec)
+    return pickled_specs
 
 
-def register(registrations: dict[str, bytes]) -> None:
-    for env_id, pickled in registrations.items():
+def register(pickled_specs: dict[str, bytes]) -> None:
+    """Add the ids from another process's `registrations` that this process does not have."""
+    for env_id, pickled_spec in pickled_specs.items():
         if env_id not in gymnasium.registry:
-            with suppress(Exception):
-                gymnasium.registry[env_id] = pickle.loads(pickled)
+            with suppress(Exception):  # One that cannot be loaded matters only if it is made.
+                gymnasium.registry[env_id] = pickle.loads(pickled_spec)

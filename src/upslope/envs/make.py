@@ -18,59 +18,78 @@ from upslope.envs.validation import require_env
 from upslope.errors import describe, refusing
 
 CheckMemory = Callable[[Space[Any], Space[Any], int, float], None]
-"""Takes the two spaces, the number of copies, and the bytes that each takes or 0. It may refuse."""
+"""Raises an error if a run would not fit in memory. It takes the observation space, the action
+space, the number of copies, and the bytes that each copy takes, which is 0 if that is unknown."""
 
-_FEW = 64
-"""Up to this many copies of a vector env are made without a trial of their memory."""
-_TELLING_BYTES = 2**26
-"""A smaller growth of the process's memory may be noise from the allocator."""
+_UNKNOWN_BYTES = 0
+_MAX_COPIES_WITHOUT_TRIAL = 64
+"""For a larger vector env, one copy is made first, to check the memory that its spaces need."""
+_NOISE_BYTES = 2**26
+"""The process's memory may grow by this much through the allocator alone."""
 
 
 @contextmanager
 def make_envs(
     source: EnvSource, count: int, check_memory: CheckMemory = lambda *_: None
 ) -> Iterator[Envs]:
-    """`count` copies of an env, closed on exit. A user's own vector env keeps its own count."""
-    if source.vector and count > _FEW:
-        with make_envs(source, 1) as one:
-            check_memory(one.observation_space, one.action_space, count, 0)
-    with ExitStack() as stack:
+    """Make `count` copies of an env for a `with` block, and close them when it ends.
 
-        def make() -> Any:
+    A vector env that the user's own function makes has as many copies as it likes.
+    """
+    if source.vector and count > _MAX_COPIES_WITHOUT_TRIAL:
+        with make_envs(source, 1) as trial:
+            check_memory(trial.observation_space, trial.action_space, count, _UNKNOWN_BYTES)
+
+    with ExitStack() as cleanups:
+
+        def make_env() -> Any:
             env = source.make(count)
-            stack.push(lambda failure, *_: close_env(env, failure is not None))
+            cleanups.push(lambda error_type, *_: close_env(env, failed=error_type is not None))
             require_env(env, source.label)
             return env
 
         envs: Envs
         with refusing(f"The env {source.label} could not be made"):
-            first = make()
-            if isinstance(first, VectorEnv):
-                envs = VectorEnvs(source.label, first)
-                check_memory(envs.observation_space, envs.action_space, envs.count, 0)
+            first_env = make_env()
+            if isinstance(first_env, VectorEnv):
+                envs = VectorEnvs(source.label, first_env)
+                check_memory(envs.observation_space, envs.action_space, envs.count, _UNKNOWN_BYTES)
             else:
-                envs = SyncEnvs(source.label, _copies(first, make, count, check_memory))
+                copies = _make_copies(first_env, make_env, count, check_memory)
+                envs = SyncEnvs(source.label, copies)
         yield envs
 
 
-def _copies(
-    first: Any, make: Callable[[], Any], count: int, check_memory: CheckMemory
+def _make_copies(
+    first_env: Any, make_env: Callable[[], Any], count: int, check_memory: CheckMemory
 ) -> list[Any]:
-    """Vetted each time that their number has doubled."""
-    spaces = modern_space(first.observation_space), modern_space(first.action_space)
-    check_memory(*spaces, count, 0)
-    copies, process = [first], psutil.Process()
+    """Return `count` envs, starting with `first_env`, unless they would not fit in memory.
+
+    They are made in rounds that double their number. Each round's memory is measured alone, since
+    the first copies may fit in memory that was freed earlier.
+    """
+    observation_space = modern_space(first_env.observation_space)
+    action_space = modern_space(first_env.action_space)
+    check_memory(observation_space, action_space, count, _UNKNOWN_BYTES)
+
+    process = psutil.Process()
+    copies = [first_env]
     while len(copies) < count:
-        # Each round is measured alone, since the first copies may fit in memory that was freed.
-        before, more = process.memory_info().rss, min(len(copies), count - len(copies))
-        copies += [make() for _ in range(more)]
-        if (growth := process.memory_info().rss - before) > _TELLING_BYTES:
-            check_memory(*spaces, count, growth / more)
+        round_size = min(len(copies), count - len(copies))
+        bytes_before = process.memory_info().rss
+        for _ in range(round_size):
+            copies.append(make_env())
+        growth = process.memory_info().rss - bytes_before
+        if growth > _NOISE_BYTES:
+            check_memory(observation_space, action_space, count, growth / round_size)
     return copies
 
 
 def close_env(env: Any, failed: bool = False) -> None:
-    """The work is done by now, and an error here must not cost its result."""
+    """Close an env, and only warn if that fails, since an error must not cost the work's result.
+
+    If the work has `failed`, a vector env's worker processes are killed first.
+    """
     try:
         if failed and isinstance(env, VectorEnv):
             stop_workers(env)

@@ -1,4 +1,8 @@
-"""Finds an env's action masks: in a method, an attribute, its info or its observation."""
+"""Finds an env's action masks: in a method, an attribute, its info or its observation.
+
+A *mask* has one truth value for each choice of a discrete action, true where it is legal. An env's
+*layers* are its wrappers, from the outermost in, and then the env itself.
+"""
 
 import inspect
 import warnings
@@ -12,108 +16,162 @@ from gymnasium.spaces import Space
 from upslope.arrays import Array
 from upslope.envs.old_gym import modern_space
 from upslope.errors import TrainingWarning
-from upslope.policy.masks import KEY, PLURAL_KEY, Choices, mask_in, mask_leaves
+from upslope.policy.masks import Choices, mask_in, mask_leaves
 from upslope.policy.observation_layout import Layout, children_of
-from upslope.portable.env_conventions import find_mask_method, mask_key, optional_attribute
+from upslope.portable.env_conventions import (
+    MASK_NAME,
+    MASKS_NAME,
+    find_mask_method,
+    mask_key,
+    optional_attribute,
+)
 
 GetMask = Callable[[], Any]
+
+MasksByEnv = dict[int, Any]
+"""Masks as the user wrote them, by the index of the env. An env that gave none has no entry."""
 
 _ABSENT = object()
 
 
 class MaskReader:
-    """An action is legal unless a mask says otherwise: one in a Dict observation, or one that the
-    caller found in an info or got from the env."""
+    """Works out the legal actions of a batch of envs. With no mask, every action is legal.
 
-    def __init__(self, layout: Layout, actions: Space[Any], count: int) -> None:
-        self._actions, self.choices = actions, Choices(actions)
-        self._layout, self._leaves = layout, mask_leaves(layout, self.choices)
-        self._declared = children_of(layout.space).keys()
-        self.applies = self.choices.size > 0
-        self.in_observations = bool(self._leaves)
+    An env's mask is the first of these that it has:
+
+    1. The result of its `action_masks()` method.
+    2. The one that `reset` or `step` returned, which the caller passes to `read`.
+    3. A *fallback*: an attribute or a property of either name, or an `action_mask()` method.
+
+    A mask in a Dict observation applies on top of the first two, and replaces the third.
+    """
+
+    def __init__(self, layout: Layout, action_space: Space[Any], count: int) -> None:
+        self.choices = Choices(action_space)
+        self.has_choices = self.choices.size > 0
+        """False for continuous actions, to which no mask applies."""
         self.all_legal = np.ones((count, self.choices.size), bool)
-        self._expects_masks = self._has_warned = False
+
+        self._mask_leaves = mask_leaves(layout, self.choices)
+        """The indexes of the arrays in a Dict observation that hold its mask."""
+        self.in_observations = bool(self._mask_leaves)
+        self._observation_keys = children_of(layout.space).keys()
+
         self._methods: dict[int, GetMask] = {}
-        self._attributes: dict[int, GetMask] = {}
+        self._fallbacks: dict[int, GetMask] = {}
+        self._has_seen_a_mask = False
+        self._has_warned = False
 
     @property
     def asks_envs(self) -> bool:
-        return bool(self._methods or self._attributes)
+        """Whether `attach` has found an env with a method or an attribute for its mask."""
+        return bool(self._methods or self._fallbacks)
 
-    def attach(self, envs: Sequence[Sequence[Any]]) -> None:
-        """Find the masks that envs offer as methods, properties or attributes. Each env is its
-        layers, from the outermost wrapper in. Call it after a reset, which may set them."""
-        for index, layers in enumerate(envs if self.applies else ()):
-            if method := find_mask_method(layers):
+    def attach(self, layers_by_env: Sequence[Sequence[Any]]) -> None:
+        """Find the masks that the envs offer as methods, properties or attributes.
+
+        Call this after a reset, which may be what sets an attribute.
+        """
+        if not self.has_choices:
+            return
+        for index, layers in enumerate(layers_by_env):
+            method = find_mask_method(layers)
+            if method:
                 self._methods[index] = method
             elif not self.in_observations:
-                for layer in reversed(layers):  # The outermost one wins.
-                    if getter := self._other_getter(layer):
-                        self._attributes[index] = getter
+                for layer in reversed(layers):  # The outermost one comes last, and so wins.
+                    fallback = self._find_fallback(layer)
+                    if fallback:
+                        self._fallbacks[index] = fallback
 
-    def given(self, observation: Any, info: Any) -> list[Any]:
-        """The mask in an info, or else under a key of a dict observation that its space leaves out.
-        Empty if there is none."""
-        if key := mask_key(info):
-            return [info[key]]
-        key = mask_key(observation) if isinstance(observation, dict) else None
-        return [observation[key]] if key and key not in self._declared else []
+    def collect(self, masks: MasksByEnv, index: int, observation: Any, info: Any) -> None:
+        """Set `masks[index]` to the mask that an env's `reset` or `step` returned, if there is one.
 
-    def read(self, observations: Array, found: dict[int, Any], idle: Array | None) -> Array:
-        """`found` has a mask for some envs. An `idle` env's next action is ignored, so it may stand
-        in a final state with no legal one."""
+        It is in the info, or else under a key of a dict observation that its space leaves out.
+        """
+        key = mask_key(info)
+        if key:
+            masks[index] = info[key]
+        elif isinstance(observation, dict):
+            key = mask_key(observation)
+            if key and key not in self._observation_keys:
+                masks[index] = observation[key]
+
+    def read(self, observations: Array, masks: MasksByEnv, idle: Array | None = None) -> Array:
+        """Return which actions are legal, `[env, choice]`.
+
+        Args:
+            observations: Those of all the envs, packed into one array.
+            masks: The masks that `reset` or `step` returned. Those of the envs' methods and
+                attributes are added to it.
+            idle: True for an env whose next action will be ignored. All its actions count as
+                legal, since it may stand in a final state that has none.
+        """
         for index, method in self._methods.items():
-            found[index] = method()
-        for index, getter in self._attributes.items():
-            if index not in found:
-                found[index] = getter()
-        if (found or self._expects_masks) and self.applies and not self.in_observations:
-            self._warn_of_gaps(found, idle)
-        if not self.in_observations and not (found and self.applies):
-            return self.all_legal
+            masks[index] = method()
+        for index, fallback in self._fallbacks.items():
+            if index not in masks:
+                masks[index] = fallback()
+
+        if not self.in_observations:
+            if self.has_choices and (masks or self._has_seen_a_mask):
+                self._has_seen_a_mask = True
+                self._warn_of_missing_masks(masks, idle)
+            if not masks or not self.has_choices:
+                return self.all_legal
+
+        # These are floats until `legal` has checked that each is 0 or 1.
         numbers = self.all_legal.astype(np.float64)
-        for index, mask in found.items():
+        for index, mask in masks.items():
             if mask is not None:
                 numbers[index] = self.choices.read(mask)
-        if self._leaves:
-            carried = mask_in(observations, self._leaves)
-            self.choices.read(carried[0])
-            numbers *= carried
+        if self.in_observations:
+            observed_masks = mask_in(observations, self._mask_leaves)
+            self.choices.read(observed_masks[0])  # This raises if their size is wrong.
+            numbers *= observed_masks
         if idle is not None:
             numbers[idle] = 1
         return self.choices.legal(numbers)
 
-    def _warn_of_gaps(self, found: dict[int, Any], idle: Array | None) -> None:
-        self._expects_masks = True
+    def _warn_of_missing_masks(self, masks: MasksByEnv, idle: Array | None) -> None:
+        """Warn, at most once, if an env that is about to act has given no mask."""
         count = len(self.all_legal)
-        if len(found) == count or self._has_warned:
+        if len(masks) == count or self._has_warned:
             return
-        if any(index not in found and (idle is None or not idle[index]) for index in range(count)):
-            self._has_warned = True
-            warnings.warn(
-                "The env's info has an action mask at some times and not at others, and every "
-                "action then counts as legal. Return one from reset, and from each step.",
-                TrainingWarning,
-                stacklevel=1,
-            )
+        for index in range(count):
+            is_idle = idle is not None and idle[index]
+            if index not in masks and not is_idle:
+                self._has_warned = True
+                warnings.warn(
+                    "The env's info has an action mask at some times and not at others, and every "
+                    "action then counts as legal. Return one from reset, and from each step.",
+                    TrainingWarning,
+                    stacklevel=1,
+                )
+                return
 
-    def _other_getter(self, layer: Any) -> GetMask | None:
-        """A fallback source of masks. It skips a layer whose action space differs, and a method
-        that needs arguments."""
-        own = getattr(layer, "single_action_space", getattr(layer, "action_space", None))
-        if isinstance(own := modern_space(own), Space) and own != self._actions:
+    def _find_fallback(self, layer: Any) -> GetMask | None:
+        """Return a function that gets a layer's `action_masks` or `action_mask`, if it has one.
+
+        A layer with another action space is passed over, and so is a method that needs arguments.
+        """
+        layer_space = getattr(layer, "action_space", None)
+        layer_space = modern_space(getattr(layer, "single_action_space", layer_space))
+        if isinstance(layer_space, Space) and layer_space != self.choices.space:
             return None
-        for name in PLURAL_KEY, KEY:
-            if not callable(value := optional_attribute(layer, name, _ABSENT)):
-                if value is not _ABSENT:
-                    return partial(getattr, layer, name)
-            elif _takes_nothing(value):
-                getter: GetMask = value
-                return getter
+        for name in MASKS_NAME, MASK_NAME:
+            value = optional_attribute(layer, name, _ABSENT)
+            if value is _ABSENT:
+                continue
+            if not callable(value):
+                return partial(getattr, layer, name)
+            method: GetMask = value
+            if _needs_no_arguments(method):
+                return method
         return None
 
 
-def _takes_nothing(method: Callable[..., Any]) -> bool:
+def _needs_no_arguments(method: Callable[..., Any]) -> bool:
     try:
         inspect.signature(method).bind()
     except (TypeError, ValueError):

@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-_FAULTS = {
+_FAULT_BY_ATTRIBUTE = {
     "return_rms": (
         "NormalizeReward, whose scale moves as it plays, so its returns cannot be compared with "
         "each other. Leave that wrapper out: Upslope normalizes rewards itself, for learning only"
@@ -15,28 +15,38 @@ _FAULTS = {
         "itself, and saves that in the policy"
     ),
 }
-"""By the attribute that holds the statistics, in Gymnasium's single and vector wrappers alike."""
+"""Each key is where the wrapper holds its statistics, for Gymnasium's single and vector envs."""
 
 
 def normalizer_fault(env: Any) -> str | None:
-    """Describe the first such wrapper in an env, and the repair. One that is frozen is harmless."""
-    for attribute, fault in _FAULTS.items():
-        if _is_normalized(env, attribute):
+    """Describe the first running normalizer in an env, and the repair. Return None if it has none.
+
+    A normalizer that is frozen, by `update_running_mean = False`, is harmless.
+    """
+    for attribute, fault in _FAULT_BY_ATTRIBUTE.items():
+        if _has_running_normalizer(env, attribute):
             return fault
     return None
 
 
-def _is_normalized(env: Any, attribute: str) -> bool:
+def _has_running_normalizer(env: Any, attribute: str) -> bool:
+    """Return whether `env`, or anything that it wraps, updates the statistics in `attribute`."""
     if isinstance(env, SyncVectorEnv):
-        return _is_normalized(env.envs[0], attribute)
+        return _has_running_normalizer(env.envs[0], attribute)
     if isinstance(env, AsyncVectorEnv):
-        if not all(env.call("has_wrapper_attr", attribute)):
-            return False
-        can_freeze = all(env.call("has_wrapper_attr", "update_running_mean"))
-        return can_freeze and any(env.get_attr("update_running_mean"))
-    own = getattr(env, "__dict__", {})
-    if attribute in own and "Normalize" in type(env).__name__:
+        return _workers_have_running_normalizer(env, attribute)
+
+    attributes = getattr(env, "__dict__", {})  # An old wrapper's `getattr` would look inside it.
+    if attribute in attributes and "Normalize" in type(env).__name__:
         return bool(getattr(env, "update_running_mean", True))
-    inner = own.get("env")
+    inner = attributes.get("env")
     is_wrapper = isinstance(inner, VectorEnv) or hasattr(inner, "step")
-    return is_wrapper and inner is not env and _is_normalized(inner, attribute)
+    return is_wrapper and inner is not env and _has_running_normalizer(inner, attribute)
+
+
+def _workers_have_running_normalizer(env: AsyncVectorEnv, attribute: str) -> bool:
+    """Ask the envs in worker processes whether they update the statistics in `attribute`."""
+    for name in attribute, "update_running_mean":
+        if not all(env.call("has_wrapper_attr", name)):
+            return False
+    return any(env.get_attr("update_running_mean"))

@@ -8,7 +8,7 @@ import numpy as np
 MAX_COPIED_ARRAY_BYTES = 2**20
 """A larger array is taken for a data set, which all copies of the env share."""
 
-_CONTAINERS = (dict, list, tuple, set, np.ndarray)
+_PLAIN_COLLECTIONS = (list, tuple, set)
 
 
 def own_copy(value: Any) -> Any:
@@ -17,43 +17,50 @@ def own_copy(value: Any) -> Any:
     Any other object is passed on as it is: it may be a connection, a data frame, or a script's way
     of talking to its envs.
     """
+    kind = type(value)
     if isinstance(value, dict):
-        entries = copy.copy(value)
+        copied = copy.copy(value)  # This keeps its class, such as `defaultdict`.
         for key, item in value.items():
-            if isinstance(item, _CONTAINERS):
-                entries[key] = own_copy(item)
-        return entries
-    if type(value) in (list, tuple, set):
-        return type(value)(map(own_copy, value))
-    is_array = type(value) is np.ndarray and value.flags.writeable
-    if is_array and value.nbytes <= MAX_COPIED_ARRAY_BYTES:
+            if isinstance(item, dict | list | tuple | set | np.ndarray):
+                copied[key] = own_copy(item)
+        return copied
+    if kind in _PLAIN_COLLECTIONS:
+        return kind([own_copy(item) for item in value])
+    if kind is np.ndarray and value.flags.writeable and value.nbytes <= MAX_COPIED_ARRAY_BYTES:
         return value.copy(order="K")
     return value
 
 
 def holds_objects(value: Any) -> bool:
-    """Say whether copies of the env share some part of this value that they could change."""
+    """Return whether a value holds more than plain data, in which case the envs share an object."""
     if isinstance(value, dict):
-        return any(map(holds_objects, value.values()))
-    if type(value) in (list, tuple, set):
-        return any(map(holds_objects, value))
+        value = list(value.values())
+    if type(value) in _PLAIN_COLLECTIONS:
+        return any(holds_objects(item) for item in value)
     return not isinstance(value, str | bytes | int | float | np.generic | np.ndarray | None)
 
 
-def is_unchanged(value: Any, first: Any) -> bool:
-    """Compare a value with an `own_copy` that was made of it earlier."""
-    if value is first:
+def is_unchanged(value: Any, earlier: Any) -> bool:
+    """Return whether a value still equals the `own_copy` that was made of it `earlier`."""
+    if value is earlier:
         return True
-    if type(value) is not type(first):
+    if type(value) is not type(earlier):
         return False
-    if isinstance(first, np.ndarray):
-        return bool(value.tobytes() == first.tobytes())
+    if isinstance(earlier, np.ndarray):
+        return bool(value.tobytes() == earlier.tobytes())
     try:
-        return bool(value == first)
+        return bool(value == earlier)
     except ValueError:  # An array inside has no single truth value.
-        if isinstance(first, dict):
-            return value.keys() == first.keys() and all(
-                is_unchanged(value[key], first[key]) for key in first
-            )
-        is_sequence = isinstance(first, list | tuple)
-        return is_sequence and len(value) == len(first) and all(map(is_unchanged, value, first))
+        return _items_are_unchanged(value, earlier)
+
+
+def _items_are_unchanged(value: Any, earlier: Any) -> bool:
+    """Compare two dicts, lists or tuples item by item. Anything else counts as changed."""
+    keys: Any
+    if isinstance(earlier, dict) and value.keys() == earlier.keys():
+        keys = earlier.keys()
+    elif isinstance(earlier, list | tuple) and len(value) == len(earlier):
+        keys = range(len(earlier))
+    else:
+        return False
+    return all(is_unchanged(value[key], earlier[key]) for key in keys)

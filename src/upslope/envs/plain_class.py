@@ -1,4 +1,4 @@
-"""`upslope.adapt`: a plain class as a Gymnasium env."""
+"""Implements `upslope.adapt`, which makes a Gymnasium env of a plain class."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,6 +17,7 @@ from upslope.errors import InputError
 from upslope.portable.env_conventions import split_reset
 
 Encode = Callable[[Any], Any]
+"""From the plain object's state to an observation."""
 
 
 def adapt(
@@ -42,100 +43,144 @@ def adapt(
         raise InputError(f"adapt takes a class or a function that makes the env, not {make!r:.80}.")
     if encode is not None and not callable(encode):
         raise InputError("encode should be a function from a state to an observation.")
-    space = modern_space(actions)
-    if not isinstance(space, Space):
-        if isinstance(space, list | tuple | range):
-            raise InputError(f"actions should be their number, {len(space)}, or a Gymnasium space.")
-        space = Discrete(AdaptConfig(actions=space).actions)
+    space = _read_action_space(actions)
     limit = AdaptConfig.model_validate({"max_steps": max_steps}).max_steps
 
     def factory(**options: Any) -> gymnasium.Env[Any, Any]:
         env = Adapted(make(**options), deepcopy(space), encode)
-        return env if limit is None else TimeLimit(env, limit)
+        if limit is None:
+            return env
+        return TimeLimit(env, limit)
 
     name = getattr(make, "__name__", type(make).__name__)
-    factory.__name__ = name if name.isidentifier() else "adapted"
+    factory.__name__ = name if name.isidentifier() else "adapted"  # A lambda's is "<lambda>".
     return factory
 
 
-class Adapted(gymnasium.Env[Any, Any]):
-    """Without `encode`, an `observation_space` of the object's own is kept. Otherwise the space
-    follows from the first observation."""
+def _read_action_space(actions: Any) -> Space[Any]:
+    """Return the space for `adapt`'s `actions`, which is their number or a space already."""
+    actions = modern_space(actions)
+    if isinstance(actions, Space):
+        return actions
+    if isinstance(actions, list | tuple | range):
+        raise InputError(f"actions should be their number, {len(actions)}, or a Gymnasium space.")
+    return Discrete(AdaptConfig(actions=actions).actions)
 
-    def __init__(self, plain: Any, actions: Space[Any], encode: Encode | None) -> None:
-        self.plain, self.action_space = plain, actions
+
+class Adapted(gymnasium.Env[Any, Any]):
+    """A Gymnasium env around a plain object, which has a `reset` and a `step` as `adapt` describes.
+
+    If the object has an `observation_space`, and there is no `encode`, that space is kept.
+    Otherwise the space is inferred from the first observation.
+    """
+
+    def __init__(self, plain: Any, action_space: Space[Any], encode: Encode | None) -> None:
+        self.plain = plain
+        self.action_space = action_space
         self.metadata = getattr(plain, "metadata", self.metadata)
         self._encode = encode or (lambda state: state)
-        self._step_takes_state = _takes_state(plain.step, others=1)
+        self._step_takes_state = _takes_state(plain.step, other_arguments=1)
         self.state: Any = None
-        self._start(None)
-        declared = modern_space(None if encode else getattr(plain, "observation_space", None))
-        self._inferred = not isinstance(declared, Space)
-        self.observation_space = _space_of(self._encode(self.state)) if self._inferred else declared
-        if callable(masks := getattr(plain, "action_masks", None)):
-            self.action_masks = self._masks_of_state if _takes_state(masks, others=0) else masks
+        self._reset_plain(seed=None)
+
+        space: Any = None
+        if not encode:
+            space = modern_space(getattr(plain, "observation_space", None))
+        self._space_is_inferred = not isinstance(space, Space)
+        if self._space_is_inferred:
+            space = _infer_space(self._encode(self.state))
+        self.observation_space = space
+
+        action_masks = getattr(plain, "action_masks", None)
+        if callable(action_masks):
+            if _takes_state(action_masks):
+                action_masks = self._masks_of_state
+            self.action_masks = action_masks
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        info = self._start(seed)
-        return self._observation(), info
+        info = self._reset_plain(seed)
+        return self._observe(), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        arguments = (self.state, action) if self._step_takes_state else (action,)
-        self.state, reward, terminated, truncated, info = five_values(self.plain.step(*arguments))
-        ends = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
-        return self._observation(), reward, *ends, info
+        """Step the plain object, keep its new state, and return the observation of that state."""
+        if self._step_takes_state:
+            result = self.plain.step(self.state, action)
+        else:
+            result = self.plain.step(action)
+        self.state, reward, terminated, truncated, info = five_values(result)
+        terminated = read_flag(terminated, "terminated")
+        truncated = read_flag(truncated, "truncated")
+        return self._observe(), reward, terminated, truncated, info
 
     def render(self) -> Any:
-        draw = getattr(self.plain, "render", None)
-        if draw and "mode" not in inspect.signature(draw).parameters and _takes_state(draw, 0):
-            return draw(self.state)
+        """Call the plain object's `render`, with the state or the mode if it takes one of them."""
+        render = getattr(self.plain, "render", None)
+        if render and "mode" not in inspect.signature(render).parameters and _takes_state(render):
+            return render(self.state)
         return rendered(self.plain)
 
     def close(self) -> None:
-        if callable(close := getattr(self.plain, "close", None)):
+        close = getattr(self.plain, "close", None)
+        if callable(close):
             close()
 
-    def _start(self, seed: int | None) -> dict[str, Any]:
+    def _reset_plain(self, seed: int | None) -> dict[str, Any]:
+        """Reset the plain object, keep its first state, and return its info."""
         self.state, info = split_reset(seeded_reset(self.plain, seed))
         return info
 
     def _masks_of_state(self) -> Any:
         return self.plain.action_masks(self.state)
 
-    def _observation(self) -> Any:
+    def _observe(self) -> Any:
+        """Return the observation of the current state."""
         observation = self._encode(self.state)
-        return _arrays(observation, self.observation_space) if self._inferred else observation
+        if self._space_is_inferred:
+            return _as_arrays(observation, self.observation_space)
+        return observation
 
 
-def _takes_state(method: Callable[..., Any], others: int) -> bool:
-    """Whether it needs more than `others` arguments, or has room for one more named `state`."""
+def _takes_state(method: Callable[..., Any], other_arguments: int = 0) -> bool:
+    """Return whether a method takes the state, before this many other arguments.
+
+    It does if it cannot be called with those alone, or if it has an extra first one named `state`.
+    """
     signature = inspect.signature(method)
+    placeholders = [None] * other_arguments
     try:
-        signature.bind(*range(others))
+        signature.bind(*placeholders)
     except TypeError:
         return True
-    return len(signature.parameters) > others and next(iter(signature.parameters)) == "state"
+    names = list(signature.parameters)
+    return len(names) > other_arguments and names[0] == "state"
 
 
-def _space_of(observation: Any) -> Space[Any]:
+def _infer_space(observation: Any) -> Space[Any]:
+    """Return a space for observations like this one: a Box with no bounds, or a Dict of them.
+
+    Bytes stay bytes, since they are probably an image. Other numbers become floats.
+    """
     if isinstance(observation, Mapping):
-        return Dict({key: _space_of(value) for key, value in observation.items()})
+        return Dict({key: _infer_space(value) for key, value in observation.items()})
     try:
         array = np.atleast_1d(np.asarray(observation))
-    except ValueError:
-        array = np.array(None)
-    if array.dtype.kind not in "biuf":
+    except ValueError:  # It is a ragged list.
+        array = None
+    if array is None or array.dtype.kind not in "biuf":
         raise InputError(
             f"The observation {observation!r:.80} is not an array of numbers. Give adapt an "
             "encode function that makes one from a state."
         )
     if array.dtype == np.uint8:
         return Box(0, 255, array.shape, np.uint8)
-    return Box(-np.inf, np.inf, array.shape, np.float32 if array.itemsize <= 4 else np.float64)
+    if array.itemsize <= 4:
+        return Box(-np.inf, np.inf, array.shape, np.float32)
+    return Box(-np.inf, np.inf, array.shape, np.float64)
 
 
-def _arrays(observation: Any, space: Space[Any]) -> Any:
+def _as_arrays(observation: Any, space: Space[Any]) -> Any:
+    """Convert an observation to the array, or the dict of arrays, that its inferred space holds."""
     if isinstance(space, Dict):
-        return {key: _arrays(observation[key], child) for key, child in space.items()}
+        return {key: _as_arrays(observation[key], child) for key, child in space.items()}
     return np.atleast_1d(np.asarray(observation)).astype(space.dtype)

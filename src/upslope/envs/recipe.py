@@ -90,7 +90,9 @@ class Recipe:
     def env_fingerprint(self) -> str | None:
         """Return a digest of the user's code in the env and its wrappers, if there is any."""
         creator = find_env(self.env, self.options).creator
-        makers = [(creator, self.env)]
-        for wrapper in self.wrappers:
-            makers.append((find_wrapper(wrapper), wrapper))
-        return combined([fingerprint(maker, module_named(name)) for maker, name in makers])
+        # All are imported before any is read, since a wrapper's module may change the env's code.
+        wrap_functions = [find_wrapper(wrapper) for wrapper in self.wrappers]
+        digests = [fingerprint(creator, module_named(self.env))]
+        for wrap, wrapper in zip(wrap_functions, self.wrappers, strict=True):
+            digests.append(fingerprint(wrap, module_named(wrapper)))
+        return combined(digests)

@@ -1,4 +1,8 @@
-"""Ordinary envs, stepped one after another in this process."""
+"""Steps ordinary envs, one after another in this process.
+
+An env's *layers* are its wrappers, from the outermost in, and then the env itself. For an env from
+`upslope.adapt`, the plain object inside it is the last layer.
+"""
 
 from typing import Any
 
@@ -6,134 +10,161 @@ import gymnasium
 import numpy as np
 
 from upslope.arrays import Array
-from upslope.envs.info import detached
+from upslope.envs.info import copy_info
 from upslope.envs.interface import EnvState, Step
-from upslope.envs.masks import MaskReader
-from upslope.envs.old_gym import OldGymWrapper, five_values, modern_space, start
+from upslope.envs.masks import MaskReader, MasksByEnv
+from upslope.envs.old_gym import five_values, modern_space, modernize, start
 from upslope.envs.state.saver import StateSaver
-from upslope.envs.validation import FLAGS, NUMBERS, read_step
+from upslope.envs.validation import FLAG_TYPES, REWARD_TYPES, read_step
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
-from upslope.policy.masks import KEY, PLURAL_KEY
 from upslope.policy.observation_layout import Layout
-from upslope.portable.env_conventions import layers_of, wrapper_chain
+from upslope.portable.env_conventions import MASK_NAME, MASKS_NAME, layers_of, wrapper_chain
 
 
 class SyncEnvs:
-    """Each is reset as its episode ends, so every step is valid. They may be in the old style.
+    """A list of envs, in Gymnasium's style or old Gym's, behind the `Envs` interface.
 
-    Without `autoreset` there is only one env, and the caller resets it after each episode.
+    An env is reset in the step that ends its episode, so every step is valid. Without `autoreset`
+    there is only one env, and the caller resets it after each episode.
     """
 
     def __init__(self, label: str, envs: list[Any], autoreset: bool = True) -> None:
-        if len({id(layers_of(env, gymnasium.Wrapper)[-1]) for env in envs}) < len(envs):
-            raise InputError(
-                f"{label} returns the same env each time it is called. Make a new one inside it."
-            )
+        _require_distinct(envs, label)
         for env in envs:
             modernize(env)
-        self.label, self.count = label, len(envs)
+        self.label = label
+        self.count = len(envs)
         self.observation_space = modern_space(envs[0].observation_space)
         self.action_space = modern_space(envs[0].action_space)
-        self.has_time_limit = any(
-            isinstance(layer, gymnasium.wrappers.TimeLimit)
-            for layer in wrapper_chain(envs[0], gymnasium.Wrapper)
-        )
-        self._envs, self._autoreset = envs, autoreset
-        self._layout = Layout(self.observation_space)
-        self._reader = MaskReader(self._layout, self.action_space, self.count)
+        self.has_time_limit = _has_time_limit(envs[0])
         self.layers = [layers_of(env, gymnasium.Wrapper) for env in envs]
-        """Of each env, from its outermost wrapper in."""
-        self.masks = self._reader.all_legal
-        self._actions = ActionLayout(self.action_space)
-        self._valid = np.ones(self.count, bool)
+        """The layers of each env."""
+        self._envs = envs
+        self._autoreset = autoreset
+        self._layout = Layout(self.observation_space)
+        self._mask_reader = MaskReader(self._layout, self.action_space, self.count)
+        self.masks = self._mask_reader.all_legal
+        self._action_layout = ActionLayout(self.action_space)
+        self._all_valid = np.ones(self.count, bool)
 
     def reset(self, seed: int) -> Array:
+        """Reset the envs with the seeds `seed`, `seed + 1` and so on. Return the observations."""
         observations = np.empty(self.count, self._layout.dtype)
-        found: dict[int, Any] = {}
+        masks: MasksByEnv = {}
         for index, env in enumerate(self._envs):
             observation, info = start(env, seed + index)
             observations[index] = self._layout.pack(observation)
-            self._note_mask(observation, info, index, found)
-        self._reader.attach(self.layers)
-        self.masks = self._reader.read(observations, found, None)
+            self._mask_reader.collect(masks, index, observation, info)
+        self._mask_reader.attach(self.layers)
+        self.masks = self._mask_reader.read(observations, masks)
         return observations
 
     def step(self, actions: Array) -> Step:
-        observations, pack = np.empty(self.count, self._layout.dtype), self._layout.pack
-        ready, rewards = self._layout.ready_shape, np.empty(self.count)
-        terminations, truncations = np.zeros(self.count, bool), np.zeros(self.count, bool)
-        finals: list[Array] = []
+        """Step each env, reset those whose episodes end, and bring `masks` up to date.
+
+        The loop runs for every env step of a run. So it tests inline for values of the usual types,
+        and calls a function only to read or convert the others.
+        """
+        observations = np.empty(self.count, self._layout.dtype)
+        rewards = np.empty(self.count)
+        terminations = np.zeros(self.count, bool)
+        truncations = np.zeros(self.count, bool)
+        final_observations: list[Array] = []
         infos: list[dict[str, Any]] = []
-        found: dict[int, Any] = {}
-        each = self._actions.each(actions)
+        step = Step(  # The loop fills in its arrays and lists.
+            observations,
+            rewards,
+            terminations,
+            truncations,
+            self._all_valid,
+            final_observations,
+            infos,
+        )
+        masks: MasksByEnv = {}
+        # An array of this shape needs no packing. It is None if the space is a Dict, for example.
+        ready_shape = self._layout.ready_shape
+        env_actions = self._action_layout.each(actions)
+
         for index, env in enumerate(self._envs):
-            result = env.step(each[index])
+            result = env.step(env_actions[index])
             if type(result) is not tuple or len(result) != 5:
                 result = five_values(result)
             observation, reward, terminated, truncated, info = result
-            if not (
-                type(reward) in NUMBERS
-                and type(terminated) in FLAGS
-                and type(truncated) in FLAGS
-                and type(info) is dict
+            if (
+                type(reward) not in REWARD_TYPES
+                or type(terminated) not in FLAG_TYPES
+                or type(truncated) not in FLAG_TYPES
+                or type(info) is not dict
             ):
                 observation, reward, terminated, truncated, info = read_step(result)
             rewards[index] = reward
-            infos.append(info)
+
             if terminated or truncated:
-                infos[-1] = detached(info)
-                terminations[index], truncations[index] = terminated, truncated
+                infos.append(copy_info(info))
+                terminations[index] = terminated
+                truncations[index] = truncated
                 if truncated:
-                    finals.append(np.array(pack(observation), observations.dtype))
+                    packed = self._layout.pack(observation)
+                    final_observations.append(np.array(packed, observations.dtype))
                 if not self._autoreset:  # A terminal state may have no observation and no mask.
-                    blank = np.zeros_like(observations)
-                    return Step(
-                        blank, rewards, terminations, truncations, self._valid, finals, infos
-                    )
+                    return step._replace(observations=np.zeros_like(observations))
                 observation, info = start(env)
-            if ready is None or (info and (KEY in info or PLURAL_KEY in info)):
-                self._note_mask(observation, info, index, found)
+            else:
+                infos.append(info)
+
+            if ready_shape is None or (info and (MASK_NAME in info or MASKS_NAME in info)):
+                self._mask_reader.collect(masks, index, observation, info)
             if (
                 type(observation) is not np.ndarray
-                or observation.shape != ready
+                or observation.shape != ready_shape
                 or observation.dtype.kind not in "fiub"
             ):
-                observation = pack(observation)
+                observation = self._layout.pack(observation)
             observations[index] = observation
-        self.masks = self._reader.read(observations, found, None)
-        return Step(observations, rewards, terminations, truncations, self._valid, finals, infos)
+
+        self.masks = self._mask_reader.read(observations, masks)
+        return step
 
     def some(self, rows: slice) -> "SyncEnvs":
-        """Some of the same envs, without what `follow` may have put around them."""
+        """Return a slice of the same envs, without what `follow` may have put around them."""
         return SyncEnvs(self.label, [layers[0] for layers in self.layers[rows]])
 
     def one(self, index: int) -> "SyncEnvs":
-        """Return one of the envs, for playing single episodes. It is not reset when one ends, since
-        a second reset would skip an entry of a data set."""
+        """Return one of the envs, for playing single episodes.
+
+        It is not reset when an episode ends. The caller will do that, and a second reset would skip
+        an entry of a data set.
+        """
         return SyncEnvs(self.label, [self.layers[index][0]], autoreset=False)
 
     def follow(self) -> None:
+        """Start to track the state in each env's wrappers and its innermost layer, for `save`."""
         parts = []
         for env in self._envs:
             wrappers = wrapper_chain(env, gymnasium.Wrapper)[:-1]
             innermost = layers_of(env, gymnasium.Wrapper)[-1]
             parts.append([*wrappers, innermost])
-        self._saver = StateSaver(self._envs, self.count, self._actions, parts)
+        self._saver = StateSaver(self._envs, self.count, self._action_layout, parts)
 
     def save(self, at_start: bool = False) -> EnvState:
+        """Return the envs' state now, or with `at_start`, their state when `follow` was called."""
         return self._saver.save(at_start)
 
     def restore(self, data: Any) -> list[str]:
+        """Load what `save` gave, and return the names of any state that was not restored."""
         return self._saver.restore(data)
 
-    def _note_mask(self, observation: Any, info: Any, index: int, found: dict[int, Any]) -> None:
-        for mask in self._reader.given(observation, info):
-            found[index] = mask
+
+def _require_distinct(envs: list[Any], label: str) -> None:
+    """Refuse envs of which two are the same object, even if they are in different wrappers."""
+    innermost_ids = {id(layers_of(env, gymnasium.Wrapper)[-1]) for env in envs}
+    if len(innermost_ids) < len(envs):
+        raise InputError(
+            f"{label} returns the same env each time it is called. Make a new one inside it."
+        )
 
 
-def modernize(env: Any) -> None:
-    """Gymnasium's wrappers know only the new style, so an env inside them is adapted to it."""
-    *wrappers, core = wrapper_chain(env, gymnasium.Wrapper)
-    if wrappers and type(wrappers[-1]).__module__.startswith("gymnasium."):
-        wrappers[-1].env = OldGymWrapper(core)
+def _has_time_limit(env: Any) -> bool:
+    layers = wrapper_chain(env, gymnasium.Wrapper)
+    return any(isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in layers)

@@ -1,4 +1,4 @@
-"""The `wrappers` setting: finds a user's wrappers, and puts them around an env."""
+"""Implements the `wrappers` setting: finds a user's wrappers, and puts them around an env."""
 
 import inspect
 import warnings
@@ -14,61 +14,71 @@ from upslope.envs.old_gym import OldGymWrapper, modern_space, takes_seed
 from upslope.envs.plain_class import Adapted
 from upslope.envs.validation import require_env
 from upslope.errors import InputError, TrainingWarning, refusing
-from upslope.policy.masks import KEY, PLURAL_KEY
 from upslope.policy.observation_layout import children_of
-from upslope.portable.env_conventions import layers_of
+from upslope.portable.env_conventions import MASK_NAME, MASKS_NAME, layers_of
 
 Wrap = Callable[[Any], Any]
+"""A class or a function that takes an env, and returns it wrapped."""
 
-_NEW_STYLE = gymnasium.ObservationWrapper, gymnasium.RewardWrapper, gymnasium.ActionWrapper
-_FOR_ARGUMENTS = (
+_NEW_STYLE_BASES = (gymnasium.ObservationWrapper, gymnasium.RewardWrapper, gymnasium.ActionWrapper)
+"""A wrapper that is built on one of these calls its env in Gymnasium's style, never old Gym's."""
+
+_HOW_TO_GIVE_ARGUMENTS = (
     "To give it more, name a function that does, as in: "
     "def limited(env): return TimeLimit(env, 200)"
 )
 
 
 def find_wrapper(wrapper: Wrapper) -> Wrap:
-    """Refuses one that cannot be called with an env alone."""
-    if isinstance(wrapper, str) and ":" not in wrapper:
-        own = hasattr(gymnasium.wrappers, wrapper.strip())
-        raise InputError(
-            f"Name the wrapper {wrapper!r} with its module or file, as in "
-            f"gymnasium.wrappers:{wrapper.strip() if own else 'FlattenObservation'} or "
-            "file.py:MyWrapper."
-        )
-    if isinstance(wrapper, str) and "(" in wrapper.rpartition(":")[2]:
-        raise InputError(f"The wrapper {wrapper} has arguments. {_FOR_ARGUMENTS}")
-    wrap = import_callable(wrapper) if isinstance(wrapper, str) else wrapper
+    """Return a wrapper, importing it if it is a name. It has to be callable with an env alone."""
+    wrap = _import_wrapper(wrapper) if isinstance(wrapper, str) else wrapper
     try:
         inspect.signature(wrap).bind(None)
     except TypeError as error:
         raise InputError(
-            f"The wrapper {_label(wrap)} cannot be called with an env alone: {error}. "
-            + _FOR_ARGUMENTS
+            f"The wrapper {_name_of(wrap)} cannot be called with an env alone: {error}. "
+            + _HOW_TO_GIVE_ARGUMENTS
         ) from None
     except ValueError:  # It has no signature.
         pass
     return wrap
 
 
+def _import_wrapper(name: str) -> Wrap:
+    """Import `module:name` or `file.py:name`. Refuse a bare name, and a call with arguments."""
+    if ":" not in name:
+        example = "FlattenObservation"
+        if hasattr(gymnasium.wrappers, name.strip()):
+            example = name.strip()
+        raise InputError(
+            f"Name the wrapper {name!r} with its module or file, as in "
+            f"gymnasium.wrappers:{example} or file.py:MyWrapper."
+        )
+    member = name.rpartition(":")[2]
+    if "(" in member:
+        raise InputError(f"The wrapper {name} has arguments. {_HOW_TO_GIVE_ARGUMENTS}")
+    return import_callable(name)
+
+
 def wrapped(env: Any, wrappers: Sequence[Wrap], label: str) -> Any:
-    """The first wrapper is the innermost."""
+    """Put the wrappers around an env, with the first one innermost. `label` names the env."""
     require_env(env, label)
     for wrap in wrappers:
-        _require_same_kind(env, wrap, label)
-        with refusing(f"The wrapper {_label(wrap)} failed on {label}"):
-            outer = _wrap(env, wrap)
+        the_wrapper = f"The wrapper {_name_of(wrap)}"
+        _require_both_single_or_both_vector(env, wrap, label)
+        with refusing(f"{the_wrapper} failed on {label}"):
+            outer = _apply_wrapper(wrap, env)
         if not hasattr(outer, "step"):
             raise InputError(
-                f"The wrapper {_label(wrap)} returned no env, but {outer!r:.80}. It should take "
-                "the env, and return it wrapped."
+                f"{the_wrapper} returned no env, but {outer!r:.80}. It should take the env, and "
+                "return it wrapped."
             )
-        require_env(outer, f"The wrapper {_label(wrap)}")
+        require_env(outer, the_wrapper)
         if _shows_a_mask(env) and not _shows_a_mask(outer):
             warnings.warn(
-                f"The wrapper {_label(wrap)} hides the action mask of {label}. Unless the mask is "
-                "in info too, every action now counts as legal. Give the wrapper an "
-                "action_masks() method, or leave it out.",
+                f"{the_wrapper} hides the action mask of {label}. Unless the mask is in info too, "
+                "every action now counts as legal. Give the wrapper an action_masks() method, or "
+                "leave it out.",
                 TrainingWarning,
                 stacklevel=1,
             )
@@ -76,51 +86,62 @@ def wrapped(env: Any, wrappers: Sequence[Wrap], label: str) -> Any:
     return env
 
 
-def _wrap(env: Any, wrap: Wrap) -> Any:
-    """A wrapper gets the env as it is, unless it is built on Gymnasium's, which take only a
-    `gymnasium.Env` in the new style."""
+def _require_both_single_or_both_vector(env: Any, wrap: Wrap, label: str) -> None:
+    """Refuse a single env's wrapper class for a vector env, and the reverse."""
+    wrapper_class = _without_partial(wrap)
+    if not isinstance(wrapper_class, type):
+        return
+    if isinstance(env, VectorEnv) and issubclass(wrapper_class, gymnasium.Wrapper):
+        raise InputError(
+            f"{_name_of(wrap)} wraps a single env, and {label} is a vector env. Use a "
+            "gymnasium.vector.VectorWrapper, or give the single env: for an Atari game, the "
+            "env option obs_type=rgb does."
+        )
+    if not isinstance(env, VectorEnv) and issubclass(wrapper_class, VectorWrapper):
+        raise InputError(
+            f"{_name_of(wrap)} wraps a vector env, and {label} is a single env. Use a wrapper from "
+            "gymnasium.wrappers, and not from gymnasium.wrappers.vector."
+        )
+
+
+def _apply_wrapper(wrap: Wrap, env: Any) -> Any:
+    """Return `wrap(env)`, with an adapter between the two only where the wrapper needs one.
+
+    Those that are built on Gymnasium's wrappers take only a `gymnasium.Env`, in the new style.
+    """
     try:
         outer = wrap(env)
-    except (AssertionError, TypeError):
+    except (AssertionError, TypeError):  # This is how Gymnasium refuses another class of env.
         if isinstance(env, gymnasium.Env | VectorEnv):
             raise
-        return wrap(Adapted(env, modern_space(env.action_space), None))
+        return wrap(Adapted(env, modern_space(env.action_space), encode=None))
     for layer in layers_of(outer, gymnasium.Wrapper):
-        if isinstance(layer, _NEW_STYLE) and layer.env is env and not takes_seed(env):
+        if isinstance(layer, _NEW_STYLE_BASES) and layer.env is env and not takes_seed(env):
             layer.env = OldGymWrapper(env)
     return outer
 
 
 def _shows_a_mask(env: Any) -> bool:
-    """In its observation, or as an attribute. One in `info` shows only once it is stepped."""
-    keys = children_of(modern_space(env.observation_space))
+    """Return whether an env has an action mask in its observation space, or as an attribute.
+
+    A mask in `info` is not found, since it shows only once the env is stepped.
+    """
+    observation_keys = children_of(modern_space(env.observation_space))
     layers = layers_of(env, gymnasium.Wrapper)
-    return any(
-        name in keys or any(hasattr(type(layer), name) or hasattr(layer, name) for layer in layers)
-        for name in (KEY, PLURAL_KEY)
-    )
+    for name in MASK_NAME, MASKS_NAME:
+        if name in observation_keys:
+            return True
+        for layer in layers:
+            # The class is asked first, since a property may fail before the first reset.
+            if hasattr(type(layer), name) or hasattr(layer, name):
+                return True
+    return False
 
 
-def _require_same_kind(env: Any, wrap: Wrap, label: str) -> None:
-    if not isinstance(kind := _unbound(wrap), type):
-        return
-    if isinstance(env, VectorEnv) and issubclass(kind, gymnasium.Wrapper):
-        raise InputError(
-            f"{_label(wrap)} wraps a single env, and {label} is a vector env. Use a "
-            "gymnasium.vector.VectorWrapper, or give the single env: for an Atari game, the "
-            "env option obs_type=rgb does."
-        )
-    if not isinstance(env, VectorEnv) and issubclass(kind, VectorWrapper):
-        raise InputError(
-            f"{_label(wrap)} wraps a vector env, and {label} is a single env. Use a wrapper from "
-            "gymnasium.wrappers, and not from gymnasium.wrappers.vector."
-        )
+def _name_of(wrap: Wrap) -> str:
+    return str(getattr(_without_partial(wrap), "__name__", type(wrap).__name__))
 
 
-def _label(wrap: Wrap) -> str:
-    return str(getattr(_unbound(wrap), "__name__", type(wrap).__name__))
-
-
-def _unbound(wrap: Wrap) -> Any:
-    """The class or function inside a `partial`."""
+def _without_partial(wrap: Wrap) -> Any:
+    """Return the class or function inside a `functools.partial`, and anything else as it is."""
     return getattr(wrap, "func", wrap)

@@ -1,9 +1,16 @@
-"""No action changes what follows."""
+"""Finds an env in which no action changes what follows, or one dimension of the action is dead.
+
+The experiment replays the survey's episodes with the same random numbers and other actions. If each
+replay matches its original, the actions have no effect. It then does the same for each dimension of
+the action, with the others as they were.
+
+A reward is *dense* if it differs between episodes at most steps, and so would show any effect.
+"""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,137 +22,230 @@ from ..results import Fault, Page, Pass, Result, Skip
 from ..subject import OutOfTimeError, Subject
 from ..survey import SHORT_EPISODE, Survey
 
-_STEPS = 4_000
-_EPISODES = 40
+# The replays stop at whichever of these comes first.
+_MAX_STEPS = 4_000
+_MAX_EPISODES = 40
+
+_QUICK_TRY_STEPS = 3
+"""Most envs show an effect at once, so the first replay is this short."""
 _MAX_DIMENSIONS = 64
-_OTHER_SEED = 10**6
-_EXPLAINED_BY = "action-scale", "stale-observation", "observation-space"
+_ACTIONS_COMPARED = 50
+"""This many of each episode's actions are compared, to see whether the policy had any choice."""
+_STATE_TRIALS = 3
+_OTHER_ACTIONS = 10**6
+"""Added to an episode's seed, this gives the seed of a policy that acts differently."""
+_CHANCE_TO_HOLD_ACTION = 0.9
+_EXPLAINED_BY = ("action-scale", "stale-observation", "observation-space")
+
+
+class _Pair(NamedTuple):
+    """An episode, and its replay with the same random numbers and other actions."""
+
+    original: PlayedEpisode
+    replay: PlayedEpisode
 
 
 def check(survey: Survey) -> Result:
-    subject, actions = survey.subject, survey.subject.actions
+    """Look for actions that have no effect at all, and then for dimensions that have none."""
+    actions = survey.subject.actions
     if actions.is_continuous and np.all(actions.low == actions.high):
-        return Fault(
-            "the action space holds a single action",
-            f"its lower and upper bounds are both {np.ravel(actions.low)[0]:g}",
-            {"bound": np.ravel(actions.low)[0]},
-            source.declaration(subject, "action_space"),
-            fix="Give the Box a `high` above its `low`.",
-        )
-    choices = {flattened(None, each).tobytes() for e in survey.recorded for each in e.actions[:50]}
-    if survey.unrepeatable or len(choices) < 2:
-        return survey.unrepeatable or Skip("only one action was seen to be legal")
-    is_dense = _is_dense(survey)
-    pairs = _pairs(survey, None, until_paid=is_dense)
-    steps = sum(len(other) for _, other in pairs)
-    evidence = {"episodes": len(pairs), "steps": steps}
-    unpaid = all(one.pays_like(other) for one, other in pairs)
-    unseen = all(one.matches(other) for one, other in pairs)
-    if unseen or (unpaid and is_dense):
-        if steps < thresholds.MIN_STEPS and len(pairs) < _EPISODES:
-            raise OutOfTimeError(pairs[0][0])
-        what = "observations, rewards and endings" if unseen else "rewards and endings"
-        return Fault(
-            "no action changes what follows" if unseen else "no action changes the reward",
-            f"{counted(len(pairs), 'episode')}, played again with the same random numbers and "
-            f"other actions, had the same {what} in all {steps:,} steps",
-            evidence,
-            source.where_the_action_goes(subject, pairs),
-            # A state that follows the actions may lead to a reward that play has not yet found.
-            severity="error" if is_dense or not _moves_state(survey) else "warning",
-            caused_by=_EXPLAINED_BY,
-            only_if_unexplained=True,
-        )
-    dimensions = actions.low.size if 1 < actions.low.size <= _MAX_DIMENSIONS else 0
-    free = [at for at in range(dimensions) if actions.high.flat[at] > actions.low.flat[at]]
-    dead = [at for at in free if _is_dead(survey, at)]
-    if dead:
-        return Fault(
-            f"`action[{dead[0]}]` changes nothing"
-            + f", and nor do {len(dead) - 1} more of its dimensions" * (len(dead) > 1),
-            "episodes played again with the same random numbers, and other values in that "
-            "dimension alone, had the same observations, rewards and endings",
-            {"dimensions": dead},
-            source.where_the_action_goes(subject, _pairs(survey, dead[0], until_paid=False)),
-            severity="warning",
-            fix="Use that dimension in `step`, or take it out of the action space.",
-            caused_by=_EXPLAINED_BY,
-            only_if_unexplained=True,
-        )
-    each = f", and so did each of their {len(free)} dimensions" * bool(free)
-    return Pass(f"with the same random numbers, other actions changed the episode{each}", evidence)
+        return _single_action_fault(survey.subject)
+    if survey.unrepeatable:
+        return survey.unrepeatable
+    if _count_distinct_actions(survey) < 2:
+        return Skip("only one action was seen to be legal")
+
+    is_dense = _has_dense_reward(survey)
+    pairs = _replay_until_different(survey, only_rewards_count=is_dense)
+    same_rewards = all(original.pays_like(replay) for original, replay in pairs)
+    if _all_match(pairs) or (is_dense and same_rewards):
+        if len(pairs) < _MAX_EPISODES and _count_steps(pairs) < thresholds.MIN_STEPS:
+            raise OutOfTimeError(pairs[0].original)
+        return _no_effect_fault(survey, pairs, is_dense)
+
+    dimensions = _free_dimensions(survey.subject)
+    dead_dimensions = [dimension for dimension in dimensions if _is_dead(survey, dimension)]
+    if dead_dimensions:
+        return _dead_dimensions_fault(survey, dead_dimensions)
+
+    measured = "with the same random numbers, other actions changed the episode"
+    if dimensions:
+        measured += f", and so did each of their {len(dimensions)} dimensions"
+    return Pass(measured, {"episodes": len(pairs), "steps": _count_steps(pairs)})
 
 
-def _is_dense(survey: Survey) -> bool:
-    """Whether the rewards differ between episodes at most steps, and not only over time."""
-    pairs = zip(survey.random, survey.random[1:])
-    differ = [a != b for one, other in pairs for a, b in zip(one.rewards, other.rewards)]
-    return sum(differ) > thresholds.DENSE * len(differ)
+def _single_action_fault(subject: Subject) -> Fault:
+    """Describe a Box whose lower and upper bounds are equal."""
+    bound = np.ravel(subject.actions.low)[0]
+    return Fault(
+        "the action space holds a single action",
+        f"its lower and upper bounds are both {bound:g}",
+        {"bound": bound},
+        source.declaration(subject, "action_space"),
+        fix="Give the Box a `high` above its `low`.",
+    )
 
 
-def _moves_state(survey: Survey) -> bool:
-    for episode in survey.recorded[:3]:
-        policy = survey.subject.random_policy(episode.seed + _OTHER_SEED)
-        other = survey.subject.play(
-            episode.seed, policy, steps=SHORT_EPISODE, record=survey.variables
-        )
-        times = range(min(len(other.values), len(episode.values)))
-        if any(other.key(v, t) != episode.key(v, t) for v in survey.stepped for t in times):
-            return True
+def _no_effect_fault(survey: Survey, pairs: list[_Pair], is_dense: bool) -> Fault:
+    """Describe replays whose other actions changed no reward, and perhaps no observation either."""
+    if _all_match(pairs):
+        message = "no action changes what follows"
+        unchanged = "observations, rewards and endings"
+    else:
+        message = "no action changes the reward"
+        unchanged = "rewards and endings"
+    steps = _count_steps(pairs)
+    sites = source.where_the_action_goes(survey.subject, list(pairs))
+    # A state that follows the actions may lead to a reward that play has not yet found.
+    is_certain = is_dense or not _actions_move_state(survey)
+    return Fault(
+        message,
+        f"{counted(len(pairs), 'episode')}, played again with the same random numbers and other "
+        f"actions, had the same {unchanged} in all {steps:,} steps",
+        {"episodes": len(pairs), "steps": steps},
+        sites,
+        severity="error" if is_certain else "warning",
+        caused_by=_EXPLAINED_BY,
+        only_if_unexplained=True,
+    )
+
+
+def _dead_dimensions_fault(survey: Survey, dimensions: list[int]) -> Fault:
+    """Describe the dimensions of the action that change nothing, and blame a line for the first."""
+    message = f"`action[{dimensions[0]}]` changes nothing"
+    if len(dimensions) > 1:
+        message += f", and nor do {len(dimensions) - 1} more of its dimensions"
+    pairs = _replay_until_different(survey, dimensions[0])
+    return Fault(
+        message,
+        "episodes played again with the same random numbers, and other values in that dimension "
+        "alone, had the same observations, rewards and endings",
+        {"dimensions": dimensions},
+        source.where_the_action_goes(survey.subject, list(pairs)),
+        severity="warning",
+        fix="Use that dimension in `step`, or take it out of the action space.",
+        caused_by=_EXPLAINED_BY,
+        only_if_unexplained=True,
+    )
+
+
+def _count_distinct_actions(survey: Survey) -> int:
+    """Count the different actions that random play took in the first steps of its episodes."""
+    distinct_actions = set()
+    for episode in survey.recorded:
+        for action in episode.actions[:_ACTIONS_COMPARED]:
+            distinct_actions.add(flattened(None, action).tobytes())
+    return len(distinct_actions)
+
+
+def _has_dense_reward(survey: Survey) -> bool:
+    """Return whether the rewards differ between episodes at most steps, and not only over time."""
+    differs = []
+    for episode, next_episode in zip(survey.random, survey.random[1:]):
+        for reward, other_reward in zip(episode.rewards, next_episode.rewards):
+            differs.append(reward != other_reward)
+    return sum(differs) > thresholds.DENSE * len(differs)
+
+
+def _actions_move_state(survey: Survey) -> bool:
+    """Return whether other actions change any of the env's attributes, observed or not."""
+    subject = survey.subject
+    for episode in survey.recorded[:_STATE_TRIALS]:
+        policy = subject.random_policy(episode.seed + _OTHER_ACTIONS)
+        replay = subject.play(episode.seed, policy, steps=SHORT_EPISODE, record=survey.variables)
+        shared_times = range(min(len(replay.values), len(episode.values)))
+        for variable in survey.stepped:
+            for time in shared_times:
+                if replay.key(variable, time) != episode.key(variable, time):
+                    return True
     return False
 
 
+def _free_dimensions(subject: Subject) -> list[int]:
+    """List the dimensions of the action that can vary, unless it has only one, or too many."""
+    actions = subject.actions
+    if not 1 < actions.low.size <= _MAX_DIMENSIONS:
+        return []
+    dimensions: list[int] = np.flatnonzero(actions.high > actions.low).tolist()
+    return dimensions
+
+
 def _is_dead(survey: Survey, dimension: int) -> bool:
-    pairs = _pairs(survey, dimension, until_paid=False)
-    enough = len(pairs) == _EPISODES or sum(len(b) for _, b in pairs) >= thresholds.MIN_STEPS
-    varied = any(
-        np.ravel(a)[dimension] != np.ravel(b)[dimension]
-        for one, other in pairs
-        for a, b in zip(one.actions, other.actions)
-    )
-    return enough and varied and all(one.matches(other) for one, other in pairs)
+    """Return whether enough replays, with other values in one dimension, all came out the same."""
+    pairs = _replay_until_different(survey, dimension)
+    are_enough = len(pairs) == _MAX_EPISODES or _count_steps(pairs) >= thresholds.MIN_STEPS
+    return are_enough and _was_varied(pairs, dimension) and _all_match(pairs)
 
 
-def _pairs(
-    survey: Survey, dimension: int | None, until_paid: bool
-) -> list[tuple[PlayedEpisode, PlayedEpisode]]:
-    """Episodes, each with its replay under other actions, until a replay differs. Effects may be
-    delayed or rare, so the episodes with the most varied rewards are tried first, and whole."""
-    eventful = sorted(survey.episodes, key=lambda each: -min(len({0, *each.rewards}), 3))[
-        :_EPISODES
-    ]
-    pairs: list[tuple[PlayedEpisode, PlayedEpisode]] = []
-    steps = 0
+def _was_varied(pairs: list[_Pair], dimension: int) -> bool:
+    """Return whether any replay did give this dimension another value. A mask may forbid that."""
+    for original, replay in pairs:
+        for action, other_action in zip(original.actions, replay.actions):
+            if np.ravel(action)[dimension] != np.ravel(other_action)[dimension]:
+                return True
+    return False
+
+
+def _count_steps(pairs: list[_Pair]) -> int:
+    return sum(len(pair.replay) for pair in pairs)
+
+
+def _all_match(pairs: list[_Pair]) -> bool:
+    return all(original.matches(replay) for original, replay in pairs)
+
+
+def _replay_until_different(
+    survey: Survey, dimension: int | None = None, only_rewards_count: bool = False
+) -> list[_Pair]:
+    """Replay episodes with other actions, until one differs or the budget is spent.
+
+    With a `dimension`, only that part of each action is changed. With `only_rewards_count`, another
+    observation is no difference. An effect may be late or rare, so after one quick try, episodes
+    are replayed whole, starting with those whose rewards vary most.
+    """
+    episodes = sorted(survey.episodes, key=_variety_of_rewards, reverse=True)[:_MAX_EPISODES]
+    tries = [(episodes[0], min(_QUICK_TRY_STEPS, len(episodes[0])))]
+    for episode in episodes:
+        tries.append((episode, len(episode)))
+
+    pairs = []
     with suppress(OutOfTimeError):
-        for episode, limit in [
-            (eventful[0], min(3, len(eventful[0]))),
-            *((each, len(each)) for each in eventful),
-        ]:
-            other = _replay(survey.subject, episode, dimension, limit)
-            differs = not (other.pays_like(episode) if until_paid else other.matches(episode))
-            if differs or limit == len(episode):
-                pairs.append((episode, other))
-                steps += len(other)
-            if differs or steps >= _STEPS:
+        for episode, steps in tries:
+            replay = _replay(survey.subject, episode, dimension, steps)
+            is_same = replay.pays_like(episode) if only_rewards_count else replay.matches(episode)
+            if not is_same or steps == len(episode):
+                pairs.append(_Pair(episode, replay))
+            if not is_same or _count_steps(pairs) >= _MAX_STEPS:
                 break
     if not pairs:
-        raise OutOfTimeError(eventful[0])
+        raise OutOfTimeError(episodes[0])
     return pairs
+
+
+def _variety_of_rewards(episode: PlayedEpisode) -> int:
+    """Count an episode's different rewards other than 0, up to two."""
+    return min(len(set(episode.rewards) - {0}), 2)
 
 
 def _replay(
     subject: Subject, episode: PlayedEpisode, dimension: int | None, steps: int
 ) -> PlayedEpisode:
-    # Half of the replays hold their actions, for an env that ignores brief ones.
-    draw = subject.random_policy(episode.seed + _OTHER_SEED, 0.9 * (episode.seed % 2))
-    recorded = iter(episode.actions)
+    """Play an episode's seed again with new random actions, or with new values in one dimension."""
+    chance_to_hold = 0.0
+    if episode.seed % 2:  # Half of the replays hold their actions, as an env may ignore brief ones.
+        chance_to_hold = _CHANCE_TO_HOLD_ACTION
+    draw = subject.random_policy(episode.seed + _OTHER_ACTIONS, chance_to_hold)
+    if dimension is None:
+        return subject.play(episode.seed, draw, steps=steps)
 
-    def mixed(observation: Any, mask: Any) -> Any:
-        action = np.array(next(recorded))
-        action.flat[dimension or 0] = draw(observation, mask).flat[dimension or 0]
+    original_actions = iter(episode.actions)
+
+    def redraw_dimension(observation: Any, mask: Any) -> Any:
+        action = np.array(next(original_actions))
+        action.flat[dimension] = draw(observation, mask).flat[dimension]
         return action
 
-    return subject.play(episode.seed, draw if dimension is None else mixed, steps=steps)
+    return subject.play(episode.seed, redraw_dimension, steps=steps)
 
 
 PAGE = Page(

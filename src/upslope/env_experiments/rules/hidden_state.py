@@ -1,42 +1,64 @@
-"""The reward or the ending depends on something that is not in the observation."""
+"""Finds a reward or an ending that depends on something that is not in the observation.
+
+The experiment, which is in `visibility.py`, makes `reset` give an attribute another of its values.
+The attribute is *hidden* if the first observation stays as it was, the same actions then earn or
+end differently, and no fit predicts the attribute from the observations.
+"""
 
 from __future__ import annotations
 
 from ...portable.wording import counted, listed
 from .. import source
 from ..excuses import ScriptUse, excuse_if_script_sets_attributes
-from ..leftovers import leftovers
+from ..leftovers import survivors_of_reset
 from ..results import Fault, Page, Pass, Result, Skip
 from ..subject import OutOfTimeError
 from ..survey import Survey
-from ..visibility import TRIALS, hidden_variables
+from ..visibility import TRIALS, Hidden, hidden_variables
 
 
 def check(survey: Survey) -> Result:
+    """Look for hidden attributes. One that survives `reset` is left to `incomplete-reset`."""
     if survey.unreadable:
         return survey.unreadable
     if len(survey.starts) < TRIALS:
         raise OutOfTimeError(survey.recorded[0])
-    if not survey.starts[0].observations[0].size:
+    first_observation = survey.starts[0].observations[0]
+    if not first_observation.size:
         return Skip("the env returns no observation")
-    survivors = [each.variable for each in leftovers(survey) if each.survives]
-    hidden = [each for each in hidden_variables(survey) if each.variable.whole not in survivors]
-    if not hidden:
-        return Pass(
-            f"of {counted(len(survey.variables), 'attribute')}, none both varied unseen between "
-            "episodes and changed a reward or an ending",
-            {"attributes": len(survey.variables)},
-        )
-    hidden.sort(key=lambda each: each.predicted)
-    first, names = hidden[0], [each.variable.name for each in hidden]
-    outcome = "reward" if first.changes_reward else "ending"
+
+    survivors = survivors_of_reset(survey)
+    hidden_attributes = []
+    for hidden in hidden_variables(survey):
+        if hidden.variable.whole not in survivors:
+            hidden_attributes.append(hidden)
+    if hidden_attributes:
+        return _fault(survey, hidden_attributes)
+    return Pass(
+        f"of {counted(len(survey.variables), 'attribute')}, none both varied unseen between "
+        "episodes and changed a reward or an ending",
+        {"attributes": len(survey.variables)},
+    )
+
+
+def excuse(fault: Fault, use: ScriptUse) -> Skip | None:
+    """Set the fault aside if it may come from an attribute that the script sets between calls."""
+    return excuse_if_script_sets_attributes(fault, use)
+
+
+def _fault(survey: Survey, hidden_attributes: list[Hidden]) -> Fault:
+    """Name the hidden attributes, with the evidence for the one that is predicted worst."""
+    hidden_attributes = sorted(hidden_attributes, key=lambda hidden: hidden.predicted)
+    names = [hidden.variable.name for hidden in hidden_attributes]
+    worst = hidden_attributes[0]
+    outcome = "reward" if worst.changes_reward else "ending"
     return Fault(
         f"the {outcome} depends on {listed(names)}, which the observation does not show",
         f"starting with another `{names[0]}` left the first observation as it was in "
-        f"{first.unchanged} of {first.trials} trials, and changed the {outcome} of the same "
-        f"actions. The observation predicts {first.predicted:.0%} of its variance",
-        {"attribute": names[0], "attributes": names, "predicted": first.predicted},
-        source.origin(survey.subject, first.episode, 1, source.OBSERVATION),
+        f"{worst.unchanged} of {worst.trials} trials, and changed the {outcome} of the same "
+        f"actions. The observation predicts {worst.predicted:.0%} of its variance",
+        {"attribute": names[0], "attributes": names, "predicted": worst.predicted},
+        source.origin(survey.subject, worst.episode, 1, source.OBSERVATION),
         severity="warning",
         around=True,
         fix=f"Add {listed(names)} to the observation. If it is hidden on purpose, the agent needs "
@@ -44,11 +66,6 @@ def check(survey: Survey) -> Result:
         caused_by=("stale-observation", "observation-space"),
         only_if_unexplained=True,
     )
-
-
-def excuse(fault: Fault, use: ScriptUse) -> Skip | None:
-    """Set the fault aside if it may come from an attribute that the script sets between calls."""
-    return excuse_if_script_sets_attributes(fault, use)
 
 
 PAGE = Page(

@@ -1,4 +1,11 @@
-"""Observations leave their space, or its dtype rounds them away."""
+"""Finds observations that leave their space, or that its dtype rounds away.
+
+The survey's observations are laid out as a table, `[observation, column]`, with a *column* for each
+number of the space. Each column is compared with its dtype and its bounds.
+
+An env may also cast to an integer dtype itself, and so lose its state while it stays inside the
+space. To find that, the columns are compared with the env's attributes.
+"""
 
 from __future__ import annotations
 
@@ -6,176 +13,300 @@ from typing import Any
 
 import numpy as np
 
-from ...portable.spaces import Array, bounds_of, kind_of, leaves
+from ...portable.spaces import Array, Leaf, bounds_of, kind_of, leaves
 from .. import source, thresholds
-from ..episode import PlayedEpisode
-from ..results import Fault, Page, Pass, Result, Skip
+from ..episode import Moment, PlayedEpisode, with_steps
+from ..results import Fault, Page, Pass, Result, Site, Skip
+from ..subject import Subject
 from ..survey import Survey
 from ..variables import Value, Variable
 from ..visibility import TRIALS, play_pinned, with_elements
 
-_MAX_NUMBERS = 2_000_000
-_MAX_MATCHED = 256
-"""The most numbers in an observation for each to be compared with each attribute."""
-_MAGNIFIED = 30, 1_000
-_EXPLAINED_BY = "action-scale", "incomplete-reset"
+_MAX_TABLE_NUMBERS = 2_000_000
+_MAX_MATCHED_COLUMNS = 256
+"""With more columns than this, comparing each with each attribute would take too long."""
+_MOMENTS_PER_EPISODE = 8
+_FLOAT_TOLERANCE = 1e-6
+_MAGNIFICATIONS = (30, 1_000)
+_MAX_VALUES_OF_A_SIGN = 3
+"""A flag or a sign has up to this many values, however large the attribute behind it is."""
+_EXPLAINED_BY = ("action-scale", "incomplete-reset")
+
+
+class _Columns:
+    """What a space declares for each number of a flat observation. The arrays are `[column]`."""
+
+    def __init__(self, parts: list[Leaf]) -> None:
+        self._places: list[tuple[str, tuple[int, ...]]] = []
+        self.dtypes: list[Any] = []
+        is_box = []
+        is_integer = []
+        lows = []
+        highs = []
+        for part in parts:
+            bounds = bounds_of(part.space)
+            assert bounds is not None
+            lows.append(np.ravel(bounds.low))
+            highs.append(np.ravel(bounds.high))
+            part_is_box = kind_of(part.space) == "Box"
+            for index in np.ndindex(part.space.shape):
+                self._places.append((part.subscripts, index))
+                self.dtypes.append(np.dtype(part.space.dtype))
+                is_box.append(part_is_box)
+                is_integer.append(part.space.dtype.kind in "biu")
+        self.low = np.concatenate(lows)
+        self.high = np.concatenate(highs)
+        self.is_box = np.array(is_box)
+        self.is_integer = np.array(is_integer)
+
+    def name(self, column: int) -> str:
+        """Write a column as the user would index it, as in "`obs['arm'][2]`"."""
+        subscripts, index = self._places[column]
+        if index:
+            subscripts += str(list(index))
+        return f"`obs{subscripts}`"
 
 
 def check(survey: Survey) -> Result:
-    subject, space = survey.subject, survey.subject.driver.observation_space
-    episodes = [each for each in survey.episodes + survey.consecutive if each.observations]
+    """Compare the observations with their space: its shape, then its dtype, then its bounds."""
+    subject = survey.subject
+    space = subject.driver.observation_space
+    episodes = list(survey.episodes)
+    for episode in survey.consecutive:
+        if episode.observations:
+            episodes.append(episode)
     if kind_of(space) is None or not episodes:
         return Skip("the env declares no observation space", applies=False)
     parts = list(leaves(space, space.sample()))
-    bounds = [bounds_of(part) for _, part, _ in parts]
-    if not all(bounds):
+    if any(bounds_of(part.space) is None for part in parts):
         return Skip("the observation space has a part without bounds", applies=False)
-    fault = _wrong_shape(survey, episodes[0])
+    declared_at = source.declaration(subject, "observation_space")
+    fault = _find_wrong_shape(subject, episodes[0].seed, declared_at)
     if fault:
         return fault
-    low, high = (
-        np.concatenate([np.ravel(each[side]) for each in bounds if each]) for side in (0, 1)
+
+    columns = _Columns(parts)
+    table = _tabulate(episodes, columns.low.size)
+    made_at = source.origin(subject, episodes[0], min(1, len(episodes[0])), source.OBSERVATION)
+    return (
+        _find_not_finite(table, columns, made_at)
+        or _find_fractions(table, columns, declared_at or made_at)
+        or _find_out_of_bounds(table, columns, declared_at or made_at)
+        or _find_attribute_lost_in_cast(survey, columns)
+        or Pass(f"{len(table):,} observations lay in it", {"observations": len(table)})
     )
-    owners = [(name, part, at) for name, part, _ in parts for at in np.ndindex(part.shape)]
-    # An episode's final state is often out of bounds, as the reason for its end. Nothing acts on
-    # it.
-    rows = [row for e in episodes for row in e.observations[: len(e.observations) - e.terminated]]
-    rows = [row for row in rows if row.size == low.size]
-    table = np.array(rows[:: 1 + len(rows) * low.size // _MAX_NUMBERS], float)
-    made = source.origin(subject, episodes[0], min(1, len(episodes[0])), source.OBSERVATION)
-    declared = source.declaration(subject, "observation_space") or made
-
-    def named(column: int) -> str:
-        name, _, index = owners[column]
-        return f"`obs{name}{list(index) if index else ''}`"
-
-    if not np.isfinite(table).all():
-        column = int(np.isfinite(table).all(axis=0).argmin())
-        count = int((~np.isfinite(table[:, column])).sum())
-        return Fault(
-            f"{named(column)} is not always finite",
-            f"it was NaN or infinite in {count:,} of {len(table):,} observations",
-            {"index": column, "count": count},
-            made,
-            fix="Look for a division by zero, a logarithm of zero, or a gap in the env's data.",
-            caused_by=_EXPLAINED_BY,
-        )
-    whole = np.array([part.dtype.kind in "biu" for _, part, _ in owners])
-    fractions = (whole & (table != table.round())).mean(axis=0)
-    if fractions.max() > thresholds.OFTEN_OUTSIDE:
-        column = int(fractions.argmax())
-        example = table[table[:, column] != table[:, column].round(), column][0]
-        dtype = owners[column][1].dtype
-        return Fault(
-            f"the space's dtype, {dtype}, rounds {named(column)} away",
-            f"{fractions[column]:.0%} of its values are not whole numbers, such as {example:.4g}",
-            {"index": column, "share": fractions[column], "declared": str(dtype)},
-            declared,
-            fix="Declare a Box with `dtype=np.float32`.",
-        )
-    is_box = np.array([kind_of(part) == "Box" for _, part, _ in owners])
-    width = np.where(np.isfinite(high - low), high - low, table.std(axis=0))
-    outside = np.maximum(low - table, table - high) > thresholds.OUTSIDE * width * is_box + 1e-6
-    shares = outside.mean(axis=0)
-    wrong = shares > thresholds.OFTEN_OUTSIDE * is_box
-    if wrong.any():
-        column = int((wrong * (shares + ~is_box)).argmax())
-        seen = table[:, column].min(), table[:, column].max()
-        return Fault(
-            f"{named(column)} leaves the observation space",
-            f"it ran from {seen[0]:.4g} to {seen[1]:.4g} where the space declares {low[column]:g} "
-            f"to {high[column]:g}, and lay outside in {outside[:, column].sum():,} of "
-            f"{len(table):,} observations",
-            {"index": column, "seen": seen, "declared": (low[column], high[column])},
-            declared,
-            severity="warning" if is_box[column] and whole[column] == 0 else "error",
-            caused_by=_EXPLAINED_BY,
-        )
-    if (whole & is_box).any() and not survey.unreadable:
-        fault = _rounded_by_the_env(survey, [np.dtype(part.dtype) for _, part, _ in owners])
-    return fault or Pass(f"{len(table):,} observations lay in it", {"observations": len(table)})
 
 
-def _wrong_shape(survey: Survey, episode: PlayedEpisode) -> Fault | None:
-    subject, seen = survey.subject, []
-    policy = subject.random_policy(episode.seed)
+def _find_wrong_shape(subject: Subject, seed: int, sites: list[Site]) -> Fault | None:
+    """Compare the shapes of an episode's first two observations with those of their space."""
+    random_policy = subject.random_policy(seed)
+    faults = []
+    methods = iter(["reset", "step"])
 
-    def look(observation: Any, mask: Array) -> Any:
-        parts = leaves(subject.driver.observation_space, observation)
-        seen.append([(name, space, np.shape(value), value is None) for name, space, value in parts])
-        return policy(observation, mask)
+    def compare_and_act(observation: Any, mask: Array) -> Any:
+        method = next(methods)
+        parts = list(leaves(subject.driver.observation_space, observation))
+        shapes = [np.shape(part.value) for part in parts]  # A ragged part raises here.
+        for part, shape in zip(parts, shapes):
+            if part.value is None or shape != (part.space.shape or ()):
+                faults.append(_wrong_shape_fault(part, method, sites))
+        return random_policy(observation, mask)
 
-    subject.play(episode.seed, look, steps=2, before=lambda: None)
-    for time, parts in enumerate(seen):
-        for name, space, shape, is_missing in parts:
-            if is_missing or shape != (space.shape or ()):
-                return Fault(
-                    f"`obs{name}` does not have the shape of its space",
-                    f"`{'step' if time else 'reset'}` gave {'nothing' if is_missing else shape} "
-                    f"where the space declares {space.shape}",
-                    {"shape": shape, "declared": space.shape},
-                    source.declaration(subject, "observation_space"),
-                    fix="Make the space and the observations agree, in `reset` and in `step`.",
-                )
+    # With `before`, an error in this policy is not taken for a crash of the env.
+    subject.play(seed, compare_and_act, steps=2, before=lambda: None)
+    if faults:
+        return faults[0]
     return None
 
 
-def _rounded_by_the_env(survey: Survey, dtypes: list[Any]) -> Fault | None:
-    """An env that casts to the space's integer dtype itself, and so stays inside the space."""
-    episodes = [each for each in survey.starts if each.rewards]
-    moments = [(e, t) for e in episodes for t in range(0, len(e.values), 1 + len(e) // 8)]
-    table = np.array([e.observations[t] for e, t in moments], float)
+def _wrong_shape_fault(part: Leaf, method: str, sites: list[Site]) -> Fault:
+    """Describe a part of an observation that is missing, or has another shape than its space."""
+    shape = np.shape(part.value)
+    given = "nothing" if part.value is None else shape
+    return Fault(
+        f"`obs{part.subscripts}` does not have the shape of its space",
+        f"`{method}` gave {given} where the space declares {part.space.shape}",
+        {"shape": shape, "declared": part.space.shape},
+        sites,
+        fix="Make the space and the observations agree, in `reset` and in `step`.",
+    )
+
+
+def _tabulate(episodes: list[PlayedEpisode], num_columns: int) -> Array:
+    """Return the observations as `[observation, column]`, thinned out if they are too many."""
+    rows = []
+    for episode in episodes:
+        observations = episode.observations
+        if episode.terminated:
+            # A final state is often out of bounds, as the reason for the end. Nothing acts on it.
+            observations = observations[:-1]
+        for observation in observations:
+            if observation.size == num_columns:
+                rows.append(observation)
+    stride = 1 + len(rows) * num_columns // _MAX_TABLE_NUMBERS
+    return np.array(rows[::stride], float)
+
+
+def _find_not_finite(table: Array, columns: _Columns, sites: list[Site]) -> Fault | None:
+    """Report the first column that is ever NaN or infinite."""
+    is_finite = np.isfinite(table)
+    if is_finite.all():
+        return None
+    column = int(is_finite.all(axis=0).argmin())
+    count = int((~is_finite[:, column]).sum())
+    return Fault(
+        f"{columns.name(column)} is not always finite",
+        f"it was NaN or infinite in {count:,} of {len(table):,} observations",
+        {"index": column, "count": count},
+        sites,
+        fix="Look for a division by zero, a logarithm of zero, or a gap in the env's data.",
+        caused_by=_EXPLAINED_BY,
+    )
+
+
+def _find_fractions(table: Array, columns: _Columns, sites: list[Site]) -> Fault | None:
+    """Report the column of an integer dtype that most often holds a fraction, if any often does."""
+    is_fraction = columns.is_integer & (table != table.round())
+    shares = is_fraction.mean(axis=0)
+    if shares.max() <= thresholds.OFTEN_OUTSIDE:
+        return None
+    column = int(shares.argmax())
+    example = table[is_fraction[:, column], column][0]
+    dtype = columns.dtypes[column]
+    return Fault(
+        f"the space's dtype, {dtype}, rounds {columns.name(column)} away",
+        f"{shares[column]:.0%} of its values are not whole numbers, such as {example:.4g}",
+        {"index": column, "share": shares[column], "declared": str(dtype)},
+        sites,
+        fix="Declare a Box with `dtype=np.float32`.",
+    )
+
+
+def _find_out_of_bounds(table: Array, columns: _Columns, sites: list[Site]) -> Fault | None:
+    """Report the column that is most often out of bounds.
+
+    A Box may be overstepped slightly, or rarely. A discrete space may not, and is reported first.
+    """
+    width = columns.high - columns.low
+    width = np.where(np.isfinite(width), width, table.std(axis=0))
+    allowed_excess = np.where(columns.is_box, thresholds.OUTSIDE * width, 0) + _FLOAT_TOLERANCE
+    allowed_share = np.where(columns.is_box, thresholds.OFTEN_OUTSIDE, 0)
+
+    excess = np.maximum(columns.low - table, table - columns.high)
+    is_outside = excess > allowed_excess
+    shares = is_outside.mean(axis=0)
+    is_wrong = shares > allowed_share
+    if not is_wrong.any():
+        return None
+    priority = np.where(columns.is_box, shares, shares + 1)
+    column = int(np.where(is_wrong, priority, 0).argmax())
+
+    lowest = table[:, column].min()
+    highest = table[:, column].max()
+    low = columns.low[column]
+    high = columns.high[column]
+    is_box_of_floats = columns.is_box[column] and not columns.is_integer[column]
+    return Fault(
+        f"{columns.name(column)} leaves the observation space",
+        f"it ran from {lowest:.4g} to {highest:.4g} where the space declares {low:g} to {high:g}, "
+        f"and lay outside in {is_outside[:, column].sum():,} of {len(table):,} observations",
+        {"index": column, "seen": (lowest, highest), "declared": (low, high)},
+        sites,
+        severity="warning" if is_box_of_floats else "error",
+        caused_by=_EXPLAINED_BY,
+    )
+
+
+def _find_attribute_lost_in_cast(survey: Survey, columns: _Columns) -> Fault | None:
+    """Report an attribute of which little is left once the env has cast it to an integer Box."""
+    has_integer_box = (columns.is_integer & columns.is_box).any()
+    if not has_integer_box or survey.unreadable:
+        return None
+    episodes = with_steps(survey.starts)
+    moments = []
+    observations = []
+    for episode in episodes:
+        stride = 1 + len(episode) // _MOMENTS_PER_EPISODE
+        for time in range(0, len(episode.values), stride):
+            moments.append(Moment(episode, time))
+            observations.append(episode.observations[time])
+    table = np.array(observations, float)
+
     for variable in with_elements(survey.variables):
-        values = [episode.value(variable, time) for episode, time in moments]
-        if not all(each and isinstance(each.copy, (int, float, np.number)) for each in values):
+        numbers = _varying_numbers(variable, moments)
+        if numbers is None:
             continue
-        numbers = np.array([each and each.copy for each in values], float)
-        if not 0 < numbers.std() < np.inf:
-            continue
-        column = _lossy_column(numbers, table, dtypes) if len(dtypes) <= _MAX_MATCHED else None
-        if column is not None or _shows_only_if_magnified(survey, variable, numbers):
-            dtype = dtypes[column or 0]
+        dtype = _dtype_of_lossy_column(numbers, table, columns.dtypes)
+        if dtype is None and _shows_only_if_magnified(survey, variable, numbers):
+            dtype = columns.dtypes[0]
+        if dtype is not None:
+            sites = source.origin(survey.subject, episodes[0], 1, source.OBSERVATION)
             return Fault(
                 f"the observation's dtype, {dtype}, loses `{variable.name}`",
                 f"the attribute ran from {numbers.min():.4g} to {numbers.max():.4g}, and the cast "
                 "leaves little or nothing of that",
                 {"attribute": variable.name, "dtype": str(dtype)},
-                [
-                    *source.origin(survey.subject, episodes[0], 1, source.OBSERVATION),
-                    *source.declaration(survey.subject, "observation_space"),
-                ],
+                sites + source.declaration(survey.subject, "observation_space"),
                 fix="Use `np.float32`, in the observation and in its space.",
             )
     return None
 
 
-def _lossy_column(numbers: Array, table: Array, dtypes: list[Any]) -> int | None:
-    """A column that is the cast of these numbers, and far from them."""
+def _varying_numbers(variable: Variable, moments: list[Moment]) -> Array | None:
+    """Return a variable's value at each moment, or None unless those are numbers that vary."""
+    numbers = []
+    for episode, time in moments:
+        value = episode.value(variable, time)
+        if value is None or not isinstance(value.copy, (int, float, np.number)):
+            return None
+        numbers.append(value.copy)
+    array = np.array(numbers, float)
+    if 0 < array.std() < np.inf:
+        return array
+    return None
+
+
+def _dtype_of_lossy_column(numbers: Array, table: Array, dtypes: list[Any]) -> Any:
+    """Find a column that is the cast of these numbers, and far from them. Return its dtype."""
+    if len(dtypes) > _MAX_MATCHED_COLUMNS:
+        return None
     for column, dtype in enumerate(dtypes):
-        if dtype.kind in "iu":
-            cast = numbers.astype(np.int64).astype(dtype).astype(float)
-            loss = (cast - numbers).std() / numbers.std()
-            if loss > thresholds.ROUNDING_LOSS and cast.std() and (cast == table[:, column]).all():
-                return column
+        if dtype.kind not in "iu":
+            continue
+        cast = numbers.astype(np.int64).astype(dtype).astype(float)
+        loss = (cast - numbers).std() / numbers.std()
+        cast_varies = cast.std() > 0
+        if loss > thresholds.ROUNDING_LOSS and cast_varies and (cast == table[:, column]).all():
+            return dtype
     return None
 
 
 def _shows_only_if_magnified(survey: Survey, variable: Variable, numbers: Array) -> bool:
-    """The observation reads the attribute, but scales it so that the cast leaves a constant."""
-    usual = np.quantile(np.unique(numbers), np.linspace(0.1, 0.9, TRIALS)).tolist()
+    """Return whether the observation reads an attribute, but so scaled that the cast is constant.
+
+    The attribute's usual values then all give one first observation, and larger ones give many.
+    """
     if survey.is_clock(variable):
         return False
-    kind = int if (numbers == numbers.round()).all() else float
+    usual_values = np.quantile(np.unique(numbers), np.linspace(0.1, 0.9, TRIALS)).tolist()
+    number_type = int if (numbers == numbers.round()).all() else float
+    seed = survey.starts[0].seed
 
-    def starts(factor: float) -> int:
-        """How many different observations one episode can start with."""
-        seed = survey.starts[0].seed
-        values = (kind(factor * number) for number in usual)
-        pinned = [play_pinned(survey.subject, seed, variable, Value(x, x), steps=0) for x in values]
-        return len({each.observations[0].tobytes() for each in pinned if not each.error})
+    def count_first_observations(factor: float) -> int:
+        observations = set()
+        for usual_value in usual_values:
+            number = number_type(factor * usual_value)
+            episode = play_pinned(survey.subject, seed, variable, Value(number, number), steps=0)
+            if not episode.error:
+                observations.add(episode.observations[0].tobytes())
+        return len(observations)
 
-    # A flag, or a sign, has up to three values however large the attribute is.
-    return starts(1) == 1 and any(starts(factor) > 3 for factor in _MAGNIFIED)
+    if count_first_observations(1) != 1:
+        return False
+    for factor in _MAGNIFICATIONS:
+        if count_first_observations(factor) > _MAX_VALUES_OF_A_SIGN:
+            return True
+    return False
 
 
 PAGE = Page(

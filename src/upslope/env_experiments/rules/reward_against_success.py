@@ -1,9 +1,15 @@
-"""Episodes that succeed earn less than those that fail."""
+"""Finds a reward under which episodes that succeed earn less than those that fail.
+
+It plays nothing more, and compares the returns of the survey's episodes. The env's `info` says
+which of them succeeded. If it does not, an early ending that pays far more than any other step is
+taken for a *goal*, and its bonus is compared with what staying in the episode would pay.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
+from ...portable.spaces import Array
 from .. import source, thresholds
 from ..episode import PlayedEpisode
 from ..results import Fault, Page, Pass, Result, Skip
@@ -11,75 +17,142 @@ from ..survey import Survey
 
 
 def check(survey: Survey) -> Result:
-    ended = [each for each in survey.episodes if each.ended]
-    if all(each.success is None for each in ended):
-        return _by_bonus(survey, ended)
-    wins, losses = [e for e in ended if e.success], [e for e in ended if not e.success]
-    if min(len(wins), len(losses)) < thresholds.MIN_TRIALS:
+    """Compare successes with failures, or if the env names neither, the goal with staying."""
+    ended = [episode for episode in survey.episodes if episode.ended]
+    if all(episode.success is None for episode in ended):
+        return _compare_goal_with_staying(survey, ended)
+    return _compare_successes_with_failures(survey, ended)
+
+
+def _compare_successes_with_failures(survey: Survey, ended: list[PlayedEpisode]) -> Result:
+    """Report successes that earn clearly less than failures, and not only for being slow."""
+    successes = []
+    failures = []
+    for episode in ended:
+        if episode.success:
+            successes.append(episode)
+        else:
+            failures.append(episode)
+    if min(len(successes), len(failures)) < thresholds.MIN_TRIALS:
         return Skip(
-            f"{len(wins):,} episodes succeeded and {len(losses):,} failed, too few to compare"
+            f"{len(successes):,} episodes succeeded and {len(failures):,} failed, too few to "
+            "compare"
         )
-    won, lost = (np.array([each.total for each in group]) for group in (wins, losses))
+
+    success_returns = _returns_of(successes)
+    failure_returns = _returns_of(failures)
     measured = (
-        f"{len(won):,} episodes that succeeded earned {won.mean():.4g} on average, and "
-        f"{len(lost):,} that failed earned {lost.mean():.4g}"
+        f"{len(successes):,} episodes that succeeded earned {success_returns.mean():.4g} on "
+        f"average, and {len(failures):,} that failed earned {failure_returns.mean():.4g}"
     )
-    evidence = {"succeeded": won.mean(), "failed": lost.mean(), "episodes": len(ended)}
-    error = np.sqrt(won.var() / len(won) + lost.var() / len(lost))
-    # Where each step costs, random play's slow successes lose to quick failures in a sound env too.
-    # So a success is compared with the failures that took at least as long.
-    lengths = np.array([len(each) for each in losses])
-    beaten = [(lost[lengths >= len(e)] > e.total).mean() for e in wins if lengths.max() >= len(e)]
-    share = np.mean(beaten) if len(beaten) >= thresholds.MIN_TRIALS else 0
-    is_lower = lost.mean() - won.mean() > thresholds.SIGMAS * error
-    is_punished = all(
-        e.rewards[-1] < 0 and e.rewards[-1] < min(e.rewards[:-1], default=0) for e in wins
-    )
-    if not (is_lower and (share > thresholds.DENSE or is_punished)):
+    evidence = {
+        "succeeded": success_returns.mean(),
+        "failed": failure_returns.mean(),
+        "episodes": len(ended),
+    }
+    if not _is_clearly_lower(success_returns, failure_returns):
+        return Pass(measured, evidence)
+    share_beaten = _share_beaten_by_longer_failures(successes, failures)
+    is_punished = all(_ends_with_its_worst_cost(episode) for episode in successes)
+    if share_beaten <= thresholds.DENSE and not is_punished:
         return Pass(measured, evidence)
     return Fault(
         "episodes that succeed earn less than those that fail",
         measured,
         evidence,
-        source.origin(survey.subject, wins[0], len(wins[0]), source.REWARD),
-        severity="error" if share > thresholds.NEARLY_ALL else "warning",
+        source.origin(survey.subject, successes[0], len(successes[0]), source.REWARD),
+        severity="error" if share_beaten > thresholds.NEARLY_ALL else "warning",
     )
 
 
-def _by_bonus(survey: Survey, ended: list[PlayedEpisode]) -> Result:
-    """Without `is_success`, an early ending that pays far more than any other step is a goal."""
-    rewards = np.array([reward for each in ended for reward in each.rewards[:-1]])
-    longest = max(map(len, ended), default=0)
-    early = [each for each in ended if each.terminated and len(each) < longest]
-    goals = [
-        e
-        for e in early
-        if len(rewards) and e.rewards[-1] > thresholds.BONUS * np.abs(rewards).max()
-    ]
+def _returns_of(episodes: list[PlayedEpisode]) -> Array:
+    return np.array([episode.total for episode in episodes])
+
+
+def _is_clearly_lower(returns: Array, other_returns: Array) -> bool:
+    """Return whether the mean of `returns` is several standard errors below that of the others.
+
+    standard error = √(variance₁ / count₁ + variance₂ / count₂)
+    """
+    variance = returns.var() / len(returns) + other_returns.var() / len(other_returns)
+    return bool(other_returns.mean() - returns.mean() > thresholds.SIGMAS * np.sqrt(variance))
+
+
+def _share_beaten_by_longer_failures(
+    successes: list[PlayedEpisode], failures: list[PlayedEpisode]
+) -> float:
+    """Return how often a failure that took at least as long as a success earned more than it.
+
+    Quicker failures are left out. Where each step costs, they beat random play's slow successes in
+    a sound env too. The result is 0 if too few successes can be compared.
+    """
+    failure_returns = _returns_of(failures)
+    failure_lengths = np.array([len(failure) for failure in failures])
+    shares = []
+    for success in successes:
+        rival_returns = failure_returns[failure_lengths >= len(success)]
+        if rival_returns.size:
+            shares.append((rival_returns > success.total).mean())
+    if len(shares) < thresholds.MIN_TRIALS:
+        return 0.0
+    return float(np.mean(shares))
+
+
+def _ends_with_its_worst_cost(episode: PlayedEpisode) -> bool:
+    """Return whether an episode's last reward is negative, and lower than all its others."""
+    *earlier_rewards, last_reward = episode.rewards
+    return last_reward < 0 and last_reward < min(earlier_rewards, default=0)
+
+
+def _compare_goal_with_staying(survey: Survey, ended: list[PlayedEpisode]) -> Result:
+    """Report a goal whose bonus is clearly less than the pay for the steps that it cuts off."""
+    rewards_before_endings = []
+    for episode in ended:
+        rewards_before_endings += episode.rewards[:-1]
+    step_rewards = np.array(rewards_before_endings)
+    goals = _find_goals(ended, step_rewards)
     if len(goals) < thresholds.MIN_TRIALS:
         return Skip("the env's info has no `is_success`, and no ending pays a bonus", applies=False)
-    # Of the steps that a policy could repeat: a reward for progress is paid back on the way out.
-    pay, best = float(rewards.mean()), max(goals, key=lambda each: each.rewards[-1])
-    steps = min(thresholds.HORIZON, longest - min(map(len, goals)))
-    evidence = {"bonus": best.rewards[-1], "staying": pay * steps}
+
+    bonus = max(goal.rewards[-1] for goal in goals)
+    longest = max(ended, key=len)
+    quickest_goal = min(goals, key=len)
+    steps = min(thresholds.HORIZON, len(longest) - len(quickest_goal))
+    # The mean is what a policy could go on earning: a reward for progress is paid back on the way
+    # out.
+    pay_for_staying = float(step_rewards.mean()) * steps
+    evidence = {"bonus": bonus, "staying": pay_for_staying}
     measured = (
-        f"the goal pays {best.rewards[-1]:.4g} and ends the episode, and {steps:,} more steps "
-        f"would pay about {pay * steps:.4g}"
+        f"the goal pays {bonus:.4g} and ends the episode, and {steps:,} more steps would pay about "
+        f"{pay_for_staying:.4g}"
     )
-    if (
-        rewards > 0
-    ).mean() < thresholds.NEARLY_ALL or pay * steps < thresholds.BONUS * best.rewards[-1]:
+    share_that_pays = (step_rewards > 0).mean()
+    if share_that_pays < thresholds.NEARLY_ALL or pay_for_staying < thresholds.BONUS * bonus:
         return Pass(measured, evidence)
     return Fault(
         "staying away from the goal pays better than reaching it",
         measured,
         evidence,
-        source.origin(survey.subject, max(ended, key=len), 1, source.REWARD),
+        source.origin(survey.subject, longest, 1, source.REWARD),
         severity="warning",
         fix="Let a step pay nothing, or cost a little, or make the goal pay more than all the "
         "steps that it ends.",
         around=True,
     )
+
+
+def _find_goals(ended: list[PlayedEpisode], step_rewards: Array) -> list[PlayedEpisode]:
+    """List the episodes that terminated early, with a reward far above any of `step_rewards`."""
+    if not step_rewards.size:
+        return []
+    least_bonus = thresholds.BONUS * np.abs(step_rewards).max()
+    longest = max(ended, key=len)
+    goals = []
+    for episode in ended:
+        is_early = episode.terminated and len(episode) < len(longest)
+        if is_early and episode.rewards[-1] > least_bonus:
+            goals.append(episode)
+    return goals
 
 
 PAGE = Page(

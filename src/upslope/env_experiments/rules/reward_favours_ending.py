@@ -1,98 +1,201 @@
-"""Each step costs, so failing early pays best."""
+"""Finds an env in which each step costs, so that failing early pays best.
+
+It plays nothing more, and sorts the survey's early endings into *goals* and *failures*, by the
+env's `info` or else by their last reward. The best failure is then compared with an estimate of
+what a policy could earn without failing. A short training, if there was one, can confirm the fault
+or clear it.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
+from ...portable.spaces import Array
 from .. import source, thresholds
-from ..episode import PlayedEpisode
+from ..episode import PlayedEpisode, mean_length, without_errors
 from ..results import Fault, Page, Pass, Result, Skip
 from ..survey import Survey
 
+_CHEAP_QUANTILE = 0.75
+"""A good policy's steps may cost as little as those at this quantile of random play's rewards."""
+_FAILS_SOONER = 0.8
+"""A policy has learned to fail if its episodes last under this share of random play's length."""
+
+
+class _Endings(NamedTuple):
+    """The episodes that terminated before any time limit. Some are neither goals nor failures."""
+
+    early: list[PlayedEpisode]
+    goals: list[PlayedEpisode]
+    failures: list[PlayedEpisode]
+
 
 def check(survey: Survey) -> Result:
-    episodes = [each for each in survey.episodes if not each.error]
-    rewards = np.array([r for e in episodes for r in e.rewards[: len(e) - e.terminated]])
-    endings = [each for each in episodes if each.terminated]
-    if (
-        len(endings) < thresholds.MIN_TRIALS
-        or len({len(each) for each in episodes}) == 1
-        or not len(rewards)
-    ):
+    """Test that steps cost and that episodes end in failures, and then what failing earns."""
+    episodes = without_errors(survey.episodes)
+    step_rewards = _rewards_before_terminations(episodes)
+    num_terminated = sum(episode.terminated for episode in episodes)
+    lengths = [len(episode) for episode in episodes]
+    if num_terminated < thresholds.MIN_TRIALS or len(set(lengths)) == 1 or not step_rewards.size:
         return Skip("episodes do not end early", applies=False)
-    costly = float((rewards < 0).mean())
-    if costly < thresholds.NEARLY_ALL:
-        return Pass(f"only {costly:.0%} of the steps cost anything", {"costly_steps": costly})
-    usual = float(np.median(rewards))
-    limit = max(map(len, episodes))
-    is_limit = sum(len(each) == limit for each in episodes) > 1
-    early = [each for each in endings if not (is_limit and len(each) == limit)]
-    goals = [each for each in early if _looks_like_success(each, usual)]
-    # Beside endings that pay, one that does not is a failure even if it costs nothing extra.
-    failures = [
-        each
-        for each in early
-        if each not in goals and (each.success is False or goals or _worsens(each, episodes, usual))
-    ]
+    share_costly = float((step_rewards < 0).mean())
+    if share_costly < thresholds.NEARLY_ALL:
+        measured = f"only {share_costly:.0%} of the steps cost anything"
+        return Pass(measured, {"costly_steps": share_costly})
+
+    time_limit = _guess_time_limit(lengths)
+    early, goals, failures = _sort_endings(episodes, time_limit, float(np.median(step_rewards)))
     evidence: dict[str, float] = {
         "failures": len(failures),
         "other_endings": len(early) - len(failures),
     }
-    if len(failures) < max(thresholds.MIN_TRIALS, (len(early) - len(goals)) / 2):
+    num_without_goal = len(early) - len(goals)
+    if len(failures) < max(thresholds.MIN_TRIALS, num_without_goal / 2):
         return Pass("each step costs, but the endings look like goals", evidence)
 
-    trained = survey.training.episodes if survey.training else []
-    failing = np.mean([each in failures for each in trained]) if trained else None
-    # What a good policy might earn without failing: by staying alive cheaply, or by a quick goal.
-    cheap = float(np.quantile(rewards, 0.75))
-    horizon = min(limit, thresholds.HORIZON) if is_limit else thresholds.HORIZON
-    alternatives = [cheap * horizon]
-    detour = 1 if failing is not None else thresholds.DETOUR  # Training would find a short way.
-    alternatives += [e.rewards[-1] + sum(e.rewards[:-1]) / detour for e in goals]
-    best = max(failures, key=lambda each: each.total)
-    evidence = {**evidence, "failing": best.total, "otherwise": max(alternatives)}
+    best_failure = max(failures, key=lambda failure: failure.total)
+    share_failing = _share_of_trained_that_fail(survey, failures)
+    was_trained = share_failing is not None
+    without_failing = _return_without_failing(step_rewards, goals, time_limit, was_trained)
+    evidence["failing"] = best_failure.total
+    evidence["otherwise"] = without_failing
     measured = (
-        f"{costly:.0%} of the steps cost, and {len(failures):,} episodes ended as their reward "
-        f"worsened. The best of those earned {best.total:.4g}, and a policy that does not fail can "
-        f"expect about {max(alternatives):.4g}"
+        f"{share_costly:.0%} of the steps cost, and {len(failures):,} episodes ended as their "
+        f"reward worsened. The best of those earned {best_failure.total:.4g}, and a policy that "
+        f"does not fail can expect about {without_failing:.4g}"
     )
-    if best.total <= max(alternatives) or (failing is not None and failing < thresholds.DENSE):
+    training_avoids_failure = share_failing is not None and share_failing < thresholds.DENSE
+    if best_failure.total <= without_failing or training_avoids_failure:
         return Pass(measured, evidence)
-    before, after = (
-        np.mean([len(e) for e in group or [best]]) for group in (survey.random, trained)
-    )
-    confirmed = failing is not None and failing > thresholds.NEARLY_ALL and after < 0.8 * before
-    if confirmed:
-        measured += (
-            f". PPO learned to fail in {after:.3g} steps, where random play takes {before:.3g}"
-        )
+
+    confirmation = _describe_learned_failure(survey, share_failing)
+    if confirmation:
+        measured += f". {confirmation}"
     return Fault(
         "failing early pays best",
         measured,
         evidence,
-        source.origin(survey.subject, best, len(best), source.REWARD),
-        severity="error" if confirmed and best.success is False else "warning",
+        source.origin(survey.subject, best_failure, len(best_failure), source.REWARD),
+        severity="error" if confirmation and best_failure.success is False else "warning",
         caused_by=("reward-against-success", "action-scale"),
         only_if_unexplained=True,
     )
 
 
-def _looks_like_success(episode: PlayedEpisode, usual: float) -> bool:
-    """The env says so, or the last step pays clearly better than the usual one."""
+def _rewards_before_terminations(episodes: list[PlayedEpisode]) -> Array:
+    """Return the rewards of all the steps that did not terminate their episode."""
+    rewards = []
+    for episode in episodes:
+        if episode.terminated:
+            rewards += episode.rewards[:-1]
+        else:
+            rewards += episode.rewards
+    return np.array(rewards)
+
+
+def _guess_time_limit(lengths: list[int]) -> int | None:
+    """Return the greatest of the episodes' lengths, if more than one episode stopped just there."""
+    longest = max(lengths)
+    if lengths.count(longest) > 1:
+        return longest
+    return None
+
+
+def _sort_endings(
+    episodes: list[PlayedEpisode], time_limit: int | None, usual_reward: float
+) -> _Endings:
+    """Find the episodes that terminated early, and the goals and the failures among them."""
+    early = []
+    goals = []
+    for episode in episodes:
+        if episode.terminated and len(episode) != time_limit:
+            early.append(episode)
+            if _looks_like_success(episode, usual_reward):
+                goals.append(episode)
+
+    failures = []
+    for episode in early:
+        if episode in goals:
+            continue
+        # Beside endings that pay, one that does not is a failure even if it costs nothing extra.
+        if episode.success is False or goals or _ends_worse(episode, episodes, usual_reward):
+            failures.append(episode)
+    return _Endings(early, goals, failures)
+
+
+def _looks_like_success(episode: PlayedEpisode, usual_reward: float) -> bool:
+    """Return what the env says, or else whether the last step paid clearly more than the others."""
     if episode.success is not None:
         return episode.success
-    return bool(
-        episode.rewards[-1] > np.median(episode.rewards[:-1] or [usual]) * thresholds.IMPROVED
+    median_reward = _median_before_last_step(episode, usual_reward)
+    return episode.rewards[-1] > median_reward * thresholds.IMPROVED
+
+
+def _ends_worse(episode: PlayedEpisode, episodes: list[PlayedEpisode], usual_reward: float) -> bool:
+    """Return whether an episode's last step costs clearly more than its others.
+
+    A cost that only grows with time does not count. So the step must also cost more than the step
+    at the same time does in the `episodes` that go on.
+    """
+    last_step = len(episode) - 1
+    last_reward = episode.rewards[last_step]
+    usual_cost = min(_median_before_last_step(episode, usual_reward), 0)
+    is_worse_than_usual = last_reward < thresholds.WORSENED * usual_cost
+    rewards_at_same_time = []
+    for other in episodes:
+        if len(other) > len(episode):
+            rewards_at_same_time.append(other.rewards[last_step])
+    if not is_worse_than_usual or not rewards_at_same_time:
+        return False
+    return bool(last_reward < np.median(rewards_at_same_time))
+
+
+def _median_before_last_step(episode: PlayedEpisode, default: float) -> float:
+    """Return the median reward of all steps but the last, or `default` if there is only one."""
+    if len(episode) == 1:
+        return default
+    return float(np.median(episode.rewards[:-1]))
+
+
+def _return_without_failing(
+    step_rewards: Array, goals: list[PlayedEpisode], time_limit: int | None, was_trained: bool
+) -> float:
+    """Estimate what a good policy would earn, by staying alive cheaply or by a quick goal."""
+    horizon = thresholds.HORIZON
+    if time_limit is not None:
+        horizon = min(time_limit, horizon)
+    best_return = float(np.quantile(step_rewards, _CHEAP_QUANTILE)) * horizon
+
+    # Random play takes the long way to a goal. A training would have found a short one.
+    detour = 1 if was_trained else thresholds.DETOUR
+    for goal in goals:
+        *rewards_on_the_way, last_reward = goal.rewards
+        best_return = max(best_return, last_reward + sum(rewards_on_the_way) / detour)
+    return best_return
+
+
+def _share_of_trained_that_fail(survey: Survey, failures: list[PlayedEpisode]) -> float | None:
+    """Return the share of a trained policy's episodes that are failures, if it has played any."""
+    if not survey.training or not survey.training.episodes:
+        return None
+    trained_episodes = survey.training.episodes
+    return sum(episode in failures for episode in trained_episodes) / len(trained_episodes)
+
+
+def _describe_learned_failure(survey: Survey, share_failing: float | None) -> str | None:
+    """Say that the trained policy nearly always fails, and sooner than random play, if it does."""
+    if not survey.training or share_failing is None or share_failing <= thresholds.NEARLY_ALL:
+        return None
+    random_length = mean_length(survey.random)
+    trained_length = mean_length(survey.training.episodes)
+    if trained_length >= _FAILS_SOONER * random_length:
+        return None
+    return (
+        f"PPO learned to fail in {trained_length:.3g} steps, where random play takes "
+        f"{random_length:.3g}"
     )
-
-
-def _worsens(episode: PlayedEpisode, episodes: list[PlayedEpisode], usual: float) -> bool:
-    """Whether its last step costs more than its others. A cost that only grows with time does not
-    count, so it must also cost more than that step does in episodes that go on."""
-    *before, last = episode.rewards
-    others = [each.rewards[len(before)] for each in episodes if len(each) > len(episode)]
-    is_worse = last < thresholds.WORSENED * min(np.median(before or [usual]), 0)
-    return bool(is_worse and others and last < np.median(others))
 
 
 PAGE = Page(

@@ -1,21 +1,44 @@
-"""Neither random play nor a short training sees the reward vary."""
+"""Finds a reward that neither random play nor a short training ever sees vary.
+
+It plays nothing more, and counts the different returns of the episodes so far. Returns count, and
+not rewards, since a constant reward still tells something where episodes differ in length.
+"""
 
 from __future__ import annotations
 
 from .. import source
+from ..episode import total_steps, with_steps
 from ..results import Fault, Page, Pass, Result, Skip
 from ..survey import Survey
 
+_DECIMALS = 9
+"""Returns are rounded to this many, since the same rewards in another order may sum differently."""
+
 
 def check(survey: Survey) -> Result:
+    """Look for two different returns, or where hardly any episode ends, two different rewards."""
     training = survey.training
-    episodes = [e for e in survey.random + (training.episodes if training else []) if e.rewards]
-    # A constant reward still tells something where episodes differ in length.
-    returns = {round(each.total, 9) for each in episodes if each.ended}
-    rewards = {reward for each in episodes for reward in each.rewards}
-    steps = sum(map(len, episodes))
-    evidence = {"distinct_returns": len(returns), "distinct_rewards": len(rewards), "steps": steps}
-    if len(returns) > 1 or (len(rewards) > 1 and sum(each.ended for each in episodes) < 2):
+    episodes = list(survey.random)
+    if training:
+        episodes += training.episodes
+    episodes = with_steps(episodes)
+
+    distinct_returns = set()
+    distinct_rewards = set()
+    num_ended = 0
+    for episode in episodes:
+        distinct_rewards.update(episode.rewards)
+        if episode.ended:
+            distinct_returns.add(round(episode.total, _DECIMALS))
+            num_ended += 1
+    steps = total_steps(episodes)
+    evidence = {
+        "distinct_returns": len(distinct_returns),
+        "distinct_rewards": len(distinct_rewards),
+        "steps": steps,
+    }
+
+    if len(distinct_returns) > 1 or (num_ended < 2 and len(distinct_rewards) > 1):
         return Pass(f"it varied within {steps:,} steps", evidence)
     if training is None:
         return Skip(
@@ -23,10 +46,14 @@ def check(survey: Survey) -> Result:
         )
     if training.reward_varied:
         return Pass(f"it varied within {training.steps:,} steps of training", evidence)
-    same = f"episode earned {returns.pop():g}" if returns else f"step paid {rewards.pop():g}"
+
+    if distinct_returns:
+        always_the_same = f"every episode earned {distinct_returns.pop():g}"
+    else:
+        always_the_same = f"every step paid {distinct_rewards.pop():g}"
     return Fault(
         "the agent never sees a reward that it could learn from",
-        f"every {same}, in {steps:,} steps of play and {training.steps:,} of training",
+        f"{always_the_same}, in {steps:,} steps of play and {training.steps:,} of training",
         {**evidence, "training_steps": training.steps},
         source.origin(survey.subject, episodes[0], 1, source.REWARD),
         severity="warning",

@@ -1,51 +1,56 @@
-"""The observation does not follow the env's state. The rule for scripts has the explanation."""
+"""Finds an observation that does not follow the env's state.
+
+The experiment takes the value that an attribute had after some step, and *pins* it: it makes
+`reset` start with that value. The first observation then shows which of its numbers are made from
+the attribute. If the step left those same numbers as they were, its observation was stale. That
+comes in three forms:
+
+- An attribute is *frozen*: no step's observation follows it.
+- The observation lags: `step` makes it before it applies the action.
+- `reset` makes the observation before it sets the state.
+
+A *time* in an episode is 0 after `reset`, 1 after the first step, and so on. The explanation is in
+the rule of the same name for scripts, in `doctor/rules/`.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ...portable.spaces import Array
 from ...portable.wording import listed
 from .. import source, thresholds
-from ..episode import PlayedEpisode, same
+from ..episode import Moment, PlayedEpisode, same, total_steps, with_steps
 from ..excuses import ScriptUse, excuse_if_script_sets_attributes
-from ..leftovers import leftovers
+from ..leftovers import Leftover, leftovers
 from ..results import Fault, Pass, Result, Skip
 from ..subject import OutOfTimeError
 from ..survey import Survey
 from ..variables import Variable
 from ..visibility import TRIALS, hidden_variables, play_pinned, with_elements
 
+_MAX_PINNED_TRIALS = 2 * TRIALS
 _FIX = "Make the observation from the env's state as it is after the step."
 
 
 def check(survey: Survey) -> Result:
-    episodes = [each for each in survey.starts[::-1] if each.rewards]
-    sizes = {each.size for episode in episodes for each in episode.observations}
-    if survey.unreadable or len(sizes) != 1 or sizes == {0}:
-        return survey.unreadable or Skip("the observations are not numbers of one shape")
+    """Look for each of the three forms in turn, among the attributes that `step` changes."""
+    if survey.unreadable:
+        return survey.unreadable
+    episodes = with_steps(reversed(survey.starts))
+    if not _have_observations_of_one_size(episodes):
+        return Skip("the observations are not numbers of one shape")
     if len(episodes) < thresholds.MIN_TRIALS:
         raise OutOfTimeError(episodes[0])
-    moves = np.any([(np.array(e.observations) != e.observations[0]).any(0) for e in episodes], 0)
-    variables = [each for each in with_elements(survey.stepped) if survey.changes(each, episodes)]
-    frozen = [each for each in variables if _is_frozen(survey, each, episodes, moves)]
-    if not moves.any() and not frozen:
-        frozen = [each.variable for each in hidden_variables(survey) if each.variable in variables]
-    names = [each.name for each in frozen if each.index is None or each.whole not in frozen]
-    if names:
-        steps = sum(map(len, episodes))
-        part = "the part of it that `reset` makes from that" if moves.any() else "the observation"
-        return Fault(
-            f"the observation does not follow {listed(names)}",
-            f"`step` changes `{names[0]}`, but {part} stayed the same through {steps:,} steps",
-            {"attribute": names[0], "attributes": names, "steps": steps},
-            source.origin(survey.subject, episodes[0], 1, source.OBSERVATION),
-            fix=_FIX,
-            around=bool(moves.any()),
-            caused_by=("observation-space",),
-            only_if_unexplained=True,
-        )
-    fault = _lag(survey, variables, episodes) or _early_observation(survey)
+
+    variables = []
+    for variable in with_elements(survey.stepped):
+        if survey.changes(variable, episodes):
+            variables.append(variable)
+    fault = (
+        _find_frozen(survey, variables, episodes)
+        or _find_lag(survey, variables, episodes)
+        or _find_early_observation(survey)
+    )
     return fault or Pass(
         f"it followed each attribute that it shows, of {len(variables)} that `step` changes",
         {"attributes": len(variables)},
@@ -57,87 +62,173 @@ def excuse(fault: Fault, use: ScriptUse) -> Skip | None:
     return excuse_if_script_sets_attributes(fault, use)
 
 
-def _unfollowed(survey: Survey, variable: Variable, times: list[tuple[PlayedEpisode, int]]) -> int:
-    """In how many trials `reset` would have shown the variable's new value, where `step` did not.
-    Zero if `step` ever did."""
-    count = 0
-    changed = ((e, t) for e, t in times if e.key(variable, t) != e.key(variable, 0))
-    for _, (episode, time) in zip(range(2 * TRIALS), changed):
-        value = episode.value(variable, time)
-        pinned = value and play_pinned(survey.subject, episode.seed, variable, value, steps=0)
-        start = episode.observations[0]
-        if pinned and not pinned.error and pinned.observations[0].shape == start.shape:
-            shown = pinned.observations[0] != start
-            if not same(episode.observations[time][shown], start[shown]):
-                return 0
-            count += shown.any()
-    return count
+def _have_observations_of_one_size(episodes: list[PlayedEpisode]) -> bool:
+    """Return whether all the observations have equally many numbers, and at least one."""
+    sizes = set()
+    for episode in episodes:
+        for observation in episode.observations:
+            sizes.add(observation.size)
+    return len(sizes) == 1 and 0 not in sizes
 
 
-def _is_frozen(
-    survey: Survey, variable: Variable, episodes: list[PlayedEpisode], moves: Array
-) -> bool:
-    times = [(each, (len(each.values) - 1) // part) for part in (1, 2) for each in episodes]
-    if moves.all() or _unfollowed(survey, variable, times) < thresholds.MIN_TRIALS:
+def _find_frozen(
+    survey: Survey, variables: list[Variable], episodes: list[PlayedEpisode]
+) -> Fault | None:
+    """Report the variables that `reset` shows in the observation, and that no step does."""
+    ever_changes = np.zeros(episodes[0].observations[0].size, bool)  # For each of its numbers.
+    for episode in episodes:
+        ever_changes |= (np.array(episode.observations) != episode.observations[0]).any(axis=0)
+    if ever_changes.all():
+        return None
+    is_constant = not ever_changes.any()
+
+    frozen = [variable for variable in variables if _is_frozen(survey, variable, episodes)]
+    if is_constant and not frozen:  # Not even `reset` shows them, so take those that matter.
+        for hidden in hidden_variables(survey):
+            if hidden.variable in variables:
+                frozen.append(hidden.variable)
+    names = []
+    for variable in frozen:
+        is_part_of_another = variable.index is not None and variable.whole in frozen
+        if not is_part_of_another:
+            names.append(variable.name)
+    if not names:
+        return None
+
+    steps = total_steps(episodes)
+    part = "the observation" if is_constant else "the part of it that `reset` makes from that"
+    return Fault(
+        f"the observation does not follow {listed(names)}",
+        f"`step` changes `{names[0]}`, but {part} stayed the same through {steps:,} steps",
+        {"attribute": names[0], "attributes": names, "steps": steps},
+        source.origin(survey.subject, episodes[0], 1, source.OBSERVATION),
+        fix=_FIX,
+        around=not is_constant,
+        caused_by=("observation-space",),
+        only_if_unexplained=True,
+    )
+
+
+def _is_frozen(survey: Survey, variable: Variable, episodes: list[PlayedEpisode]) -> bool:
+    """Return whether the observation is stale for a variable at episodes' ends and middles."""
+    ends = []
+    middles = []
+    for episode in episodes:
+        last_time = len(episode.values) - 1
+        ends.append(Moment(episode, last_time))
+        middles.append(Moment(episode, last_time // 2))
+    moments = ends + middles
+    if _count_stale_trials(survey, variable, moments) < thresholds.MIN_TRIALS:
         return False
     # `reset` may have copied it into a constant, such as the starting price, while `step` shows it
     # in another way, such as the ratio to that.
-    return not any(_step_shows(survey, variable, *each) for each in times[:TRIALS])
+    return not any(_first_step_shows(survey, variable, moment) for moment in moments[:TRIALS])
 
 
-def _step_shows(survey: Survey, variable: Variable, episode: PlayedEpisode, time: int) -> bool:
-    """Whether the first step's observation changes if the variable is set just before it."""
-    value = episode.value(variable, time)
+def _count_stale_trials(survey: Survey, variable: Variable, moments: list[Moment]) -> int:
+    """Count the moments at which `reset` would have shown a variable's value, and `step` did not.
 
-    def set_and_act(*_: object) -> object:
+    The count is 0 if `step` did show it at any of them.
+    """
+    trials = 0
+    stale_trials = 0
+    for episode, time in moments:
+        if trials == _MAX_PINNED_TRIALS:
+            break
+        if episode.key(variable, time) == episode.key(variable, 0):
+            continue
+        trials += 1
+        value = episode.value(variable, time)
+        if value is None:
+            continue
+        pinned = play_pinned(survey.subject, episode.seed, variable, value, steps=0)
+        start = episode.observations[0]
+        if pinned.error or pinned.observations[0].shape != start.shape:
+            continue
+        shows_variable = pinned.observations[0] != start  # For each number of the observation.
+        if not same(episode.observations[time][shows_variable], start[shows_variable]):
+            return 0
+        if shows_variable.any():
+            stale_trials += 1
+    return stale_trials
+
+
+def _first_step_shows(survey: Survey, variable: Variable, moment: Moment) -> bool:
+    """Return whether the first step's observation changes if a variable is set just before it.
+
+    The variable gets the value that it had at `moment`.
+    """
+    episode = moment.episode
+    value = episode.value(variable, moment.time)
+
+    def set_and_act(_observation: object, _mask: object) -> object:
         if value is not None:
             variable.set(value.copy)
         return episode.actions[0]
 
+    # With `before`, an error that this tampering causes is not taken for a crash of the env.
     replay = survey.subject.play(episode.seed, set_and_act, steps=1, before=lambda: None)
     return bool(replay.rewards) and not same(replay.observations[1], episode.observations[1])
 
 
-def _lag(survey: Survey, variables: list[Variable], episodes: list[PlayedEpisode]) -> Fault | None:
-    """An observation that is made before the step is taken."""
-    subject, times = survey.subject, [(each, 1) for each in episodes if len(each.values) > 1]
-    moved = set()
-    for episode in episodes[:TRIALS]:
-        policy = subject.random_policy(episode.seed + len(episodes))
-        other = subject.play(episode.seed, policy, steps=1, record=survey.variables)
-        if other.rewards and not same(other.observations[1], episode.observations[1]):
-            return None
-        if len(other.values) > 1:
-            moved |= {v for v in variables if other.key(v, 1) != episode.key(v, 1)}
-    for variable in (each for each in variables if each in moved):
-        count = _unfollowed(survey, variable, times)
-        if count >= thresholds.MIN_TRIALS:
+def _find_lag(
+    survey: Survey, variables: list[Variable], episodes: list[PlayedEpisode]
+) -> Fault | None:
+    """Report a variable that the first action changes, and that step's observation shows as old."""
+    first_steps = []
+    for episode in episodes:
+        if len(episode.values) > 1:
+            first_steps.append(Moment(episode, 1))
+    for variable in _changed_unseen_by_first_action(survey, variables, episodes):
+        stale_trials = _count_stale_trials(survey, variable, first_steps)
+        if stale_trials >= thresholds.MIN_TRIALS:
             return Fault(
                 "the observation is one step behind",
-                f"the first action changes `{variable.name}`, but in all {count} trials, that "
-                "step's observation still showed its value from before",
-                {"attribute": variable.name, "trials": count},
-                source.origin(subject, episodes[0], 1, source.OBSERVATION, descend=False),
+                f"the first action changes `{variable.name}`, but in all {stale_trials} trials, "
+                "that step's observation still showed its value from before",
+                {"attribute": variable.name, "trials": stale_trials},
+                source.origin(survey.subject, episodes[0], 1, source.OBSERVATION, descend=False),
                 severity="warning",
                 fix=_FIX,
             )
     return None
 
 
-def _early_observation(survey: Survey) -> Fault | None:
-    """An observation that `reset` makes before it has set the state."""
-    for each in leftovers(survey):
-        later = zip(each.altered.observations[1:], each.control.observations[1:])
-        if (
-            not each.survives
-            and each.altered.pays_like(each.control)
-            and all(same(*o) for o in later)
-        ):
-            return Fault(
-                "`reset` returns an observation from the previous episode",
-                f"the first observation shows `{each.variable.name}` as it was before `reset`",
-                {"attribute": each.variable.name},
-                source.origin(survey.subject, each.control, 0, source.OBSERVATION, descend=False),
-                fix="In `reset`, make the observation after setting the state.",
-            )
+def _changed_unseen_by_first_action(
+    survey: Survey, variables: list[Variable], episodes: list[PlayedEpisode]
+) -> list[Variable]:
+    """List the variables that another first action changes, if it never changes the observation."""
+    subject = survey.subject
+    changed = set()
+    for episode in episodes[:TRIALS]:
+        other_policy = subject.random_policy(episode.seed + len(episodes))
+        replay = subject.play(episode.seed, other_policy, steps=1, record=survey.variables)
+        if replay.rewards and not same(replay.observations[1], episode.observations[1]):
+            return []
+        if len(replay.values) > 1:
+            for variable in variables:
+                if replay.key(variable, 1) != episode.key(variable, 1):
+                    changed.add(variable)
+    return [variable for variable in variables if variable in changed]
+
+
+def _find_early_observation(survey: Survey) -> Fault | None:
+    """Report a `reset` that makes its observation from a variable before it sets that variable."""
+    for leftover in leftovers(survey):
+        if leftover.survives or not _alters_only_first_observation(leftover):
+            continue
+        name = leftover.variable.name
+        return Fault(
+            "`reset` returns an observation from the previous episode",
+            f"the first observation shows `{name}` as it was before `reset`",
+            {"attribute": name},
+            source.origin(survey.subject, leftover.control, 0, source.OBSERVATION, descend=False),
+            fix="In `reset`, make the observation after setting the state.",
+        )
     return None
+
+
+def _alters_only_first_observation(leftover: Leftover) -> bool:
+    """Return whether a value from the last episode left all the next one's steps as they were."""
+    altered = leftover.altered
+    return altered.pays_like(leftover.control) and altered.looks_like(leftover.control, from_time=1)
