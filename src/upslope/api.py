@@ -122,7 +122,7 @@ def train(
         stack.enter_context(restoring_directory())
         ranks = stack.enter_context(process_group())
         folder = None
-        if path is not None and ranks.first:
+        if path is not None and ranks.is_first:
             folder = stack.enter_context(new_folder(path, request))
         stack.enter_context(interruptible())
         setup = stack.enter_context(
@@ -167,7 +167,7 @@ def resume(
         stack.enter_context(restoring_directory())
         ranks = stack.enter_context(process_group())
         folder = None
-        if ranks.first:
+        if ranks.is_first:
             folder = stack.enter_context(existing_folder(Path(path).expanduser()))
         stack.enter_context(interruptible())
         setup, saved = stack.enter_context(set_up_resumed(folder, ranks, overrides))

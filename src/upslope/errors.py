@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from upslope.credentials import scrubbed
 from upslope.portable.ownership import is_users_file
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 log = logging.getLogger("upslope")
 

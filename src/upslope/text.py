@@ -5,8 +5,6 @@ import shlex
 import sys
 from os import PathLike
 
-from upslope.portable.wording import counted as counted
-
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 """All control characters but the newline, and the lone surrogates, which cannot be encoded."""

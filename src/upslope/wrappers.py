@@ -11,11 +11,11 @@ from upslope.envs.old_gym import OldGymWrapper, modern_space
 from upslope.envs.validation import read_info
 from upslope.policy.observation_layout import (
     Path,
-    at,
     children_of,
     is_supported,
     leaves_of,
     nest,
+    value_at,
     with_children,
 )
 
@@ -33,7 +33,7 @@ class DropUnsupported(gymnasium.ObservationWrapper[Any, Any, Any]):
 
     def observation(self, observation: Any) -> Any:
         """Pick out the supported parts, and nest them as the reduced space does."""
-        supported_parts = (at(observation, path) for path in self._paths)
+        supported_parts = (value_at(observation, path) for path in self._paths)
         return nest(self.observation_space, supported_parts)
 
 

@@ -13,7 +13,7 @@ from mixed_envs import EVERYTHING
 from tiny_envs import Spaces
 
 import upslope
-from upslope.policy.observation_layout import Layout, at, leaves_of
+from upslope.policy.observation_layout import Layout, leaves_of, value_at
 from upslope.policy.policy import agent_of
 
 BOUNDED = Box(np.float32([[-1, 10]]), np.float32([[3, 11]]))
@@ -85,7 +85,7 @@ def agree(policy, session, mask=None, edit=lambda observation: observation):
     for count in 1, 40:
         batch, leaves = [edit(space.sample()) for _ in range(count)], Layout(space).leaves
         feed = {
-            given.name: np.array([at(each, path) for each in batch], leaf.dtype)
+            given.name: np.array([value_at(each, path) for each in batch], leaf.dtype)
             for given, (path, leaf) in zip(session.get_inputs(), leaves.items(), strict=False)
         }
         masks = {} if mask is None else {"mask": mask[:count]}
@@ -137,7 +137,9 @@ def test_a_mask_in_stacked_observations(exported):
 def by_name(role, space, values):
     """Batches of a space's values, under the names that the graph gives their leaves."""
     return {
-        ".".join(map(str, (role, *path))): np.array([at(each, path) for each in values], leaf.dtype)
+        ".".join(map(str, (role, *path))): np.array(
+            [value_at(each, path) for each in values], leaf.dtype
+        )
         for path, leaf in leaves_of(space, role)
     }
 

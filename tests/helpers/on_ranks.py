@@ -80,9 +80,9 @@ def trained(env, algorithm, **arguments):
 
 def main(ranks):
     def own_part(batch, cut):
-        return batch.slice(0, cut) if ranks.first else batch.slice(cut, SIZE)
+        return batch.slice(0, cut) if ranks.is_first else batch.slice(cut, SIZE)
 
-    found = {"estimated": estimated(ranks, slice(0, 2) if ranks.first else slice(2, 5))}
+    found = {"estimated": estimated(ranks, slice(0, 2) if ranks.is_first else slice(2, 5))}
     for backend in "fused", "autograd":
         for index, head in enumerate(HEADS):
             found[backend, index] = steps(
@@ -99,7 +99,7 @@ def main(ranks):
     everything = {"env_options": {"masks": "info"}, "wrappers": [RecordEpisodeStatistics]}
     for name, settings in ("ppo", upslope.PPO(envs=2, horizon=8)), ("reinforce", uneven):
         found[name] = trained(Shop, settings.replace(recurrent=True), steps=200, **everything)
-    limit = math.inf if ranks.first else 96
+    limit = math.inf if ranks.is_first else 96
     small = upslope.A2C(envs=2, horizon=8)
     found["stopped"] = trained(Ladder, small, out="run", on_update=lambda r: r["step"] < limit)
     try:

@@ -19,7 +19,7 @@ from upslope.evaluation.players import RandomBatches
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import distribution_for
 from upslope.policy.masks import Choices, mask_leaves
-from upslope.policy.observation_layout import Layout, at, leaves_of
+from upslope.policy.observation_layout import Layout, leaves_of, value_at
 
 SMALL = upslope.PPO(envs=3, horizon=8, epochs=1, hidden=(8,))
 
@@ -89,14 +89,14 @@ def test_every_action_is_in_its_space_and_survives_packing(space, reach):
         outputs, np.zeros(distribution.log_stds, np.float32), distribution.noise(rng, len(outputs))
     )
     for actions in distribution.to_env(sampled), RandomBatches(space).draw(all_legal, rng):
-        assert all(map(space.contains, layout.each(actions)))
-        assert (layout.pack(layout.each(actions)) == actions).all()
+        assert all(map(space.contains, layout.per_env(actions)))
+        assert (layout.pack(layout.per_env(actions)) == actions).all()
 
 
 def test_each_leaf_gets_its_own_numbers():
     distribution = distribution_for(EVERYTHING, "auto")
     choices, numbers = [2, 1, 0, 0, 1], [-1, 0.5, -0.8, 0.1, 0.2]
-    [action] = distribution.layout.each(distribution.to_env(np.float32([choices + numbers])))
+    [action] = distribution.layout.per_env(distribution.to_env(np.float32([choices + numbers])))
     np.testing.assert_equal(action["where"], ([[-2], [4]], 1))
     np.testing.assert_equal(action["more"], {"count": [1, 4], "switches": [0, 1]})
     assert (action["dials"].tolist(), action["level"]) == ([5, 0], pytest.approx(0.6))
@@ -192,7 +192,7 @@ def test_a_batch_takes_one_mask_or_one_for_each():
     assert (firsts.tolist(), seconds.tolist()) == ([0, 1], [2, 0])
     shop = upslope.train(Shop, SMALL, steps=1).policy
     chosen = shop.act({"wish": [[0], [0]]}, {"item": np.eye(3)[[2, 0]], "order": None})
-    assert at(chosen, ("item",)).tolist() == [3, 1]
+    assert value_at(chosen, ("item",)).tolist() == [3, 1]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from upslope.envs.info import Info, numbers_in
 from upslope.envs.interface import Envs, Step
 from upslope.errors import RunError, describe, diverged
 from upslope.policy.model import Agent
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 class Collector(Protocol):

@@ -11,7 +11,7 @@ from upslope.algorithm.open_episodes import OpenEpisodes
 from upslope.algorithm.rollout import Statistics
 from upslope.arrays import Array, aligned_zeros
 from upslope.envs.info import Episode, InfoKeys
-from upslope.policy.model import Agent, Snapshot
+from upslope.policy.model import Agent, AgentSnapshot
 from upslope.policy.normalization import Moments, RunningMeanStd
 from upslope.storage.logs import RECENT
 
@@ -22,7 +22,7 @@ class ScoredPolicy(NamedTuple):
     score: float
     """The run's metric, negated if lower is better."""
     step: int
-    snapshot: Snapshot
+    snapshot: AgentSnapshot
 
 
 class State:

@@ -19,7 +19,7 @@ from upslope.envs.random_state import global_states
 from upslope.errors import log
 from upslope.files import FolderGoneError
 from upslope.policy.file import StoredAgent, store_snapshot, write_stored
-from upslope.policy.model import Snapshot
+from upslope.policy.model import AgentSnapshot
 from upslope.signals import signals_deferred
 from upslope.storage.checkpoints import write_checkpoint
 from upslope.storage.folder import BEST, CHECKPOINTS, POLICY, RunFolder
@@ -34,7 +34,7 @@ class SavePoint(NamedTuple):
     """A copy of the run, just after an update. All of it is in the CPU's memory."""
 
     step: int
-    snapshot: Snapshot
+    snapshot: AgentSnapshot
     buffers: dict[str, Array]
     """What a user's network changes without gradients, such as a batch norm's statistics."""
     best: ScoredPolicy | None
@@ -173,7 +173,7 @@ class Checkpointer:
             "envs": point.envs,
         }
 
-    def _stored_agent(self, snapshot: Snapshot) -> StoredAgent:
+    def _stored_agent(self, snapshot: AgentSnapshot) -> StoredAgent:
         """Return the agent as a policy file holds it, with the weights of this snapshot."""
         untrained = self._frozen_weights | self._latest.buffers
         return store_snapshot(self._state.agent, snapshot, untrained)

@@ -15,7 +15,7 @@ from upslope.algorithm.rollout import Rollout
 from upslope.algorithm.state import ScoredPolicy, State
 from upslope.arrays import Array
 from upslope.envs.info import Episode
-from upslope.policy.model import Snapshot
+from upslope.policy.model import AgentSnapshot
 from upslope.policy.normalization import Moments
 from upslope.policy.observation_layout import columns
 
@@ -153,5 +153,5 @@ def _restore_policy(stored: Stored | None) -> ScoredPolicy | None:
     moments = []
     for stored_moments in stored["moments"]:
         moments.append(None if stored_moments is None else Moments(**stored_moments))
-    snapshot = Snapshot(stored["weights"].copy(), moments)
+    snapshot = AgentSnapshot(stored["weights"].copy(), moments)
     return ScoredPolicy(stored["score"], stored["step"], snapshot)

@@ -10,8 +10,8 @@ from upslope.cli.parsing import add_env_option, add_wrapper, positive_number
 from upslope.cli.terminal import Outcome, say
 from upslope.config.run import UNNAMED, RunConfig
 from upslope.errors import InputError
+from upslope.portable.wording import counted
 from upslope.storage.folder import holds_run, read_run_config, require_trusted_run
-from upslope.text import counted
 
 SUMMARY = "Experiment on an env, and name what keeps an agent from learning it."
 

@@ -12,7 +12,7 @@ from upslope.cli.parsing import positive_count, positive_number
 from upslope.cli.terminal import Outcome, say
 from upslope.errors import InputError
 from upslope.files import shown
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 if TYPE_CHECKING:
     from upslope.doctor.examination import Examination

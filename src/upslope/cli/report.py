@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from upslope.cli.parsing import output_file
 from upslope.cli.terminal import Outcome
 from upslope.errors import InputError
+from upslope.portable.wording import counted
 from upslope.storage.folder import REPORT, holds_run, require_own_page, runs_in
-from upslope.text import counted, figure
+from upslope.text import figure
 
 if TYPE_CHECKING:
     from upslope.report.run_data import RunData

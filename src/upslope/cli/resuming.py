@@ -39,14 +39,14 @@ def resume_with_progress(folder: Path, overrides: ResumeFlags, ranks: Ranks) -> 
             network=overrides.network,
             env_options=config.env_options | overrides.env_options,
             wrappers=overrides.wrappers,
-            on_update=show_row if ranks.first else None,
+            on_update=show_row if ranks.is_first else None,
         )
 
 
 def _read_config_on_first_rank(folder: Path, ranks: Ranks) -> RunConfig:
     """Return the run's config. Under `torchrun`, the first process reads it for all, since the
     others may be on machines that do not see the folder."""
-    read_here = read_run_config(folder) if ranks.first else None
+    read_here = read_run_config(folder) if ranks.is_first else None
     config = ranks.gather(read_here)[0]
     assert config is not None
     return config

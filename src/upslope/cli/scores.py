@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from upslope.config.goal import INFO
-from upslope.text import counted, figure
+from upslope.portable.wording import counted
+from upslope.text import figure
 
 if TYPE_CHECKING:
     from upslope.envs.info import Episode

@@ -25,8 +25,9 @@ from upslope.parallel.jobs import Ask, Ending, Raised
 from upslope.parallel.pool import Pool
 from upslope.parallel.processes import cores
 from upslope.parallel.ranks import ALONE
+from upslope.portable.wording import counted
 from upslope.storage.folder import REPORT, holds_run, read_run_config, requested, require_own_page
-from upslope.text import command_line, counted
+from upslope.text import command_line
 
 
 def train_seeds(parent: Path, config: RunConfig, seed_words: Sequence[str]) -> Outcome:

@@ -7,8 +7,9 @@ from upslope.cli.terminal import Outcome
 from upslope.config.env_options import secret_flags
 from upslope.config.run import RunConfig, wrapper_flags
 from upslope.files import absolute
+from upslope.portable.wording import counted
 from upslope.storage.folder import BEST, REPORT
-from upslope.text import command_line, counted
+from upslope.text import command_line
 
 if TYPE_CHECKING:
     from upslope.api import Run

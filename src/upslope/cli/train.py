@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
         if arguments.seeds and ranks.count > 1:
             raise InputError("--seeds starts processes of its own. Run it without torchrun.")
         out = arguments.out
-        if out is None and ranks.first:
+        if out is None and ranks.is_first:
             env_name = config.env.strip().rpartition(":")[2]
             title = f"{name_of(config.algorithm)}-{env_name}"
             out = stack.enter_context(fresh_folder(Path("runs"), title))
@@ -60,6 +60,6 @@ def _train_one(out: str | Path | None, config: RunConfig, ranks: Ranks) -> Outco
     settings = dict(config)
     del settings["ranks"]
     with training_progress(config.steps) as show_row:
-        on_update = show_row if ranks.first else None
+        on_update = show_row if ranks.is_first else None
         finished_run = upslope.train(**settings, out=out, on_update=on_update)
     return summarize(finished_run)

@@ -15,9 +15,10 @@ from upslope.errors import InputError
 from upslope.extras import require_extra
 from upslope.files import absolute
 from upslope.parallel.processes import cores
+from upslope.portable.wording import counted
 from upslope.signals import interruptible
 from upslope.storage.folder import REPORT
-from upslope.text import command_line, counted, figure
+from upslope.text import command_line, figure
 from upslope.tuning.search import Dimension, default_search, read_search, settings_of, spell_value
 
 if TYPE_CHECKING:

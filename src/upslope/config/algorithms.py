@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from upslope.config.foreign_names import advise_on_foreign_name
 from upslope.config.validation import AnyCase, Number, OneOrMore, Validated, Whole
 from upslope.errors import InputError
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 def _setting(description: str, **limits: Any) -> Any:

@@ -18,8 +18,9 @@ from upslope.doctor.episodes import Episodes
 from upslope.doctor.findings import labelled
 from upslope.doctor.report import json_ready
 from upslope.errors import log
+from upslope.portable.wording import counted
 from upslope.stats import Difference, paired_difference
-from upslope.text import counted, figure
+from upslope.text import figure
 
 SEEDS = 5
 

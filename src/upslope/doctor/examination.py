@@ -37,7 +37,7 @@ from upslope.doctor.supervisor.program import find_program
 from upslope.doctor.supervisor.scratch import MAX_FILES
 from upslope.env_experiments.rules import ENV_RULES
 from upslope.errors import InputError, log
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _DEFAULT_BUDGET = Budget()
 _MAX_MAGICS_LISTED = 10

@@ -11,8 +11,9 @@ from upslope.doctor.analysis.trace import EnvDescription
 from upslope.doctor.locations import Sources
 from upslope.doctor.recorder.env_copy import RESULTS
 from upslope.doctor.syntax import runs_on_import
-from upslope.env_experiments.results import Fault, Pass, Result, Skip, listed
+from upslope.env_experiments.results import Fault, Pass, Result, Skip
 from upslope.env_experiments.rules import ENV_RULES
+from upslope.portable.wording import listed
 from upslope.text import command_line
 
 EXPERIMENT_SECONDS = 8

@@ -15,7 +15,7 @@ from upslope.doctor.patch import Patch
 from upslope.doctor.report import Report
 from upslope.doctor.rules import RULES
 from upslope.errors import log
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _MAX_RERUNS = 24
 """The limit for a whole repair, since each rerun takes as long as the diagnosis did."""

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Literal
 
 from upslope.doctor.findings import Finding, labelled
 from upslope.doctor.supervisor.backup import ChangedFile
-from upslope.text import counted, printable
+from upslope.portable.wording import counted
+from upslope.text import printable
 
 _OBSERVED_NOUNS = {
     "env_steps": ("env step", "env steps"),

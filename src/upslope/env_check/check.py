@@ -15,7 +15,7 @@ from upslope.env_check.worker import examine, kill_children
 from upslope.envs.lookup import EnvLike, find_env, register, registrations, require_secrets
 from upslope.errors import InputError, ending
 from upslope.parallel.processes import DiedError, Parent, running_workers
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _GRACE_SECONDS = 2.0
 """The worker is killed once it is this far past the time limit."""

@@ -48,7 +48,7 @@ class StepCounts:
 
 
 @dataclass(frozen=True)
-class Scores:
+class CheckScores:
     """The returns of random play and of the trained policy, on the same seeds."""
 
     random: list[float] = field(default_factory=list)
@@ -76,7 +76,7 @@ class AllowsOneCopy:
     """The env could be trained only as a single copy."""
 
 
-Message = RuleResult | Note | StepCounts | Scores | Crash | Failure | AllowsOneCopy
+Message = RuleResult | Note | StepCounts | CheckScores | Crash | Failure | AllowsOneCopy
 Send = Callable[[Message], None]
 
 
@@ -87,7 +87,7 @@ class Received:
     results: dict[str, Result] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     steps: StepCounts = field(default_factory=StepCounts)
-    scores: Scores = field(default_factory=Scores)
+    scores: CheckScores = field(default_factory=CheckScores)
     crash: str | None = None
     failure: str | None = None
     """Why the worker did not finish."""
@@ -102,7 +102,7 @@ class Received:
                 self.notes.append(text)
             case StepCounts():
                 self.steps = message
-            case Scores():
+            case CheckScores():
                 self.scores = message
             case Crash(text):
                 self.crash = text

@@ -14,16 +14,17 @@ from upslope.doctor.diagnosis import judge
 from upslope.doctor.findings import Finding
 from upslope.doctor.locations import Sources
 from upslope.doctor.report import Report
-from upslope.env_check.messages import Received, Request, Scores, StepCounts
+from upslope.env_check.messages import CheckScores, Received, Request, StepCounts
 from upslope.env_check.training import ENOUGH_STEPS, ONE_COPY_SETTINGS
 from upslope.env_experiments.results import Skip
 from upslope.env_experiments.rules import ENV_RULES
 from upslope.env_experiments.runner import OUT_OF_TIME
 from upslope.env_experiments.subject import LONGEST_EPISODE
 from upslope.env_experiments.survey import UNREPEATABLE
+from upslope.portable.wording import counted
 from upslope.report.learning import describe_gain, summarized
 from upslope.stats import welch_interval
-from upslope.text import command_line, counted, figure
+from upslope.text import command_line, figure
 
 _FULL_TRAINING_FACTOR = 5
 """The suggested training is about this many times longer than the short one."""
@@ -129,7 +130,7 @@ def _reason_for_doubt(received: Received) -> str | None:
     return None
 
 
-def _describe_training(scores: Scores, steps: int, root_causes: list[str]) -> str:
+def _describe_training(scores: CheckScores, steps: int, root_causes: list[str]) -> str:
     """Say whether the short training beat random play.
 
     `root_causes` names the rules whose findings no other finding explains.

@@ -22,12 +22,12 @@ from upslope.config.algorithms import PPO
 from upslope.env_check.drivers import driver_for
 from upslope.env_check.messages import (
     AllowsOneCopy,
+    CheckScores,
     Crash,
     Failure,
     Note,
     Request,
     RuleResult,
-    Scores,
     Send,
     StepCounts,
 )
@@ -240,7 +240,7 @@ class _Examination:
                 self._send(RuleResult(rule, result))
 
 
-def _score_random_play(episodes: list[PlayedEpisode]) -> Scores:
+def _score_random_play(episodes: list[PlayedEpisode]) -> CheckScores:
     """Return the scores of the episodes in which the env did not raise."""
     returns = []
     are_cut = False
@@ -248,12 +248,12 @@ def _score_random_play(episodes: list[PlayedEpisode]) -> Scores:
         returns.append(episode.total)
         if not episode.ended:
             are_cut = True
-    return Scores(random=returns, are_cut=are_cut)
+    return CheckScores(random=returns, are_cut=are_cut)
 
 
 def _score_pairs(
     random_episodes: list[PlayedEpisode], trained_episodes: list[PlayedEpisode]
-) -> Scores:
+) -> CheckScores:
     """Return the scores of the seeds that both policies have played without an error."""
     random_returns = []
     trained_returns = []
@@ -264,7 +264,7 @@ def _score_pairs(
             trained_returns.append(trained.total)
             if not random.ended or not trained.ended:
                 are_cut = True
-    return Scores(random_returns, trained_returns, are_cut)
+    return CheckScores(random_returns, trained_returns, are_cut)
 
 
 def _play_for_score(

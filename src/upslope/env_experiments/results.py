@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Iterator, Literal, Sequence, Tuple, Union
 
-from ..portable.wording import listed as listed
-
 Site = Tuple[str, int]
 """A file's name, and a line in it."""
 Severity = Literal["error", "warning"]

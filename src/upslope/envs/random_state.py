@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 
 from upslope.arrays import Array
-from upslope.portable.generators import replace_entropy_source, seed_global_generators, set_state
-from upslope.portable.generators import state_of as state_of
+from upslope.portable.generators import (
+    replace_entropy_source,
+    seed_global_generators,
+    set_state,
+    state_of,
+)
 from upslope.portable.import_hooks import after_import
-
-Generator = np.random.Generator | np.random.RandomState | random.Random
 
 _TorchState = int | Array | None
 """A seed, an array from `torch.get_rng_state`, or None for a generator that was never seeded."""

@@ -84,7 +84,7 @@ class SyncEnvs:
         masks: MasksByEnv = {}
         # An array of this shape needs no packing. It is None if the space is a Dict, for example.
         ready_shape = self._layout.ready_shape
-        env_actions = self._action_layout.each(actions)
+        env_actions = self._action_layout.per_env(actions)
 
         for index, env in enumerate(self._envs):
             result = env.step(env_actions[index])

@@ -14,7 +14,7 @@ from upslope.arrays import Array
 from upslope.errors import RunError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import Choices
-from upslope.policy.observation_layout import Layout, at, columns, nest, place_of
+from upslope.policy.observation_layout import Layout, columns, nest, path_text, value_at
 
 
 def unpack_observation(layout: Layout, observations: Array, env_index: int) -> Any:
@@ -57,7 +57,7 @@ class ActionReader:
             numbers = _numbers_at(action, path, leaf)
             if numbers is None or not _can_take(leaf, numbers):
                 raise RunError(
-                    f"{self._label} returned {action!r:.200}, but the action{place_of(path)} "
+                    f"{self._label} returned {action!r:.200}, but the action{path_text(path)} "
                     f"should be in {leaf!s:.200}."
                 )
             if isinstance(leaf, Box):
@@ -92,7 +92,7 @@ class ActionReader:
 def _numbers_at(action: Any, path: tuple[str | int, ...], leaf: Any) -> Array | None:
     """Return the action's part at `path` in the leaf's shape, or None if it has no such part."""
     try:
-        return np.asarray(at(action, path), float).reshape(leaf.shape)
+        return np.asarray(value_at(action, path), float).reshape(leaf.shape)
     except (TypeError, ValueError, RuntimeError):
         return None
 

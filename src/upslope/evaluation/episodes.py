@@ -32,8 +32,8 @@ from upslope.evaluation.variation import (
     plays_by_history,
     variation_of,
 )
+from upslope.portable.wording import counted
 from upslope.stats import Difference, paired_difference
-from upslope.text import counted
 
 MAX_SIDE_BY_SIDE = 16
 """The most episodes played side by side."""

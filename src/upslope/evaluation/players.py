@@ -14,7 +14,7 @@ from upslope.envs.interface import Envs
 from upslope.errors import InputError, RunError, describe, did_you_mean, refusing
 from upslope.evaluation.baseline_io import ActionReader, unpack_observation
 from upslope.policy.action_layout import ActionLayout
-from upslope.policy.file import alike
+from upslope.policy.file import spaces_match
 from upslope.policy.model import Agent
 from upslope.policy.observation_layout import Layout, top_of
 from upslope.policy.policy import Policy, agent_of
@@ -94,7 +94,7 @@ class AgentPlayer:
         origin = self._agent.origin
         # An env with preprocessing of its own, which is Atari's, stacks its frames itself.
         needs_stacks = origin.frames > 1 and not origin.preprocessing
-        has_stacks = alike(self._agent.encoder.space, envs.observation_space, bounds=False)
+        has_stacks = spaces_match(self._agent.encoder.space, envs.observation_space, bounds=False)
         if needs_stacks and not has_stacks:
             envs = FrameStack(envs, origin.frames)
         check_spaces(self._agent, envs)
@@ -119,9 +119,9 @@ def check_spaces(agent: Agent, envs: Envs) -> None:
     The bounds of an action have to match, since they set its scale. Those of an observation matter
     only for an image.
     """
-    if not alike(agent.encoder.space, envs.observation_space, bounds=False):
+    if not spaces_match(agent.encoder.space, envs.observation_space, bounds=False):
         raise _misfit(agent, envs, "observation", agent.encoder.space, envs.observation_space)
-    if not alike(agent.distribution.space, envs.action_space, bounds=True):
+    if not spaces_match(agent.distribution.space, envs.action_space, bounds=True):
         raise _misfit(agent, envs, "action", agent.distribution.space, envs.action_space)
     leaves = list(Layout(envs.observation_space).leaves.values())
     for index, image in agent.encoder.images.items():

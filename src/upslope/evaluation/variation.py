@@ -12,9 +12,10 @@ import numpy as np
 
 from upslope.arrays import Array
 from upslope.envs.interface import Envs
-from upslope.envs.random_state import Generator, global_states, seed_globals, state_of
+from upslope.envs.random_state import global_states, seed_globals
 from upslope.envs.sync import SyncEnvs
 from upslope.evaluation.players import Player
+from upslope.portable.generators import GENERATORS, state_of
 
 TRIED_COPIES = 2
 """This many copies are tried, and any others are left as they were made."""
@@ -119,6 +120,6 @@ def _generator_states(layers: list[object]) -> set[bytes]:
     states = set()
     for layer in layers:
         for value in getattr(layer, "__dict__", {}).values():
-            if isinstance(value, Generator):
+            if isinstance(value, GENERATORS):
                 states.add(pickle.dumps(state_of(value)))
     return states

@@ -16,7 +16,7 @@ from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig
 from upslope.errors import InputError, RunError, describe
 from upslope.extras import require_extra
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +39,7 @@ class Ranks:
     count: int = 1
 
     @property
-    def first(self) -> bool:
+    def is_first(self) -> bool:
         """Whether this is the first rank, which alone reads and writes the run folder."""
         return self.rank == 0
 
@@ -111,7 +111,7 @@ def resolve_ranks(config: RunConfig, ranks: Ranks) -> RunConfig:
     """Return the config with the number of ranks recorded. Warns if it held another number."""
     if ranks.count > 1 and isinstance(config.algorithm, A3C):
         raise InputError("A3C starts workers of its own. Run it without torchrun, or use A2C.")
-    if config.ranks and config.ranks != ranks.count and ranks.first:
+    if config.ranks and config.ranks != ranks.count and ranks.is_first:
         warnings.warn(
             f"These settings are from a run of {counted(config.ranks, 'rank')}, and this one has "
             f"{ranks.count}, so its batches differ. For the same, give torchrun that number.",

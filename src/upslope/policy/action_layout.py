@@ -15,13 +15,13 @@ from upslope.arrays import Array
 from upslope.errors import InputError
 from upslope.policy.observation_layout import (
     Path,
-    at,
     columns,
     is_supported,
     leaves_of,
     nest,
-    place_of,
+    path_text,
     record_dtype,
+    value_at,
 )
 
 
@@ -44,7 +44,7 @@ class ActionLayout:
         self.dtype = record_dtype(fields) if self.nested else fields[0]
         """`np.empty(count, dtype)` holds that many actions."""
 
-    def each(self, actions: Array) -> list[Any]:
+    def per_env(self, actions: Array) -> list[Any]:
         """Return one action for each env. A Discrete leaf is an int, and any other an array."""
         if not self.nested:
             return _unstack(actions, self._is_discrete[0])
@@ -63,10 +63,10 @@ class ActionLayout:
         return nest(self.space, iter(self.split(actions)))
 
     def pack(self, actions: Sequence[Any]) -> Array:
-        """Put one action for each env into an array. This is the inverse of `each`."""
+        """Put one action for each env into an array. This is the inverse of `per_env`."""
         values_by_leaf = []
         for path in self.leaves:
-            values_by_leaf.append([at(action, path) for action in actions])
+            values_by_leaf.append([value_at(action, path) for action in actions])
         return self.join(values_by_leaf)
 
     def split(self, actions: Array) -> list[Array]:
@@ -86,12 +86,12 @@ def _require_supported(leaf: Any, path: Path) -> None:
     if isinstance(leaf, dict | tuple | list):
         container = "Dict" if isinstance(leaf, dict) else "Tuple"
         raise InputError(
-            f"The action space{place_of(path)} is a plain {type(leaf).__name__}. Put it "
+            f"The action space{path_text(path)} is a plain {type(leaf).__name__}. Put it "
             f"in gymnasium.spaces.{container}(...)."
         )
     if not is_supported(leaf):
         raise InputError(
-            f"The action space {leaf!s:.200}{place_of(path)} is not supported: it should "
+            f"The action space {leaf!s:.200}{path_text(path)} is not supported: it should "
             "be a Discrete, MultiDiscrete, MultiBinary or Box of one number or more, or a "
             "Dict or Tuple of those. Convert it with a gymnasium.ActionWrapper."
         )

@@ -29,10 +29,10 @@ from upslope.policy.architecture import Architecture
 from upslope.policy.distributions import Joint, distribution_for
 from upslope.policy.model import (
     Agent,
+    AgentSnapshot,
     MakeNetwork,
     Network,
     Origin,
-    Snapshot,
     Trunk,
     architecture_for,
     mismatches,
@@ -144,7 +144,9 @@ def store(agent: Agent) -> StoredAgent:
     return store_snapshot(agent, agent.snapshot(), frozen_parameters | buffers)
 
 
-def store_snapshot(agent: Agent, snapshot: Snapshot, untrained: dict[str, Array]) -> StoredAgent:
+def store_snapshot(
+    agent: Agent, snapshot: AgentSnapshot, untrained: dict[str, Array]
+) -> StoredAgent:
     """Return the agent as plain data, as it was when the two copies were made.
 
     `untrained` has the trunk's frozen parameters and buffers. No number is read from the live
@@ -323,7 +325,7 @@ def _rebuild_origin(description: dict[str, Any]) -> Origin:
 # Comparing spaces
 
 
-def alike(first: Space[Any], second: Space[Any], *, bounds: bool) -> bool:
+def spaces_match(first: Space[Any], second: Space[Any], *, bounds: bool) -> bool:
     """Say whether two spaces mean the same to a policy. A Box's bounds count only with `bounds`."""
     return _outline(first, bounds=bounds) == _outline(second, bounds=bounds)
 

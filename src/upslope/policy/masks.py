@@ -23,13 +23,10 @@ from upslope.policy.observation_layout import (
     children_of,
     columns,
     leaves_of,
-    place_of,
+    path_text,
 )
-from upslope.text import counted
-
-# The two names under which envs give their masks
-KEY = "action_mask"
-PLURAL_KEY = "action_masks"
+from upslope.portable.env_conventions import MASK_NAME, MASKS_NAME
+from upslope.portable.wording import counted
 
 MASKED = -1e30
 """A masked choice's logit. Its probability is exactly 0, and unlike with −∞, so is `p log p`."""
@@ -125,7 +122,7 @@ class Choices:
             if key not in children:
                 known_keys = ", ".join(repr(known) for known in children)
                 raise ValueError(
-                    f"an action mask has the key {key!r}{place_of(path)}, but the action has "
+                    f"an action mask has the key {key!r}{path_text(path)}, but the action has "
                     f"{known_keys}"
                 )
         flat_masks = []
@@ -166,12 +163,12 @@ class Choices:
             return
         if path and size == 0:
             raise ValueError(
-                f"an action mask has entries{place_of(path)}, where the action is a Box. Masks "
+                f"an action mask has entries{path_text(path)}, where the action is a Box. Masks "
                 "apply to the discrete parts: give None there"
             )
         message = (
             f"an action mask needs one entry for each of the {counted(size, 'action')}"
-            f"{place_of(path)}, and this one has {entries}"
+            f"{path_text(path)}, and this one has {entries}"
         )
         looks_stacked = entries > size > 1 and entries % size == 0
         if looks_stacked:
@@ -268,7 +265,7 @@ def mask_leaves(layout: Layout, choices: Choices, frames: int = 1) -> list[int]:
     for path, leaf in layout.leaves.items():
         entries_by_leaf[path] = math.prod(leaf.shape or ()) // frames
 
-    for key in KEY, PLURAL_KEY:
+    for key in MASK_NAME, MASKS_NAME:
         mask_paths = _mask_paths_under(key, entries_by_leaf, choices)
         if mask_paths:
             paths = list(layout.leaves)
@@ -284,7 +281,7 @@ def _mask_paths_under(key: str, entries_by_leaf: dict[Path, int], choices: Choic
     several agents' masks.
     """
     whole = (key,)
-    if whole in entries_by_leaf and (key == KEY or entries_by_leaf[whole] == choices.size):
+    if whole in entries_by_leaf and (key == MASK_NAME or entries_by_leaf[whole] == choices.size):
         return [whole]
 
     is_tree = any(path[:1] == whole and len(path) > 1 for path in entries_by_leaf)
@@ -302,7 +299,7 @@ def _mask_paths_under(key: str, entries_by_leaf: dict[Path, int], choices: Choic
         if action_path and is_tree:
             raise InputError(
                 f"The observation needs a mask of {counted(size, 'entry', 'entries')}"
-                f"{place_of(wanted)}. Give one for each discrete part of the action."
+                f"{path_text(wanted)}. Give one for each discrete part of the action."
             )
         return []
     return mask_paths

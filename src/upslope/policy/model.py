@@ -213,7 +213,7 @@ class Origin:
     """For Atari: the emulator's options that make an observation."""
 
 
-class Snapshot(NamedTuple):
+class AgentSnapshot(NamedTuple):
     """A copy of all that training changes in an agent."""
 
     parameters: Array
@@ -232,10 +232,10 @@ class Agent:
     make_network: MakeNetwork | None = None
     """What built the trunk, if that is the user's own."""
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> AgentSnapshot:
         """Return a copy of the parameters, with the observation statistics that are in use."""
         moments = [part.moments for part in self.encoder.parts]
-        return Snapshot(self.network.parameters.copy(), moments)
+        return AgentSnapshot(self.network.parameters.copy(), moments)
 
     @cached_property
     def feature_dtype(self) -> np.dtype[Any]:

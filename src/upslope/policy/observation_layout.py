@@ -61,7 +61,7 @@ class Layout:
             return _read_leaf(observation, batch + self._shape, self._base, ())
         records = np.zeros(batch, self.dtype)
         for path, column in zip(self.leaves, columns(records), strict=True):
-            column[...] = _read_leaf(at(observation, path), column.shape, column.dtype, path)
+            column[...] = _read_leaf(value_at(observation, path), column.shape, column.dtype, path)
         return records
 
 
@@ -76,7 +76,7 @@ def _require_supported(leaves: dict[Path, Any]) -> None:
                     f"To drop it, add --wrapper {DROP_UNSUPPORTED} (in Python, to wrappers)."
                 )
             raise InputError(
-                f"The observation space {leaf!s:.200}{place_of(path)} is not supported: it should "
+                f"The observation space {leaf!s:.200}{path_text(path)} is not supported: it should "
                 "be a Box, Discrete, MultiDiscrete or MultiBinary of one number or more, or a Dict "
                 f"or Tuple of those. {advice}"
             )
@@ -84,7 +84,7 @@ def _require_supported(leaves: dict[Path, Any]) -> None:
         value_counts = getattr(leaf, "nvec", getattr(leaf, "n", 0))
         if np.sum(value_counts, dtype=float) > MAX_CHOICES:
             raise InputError(
-                f"The observation space {leaf!s:.200}{place_of(path)} has over {MAX_CHOICES:,} "
+                f"The observation space {leaf!s:.200}{path_text(path)} has over {MAX_CHOICES:,} "
                 "values, and each needs an input of its own. If they are a quantity, use a Box. If "
                 "each stands for several things, such as a row and a column, use MultiDiscrete."
             )
@@ -111,20 +111,20 @@ def _read_leaf(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: P
     array = np.asarray(value)
     if array.shape != shape:
         raise ValueError(
-            f"an observation has shape {array.shape}{place_of(path)}, but its space says {shape}"
+            f"an observation has shape {array.shape}{path_text(path)}, but its space says {shape}"
         )
     if array.dtype.kind not in "biuf":  # Booleans, integers, unsigned integers and floats
         for item in array.ravel().tolist():
             if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
                 raise ValueError(
-                    f"an observation holds {item!r:.80}{place_of(path)}, which is not a real number"
+                    f"an observation holds {item!r:.80}{path_text(path)}, which is not a real number"
                 )
     is_stored_as_bytes = dtype.itemsize == 1
     if is_stored_as_bytes and array.dtype != dtype:
         is_no_byte = array != np.clip(array, 0, 255).round()
         if is_no_byte.any():
             raise ValueError(
-                f"an observation holds the pixel {array[is_no_byte][0]}{place_of(path)}, but its "
+                f"an observation holds the pixel {array[is_no_byte][0]}{path_text(path)}, but its "
                 "space says uint8"
             )
     return array
@@ -197,7 +197,7 @@ def nest(space: Space[Any], leaves: Iterator[Any]) -> Any:
     return next(leaves)
 
 
-def at(observation: Any, path: Path) -> Any:
+def value_at(observation: Any, path: Path) -> Any:
     """Return what a nested observation holds at a path. Raises `ValueError` if there is nothing."""
     part = observation
     try:
@@ -205,11 +205,11 @@ def at(observation: Any, path: Path) -> Any:
             part = part[key]
     except (LookupError, TypeError):
         shown = list(part) if isinstance(part, Mapping) else part
-        raise ValueError(f"an observation has nothing{place_of(path)}: {shown!r:.80}") from None
+        raise ValueError(f"an observation has nothing{path_text(path)}: {shown!r:.80}") from None
     return part
 
 
-def place_of(path: Path) -> str:
+def path_text(path: Path) -> str:
     """Write a path for a message, as in " at ['camera'][0]". The empty path gives no text."""
     if not path:
         return ""

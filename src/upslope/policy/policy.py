@@ -22,8 +22,8 @@ from upslope.policy.episode_state import StateLayout
 from upslope.policy.file import store, write_stored
 from upslope.policy.masks import Choices, mask_in, mask_leaves
 from upslope.policy.model import Agent
-from upslope.policy.observation_layout import Layout, at, columns, nest
-from upslope.text import counted
+from upslope.policy.observation_layout import Layout, columns, nest, value_at
+from upslope.portable.wording import counted
 
 
 class _Observations(NamedTuple):
@@ -123,7 +123,7 @@ class Policy:
         rng = None if deterministic else self._rng
         actions, next_memory = self._agent.act(observations.batch, masks, memory, rng)
         if observations.is_single:
-            return self._action_layout.each(actions)[0], next_memory
+            return self._action_layout.per_env(actions)[0], next_memory
         return self._action_layout.batched(actions), next_memory
 
     def _pack_stacks(self, stacks: list[Array]) -> Array:
@@ -205,7 +205,7 @@ def _read_observations(obs: Any, layout: Layout, frames: int = 1) -> _Observatio
     # The first leaf tells whether there is a batch axis.
     path, leaf = next(iter(layout.leaves.items()))
     leaf_shape = leaf.shape or ()
-    given_shape = np.shape(at(obs, path))
+    given_shape = np.shape(value_at(obs, path))
     if given_shape == leaf_shape:
         batch = np.empty(1, layout.dtype)
         batch[...] = layout.pack(obs)

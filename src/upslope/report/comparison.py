@@ -14,11 +14,12 @@ import numpy as np
 from upslope.config.algorithms import ALGORITHMS
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
 from upslope.config.goal import EVAL
+from upslope.portable.wording import counted
 from upslope.report.charts import Curve
 from upslope.report.learning import final_sampling_gap
 from upslope.report.run_data import RunData
 from upslope.stats import MIN_SEEDS, interquartile_mean, interquartile_mean_interval
-from upslope.text import counted, spelled
+from upslope.text import spelled
 
 _CURVE_POINTS = 200
 

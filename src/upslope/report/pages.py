@@ -13,13 +13,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from upslope.config.goal import EVAL
 from upslope.files import make_parent, replace_file
+from upslope.portable.wording import counted
 from upslope.report.baselines import Baseline, read_baselines
 from upslope.report.charts import MAX_POINTS, Chart, Curve, chart
 from upslope.report.comparison import Group, info_keys
 from upslope.report.learning import NO_VERDICT, check_command, final_sampling_gap, learning_of
 from upslope.report.run_data import Metrics, RunData, read_run_data
 from upslope.storage.folder import REPORT
-from upslope.text import counted, duration, figure, spelled
+from upslope.text import duration, figure, spelled
 
 MAX_GIF_BYTES = 25_000_000
 """A larger GIF is not embedded in a page."""

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from upslope.portable.wording import counted
 from upslope.report.pages import learning_curve, render_template
 from upslope.report.run_data import Metrics
 from upslope.storage.logs import Row
-from upslope.text import counted
 
 OnRow = Callable[[Row], None]
 

@@ -26,9 +26,9 @@ from upslope.envs.recipe import Recipe
 from upslope.errors import RunError, log
 from upslope.parallel.processes import CONTEXT, DiedError, Parent, Workers, running_workers
 from upslope.policy.file import StoredAgent, rebuild, store
+from upslope.portable.wording import counted
 from upslope.run.divergence import LearnerWrapper
 from upslope.run.setup import Setup, set_up
-from upslope.text import counted
 
 MakeLearner = Callable[[Setup], Learner]
 RunLoop = Callable[[Setup, Any], Iterator[Update]]

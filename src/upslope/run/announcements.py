@@ -3,10 +3,10 @@
 from upslope.config.algorithms import name_of
 from upslope.envs.compiled.env import compiled_copies
 from upslope.errors import log
+from upslope.portable.wording import counted
 from upslope.run.goal import has_reached_goal
 from upslope.run.setup import Setup
 from upslope.storage.folder import BEST, SETTINGS, RunFolder
-from upslope.text import counted
 
 _METRIC_TITLES = {"return": "recent return", "eval_return": "evaluation"}
 

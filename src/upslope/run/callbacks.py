@@ -111,7 +111,7 @@ def callbacks_for(
 
 def _judging_callbacks(setup: Setup, has_folder: bool) -> list[Callback]:
     """Return the callbacks that judge how the run is doing. Only the first rank has any."""
-    if not setup.ranks.first:
+    if not setup.ranks.is_first:
         return []
     callbacks: list[Callback] = [TrainingWarnings(setup), SampleNotes(setup.state)]
     if setup.config.eval_every:

@@ -26,7 +26,7 @@ from upslope.parallel.ranks import Ranks, local_rank, local_ranks
 from upslope.policy.model import Trunk
 from upslope.policy.observation_encoder import Encoder
 from upslope.portable.import_hooks import after_import
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 SMALL_NETWORK = 250_000
 """Below this many parameters, one operation is too short to be worth a GPU or a second thread."""

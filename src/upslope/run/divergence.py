@@ -10,8 +10,8 @@ from upslope.algorithm.rollout import Batch
 from upslope.algorithm.state import State
 from upslope.config.algorithms import PPO
 from upslope.errors import RunError, diverged
-from upslope.policy.model import Snapshot
-from upslope.text import counted
+from upslope.policy.model import AgentSnapshot
+from upslope.portable.wording import counted
 
 _LARGEST_WEIGHT = 1e18
 """Beyond it, the product of two weights overflows float32."""
@@ -101,7 +101,7 @@ class DivergenceGuard(LearnerWrapper):
         )
 
 
-def finite_snapshot(state: State, env_label: str) -> Snapshot:
+def finite_snapshot(state: State, env_label: str) -> AgentSnapshot:
     """Copy the agent. Raises `RunError` if its weights or the statistics are unfit to save."""
     snapshot = state.agent.snapshot()
     largest_weight = abs(snapshot.parameters).max()

@@ -18,8 +18,8 @@ from upslope.policy.distributions import distribution_for
 from upslope.policy.memory import lstm_width
 from upslope.policy.model import Trunk, architecture_for
 from upslope.policy.observation_encoder import Encoder, OneHot
+from upslope.portable.wording import counted
 from upslope.run.devices import MAX_FUSED_THREADS, SMALL_NETWORK, needs_autograd
-from upslope.text import counted
 
 _FLOAT_BYTES = 4
 

@@ -33,9 +33,9 @@ from upslope.errors import InputError, log
 from upslope.parallel.ranks import Ranks
 from upslope.policy.file import open_agent
 from upslope.policy.model import MakeNetwork
+from upslope.portable.wording import counted
 from upslope.run.setup import Seeds, Setup, reset_envs, set_up
 from upslope.storage.folder import BEST, RunFolder, require_trusted_run
-from upslope.text import counted
 
 _MAX_LISTED_NAMES = 12
 """A warning names at most this many attributes that could not be restored."""
@@ -190,7 +190,7 @@ def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) ->
             if action_log is not None:
                 action_log.restart()
     reasons += _other_inexactness(setup, saved, action_log)
-    if reasons and setup.ranks.first:
+    if reasons and setup.ranks.is_first:
         text = (
             f"Resuming from step {saved.step:,}, but the resume is not exact: {'; '.join(reasons)}."
         )

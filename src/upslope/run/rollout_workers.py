@@ -24,7 +24,7 @@ from upslope.envs.subproc import SubprocEnvs
 from upslope.errors import RunError, log
 from upslope.parallel.processes import POLL_SECONDS, Parent
 from upslope.policy.distributions import Distribution
-from upslope.policy.model import Agent, Network, Snapshot
+from upslope.policy.model import Agent, AgentSnapshot, Network
 from upslope.policy.observation_encoder import Encoder
 
 
@@ -40,7 +40,7 @@ class _Model(NamedTuple):
 class _Request(NamedTuple):
     """What a worker is sent for each rollout: the agent as it is now, and where its envs start."""
 
-    snapshot: Snapshot
+    snapshot: AgentSnapshot
     start: Start
 
 

@@ -327,7 +327,7 @@ def _initialize_weights(agent: Agent, config: RunConfig, ranks: Ranks, start: Ag
 def _first_state(agent: Agent, envs: Envs, config: RunConfig, ranks: Ranks, seeds: Seeds) -> State:
     """Reset the envs, and return the training state at step 0."""
     # Until here all ranks drew the same numbers, so that their frozen weights are equal too.
-    if not ranks.first:
+    if not ranks.is_first:
         rank_seed = np.random.SeedSequence(config.seed, spawn_key=(_OTHER_RANKS_STREAM, ranks.rank))
         seeds = Seeds.spawned_from(rank_seed)
         seed_globals(seeds.global_generators)

@@ -13,10 +13,11 @@ import numpy as np
 from upslope.config.file import config_text
 from upslope.config.run import RunConfig
 from upslope.files import replace_file
+from upslope.portable.wording import counted
 from upslope.report.charts import Curve, chart
 from upslope.report.pages import write_page
 from upslope.storage.folder import REPORT
-from upslope.text import counted, figure
+from upslope.text import figure
 from upslope.tuning.search import Settings, spell_value
 from upslope.tuning.study import Study, Trial, finished_among
 from upslope.tuning.tuner import Conclusion, Confirmation, Scores

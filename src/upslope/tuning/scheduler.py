@@ -15,7 +15,7 @@ from upslope.parallel.child import Died
 from upslope.parallel.jobs import Ending, Raised
 from upslope.parallel.pool import Pool
 from upslope.parallel.processes import GRACE_SECONDS
-from upslope.text import counted
+from upslope.portable.wording import counted
 from upslope.tuning.job import (
     LIBRARIES,
     Job,

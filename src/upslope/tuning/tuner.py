@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from upslope.errors import RunError
+from upslope.portable.wording import counted
 from upslope.stats import Difference, paired_difference, score_labels
-from upslope.text import counted
 from upslope.tuning.job import Job, Result
 from upslope.tuning.scheduler import Scheduler
 from upslope.tuning.study import Study, Trial, finished_among

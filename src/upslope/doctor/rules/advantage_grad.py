@@ -20,7 +20,7 @@ from upslope.doctor.analysis.trace import Backward, Op
 from upslope.doctor.edits.gradients import detach
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _DIFFERENCES = {"sub", "rsub", "mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}
 _LINEAR = {

@@ -22,7 +22,7 @@ from upslope.doctor.analysis.updates import LearnerUpdate
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.wording import round_to_one_digit
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _ADVISED_REPLAY_ROWS = 64
 

@@ -24,7 +24,7 @@ from upslope.doctor.rules.audited import (
     skip_if_unfit,
 )
 from upslope.doctor.rules.rule import Fault, Result, Rule, Severity, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from upslope.doctor.analysis.trace import Op
 from upslope.doctor.edits.shapes import align_shapes
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _SUMS = {"add", "sub", "rsub"}
 _LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss", "l1_loss"}

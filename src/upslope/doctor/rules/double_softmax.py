@@ -15,7 +15,7 @@ from upslope.doctor.analysis.trace import Array, Op
 from upslope.doctor.edits.policy import call_method_on_input, normalize_once
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _TAKES_PROBABILITIES = "Categorical.probs"
 _TAKE_LOGITS = (*SOFTMAXES, "cross_entropy")

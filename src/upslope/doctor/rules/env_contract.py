@@ -14,7 +14,7 @@ from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 def check(facts: Facts) -> Result:

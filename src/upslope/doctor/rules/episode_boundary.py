@@ -20,7 +20,7 @@ from upslope.doctor.rules.audited import (
     skip_if_unfit,
 )
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 # If a model makes several of these mistakes, the first is reported.
 _MESSAGES = {

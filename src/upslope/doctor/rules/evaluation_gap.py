@@ -20,7 +20,7 @@ from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _EPISODES = thresholds.MIN_ROWS
 """How many episodes stand for the start of the training, and how many for its end."""

@@ -20,7 +20,7 @@ from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.analysis.trace import Array, Op, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _LATEST_STEPS = 400
 """Only this many steps are read, because a running normalizer drifts."""

@@ -17,7 +17,7 @@ from upslope.doctor.analysis.trace import Op
 from upslope.doctor.edits.gradients import restore_gradient
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _SCORING = ("log_prob", "gather", "log")
 """The ops that may give the log-probability of an action."""

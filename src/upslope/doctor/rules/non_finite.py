@@ -18,7 +18,7 @@ from upslope.doctor.analysis.trace import Backward, Op, Site, unpacked
 from upslope.doctor.edits.numerics import avoid_singularity
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _LAST_OPS = 50
 """A NaN that first appears within this many ops of the end is taken to have ended the script."""

@@ -20,7 +20,7 @@ from upslope.doctor.edits import training
 from upslope.doctor.edits.edit import Edits
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from upslope.doctor.analysis.trace import Array, Backward, Op
 from upslope.doctor.edits.gradients import detach
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 def check(facts: Facts) -> Result:

@@ -22,7 +22,7 @@ from upslope.doctor.edits.signs import swap_operands
 from upslope.doctor.edits.surrogate import ratio_from_logs
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _CAUSES = (
     "train-mode-noise",

@@ -15,7 +15,7 @@ from upslope.doctor.analysis.sites import storing_sites
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from upslope.doctor.analysis.trace import Array, Op
 from upslope.doctor.edits.shapes import set_axis
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 def check(facts: Facts) -> Result:

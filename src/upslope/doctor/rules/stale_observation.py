@@ -24,7 +24,7 @@ from upslope.doctor.analysis.updates import LearnerUpdate
 from upslope.doctor.edits import env_loop
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _UPDATES_READ = 10
 

@@ -15,7 +15,7 @@ from upslope.doctor.analysis.trace import Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.wording import round_to_one_digit
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 
 def check(facts: Facts) -> Result:

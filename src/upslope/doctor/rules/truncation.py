@@ -17,7 +17,7 @@ from upslope.doctor.rules.audited import (
     skip_if_unfit,
 )
 from upslope.doctor.rules.rule import Fault, Result, Rule, Skip
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 _MISTAKES_AT_ENDINGS = {"limit", "inside", "masks"}
 """With a mistake in one of these parts of the model, a time limit is not known to be handled."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from upslope.doctor.recorder.episodes import SUFFIX
 from upslope.doctor.recorder.trace_file import ThreadProgress, read_progress
-from upslope.text import counted
+from upslope.portable.wording import counted
 
 ENOUGH_EVENTS = 60_000
 ENOUGH_SECONDS = 7

@@ -23,7 +23,7 @@ from upslope.envs.compiled.messages import refusal, refusal_for_numba_error
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import Choices
-from upslope.policy.observation_layout import Layout, at, nest, record_dtype
+from upslope.policy.observation_layout import Layout, nest, record_dtype, value_at
 
 _ADDRESS = types.voidptr
 _SIGNATURE = types.int64(types.int64, _ADDRESS, _ADDRESS, _ADDRESS, _ADDRESS)
@@ -80,7 +80,7 @@ class MachineCode:
         """Lay an action out as the machine code reads it. Raises `InputError` if it cannot."""
         packed = np.zeros((), self._action_dtype)
         for name, (path, leaf) in zip(packed.dtype.names, self._action_leaves.items(), strict=True):
-            value = np.asarray(at(action, path))
+            value = np.asarray(value_at(action, path))
             field = packed[name]
             if value.size != field.size:
                 raise self._misfit_error(action)

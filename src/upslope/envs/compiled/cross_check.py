@@ -26,7 +26,7 @@ from upslope.envs.compiled.definition import (
 from upslope.envs.compiled.freezing import in_plain_python
 from upslope.envs.compiled.messages import at_line
 from upslope.errors import InputError, describe
-from upslope.policy.observation_layout import at
+from upslope.policy.observation_layout import value_at
 
 _OPERATIONS = {"reset": RESET, "step": STEP, "mask": MASK}
 
@@ -160,7 +160,7 @@ class CrossCheck:
         """Join an observation's parts, with floats rounded to their space's dtype, as compiled."""
         parts = []
         for path, space in self._code.observation_leaves.items():
-            numbers = _flat(at(observation, path))
+            numbers = _flat(value_at(observation, path))
             if holds_floats(space):
                 numbers = numbers.astype(space.dtype)
             parts.append(numbers)

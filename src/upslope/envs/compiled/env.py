@@ -32,7 +32,7 @@ from upslope.envs.old_gym import OldGymWrapper, modern_space
 from upslope.envs.sync import SyncEnvs
 from upslope.errors import InputError, did_you_mean
 from upslope.policy.masks import Choices, mask_leaves
-from upslope.policy.observation_layout import Layout, at, is_image, nest
+from upslope.policy.observation_layout import Layout, is_image, nest, value_at
 
 if TYPE_CHECKING:
     from upslope.envs.compiled.compiler import MachineCode
@@ -275,7 +275,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
                 unpacked = self.code.unpack_action(action)
                 observation = plain.call("step", state, unpacked, self.np_random)[0]
         for path, space in self.code.observation_leaves.items():
-            _require_fit(np.asarray(at(observation, path)), space)
+            _require_fit(np.asarray(value_at(observation, path)), space)
         raise InputError(
             "The compiled code raised an error, which the same code in Python does not. Look for "
             "an integer that outgrows 64 bits."
@@ -292,14 +292,14 @@ def _require_fit(value: Array, space: Any) -> None:
         raise InputError(f"The observation {value!s:.80} is not in {space!s:.200}.")
 
 
-class Copy(NamedTuple):
+class CompiledCopy(NamedTuple):
     """One of a run's compiled envs, and the time limits around it."""
 
     core: CompiledEnv
     time_limits: list[TimeLimit[Any, Any]]
 
 
-def compiled_copies(envs: Envs) -> list[Copy]:
+def compiled_copies(envs: Envs) -> list[CompiledCopy]:
     """List the envs for the rollout kernel to run, or none if it cannot run them.
 
     It can if they are copies of one compiled env, with no wrapper that it would miss, and with
@@ -317,7 +317,7 @@ def compiled_copies(envs: Envs) -> list[Copy]:
                 return []
             if type(wrapper) is TimeLimit:
                 time_limits.append(wrapper)
-        copies.append(Copy(core, time_limits))
+        copies.append(CompiledCopy(core, time_limits))
 
     distinct_keys = {copy.core.key for copy in copies}
     if len(distinct_keys) != 1:

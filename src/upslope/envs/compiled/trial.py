@@ -120,7 +120,7 @@ class TrialPlay:
         outputs = masked(np.zeros((1, distribution.size)), legal)
         noise = distribution.noise(self._rng, 1)
         sample = distribution.sample(outputs, np.zeros(distribution.log_stds), noise)
-        [action] = self._action_layout.each(distribution.to_env(sample))
+        [action] = self._action_layout.per_env(distribution.to_env(sample))
         return self._code.pack_action(action)
 
     def _checked_call(self, role: str, state: Array, action: Array | None = None) -> Outcome | None:

@@ -83,7 +83,7 @@ class EpisodeRecorder:
         set_global_states(episode["globals"])
         self.reset(seed=episode["seed"])
         action_leaves = episode["actions"] if self._layout.nested else [episode["actions"]]
-        for action in self._layout.each(self._layout.join(action_leaves)):
+        for action in self._layout.per_env(self._layout.join(action_leaves)):
             self.step(action)
 
     def _generators(self) -> dict[str, Any]:
