@@ -117,7 +117,8 @@ def _read_leaf(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: P
         for item in array.ravel().tolist():
             if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
                 raise ValueError(
-                    f"an observation holds {item!r:.80}{path_text(path)}, which is not a real number"
+                    f"an observation holds {item!r:.80}{path_text(path)}, "
+                    "which is not a real number"
                 )
     is_stored_as_bytes = dtype.itemsize == 1
     if is_stored_as_bytes and array.dtype != dtype:
