@@ -18,7 +18,7 @@ from functools import cache
 
 import pytest
 from doctor_cases import script_names
-from pins import outline, pinned
+from pins import outline, passed_rules, pinned
 from recorded_scripts import RecordedScripts
 
 from upslope.doctor.rules import RULES
@@ -93,6 +93,7 @@ def test_the_discount_is_recovered_however_a_script_is_written(examined, name):
 @scripts("*/*")
 def test_the_report_is_the_pinned_one(examined, name):
     assert outline(examined(name)) == pinned("reports")[name]
+    assert passed_rules(examined(name)) == pinned("passes")[name]
 
 
 @scripts("*/*")

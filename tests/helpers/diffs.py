@@ -7,6 +7,8 @@ To print a script whole:
 
     python tests/helpers/diffs.py tests/doctor/scripts/clip/faulty.diff
 
+To run it, put `tests/doctor/scripts/walk.py` beside it. That is the env that the scripts import.
+
 To add or change one, edit that output, and store its difference from the base:
 
     cd tests/doctor/scripts/clip

@@ -8,6 +8,7 @@ import os
 import re
 import tempfile
 import warnings
+from functools import cache
 from pathlib import Path
 
 import pinned_runs
@@ -17,6 +18,7 @@ from recorded_scripts import RecordedScripts
 TESTS = Path(__file__).resolve().parents[1]
 
 
+@cache
 def pinned(kind):
     return json.loads((TESTS / f"pins/{kind}.json").read_text())
 
@@ -29,25 +31,34 @@ def outline(report):
         findings.append(f"{finding.severity}[{finding.rule}] line {finding.focus}: {message}")
         if finding.edit:
             findings.append(re.sub(r"\d[\d.e-]*", "N", finding.edit))
-    verified = " ".join(passed.rule for passed in report.verified)
-    return {"verdict": report.verdict, "findings": findings, "verified": verified}
+    return {"verdict": report.verdict, "findings": findings}
+
+
+def passed_rules(report):
+    return " ".join(passed.rule for passed in report.verified)
 
 
 def write_pins():
     warnings.simplefilter("ignore")
     os.chdir(tempfile.mkdtemp())
+    print("Training the pinned runs.")
     weights = {}
     for name in pinned_runs.RUNS:
         weights[name] = pinned_runs.projections(pinned_runs.trained_weights(name))
 
     recorded = RecordedScripts(TESTS.parent / ".pytest_cache/d/traces")
     names = [name for name in script_names() if "/" in name]
+    print("Recording new scripts. After a change to the recorder, all of them take two minutes.")
     recorded.record(names)
+    print("Running the rules.")
     reports = {}
+    passes = {}
     for name in names:
-        reports[name] = outline(recorded.report(recorded.traces(name)))
+        report = recorded.report(recorded.traces(name))
+        reports[name] = outline(report)
+        passes[name] = passed_rules(report)
 
-    for kind, values in ("weights", weights), ("reports", reports):
+    for kind, values in ("weights", weights), ("reports", reports), ("passes", passes):
         (TESTS / f"pins/{kind}.json").write_text(json.dumps(values, indent=1) + "\n")
 
 

@@ -53,7 +53,8 @@ class Facts:
         self.whole_trace = trace
         """All that was recorded."""
         self.trace = _part_with_whole_rollouts(trace)
-        """What the rules read. For a policy gradient, it ends where the tape first rests."""
+        """The events that the rules read, such as backward passes and optimizer steps. For a policy
+        gradient, they end where the tape first rests."""
         self.peers = peers
         """Every thread and process of the script, including this one."""
 

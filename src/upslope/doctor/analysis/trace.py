@@ -197,13 +197,17 @@ class Backward:
 
 @dataclass
 class Trace:
-    """The events of one or more threads, sorted by kind. Each list is in the order of time."""
+    """The events of one or more threads, sorted by kind. Each list is in the order of time.
+
+    The kinds that this file does not define are in `recorder/events.py`.
+    """
 
     files: tuple[Path, ...] = ()
     ops: dict[int, Op] = field(default_factory=dict)
     """By their times."""
     backwards: list[Backward] = field(default_factory=list)
     optimizer_steps: list[OptimizerStep] = field(default_factory=list)
+    """Each has its optimizer's name and learning rate."""
     moves: list[Move] = field(default_factory=list)
     env_steps: list[EnvStep] = field(default_factory=list)
     resets: list[Reset] = field(default_factory=list)

@@ -10,6 +10,31 @@ from upslope.env_experiments.results import Fault, Page, Pass, Result, Severity,
 
 __all__ = ["Fault", "Need", "Pass", "Result", "Rule", "Severity", "Skip"]
 
+Family = Literal[
+    "Shapes",
+    "Gradients",
+    "Objective",
+    "Returns",
+    "Data",
+    "Numerics",
+    "Settings",
+    "Evaluation",
+    "Envs",
+]
+"""The headings of `docs/rules.md`, in order."""
+
+Tier = Literal["general", "sampling", "returns", "value-based", "env", "progress", "experiment"]
+RUNS_ON: dict[Tier, str] = {
+    "general": "any PyTorch training",
+    "sampling": "a script's actions, and the loss that scores them",
+    "returns": "a script whose env's rewards can be seen",
+    "value-based": "DQN, DDPG, TD3, SAC and their like",
+    "env": "a script that steps an env",
+    "progress": "a script, over its updates",
+    "experiment": "an env, in `upslope check`, and a copy of a script's own env, in the doctor",
+}
+"""What the rules of each tier run on, as their explanations put it."""
+
 Need = Callable[[Facts], Skip | None]
 """A precondition of a check. It returns None if the script meets it, or else why it does not."""
 
@@ -19,10 +44,10 @@ class Rule(Page):
     """One fault that the doctor looks for. The fields of `Page` explain it to the user."""
 
     name: str
-    family: str
+    family: Family
     """The heading that it is listed under, such as "Returns"."""
-    tier: Literal["general", "sampling", "returns", "value-based", "env", "progress", "experiment"]
-    """The kind of script that it runs on. A "general" rule runs on any PyTorch training."""
+    tier: Tier
+    """The kind of script that it runs on. This only describes it: `needs` decide when it runs."""
     needs: tuple[Need, ...]
     """Preconditions, from `needs.py`. The check runs only if all of them are met."""
     check: Callable[[Facts], Result] | None
