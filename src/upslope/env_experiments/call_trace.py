@@ -59,7 +59,7 @@ class Call:
         return self.code.co_filename, statement.lineno
 
     def statements(self) -> list[RanStatement]:
-        """List the statements in the order in which they ran. One of several lines counts once."""
+        """List the statements in the order in which they ran, once even if one spans many lines."""
         statements_by_line = _statements_by_line(self.code.co_filename)
         statements: list[RanStatement] = []
         for line in self.lines:
@@ -125,7 +125,8 @@ class _Tracer:
         if not self._stack:
             self.outermost_calls.append(call)
         elif self._stack[-1].lines:
-            self._stack[-1].lines[-1].calls.append(call)
+            running_line = self._stack[-1].lines[-1]
+            running_line.calls.append(call)
         self._stack.append(call)
 
     def _note_line(self, number: int) -> None:

@@ -49,7 +49,7 @@ def _relative_length(leftover: Leftover) -> float:
 
 
 def _try_leaving(survey: Survey, variable: Variable) -> Leftover | None:
-    """Leave a variable at several of its final values, until an episode differs for it."""
+    """Give a variable values that episodes ended with, until one of them alters an episode."""
     controls = itertools.cycle([episode for episode in survey.recorded if episode.rewards])
     final_values = itertools.cycle(_final_values(survey, variable))
     for control, value in itertools.islice(zip(controls, final_values), _TRIALS):
@@ -67,8 +67,8 @@ def _try_leaving(survey: Survey, variable: Variable) -> Leftover | None:
 
 def _final_values(survey: Survey, variable: Variable) -> list[Value]:
     """List the distinct values that episodes ended with, unless a new env starts with the same."""
-    # Each episode is paired with one whose start is that of a new env. For the last of those that
-    # followed one another, that is not its own.
+    # Each episode is paired with one that shows how a new env starts. A recorded episode shows that
+    # itself. The last consecutive one does not, since it started from what earlier ones left.
     pairs = []
     if survey.consecutive:
         pairs.append((survey.consecutive[-1], survey.recorded[0]))
@@ -78,7 +78,7 @@ def _final_values(survey: Survey, variable: Variable) -> list[Value]:
     for episode, on_new_env in pairs:
         if not episode.values:
             continue
-        value = episode.value(variable, -1)
+        value = episode.value(variable, time=-1)
         if value is not None and value.key != on_new_env.key(variable, 0):
             value_by_key[value.key] = value
     return list(value_by_key.values())

@@ -42,7 +42,9 @@ def predicted_share(episodes: list[PlayedEpisode], variable: Variable) -> float:
     inputs = _standardized(np.array(samples.observations, float))
     targets = _standardized(_as_table(samples.values))
     is_for_fitting = np.array(samples.is_for_fitting)
-    if not inputs.size or not targets.size or is_for_fitting.all() or not is_for_fitting.any():
+    if not inputs.size or not targets.size:  # The observation or the variable is constant.
+        return 0.0
+    if is_for_fitting.all() or not is_for_fitting.any():
         return 0.0
 
     models = _Models(inputs, targets, is_for_fitting)
@@ -90,7 +92,8 @@ class _Models:
         """
         fit_rows = self._fit_rows
         kernel = self._inputs @ self._inputs[fit_rows].T + 1  # `[sample, fitted sample]`
-        penalty = _RIDGE_PER_COLUMN * self._inputs.shape[1] * np.eye(len(fit_rows))
+        num_columns = self._inputs.shape[1]
+        penalty = _RIDGE_PER_COLUMN * num_columns * np.eye(len(fit_rows))
         weights = np.linalg.solve(kernel[fit_rows] + penalty, self._targets[fit_rows])
         return self._score(kernel[self._test_rows] @ weights)
 
@@ -100,7 +103,8 @@ class _Models:
         tested = self._inputs[self._test_rows][:, columns]
         # |a − b|² = |a|² − 2 a·b + |b|², and the tested sample's own term changes no ranking.
         distances = (fitted**2).sum(axis=1) - 2 * tested @ fitted.T
-        return self._score(self._targets[self._fit_rows][distances.argmin(axis=1)])
+        nearest = distances.argmin(axis=1)  # For each tested sample, a fitted one.
+        return self._score(self._targets[self._fit_rows][nearest])
 
     def _score(self, guesses: Array) -> float:
         targets = self._targets[self._test_rows]
@@ -110,7 +114,7 @@ class _Models:
 def _scores_with_few_columns(models: _Models, all_columns: list[int]) -> list[float]:
     """Score the nearest neighbour on one column, then two, and so on, adding the best each time.
 
-    Columns that have nothing to do with the target would hide a neighbour in those that do.
+    With all the columns, those that have nothing to do with the target may decide who is nearest.
     """
     chosen: list[int] = []
     scores = []

@@ -142,9 +142,9 @@ class EnvSnapshot:
                 self._restore_items(target, contents)
 
     def forget_constants(self) -> None:
-        """Stop restoring the large tables that have not changed, since they slow each restore.
+        """Stop restoring what has not changed and slows each restore. Call it after some play.
 
-        Call it after some play.
+        That means large arrays, and also lists and dicts if the env has many objects.
         """
         has_many_objects = len(self._saved) > _MANY_OBJECTS
         kept = []
@@ -206,7 +206,11 @@ class EnvSnapshot:
         return None
 
     def _restore_entries(self, target: Any, saved: dict[Any, Any]) -> None:
-        """Put back a dict's entries or an object's attributes, except for foreign objects."""
+        """Put back a dict's entries or an object's attributes.
+
+        An entry that holds or held a foreign object, such as a physics body, is left as it is. The
+        env's `reset` may have destroyed the old one.
+        """
         entries = entries_of(target)
         for key in list(entries):
             if key not in saved and not self._holds_foreign_object([entries[key]]):
@@ -230,7 +234,7 @@ class EnvSnapshot:
             target.extend(saved)
 
     def _holds_foreign_object(self, values: list[Any]) -> bool:
-        """Return whether the values lead to another library's object that is more than a value."""
+        """Return whether the values lead to a library's object, other than mere data."""
         for value in self._reachable_from(values):
             if isinstance(value, (dict, *SEQUENCES, *GENERATORS, enum.Enum)):
                 continue
@@ -275,7 +279,7 @@ def _resource_kind(value: Any) -> str | None:
 
     Shared memory counts too, since a forked copy of the env would write to the original's.
     """
-    while isinstance(value, np.ndarray) and value.base is not None:
+    while isinstance(value, np.ndarray) and value.base is not None:  # Find whose memory it views.
         value = value.base
     if isinstance(value, io.IOBase):
         is_in_memory = isinstance(value, (io.StringIO, io.BytesIO))

@@ -62,7 +62,9 @@ def _origin_of_result(call: Call, position: int | None) -> list[Site]:
     With a `position`, the value is a tuple, and only that item of it is followed.
     """
     sites: list[Site] = []
-    holder: ast.expr | None = None  # The variable whose assignment is sought. None: the `return`.
+    # The search is first for the `return`, and then for the assignment to the variable `holder`,
+    # which held the value on its way there.
+    holder: ast.expr | None = None
     for statement, inner_calls in reversed(call.statements()):
         if holder is None:
             if not isinstance(statement, ast.Return):
@@ -74,7 +76,7 @@ def _origin_of_result(call: Call, position: int | None) -> list[Site]:
             if target.position is not None:
                 position = target.position
         sites.insert(0, call.site(statement))
-        if isinstance(statement, ast.AugAssign):
+        if isinstance(statement, ast.AugAssign):  # `reward += bonus` computes the value.
             break
 
         value = getattr(statement, "value", None)
@@ -86,7 +88,8 @@ def _origin_of_result(call: Call, position: int | None) -> list[Site]:
             callee = last_call_named(inner_calls, _bare_name(value.func))
             if callee:
                 sites = _origin_of_result(callee, position) + sites
-        if not isinstance(value, (ast.Name, ast.Attribute)):
+        is_only_passed_on = isinstance(value, (ast.Name, ast.Attribute))
+        if not is_only_passed_on:
             break
         holder = value
     return sites or [call.header]
@@ -145,15 +148,15 @@ def where_the_action_goes(
     """
     traces = []
     for episode, other_episode in pairs[:_MAX_PAIRS]:
-        traces.append((trace(subject, episode, 1), trace(subject, other_episode, 1)))
-    names: set[str] = set()
+        traces.append((trace(subject, episode, time=1), trace(subject, other_episode, time=1)))
+    names: set[str] = set()  # Of the variables that hold the action, or depend on it.
     for calls, other_calls in traces:
         names |= _names_that_differ(calls, other_calls)
 
     first_calls, _ = traces[0]
     for call in first_calls:
         if call.name in ("step", "action"):  # The latter is the method of an `ActionWrapper`.
-            names.update(call.parameters[-1:])
+            names.update(call.parameters[-1:])  # The last parameter is the action.
             readers = _statements_reading(call, names)
             return readers[::-1] + _first_change_and_header(call)
     return []
@@ -173,11 +176,12 @@ def _names_that_differ(calls: list[Call], other_calls: list[Call]) -> set[str]:
 def _statements_reading(call: Call, names: set[str]) -> list[Site]:
     """List the statements, other than a `return`, that mention any of the names, in order.
 
-    The search goes on into the helpers that those statements call.
+    The names are of variables that depend on the action. The search goes on into the helpers that
+    those statements call.
     """
     sites = []
     for statement, inner_calls in call.statements():
-        # Of an `if`, a `while` or a `for`, the body's statements are listed by themselves.
+        # Of an `if`, a `while` or a `for`, only the head counts. Its body comes up separately.
         head = getattr(statement, "test", None) or getattr(statement, "iter", statement)
         if isinstance(statement, ast.Return) or names.isdisjoint(_names_in(head)):
             continue
@@ -186,10 +190,13 @@ def _statements_reading(call: Call, names: set[str]) -> list[Site]:
             inner_sites = _statements_reading(inner, names)
             is_given_but_unread = not inner_sites and not names.isdisjoint(inner.parameters)
             if is_given_but_unread:
-                inner_sites = _first_change_and_header(inner)[:1]
+                # The helper should have used the action where it first changes the env.
+                first_change_or_header = _first_change_and_header(inner)[0]
+                inner_sites = [first_change_or_header]
             sites += inner_sites
         right_side = getattr(statement, "value", None) or head
-        if names.isdisjoint(_names_in(right_side)):  # The action is written over.
+        if names.isdisjoint(_names_in(right_side)):
+            # What this statement assigns to no longer depends on the action.
             for target in _targets(statement):
                 names = names - {_name(target.node)}
     return sites
@@ -208,7 +215,8 @@ def mentions(call: Call, name: str) -> list[Site]:
     """List a call's simple statements, but for a `return`, that name an attribute or a key."""
     sites = []
     for statement, _ in call.statements():
-        if hasattr(statement, "body") or isinstance(statement, ast.Return):
+        is_compound = hasattr(statement, "body")
+        if is_compound or isinstance(statement, ast.Return):
             continue
         if _spells(statement, name):
             sites.append(call.site(statement))
@@ -256,7 +264,7 @@ def _declaration_in(cls: type, attribute: str) -> Site | None:
 def _file_of(cls: type) -> str | None:
     """Return the file of a class's first method, which may be a notebook cell, or its module's."""
     for member in vars(cls).values():
-        function = getattr(member, "fget", member)
+        function = getattr(member, "fget", member)  # Of a property, this takes the getter.
         if inspect.isfunction(function):
             return str(inspect.unwrap(function).__code__.co_filename)
     return getattr(sys.modules.get(cls.__module__), "__file__", None)

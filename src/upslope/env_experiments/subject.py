@@ -90,12 +90,15 @@ class Subject:
         self._entropy = random.Random(0)
         replace_entropy_source(self._entropy.getrandbits)
         self._ownership = Ownership()
-        self._ownership.adopt_env_class(type(layers_of(self.env)[-1]))
+        """Tells the env's own code from that of libraries."""
+        innermost_env = layers_of(self.env)[-1]
+        self._ownership.adopt_env_class(type(innermost_env))
 
         self.play(0, steps=0, rewind=False)  # Some envs build their state in the first reset.
         self.snapshot = EnvSnapshot(self.env)
         self.can_restore = self.snapshot.resource is None
-        """Putting back half of an env's state, with the rest behind a socket, could confuse it."""
+        """Whether `rewind` restores the snapshot. It does not if the env holds a resource such as a
+        socket, since putting back only the state on this side could confuse the env."""
         self.renews = False
         """Whether each episode gets a new instance, since the old one cannot be put back."""
 
@@ -171,12 +174,12 @@ class Subject:
         policy = policy or self.random_policy(seed)
         if rewind and time.monotonic() < self.deadline:
             self.rewind(seed)
-        self._alarm_set_at = 0
+        self._alarm_set_at = 0  # So that `_check_time` sets the alarm for a hang at once.
         try:
             self._check_time(episode)
             if before:
                 before()
-            with self._tracing_if_due(watch, 0):
+            with self._tracing_if_due(watch, time=0):
                 observation, episode.first_mask = self.driver.reset(seed if seeded else None)
             self._note_state(episode, observation, record)
             self._play_steps(episode, observation, policy, steps, record, watch)
@@ -184,11 +187,12 @@ class Subject:
             raise
         except (Exception, SystemExit, HangError) as error:
             episode.error = self.describe(error)
-            if not before and not watch:
+            was_tampered_with = before or watch
+            if not was_tampered_with:
                 self.hangs = isinstance(error, HangError)
                 self.crash = self.crash or episode.error
         finally:
-            raise_after(0)
+            raise_after(0)  # This calls the alarm off.
         return episode
 
     def _play_steps(
@@ -205,9 +209,9 @@ class Subject:
         while len(episode) < steps and not episode.ended:
             self._check_time(episode)
             action = policy(observation, mask)
-            # The env may change an array in place.
+            # An array is recorded as a copy, since the env may change it in place.
             episode.actions.append(action.copy() if type(action) is np.ndarray else action)
-            with self._tracing_if_due(watch, len(episode) + 1):
+            with self._tracing_if_due(watch, time=len(episode) + 1):
                 outcome = self.driver.step(action)
             self.steps += 1
             _note_outcome(episode, outcome)

@@ -38,7 +38,7 @@ class _Budget(NamedTuple):
 
 # In the order in which they are spent.
 _REWIND_TRIALS = _Budget(0.15, episodes=50, steps=300)
-_TABLE_TRIALS = _Budget(0.1, episodes=5, steps=300)
+_LARGE_VARIABLE_TRIALS = _Budget(0.1, episodes=5, steps=300)
 _CONSECUTIVE = _Budget(0.25, episodes=1_000, steps=4_000)
 _RECORDED = _Budget(0.4, episodes=100, steps=3_000)
 _OPENINGS = _Budget(0.2, episodes=100, steps=800)
@@ -101,7 +101,7 @@ class Survey:
 
     @cached_property
     def unrepeatable(self) -> Skip | None:
-        """A `Skip` if a replay with nothing changed differs. That is every experiment's control."""
+        """A `Skip` if a replay differs with nothing changed. No experiment is then sound."""
         for episode in self.recorded[:_NUM_CONTROLS]:
             replay = self.subject.play(episode.seed, steps=SHORT_EPISODE)
             if not replay.matches(episode):
@@ -160,10 +160,12 @@ class Survey:
         A physics engine, or another library's object, may keep state that no snapshot holds.
         """
         subject = self.subject
-        if self._episodes_repeat() or not (subject.driver.renew and subject.can_restore):
+        if self._episodes_repeat():
             return
+        if not subject.driver.renew or not subject.can_restore:
+            return  # No new instance can be made, or the env holds a resource such as a socket.
         subject.can_restore = False
-        subject.renews = True
+        subject.renews = True  # For the trial below. It stays on only if episodes then repeat.
         try:
             subject.renews = self._episodes_repeat()
         except Exception:  # The env allows one instance only.
@@ -181,29 +183,30 @@ class Survey:
     def _find_variables(self) -> list[Variable]:
         """Find the variables to record. Call it after some steps, which may set attributes.
 
-        Large tables are slow to read at every step, so those that do not change over a few episodes
-        are left out.
+        A large variable, such as a map, is slow to read at every step. So it is left out unless it
+        changes within a few episodes.
         """
         variables = find_variables(self.subject.env, self.subject.snapshot)
-        unchanged_tables = {}
+        large_and_unchanged = {}  # Each such variable, with its first value.
         for variable in variables:
             if variable.is_large():
-                unchanged_tables[variable] = variable.read()
+                large_and_unchanged[variable] = variable.read()
 
         def play_and_compare(seed: int) -> PlayedEpisode:
             episode = self.subject.play(seed, steps=SHORT_EPISODE)
-            for table, first_value in list(unchanged_tables.items()):
-                if table.read(first_value) is not first_value:
-                    del unchanged_tables[table]
+            for variable, first_value in list(large_and_unchanged.items()):
+                # `read` returns the previous object itself if the value is still equal to it.
+                if variable.read(previous=first_value) is not first_value:
+                    del large_and_unchanged[variable]
             return episode
 
-        if unchanged_tables:
-            self._collect(_TABLE_TRIALS, play_and_compare)
-        return [variable for variable in variables if variable not in unchanged_tables]
+        if large_and_unchanged:
+            self._collect(_LARGE_VARIABLE_TRIALS, play_and_compare)
+        return [variable for variable in variables if variable not in large_and_unchanged]
 
     def _play_consecutive(self) -> list[PlayedEpisode]:
         """Play episodes one after another. As in training, only the first is rewound and seeded."""
-        first_seed = next(self._seeds) + 1
+        first_seed = next(self._seeds) + 1  # This is the next seed, which `_collect` will take.
 
         def play_next(seed: int) -> PlayedEpisode:
             is_first = seed == first_seed

@@ -9,11 +9,15 @@ MIN_STEPS = 200
 """Steps without an effect, before an action counts as having none."""
 NEARLY_ALL = 0.9
 """A share that means "always", but allows for chance."""
+MAJORITY = 0.5
+"""A share above this means "mostly"."""
 DENSE = 0.5
 """A reward that changes at this share of the steps would show any effect of the actions."""
 
 SHORTENED = 1 / 3
 """Episodes that shrink to this share of their first length have degenerated."""
+MORE_END_AT_ONCE = 1 / 3
+"""So have episodes among which the share that last only one step has risen by this much."""
 LENGTHENED = 5
 """Episodes that run this many times longer than any first one, and do not end, have degenerated."""
 

@@ -176,12 +176,14 @@ def _frozen_sequence(sequence: Any, depth: int) -> Any:
 
 def find_variables(env: Any, snapshot: EnvSnapshot) -> list[Variable]:
     """List the variables that an env has now, also in its helper objects and its small dicts."""
+    # The env and its wrappers count as opened, since `snapshot.roots` lists their attributes.
     opened_ids = {id(layer) for layer in layers_of(env)}
 
     def variables_in(name: str, root: Any, path: tuple[str, ...], value: Any) -> Iterator[Variable]:
         """Yield the variable at this path, or those inside it if it is a group of variables."""
         is_small_dict = _is_dict_of_names(value) and len(value) <= _MAX_KEYS
-        if not is_small_dict and not _is_helper_object(value, snapshot):
+        is_group = is_small_dict or _is_helper_object(value, snapshot)
+        if not is_group:
             variable = Variable(name, root, path)
             if not _is_librarys_object(value) and variable.read() is not None:
                 _add_elements(variable, value)
@@ -225,7 +227,8 @@ def _add_elements(variable: Variable, value: Any) -> None:
     if not is_flat_sequence and not isinstance(value, np.ndarray):
         return
     array = np.asarray(value)
-    if array.dtype.kind not in "biuf" or not 2 <= array.size <= _MAX_ELEMENTS:
+    holds_numbers = array.dtype.kind in "biuf"
+    if not holds_numbers or not 2 <= array.size <= _MAX_ELEMENTS:
         return
     for index, position in enumerate(np.ndindex(array.shape)):
         subscript = ", ".join(str(coordinate) for coordinate in position)

@@ -69,12 +69,14 @@ def play_pinned(
         lines_run += 1
         if lines_run > _MAX_LINES_OF_RESET:
             raise RuntimeError("`reset` redraws the attribute until it has another value.")
-        current = variable.read(value)
+        # `read` returns `value` itself if the variable equals it, and None if it does not exist.
+        current = variable.read(previous=value)
         if current is not None and current is not value:
             with suppress(Exception):  # Its container is not yet built.
                 variable.set(value.copy)
 
-    return subject.play(seed, steps=steps, record=record, watch=TraceRequest(0, pin))
+    trace_reset = TraceRequest(time=0, on_event=pin)
+    return subject.play(seed, steps=steps, record=record, watch=trace_reset)
 
 
 def with_elements(variables: list[Variable]) -> list[Variable]:
@@ -114,15 +116,19 @@ def _evidence_that_hidden(survey: Survey, variable: Variable) -> Hidden | None:
 
     episode, pinned, time = effect
     limit = thresholds.PREDICTED
-    is_recomputed = len(pinned.values) > 2 and pinned.key(variable, 1) == episode.key(variable, 1)
+    # If the first step wipes out the pinned value, then each step computes the variable anew.
+    went_past_first_step = len(pinned.values) > 2  # The values after `reset` and two steps.
+    is_recomputed = went_past_first_step and pinned.key(variable, 1) == episode.key(variable, 1)
     if is_recomputed:
-        if variable.index is not None or not _varies_at_reset(survey, variable):
-            return None  # Such as the last action, or a queue of what is to come.
+        is_element = variable.index is not None
+        if is_element or not _varies_at_reset(survey, variable):
+            return None  # It is bookkeeping, such as an item of a queue, or the last action.
         limit = thresholds.PREDICTED_IF_RECOMPUTED
     predicted = predicted_share(survey.starts, variable)
     if predicted >= limit:
         return None
-    changes_reward = episode.rewards[time - 1] != pinned.rewards[time - 1]
+    reward_index = time - 1  # The first step has time 1.
+    changes_reward = episode.rewards[reward_index] != pinned.rewards[reward_index]
     return Hidden(variable, unchanged, trials, predicted, episode, time, changes_reward)
 
 
@@ -178,18 +184,22 @@ def _values_taken(survey: Survey, variable: Variable) -> list[Value]:
 
 
 def _find_effect(survey: Survey, variable: Variable) -> _Effect | None:
-    """Replay episodes with a variable pinned. If two change their outcomes, return the first."""
+    """Replay episodes with a variable pinned, to see whether that changes a reward or the ending.
+
+    It must do so in two episodes. The first of those is returned.
+    """
     rewards = []
     for episode in survey.recorded:
         rewards += episode.rewards
     noticeable_change = thresholds.MATERIAL_REWARD * float(np.std(rewards))
-    # If all episodes are equally long, the ending is a time limit.
-    endings_count = len({len(episode) for episode in survey.random if episode.ended}) != 1
-    # Of a pair such as the worth and the last worth, only one is pinned, which upsets one reward.
+    lengths = {len(episode) for episode in survey.random if episode.ended}
+    ends_only_at_time_limit = len(lengths) == 1
+    # A reward may be `worth - last_worth`, where `reset` always gives both the same start. Pinning
+    # only one of the two then upsets the first reward, although nothing is hidden.
     first_reward_counts = _varies_at_reset(survey, variable)
 
     most_varied_first = sorted(survey.recorded, key=_count_distinct_rewards, reverse=True)
-    episodes = (most_varied_first * TRIALS)[:TRIALS]
+    episodes = (most_varied_first * TRIALS)[:TRIALS]  # They are repeated if there are too few.
     effects = []
     steps_played = 0
     for episode, value in _with_other_values(survey, variable, episodes):
@@ -201,7 +211,7 @@ def _find_effect(survey: Survey, variable: Variable) -> _Effect | None:
         if pinned.error or not _start_alike(pinned, episode):
             continue
         time = _first_reward_change(episode, pinned, noticeable_change, first_reward_counts)
-        if time is None and endings_count:
+        if time is None and not ends_only_at_time_limit:
             time = _first_ending_change(episode, pinned)
         if time is not None:
             effects.append(_Effect(episode, pinned, time))

@@ -59,7 +59,8 @@ def check(survey: Survey) -> Result:
     pairs = _replay_until_different(survey, only_rewards_count=is_dense)
     same_rewards = all(original.pays_like(replay) for original, replay in pairs)
     if _all_match(pairs) or (is_dense and same_rewards):
-        if len(pairs) < _MAX_EPISODES and _count_steps(pairs) < thresholds.MIN_STEPS:
+        are_too_few = len(pairs) < _MAX_EPISODES and _count_steps(pairs) < thresholds.MIN_STEPS
+        if are_too_few:
             raise OutOfTimeError(pairs[0].original)
         return _no_effect_fault(survey, pairs, is_dense)
 
@@ -96,7 +97,8 @@ def _no_effect_fault(survey: Survey, pairs: list[_Pair], is_dense: bool) -> Faul
         unchanged = "rewards and endings"
     steps = _count_steps(pairs)
     sites = source.where_the_action_goes(survey.subject, list(pairs))
-    # A state that follows the actions may lead to a reward that play has not yet found.
+    # If the actions do change the env's attributes, they may lead to a sparse reward that play has
+    # not yet found.
     is_certain = is_dense or not _actions_move_state(survey)
     return Fault(
         message,
@@ -213,6 +215,7 @@ def _replay_until_different(
         for episode, steps in tries:
             replay = _replay(survey.subject, episode, dimension, steps)
             is_same = replay.pays_like(episode) if only_rewards_count else replay.matches(episode)
+            # A quick try that shows nothing is not kept, since its episode is replayed whole next.
             if not is_same or steps == len(episode):
                 pairs.append(_Pair(episode, replay))
             if not is_same or _count_steps(pairs) >= _MAX_STEPS:

@@ -50,6 +50,7 @@ def check(survey: Survey) -> Result:
     actions = survey.subject.actions
     if not actions.is_continuous:
         return Skip("the actions are not a Box", applies=False)
+    # For each dimension, `reach` is how far from zero its bounds go.
     reach = np.maximum(np.abs(actions.low), np.abs(actions.high))
     width = actions.high - actions.low
     is_wide = actions.bounded & (width >= thresholds.WIDE_BOUND) & (reach >= thresholds.WIDE_BOUND)
@@ -115,7 +116,7 @@ def _find_saturation(survey: Survey, dimensions: Array, bound: float) -> _Sympto
                 unchanged += 1
         return unchanged / _TRIALS
 
-    share = share_unchanged(1)
+    share = share_unchanged(factor=1)
     if share < thresholds.NEARLY_ALL:
         return None
     factor = _factor_at_which_it_fades(share_unchanged, bound)
@@ -147,13 +148,14 @@ def _find_sudden_endings(survey: Survey, dimensions: Array, bound: float) -> _Sy
                 ended += 1
         return ended / _TRIALS
 
-    share = share_ended(1)
+    share = share_ended(factor=1)
     if share < thresholds.NEARLY_ALL:
         return None
     factor = _factor_at_which_it_fades(share_ended, bound)
     if factor is None:
         return None
-    if factor == 0.1 and bound < thresholds.VERY_WIDE_BOUND:  # It may only be a hard task.
+    # If a tenth of moderately wide bounds is already safe, the task may only be a hard one.
+    if factor == 0.1 and bound < thresholds.VERY_WIDE_BOUND:
         return None
     measured = (
         f"{share:.0%} of the episodes with random actions ended within two steps, and most with "
@@ -168,7 +170,7 @@ def _factor_at_which_it_fades(
     """Return the first of the factors 0.1, 0.01, ... at which most trials lack a symptom."""
     factor = 0.1
     while factor * bound >= _SMALLEST_ACTION:
-        if share_with_symptom(factor) < thresholds.DENSE:
+        if share_with_symptom(factor) < thresholds.MAJORITY:
             return factor
         factor /= 10
     return None
@@ -181,10 +183,10 @@ def _find_ruin(survey: Survey, dimensions: Array, bound: float) -> _Symptom | No
     """
     if bound < thresholds.VERY_WIDE_BOUND:
         return None
-    smallest_power = int(np.log10(bound / _SMALLEST_ACTION))
-    factors = [10.0**-power for power in range(smallest_power + 1)]
+    last_power = int(np.log10(bound / _SMALLEST_ACTION))
+    factors = [10.0**-power for power in range(last_power + 1)]  # 1, 0.1, 0.01 and so on.
     rewards_by_factor = {}
-    for factor in [*factors, 0]:
+    for factor in [*factors, 0]:  # Doing nothing may pay best of all.
         rewards_by_factor[factor] = _collect_rewards(survey, dimensions, factor)
     best_rewards = max(rewards_by_factor.values(), key=np.mean)
     usual_size = np.abs(best_rewards).mean()
@@ -196,13 +198,15 @@ def _find_ruin(survey: Survey, dimensions: Array, bound: float) -> _Symptom | No
 
     if loss(0.1) < thresholds.RUINOUS_AT_A_TENTH or loss(0.01) < thresholds.RUINOUS_AT_A_HUNDREDTH:
         return None
-    harmless_factor = factors[-1]
+
+    harmless_factor = factors[-1]  # The largest that loses little, or else the smallest tried.
     for factor in factors:
         if loss(factor) < thresholds.RUINOUS_AT_A_HUNDREDTH:
             harmless_factor = factor
             break
+    full_sized_rewards = rewards_by_factor[1]
     measured = (
-        f"a step pays {rewards_by_factor[1].mean():.3g} with random actions, and "
+        f"a step pays {full_sized_rewards.mean():.3g} with random actions, and "
         f"{best_rewards.mean():.3g} with far smaller ones"
     )
     # The harm starts somewhere between this factor and the next larger one.

@@ -33,7 +33,8 @@ _MAX_TRACE_EVENTS = 300
 """Reading every generator is slow. After this many lines, it is done only as `reset` returns."""
 _GLOBAL_GENERATORS = {"random": random, "np.random": np.random}
 _TWISTER_POSITION_WHEN_SEEDED = 624
-"""A Mersenne Twister stands at the end of its 624 words once seeded. A draw starts them anew."""
+"""A Mersenne Twister's state is 624 words and a position in them. Seeding puts the position at the
+end, and the next draw takes it back to the start."""
 
 
 class _Change(NamedTuple):
@@ -86,7 +87,8 @@ def check(survey: Survey) -> Result:
             return _same_start_fault(seedings[0], evidence)
         return Pass(f"{_RESETS} resets gave one start, and none drew from a fixed seed", evidence)
     for seeding in seedings:
-        # Any other fixed generator only builds something constant, such as the level.
+        # A generator of the env's own that only `reset` draws from is meant to repeat: it builds
+        # something constant, such as the level.
         if seeding.use.drawn_in_steps or seeding.use.name in _GLOBAL_GENERATORS:
             return _same_noise_fault(seeding, evidence)
     return Pass(f"{_RESETS} resets gave {len(distinct_starts)} different starts", evidence)
@@ -105,7 +107,7 @@ def _same_start_fault(seeding: _FixedSeeding, evidence: dict[str, int]) -> Fault
         f"{_RESETS} resets all gave the same start, since {_blame_seeding(name)}",
         {**evidence, "generator": name},
         [seeding.site],
-        severity="error" if name else "warning",
+        severity="error" if name else "warning",  # It has a name only if it outlives `reset`.
     )
 
 
@@ -162,14 +164,17 @@ def _watch_generators(subject: Subject, seed: int) -> list[_Use]:
     default_rng = np.random.default_rng
 
     def default_rng_in_python(*args: Any, **kwargs: Any) -> Any:
-        """Let the profiler see the generator of `default_rng(0).uniform()`, which is not kept."""
+        """Return the generator from a Python function, so that the profiler sees it returned.
+
+        Nothing else would show the one in `default_rng(0).uniform()`, which no variable holds.
+        """
         return default_rng(*args, **kwargs)
 
     previous_profiler = sys.getprofile()
     np.random.default_rng = default_rng_in_python
     sys.setprofile(watcher.on_profile_event)
     try:
-        trace_reset = TraceRequest(0, watcher.on_trace_event)
+        trace_reset = TraceRequest(time=0, on_event=watcher.on_trace_event)
         subject.play(seed, steps=_STEPS, seeded=False, watch=trace_reset)
     finally:
         np.random.default_rng = default_rng
@@ -179,7 +184,8 @@ def _watch_generators(subject: Subject, seed: int) -> list[_Use]:
         if id(generator) in watcher.uses:
             watcher.uses[id(generator)].name = name
     for use in watcher.uses.values():
-        use.drawn_in_steps = _pickled_state(use.generator) != use.changes[-1].state
+        state_after_reset = use.changes[-1].state
+        use.drawn_in_steps = _pickled_state(use.generator) != state_after_reset
     return list(watcher.uses.values())
 
 
@@ -216,7 +222,8 @@ class _ResetWatcher:
     def _site_to_blame(self, frame: FrameType) -> Site:
         """Return a frame's line, or its caller's if it is a helper that may be given the seed."""
         code = frame.f_code
-        is_helper_with_arguments = code.co_argcount > 1 and code.co_name != "reset"
+        takes_more_than_self = code.co_argcount > 1
+        is_helper_with_arguments = takes_more_than_self and code.co_name != "reset"
         if is_helper_with_arguments and self._site_by_frame:
             return self._innermost_site()
         return code.co_filename, frame.f_lineno
@@ -235,7 +242,7 @@ class _ResetWatcher:
         return generators
 
     def _note(self, generator: Any, site: Site) -> None:
-        """Record a generator's state, if it is new, as the work of the line at `site`."""
+        """If a generator's state has changed, record that the line at `site` changed it."""
         use = self.uses.setdefault(id(generator), _Use(generator))
         state = _pickled_state(generator)
         if not use.changes or use.changes[-1].state != state:

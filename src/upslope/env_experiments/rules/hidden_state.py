@@ -60,7 +60,7 @@ def _fault(survey: Survey, hidden_attributes: list[Hidden]) -> Fault:
         {"attribute": names[0], "attributes": names, "predicted": worst.predicted},
         source.origin(survey.subject, worst.episode, 1, source.OBSERVATION),
         severity="warning",
-        around=True,
+        around=True,  # The report shows the neighbouring lines too.
         fix=f"Add {listed(names)} to the observation. If it is hidden on purpose, the agent needs "
         "memory: stacked frames, or a recurrent policy.",
         caused_by=("stale-observation", "observation-space"),

@@ -31,6 +31,7 @@ def check(survey: Survey) -> Result:
     if not survivors:
         return _check_without_survivors(survey)
 
+    # A survivor that seems to be carried over on purpose is reported only if episodes decay.
     suspects = [variable for variable in survivors if not _looks_meant(survey, variable)]
     decay = _describe_length_decay(survey, shrinking_counts=bool(suspects))
     if suspects and not decay:
@@ -55,7 +56,7 @@ def _check_without_survivors(survey: Survey) -> Result:
         if decay:
             return Fault(
                 "something survives `reset`, inside an object that cannot be read",
-                decay[0].lower() + decay[1:],
+                decay[0].lower() + decay[1:],  # Here it follows no other sentence.
                 {"episodes": len(survey.consecutive)},
                 _lines_of_reset(_trace_resets(survey), attribute=""),
             )
@@ -65,7 +66,8 @@ def _check_without_survivors(survey: Survey) -> Result:
 def _looks_meant(survey: Survey, survivor: Variable) -> bool:
     """Return whether an attribute looks like one that is carried over on purpose.
 
-    A cursor into a data set moves whatever the agent does. A curriculum moves only at an ending.
+    There are two such kinds. A cursor into a data set advances like a clock, whatever the agent
+    does. The level of a curriculum changes only in an episode's last step.
     """
     if survey.is_clock(survivor):
         return True
@@ -122,7 +124,8 @@ def _describe_length_decay(survey: Survey, shrinking_counts: bool = False) -> st
     if not later or not new:
         return None
     last = later[-1]
-    if last.error and len(new) == len(survey.random):
+    new_envs_never_raise = len(new) == len(survey.random)
+    if last.error and new_envs_never_raise:
         return "In later episodes, the env raises"
 
     new_length = mean_length(new)
@@ -141,7 +144,9 @@ def _describe_length_decay(survey: Survey, shrinking_counts: bool = False) -> st
 def _now_end_at_once(new: list[PlayedEpisode], later: list[PlayedEpisode]) -> bool:
     """Return whether nearly all later episodes last one step, and clearly fewer of the new ones."""
     share = _share_of_one_step(later)
-    return share > thresholds.NEARLY_ALL and share - _share_of_one_step(new) > thresholds.SHORTENED
+    if share <= thresholds.NEARLY_ALL:
+        return False
+    return share - _share_of_one_step(new) > thresholds.MORE_END_AT_ONCE
 
 
 def _share_of_one_step(episodes: list[PlayedEpisode]) -> float:
@@ -149,13 +154,14 @@ def _share_of_one_step(episodes: list[PlayedEpisode]) -> float:
 
 
 def _describe_reward_decay(survey: Survey) -> str | None:
-    """Say that every later step pays the same, unless that could be chance. If so, return None."""
+    """Say that every later step pays the same. Return None if not, or if that could be chance."""
     later = _later_episodes(survey)
     later_rewards = set()
     for episode in later:
         later_rewards.update(episode.rewards)
     if len(later_rewards) != 1:
         return None
+    # Count how many of the later episodes would have paid anything else, had they been on new envs.
     share_unlike = np.mean([set(episode.rewards) != later_rewards for episode in survey.random])
     expected_unlike = share_unlike * len(later)
     if expected_unlike < 2 * thresholds.MIN_TRIALS:
@@ -175,7 +181,8 @@ def _lines_to_blame(survey: Survey, variable: Variable) -> list[Site]:
     resets = _trace_resets(survey)
     if not _is_of_a_wrapper_without_reset(survey, variable, resets):
         return _lines_of_reset(resets, attribute)
-    for call in trace(survey.subject, survey.recorded[0], 1):
+    calls_in_first_step = trace(survey.subject, survey.recorded[0], time=1)
+    for call in calls_in_first_step:
         mentions = source.mentions(call, attribute)
         if mentions:
             return [mentions[0]]
@@ -184,7 +191,7 @@ def _lines_to_blame(survey: Survey, variable: Variable) -> list[Site]:
 
 def _trace_resets(survey: Survey) -> list[Call]:
     """Reset the env, and return the calls of `reset` methods in its own code."""
-    calls = trace(survey.subject, survey.recorded[0], 0)
+    calls = trace(survey.subject, survey.recorded[0], time=0)
     return [call for call in calls if call.name == "reset"]
 
 
@@ -201,9 +208,10 @@ def _is_of_a_wrapper_without_reset(survey: Survey, variable: Variable, resets: l
 
 
 def _lines_of_reset(resets: list[Call], attribute: str) -> list[Site]:
-    """List the lines of the last of these calls, since the line that is missing belongs there.
+    """List the lines of the last of these `reset` calls, where the attribute ought to be set.
 
-    A line that names the attribute comes first. It may make an alias where a copy was meant.
+    The first line that names the attribute leads, since it may make an alias where a copy was
+    meant. `attribute` is empty if it is not known which one survives.
     """
     if not resets:
         return []

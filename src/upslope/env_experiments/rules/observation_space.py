@@ -86,8 +86,9 @@ def check(survey: Survey) -> Result:
         return fault
 
     columns = _Columns(parts)
-    table = _tabulate(episodes, columns.low.size)
-    made_at = source.origin(subject, episodes[0], min(1, len(episodes[0])), source.OBSERVATION)
+    table = _tabulate(episodes, num_columns=columns.low.size)
+    time_to_trace = min(1, len(episodes[0]))  # The first step, or `reset` if there was no step.
+    made_at = source.origin(subject, episodes[0], time_to_trace, source.OBSERVATION)
     return (
         _find_not_finite(table, columns, made_at)
         or _find_fractions(table, columns, declared_at or made_at)
@@ -104,15 +105,16 @@ def _find_wrong_shape(subject: Subject, seed: int, sites: list[Site]) -> Fault |
     methods = iter(["reset", "step"])
 
     def compare_and_act(observation: Any, mask: Array) -> Any:
-        method = next(methods)
+        method = next(methods)  # The env's method that returned this observation.
         parts = list(leaves(subject.driver.observation_space, observation))
-        shapes = [np.shape(part.value) for part in parts]  # A ragged part raises here.
+        # For a ragged part, `np.shape` raises. That ends the episode with no fault noted here.
+        shapes = [np.shape(part.value) for part in parts]
         for part, shape in zip(parts, shapes):
             if part.value is None or shape != (part.space.shape or ()):
                 faults.append(_wrong_shape_fault(part, method, sites))
         return random_policy(observation, mask)
 
-    # With `before`, an error in this policy is not taken for a crash of the env.
+    # Passing any `before` marks the episode as tampered with, so an error is no crash of the env.
     subject.play(seed, compare_and_act, steps=2, before=lambda: None)
     if faults:
         return faults[0]
@@ -152,7 +154,8 @@ def _find_not_finite(table: Array, columns: _Columns, sites: list[Site]) -> Faul
     is_finite = np.isfinite(table)
     if is_finite.all():
         return None
-    column = int(is_finite.all(axis=0).argmin())
+    is_always_finite = is_finite.all(axis=0)
+    column = int(is_always_finite.argmin())
     count = int((~is_finite[:, column]).sum())
     return Fault(
         f"{columns.name(column)} is not always finite",
@@ -188,6 +191,7 @@ def _find_out_of_bounds(table: Array, columns: _Columns, sites: list[Site]) -> F
     A Box may be overstepped slightly, or rarely. A discrete space may not, and is reported first.
     """
     width = columns.high - columns.low
+    # Where a bound is infinite, the spread of the column's values stands in for its width.
     width = np.where(np.isfinite(width), width, table.std(axis=0))
     allowed_excess = np.where(columns.is_box, thresholds.OUTSIDE * width, 0) + _FLOAT_TOLERANCE
     allowed_share = np.where(columns.is_box, thresholds.OFTEN_OUTSIDE, 0)
@@ -198,6 +202,7 @@ def _find_out_of_bounds(table: Array, columns: _Columns, sites: list[Site]) -> F
     is_wrong = shares > allowed_share
     if not is_wrong.any():
         return None
+    # No share is above 1, so adding 1 puts every discrete column before every column of a Box.
     priority = np.where(columns.is_box, shares, shares + 1)
     column = int(np.where(is_wrong, priority, 0).argmax())
 
@@ -238,7 +243,7 @@ def _find_attribute_lost_in_cast(survey: Survey, columns: _Columns) -> Fault | N
             continue
         dtype = _dtype_of_lossy_column(numbers, table, columns.dtypes)
         if dtype is None and _shows_only_if_magnified(survey, variable, numbers):
-            dtype = columns.dtypes[0]
+            dtype = columns.dtypes[0]  # Which column shows the attribute is not known.
         if dtype is not None:
             sites = source.origin(survey.subject, episodes[0], 1, source.OBSERVATION)
             return Fault(
@@ -267,7 +272,10 @@ def _varying_numbers(variable: Variable, moments: list[Moment]) -> Array | None:
 
 
 def _dtype_of_lossy_column(numbers: Array, table: Array, dtypes: list[Any]) -> Any:
-    """Find a column that is the cast of these numbers, and far from them. Return its dtype."""
+    """Find an integer column that holds these numbers, but with much lost. Return its dtype.
+
+    `numbers` has an attribute's value for each row of `table`. Returns None without such a column.
+    """
     if len(dtypes) > _MAX_MATCHED_COLUMNS:
         return None
     for column, dtype in enumerate(dtypes):
@@ -275,16 +283,17 @@ def _dtype_of_lossy_column(numbers: Array, table: Array, dtypes: list[Any]) -> A
             continue
         cast = numbers.astype(np.int64).astype(dtype).astype(float)
         loss = (cast - numbers).std() / numbers.std()
-        cast_varies = cast.std() > 0
+        cast_varies = cast.std() > 0  # A constant cast could match a column by chance.
         if loss > thresholds.ROUNDING_LOSS and cast_varies and (cast == table[:, column]).all():
             return dtype
     return None
 
 
 def _shows_only_if_magnified(survey: Survey, variable: Variable, numbers: Array) -> bool:
-    """Return whether the observation reads an attribute, but so scaled that the cast is constant.
+    """Return whether an attribute is in the observation, but so small that the cast wipes it out.
 
-    The attribute's usual values then all give one first observation, and larger ones give many.
+    To test that, `reset` is made to start with several of the attribute's usual `numbers`, times a
+    factor. They must all give one observation as they are, and many once they are magnified.
     """
     if survey.is_clock(variable):
         return False
@@ -296,12 +305,13 @@ def _shows_only_if_magnified(survey: Survey, variable: Variable, numbers: Array)
         observations = set()
         for usual_value in usual_values:
             number = number_type(factor * usual_value)
-            episode = play_pinned(survey.subject, seed, variable, Value(number, number), steps=0)
+            value = Value(key=number, copy=number)
+            episode = play_pinned(survey.subject, seed, variable, value, steps=0)
             if not episode.error:
                 observations.add(episode.observations[0].tobytes())
         return len(observations)
 
-    if count_first_observations(1) != 1:
+    if count_first_observations(factor=1) != 1:
         return False
     for factor in _MAGNIFICATIONS:
         if count_first_observations(factor) > _MAX_VALUES_OF_A_SIGN:

@@ -53,8 +53,8 @@ def _compare_successes_with_failures(survey: Survey, ended: list[PlayedEpisode])
     if not _is_clearly_lower(success_returns, failure_returns):
         return Pass(measured, evidence)
     share_beaten = _share_beaten_by_longer_failures(successes, failures)
-    is_punished = all(_ends_with_its_worst_cost(episode) for episode in successes)
-    if share_beaten <= thresholds.DENSE and not is_punished:
+    success_is_punished = all(_ends_with_its_worst_cost(episode) for episode in successes)
+    if share_beaten <= thresholds.MAJORITY and not success_is_punished:
         return Pass(measured, evidence)
     return Fault(
         "episodes that succeed earn less than those that fail",
@@ -117,14 +117,14 @@ def _compare_goal_with_staying(survey: Survey, ended: list[PlayedEpisode]) -> Re
     bonus = max(goal.rewards[-1] for goal in goals)
     longest = max(ended, key=len)
     quickest_goal = min(goals, key=len)
-    steps = min(thresholds.HORIZON, len(longest) - len(quickest_goal))
-    # The mean is what a policy could go on earning: a reward for progress is paid back on the way
-    # out.
-    pay_for_staying = float(step_rewards.mean()) * steps
+    steps_cut_off = min(thresholds.HORIZON, len(longest) - len(quickest_goal))
+    # A policy could go on earning the mean reward, but not the best one: what a step toward the
+    # goal earns, a step away from it loses.
+    pay_for_staying = float(step_rewards.mean()) * steps_cut_off
     evidence = {"bonus": bonus, "staying": pay_for_staying}
     measured = (
-        f"the goal pays {bonus:.4g} and ends the episode, and {steps:,} more steps would pay about "
-        f"{pay_for_staying:.4g}"
+        f"the goal pays {bonus:.4g} and ends the episode, and {steps_cut_off:,} more steps would "
+        f"pay about {pay_for_staying:.4g}"
     )
     share_that_pays = (step_rewards > 0).mean()
     if share_that_pays < thresholds.NEARLY_ALL or pay_for_staying < thresholds.BONUS * bonus:
@@ -137,7 +137,7 @@ def _compare_goal_with_staying(survey: Survey, ended: list[PlayedEpisode]) -> Re
         severity="warning",
         fix="Let a step pay nothing, or cost a little, or make the goal pay more than all the "
         "steps that it ends.",
-        around=True,
+        around=True,  # The report shows the neighbouring lines too.
     )
 
 

@@ -46,7 +46,8 @@ def check(survey: Survey) -> Result:
         return Pass(measured, {"costly_steps": share_costly})
 
     time_limit = _guess_time_limit(lengths)
-    early, goals, failures = _sort_endings(episodes, time_limit, float(np.median(step_rewards)))
+    usual_reward = float(np.median(step_rewards))
+    early, goals, failures = _sort_endings(episodes, time_limit, usual_reward)
     evidence: dict[str, float] = {
         "failures": len(failures),
         "other_endings": len(early) - len(failures),
@@ -55,9 +56,10 @@ def check(survey: Survey) -> Result:
     if len(failures) < max(thresholds.MIN_TRIALS, num_without_goal / 2):
         return Pass("each step costs, but the endings look like goals", evidence)
 
+    # Compare the best of the failures with what a policy could earn if it did not fail.
     best_failure = max(failures, key=lambda failure: failure.total)
-    share_failing = _share_of_trained_that_fail(survey, failures)
-    was_trained = share_failing is not None
+    trained_share = _share_of_trained_that_fail(survey, failures)
+    was_trained = trained_share is not None
     without_failing = _return_without_failing(step_rewards, goals, time_limit, was_trained)
     evidence["failing"] = best_failure.total
     evidence["otherwise"] = without_failing
@@ -66,19 +68,20 @@ def check(survey: Survey) -> Result:
         f"reward worsened. The best of those earned {best_failure.total:.4g}, and a policy that "
         f"does not fail can expect about {without_failing:.4g}"
     )
-    training_avoids_failure = share_failing is not None and share_failing < thresholds.DENSE
+    training_avoids_failure = trained_share is not None and trained_share < thresholds.MAJORITY
     if best_failure.total <= without_failing or training_avoids_failure:
         return Pass(measured, evidence)
 
-    confirmation = _describe_learned_failure(survey, share_failing)
+    confirmation = _describe_learned_failure(survey, trained_share)
     if confirmation:
         measured += f". {confirmation}"
+    env_calls_it_a_failure = best_failure.success is False  # It is None if the env does not say.
     return Fault(
         "failing early pays best",
         measured,
         evidence,
         source.origin(survey.subject, best_failure, len(best_failure), source.REWARD),
-        severity="error" if confirmation and best_failure.success is False else "warning",
+        severity="error" if confirmation and env_calls_it_a_failure else "warning",
         caused_by=("reward-against-success", "action-scale"),
         only_if_unexplained=True,
     )
@@ -119,7 +122,7 @@ def _sort_endings(
     for episode in early:
         if episode in goals:
             continue
-        # Beside endings that pay, one that does not is a failure even if it costs nothing extra.
+        # If the env has goals, any other early ending is a failure, even one that costs no extra.
         if episode.success is False or goals or _ends_worse(episode, episodes, usual_reward):
             failures.append(episode)
     return _Endings(early, goals, failures)
@@ -130,6 +133,7 @@ def _looks_like_success(episode: PlayedEpisode, usual_reward: float) -> bool:
     if episode.success is not None:
         return episode.success
     median_reward = _median_before_last_step(episode, usual_reward)
+    # The steps cost, so the median is negative, and a share of it is a higher reward.
     return episode.rewards[-1] > median_reward * thresholds.IMPROVED
 
 
@@ -141,7 +145,7 @@ def _ends_worse(episode: PlayedEpisode, episodes: list[PlayedEpisode], usual_rew
     """
     last_step = len(episode) - 1
     last_reward = episode.rewards[last_step]
-    usual_cost = min(_median_before_last_step(episode, usual_reward), 0)
+    usual_cost = min(_median_before_last_step(episode, usual_reward), 0)  # A negative reward.
     is_worse_than_usual = last_reward < thresholds.WORSENED * usual_cost
     rewards_at_same_time = []
     for other in episodes:
@@ -168,7 +172,8 @@ def _return_without_failing(
         horizon = min(time_limit, horizon)
     best_return = float(np.quantile(step_rewards, _CHEAP_QUANTILE)) * horizon
 
-    # Random play takes the long way to a goal. A training would have found a short one.
+    # Random play takes a long way to a goal, so the cost of its way is divided by a detour. After a
+    # training, the goals include those reached by a short way, and their cost counts in full.
     detour = 1 if was_trained else thresholds.DETOUR
     for goal in goals:
         *rewards_on_the_way, last_reward = goal.rewards

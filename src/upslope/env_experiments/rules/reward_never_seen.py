@@ -38,7 +38,8 @@ def check(survey: Survey) -> Result:
         "steps": steps,
     }
 
-    if len(distinct_returns) > 1 or (num_ended < 2 and len(distinct_rewards) > 1):
+    can_compare_returns = num_ended >= 2
+    if len(distinct_returns) > 1 or (not can_compare_returns and len(distinct_rewards) > 1):
         return Pass(f"it varied within {steps:,} steps", evidence)
     if training is None:
         return Skip(

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...portable.spaces import Array
 from ...portable.wording import listed
 from .. import source, thresholds
 from ..episode import Moment, PlayedEpisode, same, total_steps, with_steps
@@ -75,35 +76,59 @@ def _find_frozen(
     survey: Survey, variables: list[Variable], episodes: list[PlayedEpisode]
 ) -> Fault | None:
     """Report the variables that `reset` shows in the observation, and that no step does."""
-    ever_changes = np.zeros(episodes[0].observations[0].size, bool)  # For each of its numbers.
-    for episode in episodes:
-        ever_changes |= (np.array(episode.observations) != episode.observations[0]).any(axis=0)
-    if ever_changes.all():
+    is_changed_by_steps = _numbers_that_steps_change(episodes)
+    if is_changed_by_steps.all():
         return None
-    is_constant = not ever_changes.any()
+    is_wholly_stale = not is_changed_by_steps.any()
 
     frozen = [variable for variable in variables if _is_frozen(survey, variable, episodes)]
-    if is_constant and not frozen:  # Not even `reset` shows them, so take those that matter.
+    if is_wholly_stale and not frozen:
+        # No step changes the observation, and pinning found no variable that it is made from. So
+        # name the variables that it ought to show: those that decide a reward or an ending.
         for hidden in hidden_variables(survey):
             if hidden.variable in variables:
                 frozen.append(hidden.variable)
-    names = []
-    for variable in frozen:
-        is_part_of_another = variable.index is not None and variable.whole in frozen
-        if not is_part_of_another:
-            names.append(variable.name)
+    names = _names_without_repeats(frozen)
     if not names:
         return None
+    return _frozen_fault(survey, names, episodes, is_wholly_stale)
 
+
+def _numbers_that_steps_change(episodes: list[PlayedEpisode]) -> Array:
+    """Return, for each number of the observation, whether a step ever moves it from its start."""
+    is_changed = np.zeros(episodes[0].observations[0].size, bool)
+    for episode in episodes:
+        first_observation = episode.observations[0]
+        is_changed |= (np.array(episode.observations) != first_observation).any(axis=0)
+    return is_changed
+
+
+def _names_without_repeats(variables: list[Variable]) -> list[str]:
+    """Name the variables, but not an element such as `self.xy[0]` if `self.xy` is among them."""
+    names = []
+    for variable in variables:
+        is_part_of_another = variable.index is not None and variable.whole in variables
+        if not is_part_of_another:
+            names.append(variable.name)
+    return names
+
+
+def _frozen_fault(
+    survey: Survey, names: list[str], episodes: list[PlayedEpisode], is_wholly_stale: bool
+) -> Fault:
+    """Describe frozen variables. With `is_wholly_stale`, no step changed the observation at all."""
     steps = total_steps(episodes)
-    part = "the observation" if is_constant else "the part of it that `reset` makes from that"
+    if is_wholly_stale:
+        stale_part = "the observation"
+    else:
+        stale_part = "the part of it that `reset` makes from that"
     return Fault(
         f"the observation does not follow {listed(names)}",
-        f"`step` changes `{names[0]}`, but {part} stayed the same through {steps:,} steps",
+        f"`step` changes `{names[0]}`, but {stale_part} stayed the same through {steps:,} steps",
         {"attribute": names[0], "attributes": names, "steps": steps},
         source.origin(survey.subject, episodes[0], 1, source.OBSERVATION),
         fix=_FIX,
-        around=not is_constant,
+        around=not is_wholly_stale,  # Whether the report shows the neighbouring lines too.
         caused_by=("observation-space",),
         only_if_unexplained=True,
     )
@@ -120,8 +145,8 @@ def _is_frozen(survey: Survey, variable: Variable, episodes: list[PlayedEpisode]
     moments = ends + middles
     if _count_stale_trials(survey, variable, moments) < thresholds.MIN_TRIALS:
         return False
-    # `reset` may have copied it into a constant, such as the starting price, while `step` shows it
-    # in another way, such as the ratio to that.
+    # The numbers that stayed the same may be meant to, as a starting price is. The variable is not
+    # frozen if `step` shows it in other numbers, such as the ratio of the price to that start.
     return not any(_first_step_shows(survey, variable, moment) for moment in moments[:TRIALS])
 
 
@@ -135,18 +160,21 @@ def _count_stale_trials(survey: Survey, variable: Variable, moments: list[Moment
     for episode, time in moments:
         if trials == _MAX_PINNED_TRIALS:
             break
-        if episode.key(variable, time) == episode.key(variable, 0):
+        has_starting_value = episode.key(variable, time) == episode.key(variable, 0)
+        if has_starting_value:
             continue
         trials += 1
         value = episode.value(variable, time)
         if value is None:
             continue
         pinned = play_pinned(survey.subject, episode.seed, variable, value, steps=0)
-        start = episode.observations[0]
-        if pinned.error or pinned.observations[0].shape != start.shape:
+        at_start = episode.observations[0]
+        if pinned.error or pinned.observations[0].shape != at_start.shape:
             continue
-        shows_variable = pinned.observations[0] != start  # For each number of the observation.
-        if not same(episode.observations[time][shows_variable], start[shows_variable]):
+        # The numbers of the first observation that pinning changed are made from the variable.
+        shows_variable = pinned.observations[0] != at_start
+        at_moment = episode.observations[time]
+        if not same(at_moment[shows_variable], at_start[shows_variable]):
             return 0
         if shows_variable.any():
             stale_trials += 1
@@ -166,7 +194,7 @@ def _first_step_shows(survey: Survey, variable: Variable, moment: Moment) -> boo
             variable.set(value.copy)
         return episode.actions[0]
 
-    # With `before`, an error that this tampering causes is not taken for a crash of the env.
+    # Passing any `before` marks the episode as tampered with, so an error is no crash of the env.
     replay = survey.subject.play(episode.seed, set_and_act, steps=1, before=lambda: None)
     return bool(replay.rewards) and not same(replay.observations[1], episode.observations[1])
 
@@ -174,7 +202,7 @@ def _first_step_shows(survey: Survey, variable: Variable, moment: Moment) -> boo
 def _find_lag(
     survey: Survey, variables: list[Variable], episodes: list[PlayedEpisode]
 ) -> Fault | None:
-    """Report a variable that the first action changes, and that step's observation shows as old."""
+    """Report a variable that the first step changes, while its observation shows the old value."""
     first_steps = []
     for episode in episodes:
         if len(episode.values) > 1:
@@ -197,11 +225,15 @@ def _find_lag(
 def _changed_unseen_by_first_action(
     survey: Survey, variables: list[Variable], episodes: list[PlayedEpisode]
 ) -> list[Variable]:
-    """List the variables that another first action changes, if it never changes the observation."""
+    """List the variables whose value after the first step depends on the action taken.
+
+    The list is empty if that step's observation depends on the action too, and so has no lag.
+    """
     subject = survey.subject
     changed = set()
     for episode in episodes[:TRIALS]:
-        other_policy = subject.random_policy(episode.seed + len(episodes))
+        other_seed = episode.seed + len(episodes)
+        other_policy = subject.random_policy(other_seed)
         replay = subject.play(episode.seed, other_policy, steps=1, record=survey.variables)
         if replay.rewards and not same(replay.observations[1], episode.observations[1]):
             return []
@@ -213,7 +245,11 @@ def _changed_unseen_by_first_action(
 
 
 def _find_early_observation(survey: Survey) -> Fault | None:
-    """Report a `reset` that makes its observation from a variable before it sets that variable."""
+    """Report a `reset` that makes its observation from a variable before it sets that variable.
+
+    A *leftover* is a variable whose value from the last episode alters the next. If it `survives`,
+    `reset` never sets it, which is for the rule `incomplete-reset` to report.
+    """
     for leftover in leftovers(survey):
         if leftover.survives or not _alters_only_first_observation(leftover):
             continue
@@ -231,4 +267,5 @@ def _find_early_observation(survey: Survey) -> Fault | None:
 def _alters_only_first_observation(leftover: Leftover) -> bool:
     """Return whether a value from the last episode left all the next one's steps as they were."""
     altered = leftover.altered
-    return altered.pays_like(leftover.control) and altered.looks_like(leftover.control, from_time=1)
+    unaltered = leftover.control
+    return altered.pays_like(unaltered) and altered.looks_like(unaltered, from_time=1)

@@ -230,12 +230,12 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         """Return true for each choice that is legal in the current state."""
         choices = self.code.choices
         mask = self._call(MASK)[: choices.size]
-        return choices.legal(mask[None]).ravel()
+        return choices.legal(mask[None]).ravel()  # `legal` takes a batch of masks.
 
     def _observation_in(self, results: Array) -> Any:
         """Cut a call's flat results into the parts of an observation, and nest them."""
         parts: list[Array | int] = []
-        start = RESULTS
+        start = RESULTS  # The observation comes after the reward and `terminated`.
         for space in self.code.observation_leaves.values():
             shape = space.shape or ()
             stop = start + math.prod(shape)
@@ -253,7 +253,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             raise InputError(f"The state should be {self._definition.state_size} numbers.")
         rng_state = rng.bit_generator.state
         results = code.run(operation, new_state, action, rng)
-        if results is None:
+        if results is None:  # It failed. Python must draw the same numbers to fail in the same way.
             rng.bit_generator.state = rng_state
             self._raise_cause_of_failure(operation, action)
         self.state[:] = new_state
@@ -261,19 +261,22 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
 
     def _raise_cause_of_failure(self, operation: int, action: Array | None) -> NoReturn:
         """Repeat a failed call in Python, which says where and why. Machine code says neither."""
-        plain = self.compilation.trial.cross_check.plain
+        in_python = self.compilation.trial.cross_check.plain
         state = self.state.copy()
         with np.errstate(divide="raise", invalid="raise"):
             if operation == MASK:
-                self.code.choices.read(plain.call("mask", state))
+                # `read` raises a more exact error than the one below, if it finds the mask wrong.
+                self.code.choices.read(in_python.call("mask", state))
                 raise InputError(
                     "mask should return one flat array, with an entry for each choice."
                 )
-            if action is None:
-                observation = plain.call("reset", np.zeros_like(state), self.np_random)
+            if action is None:  # Only a step has an action.
+                observation = in_python.call("reset", np.zeros_like(state), self.np_random)
             else:
                 unpacked = self.code.unpack_action(action)
-                observation = plain.call("step", state, unpacked, self.np_random)[0]
+                step_result = in_python.call("step", state, unpacked, self.np_random)
+                observation = step_result[0]
+        # Python did not raise, so the machine code may have refused the observation.
         for path, space in self.code.observation_leaves.items():
             _require_fit(np.asarray(value_at(observation, path)), space)
         raise InputError(
@@ -284,11 +287,16 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
 
 def _require_fit(value: Array, space: Any) -> None:
     """Raise an error if a part of an observation has the wrong shape, or does not fit its dtype."""
+    shaped = value
     if value.size == 1 and math.prod(space.shape) == 1:
-        Layout(space).pack(value.reshape(space.shape))  # A single number may have any shape.
-    else:
-        Layout(space).pack(value)
-    if not holds_floats(space) and (value.astype(space.dtype) != value).any():
+        shaped = value.reshape(space.shape)  # A single number is accepted in any shape.
+    # Only the error of `pack` is wanted here: it raises a `ValueError` if the shape is wrong.
+    Layout(space).pack(shaped)
+
+    if holds_floats(space):
+        return
+    is_changed_by_cast = value.astype(space.dtype) != value  # As 0.5 is, or 300 in a uint8.
+    if is_changed_by_cast.any():
         raise InputError(f"The observation {value!s:.80} is not in {space!s:.200}.")
 
 

@@ -71,9 +71,11 @@ class AttributeStore:
     def _scan_slot(self, slot: Slot, scan: Scan, writer: Writer) -> list[str]:
         """Enter one slot in the scan. Return the names of the objects that it refers to."""
         mark = mark_of(self._objects, slot)
+        # A handle is an object whose state cannot be read, such as a socket.
         if mark.reading.handles or mark.reading.checksum is None:
             scan.left_out[slot] = mark.reading
-        if mark.token == self._objects.first_mark(slot) and slot not in self._ever_changed:
+        is_as_when_fresh = mark.token == self._objects.first_mark(slot)
+        if is_as_when_fresh and slot not in self._ever_changed:
             if slot not in scan.left_out:
                 scan.unchanged.append(slot)
             return mark.reached
@@ -122,7 +124,7 @@ class AttributeStore:
         objects = self._objects
         written: Written = {}
         for slot in self._global_slots():
-            if not objects.was_discovered(slot):
+            if not objects.was_discovered(slot):  # It did not exist at the start.
                 written[slot] = DELETED
         for slot, first_value in self._first_global_values.items():
             if mark_of(objects, slot).token != objects.first_mark(slot):
@@ -194,7 +196,10 @@ class AttributeStore:
         """
         slots = []
         for slot in self._shared_slots():
-            variable = slot.attribute if slot.owner == SHARED else slot.owner.split(".")[1]
+            if slot.owner == SHARED:
+                variable = slot.attribute
+            else:  # The owner is named `shared.<variable>`, perhaps with more after that.
+                variable = slot.owner.split(".")[1]
             if not self._objects.code.variables.is_in_closure(variable):
                 slots.append(slot)
         return slots
@@ -204,7 +209,7 @@ class AttributeStore:
 
     def _write(self, writer: Writer, slot: Slot, max_bytes: int | None = None) -> Any:
         """Return a slot's value in its written form. Raises `UnwritableError` if it has none."""
-        if slot.owner in self._objects.sealed:
+        if slot.owner in self._objects.sealed:  # Such as a socket, or a queue with its locks.
             raise UnwritableError
         value = self._objects.value(slot)
         return writer.write(

@@ -70,7 +70,7 @@ def _values_in(cached: Any) -> list[Any]:
     has_size_limit = cached.cache_info().maxsize is not None
     values: list[Any] = []
     for referent in gc.get_referents(cached):
-        if referent is vars(cached):
+        if referent is vars(cached):  # This dict holds its attributes, such as `__wrapped__`.
             continue
         if has_size_limit:
             values.append(referent)

@@ -138,15 +138,15 @@ class _Checksummer(pickle.Pickler):
         That form starts with a constructor, which the pickler insists on being able to import. As
         nothing is loaded, the built-in `id` fills that place, and the real one is written as data.
         """
-        if value is id:
+        if value is id:  # The pickler asks about that constructor too. It is written as usual.
             return NotImplemented
         substitute = self._stand_in(value)
         if substitute is not None:
             return _as_data(substitute)
         if isinstance(value, np.ndarray) and value.nbytes > self._file.bytes_left:
             if value.flags.writeable:
-                raise OverflowError  # Before a memory map is read whole.
-            return _as_data(value.shape)
+                raise OverflowError  # Give up now, so that a memory map is not first read whole.
+            return _as_data(value.shape)  # A read-only array is taken to be constant.
         try:
             if _is_tensor(value):  # Its own pickle would hold its address.
                 return _as_data(value.detach().cpu().numpy())
@@ -155,7 +155,7 @@ class _Checksummer(pickle.Pickler):
             self._handles.append(value)
             if self._stop_at_handle:
                 raise
-            return id, ()
+            return id, ()  # Nothing of a handle enters the checksum.
         if isinstance(reduced, str):  # The name of a global.
             return _as_data(reduced)
         constructor_and_arguments = reduced[:2]

@@ -88,8 +88,8 @@ class ConstantWatch:
     def _row(self, slot: Slot) -> _Row | None:
         """Checksum a slot in a way that does not depend on the process. Code counts by its name.
 
-        Returns None for a slot that only refers to a named object, which has slots of its own. So
-        it does for one that cannot be read, and for a secret, which its checksum might give away.
+        Returns None in three cases: the slot only refers to a named object, which has slots of its
+        own; it holds a secret, which its checksum might give away; or it cannot be read.
         """
         name_by_id = self._objects.name_by_id
         value = self._objects.value(slot)
@@ -98,7 +98,8 @@ class ConstantWatch:
             return None
 
         def stand_in(part: Any) -> str | None:
-            if is_fixture(part):
+            """Return the name to checksum in a part's place, or None to checksum the part."""
+            if is_fixture(part):  # Code, a lock or a log.
                 return str(getattr(part, "__qualname__", ""))
             if part is value:
                 return None
@@ -121,7 +122,8 @@ class ConstantWatch:
         if slot.is_contents or issubclass(owner_class, gymnasium.Env | VectorEnv):
             return True
         is_namespace = owner_class in (argparse.Namespace, SimpleNamespace)
-        if is_namespace or owner_class in objects.code.classes:
+        is_of_users_class = owner_class in objects.code.classes
+        if is_namespace or is_of_users_class:  # It may hold the settings of the whole script.
             return slot.attribute in names_read
         return True
 
@@ -134,7 +136,7 @@ class ConstantWatch:
         if owner_class is EnvSpec:
             return True
         if owner_class.__name__ == "CompiledEnv" and slot.attribute == "key":
-            return True
+            return True  # It only names the env's machine code.
         # A vector env gives its spaces unseeded generators, and never draws from them.
         holder, _, held_as = slot.owner.rpartition(".")
         return held_as == "_np_random" and issubclass(type(by_name.get(holder)), gymnasium.Space)
@@ -142,7 +144,8 @@ class ConstantWatch:
     def _environment_rows(self) -> dict[str, _Row]:
         """Return a row for each environment variable that the env's code may read, by its name.
 
-        Those are all the strings, written out or in a global, of a function that reads any.
+        If a function mentions `environ` or `getenv`, each string in it may name such a variable.
+        So may each string in a global that it reads.
         """
         candidates: list[Any] = []
         for function in self._objects.code.functions:

@@ -73,18 +73,19 @@ def _visit(objects: EnvObjects, slot: Slot) -> None:
         for place, secret in secrets_in(slot.variable_name, value).items():
             objects.secrets[f"{path}.secret{place}"] = secret
 
-    if slot.owner in objects.sealed:
+    if slot.owner in objects.sealed:  # A handle, or its wrapper: nothing inside it gets a name.
         objects.first_marks[slot.owner][slot.attribute] = mark_of(objects, slot).token
         return
 
     namer = _InnerObjectNamer(objects, slot)
     mark = mark_of(objects, slot, on_meet=namer.meet)
-    # Once these have names, the container that holds them can still be stored.
+    # Handles, locks and logs cannot be stored. With names, they can be referred to, and so the
+    # container that holds them can be.
     unwritable = mark.reading.handles + namer.locks_and_outlets
     for number, handle in enumerate(unwritable):
         objects.add(handle, f"{path}.handle{number}", objects.label(slot))
     if unwritable:
-        mark = mark_of(objects, slot)
+        mark = mark_of(objects, slot)  # They now count by their names, which changes the mark.
     objects.first_marks[slot.owner][slot.attribute] = mark.token
 
 
@@ -101,7 +102,7 @@ class _InnerObjectNamer:
         self._path = slot.owner if slot.is_contents else f"{slot.owner}.{slot.attribute}"
         self._count = 0
         self.locks_and_outlets: list[Any] = []
-        """Those that were met. They are named afterwards, with the handles."""
+        """The locks, logs and output files that were met. `_visit` names them with the handles."""
 
     def meet(self, value: Any) -> None:
         """Name a plain object. Of any other, note the code or the class."""

@@ -48,6 +48,7 @@ def fingerprint(creator: Any, name: Any = None) -> str | None:
     """
     code = UserCode()
     unwrapped = getattr(creator, "func", creator)  # For a `partial`.
+    # The creator's own package counts as the user's, even if it is installed.
     code.adopt(getattr(unwrapped, "__module__", None))
     code.add_entry_point(creator)
     modules = set(code.modules)
@@ -76,8 +77,9 @@ def combined(fingerprints: list[str | None]) -> str | None:
     outlines = []
     with_details = []
     for text in known:
-        outlines.append(_outline_of(text))
-        if text != outlines[-1]:
+        outline = _outline_of(text)
+        outlines.append(outline)
+        if text != outline:
             with_details.append(text)
     return _fingerprint_of(outlines, with_details)
 
@@ -136,7 +138,7 @@ def _texts_with_imports(modules: set[str], code: UserCode) -> set[str]:
 
 
 def _source_as_loaded(name: str) -> _Source | None:
-    """Return a module's source, as it was first read if the module is loaded. None without one."""
+    """Return a module's source, or None if it has no file. A loaded module's is read only once."""
     file = file_of(name)
     if file is None:
         return None

@@ -47,7 +47,7 @@ def mark_of(objects: EnvObjects, slot: Slot, on_meet: Callable[[Any], None] | No
 def portable_checksum(objects: EnvObjects, slot: Slot) -> int | None:
     """Return a checksum of a slot that another process gets too.
 
-    Returns None if the slot's owner is unknown, or if it holds a handle. So it does for a secret,
+    Returns None if the slot's owner is unknown, if it holds a handle, or if it holds a secret,
     which might be guessed from its checksum.
     """
     if slot.owner not in objects.by_name or objects.holds_a_secret(slot):
@@ -116,11 +116,14 @@ class _StandIns:
         title = getattr(value, "__qualname__", "")
         if self._is_portable:
             return _describe_fixture(value, title)
-        # A bound method is a new object each time that it is looked up.
+        # A bound method is a new object each time that it is looked up, so its instance counts.
         return title, id(getattr(value, "__self__", value))
 
     def _is_lock_of_sealed_subject(self, value: Any) -> bool:
-        """Return whether this is a lock inside a library's object, where it counts as a handle."""
+        """Return whether this is a lock inside a library's object that is only compared whole.
+
+        Such a lock, as in a queue, gets no stand-in, and so it is reported as a handle.
+        """
         subject_name = self._objects.name_by_id.get(id(self._subject))
         return subject_name in self._objects.sealed and isinstance(value, LOCKS)
 

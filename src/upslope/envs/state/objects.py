@@ -88,7 +88,7 @@ class EnvObjects:
         if keeps_state_in_attributes(value) and not self._wraps_a_handle(value):
             self._labels[name] = type(value).__name__
             self.code.add(value)
-        elif not isinstance(value, CONTAINERS):
+        elif not isinstance(value, CONTAINERS):  # It is a handle, a lock or a log, or wraps one.
             self.sealed.add(name)
             return
         self.classes.setdefault(class_name(value), type(value))
@@ -146,7 +146,11 @@ class EnvObjects:
         is_foreign = self.code.ownership.is_foreign
 
         def only_foreign_insides(value: Any) -> Any:
-            """Have libraries' objects opened, and the user's objects, code and outlets skipped."""
+            """Say what the search for a handle reads in a value's place.
+
+            For a library's object, that is its attributes. The empty tuple skips the user's
+            objects, code and logs. None has the value itself read.
+            """
             if is_code(value) or is_outlet(value):
                 return ()
             if not is_plain_object(value):

@@ -59,7 +59,7 @@ class EpisodeRecorder:
         }
         self._actions = []
         self._start_time = time.monotonic()
-        return start(self._env, seed)
+        return start(self._env, seed)  # This resets an env of either Gym's style or Gymnasium's.
 
     def step(self, action: Any) -> Any:
         if len(self._actions) < MAX_STEPS:
@@ -72,7 +72,7 @@ class EpisodeRecorder:
         if self._before_reset is None or len(self._actions) >= MAX_STEPS or is_too_slow:
             return None
         actions: Any = self._layout.pack(self._actions)
-        if self._layout.nested:
+        if self._layout.nested:  # A Dict or a Tuple is stored as one array for each of its parts.
             actions = self._layout.split(actions)
         return {**self._before_reset, "actions": actions}
 
@@ -83,7 +83,9 @@ class EpisodeRecorder:
         set_global_states(episode["globals"])
         self.reset(seed=episode["seed"])
         action_leaves = episode["actions"] if self._layout.nested else [episode["actions"]]
-        for action in self._layout.per_env(self._layout.join(action_leaves)):
+        packed_actions = self._layout.join(action_leaves)
+        # `per_env` gives one action for each row. Here a row is a step, and not an env.
+        for action in self._layout.per_env(packed_actions):
             self.step(action)
 
     def _generators(self) -> dict[str, Any]:

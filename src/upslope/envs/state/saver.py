@@ -88,6 +88,7 @@ class StateSaver:
         if not scan.left_out:
             return EnvState(data, replayable=True)
 
+        # Some slots could not be stored, so a resume has to replay the episodes in progress.
         self._choose_slots_to_note(scan)
         self._start_recording()
         episodes = [recorder.save() for recorder in self._recorders]
@@ -128,7 +129,7 @@ class StateSaver:
         """List `[owner, attribute, label, checksum]` for each slot that a resume has to check."""
         entries = []
         for slot, reading in scan.left_out.items():
-            if self._value_passes(slot, is_lock_or_outlet):
+            if self._value_passes(slot, is_lock_or_outlet):  # A lock or a log holds no state.
                 continue
             if can_replay and self._is_recreated_by_replay(slot, reading):
                 continue
@@ -146,7 +147,9 @@ class StateSaver:
                 for recorder, episode in zip(self._recorders, episodes, strict=True):
                     self._attributes.apply(episode.get("attributes", []))
                     recorder.replay(episode)
-        except Exception:  # An attribute may say "connected", of a connection that is gone.
+        except Exception:
+            # A saved attribute may mislead the env, as `connected = True` does once the connection
+            # is gone. The attributes are those of fresh envs again, so replay from there.
             for recorder, episode in zip(self._recorders, episodes, strict=True):
                 recorder.replay(episode)
 
@@ -195,9 +198,9 @@ class StateSaver:
     def _is_recreated_by_replay(self, slot: Slot, reading: Reading) -> bool:
         """Return whether replaying the episode brings back a slot that could not be stored.
 
-        It does if the episode itself made all its handles. A simulator is assumed to come back too,
-        and is checked by its observations: its memory holds timers and scratch space, which no
-        checksum would match.
+        It does if the slot's handles were all made during the episode, and none before its reset.
+        A simulator is assumed to come back too, and is checked by its observations: its memory
+        holds timers and scratch space, which no checksum would match.
         """
         if not reading.handles:
             return self._value_passes(slot, is_simulator)

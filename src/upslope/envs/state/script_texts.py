@@ -37,7 +37,7 @@ _MAX_DEPTH = 4
 _TOLD_BY_REPR = (bytes, complex, range, Decimal, Fraction, Enum, PurePath, date, timedelta)
 _ENDS_IN_SEED = re.compile(r"(^|[_ ])seeds?$")
 _NOT_THE_RUNS_SEED = re.compile(r"(^|[_ ])(n|num|max|per|map|maze|level|graph|world|layout)_seed$")
-"""Matches the counts and prices of a farm's seeds, and the seeds that choose the task."""
+"""Matches names that are part of the task, such as `map_seed`, or `price_per_seed` on a farm."""
 
 
 class ScriptTexts(NamedTuple):
@@ -78,6 +78,7 @@ def script_texts(code: UserCode, scripts: set[str], creator: Any) -> ScriptTexts
     if not functions and not any(cls.__module__ in scripts for cls in code.classes):
         return texts
 
+    # These are the attributes that the code reads, and its strings, which may be keys of a dict.
     names_read = code.names_used("LOAD_ATTR", "LOAD_CONST")
     names_read_but_seeds = {name for name in names_read if not _ends_in_seed(name)}
     outliner = _Describer(names_read_but_seeds, is_detailed=False)
@@ -87,17 +88,21 @@ def script_texts(code: UserCode, scripts: set[str], creator: Any) -> ScriptTexts
         texts.add(outliner.describe(definition), detailer.describe(definition))
 
     assigned = code.names_used("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
-    # After `self.size = size`, the name is assigned, but the global is still a constant.
+    # `self.size = size` puts "size" among the assigned names, although the global `size` is a
+    # constant. The outline leaves such a global out, so the details take it in.
     globals_read = code.names_used("LOAD_GLOBAL", "LOAD_DEREF")
     constant_globals = globals_read - code.names_used("STORE_GLOBAL", "STORE_DEREF")
     for key, value in _variables_and_arguments(code, creator).items():
+        # The key of an attribute is like `Maze.walls`. That of a global has no owner.
         owner, _, name = as_written(key).rpartition(".")
         is_method = hasattr(type(value), "__get__")
         if owner and (is_method or name not in names_read):
             continue
+
         outline_text = None
         if name not in assigned and not _ends_in_seed(name):
             outline_text = outliner.describe_variable(key, value)
+
         detailed_text = None
         is_constant = name not in assigned or (not owner and name in constant_globals)
         if is_constant and not _is_runs_seed(name, value):
@@ -158,7 +163,7 @@ class _Describer:
         if kind is CodeType:
             constants = [self.describe(constant) for constant in value.co_consts]
             return repr((value.co_code, value.co_names, constants))
-        if kind is np.ndarray and value.dtype.kind != "O":
+        if kind is np.ndarray and value.dtype.kind != "O":  # "O" is an array of Python objects.
             return self._describe_array(value)
         if self._is_detailed and (text := self._describe_beyond_outline(value, depth)):
             return text
@@ -173,7 +178,7 @@ class _Describer:
     def _describe_beyond_outline(self, value: Any, depth: int) -> str | None:
         """Write a value of a kind that only the details read. Return None for any other."""
         kind = type(value)
-        # A time with microseconds was read from the clock.
+        # A time with microseconds is left out: it was read from the clock, and differs in each run.
         if issubclass(kind, _TOLD_BY_REPR) and not getattr(value, "microsecond", 0):
             return repr(value)
         if kind.__module__.startswith("pandas") and hasattr(kind, "to_numpy"):

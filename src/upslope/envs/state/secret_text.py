@@ -8,7 +8,7 @@ from upslope.credentials import redacted, scrubbed
 
 _MIN_SECRET_LENGTH = 6
 _MAX_VALUES = 500
-"""This many values of one attribute are searched. More are data, and not settings."""
+"""This many values of one attribute are searched. A larger one holds data, not settings."""
 
 
 class _Candidate(NamedTuple):
@@ -28,6 +28,7 @@ def is_secret(key: Any, text: str) -> bool:
     name = key if isinstance(key, str) else ""
     if name.strip("_") in ("secret", "token") and text.isalpha():
         return False  # The answer of a word game.
+    # `redacted` hides an option that is a secret, and `scrubbed` any secret that is already known.
     is_secret_by_name = redacted({name: text})[name] != text
     return bool(is_secret_by_name or scrubbed(text) != text)
 
@@ -46,9 +47,10 @@ def secrets_in(name: str, value: Any) -> dict[str, str]:
             secrets[place] = item
         elif issubclass(kind, dict):
             for inner_key, inner in islice(item.items(), values_left):
-                # Any other key may print differently in the next process, so a count stands in.
-                step = inner_key if type(inner_key) is str else values_left
-                waiting.append(_Candidate(f"{place}/{step}", inner_key, inner))
+                # A key that is no string may print differently in the next process. The number of
+                # values left is the same there, and so names the place instead.
+                key_name = inner_key if type(inner_key) is str else values_left
+                waiting.append(_Candidate(f"{place}/{key_name}", inner_key, inner))
                 values_left -= 1
         elif issubclass(kind, list | tuple | deque):
             for index, inner in enumerate(islice(item, values_left)):

@@ -112,6 +112,7 @@ class Writer:
                 return self._write_contents(value, key)
             return self._write_value(value, key)
         except Exception as error:
+            # Take back the bytes and the names of the failed value, so no later one refers to it.
             self._bytes_written = bytes_before
             while len(self._new_name_by_id) > num_names_before:
                 self._new_name_by_id.popitem()
@@ -158,6 +159,7 @@ class Writer:
         if isinstance(value, Enum):
             return ["member", [kind, value.name]]
         if isinstance(value, tuple):
+            # A field's name, like a dict's key, may mark its value as a secret.
             field_names = getattr(value, "_fields", [key] * len(value))
             fields = []
             for field_name, item in zip(field_names, value, strict=False):
@@ -166,7 +168,10 @@ class Writer:
         return None
 
     def _write_mutable(self, value: Any, key: Any) -> list[Any]:
-        """Write a value as `[kind, contents, name]`. The name comes first, so cycles end."""
+        """Write a value as `[kind, contents, name]`.
+
+        It is named before its contents are written, so that those can refer back to it.
+        """
         name = f"#{len(self._new_name_by_id)}"
         self._new_name_by_id[id(value)] = name
         kind = class_name(value)
@@ -174,7 +179,7 @@ class Writer:
             return ["record", [kind, self._write_contents(dict(attributes_of(value)))], name]
         if type(value) is np.ndarray and self._should_stay_a_view(value):
             base: Any = value.base
-            offset = value.ctypes.data - base.ctypes.data
+            offset = value.ctypes.data - base.ctypes.data  # The difference of their addresses.
             layout = [list(value.shape), value.dtype.str, offset, list(value.strides)]
             return ["view", [self._write_value(base), *layout], name]
         if type(value) is deque:
