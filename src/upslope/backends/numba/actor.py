@@ -1,7 +1,8 @@
 """The fused learner's acting half, which is all that an env worker needs of it.
 
 A *row* is one sample of a batch. The kernels take the rows a *chunk* at a time: as many as the
-network's memory has room for.
+network's memory has room for. `at(array, i)` is a pointer to the i-th number of the flattened
+array.
 """
 
 import math
@@ -57,14 +58,16 @@ class Workspace:
 
         A backward pass also needs the transposed copy of the weights.
         """
+        # `COPY` and `TRANSPOSED_COPY` number the first two rows of `parameter_places`.
         last_copy = TRANSPOSED_COPY if for_backward else COPY
         _scatter(self._parameters, self._program.parameter_places, last_copy + 1, self.memory)
         for image, start in self._program.scalings:
             if self._loaded_scalings.get(start) is image.scaling:
                 continue
             self._loaded_scalings[start] = image.scaling
-            pixels = math.prod(image.shape)
-            scaling = self.memory[start : start + 2 * pixels].reshape(2, pixels)
+            # A scaling has two rows: what to subtract from each pixel, and what to multiply it by.
+            pixel_count = math.prod(image.shape)
+            scaling = self.memory[start : start + 2 * pixel_count].reshape(2, pixel_count)
             scaling[:] = image.scaling.reshape(2, -1)
 
 
@@ -91,8 +94,9 @@ class FusedActor(Actor):
         self.workspaces = [Workspace(program, distribution, parameters) for _ in range(threads)]
         self._pool = ThreadPoolExecutor(threads)
         head = self.workspaces[0].head
-        groups = len(head.edges) - 1
-        self.action_size = groups + head.axes
+        # An action has one number for each group of discrete choices, and each continuous axis.
+        group_count = len(head.edges) - 1
+        self.action_size = group_count + head.axes
         self.action_dtype = np.int64 if isinstance(distribution, Categorical) else np.float32
 
     def start_rollout(self) -> None:
@@ -111,7 +115,7 @@ class FusedActor(Actor):
         rows = len(features)
         log_probs = np.empty(rows, np.float32)
         arrays = as_bytes(features), np.ascontiguousarray(masks), noise, actions, log_probs
-        if len(self.workspaces) == 1:  # On every step of a small network, where each call counts.
+        if len(self.workspaces) == 1:  # This runs on every env step, so it skips the extra calls.
             self.workspaces[0].act(*arrays, 0, rows)
         else:
             self.in_threads(lambda workspace, *share: workspace.act(*arrays, *share), rows)

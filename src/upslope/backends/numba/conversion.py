@@ -140,15 +140,15 @@ def encode(encoding: Array, observation: Pointer, features: Pointer) -> bool:
 @kernel(inner=True)
 def decode(decoding: Array, head: Head, sampled: Pointer, action: Pointer) -> None:
     """Write the env's action for a sampled one. Its integers are int64, and the others float64."""
-    groups = len(head.edges) - 1
+    discrete_count = len(head.edges) - 1  # The action's discrete choices come first.
     for index in range(len(decoding)):
         rule = decoding[index]
         number = np.float64(sampled[index])
-        if index < groups:
+        if index < discrete_count:
             as_integers(action)[rule["place"]] = np.int64(rule["centre"] + number)
             continue
 
-        # First bring it to the scale on which the bounds are ±1.
+        # Bring a continuous number to the scale on which its bounds are ±1, and then to the env's.
         if head.kind == SQUASHED:
             number = np.float64(math.tanh(number))
         elif head.kind == CIRCULAR:

@@ -6,7 +6,8 @@ are compiled once. Here an action is a row of float32, and a choice counts from 
 
 The actor's outputs for a sample are every group's logits, and then each axis's parameters: a mean
 for a normal distribution, or a pair (x, y) for a von Mises one. `policy/distributions.py` describes
-the distributions. π is the policy, and H its entropy.
+the distributions. π is the policy, and H its entropy. `at(array, i)` is a pointer to the i-th
+number of the flattened array.
 """
 
 import math
@@ -109,9 +110,9 @@ def sample(head: Head, masks: Pointer, noise: Pointer, actions: Pointer, samples
     """
     edges = at(head.edges, 0)
     groups = len(head.edges) - 1
-    choices = edges[groups]
+    choices = edges[groups]  # The number of logits. The axes' outputs come after them.
     noise_per_axis = 2 * VON_MISES_TRIES if head.kind == CIRCULAR else 1
-    scratch = at(head.results, 0)
+    scratch = at(head.results, 0)  # It is free until `evaluate` fills it.
     for row in range(samples):
         outputs = at(head.outputs, row * head.outputs.shape[1])
         legal = at(masks, row * choices)
@@ -246,8 +247,8 @@ def _add_group(
         log π = log p[a]           ∂log π/∂z[k] = [k = a] − p[k]
         H = −Σₖ p[k] log p[k]      ∂H/∂z[k] = −p[k] (log p[k] + H)
 
-    The derivatives go after `log_prob[0]` and `entropy[0]`. Until the last steps, those two rows
-    hold −p and log p.
+    The derivatives go after `log_prob[0]` and `entropy[0]`. Their room is also used on the way:
+    `log_prob_slopes` holds the softmax's weights and then −p, and `entropy_slopes` holds log p.
     """
     log_prob_slopes = at(log_prob, 1)
     entropy_slopes = at(entropy, 1)
@@ -263,7 +264,8 @@ def _add_group(
         log_prob_slopes[choice] = minus_p
         entropy_slopes[choice] = log_p
         group_entropy += minus_p * log_p
-    log_prob[0] += entropy_slopes[taken]
+    log_p_of_taken = entropy_slopes[taken]
+    log_prob[0] += log_p_of_taken
     entropy[0] += group_entropy
 
     for choice in range(start, stop):
@@ -280,7 +282,8 @@ def _add_normal_axis(head: Head, axis: int, actions: Pointer, samples: int) -> N
         log σ = limit × tanh(r / limit),    ∂log σ/∂r = 1 − tanh²(r / limit)
     """
     groups = len(head.edges) - 1
-    mean_index = at(head.edges, groups)[0] + axis
+    logit_count = at(head.edges, groups)[0]
+    mean_index = logit_count + axis
     log_std_index = mean_index + head.axes
     share_of_limit = math.tanh(at(head.raw_log_std, axis)[0] / LOG_STD_LIMIT)
     log_std = LOG_STD_LIMIT * share_of_limit
@@ -300,7 +303,8 @@ def _add_normal_axis(head: Head, axis: int, actions: Pointer, samples: int) -> N
 def _add_circular_axis(head: Head, axis: int, actions: Pointer, samples: int) -> None:
     """Add the terms of one von Mises axis, whose outputs are (x, y), to `head.results`."""
     groups = len(head.edges) - 1
-    x_index = at(head.edges, groups)[0] + 2 * axis
+    logit_count = at(head.edges, groups)[0]
+    x_index = logit_count + 2 * axis
     y_index = x_index + 1
     for row in range(samples):
         outputs = at(head.outputs, row * head.outputs.shape[1])
@@ -317,7 +321,8 @@ def _add_circular_axis(head: Head, axis: int, actions: Pointer, samples: int) ->
 def _add_term(result: Pointer, term: _Term, first: int, second: int, second_factor: float) -> None:
     """Add a term to the sum in `result[0]`, and write its two derivatives among those after it.
 
-    `first` and `second` are the parameters' indices, and `second_factor` is the chain rule's.
+    `first` and `second` are the indices of the axis's two parameters. The derivative by the
+    second is multiplied by `second_factor`, which is ∂log σ/∂r for a raw log-std r, and else 1.
     """
     result[0] += term.value
     result[1 + first] = term.by_first

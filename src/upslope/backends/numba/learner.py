@@ -4,7 +4,8 @@ The loss's gradient at the network's outputs is derived by hand, in `_differenti
 backward pass of the network's program carries it from there to the weights.
 
 A *row* is one sample of a batch. The kernels take the rows a *chunk* at a time: as many as the
-network's memory has room for. Each thread has such a memory, in its *workspace*.
+network's memory has room for. Each thread has such a memory, in its *workspace*. A *place* is an
+offset into that memory. `at(array, i)` is a pointer to the i-th number of the flattened array.
 """
 
 import math
@@ -137,6 +138,7 @@ class FusedLearner(FusedActor, Learner):
             return _fill_gradient(network, workspace.head, samples, loss, start, stop)
 
         shares = self.in_threads(learn_from_rows, batch.size)
+        # Each thread has its share of the gradient and of each mean. Add them to the first's.
         means = list(shares[0])
         for thread in range(1, len(shares)):
             self.gradient += self._networks[self.workspaces[thread]].gradient
@@ -194,6 +196,7 @@ def _fill_gradient(
         passes.run(network.backward, network.memory, network.offsets, features, first, rows)
 
     # The backward passes have summed the weights' gradients in the memory. Move them out.
+    # Row `GRADIENT` of `parameter_places` says where in the memory each parameter's sum is.
     memory = at(network.memory, 0)
     places = at(network.parameter_places, GRADIENT * len(network.gradient))
     for index in range(len(network.gradient)):
@@ -237,7 +240,7 @@ def _differentiate_loss(
     policy_loss, value_loss, entropies, kl, clipped = sums
     entropy_bonus = loss.row_weight * loss.entropy_weight
     for row in range(rows):
-        log_prob, entropy = distributions.results_of(head, row)
+        log_prob, entropy = distributions.results_of(head, row)  # Pointers, with the value at 0.
         advantage = at(samples.advantages, first)[row]
         # Rounded to float32 as the old one was, so that an unchanged policy has a ratio of 1.
         log_ratio = np.float64(np.float32(log_prob[0]) - at(samples.old_log_probs, first)[row])
@@ -254,10 +257,10 @@ def _differentiate_loss(
         kl += ratio - 1 - log_ratio
         clipped += abs(ratio - 1) > loss.clip
 
-        if len(network.values):
-            place = row * network.values.shape[1]
-            error = at(network.values, place)[0] - at(samples.returns, first)[row]
-            at(network.value_gradient, place)[0] = loss.row_weight * loss.value_weight * 2 * error
+        if len(network.values):  # There is a critic.
+            start = row * network.values.shape[1]
+            error = at(network.values, start)[0] - at(samples.returns, first)[row]
+            at(network.value_gradient, start)[0] = loss.row_weight * loss.value_weight * 2 * error
             value_loss += error * error
     return policy_loss, value_loss, entropies, kl, clipped
 
@@ -280,20 +283,27 @@ def _chain_to_actor(
 
         ∂L/∂θ = log_prob_slope × ∂log π/∂θ − entropy_bonus × ∂H/∂θ
 
-    Each of the actor's outputs gets its own derivative. The log-stds serve every row, so theirs are
-    added up.
+    The parameters are the actor's outputs for this row, and then the raw log-stds. Each output gets
+    its own derivative. The log-stds serve every row, so theirs are added up.
     """
+    # Each of these two points to a value, which is followed by its derivative by each parameter.
     log_prob, entropy = distributions.results_of(head, row)
-    parameters = head.results.shape[2] - 1
-    outputs = parameters - len(network.log_std_gradient)
+    log_prob_derivatives = at(log_prob, 1)
+    entropy_derivatives = at(entropy, 1)
+    numbers_per_result = head.results.shape[2]
+    parameter_count = numbers_per_result - 1
+    output_count = parameter_count - len(network.log_std_gradient)
+
     output_gradient = at(network.output_gradient, row * network.output_gradient.shape[1])
     log_std_gradient = at(network.log_std_gradient, 0)
-    for index in range(parameters):
-        slope = log_prob_slope * log_prob[1 + index] - entropy_bonus * entropy[1 + index]
-        if index < outputs:
+    for index in range(parameter_count):
+        through_log_prob = log_prob_slope * log_prob_derivatives[index]
+        through_entropy = entropy_bonus * entropy_derivatives[index]
+        slope = through_log_prob - through_entropy
+        if index < output_count:
             output_gradient[index] = slope
         else:
-            log_std_gradient[index - outputs] += slope
+            log_std_gradient[index - output_count] += slope
 
 
 @kernel()

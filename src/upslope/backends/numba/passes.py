@@ -3,7 +3,8 @@
 Every matrix product is the same operation, because it finds its rows and its terms through *tables*
 of offsets into the memory. So one routine serves a dense layer, a convolution and both their
 gradients, and nothing is transposed or unfolded on the way. All tables lie end to end in one array,
-`offsets`. `translation.py` writes the operations and the tables.
+`offsets`. `translation.py` writes the operations and the tables. `at(array, i)` is a pointer to the
+i-th number of the array.
 """
 
 from typing import NamedTuple
@@ -36,7 +37,8 @@ class Operation(NamedTuple):
     target: int
     """For `MULTIPLY`, where the table of the target's rows starts in `offsets`."""
     source: int = 0
-    """The right factor, a scaling, or activations. For a read, a byte in a sample's features."""
+    """Where the right factor, the scaling or the activations start. For `READ_FLOATS` and
+    `READ_BYTES`, it is the byte at which the field starts within a sample's features."""
     width: int = 0
     stride: int = 0
     """The distance from one row of the source to the next."""
@@ -95,7 +97,7 @@ def run(
                 target[unit] = 0
         elif kind == SCALE:
             _scale(target, source, operation.width, samples)
-        else:
+        else:  # It is `READ_FLOATS` or `READ_BYTES`.
             _read(operation, target, at(features, first * operation.stride), samples)
 
 
@@ -137,7 +139,8 @@ def _dot_products(layer: Operation, memory: Pointer, samples: int) -> None:
     inputs = at(memory, layer.left_rows)
     outputs = at(memory, layer.target)
     input_count = layer.terms
-    for output in range(layer.rows):
+    output_count = layer.rows
+    for output in range(output_count):
         weights = at(memory, layer.source + output * layer.stride)
         for sample in range(samples):
             total = vectors.dot(at(inputs, sample * input_count), weights, input_count)
@@ -199,7 +202,7 @@ def _multiply_block(
             target = at(memory, column)
             right = at(memory, product.source + first_term * stride + column)
             factors = memory, left_rows, left_terms, right, stride, terms
-            if column + LANES == width:
+            if column + LANES == width:  # Only one vector is left.
                 vectors.narrow_tile(target, target_rows, *factors, height, adds)
                 column += LANES
             elif is_short:

@@ -4,7 +4,8 @@ The kernel gives `LocalRunner`'s rollout to the last bit. It explains no failure
 plays that rollout again, and does.
 
 The envs are *copies* of one compiled env. The kernel's arrays have a *row* for each step of each
-copy: with `count` copies, row `time × count + index` belongs to copy `index`.
+copy: with `count` copies, row `time × count + index` belongs to copy `index`. `at(array, i)` is a
+pointer to the i-th number of the flattened array.
 """
 
 import math
@@ -19,7 +20,15 @@ from upslope.backends.numba import conversion, kernel
 from upslope.backends.numba.actor import FusedActor, act, as_bytes
 from upslope.backends.numba.distributions import Head
 from upslope.backends.numba.pointers import Pointer, at, call_env
-from upslope.envs.compiled.definition import MASK, RESET, RESULTS, STEP, generator_address
+from upslope.envs.compiled.definition import (
+    MASK,
+    RESET,
+    RESULTS,
+    REWARD,
+    STEP,
+    TERMINATED,
+    generator_address,
+)
 from upslope.envs.compiled.env import compiled_copies
 from upslope.envs.interface import Envs
 from upslope.envs.sync import SyncEnvs
@@ -115,7 +124,8 @@ class KernelRunner:
             copies,
         )
         if truncations == _FAILED:
-            # Of the envs' own state, only the generators have changed.
+            # Rewind the envs, and let Python play the rollout again to explain the failure. The
+            # kernel worked on copies of their states, so only their generators have changed.
             for copy, state in zip(self._copies, generator_states, strict=True):
                 copy.core.np_random.bit_generator.state = state
             return LocalRunner(self.envs, self._agent, self._actor).run(start)
@@ -229,7 +239,7 @@ def _rollout(
         act(*actor, *arrays, first_row, first_row + count)
         for index in range(count):
             row = first_row + index
-            # It is squared as in `LocalRunner`, so that the two refuse the same numbers.
+            # The log-probability is squared as in `LocalRunner`, so both refuse the same numbers.
             if not math.isfinite(steps.log_probs[row] * steps.log_probs[row]):
                 return _FAILED
             final_features = at(steps.final_features, truncations * steps.features.shape[1])
@@ -253,14 +263,14 @@ def _step(
     results = at(copies.results, 0)
     sampled = at(steps.actions, row * steps.actions.shape[1])
     conversion.decode(copies.decoding, head, sampled, at(copies.action, 0))
-    if not _call(copies, index, STEP) or not math.isfinite(results[0]):
+    if not _call(copies, index, STEP) or not math.isfinite(results[REWARD]):
         return False
 
     elapsed = at(copies.elapsed, index)
     elapsed[0] += 1
-    terminated = results[1] != 0
+    terminated = results[TERMINATED] != 0
     truncated = elapsed[0] >= at(copies.time_limits, index)[0]
-    steps.rewards[row] = results[0]
+    steps.rewards[row] = results[REWARD]
     steps.terminated[row] = terminated
     steps.truncated[row] = truncated
     if truncated and not conversion.encode(copies.encoding, at(results, RESULTS), final_features):
@@ -281,7 +291,7 @@ def _observe(copies: _Copies, index: int, head: Head, steps: _Steps, row: int) -
     features = at(steps.features, row * steps.features.shape[1])
     if not conversion.encode(copies.encoding, observation, features):
         return False
-    size = len(copies.encoding)
+    size = len(copies.encoding)  # It has one record for each number of an observation.
     recorded = at(steps.observations, row * size)
     for number in range(size):
         recorded[number] = observation[number]

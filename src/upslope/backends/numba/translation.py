@@ -113,7 +113,8 @@ class _PassWriter:
         self.forward: list[Operation] = []
         self._backward_by_layer: list[list[Operation]] = []
         self.scalings: list[ImageScaling] = []
-        # Some parameters have no transposed copy, or none at all. They get a place of no use.
+        # Every parameter starts with spare places that no pass uses. Those stay for a copy that it
+        # does not need: a bias has no transposed copy, and a log-std is in no layer at all.
         self.parameter_places = np.empty((3, parameter_count), np.uint32)
         for row in COPY, TRANSPOSED_COPY, GRADIENT:
             self.parameter_places[row] = plan.allocate(1)
@@ -134,10 +135,15 @@ class _PassWriter:
         features = []
         if encoder.size:
             places = np.arange(encoder.size).reshape(1, 1, -1)
-            features.append(self._add_read(passes.READ_FLOATS, places, 0, record.itemsize))
+            vector = self._add_read(
+                passes.READ_FLOATS, places, first_byte=0, sample_bytes=record.itemsize
+            )
+            features.append(vector)
         for number, image in enumerate(encoder.images.values()):
             assert record.fields is not None
-            first_byte = record.fields[f"f{number + 1}"][1]  # The vector is field 0.
+            # A sample's features are a record, with the vector in "f0" and the images after it.
+            field_name = f"f{number + 1}"
+            first_byte = record.fields[field_name][1]  # NumPy gives a field's type and its offset.
             pixels = self._add_image(image, first_byte, record.itemsize)
             parameters = []
             for name, indices in indices_by_name.items():
@@ -176,8 +182,10 @@ class _PassWriter:
         shapes. There, a convolution's weights are `[output, channel, height, width]`.
         """
         strides = [convolution.stride for convolution in convolutions_for(image_shape)]
-        strides.append((1, 1))
-        for stride, weights, bias in zip(strides, parameters[0::2], parameters[1::2], strict=True):
+        strides.append((1, 1))  # This is the dense layer's.
+        all_weights = parameters[0::2]
+        all_biases = parameters[1::2]
+        for stride, weights, bias in zip(strides, all_weights, all_biases, strict=True):
             if weights.ndim == 2:  # The dense layer is a kernel that covers all that is left.
                 height, width, channels = units.places.shape
                 weights = weights.reshape(-1, channels, height, width)
@@ -205,7 +213,8 @@ class _PassWriter:
             stop = start + source.places.size
             connections.append(_Connection(source, layer[None, None, start:stop]))
             start = stop
-        outputs = self._add_layer(connections, layer[-1], activation)
+        bias = layer[-1]
+        outputs = self._add_layer(connections, bias, activation)
         outputs.accumulates = False  # Only the next layer reads them, in a single product.
         return outputs
 
@@ -252,6 +261,7 @@ class _PassWriter:
         window = source.places[:kernel_height, :kernel_width].ravel()
         indices = connection.indices.reshape(len(window), channels)
         if bias is not None:
+            # `source.ones` is laid out like the source, so this offset finds a 1 from any corner.
             window = np.append(window, source.ones - source.start)
             indices = np.vstack([indices, bias])
 
@@ -353,7 +363,8 @@ class _PassWriter:
         weights = plan.allocate(count * stride)
         weight_gradient = plan.allocate(count * stride)
         bias_gradient = plan.allocate(LANES)
-        places = np.append(source.places, source.size)[:, None] + np.arange(count) * stride
+        columns = np.append(source.places, source.size)  # Each input's column, and then the bias's.
+        places = columns[:, None] + np.arange(count) * stride
         self.parameter_places[COPY, layer] = weights + places
         self.parameter_places[GRADIENT, layer[:-1]] = weight_gradient + places[:-1]
         self.parameter_places[GRADIENT, layer[-1]] = bias_gradient + np.arange(count)

@@ -96,7 +96,8 @@ def replace(node: ast.AST, new_text: str) -> Change:
         return overwrite(node, f"({new_text})")
     if has_brackets and not needs_brackets:
         # Brackets also keep words apart, as in `not(done)`, and hold several lines together.
-        touches_a_word = re.search(r"\w", before[-2:-1] + after[1:2])
+        characters_outside_brackets = before[-2:-1] + after[1:2]
+        touches_a_word = re.search(r"\w", characters_outside_brackets)
         if not touches_a_word and "\n" not in new_text:
             return Change(change.source, change.start - 1, change.end + 1, new_text)
     return change
@@ -119,7 +120,7 @@ def _precedence_needed_at(node: ast.expr) -> int | None:
 
 def _precedence(node: ast.AST) -> int:
     """Return how tightly the node's outermost operator binds. A higher number is tighter."""
-    operator = getattr(node, "op", node)
+    operator = getattr(node, "op", node)  # A tuple, say, has no `op`, and is listed itself.
     for level, kinds in enumerate(_PRECEDENCE_LEVELS):
         if isinstance(operator, kinds):
             return level
@@ -143,8 +144,8 @@ def bypass(operation: ast.AST) -> Change:
     """
     operand_text = text_of(the_first(operands_of(operation)))
     parent = parent_of(operation)
-    is_pointless = assigned_name(parent) == operand_text
-    if is_pointless and isinstance(parent, ast.Assign) and len(block_of(parent)) > 1:
+    would_assign_to_itself = assigned_name(parent) == operand_text
+    if would_assign_to_itself and isinstance(parent, ast.Assign) and len(block_of(parent)) > 1:
         return delete(parent)
     return replace(operation, operand_text)
 

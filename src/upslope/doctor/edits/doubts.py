@@ -69,7 +69,7 @@ def safe_to_reshape(node: ast.AST) -> Safe:
 
 
 def safe_to_stop_broadcasting(node: ast.AST) -> Safe:
-    """Let a value get another shape if all but the loss take its mean or sum, as any shape has."""
+    """Let a value get another shape if every reader but the loss takes only its mean or sum."""
 
     def is_unharmed(read: Read, flow: Flow) -> bool:
         return _makes_a_term(read, flow) or _is_reduced_to_a_number(read.node)
@@ -84,6 +84,7 @@ def safe_to_keep_gradient(*nodes: ast.AST) -> Safe:
     def is_unharmed(read: Read, flow: Flow) -> bool:
         if _makes_the_loss(read, flow) or _is_detached(read.node):
             return True
+        # A call that is made with gradients off returns none, whatever its function keeps.
         return isinstance(read.node, ast.Call) and _is_under_no_grad(read.node)
 
     return Safe(_doubt_other_readers(nodes, is_unharmed, may_crash=True))
@@ -95,8 +96,8 @@ def safe_if_only_the_sum_reads(*nodes: ast.AST) -> Safe:
     def is_unharmed(read: Read, flow: Flow) -> bool:
         if _makes_a_term(read, flow):
             return True
-        is_on_the_way = flow.leads_to_loss(read) or read in flow.starts
-        return is_on_the_way and _is_in_a_discounted_term(read.node)
+        is_edited_or_leads_to_loss = flow.leads_to_loss(read) or read in flow.starts
+        return is_edited_or_leads_to_loss and _is_in_a_discounted_term(read.node)
 
     return Safe(_doubt_other_readers(nodes, is_unharmed), doubt_other_callers(nodes[0]))
 
@@ -129,10 +130,11 @@ def _doubt_other_readers(
     def doubt(project: Project) -> str | None:
         flow = Flow(nodes, project)
         for read in flow.reads_until(needs_no_check):
-            # The edited value is known to reach the loss, so the flow has lost track of it.
+            # The edited value is known to reach the loss. If the flow does not show that, it has
+            # lost track of the value, and may have missed other readers too.
             if read in flow.starts and not flow.leads_to_loss(read):
                 return "Not every reader of the value that it changes could be found."
-            is_untested = may_crash and _is_in_a_side_branch(read.node, nodes[0])
+            is_untested = may_crash and _is_in_a_side_branch(read.node, edited=nodes[0])
             has_another_purpose = not flow.leads_to_loss(read) and not _is_discarded(read, flow)
             if is_untested or has_another_purpose:
                 return f"{project.quote(read.node)} also reads the value that it changes."
@@ -267,18 +269,18 @@ def _is_detached(node: ast.AST) -> bool:
 
 def _is_under_no_grad(node: ast.AST) -> bool:
     """Tell whether a `with` or a decorator around the node turns gradients off."""
-    guards: list[ast.AST] = []
+    contexts_and_decorators: list[ast.AST] = []
     for block in enclosing(node, ast.With):
-        guards += block.items
+        contexts_and_decorators += block.items
     for function in enclosing(node, ast.FunctionDef):
-        guards += function.decorator_list
-    return any_calls(guards, *_GRADIENTS_OFF)
+        contexts_and_decorators += function.decorator_list
+    return any_calls(contexts_and_decorators, *_GRADIENTS_OFF)
 
 
 def _is_in_a_discounted_term(node: ast.AST) -> bool:
     """Tell whether the node is in a product that is added to something, as in `r + gamma * v`."""
     is_in_a_product = False
-    for operation in enclosing(node, ast.BinOp, ast.AugAssign):
+    for operation in enclosing(node, ast.BinOp, ast.AugAssign):  # The innermost comes first.
         if has_operator(operation, ast.Mult):
             is_in_a_product = True
         elif is_in_a_product and has_operator(operation, ast.Add):
@@ -290,6 +292,7 @@ def _is_bookkeeping(read: Read, flow: Flow) -> bool:
     """Tell whether the read only counts, fills or empties a list, and looks at nothing in it."""
     parent = parent_of(read.node)
     if isinstance(parent, ast.Subscript) and read.node is parent.value:
+        # `items[i] = x` and `del items[i]` do not look at the item, but `items[i] += x` does.
         is_augmented = isinstance(parent_of(parent), ast.AugAssign)
         return not isinstance(parent.ctx, ast.Load) and not is_augmented
     if is_call_of(parent, "len"):

@@ -73,8 +73,9 @@ def advance_state(site: Site | None) -> Edits:
     if observation.name == state:
         return
 
-    # The new line goes after the old state's last use. It goes before a reset, which sets the state
-    # itself, and before a closing `if`, which may leave the loop.
+    # The new line goes as late as it can, so that the old state is no longer needed. But it stays
+    # above a reset, which sets the state itself. It also stays above any `if`s at the end that do
+    # not read the state, since they may leave the loop.
     predecessor: ast.stmt = step.statement
     is_converted_already = False
     for statement in step.later_statements:
@@ -121,9 +122,10 @@ def _convert_as_after_reset(step: StepStatement, observation: str) -> str:
     """
     reset = step.first_reset()
     first_observation: ast.AST = the_only(find_calls(reset, "reset"))
-    if isinstance(parent_of(first_observation), ast.Subscript):
+    if isinstance(parent_of(first_observation), ast.Subscript):  # `env.reset()[0]`
         first_observation = parent_of(first_observation)
-    if first_observation is not reset.value and not isinstance(reset.value, ast.Tuple):
+    is_inside_other_code = first_observation is not reset.value
+    if is_inside_other_code and not isinstance(reset.value, ast.Tuple):
         return text_of(reset.value).replace(text_of(first_observation), observation)
 
     # The conversion may also be the next line, as in `state = encode(state)`.
@@ -153,7 +155,8 @@ def keep_first_observation(reset_site: Site | None, step_site: Site | None) -> E
     state = step.state_name()
 
     safety: Safety = Safe()
-    needs_conversion = _convert_as_after_reset(step, "_") != "_"
+    placeholder = "_"
+    needs_conversion = _convert_as_after_reset(step, placeholder) != placeholder
     if needs_conversion:
         safety = Unsafe("The observation must be converted as it is after the other `reset`.")
     if loops := enclosing_loops(reset):
@@ -161,7 +164,7 @@ def keep_first_observation(reset_site: Site | None, step_site: Site | None) -> E
             if start_of(step.statement) < start_of(reset) < start_of(use):
                 safety = Unsafe("A later line may need the episode's last observation.")
 
-    # The API with two flags also returns an info from `reset`.
+    # An env whose `step` returns both `terminated` and `truncated` returns an info from `reset`.
     targets = f"{state}, _" if step.has_two_flags else state
     yield Edit([replace(reset, f"{targets} = {text_of(reset)}")], safety)
 
@@ -187,6 +190,7 @@ def copy_observations(stores: Iterable[Site | None], step_site: Site | None) -> 
     observation = step.result_names[OBSERVATION]
     changes = [insert_after(step.statement, f"{observation} = {observation}.copy()")]
     for reset in step.resets():
+        # `state[i] = env.reset()` sets a part of the state, and in the tree it reads `state`.
         sets_the_state = _assigns(reset, state) or find_reads(state, reset.targets[0])
         is_for_this_loop = any_contains(step.later_statements, reset) or reset is step.first_reset()
         if sets_the_state and is_for_this_loop:
@@ -206,8 +210,8 @@ def store_before_advancing(site: Site | None) -> Edits:
     """
     step = StepStatement(site)
     state = step.state_name()
-    stores = []
-    advances = []
+    stores = []  # Statements such as `memory.append(state)`.
+    advances = []  # Statements such as `state = next_state`.
     for statement in step.later_statements:
         if isinstance(statement, ast.Expr) and find_reads(state, statement):
             stores.append(statement)
@@ -237,7 +241,8 @@ def store_before_advancing(site: Site | None) -> Edits:
 
 def _reads_other_results(step: StepStatement, statement: ast.stmt) -> bool:
     """Tell whether the statement reads a result of the step other than its observation."""
-    return reads_any(step.result_names[REWARD:], statement)
+    names_after_observation = step.result_names[REWARD:]
+    return reads_any(names_after_observation, statement)
 
 
 def _safety_of_reordering(step: StepStatement, advance: ast.stmt, store: ast.stmt) -> Safety:
@@ -304,20 +309,22 @@ def _add_flag(step: StepStatement, loop: ast.stmt, flag: str, missing: NamedResu
     for use in find_reads(flag, loop):
         if decides_episode_end(use):
             tests.append(use)
+    # After `done = flag`, it is that line which gets the `or`, and each use of `done` is affected.
     uses_to_extend = list(tests)
     affected_uses = list(tests)
     for statement in step.later_statements:
-        if isinstance(statement, ast.Assign) and text_of(statement.value) == flag:  # `done = flag`
+        if isinstance(statement, ast.Assign) and text_of(statement.value) == flag:
+            alias = text_of(statement.targets[0])
             uses_to_extend.append(statement.value)
-            affected_uses += find_reads(text_of(statement.targets[0]), scope_of(statement))
+            affected_uses += find_reads(alias, scope_of(statement))
     if not uses_to_extend or find_reads(missing.name, loop):
         return
 
-    changes = list(missing.changes)
+    changes = list(missing.changes)  # These name the missing flag, if the script has it as `_`.
     for use in uses_to_extend:
         changes.append(replace(use, f"{flag} or {missing.name}"))
     for test in tests:
-        if isinstance(statement_of(test), ast.While):  # It is first read before any step.
+        if isinstance(statement_of(test), ast.While):  # A `while` tests it before any step sets it.
             changes.append(insert_before(test, f"{missing.name} = False"))
 
     safety: Safety = Unsafe(f"What else depends on `{flag}` would follow `{missing.name}` too.")

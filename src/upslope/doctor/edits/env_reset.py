@@ -72,7 +72,8 @@ def reset_attributes(sites: Sequence[Site | None], names: Iterable[str]) -> Edit
         return
     body = body_after_preamble(reset)
     yield Edit([*copies, insert_before(the_first(body), *new_lines)], safety)
-    if len(body) > 1:  # A value may need something that `reset` sets first.
+    # A value may need something that `reset` sets first, so also try before the last statement.
+    if len(body) > 1:
         yield Edit([*copies, insert_before(body[-1], *new_lines)], safety)
 
 
@@ -86,7 +87,7 @@ def _assigned_values(method: ast.FunctionDef) -> dict[str, ast.expr]:
 
 
 def _values_shared_with(name: str, assigned_values: dict[str, ast.expr]) -> list[ast.expr]:
-    """Find the right side of each assignment that has this attribute alone on either side.
+    """Find `other` in each `name = other`, and `name` in each `other = name`.
 
     A constant is left out, since it cannot be changed in place and has no `copy`.
     """

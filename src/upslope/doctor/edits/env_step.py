@@ -76,7 +76,7 @@ class StepStatement:
     def state_name(self) -> str:
         """Name the variable that gets an episode's first observation, and that the policy reads."""
         target = self.first_reset().targets[0]
-        while isinstance(target, ast.Tuple):
+        while isinstance(target, ast.Tuple):  # `state, info = env.reset()`
             target = target.elts[0]
         return text_of(target)
 

@@ -110,8 +110,9 @@ class Flow:
 def _find_next_reads(read: Read, project: Project) -> list[Read]:
     """Find the reads to which the statement around this one hands its value.
 
-    It works outward from the read, one expression at a time. If one of those hands the value over
-    to a parameter or a field, the search ends there. Otherwise the statement itself takes it.
+    It works outward from the read, one expression at a time. A list or a `:=` on the way keeps the
+    value, and the search goes on. If a parameter or a field gets the value, the search ends there.
+    Otherwise the statement itself returns or assigns it.
     """
     if _picks_another_position(read):
         return []
@@ -179,7 +180,8 @@ def _calls_returned_to(
 ) -> list[Read]:
     """Find the calls that get a returned value: the one that passed it in, or else all of them."""
     if read.call_stack:
-        return [Read(read.call_stack[-1], tuple_position, read.call_stack[:-1])]
+        latest_call = read.call_stack[-1]
+        return [Read(latest_call, tuple_position, call_stack=read.call_stack[:-1])]
     reads = []
     for call in project.callers_of(statement):
         reads.append(Read(call, tuple_position))
@@ -187,7 +189,10 @@ def _calls_returned_to(
 
 
 def _with_call_stack_of(origin: Read, reads: list[Read]) -> list[Read]:
-    """Give the origin's call stack to the reads of variables in its function, which share it."""
+    """Copy the origin's call stack to each of the reads that is a variable in the same function.
+
+    Such a variable is read during the same call. Any other read is returned as it is.
+    """
     updated_reads = []
     for read in reads:
         if isinstance(read.node, ast.Name) and scope_of(read.node) is scope_of(origin.node):
@@ -273,7 +278,8 @@ def _parameter_with_default(default: ast.AST, signature: ast.arguments) -> str:
     """Name the parameter that has this node as its default value."""
     # The defaults belong to the last positional parameters, and the first ones may have none.
     positional = signature.posonlyargs + signature.args
-    with_defaults = positional[len(positional) - len(signature.defaults) :] + signature.kwonlyargs
+    required_count = len(positional) - len(signature.defaults)
+    with_defaults = positional[required_count:] + signature.kwonlyargs
     defaults: list[ast.AST | None] = [*signature.defaults, *signature.kw_defaults]
     return with_defaults[defaults.index(default)].arg
 
@@ -306,7 +312,7 @@ def _reads_of_target(target: ast.expr, statement: ast.stmt, project: Project) ->
         case ast.Subscript(value=container) | ast.Starred(value=container):
             return _reads_of_target(container, statement, project)
         case ast.Name(id=name) if isinstance(parent_of(statement), ast.ClassDef):
-            return _reads_of_field(name, project)
+            return _reads_of_field(name, project)  # A class's variable is read as an attribute.
         case ast.Name():
             return _reads_of_variable(target, statement, project)
     return []
@@ -393,16 +399,16 @@ def _may_see(use: ast.Name, statement: ast.stmt, project: Project) -> bool:
     """
     if scope_of(use) is not scope_of(statement):
         return True  # Functions may be called in any order.
-    overwriting = _last_certain_assignment(use, project)
+    last_assignment = _last_certain_assignment(use, project)
     for loop in enclosing_loops(use):
-        is_overwritten_in_loop = overwriting is not None and contains(loop, overwriting)
+        is_overwritten_in_loop = last_assignment is not None and contains(loop, last_assignment)
         if contains(loop, statement) and not is_overwritten_in_loop:
             return True  # The value may come from the loop's previous round.
-    if overwriting is None and _owning_scope(use, project) is not scope_of(use):
-        return True  # The value may come from the function's previous call.
+    if last_assignment is None and _owning_scope(use, project) is not scope_of(use):
+        return True  # The variable is not local, so it may keep the value of the previous call.
     if not starts_before(statement, statement_of(use)):
         return False
-    return overwriting is None or not starts_before(statement, overwriting)
+    return last_assignment is None or not starts_before(statement, last_assignment)
 
 
 def _last_certain_assignment(use: ast.Name, project: Project) -> ast.Assign | None:

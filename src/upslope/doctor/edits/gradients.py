@@ -36,7 +36,7 @@ from upslope.doctor.edits.source import (
 from upslope.doctor.syntax import callee
 
 _CUTS = ("detach", "item", "numpy", "tolist", "data", "cpu")
-"""`cpu` cuts nothing, but stands in such chains only to get the numbers out, so it goes too."""
+"""`cpu` keeps the gradient. It is listed so that all of `x.detach().cpu().numpy()` is removed."""
 _TO_TENSOR = ("tensor", "Tensor", "FloatTensor", "as_tensor")
 """The calls that make a new tensor from plain numbers."""
 
@@ -94,11 +94,13 @@ def restore_gradient(cuts: Iterable[Op]) -> Edits:
     chain = _with_following_cuts(node)
     if _is_a_cut(chain):
         for edit in _remove_cuts(chain):
-            if op.name == "detach":  # That is also how a pretrained part is frozen.
-                yield Edit(edit.changes, Safe(edit.safety.risk_in, find_loaded_weights))
+            if op.name == "detach":  # It may freeze a pretrained part, which is one more risk.
+                find_own_risk = edit.safety.risk_in
+                yield Edit(edit.changes, Safe(find_own_risk, find_loaded_weights))
             else:
                 yield edit
     elif isinstance(chain, ast.Call) and callee(chain) in (*_TO_TENSOR, "Variable"):
+        # In `torch.tensor(x)`, `x` may be a list of tensors, or else a tensor already.
         safety = safe_to_keep_gradient(chain)
         yield Edit([_stack_instead(chain)], safety)
         yield Edit([replace(chain, text_of(chain.args[0]))], safety)
@@ -135,7 +137,8 @@ def _remove_cuts(chain: ast.AST) -> Edits:
     if is_call_of(parent, *_TO_TENSOR, "Variable", "from_numpy"):  # `torch.tensor(x.item())`
         yield Edit([replace(parent, tensor_text)], safe_to_keep_gradient(chain))
     elif is_call_of(parent, "append"):  # `kept.append(x.item())`, and later `torch.tensor(kept)`
-        conversions = _conversions_of_list(operands_of(parent)[0])
+        kept_list = operands_of(parent)[0]
+        conversions = _conversions_of_list(kept_list)
         changes = [removal]
         for conversion in conversions:
             changes.append(_stack_instead(conversion))
@@ -168,7 +171,7 @@ def _remove_round_trip(chain: ast.AST, removal: Change, variable: str) -> Edits:
     argument = the_first(conversion.args)
     safety = safe_to_keep_gradient(chain, conversion)
     if isinstance(argument, ast.BinOp) and text_of(argument.left) == variable:
-        # In `torch.tensor(y * returns)`, the other operand may be a list that still needs it.
+        # In `torch.tensor(y * returns)`, `returns` may be a list that still has to be converted.
         converted_right = f"{text_of(conversion.func)}({text_of(argument.right)})"
         new_text = f"{variable} {operator_of(argument)} {converted_right}"
         yield Edit([removal, replace(conversion, new_text)], safety)

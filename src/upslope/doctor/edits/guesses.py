@@ -75,8 +75,9 @@ def safety_of_rerouting(statements: list[ast.stmt], safety_of: Callable[..., Saf
         if isinstance(statement, ast.Assign | ast.AugAssign):
             values.append(statement.value)
         elif isinstance(statement, ast.Expr) and stores:
-            if stores[0].args:
-                values.append(stores[0].args[-1])
+            arguments = stores[0].args
+            if arguments:
+                values.append(arguments[-1])  # It is `x` in both `append(x)` and `insert(0, x)`.
         elif isinstance(statement, ast.If):
             queue += statement.body + statement.orelse
         else:

@@ -72,10 +72,7 @@ def invert_mask(sites: Sites, step_site: Site | None) -> Edits:
     for statement in statements:
         yield from _invert_tests_around(statement)
     yield from _invert_where_made(factors, source_of(the_first(statements)).tree)
-    for flag in _stored_flags(StepStatement(step_site)):
-        parent = parent_of(flag)
-        stored_value = parent if _inverted_operand(parent) else flag
-        yield Edit([_invert(stored_value, "not ")], safe_if_only_the_sum_reads(stored_value))
+    yield from _invert_where_stored(StepStatement(step_site))
 
     if factors and not wrong_factors:
         risk = "The formula reads rightly, so the fault may be where the mask is made."
@@ -160,6 +157,7 @@ def _invert_where_made(factors: list[ast.expr], tree: ast.Module) -> Edits:
     """
     factor_words = {_word_under_inversion(factor) for factor in factors}
     for value in _values_kept_as(factor_words, tree):
+        # What `env.step` returns is the env's own flag, and not a mask that the script has made.
         if find_calls(value, "step") or not _reads_another_flag(value, factor_words):
             continue
         if isinstance(value, ast.IfExp):
@@ -169,8 +167,20 @@ def _invert_where_made(factors: list[ast.expr], tree: ast.Module) -> Edits:
         yield Edit(changes, safe_if_only_the_sum_reads(value))
 
 
+def _invert_where_stored(step: StepStatement) -> Edits:
+    """Invert the step's done flag at each place that stores it, or take off its inversion there.
+
+    Before: masks.append(done)
+    After:  masks.append(not done)
+    """
+    for flag in _stored_flags(step):
+        parent = parent_of(flag)
+        stored_value = parent if _inverted_operand(parent) else flag
+        yield Edit([_invert(stored_value, "not ")], safe_if_only_the_sum_reads(stored_value))
+
+
 def _values_kept_as(words: set[str], tree: ast.Module) -> list[ast.expr]:
-    """Find what is appended or assigned to anything named by one of the words, or by its plural."""
+    """Find what is appended or assigned to anything whose name is a word here, or its plural."""
 
     def is_named_so(target: ast.expr) -> bool:
         word = main_word(target)
@@ -300,7 +310,11 @@ def _discounted_term(statement: ast.stmt) -> ast.expr | None:
 
 
 def _masks_at_hand(statement: ast.stmt) -> list[str]:
-    """Spell the masks that the statement could use: those beside it, and then those in reach."""
+    """Spell the masks that the statement could use, the likeliest first.
+
+    First come those that other statements in its block multiply by. Then comes one for each name
+    that it could read, if that is named like a mask or a flag.
+    """
     masks = []
     for sibling in getattr(parent_of(statement), "body", []):
         if is_simple(sibling):

@@ -1,6 +1,7 @@
 """Edits that empty a script's memory of env steps after an update, so that none is used twice.
 
-The memory is either some plain lists, or an object of the user's own class that holds them.
+The memory is either some plain lists, or an object of the user's own class that holds them. A
+variable called `step` here is the statement `optimizer.step()`, and never a step of the env.
 """
 
 import ast
@@ -49,8 +50,9 @@ def empty_memory(stores: Iterable[Site | None], step_site: Site | None) -> Edits
     step = statement_at(step_site)
     update = _whole_update(step)
     memory_classes = _classes_that_append(stores)
-    is_step_in_memory = not memory_classes.isdisjoint(_class_names_around(step))
-    if memory_classes and not is_step_in_memory:
+    # A class that both stores and trains is an agent with plain lists, and not a memory object.
+    same_class_stores_and_trains = not memory_classes.isdisjoint(_class_names_around(step))
+    if memory_classes and not same_class_stores_and_trains:
         yield from _call_emptying_method(memory_classes, update)
     else:
         yield from _clear_lists(step, update)
@@ -147,24 +149,34 @@ def _names_behind_the_loss(step: ast.stmt) -> set[str]:
     while has_grown:
         has_grown = False
         for dependency in dependencies:
-            if dependency.outputs & names and not dependency.inputs <= names:
+            feeds_the_loss = not dependency.outputs.isdisjoint(names)
+            if feeds_the_loss and not dependency.inputs <= names:
                 names |= dependency.inputs
                 has_grown = True
     return names
 
 
 def _dependencies_around(step: ast.stmt) -> list[_Dependency]:
-    """List what each assignment, `for` and `append` in the step's function makes from what."""
+    """List a dependency for each assignment, `for` and `append` in the function around the step.
+
+    The output is `y` and the input is `x` in each of `y = f(x)`, `for y in x` and `y.append(x)`.
+    """
     dependencies = []
     for statement in find_in_scope(step, ast.stmt):
-        outputs = _names_in(*targets_of(statement))
+        assigned_names = _names_in(*targets_of(statement))
         if isinstance(statement, ast.Assign | ast.AugAssign):
-            dependencies.append(_Dependency(outputs, _names_in(statement.value)))
+            input_names = _names_in(statement.value)
         elif isinstance(statement, ast.For):
-            dependencies.append(_Dependency(outputs, _names_in(statement.iter)))
+            input_names = _names_in(statement.iter)
+        else:
+            continue
+        dependencies.append(_Dependency(outputs=assigned_names, inputs=input_names))
+
     for call in find_calls(scope_of(step), "append", "extend", "insert"):
-        if operands := operands_of(call):
-            dependencies.append(_Dependency(_names_in(operands[0]), _names_in(*call.args)))
+        list_and_arguments = operands_of(call)
+        if list_and_arguments:
+            list_names = _names_in(list_and_arguments[0])
+            dependencies.append(_Dependency(outputs=list_names, inputs=_names_in(*call.args)))
     return dependencies
 
 

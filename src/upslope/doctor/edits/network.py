@@ -44,6 +44,7 @@ def remove_layers(ops: Iterable[Op]) -> Edits:
     The other layers keep their numbers and names, and so checkpoints keep their keys. It is safe if
     that code builds only one kind of network, and nothing reads the dropout's rate.
     """
+    # A layer is recorded each time it runs, and has to be edited once.
     one_for_each_place = {(op.site, op.span, op.origin): op for op in ops}
     changes = []
     doubts: list[Doubt] = []
@@ -61,7 +62,8 @@ def remove_layers(ops: Iterable[Op]) -> Edits:
             doubts.append(_doubt_other_networks(enclosing(edited_node, ast.ClassDef)))
             doubts.append(doubt_other_inputs(the_first(operands_of(edited_node))))
 
-        if op.name != "relu":
+        is_a_dropout = op.name != "relu"
+        if is_a_dropout:
             doubts.append(doubt_any_use_of("p", "may read the dropout's rate"))
         elif _is_repeated_for_every_layer(edited_node):
             raise UnplacedError  # The hidden layers would lose their ReLUs too.
@@ -69,13 +71,17 @@ def remove_layers(ops: Iterable[Op]) -> Edits:
 
 
 def _constructors_to_replace(op: Op) -> list[ast.Call]:
-    """Find the calls that build the op's module. There are none if the op's own call is to go."""
+    """Find the calls that build the op's module, such as `nn.Dropout(0.5)`.
+
+    Returns none if the layer has to be taken out where it is applied, as `F.relu(x)` has.
+    """
     if op.origin is None:
         return []
     is_a_function = op.origin == op.site and callee(call_of(op)) == op.name
     if is_a_function:
         return []
-    if op.name != "relu":
+    is_a_dropout = op.name != "relu"
+    if is_a_dropout:
         return _calls_on_line(op.origin, *_DROPOUT_MODULES)
 
     # Of several ReLUs on one line, the last is the one on the network's output.
@@ -112,6 +118,7 @@ def _doubt_other_networks(builders: Sequence[ast.ClassDef | ast.FunctionDef]) ->
         for builder in builders:
             name = builder.name
             distinct_calls = {ast.unparse(call) for call in project.calls[name]}
+            # A class is called by its own name. Calls of `__init__` may be those of any class.
             if len(distinct_calls) > 1 and name != "__init__":
                 return f"It changes every network that `{name}` makes, and there are several."
         return None

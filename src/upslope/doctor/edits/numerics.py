@@ -51,6 +51,7 @@ def divide_inputs(entries: Iterable[Op], divisor: int) -> Edits:
     Before: logits = actor(frames)
     After:  logits = actor(frames / 255)
     """
+    # A call in a loop is recorded many times, and has to be edited once.
     one_for_each_place = {(op.site, op.span): op for op in entries}
     changes = []
     for op in one_for_each_place.values():

@@ -84,12 +84,15 @@ def normalize_once(op: Op) -> Edits:
     """
     call = call_of(op)
     value = the_first(operands_of(call))
-    is_a_function = op.origin == op.site  # A module's call is not where it was built.
+    # An op's `origin` is the line that built its torch module, or else the line of its own call.
+    is_a_function = op.origin == op.site
     if op.name.startswith("Categorical"):
+        # The op is "Categorical.probs" or "Categorical.logits", after what the script passed.
         right_keyword = "logits" if op.name.endswith("probs") else "probs"
         keyword = find_keyword(call, "logits", "probs")
         value = keyword.value if keyword else the_first(call.args)
-        changes = [overwrite(keyword or value, f"{right_keyword}={text_of(value)}")]
+        old_argument = keyword or value
+        changes = [overwrite(old_argument, f"{right_keyword}={text_of(value)}")]
     elif op.name == "softmax" and is_a_function:
         changes = [bypass(call)]
     elif op.name == "log_softmax" and is_a_function:
@@ -147,7 +150,7 @@ def sample_instead(op: Op, is_logits: bool) -> Edits:
     elif op.name == "argmax":
         keyword = "logits=" if is_logits else ""
         draw = f"{_name_of_categorical(call)}({keyword}{text_of(scores)}).sample()"
-    elif not is_logits:
+    elif not is_logits:  # The `argmax` is NumPy's, whose `choice` takes only probabilities.
         numpy = name_of_module("numpy", call)
         action_count = op.parents[0].shape[-1]
         draw = f"{numpy}.random.choice({action_count}, p={text_of(scores)})"

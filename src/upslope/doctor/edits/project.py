@@ -132,19 +132,19 @@ class Project:
         After `actor = Actor()` and `learn(policy=actor)`, both `actor(x)` and `policy(x)` count.
         """
         calls = list(self.calls["forward"])
-        for call in self.calls["self"]:
+        for call in self.calls["self"]:  # `self(x)`
             if contains(network_class, call):
                 calls.append(call)
 
         names = [network_class.name]
         for name in names:  # The list grows as the instance is followed to other names.
-            # Calling a class, or a function that returns an instance, does not call the instance.
-            makes_an_instance = name == network_class.name or bool(self.functions[name])
+            # A call of the class, or of a function that returns an instance, runs no `forward`.
+            is_a_factory = name == network_class.name or bool(self.functions[name])
             uses: list[ast.Name | ast.Attribute | ast.Subscript]
             uses = [*self.variables[name], *self.fields[name]]
             for use in uses:
                 call_of_use = call_to(use)
-                if call_of_use and not makes_an_instance:
+                if call_of_use and not is_a_factory:
                     calls.append(call_of_use)
                 elif isinstance(use.ctx, ast.Load):
                     new_names = self._names_handed_to(use) - set(names)
@@ -163,7 +163,7 @@ class Project:
         names = set()
         for call in enclosing(parent_of(use), ast.Call):
             is_an_argument = not contains(call.func, use)
-            if is_an_argument:
+            if is_an_argument:  # To be safe, every parameter is taken to get it.
                 for function in self.functions[callee(call)]:
                     names.update(parameters_of(function))
         statement = statement_of(use)
@@ -172,7 +172,7 @@ class Project:
         functions = enclosing(statement, ast.FunctionDef)
         if isinstance(statement, ast.Return) and functions:
             names.add(functions[0].name)
-        elif isinstance(statement, ast.ClassDef):
+        elif isinstance(statement, ast.ClassDef):  # `class Subclass(Network):`
             names.add(statement.name)
         return names - {"self"}
 

@@ -16,7 +16,6 @@ from upslope.doctor.edits.source import (
     operands_of,
     parse_file,
     start_of,
-    the_first,
     the_last,
     the_only,
 )
@@ -58,16 +57,17 @@ def statement_at(site: Site | None) -> ast.stmt:
 def node_of(op: Op) -> Operation:
     """Return the call or operator that made the op's tensor.
 
-    From 3.11 on, Python tells the recorder its columns. Before that, it is found only if its
-    statement has no other of its kind.
+    From 3.11 on, Python tells the recorder where that code starts and ends, which is the op's
+    `span`. Without a span, the code is found only if its statement has no other of its kind.
     """
     statement = statement_at(op.site)
     operations = [node for node in ast.walk(statement) if isinstance(node, Operation)]
     if op.span is None:
         return the_only([node for node in operations if _op_name_of(node) == op.name])
 
-    start = op.span[:2]
-    end = op.span[2:]
+    first_line, first_column, last_line, last_column = op.span
+    start = (first_line, first_column)
+    end = (last_line, last_column)
     exact_matches = []
     calls_with_that_end = []
     for node in operations:
@@ -104,7 +104,7 @@ def operand_for(op: Op, tensor: Op) -> ast.expr:
     """Return the expression that gave the op one of its input tensors, such as `b` in `a * b`."""
     node = node_of(op)
     operands = operands_of(node)
-    if op.name == "log_prob":
+    if op.name == "log_prob":  # In `distribution.log_prob(action)`, only `action` is a tensor.
         return operands[-1]
     if op.name.endswith("_loss") and isinstance(node, ast.Call) and len(node.args) > 1:
         operands = node.args  # In `agent.loss(a, b)`, `agent` is no input.
@@ -114,6 +114,9 @@ def operand_for(op: Op, tensor: Op) -> ast.expr:
         if not isinstance(operand, ast.Constant):
             possible_tensors.append(operand)
     if isinstance(node, ast.BinOp) and len(op.parents) != len(possible_tensors):
-        raise UnplacedError
+        raise UnplacedError  # One operand is a plain number, and there is no telling which.
+    # `op.parents` are the op's input tensors, in the order of the operands.
     position = op.parents.index(tensor)
-    return the_first(possible_tensors[position:])
+    if position >= len(possible_tensors):
+        raise UnplacedError
+    return possible_tensors[position]

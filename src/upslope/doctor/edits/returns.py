@@ -78,7 +78,8 @@ def bootstrap_from_next(sites: Sites) -> Edits:
 
 def _may_be_the_current_state(node: ast.expr) -> bool:
     """Tell whether a variable or attribute is in a call's arguments, and not named as the next."""
-    if isinstance(parent_of(node), ast.Attribute) or _NEXT_NAME.search(main_word(node)):
+    is_only_an_owner = isinstance(parent_of(node), ast.Attribute)  # `batch` in `batch.state`
+    if is_only_an_owner or _NEXT_NAME.search(main_word(node)):
         return False
     return any(any_contains(call.args, node) for call in enclosing(node, ast.Call))
 
@@ -88,7 +89,8 @@ def _guess_next_states(state: ast.expr, statement: ast.stmt) -> list[str]:
     word = main_word(state)
     if isinstance(state, ast.Attribute):
         next_field = f"next_{word}"
-        known_fields = {"next_observations"}  # A library's batch has it, even if it is never read.
+        # A batch from a library's replay buffer has this field, even if the script never reads it.
+        known_fields = {"next_observations"}
         for attribute in find_all(source_of(state).tree, ast.Attribute):
             known_fields.add(attribute.attr)
         if next_field in known_fields:
@@ -102,11 +104,11 @@ def _guess_next_states(state: ast.expr, statement: ast.stmt) -> list[str]:
     for name in variables:
         if _NEXT_NAME.search(name) and name != "_":
             next_names.append(name)
-    # The right one is often left unused, so those with the fewest reads come first.
+    # The bug often leaves the true next state unused, so the names that are read least come first.
     next_names.sort(key=lambda name: len(find_reads(name, scope_of(statement))))
     if namesakes := _named_after(word, next_names):
         return namesakes
-    if _STATE_NAME.search(word):
+    if _STATE_NAME.search(word):  # The successor of `state` may still be called `new_obs`.
         return next_names[:_MAX_UNRELATED_NAMES]
     return []
 
@@ -167,7 +169,8 @@ def _mend_reduction(call: ast.Call) -> Change:
         return replace(call, f"{bracketed(operands[0])}.max(dim=1).values")
     if name == "max" and len(operands) > 1 and text_of(operands[1]) == "0":  # `q.max(0)`
         return replace(operands[1], "1")
-    return rename_call(call, MIN_AND_MAX[name])
+    opposite_extreme = MIN_AND_MAX[name]
+    return rename_call(call, opposite_extreme)
 
 
 def sum_backward(sites: Sites) -> Edits:

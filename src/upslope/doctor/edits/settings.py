@@ -150,14 +150,19 @@ def _is_a_learning_rate(read: Read, flow: Flow) -> bool:
 
 
 def _is_annealed(read: Read, flow: Flow) -> bool:
-    """Tell whether what is computed from the read serves only to set a parameter group's rate."""
+    """Tell whether the arithmetic around the read only gives a parameter group its current rate.
+
+    That may take one statement, `group["lr"] = share * rate`. It may also take two, with
+    `current = share * rate` first. Then `current` may be printed or logged, but has no other use.
+    """
     if _sets_a_groups_rate(read):
         return True
+    uses_of_the_result = flow.next_reads[read]
     sets_a_rate = False
-    for next_read in flow.next_reads[read]:
-        if _is_only_displayed(next_read.node):
+    for use in uses_of_the_result:
+        if _is_only_displayed(use.node):
             continue
-        if not _sets_a_groups_rate(next_read):
+        if not _sets_a_groups_rate(use):
             return False
         sets_a_rate = True
     return sets_a_rate
@@ -177,6 +182,7 @@ def _is_only_passed_on(read: Read, flow: Flow, project: Project) -> bool:
     if isinstance(receiver, ast.keyword | ast.Tuple):
         receiver = parent_of(receiver)
     if not isinstance(receiver, ast.Call):
+        # It is assigned, or is a parameter's default (in `ast.arguments`), or a value in a dict.
         return isinstance(receiver, ast.Assign | ast.AnnAssign | ast.arguments | ast.Dict)
     name = callee(receiver)
     can_be_followed = name in ("add_argument", *NAMESPACES) or bool(project.functions[name])

@@ -56,6 +56,7 @@ def set_axis(op: Op, axis: int) -> Edits:
     A softmax over the last axis is safe, since that is the actions' for one state and for any
     batch. A `gather` may change if only the loss reads it.
     """
+    # An op's `origin` is the line that built its torch module, or else the line of its own call.
     is_a_function = op.origin == op.site and callee(call_of(op)) == op.name
     if is_a_function:
         call = call_of(op)
@@ -78,7 +79,7 @@ def _axis_argument(call: ast.Call) -> ast.expr | None:
     """Return the axis in a call such as `softmax(x, 0)` or `x.softmax(dim=0)`, if it gives one."""
     if keyword := find_keyword(call, "dim", "axis"):
         return keyword.value
-    operands = operands_of(call)
+    operands = operands_of(call)  # They are the tensor, any other positionals, and the keywords.
     positional_count = len(operands) - len(call.keywords)
     if positional_count > 1:
         return operands[1]
@@ -97,14 +98,16 @@ def align_shapes(op: Op, left: _Shape, right: _Shape) -> Edits:
     if op.name == "getitem":
         yield from _index_each_row(op)
         return
+    left_tensor = op.parents[0]
+    right_tensor = op.parents[-1]
     if op.name == "log_prob":  # Its left side is the distribution, which cannot be reshaped.
-        yield from _reshape_input(op, op.parents[-1], right, left)
-    elif len(left) >= len(right):
-        yield from _reshape_input(op, op.parents[0], left, right)
-        yield from _reshape_input(op, op.parents[-1], right, left)
+        yield from _reshape_input(op, right_tensor, right, left)
+    elif len(left) >= len(right):  # The column is the side with more axes.
+        yield from _reshape_input(op, left_tensor, left, right)
+        yield from _reshape_input(op, right_tensor, right, left)
     else:
-        yield from _reshape_input(op, op.parents[-1], right, left)
-        yield from _reshape_input(op, op.parents[0], left, right)
+        yield from _reshape_input(op, right_tensor, right, left)
+        yield from _reshape_input(op, left_tensor, left, right)
 
 
 def _index_each_row(op: Op) -> Edits:
@@ -115,9 +118,9 @@ def _index_each_row(op: Op) -> Edits:
     """
     node = node_of(op)
     match node:
-        case ast.Subscript(value=ast.Name(id=table), slice=ast.Tuple(elts=[row_index, *_])):
+        case ast.Subscript(value=ast.Name(id=matrix), slice=ast.Tuple(elts=[row_index, *_])):
             torch = name_of_module("torch", node)
-            change = replace(row_index, f"{torch}.arange(len({table}))")
+            change = replace(row_index, f"{torch}.arange(len({matrix}))")
             yield Edit([change], safe_to_stop_broadcasting(node))
 
 
@@ -133,7 +136,8 @@ def _reshape_input(op: Op, tensor: Op, shape: _Shape, other_shape: _Shape) -> Ed
 def _reshaping_method(shape: _Shape, other_shape: _Shape) -> str:
     """Choose the method call that makes a tensor of this shape match one of the other."""
     is_a_column = shape[-1] == 1
-    if is_a_column and shape[-2:] != (1, 1):
+    needs_several_squeezes = shape[-2:] == (1, 1)
+    if is_a_column and not needs_several_squeezes:
         return _SQUEEZE
     if is_a_column or len(shape) > len(other_shape):
         return ".flatten()"
@@ -141,7 +145,11 @@ def _reshaping_method(shape: _Shape, other_shape: _Shape) -> str:
 
 
 def _reshape_where_made(variable: ast.expr, method: str) -> Edits:
-    """Reshape a variable at its assignment, if that removes a reshaping or serves other uses."""
+    """Offer to reshape a variable where it is assigned, if that is better than where it is used.
+
+    It is better if the assignment made the needless column itself, or if other code reads the
+    variable too, and so may need the same repair.
+    """
     earlier_assignments = []
     for assignment in assignments_to(variable):
         if starts_before(assignment, statement_of(variable)):

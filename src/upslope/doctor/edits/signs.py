@@ -42,7 +42,7 @@ def swap_operands(op: Op) -> Edits:
     After:  advantage = returns - value
     """
     node = node_of(op)
-    if isinstance(node, ast.AugAssign):
+    if isinstance(node, ast.AugAssign):  # Swapping `a -= b` would assign to `b`.
         return
     operands = operands_of(node)
     if len(operands) > 1:
@@ -67,7 +67,7 @@ def negate(op: Op) -> Edits:
     After:  loss = -(log_probs * returns).mean()
     """
     node = node_of(op)
-    if isinstance(node, ast.AugAssign):
+    if isinstance(node, ast.AugAssign):  # `a *= b` is a statement, which cannot take a minus.
         return
     term = _with_reductions(node)
     parent = parent_of(term)
@@ -101,7 +101,7 @@ def flip_term(term: Op, ops: Iterable[Op]) -> Edits:
     made_from_term = {term}
     for op in ops:
         inputs_from_term = []
-        for tensor in op.parents:
+        for tensor in op.parents:  # These are its input tensors.
             if tensor in made_from_term:
                 inputs_from_term.append(tensor)
         if not inputs_from_term:

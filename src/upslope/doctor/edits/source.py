@@ -348,9 +348,9 @@ def name_of_module(module: str, node: ast.AST) -> str:
     package, _, submodule = module.partition(".")
     if module in local_names:
         return local_names[module]
-    if submodule in local_names:
+    if submodule in local_names:  # `from torch import nn`
         return local_names[submodule]
-    if package in local_names:
+    if package in local_names:  # `import torch`
         return f"{local_names[package]}.{submodule}"
     raise UnplacedError
 

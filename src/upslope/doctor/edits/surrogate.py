@@ -50,7 +50,7 @@ def clip_around_one(clamp: Op, low: float, high: float) -> Edits:
     """
     call = call_of(clamp)
     operands = operands_of(call)
-    if len(operands) != 3:
+    if len(operands) != 3:  # It needs the ratio and both bounds.
         return
     _, lower_bound, upper_bound = operands
     if high < 1 < low:
@@ -138,10 +138,10 @@ def ratio_from_logs(ratio: Op, comparison: Op) -> Edits:
         return
     if compared_values.max() > 0:  # They may be probabilities, and not their logarithms.
         return
-    ops_since_comparison = ancestors([ratio], lambda op: op is not comparison)
+    ops_since_comparison = ancestors([ratio], through=lambda op: op is not comparison)
     has_exp = any(op.name == "exp" for op in ops_since_comparison)
     difference = f"{text_of(node.left)} - {bracketed(node.right)}"
     if not has_exp:
         yield Edit([replace(node, f"({difference}).exp()")], safe_if_only_the_loss_reads(node))
-    elif comparison.name == "div":
+    elif comparison.name == "div":  # The script has `exp(new / old)`.
         yield Edit([replace(node, difference)], safe_if_only_the_loss_reads(node))

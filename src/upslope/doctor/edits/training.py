@@ -81,8 +81,16 @@ def clear_gradients(backward_site: Site | None, step_sites: Sequence[Site | None
             doubt = doubt_any_use_of("grad", "may read a gradient after it is cleared")
             yield Edit([insert_after(step, new_line)], Safe(doubt))
 
-    # In A3C, the optimizer holds the shared model, and the worker's own is the one to clear. Both
-    # are named where the gradients are handed over: `zip(local.parameters(), shared.parameters())`.
+    yield from _clear_a_workers_model(backward)
+
+
+def _clear_a_workers_model(backward: ast.stmt) -> Edits:
+    """Call `zero_grad` on a model, and not on an optimizer, before the backward pass.
+
+    In A3C, the optimizer holds the shared model, and the worker's own is the one to clear. Both are
+    named where the gradients are handed over: `zip(local.parameters(), shared.parameters())`. The
+    text does not say which is which, so each is offered.
+    """
     for handover in find_calls(scope_of(backward), "zip"):
         safety = _safety_of_clearing_before(backward, until=handover)
         for call in find_calls(handover, "parameters"):
@@ -151,9 +159,10 @@ def have_parameter_stepped(
     backward_pass = statement_at(backward)
     networks = _assignments_that_hold(creation)
     network_names = [text_of(network.targets[0]) for network in networks]
-    for constructor in find_calls(source_of(backward_pass).tree, *OPTIMIZERS):
-        optimizer_name = assigned_name(parent_of(constructor))
-        if optimizer_name and (optimizer is None or reads_any(network_names, constructor)):
+    no_optimizer_steps = optimizer is None
+    for candidate in find_calls(source_of(backward_pass).tree, *OPTIMIZERS):
+        optimizer_name = assigned_name(parent_of(candidate))
+        if optimizer_name and (no_optimizer_steps or reads_any(network_names, candidate)):
             yield from _add_step(optimizer_name, backward_pass)
 
     yield from _register_with_module(creation)
@@ -229,7 +238,8 @@ def _register_with_module(creation: ast.stmt) -> Edits:
     """
     safety = Unsafe("It adds keys to a checkpoint, so older ones will not load.")
     if appends := find_calls(creation, "append"):  # The list is made on another line.
-        assignments = assignments_to(operands_of(appends[0])[0])
+        layer_list = operands_of(appends[0])[0]
+        assignments = assignments_to(layer_list)
     else:
         assignments = find_all(creation, ast.Assign)
     for assignment in assignments:
@@ -269,7 +279,7 @@ def _give_to_optimizer(holder: ast.Assign, constructor: ast.Call) -> Edits:
     name = text_of(holder.targets[0])
     is_tensor = bool(find_calls(holder, "Parameter")) or "requires_grad" in text_of(holder)
 
-    twins = []
+    twins = []  # The optimizers that are built from the same parameters, this one among them.
     for call in find_calls(source_of(holder).tree, *OPTIMIZERS):
         if call.args and text_of(call.args[0]) == text_of(parameters):
             twins.append(call)
@@ -333,7 +343,8 @@ def _is_one_group(parameters: ast.expr) -> bool:
             return all(_is_one_group(part) for part in parts)
         case ast.Call():
             return callee(parameters) == "parameters"
-        case ast.Name() | ast.Attribute():  # On its own, it may be a list of groups.
+        case ast.Name() | ast.Attribute():
+            # Within a list, a name is taken for one tensor. Elsewhere it may be a list of groups.
             return isinstance(parent_of(parameters), ast.List | ast.Tuple)
     return False
 
