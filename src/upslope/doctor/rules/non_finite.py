@@ -23,6 +23,7 @@ from upslope.portable.wording import counted
 _LAST_OPS = 50
 """A NaN that first appears within this many ops of the end is taken to have ended the script."""
 _CAUSES = ("squash", "step-too-large", "unscaled-input", "double-softmax", "reward-scale")
+"""The rules whose faults would explain this one."""
 
 
 def check(facts: Facts) -> Result:
@@ -71,8 +72,8 @@ def _trace_to_source(op: Op) -> Op:
     """Walk back from an op that is not finite to the earliest one that passed the trouble on."""
     while True:
         spoiled_inputs = []
-        # Values too large to have been kept are looked through.
-        for earlier in ancestors(op.parents, lambda ancestor: ancestor.packed is None):
+        # If the recorder did not keep an input's values, the search goes on to that input's own.
+        for earlier in ancestors(op.parents, through=lambda ancestor: ancestor.packed is None):
             if _is_non_finite(earlier) and not _is_masked_logits(earlier):
                 spoiled_inputs.append(earlier)
         if not spoiled_inputs:
@@ -81,7 +82,10 @@ def _trace_to_source(op: Op) -> Op:
 
 
 def _value_fault(facts: Facts, source: Op) -> Fault:
-    """Describe the first op whose value is not finite. If it only read such data, say whose."""
+    """Describe the first op whose value is not finite.
+
+    If that op reads data from outside torch, the value may have come from NumPy or from the env.
+    """
     numpy_errors = [error for error in facts.trace.numpy_errors if error.time < source.time]
     reads_outside_data = not source.parents or source.enters_network
     if not reads_outside_data:
@@ -127,11 +131,11 @@ def _gradient_fault(facts: Facts, backward: Backward) -> Fault:
 def _find_singular_op(backward: Backward) -> Op | None:
     """Return the op nearest the loss that sent back a gradient that is not finite."""
     last_spoiled = None
-    for op in backward.reached:
+    for op in backward.reached:  # They are in the order of running, so the loss comes last.
         gradient = backward.gradient(op)
         if gradient is not None and not np.isfinite(gradient).all():
             last_spoiled = op
-    # An op gets its gradient from the ops that read it.
+    # The spoiled op only received that gradient. It was sent by an op that reads the spoiled one.
     for op in backward.reached:
         if last_spoiled in op.parents:
             return op
@@ -152,6 +156,7 @@ def _fault(facts: Facts, time: int, kind: str, explanation: str, sites: list[Sit
 
 
 def _has_nan(op: Op) -> bool:
+    """Tell whether an op's values were kept (in `packed`), are floats, and include a NaN."""
     if op.packed is None or op.packed.kind != "f":
         return False
     return bool(np.isnan(unpacked(op.packed)).any())

@@ -38,12 +38,10 @@ def check(facts: Facts) -> Result:
     trace = facts.trace
     if fault := _steps_without_gradients(facts):
         return fault
-    if skip := needs.gradients(facts):
-        return _learning_never_begins(facts) or skip
+    if no_backward_pass := needs.gradients(facts):
+        return _learning_never_begins(facts) or no_backward_pass
 
-    moved: set[int] = set()
-    for move in trace.moves:
-        moved.update(move.along_gradient)
+    moved = _moved_parameters(trace)
     has_updated = bool(trace.optimizer_steps or moved)
     if not has_updated and len(trace.backwards) < thresholds.LONG_ACCUMULATION:
         return Skip("no optimizer step was seen, but the script may still be adding up gradients")
@@ -53,19 +51,29 @@ def check(facts: Facts) -> Result:
         return fault
     if fault := _optimizer_of_lookalikes(facts, moved):
         return fault
-    copy = unsynced_copy(facts)
+    copy = unsynced_copy(facts)  # A copy of the policy that has kept its first weights, if any.
     if copy and (fault := _outdated_acting_copy(facts, copy)):
         return fault
     if fault := _model_not_shared(facts, gradient_counts):
         return fault
 
-    if not gradient_counts or not moved.issuperset(gradient_counts) or (copy and copy.acts):
+    all_have_moved = gradient_counts and moved.issuperset(gradient_counts)
+    outdated_copy_acts = copy and copy.acts
+    if not all_have_moved or outdated_copy_acts:
         return Skip("too few updates were seen to tell whether all that is in use gets trained")
     tensors = len(gradient_counts)
     return Pass(
         measured=f"{counted(tensors, 'tensor')} got gradients, and each one changed",
         evidence={"tensors": tensors},
     )
+
+
+def _moved_parameters(trace: Trace) -> set[int]:
+    """Return the parameters whose weights changed at any time."""
+    moved: set[int] = set()
+    for move in trace.moves:
+        moved.update(move.along_gradient.keys())
+    return moved
 
 
 def _steps_without_gradients(facts: Facts) -> Fault | None:
@@ -87,24 +95,27 @@ def _steps_without_gradients(facts: Facts) -> Fault | None:
         evidence={"optimizer_steps": len(optimizer_steps), "backward_passes": 0},
         sites=[optimizer_steps[0].site],
         fix="Call `loss.backward()`, with its brackets, before `optimizer.step()`.",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
         edits=[training.add_brackets(optimizer_steps[0].site, "backward")],
     )
 
 
 def _learning_never_begins(facts: Facts) -> Fault | None:
     """Report a script that has made no backward pass, if it is clear that it never will."""
-    for milestone in facts.trace.milestones:  # These also count the passes that were not recorded.
+    # A milestone is a note of the run's progress, which also counts passes that were not recorded.
+    for milestone in facts.trace.milestones:
         if milestone.backward_passes:
             return None
-    gate = closed_gate(facts)
+    gate = closed_gate(facts)  # An `if` around the learning whose condition has never held.
     if gate and (gate.is_stalled or facts.play.ended):
         return _endless_warm_up(facts, gate)
 
     env_steps = len(facts.steps)
+    # These lines were running when an optimizer was built, the innermost first.
     optimizer_stack = facts.trace.asides.optimizer_stack
     if not optimizer_stack or not facts.play.ended or env_steps < thresholds.LONG_PLAY:
         return None
+    # A setting that is larger than the whole run may be the length of a warm-up.
     possible_warm_ups = facts.definitions.of_at_least(env_steps, optimizer_stack)
     return Fault(
         message="the script ends without ever learning",
@@ -119,7 +130,10 @@ def _learning_never_begins(facts: Facts) -> Fault | None:
 
 
 def _endless_warm_up(facts: Facts, gate: ClosedGate) -> Fault:
-    """Describe a condition, such as `len(memory) > 1000`, that holds learning back for good."""
+    """Describe a condition, such as `len(memory) > 1000`, that holds learning back for good.
+
+    There, `gate.limit` is 1000, and `gate.reached` is the nearest that the count came to it.
+    """
     env_steps = len(facts.steps)
     if gate.is_stalled:
         message = "the warm-up can never end"
@@ -186,14 +200,15 @@ def _stuck_parameters(facts: Facts, gradient_counts: Counter[int], moved: set[in
 def _is_cancelled_bias(facts: Facts, node: int, moved: set[int]) -> bool:
     """Tell whether an optimizer holds the parameter, and the weight of its layer does move.
 
-    Such a bias cancels in the loss that its optimizer minimizes, which is no fault.
+    Such a parameter is taken for a bias that cancels out of its optimizer's loss. That is no fault.
     """
     graph = facts.graph
     if not any(node in step.gradient_sizes for step in facts.trace.optimizer_steps):
         return False
-    for layer in moved & graph.calls.keys():
-        first_call = graph.calls[layer][0]
-        if graph.ops[node] in first_call.parents:
+    moved_layers = moved & graph.calls.keys()
+    for layer in moved_layers:
+        layer_inputs = graph.calls[layer][0].parents  # They include the layer's weight and bias.
+        if graph.ops[node] in layer_inputs:
             return True
     return False
 
@@ -236,7 +251,7 @@ def _find_obstacle(facts: Facts, stuck: list[int]) -> _Obstacle:
     backward = _first_pass_to_reach(facts.trace, node)
     update_sites = [backward.site]
     optimizer_sites = []
-    for step in steps[:2]:
+    for step in steps[:2]:  # An actor and a critic may each have an optimizer.
         update_sites.append(step.site)
         optimizer_sites.append(step.built_at)
     first_optimizer = optimizer_sites[0] if steps else None
@@ -244,6 +259,7 @@ def _find_obstacle(facts: Facts, stuck: list[int]) -> _Obstacle:
         parameter.site, backward.site, first_optimizer
     )
 
+    # If an optimizer holds the parameter, either its rate is to blame or the gradient was cleared.
     for step in steps:
         if node not in step.gradient_sizes:
             continue
@@ -256,6 +272,7 @@ def _find_obstacle(facts: Facts, stuck: list[int]) -> _Obstacle:
             edit=training.clear_earlier(step.cleared_at, backward.site),
         )
 
+    # No optimizer holds it. If they all train other tensors, this one was simply left out.
     if steps and all(_has_gradients(step) for step in steps):
         sites = [parameter.site]
         if facts.graph.heads.intersection(stuck):  # A whole network was left out, not one layer.
@@ -263,6 +280,7 @@ def _find_obstacle(facts: Facts, stuck: list[int]) -> _Obstacle:
         reason = "no optimizer that steps holds them"
         return _Obstacle(reason=reason, sites=sites, edit=add_to_optimizer)
 
+    # Either no optimizer steps at all, or one steps without any gradient.
     reason = "nothing steps them"
     if steps:
         reason = "the optimizer steps other tensors, which have no gradient"
@@ -287,13 +305,14 @@ def _has_gradients(step: OptimizerStep) -> bool:
 def _optimizer_of_lookalikes(facts: Facts, moved: set[int]) -> Fault | None:
     """Report an optimizer that holds unused tensors of the same shapes as those in use.
 
-    The weights in use need not count as stuck: if they start at zero, so may all their gradients.
+    `_stuck_parameters` can miss this, since weights that start at zero may get only zero gradients.
     """
-    if len(facts.peers) > 1:
+    if len(facts.peers) > 1:  # A worker's optimizer rightly holds the shared model, a lookalike.
         return None
     in_use: set[int] = set()
     for backward in facts.trace.backwards:
         in_use.update(backward.gradient_sizes)
+    # A parameter is neglected if it is in use, never moves, and is held by no optimizer.
     neglected = in_use - moved
     for step in facts.trace.optimizer_steps:
         neglected.difference_update(step.gradient_sizes)
@@ -335,7 +354,8 @@ def _outdated_acting_copy(facts: Facts, copy: UnsyncedCopy) -> Fault | None:
     min_updates = thresholds.MIN_REPEATS
     has_ratio = any(batch.ratios is not None for batch in facts.batches)
     if has_ratio and not facts.trace.has_actors:
-        # Where the same thread trains on a ratio, the rule for ratios sees it sooner.
+        # If one thread both acts and trains on a ratio, the rule `ratio` reports such a copy early.
+        # So this rule can wait until the lag is too long to be on purpose.
         min_updates = thresholds.UNSYNCED_UPDATES
     if not copy.acts or copy.updates < min_updates:
         return None
@@ -360,7 +380,7 @@ def _model_not_shared(facts: Facts, gradient_counts: Counter[int]) -> Fault | No
     if len(training_processes) < 2 or not facts.trace.optimizer_steps:
         return None
     step = facts.trace.optimizer_steps[0]
-    private = set()
+    private = set()  # The optimizer's tensors that are not in shared memory.
     for node in step.gradient_sizes:
         if not facts.graph.ops[node].parameter.is_shared:
             private.add(node)

@@ -35,9 +35,11 @@ def check(facts: Facts) -> Result:
 def _trains_both_sides(batch: LossBatch, comparison: Op) -> bool:
     """Tell whether both sides hold log-probabilities whose gradients reach the same layers."""
     sides = comparison.parents
-    if len(sides) != 2 or not batch.surrogate.scored.issuperset(sides):
+    made_from_log_probs = batch.surrogate.scored
+    if len(sides) != 2 or not made_from_log_probs.issuperset(sides):
         return False
     # The old side may keep its graph without harm, if it comes from a copy that is never stepped.
+    # An op's `live_layers` are the nearest layers that its gradient would reach.
     return not sides[0].live_layers.isdisjoint(sides[1].live_layers)
 
 
@@ -52,6 +54,7 @@ def _cancelling_fault(backward: Backward, comparison: Op) -> Fault:
         gross += np.abs(gradient).sum()
     net_over_gross = float(abs(net) / gross) if gross else 0.0
 
+    # These can differ, as when old log-probabilities are stacked after the new ones are computed.
     earlier_side = min(sides, key=lambda side: side.time)
     old_side = min(sides, key=_forward_pass_time)
     return Fault(
@@ -77,7 +80,7 @@ def _log_prob_gradient(backward: Backward, side: Op, *, holds_probabilities: boo
 
 def _forward_pass_time(side: Op) -> int:
     """Return when the network computed a side, which may have been stacked or indexed later."""
-    history = ancestors([side], lambda op: op.requires_grad)
+    history = ancestors([side], through=lambda op: op.requires_grad)
     return min(op.time for op in history if op.layer_call)
 
 

@@ -24,9 +24,10 @@ def check(facts: Facts) -> Result:
     for batch in facts.batches[:_BATCHES_READ]:
         score = batch.scores[0]
         action = score.sample
-        if action is None:
+        if action is None:  # Only a continuous action has a `sample`.
             continue
-        if action.live_layers and batch.backward.pulls(action):
+        is_attached_to_network = bool(action.live_layers)
+        if is_attached_to_network and batch.backward.pulls(action):
             return _kept_graph_fault(batch.backward, action, score.op)
         rows += len(batch.rows)
 

@@ -18,6 +18,7 @@ from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 _CAUSES = ("softmax-axis", "double-softmax", "stale-observation", "action-mismatch", "squash")
+"""The rules whose faults would explain this one."""
 _RESCALING_OPS = ("sub", "div", "mul", "clamp")
 _NEAREST_OPS = 20
 """How far back from the network's input to look for an op that rescales it."""
@@ -39,7 +40,7 @@ def check(facts: Facts) -> Result:
         evidence={"differing": len(differing), "rows": rows, "typical_gap": gap},
         sites=[],
         severity="error" if gap > thresholds.MATERIAL_GAP else "warning",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
         caused_by=_CAUSES,
         only_if_unexplained=True,
     )
@@ -81,11 +82,13 @@ def _is_left_to_another_rule(facts: Facts, comparison: Consistency) -> bool:
     """Tell whether dropout, batch norm or a hidden state can explain outputs that differ."""
     if not comparison.other_outputs:
         return False
-    return bool(comparison.noise or facts.graph.recurrent_layers(facts.policy))
+    has_dropout_or_batch_norm = bool(comparison.noise)
+    return has_dropout_or_batch_norm or bool(facts.graph.recurrent_layers(facts.policy))
 
 
 def _input_sites(graph: Graph, pair: Pair) -> list[Site | None]:
     """Return where either input was last rescaled, and where the learning one entered torch."""
+    # An entry is the call of a network's first layer. Its first parent is the network's input.
     learning_entry = graph.passes[graph.pass_of[pair.row]]
     acting_entry = graph.passes[graph.pass_of[pair.acting_row]]
     learning_history = list(ancestors(learning_entry.parents[:1]))
@@ -97,7 +100,7 @@ def _input_sites(graph: Graph, pair: Pair) -> list[Site | None]:
             sites.append(op.site)
             break
     for op in learning_history:
-        if not op.parents:
+        if not op.parents:  # It was made from data, and not from another tensor.
             sites.append(op.site)
     return [*sites, learning_entry.site]
 
@@ -105,7 +108,8 @@ def _input_sites(graph: Graph, pair: Pair) -> list[Site | None]:
 def _output_sites(facts: Facts, pair: Pair) -> list[Site | None]:
     """Return the first line after the network that only learning runs, and then the loss's own."""
     log_prob = pair.log_prob
-    draw = facts.sampled.samples[pair.acting_row][0].op
+    acting_samples = facts.sampled.samples[pair.acting_row]  # One for each part of the action.
+    draw = acting_samples[0].op
     acting_sites = {op.site for op in _path_from_network(facts.graph, draw)}
     for op in _path_from_network(facts.graph, log_prob):
         if op.site not in acting_sites:
@@ -115,9 +119,10 @@ def _output_sites(facts: Facts, pair: Pair) -> list[Site | None]:
 
 def _path_from_network(graph: Graph, end: Op) -> list[Op]:
     """Return the ops that lead from a network's last layer to `end`, in the order of running."""
+    layer_calls = graph.entries.keys()
     path = []
-    for op in ancestors([end], lambda op: op not in graph.entries):
-        if op.layers:
+    for op in ancestors([end], through=lambda op: op not in layer_calls):
+        if op.layers:  # It comes from the network, unlike a mask or an action.
             path.append(op)
     return sorted(path, key=lambda op: op.time)
 

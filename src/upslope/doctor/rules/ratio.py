@@ -53,12 +53,15 @@ def check(facts: Facts) -> Result:
     if fault := _old_policy_never_synced(facts, first_batch):
         return fault
 
+    # Once the weights have moved, the ratio must follow the probability.
     revisits = _revisits_after_a_change(facts)
     if fault := _stays_one(facts, batches, probabilities_changed=bool(revisits)):
         return fault
     misses = _relative_misses(revisits[:_REVISITS_READ])
     if misses and np.median(misses) > thresholds.RATIO_MISS:
         return _wrong_formula_fault(first_batch, misses)
+
+    # Until they move, it must be 1.
     fresh_ratios = np.concatenate([_ratios(batch)[batch.has_acting_weights] for batch in batches])
     if fault := _starts_away_from_one(facts, batches, fresh_ratios):
         return fault
@@ -77,15 +80,16 @@ def check(facts: Facts) -> Result:
 def _has_readable_ratios(batch: LossBatch) -> bool:
     """Tell whether the batch has ratios, and no more for a step than the action has dimensions.
 
-    With more, there is a broadcast, and nothing to compare.
+    More ratios than that come from a broadcast, which pairs each step with other steps.
     """
-    return batch.ratios is not None and batch.ratios_per_row <= batch.actions.shape[1]
+    action_dimensions = batch.actions.shape[1]
+    return batch.ratios is not None and batch.ratios_per_row <= action_dimensions
 
 
 def _old_policy_never_synced(facts: Facts, batch: LossBatch) -> Fault | None:
     """Report a ratio whose old side comes from a copy of the policy that never changes."""
     copy = unsynced_copy(facts)
-    if copy is None or facts.trace.has_actors:
+    if copy is None or facts.trace.has_actors:  # Threads that only act may lag on purpose.
         return None
     _, comparison = _ratio_and_comparison(batch)
     copy_is_a_side = any(side.layers & copy.heads for side in comparison.parents)
@@ -104,7 +108,7 @@ def _old_policy_never_synced(facts: Facts, batch: LossBatch) -> Fault | None:
         evidence={"updates": copy.updates, "typical_gap": gap},
         sites=copy.sites,
         fix="After each update, call `old_policy.load_state_dict(policy.state_dict())`.",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
         caused_by=("not-optimized",),
     )
 
@@ -143,7 +147,10 @@ def _stays_one(
     if rows <= thresholds.MIN_LATER_RATIOS:
         return None
     all_are_one = np.abs(later_ratios - 1).max() < thresholds.ROUNDING
-    if not all_are_one or not (probabilities_changed or _moves_within_single_epoch(facts)):
+    if not all_are_one:
+        return None
+    policy_has_moved = probabilities_changed or _moves_within_single_epoch(facts)
+    if not policy_has_moved:
         return None
 
     return Fault(
@@ -200,7 +207,7 @@ def _starts_away_from_one(
 ) -> Fault | None:
     """Report a ratio that differs from 1 in too many of the fresh rows."""
     tolerated_share = thresholds.DISAGREEING
-    if facts.weights_race:
+    if facts.weights_race:  # Other workers may change the weights at any moment, as in A3C.
         tolerated_share = thresholds.DISAGREEING_IN_A_RACE
     is_off = _differs_from_one(fresh_ratios)
     if len(fresh_ratios) < thresholds.MIN_ROWS or is_off.mean() <= tolerated_share:
@@ -262,7 +269,7 @@ def _ratio_sites(batch: LossBatch) -> list[Site | None]:
     """Return the lines of the ratio, of its comparison, and of the old and the new side."""
     ratio, comparison = _ratio_and_comparison(batch)
     sites = [ratio.site, comparison.site]
-    for side in reversed(comparison.parents):
+    for side in reversed(comparison.parents):  # The operands of `new - old` have the old one last.
         sites.append(side.site)
     return sites
 

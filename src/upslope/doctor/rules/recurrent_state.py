@@ -30,7 +30,8 @@ def check(facts: Facts) -> Result:
         return Skip("the policy has no recurrent layer", applies=False)
     comparison = consistency(facts)
     # Dropout and batch norm also change the outputs, and have a rule of their own.
-    if comparison.other_outputs and not comparison.noise:
+    has_dropout_or_batch_norm = bool(comparison.noise)
+    if comparison.other_outputs and not has_dropout_or_batch_norm:
         return _other_state_fault(facts.graph, comparison, layers)
     return _state_crosses_resets(facts, layers) or agreement(comparison)
 
@@ -46,7 +47,7 @@ def _other_state_fault(graph: Graph, comparison: Consistency, layers: set[int]) 
         f"{len(differing):,} of {rows:,} rows, typically by {gap:.0%} of their size",
         evidence={"differing": len(differing), "rows": rows, "relative_gap": gap},
         sites=_hidden_state_sites(graph, differing[0], layers),
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
     )
 
 
@@ -54,13 +55,15 @@ def _state_crosses_resets(facts: Facts, layers: set[int]) -> Fault | None:
     """Report episodes that nearly always begin with the hidden state that the last one left."""
     trained_steps = set(facts.trained_steps.tolist())
     episodes = 0
-    carried_from = []
+    carried_from = []  # The last steps of those episodes whose hidden state was carried on.
     for step in facts.steps:
-        if step.following not in trained_steps:
+        if step.following not in trained_steps:  # `following` is the index of its env's next step.
             continue
         next_step = facts.steps[step.following]
-        if next_step.episode == step.episode or step.row < 0 or next_step.row < 0:
+        rows_are_known = step.row >= 0 and next_step.row >= 0
+        if next_step.episode == step.episode or not rows_are_known:
             continue
+        # For each recurrent layer, these hold a hash of its state `before` and `after` the step.
         at_end = facts.graph.memories(step.row)
         at_start = facts.graph.memories(next_step.row)
         recorded_layers = layers & at_end.keys() & at_start.keys()
@@ -89,7 +92,7 @@ def _hidden_state_sites(graph: Graph, pair: Pair, layers: set[int]) -> list[Site
     log_prob = pair.log_prob
     batch_start = graph.row_times[pair.batch.rows].min()
     recurrent_calls = []
-    for op in ancestors([log_prob], lambda op: op.time >= batch_start):
+    for op in ancestors([log_prob], through=lambda op: op.time >= batch_start):
         if op.applies_any(layers):
             recurrent_calls.append(op)
     if not recurrent_calls:
@@ -107,9 +110,11 @@ def _hidden_state_sites(graph: Graph, pair: Pair, layers: set[int]) -> list[Site
 def _find_shuffle(graph: Graph, pair: Pair) -> Op | None:
     """Return the op that picks the batch's inputs with one index for each step, if any does."""
     network_entry = graph.passes[graph.pass_of[pair.row]]
-    for op in ancestors(network_entry.parents[:1], lambda op: op.name not in ("stack", "cat")):
+    network_input = network_entry.parents[:1]
+    for op in ancestors(network_input, through=lambda op: op.name not in ("stack", "cat")):
         if op.name not in ("getitem", "index_select"):
             continue
+        # An index that is a list or an array is among the arguments. A tensor is the last parent.
         index = op.arguments.array_index
         if not index and len(op.parents) > 1:
             index = op.parents[-1].packed
@@ -125,8 +130,9 @@ def _find_state_source(graph: Graph, pair: Pair, recurrent_call: Op) -> Op | Non
     """
     acting_calls = [memory.call for memory in graph.memories(pair.acting_row).values()]
     acting_sites = {op.site for op in islice(ancestors(acting_calls), _NEAREST_OPS)}
-    hidden_state = recurrent_call.parents[1:2]
-    history = ancestors(hidden_state, lambda op: op not in graph.entries)
+    hidden_state = recurrent_call.parents[1:2]  # It is the layer's second input, if there is one.
+    layer_calls = graph.entries.keys()
+    history = ancestors(hidden_state, through=lambda op: op not in layer_calls)
     for op in islice(history, _NEAREST_OPS):
         if op.site not in acting_sites:
             return op

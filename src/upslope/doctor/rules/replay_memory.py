@@ -11,7 +11,7 @@ import numpy as np
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.replay import Replay
-from upslope.doctor.analysis.sites import storing_sites
+from upslope.doctor.analysis.sites import settings_sites, storing_sites
 from upslope.doctor.analysis.trace import Array, Site
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
@@ -42,7 +42,8 @@ def check(facts: Facts) -> Result:
     if rows is None:
         return Skip("too few rows of the loss could be told to be one env step")
 
-    loss_site = replay.audited_regressions[0].error.site
+    first_regression = replay.audited_regressions[0]
+    loss_site = first_regression.error.site  # The line that compares the values with the targets.
     if _memory_is_small(facts, rows):
         if facts.play.improves:
             return Skip("the memory is very small, but the returns rise")
@@ -58,15 +59,18 @@ def check(facts: Facts) -> Result:
 
 def _date_late_rows(facts: Facts, replay: Replay) -> _DatedRows | None:
     """Date the rows of the later half of the run. Return None if too few of them can be dated."""
-    training_steps_at = np.cumsum(facts.play.is_training)  # [env step]
-    last_end = replay.batches[-1].end
+    # For each env step, this counts the steps so far, without those of any evaluation.
+    training_steps_at = np.cumsum(facts.play.is_training)
+    # A batch's `end` is the number of env steps that were taken before it.
+    steps_before_last_batch = replay.batches[-1].end
     ages = []
     is_dated = []
     newest_step = 0
     for batch in replay.batches:
-        if batch.end < last_end / 2:
+        if batch.end < steps_before_last_batch / 2:
             continue
-        played_at = training_steps_at[batch.steps[batch.is_unique]]
+        dated_steps = batch.steps[batch.is_unique]
+        played_at = training_steps_at[dated_steps]
         replayed_at = training_steps_at[batch.end - 1]
         ages.append(replayed_at - played_at)
         is_dated.append(batch.is_unique)
@@ -76,7 +80,7 @@ def _date_late_rows(facts: Facts, replay: Replay) -> _DatedRows | None:
     dated_share = np.concatenate(is_dated).mean()
     if len(all_ages) < thresholds.MIN_STEPS or dated_share < thresholds.MOST_ROWS:
         return None
-    total_steps = int(training_steps_at[last_end - 1])
+    total_steps = int(training_steps_at[steps_before_last_batch - 1])
     return _DatedRows(ages=all_ages, newest_step=newest_step, total_steps=total_steps)
 
 
@@ -105,11 +109,10 @@ def _small_memory_fault(facts: Facts, rows: _DatedRows, loss_site: Site | None) 
 
 def _capacity_sites(facts: Facts, memory_size: int) -> list[Site]:
     """Return the lines that define a number equal to the memory's size, or just above it."""
-    if memory_size <= 2:  # Any script holds such numbers.
+    if memory_size <= 2:  # A 1 or a 2 is in every script, so finding one would mean nothing.
         return []
-    uses = [*storing_sites(facts), facts.steps[0].site]
-    if facts.trace.optimizer_steps:
-        uses.append(facts.trace.optimizer_steps[0].built_at)
+    # The number is looked for among those that these lines depend on.
+    uses = [*storing_sites(facts), facts.steps[0].site, *settings_sites(facts)]
     # The very oldest steps in the memory may never have been drawn.
     for capacity in (memory_size, memory_size + 1, memory_size + 2):
         if sites := facts.definitions.of_value(capacity, uses):
@@ -132,7 +135,7 @@ def _new_steps_never_replayed(
         sites=[*storing_sites(facts)[:1], loss_site],
         severity="warning",
         fix="Keep adding steps when the memory is full, and sample from all of it.",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
     )
 
 

@@ -47,6 +47,7 @@ _SUM_MISTAKES = {
 _MESSAGES = {"order": _ORDER_MISTAKES, "rewards": _REWARD_MISTAKES, "sums": _SUM_MISTAKES}
 """The message for each mistake, by the part of the model that it is in."""
 _CAUSES = ("stale-observation",)
+"""The rules whose faults would explain this one."""
 
 
 def check(facts: Facts) -> Result:
@@ -59,7 +60,8 @@ def check(facts: Facts) -> Result:
             if part == "rewards":
                 return _wrong_rewards_fault(facts, subject, audit, mistake)
             return _wrong_sum_fault(facts, subject, audit, mistake, messages[mistake])
-        if audit.fit.myopic and not audit.faults:
+        discount_is_about_zero = audit.fit.myopic
+        if discount_is_about_zero and not audit.faults:
             return _no_future_fault(facts, subject, audit)
     return _unrelated_to_rewards(facts) or pass_on_fit(facts)
 
@@ -79,7 +81,7 @@ def _wrong_sum_fault(facts: Facts, subject: str, audit: Audit, mistake: str, mes
         measured=measured,
         evidence=evidence,
         sites=sites,
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
         caused_by=_CAUSES,
         edits=edits,
     )
@@ -92,7 +94,7 @@ def _wrong_rewards_fault(facts: Facts, subject: str, audit: Audit, mistake: str)
     sites = [env_step_site]
     edits = []
     if mistake in ("total so far", "step number"):
-        # Another number stands in for the reward, and it shows which line stores it.
+        # The script stores another number in place of the reward. Find the line that stores it.
         stored_numbers = rewards_of(audit.rollouts, audit.fit.model.rewards)
         storing_lines = series_sites(audit, stored_numbers)
         sites = storing_lines or return_sites(facts, audit)
@@ -129,7 +131,7 @@ def _unrelated_to_rewards(facts: Facts) -> Fault | None:
     audit = facts.audit
     if audit is None or audit.exact or facts.replay:
         return None
-    if audit.sound_residual > thresholds.UNRELATED:
+    if audit.sound_residual > thresholds.UNRELATED:  # This is what the best correct model misses.
         return Fault(
             message="the advantages that your loss uses hardly follow the env's rewards",
             measured=f"the nearest correct model misses them by {audit.sound_residual:.0%} of "
@@ -138,7 +140,7 @@ def _unrelated_to_rewards(facts: Facts) -> Fault | None:
             sites=return_sites(facts, audit),
             severity="warning",
             around=True,
-            last_resort=True,
+            last_resort=True,  # It is reported only if no rule finds an error.
         )
     return None
 

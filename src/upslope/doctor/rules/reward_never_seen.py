@@ -19,6 +19,7 @@ _CAUSES = (
     "greedy-action",
     "stale-observation",
 )
+"""The rules whose faults would explain this one."""
 
 
 def check(facts: Facts) -> Result:
@@ -37,14 +38,15 @@ def check(facts: Facts) -> Result:
             f"the env's reward did not vary in {len(steps):,} steps, but the script may shape it "
             "or find it later"
         )
+    reward_sites = facts.landmarks.env_result(facts.whole_trace.asides.env, "step")
     return Fault(
         message="the agent never sees a reward that it could learn from",
         measured=f"each of {len(steps):,} training steps paid {steps[0].reward:g}, and no episode "
         "earned more than another",
         evidence={"training_steps": len(steps)},
-        sites=[*facts.landmarks.env_result(facts.whole_trace.asides.env, "step"), steps[0].site],
+        sites=[*reward_sites, steps[0].site],
         severity="warning",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
         caused_by=_CAUSES,
     )
 
@@ -65,5 +67,4 @@ def _may_shape_rewards(facts: Facts) -> bool:
     audit = facts.audit
     if audit is None:
         return False
-    # Rewards that derive from the env's have a name, such as "env". The script's own have none.
-    return not audit.exact or not isinstance(audit.fit.model.rewards, str)
+    return not audit.exact or audit.fit.model.has_stored_rewards

@@ -23,16 +23,7 @@ _PASSES_READ = 200
 def check(facts: Facts) -> Result:
     """Check that the critic's errors are of a size that it can learn."""
     backwards = facts.trace.backwards[:_PASSES_READ]
-    critic = facts.replay.network if facts.replay else facts.critic
-    errors = []
-    loss_sites = []
-    for backward in backwards:
-        for op in backward.reached:
-            trains_only_critic = op.live_layers & critic and not op.live_layers & facts.policy
-            if trains_only_critic and (error := _regression_error(op)) is not None:
-                errors.append(error)
-                loss_sites.append(op.site)
-                loss_sites += [operand.site for operand in op.parents]
+    errors, loss_sites = _critic_errors_and_sites(facts, backwards)
     if not errors:
         return Skip("no critic's loss was found")
 
@@ -49,6 +40,24 @@ def check(facts: Facts) -> Result:
     )
 
 
+def _critic_errors_and_sites(
+    facts: Facts, backwards: list[Backward]
+) -> tuple[list[float], list[Site | None]]:
+    """Return the error in each loss of the critic, and the lines of each loss and its inputs."""
+    critic = facts.replay.network if facts.replay else facts.critic
+    errors = []
+    loss_sites = []
+    for backward in backwards:
+        for op in backward.reached:
+            trained_heads = op.live_layers  # The nearest layers that its gradient reaches.
+            trains_only_critic = trained_heads & critic and not trained_heads & facts.policy
+            if trains_only_critic and (error := _regression_error(op)) is not None:
+                errors.append(error)
+                loss_sites.append(op.site)
+                loss_sites += [operand.site for operand in op.parents]
+    return errors, loss_sites
+
+
 def _regression_error(op: Op) -> float | None:
     """Return the root mean square error behind a square or a `*_loss` call, and None otherwise."""
     operands = []
@@ -57,9 +66,10 @@ def _regression_error(op: Op) -> float | None:
             operands.append(parent.value)
 
     if op.name in ("pow", "square") and operands:
-        errors = operands[0]
+        errors = operands[0]  # What is squared is the error itself.
     elif op.name.endswith("_loss") and len(operands) == 2 and operands[0].size == operands[1].size:
-        errors = operands[0].ravel() - operands[1].ravel()
+        estimates, targets = operands
+        errors = estimates.ravel() - targets.ravel()
     else:
         return None
     return float(np.sqrt(np.mean(errors.astype(float) ** 2)))
@@ -104,11 +114,11 @@ def _large_returns_fault(
     if gradient_ratio > thresholds.SWAMPING:
         measured += f", and its gradient is {gradient_ratio:,.0f} times the policy's"
 
-    sites = loss_sites[:3]
+    sites = loss_sites[:3]  # The first loss and its two inputs are enough to show.
     if loss_sites[0] == facts.steps[0].site:
         # One line both steps the env and computes the loss. That is a call of a library, so only
         # the env can be changed.
-        sites = [*facts.landmarks.env_result(facts.whole_trace.asides.env, "step"), *sites]
+        sites = [*_env_reward_sites(facts), *sites]
     if facts.audit:
         sites += return_sites(facts, facts.audit)
     return Fault(
@@ -121,13 +131,15 @@ def _large_returns_fault(
         },
         sites=sites,
         severity="warning",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
         caused_by=("broadcast", "step-too-large", "unscaled-input"),
     )
 
 
 def _returns_too_small(facts: Facts) -> Fault | None:
     """Report returns that are smaller than a new critic's noise, unless they rise all the same."""
+    # The audit fits the loss's advantages or targets to the rewards. It must show exactly that
+    # they are made from the critic's values and the env's own rewards.
     audit = facts.audit
     if not (audit and audit.exact and audit.fit.uses_critic and audit.fit.model.rewards == "env"):
         return None
@@ -145,14 +157,16 @@ def _returns_too_small(facts: Facts) -> Fault | None:
         measured=f"none of {len(returns):,} episodes earned more than {largest:.2g} either way, "
         "which is less than a new network's outputs",
         evidence={"largest_return": largest, "factor": factor},
-        sites=[
-            *facts.landmarks.env_result(facts.whole_trace.asides.env, "step"),
-            facts.steps[0].site,
-        ],
+        sites=[*_env_reward_sites(facts), facts.steps[0].site],
         severity="warning",
         fix=f"Multiply the rewards by about {factor:,g}.",
         around=True,
     )
+
+
+def _env_reward_sites(facts: Facts) -> list[Site]:
+    """Return the line where the env's `step` returns, or else the line that names the env."""
+    return facts.landmarks.env_result(facts.whole_trace.asides.env, "step")
 
 
 RULE = Rule(

@@ -11,7 +11,7 @@ import numpy as np
 
 from upslope.doctor import thresholds
 from upslope.doctor.analysis.facts import Facts
-from upslope.doctor.analysis.sites import return_sites
+from upslope.doctor.analysis.sites import return_sites, settings_sites
 from upslope.doctor.analysis.steps import ObservedStep
 from upslope.doctor.edits import settings
 from upslope.doctor.rules import needs
@@ -27,7 +27,8 @@ def check(facts: Facts) -> Result:
     audit = facts.audit
     if audit is None or audit.fit.gamma is None:
         return Skip("the discount makes no difference to what was seen")
-    if audit.fit.myopic or not isinstance(audit.fit.model.rewards, str):
+    discount_is_about_zero = audit.fit.myopic  # `returns-misaligned` reports that.
+    if discount_is_about_zero or audit.fit.model.has_stored_rewards:
         return Skip("the script's rewards are not the env's", applies=False)
     delay = _typical_delay(facts.play.training)
     if delay is None:
@@ -47,10 +48,9 @@ def check(facts: Facts) -> Result:
         return Pass(measured=measured, evidence=evidence)
 
     discounting_sites = return_sites(facts, audit)
-    uses = list(discounting_sites)
-    if facts.trace.optimizer_steps:
-        uses.append(facts.trace.optimizer_steps[0].built_at)
-    sites = [*facts.definitions.of_value(gamma, uses), *discounting_sites]
+    lines_that_use_gamma = [*discounting_sites, *settings_sites(facts)]
+    lines_that_set_gamma = facts.definitions.of_value(gamma, lines_that_use_gamma)
+    sites = [*lines_that_set_gamma, *discounting_sites]
     better_gamma = _discount_for(delay)
     return Fault(
         message="the discount hides the rewards from the actions that earn them",

@@ -21,17 +21,13 @@ _TRANSITIONS_TESTED_FOR_A_STACK = 50
 def check(facts: Facts) -> Result:
     """Check that a policy on images can see how things move, if their motion carries on."""
     images = _images_by_step(facts)
-    transitions = []
-    for index in images:
-        next_index = facts.steps[index].following
-        if next_index in images and facts.steps[next_index].age > 0:
-            transitions.append((index, next_index))
+    transitions = _find_transitions(facts, images)
     if len(transitions) < thresholds.MIN_FRAMES:
         return Skip("too few images were seen", applies=bool(images))
     if facts.graph.recurrent_layers(facts.acting):
         return Skip("the policy is recurrent", applies=False)
 
-    changes = []
+    changes = []  # Each is an image and the next one, where the two differ.
     for index, next_index in transitions:
         if not np.array_equal(images[index], images[next_index]):
             changes.append((images[index], images[next_index]))
@@ -60,6 +56,17 @@ def _images_by_step(facts: Facts) -> dict[int, Array]:
     return images
 
 
+def _find_transitions(facts: Facts, images: dict[int, Array]) -> list[tuple[int, int]]:
+    """Return the transitions in which both steps have an image."""
+    transitions = []
+    for index in images:
+        next_index = facts.steps[index].following
+        # A step of age 0 begins a new episode.
+        if next_index in images and facts.steps[next_index].age > 0:
+            transitions.append((index, next_index))
+    return transitions
+
+
 def _name_motion_cue(changes: list[tuple[Array, Array]]) -> str | None:
     """Say what shows motion in these pairs of an input and the next, or None if nothing does."""
     is_difference = [_is_frame_difference(new) for _, new in changes]
@@ -80,7 +87,7 @@ def _is_frame_stack(old: Array, new: Array) -> bool:
     """Tell whether the new input is the old one moved on by a frame, on its first or last axis."""
     stack_sizes = list(_USUAL_STACK_SIZES)
     if old.ndim > 2 and len(old) > 1:
-        stack_sizes.append(len(old))
+        stack_sizes.append(len(old))  # The first axis may count the frames, however many there are.
     for size in stack_sizes:
         if old.size % size:
             continue
@@ -114,10 +121,12 @@ def _measure_inertia(images: dict[int, Array], transitions: list[tuple[int, int]
     samples = samples[np.isfinite(samples).all(axis=(1, 2))]
     if len(samples) < thresholds.MIN_FRAMES:
         return None
-    directions = np.sign(samples.round(3))
+    directions = np.sign(samples.round(3))  # The rounding gives a negligible motion the sign 0.
     directions -= directions.mean(axis=0)
-    covariances = (directions[:, 0] * directions[:, 1]).mean(axis=0)
-    variances = directions[:, 0].var(axis=0)
+    this_direction = directions[:, 0]
+    next_direction = directions[:, 1]
+    covariances = (this_direction * next_direction).mean(axis=0)
+    variances = this_direction.var(axis=0)
     return float(np.nan_to_num(covariances / variances).max())
 
 
@@ -127,11 +136,12 @@ def _motion_between(old: Array, new: Array) -> list[float]:
     It is NaN unless something grew darker and something grew brighter.
     """
     change = np.atleast_2d(new - old)
-    change = change.reshape(-1, *change.shape[-2:]).sum(axis=0)  # [height, width]
+    height, width = change.shape[-2:]
+    change = change.reshape(-1, height, width).sum(axis=0)  # This adds up any channels.
     brighter = change.clip(min=0)
     darker = (-change).clip(min=0)
     motion = []
-    for positions in np.indices(change.shape):
+    for positions in np.indices(change.shape):  # Each pixel's y, and then each pixel's x.
         brighter_centre = (positions * brighter).sum() / brighter.sum()
         darker_centre = (positions * darker).sum() / darker.sum()
         motion.append(float(brighter_centre - darker_centre))
@@ -140,9 +150,10 @@ def _motion_between(old: Array, new: Array) -> list[float]:
 
 def _single_frame_fault(facts: Facts, row: int, shape: tuple[int, ...], inertia: float) -> Fault:
     """Build the fault, pointing to the lines that made the network's input number `row`."""
-    network_entry = facts.graph.passes[facts.graph.pass_of[row]]
-    sites = [network_entry.site]
-    for op in ancestors(network_entry.parents[:1]):
+    first_layer_call = facts.graph.passes[facts.graph.pass_of[row]]
+    network_input = first_layer_call.parents[:1]
+    sites = [first_layer_call.site]
+    for op in ancestors(network_input):
         sites.append(op.site)
     return Fault(
         message="the policy sees one frame, so it cannot tell which way things move",

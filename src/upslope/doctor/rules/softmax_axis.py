@@ -26,7 +26,8 @@ def check(facts: Facts) -> Result:
             continue
         comes_straight_from_layer = logits in graph.entries
         if not facts.policy and not comes_straight_from_layer:
-            continue  # Attention and contrastive losses normalize across rows on purpose.
+            # With no policy, this may be attention or a contrastive loss, which rightly mix rows.
+            continue
 
         axis = _normalized_axis(softmax, values.ndim)
         if _is_batch_axis(axis, rows, values.shape):
@@ -54,6 +55,7 @@ def _is_batch_axis(axis: int, rows: Array, shape: tuple[int, ...]) -> bool:
     """Tell whether an axis runs across states. `rows` holds the row of each element."""
     is_last_axis = axis % len(shape) == len(shape) - 1
     mixes_rows = bool(np.ptp(rows, axis=axis).any())
+    # A batch of one state has no rows to mix, but a softmax over it makes every probability 1.
     is_batch_of_one = shape[axis] == 1 and shape[-1] > 1
     return (mixes_rows and not is_last_axis) or is_batch_of_one
 

@@ -73,17 +73,20 @@ def _is_flat(tanh_outputs: Array) -> Array:
 
 def _squashed_outputs(facts: Facts) -> dict[Op, Array]:
     """Return the outputs of each tanh on a policy's mean or on a sample, by their op."""
-    draws = set()
+    draws = set()  # The ops that drew an action from the policy.
     for samples in facts.sampled.samples.values():
         for sample in samples:
             draws.add(sample.op)
 
     outputs = {}
     for tanh in facts.graph.named.get("tanh", []):
-        leads_to_action = tanh.layers & facts.policy or tanh.parents[0] in draws
+        follows_policy_network = tanh.layers & facts.policy
+        leads_to_action = follows_policy_network or tanh.parents[0] in draws
         if leads_to_action and tanh.value is not None:
             outputs[tanh] = tanh.value
-    # A distribution may also squash inside itself. A typical sample then stands for its outputs.
+
+    # A distribution with a `TanhTransform` squashes inside its own `sample`, where no tanh is
+    # recorded. The tanh of a typical raw sample then stands for its outputs.
     for draw in facts.graph.named.get("sample", []):
         if not draw.distribution or "TanhTransform" not in draw.distribution.transforms:
             continue
@@ -119,7 +122,8 @@ def _squashed_action_scored_as_raw(facts: Facts) -> Fault | None:
         if row not in facts.sampled.samples:
             continue
         sample = facts.sampled.samples[row][0]
-        if action.size == sample.action.size and action.dtype.kind == "f":
+        is_continuous = action.dtype.kind == "f"
+        if action.size == sample.action.size and is_continuous:
             scored_actions.append(action)
             raw_actions.append(sample.action)
             draw_sites.append(sample.op.site)
@@ -135,7 +139,7 @@ def _squashed_action_scored_as_raw(facts: Facts) -> Fault | None:
         "sample",
         evidence={"steps": steps},
         sites=[facts.batches[0].scores[0].op.site, draw_sites[0]],
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
     )
 
 
@@ -154,18 +158,14 @@ def _correction_on_one_side(facts: Facts) -> Fault | None:
         return None
     batch = facts.batches[0]
     is_continuous = batch.actions.dtype.kind == "f"
-    if (
-        batch.ratios is None
-        or not is_continuous
-        or batch.has_acting_weights.sum() < thresholds.MIN_ROWS
-    ):
+    is_fresh = batch.has_acting_weights  # For each row: the weights have not moved since it acted.
+    if batch.ratios is None or not is_continuous or is_fresh.sum() < thresholds.MIN_ROWS:
         return None
 
-    corrections = -np.log(1 - np.tanh(batch.actions) ** 2 + 1e-6).sum(axis=1)[
-        batch.has_acting_weights
-    ]
-    log_ratios = np.abs(np.log(batch.ratios[batch.has_acting_weights]))
-    if np.median(np.abs(log_ratios / corrections - 1)) < thresholds.TANH_CORRECTION_MISS:
+    corrections = -np.log(1 - np.tanh(batch.actions) ** 2 + 1e-6).sum(axis=1)
+    log_ratios = np.abs(np.log(batch.ratios[is_fresh]))
+    relative_misses = np.abs(log_ratios / corrections[is_fresh] - 1)
+    if np.median(relative_misses) < thresholds.TANH_CORRECTION_MISS:
         return Fault(
             message="only one side of the ratio is corrected for the tanh",
             measured="before any weight has changed, the log-ratio equals the correction itself",

@@ -1,8 +1,8 @@
 """Finds old rollouts that are trained on without a correction.
 
 An *update* is all the backward passes between two env steps, and a *batch* is what one of those
-passes trains on. Each *row* of a batch is matched to the env step that it came from. A row is
-*certain* if it can be no other step, and *fresh* if the weights have not moved since it acted.
+passes trains on. Each *row* of a batch is traced to the env step that it came from. A row is
+*matched* if it can be no other step, and *fresh* if the weights have not moved since it acted.
 """
 
 import numpy as np
@@ -21,13 +21,7 @@ from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 def check(facts: Facts) -> Result:
     """Check that each update trains on new steps, and reuses them only behind a ratio."""
-    updates_per_step = np.zeros(len(facts.steps), int)
-    old_shares = []  # For each update, the share of its rows that an earlier update also held.
-    for update in facts.updates:
-        steps = _trained_steps(update)
-        if len(steps):
-            old_shares.append(float((updates_per_step[steps] > 0).mean()))
-            updates_per_step[steps] += 1
+    old_shares, updates_per_step = _measure_reuse(facts)
     if not old_shares:
         return Skip("no row of the loss could be matched to an env step")
 
@@ -40,6 +34,7 @@ def check(facts: Facts) -> Result:
     if fault := _epochs_without_ratio(facts):
         return fault
 
+    # No fault was found. That is a pass only if enough was seen to rule one out.
     if len(old_shares) < 2:
         return Skip("too few updates were seen")
     if keeps_old_steps:
@@ -55,8 +50,23 @@ def check(facts: Facts) -> Result:
     )
 
 
+def _measure_reuse(facts: Facts) -> tuple[list[float], Array]:
+    """Return each update's share of old rows, and the number of updates that held each env step.
+
+    A row is old if an earlier update also held its step.
+    """
+    old_shares = []
+    updates_per_step = np.zeros(len(facts.steps), int)
+    for update in facts.updates:
+        steps = _trained_steps(update)
+        if len(steps):
+            old_shares.append(float((updates_per_step[steps] > 0).mean()))
+            updates_per_step[steps] += 1
+    return old_shares, updates_per_step
+
+
 def _trained_steps(update: LearnerUpdate) -> Array:
-    """Return the index of the env step behind each certain row of an update."""
+    """Return the index of the env step behind each matched row of an update."""
     steps = []
     for batch in update.batches:
         steps += batch.steps[batch.is_matched].tolist()
@@ -78,7 +88,7 @@ def _never_emptied_fault(facts: Facts, old_share: float, most_updates: int) -> F
         sites=_data_sites(last_batch),
         severity="error" if last_batch.ratios is None else "warning",
         edits=edits,
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
     )
 
 
@@ -86,7 +96,8 @@ def _data_sites(batch: LossBatch) -> list[Site | None]:
     """Return where the batch's data entered torch, where it was scored, and its backward pass."""
     log_prob = batch.scores[0].op
     for op in ancestors([log_prob]):
-        if not op.parents and op.name != "parameter":
+        is_made_from_data = not op.parents and op.name != "parameter"
+        if is_made_from_data:
             return [op.site, log_prob.site, batch.backward.site]
     return [log_prob.site, batch.backward.site]
 
@@ -96,7 +107,8 @@ def _epochs_without_ratio(facts: Facts) -> Fault | None:
     extra_passes = 0
     for update in facts.updates:
         extra_passes = max(extra_passes, _count_uncorrected_passes(update))
-    if 1 + extra_passes < thresholds.MIN_REPEATS:
+    all_passes = 1 + extra_passes  # The first pass is on fresh rows.
+    if all_passes < thresholds.MIN_REPEATS:
         return None
     return Fault(
         message="one rollout is used for several steps, with no ratio to correct for that",

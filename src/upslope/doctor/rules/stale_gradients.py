@@ -31,7 +31,7 @@ def check(facts: Facts) -> Result:
             return _stale_gradient_fault(trace, history, node)
 
     updates = max(history.moves.values(), default=0)
-    if updates < 2 or any_stale_move:
+    if updates < 2 or any_stale_move:  # A few stale moves are neither a fault nor a pass.
         return Skip("too few updates were seen")
     return Pass(
         measured=f"each of {updates:,} gradient steps used new gradients only",
@@ -74,7 +74,8 @@ class _GradientHistory:
     def can_be_harmed(self, node: int) -> bool:
         """Tell whether an optimizer uses the parameter's gradient, directly or in a shared model.
 
-        If no optimizer holds any parameter that gets gradients, they are all taken to be handed on.
+        If no optimizer holds any of the parameters that get gradients, the script is taken to hand
+        all those gradients to a shared model, as A3C does.
         """
         trained_directly = self._optimized & self._differentiated
         return node in trained_directly or not trained_directly
@@ -96,10 +97,11 @@ class _GradientHistory:
                 self._stale.pop(node, None)
 
     def _add_move(self, move: Move) -> None:
-        self.moves.update(move.along_gradient.keys())
+        moved = move.along_gradient.keys()
+        self.moves.update(moved)
         # What an optimizer holds may also move for other reasons, as in a soft update.
         not_stepped = self._optimized - self._just_stepped
-        moved_by_gradient = move.along_gradient.keys() - not_stepped
+        moved_by_gradient = moved - not_stepped
         self._just_stepped.clear()
         self._used.update(moved_by_gradient)
         for node in moved_by_gradient & self._stale.keys():

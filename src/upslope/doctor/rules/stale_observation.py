@@ -51,14 +51,7 @@ def check(facts: Facts) -> Result:
             return fault
 
     successions = _find_successions(facts)
-    changes = 0
-    ignored_steps = []  # Those whose new observation the policy did not read.
-    for succession in successions:
-        same_episode = succession.step.episode == succession.next_step.episode
-        if same_episode and succession.observation != succession.next_observation:
-            changes += 1
-            if succession.input == succession.next_input:
-                ignored_steps.append(succession.step)
+    changes, ignored_steps = _changes_and_ignored_steps(successions)
     if changes < thresholds.MIN_STEPS:
         return Skip("too few observations could be compared")
     if len(ignored_steps) > thresholds.NEARLY_ALL * changes:
@@ -81,7 +74,7 @@ def _find_successions(facts: Facts) -> list[_Succession]:
     states = facts.graph.states
     successions = []
     for step in facts.steps:
-        if step.following < 0:
+        if step.following < 0:  # This was the last step of its env.
             continue
         next_step = facts.steps[step.following]
         if step.before and next_step.before and step.row >= 0 and next_step.row >= 0:
@@ -97,6 +90,19 @@ def _find_successions(facts: Facts) -> list[_Succession]:
     return successions
 
 
+def _changes_and_ignored_steps(successions: list[_Succession]) -> tuple[int, list[ObservedStep]]:
+    """Count the steps that changed the observation, and list those that left the input alone."""
+    changes = 0
+    ignored_steps = []
+    for succession in successions:
+        same_episode = succession.step.episode == succession.next_step.episode
+        if same_episode and succession.observation != succession.next_observation:
+            changes += 1
+            if succession.input == succession.next_input:
+                ignored_steps.append(succession.step)
+    return changes, ignored_steps
+
+
 def _never_advanced_fault(ignored_steps: list[ObservedStep], changes: int) -> Fault:
     site = ignored_steps[0].site
     return Fault(
@@ -106,7 +112,7 @@ def _never_advanced_fault(ignored_steps: list[ObservedStep], changes: int) -> Fa
         evidence={"unchanged": len(ignored_steps), "steps": changes},
         sites=[site],
         edits=[env_loop.advance_state(site)],
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
     )
 
 
@@ -116,12 +122,10 @@ def _reset_ignored(successions: list[_Succession]) -> Fault | None:
     missed = []
     for succession in successions:
         step = succession.step
-        if (
-            not step.reset_after
-            or not step.after
-            or step.after.state == succession.next_observation
-        ):
-            continue  # There was no reset, or it shows in no observation.
+        if not step.reset_after or not step.after:
+            continue
+        if step.after.state == succession.next_observation:
+            continue  # The reset returned the final observation again, so ignoring it cannot show.
         resets += 1
         reads_final_observation = succession.next_input == step.after.state
         repeats_last_input = (
@@ -149,6 +153,7 @@ def _reset_twice(facts: Facts) -> Fault | None:
     double_resets = 0
     misled = []
     for step in facts.steps:
+        # `discarded` holds what the earlier resets returned, if several came before this step.
         if not step.discarded or not step.before or step.row < 0:
             continue
         double_resets += 1
@@ -182,24 +187,20 @@ def _is_habit(count: int, *, chances: int) -> bool:
 def _memory_written_over(facts: Facts, replay: Replay) -> Fault | None:
     """Report a last batch in which each state has become the latest, or the last of its episode."""
     batch = replay.batches[-1]
-    output = batch.estimates.outputs[0]
-    rows = len(output.rows)
-    steps = facts.steps[: batch.end]
-    visits: Counter[int] = Counter()
-    final_states = set()
-    for step in steps:
-        if step.before:
-            visits[step.before.state] += 1
-        if step.after and (step.done or step.reset_after or step is steps[-1]):
-            final_states.add(step.after.state)
+    forward_pass = batch.estimates.outputs[0]  # It gave the values that the loss trains.
+    rows = len(forward_pass.rows)
+    steps_so_far = facts.steps[: batch.end]
+    visits = _count_visits(steps_so_far)
+    final_states = _final_states(steps_so_far)
     if rows < thresholds.MIN_ROWS or _expected_distinct(visits, rows) < thresholds.MIN_STATES / 2:
-        return None
+        return None  # Even a sound memory would give a batch with few distinct states.
 
-    replayed = set(replay.read(output).states.tolist())
-    # On a small grid, final states are also ordinary ones, which are visited again and again.
+    replayed = set(replay.read(forward_pass).states.tolist())
+    # On a small grid, final states are also ordinary ones, which a sound memory holds too. So some
+    # replayed state must be one in which the policy has hardly ever acted.
     only_final_states = replayed <= final_states and any(visits[state] < 2 for state in replayed)
     only_one_state = len(replayed) == 1 and replayed <= visits.keys()
-    only_one_input = len(np.unique(facts.graph.states[output.rows])) == 1
+    only_one_input = len(np.unique(facts.graph.states[forward_pass.rows])) == 1
     if not (only_final_states or only_one_state or only_one_input):
         return None
 
@@ -216,6 +217,24 @@ def _memory_written_over(facts: Facts, replay: Replay) -> Fault | None:
     )
 
 
+def _count_visits(steps: list[ObservedStep]) -> Counter[int]:
+    """Count, for each state, the steps that began in it."""
+    visits: Counter[int] = Counter()
+    for step in steps:
+        if step.before:
+            visits[step.before.state] += 1
+    return visits
+
+
+def _final_states(steps: list[ObservedStep]) -> set[int]:
+    """Return the last state of each episode, and the state that the latest step led to."""
+    final_states = set()
+    for step in steps:
+        if step.after and (step.done or step.reset_after or step is steps[-1]):
+            final_states.add(step.after.state)
+    return final_states
+
+
 def _expected_distinct(visits: Counter[int], draws: int) -> float:
     """Return how many distinct states a random batch would hold: Σ_s 1 − (1 − p_s)^draws."""
     total = visits.total()
@@ -224,7 +243,9 @@ def _expected_distinct(visits: Counter[int], draws: int) -> float:
 
 def _memory_holds_next_states(facts: Facts, replay: Replay) -> Fault | None:
     """Report replayed rows whose action is the one that led to their state."""
-    trained, taken_in_state = replay.trained_and_taken()  # [row, dimension]
+    # These are actions, `[row, dimension]`: the one that each row trains, the one that the env got
+    # in that row's state, and the one that it got a step earlier.
+    trained, taken_in_state = replay.trained_and_taken()
     _, taken_before_state = replay.trained_and_taken(lag=1)
     comparable = trained.shape == taken_in_state.shape == taken_before_state.shape
     if len(trained) < thresholds.MIN_STEPS or not comparable:
@@ -302,7 +323,8 @@ def _rollout_of_next_states(facts: Facts, update: LearnerUpdate) -> Fault | None
     if len(rows) < thresholds.MIN_STEPS // 2 or not np.isin(in_loss, reached).all():
         return None
 
-    # Each step's result is the next one's input. Only a final observation tells the two apart.
+    # The observation after one step is the one before the next, so a sound loss holds those too.
+    # But it never holds an episode's final observation, on which no action was taken.
     acted_on = states[facts.steps.rows]
     never_acted_on = int((~np.isin(in_loss, acted_on)).sum())
     mostly_from_rollout = np.isin(in_loss, acted_on[rollout]).mean() > 0.5
@@ -323,11 +345,12 @@ def _rollout_of_next_states(facts: Facts, update: LearnerUpdate) -> Fault | None
 
 def _stored_state_sites(facts: Facts, row: int) -> list[Site | None]:
     """Return the lines where states are stored, and where a row entered torch and the network."""
-    network_entry = facts.graph.passes[facts.graph.pass_of[row]]
-    for op in ancestors(network_entry.parents[:1]):
-        if not op.parents:
-            return [*storing_sites(facts), op.site, network_entry.site]
-    return [*storing_sites(facts), network_entry.site]
+    first_layer_call = facts.graph.passes[facts.graph.pass_of[row]]
+    network_input = first_layer_call.parents[:1]
+    for op in ancestors(network_input):
+        if not op.parents:  # It was made from data, and not from another tensor.
+            return [*storing_sites(facts), op.site, first_layer_call.site]
+    return [*storing_sites(facts), first_layer_call.site]
 
 
 RULE = Rule(

@@ -7,6 +7,8 @@ the policy before it to the policy after it, which is estimated in three ways:
 - from how far a Gaussian's mean drifts between two rollouts;
 - from how a discrete policy's *average probabilities*, over all states, change between rollouts.
 
+A *version* of the policy lasts from one change of its weights to the next.
+
 Where there is no policy, or its returns do not rise, the check measures the change in the weights.
 """
 
@@ -38,6 +40,9 @@ _CAUSES = (
     "broadcast",
     "greedy-action",
 )
+"""The rules whose faults would explain this one."""
+_FIRST_VERSION_TO_JUDGE = 2
+"""Whether a policy has collapsed is judged once its weights have changed this many times."""
 _RATE_FACTOR = 0.1
 """What the edit multiplies the learning rate by, where a divergence was too large."""
 
@@ -56,10 +61,10 @@ def check(facts: Facts) -> Result:
             return _long_update_fault(facts, divergence)
 
     averages = _average_probabilities(facts)
-    jumps = []
+    jumps = []  # The divergence between each early version's averages and the next version's.
     for before, after in pairwise(averages[: thresholds.EARLY_UPDATES + 1]):
         jumps.append(_kl_divergence(before, after))
-    if jumps and (fault := _collapse(facts, averages, largest_jump=max(jumps))):
+    if jumps and (fault := _collapse_fault(facts, averages, largest_jump=max(jumps))):
         return fault
 
     if not facts.play.improves:
@@ -70,7 +75,7 @@ def check(facts: Facts) -> Result:
     if not divergences and not jumps:
         return Skip("the policy could not be compared across an update")
     largest = max(0, *divergences, *jumps)
-    if largest > thresholds.LONG_STEP:
+    if largest > thresholds.LONG_STEP:  # It is a jump, which a change of states could also cause.
         return Skip("the policy changes much between rollouts, but so may their states")
     return Pass(
         measured=f"the largest KL divergence estimated is {largest:.2g}",
@@ -80,7 +85,7 @@ def check(facts: Facts) -> Result:
 
 def _rescoring_divergences(facts: Facts, updates: list[LearnerUpdate]) -> list[float]:
     """Estimate KL(old ‖ new) = −mean(log π_new − log π_old) wherever early data is scored again."""
-    early_end = np.inf
+    early_end = np.inf  # The time at which the early updates are over.
     if len(updates) > thresholds.EARLY_UPDATES:
         early_end = updates[thresholds.EARLY_UPDATES].time
 
@@ -88,7 +93,8 @@ def _rescoring_divergences(facts: Facts, updates: list[LearnerUpdate]) -> list[f
     for revisit in dynamics.revisits(facts):
         if revisit.batch.backward.time < early_end:
             log_prob_changes.append(revisit.log_prob_changes)
-    # A script that stops early on a large divergence never differentiates the pass that shows it.
+    # A script may break off an update when it sees a large divergence. The forward pass that showed
+    # it then reaches no loss, so the `log_prob` calls themselves are compared too.
     log_prob_changes += _changes_between_log_prob_calls(facts, before=early_end)
 
     divergences = []
@@ -138,19 +144,20 @@ def _gaussian_divergences(updates: list[LearnerUpdate]) -> list[float]:
         drift = np.abs(after.means.mean(axis=0) - before.means.mean(axis=0))
         unexplained_drift = (drift - 2 * before.means.std(axis=0)).clip(min=0)
         deviation = np.median(before.deviations, axis=0)
-        divergences.append(float(np.nansum((unexplained_drift / deviation) ** 2) / 8))
+        squared_drift = np.nansum((unexplained_drift / deviation) ** 2)
+        divergences.append(float(squared_drift / 8))  # This is a quarter of squared_drift / 2.
     return divergences
 
 
 def _long_update_fault(facts: Facts, divergence: float) -> Fault:
-    step, sites = optimizer_sites(facts, facts.learning)
+    optimizer_step, sites = optimizer_sites(facts, facts.learning)
     measured = f"the KL divergence across one update is {divergence:.3g}, where 0.02 is usual"
     return Fault(
         message="one update moves the policy very far",
-        measured=with_rate(step, measured),
+        measured=with_rate(optimizer_step, measured),
         evidence={"kl": divergence},
         sites=sites,
-        edits=[settings.set_rate(step, sites, _RATE_FACTOR)],
+        edits=[settings.set_rate(optimizer_step, sites, _RATE_FACTOR)],
         severity="warning",
         caused_by=_CAUSES,
     )
@@ -158,16 +165,17 @@ def _long_update_fault(facts: Facts, divergence: float) -> Fault:
 
 def _average_probabilities(facts: Facts) -> list[Array]:
     """Return, for each version of the policy, its mean probabilities in acting, `[action]`."""
-    tables_by_version: dict[int, list[Array]] = defaultdict(list)
-    for step_index, table in sorted(dynamics.acting_tables(facts).items()):
+    probabilities_by_step = dynamics.acting_tables(facts)
+    probabilities_by_version: dict[int, list[Array]] = defaultdict(list)
+    for step_index, probabilities in sorted(probabilities_by_step.items()):
         version = facts.version(facts.steps[step_index].time)
-        tables_by_version[version].append(table)
+        probabilities_by_version[version].append(probabilities)
 
     averages = []
-    for tables in tables_by_version.values():
-        action_counts = {len(table) for table in tables}
-        if len(action_counts) == 1:
-            averages.append(np.mean(tables, axis=0))
+    for all_probabilities in probabilities_by_version.values():
+        action_counts = {len(probabilities) for probabilities in all_probabilities}
+        if len(action_counts) == 1:  # There is no mean if the number of actions varies.
+            averages.append(np.mean(all_probabilities, axis=0))
     return averages
 
 
@@ -176,28 +184,37 @@ def _kl_divergence(p: Array, q: Array) -> float:
     return float(np.sum(p * np.log((p + 1e-12) / (q + 1e-12))))
 
 
-def _collapse(facts: Facts, averages: list[Array], *, largest_jump: float) -> Fault | None:
-    """Report a policy that starts undecided, jumps, and then takes one action in all states."""
-    later_averages = averages[2 : 2 * thresholds.EARLY_UPDATES]
+def _collapse_fault(facts: Facts, averages: list[Array], *, largest_jump: float) -> Fault | None:
+    """Report a policy that starts undecided, jumps, and then takes one action in all states.
+
+    `averages` holds, for each version of the policy in turn, each action's mean probability over
+    the states. `largest_jump` is the largest KL divergence from one early version to the next.
+    """
+    # A collapse must last, so versions are read for twice as long as jumps are looked for.
+    versions_read = 2 * thresholds.EARLY_UPDATES
+    later_averages = averages[_FIRST_VERSION_TO_JUDGE:versions_read]
     if not later_averages:
         return None
+    # An action's mean probability is near 1 only if it is near 1 in almost every state.
     top_probability = float(np.median([average.max() for average in later_averages]))
-    starts_undecided = averages[0].max() < thresholds.NEARLY_ALL
+    initial_top_probability = averages[0].max()
+    starts_undecided = initial_top_probability < thresholds.NEARLY_ALL
     jumps_far = largest_jump > thresholds.LONG_STEP / 2
-    if not (starts_undecided and jumps_far and top_probability > thresholds.COLLAPSED):
+    ends_on_one_action = top_probability > thresholds.COLLAPSED
+    if not (starts_undecided and jumps_far and ends_on_one_action):
         return None
 
-    step, sites = optimizer_sites(facts, facts.learning)
+    optimizer_step, sites = optimizer_sites(facts, facts.learning)
     measured = (
         f"one update moves it by a KL divergence of {largest_jump:.3g}, and one action then gets "
         f"{top_probability:.1%} in all states"
     )
     return Fault(
         message="the policy collapses onto one action within a few updates",
-        measured=with_rate(step, measured),
+        measured=with_rate(optimizer_step, measured),
         evidence={"kl": largest_jump, "top_probability": top_probability},
         sites=sites,
-        edits=[settings.set_rate(step, sites, _RATE_FACTOR)],
+        edits=[settings.set_rate(optimizer_step, sites, _RATE_FACTOR)],
         severity="warning",
         caused_by=_CAUSES,
     )
@@ -208,27 +225,29 @@ def _check_weights(facts: Facts) -> Result:
     fastest = max(movements(facts), key=lambda movement: movement.first_length, default=None)
     if fastest is None:
         return Skip("too few updates were seen")
-    if len(facts.graph.body(fastest.heads)) == 1:
+    layers = facts.graph.body(fastest.heads)
+    if len(layers) == 1:
         return Skip("a table or a linear model has no features to lose", applies=False)
 
-    length = fastest.first_length
+    length = fastest.first_length  # This is ‖Δw‖ / ‖w‖, for the network's weights w.
     measured = f"the first gradient steps each move the weights by {length:.2%} of their size"
+    # The limit is stricter for a value-based script whose returns were measured and do not rise.
     is_stuck = facts.replay and facts.play.trend and not facts.play.improves
     limit = thresholds.RISKY_WEIGHT_STEP if is_stuck else thresholds.LONG_WEIGHT_STEP
     if length < limit:
         return Pass(measured=measured, evidence={"step": length})
 
-    step, sites = optimizer_sites(facts, fastest.heads)
+    optimizer_step, sites = optimizer_sites(facts, fastest.heads)
     factor = length / thresholds.USUAL_WEIGHT_STEP
     return Fault(
         message="each gradient step overwrites much of the network",
-        measured=with_rate(step, measured),
+        measured=with_rate(optimizer_step, measured),
         evidence={"step": length, "factor": factor},
         sites=sites,
         severity="warning",
         fix=f"Divide the learning rate by about {round_to_one_digit(factor):,g}.",
         caused_by=("unscaled-input", "stale-gradients"),
-        edits=[settings.set_rate(step, sites, 1 / factor)],
+        edits=[settings.set_rate(optimizer_step, sites, 1 / factor)],
     )
 
 

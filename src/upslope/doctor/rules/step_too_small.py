@@ -25,6 +25,7 @@ _CAUSES = (
     "squash",
     "double-softmax",
 )
+"""The rules whose faults would explain this one."""
 
 
 def check(facts: Facts) -> Result:
@@ -32,8 +33,8 @@ def check(facts: Facts) -> Result:
     slowest = min(movements(facts), key=lambda movement: movement.later_length, default=None)
     if slowest is None:
         return Skip("too few updates were seen")
-    step, sites = optimizer_sites(facts, slowest.heads)
-    optimizer_steps = _steps_of_same_optimizer(facts, step)
+    first_optimizer_step, sites = optimizer_sites(facts, slowest.heads)
+    optimizer_steps = _steps_of_same_optimizer(facts, first_optimizer_step)
     if fault := _rate_decays_early(facts, optimizer_steps, slowest):
         return fault
 
@@ -48,11 +49,11 @@ def check(facts: Facts) -> Result:
 
     factor = round_to_one_digit(thresholds.USUAL_WEIGHT_STEP / length)
     advice = f"Multiply the learning rate by about {factor:,g}"
-    if step and step.name == "SGD":
+    if first_optimizer_step and first_optimizer_step.name == "SGD":
         advice += ", or use Adam"
     return Fault(
         message="the updates hardly change the network",
-        measured=f"{with_rate(step, measured)}. Even if all pointed one way, the "
+        measured=f"{with_rate(first_optimizer_step, measured)}. Even if all pointed one way, the "
         f"{slowest.gradient_steps:,.0f} steps of a whole run would change them by {reach:.1%}",
         evidence={"step": length, "reach": reach, "factor": factor},
         sites=sites,
@@ -60,7 +61,7 @@ def check(facts: Facts) -> Result:
         fix=f"{advice}.",
         caused_by=_CAUSES,
         only_if_unexplained=True,
-        edits=[settings.set_rate(step, sites, factor)],
+        edits=[settings.set_rate(first_optimizer_step, sites, factor)],
     )
 
 
@@ -82,7 +83,7 @@ def _rate_decays_early(
     if not steps or facts.play.improves:
         return None
     peak = max(steps, key=lambda step: step.rate)
-    faded = []
+    faded = []  # The optimizer steps after the peak that have next to none of its rate left.
     for step in steps:
         if step.time > peak.time and step.rate < thresholds.FADED_RATE * peak.rate:
             faded.append(step)
@@ -90,10 +91,12 @@ def _rate_decays_early(
     if not stays_faded:
         return None
     shares = facts.play.share_of_run(np.array([faded[0].time]))
-    if shares is None or shares[0] > 2 * thresholds.SEEN_OF_RUN:
+    if shares is None:  # The length of the run is not known.
+        return None
+    share_of_run = shares[0]  # This much of the run had passed when the rate faded.
+    if share_of_run > 2 * thresholds.SEEN_OF_RUN:
         return None
 
-    share_of_run = shares[0]
     stretch = round_to_one_digit(1 / max(share_of_run, 1e-4))
     return Fault(
         message="the learning rate decays to almost nothing early in the run",
@@ -104,7 +107,7 @@ def _rate_decays_early(
         sites=[*facts.landmarks.schedule(), peak.built_at],
         severity="warning",
         fix=f"Stretch the schedule about {stretch:,g} times, or keep the rate constant.",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
     )
 
 

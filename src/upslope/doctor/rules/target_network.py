@@ -11,7 +11,7 @@ from upslope.doctor.analysis.copies import building_sites
 from upslope.doctor.analysis.facts import Facts
 from upslope.doctor.analysis.graph import Graph
 from upslope.doctor.analysis.replay import Replay
-from upslope.doctor.analysis.trace import Site
+from upslope.doctor.analysis.sites import settings_sites
 from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.doctor.rules.wording import round_to_one_digit
@@ -28,18 +28,20 @@ def check(facts: Facts) -> Result:
         return Skip("there is no target network", applies=False)
 
     gradient_steps = 0
-    still_idle: set[int] = set()
+    still_idle: set[int] = set()  # The target heads that the latest milestone lists as idle.
     was_ever_idle = False
     for milestone in facts.trace.milestones:
         if milestone.gradient_steps:
             gradient_steps = milestone.gradient_steps
-            # An actor, as in DDPG, has a target network too.
+            # In DDPG the actor has a target network too, and `graph.actors` includes that one.
             still_idle = (targets | graph.actors).intersection(milestone.idle_copies)
             was_ever_idle = was_ever_idle or not targets.isdisjoint(milestone.idle_copies)
     steps_seen = counted(gradient_steps, "gradient step")
 
-    # A target that changed before the first milestone was never listed, but its checksums show it.
-    if not still_idle and (was_ever_idle or _weights_change(graph, targets)):
+    # A target has been refreshed if it was listed as idle and no longer is. One that was refreshed
+    # before the first milestone was never listed, so only its checksums show the change.
+    was_refreshed = not still_idle and (was_ever_idle or _weights_change(graph, targets))
+    if was_refreshed:
         return _refreshed_too_rarely(facts, targets) or Pass(
             measured=f"it changed within {steps_seen}",
             evidence={"gradient_steps": gradient_steps},
@@ -47,6 +49,7 @@ def check(facts: Facts) -> Result:
 
     run_is_over = facts.play.ended and gradient_steps >= thresholds.SHORTEST_TARGET_LAG
     is_overdue = run_is_over or gradient_steps > thresholds.LONGEST_TARGET_LAG
+    # If the trained weights stand still too, a refresh would change nothing, and could not be seen.
     if still_idle and is_overdue and _weights_change(graph, set(replay.network)):
         return _never_refreshed_fault(
             facts, replay, min(still_idle), gradient_steps, run_is_over=run_is_over
@@ -58,7 +61,7 @@ def _find_target_heads(graph: Graph, replay: Replay) -> set[int]:
     """Return the untrained heads that run before a loss, and have the shape of a trained one."""
     heads: set[int] = set()
     for batch in replay.batches:
-        for output in batch.other_passes:
+        for output in batch.other_passes:  # These ran before the loss, beside the trained pass.
             heads |= output.network
     for trained_network in replay.trained:
         heads -= trained_network
@@ -71,7 +74,7 @@ def _find_target_heads(graph: Graph, replay: Replay) -> set[int]:
 
 
 def _weights_change(graph: Graph, heads: set[int]) -> bool:
-    """Tell whether the forward passes show more sets of weights than there are heads."""
+    """Tell whether some head's weights changed: then there are more checksums than heads."""
     checksums = set()
     for head in heads:
         for call in graph.calls[head]:
@@ -90,13 +93,14 @@ def _never_refreshed_fault(
     duration = counted(gradient_steps, "gradient step")
     if run_is_over:
         duration = f"all {duration} of the run"
+    refresh_sites = facts.landmarks.copying()  # The line that seems meant to copy the weights.
     return Fault(
         message="the target network is never refreshed",
         measured=f"it kept its weights through {duration}",
         evidence={"gradient_steps": gradient_steps},
-        sites=[*facts.landmarks.copying(), *building_sites(graph, target, original)],
+        sites=[*refresh_sites, *building_sites(graph, target, original)],
         severity="error" if run_is_over else "warning",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
     )
 
 
@@ -106,15 +110,15 @@ def _refreshed_too_rarely(facts: Facts, targets: set[int]) -> Fault | None:
     for milestone in facts.trace.milestones:
         if not targets.isdisjoint(milestone.idle_copies):
             lag = max(lag, milestone.gradient_steps)
-    planned = facts.play.planned_gradient_steps
+    planned = facts.play.planned_gradient_steps  # Those of the whole run, if that can be told.
     if not planned or lag < thresholds.SHORTEST_TARGET_LAG:
         return None
     if planned > thresholds.FEW_REFRESHES * lag:
         return None
 
-    uses: list[Site | None] = list(facts.landmarks.copying())
-    if facts.trace.optimizer_steps:
-        uses.append(facts.trace.optimizer_steps[0].built_at)
+    refresh_sites = facts.landmarks.copying()
+    uses = [*refresh_sites, *settings_sites(facts)]
+    # The interval is taken to be the smallest number above the lag that these lines depend on.
     interval_sites = facts.definitions.of_at_least(lag, uses, loops=True)
     speed_up = round_to_one_digit(100 * lag / planned)  # That makes about 100 refreshes in the run.
     return Fault(

@@ -46,14 +46,14 @@ def check(facts: Facts) -> Result:
 def _check_value_network(facts: Facts, replay: Replay) -> Result:
     """Check the last forward pass that chose an action, and the last that made targets.
 
-    Dropout in the estimates alone only regularizes them.
+    The pass whose values are trained is not checked, since dropout there only regularizes them.
     """
-    last_acting_calls: list[Op] = next(reversed(facts.play.calls.values()), [])
+    calls_for_each_action = facts.play.calls.values()  # Calls of last layers, in order of time.
+    last_acting_calls: list[Op] = next(reversed(calls_for_each_action), [])
     if fault := _noise_behind(facts, last_acting_calls, task="chooses the actions"):
         return fault
-    if fault := _noise_behind(
-        facts, [replay.audited_regressions[-1].target], task="makes the targets"
-    ):
+    last_targets = replay.audited_regressions[-1].target
+    if fault := _noise_behind(facts, [last_targets], task="makes the targets"):
         return fault
     return Skip("nothing is in training mode while acting or in the targets", applies=False)
 
@@ -62,7 +62,8 @@ def _noise_behind(facts: Facts, outputs: list[Op], *, task: str) -> Fault | None
     """Report heavy dropout behind these outputs, or else batch norm if the returns do not rise."""
     dropouts = []
     batch_norms = []
-    for op in ancestors(outputs, lambda op: bool(op.layers)):
+    # The search goes back through the network, and stops at data that came from no layer.
+    for op in ancestors(outputs, through=lambda op: bool(op.layers)):
         if (op.arguments.dropout_share or 0) >= thresholds.HEAVY_DROPOUT:
             dropouts.append(op)
         if op.arguments.uses_batch_statistics:

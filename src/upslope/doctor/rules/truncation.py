@@ -34,7 +34,7 @@ def check(facts: Facts) -> Result:
                 evidence=evidence,
                 sites=[*flag_sites(facts), *return_sites(facts, exact_audit)],
                 severity="warning",
-                around=True,
+                around=True,  # The report also shows the lines around the sites.
                 caused_by=("unused-critic",),
                 edits=[mask_only_terminals(facts.steps[0].site)],
             )
@@ -43,9 +43,9 @@ def check(facts: Facts) -> Result:
         return skip
     audit = facts.audit
     assert audit is not None
-    if LIMIT not in audit.rollouts.ends:
+    if LIMIT not in audit.rollouts.ends:  # `ends` tells how each step ended.
         return Skip("no episode reached its time limit")
-    time_limits = audit.covers(LIMIT)
+    time_limits = audit.covers(LIMIT)  # How many of them the fit includes.
     bootstraps = audit.fit.uses_critic and _MISTAKES_AT_ENDINGS.isdisjoint(audit.faults)
     if not time_limits or not bootstraps:
         return Skip("no time limit was seen to bootstrap from its final observation")

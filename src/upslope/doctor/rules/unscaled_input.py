@@ -26,19 +26,24 @@ def check(facts: Facts) -> Result:
     if facts.policy and facts.steps:
         heads = facts.policy
         rows = _early_acting_rows(facts)
-    else:  # It is not known which rows acted, so all those of one network are read.
-        head = min(facts.acting & facts.trained or facts.acting)
+    else:
+        # It is not known which rows acted, so those of one network are read: the first that is
+        # trained, or else the first of all.
+        trained_heads = facts.acting & facts.trained
+        head = min(trained_heads or facts.acting)
         heads = {head}
         rows = _early_rows_of_head(graph, head)
 
     first_calls = [graph.calls[head][0] for head in heads]
-    entries = graph.entries[min(first_calls, key=lambda call: call.time)]
-    if entries and entries[0].network_input.is_indices:
+    earliest_call = min(first_calls, key=lambda call: call.time)
+    entries = graph.entries[earliest_call]
+    if entries and entries[0].network_input.is_indices:  # The first layer is an embedding.
         return Skip("the network's inputs are indices", applies=False)
     inputs = _recorded_inputs(graph, rows)
     if len(inputs) < thresholds.MIN_ROWS or not entries:
         return Skip("too few inputs were seen")
-    return _check_values(facts, np.array(inputs).reshape(len(inputs), -1), entries[0])
+    flat_inputs = np.array(inputs).reshape(len(inputs), -1)
+    return _check_values(facts, flat_inputs, entries[0])
 
 
 def _early_acting_rows(facts: Facts) -> Array:
@@ -50,7 +55,7 @@ def _early_acting_rows(facts: Facts) -> Array:
 
 def _early_rows_of_head(graph: Graph, head: int) -> Array:
     """Return the first rows that went through a head, in order."""
-    parts = [np.array([-1])]  # This stands for no row, and lets there be no other part.
+    parts = [np.array([-1])]  # -1 means no row. It is here since `concatenate` needs some part.
     for call in graph.calls[head][:_ROWS_READ]:
         rows = graph.rows(call)
         if rows is not None:
@@ -89,6 +94,7 @@ def _check_values(facts: Facts, values: Array, entry: Op) -> Result:
             edits=edits,
         )
 
+    # `trend` is None if the returns could not be measured.
     if _are_indices(values) and facts.play.trend and not facts.play.improves:
         return Fault(
             message="a state's index is given to the network as a number",
@@ -98,7 +104,7 @@ def _check_values(facts: Facts, values: Array, entry: Op) -> Result:
             sites=_input_sites(facts, entry),
             severity="warning",
             fix="One-hot encode the index, or look it up in an `nn.Embedding`.",
-            last_resort=True,
+            last_resort=True,  # It is reported only if no rule finds an error.
         )
 
     return Pass(
@@ -125,7 +131,7 @@ def _input_sites(facts: Facts, entry: Op) -> list[Site | None]:
     """Return up to four lines that prepare the network's input, and then the line that reads it."""
     graph = facts.graph
     sites = _preparing_sites(entry)
-    acting_rows = facts.steps.rows[facts.steps.rows >= 0]
+    acting_rows = facts.steps.rows[facts.steps.rows >= 0]  # It is -1 where no network chose.
     if facts.replay and len(acting_rows):
         # Follow an observation that was acted on, and not its replayed copy.
         acting_entry = graph.passes[graph.pass_of[acting_rows[0]]]
@@ -133,14 +139,16 @@ def _input_sites(facts: Facts, entry: Op) -> list[Site | None]:
         sites.reverse()
     if facts.steps and facts.steps[0].site == entry.site:
         # A library both steps the env and runs the network, so only the env can be changed.
-        sites = [*facts.landmarks.env_result(facts.whole_trace.asides.env, "reset"), *sites]
+        observation_sites = facts.landmarks.env_result(facts.whole_trace.asides.env, "reset")
+        sites = [*observation_sites, *sites]
     return [*sites[:4], entry.site]
 
 
 def _preparing_sites(entry: Op) -> list[Site | None]:
     """Return the line of each torch call that led to a network's input, the latest first."""
     sites = []
-    for op in ancestors(entry.parents[:1]):
+    network_input = entry.parents[:1]
+    for op in ancestors(network_input):
         if op.name != "parameter":
             sites.append(op.site)
     return sites

@@ -33,7 +33,8 @@ def check(facts: Facts) -> Result:
     if not originals:
         return Skip("no evaluation by a network like the trained one was seen")
 
-    # Beside the trained network, any other is an opponent or a reference.
+    # The most alike counts. If the trained network plays too, any other is an opponent or a
+    # reference.
     likeness = float(np.max(likenesses))
     if np.isnan(likeness):
         return Skip("the evaluated network is too small to be compared with the trained one")
@@ -42,7 +43,7 @@ def check(facts: Facts) -> Result:
             measured=f"the evaluated weights correlate with the trained ones at {likeness:.2f}",
             evidence={"correlation": likeness},
         )
-    head = min(originals)
+    head = min(originals)  # Heads are numbered in the order in which they were first seen.
     return _untrained_fault(facts, head, originals[head], likeness)
 
 
@@ -81,14 +82,7 @@ def _likeness(facts: Facts, call: Op, trained_head: int) -> float:
         return _STILL_INITIAL
 
     evaluated_weights = _weight_samples(graph, _largest_layer(graph, call.layer))[-1]
-    trained_layer = _largest_layer(graph, trained_head)
-    history = _weight_samples(graph, trained_layer)
-    for (
-        milestone
-    ) in facts.whole_trace.milestones:  # These cover the times between the recorded calls.
-        if trained_layer in milestone.weights:
-            history.append(unpacked(milestone.weights[trained_layer]))
-
+    history = _weight_history(facts, _largest_layer(graph, trained_head))
     size = evaluated_weights.size
     if size >= thresholds.MIN_WEIGHTS and size == history[-1].size:
         return max(float(np.corrcoef(evaluated_weights, weights)[0, 1]) for weights in history)
@@ -96,6 +90,16 @@ def _likeness(facts: Facts, call: Op, trained_head: int) -> float:
     if call.checksum in trained_checksums:
         return 1.0
     return np.nan
+
+
+def _weight_history(facts: Facts, layer: int) -> list[Array]:
+    """Return every sample of a trained layer's weights that was taken during the run."""
+    history = _weight_samples(facts.play.graph, layer)
+    # Not every call is recorded. In between, the recorder's milestones sample the weights too.
+    for milestone in facts.whole_trace.milestones:
+        if layer in milestone.weights:
+            history.append(unpacked(milestone.weights[layer]))
+    return history
 
 
 def _largest_layer(graph: Graph, head: int) -> int:
@@ -122,15 +126,18 @@ def _untrained_fault(facts: Facts, head: int, trained_head: int, likeness: float
         measured = (
             f"its weights are unrelated to the trained ones, with a correlation of {likeness:.2f}"
         )
-    # The trained network may yet be evaluated too, or this one may yet learn.
-    may_yet_change = not play.ended and (facts.whole_trace.play_ahead or not play.is_training[-1])
+    # If the script was stopped early, the trained network may yet be evaluated too, or this one may
+    # yet learn.
+    more_play_lies_ahead = facts.whole_trace.play_ahead
+    stopped_outside_training = not play.is_training[-1]
+    may_yet_change = not play.ended and (more_play_lies_ahead or stopped_outside_training)
     return Fault(
         message="the evaluation plays a network that has not been trained",
         measured=measured,
-        evidence={"correlation": max(likeness, -1)},
+        evidence={"correlation": max(likeness, -1)},  # `_STILL_INITIAL` is reported as -1.
         sites=building_sites(play.graph, head, trained_head),
         severity="warning" if may_yet_change else "error",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
     )
 
 

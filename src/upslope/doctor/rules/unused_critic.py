@@ -29,7 +29,7 @@ def check(facts: Facts) -> Result:
         evidence={"residual": fit.residual},
         sites=loss_sites(facts),
         severity="warning",
-        last_resort=True,
+        last_resort=True,  # It is reported only if no rule finds an error.
     )
 
 

@@ -13,7 +13,7 @@ from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 _PASSES_READ = 60
-"""Backward passes of a policy gradient."""
+"""How many of a policy gradient's backward passes are searched for regressions."""
 
 
 def check(facts: Facts) -> Result:
@@ -21,7 +21,9 @@ def check(facts: Facts) -> Result:
     regressions = _value_regressions(facts)
     if not regressions:
         return Skip("no regression of values could be read")
-    last_call = regressions[0].outputs[0].op
+    network_output = regressions[0].outputs[0]
+    last_call = network_output.op  # It is the activation, if the network ends in one.
+    # Each error is the target minus the value.
     targets = np.concatenate([regression.values + regression.errors for regression in regressions])
     if last_call.name not in BOUNDS or not len(targets):
         return Pass(

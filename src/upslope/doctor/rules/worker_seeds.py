@@ -48,11 +48,12 @@ def check(facts: Facts) -> Result:
         if _share_random_starts(first, second):
             return _same_starts_fault(first.worker)
         if identical_steps == min(len(first.steps), len(second.steps)):
-            undecided = True
+            undecided = True  # They never differed, but in so few steps that may be chance.
 
+    # A step whose action or result is unknown matches no other, so its env only seems to differ.
     for env in envs:
         first_step = env.steps[0]
-        if first_step.after is None or first_step.action is None:  # Then it only seems to differ.
+        if first_step.after is None or first_step.action is None:
             undecided = True
     if undecided:
         return Skip("too few steps of each env could be compared")
@@ -65,8 +66,9 @@ def check(facts: Facts) -> Result:
 def _trained_envs(facts: Facts) -> list[_Env]:
     """Return the first few envs whose steps each of the script's workers trains on."""
     envs = []
-    for worker in facts.peers or [facts]:
-        if not worker.batches:
+    workers = facts.peers or [facts]
+    for worker in workers:
+        if not worker.batches:  # It has no loss, and so trains on nothing.
             continue
         env_indices = np.unique(worker.steps.env_indices[worker.trained_steps])
         for env_index in env_indices[:_ENVS_PER_WORKER]:
@@ -100,7 +102,8 @@ def _is_beyond_chance(env: _Env, identical_steps: int) -> bool:
     if not identical_steps:
         return False
     worker = env.worker
-    is_continuous = worker.batches[0].scores[0].sample is not None
+    first_log_prob = worker.batches[0].scores[0]
+    is_continuous = first_log_prob.sample is not None  # Only a continuous action has a `sample`.
     if is_continuous and identical_steps >= _IDENTICAL_CONTINUOUS_STEPS:
         return True
 
@@ -114,7 +117,7 @@ def _is_beyond_chance(env: _Env, identical_steps: int) -> bool:
 
 
 def _same_episode_fault(first: _Env, second: _Env, identical_steps: int) -> Fault:
-    """Describe two envs that play alike. Only two workers can be given seeds of their own."""
+    """Describe two envs that play alike. An edit is offered only if their workers differ."""
     sites = seeding_sites(first.worker)
     edits = []
     if first.worker is second.worker:
@@ -129,23 +132,25 @@ def _same_episode_fault(first: _Env, second: _Env, identical_steps: int) -> Faul
         evidence={"identical_steps": identical_steps},
         sites=sites,
         severity="warning",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
         caused_by=("greedy-action",),
         edits=edits,
     )
 
 
 def _share_random_starts(first: _Env, second: _Env) -> bool:
-    """Tell whether two envs' first episodes start alike, although each start is a new one."""
+    """Tell whether two envs' first episodes start in the same sequence of random states."""
     starts = _first_starts(first)
-    return len(set(starts)) == _STARTS_COMPARED and starts == _first_starts(second)
+    starts_are_random = len(set(starts)) == _STARTS_COMPARED  # No two of them are the same.
+    return starts_are_random and starts == _first_starts(second)
 
 
 def _first_starts(env: _Env) -> list[int]:
     """Return the states in which an env's first few episodes began."""
     starts = []
     for step in env.steps:
-        if step.age == 0 and step.before:
+        begins_episode = step.age == 0
+        if begins_episode and step.before:
             starts.append(step.before.state)
     return starts[:_STARTS_COMPARED]
 

@@ -41,13 +41,15 @@ def check(facts: Facts) -> Result:
             return fault
 
     audit = facts.audit
-    if audit and audit.exact and audit.fit.negative:
+    if audit and audit.exact and audit.fit.negative:  # The slope of the fit is negative.
         return _lower_return_fault(facts, audit)
     if fault := _entropy_penalized(facts):
         return fault
     if audit and audit.exact and audit.faults.get("rewards") == "negated":
         return _negated_rewards_fault(facts, audit)
-    return needs.env(facts) or pass_on_fit(facts, " and with a positive slope")
+    if skip := needs.env(facts):
+        return skip
+    return pass_on_fit(facts, " and with a positive slope")
 
 
 def _actor_lowers_value(facts: Facts, replay: Replay) -> Fault | None:
@@ -74,7 +76,7 @@ def _actor_lowers_value(facts: Facts, replay: Replay) -> Fault | None:
         evidence={"backward_passes": len(slopes)},
         sites=sites,
         fix="The actor's loss is `-critic(states, actor(states)).mean()`.",
-        around=True,
+        around=True,  # The report also shows the lines around the sites.
         edits=edits,
     )
 
@@ -82,7 +84,7 @@ def _actor_lowers_value(facts: Facts, replay: Replay) -> Fault | None:
 def _actor_descends(facts: Facts) -> bool:
     """Tell whether the actor's weights nearly always move against their gradient."""
     parameters = facts.parameters(facts.learning)
-    descents = []
+    descents = []  # For each change of the weights, whether Δw · gradient is below zero.
     for move in facts.trace.moves:
         along_gradient = sum(move.along_gradient.get(parameter, 0) for parameter in parameters)
         if along_gradient:
@@ -93,6 +95,7 @@ def _actor_descends(facts: Facts) -> bool:
 def _takes_worst_action(facts: Facts) -> Fault | None:
     """Report a Q network whose action of lowest value is nearly always the one that is taken."""
     chosen = choices(facts)
+    # `worst` is the share of the network's choices that took the action of lowest value.
     if not (chosen and chosen.worst > thresholds.NEARLY_ALL):
         return None
     sites = action_sites(facts)
@@ -126,7 +129,7 @@ def _sign_sites(facts: Facts, audit: Audit) -> list[Site | None]:
             return [facts.trace.optimizer_steps[0].built_at, *loss_sites(facts)]
         return loss_sites(facts)
 
-    baseline_sites = []
+    baseline_sites = []  # The subtractions that involve a network's output, as `return - value`.
     if audit.fit.uses_critic:
         for op in _advantage_history(facts):
             if op.name in ("sub", "rsub") and op.layers:
@@ -201,7 +204,8 @@ def _entropy_penalized(facts: Facts) -> Fault | None:
 def _negated_rewards_fault(facts: Facts, audit: Audit) -> Fault:
     """Describe a script that stores minus the env's reward, and point to the line that does."""
     measured, evidence = describe_mistaken_fit(subject(facts), audit)
-    storing_site = audit.fit.model.rewards[0]
+    # Rewards that the script stored are known by their line, and a position within that line.
+    storing_site, _ = audit.fit.model.rewards
     return Fault(
         message="the script negates the env's rewards, which is right only if they are costs",
         measured=measured,
