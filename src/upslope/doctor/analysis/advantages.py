@@ -28,11 +28,17 @@ def policy_advantages(update: LearnerUpdate, steps: Steps, direction: int) -> li
     measurements = []
     for batch in update.batches:
         is_usable = batch.is_matched & np.isfinite(batch.log_probs)
-        if batch.table is not None:
+        is_discrete = batch.table is not None
+        if is_discrete:
+            # Scripts often take log(p + 1e-8), which distorts the gradient where p is tiny.
             is_usable &= batch.log_probs > thresholds.MIN_LOG_PROBABILITY
         if batch.ratios is not None:
-            is_usable &= batch.advantages != 0  # A clipped row has no weight to read.
-            is_usable &= batch.ratios_per_row <= batch.actions.shape[1]  # More are a broadcast.
+            # A row whose ratio π / π_old was clipped gets no gradient, which hides its advantage.
+            is_usable &= batch.advantages != 0
+            # A row has one ratio, or one for each dimension of its action. If it has more, the
+            # script broadcast two shapes by mistake, and the gradient mixes the rows.
+            action_dimensions = batch.actions.shape[1]
+            is_usable &= batch.ratios_per_row <= action_dimensions
         measured = Measured(
             backward=batch.backward,
             steps=batch.steps,
@@ -61,8 +67,11 @@ def critic_errors(
             continue
         row_steps = _match_steps(graph.states[rows], steps_by_state, update, graph)
         is_matched = row_steps >= 0
-        if len(np.unique(row_steps[is_matched])) < is_matched.sum():
-            return []  # A state is trained twice, so the targets get gradients too.
+        repeats_a_step = len(np.unique(row_steps[is_matched])) < is_matched.sum()
+        if repeats_a_step:
+            # Its value is also part of a target that was not detached. The gradients are then no
+            # longer the errors.
+            return []
         measured = Measured(
             backward=backward,
             steps=row_steps,
@@ -70,7 +79,8 @@ def critic_errors(
             log_probs=np.zeros(len(rows)),
             batch_size=len(rows),
         )
-        measurements.append(measured.select(is_matched & _show_errors(gradients, uses_huber)))
+        is_usable = is_matched & _are_proportional_to_errors(gradients, uses_huber)
+        measurements.append(measured.select(is_usable))
     return _first_epoch(measurements, steps)
 
 
@@ -91,13 +101,14 @@ def _gradients_at(heads: set[int], graph: Graph, backward: Backward) -> tuple[Ar
     return np.concatenate(all_rows), np.concatenate(all_gradients)
 
 
-def _show_errors(gradients: Array, uses_huber: bool) -> Array:
+def _are_proportional_to_errors(gradients: Array, uses_huber: bool) -> Array:
     """Tell which gradients are proportional to their errors.
 
     A Huber loss gives every large error the same gradient, and a clipped value gets none.
     """
     sizes = np.abs(gradients)
     is_largest = sizes >= sizes.max() * (1 - 1e-6)
+    # Several equal largest gradients suggest a Huber loss that the script wrote by hand.
     is_saturated = is_largest & (uses_huber or is_largest.sum() > 1)
     return np.asarray(~is_saturated & (sizes != 0))
 
@@ -122,7 +133,10 @@ def _match_steps(
 
 
 def _first_epoch(measurements: list[Measured], steps: Steps) -> list[Measured]:
-    """Keep the measurements until a step repeats or a weight is not finite, less idle steps."""
+    """Keep the measurements that come before the first repeated step or non-finite advantage.
+
+    Idle steps, which are outside of any real episode, are left out of those that are kept.
+    """
     epoch = []
     seen: set[int] = set()
     for measured in measurements:

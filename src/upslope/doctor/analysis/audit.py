@@ -1,7 +1,11 @@
 """Which way of computing returns explains the advantages that were measured?
 
 A *model* is one such way, sound or faulty (`return_models.py`). Its *fit* has a *residual*, which
-is near 0 if it explains the measurements (`regression.py`). A *row* is one measurement.
+is near 0 if it explains the measurements (`regression.py`). A *row* is one measurement. A fit also
+has a stricter residual, `tied`, for which all batches must weigh rewards against values alike.
+
+A model's rewards are the env's, or else a *stored series*: the numbers that one line of the script
+stored at each step, which may be rewards that it has shaped.
 
 The search is best-first. It fits a few plain models, and then again and again *expands* the most
 promising fit, by fitting the models that differ from it a little (`neighbours.py`). It ends when a
@@ -38,14 +42,16 @@ _SLIGHTLY_WORSE = 3
 _CHOICE_COST = 0.02
 """For each choice that is not the default, and again for each fault. This breaks ties."""
 _LOOSE_COST = 1.0
+"""For a fit that gives each episode an offset of its own, and so could fit nearly anything."""
 _STORED_REWARDS_COST = 0.3
 _SHUFFLED_COST = 0.5
-"""A shuffle fits whatever a more exact order does."""
+"""A model with shuffled steps fits wherever one with a definite order does, and says less."""
 _NEGATIVE_COST = 0.03
+"""For a fit in which the advantages fall as the returns rise."""
 _UNLIKELY_NEGATIVE_COST = 0.1
 """The same, where every advantage has the sign of its reward."""
 _MYOPIC_FAULTS = 1.2
-"""A discount of nothing counts as this many faults."""
+"""A fitted γ near zero counts as this many faults."""
 # The share of the rows that a fit may leave out at no cost.
 _MISSING_ROWS = 0.01
 _MISSING_STORED_ROWS = 0.4
@@ -74,10 +80,13 @@ class Audit:
         return self.fit.residual < thresholds.EXACT
 
     def covers(self, *ends: int) -> int:
-        """Count the runs of steps that are in the fit and end in one of these ways."""
+        """Count the runs that are in the fit and end in one of these ways, such as `TERMINAL`.
+
+        A run is the consecutive steps of one episode within one rollout.
+        """
         rollouts = self.rollouts
-        known = Prediction(rollouts, self.fit.model).known
-        fitted_runs = rollouts.runs[rollouts.positions[known]]
+        is_fitted = Prediction(rollouts, self.fit.model).known  # [row]
+        fitted_runs = rollouts.runs[rollouts.positions[is_fitted]]
         ending_runs = rollouts.runs[np.isin(rollouts.ends, ends)]
         return int(np.isin(ending_runs, fitted_runs).sum())
 
@@ -111,20 +120,26 @@ class _Search:
 
     def explore(self, hint: ReturnModel | None) -> None:
         """Fit models until one settles the matter, or none is worth expanding."""
-        space = self._space
-        openers = space.openers(hint)
-        if self._try_until_settled(openers):
+        plain_models = self._space.openers(hint)
+        if self._try_until_settled(plain_models):
             return
-        best = self._best()
-        fallbacks: Iterable[ReturnModel] = ()
-        if best is None:
-            fallbacks = space.neighbours(openers[0])
-        elif best.residual >= thresholds.EXACT:
-            fallbacks = space.windows(best.model)
-        if self._try_until_settled(fallbacks):
+        if self._try_until_settled(self._fallbacks(plain_models[0])):
             return
-
         max_fits = _MAX_FITS if hint is None else _MAX_FITS_WITH_HINT
+        self._expand_best_first(max_fits)
+
+    def _fallbacks(self, plainest: ReturnModel) -> Iterable[ReturnModel]:
+        """Return the models to try if no plain one could be tested, or none fits exactly."""
+        best = self._best()
+        if best is None:
+            return self._space.neighbours(plainest)
+        if best.residual >= thresholds.EXACT:
+            return self._space.windows(best.model)  # The same model with n-step returns.
+        return ()
+
+    def _expand_best_first(self, max_fits: int) -> None:
+        """Expand one fit after another, until the matter is settled or `max_fits` is passed."""
+        space = self._space
         expanded: list[Fit] = []
         while len(self._fits_by_signature) <= max_fits:
             parent = self._next_to_expand(expanded)
@@ -132,6 +147,7 @@ class _Search:
                 return
             expanded.append(parent)
             if self._nearly_settles(parent):
+                # Only the bootstraps at the ends of episodes and rollouts are still in doubt.
                 candidates = space.endings(parent.model)
             else:
                 candidates = space.neighbours(parent.model)
@@ -147,7 +163,10 @@ class _Search:
         return False
 
     def _next_to_expand(self, expanded: list[Fit]) -> Fit | None:
-        """Choose the best fit if it is exact, and else the most promising. None if that is done."""
+        """Choose the most promising fit that is unlike all those expanded so far, if there is one.
+
+        Once the best fit is exact, no other is considered.
+        """
         best = self._best()
         if best is not None and best.residual < thresholds.EXACT:
             candidates = [best]
@@ -164,7 +183,7 @@ class _Search:
         return has_most_rows and result.residual < thresholds.CERTAIN
 
     def _settles(self, result: Fit) -> bool:
-        """Tell whether it does so on all the rows, and with one scale for the rewards."""
+        """Tell whether a sound model fits all the rows beyond doubt, even by its tied residual."""
         has_all_rows = result.rows >= thresholds.ALL_ROWS * len(self._rollouts.positions)
         return has_all_rows and result.tied < thresholds.CERTAIN and self._nearly_settles(result)
 
@@ -189,8 +208,8 @@ class _Search:
     def _is_meaningful(self, model: ReturnModel, result: Fit) -> bool:
         """Tell whether a fit says something about its model, and is no accident of the data."""
         is_discounted = result.gamma is not None and not result.myopic
-        # The script's own errors and targets are among the stored series too. They would fit with
-        # no discount, or with no need of the critic.
+        # A stored series may be the script's finished advantages or targets, and not its rewards.
+        # Such a series gives itself away by fitting with no discount, or without the critic.
         may_be_own_targets = self._space.has_critic and model.has_stored_rewards
         if may_be_own_targets and not (is_discounted and result.uses_critic):
             return False
@@ -200,19 +219,23 @@ class _Search:
         if not self._rollouts.is_replayed:
             return True
 
-        # With no discount, any values would fit.
+        # The rest is for a value-based script, whose target is r + γ × the next state's value.
+        # If γ is near zero, any next value fits, so the fit is no evidence of a wrong one.
         blames_values = model.values in self._rollouts.mistaken_values or model.masks == "inverted"
         if blames_values and not is_discounted and not self._explains_no_bootstrap(model):
             return False
-        # The rows that end an episode need no bootstrap, and so vouch for none.
+        # A fit on few rows may hold only the ends of episodes, whose targets have no next value.
         return result.rows >= thresholds.FEW_ROWS * self._rows_with_rewards(model)
 
     def _explains_no_bootstrap(self, model: ReturnModel) -> bool:
-        """Tell whether no next value is computed, or an inverted mask hides a sound one."""
-        is_computed = bool(self._rollouts.values[model.values].reached.any())
+        """Tell whether a model gives a reason why the targets hold nothing of the next value.
+
+        Either an inverted mask zeroes a sound next value, or the model's next value is always zero.
+        """
+        has_next_values = bool(self._rollouts.values[model.values].reached.any())
         if model.masks == "inverted":
-            return is_computed and model.values not in self._rollouts.mistaken_values
-        return not is_computed
+            return has_next_values and model.values not in self._rollouts.mistaken_values
+        return not has_next_values
 
     def _rows_with_rewards(self, model: ReturnModel) -> int:
         """Count the rows whose reward a model knows. Only the first updates have stored series."""
@@ -243,30 +266,33 @@ class _Search:
         if missing_share > tolerated_share:
             doubts += 1 + 2 * missing_share
 
-        unusual = sum(choice != _DEFAULT_CHOICES[field] for field, choice in vars(model).items())
-        faults = len(self._space.faults(model))
-        return float(closeness + _CHOICE_COST * unusual + doubts + _CHOICE_COST * faults)
+        choices = vars(model)
+        num_unusual = sum(choice != _DEFAULT_CHOICES[field] for field, choice in choices.items())
+        num_faults = len(self._space.faults(model))
+        return float(closeness + _CHOICE_COST * num_unusual + doubts + _CHOICE_COST * num_faults)
 
     def _best(self) -> Fit | None:
         """Return the fit to believe: an exact one if possible, with few faults and much promise."""
         rollouts = self._rollouts
-        # Undiscounted, constant rewards give the same line reversed as negated, but for its level.
+        # With constant rewards and no discount, the returns fall in a straight line. Reversing that
+        # line and negating it then fit equally well, and only the advantages' sign tells which.
         signs_agree = (rollouts.advantages * rollouts.rewards[rollouts.positions] > 0).all()
         negative_cost = _UNLIKELY_NEGATIVE_COST if signs_agree else _NEGATIVE_COST
 
         def rank(result: Fit) -> tuple[bool, float]:
             """Return a key that is lower for a more believable fit."""
-            faults: float = len(self._space.faults(result.model))
+            num_faults: float = len(self._space.faults(result.model))
             vagueness = 0.0
             if result.model.order == "shuffled":
                 vagueness += _SHUFFLED_COST
             if result.negative:
-                faults += 1
+                num_faults += 1
                 vagueness += negative_cost
             if result.myopic:
-                faults += _MYOPIC_FAULTS
+                num_faults += _MYOPIC_FAULTS
             is_inexact = result.residual >= thresholds.EXACT
-            return is_inexact, self._promise(result) + thresholds.FAULT_COST * faults + vagueness
+            score = self._promise(result) + thresholds.FAULT_COST * num_faults + vagueness
+            return is_inexact, score
 
         return min(self._fits.values(), key=rank, default=None)
 
@@ -284,13 +310,16 @@ class _Search:
     def _with_fewer_offsets(self, best: Fit) -> Fit:
         """Return a rival that needs only one offset for all batches, or else the same fit.
 
-        An offset for each batch can stand in for a bootstrap that all its rows share. If one offset
-        will do, that model is the one that the data points to.
+        A fit may add a constant of its own, an offset, to each batch. That can hide a mistaken
+        bootstrap which all the batch's rows share. A model that names such a bootstrap, and fits
+        without that freedom, is the better explanation.
         """
         faults = self._space.faults(best.model)
-        if not self._space.has_critic or best.model.pooling in ("mean", "sum"):
+        has_one_offset = best.model.pooling in ("mean", "sum")
+        if not self._space.has_critic or has_one_offset:
             return best
-        if not faults or not faults.keys() <= {*BOOTSTRAP_FIELDS, "rewards"}:
+        blames_only_bootstraps_or_rewards = faults.keys() <= {*BOOTSTRAP_FIELDS, "rewards"}
+        if not faults or not blames_only_bootstraps_or_rewards:
             return best
         for model in shared_bootstrap_models(best.model):
             rival = self._fit(model)
@@ -308,22 +337,25 @@ class _Search:
         if not best.residual < thresholds.EXACT:
             return best
         rollouts = self._rollouts
-        known = Prediction(rollouts, best.model).known
+        is_fitted = Prediction(rollouts, best.model).known  # [row]
         plain = ReturnModel(values=next(iter(rollouts.values)))
         for field in self._space.faults(best.model):
             model = best.model.with_choice(field, getattr(plain, field))
-            rival = fit(rollouts, model, Prediction(rollouts, model, only=known))
+            rival = fit(rollouts, model, Prediction(rollouts, model, only=is_fitted))
             if rival is None or rival.rows < thresholds.ALL_ROWS * best.rows:
                 continue
             flips_sign = rival.negative and not best.negative
-            if not flips_sign and rival.tied < _SLIGHTLY_WORSE * max(
-                best.tied, thresholds.ROUNDING
-            ):
+            tolerated_residual = _SLIGHTLY_WORSE * max(best.tied, thresholds.ROUNDING)
+            if not flips_sign and rival.tied < tolerated_residual:
                 best = rival
         return best
 
     def _evident_faults(self, best: Fit) -> dict[str, str]:
-        """Return a fit's faults. If it needs no critic, any choice of a value fits as well."""
+        """Return those of a fit's faults that the data show.
+
+        If the fit does not need the critic, nothing shows which state's value is the bootstrap. A
+        bootstrap of zero still counts then, and so does a sum that runs on past an episode's end.
+        """
         faults = {}
         for field, choice in self._space.faults(best.model).items():
             picks_a_value = (
@@ -348,9 +380,9 @@ def _signature(model: ReturnModel, prediction: Prediction) -> Hashable:
 
     For example, every choice of `limit` is the same where no episode met a time limit.
     """
-    without_traces = None
+    choices_that_matter_without_lambda = None
     if model.traces == "none":
-        without_traces = (model.bootstrap, model.window)
+        choices_that_matter_without_lambda = (model.bootstrap, model.window)
     return (
         prediction.signature(),
         model.order == "shuffled",
@@ -360,7 +392,7 @@ def _signature(model: ReturnModel, prediction: Prediction) -> Hashable:
         model.pooling,
         model.columns,
         model.factor,
-        without_traces,
+        choices_that_matter_without_lambda,
     )
 
 

@@ -77,13 +77,15 @@ def read_batch(graph: Graph, backward: Backward, logit_heads: set[int]) -> LossB
         return None
     surrogate = read_surrogate(backward, scores)
     is_squared = any(op.name in _SQUARES for op in surrogate.scored)
-    if is_squared and not any(score.normalized and score.logarithmic for score in scores):
-        return None  # These are Q-values, before a softmax or behind one.
+    has_true_log_probs = any(score.normalized and score.logarithmic for score in scores)
+    if is_squared and not has_true_log_probs:
+        return None  # The loss regresses Q-values, which only look like logits or probabilities.
 
     ratios = _read_ratios(graph, backward, surrogate)
     if ratios:
         scores = _new_scores_in_ratios(scores, surrogate, ratios) or scores
-    if len({score.actions.shape[1] for score in scores}) > 1:
+    action_sizes = {score.actions.shape[1] for score in scores}
+    if len(action_sizes) > 1:  # Such scores cannot be joined into one array.
         return None
     batch = _join_scores(backward, scores, surrogate)
     if ratios:
@@ -97,13 +99,14 @@ def _find_scores(graph: Graph, backward: Backward, logit_heads: set[int]) -> lis
     differences = []
     for op in backward.reached:
         gradient = backward.gradient(op)
-        if not op.live_layers or gradient is None or op.packed is None or not op.size:
+        trains_a_layer = bool(op.live_layers)
+        if not trains_a_layer or gradient is None or op.packed is None or not op.size:
             continue
         score = read_log_prob(graph, op, gradient, logit_heads)
         if score is not None:
             scores.append(score)
         elif op.name in ("sub", "rsub") and not op.live_layers & logit_heads:
-            differences.append(op)
+            differences.append(op)  # It may be a Gaussian's action − mean.
     if differences and not scores:
         return find_gaussians(graph, backward, differences)
     return scores
@@ -126,7 +129,11 @@ def _read_ratios(graph: Graph, backward: Backward, surrogate: Surrogate) -> list
 def _new_scores_in_ratios(
     scores: list[LogProb], surrogate: Surrogate, ratios: list[_Ratio]
 ) -> list[LogProb]:
-    """Keep the scores that are the π of a ratio. A π_old that kept its graph has other rows."""
+    """Keep the scores that are the π of a ratio π / π_old.
+
+    A π_old that was not detached is a score too. It is told apart by its rows, which are those of
+    an earlier forward pass, and not the ratio's.
+    """
     ops_in_ratios = set(ancestors(surrogate.ratios, lambda op: op in surrogate.scored))
     ratio_rows = set()
     for ratio in ratios:
@@ -141,14 +148,16 @@ def _new_scores_in_ratios(
 def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate) -> LossBatch:
     """Join scores into a batch with one entry for each row.
 
-    A row may be scored several times. If those are the parts of one action, their log-probabilities
-    add up. Otherwise their advantages do, and the heaviest entry speaks for the row.
+    A row may have an entry in several scores. If those are the parts of one action, their
+    log-probabilities add up. Otherwise their advantages do, and the row's other fields are taken
+    from its *heaviest* entry, the one with the largest absolute advantage.
     """
     rows = concatenated(scores, "rows")
     log_probs = concatenated(scores, "log_probs")
     advantages = concatenated(scores, "advantages")
     actions = concatenated(scores, "actions")
 
+    # Sort the entries by row, and then by weight. `starts` is where each row's entries begin.
     heaviest_first = np.lexsort((-np.abs(advantages), rows))
     distinct_rows, starts, counts = np.unique(
         rows[heaviest_first], return_index=True, return_counts=True
@@ -180,18 +189,20 @@ def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate
 
 
 def _are_parts_of_one_action(scores: list[LogProb], advantages: Array, counts: Array) -> bool:
-    """Tell whether every row has several entries with one advantage, from as many sources.
+    """Tell whether each row's entries score the parts of one action, such as its dimensions.
 
+    If so, all rows have equally many entries, and a row's entries share one advantage.
     `advantages` holds the entries row after row, and `counts` says how many each row has.
     """
-    parts = counts[0]
-    if parts == 1 or (counts != parts).any():
+    num_parts = counts[0]
+    if num_parts == 1 or (counts != num_parts).any():
         return False
-    by_part = advantages.reshape(-1, parts)
+    by_part = advantages.reshape(-1, num_parts)  # [row, part]
     if not np.allclose(by_part, by_part[:, :1], rtol=1e-4, atol=0):
         return False
+    # Each part must come from its own layers or its own tensor, or it is one score taken twice.
     sources = {(score.op.live_layers, score.op.parents[0]) for score in scores}
-    return bool(len(sources) >= parts)
+    return bool(len(sources) >= num_parts)
 
 
 def _join_field(scores: list[LogProb], name: str, entries: Array) -> Array | None:
@@ -204,7 +215,10 @@ def _join_field(scores: list[LogProb], name: str, entries: Array) -> Array | Non
 
 
 def _add_ratios(batch: LossBatch, ratios: list[_Ratio]) -> None:
-    """Give a batch its ratios, and read its advantages at them. Gives up at a row that it lacks."""
+    """Give a batch its ratios, and replace its advantages by minus the gradients at those.
+
+    If a ratio has a row that the batch lacks, the batch gets no ratios and keeps its advantages.
+    """
     ratio_by_row = np.full(len(batch.rows), np.nan)
     advantages = np.zeros(len(batch.rows))
     for ratio in ratios:

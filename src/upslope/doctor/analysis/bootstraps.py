@@ -12,7 +12,8 @@ finds which one fits. A script may value the wrong state, so each *choice* is `[
 state left, and b for the state reached. It is NaN where the script computed no such value.
 
 A *row* is one replayed step in a loss, and a *state* is the fingerprint of an observation. A
-network's *table* is its values for those two states, `[2, row, action]`.
+network's *table* is its values for those two states, `[2, row, action]`. A *pass* is one forward
+pass, and an `Output` is its result. The *online* network is the one that is being trained.
 """
 
 from collections import defaultdict
@@ -66,8 +67,9 @@ class Bootstraps:
             left = self._values_for(passes, self._batch.states)
             reached = self._values_for(passes, self._states_reached)
             table = np.stack([left, reached])
-            # A network that values just one of the two states fills half of its table.
-            if np.isfinite(table[:, is_matched]).mean() > thresholds.FEW_ROWS / 2:
+            known_share = np.isfinite(table[:, is_matched]).mean()
+            # The threshold is halved, since a network may value just one of the two states.
+            if known_share > thresholds.FEW_ROWS / 2:
                 tables[network] = table
         if not tables:
             return self._choices_from_wrong_states()
@@ -102,7 +104,8 @@ class Bootstraps:
             return self._look_up_values(passes, states)
         states_read = self._aligned_states(output)
         steps = self._batch.steps
-        # After an episode's end, the script may hold the next one's first state.
+        # Where an episode ended, the script may have stored the next one's first state as the
+        # state reached. So any state is accepted there.
         has_ended = (steps >= 0) & self._replay.play.steps.terminated[steps]
         is_usable = (states_read == states) | (states_read == UNKNOWN) | has_ended
         return np.where(is_usable[:, None], self._estimates.at_rows([output.values]), np.nan)
@@ -126,7 +129,8 @@ class Bootstraps:
                 continue
             best = self._estimates.at_rows([output.values.max(axis=1)])
             name = "an unscaled state" if np.median(states) == UNSCALED else "another row's state"
-            choices[name] = np.stack([np.full_like(best, np.nan), best])
+            for_state_left = np.full_like(best, np.nan)
+            choices[name] = np.stack([for_state_left, best])
         return choices
 
     # Discrete actions.
@@ -135,32 +139,37 @@ class Bootstraps:
         """Return the choices for networks that value every action at once."""
         copy_tables = dict(tables)
         online = copy_tables.pop(self._replay.network, None)
-        copies = list(copy_tables.values())
+        copies = list(copy_tables.values())  # The tables of the target networks.
         choices = _greedy_choices(online, copies)
 
+        # The other choices read one table: a target network's, or else the online network's.
         table = copies[-1] if copies else tables[self._replay.network]
-        if self._replay.takes_indices:
+        if self._replay.takes_indices:  # The env's actions are columns of the table.
             choices["the next action taken"] = _at_actions(table, self._next_actions())  # SARSA.
         choices |= self._average_over_actions(table)
 
-        latest_pass = self._batch.other_passes[-1]
-        for (
-            output
-        ) in self._batch.other_passes:  # A target network's goes before the online network's.
-            if output.network != self._replay.network:
-                latest_pass = output
+        # The rest are mistakes.
+        best_in_batch = self._likeliest_bootstrap_pass().values.max()
         choices["the action taken"] = _at_actions(table, self._estimates.actions)
-        choices["the batch's best value"] = _where_known(table, latest_pass.values.max())
+        choices["the batch's best value"] = _where_known(table, best_in_batch)
         choices["the best action's index"] = _where_known(table, table.argmax(axis=2))
         choices["the worst action"] = table.min(axis=2)
         return choices
+
+    def _likeliest_bootstrap_pass(self) -> Output:
+        """Return the latest pass of a target network, or else the latest of the online network."""
+        for output in reversed(self._batch.other_passes):
+            if output.network != self._replay.network:
+                return output
+        return self._batch.other_passes[-1]
 
     def _next_actions(self) -> Array:
         """Return the index of the action that followed each row's step, or 0 if it is unknown."""
         steps = self._replay.play.steps
         actions = np.zeros(len(self._batch.steps), int)
         for row, index in enumerate(self._batch.steps):
-            action = steps[steps[index].following].action
+            next_step = steps[steps[index].following]
+            action = next_step.action
             if action is not None:
                 actions[row] = int(action[0]) % self._replay.num_actions
         return actions
@@ -177,7 +186,8 @@ class Bootstraps:
         for op in self._replay.ops_of_target(estimates):
             if op.name not in ("sum", "mean") or op.size != num_rows or op.value is None:
                 continue
-            if op.parents[0].shape == (num_rows, self._replay.num_actions):
+            reduces_the_actions = op.parents[0].shape == (num_rows, self._replay.num_actions)
+            if reduces_the_actions:
                 name = "a policy's average" if op.name == "sum" else "the mean over the actions"
                 return {name: _where_known(table, estimates.at_rows([op.value.ravel()]))}
         return {}
@@ -202,7 +212,16 @@ class Bootstraps:
                 "the larger of two critics": values.max(axis=0),
             }
 
-        passes = self._passes[networks[0]]
+        return self._adjusted_to_pass(choices, self._passes[networks[0]])
+
+    def _adjusted_to_pass(
+        self, choices: dict[str, Array], passes: list[Output]
+    ) -> dict[str, Array]:
+        """Amend the choices by what one critic's pass over the batch shows, if it made one.
+
+        They gain any entropy term. If the critic was given the wrong action, only the most usual
+        choice is left, under the name of that mistake.
+        """
         output = self._pass_over(passes, self._states_reached)
         output = output or self._pass_over(passes, self._batch.states)
         if output is None:
@@ -217,7 +236,11 @@ class Bootstraps:
         return {mistake: most_usual}
 
     def _entropy_term(self, output: Output) -> Array | None:
-        """Return what the target adds to the critics' value from the actor, as SAC does."""
+        """Return SAC's entropy term, a multiple of log π, as `[row]`. None if there is none.
+
+        It is found in a sum of which one side comes from the critics alone, and the other from
+        another network, which is taken for the actor.
+        """
         critic_heads = frozenset[int]().union(*self._passes)
         for op in ancestors([self._estimates.target], lambda op: not op.layer_call):
             if op.name not in SUMS or len(op.parents) != 2:
@@ -239,6 +262,7 @@ class Bootstraps:
 
     def _name_mistaken_action(self, output: Output) -> str | None:
         """Name the mistake, if a critic's pass was given another action than the actor's next."""
+        # What the critic was given for the bootstrap, and for the value that the loss trains.
         bootstrap = self._replay.read(output)
         trained = self._replay.read(self._estimates.outputs[0])
         if _are_equal(bootstrap.actions, trained.actions):
@@ -250,7 +274,10 @@ class Bootstraps:
 
 
 def _greedy_choices(online: Array | None, copies: list[Array]) -> dict[str, Array]:
-    """Return the choices that take a best action, from the tables of the trained Q and the rest."""
+    """Return the choices that take a best action.
+
+    `online` is the online network's table, and `copies` are those of the target networks.
+    """
     choices = {}
     if copies:
         choices["a target network's best action"] = copies[-1].max(axis=2)
@@ -263,7 +290,8 @@ def _greedy_choices(online: Array | None, copies: list[Array]) -> dict[str, Arra
             online, target.argmax(axis=2)
         )
     if len(copies) > 1:
-        choices["the smaller of two networks' best actions"] = np.max(copies, axis=3).min(axis=0)
+        best_of_each = np.max(copies, axis=3)  # [network, 2, row]
+        choices["the smaller of two networks' best actions"] = best_of_each.min(axis=0)
     return choices
 
 

@@ -111,11 +111,12 @@ def _compare(facts: Facts) -> Consistency:
 
 def _find_noise(facts: Facts) -> list[Op]:
     """Find the noisy layers behind the policy's first call and its first loss, in order."""
-    ends = facts.policy_calls[:1]
+    policy_outputs = facts.policy_calls[:1]
     if facts.batches:
-        ends.append(facts.batches[0].scores[0].op)
+        first_log_prob = facts.batches[0].scores[0].op
+        policy_outputs.append(first_log_prob)
     noisy = []
-    for op in ancestors_since_draw(ends):
+    for op in ancestors_since_draw(policy_outputs):
         if "dropout" in op.name or op.arguments.uses_batch_statistics:
             noisy.append(op)
     return sorted(noisy, key=by_time)
@@ -135,9 +136,12 @@ class _Comparer:
         for call in facts.policy_calls:
             rows = facts.graph.rows(call)
             if call.packed is not None and rows is not None:
-                self._calls_by_pass[int(rows.flat[0])].append(call)
-                self._pass_of_row[rows.flat[0] : rows.flat[-1] + 1] = rows.flat[0]
+                first_row = int(rows.flat[0])
+                last_row = int(rows.flat[-1])
+                self._calls_by_pass[first_row].append(call)
+                self._pass_of_row[first_row : last_row + 1] = first_row
 
+        # If no env was seen, every row that an action was drawn for counts as having acted.
         acting_rows = facts.steps.rows.tolist() if facts.steps else facts.sampled.samples
         self._visits: dict[tuple[int, int], list[int]] = defaultdict(list)
         """The rows that acted, by their input and their weights."""
@@ -181,7 +185,11 @@ class _Comparer:
         return candidates
 
     def _closest_pair(self, batch: LossBatch, position: int) -> Pair | None:
-        """Pair a row of a batch with an acting row that agrees with it, or else the nearest to."""
+        """Pair a row of a batch with an acting row that agrees with it, if any does.
+
+        Otherwise prefer one whose outputs do not differ, and then one that read the same input.
+        Returns None if no acting row can be compared with it.
+        """
         row = int(batch.rows[position])
         differing = []
         for acting_row in self._rows_that_may_have_acted(batch, position):
@@ -193,8 +201,8 @@ class _Comparer:
                 output_gap=self._output_gap(row, acting_row),
                 distribution_gap=self._distribution_gap(batch, position, acting_row),
             )
-            outputs_tell = pair.same_input and not math.isnan(pair.output_gap)
-            if not outputs_tell and math.isnan(pair.distribution_gap):
+            can_compare_outputs = pair.same_input and not math.isnan(pair.output_gap)
+            if not can_compare_outputs and math.isnan(pair.distribution_gap):
                 continue
             if not pair.outputs_differ and not pair.distributions_differ:
                 return pair
@@ -242,7 +250,7 @@ class _Comparer:
         |μ − μ_acting| / σ_acting and |log(σ_acting / σ)|, divided by sqrt(2 π).
         """
         sampled = self._facts.sampled
-        table = sampled.drawn_tables.get(acting_row)
+        table = sampled.drawn_tables.get(acting_row)  # The probability of each action.
         if table is not None and batch.table is not None and table.shape == batch.table.shape[1:]:
             return float(np.abs(table - batch.table[position]).max())
 

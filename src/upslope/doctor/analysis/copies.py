@@ -2,7 +2,8 @@
 
 A *head* is a network's last layer, and is known by the number of its weight. A copy is a head of
 the policy that has the shape of a trained one, and whose weights stay the same while those change.
-Weights are compared by their checksums.
+Weights are compared by their checksums. A *version* of the trained policy lasts from one change of
+its weights to the next.
 """
 
 from typing import NamedTuple
@@ -31,27 +32,30 @@ def unsynced_copy(facts: Facts) -> UnsyncedCopy | None:
     graph = facts.graph
     trained_by_shape = {}
     for head in facts.policy & facts.trained & graph.ops.keys():
-        trained_by_shape[graph.ops[head].shape] = head
+        weight = graph.ops[head]
+        trained_by_shape[weight.shape] = head
     copies = set()
     for head in facts.policy & graph.ops.keys():
+        weight = graph.ops[head]
         has_moved = any(head in move.along_gradient for move in facts.trace.moves)
-        if graph.ops[head].shape in trained_by_shape and not has_moved:
+        if weight.shape in trained_by_shape and not has_moved:
             copies.add(head)
     if not copies:
         return None
 
     first_copy = min(copies)
     original = trained_by_shape[graph.ops[first_copy].shape]
-    # Where the trained weights stand still too, as behind dead units, a lag would not show.
+    # If the original never changes either, as when its units are dead, then even a copy that is
+    # kept up to date stays the same.
     if not _weights_change(graph, graph.checksums({original})):
         return None
-    checksums = graph.checksums(copies)
-    versions = {facts.version(call.time) for call in checksums}
-    if len(versions) < 2 or _weights_change(graph, checksums):
+    checksum_by_call = graph.checksums(copies)
+    versions = {facts.version(call.time) for call in checksum_by_call}
+    if len(versions) < 2 or _weights_change(graph, checksum_by_call):
         return None
     return UnsyncedCopy(
         heads=copies,
-        acts=_chose_a_trained_step(facts, list(checksums)),
+        acts=_chose_a_trained_step(facts, list(checksum_by_call)),
         updates=min(len(versions), facts.update_count),
         sites=building_sites(graph, first_copy, original),
     )
@@ -61,7 +65,9 @@ def _weights_change(graph: Graph, checksums: dict[Op, int]) -> bool:
     """Tell whether any two of these calls, of heads with one shape, used different weights."""
     first_by_shape: dict[tuple[int, ...], int] = {}
     for call, checksum in checksums.items():
-        if first_by_shape.setdefault(graph.ops[call.layer].shape, checksum) != checksum:
+        weight = graph.ops[call.layer]
+        first_checksum = first_by_shape.setdefault(weight.shape, checksum)
+        if checksum != first_checksum:
             return True
     return False
 
@@ -73,7 +79,8 @@ def _chose_a_trained_step(facts: Facts, calls: list[Op]) -> bool:
         call_rows = facts.graph.rows(call)
         if call_rows is not None:
             rows.append(call_rows.ravel())
-    return bool(np.isin(facts.steps.rows[facts.trained_steps], np.concatenate(rows)).any())
+    rows_that_chose = facts.steps.rows[facts.trained_steps]
+    return bool(np.isin(rows_that_chose, np.concatenate(rows)).any())
 
 
 def building_sites(graph: Graph, copy: int, original: int) -> list[Site | None]:

@@ -107,12 +107,12 @@ class Definitions:
 
     def of_a_zero(self, uses: Iterable[Site | None]) -> list[Site]:
         """Find where a name that `uses` depend on is set to zero, and never changed."""
-        constants = set()
+        sites_of_constants = set()
         for bindings in self._bindings.values():
             if len(bindings) == 1:
-                constants.add(bindings[0].site)
+                sites_of_constants.add(bindings[0].site)
         for number in self._numbers_behind(uses, loops=False):
-            if number.is_alone and number.value == 0 and number.site in constants:
+            if number.is_alone and number.value == 0 and number.site in sites_of_constants:
                 return [number.site]
         return []
 
@@ -129,7 +129,11 @@ class Definitions:
         return [number.site for number in numbers] + [condition.site]
 
     def _deciding_condition(self, uses: Iterable[Site | None]) -> _Code | None:
-        """Return a comparison with a draw near `uses`, or else anywhere, or else any near them."""
+        """Return the comparison that likeliest decides whether `uses` run, as `random() < ε` does.
+
+        First choice is one with a random number near `uses`, and second is one with a random number
+        anywhere. Failing both, any comparison near `uses` will do.
+        """
         nearby = []
         for site in uses:
             if site:
@@ -143,7 +147,7 @@ class Definitions:
         """Return the `<` and `>` in the innermost function or loop around a line, nearest first."""
         file, line = site
         scope = None
-        for node in self._landmarks.around(site):
+        for node in self._landmarks.around(site):  # The nodes that hold the line, outermost first.
             if isinstance(node, ast.FunctionDef | ast.For | ast.While):
                 scope = node
         if scope is None:
@@ -159,15 +163,22 @@ class Definitions:
         starts = []
         for site in uses:
             if site:
+                file, _ = site
                 for node in self._code_at(site, loops):
-                    starts.append(_Code(site[0], node))
+                    starts.append(_Code(file, node))
         return self._numbers_in(starts, through_calls=True)
 
     def _code_at(self, site: Site, loops: bool) -> Iterator[ast.AST]:
-        """Yield the statement at a line without any body, and with `loops`, what controls it."""
+        """Yield the statement at a line, or only its header if it is a `for`, `while` or `if`.
+
+        With `loops`, also yield the header of each such block around the line, and the condition
+        of each `if` directly inside those blocks.
+        """
         _, line = site
-        for node in reversed(self._landmarks.around(site)):
-            if isinstance(node, ast.stmt) and not hasattr(node, "body"):
+        innermost_first = reversed(self._landmarks.around(site))
+        for node in innermost_first:
+            is_simple_statement = isinstance(node, ast.stmt) and not hasattr(node, "body")
+            if is_simple_statement:
                 yield node
             elif isinstance(node, ast.For | ast.While | ast.If):
                 header = node.iter if isinstance(node, ast.For) else node.test
@@ -188,7 +199,8 @@ class Definitions:
                     value = _number_in(node)
                     name = _name_in(node)
                     if value is not None:
-                        yield _Number(_Code(code.file, node).site, value, node is code.node)
+                        site = _Code(code.file, node).site
+                        yield _Number(site, value, is_alone=node is code.node)
                     elif name is not None and name not in followed:
                         followed.add(name)
                         next_level += self._bindings.get(name, ())
@@ -215,7 +227,8 @@ def _has_draw(code: ast.AST) -> bool:
 def _walk(node: ast.AST, through_calls: bool) -> Iterator[ast.AST]:
     """Yield a node and all within it, depth first.
 
-    Without `through_calls`, this enters no attribute's owner, and only the calls of arithmetic.
+    Without `through_calls`, this skips the `a` of `a.b`, and the arguments of every call that is
+    not arithmetic such as `max` or `exp`.
     """
     yield node
     children: Iterable[ast.AST] = ()
@@ -277,7 +290,7 @@ def _bindings_in(
             yield from _assignments(target, value)
         case ast.AugAssign(target=target, value=value):
             yield from _assignments(target, value)
-        case ast.FunctionDef(name=name):
+        case ast.FunctionDef(name=name):  # A function's name is set to whatever it returns.
             for inner in ast.walk(node):
                 if isinstance(inner, ast.Return) and inner.value:
                     yield name, inner.value
@@ -288,7 +301,8 @@ def _bindings_in(
         case ast.Call(func=ast.Attribute(attr="add_argument")):
             yield from _option_defaults(node)
         case ast.Call(args=arguments, keywords=keywords):
-            yield from zip(parameters_by_callee.get(callee(node), ()), arguments, strict=False)
+            parameter_names = parameters_by_callee.get(callee(node), ())
+            yield from zip(parameter_names, arguments, strict=False)
             for keyword in keywords:
                 if keyword.arg:
                     yield keyword.arg, keyword.value
@@ -303,8 +317,9 @@ def _option_defaults(call: ast.Call) -> Iterator[tuple[str, ast.AST]]:
 
 
 def _defaults_in(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
-    """Yield each parameter that has a default, with that default, if a node is a list of them."""
+    """If a node is a function's parameter list, yield each parameter's name with its default."""
     if isinstance(node, ast.arguments):
+        # The defaults belong to the last parameters, so the two are paired from the end.
         for parameter, default in zip(reversed(node.args), reversed(node.defaults), strict=False):
             yield parameter.arg, default
 

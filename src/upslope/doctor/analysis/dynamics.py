@@ -44,6 +44,7 @@ class Entropy(NamedTuple):
 def revisits(facts: Facts) -> Iterator[Revisit]:
     """Yield each batch that scores actions again within an update, as PPO's later epochs do."""
     for update in facts.updates:
+        # By state and action: the log-probability and the ratio in the first batch that held them.
         first_seen: dict[tuple[int, bytes], tuple[float, float]] = {}
         for batch in update.batches:
             ratios = batch.ratios
@@ -59,7 +60,7 @@ def revisits(facts: Facts) -> Iterator[Revisit]:
                     earlier.append(first_seen[key])
                 else:
                     newly_seen[key] = (batch.log_probs[position], ratios[position])
-            first_seen |= newly_seen
+            first_seen |= newly_seen  # Only now, since a repeat within one batch is no revisit.
             if repeated:
                 earlier_log_probs, earlier_ratios = np.array(earlier).T
                 changes = batch.log_probs[repeated] - earlier_log_probs
@@ -69,10 +70,11 @@ def revisits(facts: Facts) -> Iterator[Revisit]:
 def scored_actions(facts: Facts) -> dict[int, Array]:
     """Return, by step, the action that the first loss to hold that step scored."""
     actions: dict[int, Array] = {}
-    for batch in reversed(facts.batches):
+    for batch in reversed(facts.batches):  # In reverse, so that the first loss writes last.
         usable = batch.is_matched & np.isfinite(batch.actions).all(axis=1)
         for step, action in zip(batch.steps[usable].tolist(), batch.actions[usable], strict=True):
-            if not facts.steps[step].filler:
+            env_ignored_action = facts.steps[step].filler
+            if not env_ignored_action:
                 actions[step] = action
     return actions
 
@@ -101,15 +103,18 @@ def entropy(facts: Facts) -> Entropy | None:
     """
     for batch in facts.batches[:_BATCHES_SEARCHED_FOR_ENTROPY]:
         for op in batch.backward.reached:
-            if not op.live_layers & facts.policy or op in batch.surrogate.scored:
+            trains_policy = bool(op.live_layers & facts.policy)
+            comes_from_actions_log_prob = op in batch.surrogate.scored
+            if not trains_policy or comes_from_actions_log_prob:
                 continue
             gradient = batch.backward.gradient(op)
             if gradient is None or not gradient.any():
                 continue
             sign = _entropy_sign(op)
             if sign:
-                largest = float(gradient.flat[np.abs(gradient).argmax()])
-                return Entropy(op, -sign * largest * _count_averaged(op, batch.backward))
+                largest_gradient = float(gradient.flat[np.abs(gradient).argmax()])
+                weight = -sign * largest_gradient * _count_averaged(op, batch.backward)
+                return Entropy(op, weight)
     return None
 
 
@@ -120,20 +125,25 @@ def _entropy_sign(op: Op) -> int:
     values = op.value
     if op.name not in ("mul", "xlogy") or len(op.parents) != 2 or values is None:
         return 0
+    # Find a factor that holds p or log p, and see whether the product is ±p log p for that p.
     for factor in op.parents:
-        table = probabilities.table(factor)
-        if table is None or factor.name == "neg":
+        distribution = probabilities.table(factor)
+        # A negated factor, as in −p × log p, would give the wrong p. The other factor serves then.
+        if distribution is None or factor.name == "neg":
             continue
-        terms = -np.nan_to_num(table.probabilities * np.log(table.probabilities))
-        if terms.shape == values.shape and np.allclose(np.abs(values), terms, atol=1e-3):
+        p = distribution.probabilities
+        entropy_terms = -np.nan_to_num(p * np.log(p))
+        is_same_shape = entropy_terms.shape == values.shape
+        if is_same_shape and np.allclose(np.abs(values), entropy_terms, atol=1e-3):
             return int(np.sign(values.sum()))
     return 0
 
 
 def _count_averaged(op: Op, backward: Backward) -> float:
-    """Return by how much the means between an op and the loss divide it.
+    """Return the n by which the means between an op and the loss divide each of its numbers.
 
-    A sum that broadcasts the op repeats it, which cancels as much of a later mean.
+    An addition that broadcasts the op to k times its size counts each number k times, and so
+    divides n by k.
     """
     since_op = ancestors(
         backward.losses, lambda later: later.requires_grad and later.time > op.time
@@ -141,12 +151,12 @@ def _count_averaged(op: Op, backward: Backward) -> float:
     count = 1.0
     downstream = {op}
     for later in sorted(set(since_op), key=by_time):
-        sizes = [parent.size for parent in later.parents if parent in downstream]
-        if not sizes:
+        input_sizes = [parent.size for parent in later.parents if parent in downstream]
+        if not input_sizes:  # It is not computed from the op.
             continue
         downstream.add(later)
         if later.name in SUMS:
-            count /= max(1, later.size / max(sizes))
+            count /= max(1, later.size / max(input_sizes))
         elif later.name == "mean":
             count *= later.parents[0].size / later.size
     return count

@@ -98,7 +98,10 @@ class Estimates(NamedTuple):
         return np.asarray(np.concatenate(arrays)[np.searchsorted(output_rows, self.rows)])
 
     def is_aligned_with(self, output: Output) -> bool:
-        """Tell whether another pass is as long as the estimate's one, and so reads its batch."""
+        """Tell whether the estimate is from a single pass, and this one has just as many rows.
+
+        The two are then taken to read the same batch, in the same order.
+        """
         return len(self.outputs) == 1 and len(output.rows) == len(self.outputs[0].rows)
 
 
@@ -113,8 +116,26 @@ def values_of_states(values_by_state: dict[int, Array], states: Array, num_actio
 
 def find_outputs(graph: Graph) -> dict[Op, Output]:
     """Return the result of each forward pass, by the op that holds it."""
+    outputs = {}
+    for call, op in _results_of_head_calls(graph).items():
+        rows = graph.rows(call)
+        values = op.value
+        # Of a dueling network's two heads, only the wider one has the size of the result.
+        if rows is None or values is None or op.size != call.size:
+            continue
+        rows = row_range(rows)
+        if op.size % len(rows) == 0:
+            outputs[op] = Output(op, call, rows, values.reshape(len(rows), -1).astype(float))
+    return outputs
+
+
+def _results_of_head_calls(graph: Graph) -> dict[Op, Op]:
+    """Follow each call of a head through any activation, mask or dueling sum, to the last such op.
+
+    An op that only reshapes or shrinks the values is followed too, but is never the result.
+    """
     head_calls_of: dict[Op, frozenset[Op]] = {}
-    result_of: dict[Op, Op] = {}  # The latest op so far that is a result of each head's call.
+    result_of: dict[Op, Op] = {}
     for op in graph.ops.values():
         if op.applies_any(graph.heads):
             head_calls_of[op] = frozenset([op])
@@ -126,17 +147,7 @@ def find_outputs(graph: Graph) -> dict[Op, Output]:
             head_calls_of[op] = calls
             if op.name not in _VIEWS and op.size == max(call.size for call in calls):
                 result_of |= dict.fromkeys(calls, op)
-
-    outputs = {}
-    for call, op in result_of.items():
-        rows = graph.rows(call)
-        values = op.value
-        if rows is None or values is None or op.size != call.size:
-            continue
-        rows = row_range(rows)
-        if op.size % len(rows) == 0:
-            outputs[op] = Output(op, call, rows, values.reshape(len(rows), -1).astype(float))
-    return outputs
+    return result_of
 
 
 def _head_calls_continued_by(op: Op, head_calls_of: dict[Op, frozenset[Op]]) -> frozenset[Op]:
@@ -165,7 +176,9 @@ def find_estimates(
     for error in _find_errors(backward):
         left = error.parents[0]
         right = error.parents[1] if len(error.parents) > 1 else _number_as_op(error)
-        estimates = reader.read(error, left, right) or reader.read(error, right, left)
+        estimates = reader.read(error, estimate=left, target=right)
+        if estimates is None:
+            estimates = reader.read(error, estimate=right, target=left)
         if estimates:
             yield estimates
 
@@ -205,32 +218,41 @@ class _RegressionReader:
         self._backward = backward
 
     def read(self, error: Op, estimate: Op, target: Op) -> Estimates | None:
-        """Read an error as that of this estimate. Returns None if it is no network's output."""
+        """Read `error` as a comparison of this estimate with this target.
+
+        Returns None if the estimate is no network's output, or its numbers were not kept.
+        """
         sources = self._outputs_held_by(estimate)
         if not sources:
             return None
-        errors_by_row = self._errors_by_row(estimate, target, sources[0].values.shape[1])
+        num_actions = sources[0].values.shape[1]
+        errors_by_row = self._errors_by_row(estimate, target, num_actions)
         sources.sort(key=lambda output: output.rows[0])
         gradients = self._gradient_sizes(sources)
         if errors_by_row is None or gradients is None:
             return None
         rows, errors = errors_by_row
 
+        # Look up each of the loss's rows among the rows of the forward passes.
         source_rows = concatenated(sources, "rows")
         positions = np.searchsorted(source_rows, rows).clip(max=len(source_rows) - 1)
         values = concatenated(sources, "values")[positions]  # [row, action]
         gradients = gradients.reshape(len(source_rows), -1)[positions]  # [row, action]
-        is_trained = (source_rows[positions] == rows) & (gradients.max(axis=1) > 0)
+        is_found = source_rows[positions] == rows
+        is_trained = is_found & (gradients.max(axis=1) > 0)
+
+        # Where several of a row's actions get a gradient, ignore those with only a copied target.
         has_target_for_each_action = errors.shape[1] > 1
         if has_target_for_each_action and ((gradients[is_trained] > 0).sum(axis=1) > 1).any():
-            gradients = np.where(self._are_copied(target, rows, values + errors), 0, gradients)
+            is_copied = self._are_copied(target, rows, targets=values + errors)
+            gradients = np.where(is_copied, 0, gradients)
             is_trained &= gradients.max(axis=1) > 0
 
         trained = np.flatnonzero(is_trained)
         actions = gradients[trained].argmax(axis=1)
-        columns = 1.0
+        trained_per_row = 1.0
         if len(trained):
-            columns = float(np.median((gradients[trained] > 0).sum(axis=1)))
+            trained_per_row = float(np.median((gradients[trained] > 0).sum(axis=1)))
         return Estimates(
             backward=self._backward,
             error=error,
@@ -241,7 +263,7 @@ class _RegressionReader:
             actions=actions,
             values=values[trained, actions],
             errors=errors[trained, actions if has_target_for_each_action else 0],
-            trained_per_row=columns,
+            trained_per_row=trained_per_row,
             row_count=len(rows),
         )
 
@@ -264,8 +286,9 @@ class _RegressionReader:
 
     def _keeps_values(self, op: Op) -> bool:
         """Tell whether an op only reshapes values or picks among them, as a one-hot mask does."""
-        if op.name == "mul":
-            return len(op.shape) > 1 and not self._outputs.keys().isdisjoint(op.parents)
+        if op.name == "mul":  # A `[row, action]` product with an output is taken for such a mask.
+            multiplies_an_output = not self._outputs.keys().isdisjoint(op.parents)
+            return len(op.shape) > 1 and multiplies_an_output
         return op.name in _VIEWS or op.name in _PICKS
 
     def _errors_by_row(self, estimate: Op, target: Op, num_actions: int) -> list[Array] | None:
@@ -279,13 +302,15 @@ class _RegressionReader:
             return None  # The estimate is broadcast, which is a fault with a rule of its own.
         errors = (targets.astype(float) - estimates).reshape(estimates.shape)
 
-        distinct_rows, firsts = np.unique(rows, return_index=True)
-        if len(distinct_rows) * num_actions == rows.size:
+        distinct_rows, first_positions = np.unique(rows, return_index=True)
+        has_error_for_each_action = len(distinct_rows) * num_actions == rows.size
+        if has_error_for_each_action:
             grouped = by_row(rows, errors)
             if grouped is not None:
                 return grouped
         is_known = distinct_rows >= 0
-        return [distinct_rows[is_known], errors.ravel()[firsts[is_known], None]]
+        first_error_of_each_row = errors.ravel()[first_positions[is_known], None]
+        return [distinct_rows[is_known], first_error_of_each_row]
 
     def _gradient_sizes(self, outputs: list[Output]) -> Array | None:
         """Return the absolute gradients at these outputs, end to end. None if one was not kept."""

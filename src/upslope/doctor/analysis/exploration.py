@@ -50,22 +50,29 @@ class SquashedRange(NamedTuple):
 def choices(facts: Facts, steps: list[ObservedStep] | None = None) -> Randomness | None:
     """Measure the randomness of these steps, or of the training. None if it cannot be told."""
     replay = facts.replay
-    if replay is None or replay.num_actions == 1 or facts.trace.has_actors:
+    if replay is None:
+        return None
+    is_continuous = replay.num_actions == 1
+    plays_in_other_threads = facts.trace.has_actors
+    if is_continuous or plays_in_other_threads:
         return None
     q_values = _acting_q_values(facts, replay.num_actions)
     steps = _taped_with_actions(steps or facts.play.training)
-    if len(steps) < thresholds.MIN_STEPS or _holds_actions(steps, q_values):
+    if len(steps) < thresholds.MIN_STEPS or _repeats_actions(steps, q_values):
         return None
     times = steps.times
     skipped_network = ~np.isin(steps.rows, list(q_values))
 
     # A step with no forward pass is random.
     randomness = skipped_network.astype(float)
-    if not replay.takes_indices:  # Then that is the only sign of it.
+    if not replay.takes_indices:
+        # The env's action is not the index of a Q-value, so the two cannot be compared. A skipped
+        # pass is then the only sign of randomness, and a script that hardly skips any gives none.
         if (~skipped_network).sum() > thresholds.NEARLY_ALL * len(steps):
             return None
         return Randomness(times, randomness, worst=np.nan)
 
+    # A step with a forward pass is random if it did not take the best action.
     took_worst = []
     for position in np.flatnonzero(~skipped_network):
         step = steps[position]
@@ -75,7 +82,7 @@ def choices(facts: Facts, steps: list[ObservedStep] | None = None) -> Randomness
         if value_taken != values.max():
             # One random draw in n hits the best action, so each miss stands for n / (n − 1).
             randomness[position] = replay.num_actions / (replay.num_actions - 1)
-        if np.ptp(values):
+        if np.ptp(values):  # If all the values are equal, no action is the worst.
             took_worst.append(value_taken == values.min())
     if len(took_worst) < 2 * thresholds.MIN_STEPS:
         return Randomness(times, randomness, worst=np.nan)
@@ -95,12 +102,13 @@ def _acting_q_values(facts: Facts, num_actions: int) -> dict[int, Array]:
     """Return, by row, the Q-values of the forward passes that came just before an env step."""
     q_values: dict[int, Array] = {}
     for output in facts.outputs.values():
-        if output.rows[0] in facts.play.calls and output.values.shape[1] == num_actions:
+        precedes_env_step = output.rows[0] in facts.play.calls
+        if precedes_env_step and output.values.shape[1] == num_actions:
             q_values.update(zip(output.rows.tolist(), output.values, strict=True))
     return q_values
 
 
-def _holds_actions(steps: list[ObservedStep], q_values: dict[int, Array]) -> bool:
+def _repeats_actions(steps: list[ObservedStep], q_values: dict[int, Array]) -> bool:
     """Tell whether steps with no forward pass mostly repeat an action, as under a frame skip."""
     without_pass = 0
     repeats = 0
@@ -114,7 +122,7 @@ def _holds_actions(steps: list[ObservedStep], q_values: dict[int, Array]) -> boo
 
 
 def noise(facts: Facts) -> Noise | None:
-    """Measure what no scaling or squashing of the trained actor's output explains of the actions.
+    """Measure the noise in the actions: the part that the trained actor's output does not explain.
 
     Returns None if the actions are not continuous, or too few can be traced to the actor.
     """
@@ -130,7 +138,11 @@ def noise(facts: Facts) -> Noise | None:
         return None
 
     bounds = action_bounds(facts)
-    widths = np.ptp(actions, axis=0) if bounds is None else bounds[1] - bounds[0]
+    if bounds is None:
+        widths = np.ptp(actions, axis=0)
+    else:
+        lowest, highest = bounds
+        widths = highest - lowest
     deviations = []
     for dimension in range(actions.shape[1]):
         deviations.append(_unexplained_deviation(outputs[:, dimension], actions[:, dimension]))
@@ -143,14 +155,16 @@ def _unexplained_deviation(outputs: Array, actions: Array) -> float:
     f is the identity, a tanh or a sigmoid. Clipped actions are left out, so this is NaN if nearly
     all of them are clipped.
     """
-    is_free = (actions > actions.min()) & (actions < actions.max())
-    if is_free.sum() < thresholds.MIN_ROWS:
+    is_unclipped = (actions > actions.min()) & (actions < actions.max())
+    if is_unclipped.sum() < thresholds.MIN_ROWS:
         return np.nan
     deviations = []
-    for squashed in (outputs, np.tanh(outputs), np.tanh(outputs / 2)):  # The last is a sigmoid.
-        columns = np.stack([squashed[is_free], np.ones(is_free.sum())], axis=1)
-        fitted = columns @ np.linalg.lstsq(columns, actions[is_free], rcond=None)[0]
-        deviations.append(float(np.std(actions[is_free] - fitted)))
+    # tanh(x / 2) = 2 sigmoid(x) − 1, so with a and b free it stands for the sigmoid.
+    for squashed in (outputs, np.tanh(outputs), np.tanh(outputs / 2)):
+        columns = np.stack([squashed[is_unclipped], np.ones(is_unclipped.sum())], axis=1)
+        coefficients = np.linalg.lstsq(columns, actions[is_unclipped], rcond=None)[0]
+        fitted = columns @ coefficients
+        deviations.append(float(np.std(actions[is_unclipped] - fitted)))
     return min(deviations)
 
 
@@ -172,17 +186,8 @@ def squashed_range(facts: Facts) -> SquashedRange | None:
 
         slope = Σ x y / Σ x²,    standard error = std(y − slope x) / sqrt(Σ x²)
     """
-    play = facts.play
-    squash_by_row: dict[int, Op] = {}
-    for op in play.graph.ops_after(facts.learning, "tanh", "sigmoid"):
-        rows = play.graph.rows(op)
-        if rows is not None and rows.flat[0] in play.calls:
-            squash_by_row |= dict.fromkeys(rows.ravel().tolist(), op)
-    squashes = {}
-    for step in play.training:
-        if step.row in squash_by_row:
-            squashes[step] = squash_by_row[step.row]
-    squashed, actions = _outputs_and_actions(play.graph, squashes)
+    squashes = _squashes_by_step(facts)
+    squashed, actions = _outputs_and_actions(facts.play.graph, squashes)
     if len(actions) < thresholds.MIN_CHOICES:
         return None
 
@@ -190,12 +195,27 @@ def squashed_range(facts: Facts) -> SquashedRange | None:
     actions = actions - actions.mean(axis=0)
     squares = (squashed**2).sum(axis=0)
     slopes = (squashed * actions).sum(axis=0) / squares
-    errors = (actions - slopes * squashed).std(axis=0) / np.sqrt(squares)
-    widths = np.abs(slopes) + thresholds.TREND_SIGMAS * errors
+    standard_errors = (actions - slopes * squashed).std(axis=0) / np.sqrt(squares)
+    widths = np.abs(slopes) + thresholds.TREND_SIGMAS * standard_errors
     first_squash = next(iter(squashes.values()))
     if first_squash.name == "tanh":  # It runs from −1 to 1, and a sigmoid from 0 to 1.
         widths = widths * 2
     return SquashedRange(first_squash, widths)
+
+
+def _squashes_by_step(facts: Facts) -> dict[ObservedStep, Op]:
+    """Return the tanh or sigmoid that followed the policy, for each training step that has one."""
+    play = facts.play
+    squash_by_row: dict[int, Op] = {}
+    for op in play.graph.ops_after(facts.learning, "tanh", "sigmoid"):
+        rows = play.graph.rows(op)
+        if rows is not None and rows.flat[0] in play.calls:  # Its pass came just before a step.
+            squash_by_row |= dict.fromkeys(rows.ravel().tolist(), op)
+    squashes = {}
+    for step in play.training:
+        if step.row in squash_by_row:
+            squashes[step] = squash_by_row[step.row]
+    return squashes
 
 
 def _outputs_and_actions(graph: Graph, ops: dict[ObservedStep, Op]) -> tuple[Array, Array]:

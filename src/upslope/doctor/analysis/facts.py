@@ -109,20 +109,23 @@ class Facts:
         """The last layers that are trained to choose the actions: a policy, an actor or Q."""
         if self.replay is None:
             return (self.policy & self.trained) or self.policy
+        # A value-based script chooses by an actor whose weights move, or else by its Q network.
         moved: set[int] = set()
         for move in self.trace.moves:
             moved.update(move.along_gradient)
         return (self.graph.actors & moved) or set(self.replay.network)
 
     def parameters(self, heads: Collection[int]) -> set[int]:
-        """Return the parameters of these heads and of the layers behind them, by their ops."""
+        """Return the parameters of these heads and of the layers behind them, as op numbers."""
         layers = self.graph.body(heads)
         parameters = set()
         for layer in layers:
-            for parent in self.graph.calls[layer][0].parents:
+            first_call = self.graph.calls[layer][0]
+            for parent in first_call.parents:
                 if parent.name == "parameter":
                     parameters.add(parent.time)
-        return parameters | (layers & self.graph.ops.keys())
+        weights = layers & self.graph.ops.keys()  # A layer's number is that of its weight's op.
+        return parameters | weights
 
     @cached_property
     def policy_calls(self) -> list[Op]:
@@ -131,7 +134,10 @@ class Facts:
 
     @cached_property
     def checksums(self) -> Array:
-        """`[row + 1]`: a number for the weights that each row of the policy went through, or 0."""
+        """`[row + 1]`: a number for the weights that each row of the policy went through, or 0.
+
+        The spare last entry is 0, and is what the unknown row -1 picks.
+        """
         checksums = np.zeros(len(self.graph.states) + 1, np.int64)
         # In reverse, so that the first of several heads on the same rows decides.
         for call, checksum in reversed(self.graph.checksums(self.policy).items()):
@@ -205,12 +211,13 @@ class Facts:
         parameters = self.parameters(self.policy & self.trained)
         goes_uphill = []
         for move in self.trace.moves:
+            # This is the dot product of the change of the weights and their gradient.
             along_gradient = sum(move.along_gradient.get(node, 0) for node in parameters)
             if along_gradient:
                 goes_uphill.append(along_gradient > 0)
         # A worker's weights also move with the gradients of the others, so one move proves little.
-        learners = sum(bool(peer.trace.backwards) for peer in self.peers)
-        moves_needed = thresholds.MIN_REPEATS if learners > 1 else 1
+        num_learners = sum(bool(peer.trace.backwards) for peer in self.peers)
+        moves_needed = thresholds.MIN_REPEATS if num_learners > 1 else 1
         if len(goes_uphill) >= moves_needed and np.mean(goes_uphill) > thresholds.ONE_SIGN:
             return -1
         return 1
@@ -225,7 +232,9 @@ class Facts:
         tensors = self._is_shared_by_address
         peer_tensors = peer._is_shared_by_address
         if peer.trace.process != self.trace.process:
-            return bool(peer_tensors) and any(tensors.values())
+            # Addresses cannot be compared between processes, so any shared memory counts.
+            peer_trains = bool(peer_tensors)
+            return peer_trains and any(tensors.values())
         is_this_learner = peer.trace.files[0] in self.trace.files
         return not is_this_learner and not tensors.keys().isdisjoint(peer_tensors)
 
@@ -280,12 +289,12 @@ class Facts:
         acting_versions = np.searchsorted(self.policy_moves, acting_times)
         is_same_version = acting_versions == self.version(batch.backward.time)
         same_checksum = self.checksums[acting_rows] == self.checksums[batch.rows]
-        # Actors play with copies that lag, so for them only the checksum tells.
-        return np.asarray(
-            (batch.steps >= 0)
-            & (is_same_version | self.trace.has_actors)
-            & (same_checksum | (acting_rows < 0))
-        )
+        has_known_step = batch.steps >= 0
+        # Threads that only play use copies that lag, so for them only the checksum tells.
+        version_agrees = is_same_version | self.trace.has_actors
+        # If no forward pass was seen to act, there is no checksum, and only the version tells.
+        checksum_agrees = same_checksum | (acting_rows < 0)
+        return np.asarray(has_known_step & version_agrees & checksum_agrees)
 
     @cached_property
     def batches(self) -> list[LossBatch]:
@@ -385,8 +394,11 @@ def _part_with_whole_rollouts(trace: Trace) -> Trace:
     rest_times = rest_times[rest_times > trace.moves[0].time]
     if not len(rest_times):
         return trace
-    last_telling_pass = trace.backwards[:TELLING_PASSES][-1]
-    opening = trace.before(min(rest_times[0], last_telling_pass.time + 1))
-    if Facts(opening).policy:
-        return trace.before(rest_times[0])
+    first_rest = rest_times[0]
+    # The first few backward passes are enough to recognize a policy gradient.
+    last_pass_needed = trace.backwards[:TELLING_PASSES][-1]
+    opening = trace.before(min(first_rest, last_pass_needed.time + 1))
+    is_policy_gradient = bool(Facts(opening).policy)
+    if is_policy_gradient:
+        return trace.before(first_rest)
     return trace

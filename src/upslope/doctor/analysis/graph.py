@@ -99,10 +99,11 @@ class Graph:
             self._inputs_of_layer[op.layer] |= layers
             self.entries[op] = self._find_entries(op)
             layers = live_layers = frozenset([op.layer])
-        elif op.name == "tensor":  # It copies the numbers, even if it requires a gradient.
+        elif op.name == "tensor":  # `torch.tensor(x)` copies x, and passes no gradient back to it.
             live_layers = _NO_LAYERS
         elif op.name == "sample" or (op.packed and op.packed.kind != "f"):
-            layers = _NO_LAYERS  # A draw or an index is data.
+            # A random draw, or a tensor that is not of floats, such as an index, counts as data.
+            layers = _NO_LAYERS
 
         if not op.requires_grad:
             live_layers = _NO_LAYERS
@@ -114,7 +115,7 @@ class Graph:
         if call.enters_network:
             return (call,)
         inputs = call.parents
-        if call.recurrence:
+        if call.recurrence:  # Follow only its first argument, and not its hidden state.
             inputs = inputs[:1]
         entries: set[Op] = set()
         for op in ancestors(inputs, self._is_between_layers):
@@ -129,8 +130,8 @@ class Graph:
         """Find the layers whose output is an action that another layer reads.
 
         An actor gives `action_size` numbers, or twice as many with a deviation for each. A hidden
-        layer may be as wide by chance. But what reads an actor reads data too: its weight has the
-        shape of a first layer's, or takes more numbers than the actor gives.
+        layer may be as wide by chance. But the layer that reads an actor reads observations too. So
+        its weight has the shape of a first layer's, or does not fit the actor's output alone.
         """
         weight_shapes = {}
         for layer in self.calls.keys() & self.ops.keys():
@@ -140,9 +141,11 @@ class Graph:
         actors = set()
         for reader, weight_shape in weight_shapes.items():
             for layer in self._inputs_of_layer[reader]:
+                # The widths are tuples, since a scalar has no last axis.
                 width = self.calls[layer][0].shape[-1:]
+                width_read = weight_shape[-1:]
                 is_action_sized = width in ((action_size,), (2 * action_size,))
-                reads_data_too = weight_shape in first_layer_shapes or weight_shape[-1:] != width
+                reads_data_too = weight_shape in first_layer_shapes or width_read != width
                 if is_action_sized and reads_data_too:
                     actors.add(layer)
         return actors
@@ -210,7 +213,7 @@ class Graph:
         bodies = {head: self.body([head]) for head in heads}
         latest_by_layer: dict[int, int] = {}
         checksums = {}
-        for call in self.entries:
+        for call in self.entries:  # Its keys are the calls of all layers, in order.
             latest_by_layer[call.layer] = call.checksum
             if call.layer in heads:
                 in_use = frozenset(latest_by_layer.get(layer, 0) for layer in bodies[call.layer])
@@ -249,7 +252,7 @@ class Graph:
         counts = {}
         for softmax in self.ops_after(narrow_heads, *SOFTMAXES):
             behind = ancestors([softmax], self._is_between_layers)
-            calls = list(self.entries.keys() & behind)
+            calls = list(self.entries.keys() & behind)  # The calls of layers that it reads.
             if len(calls) == 1 and calls[0].size == softmax.size:
                 for length in softmax.shape:  # The last axis that is longer than 1 counts.
                     if length > 1:
@@ -283,11 +286,14 @@ class Graph:
 
     def _derive_rows(self, op: Op, depth: int) -> Array | None:
         """Work out an op's rows from those of its parents."""
-        if not op.parents or op in self.entries or depth >= _MAX_DEPTH:
+        is_layer_call = op in self.entries  # Only `_number_rows` gives rows to one of those.
+        if not op.parents or is_layer_call or depth >= _MAX_DEPTH:
             return None
-        if op.taken:  # The op only rearranges elements, and the recorder saw how.
+        if op.taken:
+            # The op only rearranges elements. `taken` is each one's position in the joined parents.
             sources = [self._flat_rows(parent, depth + 1) for parent in op.parents]
             return np.asarray(np.concatenate(sources)[unpacked(op.taken)])
+        # These mix several tensors, so without `taken` no one parent's rows describe them.
         if op.name in ("setitem", "cat", "stack") or not op.size:
             return None
         parent_rows = self._rows_of_deciding_parent(op, depth + 1)
@@ -334,11 +340,13 @@ def _fit_rows_to(op: Op, rows: Array) -> Array | None:
         return rows.reshape(op.shape)
     if rows.size % op.size == 0:
         reduced = rows.reshape(op.size, -1)  # [element of the op, element that went into it]
-        if (reduced[:, 0] != reduced[:, -1]).any():
+        mixes_rows = (reduced[:, 0] != reduced[:, -1]).any()
+        if mixes_rows:
             return None
         return reduced[:, 0].reshape(op.shape)
     is_held_by_distribution = "." in op.name  # Such as `Categorical.logits`.
-    if is_held_by_distribution and op.shape[: rows.ndim] == rows.shape:
+    only_adds_last_axes = op.shape[: rows.ndim] == rows.shape
+    if is_held_by_distribution and only_adds_last_axes:
         return rows.repeat(op.size // rows.size).reshape(op.shape)
     try:
         return np.broadcast_to(rows, op.shape)
@@ -363,7 +371,9 @@ def _split_value_columns(trace: Trace) -> None:
     shared_layers = set()
     for op in slices:
         call = op.parents[0]
-        if op in logits and op.shape[-1:] < call.shape[-1:] and call.shape[-1] > 2:
+        drops_columns = op.shape[-1:] < call.shape[-1:]
+        # Two logits and a value take three columns at least.
+        if op in logits and drops_columns and call.shape[-1] > 2:
             shared_layers.add(call.layer)
 
     for op in slices:
@@ -431,7 +441,8 @@ def by_row(rows: Array | None, *arrays: Array) -> list[Array] | None:
         return None
     rows = rows.ravel()
     # Most calls are on the single row of one env step. Comparing bytes is the fastest test of that.
-    if rows[0] == rows[-1] and rows.tobytes() == rows[:1].tobytes() * rows.size:
+    is_single_row = rows[0] == rows[-1] and rows.tobytes() == rows[:1].tobytes() * rows.size
+    if is_single_row:
         if rows[0] < 0:
             return None
         grouped = [rows[:1]]

@@ -91,7 +91,10 @@ def _descendants(op: Op, children: dict[Op, list[Op]]) -> Iterator[Op]:
 def _find_density(
     graph: Graph, backward: Backward, gap: _Gap, candidates: Iterator[Op]
 ) -> LogProb | None:
-    """Return the first candidate that is log p, or else the last that is but for a constant."""
+    """Return the first candidate that is log p.
+
+    Scripts may leave out log(2 π) / 2. So failing that, return the last that is log p + a constant.
+    """
     fallback = None
     for op in candidates:
         guess = _guess_density(graph, backward, gap, op)
@@ -100,10 +103,11 @@ def _find_density(
         density, constants = guess
         if np.median(np.abs(constants + _HALF_LOG_TWO_PI)) < thresholds.RECOMPUTED:
             return density
-        if len(constants) <= 2:
+        if len(constants) <= 2:  # Too few rows to show that they share one constant.
             continue
         scatter = np.median(np.abs(constants - np.median(constants)))
-        # A critic's squared error can pass for a density, but has one weight throughout.
+        # A critic's squared error can pass for a density too. But the loss weights all its rows
+        # alike, whereas each log p is weighted by its own advantage.
         weights = density.advantages
         weights_vary = np.ptp(weights) > thresholds.RECOMPUTED * np.abs(weights).max()
         if scatter < thresholds.SAME_LOG_PROBABILITY and weights_vary:
@@ -127,7 +131,9 @@ def _guess_density(
     if grouped is None:
         return None
     _, values, gradient = grouped
-    if values.shape not in (gap.values.shape, (len(gap.rows), 1)):
+    shape_per_dimension = gap.values.shape
+    shape_when_summed = (len(gap.rows), 1)
+    if values.shape not in (shape_per_dimension, shape_when_summed):
         return None
     variances = -gap.values * gradient / gap.gradient  # [row, dimension]
     is_known = np.isfinite(variances).all(axis=1)
@@ -136,7 +142,8 @@ def _guess_density(
 
     log_probs = values.sum(axis=1, dtype=float)
     varying_terms = (gap.values**2 / (2 * variances) + 0.5 * np.log(variances)).sum(axis=1)
-    constants = (log_probs + varying_terms)[is_known] / gap.values.shape[1]
+    num_dimensions = gap.values.shape[1]
+    constants = (log_probs + varying_terms)[is_known] / num_dimensions
     density = LogProb(
         op=op,
         rows=gap.rows,

@@ -54,7 +54,7 @@ class Landmarks:
         sites = []
         next_name: str | None = name
         while next_name is not None and next_name in methods:
-            method = methods.pop(next_name)
+            method = methods.pop(next_name)  # Removing it keeps a recursion from looping here.
             returns = [node for node in ast.walk(method) if isinstance(node, ast.Return)]
             if not returns:
                 break
@@ -89,6 +89,7 @@ class Landmarks:
             match node:
                 case ast.Call(func=ast.Attribute(attr="load_state_dict")):
                     sites.append((file, node.lineno))
+                # In a dump, names are quoted, so `parameters'` also finds `named_parameters`.
                 case ast.For() if re.search("parameters'|state_dict'", ast.dump(node.iter)):
                     sites.append((file, node.body[-1].lineno))
         for site in reversed(sites):

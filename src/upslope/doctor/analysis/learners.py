@@ -27,14 +27,16 @@ def find_learners(traces: list[Trace]) -> list[Facts]:
     if not learners:
         return [max(peers, key=_work_done)]
     learners.sort(key=_precedence, reverse=True)
+    if not actor_files:
+        return learners
 
     leader = learners[0]
-    plays = bool(leader.trace.env_steps)
-    if not actor_files or (plays and _matched_share(leader) > 0.5):
-        return learners
+    leader_plays = bool(leader.trace.env_steps)
+    if leader_plays and _matched_share(leader) > 0.5:
+        return learners  # It learns mostly from its own steps.
     joined = Facts(read(*leader.trace.files, *actor_files), peers)
-    if plays and _matched_share(joined) <= _matched_share(leader):
-        return learners  # The other threads only evaluate.
+    if leader_plays and _matched_share(joined) <= _matched_share(leader):
+        return learners  # The actors' steps explain no more of its losses, so they only evaluate.
     peers[peers.index(leader)] = joined
     return [joined]
 

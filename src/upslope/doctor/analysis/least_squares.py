@@ -12,7 +12,7 @@ from upslope.doctor import thresholds
 from upslope.doctor.analysis.trace import Array
 
 _ROUNDING = 1e-9
-"""What centring leaves of a constant, relative to it."""
+"""A centred value below this share of the original is a rounding error, and is set to 0."""
 _DEPENDENT = 1e-12
 """A column adds nothing, if the earlier ones leave only this share of its sum of squares."""
 
@@ -72,17 +72,17 @@ class GroupedRegression:
         spreads = np.sqrt(self._sum_by_group(centred**2) / sizes)
         magnitudes = np.sqrt(self._sum_by_group(targets**2) / sizes)
         self.uncentred_share = float(np.mean(spreads < 0.999 * magnitudes))
-        """The share of the groups whose targets need their offsets."""
-        # Targets that are all alike tell nothing about which row got which.
-        self._is_telling = spreads > thresholds.ALIKE_ADVANTAGES * magnitudes
-        self._targets = centred * np.where(self._is_telling, 1 / spreads, 0)[self._groups]
+        """The share of the groups whose targets were not centred already."""
+        # A group whose targets are all alike can test no fit, so it is given no weight.
+        self._has_spread = spreads > thresholds.ALIKE_ADVANTAGES * magnitudes
+        self._targets = centred * np.where(self._has_spread, 1 / spreads, 0)[self._groups]
 
     def _sum_by_group(self, values: Array) -> Array:
         return np.bincount(self._groups, values, len(self.sizes))
 
     def centred(self, column: Array) -> Array:
-        """Return a column less its mean in each offset's group, which is what offsets leave."""
-        if self._is_shuffled:
+        """Subtract from a column its mean in each offset's group, which fits the offsets."""
+        if self._is_shuffled:  # Sort the column within each group.
             column = column[np.lexsort((column, self._groups))]
         means = np.bincount(self._offset_groups, column) / self._offset_sizes
         centred = column - means[self._offset_groups]
@@ -90,9 +90,10 @@ class GroupedRegression:
 
     def spare_rows(self, num_columns: int) -> Array:
         """Return each group's degrees of freedom: its rows, less its offsets and its slopes."""
+        # The n rows that share an offset each count as 1 / n of it.
         num_offsets = self._sum_by_group(1 / self._offset_sizes[self._offset_groups])
         spare = np.maximum(np.rint(self.sizes - (num_offsets + num_columns)), 0)
-        return np.asarray(np.where(self._is_telling, spare, 0))
+        return np.asarray(np.where(self._has_spread, spare, 0))
 
     def solve(self, columns: list[Array]) -> Solution:
         """Fit `[row]` columns, by Gram-Schmidt in all the groups at once."""

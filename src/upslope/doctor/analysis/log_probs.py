@@ -61,7 +61,9 @@ def read_log_prob(graph: Graph, op: Op, gradient: Array, logit_heads: set[int]) 
     if op.name == "log_prob":
         return _read_distribution(graph, op, gradient)
     if op.name in _PICKS and op.taken:
-        return _read_picks(graph, op, op.parents[0], unpacked(op.taken), gradient, logit_heads)
+        source = op.parents[0]
+        picked = unpacked(op.taken)
+        return _read_picks(graph, op, source, picked, gradient, logit_heads)
     if op.name == "mul":
         return _read_one_hot_product(graph, op, gradient, logit_heads)
     if op.name in _LOSSES:
@@ -73,7 +75,7 @@ def read_log_prob(graph: Graph, op: Op, gradient: Array, logit_heads: set[int]) 
 
 def _read_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     """Read `distribution.log_prob(actions)`."""
-    sample = op.parents[-1]
+    sample = op.parents[-1]  # The argument comes after the distribution's own tensors.
     values = op.value
     actions = sample.value
     if values is None or actions is None:
@@ -83,7 +85,7 @@ def _read_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     table = probabilities.of_distribution(op)
     if table is not None and actions.size == table.size:  # They are one-hot.
         actions = actions.argmax(axis=-1)
-    if actions.size % values.size:
+    if actions.size % values.size:  # Each log-probability must score equally many numbers.
         return None
 
     if table is not None and table.size == values.size * table.shape[-1]:
@@ -93,8 +95,8 @@ def _read_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     grouped = by_row(graph.rows(op), values, gradient, actions, *parameters.values())
     if grouped is None:
         return None
-    rows, values, gradient, actions = grouped[:4]
-    parameters = dict(zip(parameters, grouped[4:], strict=True))
+    rows, values, gradient, actions, *grouped_parameters = grouped
+    parameters = dict(zip(parameters, grouped_parameters, strict=True))
     if values.shape[1] > 1:  # A row makes several choices, so no one table describes it.
         parameters.pop("table", None)
     return LogProb(
@@ -112,6 +114,7 @@ def _read_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
 
 def _gaussian_parameters(call: Op, actions: Array) -> dict[str, Array]:
     """Return a distribution's `loc` and `scale`, as far as they describe these very actions."""
+    # After a transform, such as a tanh, they describe the Gaussian's draws and not the actions.
     if call.distribution and call.distribution.transforms:
         return {}
     held = probabilities.parameters(call)
@@ -127,7 +130,8 @@ def _read_picks(
 ) -> LogProb | None:
     """Read an op that picks one element from each line of `source`, as `gather` does.
 
-    `source` is `[..., action]`, and `picked` holds positions in it, as if it were flat.
+    `source` is `[..., action]`, and a *line* is its numbers for one choice, along that last axis.
+    `picked` holds positions in `source`, as if it were flat.
     """
     line_rows = _row_of_each_line(graph, source)
     values = source.value
@@ -140,7 +144,7 @@ def _read_picks(
 
     recognized = probabilities.table(source)
     is_normalized = recognized is not None
-    if recognized is None:
+    if recognized is None:  # The source holds no probabilities, but it may hold raw logits.
         if not source.live_layers <= logit_heads:
             return None
         recognized = probabilities.Table(probabilities.softmax(values), is_logarithmic=True)
@@ -151,7 +155,7 @@ def _read_picks(
     else:
         log_probs = np.log(chosen)
     advantages = -gradient.ravel()
-    if not recognized.is_logarithmic:
+    if not recognized.is_logarithmic:  # The op holds π itself, so A = −π ∂L / ∂π.
         advantages = advantages * chosen
 
     grouped = by_row(line_rows[lines], log_probs, advantages, actions, table)
@@ -187,6 +191,7 @@ def _read_one_hot_product(
     """Read a table times one-hot actions. The ones may already be scaled by the advantages."""
     if len(op.parents) != 2 or not op.shape or op.shape[-1] < 2:
         return None
+    # The table is the factor that has a gradient.
     source, one_hot = sorted(op.parents, key=lambda parent: not parent.requires_grad)
     factors = one_hot.value
     if one_hot.requires_grad or factors is None or not source.size == one_hot.size == op.size:
@@ -217,7 +222,7 @@ def _read_cross_entropy(graph: Graph, op: Op, gradient: Array) -> LogProb | None
     if op.name in _BINARY_LOSSES:
         rows = rows.ravel()
     else:
-        rows = rows[..., 0].ravel()
+        rows = rows[..., 0].ravel()  # All the actions of one example have the same row.
         predictions = predictions.reshape(-1, predictions.shape[-1])
         if actions.size == predictions.size:  # They are one-hot.
             actions = actions.reshape(predictions.shape).argmax(axis=1)
@@ -227,7 +232,8 @@ def _read_cross_entropy(graph: Graph, op: Op, gradient: Array) -> LogProb | None
 
     chosen = (np.arange(len(table)), actions.astype(int))
     log_probs = np.log(table[chosen])
-    is_nll = op.name == "nll_loss"  # It takes its input as it is, whatever that holds.
+    # `nll_loss` takes no logarithm of its own, so its terms are whatever it was given.
+    is_nll = op.name == "nll_loss"
     terms = predictions[chosen] if is_nll else log_probs
     advantages = _advantages_in_loss(op, gradient, terms, is_logarithmic)
 
@@ -235,7 +241,8 @@ def _read_cross_entropy(graph: Graph, op: Op, gradient: Array) -> LogProb | None
     if grouped is None:
         return None
     rows, log_probs, advantages, actions, table = grouped
-    if log_probs.shape[1] != 1:
+    examples_per_row = log_probs.shape[1]
+    if examples_per_row != 1:
         return None
     return LogProb(
         op=op,
@@ -268,8 +275,10 @@ def _table_of_loss(loss: Op, predictions: Array) -> probabilities.Table:
 def _advantages_in_loss(loss: Op, gradient: Array, terms: Array, is_logarithmic: bool) -> Array:
     """Return each example's advantage in a loss of −w × term, where a term is log π(a) or π(a)."""
     weights: Array | float = 1.0
-    if loss.name in _BINARY_LOSSES and len(loss.parents) > 2 and loss.parents[2].value is not None:
-        weights = loss.parents[2].value.ravel()
+    if loss.name in _BINARY_LOSSES and len(loss.parents) > 2:
+        weight_argument = loss.parents[2].value  # It follows the predictions and the labels.
+        if weight_argument is not None:
+            weights = weight_argument.ravel()
     advantages: Array = np.ones(len(terms)) * gradient.ravel() * weights
     if not is_logarithmic:
         advantages = advantages * terms
@@ -286,6 +295,7 @@ def _read_log_of_sigmoid(graph: Graph, op: Op, gradient: Array) -> LogProb | Non
 
     Each row's action is the one whose probability the op's value matches.
     """
+    # Find the nearest sigmoid or softmax that the op comes from. Only a sigmoid will do.
     sigmoid = probabilities.behind(op, "sigmoid", *SOFTMAXES)
     if sigmoid is None or sigmoid.name != "sigmoid" or sigmoid.value is None or op.value is None:
         return None

@@ -39,12 +39,12 @@ class _Shuffle(NamedTuple):
 
 
 class Matcher:
-    """Sets the `steps` and `certain` of batches."""
+    """Sets the `steps` and `is_matched` of batches."""
 
     def __init__(self, trace: Trace, graph: Graph, steps: Steps) -> None:
         self._graph = graph
         self._steps = steps
-        # Steps with no row write to a spare last place, which is that of row -1.
+        # A step that no row chose has the row -1. The spare last entry takes those writes.
         self._step_of_row = np.full(len(graph.states) + 1, -1)
         self._step_of_row[steps.rows] = np.arange(len(steps))
         self._step_states = steps.states(graph.states)
@@ -52,7 +52,8 @@ class Matcher:
         self._steps_by_state: dict[int, list[int]] = defaultdict(list)
         for index, state in enumerate(self._step_states.tolist()):
             self._steps_by_state[state].append(index)
-        self._is_policy_step = (steps.rows >= 0) & ~steps.column("filler", bool)
+        env_ignored_action = steps.column("filler", bool)
+        self._is_policy_step = (steps.rows >= 0) & ~env_ignored_action
         self._is_recurrent = bool(graph.recurrent_layers(graph.heads))
         self._shuffles = _find_shuffles(trace)
 
@@ -75,6 +76,7 @@ class Matcher:
             visits = self._steps_by_state.get(states[position], [])
             start = bisect_left(visits, update.start)
             stop = bisect_left(visits, update.end)
+            # Prefer the visits in this update's own rollout, and else take all the earlier ones.
             candidates = visits[start:stop] or visits[:stop]
             is_certain = len(candidates) == 1
             if len(candidates) > 1:
@@ -111,17 +113,23 @@ class Matcher:
             _, episode_of_step = np.unique(episodes, return_inverse=True)
             last_steps = np.zeros(len(stored), int)
             last_steps[episode_of_step] = stored  # The last write to each episode stays.
-            yield stored[np.lexsort((stored, last_steps[episode_of_step]))]  # As episodes end.
+            # Episode by episode, in the order in which they end.
+            yield stored[np.lexsort((stored, last_steps[episode_of_step]))]
 
     def _match_by_layout(self, batch: LossBatch, orders: list[Array]) -> None:
-        """Match a whole batch to a stretch of some layout, if any has the same keys in a row."""
+        """Match a whole batch to consecutive steps of some layout, if any agree with all its rows.
+
+        Rows and steps are compared by a *key*: their state and action together, or else their state
+        alone, or else their action alone.
+        """
         states = self._graph.states[batch.rows]
         actions = np.array([_hash_action(action) for action in batch.actions], np.int64)
-        # Each pair is the keys of the rows and those of all steps, the most telling first.
+        # Each pair is the keys of the rows and those of all steps. `^` joins two hashes into one.
         key_pairs = [
             (states ^ actions, self._step_states ^ self._step_actions),
             (states, self._step_states),
         ]
+        # Actions alone identify the steps only if there are many, and they are not all the same.
         if len(actions) >= thresholds.MIN_RUN and np.ptp(actions):
             key_pairs.append((actions, self._step_actions))
 
@@ -157,9 +165,11 @@ class Matcher:
             if indices.max() < len(order):
                 yield order[indices]
         if self._is_recurrent:
+            # Each index may pick a whole sequence. Their number then divides the batch's size.
             dividing = [indices for indices in shuffles if batch_size % len(indices) == 0]
             for indices in dividing[:_SHUFFLES_TRIED]:
-                yield from _layouts_of_sequences(order, indices, batch_size // len(indices))
+                sequence_length = batch_size // len(indices)
+                yield from _layouts_of_sequences(order, indices, sequence_length)
 
 
 def _layouts_of_sequences(order: Array, picked: Array, length: int) -> Iterator[Array]:
@@ -194,7 +204,8 @@ def _find_shuffles(trace: Trace) -> list[_Shuffle]:
     """Find every list of distinct indices that the script stored or indexed with, in order."""
     shuffles = []
     for time, packed in _arrays_held(trace):
-        if packed.kind not in "iu" or len(packed.shape) != 1:
+        holds_integers = packed.kind in "iu"
+        if not holds_integers or len(packed.shape) != 1:
             continue
         indices = unpacked(packed)
         are_distinct = len(set(indices.tolist())) == len(indices)
@@ -204,13 +215,14 @@ def _find_shuffles(trace: Trace) -> list[_Shuffle]:
 
 
 def _arrays_held(trace: Trace) -> Iterator[tuple[int, Packed]]:
-    """Yield each array that a statement stored or that indexed a tensor, after its time."""
+    """Yield `(time, array)` for each array that a statement stored or that indexed a tensor."""
     for stored in trace.stored:
         for value in stored.values:
             if isinstance(value, Packed):
                 yield stored.time, value
     for op in trace.ops.values():
         if op.name in ("getitem", "index_select"):
+            # The index is either a plain array, or a tensor and so the op's last parent.
             for index in (op.arguments.array_index, op.parents[-1].packed):
                 if index:
                     yield op.time, index

@@ -54,8 +54,9 @@ def _measure(facts: Facts, heads: set[int]) -> Movement | None:
     if len(lengths) < 2 or not np.isfinite(lengths).all() or not play.steps:
         return None
     learning_steps = len(play.steps)
-    if facts.replay:  # It fills its memory first.
-        learning_steps -= facts.updates[0].end
+    if facts.replay:  # A value-based script fills its memory before it learns.
+        steps_before_first_update = facts.updates[0].end
+        learning_steps -= steps_before_first_update
     return Movement(
         heads=heads,
         first_length=float(np.median(lengths[: thresholds.MIN_REPEATS])),
@@ -68,7 +69,8 @@ def _measure(facts: Facts, heads: set[int]) -> Movement | None:
 def _step_lengths(facts: Facts, parameters: set[int]) -> list[float]:
     """Return the length of each recorded step that changed any of these parameters."""
     weight_count = sum(facts.graph.ops[node].size for node in parameters)
-    least_squared_values = weight_count * thresholds.SMALL_WEIGHT**2  # A table may start from zero.
+    # ‖θ‖² is given a floor, since weights may start at zero, as a table of Q-values does.
+    least_squared_values = weight_count * thresholds.SMALL_WEIGHT**2
     lengths = []
     for move in facts.trace.moves:
         sizes = [move.sizes[node] for node in parameters & move.sizes.keys()]
