@@ -39,12 +39,13 @@ def find_missing_file(ending: Ending, sources: Sources, cwd: Path) -> Path | Non
     """
     scratch = sources.copy.parent
     for name in _possible_file_names(_message_of(ending.last_error or "")):
-        if not (cwd / name).is_relative_to(scratch):  # A full path elsewhere is not the copy's.
+        # An absolute path that leads elsewhere means the same file with or without the doctor.
+        if not (cwd / name).is_relative_to(scratch):
             continue
-        wanted = os.path.normpath(cwd / name)
-        real = os.path.normpath(sources.folder / os.path.relpath(wanted, sources.copy))
-        if os.path.lexists(real) and not os.path.lexists(wanted):
-            return Path(real)
+        path_in_copy = os.path.normpath(cwd / name)
+        users_path = os.path.normpath(sources.folder / os.path.relpath(path_in_copy, sources.copy))
+        if os.path.lexists(users_path) and not os.path.lexists(path_in_copy):
+            return Path(users_path)
     return None
 
 
@@ -75,6 +76,7 @@ def blame_guard(ending: Ending, overlay: Overlay) -> str | None:
     error = ending.last_error
     if error is None:
         return None
+    # When the overlay refuses an operation, its message begins with the words in `REFUSAL`.
     if refusal := re.search(f"{REFUSAL}.*", _message_of(error)):
         return f"{refusal[0]} {_NO_FAULT}"
     if path := _find_shadowed_path(error, overlay):
@@ -91,7 +93,7 @@ def blame_guard(ending: Ending, overlay: Overlay) -> str | None:
 
 
 def _find_shadowed_path(error: str, overlay: Overlay) -> str | None:
-    """Find a path in an error that is, or is in, something that only Python code can see."""
+    """Find a path in an error that exists only as a shadow file, or whose folder does."""
     if _is_ordinary_file_error(error):
         return None
     for path in _full_paths_in(_message_of(error)):
@@ -102,16 +104,18 @@ def _find_shadowed_path(error: str, overlay: Overlay) -> str | None:
 
 def _was_refused_by_landlock(error: str, stderr: str) -> bool:
     """Tell whether an error, or the output that led to it, shows a write that Landlock refused."""
-    if not landlock.version():
+    if not landlock.version():  # This system has no Landlock.
         return False
     message = _message_of(error)
     for path in _full_paths_in(message):
         if _is_forbidden_anyway(path):
             return False
 
-    # The refusal is in the error itself, unless that error only followed from it.
+    # Usually the error itself says that a write was denied. But if the error may only be the result
+    # of an earlier denial, that one is sought in all that the script printed to stderr.
     is_aftermath = not has_traceback(error) or _AFTERMATH.search(message)
     output = stderr if is_aftermath else message
+    # A file may be missing by the script's own mistake, so then the denial must be about that file.
     may_be_a_typo = "FileNotFoundError" in message or "FileExistsError" in message
     for line in output.splitlines():
         if not _DENIAL.search(line):
@@ -165,6 +169,7 @@ def blame_recorder(error: str, asides: Asides) -> str | None:
 
     frame = _innermost_frame(error)
     is_in_recorder = "upslope_recorder" in frame.file and not _only_forwards(frame.statement)
+    # `stand_in_values` is set only if the recorder's `old_gym` modules stood in for `gym`.
     is_in_stand_in = is_in_recorder and "old_gym" in frame.file
     names_gym = re.search(r"\bgym(nasium)?\b", exception) or "/gymnasium/" in frame.file
     if asides.stand_in_values and (names_gym or is_in_stand_in):

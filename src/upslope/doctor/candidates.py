@@ -88,6 +88,7 @@ def _make_patch(edit: Edit, sources: Sources) -> Patch:
         if notebook_script := sources.notebook_script_at(source.path):
             copied_file = source.path.with_suffix("")  # From train.ipynb.py to train.ipynb.
             before = copied_file.read_bytes()
+            # The cell and line of each line of the script.
             places = notebook_script.notebook.places
             after = patch_notebook(before, source.text, places, replacements)
         else:
@@ -100,6 +101,7 @@ def _make_patch(edit: Edit, sources: Sources) -> Patch:
         return Patch()
 
     project = Project(sources.copy, edited_paths, sources.name_for_user)
+    # The risk is a sentence on what the edit may do to code that a rerun does not reach, or None.
     risk = edit.safety.risk_in(project) or find_unseen_programs(project)
     return Patch(files, "\n".join(preview), risk)
 
@@ -126,6 +128,7 @@ def _find_users_file(copied_file: Path, sources: Sources) -> Path:
     if not copied_file.is_relative_to(sources.copy):
         raise UnplacedError
     file = sources.folder / copied_file.relative_to(sources.copy)
+    # A link may lead out of the folder. It is followed only for the script that the user named.
     may_edit = file.resolve().is_relative_to(sources.folder) or file == sources.script
     if not (file.is_file() and may_edit):
         raise UnplacedError

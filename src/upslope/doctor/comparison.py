@@ -133,7 +133,8 @@ class _Pair(NamedTuple):
     def repeats(self, earlier: "_Pair") -> bool:
         """Tell whether either script only played its run of an earlier seed again.
 
-        One whose episodes are all alike does not count as that, if the seed did change the other.
+        If only one script repeats, its returns must also vary within the run. A script that earns
+        the same in every episode, as when all fail, looks like a repeat under any seed.
         """
         original_repeats = self.original.repeats(earlier.original)
         patched_repeats = self.patched.repeats(earlier.patched)
@@ -208,9 +209,9 @@ def _mean_curve(runs: list[Episodes]) -> list[_Point]:
     last_step = min(step_totals, default=0)
     curves = [_binned_returns(run, last_step) for run in runs_with_episodes]
     points = []
-    for number, returns in enumerate(zip(*curves, strict=True), 1):
-        step = round(last_step * number / _CURVE_POINTS)
-        points.append(_Point(step, statistics.fmean(returns)))
+    for bin_number, return_of_each_run in enumerate(zip(*curves, strict=True), start=1):
+        step = round(last_step * bin_number / _CURVE_POINTS)
+        points.append(_Point(step, statistics.fmean(return_of_each_run)))
     return points
 
 
@@ -247,6 +248,7 @@ def _plot(original: list[_Point], patched: list[_Point]) -> list[str]:
     lines = [f"{'return':>9}   # patched   o original"]
     for row, symbols in enumerate(grid):
         lines.append(f"{row_labels.get(row, ''):>9} |{''.join(symbols)}".rstrip())
+    # The horizontal axis, and under it the steps at its two ends.
     lines.append(f"{'':9} +{'-' * _CURVE_POINTS}")
     lines.append(f"{'':11}0{counted(last_step, 'env step'):>{_CURVE_POINTS - 1}}")
     return lines

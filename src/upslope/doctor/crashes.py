@@ -19,7 +19,8 @@ _RECORDER_FRAME = re.compile(r'  File "[^"]*upslope_recorder[^\n]*\n(    [^\n]*\
 
 def with_output(report: Report, ending: Ending, sources: Sources) -> Report:
     """Add what the script printed, if it exited before its first backward pass."""
-    if ending.status is None or report.observed["backward_passes"]:
+    was_stopped_by_doctor = ending.status is None
+    if was_stopped_by_doctor or report.observed["backward_passes"]:
         return report
     printed = ending.stdout.strip()
     if not printed and ending.status == 0:  # After a failure, stderr is shown as the error.
@@ -38,9 +39,11 @@ def with_crash(report: Report, ending: Ending, sources: Sources, cause: str | No
         return report
     crash = _shorten(_in_users_terms(error, sources), _MAX_ERROR_LINES)
     report = replace(report, crash=crash or f"The script ended with status {ending.status}.")
-    if cause and report.reason is None:  # What was seen until then stands.
+    # If the doctor caused the crash after it had seen enough, the verdict stands and gets a note.
+    if cause and report.reason is None:
         return replace(report, notes=[*report.notes, cause])
     reason = cause or _describe_failure(error, ending)
+    # With findings, an earlier reason is kept too. Without any, the crash replaces it.
     if report.findings and report.reason:
         reason = f"{report.reason} {reason}"
     return replace(report, reason=reason)
@@ -72,7 +75,7 @@ def _in_users_terms(text: str, sources: Sources) -> str:
     if sources.notebook_script:
         text = _name_cells(text, sources.notebook_script)
     users_prefix = ""
-    if sources.shown_as != Path():
+    if sources.shown_as != Path():  # Files in the working directory need no folder before them.
         users_prefix = f"{sources.shown_as}{os.sep}"
     return text.replace(f"{sources.copy}{os.sep}", users_prefix)
 

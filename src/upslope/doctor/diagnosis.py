@@ -2,7 +2,8 @@
 
 A *trace* is what was recorded of one thread. A *learner* is a thread that trains, together with
 any that play for it, and `Facts` holds all that is known of one. An *experiment* is an env rule's
-trial of the script's own env, which was made while the script ran.
+trial of the script's own env, which was made while the script ran. The *audit* searches for the
+model of the returns that explains the script's loss, and is *exact* if it finds one.
 """
 
 from collections.abc import Collection
@@ -47,7 +48,7 @@ def run_rules(
     experiments = experiments or {}
     observed = _count_recorded(traces)
     if not any(trace.ops for trace in traces):
-        # The experiments still count, because a table may learn from an env, too.
+        # The experiments on the env still count, as a script may learn without torch, in a Q-table.
         skips: dict[str, Result] = dict.fromkeys(RULES, Skip("PyTorch computed nothing"))
         report = judge(skips | experiments, sources, ignored, editable=True)
         reason = "The script computed nothing with PyTorch."
@@ -66,7 +67,7 @@ def run_rules(
     for name, rule in RULES.items():
         results[name] = _run_rule(rule, learners, experiments.get(name))
     report = judge(results, sources, ignored, editable=True)
-    if report.reason:
+    if report.reason:  # A rule failed to run, so nothing more is concluded about the script.
         return replace(report, observed=observed)
     return replace(
         report,
@@ -129,7 +130,7 @@ def _count_recorded(traces: list[Trace]) -> dict[str, int]:
     for trace in traces:
         for step in trace.env_steps:
             env_steps += step.num_envs
-        # The milestones also count the passes that were not recorded in full.
+        # A milestone is a note of progress, whose count includes the passes that were not recorded.
         passes = len(trace.backwards)
         for milestone in trace.milestones:
             passes = max(passes, milestone.backward_passes)
@@ -143,7 +144,7 @@ def _correct_counts(observed: dict[str, int], learners: list[Facts]) -> None:
     if env_steps:
         observed["env_steps"] = env_steps
     observed["updates"] = sum(learner.update_count for learner in learners)
-    # Of a policy gradient, the rules read only the updates that were recorded in full.
+    # In a policy gradient, the rules read only the updates that were recorded in full.
     if any(learner.policy for learner in learners):
         observed["backward_passes"] = sum(len(learner.trace.backwards) for learner in learners)
 
@@ -186,7 +187,8 @@ def _run_rule(rule: Rule, learners: list[Facts], experiment: Result | None) -> R
     except Exception as error:  # The other rules still count.
         return Skip(f"{FAILED}: {error!r}")
 
-    # If the rule is mainly about the script, a sound env does not show that the script passes.
+    # A fault in the env always counts. A pass counts only for a rule that is all about the env,
+    # because a sound env does not show that the script is sound.
     if experiment and (rule.tier == "experiment" or isinstance(experiment, Fault)):
         results.append(experiment)
     for kind in Fault, Pass, Skip:
@@ -249,7 +251,10 @@ def _follows_from(name: str, origin: str, causes: _Causes) -> bool:
 
 
 def _order_by_cause(causes: _Causes, origin: str | None = None) -> list[str]:
-    """List the rules whose faults follow from `origin`, each followed by its own consequences."""
+    """List the rules whose faults follow from `origin`, each followed by its own consequences.
+
+    With no `origin`, the list starts from the faults that have no cause, and so holds them all.
+    """
     names = []
     for name, cause in causes.items():
         if cause == origin:
@@ -272,11 +277,11 @@ def _describe_fault(
     name: str, fault: Fault, cause: str | None, sources: Sources, editable: bool
 ) -> Finding:
     """Join a fault with its rule's explanation, its place in the source and its patches."""
-    offered = Candidates([], [])
+    offered = Candidates(patches=[], errors=[])
     if editable:
         offered = make_candidates(name, fault, sources)
     edit_risk = None
-    if offered.patches and not cause:  # A consequence shows no edit.
+    if offered.patches and not cause:  # A fault with a cause shows no edit, and so no risk.
         edit_risk = offered.patches[0].risk
     location = sources.locate(fault.sites, fault.around)
     return Finding(
@@ -325,7 +330,8 @@ def _reason_for_doubt(facts: Facts, observed: dict[str, int], has_findings: bool
         return f"Fewer than two updates were seen. {advice}"
     if audit is None:
         return "Too few rows of the loss could be matched to env steps to check the returns."
-    if not consistency(facts).holds and not has_findings:
+    acting_matches_learning = consistency(facts).holds
+    if not acting_matches_learning and not has_findings:
         return "The network's outputs differ between acting and learning, for no known cause."
     return None
 

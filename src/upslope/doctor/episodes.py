@@ -43,11 +43,13 @@ class Episodes:
 
     @property
     def varies(self) -> bool:
-        """Tell whether the returns differ. If not, as when all fail, any seed might give them."""
+        """Tell whether the returns differ from one episode to another."""
         return len(set(self.returns)) > 1
 
     def repeats(self, earlier: "Episodes") -> bool:
-        """Tell whether each process played what one of an earlier run's did, as far as both got.
+        """Tell whether each process played the same episodes as some process of an earlier run.
+
+        One of the two may have got further than the other.
 
         Which of two processes ends an episode first is a matter of timing, and does not count.
         """

@@ -1,7 +1,10 @@
 """One examination, from a script's path to its report.
 
 The script runs in a copy of its folder, under a recorder that writes a trace of what each of its
-threads computes. The rules then read those traces.
+threads computes. The rules then read those traces. A `Stage` is that copy, made ready for one run.
+
+Two things guard the user's files. The *overlay* sends what the script's Python code writes outside
+the copy to stand-in files, and Landlock, a feature of Linux, refuses the writes of all other code.
 """
 
 import gc
@@ -142,18 +145,19 @@ class Examination:
 
     def report(self) -> Report:
         """Examine the script as it is, in a copy of a wider folder if it turns out to need one."""
-        report, missing_file = self._examine({})
+        report, missing_file = self._examine(contents={})
         # Scripts often reach into the folder above their own, for code or data.
         if missing_file and not report.observed["backward_passes"]:
             wider = self._program.widened_to(missing_file)
             if wider:
                 self._program = wider
-                report = self._examine({}).report
+                report = self._examine(contents={}).report
                 note = (
                     f"The script needs {missing_file}, so it ran again in a copy of {wider.folder}."
                 )
                 report = replace(report, notes=[*report.notes, note])
 
+        # This is a sentence for the user if the kernel cannot protect the folder, and else None.
         unprotected = landlock.unprotected(self._program.folder)
         if unprotected:
             unprotected += f" Only {self._program.folder} was backed up and checked for changes."
@@ -184,7 +188,7 @@ class Examination:
         """Record one run of the script with these contents, and judge it."""
         with staged(self._program, contents, self._megabytes) as stage:
             settings = stage.recorder_settings()
-            if not self._ignored.issuperset(ENV_RULES):
+            if not self._ignored.issuperset(ENV_RULES):  # Those rules experiment on the env.
                 settings = replace(settings, experiment_seconds=EXPERIMENT_SECONDS)
             ending = self._run(stage, settings)
             with _garbage_collection_paused():  # A trace is many small objects and no garbage.
@@ -205,27 +209,42 @@ class Examination:
         """Run the rules on a run's traces, and add how the run went and what to do next."""
         traces = [read(file) for file in sorted(stage.traces.glob("*.trace"))]
         asides = merged_asides(traces)  # The recorder's notes on the run as a whole.
+        self._refuse_old_torch(asides)
+        env_results = read_experiments(stage.traces)
+        report = run_rules(traces, stage.sources, self._ignored, env_results)
+        report = replace(report, notes=report.notes + _notes_on_run(stage, traces, asides, ending))
+
+        missing_file = find_missing_file(ending, stage.sources, stage.cwd)
+        doctors_fault = _explain_crash_by_doctor(stage, ending, asides, missing_file)
+        report = with_output(report, ending, stage.sources)
+        report = with_crash(report, ending, stage.sources, cause=doctors_fault)
+
+        notes = report.notes + _notes_on_redirected_writes(stage)
+        next_step = _advise_next_step(report, asides, stage)
+        return _Outcome(replace(report, notes=notes, next_step=next_step), missing_file)
+
+    def _refuse_old_torch(self, asides: Asides) -> None:
+        """Raise `InputError` if the recorder found the script's torch too old."""
         if asides.old_torch:
             raise InputError(
                 f"{self._python} has torch {asides.old_torch}, which is too old to be "
                 f"recorded. Install torch {OLDEST_TORCH}.0 or later there, or name another "
                 "with --python."
             )
-        report = run_rules(traces, stage.sources, self._ignored, read_experiments(stage.traces))
-        report = replace(report, notes=report.notes + _notes_on_run(stage, traces, asides, ending))
 
-        missing_file = find_missing_file(ending, stage.sources, stage.cwd)
-        cause = None
-        if missing_file:
-            cause = blame_copy(missing_file, stage.sources.folder)
-        elif error := ending.last_error:
-            cause = blame_guard(ending, stage.overlay) or blame_recorder(error, asides)
-        report = with_output(report, ending, stage.sources)
-        report = with_crash(report, ending, stage.sources, cause)
 
-        notes = report.notes + _notes_on_spared_files(stage)
-        next_step = _advise_next_step(report, asides, stage)
-        return _Outcome(replace(report, notes=notes, next_step=next_step), missing_file)
+def _explain_crash_by_doctor(
+    stage: Stage, ending: Ending, asides: Asides, missing_file: Path | None
+) -> str | None:
+    """Say how the doctor itself made the script crash, or return None if it did not.
+
+    The cause may be a file that the copy lacks, the guard on the user's files, or the recorder.
+    """
+    if missing_file:
+        return blame_copy(missing_file, stage.sources.folder)
+    if error := ending.last_error:
+        return blame_guard(ending, stage.overlay) or blame_recorder(error, asides)
+    return None
 
 
 @contextmanager
@@ -293,11 +312,12 @@ def _describe_skipped_magics(skipped: list[CellLine]) -> str:
     return f"Magics and shell commands were skipped: {', '.join(places)}."
 
 
-def _notes_on_spared_files(stage: Stage) -> list[str]:
+def _notes_on_redirected_writes(stage: Stage) -> list[str]:
     """Return a note if the script would have overwritten files other than libraries' caches."""
     files = []
     for file in stage.overlay.replaced_files():
-        if "/." not in file and "/__pycache__/" not in file:
+        is_cache = "/." in file or "/__pycache__/" in file  # Libraries use hidden folders.
+        if not is_cache:
             files.append(file)
     if not files:
         return []

@@ -97,7 +97,7 @@ class Sources:
 
         name = self.name_for_user(file)
         cell = None
-        shift = 0
+        shift = 0  # What turns a line's number in the file into its number in a notebook's cell.
         if notebook_script := self.notebook_script_at(Path(file)):
             place = notebook_script.notebook.places[focus - 1]
             name = notebook_script.name

@@ -38,8 +38,9 @@ def patch_notebook(
     json_replacements = []
     for cell, cell_replacements in replacements_by_cell.items():
         hunks = find_hunks(script, apply_replacements(script, cell_replacements))
-        lines = _patch_cell("".join(sources[cell - 1]), cell, hunks, places)
-        where = source_slices[cell - 1]
+        cell_index = cell - 1  # Cells are numbered from 1.
+        lines = _patch_cell("".join(sources[cell_index]), cell, hunks, places)
+        where = source_slices[cell_index]
         new_json = _dump_like(json_text[where], lines)
         json_replacements.append(Replacement(where.start, where.stop, new_json))
     return apply_replacements(json_text, json_replacements).encode(encoding)
@@ -50,8 +51,8 @@ def _patch_cell(source: str, cell: int, hunks: list[Hunk], places: list[CellLine
     lines = re.split(r"\r?\n", source)
     for hunk in reversed(hunks):  # From the bottom, so that the lines above keep their numbers.
         if hunk.start < len(places) and places[hunk.start].cell == cell:
-            start = places[hunk.start].line - 1
-        else:  # It adds lines after the cell's last.
+            start = places[hunk.start].line - 1  # A cell's lines are numbered from 1.
+        else:  # The hunk adds lines after the cell's last line.
             start = places[hunk.start - 1].line
         end = start + len(hunk.old_lines)
         if lines[start:end] != hunk.old_lines:

@@ -47,15 +47,17 @@ def _recover_return_settings(facts: Facts, audit: Audit, has_errors: bool) -> di
 
     if facts.replay:
         if fit.gamma is not None:
-            settings["bootstrap"] = fit.model.values
-        if audit.rollouts.span > 1:
+            settings["bootstrap"] = fit.model.values  # How the next state is valued, in words.
+        if audit.rollouts.span > 1:  # Each replayed row spans this many env steps.
             settings["n_steps"] = audit.rollouts.span
     elif fit.uses_critic:
         settings["critic"] = True
     elif not (has_errors and facts.critic):  # An error may hide the part that a critic plays.
         settings["critic"] = False
 
-    if fit.model.window and fit.model.traces == "none":
+    # The window is the most rewards that a return sums before it bootstraps, or 0 for no limit.
+    has_lambda = fit.model.traces != "none"
+    if fit.model.window and not has_lambda:
         settings["n_steps"] = fit.model.window
     settings["shaped_rewards"] = shapes_rewards(facts)
     return settings
@@ -65,9 +67,10 @@ def _recover_loss_settings(facts: Facts, batch: LossBatch) -> dict[str, Any]:
     """Read the entropy's weight and the clip's range from a policy's loss."""
     settings: dict[str, Any] = {}
     entropy = dynamics.entropy(facts)
-    score = batch.scores[0]
+    log_prob = batch.scores[0]
+    is_continuous = log_prob.sample is not None
     # Written by hand, a Gaussian's entropy is just its log-deviation, and cannot be told apart.
-    is_handwritten_gaussian = score.sample is not None and score.op.name != "log_prob"
+    is_handwritten_gaussian = is_continuous and log_prob.op.name != "log_prob"
     if entropy:
         settings["entropy_weight"] = float(f"{entropy.weight * facts.direction:.3g}")
     elif not is_handwritten_gaussian:
@@ -105,7 +108,7 @@ def summarize_returns(facts: Facts) -> dict[str, Any]:
 
 def note_unreached_play(facts: Facts, sources: Sources) -> list[str]:
     """Return a note if the script was stopped before a line that may be its only evaluation."""
-    site = facts.whole_trace.play_ahead
+    site = facts.whole_trace.play_ahead  # A line that would step an env, and has not yet run.
     if not site or facts.play.ended or facts.play.evaluations:
         return []
     position = sources.locate([site], around=False).position
@@ -134,8 +137,10 @@ def _advise_on_short_run(facts: Facts) -> str | None:
     network_movements = movements(facts)
     if not network_movements:
         return None
-    movement = network_movements[0]
-    reach = movement.later_length * (movement.planned or math.inf)  # Relative to the weights' size.
+    movement = network_movements[0]  # That of the network which chooses the actions.
+    gradient_steps = movement.planned or math.inf  # A run of unknown length is never called short.
+    # The reach is how far all the steps together can move the weights, relative to their size.
+    reach = movement.later_length * gradient_steps
     if not 0 < reach < thresholds.SHORT_REACH:
         return None
     factor = round_to_one_digit(thresholds.USUAL_REACH / reach)

@@ -55,7 +55,7 @@ def advise_env_check(env: EnvDescription | None, sources: Sources) -> str:
     advice = "If it still does not learn, see whether a correct agent learns its env"
     if env is None:
         return f"{advice}: upslope check ENV"
-    if env.file is None:  # It is a library's.
+    if env.file is None:  # The env comes from a library, and not from the user's own files.
         return f"{advice}: {command_line('upslope', 'check', env.id or 'ENV')}"
 
     if env.arguments:
@@ -63,6 +63,7 @@ def advise_env_check(env: EnvDescription | None, sources: Sources) -> str:
     enclosing_scope, _, class_name = env.class_name.rpartition(".")
     if not env.has_spaces:
         return f"{advice}: upslope.check(upslope.adapt({class_name}, actions=...))"
+    # A command cannot import a class that is nested in other code, or is defined in a notebook.
     if enclosing_scope or sources.notebook_script_at(Path(env.file)):
         return f"{advice}: upslope.check({class_name})"
 

@@ -169,13 +169,20 @@ class _Prover:
         return suggestions
 
     def _prove(
-        self, finding: Finding, base: Patch, before: Report, allow_unsafe: bool, place: int = 1
+        self,
+        finding: Finding,
+        base: Patch,
+        before: Report,
+        allow_unsafe: bool,
+        place_number: int = 1,
     ) -> _Rerun | None:
         """Find the first of a finding's edits that holds on top of `base`, compared with `before`.
 
         A rule reports one place at a time. So an edit after which it reports another place is
-        kept for the moment, and stands only if further edits clear the rule. `place` counts these.
+        kept for the moment, and stands only if further edits clear the rule. `place_number` says
+        which of those places this call is for. `before` is the report from before the first.
         """
+        # Each patch that mended one place, after the finding that it left at another place.
         half_repairs: list[tuple[Finding, Patch]] = []
         for candidate in finding.patches:
             if candidate.risk and not allow_unsafe:
@@ -198,10 +205,10 @@ class _Prover:
             if remaining.patches and _is_at_another_place(remaining, finding):
                 half_repairs.append((remaining, patch))
 
-        if not half_repairs or place >= _MAX_PLACES:
+        if not half_repairs or place_number >= _MAX_PLACES:
             return None
         remaining, patch = half_repairs[0]
-        return self._prove(remaining, patch, before, allow_unsafe, place + 1)
+        return self._prove(remaining, patch, before, allow_unsafe, place_number + 1)
 
     def _rerun(self, patch: Patch, rule: str) -> Report | None:
         """Return the report on the script with this patch, or None if no rerun is left."""
@@ -246,7 +253,8 @@ def _is_brought_by_edit(finding: Finding, edited_rule: str, before: Report) -> b
         return False
     if finding.severity == "error" and _has_passed(finding.rule, before):
         return True
-    # One fit shows all the mistakes in a sum of rewards, so none of those can have been hidden.
+    # The rules on how rewards are summed share one fit, which shows all such mistakes at once. If
+    # an edit for one of those rules is followed by a new finding of another, the edit made it.
     return RULES[finding.rule].checks_return_sum and RULES[edited_rule].checks_return_sum
 
 
@@ -265,8 +273,10 @@ def _is_cleared(rule: str, report: Report) -> bool:
 def _is_at_another_place(new: Finding, old: Finding) -> bool:
     """Tell whether a rule's finding after an edit is a second fault, and not the first again."""
     if RULES[old.rule].checks_return_sum:
-        return False  # A wrong guess at a sum also makes another mistake of the same rule.
-    # An edit alone may renumber the marked line, or reword it. Only both together show a move.
+        # The edits of such a rule are guesses, and a changed finding may only show a wrong guess.
+        return False
+    # `focus` is the number of the marked line. The edit itself may change that number or the line's
+    # text, so the finding has moved only if both differ.
     has_moved = new.focus != old.focus and new.focus_text != old.focus_text
     return has_moved or new.message != old.message
 

@@ -93,7 +93,7 @@ class Report:
             del entry["excerpt"], entry["patches"]
             if self.is_of_a_script:
                 entry["edit"] = finding.edit
-            else:
+            else:  # The check of an env offers no edits.
                 del entry["edit_risk"], entry["edit_errors"]
         return document
 

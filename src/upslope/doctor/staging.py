@@ -96,9 +96,10 @@ def staged(
 ) -> Iterator[Stage]:
     """Copy a program's folder for the length of a `with` block, with `contents` in some files."""
     folder = program.folder
-    # The path of a socket in the script's temporary folder may have only about 100 characters.
+    # The script's temporary folder needs a short path. The script may make a socket in it, and a
+    # socket's path is limited to about 100 characters.
     short_parent = "/tmp" if os.access("/tmp", os.W_OK) else None
-    with _temporary_folder(None) as scratch, _temporary_folder(short_parent) as tmp:
+    with _temporary_folder(parent=None) as scratch, _temporary_folder(short_parent) as tmp:
         copy = scratch / "copy"
         left_out = copy_folder(folder, program.script, copy, megabytes, program.needs)
         for file, content in contents.items():
@@ -148,7 +149,8 @@ def _point_at_copy(text: str, sources: Sources) -> str:
     The path must stand at the start of the text, or after `=`, `:`, a comma or a space.
     """
     pattern = rf"(?<![^=:,\s]){re.escape(str(sources.folder))}(?=/|$)"
-    return re.sub(pattern, lambda _: str(sources.copy), text)  # As text, backslashes would escape.
+    # The replacement is a function, because `re.sub` would read backslashes in a string as escapes.
+    return re.sub(pattern, lambda _: str(sources.copy), text)
 
 
 def _nearest_python_files(folder: Path) -> list[Path]:

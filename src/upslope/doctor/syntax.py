@@ -35,7 +35,7 @@ def holds_line(statement: ast.stmt, line: int) -> bool:
 def import_depth(script: Path) -> int:
     """Return the most dots in any of a script's relative imports, or 0 if it has none.
 
-    Only its top level is read. An import under `try` or `if` is one that it is ready to miss.
+    Only its top level is read, because a script can do without an import under `try` or `if`.
     """
     depth = 0
     for statement in parse_file(script).body:
@@ -93,6 +93,7 @@ def running_sum(file: Path, line: int) -> RunningSum | None:
             function_start = statement.lineno
     if loop is None or not isinstance(update, ast.Assign):
         return None
+    # The sum is a variable that the statement both assigns and reads.
     carried = _names_in(update, ast.Store) & _names_in(update, ast.Load)
     if not carried:
         return None

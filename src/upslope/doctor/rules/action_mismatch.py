@@ -4,7 +4,8 @@ Each step has up to three actions, which should agree: the one that torch *drew*
 loss *scores*, and the one that was *taken* in the env. The scored action must equal a draw. The
 taken one may be clipped, scaled or looked up in a table, so it need only be a fixed function of
 the scored one. A value-based script draws nothing, and the action whose value it trains stands
-for the scored one. A *row* is one observation in one forward pass.
+for the scored one. A *row* is one observation in one forward pass, an *op* is one recorded torch
+call with its result, and a *score* is the op that gives the log-probabilities in a loss.
 """
 
 from collections import Counter, defaultdict
@@ -28,6 +29,7 @@ from upslope.doctor.rules import needs
 from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 _CAUSES = ("stale-observation", "greedy-action", "broadcast")
+"""The rules whose faults would explain this one."""
 _ACTION_MAKERS = ("sample", "multinomial", "argmax", "clamp", "tanh")
 """The ops that draw an action or change one."""
 _MAX_BATCHES = 50
@@ -51,6 +53,7 @@ def check(facts: Facts) -> Result:
     drawn = _pair_with_draws(facts, scored_by_step)
 
     draws_compared = 0
+    # An action that was worked back from a squashed one need not equal its draw.
     if not _undoes_a_squash(score):
         draws_compared = len(drawn)
         if fault := _find_undrawn_actions(facts, score, drawn):
@@ -58,18 +61,31 @@ def check(facts: Facts) -> Result:
     repeated_draws = _first_repeated_draws(drawn)
     if repeated_draws and not facts.steps:
         return _check_unused_draw(facts, score.op, repeated_draws)
+    return _check_env_actions(facts, score, scored_by_step, drawn, draws_compared)
 
+
+def _check_env_actions(
+    facts: Facts,
+    score: LogProb,
+    scored_by_step: dict[int, Array],
+    drawn: list[_DrawnRow],
+    draws_compared: int,
+) -> Result:
+    """Check that the env's actions follow from the scored ones, which agree with any draws."""
     paired = _pair_with_env_actions(facts, scored_by_step)
     if paired is None:
         return _pass_on_draws_alone(draws_compared)
     scored, taken = paired
-    share = _unexplained_share(scored, taken, is_discrete=score.sample is None)
+    is_continuous = score.sample is not None
+    share = _unexplained_share(scored, taken, is_discrete=not is_continuous)
     is_unrelated = share > thresholds.MISMATCHED_ACTIONS
-    # The script may map its choice to an action in a way that depends on the state.
-    has_same_range = score.sample is not None or set(np.unique(taken)) <= set(np.unique(scored))
-    if is_unrelated and (repeated_draws or has_same_range):
+    # If the env gets discrete actions that the loss never scores, the script translates its
+    # choices. It may rightly do that in another way in each state, so that they seem unrelated.
+    has_same_range = is_continuous or set(np.unique(taken)) <= set(np.unique(scored))
+    if is_unrelated and (_first_repeated_draws(drawn) or has_same_range):
         return _report_other_action_taken(facts, score, drawn, share, steps=len(taken))
-    if score.sample is not None and not drawn and (fault := _find_clipped_actions(facts, scored)):
+    # With no draws to compare with, clipping shows only in the scored actions themselves.
+    if is_continuous and not drawn and (fault := _find_clipped_actions(facts, scored)):
         return fault
     if is_unrelated and not draws_compared:
         return Skip("the env's actions could not be related to those in the loss")
@@ -86,7 +102,7 @@ def _pair_with_draws(facts: Facts, scored_by_step: dict[int, Array]) -> list[_Dr
     if facts.steps:
         for index, action in scored_by_step.items():
             scored_rows.append((facts.steps[index].row, action))
-    else:  # Only the pass that drew an action can be compared with its draw.
+    else:  # With no env steps to link them, only draws from the loss's own rows can be found.
         for batch in facts.batches[:_MAX_BATCHES]:
             scored_rows += zip(batch.rows.tolist(), batch.actions, strict=True)
 
@@ -132,11 +148,14 @@ def _first_repeated_draws(drawn: list[_DrawnRow]) -> list[Op]:
 def _find_undrawn_actions(facts: Facts, score: LogProb, drawn: list[_DrawnRow]) -> Fault | None:
     """Return a fault if more than a few scored actions equal none of their row's draws."""
     mismatched = [row for row in drawn if not _scores_a_draw(row)]
-    if len(mismatched) <= max(2, thresholds.MISMATCHED_ACTIONS / 2 * len(drawn)):
+    # A few rows may differ only because they were matched to the wrong step.
+    tolerated_count = max(2, thresholds.MISMATCHED_ACTIONS / 2 * len(drawn))
+    if len(mismatched) <= tolerated_count:
         return None
     draw = mismatched[0].draws[0].op
     edits = []
-    for op in islice(ancestors(score.op.parents[-1:]), _MAX_OPS_TO_DRAW):
+    action_inputs = score.op.parents[-1:]  # The action is the last input, as in `log_prob(action)`.
+    for op in islice(ancestors(action_inputs), _MAX_OPS_TO_DRAW):
         if op.name == "sample":
             edits.append(reuse_draw(draw, op))
     share = len(mismatched) / len(drawn)
@@ -162,7 +181,8 @@ def _scores_a_draw(row: _DrawnRow) -> bool:
 def _locate_changed_action(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
     """List the lines to blame, first where torch drew the scored action again or changed it."""
     constant_inputs = [parent for parent in score.parents if not parent.requires_grad]
-    for op in ancestors(constant_inputs[-1:], lambda op: op.name != "sample"):
+    action_inputs = constant_inputs[-1:]  # The action is the last input that has no gradient.
+    for op in ancestors(action_inputs, through=lambda op: op.name != "sample"):
         if op.name not in _ACTION_MAKERS:
             continue
         if op.name == draw.name and op.time < draw.time:
@@ -174,14 +194,14 @@ def _locate_changed_action(facts: Facts, score: Op, draw: Op) -> list[Site | Non
 def _check_unused_draw(facts: Facts, score: Op, draws: list[Op]) -> Fault | Skip:
     """Check which of several draws is scored, in a script that steps no env.
 
-    There, only a draw's other uses show that it is the one that was paid for.
+    With no env, the draw that earned the reward is taken to be one that other ops compute with.
     """
     used_elsewhere: set[Op] = set()
     for op in facts.graph.ops.values():
         if op is not score:
             used_elsewhere.update(op.parents)
     used_draws = used_elsewhere.intersection(draws)
-    scored = score.parents[-1]
+    scored = score.parents[-1]  # The action is the last input, as in `log_prob(action)`.
     if not used_draws or scored in used_draws or scored not in draws:
         return Skip("several actions are drawn, and no env shows which one was taken")
     return Fault(
@@ -211,10 +231,11 @@ def _report_other_action_taken(
     That is surely an error if the script draws twice for one step, and otherwise a warning.
     """
     repeated_draws = _first_repeated_draws(drawn)
+    is_scored_while_acting = score.rows[0] in facts.steps.rows
     sites: list[Site | None]
     if repeated_draws:
         sites = [repeated_draws[-1].site, *action_sites(facts)]
-    elif drawn or score.rows[0] in facts.steps.rows:
+    elif drawn or is_scored_while_acting:
         sites = list(action_sites(facts))
     else:
         sites = [score.op.site]
@@ -229,7 +250,7 @@ def _report_other_action_taken(
         sites=sites,
         severity="error" if repeated_draws else "warning",
         caused_by=_CAUSES,
-        around=not repeated_draws,
+        around=not repeated_draws,  # The report also shows the neighbouring lines.
         edits=edits,
     )
 
@@ -269,7 +290,8 @@ def _check_replay(replay: Replay) -> Result:
         )
 
     sites = _locate_picking(replay)
-    if replay.num_actions == 1:  # A continuous action is stored near the env's step.
+    is_continuous = replay.num_actions == 1  # Such a critic reads an action, and gives one value.
+    if is_continuous:  # Nothing is picked, so blame the env's step, near which actions are stored.
         sites.insert(0, replay.play.training[-1].site)
     return Fault(
         message="the value of another action is trained than the one that the env got",
@@ -280,18 +302,19 @@ def _check_replay(replay: Replay) -> Result:
         severity="error" if replay.takes_indices else "warning",
         fix="Store the action that was taken, with its noise, and train that action's value.",
         caused_by=("stale-observation",),
-        only_if_unexplained=True,
+        only_if_unexplained=True,  # It is not reported if one of those rules finds a fault.
         around=True,
     )
 
 
 def _find_all_actions_trained(replay: Replay) -> Fault | None:
     """Return a fault if the loss typically sends a gradient to every action's value in a row."""
-    columns = float(
+    trained_per_row = float(
         np.median([regression.trained_per_row for regression in replay.audited_regressions])
     )
-    trains_all = columns > 1 and columns == replay.num_actions
-    # With noisy layers, a target that copies the other values never quite equals them.
+    trains_all = trained_per_row > 1 and trained_per_row == replay.num_actions
+    # A sound script may copy the other actions' values into its target, so that their errors are
+    # zero. With noisy layers the copies differ a little, and so every value gets a gradient.
     if not trains_all or replay.has_noisy_layers:
         return None
     first = replay.audited_regressions[0]
@@ -299,7 +322,7 @@ def _find_all_actions_trained(replay: Replay) -> Fault | None:
     return Fault(
         message="every action's value is trained, and not only that of the action taken",
         measured=f"all {replay.num_actions} values of each row get a gradient",
-        evidence={"columns": columns},
+        evidence={"columns": trained_per_row},
         sites=[first.error.site, first.target.site],
         severity="error" if is_target_broadcast else "warning",
         fix="Train `values.gather(1, actions)` alone.",
@@ -308,7 +331,10 @@ def _find_all_actions_trained(replay: Replay) -> Fault | None:
 
 
 def _find_rows_picked(replay: Replay) -> Fault | None:
-    """Return a fault if many values in the loss come from no more rows than there are actions."""
+    """Return a fault if many values in the loss come from no more rows than there are actions.
+
+    That is what `values.gather(0, actions)` does, as it takes each action for a row's number.
+    """
     estimate = replay.audited_regressions[0].estimate
     rows = float(np.median([regression.row_count for regression in replay.audited_regressions]))
     has_few_rows = rows < thresholds.MIN_ROWS and rows <= replay.num_actions
@@ -318,7 +344,7 @@ def _find_rows_picked(replay: Replay) -> Fault | None:
     if not (has_few_rows and has_many_values):
         return None
     edits = []
-    for op in ancestors([estimate], lambda op: op not in replay.outputs):
+    for op in ancestors([estimate], through=lambda op: op not in replay.outputs):
         if op.name == "gather":
             edits.append(set_axis(op, 1))
     return Fault(
@@ -339,7 +365,7 @@ def _locate_picking(replay: Replay) -> list[Site | None]:
 
     first = replay.audited_regressions[0]
     sites = [first.error.site]
-    for op in ancestors([first.estimate], is_after_output):
+    for op in ancestors([first.estimate], through=is_after_output):
         if is_after_output(op):
             sites.insert(0, op.site)
     return sites

@@ -66,6 +66,7 @@ def _find_narrow_squash(facts: Facts, low: Array, high: Array) -> Fault | None:
     squashed = squashed_range(facts)
     if not squashed:
         return None
+    # The op, and the width of the actions that it can give, `[dimension]`.
     squash, spans = squashed
     widths = high - low
     if not (spans < thresholds.PART_OF_RANGE * widths).all():
@@ -78,7 +79,7 @@ def _find_narrow_squash(facts: Facts, low: Array, high: Array) -> Fault | None:
         sites=[squash.origin, squash.site],
         severity="warning",
         fix="Scale and shift the squashed action to the env's bounds.",
-        around=True,
+        around=True,  # The report also shows the neighbouring lines.
     )
 
 
@@ -86,8 +87,8 @@ def _covered_shares(actions: Array, low: Array, high: Array) -> Array:
     """Return the share of each dimension's bounds that the actions, `[step, dimension]`, cover."""
     widths = high - low
     shares: Array = np.ptp(actions.clip(low, high), axis=0) / widths
-    # Where the bounds are near ±1, narrow actions come from too little noise, which has its own
-    # rule.
+    # Bounds near ±1 suit a policy's unscaled output, so they count as covered. Narrow actions there
+    # come from too little noise, which has its own rule.
     shares[widths <= thresholds.UNIT_RANGE] = 1
 
     # A new policy's actions are near zero, so bounds that leave zero out clip nearly all of them.

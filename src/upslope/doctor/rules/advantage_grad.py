@@ -54,7 +54,8 @@ def check(facts: Facts) -> Result:
 
 def _find_leak_through_advantage(facts: Facts, batch: LossBatch) -> Fault | None:
     """Return a fault if this policy loss trains the critic through its advantages."""
-    attached = []  # Each product whose advantages keep their graph, with those advantages.
+    # Find each product with the log-probabilities whose advantages keep the critic's graph.
+    attached = []
     for product, _, advantages in batch.surrogate.weightings:
         if advantages.live_layers & facts.critic:
             attached.append((product, advantages))
@@ -75,18 +76,19 @@ def _find_leak_through_advantage(facts: Facts, batch: LossBatch) -> Fault | None
 def _is_applied_to_critic(facts: Facts, backward: Backward) -> bool:
     """Tell whether what this pass sends to the critic is likely to change any weights.
 
-    It does no harm if it is zeroed before the critic's next step. A later pass before that step
-    which leaves the critic with no gradient is the sign of that.
+    The gradient does no harm if it is zeroed before the critic's weights next change. The sign of
+    that is a later pass, before the change, in which the size of the critic's gradient is 0.
     """
     shared_layers = facts.graph.body(facts.critic) & facts.graph.body(facts.policy)
-    if shared_layers:
+    if shared_layers:  # The policy's own step applies the gradient to these.
         return True
-    last_layer = min(facts.critic & facts.trained or facts.critic)
-    step_time = _next_change_of(facts, last_layer, after=backward.time)
-    if step_time is None:
+    # `facts.critic` holds the last layer of each critic. One is watched, if possible a trained one.
+    last_layer = min((facts.critic & facts.trained) or facts.critic)
+    change_time = _next_change_of(facts, last_layer, after=backward.time)
+    if change_time is None:
         return True
     for later in facts.trace.backwards:
-        if backward.time < later.time < step_time and later.gradient_sizes.get(last_layer) == 0:
+        if backward.time < later.time < change_time and later.gradient_sizes.get(last_layer) == 0:
             return False
     return True
 
@@ -94,13 +96,16 @@ def _is_applied_to_critic(facts: Facts, backward: Backward) -> bool:
 def _next_change_of(facts: Facts, layer: int, after: int) -> int | None:
     """Return when a layer's weights next changed after a given time, if they did."""
     for move in facts.trace.moves:
-        if move.time > after and layer in move.along_gradient:
+        changed_parameters = move.along_gradient.keys()
+        if move.time > after and layer in changed_parameters:
             return move.time
     return None
 
 
 def _find_leak_through_target(facts: Facts, backward: Backward) -> Fault | None:
     """Return a fault if this pass enters the critic through both sides of a squared error."""
+    # Go forward through the loss, and collect the critic's outputs and the ops that are linear in
+    # them. An op with two inputs among those may be the error between an estimate and its target.
     linear_in_critic: set[Op] = set()
     for op in backward.reached:
         sides = [parent for parent in op.parents if parent in linear_in_critic]
@@ -131,7 +136,7 @@ def _is_squared(difference: Op, backward: Backward) -> bool:
         downstream.add(op)
         if op.name in ("pow", "square", "abs") or op.name.endswith("_loss"):
             return True
-        if op.name == "mul" and len(inputs) == 2:
+        if op.name == "mul" and len(inputs) == 2:  # As in `error * error`.
             return True
     return False
 
@@ -158,14 +163,14 @@ def _report_trained_target(error: Op, sides: list[Op], backward: Backward) -> Fa
 def _count_arithmetic(result: Op) -> int:
     """Count the sums and products that lie between the network and an op."""
     count = 0
-    for op in ancestors([result], _is_after_network):
+    for op in ancestors([result], through=_is_after_network):
         if op.requires_grad and op.name in ("add", "mul"):
             count += 1
     return count
 
 
 def _is_after_network(op: Op) -> bool:
-    """Tell whether a walk back from a loss goes on through this op, to stop at the network."""
+    """Tell whether an op has a gradient and is no layer, as are those that follow a network."""
     return op.requires_grad and not op.layer_call
 
 
@@ -184,7 +189,7 @@ def _check_replay(replay: Replay) -> Result:
                 evidence={"gradient": _largest_gradient(regression.backward, target)},
                 sites=[target.site, regression.error.site],
                 fix="Detach the target, or compute it under `torch.no_grad()`.",
-                around=True,
+                around=True,  # The report also shows the neighbouring lines.
                 edits=[detach([(regression.error, target)])],
             )
     return Pass(
@@ -203,7 +208,7 @@ def _pulls_another_forward_pass(regression: Estimates) -> bool:
     behind_estimates: set[Op] = set()
     for output in regression.outputs:
         behind_estimates.update(ancestors([output.op]))
-    for op in ancestors([regression.target], _is_after_network):
+    for op in ancestors([regression.target], through=_is_after_network):
         is_other_pass = op.applies_any(regression.network) and op not in behind_estimates
         if is_other_pass and regression.backward.pulls(op):
             return True

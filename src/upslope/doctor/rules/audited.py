@@ -25,7 +25,8 @@ def exact_audits(facts: Facts) -> Iterator[tuple[str, Audit]]:
     if facts.audit and facts.audit.exact:
         yield subject(facts), facts.audit
     critic = facts.critic_audit
-    # A constant target, such as a broadcast leaves, fits many mistakes and tells none apart.
+    # The critic's audit counts only if it found a discount, and one that is not next to zero
+    # (`myopic`). Otherwise the targets may be constant, as after a broadcast, and fit any mistake.
     if critic and critic.exact and critic.fit.gamma is not None and not critic.fit.myopic:
         yield "the critic's targets", critic
 
@@ -74,7 +75,8 @@ def describe_mistaken_fit(explained: str, audit: Audit) -> tuple[str, dict[str, 
     """
     fit = audit.fit
     sentence = f"over {fit.rows:,} steps, {explained} match this mistake to {fit.residual:.0e}"
-    # Correct returns may need a value that the script never computed, and so cannot be compared.
+    # Cite the best correct model only if it fits clearly worse. Its residual is 1 if it cannot be
+    # compared, as when it needs a value that the script never computed.
     if thresholds.NEEDED * fit.residual < audit.sound_residual < 1:
         sentence += f", and miss correct returns by {audit.sound_residual:.2g}"
     numbers = {

@@ -43,6 +43,7 @@ def check(facts: Facts) -> Result:
     updates = [update for update in facts.updates if update.batches and update.complete]
     if len(updates) < 2:
         return Skip("too few updates were seen")
+    # The env steps from `start` up to `end` are those that an update learns from.
     steps = float(np.median([update.end - update.start for update in updates]))
     kl = _estimate_kl(facts)
     if kl is None:
@@ -88,9 +89,13 @@ def _estimate_kl(facts: Facts) -> float | None:
 def _locate_rollout_length(
     facts: Facts, steps: float, first_update: LearnerUpdate
 ) -> list[Site | None]:
-    """List the line that sets an update's steps for each env, or else its episodes."""
+    """List the line that sets how long a rollout is, and then the line that steps the env.
+
+    The script may give that length as a number of steps for each env, or as a number of episodes.
+    """
     env_count = len(np.unique(facts.steps.env_indices[facts.trained_steps]))
     step_site = facts.steps[int(facts.trained_steps[0])].site
+    # The number is sought in what these lines depend on, including the loops around them.
     uses = [step_site, *settings_sites(facts)]
     sites = facts.definitions.of_value(steps / env_count, uses, loops=True)
     if not sites:
@@ -124,9 +129,12 @@ def _log_prob_gradients(batch: LossBatch) -> Array | None:
 
     For logits it is one_hot(action) − π. For a Gaussian's mean it is action − mean, up to a factor.
     """
-    if batch.table is not None:
-        one_hot = np.eye(batch.table.shape[1])[batch.actions[:, 0].astype(int)]
-        return np.asarray(one_hot - batch.table)
+    probabilities = batch.table  # [row, action], if the actions are discrete.
+    if probabilities is not None:
+        num_actions = probabilities.shape[1]
+        action_indices = batch.actions[:, 0].astype(int)
+        one_hot = np.eye(num_actions)[action_indices]
+        return np.asarray(one_hot - probabilities)
     if batch.means is not None:
         return np.asarray(batch.actions - batch.means)
     return None
@@ -141,12 +149,14 @@ def _check_replay(facts: Facts, replay: Replay) -> Result:
         return Skip("too few steps were seen to tell whether such small batches work")
 
     signal = _signal_share(_value_gradients(facts, replay), batch_size=rows)
-    step_length = 0.0
+    step_length = 0.0  # How far one gradient step moves the weights, relative to their size.
     if network_movements := movements(facts):
-        step_length = network_movements[-1].later_length  # The last is that of the Q network.
+        q_network_movement = network_movements[-1]  # That of any actor comes before it.
+        step_length = q_network_movement.later_length
     has_short_steps = step_length < thresholds.SHORT_WEIGHT_STEP * rows
-    is_table = len(facts.graph.body(replay.network)) == 1
-    is_harmless = has_short_steps or is_table or facts.play.improves
+    # A single layer is like a table of Q-values, which learns well from one row at a time.
+    has_one_layer = len(facts.graph.body(replay.network)) == 1
+    is_harmless = has_short_steps or has_one_layer or facts.play.improves
     if signal is None or signal > thresholds.MOSTLY_NOISE or is_harmless:
         return Skip("the batches are tiny, but their steps are short, or they work")
 
@@ -160,7 +170,7 @@ def _check_replay(facts: Facts, replay: Replay) -> Result:
         severity="warning",
         fix=f"Replay about {factor:.0f} times as many rows in each step.",
         caused_by=("replay-memory", "step-too-large"),
-        only_if_unexplained=True,
+        only_if_unexplained=True,  # It is not reported if one of those rules finds a fault.
     )
 
 

@@ -53,7 +53,9 @@ _FROM_LAST_STATE = _Mistake(
     "from the last value.",
 )
 
-# If a model makes several of these mistakes, the first is reported.
+# If a model makes several of these mistakes, the first is reported. The parts are the value after a
+# step "inside" a rollout, at its "cut" or at a time "limit", how the "bootstrap" is discounted, and
+# how a Q target makes one number of the next state's "values".
 _MISTAKES = {
     ("inside", "own"): _Mistake(_STATE_LEFT, offer_edits=returns.bootstrap_from_next),
     ("inside", "last"): _FROM_LAST_STATE,
@@ -137,7 +139,7 @@ def check(facts: Facts) -> Result:
         return skip
     assert facts.audit is not None
     fit = facts.audit.fit
-    cuts = facts.audit.covers(CUT)
+    cuts = facts.audit.covers(CUT)  # How many rollouts in the fit end in the middle of an episode.
     if not cuts or not fit.uses_critic:
         return Skip(
             "no rollout was seen to bootstrap in the middle of an episode",
@@ -152,7 +154,8 @@ def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice:
     """Describe one of `_MISTAKES`, which the audit found in the numbers that `subject` names."""
     mistake = _MISTAKES[part, choice]
     message = mistake.message
-    if facts.replay and choice == "own":  # A replayed step stands alone, in no rollout.
+    # A replayed step belongs to no rollout, so the messages that speak of one would mislead.
+    if facts.replay and choice == "own":
         message = _STATE_LEFT
     sites = bootstrap_sites(facts, audit)
     edits = []
@@ -166,7 +169,7 @@ def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice:
         sites=sites,
         severity=mistake.severity,
         fix=_REPLAY_FIX if facts.replay else mistake.fix,
-        around=True,
+        around=True,  # The report also shows the neighbouring lines.
         caused_by=("unused-critic", "stale-observation"),
         edits=edits,
     )

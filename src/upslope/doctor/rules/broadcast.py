@@ -2,7 +2,10 @@
 
 The check reads the shapes of every op that feeds a loss. It looks for one that spreads a column of
 steps across a row of steps, as (T, 1) − (T,) does. A length is taken for a number of steps if some
-forward pass, batch or update has just that many.
+forward pass, batch or update has just that many. Such an op is called a *crossing*.
+
+An op's `layers` are the nearest layers that it comes from, and its `live_layers` are those of them
+that its gradient would reach.
 """
 
 from collections import defaultdict
@@ -33,7 +36,7 @@ class _Shapes(NamedTuple):
 
 
 def check(facts: Facts) -> Result:
-    """Report the first op in a loss that pairs every step with every other, to any harm."""
+    """Report the first op in a loss that pairs every step with every other, and does harm."""
     step_counts = _known_step_counts(facts)
     losses = []
     for backward in facts.trace.backwards:
@@ -47,13 +50,13 @@ def check(facts: Facts) -> Result:
     if crossings and (fault := _find_harmful_crossing(crossings, ops)):
         return fault
 
-    combining = sum(_combines_two_tensors(op) for op in ops)
-    if not combining:
+    checked_count = sum(_combines_two_tensors(op) for op in ops)
+    if not checked_count:
         return Skip("no loss combines two tensors", applies=False)
     return Pass(
-        measured=f"none of {counted(combining, 'operation')} on two tensors has a harmful "
+        measured=f"none of {counted(checked_count, 'operation')} on two tensors has a harmful "
         "broadcast",
-        evidence={"operations": combining},
+        evidence={"operations": checked_count},
     )
 
 
@@ -96,14 +99,14 @@ def _find_crossed_operands(op: Op, step_counts: set[int]) -> _Shapes | None:
     left = _left_operand(op)
     right = op.parents[-1]
     larger_size = max(left.size, right.size)
-    if op.name == "log_prob" and op.size <= larger_size:
+    if op.name == "log_prob" and op.size <= larger_size:  # A crossing would have made it larger.
         return None
     if left.shape == right.shape or min(left.size, right.size) < 2:
         return None
-    # A table for each row, as of quantiles against quantiles, is made on purpose.
+    # If the steps' axes line up, other axes are crossed on purpose, as in quantile regression.
     if _share_an_axis(left, right):
         return None
-    # So is a table of discounts, which comes from neither rewards nor a network.
+    # If neither input comes from a network, the table is taken to be meant, as one of discounts is.
     if not left.layers and not right.layers:
         return None
     try:
@@ -111,7 +114,9 @@ def _find_crossed_operands(op: Op, step_counts: set[int]) -> _Shapes | None:
     except ValueError:
         return None
 
+    # For (T, 1) and (T,), the result is T times as large as either input, so `growth` is T.
     growth = np.prod(shape) // larger_size
+    # For a `log_prob` the sizes may differ, so it is enough that the left input has an axis of T.
     hold_same_steps = left.size == right.size or (op.name == "log_prob" and growth in left.shape)
     is_of_steps = growth in step_counts or left.size in step_counts
     if growth > 1 and hold_same_steps and is_of_steps:
@@ -126,7 +131,7 @@ def _left_operand(op: Op) -> Op:
     """
     if op.name == "log_prob":
         for parent in op.parents:
-            if parent.time == op.distribution_parameters.get("loc"):
+            if parent.time == op.distribution_parameters.get("loc"):  # An op's time is also its id.
                 return parent
     return op.parents[0]
 

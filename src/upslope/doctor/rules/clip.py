@@ -6,7 +6,8 @@ For a ratio r of the new probability to the old, and an advantage A, the objecti
 
 Its gradient at r is 0 where r > high and A > 0, or where r < low and A < 0. Everywhere else it is
 A. The check first reads the clamp's range and its input. It then compares the gradient that each
-row's ratio really got with that pattern. A *row* is one step in one batch.
+row's ratio really got with that pattern. A *row* is one step in one batch, and a `Surrogate` lists
+the ops of the policy's loss: its ratios, its clamps, and its `weightings` by the advantage.
 """
 
 from typing import NamedTuple
@@ -80,7 +81,8 @@ def _find_clamped_product(facts: Facts, surrogate: Surrogate) -> Fault | None:
     """Return a fault if the clamp is given the ratio times the advantage."""
     clamp = surrogate.clamps[0]
     clamped = clamp.parents[0]
-    if clamped.name != "mul" or clamped not in surrogate.scored or clamped in surrogate.ratios:
+    holds_log_prob = clamped in surrogate.scored
+    if clamped.name != "mul" or not holds_log_prob or clamped in surrogate.ratios:
         return None
     edits = []
     for factor in clamped.parents:
@@ -116,9 +118,10 @@ def _check_stopped_rows(facts: Facts, surrogate: Surrogate, rows: _Rows) -> Resu
             caused_by=_CAUSES,
         )
 
-    # A dual clip rightly silences the ratios that are furthest out.
-    should_fall = is_above & (rows.advantages < 0) & (rows.ratios < thresholds.DUAL_CLIP[1])
-    should_rise = is_below & (rows.advantages > 0) & (rows.ratios > thresholds.DUAL_CLIP[0])
+    # Dual-clip PPO has a second, wider range, outside which a row rightly gets no gradient.
+    dual_low, dual_high = thresholds.DUAL_CLIP
+    should_fall = is_above & (rows.advantages < 0) & (rows.ratios < dual_high)
+    should_rise = is_below & (rows.advantages > 0) & (rows.ratios > dual_low)
     silenced = int(((should_fall | should_rise) & (rows.gradients == 0)).sum())
     if silenced >= thresholds.MIN_REPEATS:
         return Fault(
@@ -141,15 +144,15 @@ def _check_stopped_rows(facts: Facts, surrogate: Surrogate, rows: _Rows) -> Resu
 
 def _read_rows(facts: Facts, batches: list[LossBatch]) -> _Rows:
     """Join the rows of the batches. A wrong sign, which has a rule of its own, is taken out."""
-    sign = facts.direction
+    sign = facts.direction  # 1 if the weights move down the loss's gradient, and -1 if up it.
     if facts.audit and facts.audit.exact and facts.audit.fit.negative:
-        sign = -sign
+        sign = -sign  # The advantages in the loss fall as the returns rise.
     ratios = []
     gradients = []
     advantages = []
     for batch in batches:
         assert batch.ratios is not None
-        batch_gradients = batch.advantages * sign
+        batch_gradients = batch.advantages * sign  # These were measured as gradients at the ratio.
         ratios.append(batch.ratios)
         gradients.append(batch_gradients)
         advantages.append(_read_advantages(facts, batch, batch_gradients))
@@ -165,7 +168,8 @@ def _read_advantages(facts: Facts, batch: LossBatch, gradients: Array) -> Array:
         return unknown
     advantages: Array = factors * np.sign(factors @ gradients)
 
-    # A mask may silence rows after the product. It shows where no clip could be the cause.
+    # The script may multiply the product by a mask, and the factors are then not the whole weights.
+    # The sign of that is a row with no gradient whose ratio is too near 1 to have been clipped.
     is_unclipped = np.abs(batch.ratios - 1) < thresholds.INSIDE_ANY_CLIP
     is_masked = is_unclipped & (gradients == 0) & (advantages != 0)
     if is_masked.any():
@@ -181,7 +185,7 @@ def _find_ratio_factors(facts: Facts, batch: LossBatch) -> Array | None:
         grouped = by_row(facts.graph.rows(ratio), factor.value)
         if not grouped:
             continue
-        rows, values = grouped
+        rows, values = grouped  # [row] and [row, number in that row].
         if np.array_equal(rows, batch.rows) and values.shape[1] == 1:
             return values[:, 0]
     return None
@@ -201,10 +205,10 @@ def _offer_edits(surrogate: Surrogate) -> list[Edits]:
             edits.append(add_minimum(clamp, product, ratio, advantages))
         return edits
 
-    for choice in surrogate.min_max_ops:
+    for min_or_max in surrogate.min_max_ops:
         for product, ratio, advantages in surrogate.weightings:
-            if ratio is choice:
-                edits.append(weight_before_choosing(choice, product, advantages))
+            if ratio is min_or_max:  # As in `min(ratio, clipped) * advantages`.
+                edits.append(weight_before_choosing(min_or_max, product, advantages))
     edits.append(swap_min_and_max(surrogate.min_max_ops[0]))
     return edits
 

@@ -5,6 +5,8 @@ ReLU that zeroes logits, a ReLU whose units are dead late in the run, an output 
 for many states, and a hidden layer of one unit.
 
 A *head* is a network's last layer, and its *body* is the head with all the layers behind it.
+`facts.learning` holds the heads that are trained to choose the actions. A call's `site` is the line
+that made it, and its `origin` is the line that built its module.
 """
 
 from collections import defaultdict
@@ -22,6 +24,8 @@ from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 _BLIND = "the policy is blind to the state"
 _CAUSES = ("step-too-large", "unscaled-input")
+_MIN_WEIGHT_CHANGES = 2
+"""Before the weights have changed this often, a constant output is not held against a script."""
 _MAX_RELU_CALLS = 2000
 _MAX_HEAD_CALLS = 200
 
@@ -54,7 +58,10 @@ def check(facts: Facts) -> Result:
             continue
         if outputs.spread >= thresholds.CONSTANT_OUTPUT:
             states_told_apart = max(states_told_apart, outputs.states)
-        elif outputs.states >= thresholds.MIN_STATES and outputs.weight_changes >= 2:
+        elif (
+            outputs.states >= thresholds.MIN_STATES
+            and outputs.weight_changes >= _MIN_WEIGHT_CHANGES
+        ):
             return _report_constant_output(facts.graph.calls[head][0], outputs.states)
 
     if fault := _find_single_unit(facts, body):
@@ -101,7 +108,7 @@ def _find_relu_on_logits(facts: Facts) -> Fault | None:
 
 def _count_distinct_states(facts: Facts) -> int:
     """Count the states that a policy gradient acted in, or else all that any network read."""
-    states = facts.graph.states
+    states = facts.graph.states  # A fingerprint of each input that a network read.
     if facts.policy and facts.steps:
         states = states[facts.steps.rows]
     return len(np.unique(states))
@@ -109,6 +116,7 @@ def _count_distinct_states(facts: Facts) -> int:
 
 def _find_dead_relu(facts: Facts, body: set[int]) -> Fault | None:
     """Return a fault for the first ReLU among these layers that has too many dead units."""
+    # Calls that follow the same layers are calls of the same ReLU.
     calls_by_layers: dict[frozenset[int], list[Op]] = defaultdict(list)
     for call in facts.graph.ops_after(body, "relu"):
         calls_by_layers[call.layers].append(call)
@@ -133,8 +141,8 @@ def _find_dead_units(facts: Facts, calls: list[Op]) -> Fault | None:
     alive = int(alive_late.sum())
     dead = units - alive
 
-    layers = calls[0].layers
-    if layers & facts.policy:
+    layers_before = calls[0].layers
+    if layers_before & facts.policy:
         has_too_many = dead > 0
         where = "on the policy's outputs"
         edits = [network.remove_layers(calls)]
@@ -145,7 +153,8 @@ def _find_dead_units(facts: Facts, calls: list[Op]) -> Fault | None:
     if not has_too_many:
         return None
 
-    sites = [calls[0].origin, facts.graph.calls[min(layers)][0].origin]
+    layer_call = facts.graph.calls[min(layers_before)][0]
+    sites = [calls[0].origin, layer_call.origin]
     was_born_dead = not alive_early.any()
     if was_born_dead:  # Then the layer is more to blame than its ReLU.
         sites.reverse()
@@ -156,14 +165,14 @@ def _find_dead_units(facts: Facts, calls: list[Op]) -> Fault | None:
         evidence={"dead": dead, "units": units},
         sites=sites,
         severity="warning",
-        around=was_born_dead,
+        around=was_born_dead,  # The report also shows the neighbouring lines.
         edits=edits,
         caused_by=_CAUSES if died_in_training else (),
     )
 
 
 def _read_alive_masks(calls: list[Op]) -> list[Array]:
-    """Return which units were above zero in each call, where it has the first call's units."""
+    """Return which units were above zero in each call. Masks of another shape are left out."""
     masks: list[Array] = []
     for call in calls:
         if not call.alive_units:
@@ -178,7 +187,8 @@ def _read_late_outputs(facts: Facts, head: int) -> _Outputs | None:
     """Measure a head's outputs under the weights that it had two thirds of the way through."""
     graph = facts.graph
     calls = graph.calls[head]
-    version = facts.version(calls[len(calls) * 2 // 3].time)
+    late_time = calls[len(calls) * 2 // 3].time
+    version = facts.version(late_time)  # How often the weights had changed by then.
     late_calls = [call for call in calls if facts.version(call.time) == version]
 
     rows = []
@@ -211,7 +221,8 @@ def _report_constant_output(head_call: Op, states: int) -> Fault:
 
 def _find_single_unit(facts: Facts, body: set[int]) -> Fault | None:
     """Return a fault if a hidden linear layer among these layers has only one unit."""
-    for layer in sorted(body - facts.policy - facts.learning):
+    hidden_layers = body - facts.policy - facts.learning
+    for layer in sorted(hidden_layers):
         call = facts.graph.calls[layer][0]
         if call.name == "linear" and call.shape[-1] == 1:
             return Fault(

@@ -18,6 +18,7 @@ from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 from upslope.portable.wording import counted
 
 _TAKES_PROBABILITIES = "Categorical.probs"
+"""The name under which `Categorical(probs=...)` is recorded."""
 _TAKE_LOGITS = (*SOFTMAXES, "cross_entropy")
 _MAKE_PROBABILITIES = ("softmax", "sigmoid", "exp")
 _MAX_BATCHES = 5
@@ -70,25 +71,28 @@ def _find_logits_as_probabilities(op: Op, values: Array) -> Fault | None:
 
 def _find_probabilities_as_logits(op: Op, values: Array) -> Fault | None:
     """Return a fault if an op that expects logits was given probabilities, `[..., action]`."""
+    # Find the nearest of these ops before it. If that is a logarithm, the input is logits again.
     maker = probabilities.behind(op.parents[0], *_MAKE_PROBABILITIES, "log", "log_softmax")
     if maker is None or maker.name not in _MAKE_PROBABILITIES:
         return None
-    is_within_one = values.max() <= 1  # A temperature below 1 would widen the range again.
+    # Probabilities that were scaled up past 1, as by a low temperature, can serve as logits.
+    is_within_one = values.max() <= 1
     if not is_within_one:
         return None
+    # An `exp` gives probabilities only if it was given their logarithms.
     if maker.name == "exp" and not probabilities.is_probabilities(values):
         return None
 
     # At best one logit is 1 and the others are 0, which gives e¹ / (e¹ + (actions − 1) e⁰).
-    actions = values.shape[-1]
-    ceiling = np.e / (np.e + actions - 1)
+    num_actions = values.shape[-1]
+    ceiling = np.e / (np.e + num_actions - 1)
     edits = []
     if maker.name != "sigmoid":
         edits.append(normalize_once(op))
     return Fault(
         message="probabilities go through a softmax as if they were logits",
-        measured=f"its inputs come from a {maker.name}, so none of the {actions} actions can get "
-        f"more than {ceiling:.0%}",
+        measured=f"its inputs come from a {maker.name}, so none of the {num_actions} actions can "
+        f"get more than {ceiling:.0%}",
         evidence={"highest_probability": ceiling},
         sites=[op.site, maker.origin],
         edits=edits,
@@ -97,7 +101,7 @@ def _find_probabilities_as_logits(op: Op, values: Array) -> Fault | None:
 
 def _find_logit_as_log_prob(batch: LossBatch) -> Fault | None:
     """Return a fault if a loss picks from raw outputs, and does not normalize them afterwards."""
-    score = batch.scores[0]
+    score = batch.scores[0]  # The first op that the loss uses as the actions' log-probabilities.
     if score.normalized or any(op.name in ("logsumexp", "log") for op in batch.backward.reached):
         return None
     return Fault(

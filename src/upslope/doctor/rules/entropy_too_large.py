@@ -30,6 +30,7 @@ def check(facts: Facts) -> Result:
     if facts.replay:
         return _check_replay(facts, facts.replay)
     entropy = dynamics.entropy(facts)
+    # The direction is -1 if the script climbs its loss, which turns a bonus into a penalty.
     if entropy is None or entropy.weight * facts.direction <= 0:
         return Skip("the loss has no entropy bonus", applies=False)
     if not any(np.any(batch.advantages) for batch in facts.batches):
@@ -46,6 +47,7 @@ def check(facts: Facts) -> Result:
 
     weight = abs(entropy.weight)
     factor = round_to_one_digit(ratio / thresholds.USUAL_ENTROPY)
+    # Blame the line that sets the weight, which is sought from the lines that use it, and the loss.
     uses = sites_of(first_batch.backward.losses) + settings_sites(facts)
     sites = [*facts.definitions.of_value(weight, uses), *uses[:1]]
     return Fault(
@@ -56,7 +58,7 @@ def check(facts: Facts) -> Result:
         edits=[settings.set_weight(sites, weight, round_to_one_digit(weight / factor))],
         severity="warning",
         fix=f"Divide the entropy's weight by about {factor:,g}.",
-        last_resort=True,
+        last_resort=True,  # It is reported only if no rule finds an error.
     )
 
 
@@ -70,29 +72,33 @@ def _compare_with_advantages(
     """
     gradient = first_batch.backward.gradient(entropy.op)
     assert gradient is not None  # The entropy was found by its gradient.
-    weight = float(np.abs(gradient).max())
-    # A mean divides each gradient by its batch's size, which is 2 or more. That is undone here,
-    # because the batches may differ in size.
-    is_mean = entropy.weight * facts.direction > 1.5 * weight
+    step_weight = float(np.abs(gradient).max())
+    # If the loss is a mean, each step's weight is the script's divided by the batch's size, and so
+    # is half of it at most. That division is undone here, because the batches may differ in size.
+    scripts_weight = entropy.weight * facts.direction
+    is_mean = scripts_weight > 1.5 * step_weight
     if is_mean:
-        weight *= len(first_batch.rows)
+        step_weight *= len(first_batch.rows)
 
     advantages = []
     for batch in facts.batches:
         if np.any(batch.advantages):
             scale = len(batch.rows) if is_mean else 1
             advantages.append(batch.advantages * scale)
-    return weight / float(np.sqrt(np.mean(np.concatenate(advantages) ** 2)))
+    return step_weight / float(np.sqrt(np.mean(np.concatenate(advantages) ** 2)))
 
 
 def _check_replay(facts: Facts, replay: Replay) -> Result:
     """Compare the entropy term in a soft Q target with the rewards."""
+    # The audit finds the model that explains the targets. The name of the model's values ends in
+    # `SOFT` if they hold an entropy term.
     audit = facts.audit
     if audit is None or not audit.exact or not audit.fit.model.values.endswith(SOFT):
         return Skip("the targets have no entropy term", applies=False)
     if _trains_a_free_parameter(facts):
         return Skip("the entropy's weight is learned", applies=False)
-    reward_spread = float(np.std(rewards_of(audit.rollouts, "env"))) * audit.fit.scale
+    reward_scale = audit.fit.scale  # What the script multiplies the env's rewards by.
+    reward_spread = float(np.std(rewards_of(audit.rollouts, "env"))) * reward_scale
     if not reward_spread or audit.fit.model.rewards != "env":
         return Skip("the rewards have not varied, or are not the env's")
 
@@ -112,23 +118,24 @@ def _check_replay(facts: Facts, replay: Replay) -> Result:
         sites=[*weight_sites, *target_sites],
         severity="warning",
         fix=f"Divide the entropy's weight by about {factor:,g}, or learn it.",
-        last_resort=True,
+        last_resort=True,  # It is reported only if no rule finds an error.
     )
 
 
 def _trains_a_free_parameter(facts: Facts) -> bool:
     """Tell whether a parameter that belongs to no layer is trained, as SAC's entropy weight is."""
-    trained: set[int] = set()
+    changed_parameters: set[int] = set()
     for move in facts.trace.moves:
-        trained.update(move.along_gradient)
-    return bool(trained - facts.parameters(facts.graph.calls))
+        changed_parameters.update(move.along_gradient.keys())
+    all_layers = facts.graph.calls.keys()
+    return bool(changed_parameters - facts.parameters(all_layers))
 
 
 def _entropy_term_spread(audit: Audit) -> float:
     """Return the deviation of −w log π: the next states' soft values, less their plain ones."""
     name = audit.fit.model.values
-    _, soft_values = audit.rollouts.values[name]
-    _, plain_values = audit.rollouts.values[name.removesuffix(SOFT)]
+    soft_values = audit.rollouts.values[name].reached
+    plain_values = audit.rollouts.values[name.removesuffix(SOFT)].reached
     return float(np.nanstd(soft_values - plain_values))
 
 
@@ -138,9 +145,9 @@ def _read_weight_in_target(facts: Facts, replay: Replay) -> float:
         is_from_actor_alone = bool(op.layers) and op.layers <= facts.graph.actors
         if op.name != "mul" or not is_from_actor_alone or op.value is None:
             continue
-        for log_probs in op.parents:
-            if log_probs.layers and log_probs.value is not None:
-                return float(np.median(np.abs(op.value / log_probs.value)))
+        for factor in op.parents:
+            if factor.layers and factor.value is not None:  # It comes from a layer, so it is log π.
+                return float(np.median(np.abs(op.value / factor.value)))
     return np.nan
 
 

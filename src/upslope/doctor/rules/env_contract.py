@@ -57,11 +57,12 @@ def _list_trained_steps(facts: Facts) -> list[ObservedStep]:
 
 def _find_steps_after_end(facts: Facts, steps: list[ObservedStep]) -> Fault | None:
     """Return a fault if several steps follow an episode's end, in an env that needs a reset."""
-    overruns = [step for step in steps if step.overrun]
+    overruns = [step for step in steps if step.overrun]  # These follow an end, with no reset.
     if len(overruns) < thresholds.MIN_REPEATS:
         return None
     # An env that resets itself starts a new episode of some length. A finished one stays finished.
     stays_finished = sum(step.done for step in overruns) > len(overruns) / 2
+    # An env with Gym's interface is known to need a reset, however it behaves without one.
     if not stays_finished and not facts.trace.env_steps[0].is_gym:
         return None
     return Fault(
@@ -72,7 +73,7 @@ def _find_steps_after_end(facts: Facts, steps: list[ObservedStep]) -> Fault | No
         sites=[overruns[0].site],
         edits=[env_loop.end_on_both_flags(overruns[0].site)],
         fix="End the episode, and reset, when `terminated or truncated`.",
-        around=True,
+        around=True,  # The report also shows the neighbouring lines.
     )
 
 
@@ -98,8 +99,9 @@ def _find_steps_after_limit(steps: list[ObservedStep]) -> Fault | None:
 def _find_unclipped_action(facts: Facts) -> Fault | None:
     """Return a fault if any thread gave the env an action beyond its space, to some effect."""
     step_site = facts.steps[0].site
-    for thread in facts.peers or [facts]:
-        for action in thread.trace.overshoots:
+    all_threads = facts.peers or [facts]
+    for thread in all_threads:
+        for action in thread.trace.overshoots:  # Each is an action outside the env's space.
             if not action.changes_outcome:
                 continue
             return Fault(

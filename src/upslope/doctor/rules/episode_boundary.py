@@ -49,6 +49,7 @@ def check(facts: Facts) -> Result:
             if audit.faults.get(part) == choice:
                 return _report_mistake(facts, subject, audit, part, choice)
 
+    # `covers` counts the episodes in the fit that end in a terminal state or at a time limit.
     if facts.audit and (ends := facts.audit.covers(TERMINAL, LIMIT)):
         return pass_on_fit(facts, f" and {counted(ends, 'end')} of an episode", episodes=ends)
     return skip_if_unfit(facts) or Skip("no episode ended")
@@ -61,13 +62,16 @@ def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice:
     if facts.replay and choice == "inverted" and not audit.covers(TERMINAL, LIMIT):
         message = "each target is its reward alone, as under an inverted done mask"
 
-    sites = running_sum_sites(facts, audit) if "runs on" in choice else return_sites(facts, audit)
+    if "runs on" in choice:
+        sites = running_sum_sites(facts, audit)
+    else:
+        sites = return_sites(facts, audit)
     if "inverted" in choice:
         edits = invert_mask(sites, facts.steps[0].site)
     else:
         edits = add_mask(sites)
 
-    # Where every step pays the same, losing the last step's reward loses no outcome.
+    # If every step pays the same, the last reward tells nothing of success, and is hardly missed.
     is_mild = choice == "on the reward" and np.ptp(audit.rollouts.rewards) == 0
     measured, evidence = describe_mistaken_fit(subject, audit)
     return Fault(
@@ -77,7 +81,7 @@ def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice:
         sites=sites,
         severity="warning" if is_mild else "error",
         fix=_REPLAY_FIX if facts.replay else None,
-        around=True,
+        around=True,  # The report also shows the neighbouring lines.
         caused_by=("stale-observation",),
         edits=[edits],
     )

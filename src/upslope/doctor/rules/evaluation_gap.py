@@ -24,6 +24,8 @@ from upslope.portable.wording import counted
 
 _EPISODES = thresholds.MIN_ROWS
 """How many episodes stand for the start of the training, and how many for its end."""
+_LEAVES_TORCH = "exit"
+"""The name of the op that is recorded where a value leaves torch, as through `item()`."""
 
 
 class _Evaluation(NamedTuple):
@@ -82,14 +84,14 @@ def check(facts: Facts) -> Result:
         evidence=evidence,
         sites=_locate_choice(play, evaluation.steps),
         severity="warning",
-        around=True,
+        around=True,  # The report also shows the neighbouring lines.
         caused_by=("untrained-evaluated", "evaluation-scale"),
-        only_if_unexplained=True,
+        only_if_unexplained=True,  # It is not reported if one of those rules finds a fault.
     )
 
 
 def _steps_by_evaluation(play: Play, after: float = -np.inf) -> list[list[ObservedStep]]:
-    """Return the steps at each place that evaluates, with those that no network chose."""
+    """Return each evaluation's steps after a time, including any that no network chose."""
     steps_by_place: dict[int, list[ObservedStep]] = {}
     for place in set(play.evaluations):
         steps_by_place[place] = []
@@ -102,13 +104,13 @@ def _steps_by_evaluation(play: Play, after: float = -np.inf) -> list[list[Observ
 def _find_exploration(facts: Facts) -> Fault | None:
     """Return a fault if even the greediest evaluation takes many random actions.
 
-    Beside an evaluation that is greedy, one that explores is meant to.
+    If the script also has a greedy evaluation, one that explores is taken to do so on purpose.
     """
     explorations = []
     for steps in _steps_by_evaluation(facts.play):
-        if chosen := choices(facts, steps):
-            share = float(chosen.random.mean())
-            explorations.append(_Exploration(share, len(chosen.random), steps[0].site))
+        if randomness := choices(facts, steps):
+            share = float(randomness.random.mean())  # This estimates ε, and can pass 1 by chance.
+            explorations.append(_Exploration(share, len(randomness.random), steps[0].site))
     if not explorations:
         return None
     greediest = min(explorations, key=lambda exploration: exploration.share)
@@ -129,7 +131,7 @@ def _find_exploration(facts: Facts) -> Fault | None:
 def _find_best_evaluation(play: Play, after: int) -> _Evaluation | None:
     """Return the evaluation with the highest score after a given time, if any ended an episode.
 
-    Of several evaluations in a row, the others may be of a reference.
+    The others may be of something to compare with, such as an untrained agent.
     """
     evaluations = []
     for steps in _steps_by_evaluation(play, after):
@@ -155,7 +157,7 @@ def _is_cut_short(evaluation: list[ObservedStep], training: list[ObservedStep]) 
     limits = []
     for step in evaluation:
         if not step.terminated and (step.truncated or step.reset_after):
-            limits.append(step.age)
+            limits.append(step.age)  # Its age is how many steps of its episode came before it.
     if not limits:
         return False
     return max(limits) < max(step.age for step in training)
@@ -169,9 +171,9 @@ def _locate_choice(play: Play, steps: list[ObservedStep]) -> list[Site | None]:
             chosen = step
             break
     last_layers = play.graph.heads | play.graph.actors
-    choosing = play.graph.ops_after(last_layers, "argmax", "max", "sample", "exit")
-    earlier = [op for op in choosing if op.time < chosen.time]
-    return [chosen.site, *sites_of(earlier[-1:])]
+    choosing_ops = play.graph.ops_after(last_layers, "argmax", "max", "sample", _LEAVES_TORCH)
+    ops_before_step = [op for op in choosing_ops if op.time < chosen.time]
+    return [chosen.site, *sites_of(ops_before_step[-1:])]
 
 
 RULE = Rule(

@@ -66,7 +66,7 @@ def check(facts: Facts) -> Result:
         evidence=evidence,
         sites=_locate_encoding(facts.play, widest.first_step),
         severity="warning",
-        around=True,
+        around=True,  # The report also shows the neighbouring lines.
     )
 
 
@@ -88,12 +88,14 @@ def _measure_gap(play: Play, evaluation: list[ObservedStep]) -> _Gap | None:
     weights = linear_map(trained.observations, trained.inputs)
     fit_error = np.sqrt(np.mean((mapped(trained.observations, weights) - trained.inputs) ** 2))
     spread = np.sqrt(trained.inputs.var(axis=0).mean())
-    steps, features = trained.observations.shape
+    step_count, feature_count = trained.observations.shape
     is_linear = fit_error < thresholds.ROUGH * spread
-    if not is_linear or steps < 2 * features + thresholds.MIN_ROWS:
+    # With few steps for each feature, a linear map would fit any encoding.
+    if not is_linear or step_count < 2 * feature_count + thresholds.MIN_ROWS:
         return None
 
-    is_near = _lie_near(evaluated.observations, trained.observations)  # Only there is f known.
+    # The map can be trusted only near the observations that it was fitted to.
+    is_near = _lie_near(evaluated.observations, trained.observations)
     if is_near.sum() < thresholds.MIN_REPEATS:
         return None
     expected = mapped(evaluated.observations[is_near], weights)
@@ -111,7 +113,7 @@ def _read_encoding(play: Play, steps: list[ObservedStep]) -> _Encoded | None:
 
     A pair is left out if it is not finite, or has other sizes than the first.
     """
-    # Where there are wrappers, `raw` is the observation from before them.
+    # If the env has wrappers, its own observation is `raw_observation`. Otherwise it is `before`.
     wrapped = [step for step in steps if step.raw_observation is not None]
     observations = []
     inputs = []
@@ -162,7 +164,8 @@ def _locate_encoding(play: Play, step: ObservedStep) -> list[Site | None]:
             shared_sites.add(_first_layer_call(play, training_step).site)
 
     sites = [step.site]
-    for op in ancestors(_first_layer_call(play, step).parents[:1]):
+    data_inputs = _first_layer_call(play, step).parents[:1]  # The layer's other inputs are weights.
+    for op in ancestors(data_inputs):
         if op.name != "parameter" and op.site not in shared_sites:
             sites.append(op.site)
     return sites

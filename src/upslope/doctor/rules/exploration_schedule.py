@@ -4,7 +4,7 @@ The check estimates ε from how often a training action is not the network's bes
 trend to the end of the script's loop, and it adds up the random steps before ε reaches its floor.
 Continuous actions have no ε, and there it asks whether the noise drowns the actor's output.
 
-`Choices.random` has a number for each step, whose mean over any stretch of steps estimates ε
+`Randomness.random` has a number for each step, whose mean over any stretch of steps estimates ε
 there. That estimate can pass 1 by chance.
 """
 
@@ -35,6 +35,7 @@ class _Forecast(NamedTuple):
 
 def check(facts: Facts) -> Result:
     """Check that ε neither lasts to the end of the run nor vanishes at its start."""
+    # A critic of continuous actions reads the action, and so gives only one value.
     if facts.replay and facts.replay.num_actions == 1:
         return _check_continuous_noise(facts)
     chosen = choices(facts)
@@ -45,7 +46,8 @@ def check(facts: Facts) -> Result:
         return Skip("too few actions were seen after learning began")
 
     random = chosen.random[is_learning]
-    last = min(1.0, float(random[-len(random) // 3 :].mean()))
+    last_third = random[-len(random) // 3 :]
+    last = min(1.0, float(last_third.mean()))
     forecast = _forecast_epsilon(facts.play, chosen.times[is_learning], random)
     is_mostly_random = last > thresholds.MOSTLY_RANDOM
     if is_mostly_random and forecast and (fault := _find_slow_decay(facts, last, forecast)):
@@ -81,7 +83,7 @@ def _forecast_epsilon(play: Play, times: Array, random: Array) -> _Forecast | No
     sum_of_squares = float(centred @ centred) or np.nan
     slope = centred @ random / sum_of_squares
     ahead = 1 - shares.mean()
-    # The second term leaves some doubt even where all the steps are alike.
+    # Adding 1 / count keeps the error above zero even if all the steps are alike.
     variance = np.var(random - slope * centred) + 1 / count
     return _Forecast(
         epsilon=float(random.mean() + slope * ahead),
@@ -116,7 +118,7 @@ def _find_slow_decay(facts: Facts, last: float, forecast: _Forecast) -> Fault | 
         sites=_locate_schedule(facts, condition_first=is_rising),
         severity="warning",
         fix=fix,
-        around=True,
+        around=True,  # The report also shows the neighbouring lines.
     )
 
 
@@ -127,14 +129,18 @@ def _find_fast_decay(facts: Facts, chosen: Randomness, last: float) -> Fault | N
     """
     if facts.play.improves or not chosen.random.any():
         return None
-    floor = float(chosen.random[-len(chosen.random) // 2 :].mean())
+    later_half = chosen.random[-len(chosen.random) // 2 :]
+    floor = float(later_half.mean())
+    # The recording has gaps, so random steps can be added up only as far as the first gap.
     early = chosen.random[: _count_unbroken_steps(facts.play)]
     steps_above_floor = float((early - floor).sum())
     run_length = _estimate_run_length(facts.play, chosen)
 
-    is_settled = early[-len(early) // 4 :].mean() < floor + thresholds.RARELY_RANDOM
-    brief = min(thresholds.FEW_RANDOM_STEPS, thresholds.BRIEF_SHARE * run_length)
-    is_brief = steps_above_floor < brief
+    # The sum is complete only if ε had come down to its floor before that gap.
+    epsilon_before_gap = early[-len(early) // 4 :].mean()
+    is_settled = epsilon_before_gap < floor + thresholds.RARELY_RANDOM
+    steps_needed = min(thresholds.FEW_RANDOM_STEPS, thresholds.BRIEF_SHARE * run_length)
+    is_brief = steps_above_floor < steps_needed
     # A constant ε is no fault, unless it is tiny.
     starts_higher = early[: thresholds.MIN_ROWS].mean() > floor + thresholds.CLEAR_FALL
     has_fallen = starts_higher and floor < thresholds.HIGHEST_FLOOR
@@ -166,7 +172,7 @@ def _count_unbroken_steps(play: Play) -> int:
 
 def _estimate_run_length(play: Play, chosen: Randomness) -> float:
     """Return how many steps the whole training will take, or a usual number if that is unknown."""
-    shares = play.share_of_run(chosen.times[-1:])
+    shares = play.share_of_run(chosen.times[-1:])  # One number: how much of the run was seen.
     if shares is None or not shares[0]:
         return thresholds.USUAL_RUN
     return float(len(play.training) / shares[0])
@@ -188,13 +194,15 @@ def _check_continuous_noise(facts: Facts) -> Result:
     low, high = bounds
     late_steps = facts.play.training[-2 * thresholds.MIN_CHOICES :]
     actions = np.array([step.action for step in late_steps]).clip(low, high)  # [step, dimension]
+    # In each dimension, the mean change from one step to the next, as a share of the range.
     jumps = np.abs(np.diff(actions, axis=0)).mean(axis=0) / np.ptp(bounds, axis=0)
     jump = float(jumps.min())
     measured = f"from step to step, the action changes by {jump:.2g} of its range"
     if jump < thresholds.SWAMPING_NOISE or facts.play.improves:
         return Pass(measured=measured, evidence={"jump": jump})
 
-    shares = facts.play.share_of_run(facts.steps.times[-1:])
+    shares = facts.play.share_of_run(facts.steps.times[-1:])  # How much of the run was seen.
+    # A script that draws from a torch distribution, as SAC does, may learn that one's deviation.
     may_learn_its_noise = "rsample" in facts.graph.named or "sample" in facts.graph.named
     if shares is None or shares[0] < 3 * thresholds.SEEN_OF_RUN or may_learn_its_noise:
         return Skip("the actions are as noisy as random ones, but may become less so")

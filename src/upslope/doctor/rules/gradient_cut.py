@@ -6,7 +6,8 @@ the op at which the graph ends.
 
 A *head* is a network's last layer, and its *body* is the head with all the layers behind it. An
 op's `layers` are the nearest layers that it comes from, and its `live_layers` are those of them
-that its gradient would reach.
+that its gradient would reach. A layer is *cut* if no gradient reaches it, and a *break* is an op
+that has lost the graph of its input, such as a `detach`.
 """
 
 from upslope.doctor import thresholds
@@ -21,6 +22,8 @@ from upslope.portable.wording import counted
 
 _SCORING = ("log_prob", "gather", "log")
 """The ops that may give the log-probability of an action."""
+_LEAVES_TORCH = "exit"
+"""The name of the op that is recorded where a value leaves torch, as through `item()`."""
 _MAX_BACKWARD_PASSES = 8
 """How many of the first losses are searched for the op that breaks the graph."""
 
@@ -33,24 +36,26 @@ def check(facts: Facts) -> Result:
     reached: set[int] = set()  # The parameters that got a gradient. A layer is known by its weight.
     for backward in facts.trace.backwards:
         reached.update(backward.gradient_sizes)
-    trained_heads = facts.acting & facts.trained
+    trained_heads = facts.acting & facts.trained  # They choose actions, and got a gradient.
     layers = graph.body(trained_heads | _heads_meant_to_learn(facts, reached))
     cut_layers = set()
     for layer in layers - reached:
-        if layer in graph.ops and graph.ops[layer].requires_grad:
+        if layer in graph.ops and graph.ops[layer].requires_grad:  # It is not frozen on purpose.
             cut_layers.add(layer)
 
-    # Other kinds of training stop gradients inside a network on purpose, as before an encoder.
+    # A script that is no policy gradient may stop the gradient partway on purpose, as before an
+    # encoder. There it is a fault only if no head is trained at all.
     if cut_layers and (facts.policy or not trained_heads):
         return _report_cut_layers(facts, cut_layers, len(layers), is_partway=bool(trained_heads))
     if fault := _find_cut_critic(facts) or _find_cut_actor(facts) or _find_cut_log_probs(facts):
         return fault
 
-    learning = len(layers & reached)
-    if cut_layers or not learning:
+    reached_count = len(layers & reached)
+    if cut_layers or not reached_count:
         return Skip("some layers get no gradient, which may be meant")
     return Pass(
-        measured=f"{counted(learning, 'layer')} got a gradient", evidence={"layers": learning}
+        measured=f"{counted(reached_count, 'layer')} got a gradient",
+        evidence={"layers": reached_count},
     )
 
 
@@ -63,7 +68,8 @@ def _heads_meant_to_learn(facts: Facts, reached: set[int]) -> set[int]:
     graph = facts.graph
     trained_heads = facts.acting & facts.trained
     candidates = facts.policy
-    if not candidates and not trained_heads and reached.isdisjoint(graph.calls):
+    all_layers = graph.calls.keys()
+    if not candidates and not trained_heads and reached.isdisjoint(all_layers):
         candidates = graph.heads
 
     trained_shapes = set()
@@ -72,7 +78,7 @@ def _heads_meant_to_learn(facts: Facts, reached: set[int]) -> set[int]:
 
     heads = set()
     for head in candidates:
-        if head not in graph.ops:
+        if head not in graph.ops:  # Its weight is no parameter.
             continue
         has_twin = graph.ops[head].shape in trained_shapes
         if not has_twin or _feeds_trained_distribution(facts, head):
@@ -84,14 +90,17 @@ def _feeds_trained_distribution(facts: Facts, head: int) -> bool:
     """Tell whether a head sets the distribution in the first loss, as a deviation's head does."""
     if not facts.batches:
         return False
-    score = facts.batches[0].scores[0]
-    if score.sample is None or head not in score.op.layers:
+    score = facts.batches[0].scores[0]  # The first log-probability in that loss.
+    is_discrete = score.sample is None
+    if is_discrete or head not in score.op.layers:
         return False
     distribution_inputs = score.op.parents[:-1]  # The last is the action.
     return any(head in parent.layers for parent in distribution_inputs)
 
 
-def _report_cut_layers(facts: Facts, cut_layers: set[int], layers: int, is_partway: bool) -> Fault:
+def _report_cut_layers(
+    facts: Facts, cut_layers: set[int], layer_count: int, is_partway: bool
+) -> Fault:
     """Describe a network of this many layers, of which some or all get no gradient."""
     if is_partway:
         message = "the gradient stops partway through the policy"
@@ -103,24 +112,24 @@ def _report_cut_layers(facts: Facts, cut_layers: set[int], layers: int, is_partw
     breaks = _find_breaks(facts, cut_layers)
     return Fault(
         message=message,
-        measured=f"{len(cut_layers)} of its {counted(layers, 'layer')} got none in "
+        measured=f"{len(cut_layers)} of its {counted(layer_count, 'layer')} got none in "
         + counted(passes, "backward pass", "backward passes"),
         evidence={"layers_without_gradient": len(cut_layers), "backward_passes": passes},
         sites=sites_of(breaks),
         edits=[restore_gradient(breaks)],
-        around=not is_partway,
+        around=not is_partway,  # The report also shows the neighbouring lines.
     )
 
 
 def _find_cut_critic(facts: Facts) -> Fault | None:
     """Return a fault if an optimizer holds the critic, and several updates gave it no gradient."""
-    held: set[int] = set()
+    held: set[int] = set()  # The parameters that any optimizer holds.
     for optimizer_step in facts.trace.optimizer_steps:
         held.update(optimizer_step.gradient_sizes)
     held_heads = facts.critic & held
     if not held_heads or facts.critic & facts.trained:
         return None
-    if facts.update_count < thresholds.UNSYNCED_UPDATES:
+    if facts.update_count < thresholds.UNSYNCED_UPDATES:  # Its turn to be trained may yet come.
         return None
     passes = len(facts.trace.backwards)
     breaks = _find_breaks(facts, held_heads)
@@ -140,7 +149,7 @@ def _find_cut_actor(facts: Facts) -> Fault | None:
     """Return a fault if a loss raises a critic's value, as in DDPG, but trains no actor."""
     if not facts.replay or not facts.trace.asides.continuous_actions:
         return None
-    actor_losses = facts.replay.actor_losses
+    actor_losses = facts.replay.actor_losses  # Each backward pass, with the value that it raises.
     if len(actor_losses) < thresholds.MIN_REPEATS:
         return None
     for _, value in actor_losses:
@@ -164,7 +173,7 @@ def _find_cut_actor(facts: Facts) -> Fault | None:
 def _reaches_actor(facts: Facts, value: Op) -> bool:
     """Tell whether the gradient of a critic's value reaches any layer but the critic's own."""
     critic_layers = facts.graph.body(value.layers)
-    for op in ancestors([value], lambda op: op.requires_grad):
+    for op in ancestors([value], through=lambda op: op.requires_grad):
         if op.requires_grad and op.layer_call and op.layer not in critic_layers:
             return True
     return False
@@ -184,21 +193,14 @@ def _find_cut_log_probs(facts: Facts) -> Fault | None:
     """
     backwards = facts.trace.backwards
     scores = facts.graph.ops_after(facts.policy, *_SCORING)
-    if not scores or facts.batches:
+    if not scores or facts.batches:  # A batch is a loss in which log-probabilities got a gradient.
         return None
-    attached = set(scores)
+    score_set = set(scores)
     for backward in backwards:
-        if not attached.isdisjoint(backward.reached):
+        if not score_set.isdisjoint(backward.reached):
             return None
 
-    breaks = []  # Follow the log-probabilities forward, to the ops that lose their graph.
-    for op in facts.graph.ops.values():
-        if op.time >= backwards[0].time or attached.isdisjoint(op.parents):
-            continue
-        if op.requires_grad:
-            attached.add(op)
-        else:
-            breaks.append(op)
+    breaks = _find_breaks_after(facts, scores)
     blamed = (breaks or scores)[0]
     return Fault(
         message="no gradient reaches the log-probabilities",
@@ -210,33 +212,83 @@ def _find_cut_log_probs(facts: Facts) -> Fault | None:
     )
 
 
+def _find_breaks_after(facts: Facts, scores: list[Op]) -> list[Op]:
+    """Follow these ops forward, up to the first backward pass, to those that lose their graph."""
+    first_backward_time = facts.trace.backwards[0].time
+    attached = set(scores)
+    breaks = []
+    for op in facts.graph.ops.values():
+        if op.time >= first_backward_time or attached.isdisjoint(op.parents):
+            continue
+        if op.requires_grad:
+            attached.add(op)
+        else:
+            breaks.append(op)
+    return breaks
+
+
 def _find_breaks(facts: Facts, cut_layers: set[int]) -> list[Op]:
     """Find the ops at which these layers lose their graph, or else the one likeliest to."""
+    ops_in_losses = _list_ops_in_losses(facts, cut_layers)
+    if breaks := _find_breaks_in_losses(ops_in_losses, cut_layers):
+        return breaks
+
+    # Numbers that leave torch and come back are new tensors, so no loss leads back to that break.
+    ops_before_learning = _list_ops_before_learning(facts, cut_layers)
+    if latest_break := _find_latest_break(ops_before_learning, cut_layers):
+        return [latest_break]
+
+    # There may never have been a graph, as under `no_grad`. Then blame a log-probability
+    # in a loss, or else the op nearest to a loss, or else the last op before learning.
+    for op in ops_in_losses:
+        if op.name in _SCORING:
+            return [op]
+    if ops_in_losses:
+        return [ops_in_losses[0]]
+    if ops_before_learning:
+        return [ops_before_learning[-1]]
+    return []
+
+
+def _list_ops_in_losses(facts: Facts, layers: set[int]) -> list[Op]:
+    """List the ops between these layers and the first few losses, the nearest to a loss first."""
     losses = []
     for backward in facts.trace.backwards[:_MAX_BACKWARD_PASSES]:
         losses += backward.losses
-    in_loss = [op for op in ancestors(losses) if _comes_from(op, cut_layers)]
+    return [op for op in ancestors(losses) if _comes_from(op, layers)]
 
-    # A draw has no gradient, and is meant to have none.
+
+def _list_ops_before_learning(facts: Facts, layers: set[int]) -> list[Op]:
+    """List, in order, the ops that come from these layers before the first backward pass."""
+    first_backward_time = facts.trace.backwards[0].time
+    ops = []
+    for op in facts.graph.ops.values():
+        if op.time < first_backward_time and _comes_from(op, layers):
+            ops.append(op)
+    return ops
+
+
+def _find_breaks_in_losses(ops: list[Op], cut_layers: set[int]) -> list[Op]:
+    """Return the ops whose gradient would reach no layer, though an input's reaches a cut one."""
     breaks = []
-    for op in in_loss:
-        is_detached = bool(op.layers) and not op.live_layers
-        if is_detached and op.name != "sample" and _has_live_input(op, cut_layers):
+    for op in ops:
+        if op.name == "sample":  # A drawn action is meant to have no gradient.
+            continue
+        reaches_no_layer = bool(op.layers) and not op.live_layers
+        if reaches_no_layer and _has_live_input(op, cut_layers):
             breaks.append(op)
-    if breaks:
-        return breaks
+    return breaks
 
-    # The numbers left torch and came back, or were made under `no_grad`.
-    latest_first = []
-    for op in reversed(facts.graph.ops.values()):
-        if op.time < facts.trace.backwards[0].time and _comes_from(op, cut_layers):
-            latest_first.append(op)
-    for op in latest_first:
-        is_detached = not op.requires_grad and (bool(op.layers) or op.name == "exit")
-        if is_detached and op.name != "sample" and _has_live_input(op, cut_layers):
-            return [op]
-    scores = [op for op in in_loss if op.name in _SCORING]
-    return (scores or in_loss or latest_first)[:1]
+
+def _find_latest_break(ops: list[Op], cut_layers: set[int]) -> Op | None:
+    """Return the last op that has no gradient, though an input's would reach a cut layer."""
+    for op in reversed(ops):
+        if op.name == "sample":  # A drawn action is meant to have no gradient.
+            continue
+        holds_networks_numbers = bool(op.layers) or op.name == _LEAVES_TORCH
+        if holds_networks_numbers and not op.requires_grad and _has_live_input(op, cut_layers):
+            return op
+    return None
 
 
 def _comes_from(op: Op, layers: set[int]) -> bool:

@@ -25,6 +25,8 @@ from upslope.doctor.rules.rule import Fault, Pass, Result, Rule, Skip
 
 _NOISE_OPS = {"randn", "randn_like", "normal"}
 """A script that calls these may put noise in its weights, which explores too."""
+_LEAVES_TORCH = "exit"
+"""The name of the op that is recorded where a value leaves torch, as through `item()`."""
 _MAX_OPS_TO_DEVIATION = 40
 """How many ops back from a log-probability to look for the line that sets the deviation."""
 
@@ -39,7 +41,7 @@ class _Choice(NamedTuple):
 def check(facts: Facts) -> Result:
     """Check that the script explores, by the measure that suits its kind."""
     if facts.replay:
-        if facts.replay.num_actions > 1:
+        if facts.replay.num_actions > 1:  # A critic of continuous actions gives only one value.
             return _check_epsilon(facts)
         return _check_noise(facts)
     if choices := _read_discrete_choices(facts):
@@ -49,15 +51,15 @@ def check(facts: Facts) -> Result:
 
 def _read_discrete_choices(facts: Facts) -> list[_Choice]:
     """Pair each discrete action that was trained on with the policy's probabilities at acting."""
-    table_by_step = dynamics.acting_tables(facts)
+    probabilities_by_step = dynamics.acting_tables(facts)
     choices = []
-    for step, scored in dynamics.scored_actions(facts).items():
-        if step not in table_by_step or scored.size != 1:
+    for step, action_in_loss in dynamics.scored_actions(facts).items():
+        if step not in probabilities_by_step or action_in_loss.size != 1:
             continue
-        table = table_by_step[step]
-        action = int(scored[0])
-        if action < len(table) and probabilities.is_probabilities(table):
-            choices.append(_Choice(table, action))
+        step_probabilities = probabilities_by_step[step]
+        action = int(action_in_loss[0])
+        if action < len(step_probabilities) and probabilities.is_probabilities(step_probabilities):
+            choices.append(_Choice(step_probabilities, action))
     return choices
 
 
@@ -69,10 +71,10 @@ def _check_discrete_policy(facts: Facts, choices: list[_Choice]) -> Result:
     steps = len(choices)
     hits = 0
     step_chances = []
-    for table, action in choices:
-        is_likeliest = table == table.max()
+    for step_probabilities, action in choices:
+        is_likeliest = step_probabilities == step_probabilities.max()
         hits += is_likeliest[action]
-        step_chances.append(table[is_likeliest].sum())
+        step_chances.append(step_probabilities[is_likeliest].sum())
     chances = np.array(step_chances).clip(max=1)
     # The 1 keeps the deviation above zero where the policy is always sure.
     sigmas = (hits - chances.sum()) / np.sqrt((chances * (1 - chances)).sum() + 1)
@@ -90,7 +92,7 @@ def _check_discrete_policy(facts: Facts, choices: list[_Choice]) -> Result:
             evidence=evidence,
             sites=action_sites(facts),
             edits=_offer_sampling(facts),
-            around=True,
+            around=True,  # The report also shows the neighbouring lines.
         )
     if is_unlike_sampling:
         return Fault(
@@ -102,7 +104,9 @@ def _check_discrete_policy(facts: Facts, choices: list[_Choice]) -> Result:
             around=True,
             caused_by=("action-mismatch", "softmax-axis", "double-softmax", "stale-observation"),
         )
-    if chances.sum() > steps - thresholds.MIN_ROWS or steps < 2 * thresholds.MIN_STEPS:
+    # If sampling too would nearly always take the likeliest action, the two cannot be told apart.
+    is_nearly_always_sure = chances.sum() > steps - thresholds.MIN_ROWS
+    if is_nearly_always_sure or steps < 2 * thresholds.MIN_STEPS:
         return Skip("too few steps were seen in which the policy was unsure")
     return Pass(measured=f"the likeliest action {how_often}", evidence=evidence)
 
@@ -110,7 +114,8 @@ def _check_discrete_policy(facts: Facts, choices: list[_Choice]) -> Result:
 def _offer_sampling(facts: Facts) -> list[Edits]:
     """Offer to draw the action at its `argmax`, or where the policy's output leaves torch."""
     sites = action_sites(facts)
-    for op in facts.graph.named.get("argmax", []) + facts.graph.ops_after(facts.policy, "exit"):
+    argmax_ops = facts.graph.named.get("argmax", [])
+    for op in argmax_ops + facts.graph.ops_after(facts.policy, _LEAVES_TORCH):
         if op.site in sites:
             values = op.parents[0].value
             is_logits = values is not None and not probabilities.is_probabilities(values)
@@ -146,7 +151,7 @@ def _check_gaussian_policy(facts: Facts) -> Result:
 def _distances_from_mean(facts: Facts) -> Array:
     """Return how far each action lies from the mean, in its furthest dimension.
 
-    Only the steps count that were scored under the same weights that acted.
+    The means are read from the loss, so a step counts only if the weights have not changed since.
     """
     distances = [np.empty(0)]
     for batch in facts.batches:
@@ -159,27 +164,29 @@ def _distances_from_mean(facts: Facts) -> Array:
 
 def _check_epsilon(facts: Facts) -> Result:
     """Check that some of a Q network's training actions are random."""
-    choices = exploration.choices(facts)
-    if choices is None or len(choices.random) < thresholds.MIN_CHOICES:
+    randomness = exploration.choices(facts)
+    if randomness is None or len(randomness.random) < thresholds.MIN_CHOICES:
         return Skip("too few actions could be compared with the network's values")
-    steps = len(choices.random)
-    share = float(choices.random.mean())
+    steps = len(randomness.random)
+    share = float(randomness.random.mean())  # This estimates ε, and can pass 1 by chance.
     if share:
         return Pass(
             measured=f"about {min(share, 1):.0%} of {steps:,} actions were random",
             evidence={"random": share, "steps": steps},
         )
 
+    # If torch's calls were not recorded at the first steps, those may have been the random ones.
     was_start_seen = facts.play.training[0].is_taped
     draws_noise = not _NOISE_OPS.isdisjoint(facts.graph.named)
     if facts.play.improves or draws_noise or not was_start_seen:
         return Skip("no random action was seen, but the script may explore in another way")
     sites = action_sites(facts)
+    zero_setting_sites = facts.definitions.of_a_zero(sites)  # Such as `epsilon = 0`.
     return Fault(
         message="the action of highest value is always taken",
         measured=f"none of {steps:,} training actions was any other",
         evidence={"random": 0, "steps": steps},
-        sites=[*facts.definitions.of_a_zero(sites), *sites],
+        sites=[*zero_setting_sites, *sites],
         severity="warning",
         fix="Take a random action with a probability that falls from 1 to about 0.05.",
         around=True,
@@ -202,11 +209,12 @@ def _check_noise(facts: Facts) -> Result:
 
     amount = "no" if noise.deviation < thresholds.SAME_ACTION else "next to no"
     sites = action_sites(facts)
+    zero_setting_sites = facts.definitions.of_a_zero(sites)  # Such as `noise = 0`.
     return Fault(
         message=f"the actor's actions are taken with {amount} noise",
         measured=measured,
         evidence=evidence,
-        sites=[*facts.definitions.of_a_zero(sites), *_locate_deviation(facts), *sites],
+        sites=[*zero_setting_sites, *_locate_deviation(facts), *sites],
         severity="warning",
         fix="While training, add noise with a deviation of about 0.05 to 0.25 of the actions' "
         "range.",
@@ -222,7 +230,8 @@ def _locate_deviation(facts: Facts) -> list[Site]:
     if batch.deviations is None:
         return []
     deviation = float(np.median(batch.deviations))
-    uses = sites_of(ancestors([batch.scores[0].op]))[:_MAX_OPS_TO_DEVIATION]
+    log_prob = batch.scores[0].op
+    uses = sites_of(ancestors([log_prob]))[:_MAX_OPS_TO_DEVIATION]
     sites = []
     for value in deviation, abs(np.log(deviation)), deviation**2:
         sites += facts.definitions.of_value(value, uses)

@@ -38,16 +38,17 @@ def _find_early_reduction(batch: LossBatch) -> Fault | None:
     """Return a fault if a loss sums its log-probabilities before it weights them."""
     if not batch.surrogate.weightings:
         return None
-    product, log_probs, advantages = batch.surrogate.weightings[0]
+    product, log_probs, advantages = batch.surrogate.weightings[0]  # A product, and its factors.
     steps = len(batch.rows)
     if advantages.size != steps or log_probs.size >= steps:
         return None
     gradients = batch.advantages  # The weight that each step really got.
+    # Several sums, as one for each episode, are a fault only if all the steps get the same weight.
     if log_probs.size != 1 and not np.allclose(gradients, gradients[0], atol=0):
         return None
 
     edits = []
-    for op in ancestors([log_probs], lambda op: op.size == 1):
+    for op in ancestors([log_probs], through=lambda op: op.size == 1):
         if op.size == 1 and op.name in _REDUCTIONS:
             edits.append(keep_rows_apart(op))
     return Fault(
