@@ -42,7 +42,8 @@ def is_plain_object(value: Any) -> bool:
     kind: Any = type(value)
     if kind.__new__ is not object.__new__ or not hasattr(value, "__dict__"):
         return False
-    return bool(kind.__basicsize__ <= _PLAIN_OBJECT_BYTES + _SLOT_BYTES * len(_slots_of(kind)))
+    bytes_if_plain = _PLAIN_OBJECT_BYTES + _SLOT_BYTES * len(_slots_of(kind))
+    return bool(kind.__basicsize__ <= bytes_if_plain)
 
 
 def package_of(value: Any) -> str:

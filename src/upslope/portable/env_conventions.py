@@ -24,7 +24,7 @@ def layers_of(env: Any, wrapper_class: type = object) -> list[Any]:
     `wrapper_class` is as for `wrapper_chain`.
     """
     layers = wrapper_chain(env, wrapper_class)
-    plain = attributes_of(layers[-1]).get("plain")
+    plain = attributes_of(layers[-1]).get("plain")  # The adapter holds the object under this name.
     if _is_new_layer(plain, layers):
         layers.append(plain)
     return layers

@@ -23,7 +23,7 @@ def state_of(generator: Any) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, random.SystemRandom):
         return None
-    if hasattr(generator, "getstate"):
+    if hasattr(generator, "getstate"):  # It is Python's. NumPy's `RandomState` has `get_state`.
         return generator.getstate()
     return generator.get_state(legacy=False)
 
@@ -32,7 +32,7 @@ def set_state(generator: Any, state: Any) -> None:
     """Give a generator a state from `state_of`, which may have been through JSON since."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
-    elif not hasattr(generator, "setstate"):
+    elif not hasattr(generator, "setstate"):  # It is NumPy's `RandomState`, and not Python's.
         generator.set_state(state)
     elif isinstance(state, list):  # JSON has no tuples, and Python insists on them.
         version, words, spare_normal = state

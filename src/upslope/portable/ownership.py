@@ -57,7 +57,8 @@ def _files_installed_in(folder: Path) -> set[str]:
     with suppress(OSError, ValueError):  # The folder cannot be read, or its name is no real path.
         for record in folder.glob("*.dist-info/RECORD"):
             for line in record.read_text(encoding="utf-8").splitlines():
-                files.add(line.rsplit(",", 2)[0].strip('"'))
+                path = line.rsplit(",", 2)[0]
+                files.add(path.strip('"'))  # A path with a comma in it is quoted.
     return files
 
 
@@ -120,7 +121,7 @@ def _top_level(module: str | None) -> str:
 
 
 def _is_framework_or_python(package: str) -> bool:
-    # `collections.namedtuple` runs the code that it generates in a module of that name.
+    # `collections.namedtuple` runs the code that it generates as a module `namedtuple_<class>`.
     is_generated = package.startswith("namedtuple_")
     return is_generated or package in _FRAMEWORKS or package in _STANDARD_MODULES
 
@@ -147,7 +148,7 @@ def package_path(package: str) -> Path | None:
         file = spec.origin
     else:
         return None
-    path = next(iter(folders or ()), file)
+    path = next(iter(folders or ()), file)  # A package's first folder, or else a module's file.
     if not isinstance(path, str):
         return None
     return Path(path)

@@ -32,15 +32,17 @@ class RandomActions:
         self.is_continuous = self.kind == "Box" and space.dtype.kind == "f"
         limit = UNBOUNDED if self.is_continuous else UNBOUNDED_INTEGER
         self.bounded = (self.low > -limit) & (self.high < limit)
+        """For each number of the action, whether it has both a lower and an upper bound."""
         self._is_all_bounded = self.bounded.all()
         self._first_choice = int(self.low) if self.kind == "Discrete" else 0
 
         self._parts: dict[Any, RandomActions] = {}
+        """For a Dict or a Tuple, what draws each of its parts, by key or by index."""
         self._mask_size = 0
         for key, child in _children(space).items():
             self._parts[key] = RandomActions(child)
             self._mask_size += self._parts[key]._mask_size
-        if self.kind not in (None, "Box"):
+        if self.kind not in (None, "Box"):  # It is a Discrete, a MultiDiscrete or a MultiBinary.
             self._mask_size = int(self._choice_counts().sum())
 
     def draw(self, rng: np.random.Generator, mask: Array | None = None) -> Any:
@@ -71,7 +73,11 @@ class RandomActions:
         return np.asarray(action, self.space.dtype)
 
     def _pick_legal_choices(self, fractions: Array, mask: Array) -> Array:
-        """Return the index of a legal choice for each number of the action."""
+        """Return the index of a legal choice for each number of the action.
+
+        `fractions` holds a uniform draw from 0 to 1 for each number, which picks among its choices.
+        """
+        # These are the positions in the mask at which the second and later numbers' choices start.
         starts = self._choice_counts().astype(int).cumsum()[:-1]
         choices = []
         for part_of_mask, fraction in zip(np.split(mask, starts), fractions.flat):

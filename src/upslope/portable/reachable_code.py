@@ -127,7 +127,7 @@ class UserCode:
             if type(value.__wrapped__) is FunctionType and self.owns(value.__module__):
                 self.cached_functions.append(value)
             yield value.__wrapped__
-        else:
+        else:  # Any other object leads to its class.
             yield kind
 
     def _visit_class(self, cls: type) -> Iterator[Any]:
@@ -137,7 +137,7 @@ class UserCode:
             return
         self.classes.append(cls)
         self.modules.add(cls.__module__)
-        if not issubclass(cls, Enum):
+        if not issubclass(cls, Enum):  # An enum's members are constants, and not variables.
             self.variables.add_attributes_of(cls)
         for member in list(vars(cls).values()):
             self._class_member_ids.add(id(member))
@@ -161,7 +161,8 @@ class UserCode:
             return
 
         self.functions.append(function)
-        # A method counts under its class's module, unless the main script has replaced it.
+        # For a method, `_visit_class` has noted the module of the class. The method's own module is
+        # noted too only if it is the main script, which may have replaced the method.
         if id(function) not in self._class_member_ids or module == "__main__":
             self.modules.add(module)
         self.variables.add_attributes_of(function)
@@ -203,7 +204,10 @@ class UserCode:
                 yield from self._visit_entry_point(registry[text].entry_point)
 
     def _visit_module(self, module: Any, reader: CodeType) -> Iterator[Any]:
-        """Note and yield what the code `reader` may take from a module, if it is the user's."""
+        """If a value is a module of the user's, note and yield the globals that code takes from it.
+
+        Those are taken to be all whose names the code `reader` imports or uses as attributes.
+        """
         if type(module) is not ModuleType or not self.owns(module.__name__):
             return
         yield module

@@ -42,7 +42,9 @@ class SharedVariables(MutableMapping[str, Any]):
 
     def __init__(self) -> None:
         self._places: dict[str, VariablePlace] = {}
+        """By key, all the variables but the attributes of classes and functions."""
         self._owners: dict[str, type | FunctionType] = {}
+        """The classes and functions whose attributes count, by the `Owner` in their keys."""
         self._added: set[tuple[int, str]] = set()
         """The `id` of the holder, and the name, of each variable in `_places`."""
 
@@ -53,6 +55,7 @@ class SharedVariables(MutableMapping[str, Any]):
         self._add(name, VariablePlace(cell, CELL_CONTENTS, Scope.CLOSURE))
 
     def add_default_argument(self, name: str, value: Any) -> None:
+        """Add a mutable default. Its holder is a new dict, so only changes in place reach it."""
         self._add(name, VariablePlace({name: value}, name, Scope.DEFAULT_ARGUMENT))
 
     def add_attributes_of(self, owner: type | FunctionType) -> None:

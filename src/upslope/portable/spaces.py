@@ -111,7 +111,7 @@ def _numbers_in(value: Any, depth: int = 0) -> Array:
         return array.astype(float).ravel()
     if isinstance(value, str):
         return np.array([zlib.crc32(value.encode(errors="replace"))], float)
-    if array is None and hasattr(value, "__array__"):
+    if array is None and hasattr(value, "__array__"):  # NumPy can convert it, as a pandas table.
         return _numbers_in(np.asarray(value), depth)
     if value is None or depth > _MAX_DEPTH:
         return np.zeros(0)

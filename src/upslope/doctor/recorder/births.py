@@ -47,7 +47,8 @@ def install() -> None:
     def copy_and_note(original: torch.nn.Parameter, memo: dict[int, Any]) -> Any:
         # A copy is put down first to the line that built its original, and then to the copying.
         copy = copy_parameter(original, memo)
-        _note_birth(copy, birth_stack(original)[:1] + users_stack())
+        originals_line = birth_stack(original)[:1]
+        _note_birth(copy, originals_line + users_stack())
         return copy
 
     torch.nn.Parameter.__deepcopy__ = copy_and_note  # type: ignore[method-assign, assignment]

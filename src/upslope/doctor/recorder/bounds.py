@@ -24,8 +24,9 @@ if TYPE_CHECKING:  # The script's NumPy may be too old to have it.
     from numpy.typing import NDArray
 
 _MARGIN = 0.05
+"""An action may pass its bounds by this share of the distance between them."""
 _MAX_MARGIN_WIDTH = 10
-"""An action may pass its bounds by `_MARGIN` of their width, which counts as at most this."""
+"""Bounds that are further apart than this get no larger a margin."""
 _SAFE_TO_COPY = ("builtins", "numpy", "random", "gymnasium", "gym", "torch")
 """The packages whose objects are only data."""
 
@@ -36,7 +37,8 @@ def find_overshoot(step: Callable[..., Any], env: Any, action: Any) -> Overshoot
     `step` is the function of the env's class, which is about to be called with the action.
     """
     attributes = getattr(env, "__dict__", {})
-    if "env" in attributes or hasattr(env, "num_envs"):  # The env inside decides.
+    # A wrapper or a vector env hands the action on, and it is tested at the env inside.
+    if "env" in attributes or hasattr(env, "num_envs"):
         return None
     bounds = _bounds_of(getattr(env, "action_space", None))
     if bounds is None:
@@ -104,7 +106,8 @@ def _outcome_on_a_copy(step: Callable[..., Any], env: Any, action: NDArray[Any])
         twin = object.__new__(type(env))
         vars(twin).update(copy.deepcopy(vars(env)))
         observation, reward, *_ = step(twin, action)
-    # Gymnasium's own envs clip the action, and yet some charge for its full size.
+    # A library's reward is left out of the comparison. Some of Gymnasium's envs clip the action,
+    # and yet lower the reward by its unclipped size.
     if not is_users(step.__code__.co_filename):
         reward = 0
     return np.append(as_array(observation), as_array(reward)).astype(float)

@@ -93,15 +93,16 @@ def notable_arguments(call: TorchCall) -> Arguments | None:
     """Return the arguments that the analysis needs, for the few functions that have any."""
     name = call.name
     if name == "clamp":
-        low = _number_argument(call, 1, "min")
-        high = _number_argument(call, 2, "max")
+        low = _number_argument(call, position=1, keyword="min")
+        high = _number_argument(call, position=2, keyword="max")
         return Arguments(bounds=(low, high))
     if name in ("softmax", "log_softmax"):
-        return Arguments(dim=_number_argument(call, 1, "dim"))
+        return Arguments(dim=_number_argument(call, position=1, keyword="dim"))
     if "dropout" in name:
-        return Arguments(dropout_share=_number_argument(call, 1, "p"))
+        return Arguments(dropout_share=_number_argument(call, position=1, keyword="p"))
     if name == "batch_norm":
-        return Arguments(uses_batch_statistics=bool(_number_argument(call, 5, "training")))
+        training = _number_argument(call, position=5, keyword="training")
+        return Arguments(uses_batch_statistics=bool(training))
     if name == "getitem" and isinstance(call.args[1], (np.ndarray, list)):
         index = np.array([as_array(part) for part in call.args[1]])
         return Arguments(array_index=packed(index))

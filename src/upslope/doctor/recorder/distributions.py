@@ -20,6 +20,8 @@ from .recording import Recording, current
 from .tensors import Tag, Tensors, tensors_of
 
 _RECORDED_METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
+_ALIAS_ATTRIBUTE = "_param"
+"""Torch keeps `probs` or `logits` a second time under this name, which is not recorded."""
 
 
 def install() -> None:
@@ -37,7 +39,7 @@ def _recorded(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run_and_record(distribution: Distribution, *args: Any, **kwargs: Any) -> Any:
         recording = current()
-        if recording.pauses:
+        if recording.pauses:  # Torch's calls are not being recorded just now.
             return method(distribution, *args, **kwargs)
         recording.pauses += 1
         try:
@@ -67,9 +69,9 @@ def _record(
     base, transforms = _unwrap(distribution)
     family = _family_of(base)
 
-    if name == "__init__":
+    if name == "__init__":  # It has no result, but may have computed tensors from its arguments.
         for attribute, tensor in _held_tensors(base).items():
-            if tensors.known_tag(tensor) is None and attribute != "_param":
+            if tensors.known_tag(tensor) is None and attribute != _ALIAS_ATTRIBUTE:
                 tensors.add(OpEvent(name=f"{family}.{attribute}", site=site), tensor, input_tags)
         return
 
@@ -101,8 +103,8 @@ def _family_of(distribution: Distribution) -> str:
 
 
 def _held_tensors(distribution: Distribution) -> dict[str, Tensor]:
-    """Return a distribution's tensors by their attributes. `Beta` keeps its in a `_dirichlet`."""
-    inner = vars(distribution).get("_dirichlet", distribution)
+    """Return the tensors that a distribution holds, by the names of their attributes."""
+    inner = vars(distribution).get("_dirichlet", distribution)  # `Beta` keeps its tensors there.
     attributes = {**vars(inner), **vars(distribution)}
     return {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
 
@@ -123,7 +125,7 @@ def _tag_held_tensors(
             sources.append(tag)
     tags = {}
     for attribute, tensor in held.items():
-        if attribute == "_param":  # This is another name for `probs` or `logits`.
+        if attribute == _ALIAS_ATTRIBUTE:
             continue
         tag = tensors.known_tag(tensor)
         if tag is None:

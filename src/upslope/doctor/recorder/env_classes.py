@@ -57,7 +57,8 @@ def _wrap_methods(cls: type) -> None:
 def _watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     """Return a method that hands each of its calls to `observe`."""
 
-    # Pickled with a class from the script, this takes along no more than the name of `observe`.
+    # Cloudpickle copies this function along with a class of the script's, and with every global
+    # that it uses. So it uses only `observe`, which is pickled by name.
     @functools.wraps(method)
     def watched(env: Any, /, *args: Any, **kwargs: Any) -> Any:
         return observe(name, method, env, args, kwargs)
@@ -74,7 +75,7 @@ def observe(
         if _renders_off_screen(env, [*args, *kwargs.values()]):
             return method(env, *args, **kwargs)
         return None
-    if episodes.IS_ON:
+    if episodes.IS_ON:  # Under `--compare`, only the episodes' returns are noted.
         return episodes.run_and_tally(name, method, env, args, kwargs)
     return env_calls_of(current()).run_and_record(name, method, env, args, kwargs)
 

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from .watched_env import WatchedEnv
 
 RESULTS = "experiments.jsonl"
-"""Each line has a rule's name, or * for all the rest, and its result. The last one is empty."""
+"""The file that the forked process writes. Each line has a rule's name, or * for all the other
+rules, and its result. An empty list on the last line says that the experiments have ended."""
 
 _ENOUGH_STEPS = 200
 _ENOUGH_STEPS_ONCE_LEARNING = 10
@@ -56,7 +57,8 @@ class EnvCopies:
             self._watched_by_id[id(env)] = WatchedEnv(env, args, kwargs)
         else:
             self._watched_by_id[id(env)] = None
-        current().add(Asides(env=_description(layers[-1])))
+        unwrapped_env = layers[-1]
+        current().add(Asides(env=_description(unwrapped_env)))
 
     def before_step(self, recording: Recording, env: Any, args: Any, kwargs: Any) -> None:
         """Note how the script calls `step`. After enough calls, start the experiments."""
@@ -65,7 +67,8 @@ class EnvCopies:
             return
         watched.note_changes_by_script()
         watched.note_step(args, kwargs)
-        enough_steps = _ENOUGH_STEPS_ONCE_LEARNING if recording.attempts else _ENOUGH_STEPS
+        has_begun_to_learn = recording.attempts > 0
+        enough_steps = _ENOUGH_STEPS_ONCE_LEARNING if has_begun_to_learn else _ENOUGH_STEPS
         if len(watched.actions) >= enough_steps:
             self._is_done = True
             _fork_and_experiment(watched)
@@ -97,7 +100,7 @@ def _description(env: Any) -> EnvDescription:
     """Describe an unwrapped env, so that the report can say how to give it to `upslope check`."""
     arguments = []
     if constructor := getattr(type(env).__init__, "__code__", None):
-        arguments = list(constructor.co_varnames[1 : constructor.co_argcount])
+        arguments = list(constructor.co_varnames[1 : constructor.co_argcount])  # After `self`.
     return EnvDescription(
         id=getattr(attributes_of(env).get("spec"), "id", None),
         file=_users_file_of(type(env)),
@@ -119,9 +122,9 @@ def _fork_and_experiment(watched: WatchedEnv) -> None:
     except FileExistsError:
         return
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of forking a process that has threads.
+        warnings.simplefilter("ignore")  # Python warns of forking a process that has threads.
         child_pid = os.fork()
-    if child_pid:
+    if child_pid:  # This is the script's process. Its child ends as soon as it has forked again.
         os.close(results_descriptor)
         with suppress(ChildProcessError):
             os.waitpid(child_pid, 0)
@@ -129,6 +132,7 @@ def _fork_and_experiment(watched: WatchedEnv) -> None:
     try:
         is_grandchild = os.fork() == 0
         if is_grandchild:
+            # The experiments add no events to the trace, and their torch calls are not recorded.
             current().is_finished = True
             current().pauses = 1
             from .forked_experiments import run_experiments

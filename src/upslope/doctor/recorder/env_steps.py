@@ -30,13 +30,13 @@ def recorded_observation(observation: Any, num_envs: int) -> RecordedObservation
 def final_observations(outcome: Transition) -> dict[int, RecordedObservation | None]:
     """Return the last observation of each env whose episode ended, where the info holds one."""
     num_envs = outcome.reward.size
-    has_ended = outcome.ends.any(axis=0)
+    has_ended = outcome.ends.any(axis=0)  # For each env, whether it is terminated or truncated.
     observations = {}
     for env_index in has_ended.nonzero()[0].tolist():
         for key in _FINAL_OBSERVATION_KEYS:
             observation = about(outcome.info, env_index, num_envs, key)
             if observation is not None:
-                observations[env_index] = recorded_observation(observation, 1)
+                observations[env_index] = recorded_observation(observation, num_envs=1)
     return observations
 
 
@@ -54,7 +54,7 @@ def resets_on_next_step(env: Any) -> bool:
         metadata = getattr(env, "metadata", None) or {}
         mode = metadata.get("autoreset_mode")
     if mode is None and _is_gymnasiums(env):
-        # Gymnasium 1.0 began to do so, and only 1.1 began to say so.
+        # Gymnasium resets on the next step from version 1.0 on, but names its mode only from 1.1.
         return not sys.modules["gymnasium"].__version__.startswith("0.")
     return "NEXT_STEP" in getattr(mode, "name", "")
 
@@ -76,7 +76,7 @@ def continuous_bounds(env: Any) -> list[list[float]] | None:
     bounds = []
     for side in ("low", "high"):
         if hasattr(space, side):
-            numbers = flat(getattr(space, side), 1)
+            numbers = flat(getattr(space, side), num_envs=1)
             if numbers is not None:
                 bounds.append(numbers[0].tolist())
     return bounds or None

@@ -49,20 +49,22 @@ class EnvCalls:
         self._depth = 0
         """How many calls are under way."""
         self._calls_begun = 0
+        """How many calls there have been, at any depth."""
         self._outermost_id = 0
         self._is_inside_single_env = False
         """Whether a call is under way of an env that is no vector env."""
 
-        self._numbers: dict[int, int] = {}
+        self._env_numbers: dict[int, int] = {}
         """The number by which the trace knows each outermost env, by its `id`."""
         self._held_envs: list[Any] = []
         """Keeps those envs alive, so that a later one cannot take an address of theirs."""
-        self._impostors: set[type] = set()
+        self._non_env_classes: set[type] = set()
         """Classes, such as agents, whose `step` turned out to return no transition."""
         self._innermost: dict[int, _Innermost] = {}
         """By the `id` of the outermost env."""
         self._raw_reward: float | None = None
-        self._overshoots = 0
+        """The reward that the first innermost env gave in the step that is under way."""
+        self._overshoot_count = 0
         self._copies = EnvCopies()
 
     def run_and_record(
@@ -75,10 +77,14 @@ class EnvCalls:
     ) -> Any:
         """Make a call of `step` or `reset`, as `name` says, with the tape paused, and record it."""
         recording = self._recording
-        if recording.is_resting and self._depth:
-            self._innermost.clear()  # The raw observations would go stale.
+        if recording.is_resting and self._depth > 0:
+            # During a rest, inner calls are not followed, so the raw observations would go stale.
+            self._innermost.clear()
             return method(env, *args, **kwargs)
-        is_no_env = type(env) in self._impostors or (name == "step" and not args and not kwargs)
+        is_no_env = type(env) in self._non_env_classes or (
+            name == "step" and not args and not kwargs
+        )
+        # Reading a result needs NumPy, which the recorder must not import before the script does.
         if is_no_env or recording.is_finished or "numpy" not in sys.modules:
             return method(env, *args, **kwargs)
 
@@ -108,6 +114,7 @@ class EnvCalls:
     ) -> Any:
         """Make the call, and take the notes before and after it that its depth calls for."""
         is_outermost = self._depth == 1
+        # Only the outermost single env is copied, with all that it wraps.
         may_be_copied = not self._is_inside_single_env
         self._calls_begun += 1
         call_number = self._calls_begun
@@ -159,15 +166,16 @@ class EnvCalls:
         from .bounds import find_overshoot  # It imports NumPy, which by now the script has too.
 
         recording = self._recording
-        is_tested = self._overshoots < _MAX_OVERSHOOTS and not recording.is_resting
+        tests_bounds = self._overshoot_count < _MAX_OVERSHOOTS and not recording.is_resting
+        is_outermost = self._depth == 1
         try:
-            if is_tested and len(arguments) == 1:
+            if tests_bounds and len(arguments) == 1:
                 overshoot = find_overshoot(step, env, arguments[0])
                 if overshoot is not None:
-                    self._overshoots += 1
+                    self._overshoot_count += 1
                     recording.add(overshoot)
-            if self._depth == 1:
-                return flat(arguments[-1], 1)
+            if is_outermost:  # The action comes last, also in `step(state, action)`.
+                return flat(arguments[-1], num_envs=1)
         except Exception:
             recording.add_trouble()
         return None
@@ -175,14 +183,14 @@ class EnvCalls:
     def _keep_raw_result(self, name: str, env: Any, result: Any) -> None:
         """Keep what an innermost env gave, since training and evaluation may wrap it differently.
 
-        Of a vector env's several, only the first counts.
+        A vector env holds several innermost envs, and only the first of them counts.
         """
         first_innermost = self._innermost.get(self._outermost_id)
         if first_innermost is not None and first_innermost.env_id != id(env):
             return
         try:
             if name == "reset":
-                observation = first_observation(result)[0]
+                observation, _ = first_observation(result)
                 self._raw_reward = None
             else:
                 observation = result[0]
@@ -190,7 +198,7 @@ class EnvCalls:
             size = getattr(observation, "size", None)
             kept = None
             if isinstance(size, int) and 0 < size <= _MAX_RAW_SIZE:
-                kept = packed(flat(observation, 1))
+                kept = packed(flat(observation, num_envs=1))
             self._innermost[self._outermost_id] = _Innermost(id(env), kept)
         except Exception:  # It is no env after all.
             pass
@@ -199,8 +207,8 @@ class EnvCalls:
         self, name: str, env: Any, action: Any, result: Any, innermost_before: _Innermost | None
     ) -> None:
         """Add an outermost call to the trace, or learn that its class is no env."""
-        if id(env) not in self._numbers:
-            self._numbers[id(env)] = len(self._numbers)
+        if id(env) not in self._env_numbers:
+            self._env_numbers[id(env)] = len(self._env_numbers)
             self._held_envs.append(env)
         try:
             if name == "reset":
@@ -208,27 +216,31 @@ class EnvCalls:
                 return
             outcome = transition(result)
             if outcome is None:
-                self._impostors.add(type(env))
+                self._non_env_classes.add(type(env))
             else:
                 self._record_step(env, action, outcome, innermost_before)
         except Exception:
             self._recording.add_trouble()
 
     def _record_reset(self, env: Any, result: Any) -> None:
-        observation = env_steps.recorded_observation(first_observation(result)[0], 1)
-        number = self._numbers[id(env)]
+        returned_observation, _ = first_observation(result)
+        observation = env_steps.recorded_observation(returned_observation, num_envs=1)
+        number = self._env_numbers[id(env)]
         self._recording.add(Reset(site=users_site(), env=number, observation=observation))
 
     def _record_step(
         self, env: Any, action: Any, outcome: Transition, innermost_before: _Innermost | None
     ) -> None:
-        """Add a step to the trace, count it, and let the watch decide how the recording goes on."""
+        """Add a step to the trace, count it, and let the `Watch` decide whether the tape rests.
+
+        `innermost_before` holds the raw observation from before the step.
+        """
         recording = self._recording
         watch = watch_of(recording)
         num_envs = outcome.reward.size
         step = EnvStep(
             site=users_site(),
-            env=self._numbers[id(env)],
+            env=self._env_numbers[id(env)],
             action=None if action is None else packed(action),
             observation=env_steps.recorded_observation(outcome.observation, num_envs),
             rewards=packed(outcome.reward),
@@ -244,6 +256,7 @@ class EnvCalls:
             is_taped=not recording.is_resting,
         )
         self._raw_reward = None
+        # Two outcomes are enough to show that the env does not always give the same one.
         if len(recording.distinct_outcomes) < 2:
             terminated = outcome.ends[0]
             recording.distinct_outcomes.add((step.rewards.data, terminated.tobytes()))

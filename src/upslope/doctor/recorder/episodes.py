@@ -22,6 +22,7 @@ from .transitions import transition
 
 SUFFIX = ".episodes"
 IS_ON = SETTINGS.seed is not None
+"""Whether the script runs under `--compare`, which is the only case with a seed."""
 _SEED_RANGE = 2**63
 
 
@@ -48,7 +49,7 @@ class _Tally:
         self._env = env  # Held, so that a later one cannot take its address.
         self._episodes: dict[int, _Episode] = {}
         """By the index within a vector env."""
-        self._resets = 0
+        self._reset_count = 0
         self._awaits_reset = False
         """Whether the episode has ended, in an env that the script resets by hand."""
 
@@ -57,7 +58,7 @@ class _Tally:
         if len(self._episodes) == 1:
             self._end_episode(0)
         self._episodes = {}
-        self._resets += 1
+        self._reset_count += 1
         self._awaits_reset = False
 
     def note_step(self, result: Any) -> None:
@@ -66,7 +67,7 @@ class _Tally:
             return
         rewards, ends = self._rewards_and_ends(result)
         if os.getpid() not in _files:
-            _write_line(_Episode())
+            _write_line(_Episode())  # A line with no steps marks the process's first env step.
         for index, reward in enumerate(rewards):
             if index not in self._episodes:
                 self._episodes[index] = _Episode()
@@ -75,12 +76,13 @@ class _Tally:
             episode.total_reward += reward
             if ends[index]:
                 self._end_episode(index)
-                self._awaits_reset = len(rewards) == 1 and self._resets > 1
+                # A single env that the script has reset more than once does not reset itself.
+                self._awaits_reset = len(rewards) == 1 and self._reset_count > 1
 
     def _rewards_and_ends(self, result: Any) -> tuple[list[float], list[bool]]:
         """Return each env's reward, and whether its episode ended. Raises if it is no step."""
         is_usual = type(result) is tuple and len(result) == 5 and not hasattr(self._env, "num_envs")
-        if is_usual:  # Reading it in full would cost more than the step did.
+        if is_usual:  # This is a shortcut, since `transition` would cost more than the step did.
             _, reward, terminated, truncated, _ = result
             return [float(reward)], [terminated or truncated]
         outcome = transition(result)
@@ -147,7 +149,7 @@ def _open_by_lines(file: Path) -> TextIO:
 
 
 def shift_seeds(torch: Any) -> None:
-    """Make each run of a comparison another, whether or not the script seeds torch.
+    """Give each run of a comparison its own torch seed, whether or not the script seeds torch.
 
     The script's other seeds may define its task, and are left alone.
     """

@@ -147,7 +147,7 @@ class OpEvent(Event):
     taken: Packed | None = None
     """For a call that only rearranges: each element's position in the flattened, joined inputs."""
     rows_taken: Packed | None = None
-    """The same for whole rows of activations, in a recurrent network. Padding is -1."""
+    """Like `taken`, but for whole rows of activations in a recurrent network. Padding is -1."""
     alive_units: Packed | None = None
     """For a `relu`: whether each unit, or channel, is above zero for some row."""
 
@@ -369,7 +369,7 @@ class Rest(Event):
 
 @dataclass(eq=False)
 class PlayAhead(Event):
-    """The recorder looked for a line that would step an env, has not yet, and may still run."""
+    """The result of a search for a line that may yet step an env, as a final evaluation does."""
 
     site: Site | None
     """None if there is no such line."""

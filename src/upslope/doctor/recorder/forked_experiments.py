@@ -56,7 +56,7 @@ def run_experiments(watched: WatchedEnv, results_descriptor: int) -> None:
 
 def _results(watched: WatchedEnv, results_descriptor: int) -> Iterator[tuple[str, Result]]:
     """Yield each rule's name and result, or a reason to skip all the rules that are left."""
-    if resource := EnvSnapshot(watched.env).resource:
+    if resource := EnvSnapshot(watched.env).resource:  # Such as an open file or a socket.
         yield _ALL_OTHER_RULES, Skip(f"the env holds {resource}, so it is left alone")
         return
     if watched.has_other_arguments:
@@ -64,7 +64,7 @@ def _results(watched: WatchedEnv, results_descriptor: int) -> Iterator[tuple[str
         return
 
     refused_events = _isolate_process(keep_descriptor=results_descriptor)
-    watched.snapshot.restore()
+    watched.snapshot.restore()  # The env is now as it was before the script's first reset.
     half_of_the_time = SETTINGS.experiment_seconds / 2
     survey = Survey(Subject(ScriptDriver(watched), _HANG_SECONDS), half_of_the_time)
     use = ScriptUse(sorted(watched.set_by_script), watched.actions)
@@ -72,6 +72,7 @@ def _results(watched: WatchedEnv, results_descriptor: int) -> Iterator[tuple[str
         if refused_events:
             yield _ALL_OTHER_RULES, Skip("the env writes a file or uses a socket or a process")
             return
+        # What would be a fault in general may be harmless, given how this script uses its env.
         yield rule_name, excused(ENV_RULES[rule_name], result, use)
 
 
@@ -92,6 +93,7 @@ def _isolate_process(keep_descriptor: int) -> list[str]:
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # The script's threads are not in this process.
 
+    # Every other open file, pipe and socket is made to lead to the null device.
     null_descriptor = os.open(os.devnull, os.O_RDWR)
     for entry in list(Path("/dev/fd").iterdir()):  # One for each open file.
         descriptor = int(entry.name)

@@ -2,6 +2,9 @@
 
 Each compares a count with a limit. A warm-up is only long if the count keeps nearing the limit. If
 the count has *stalled*, the warm-up never ends, and there is no more to wait for.
+
+A gate's *opening outcome* is the truth value of its condition that lets the script learn. A
+comparison in it is *closed* until it first has the value that this calls for.
 """
 
 from __future__ import annotations
@@ -24,10 +27,10 @@ _ORDERINGS: dict[type, Callable[[float, float], bool]] = {
     ast.GtE: operator.ge,
 }
 _STALLED_FACTOR = 4
+"""A count has stalled once the run is this many times as long as when it last neared its limit."""
 _STALLED_STEPS = 5000
 _STALLED_TESTS = 4
-"""A count has stalled once the run is `_STALLED_FACTOR` times as long as when the count last came
-nearer, if there have been at least this many env steps and tests."""
+"""No count has stalled before this many env steps, and this many tests of its condition."""
 _GROWTH_BETWEEN_EVENTS = 1.05
 """A closed gate is noted again once the run has grown longer by this factor."""
 
@@ -91,6 +94,7 @@ class FollowedGate:
                 if self._closed.pop(comparison, None) is not None:
                     has_any_opened = True
             elif comparison in self._closed or math.isfinite(left - right):
+                # The smaller side is taken for the count, which has yet to grow to the larger.
                 count, limit = sorted([left, right])
                 earlier = self._closed.get(comparison)
                 self._closed[comparison] = _tested_again(earlier, count, limit, steps)
@@ -122,7 +126,7 @@ def _required_outcomes(condition: ast.expr, outcome: bool) -> dict[ast.Compare, 
     """Return the outcomes that comparisons must each have, for the condition to have `outcome`.
 
     For `a > b and not c < d` to be true, `a > b` must be true and `c < d` false. For it to be
-    false, no single comparison must be anything.
+    false, either comparison may be the cause, so nothing is required of each.
     """
     if isinstance(condition, ast.UnaryOp) and isinstance(condition.op, ast.Not):
         return _required_outcomes(condition.operand, not outcome)

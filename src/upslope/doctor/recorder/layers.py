@@ -85,7 +85,10 @@ class Layers:
         )
 
     def any_wider_than_an_actor(self, layers: frozenset[int]) -> bool:
-        """Tell whether any layer gives more than a mean and a deviation for a continuous action."""
+        """Tell whether any layer has more outputs than the last layer of an actor would have.
+
+        That has at most a mean and a deviation for each number of a continuous action.
+        """
         actors_width = 2 * self._recording.action_size
         return any(self._widths[layer] > actors_width for layer in layers)
 
@@ -99,7 +102,7 @@ class Layers:
     def _describe_input(self, name: str, data: NDArray[Any]) -> NetworkInput:
         """Fingerprint each row that a first layer read, and keep the rows if there is room."""
         row_axes = _AXES_OF_A_ROW.get(name, 1)
-        row_shape = data.shape[data.ndim - row_axes :] or (1,)
+        row_shape = data.shape[data.ndim - row_axes :] or (1,)  # An index is a row of one number.
         rows = data.reshape(-1, *row_shape)
         flat_rows = rows.reshape(len(rows), -1)
         width = flat_rows.shape[1]
@@ -136,18 +139,21 @@ def data_read_by_layer(call: TorchCall) -> Any:
 
 def _describe_recurrence(call: TorchCall, outputs: list[Tensor]) -> Recurrence:
     """Fingerprint the hidden state that a recurrent layer took, and the one that it left."""
+    # The second argument is the hidden state, or an LSTM's pair of hidden and cell states. For a
+    # packed sequence it holds integers instead, the sizes of the batches, and nothing is kept.
     given_states = tensors_among(call.args[1:2])
-    # For a packed sequence, the second argument holds the sizes of its batches.
     if not given_states or not given_states[0].is_floating_point():
         return Recurrence()
+    given_hidden = given_states[0]
     if call.name.endswith("_cell"):
         batch_first = False
-        before = as_array(given_states[0])
+        before = as_array(given_hidden)
         after = as_array(outputs[0])
     else:  # The states are `[layer, sequence, unit]`, and the last layer's are kept.
         batch_first = bool(call.args[-1])
-        before = as_array(given_states[0][-1])
-        after = as_array(outputs[1][-1])
+        final_hidden = outputs[1]  # It follows the outputs for all the time steps.
+        before = as_array(given_hidden[-1])
+        after = as_array(final_hidden[-1])
     if len(before) > _MAX_MEMORIES:
         return Recurrence(batch_first=batch_first)
     return Recurrence(

@@ -42,7 +42,7 @@ def run_backward(
     recording.backward_passes += 1
     try:
         losses = []
-        for loss in tensors_among(args[:1]):
+        for loss in tensors_among(args[:1]):  # The first argument is one loss, or a list of them.
             losses.append(tensors_of(recording).tag_input(loss, site).node)
         prior_sizes = parameters.begin_pass(is_by_hand=function.__name__ == "grad")
     except Exception:
@@ -53,7 +53,8 @@ def run_backward(
     finally:
         parameters.end_pass(site, losses, prior_sizes)
         recording.has_learned_since_step = True
-        if not recording.env_steps:  # With no env, each pass is an attempt of its own.
+        # An attempt is all the learning between two env steps. With no env, each pass is one.
+        if not recording.env_steps:
             recording.attempts += 1
         recording.flush_if_due()
 
@@ -95,7 +96,7 @@ def _record_step(recording: Recording, optimizer: Optimizer) -> None:
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    """End the pause of `_before_step`, and let the watch decide whether it has seen enough."""
+    """End the pause of `_before_step`, and let the `Watch` decide whether to record on."""
     recording = current()
     recording.pauses -= 1
     try:

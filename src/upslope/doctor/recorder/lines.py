@@ -28,8 +28,9 @@ _ENOUGH_TRANSITIONS = 800
 _MAX_PARTS = 12
 """Of a stored tuple or dict, such as a transition, only this many values are noted."""
 _MAX_NUMBERS = 64
+"""The size of the largest array that is noted, unless it may hold indices."""
 _MAX_INDICES = 2**13
-"""The largest arrays that are noted: of any numbers, and of indices."""
+"""The size of the largest flat array of integers that is noted, such as a shuffle's order."""
 _STORING_METHODS = ("append", "extend", "insert", "appendleft")
 
 
@@ -46,7 +47,7 @@ def resume(recording: Recording) -> None:
     """
     if recording.line_tracer is None and recording.transitions:
         recording.line_tracer = LineTracer(recording)
-        # `settrace` reaches only the frames that begin after it.
+        # `settrace` reaches only the frames that begin after it, so the running ones are set here.
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if is_users(frame.f_code.co_filename):
                 frame.f_trace = recording.line_tracer.on_line
@@ -84,14 +85,14 @@ class LineTracer:
         """What a function of the user's has just returned."""
         self._last_noted_step: dict[Site, int] = {}
         """The env step at which each statement was last noted."""
-        self._notes = 0
+        self._note_count = 0
 
     def has_seen_enough(self) -> bool:
         """Tell whether tracing can end, which it never does before the first update."""
         recording = self._recording
         if not recording.updates:
             return False
-        is_long = recording.transitions >= _ENOUGH_TRANSITIONS or self._notes >= _MAX_NOTES
+        is_long = recording.transitions >= _ENOUGH_TRANSITIONS or self._note_count >= _MAX_NOTES
         return is_long or recording.is_resting
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -100,7 +101,8 @@ class LineTracer:
         if not is_users(code.co_filename):
             return None
         is_expression = code.co_name[0] == "<" and code.co_name != "<module>"  # As `<listcomp>`.
-        # A rest pauses the tape too, and a warm-up's gates must be followed through it.
+        # A rest counts as one of the tape's pauses. That one is left out here, because the gates
+        # must still be followed while the tape rests in a warm-up.
         is_paused = self._recording.pauses > int(self._recording.is_resting)
         if is_expression or is_paused:
             return None
@@ -113,13 +115,13 @@ class LineTracer:
             upcoming = None
             if event == "line":
                 upcoming = self._running[frame] = self._about_to_run(frame)
-            if previous is not upcoming:  # Otherwise it runs on, over several lines.
+            if previous is not upcoming:  # They are the same within a statement of several lines.
                 if isinstance(previous, FollowedGate):
                     previous.note(self._recording, FrameVariables(frame, self._returned))
                 elif previous is not None:
                     self._note(previous, frame)
             self._returned = argument if event == "return" else None
-        except Exception:  # An index out of range, say. A note is only ever a help.
+        except Exception:  # An index may be out of range, say. The analysis can do without a note.
             pass
         return self.on_line
 
@@ -137,7 +139,7 @@ class LineTracer:
         recording = self._recording
         last_step = self._last_noted_step.get(statement.site)
         is_first_time = last_step is None
-        if not is_first_time and (self._notes >= _MAX_NOTES or recording.is_resting):
+        if not is_first_time and (self._note_count >= _MAX_NOTES or recording.is_resting):
             return
         self._last_noted_step[statement.site] = recording.env_steps
         scope = FrameVariables(frame)
@@ -152,8 +154,9 @@ class LineTracer:
         for target in statement.targets:
             for part in _stored_parts(scope.value_of(target)):
                 values.append(_noted_form(part, only_indices))
-        if values.count(None) < len(values):
-            self._notes += 1
+        has_any_value = values.count(None) < len(values)
+        if has_any_value:
+            self._note_count += 1
             recording.add(Stored(site=statement.site, values=values))
 
 
@@ -162,7 +165,7 @@ def _floats_among(expressions: list[ast.expr], scope: FrameVariables) -> list[fl
     for expression in expressions:
         value = scope.value_of(expression)
         if isinstance(value, float):
-            floats.append(float(value))  # NumPy's floats pass the test, and are not plain.
+            floats.append(float(value))  # It may be NumPy's `float64`, which no trace can hold.
     return floats
 
 
@@ -178,7 +181,10 @@ def _stored_parts(value: Any) -> list[Any]:
 
 
 def _noted_form(value: Any, only_indices: bool) -> float | Packed | None:
-    """Return a number, or a small array of them, as a trace holds it. Anything else gives None."""
+    """Return a number, or a small array of them, as a trace holds it. Anything else gives None.
+
+    With `only_indices`, so does everything but a flat array of integers.
+    """
     if isinstance(value, (int, float)):
         if only_indices:
             return None
@@ -186,7 +192,8 @@ def _noted_form(value: Any, only_indices: bool) -> float | Packed | None:
     if not hasattr(value, "__array__") or not hasattr(value, "shape"):
         return None
     array = as_array(value)
-    if array.ndim == 1 and array.dtype.kind in "iu" and 1 < array.size <= _MAX_INDICES:
+    may_be_indices = array.ndim == 1 and array.dtype.kind in "iu"
+    if may_be_indices and 1 < array.size <= _MAX_INDICES:
         return packed(array)
     if only_indices or array.dtype.kind not in "biuf" or not 0 < array.size <= _MAX_NUMBERS:
         return None
@@ -203,7 +210,9 @@ def _statements_by_line(filename: str) -> dict[int, _Statement]:
         if not isinstance(node, ast.stmt):
             continue
         head = node.iter if isinstance(node, ast.For) else node
-        if hasattr(head, "body"):
+        if hasattr(
+            head, "body"
+        ):  # Such as an `if` or a `def`, whose statements come by themselves.
             continue
         statement = _read_statement((filename, node.lineno), node, head)
         neighbour = statements.get(node.lineno)

@@ -26,8 +26,8 @@ def outermost_loop() -> Loop | None:
     is passed over: it runs over seeds or settings, and each of its rounds is a training.
     """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    users_call = None
-    for frame in reversed(frames):
+    users_call = None  # The latest line of the user's on the way in, where a library's loop is put.
+    for frame in reversed(frames):  # From the outermost in.
         filename = frame.f_code.co_filename
         if is_users(filename):
             users_call = filename, frame.f_lineno
@@ -83,13 +83,14 @@ def _rounds_of_for_loop(loop: ast.For, scope: FrameVariables) -> _Rounds | None:
 def _range_bounds(iterable: ast.expr, scope: FrameVariables) -> tuple[float | None, float | None]:
     """Return the start and the stop of the range that a `for` runs over, each None if unknown."""
     for node in ast.walk(iterable):
-        # This takes `trange` and `np.arange` too.
+        # The dump quotes names, so this matches any that ends in "range", as `trange` and `arange`.
         if isinstance(node, ast.Call) and "range'" in ast.dump(node.func) and node.args:
             if len(node.args) == 1:
                 return 0, scope.number_of(node.args[0])
             return scope.number_of(node.args[0]), scope.number_of(node.args[1])
     value = scope.value_of(iterable)
-    value = getattr(value, "__dict__", {}).get("iterable", value)  # A progress bar holds it so.
+    # A progress bar, such as tqdm's, holds the range in its attribute `iterable`.
+    value = getattr(value, "__dict__", {}).get("iterable", value)
     if isinstance(value, range):
         return value.start, value.stop
     return None, None

@@ -101,6 +101,7 @@ def _restore_old_attributes(gymnasium: Any) -> None:
         return int(sample(*args, **kwargs))
 
     def get_from_inner_env(wrapper: Any, name: str) -> Any:
+        """Look up a public attribute on the env inside, as Gym's wrappers did."""
         if name == "env" or name.startswith("_"):
             raise AttributeError(f"the stand-in for gym has no attribute {name!r}")
         return getattr(wrapper.env, name)
@@ -127,6 +128,7 @@ def _make_old_generator(seed: int | None = None) -> tuple[Any, int | None]:
 def _add_wrappers(module: ModuleType) -> None:
     """Give a module Gymnasium's wrappers, under Gym's names too. Those for video do nothing."""
     wrappers = _counterpart("gym.wrappers")
+    # This maps each wrapper's name in Gym to its name in Gymnasium. Most are the same.
     new_names = {name: name for name, value in vars(wrappers).items() if isinstance(value, type)}
     new_names.update(_RENAMED_WRAPPERS)
     for old_name, new_name in new_names.items():
@@ -164,7 +166,7 @@ def _make(id: str, **options: Any) -> Any:
         with suppress(ImportError):
             importlib.import_module("ale_py")  # This registers the Atari games.
     if id not in gymnasium.registry and "-v" in id:
-        id = id.rpartition("-v")[0]
+        id = id.rpartition("-v")[0]  # Given no version, Gymnasium makes the newest.
     if not SETTINGS.four_values:
         return gymnasium.make(id, **options)
 

@@ -87,10 +87,13 @@ class FourValueEnv(Wrapper):
     """Gives a Gymnasium env the interface with four values."""
 
     def __init__(self, env: Any) -> None:
-        vars(self).update(_gymnasium_env=env, _next_seed=None)
+        vars(self).update(_gymnasium_env=env, _next_seed=None)  # This gets past `__setattr__`.
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Set data on the wrapper or env inside that has it, as `env._max_episode_steps = 1000`."""
+        """Pass an assignment such as `env._max_episode_steps = 1000` on to the Gymnasium env.
+
+        This object's own attributes, and any method that the script replaces, are set here.
+        """
         if name in vars(self) or callable(value):
             vars(self)[name] = value
         else:
@@ -114,7 +117,7 @@ class FourValueEnv(Wrapper):
     def reset(self, **options: Any) -> Any:
         seed = options.get("seed", self._next_seed)
         self._next_seed = None
-        return self._gymnasium_env.reset(seed=seed)[0]
+        return self._gymnasium_env.reset(seed=seed)[0]  # The observation, without the info.
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self._gymnasium_env.step(action)
@@ -130,7 +133,7 @@ def as_gymnasium_env(env: Any) -> Any:
     """Return an env in the form that Gymnasium's wrappers take, whichever form it has."""
     gymnasium = import_module("gymnasium")
     if isinstance(env, (gymnasium.Env, FourValueEnv)):
-        return vars(env).get("_gymnasium_env", env)
+        return vars(env).get("_gymnasium_env", env)  # A `FourValueEnv` gives up the env inside.
     base_class: Any = gymnasium.Env
 
     class FiveValueEnv(base_class):  # type: ignore[misc]

@@ -51,6 +51,14 @@ class Place(NamedTuple):
     is_direct: bool = True
     """Whether the path as the script wrote it leads to `current` without help."""
 
+    @property
+    def exists(self) -> bool:
+        return self.mode != 0
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
 
 class Overlay:
     """Finds where a path leads for the script, and makes the shadows that its changes need."""
@@ -93,25 +101,28 @@ class Overlay:
         # The places from the root to the one reached so far.
         trail = [Place(path="/", real="/", shadow=self._shadows, current="/")]
         is_direct = True
-        links = 0
+        links_followed = 0
         while waiting:
             name = waiting.pop()
-            if not stat.S_ISDIR(trail[-1].mode):
-                raise error(errno.ENOTDIR if trail[-1].mode else errno.ENOENT)
+            parent = trail[-1]
+            if not stat.S_ISDIR(parent.mode):
+                raise error(errno.ENOTDIR if parent.exists else errno.ENOENT)
             if name == "..":
                 if len(trail) > 1:
                     trail.pop()
                 continue
-            place = self._child(trail[-1], name)
+            place = self._child(parent, name)
             if _is_the_kernels(place.path):
                 return None
             is_direct = is_direct and place.current == place.path
-            if place.path == self._shadows:  # The script has been given a shadow's own path.
+            if place.path == self._shadows:
+                # The script has got hold of a shadow's own path. The folder of shadows mirrors the
+                # root, so the rest of the path is walked from the root.
                 trail = trail[:1]
                 is_direct = False
             elif stat.S_ISLNK(place.mode) and (waiting or follow):
-                links += 1
-                if links > _MAX_LINKS:
+                links_followed += 1
+                if links_followed > _MAX_LINKS:
                     raise error(errno.ELOOP)
                 target = native.readlink(place.current)
                 waiting += _parts_from_the_end(target)
@@ -126,16 +137,20 @@ class Overlay:
         path = _joined(parent.path, name)
         real = _joined(parent.real, name)
         shadow = _joined(parent.shadow, name)
-        if path == self._copy or real == self._folder:
+        if path == self._copy or real == self._folder:  # The copy is the shadow of that folder.
             return self._real_or_shadow(path, self._folder, self._copy, is_hidden=False)
-        if path == self._scratch:  # This is where `..` leads from the copy.
-            return Place(path, os.path.dirname(self._folder), shadow=path, current=path)
+        if path == self._scratch:
+            # `..` leads here from the copy, so this stands for the folder above the user's.
+            return Place(path, real=os.path.dirname(self._folder), shadow=path, current=path)
         if path in self._doctors_folders or real == shadow:
+            # In and below those folders, the script writes freely: each file is its own shadow.
             mode = _mode_of(path)
-            return Place(path, path, path, path, mode, has_shadow=bool(mode))
+            return Place(
+                path, real=path, shadow=path, current=path, mode=mode, has_shadow=bool(mode)
+            )
         if parent.has_shadow:
             return self._real_or_shadow(path, real, shadow, parent.is_hidden)
-        return Place(path, real, shadow, real, _mode_of(real), has_shadow=False)
+        return Place(path, real, shadow, current=real, mode=_mode_of(real), has_shadow=False)
 
     def _real_or_shadow(self, path: str, real: str, shadow: str, is_hidden: bool) -> Place:
         """Decide between a real file and its shadow, either of which may be missing."""
@@ -145,11 +160,21 @@ class Overlay:
             # Another program, such as `rm`, leaves no mark when it removes a file of the copy.
             left_the_copy = not shadow_mode and shadow in self._copied
             is_hidden = left_the_copy or native.access(self._mark_of(real), os.F_OK)
-        # A folder that is in both is known by its real self, which compiled code can read too.
+        has_shadow = bool(shadow_mode)
+        # A shadow wins over its real file, except for a folder that is reached by its real path.
+        # There the script sees the real folder, which compiled code can read too.
         is_real_folder = path == real and stat.S_ISDIR(real_mode) and stat.S_ISDIR(shadow_mode)
-        if real_mode and not is_hidden and (is_real_folder or not shadow_mode):
-            return Place(path, real, shadow, real, real_mode, bool(shadow_mode))
-        return Place(path, real, shadow, shadow, shadow_mode, bool(shadow_mode), is_hidden)
+        if real_mode and not is_hidden and (is_real_folder or not has_shadow):
+            return Place(path, real, shadow, current=real, mode=real_mode, has_shadow=has_shadow)
+        return Place(
+            path,
+            real,
+            shadow,
+            current=shadow,
+            mode=shadow_mode,
+            has_shadow=has_shadow,
+            is_hidden=is_hidden,
+        )
 
     def _mark_of(self, real: str) -> str:
         """Return the path of the empty file that, if it exists, hides a real file."""
@@ -162,7 +187,7 @@ class Overlay:
         names: list[str] = native.listdir(folder.shadow)
         if not folder.is_hidden and stat.S_ISDIR(_mode_of(folder.real, follow=True)):
             for name in sorted(set(native.listdir(folder.real)).difference(names)):
-                if self._child(folder, name).mode:
+                if self._child(folder, name).exists:
                     names.append(name)
         return names
 
@@ -171,11 +196,11 @@ class Overlay:
         if place.has_shadow:
             return place.shadow
         _make_folders(os.path.dirname(place.shadow))
-        if stat.S_ISDIR(place.mode):
+        if place.is_folder:
             _make_folders(place.shadow)
         elif stat.S_ISLNK(place.mode):
             native.symlink(native.readlink(place.real), place.shadow)
-        elif place.mode:
+        elif place.exists:
             self._copy_file(place, keep_content and stat.S_ISREG(place.mode))
         return place.shadow
 
@@ -197,22 +222,23 @@ class Overlay:
                     shutil.copyfileobj(source, target, _CHUNK_BYTES)
         native.chmod(draft, stat.S_IMODE(status.st_mode))
         native.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
-        with suppress(FileExistsError):
+        with suppress(FileExistsError):  # Unlike a rename, a link never replaces another's shadow.
             native.link(draft, place.shadow)
         native.unlink(draft)
 
     def movable(self, place: Place) -> str:
-        """Return the path of a shadow that holds all of a file or a folder."""
+        """Copy a file, or a folder with all that is in it, to its shadow, and return that path."""
+        # The script depends on the doctor's folder and the user's, so none above them may move.
         if self._scratch.startswith(place.real + "/") or self._folder.startswith(place.real + "/"):
             raise PermissionError(f"{REFUSAL}, and cannot pretend to move {place.real}.")
-        if stat.S_ISDIR(place.mode) and place.real != place.shadow:
+        if place.is_folder and place.real != place.shadow:
             for name in self.names(place):
                 self.movable(self._child(place, name))
         return self.writable(place)
 
     def removable(self, place: Place) -> str:
         """Return the path of a shadow to remove or replace. Call `hide` once that is done."""
-        if stat.S_ISDIR(place.mode) and self.names(place):
+        if place.is_folder and self.names(place):
             raise error(errno.ENOTEMPTY)
         return self.writable(place, keep_content=False)
 
@@ -246,7 +272,7 @@ def error(number: int) -> OSError:
 
 def _is_the_kernels(path: str) -> bool:
     """Tell whether a path leads to a device or into `/proc` or `/sys`, and so to no stored file."""
-    if path.startswith("/dev/"):
+    if path.startswith("/dev/"):  # `/dev/shm` is the exception, since it holds ordinary files.
         return not f"{path}/".startswith("/dev/shm/")
     return path in ("/proc", "/sys")
 

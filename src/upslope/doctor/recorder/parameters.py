@@ -42,7 +42,8 @@ class _Parameter:
         self.tensor = weakref.ref(tensor)
         self.node = node
         self.last_values: NDArray[Any] | None = None
-        """Kept from its first gradient or optimizer step on, since an initializer is no update."""
+        """Its values when they were last compared. It is None until its first gradient or optimizer
+        step, so that initializing the weights does not count as a move."""
         self.last_gradient: NDArray[Any] | None = None
         self.is_gradient_unused = False
         """Whether it has not moved since it got that gradient."""
@@ -92,7 +93,8 @@ class Parameters:
         """Whether the weights are worth comparing, as after a backward pass."""
 
         self.has_copy = False
-        """Whether a layer has used a weight with no optimizer, and the shape of one with."""
+        """Whether a layer has used a weight that looks like a copy, as a target network's does: no
+        optimizer steps it, but it has the shape of one that is stepped."""
         self._checked_for_copy: set[int] = set()
         self._idle_copies: dict[int, _Copy] = {}
         """By node, the copies that have not been seen to change."""
@@ -181,7 +183,8 @@ class Parameters:
         values = _dense_array(gradient)
         size = _size_of(values)
         self._gradient_sizes[parameter.node] = size
-        # TRPO takes the policy's gradient, and then many products with a Hessian. The first counts.
+        # TRPO calls `torch.autograd.grad` for the policy's gradient, and then for many products
+        # with a Hessian. Those must not replace the gradient before the weights have moved.
         if not (self._is_pass_by_hand and parameter.is_gradient_unused):
             parameter.last_gradient = values.copy()
             parameter.is_gradient_unused = size > _GRADIENT_NOISE
@@ -213,7 +216,7 @@ class Parameters:
         move = Move(along_gradient={}, sizes={})
         for parameter, tensor in self._living():
             before = parameter.last_values
-            if before is None:
+            if before is None:  # It has had no gradient and no optimizer step yet.
                 continue
             after = as_array(tensor)
             if after.tobytes() == before.tobytes():
@@ -247,6 +250,7 @@ class Parameters:
         if parameter is None:
             return _sample_of(tensor)
         sample = parameter.sample(tensor)
+        # Each weight is checked once, and only when every optimizer has had its turn to step it.
         if self._recording.moves > _FIRST_MOVES and parameter.node not in self._checked_for_copy:
             self._checked_for_copy.add(parameter.node)
             if not parameter.is_stepped and tensor.shape in self._stepped_shapes():
@@ -295,7 +299,7 @@ def _dense_array(gradient: Tensor) -> NDArray[Any]:
 
 def _sample_of(tensor: Tensor) -> NDArray[Any]:
     """Return evenly spaced values of a tensor."""
-    # An odd stride does not keep to a few columns of a matrix whose width is a power of two.
+    # If a matrix's width is a power of two, an even stride would reach only some of its columns.
     odd_stride = (tensor.numel() // _SAMPLE_SIZE) | 1
     sample: NDArray[Any] = as_array(tensor.detach().reshape(-1)[::odd_stride])
     return sample

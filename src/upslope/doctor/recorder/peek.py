@@ -58,7 +58,8 @@ class FrameVariables:
             return _stored_item(self.value_of(node.value), self.value_of(node.slice))
         if isinstance(node, ast.Tuple):
             return tuple(self.value_of(element) for element in node.elts)
-        if sys.version_info < (3, 9) and isinstance(node, ast.Index):  # It is around each index.
+        # Python 3.8 wraps the index of each subscript in a node of its own.
+        if sys.version_info < (3, 9) and isinstance(node, ast.Index):
             return self.value_of(node.value)
         return None
 
@@ -79,7 +80,10 @@ class FrameVariables:
         return None
 
     def _result_of(self, call: ast.Call) -> Any:
-        """Work out a call of `int`, `float` or `len`. Any other is the one that just returned."""
+        """Work out a call of `int`, `float` or `len`.
+
+        Any other call is taken to be that of the user's function that has just returned.
+        """
         function_name = getattr(call.func, "id", None)
         if function_name in ("int", "float") and call.args:
             return self.number_of(call.args[0])

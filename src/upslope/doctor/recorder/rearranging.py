@@ -29,11 +29,12 @@ def element_origins(call: TorchCall, max_elements: int) -> list[Tensor]:
     """
     positions = []
     start = 0
-    for tensor in tensors_among(call.args[:1]):
+    for tensor in tensors_among(call.args[:1]):  # The first argument holds what is rearranged.
         stop = start + tensor.numel()
         positions.append(torch.arange(start, stop, device=tensor.device).view(tensor.shape))
         start = stop
-    if start > max_elements:
+    element_count = start
+    if element_count > max_elements:
         return []
     return _repeat_on_positions(call, positions, call.args[1:])
 
@@ -45,17 +46,18 @@ def row_origins(call: TorchCall, outputs: list[Tensor]) -> list[Tensor]:
     list is empty for any other call, and for one that breaks rows up.
     """
     if call.name in _PADDING_CALLS:
-        outputs = outputs[:1]  # The other one holds lengths.
+        outputs = outputs[:1]  # A second output holds lengths, and no rows.
     elif call.name not in REARRANGING_CALLS:
         return []
-    inputs = tensors_among(call.args[:1])
+    inputs = tensors_among(call.args[:1])  # The first argument holds what is rearranged.
     if not inputs:
         return []
     for tensor in [*inputs, *outputs]:
         if not tensor.ndim or not tensor.numel():
             return []
 
-    # Rows are numbered from 1, and any padding value becomes 0.
+    # A float among the other arguments is the value to pad with. It is set to 0, and the rows are
+    # numbered from 1. Subtracting 1 at the end then gives positions from 0, and -1 for padding.
     other_args = list(call.args[1:])
     for position, argument in enumerate(other_args):
         if isinstance(argument, float):

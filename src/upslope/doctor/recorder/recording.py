@@ -66,12 +66,14 @@ class Recording:
         """How often the weights were seen to have changed."""
         self.optimizers_built = 0
         self.backward_passes = 0
-        """Taped or not."""
+        """All of them, including those made while the tape rests."""
         self.optimizer_steps: Counter[int] = Counter()
-        """By the optimizer's `id`, taped or not."""
+        """By the optimizer's `id`. These too are counted while the tape rests."""
 
         self.has_learned_since_step = False
+        """Whether a backward pass or an optimizer step was taped since the last env step."""
         self.has_moved_since_step = False
+        """Whether the weights were seen to have changed since the last env step."""
         self.has_sampled = False
         """Whether a network's output has gone into a softmax or a draw."""
         self.action_size = 0
@@ -89,7 +91,7 @@ class Recording:
         self.env_calls: EnvCalls | None = None
 
         self._unwritten: deque[tuple[int, Event]] = deque()
-        """Each event after its clock, by which the reader interleaves the threads."""
+        """Pairs of a time in nanoseconds and an event. The times interleave the threads."""
         self._written_at = time.monotonic()
         self._write_lock = threading.Lock()
         self._file_name = f"{time.monotonic_ns()}-{os.getpid()}"
@@ -151,7 +153,7 @@ class Recording:
         if self.event_count >= SETTINGS.max_events or size >= SETTINGS.max_bytes:
             self.is_finished = True
         if self.is_finished:
-            self.pauses += 1
+            self.pauses += 1  # This pause never ends, so no more torch calls are taped.
         progress = ThreadProgress(
             events=self.event_count,
             env_steps=self.env_steps,
@@ -212,7 +214,10 @@ def _note_end() -> None:
 
 
 def _note_crash(audit_event: str, arguments: tuple[object, ...]) -> None:
-    """Mark an uncaught exception in stderr. A traceback alone may be one that was handled."""
+    """Write a mark to stderr before the traceback of an uncaught exception. This is an audit hook.
+
+    The mark tells a crash from a traceback that the script printed for an error that it handled.
+    """
     if audit_event == "sys.excepthook":
         os.write(2, f"\n{SETTINGS.crash_mark}\n".encode())
         current().add(Asides(has_crashed=True))

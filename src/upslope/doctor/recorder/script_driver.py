@@ -39,7 +39,8 @@ class ScriptDriver:
         arguments = self._watched.reset_args
         keywords = dict(self._watched.reset_kwargs)
         keywords.pop("seed", None)
-        if self._takes_seed and arguments and isinstance(arguments[0], int):
+        passes_seed_by_position = arguments and isinstance(arguments[0], int)
+        if self._takes_seed and passes_seed_by_position:
             arguments = (seed, *arguments[1:])
         elif self._takes_seed and seed is not None:
             keywords["seed"] = seed
@@ -47,19 +48,20 @@ class ScriptDriver:
         return self._observation, self._mask(info)
 
     def step(self, action: Any) -> StepOutcome:
-        """Call `step` as the script does: after the state if it passes that, and by keyword too."""
+        """Call `step` in the script's form, such as `step(state, action)` or `step(action=a)`."""
         arguments = [self._observation] * self._watched.num_state_arguments + [action]
         names = self._watched.step_keywords
         num_positional = len(arguments) - len(names)
         keywords = dict(zip(names, arguments[num_positional:]))
-        step = transition(self.env.step(*arguments[:num_positional], **keywords))
-        assert step is not None  # The script's own steps could be read.
+        outcome = transition(self.env.step(*arguments[:num_positional], **keywords))
+        assert outcome is not None  # The script's own steps could be read.
 
-        self._observation = step.observation
-        terminated, truncated = step.ends[:, 0].tolist()
-        info = step.info if isinstance(step.info, dict) else {}
+        self._observation = outcome.observation
+        terminated, truncated = outcome.ends[:, 0].tolist()  # It has one column, for the one env.
+        info = outcome.info if isinstance(outcome.info, dict) else {}
         mask = None if terminated or truncated else self._mask(info)
-        return StepOutcome(self._observation, mask, step.reward.item(), terminated, truncated, info)
+        reward = outcome.reward.item()
+        return StepOutcome(self._observation, mask, reward, terminated, truncated, info)
 
     def _mask(self, info: dict[Any, Any]) -> Array | None:
         """Return the flat mask of a Discrete action, from the env's method or else its info."""

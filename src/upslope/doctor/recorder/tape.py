@@ -46,7 +46,7 @@ _IGNORED_PREFIXES = ("_foreach", "is_", "_has", "_set", "register")
 _ORIGINAL_BACKWARD = torch.autograd.backward
 _BACKWARD_FUNCTIONS = {torch.Tensor.backward, _ORIGINAL_BACKWARD, torch.autograd.grad}
 
-_names: dict[object, str] = {}
+_recorded_names: dict[object, str] = {}
 """What `_recorded_name` gave for each function so far."""
 
 
@@ -85,15 +85,15 @@ class Tape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recording = current()
-        if recording.pauses:
+        if recording.pauses:  # The tape rests or has ended, or an outer call is recorded whole.
             if recording.is_resting and func in _BACKWARD_FUNCTIONS:
                 recording.backward_passes += 1
             return func(*args, **kwargs)
         if func in _BACKWARD_FUNCTIONS:
             return run_backward(recording, func, args, kwargs)
-        name = _names.get(func)
+        name = _recorded_names.get(func)
         if name is None:
-            name = _names[func] = _recorded_name(func)
+            name = _recorded_names[func] = _recorded_name(func)
         result = func(*args, **kwargs)
         if name:
             try:
@@ -106,7 +106,7 @@ class Tape(TorchFunctionMode):
 def _recorded_name(function: Any) -> str:
     """Return torch's name for a function or a property, or "" if it computes nothing."""
     name: str = getattr(function, "__name__", "")
-    if name == "__get__":
+    if name == "__get__":  # This is how torch hands over the reading of a property.
         property_name: str = getattr(function.__self__, "__name__", "")
         if property_name in _TENSOR_PROPERTIES:
             return property_name
@@ -126,7 +126,8 @@ def _record(
 ) -> None:
     """Record a finished call, unless torch made it for its own housekeeping, as in an optimizer.
 
-    The frames between the call and the user's code tell that, and which module made the call.
+    The frames between the call and the user's code show whether it is housekeeping. They also show
+    which of torch's modules, such as a `Linear`, made the call.
     """
     frame: FrameType | None = sys._getframe(2)  # The caller of `__torch_function__`.
     module = None
@@ -155,7 +156,7 @@ def _leave_torch_while_resting(tape: Tape, is_resting: bool) -> None:
         if torch.overrides._get_current_function_mode() is tape:  # type: ignore[no-untyped-call]
             tape.__exit__(None, None, None)
             torch.autograd.backward = _counted_backward
-    elif torch.autograd.backward is _counted_backward:
+    elif torch.autograd.backward is _counted_backward:  # The tape was taken out for this rest.
         torch.autograd.backward = _ORIGINAL_BACKWARD
         tape.__enter__()  # type: ignore[no-untyped-call]
 

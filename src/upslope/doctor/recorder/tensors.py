@@ -3,9 +3,9 @@
 A *node* is the position in the trace of the event that made a tensor. A tensor's *tag* holds its
 node for as long as it lives. A *layer* is known by the node of its weight.
 
-Hidden activations would fill any trace, and tell little. A layer counts as hidden from the first
-time that another layer reads from it, and only what follows the last layers keeps its values. So
-does a layer as narrow as a continuous action: it may be an actor's last, which a critic reads.
+A layer counts as *hidden* from the first time that another layer reads from it. Hidden
+activations are not kept, since they would fill any trace and tell little. The exception is a layer
+as narrow as a continuous action, which may be an actor's last layer that a critic reads.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from .recording import Recording, as_array, packed
 _MAX_OUTPUT_ELEMENTS = 2**17
 """The largest tensor whose values are kept, if it comes from a network's last layer."""
 _MAX_OTHER_ELEMENTS = 2**13
+"""The largest of the other tensors whose values are kept."""
 
 _SAMPLING_CALLS = {"sample", "multinomial", "bernoulli", "normal", "softmax", "log_softmax"}
 _EXIT_CALLS = {"item", "numpy", "tolist", "float", "int", "index", "array"}
@@ -42,7 +43,8 @@ class Tag(NamedTuple):
     layers: frozenset[int] = _NO_LAYERS
     """The nearest layers that the tensor comes from."""
     is_being_filled: bool = False
-    """Whether it is a buffer, whose values are worth keeping only once something reads it whole."""
+    """Whether it was last changed by `tensor[index] = ...`. The values of such a *buffer* are kept
+    only once a call reads the whole of it."""
     made_from: Tag | None = None
     """The parameter from which it is made with no layer between, as a noisy layer's weight is."""
 
@@ -97,13 +99,14 @@ class Tensors:
 
     def record(self, call: TorchCall, result: Any) -> None:
         """Add each tensor that a call made or changed to the graph."""
-        if call.name == "setitem":
+        if call.name == "setitem":  # `tensor[index] = ...` returns nothing, and changes the tensor.
             result = call.args[0]
         outputs = tensors_among([result])
         if not outputs:
             self._record_exit(call)
             return
-        # `x.float()` may return `x` itself, and `parameters.py` follows changes of the weights.
+        # A call that returns its input unchanged, as `x.float()` may, adds nothing to the graph.
+        # Nor does one that changes a parameter in place, since `parameters.py` follows those.
         returns_its_input = bool(call.inputs) and result is call.inputs[0]
         if returns_its_input and (not call.may_work_in_place or is_parameter(result)):
             return
@@ -127,7 +130,7 @@ class Tensors:
     def _untag_weights(self, call: TorchCall) -> None:
         """Have the weights of a layer's call tagged anew, as parameters.
 
-        One made by `randn(...).requires_grad_()` has so far the tag of an ordinary result.
+        A weight made by `randn(...).requires_grad_()` still has the tag of the result of `randn`.
         """
         for tensor in call.inputs:
             if is_parameter(tensor):
@@ -151,6 +154,7 @@ class Tensors:
                 arguments=arguments,
                 layer_call=layer_call,
             )
+            # At most one of these details applies to a call.
             if elements_taken:
                 event.taken = packed(as_array(elements_taken[position]))
             elif position < len(rows_taken):
@@ -165,7 +169,10 @@ class Tensors:
     def _describe_layer_call(
         self, call: TorchCall, parents: list[Tag], outputs: list[Tensor]
     ) -> LayerCall | None:
-        """Describe a call that applies weights to data, and hide the layers that it reads from."""
+        """Describe a call that applies weights to data, or return None for any other call.
+
+        The layers whose outputs it reads count as hidden from now on.
+        """
         data = data_read_by_layer(call)
         if data is None:
             return None
@@ -186,7 +193,8 @@ class Tensors:
         on its way to a loss. Otherwise the list is empty."""
         if call.name not in REARRANGING_CALLS or not outputs[0].requires_grad or not call.args:
             return []
-        if _layers_behind(parents) <= self._layers.hidden:
+        comes_from_no_last_layer = _layers_behind(parents) <= self._layers.hidden
+        if comes_from_no_last_layer:
             return []
         return element_origins(call, _MAX_OUTPUT_ELEMENTS)
 
@@ -259,7 +267,9 @@ def _layer_and_weight(call: TorchCall, parents: list[Tag]) -> tuple[int, Tensor]
     for tensor, tag in zip(call.inputs, parents):
         if is_parameter(tensor):
             return tag.node, tensor
-    # The weight is computed anew for each call, and so has a new node each time.
+    # No input is a parameter, so the weight, which follows the data, is computed for each call and
+    # has a new node each time. The layer is then known by the parameter that the weight is made
+    # from, or else by the line that built its module.
     computed_weight = call.inputs[1]
     made_from = parents[1].made_from
     if made_from is None:

@@ -71,7 +71,7 @@ def append_events(file: Path, clocked_events: list[tuple[int, Event]]) -> int:
 
 
 def read_events(file: Path) -> Iterator[tuple[int, Event]]:
-    """Yield the events of a `.trace` file, each after its clock in nanoseconds."""
+    """Yield each event of a `.trace` file as a pair: its time in nanoseconds, and the event."""
     with file.open("rb") as stream:
         while True:
             try:
@@ -93,7 +93,8 @@ class _PlainPickler(pickle.Pickler):
 class _PlainUnpickler(pickle.Unpickler):
     def persistent_load(self, plain: tuple[Any, ...]) -> Any:
         """Build a record from its name and its fields."""
-        return _RECORD_TYPES_BY_NAME[plain[0]](*plain[1:])
+        record_type = _RECORD_TYPES_BY_NAME[plain[0]]
+        return record_type(*plain[1:])
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError("A trace holds only plain values.")

@@ -39,17 +39,19 @@ def transition(result: Any) -> Transition | None:
     parts = split_step(result)
     if parts is None:
         return None
-    rewards = flat(parts.reward, 1)
+    rewards = flat(parts.reward, num_envs=1)
     if rewards is None:
         return None
 
     num_envs = rewards.size
     ends = np.zeros((2, num_envs), bool)
-    if parts.flags and not _fill_ends(ends, parts.flags, has_five_values=len(result) == 5):
-        return None
+    if parts.flags:  # These are the values between the reward and the info, such as `done`.
+        are_readable = _fill_ends(ends, parts.flags, has_five_values=len(result) == 5)
+        if not are_readable:
+            return None
     for env_index in np.flatnonzero(ends.any(axis=0)).tolist():
         if about(parts.info, env_index, num_envs, TIME_LIMIT_KEY):
-            ends[:, env_index] = (False, True)
+            ends[:, env_index] = (False, True)  # It was not terminated, but truncated.
     return Transition(parts.observation, rewards[0], ends, parts.info)
 
 
@@ -62,7 +64,9 @@ def _in_the_usual_order(result: Any) -> Any:
     if not isinstance(result, (tuple, list)) or not 2 <= len(result) <= 5:
         return None
     if _starts_with_reward_and_done(result):  # The script reads the state from the env itself.
-        return (None, result[0], result[1])
+        reward = result[0]
+        done = result[1]
+        return (None, reward, done)
     if isinstance(result[0], float) and np.ndim(result[1]):  # It is `reward, observation, ...`.
         return (result[1], result[0], *result[2:])
     return result
@@ -71,7 +75,8 @@ def _in_the_usual_order(result: Any) -> Any:
 def _starts_with_reward_and_done(result: Any) -> bool:
     """Return whether a result starts with a number and a bool, and so has no observation.
 
-    An integer and then two bools are not that, but a numbered state, a reward and `done`.
+    A result that starts with an integer and two bools does have one: those are a numbered state, a
+    reward that is a bool, and `done`.
     """
     bools = (bool, sys.modules["numpy"].bool_)
     if not isinstance(result[1], bools):
@@ -90,7 +95,7 @@ def _fill_ends(ends: Any, flags: list[Any], has_five_values: bool) -> bool:
     num_envs = ends.shape[1]
     numeric_flags = []
     for flag in flags:
-        numbers = None if isinstance(flag, dict) else flat(flag, 1)
+        numbers = None if isinstance(flag, dict) else flat(flag, num_envs=1)
         if numbers is not None and numbers.size in (1, num_envs):
             numeric_flags.append(numbers[0])
     if not numeric_flags:
@@ -99,12 +104,14 @@ def _fill_ends(ends: Any, flags: list[Any], has_five_values: bool) -> bool:
     terminated = numeric_flags[0]
     has_two_flags = len(numeric_flags) == 2
     is_second_a_bool = has_two_flags and as_array(flags[1]).dtype == bool
-    if is_second_a_bool:  # The first may be a discount.
+    if is_second_a_bool:
+        # The env may give a discount, such as 0.99, in the place of `terminated`. It is read as 1.
         terminated = np.where((terminated > 0) & (terminated < 1), 1, terminated)
     if not set(terminated.tolist()) <= {0, 1}:
         return False
     ends[0] = terminated
-    if is_second_a_bool or (has_two_flags and has_five_values):
+    is_second_truncated = is_second_a_bool or (has_two_flags and has_five_values)
+    if is_second_truncated:
         ends[1] = numeric_flags[1]
     return True
 
@@ -125,7 +132,8 @@ def about(info: Any, env_index: int, num_envs: int, key: str) -> Any:
     if not isinstance(info, dict):
         return None
     value: Any = info.get(key)
-    if getattr(value, "shape", ())[:1] == (num_envs,):
+    has_row_for_each_env = getattr(value, "shape", ())[:1] == (num_envs,)
+    if has_row_for_each_env:
         return value[env_index]
     return value
 
@@ -137,7 +145,7 @@ def flat(value: Any, num_envs: int) -> Any:
     if isinstance(value, (tuple, list)):
         if len(value) != num_envs:  # Its items are the parts of one batch, as for a Tuple space.
             return _side_by_side(value, num_envs)
-        value = _side_by_side(value, 1)  # It has an item for each env.
+        value = _side_by_side(value, num_envs=1)  # It has an item for each env.
         if value is None:
             return None
     array = as_array(value)

@@ -30,6 +30,7 @@ from .settings import SETTINGS
 
 _STEPS_BETWEEN_MILESTONES = 500
 _MAX_STEPS = 150_000
+"""A recording ends at this env step if it is in its glimpses, or has seen no backward pass."""
 _WARM_UP_STEPS = 2500
 """A script that draws no actions from its network, and has not learned by now, is warming up."""
 
@@ -51,6 +52,7 @@ _SECONDS_BETWEEN_CHECKS = 0.25
 _LEAST_SECONDS = 5
 """The wait for a schedule of exploration to show, or for an evaluation that comes now and then."""
 _NEW_PLACE_SECONDS = _LEAST_SECONDS / 2
+"""The recording goes on for at least this long after the script has come to a new place."""
 _SHORT_RUN_SECONDS = 15
 """A run that will end within this is seen to its end."""
 _BLIND_SECONDS = 15
@@ -104,7 +106,7 @@ class Watch:
         """When the script last came to a new place: an evaluation, or another training."""
         self._glimpses_by_place: Counter[int] = Counter()
         self._lines_that_played: set[Site] = set()
-        """The user's lines that have led to an env step since learning began."""
+        """The user's lines that have *played*, or led to an env step, since learning began."""
 
     def current_place(self) -> int:
         """Return a number for the chain of calls that has led here."""
@@ -128,7 +130,7 @@ class Watch:
         if self._learning_began is None:
             self._follow_warm_up()
             return
-        if has_moved_on or not self._lines_that_played:
+        if has_moved_on or not self._lines_that_played:  # The same place has the same lines.
             self._lines_that_played.update(users_stack())
         if self._glimpses_began is None:
             self._follow_first_updates(self._learning_began)
@@ -173,6 +175,7 @@ class Watch:
     def _switch(self, to_rest: bool) -> None:
         """Rest the tape, or start it again."""
         recording = self._recording
+        # A rest counts as one of the tape's pauses: 1 is added as it begins, and taken as it ends.
         recording.pauses += int(to_rest) - int(recording.is_resting)
         recording.is_resting = to_rest
         self._last_switch = self._now()
@@ -186,7 +189,10 @@ class Watch:
     # The warm-up.
 
     def _follow_warm_up(self) -> None:
-        """Rest the tape from a long warm-up to the first backward pass, and note the first move."""
+        """Note when the weights first move, which ends the warm-up.
+
+        If the warm-up is long, rest the tape until the first backward pass.
+        """
         recording = self._recording
         shows_learning = recording.backward_passes or recording.has_sampled
         if recording.moves:
@@ -205,7 +211,7 @@ class Watch:
         has_just_updated = recording.updates > self._updates_seen
         self._updates_seen = recording.updates
         is_good_end = has_just_updated and recording.event_count >= SETTINGS.enough_events
-        if not recording.stops_itself:
+        if not recording.stops_itself:  # This thread takes no glimpses.
             if is_good_end and recording.updates >= SETTINGS.updates:
                 recording.finish()
         elif self._has_taped_enough(began, is_good_end):
@@ -221,8 +227,9 @@ class Watch:
         recording = self._recording
         assert SETTINGS.enough_seconds is not None
         is_late = time.monotonic() - began.seconds >= SETTINGS.enough_seconds
-        has_copy = recording.parameters is not None and recording.parameters.has_copy
-        if has_copy and not recording.has_sampled:  # It is value-based, with a target network.
+        has_target_network = recording.parameters is not None and recording.parameters.has_copy
+        is_value_based = not recording.has_sampled
+        if has_target_network and is_value_based:
             has_events = recording.event_count - began.events >= SETTINGS.enough_events / 2
             has_learned = (
                 recording.moves >= _ENOUGH_REPLAY_MOVES
@@ -253,7 +260,8 @@ class Watch:
         place = self._last_place
         is_new_place = has_moved_on and self._glimpses_by_place[place] < _GLIMPSES_OF_A_NEW_PLACE
         has_rested = now - self._last_switch.seconds >= _FIRST_REST_SECONDS * _REST_GROWTH**glimpses
-        is_due = has_rested and not self._recording.has_sampled
+        is_value_based = not self._recording.has_sampled
+        is_due = has_rested and is_value_based
         if not (is_new_place or is_due):
             return False
         self._glimpses_by_place[place] += 1
@@ -282,11 +290,14 @@ class Watch:
             return True
         time_needed = self._seconds_to_end_of_training(waited, loop)
         ends_soon = time_needed is not None and waited + time_needed < _SHORT_RUN_SECONDS
-        if not recording.has_sampled and (waited < _LEAST_SECONDS or ends_soon):
+        # A value-based script is watched for a while, to see how its exploration changes.
+        is_value_based = not recording.has_sampled
+        if is_value_based and (waited < _LEAST_SECONDS or ends_soon):
             return True
         if self._awaits_first_reward() or self._awaits_target_update():
             return True
 
+        # All that is left to wait for is an evaluation, from a line that has not yet played.
         play_ahead = self._find_play_ahead()
         recording.add(PlayAhead(site=play_ahead))
         if play_ahead is None:
@@ -323,7 +334,11 @@ class Watch:
         return self._recording.gradient_steps <= SETTINGS.longest_lag
 
     def _find_play_ahead(self) -> Site | None:
-        """Return a line that would step an env, has not done so yet, and may still run."""
+        """Return a line that would step an env, has not done so yet, and may still run.
+
+        `SETTINGS.plays` lists the calls in the user's source that lead to an env step. One may
+        still run if its function is running, and has not gone too far to reach it.
+        """
         running_lines = {}
         for frame, line in traceback.walk_stack(sys._getframe()):
             running_lines[frame.f_code.co_filename, frame.f_code.co_name] = line

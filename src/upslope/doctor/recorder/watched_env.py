@@ -64,5 +64,6 @@ class WatchedEnv:
         if self._last_values is None:
             return
         for variable, last_value in self._last_values.items():
+            # `read` gives back the very object that it was given, if the variable is unchanged.
             if variable.read(last_value) is not last_value:
                 self.set_by_script.add(variable.name)

@@ -5,8 +5,11 @@ built, and the few of torch and sqlite3 that open a file in C. Other compiled co
 programs, get past it. The supervisor has the kernel stop those.
 
 In the overlay, a path leads to a `Place`. Its *real* file is only ever read, and its *shadow* is
-the copy that takes the script's changes. A *handler* here gets the original function and then the
-script's arguments, and calls the original with paths that lead to the right one of the two.
+the copy that takes the script's changes. Whichever of the two the script sees is *current*. A path
+is *direct* if, as the script wrote it, it leads to the current file anyway.
+
+A *handler* here gets the original function and then the script's arguments, and calls the original
+with paths that lead to the right one of the two. `native` holds the original functions of `os`.
 """
 
 # Paths are strings here, because pathlib calls the functions that this module replaces.
@@ -22,6 +25,7 @@ import shutil
 import stat
 import sys
 from contextlib import contextmanager, suppress
+from types import ModuleType
 from typing import Any, Callable, Iterator
 from urllib.parse import quote, unquote, urlsplit
 
@@ -31,11 +35,13 @@ from .settings import SETTINGS
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FLAGS_OF_MODES = {"w": os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_CREAT, "+": os.O_RDWR}
+"""The flags of `os.open` that matter here, for each letter of a mode of the built-in `open`."""
 _MACOS_GET_PATH = 50
 """`F_GETPATH`, which `fcntl` names only from Python 3.9 on."""
 _CHANGES_OF_STATUS = "os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"
+"""The audit events of the functions that change a file's status, and not its content."""
 
-_Choice = Callable[[Place], str]
+_PathChooser = Callable[[Place], str]
 """Prepares the overlay for one kind of operation, and returns the path to do it on."""
 
 
@@ -72,16 +78,24 @@ def install() -> None:
             original = getattr(os, name)
             replacement = _Replacement(original, handler, "os")
             replacements[id(original)] = replacement
-            # Not `supports_dir_fd`: a folder's descriptor would list only half of the overlay.
-            for functions in os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids:
-                if original in functions:
-                    functions.add(replacement)
+            _declare_same_support(original, replacement)
     _replace_everywhere(replacements)
     importlib.reload(shutil)  # It reads `supports_dir_fd` as it is imported.
     after_import("torch", _redirect_torch)
     after_import("sqlite3", _redirect_sqlite)
     sys.meta_path.append(_ShadowFinder())
     sys.addaudithook(_refuse_other_writes)
+
+
+def _declare_same_support(original: Any, replacement: _Replacement) -> None:
+    """Add a replacement to the sets by which `os` says which options the original supports.
+
+    `os.supports_dir_fd` is left out, so that `shutil` walks folders by their paths. A folder's
+    descriptor would list either its real files or their shadows, and never both.
+    """
+    for functions in os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids:
+        if original in functions:
+            functions.add(replacement)
 
 
 def _os_handlers() -> dict[str, Callable[..., Any]]:
@@ -98,23 +112,30 @@ def _os_handlers() -> dict[str, Callable[..., Any]]:
         "unlink": _remove,
         "rmdir": _remove,
     }
-    for choose, follow, names in (
-        (_to_read, True, "stat access chdir statvfs getxattr listxattr"),
-        (_to_read, False, "lstat readlink"),
-        (_to_change, True, "chmod chown chflags utime truncate setxattr removexattr"),
-        (_to_change, False, "lchmod lchown lchflags"),
-        (_to_create, False, "mkdir mkfifo mknod"),
-    ):
-        for name in names.split():
-            handlers[name] = functools.partial(_on_one_path, choose, follow)
+    for name in "stat", "access", "chdir", "statvfs", "getxattr", "listxattr":
+        handlers[name] = _one_path_handler(_path_to_read, follows_links=True)
+    for name in "lstat", "readlink":
+        handlers[name] = _one_path_handler(_path_to_read, follows_links=False)
+    for name in "chmod", "chown", "chflags", "utime", "truncate", "setxattr", "removexattr":
+        handlers[name] = _one_path_handler(_path_to_change, follows_links=True)
+    for name in "lchmod", "lchown", "lchflags":
+        handlers[name] = _one_path_handler(_path_to_change, follows_links=False)
+    for name in "mkdir", "mkfifo", "mknod":
+        handlers[name] = _one_path_handler(_path_to_create, follows_links=False)
     return handlers
+
+
+def _one_path_handler(choose: _PathChooser, *, follows_links: bool) -> Callable[..., Any]:
+    """Return a handler that calls a function of one path on the path that `choose` gives."""
+    return functools.partial(_on_one_path, choose, follows_links)
 
 
 def _replace_everywhere(replacements: dict[int, _Replacement]) -> None:
     """Replace the functions in every module so far, since some hold them under other names."""
     holders: list[Any] = []
     for name, module in list(sys.modules.items()):
-        if name not in ("posix", "_io") and isinstance(module, type(sys)):
+        # The compiled modules that define the originals keep them.
+        if name not in ("posix", "_io") and isinstance(module, ModuleType):
             holders.append(module)
         if name in ("pathlib", "glob"):  # In some versions of Python, their classes hold them.
             holders += [value for value in vars(module).values() if isinstance(value, type)]
@@ -125,33 +146,37 @@ def _replace_everywhere(replacements: dict[int, _Replacement]) -> None:
                 setattr(holder, name, replacements[id(function)])
 
 
-def _to_read(place: Place) -> str:
+def _path_to_read(place: Place) -> str:
     return place.current
 
 
-def _to_change(place: Place) -> str:
+def _path_to_change(place: Place) -> str:
     return _overlay().writable(place)
 
 
-def _to_create(place: Place) -> str:
+def _path_to_create(place: Place) -> str:
     """Return the path at which to make a new file or folder. Raises if a file is in the way."""
-    if place.mode and not stat.S_ISDIR(place.mode):
+    if place.exists and not place.is_folder:
         raise error(errno.EEXIST)
     return _overlay().writable(place)
 
 
-def _to_open(flags: int, place: Place) -> str:
+def _path_to_open(flags: int, place: Place) -> str:
     """Return the path to open with these flags. A pipe or a socket is opened where it is."""
-    is_a_channel = place.mode and not (stat.S_ISREG(place.mode) or stat.S_ISDIR(place.mode))
+    is_special_file = place.exists and not (stat.S_ISREG(place.mode) or place.is_folder)
     if flags & os.O_CREAT and flags & os.O_EXCL:
-        return _to_create(place)
-    if is_a_channel or not flags & _WRITING:
+        return _path_to_create(place)
+    if is_special_file or not flags & _WRITING:
         return place.current
     return _overlay().writable(place, keep_content=not flags & os.O_TRUNC)
 
 
 def _find(path: Any, follow: bool = True, dir_fd: int | None = None) -> Place | None:
-    """Find a path in the overlay. Returns None for what is no path to a file, as a descriptor."""
+    """Find a path in the overlay, or return None for a descriptor, a device or an invalid path.
+
+    `follow` says whether to follow a link that is the path's last part. A relative path starts
+    from the open folder `dir_fd`, if that is given.
+    """
     if not isinstance(path, (str, bytes, os.PathLike)):
         return None
     text = os.fsdecode(path)
@@ -174,7 +199,7 @@ def _path_of(descriptor: int) -> str:
     return str(native.readlink(f"/proc/self/fd/{descriptor}"))
 
 
-def _target(path: Any, place: Place | None, choose: _Choice) -> Any:
+def _redirected(path: Any, place: Place | None, choose: _PathChooser) -> Any:
     """Return the path to give the original function: the script's own, wherever that will do."""
     if place is None:
         return path
@@ -200,7 +225,7 @@ def _errors_naming(path: Any, second: Any = None) -> Iterator[None]:
 
 
 def _on_one_path(
-    choose: _Choice, follow: bool, original: Any, path: Any = None, *args: Any, **kwargs: Any
+    choose: _PathChooser, follow: bool, original: Any, path: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     """Handle a function whose first argument is its only path, as `os.stat`'s is.
 
@@ -209,9 +234,9 @@ def _on_one_path(
     try:
         with _errors_naming(path):
             place = _find(path, kwargs.get("follow_symlinks", follow), kwargs.get("dir_fd"))
-            return original(_target(path, place, choose), *args, **kwargs)
+            return original(_redirected(path, place, choose), *args, **kwargs)
     except OSError:
-        if original is native.access:
+        if original is native.access:  # `os.access` answers False where the others raise.
             return False
         raise
 
@@ -222,23 +247,26 @@ def _open(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) 
     for letter in str(mode):
         flags |= _FLAGS_OF_MODES.get(letter, 0)
     with _errors_naming(file):
-        place = _find(file, follow=not flags & os.O_EXCL)
-        target = _target(file, place, functools.partial(_to_open, flags))
+        place = _find(file, follow=not flags & os.O_EXCL)  # The mode "x" follows no link.
+        target = _redirected(file, place, functools.partial(_path_to_open, flags))
         return original(target, mode, *args, **kwargs)
 
 
 def _os_open(original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
     """Handle `os.open`."""
-    choose = functools.partial(_to_open, flags)
+    choose = functools.partial(_path_to_open, flags)
     follow = not flags & (os.O_NOFOLLOW | os.O_EXCL)
     return _on_one_path(choose, follow, original, path, flags, *args, **kwargs)
 
 
 def _realpath(original: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-    """Walk a path once, and not once for each part. Importing torch resolves thousands."""
+    """Handle `os.path.realpath`, only for speed: importing torch resolves thousands of paths.
+
+    The original calls `os.lstat` for each part of a path, and each call would walk the overlay.
+    """
     with suppress(OSError):
         place = _find(filename)
-        if place and place.mode and isinstance(filename, str):
+        if place and place.exists and isinstance(filename, str):
             return place.path
     return original(filename, *args, **kwargs)
 
@@ -246,12 +274,13 @@ def _realpath(original: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
 def _remove(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     """Handle `os.remove`, `os.unlink` and `os.rmdir`: remove the shadow, and hide the real file."""
     with _errors_naming(path):
-        place = _find(path, False, kwargs.get("dir_fd"))
-        if place and stat.S_ISDIR(place.mode) and original is not native.rmdir:
+        place = _find(path, follow=False, dir_fd=kwargs.get("dir_fd"))
+        expects_folder = original is native.rmdir
+        if place and place.is_folder and not expects_folder:
             raise error(errno.EISDIR)
-        if place and not stat.S_ISDIR(place.mode) and original is native.rmdir:
-            raise error(errno.ENOTDIR if place.mode else errno.ENOENT)
-        original(_target(path, place, _overlay().removable), *args, **kwargs)
+        if place and not place.is_folder and expects_folder:
+            raise error(errno.ENOTDIR if place.exists else errno.ENOENT)
+        original(_redirected(path, place, _overlay().removable), *args, **kwargs)
         if place:
             _overlay().hide(place)
 
@@ -259,20 +288,21 @@ def _remove(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
 def _rename(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
     """Handle `os.rename` and `os.replace`: move the shadow, and hide both real files."""
     with _errors_naming(src, dst):
-        old = _find(src, False, kwargs.get("src_dir_fd"))
-        new = _find(dst, False, kwargs.get("dst_dir_fd"))
-        if old and not old.mode:
+        old = _find(src, follow=False, dir_fd=kwargs.get("src_dir_fd"))
+        new = _find(dst, follow=False, dir_fd=kwargs.get("dst_dir_fd"))
+        if old and not old.exists:
             raise error(errno.ENOENT)
         if old and new and old.real == new.real:
             return
-        if old and new and new.mode and stat.S_ISDIR(old.mode) != stat.S_ISDIR(new.mode):
-            raise error(errno.EISDIR if stat.S_ISDIR(new.mode) else errno.ENOTDIR)
-        source = _target(src, old, _overlay().movable)
-        target = _target(dst, new, _overlay().removable)
+        if old and new and new.exists and old.is_folder != new.is_folder:
+            raise error(errno.EISDIR if new.is_folder else errno.ENOTDIR)
+        source = _redirected(src, old, _overlay().movable)
+        target = _redirected(dst, new, _overlay().removable)
         try:
             original(source, target, *args, **kwargs)
         except OSError as failure:
-            # The doctor's folders may be on two disks, and Landlock 1 moves nothing across folders.
+            # EXDEV says that the system cannot rename from the one folder to the other. They may be
+            # on two disks, and version 1 of Landlock, the kernel's sandbox, allows no such move.
             if failure.errno != errno.EXDEV or not (old and new):
                 raise
             _move_by_copying(old.shadow, new.shadow)
@@ -294,18 +324,23 @@ def _move_by_copying(source: str, target: str) -> None:
 
 
 def _link(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-    """Handle `os.link`. The link is to the shadow, since a write through it changes both."""
+    """Handle `os.link`. It links to the shadow, so that no write can reach the real file."""
     with _errors_naming(src, dst):
         old = _find(src, kwargs.get("follow_symlinks", True), kwargs.get("src_dir_fd"))
-        new = _find(dst, False, kwargs.get("dst_dir_fd"))
-        original(_target(src, old, _to_change), _target(dst, new, _to_create), *args, **kwargs)
+        new = _find(dst, follow=False, dir_fd=kwargs.get("dst_dir_fd"))
+        original(
+            _redirected(src, old, _path_to_change),
+            _redirected(dst, new, _path_to_create),
+            *args,
+            **kwargs,
+        )
 
 
 def _symlink(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
     """Handle `os.symlink`. The text of the link stays as the script gave it."""
     with _errors_naming(src, dst):
-        new = _find(dst, False, kwargs.get("dir_fd"))
-        original(src, _target(dst, new, _to_create), *args, **kwargs)
+        new = _find(dst, follow=False, dir_fd=kwargs.get("dir_fd"))
+        original(src, _redirected(dst, new, _path_to_create), *args, **kwargs)
 
 
 def _overlaid_names(path: Any) -> list[Any] | None:
@@ -314,7 +349,8 @@ def _overlaid_names(path: Any) -> list[Any] | None:
         place = _find(path)
         if place is None:
             return None
-        if place.is_direct and (place.real == place.shadow or not place.has_shadow):
+        has_one_version = place.real == place.shadow or not place.has_shadow
+        if place.is_direct and has_one_version:
             return None
         names = _overlay().names(place)
     if isinstance(os.fspath(path), bytes):
@@ -407,12 +443,12 @@ def _redirect_torch(torch: Any) -> None:
 
     def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         with _errors_naming(f):
-            target = _target(f, _find(f), functools.partial(_to_open, os.O_TRUNC))
+            target = _redirected(f, _find(f), functools.partial(_path_to_open, os.O_TRUNC))
         return original(obj, target, *args, **kwargs)
 
     def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         with _errors_naming(f):
-            return original(_target(f, _find(f), _to_read), *args, **kwargs)
+            return original(_redirected(f, _find(f), _path_to_read), *args, **kwargs)
 
     for name, handler in ("save", save), ("load", load):
         if hasattr(torch, name):
@@ -426,7 +462,7 @@ def _redirect_sqlite(sqlite3: Any) -> None:
 
 
 def _connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
-    """Open a database's shadow. One that is too large to copy can still be read."""
+    """Handle `sqlite3.connect`: open the shadow of a database that is kept in a file."""
     path = os.fsdecode(database)
     query = ""
     if kwargs.get("uri") and path.startswith("file:"):
@@ -438,22 +474,30 @@ def _connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
             place = _find(path)
     if place is None:
         return original(database, *args, **kwargs)
-    needs_copy = place.mode and not place.has_shadow
-    if needs_copy and not _overlay().has_room_for(native.stat(place.real).st_size):
-        uri = f"file:{quote(os.fsencode(place.real))}?immutable=1"
-    else:
-        for suffix in "-wal", "-journal":  # These may hold part of its content.
-            log = _find(place.path + suffix)
-            if log and needs_copy:
-                _to_change(log)
-        uri = f"file:{quote(os.fsencode(_to_change(place)))}?{query}"
+    uri = _prepare_database(place, query)
     kwargs["uri"] = True
     return original(uri, *args, **kwargs)
 
 
+def _prepare_database(place: Place, query: str) -> str:
+    """Give a database a shadow and return its URI, or a read-only URI if it is too large to copy.
+
+    `query` holds the options that the script gave in a URI of its own.
+    """
+    needs_copy = place.exists and not place.has_shadow
+    if needs_copy and not _overlay().has_room_for(native.stat(place.real).st_size):
+        return f"file:{quote(os.fsencode(place.real))}?immutable=1"
+    for suffix in "-wal", "-journal":  # SQLite's logs may hold part of the database's content.
+        log = _find(place.path + suffix)
+        if log and needs_copy:
+            _overlay().writable(log)  # This copies the log to its shadow.
+    return f"file:{quote(os.fsencode(_path_to_change(place)))}?{query}"
+
+
 def _refuse_other_writes(event: str, arguments: tuple[Any, ...]) -> None:
     """Stop a write to a real file that came past the replaced functions, as `io.FileIO`'s does."""
-    # This is an audit hook. `arguments` start with the file, and those of `open` end with flags.
+    # This is an audit hook. For all these events, the first argument is a path or a descriptor.
+    # The arguments of "open" are the file, the mode and the flags.
     is_by_descriptor = event in _CHANGES_OF_STATUS and isinstance(arguments[0], int)
     opens_to_write = event == "open" and arguments[2] & _WRITING
     if not (is_by_descriptor or opens_to_write):
@@ -461,6 +505,7 @@ def _refuse_other_writes(event: str, arguments: tuple[Any, ...]) -> None:
     file = arguments[0]
     try:
         place = _find(_path_of(file) if is_by_descriptor else file)
+        # In the doctor's temporary folders, a file is its own shadow and may be written to.
         if place is None or place.real == place.shadow:
             return
         status = native.stat(file)
