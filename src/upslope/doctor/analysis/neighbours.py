@@ -3,7 +3,8 @@
 There are far too many models to try them all. So the audit starts from a few plain ones, and goes
 on to the *neighbours* of whichever looks best: the models that differ from it by one choice, or by
 a pair of choices that one mistake causes. `return_models.py` explains the choices. A *series* is
-the numbers that one line of the script stored, one for each env step.
+the numbers that one line of the script stored, one for each env step. A choice is *sound* if a
+correct script may make it, and *faulty* if it is a mistake.
 """
 
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from upslope.doctor.analysis.trace import Array
 BOOTSTRAP_FIELDS = ("inside", "terminal", "limit", "cut", "bootstrap")
 """The fields of a model that say which value stands for all that follows a step."""
 _CRITIC_FIELDS = ("traces", "baseline", "limit", "cut")
-"""Without a critic, the sound choices for these fields are all alike."""
+"""Without a critic, the sound choices for each of these fields all give the same advantages."""
 _WINDOWS = (*range(2, 21), 25, 30, 32, 40, 50, 64)
 """The n of the n-step returns that are tried."""
 _PROPORTIONAL = 1 - 1e-9
@@ -41,11 +42,11 @@ class ModelSpace:
         self._choices = REPLAY_CHOICES if rollouts.is_replayed else CHOICES
         self.has_critic = any(values.left.any() for values in rollouts.values.values())
         self._series_faults: dict[SeriesKey, str | None] = {}
-        """The series to try as rewards, each with the mistake that it is. None stands for what may
-        be the script's own shaping."""
+        """The series to try as rewards, each with the name of the mistake that gives its numbers.
+        It has None if no known mistake does, and may then be the script's own shaped rewards."""
         for key, series in rollouts.stored.items():
             name = self._name_series(series)
-            if name != "env":
+            if name != "env":  # The env's own rewards are tried anyway.
                 self._series_faults[key] = name
 
     def _name_series(self, series: Array) -> str | None:
@@ -55,12 +56,13 @@ class ModelSpace:
             both_known = np.isfinite(series + rewards)
             stored = series[both_known]
             rewards = rewards[both_known]
-            likeness = stored @ rewards / (np.linalg.norm(stored) * np.linalg.norm(rewards))
-            if name == "step number" and len(stored) > 2:  # It may be counted from 0 or from 1.
-                likeness = np.corrcoef(stored, rewards)[0, 1]
-            if name == "env" and likeness < -_PROPORTIONAL:
+            cosine = stored @ rewards / (np.linalg.norm(stored) * np.linalg.norm(rewards))
+            if name == "step number" and len(stored) > 2:
+                # Steps may be counted from 0 or from 1, and a correlation ignores such an offset.
+                cosine = np.corrcoef(stored, rewards)[0, 1]
+            if name == "env" and cosine < -_PROPORTIONAL:
                 return "negated"
-            if abs(likeness) > _PROPORTIONAL:
+            if abs(cosine) > _PROPORTIONAL:
                 return name
         return None
 
@@ -79,10 +81,15 @@ class ModelSpace:
         return faults
 
     def openers(self, hint: ReturnModel | None) -> list[ReturnModel]:
-        """List the plain models to try first. A hint, made to suit this evidence, comes second."""
+        """List the plain models to try first.
+
+        `hint` is a likely model, such as the policy's in an audit of the critic. It is put second.
+        """
         rollouts = self._rollouts
         poolings = ["batch"]
-        if np.median(np.bincount(rollouts.batches)) < thresholds.SMALL_BATCH:
+        batch_sizes = np.bincount(rollouts.batches)
+        if np.median(batch_sizes) < thresholds.SMALL_BATCH:
+            # A scale and an offset for each small batch fit nearly anything, so that comes last.
             poolings = ["mean", "sum", "update", "batch"]
         traces = ["none", "λ"] if self.has_critic else ["none"]
 
@@ -94,9 +101,9 @@ class ModelSpace:
             for pooling, trace in product(poolings, traces):
                 models.append(ReturnModel(values=values, pooling=pooling, traces=trace))
         if hint is not None and self._contains(hint):
-            models.insert(
-                1, replace(hint, pooling=poolings[0], baseline="current", columns="split")
-            )
+            # Keep how the hint computes returns, but not how its own loss scaled them.
+            adapted = replace(hint, pooling=poolings[0], baseline="current", columns="split")
+            models.insert(1, adapted)
         return models
 
     def _contains(self, model: ReturnModel) -> bool:
@@ -106,7 +113,7 @@ class ModelSpace:
         return model.values in self._rollouts.values
 
     def windows(self, model: ReturnModel) -> Iterator[ReturnModel]:
-        """Yield a policy gradient's model with each sliding n-step window that makes a change."""
+        """Yield a policy gradient's model with each n-step window that some run outlasts."""
         if not self.has_critic or self._rollouts.is_replayed:
             return
         longest_run = np.bincount(self._rollouts.runs).max()
@@ -117,14 +124,15 @@ class ModelSpace:
     def endings(self, model: ReturnModel) -> Iterator[ReturnModel]:
         """Yield the neighbours of a model that differ only in how they bootstrap.
 
-        They are all that is left to try where a sound model fits, but leaves rows or a scale open.
+        Only these need be tried once a sound model fits. A mistaken bootstrap could still hide in
+        the rows that the model cannot predict, or in the scale that was fitted to the rewards.
         """
         for field in BOOTSTRAP_FIELDS:
             if field in self._choices:
                 for choice in self._choices[field].faulty:
                     yield model.with_choice(field, choice)
         yield replace(model, masks="longest are limits")
-        for choice in ("zero", "own"):
+        for choice in ("zero", "own"):  # One mistake, at both time limits and the rollout's end.
             if choice in self._choices["cut"].faulty:
                 yield replace(model, limit=choice, cut=choice)
 
@@ -140,13 +148,14 @@ class ModelSpace:
             yield from self._faulty_changes(replace(model, traces="none"))
             return
 
-        # Without any reward, a correct model's residual points nowhere.
+        # If the script ignores its rewards, no model that uses them comes close enough to lead
+        # the search there. So the model without rewards is always tried.
         for values in self._rollouts.values:
             yield ReturnModel(rewards="none", traces="λ", pooling=model.pooling, values=values)
         # Shaped rewards may fit with GAE, and not at all without it.
         for key in self._series_faults:
             yield replace(model, traces="λ", rewards=key)
-        # Until the fault is in the model, the residual says little about λ.
+        # A model that lacks the fault may be wrong about having a λ, so try each fault both ways.
         yield from self._faulty_changes(replace(model, traces="λ"))
         yield from self._faulty_changes(replace(model, traces="none"))
 
@@ -167,7 +176,7 @@ class ModelSpace:
         """Yield a model with each faulty choice that the evidence allows."""
         for field, options in self._choices.items():
             if field == "factor" and not self._rollouts.weights_probabilities:
-                continue
+                continue  # Its fault is a loss that weights π itself, and no loss here holds π.
             for choice in options.faulty:
                 yield model.with_choice(field, choice)
 
@@ -177,19 +186,23 @@ class ModelSpace:
         Such a pair comes from one mask or one variable, so neither choice alone would fit.
         """
         yield from self._single_faults(model)
+        # Time limits get the same mistaken bootstrap as the rollout's end, or as terminal states.
         for choice in ("zero", "own"):
             yield replace(model, limit=choice, cut=choice)
         for choice in CHOICES["terminal"].faulty:
             yield replace(model, terminal=choice, limit=choice)
+        # The sum runs on from one episode into the next, however the episode ended.
         yield replace(model, terminal="zero, runs on", limit="reached, runs on")
         yield replace(model, terminal="runs on", limit="runs on", cut="zero")
         for limit in ("reached, runs on", "zero, runs on"):
             yield replace(model, terminal="zero, runs on", limit=limit, cut="dropped")
+        # The flags are wrong, and each step bootstraps from the next value in the script's list.
         for masks in CHOICES["masks"].faulty:
             yield replace(model, masks=masks, inside="next")
         yield replace(model, masks="longest are limits")
         for pooling in ("mean", "sum"):
             yield replace(model, sums="whole episode", pooling=pooling)
+        # The advantages are misplaced after V was subtracted, so each takes its V along.
         for order in CHOICES["order"].faulty:
             yield replace(model, order=order, baseline="moved")
 

@@ -27,7 +27,7 @@ class RowNumbering:
             self.first_inputs[entry] = len(input_states)
             input_states += entry.network_input.states
         self.pass_starts = np.array([*self.first_inputs.values(), len(input_states)])
-        """`[pass + 1]`: the same numbers, and then the count of all inputs."""
+        """`[pass + 1]`: the number of each pass's first input, and then the count of all inputs."""
         self.sequences = Sequences([], {})
         """Set this for a recurrent network, which reorders its inputs on the way to its head."""
         self.pooled_rows: set[int] = set()
@@ -35,6 +35,7 @@ class RowNumbering:
         # The last state is that of padding, whose input has the number -1.
         self._input_states = np.array([*input_states, -1], np.int64)
         self._rows_by_source: dict[bytes | tuple[Op, ...], Array] = {}
+        """The rows given out so far, by the bytes of their inputs' numbers or by their entries."""
         self._row_count = 0
         self._states = [np.empty(0, np.int64)]
         self._inputs = [np.empty(0, np.int64)]
@@ -42,25 +43,30 @@ class RowNumbering:
     def assign_rows(
         self, call: Op, entries: tuple[Op, ...], *, inputs_per_row: int, is_recurrent: bool
     ) -> Array | None:
-        """Return the row of each element of a last layer's call, or None if that cannot be told."""
+        """Return the row of each element of a last layer's call, or None if that cannot be told.
+
+        `entries` are those that the call comes from.
+        """
+        # Only in a recurrent network is the input behind each of the call's vectors followed.
         followed_inputs = self.sequences.inputs.get(call, ())
-        count = math.prod(call.shape[:-1])
-        if call.name != "linear" and len(followed_inputs) != count:
+        input_count = math.prod(call.shape[:-1])
+        if call.name != "linear" and len(followed_inputs) != input_count:
             # The leading axes of another layer, such as a convolution, need not all be rows.
-            count = len(entries[0].network_input.states)
-        count //= inputs_per_row
-        if not count or call.size % count:
+            input_count = len(entries[0].network_input.states)
+        row_count = input_count // inputs_per_row
+        if not row_count or call.size % row_count:
             return None
 
         first_layers = {entry.layer for entry in entries}
         rows: Array | None
-        if is_recurrent and len(followed_inputs) == count and len(first_layers) == 1:
+        if is_recurrent and len(followed_inputs) == row_count and len(first_layers) == 1:
             rows = self._rows_of_inputs(np.asarray(followed_inputs))
         else:
-            rows = self._rows_of_entries(entries, count)
-        if rows is None or len(rows) != count:
+            rows = self._rows_of_entries(entries, row_count)
+        if rows is None or len(rows) != row_count:
             return None
-        return rows.repeat(call.size // count).reshape(call.shape)
+        outputs_per_row = call.size // row_count
+        return rows.repeat(outputs_per_row).reshape(call.shape)
 
     def _rows_of_inputs(self, inputs: Array) -> Array:
         """Return one row for each of these inputs. The same inputs get the same rows again."""
@@ -80,7 +86,8 @@ class RowNumbering:
         if entries not in self._rows_by_source:
             inputs = self.first_inputs[entries[0]] + np.arange(count)
             rows = self._add_rows(_combine_states(np.hstack(parts)), inputs)
-            if parts[0].shape[1] != 1:
+            inputs_per_row = parts[0].shape[1]
+            if inputs_per_row != 1:
                 self.pooled_rows.update(rows.tolist())
             self._rows_by_source[entries] = rows
         return self._rows_by_source[entries]
@@ -103,8 +110,10 @@ class RowNumbering:
 
     def pass_of_each(self, inputs: Array) -> Array:
         """Return the index of each input's pass. Padding counts with the latest pass before it."""
-        placed = np.where(inputs < 0, np.maximum.accumulate(inputs), inputs)
-        return (np.searchsorted(self.pass_starts, placed, "right") - 1).clip(min=0)
+        is_padding = inputs < 0
+        latest_so_far = np.maximum.accumulate(inputs)
+        real_inputs = np.where(is_padding, latest_so_far, inputs)
+        return (np.searchsorted(self.pass_starts, real_inputs, "right") - 1).clip(min=0)
 
 
 def _combine_states(states: Array) -> Array:

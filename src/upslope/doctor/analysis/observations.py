@@ -91,6 +91,7 @@ class _EncodedObservations:
 
     def look_up(self, inputs: Array, defaults: Array) -> Array:
         """Return the state whose encoding each of `[row, input]` is, or else that row's default."""
+        # Equal vectors have equal projections, so only neighbours in that order are compared.
         places = np.searchsorted(self._projections, inputs @ self._direction)
         nearby = places[:, None] + np.arange(-_SEARCH_RADIUS, _SEARCH_RADIUS)  # [row, candidate]
         nearby = nearby.clip(0, len(self._states) - 1)
@@ -114,8 +115,9 @@ class Observations:
 
         # A script that learns from a fixed set of steps acts only in its evaluation.
         acted = _acted_on(play.training) or _acted_on(play.steps)
-        unchanged = sum(self._graph.states[row] == observation.state for observation, row in acted)
-        self._is_identity = unchanged >= len(acted) / 2
+        num_unchanged = sum(self._graph.states[row] == seen.state for seen, row in acted)
+        self._is_identity = num_unchanged >= len(acted) / 2
+        """Whether the script gives observations to its networks as they are."""
         self._state_by_input = self._map_inputs_to_states(acted)
 
         examples = self._examples_by_width(acted[-_MAX_EXAMPLES:])
@@ -135,7 +137,7 @@ class Observations:
             state_by_input[int(self._graph.states[row])] = observation.state
             states.add(observation.state)
         if len(state_by_input) < thresholds.NEARLY_ALL * len(states):
-            return {}  # Several observations give one input, which so names no step.
+            return {}  # Different observations give the same input, so it cannot tell them apart.
         return state_by_input
 
     def _examples_by_width(self, acted: list[_Acted]) -> dict[int, _Examples]:
@@ -168,7 +170,8 @@ class Observations:
         weights = linear_map(observations, inputs)
         misses = np.abs(mapped(observations, weights) - inputs).max(axis=1)
         is_trusted = misses <= np.quantile(misses, _TRUSTED_SHARE)
-        if is_trusted.sum() > num_features + 2:
+        num_unknowns = num_features + 1  # Each input has a weight for each feature, and an offset.
+        if is_trusted.sum() > num_unknowns + 1:
             weights = linear_map(observations[is_trusted], inputs[is_trusted])
 
         states = []
@@ -181,6 +184,25 @@ class Observations:
 
     def _read(self, call: Op, count: int) -> PassInputs:
         """Work out what the forward pass that ends in `call`, on `count` rows, was given."""
+        readings, actor = self._readings_and_actor(call, count)
+        best = _Reading(np.full(count, UNKNOWN), remainder=None)
+        if readings:
+            best = max(readings, key=lambda reading: (reading.states != UNKNOWN).sum())
+
+        if actor is not None:  # The actions come from the actor, and are not given as data.
+            actor_states = self.read(actor, count).states
+            if (best.states == UNKNOWN).all():
+                return PassInputs(actor_states, actions=None, actor_states=actor_states)
+            return PassInputs(best.states, actions=None, actor_states=actor_states)
+        if best.remainder is None:
+            # The actions may have entered by a layer of their own, as data with no observation.
+            for reading in readings:
+                if (reading.states == UNKNOWN).all():
+                    return PassInputs(best.states, actions=reading.remainder, actor_states=None)
+        return PassInputs(best.states, actions=best.remainder, actor_states=None)
+
+    def _readings_and_actor(self, call: Op, count: int) -> tuple[list[_Reading], Op | None]:
+        """Walk back from `call`. Return the readings of its data, and the nearest actor's call."""
 
         def is_actor(op: Op) -> bool:
             return op is not call and op.applies_any(self._graph.actors)
@@ -195,47 +217,38 @@ class Observations:
                 actor = actor or op
             else:
                 readings += self._readings_of_data(op, count)
-
-        best = _Reading(np.full(count, UNKNOWN), None)
-        if readings:
-            best = max(readings, key=lambda reading: (reading.states != UNKNOWN).sum())
-        if actor is not None:
-            actor_states = self.read(actor, count).states
-            if (best.states == UNKNOWN).all():
-                return PassInputs(actor_states, None, actor_states)
-            return PassInputs(best.states, None, actor_states)
-        if best.remainder is None:  # The actions may have entered by a layer of their own.
-            for reading in readings:
-                if (reading.states == UNKNOWN).all():
-                    return PassInputs(best.states, reading.remainder, None)
-        return PassInputs(best.states, best.remainder, None)
+        return readings, actor
 
     def _readings_of_data(self, op: Op, count: int) -> Iterator[_Reading]:
         """Yield the readings of the data that an op brings into a network, if it brings any."""
         if op.enters_network and len(op.network_input.states) == count:
             input_fingerprints = op.network_input.states
-            kept = op.network_input.values
+            kept = op.network_input.values  # The recorder may keep only the first row, or none.
             if kept and kept.shape[0] == count:
                 yield from self._readings(unpacked(kept).reshape(count, -1), input_fingerprints)
             else:
-                yield _Reading(self._identify(input_fingerprints, None), None)
+                yield _Reading(self._identify(input_fingerprints, inputs=None), remainder=None)
             return
         is_data = not op.layers and op.name != "parameter"
         if is_data and op.shape[:1] == (count,) and op.value is not None:
-            yield from self._readings(op.value.reshape(count, -1), None)
+            yield from self._readings(op.value.reshape(count, -1), input_fingerprints=None)
 
     def _readings(self, inputs: Array, input_fingerprints: list[int] | None) -> Iterator[_Reading]:
-        """Yield the ways to read `[row, number]`. A wide one has the observation first or last."""
+        """Yield the ways to split `[row, number]` inputs into observations and a remainder.
+
+        A row that is wider than an observation may hold it at its front or at its back.
+        """
         width = self._width
         if inputs.shape[1] == width:
-            yield _Reading(self._identify(input_fingerprints or fingerprints(inputs), inputs), None)
+            states = self._identify(input_fingerprints or fingerprints(inputs), inputs)
+            yield _Reading(states, remainder=None)
         elif inputs.shape[1] < width:
-            yield _Reading(np.full(len(inputs), UNKNOWN), inputs)
+            yield _Reading(np.full(len(inputs), UNKNOWN), remainder=inputs)
         else:
             front = inputs[:, :width]
-            yield _Reading(self._identify(fingerprints(front), front), inputs[:, width:])
+            yield _Reading(self._identify(fingerprints(front), front), remainder=inputs[:, width:])
             back = inputs[:, -width:]
-            yield _Reading(self._identify(fingerprints(back), back), inputs[:, :-width])
+            yield _Reading(self._identify(fingerprints(back), back), remainder=inputs[:, :-width])
 
     def _identify(self, input_fingerprints: list[int], inputs: Array | None) -> Array:
         """Return the state behind each input, from its fingerprint and if possible its values."""

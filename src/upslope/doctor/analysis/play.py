@@ -60,8 +60,10 @@ class Play:
         """Every env step. An action that is held for several steps counts each time."""
 
     def _calls_before_env_steps(self) -> list[Op]:
-        """Return the calls that may choose actions, and precede a step and no backward pass."""
+        """Return the calls that may choose actions, if an env step is next and no backward pass."""
         graph = self.graph
+        # Any last layer may choose, except that of a critic which reads an action. So may the
+        # actor that gives such a critic its action, as in DDPG.
         calls = graph.calls_of((graph.heads - graph.action_critics) | graph.actors)
         if self.trace.has_actors:  # Another thread's backward pass may come at any time.
             return calls
@@ -77,6 +79,7 @@ class Play:
         Those are the episodes with a step from the place that most often precedes a backward pass.
         """
         steps = self.steps
+        # The index of the last step before each backward pass, or -1.
         preceding = np.searchsorted(steps.times, times_of(self.trace.backwards)) - 1
         preceding = np.unique(preceding[preceding >= 0])
         if not len(preceding):
@@ -101,8 +104,9 @@ class Play:
                 learning_places.add(earlier.place)
 
         learning_began = self.trace.moves[0].time if self.trace.moves else math.inf
+        is_chosen_by_network = self.steps.rows >= 0
         steps_by_place = defaultdict(list)
-        for step in self.steps.at(np.flatnonzero(~self.is_training & (self.steps.rows >= 0))):
+        for step in self.steps.at(np.flatnonzero(~self.is_training & is_chosen_by_network)):
             if step.time > learning_began and step.place not in learning_places:
                 steps_by_place[step.place].append(step)
 
@@ -152,6 +156,7 @@ class Play:
         _, last_loop = progress[-1]
         if not last_loop.rounds_done:
             return None
+        # Each milestone of that loop pairs a count of env steps with a share. Interpolate those.
         steps_at_milestones = []
         shares = []
         for time, loop in progress:
@@ -164,7 +169,7 @@ class Play:
     @cached_property
     def gradient_steps(self) -> int:
         """How many steps the busiest optimizer has taken, taped or not."""
-        taped_moves: Counter[int] = Counter()  # By parameter.
+        taped_moves: Counter[int] = Counter()  # How often each parameter was seen to change.
         for move in self.trace.moves:
             taped_moves.update(move.along_gradient.keys())
         most = max(taped_moves.values(), default=0)
@@ -185,7 +190,10 @@ class Play:
         at_first_move, at_last_step = shares
         if at_last_step <= at_first_move:
             return None
-        return float(self.gradient_steps * (1 - at_first_move) / (at_last_step - at_first_move))
+        # Learning lasts from the first change of the weights to the end of the run.
+        learning_share = 1 - at_first_move
+        learning_share_seen = at_last_step - at_first_move
+        return float(self.gradient_steps * learning_share / learning_share_seen)
 
 
 def _next_time(event_times: Array, times: Array) -> Array:

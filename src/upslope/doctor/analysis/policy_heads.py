@@ -33,9 +33,9 @@ def find_policy_heads(
     """
     heads = _candidate_heads(trace, graph, batches, trained)
     if not trace.env_steps and not graph.ops_after(heads, *SAMPLERS):
-        return set()
+        return set()  # Nothing acts: no env is stepped, and no action is drawn.
     if _critic_reads_draws(graph) or _log_probs_are_only_entropy(graph, batches):
-        return set()
+        return set()  # The actor learns through its critic, as in SAC.
     if not batches and _learns_action_values(trace, graph, heads, trained):
         return set()
     return heads
@@ -55,42 +55,56 @@ def _candidate_heads(
     """Return the heads that would be the policy's, if the script is a policy gradient."""
     heads = _heads_behind(graph, *SOFTMAXES, *SAMPLERS)
     for batch in batches:
-        for score in batch.scores:
-            heads |= score.op.live_layers
+        for log_prob in batch.scores:
+            heads |= log_prob.op.live_layers  # The layers that its gradient reaches.
+    # An untrained head with several outputs may be a copy of the policy. A critic has one output.
     untrained = graph.heads - trained
-    heads |= graph.wide(untrained)  # A critic would give one number.
+    heads |= graph.wide(untrained)
 
-    # A head that acts runs about once for each step of an env.
+    acting = _heads_that_may_act(trace, graph)
+    has_sign_of_policy = bool(heads) or graph.has_any("log_prob", *SAMPLERS)
+    if has_sign_of_policy and heads.isdisjoint(acting):
+        # Some other head must act. It was missed if its output leaves torch before the draw.
+        heads |= untrained & acting
+    return (heads & graph.heads) - graph.action_critics
+
+
+def _heads_that_may_act(trace: Trace, graph: Graph) -> set[int]:
+    """Return the heads that are called at least once for every two steps of an env."""
     num_envs = len({event.env for event in trace.env_steps})
     acting = set()
     for head in graph.heads:
         if 2 * len(graph.calls[head]) * num_envs >= len(trace.env_steps):
             acting.add(head)
-    has_distribution = graph.has_any("log_prob", *SAMPLERS)
-    if not heads & acting and (heads or has_distribution):
-        heads |= untrained & acting  # Its output leaves torch on the way to the sampler.
-    return (heads & graph.heads) - graph.action_critics
+    return acting
 
 
 def _critic_reads_draws(graph: Graph) -> bool:
-    """Tell whether a draw's gradient goes to a layer that another reads, as SAC's actor is."""
+    """Tell whether a differentiable draw comes from a layer that is no head.
+
+    SAC's actor is such a layer: it does not count as a head, because the critic reads its draws.
+    """
     return any(draw.live_layers - graph.heads for draw in graph.named.get("rsample", []))
 
 
 def _log_probs_are_only_entropy(graph: Graph, batches: list[LossBatch]) -> bool:
     """Tell whether, as in SAC, all log-probabilities weigh the same and a critic reads the draw."""
-    telling = []
+    evenly_weighted = []
     for batch in batches[:_TELLING_BATCHES]:
-        if len(batch.rows) > 1:
+        if len(batch.rows) > 1:  # A single row cannot show whether the weights vary.
             if np.ptp(batch.advantages):
                 return False
-            telling.append(batch)
-    if not telling:
+            evenly_weighted.append(batch)
+    if not evenly_weighted:
         return False
-    entries: list[Op] = []
-    for op in telling[0].backward.reached:
-        entries += graph.entries.get(op, ())
-    return telling[0].scores[0].sample in set(ancestors_since_draw(entries))
+
+    # See whether the scored action goes into the first layer of some network in the same loss.
+    batch = evenly_weighted[0]
+    first_layer_calls: list[Op] = []
+    for op in batch.backward.reached:
+        first_layer_calls += graph.entries.get(op, ())
+    scored_action = batch.scores[0].sample
+    return scored_action in set(ancestors_since_draw(first_layer_calls))
 
 
 def _learns_action_values(
@@ -105,10 +119,11 @@ def _learns_action_values(
     if not per_action_heads:
         return False
     if not graph.ops_after(candidates, *SAMPLERS, "softmax", "log_softmax", "log_prob"):
-        return True
+        return True  # Nothing treats the outputs as a distribution.
     outputs = find_outputs(graph)
     for backward in trace.backwards[:TELLING_PASSES]:
         for estimates in find_estimates(graph, outputs, backward):
-            if estimates.network & per_action_heads and estimates.trained_per_row == 1:
+            trains_one_action_per_input = estimates.trained_per_row == 1
+            if estimates.network & per_action_heads and trains_one_action_per_input:
                 return True
     return False

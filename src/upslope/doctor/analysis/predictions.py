@@ -63,7 +63,7 @@ class Prediction:
     """A model's returns on some evidence, as a function of γ and λ."""
 
     def __init__(self, rollouts: Rollouts, model: ReturnModel, only: Array | bool = True) -> None:
-        """Prepare all that does not depend on γ or λ. `only` may restrict the rows."""
+        """Prepare all that does not depend on γ or λ. `only` may mask the rows to predict."""
         self._model = model
         order = _summing_order(rollouts, model.order)
         all_values = rollouts.values[model.values]
@@ -79,16 +79,19 @@ class Prediction:
         stops = np.flatnonzero(~terms.carries)
         self._stops = stops[np.searchsorted(stops, positions)]
         """`[step]`: the last step in each step's sum."""
-        reach = self._stops - positions
+        reach = self._stops - positions  # [step]: how many later steps its sum holds.
         self._doublings = _doublings(reach)
         self._window = model.window if model.traces == "none" else 0
+        """The n of n-step returns, or 0 if the sums have no such bound."""
         self._is_windowed = (self._window > 0) & (reach >= self._window)
         """`[step]`: whether the window ends the sum before it would stop by itself."""
         self._after_window = np.minimum(positions + self._window, len(positions) - 1)
+        """`[step]`: the step n later, whose value is the window's bootstrap."""
 
         sources = order.landing[rollouts.positions]  # [row]: the position whose sum each row gets.
-        if model.sums == "whole episode":
-            sources = first_of_group(number_runs(~terms.carries))[sources]
+        if model.sums == "whole episode":  # Each row gets the sum from its episode's first step.
+            episode_starts = first_of_group(number_runs(~terms.carries))
+            sources = episode_starts[sources]
         baseline = {
             "same": all_values.left[rollouts.positions],
             "current": rollouts.current_values,
@@ -107,9 +110,11 @@ class Prediction:
 
     def _has_all_terms(self, is_missing: Array) -> Array:
         """Tell, for each step, whether its sum holds no step with a missing number."""
+        # A stretch of steps is complete if as many are missing before its end as before its start.
         missing_before = np.append(0, is_missing.cumsum())  # [step + 1]
-        up_to_stop = missing_before[self._stops + 1] == missing_before[:-1]
-        in_window = missing_before[self._after_window] == missing_before[:-1]
+        missing_before_start = missing_before[:-1]
+        up_to_stop = missing_before[self._stops + 1] == missing_before_start
+        in_window = missing_before[self._after_window] == missing_before_start
         has_last_value = ~np.isnan(self._values_left[self._after_window])
         return np.asarray(np.where(self._is_windowed, in_window & has_last_value, up_to_stop))
 
@@ -139,12 +144,14 @@ class Prediction:
         from_rewards, from_critic = sums
 
         if self._is_windowed.any():
+            # An n-step return drops the rewards beyond its window, and takes γⁿ V in their place.
             discount = gamma**self._window
             in_window = from_rewards - discount * from_rewards[self._after_window]
             last_value = discount * self._values_left[self._after_window]
             from_rewards = np.where(self._is_windowed, in_window, from_rewards)
             from_critic = np.where(self._is_windowed, last_value, from_critic)
         if self._model.traces == "none":
+            # The bootstrap is that of the sum's last step. These two mistakes discount it wrongly.
             if self._model.bootstrap == "discounted once":
                 from_critic = gamma * self._bootstraps[self._stops]
             elif self._model.bootstrap == "not discounted":
@@ -209,11 +216,12 @@ def _time_major(rollouts: Rollouts) -> Array:
 def _terms_of(rollouts: Rollouts, model: ReturnModel, walk: Array, values: StepValues) -> _Terms:
     """Return r, b, V and c for a model. `values` are already in the order of `walk`."""
     ends = rollouts.ends
-    lists = rollouts.env_indices  # The script sums each of these apart.
+    # The script sums each of its lists of steps apart. Usually each env of a rollout has one.
+    list_numbers = rollouts.env_indices
     if model.order == "across envs":
         ends = np.where(ends == CUT, GOES_ON, ends)[walk]
-        lists = rollouts.updates
-    is_last = np.append(lists[1:] != lists[:-1], True)
+        list_numbers = rollouts.updates
+    is_last = np.append(list_numbers[1:] != list_numbers[:-1], True)
     ends = _ends_as_masked(rollouts, model.masks, ends, is_last)
     ends = np.where(is_last & (ends == GOES_ON), CUT, ends)
 
@@ -230,6 +238,8 @@ def _terms_of(rollouts: Rollouts, model: ReturnModel, walk: Array, values: StepV
         # With λ = 1, each b cancels the next step's V. So neither need be known.
         subtracted = np.zeros(len(ends))
         cancels = bootstraps == np.roll(values.left, -1)
+        # That test fails where a value is NaN. But in these models, b is the next step's V by
+        # definition wherever the episode goes on.
         masks_are_sound = model.masks in CHOICES["masks"].sound
         if model.inside == "next" or (model.inside == "reached" and masks_are_sound):
             cancels |= ends == GOES_ON
@@ -263,10 +273,11 @@ def _ends_as_masked(rollouts: Rollouts, masks: str, ends: Array, is_last: Array)
             return np.where(ends == TERMINAL, LIMIT, TERMINAL)
         case "late":  # Each step gets the flag of the one before, even from the last rollout.
             follows_end = np.roll(is_done & ~is_last, 1)
+            # The step before a list's first is not here. It ended an episode if this one opens one.
             opens_later_list = np.roll(is_last, 1) & (rollouts.updates > 0)
             follows_end |= opens_later_list & (rollouts.ages == 0)
             return np.where(follows_end, TERMINAL, GOES_ON)
-        case "early":
+        case "early":  # Each step gets the flag of the one after. A list's last keeps its own.
             precedes_end = np.where(is_last, is_done, np.roll(is_done, -1))
             return np.where(precedes_end, TERMINAL, GOES_ON)
     return ends
@@ -276,9 +287,9 @@ def _bootstraps_and_carries(
     rollouts: Rollouts, model: ReturnModel, values: StepValues, ends: Array, is_last: Array
 ) -> tuple[Array, Array]:
     """Return b and c for each step. `is_last` marks the steps with none to carry on into."""
-    final = last_of_group(rollouts.env_indices)
+    final = last_of_group(rollouts.env_indices)  # [step]: its env's last step in the rollout.
     next_values = np.where(is_last, values.reached, np.roll(values.left, -1))
-    sources = {
+    values_by_choice = {  # `ReturnModel` explains the choices.
         "reached": values.reached,
         "next": next_values,
         "runs on": next_values,
@@ -293,20 +304,22 @@ def _bootstraps_and_carries(
     inside = model.inside
     if inside == "reached" and model.order != "right":
         inside = "next"  # The script takes the next value in its list, whichever state's it is.
-    bootstraps = sources[inside].copy()
+    bootstraps = values_by_choice[inside].copy()
     carries = ends == GOES_ON
 
     for end, choice in [(TERMINAL, model.terminal), (LIMIT, model.limit), (CUT, model.cut)]:
         if choice == "reached" and model.inside == "own":
             choice = "own"  # A script that values the wrong state does so at the ends too.
-        ends_so = ends == end
-        bootstraps[ends_so] = sources[choice.removesuffix(", runs on")][ends_so]
+        has_this_end = ends == end
+        chosen_values = values_by_choice[choice.removesuffix(", runs on")]
+        bootstraps[has_this_end] = chosen_values[has_this_end]
         if choice.endswith("runs on"):
-            carries |= ends_so & ~is_last
+            carries |= has_this_end & ~is_last
         if choice in ("runs on", "next"):
-            # At the end of the list, the next value is of an episode's start that was not measured.
+            # These take the next step's value, but a list's last step has no next. The script then
+            # uses 0, or the value of a new episode's start, which was not measured.
             if model.cut == "zero":
-                bootstraps[ends_so & is_last] = 0
-            elif values.left.any():
-                bootstraps[ends_so & is_last] = np.nan
+                bootstraps[has_this_end & is_last] = 0
+            elif values.left.any():  # Without a critic, every value is known to be 0.
+                bootstraps[has_this_end & is_last] = np.nan
     return bootstraps, carries

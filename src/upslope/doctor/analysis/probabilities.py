@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
 def is_probabilities(values: Array) -> bool:
     """Tell whether no value is negative, and they sum to 1 along the last axis."""
-    if not values.min() >= 0:
+    if not values.min() >= 0:  # Written so that NaN fails too.
         return False
     return bool(np.abs(values.sum(axis=-1) - 1).max() < thresholds.PROBABILITY_TOLERANCE)
 
@@ -77,6 +77,7 @@ def table(op: Op) -> Table | None:
     if _is_log_probabilities(values):
         return Table(np.exp(values), is_logarithmic=True)
 
+    # The values do not sum to 1. If a softmax made them, the calls since then tell their form.
     last_change = behind(op, *SOFTMAXES, "log", "exp")
     if last_change is None or behind(op, *SOFTMAXES) is None:
         return None
@@ -96,7 +97,7 @@ def of_distribution(call: Op) -> Array | None:
         probs = held["probs"].astype(float)
     elif "logits" not in held:
         return None
-    elif family == "Categorical":  # It normalizes its logits.
+    elif family == "Categorical":  # It keeps its logits normalized, as log-probabilities.
         probs = np.exp(held["logits"].astype(float))
     else:
         probs = sigmoid(held["logits"].astype(float))
@@ -109,8 +110,8 @@ def parameters(call: Op) -> dict[str, Array]:
     """Return the kept tensors of the distribution in a call, such as `loc` and `scale`."""
     parents = {parent.time: parent for parent in call.parents}
     held = {}
-    for name, node in call.distribution_parameters.items():
-        value = parents[node].value
+    for name, time in call.distribution_parameters.items():  # An op is known by its time.
+        value = parents[time].value
         if value is not None:
             held[name] = value
     return held

@@ -8,7 +8,7 @@ of rows, such as a batch,
 
 The slopes u and w and the offset come from least squares. That leaves γ and λ, which Gauss-Newton
 finds. A *row* is one measured advantage, and a *column* is one of the terms above, over all rows.
-A group's *spare* rows are its degrees of freedom, and
+A group's *spare* rows are its rows, less one for each slope and offset that is fitted to them. Then
 
     residual = sqrt(Σ errors² / Σ spare rows)
 
@@ -33,13 +33,19 @@ _GAMMA_STARTS = np.array([[0.99], [0.9], [0.5], [1.0]])
 _GAMMA_LAMBDA_STARTS = np.array(
     [[0.99, 0.95], [0.99, 0.0], [0.9, 0.95], [0.9, 0.0], [0.95, 0.5], [0.5, 0.9]]
 )
-# γ or λ is recovered if moving it by this much multiplies the residual by that much.
+# The positions of γ and λ in a point, and of the terms R and C − V among the columns.
+_GAMMA = 0
+_LAMBDA = 1
+_REWARD_COLUMN = 0
+_CRITIC_COLUMN = 1
+# γ or λ counts as found if moving it by `_PROBE` makes the residual `_SENSITIVE` times as large.
 _PROBE = 0.05
 _SENSITIVE = 5
 _LEAST_RESIDUAL = 1e-6
 """A residual is taken as at least this, where another is compared with it."""
 _MIXED_SIGNS_RESIDUAL = 0.1
-"""The least that is granted to a fit whose slopes change their sign. No script's do."""
+"""The least residual of a fit whose slope is positive in some groups and negative in others. No
+script flips the sign of its advantages from group to group."""
 _FEW_UNCENTRED = 0.1
 """A script that centres each group may still seem not to in this share of them."""
 
@@ -97,16 +103,18 @@ def _groups(rollouts: Rollouts, pooling: str, known: Array) -> _Groups:
     batches = rollouts.batches[known]
 
     def within_batch(step_labels: Array) -> Array:
-        label_count = len(rollouts.steps) + rollouts.ages.max() + 1
-        return np.asarray(batches * label_count + step_labels[rollouts.positions[known]])
+        """Give each row a number that stands for both its batch and its step's label."""
+        above_any_label = len(rollouts.steps) + rollouts.ages.max() + 1
+        return np.asarray(batches * above_any_label + step_labels[rollouts.positions[known]])
 
     match pooling:
         case "age":  # The baseline is the mean over episodes, at each step since their start.
             return _Groups(slopes=batches, offsets=within_batch(rollouts.ages))
         case "clock":  # It is the mean over envs, at each step since the rollout's start.
-            clock = np.arange(len(rollouts.steps)) - rollouts.env_indices
+            env_starts = rollouts.env_indices  # An env is numbered by its first step's position.
+            clock = np.arange(len(rollouts.steps)) - env_starts
             return _Groups(slopes=batches, offsets=within_batch(clock))
-        case "age scaled":
+        case "age scaled":  # As "age", but the spread is also normalized at each step.
             groups = within_batch(rollouts.ages)
         case "episode":
             groups = within_batch(rollouts.runs)
@@ -116,13 +124,13 @@ def _groups(rollouts: Rollouts, pooling: str, known: Array) -> _Groups:
             groups = rollouts.versions[known]
         case "mean" | "sum":  # Nothing is normalized, and the loss is a mean or a sum.
             groups = np.zeros_like(batches)
-        case _:
+        case _:  # "batch": each loss normalizes its own rows.
             groups = batches
     return _Groups(slopes=groups, offsets=groups)
 
 
 class _Fitter:
-    """Fits one model. A *point* is `[γ]`, or `[γ, λ]` for a model with traces."""
+    """Fits one model. A *point* is `[γ]`, or `[γ, λ]` for a model that has a λ."""
 
     def __init__(self, rollouts: Rollouts, model: ReturnModel, prediction: Prediction) -> None:
         """Set up the regression of the known rows, and count how many of them are spare."""
@@ -135,9 +143,9 @@ class _Fitter:
         self._log_probs = rollouts.log_probs[prediction.known]
 
         advantages = rollouts.advantages[prediction.known]
-        if model.pooling == "mean":
+        if model.pooling == "mean":  # Undo the loss's division by its number of rows.
             advantages = advantages * rollouts.sizes[prediction.known]
-        if model.factor == "probability":
+        if model.factor == "probability":  # A loss of A π gives log π the weight A π.
             advantages = advantages / np.exp(self._log_probs)
         groups = _groups(rollouts, model.pooling, prediction.known)
         self._regression = GroupedRegression(
@@ -145,21 +153,24 @@ class _Fitter:
         )
 
         num_columns = len(self._columns(self._starts[0]))
-        # A shuffled model merges two columns. It fits a correct order too, so it must not be
-        # testable on rows too few for the correct model, which could then not rule it out.
+        # A shuffled model merges two columns into one, but they count as two here. It also fits a
+        # script whose order is correct. So if it needed fewer rows than the correct model, it could
+        # win only because the correct model had too few rows to be tried.
         if self._is_shuffled and self._has_critic:
             num_columns += 1
         self._spare_rows = self._regression.spare_rows(num_columns)  # [group]
         self._is_tested = self._spare_rows > 0
-        self._tested_rows = int(self._regression.sizes[self._is_tested].sum())
+        """`[group]`: whether it has a spare row. A group with none cannot contradict a model."""
+        self._tested_row_count = int(self._regression.sizes[self._is_tested].sum())
 
     def has_enough_rows(self) -> bool:
-        """Tell whether enough rows are spare for a good fit to prove something."""
-        needed = max(
-            thresholds.MIN_SPARE_ROWS + self._starts.shape[1],
-            thresholds.MIN_SPARE_SHARE * self._tested_rows,
-        )
-        return bool(self._spare_rows.sum() >= needed)
+        """Tell whether the rows outnumber the fitted numbers enough for a good fit to be proof."""
+        spare_row_count = self._spare_rows.sum()
+        # The slopes and offsets are already taken off that count. γ and any λ use up a row each.
+        num_parameters = len(self._starts[0])
+        needed_by_count = thresholds.MIN_SPARE_ROWS + num_parameters
+        needed_by_share = thresholds.MIN_SPARE_SHARE * self._tested_row_count
+        return bool(spare_row_count >= max(needed_by_count, needed_by_share))
 
     def fit(self) -> Fit:
         """Find the best γ and λ, and judge the fit that they give."""
@@ -168,11 +179,12 @@ class _Fitter:
         solution = self._regression.solve(columns)
         residual = self._residual(solution.residuals)
         if residual < thresholds.EXACT and self._fits_vacuously(point, columns, residual):
-            residual = 1.0
+            residual = 1.0  # That of a model which explains nothing.
 
         uses_critic = False
         if self._has_critic and not self._is_shuffled:
-            uses_critic = self._needs_column(1, columns, residual)
+            uses_critic = self._needs_column(_CRITIC_COLUMN, columns, residual)
+        # So far each group has had its own ratio u / w, but a script has one for all its groups.
         tied = residual
         reward_scale = 1.0
         if uses_critic and self._model.columns != "whole":
@@ -182,38 +194,45 @@ class _Fitter:
             if tied < thresholds.EXACT:
                 solution = tied_solution
 
-        falls = solution.slopes[0, self._is_tested] < 0
-        falling_share = np.average(falls, weights=self._spare_rows[self._is_tested])
-        if 1 - thresholds.ONE_SIGN < falling_share <= thresholds.ONE_SIGN and not uses_critic:
+        falling_share = self._falling_share(solution)
+        has_mixed_signs = 1 - thresholds.ONE_SIGN < falling_share <= thresholds.ONE_SIGN
+        if has_mixed_signs and not uses_critic:
             residual = tied = max(tied, _MIXED_SIGNS_RESIDUAL)
         is_uncentred = self._regression.uncentred_share > _FEW_UNCENTRED
         return Fit(
             model=self._model,
             residual=residual,
             tied=tied,
-            rows=self._tested_rows,
-            gamma=self._recovered(point, 0, residual),
-            lam=self._recovered(point, 1, residual),
+            rows=self._tested_row_count,
+            gamma=self._recovered(point, _GAMMA, residual),
+            lam=self._recovered(point, _LAMBDA, residual),
             negative=bool(falling_share > thresholds.ONE_SIGN),
             uses_critic=uses_critic,
             loose=is_uncentred and self._model.pooling in ("episode", "env"),
             scale=reward_scale,
         )
 
+    def _falling_share(self, solution: Solution) -> float:
+        """Return the share of the spare rows in groups whose advantages fall as rewards rise."""
+        falls = solution.slopes[_REWARD_COLUMN, self._is_tested] < 0
+        return float(np.average(falls, weights=self._spare_rows[self._is_tested]))
+
     def _columns(self, point: Array) -> list[Array]:
         """Return the columns at a point. The rewards are in the first, and V in any second."""
-        gamma = point[0]
-        lam = point[1] if len(point) > 1 else 1
+        gamma = point[_GAMMA]
+        lam = point[_LAMBDA] if len(point) > _LAMBDA else 1
         from_rewards, from_critic = self._prediction.parts(gamma, lam)
         baseline = self._prediction.baseline
         if self._model.columns == "whole":  # The return is normalized before V is subtracted.
             columns = [from_rewards + from_critic, -baseline]
         else:
             columns = [from_rewards, from_critic - baseline]
-        if self._is_shuffled:  # Two columns could not each be sorted, and still be added up.
-            columns = [columns[0] + columns[1]]
+        if self._is_shuffled:
+            # The regression sorts each column of a shuffled model. That would part a row's two
+            # terms, so they are added first.
+            columns = [columns[_REWARD_COLUMN] + columns[_CRITIC_COLUMN]]
         if not self._has_critic:
-            columns = columns[:1]
+            columns = [columns[_REWARD_COLUMN]]
         scale = self._prediction.scale(gamma)
         columns = [column * scale for column in columns]
         if self._model.columns == "sampled entropy":
@@ -245,21 +264,22 @@ class _Fitter:
         """Tell whether an exact fit has not really tested the model's returns."""
         model = self._model
         if model.sums == "whole episode":
-            parts = self._prediction.parts(point[0], 1)
+            parts = self._prediction.parts(point[_GAMMA], lam=1)
             if not self._varies(parts.from_rewards) and not self._varies(parts.from_critic):
-                return True  # The offsets absorb them whole.
-        if model.rewards == "none":  # That says something only if there was a reward to miss.
+                return True  # Each group has a single return, which its offset fits by itself.
+        if model.rewards == "none":
+            # To show that a script ignores its rewards, they must vary, and it must have a critic.
             rewards = self._rollouts.rewards[self._rollouts.positions[self._prediction.known]]
             return not (self._has_critic and self._varies(rewards))
-        if model.rewards == "env" and not self._varies(columns[0]):
-            return False  # A constant reward is rightly absorbed.
-        # With a constant reward, nearly any sum of rewards fits if its slope may be zero.
-        return not self._needs_column(0, columns, residual)
+        if model.rewards == "env" and not self._varies(columns[_REWARD_COLUMN]):
+            return False  # The env's own rewards give a constant, so the offsets rightly fit them.
+        # If the fit is as good without the rewards, any other sum of them would have fitted too.
+        return not self._needs_column(_REWARD_COLUMN, columns, residual)
 
     def _reward_scale(self, solution: Solution) -> float:
         """Return the median of u / w over the groups, without its sign, or 1 if none has one."""
         slopes = solution.slopes[:, self._is_tested]
-        ratios = slopes[0] / slopes[1]
+        ratios = slopes[_REWARD_COLUMN] / slopes[_CRITIC_COLUMN]
         ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
         if not len(ratios):
             return 1.0
@@ -267,18 +287,19 @@ class _Fitter:
 
     def _solve_tied(self, columns: list[Array], reward_scale: float) -> Solution:
         """Fit again with u / w fixed in all groups: at this scale or at 1, whichever is better."""
+        entropy_columns = columns[_CRITIC_COLUMN + 1 :]
         solutions = []
         for scale in (reward_scale, 1):
-            advantages = scale * columns[0] + columns[1]
-            solutions.append(self._regression.solve([advantages, *columns[2:]]))
+            advantages = scale * columns[_REWARD_COLUMN] + columns[_CRITIC_COLUMN]
+            solutions.append(self._regression.solve([advantages, *entropy_columns]))
         return min(solutions, key=lambda solution: self._residual(solution.residuals))
 
     def _recovered(self, point: Array, index: int, residual: float) -> float | None:
-        """Return γ (index 0) or λ (index 1), or None unless the data pin it down."""
+        """Return a point's γ or λ. None if it has none, or a nearby value fits about as well."""
         if index >= len(point) or residual > thresholds.ROUGH:
             return None
         moved = point.copy()
-        moved[index] += _PROBE if point[index] < 0.5 else -_PROBE
+        moved[index] += _PROBE if point[index] < 0.5 else -_PROBE  # It stays within [0, 1].
         if self._residual(self._errors(moved)) > _SENSITIVE * max(residual, _LEAST_RESIDUAL):
             return float(point[index])
         return None

@@ -30,6 +30,8 @@ _MAX_ROWS = 12_000
 _STEPS_SEARCHED_FOR_ACTIONS = 2000
 _PASSES_PER_ROW = 4
 """A script that loops over its batch makes a few forward passes for each row."""
+_MIN_PASSES_KEPT = 16
+"""Even a regression of one row keeps this many of the forward passes before it."""
 
 
 @dataclass(eq=False)
@@ -50,7 +52,7 @@ class Replayed:
 
 
 class _Transition(NamedTuple):
-    """What a step did from its state. No loss can tell two steps with the same apart."""
+    """What a step did from its state. Two steps with the same transition look alike to a loss."""
 
     action: int | None
     """None unless the env's action is the index of a value."""
@@ -96,10 +98,11 @@ class Replay:
         def rank(network: frozenset[int]) -> tuple[bool, bool, int]:
             regressions = self._regressions_by_network[network]
             output = regressions[0].outputs[0]
-            read = self.read(output)
-            values_actions = output.values.shape[1] > 1 or read.actions is not None
-            reads_known_states = bool((read.states != UNKNOWN).any())
-            return values_actions, reads_known_states, len(regressions)
+            inputs = self.read(output)
+            values_per_row = output.values.shape[1]
+            is_q_network = values_per_row > 1 or inputs.actions is not None
+            reads_known_states = bool((inputs.states != UNKNOWN).any())
+            return is_q_network, reads_known_states, len(regressions)
 
         return max(self._regressions_by_network, key=rank)
 
@@ -129,21 +132,29 @@ class Replay:
         """A sample of the regressions of `network`, spread over the run and matched to steps."""
         output_ops = sorted(self.outputs, key=by_time)
         backward_times = sorted({estimates.backward.time for estimates in self.audited_regressions})
-        time_of_previous = dict(zip(backward_times, [0, *backward_times], strict=False))
+        previous_backward_time = dict(zip(backward_times, [0, *backward_times], strict=False))
         total_rows = sum(estimates.row_count for estimates in self.audited_regressions)
+        stride = math.ceil(total_rows / _MAX_ROWS)
 
         batches = []
-        for estimates in self.audited_regressions[:: math.ceil(total_rows / _MAX_ROWS)]:
-            start = bisect_left(output_ops, time_of_previous[estimates.backward.time], key=by_time)
+        for estimates in self.audited_regressions[::stride]:
+            # The target was computed after the previous regression, and before this one's error.
+            since = previous_backward_time[estimates.backward.time]
+            start = bisect_left(output_ops, since, key=by_time)
             stop = bisect_left(output_ops, estimates.error.time, key=by_time)
-            most_passes = _PASSES_PER_ROW * max(4, estimates.row_count)
-            others = []
-            for op in output_ops[start:stop][-most_passes:]:
-                output = self.outputs[op]
-                if output not in estimates.outputs and output.values.shape[1] == self.num_actions:
-                    others.append(output)
+            others = self._other_passes(estimates, output_ops[start:stop])
             batches.append(self._match(estimates, others))
         return batches
+
+    def _other_passes(self, estimates: Estimates, output_ops: list[Op]) -> list[Output]:
+        """Return the latest of these passes that are as wide as the estimate's, but not its own."""
+        most_passes = max(_MIN_PASSES_KEPT, _PASSES_PER_ROW * estimates.row_count)
+        others = []
+        for op in output_ops[-most_passes:]:
+            output = self.outputs[op]
+            if output not in estimates.outputs and output.values.shape[1] == self.num_actions:
+                others.append(output)
+        return others
 
     def aligned_states(self, estimates: Estimates, others: list[Output]) -> list[Array]:
         """Return the `[row]` states of each other pass that read the same batch as an estimate."""
@@ -178,15 +189,17 @@ class Replay:
         steps = np.full(len(states), -1)
         is_unique = np.zeros(len(states), bool)
         for row, state in enumerate(states.tolist()):
-            visits = self._steps_by_state.get(state, {})
-            candidates = [transition for transition in visits if visits[transition][0] < end]
-            if len(candidates) == 1 and bisect_left(visits[candidates[0]], end) == 1:
-                is_unique[row] = True
+            steps_of = self._steps_by_state.get(state, {})
+            # The candidates are the transitions from this state whose first step came in time.
+            candidates = [transition for transition in steps_of if steps_of[transition][0] < end]
+            if len(candidates) == 1 and bisect_left(steps_of[candidates[0]], end) == 1:
+                is_unique[row] = True  # There is one transition, and only one step had made it.
             else:
+                # The pass that gave the bootstrap read this row's next state.
                 next_states = {pass_states[row] for pass_states in other_states} - {state}
                 candidates = _narrow_down(candidates, estimates.actions[row], next_states)
             if len(candidates) == 1:
-                steps[row] = visits[candidates[0]][0]
+                steps[row] = steps_of[candidates[0]][0]
         return Replayed(estimates, others, end, states, steps, is_unique)
 
     @cached_property
@@ -208,7 +221,10 @@ class Replay:
             for row in np.flatnonzero(batch.is_unique):
                 step = batch.steps[row]
                 taken = self.play.steps[step - lag].action
-                if taken is not None and (self.num_actions > 1 or taken.size == trained.shape[1]):
+                if taken is None:
+                    continue
+                # A continuous action can be compared only with one that has as many dimensions.
+                if self.num_actions > 1 or taken.size == trained.shape[1]:
                     trained_by_step[step] = trained[row]
                     taken_by_step[step] = taken
         trained_actions = np.array(list(trained_by_step.values()), float)
@@ -238,14 +254,15 @@ class Replay:
     @cached_property
     def actor_losses(self) -> list[tuple[Backward, Output]]:
         """The first backward passes whose objective is a critic's value, each with that value."""
-        if self.num_actions != 1:
+        if self.num_actions != 1:  # A network that values every action needs no actor.
             return []
         regressing = {estimates.backward for estimates in self.regressions}
         others = [backward for backward in self.play.trace.backwards if backward not in regressing]
         losses = []
         for backward in others[: 2 * thresholds.MIN_STEPS]:
             for op in backward.reached:
-                if op in self.outputs and op.layers in self.trained and backward.pulls(op):
+                is_critic_value = op in self.outputs and op.layers in self.trained
+                if is_critic_value and backward.pulls(op):  # It got a gradient other than zero.
                     losses.append((backward, self.outputs[op]))
         return losses
 
@@ -253,7 +270,7 @@ class Replay:
 def _narrow_down(
     transitions: list[_Transition], action: int, next_states: set[int]
 ) -> list[_Transition]:
-    """Keep the transitions with this action, and of those any that reach one of these states."""
+    """Keep the transitions with this action. If some reach one of these states, keep only those."""
     with_action = []
     reaching = []
     for transition in transitions:

@@ -189,14 +189,17 @@ def rewards_of(rollouts: Rollouts, choice: str | SeriesKey) -> Array:
 def _rewards_from_neighbours(rollouts: Rollouts, choice: str) -> Array:
     """Return each step's "previous" reward, its "next" one, or its episode's "total so far"."""
     rewards = rollouts.rewards
+    # A run is an episode, or the part of one that lies in a rollout.
     run_starts = first_of_group(rollouts.runs)
     opens_run = run_starts == np.arange(len(rewards))
     run_opens_episode = rollouts.ages[run_starts] == 0  # Otherwise its past was not seen.
     if choice == "previous":
-        return np.where(opens_run, np.where(run_opens_episode, 0, np.nan), np.roll(rewards, 1))
+        reward_before_run = np.where(run_opens_episode, 0, np.nan)
+        return np.where(opens_run, reward_before_run, np.roll(rewards, 1))
     if choice == "next":
-        return np.where(np.roll(opens_run, -1), 0, np.roll(rewards, -1))
+        closes_run = np.roll(opens_run, -1)
+        return np.where(closes_run, 0, np.roll(rewards, -1))
     assert choice == "total so far"
     totals = rewards.cumsum()
-    before_run = (totals - rewards)[run_starts]
-    return np.where(run_opens_episode, totals - before_run, np.nan)
+    total_before_run = (totals - rewards)[run_starts]
+    return np.where(run_opens_episode, totals - total_before_run, np.nan)

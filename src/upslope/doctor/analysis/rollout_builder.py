@@ -48,12 +48,12 @@ class _Rollout(NamedTuple):
 class _Placement(NamedTuple):
     """One loss's part of the `[row]` arrays of `Rollouts` that have the same names."""
 
-    at: Array
+    positions: Array
     batches: Array
     versions: Array
     sizes: Array
-    first: Array
-    current: Array
+    is_first_batch: Array
+    current_values: Array
 
 
 class RolloutBuilder:
@@ -82,17 +82,19 @@ class RolloutBuilder:
         return self._join(self._sample(rollouts), weights_probabilities)
 
     def _steps_of(self, update: LearnerUpdate, measurements: list[Measured]) -> Array:
-        """Return the steps of the episodes that an update trained on, from each env's first on."""
+        """Return the steps that an update trained on and the rest of their episodes, env by env."""
         steps = self._steps
         trained = concatenated([*measurements, *update.batches], "steps")
-        trained = trained[trained >= 0]
+        trained = trained[trained >= 0]  # A row that matches no step has -1.
 
         rollout = np.arange(trained.min(), max(update.end, trained.max() + 1))
         rollout = rollout[np.isin(steps.episodes[rollout], steps.episodes[trained])]
+        # Leave out each env's steps before the first that was trained on.
         first_by_env = np.full(steps.env_indices.max() + 1, len(steps))
         np.minimum.at(first_by_env, steps.env_indices[trained], trained)
         rollout = rollout[rollout >= first_by_env[steps.env_indices[rollout]]]
-        if self._has_actors:  # They play on while the learner works.
+        if self._has_actors:
+            # Other threads play on while the learner works, so leave out the later steps too.
             last_by_env = np.zeros_like(first_by_env)
             np.maximum.at(last_by_env, steps.env_indices[trained], trained)
             rollout = rollout[rollout <= last_by_env[steps.env_indices[rollout]]]
@@ -104,6 +106,7 @@ class RolloutBuilder:
         A third of the budget goes to the earliest, a third to those with a time limit, and what
         remains to the latest, in which the critic says more.
         """
+        # The end of the recording may have cut the last update short, so avoid it if possible.
         rollouts = [rollout for rollout in rollouts if rollout.update.complete] or rollouts
         with_limits = []
         for rollout in rollouts:
@@ -111,12 +114,14 @@ class RolloutBuilder:
                 with_limits.append(rollout)
         chosen: dict[LearnerUpdate, _Rollout] = {}
         step_count = 0
-        for thirds, candidates in enumerate([rollouts, with_limits, rollouts[::-1]], start=1):
+        latest_first = rollouts[::-1]
+        for thirds, candidates in enumerate([rollouts, with_limits, latest_first], start=1):
+            step_budget = MAX_STEPS * thirds / 3
+            update_budget = _MAX_UPDATES * thirds / 3
             for position, rollout in enumerate(candidates):
-                has_room = (
-                    step_count < MAX_STEPS * thirds / 3 and len(chosen) < _MAX_UPDATES * thirds / 3
-                )
-                is_essential = position == 0 and thirds < 3  # One of each of the first two kinds.
+                has_room = step_count < step_budget and len(chosen) < update_budget
+                # The earliest rollout, and the earliest with a time limit, are always taken.
+                is_essential = position == 0 and candidates is not latest_first
                 if not has_room and not is_essential:
                     break
                 if rollout.update not in chosen:
@@ -134,7 +139,7 @@ class RolloutBuilder:
             env_starts.append(offset + self._env_starts(rollout.steps))
             for measured in rollout.measurements:
                 measurements.append(measured)
-                placements.append(self._place(measured, rollout, offset, len(placements)))
+                placements.append(self._place(measured, rollout, offset, batch=len(placements)))
             offset += len(rollout.steps)
 
         steps = concatenated(rollouts, "steps")
@@ -148,14 +153,14 @@ class RolloutBuilder:
             updates=np.arange(len(rollouts)).repeat(step_counts),
             env_indices=np.concatenate(env_starts),
             values=self._values(rollouts),
-            positions=concatenated(placements, "at"),
+            positions=concatenated(placements, "positions"),
             advantages=concatenated(measurements, "advantages"),
             log_probs=concatenated(measurements, "log_probs"),
             batches=concatenated(placements, "batches"),
             versions=concatenated(placements, "versions"),
             sizes=concatenated(placements, "sizes"),
-            is_first_batch=concatenated(placements, "first"),
-            current_values=concatenated(placements, "current"),
+            is_first_batch=concatenated(placements, "is_first_batch"),
+            current_values=concatenated(placements, "current_values"),
             stored=reward_candidates(self._series, steps, ends),
             weights_probabilities=weights_probabilities,
         )
@@ -164,15 +169,17 @@ class RolloutBuilder:
         """Describe the rows of one loss, whose rollout is laid out from `offset` on."""
         count = len(measured.steps)
         time = measured.backward.time
+        # Find each measured step among the rollout's, which are ordered by env and not by index.
         by_index = np.argsort(rollout.steps)
         ranks = np.searchsorted(rollout.steps, measured.steps, sorter=by_index)
+        positions_in_rollout = by_index[ranks]
         return _Placement(
-            at=offset + by_index[ranks],
+            positions=offset + positions_in_rollout,
             batches=np.full(count, batch),
             versions=np.full(count, np.searchsorted(self._move_times, time)),
             sizes=np.full(count, measured.batch_size),
-            first=np.full(count, measured is rollout.measurements[0]),
-            current=self._critic.newest_values(self._step_states[measured.steps], time),
+            is_first_batch=np.full(count, measured is rollout.measurements[0]),
+            current_values=self._critic.newest_values(self._step_states[measured.steps], time),
         )
 
     def _env_starts(self, steps: Array) -> Array:

@@ -155,14 +155,15 @@ def reward_candidates(
 
     Of several with the same numbers, the last is kept.
     """
-    flags = [ends == TERMINAL, ends == LIMIT, (ends == TERMINAL) | (ends == LIMIT)]
+    end_flags = [ends == TERMINAL, ends == LIMIT, (ends == TERMINAL) | (ends == LIMIT)]
     by_content = {}
     for key, series in all_series.items():
         values = series[steps]
         is_known = np.isfinite(values)
-        if is_known.mean() < _MIN_SHARE_STORED or not np.ptp(values[is_known]):
+        known_values = values[is_known]
+        if is_known.mean() < _MIN_SHARE_STORED or np.ptp(known_values) == 0:
             continue
-        if not any(np.array_equal(values[is_known], flag[is_known]) for flag in flags):
+        if not any(np.array_equal(known_values, flag[is_known]) for flag in end_flags):
             by_content[values.astype(np.float32).tobytes()] = (key, values)
     return dict(list(by_content.values())[:_MAX_SERIES])
 
@@ -170,28 +171,31 @@ def reward_candidates(
 def stored_series(trace: Trace, steps: Steps) -> dict[SeriesKey, Array]:
     """Return what each line stored at most env steps, over all the steps and with NaN for gaps.
 
-    A stored number belongs to the step before it. An array belongs to as many steps before it, if
-    each is of another env.
+    A stored number belongs to its thread's latest step. A stored array of n numbers belongs to the
+    latest n steps, provided that they are of n different envs.
     """
     all_series: dict[SeriesKey, Array] = defaultdict(lambda: np.full(len(steps), np.nan))
     threads = steps.column("thread")
     for thread in np.unique(threads):
         thread_steps = np.flatnonzero(threads == thread)
         events = [event for event in trace.stored if event.thread == thread]
-        stops = np.searchsorted(steps.times[thread_steps], times_of(events))
-        for event, stop in zip(events, stops.tolist(), strict=True):
+        step_counts = np.searchsorted(steps.times[thread_steps], times_of(events))
+        for event, steps_so_far in zip(events, step_counts.tolist(), strict=True):
             for position, value in enumerate(event.values):
-                if isinstance(value, float) and stop:
-                    all_series[event.site, position][thread_steps[stop - 1]] = value
+                if isinstance(value, float) and steps_so_far:
+                    all_series[event.site, position][thread_steps[steps_so_far - 1]] = value
                 elif isinstance(value, Packed):
                     values = unpacked(value).ravel()
-                    latest = thread_steps[max(0, stop - len(values)) : stop]
+                    latest = thread_steps[max(0, steps_so_far - len(values)) : steps_so_far]
                     if len(set(steps.env_indices[latest])) == len(values):
                         all_series[event.site, position][latest] = values
     return {key: series for key, series in all_series.items() if _is_dense(series)}
 
 
 def _is_dense(series: Array) -> bool:
-    """Tell whether a series covers most steps up to its last. Lines are followed only so long."""
+    """Tell whether a series has a number for most steps, up to the last step that has one.
+
+    Later steps do not count, because the recorder stops following a line after a while.
+    """
     covered = np.flatnonzero(~np.isnan(series))
     return bool(len(covered) and 2 * len(covered) > covered[-1] + 1)

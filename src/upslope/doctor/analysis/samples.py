@@ -43,7 +43,7 @@ class Sampled:
                 self.tables |= self._split_by_row(softmax, table.probabilities)
         for draw in graph.ops_after(policy, *SAMPLERS):
             self._add_draw(draw)
-        self.tables |= self.drawn_tables
+        self.tables |= self.drawn_tables  # What was really drawn from overrules a softmax.
 
     def _add_draw(self, draw: Op) -> None:
         """Note the actions that a call drew, and the distribution that it drew them from."""
@@ -51,12 +51,13 @@ class Sampled:
         table = None
         if draw.distribution:
             table = probabilities.of_distribution(draw)
-        weights = draw.parents[0].value
+        weights = draw.parents[0].value  # `torch.multinomial` takes weights with any sum.
         if draw.name == "multinomial" and weights is not None:
             table = weights / weights.sum(axis=-1, keepdims=True)
         elif actions is not None and table is not None and actions.size == table.size:
             actions = actions.argmax(axis=-1)  # They are one-hot.
 
+        # After a transform such as tanh, `loc` and `scale` no longer describe the action.
         if draw.distribution and not draw.distribution.transforms:
             held = probabilities.parameters(draw)
             self.means |= self._split_by_row(draw, held.get("loc"))

@@ -53,15 +53,17 @@ class Sequences:
             parents = parents[:1]
         known = [self.inputs[parent] for parent in parents if parent in self.inputs]
         if not known or op.rows_taken is None:
+            # The op keeps its vectors in order. A parent with fewer of them is broadcast.
             return max(known, key=len, default=None)
 
+        # `rows_taken` gives the position of each of the op's vectors among all its parents'.
         sources = []
         for parent in parents:
-            vectors = math.prod(parent.shape[:-1])
+            vector_count = math.prod(parent.shape[:-1])
             inputs = self.inputs.get(parent, np.array([-1]))
-            if vectors % len(inputs):
+            if vector_count % len(inputs):
                 return None
-            sources.append(inputs.repeat(vectors // len(inputs)))
+            sources.append(inputs.repeat(vector_count // len(inputs)))
         sources.append(np.array([-1]))  # Padding is taken from position -1.
         return np.asarray(np.concatenate(sources)[unpacked(op.rows_taken)].ravel())
 
@@ -70,7 +72,8 @@ class Sequences:
         recurrence = call.recurrence
         assert recurrence is not None
         is_main_output = recurrence.output == 0
-        if is_main_output and len(recurrence.memory_before) == len(inputs):
+        took_single_step = len(recurrence.memory_before) == len(inputs)  # One memory per input.
+        if is_main_output and took_single_step:
             for number, before, after in zip(
                 inputs.tolist(), recurrence.memory_before, recurrence.memory_after, strict=True
             ):
@@ -79,10 +82,11 @@ class Sequences:
             return inputs
 
         # The final hidden state, `[layer, sequence, unit]`, follows each sequence's last input.
-        shape = call.parents[0].shape
-        if len(shape) != 3 or shape[0] * shape[1] != len(inputs):
+        input_shape = call.parents[0].shape  # [step, sequence, feature], unless `batch_first`.
+        if len(input_shape) != 3 or math.prod(input_shape[:2]) != len(inputs):
             return None
-        by_step = inputs.reshape(shape[:2])
+        by_step = inputs.reshape(input_shape[:2])
         if recurrence.batch_first:
             by_step = by_step.T
-        return np.tile(by_step[-1], call.shape[0])
+        num_layers = call.shape[0]
+        return np.tile(by_step[-1], num_layers)

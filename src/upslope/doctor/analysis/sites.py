@@ -39,8 +39,11 @@ _NO_DISCOUNT = 0.999
 # How far a number in a line may be from the fitted γ or γ λ, after an exact fit and any other.
 _EXACT_TOLERANCE = 5e-4
 _ROUGH_TOLERANCE = 0.02
-_CHOOSERS = ("argmax", "max", "exit", "sample", "multinomial")
-"""The ops that turn a network's output into an action. An `exit` is a value that leaves torch."""
+_LEAVES_TORCH = "exit"
+"""The name of the op that is recorded where a value leaves torch, as through `item()`."""
+_CHOOSERS = ("argmax", "max", _LEAVES_TORCH, "sample", "multinomial")
+"""The ops that turn a network's output into an action."""
+_PERFECT_CORRELATION = 1 - 1e-6
 
 # These bound the searches, and the lists.
 _ADVANTAGE_OPS = 8
@@ -58,7 +61,11 @@ def sites_of(calls: Iterable[Op | Backward | EnvStep | Reset]) -> list[Site | No
 
 
 def return_sites(facts: Facts, audit: Audit) -> list[Site | None]:
-    """Return the lines that multiply by the discount, or else where advantages enter torch."""
+    """Return the lines that compute the returns.
+
+    Those are the lines of a value-based script's target, or else those that apply the discount,
+    or else those where the advantages enter torch.
+    """
     return target_sites(facts) or _discounting_sites(facts, audit) or advantage_sites(facts)
 
 
@@ -66,7 +73,7 @@ def _discounting_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     """Return the lines that multiply by the fitted γ or γ λ, or pass it on, or use a usual γ."""
     gamma = audit.fit.gamma
     tolerance = _EXACT_TOLERANCE if audit.exact else _ROUGH_TOLERANCE
-    fitted = []
+    fitted: list[_Range] = []  # Around γ, and around γ λ.
     if gamma:
         fitted.append((gamma - tolerance, gamma + tolerance))
         if audit.fit.lam:
@@ -105,11 +112,11 @@ def target_sites(facts: Facts) -> list[Site | None]:
     replay = facts.replay
     if replay is None:
         return []
-    ops = []
+    ops = []  # Those between the networks' outputs and the first target, the latest first.
     for op in replay.ops_of_target(replay.audited_regressions[0]):
         if op.layers and op not in replay.outputs:
             ops.append(op)
-    for op in ops:
+    for op in ops:  # Find the one that joins the reward and the bootstrap.
         if op.name in (*SUMS, "addcmul", "where"):
             return sites_of([op, *ops])
     return []
@@ -146,15 +153,20 @@ def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     Those are where the running sum gets its first value, where the critic is asked once for each
     rollout, and the sum itself. Their order depends on the fault.
     """
-    in_torch = target_sites(facts)
-    if in_torch:
-        return in_torch[::-1]
+    of_target = target_sites(facts)
+    if of_target:  # The script is value-based. Begin at the line nearest to the network's values.
+        return of_target[::-1]
     asking = _rare_critic_exit(facts) or _untrained_critic_call(facts)
     summing = return_sites(facts, audit)
-    if "bootstrap" in audit.faults:  # The value is added apart from the running sum.
+    if "bootstrap" in audit.faults:
+        # The last value is discounted wrongly, so some line adds it outside the running sum.
         apart = [site for site in summing if _running_sum(site) is None]
         return apart + asking + summing
-    if "cut" not in audit.faults or audit.fit.lam is not None:  # GAE's sum rightly starts at 0.
+    # The sum's first value matters only if the fault is at the rollout's end, and not with GAE,
+    # whose sum rightly starts at 0.
+    is_wrong_at_rollout_end = "cut" in audit.faults
+    uses_gae = audit.fit.lam is not None
+    if not is_wrong_at_rollout_end or uses_gae:
         return asking + summing
     starting = _start_of_running_sum(summing)
     if audit.faults["cut"] == "zero":
@@ -167,13 +179,17 @@ def _start_of_running_sum(sites: list[Site | None]) -> list[Site | None]:
     for site in sites:
         loop = _running_sum(site)
         if site and loop and loop.started:
-            return [(site[0], loop.started)]
+            file, _ = site
+            return [(file, loop.started)]
     return []
 
 
 def _rare_critic_exit(facts: Facts) -> list[Site | None]:
-    """Return the first line that takes the critic's value out of torch, at under half the steps."""
-    exits = Counter(sites_of(facts.graph.ops_after(facts.critic, "exit")))
+    """Return the first line that takes the critic's value out of torch, at under half the steps.
+
+    A line that fetches the bootstrap runs once for each rollout, and not at every step.
+    """
+    exits = Counter(sites_of(facts.graph.ops_after(facts.critic, _LEAVES_TORCH)))
     for site, count in exits.items():
         if count < len(facts.steps) / 2:
             return [site]
@@ -183,10 +199,11 @@ def _rare_critic_exit(facts: Facts) -> list[Site | None]:
 def _untrained_critic_call(facts: Facts) -> list[Site | None]:
     """Return the line that asks the critic and never sends it a gradient, if there is just one."""
     calls = facts.graph.calls_of(facts.critic)
-    reached: set[Op] = set()
+    got_gradient: set[Op] = set()
     for backward in facts.trace.backwards:
-        reached.update(backward.reached)
-    untrained = set(sites_of(calls)) - set(sites_of(reached.intersection(calls)))
+        got_gradient.update(backward.reached)
+    untrained = set(sites_of(calls)) - set(sites_of(got_gradient.intersection(calls)))
+    # A line that calls the policy too may only be acting.
     if len(untrained) == 1 and untrained.isdisjoint(sites_of(facts.policy_calls)):
         return list(untrained)
     return []
@@ -204,7 +221,9 @@ def flag_sites(facts: Facts) -> list[Site | None]:
         known = np.isfinite(series)
         marks_ends = np.array_equal(series[known], is_end[known])
         marks_all_but_ends = np.array_equal(series[known], ~is_end[known])
-        if (marks_ends or marks_all_but_ends) and is_limit[known].any() and site != steps[0].site:
+        covers_a_limit = is_limit[known].any()
+        steps_the_env = site == steps[0].site  # That line only receives the env's own flags.
+        if (marks_ends or marks_all_but_ends) and covers_a_limit and not steps_the_env:
             sites.append(site)
     return sites
 
@@ -216,7 +235,7 @@ def series_sites(audit: Audit, series: Array) -> list[Site | None]:
         both_known = np.isfinite(stored + series)
         if both_known.sum() <= 5:  # So few may correlate by chance.
             continue
-        if np.corrcoef(stored[both_known], series[both_known])[0, 1] > 1 - 1e-6:
+        if np.corrcoef(stored[both_known], series[both_known])[0, 1] > _PERFECT_CORRELATION:
             sites.append(site)
     return sites
 
@@ -235,10 +254,11 @@ def advantage_sites(facts: Facts) -> list[Site | None]:
     if not facts.batches:
         return []
     batch = facts.batches[0]
-    if not batch.surrogate.weightings:
-        return [batch.scores[0].op.site]
+    if not batch.surrogate.weightings:  # No product with the advantages was found in the loss.
+        log_prob = batch.scores[0]
+        return [log_prob.op.site]
     weighting = batch.surrogate.weightings[0]
-    data = []
+    data = []  # What the advantages are made from, apart from the networks. The nearest is first.
     for op in ancestors([weighting.advantages]):
         if not op.layers and op.name != "parameter":
             data.append(op)
@@ -252,6 +272,7 @@ def loss_sites(facts: Facts) -> list[Site | None]:
     if not facts.batches:
         return []
     surrogate = facts.batches[0].surrogate
+    # `scored` holds the log-probabilities, and every op of the loss that they go into.
     ops = sorted(surrogate.scored, key=by_time, reverse=True)[:_LOSS_OPS]
     if surrogate.weightings:
         ops.insert(0, surrogate.weightings[0].product)
@@ -272,7 +293,8 @@ def optimizer_sites(
     parameters = facts.parameters(heads)
     first_step = steps[0]
     for step in steps:
-        if not parameters.isdisjoint(step.gradient_sizes):
+        held_by_optimizer = step.gradient_sizes.keys()
+        if not parameters.isdisjoint(held_by_optimizer):
             first_step = step
             break
     rate_sites = facts.definitions.of_value(first_step.rate, [first_step.built_at])
@@ -289,17 +311,20 @@ def action_sites(facts: Facts) -> list[Site | None]:
     for it they are those of the last training step that its network chose.
     """
     if facts.replay:
-        indices = np.flatnonzero(facts.play.is_training & (facts.steps.rows >= 0))[-1:]
+        is_chosen_by_network = facts.steps.rows >= 0
+        indices = np.flatnonzero(facts.play.is_training & is_chosen_by_network)[-1:]
     else:
         indices = facts.trained_steps
     if not len(indices):
         return []
     step = facts.steps[indices[0]]
-    if step.row < 0:
+    if step.row < 0:  # No forward pass was seen to choose its action.
         return [step.site]
 
+    # Collect the ops from that forward pass up to the env step, in the thread that made the pass.
+    pass_began = facts.graph.row_times[step.row]
     ops: list[Op] = []
-    for time in range(facts.graph.row_times[step.row], step.time):
+    for time in range(pass_began, step.time):
         op = facts.graph.ops.get(time)
         if op is not None and (not ops or op.thread == ops[0].thread):
             ops.append(op)
@@ -310,13 +335,15 @@ def action_sites(facts: Facts) -> list[Site | None]:
 def storing_sites(facts: Facts) -> list[Site | None]:
     """Return the lines that put an observation into a list or a buffer."""
     observed = {step.after.state for step in facts.steps[:_EARLY_STEPS] if step.after}
+    # A line that steps the env assigns an observation too, but does not put it away.
     stepping = set(sites_of(facts.trace.env_steps[:_EARLY_STEPS]))
     sites: list[Site | None] = []
     for stored in facts.trace.stored[:_EARLY_STORES]:
         for value in stored.values:
             if not isinstance(value, Packed) or stored.site in stepping or stored.site in sites:
                 continue
-            if fingerprints(unpacked(value).reshape(1, -1))[0] in observed:
+            as_one_row = unpacked(value).reshape(1, -1)
+            if fingerprints(as_one_row)[0] in observed:
                 sites.append(stored.site)
     return sites
 

@@ -71,7 +71,7 @@ def read_steps(
 def _find_inverted_envs(trace: Trace) -> set[_EnvKey]:
     """Find the envs whose `step` returns a discount or "alive" in the place of `terminated`.
 
-    Such an env is reset now and then, and has the flag set whenever the script plays on.
+    Such an env is reset now and then, but its flag was true at every step that no reset followed.
     """
     latest_flag: dict[_EnvKey, bool] = {}
     flags_played_past: dict[_EnvKey, set[bool]] = defaultdict(set)
@@ -86,7 +86,8 @@ def _find_inverted_envs(trace: Trace) -> set[_EnvKey]:
         elif not event.is_vector:
             if env in latest_flag:
                 flags_played_past[env].add(latest_flag[env])
-            latest_flag[env] = bool(unpacked(event.ends)[0, 0])
+            terminated, _ = unpacked(event.ends)
+            latest_flag[env] = bool(terminated[0])
     return {env for env in reset_envs if flags_played_past[env] == {True}}
 
 
@@ -141,13 +142,14 @@ class _ThreadReader:
         self._pending_resets: dict[int, list[Reset]] = defaultdict(list)
         """The resets of each env object since it last stepped."""
         self._pending_decisions: list[Decision] = []
+        """The decisions that have not yet been paired with steps."""
         self._first_unpaired = 0
         """The steps from this index on are still to be paired with the pending decisions."""
 
     def add(self, event: EnvStep | Reset | Decision) -> None:
         """Take in the thread's next event."""
         if isinstance(event, Decision):
-            if len(self._steps) > self._first_unpaired:
+            if len(self._steps) > self._first_unpaired:  # The envs stepped since the last decision.
                 self._pair_steps_with_rows()
             self._pending_decisions.append(event)
         elif isinstance(event, Reset):
@@ -171,12 +173,14 @@ class _ThreadReader:
 
         acting = _likeliest_to_act(decisions, len(steps))
         last = acting[-1]
-        if len(last.rows) > len(self._env_indices) and not last.is_sampled:
-            return  # That was a pass for learning. The script acts without torch.
+        num_envs = len(self._env_indices)
+        if len(last.rows) > num_envs and not last.is_sampled:
+            return  # A pass with more rows than envs is for learning, so torch did not act.
         if len(last.rows) > len(steps):  # Some envs have finished, and wait for the others.
             rows = last.rows[[step.env_index % len(last.rows) for step in steps]]
-        else:
+        else:  # One pass may serve all the envs, or each env may have its own.
             rows = concatenated(acting[-len(steps) :], "rows")
+        # Pair them from the end, since the last rows are the likeliest to have acted.
         for step, row in zip(reversed(steps), reversed(rows.tolist()), strict=False):
             step.row = row
 
@@ -199,7 +203,8 @@ class _ThreadReader:
         count = event.num_envs
         resets = self._pending_resets.pop(event.env, [])
         discarded = []
-        for reset in resets[-3:-1]:  # Two are enough to see that the script discards some.
+        # Only the last reset starts the episode. Of any before it, the latest two are noted.
+        for reset in resets[-3:-1]:
             discarded.append(_split_observation(reset.observation, count))
         starts = []
         if resets:
@@ -208,7 +213,7 @@ class _ThreadReader:
         for position, step in enumerate(self._unlinked_steps(event)):
             returned = step.after
             restart = None
-            if resets and not self._was_spared_reset(step, starts[position], count):
+            if resets and not self._was_left_out_of_reset(step, starts[position], count):
                 restart = resets[-1]
                 step.before = starts[position]
                 step.reset_before = restart.site
@@ -216,7 +221,8 @@ class _ThreadReader:
                 step.discarded += (observations[position],)
             if step.done and event.is_vector and not event.resets_on_next_step:
                 # What the env returned already belongs to the next episode.
-                step.after = _split_observation(event.final_observations.get(position), 1)[0]
+                final_observation = event.final_observations.get(position)
+                step.after = _split_observation(final_observation, count=1)[0]
             self._append(step, restart, event)
             self._latest_observation[step.env_index] = returned
 
@@ -244,14 +250,17 @@ class _ThreadReader:
                 place=event.place,
                 is_taped=event.is_taped,
             )
-            if position == 0 and event.raw_observation:
+            if position == 0 and event.raw_observation:  # Only the first env's is recorded.
                 step.raw_observation = unpacked(event.raw_observation)[0]
             yield step
 
-    def _was_spared_reset(
+    def _was_left_out_of_reset(
         self, step: ObservedStep, start: Observation | None, num_envs: int
     ) -> bool:
-        """Tell whether a vector env was told to reset only other copies than this step's."""
+        """Tell whether a vector env was told to reset only other copies than this step's.
+
+        Then the reset returned this copy's observation unchanged, in the middle of its episode.
+        """
         if num_envs == 1 or step.before is None or start is None:
             return False
         if step.before.state != start.state:
@@ -264,6 +273,7 @@ class _ThreadReader:
         if step.env_index in self._latest_step:
             previous = self._steps[self._latest_step[step.env_index]]
             if not reset and self._holds_action(previous, step):
+                # Merge the step into the previous one, which so becomes one long step.
                 previous.reward += step.reward
                 previous.terminated = step.terminated
                 previous.truncated = step.truncated
@@ -272,6 +282,7 @@ class _ThreadReader:
             previous.following = len(self._steps)
             self._mark_boundary(previous, step, reset, event)
 
+        # A filler is a step that a vector env spends on a reset. It counts with the ended episode.
         if previous is None or reset or previous.filler or (previous.done and not step.filler):
             self._episode_count += 1
             step.episode = self._episode_count
@@ -295,6 +306,7 @@ class _ThreadReader:
         """Mark on two consecutive steps of an env what happened between them, if anything."""
         if reset:
             previous.reset_after = reset.site or step.site
+            # A vector env may have given no final observation. Then what its step returned is one.
             previous.after = previous.after or self._latest_observation[step.env_index]
         elif _plays_past_limit(previous, step) and not event.is_vector:
             previous.truncated = False

@@ -162,4 +162,5 @@ class Steps(list[ObservedStep]):
 
 def distinct_steps(index_arrays: Iterable[Array]) -> Array:
     """Return the steps in any of these arrays, each once and in order, and without -1."""
+    # With a -1 added, there is always something to join, and the first result is always -1.
     return np.unique(np.concatenate([[-1], *index_arrays]))[1:]

@@ -19,6 +19,7 @@ from upslope.doctor.analysis.trace import Backward, Op
 
 _PRODUCTS = {"mul", "dot", "matmul", "mv", "mm", "inner", "einsum"}
 _KEEP_A_TERM = {"neg", "min", "max", "where", "clamp"}
+"""These only negate a term or choose among values, so their result counts as the same term."""
 
 
 class Weighting(NamedTuple):
@@ -75,7 +76,7 @@ def read_surrogate(backward: Backward, scores: list[LogProb]) -> Surrogate:
     for op in backward.reached:
         if op not in terms and not surrogate.scored.isdisjoint(op.parents):
             _add_op(surrogate, terms, op)
-    for loss in backward.losses:
+    for loss in backward.losses:  # A loss that is still a term was never weighted by a product.
         if loss in terms and terms[loss].is_exponentiated:
             surrogate.weights_probabilities = True
     return surrogate
@@ -87,12 +88,13 @@ def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
     if op.name in ("min", "max") and len(op.parents) == 2:
         surrogate.min_max_ops.append(op)
     term_parents = []
-    outside_parents = []
+    outside_parents = []  # Those that no log-probability goes into.
     for parent in op.parents:
         if parent in terms:
             term_parents.append(parent)
         elif parent not in surrogate.scored:
             outside_parents.append(parent)
+    # Any other parent comes from a log-probability but is no term, so it follows a weighting.
     is_already_weighted = len(term_parents) + len(outside_parents) < len(op.parents)
     if is_already_weighted:
         if op.name == "clamp" and surrogate.ratios:
@@ -102,11 +104,13 @@ def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
     # Of several terms, as in min(ρ, clamp(ρ)), the first clamped one speaks for the op.
     leading_parent = max(term_parents, key=lambda parent: terms[parent].clamp is not None)
     term = terms[leading_parent]
+    # A product with a plain number has no second tensor. It counts as a weighting only of a ratio.
     only_scales_one_term = len(term_parents) == 1 and not outside_parents and not term.is_ratio
     if op.name not in _PRODUCTS or only_scales_one_term:
         terms[op] = _term_after(op, term)
         return
 
+    # The op is a product that weights the term. Note what had been done to the term by then.
     for advantages in outside_parents:
         surrogate.weightings.append(Weighting(op, term_parents[0], advantages))
     if term.comparison is None:
@@ -119,13 +123,16 @@ def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
 
 def _term_after(op: Op, term: _Term) -> _Term:
     """Return what a term becomes through an op that does not weight it."""
+    # A clamp with an infinite upper bound only sets a floor, and is not taken for PPO's clip.
     if op.name == "clamp" and math.inf not in op.arguments.bounds:
         return replace(term, clamp=op)
     is_clamped_ratio = term.clamp and term.is_exponentiated and term.comparison
     if op.name in _KEEP_A_TERM or is_clamped_ratio:
         return term
     if op.name == "log":
-        return _Term(op)
+        return _Term(op)  # It counts as a plain log-probability again.
+    # These may compare two policies. With one tensor, as in 1 − π or π / 2, the last two do not.
     if op.name == "sub" or (op.name in ("rsub", "div") and len(op.parents) == 2):
         return _Term(op, term.is_exponentiated, comparison=op)
-    return _Term(op, term.is_exponentiated or op.name == "exp", term.comparison)
+    is_exponentiated = term.is_exponentiated or op.name == "exp"
+    return _Term(op, is_exponentiated, term.comparison)

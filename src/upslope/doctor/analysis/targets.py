@@ -6,7 +6,8 @@ A Q target is a return that is cut after one step, or after n:
 
 and y − Q(s, a) is then an advantage. So each *row*, one replayed step in a loss, becomes a rollout
 of n steps or fewer, and the audit of policy gradients serves here too. Each way to make the
-*bootstrap* b from the next state's values becomes one set of values. n is called the *span*.
+*bootstrap* b from the next state's values becomes one set of values. n is called the *span*, and
+the steps that one row's target sums over are its *run*.
 """
 
 from collections import Counter
@@ -56,6 +57,7 @@ def replayed_rollouts(replay: Replay) -> Rollouts | None:
 
     laid_out, lengths = _end_to_end(runs, rows)
     last_positions = lengths.cumsum() - 1
+    first_positions = last_positions - lengths + 1
     ends = np.full(len(laid_out), GOES_ON)
     ends[last_positions] = run_ends[rows]
     values, mistaken_values = _lay_out_values(bootstraps, rows, last_positions, ends)
@@ -67,7 +69,7 @@ def replayed_rollouts(replay: Replay) -> Rollouts | None:
         updates=batch_numbers[rows].repeat(lengths),
         env_indices=np.arange(len(rows)).repeat(lengths),
         values=values,
-        positions=last_positions - lengths + 1,
+        positions=first_positions,
         advantages=errors[rows],
         log_probs=np.zeros(len(rows)),
         batches=batch_numbers[rows],
@@ -83,21 +85,27 @@ def replayed_rollouts(replay: Replay) -> Rollouts | None:
 
 
 def _find_span(replay: Replay, batches: list[Replayed]) -> int:
-    """Find n: by a vote on how many steps ahead of each row the other passes' states are."""
+    """Find the n of n-step targets, or return 1 if too few rows tell.
+
+    Some other forward pass gives the bootstrap, and so reads the state n steps after each row's.
+    Each row votes for every n at which its env reached the state that such a pass read.
+    """
     steps = replay.play.steps
     votes: Counter[int] = Counter()
-    for batch in batches[:: len(batches) // _VOTING_BATCHES + 1]:
-        for states in replay.aligned_states(batch.estimates, batch.other_passes):
+    stride = len(batches) // _VOTING_BATCHES + 1
+    for batch in batches[::stride]:
+        for states_read in replay.aligned_states(batch.estimates, batch.other_passes):
             for row in np.flatnonzero(batch.is_unique)[:_VOTING_ROWS]:
                 index = batch.steps[row]
                 for span in range(1, _MAX_SPAN + 1):
-                    if index < 0:
+                    if index < 0:  # The env took no further step.
                         break
-                    votes[span] += int(steps[index].state_reached == states[row])
+                    votes[span] += int(steps[index].state_reached == states_read[row])
                     index = steps[index].following
     if max(votes.values(), default=0) < thresholds.MIN_ROWS:
         return 1
-    return votes.most_common(1)[0][0]
+    winning_span, _ = votes.most_common(1)[0]
+    return winning_span
 
 
 def _runs_and_bootstraps(
@@ -105,7 +113,8 @@ def _runs_and_bootstraps(
 ) -> tuple[list[list[int]], dict[str, Array]]:
     """Return the steps that each row's target sums over, and each possible `[2, row]` bootstrap.
 
-    The rows are those of all the batches. A bootstrap is NaN in the batches that lack it.
+    The rows are those of all the batches. A bootstrap holds the values of the states left, and then
+    those of the states reached. It is NaN in the batches that lack it.
     """
     steps = replay.play.steps
     total_rows = sum(len(batch.steps) for batch in batches)
@@ -134,7 +143,7 @@ def _run_from(first: int, steps: Steps, span: int, steps_taken: int) -> list[int
     if first < 0 or steps[first].is_idle:
         return []
     run = [first]
-    while len(run) < span and _end_of(steps[run[-1]]) == CUT:
+    while len(run) < span and _end_of(steps[run[-1]]) == CUT:  # The episode goes on.
         following = steps[run[-1]].following
         if not 0 <= following < steps_taken:
             return []
@@ -165,7 +174,8 @@ def _sample_rows(run_ends: Array, is_usable: Array, most: int) -> Array:
     chosen = []
     for end, quota in [(TERMINAL, most // 4), (LIMIT, most // 4), (CUT, most // 2)]:
         rows = np.flatnonzero(is_usable & (run_ends == end))
-        chosen.append(rows[:: len(rows) // quota + 1])
+        stride = len(rows) // quota + 1
+        chosen.append(rows[::stride])
     return np.sort(np.concatenate(chosen))
 
 
@@ -189,16 +199,20 @@ def _lay_out_values(
     values = {}
     mistaken = []
     for name, by_row in bootstraps.items():
-        if np.isfinite(by_row[:, rows]).mean(axis=1).max() > thresholds.FEW_ROWS:
+        # It is enough to know the values of the states left, or those of the states reached.
+        known_shares = np.isfinite(by_row[:, rows]).mean(axis=1)
+        if known_shares.max() > thresholds.FEW_ROWS:
             by_step = np.full((2, len(ends)), np.nan)
             by_step[:, last_positions] = by_row[:, rows]
             values[name] = StepValues(left=by_step[0], reached=by_step[1])
             if name in MISTAKEN_VALUES:
                 mistaken.append(name)
-    if len(mistaken) < len(values):
+    has_sound_bootstrap = len(mistaken) < len(values)
+    if has_sound_bootstrap:
         return values, mistaken
 
-    # The targets may be the rewards alone. That is right in a bandit, whose episodes all end.
+    # The targets may be the rewards alone. That is right in a bandit, whose episodes all end at
+    # once, and a mistake where most runs stop in the middle of an episode.
     zeros = StepValues(left=np.full(len(ends), np.nan), reached=np.zeros(len(ends)))
     if np.mean(ends == CUT) > thresholds.FEW_ROWS:
         mistaken.append(_NO_BOOTSTRAP)
@@ -206,13 +220,17 @@ def _lay_out_values(
 
 
 def _mistaken_rewards(steps: Steps, laid_out: Array) -> dict[str, Array]:
-    """Return, at some steps, the episode's reward before, its reward after and its total so far."""
+    """Return what a script may store by mistake, as the reward of each of the steps `laid_out`.
+
+    That is the reward of the episode's previous step, that of its next, or its total so far.
+    """
     rewards = steps.column("reward", float)
     previous_rewards = np.zeros(len(steps))
     next_rewards = np.zeros(len(steps))
     totals = rewards.copy()
     for index, step in enumerate(steps):
-        if step.following >= 0 and steps[step.following].age > 0:
+        episode_goes_on = step.following >= 0 and steps[step.following].age > 0
+        if episode_goes_on:
             previous_rewards[step.following] = rewards[index]
             next_rewards[index] = rewards[step.following]
             totals[step.following] += totals[index]

@@ -271,7 +271,8 @@ def read(*files: Path) -> Trace:
     trace = Trace(files)
     readers = [_ThreadReader(trace, thread) for thread in range(len(files))]
     streams = [reader.events() for reader in readers]
-    for time, (_, event) in enumerate(heapq.merge(*streams, key=itemgetter(0))):
+    in_order_of_clocks = heapq.merge(*streams, key=itemgetter(0))  # Pairs of clock and event.
+    for time, (_, event) in enumerate(in_order_of_clocks):
         event.time = time
         readers[event.thread].add(event)
     return trace
@@ -299,10 +300,10 @@ class _ThreadReader:
             Gate: trace.gates,
             Rest: trace.rests,
         }
-        """Where the kinds of event go that name no tensor."""
+        """The trace's list for each kind of event that names no tensor, and so needs no change."""
 
     def events(self) -> Iterator[tuple[int, Event]]:
-        """Yield the thread's events, each after its clock."""
+        """Yield the thread's events, each as a pair of the clock's reading and the event."""
         for clock, event in read_events(self._trace.files[self._thread]):
             event.thread = self._thread
             yield clock, event

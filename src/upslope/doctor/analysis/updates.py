@@ -25,7 +25,7 @@ class LearnerUpdate:
     end: int
     """The number of env steps taken before it."""
     start: int = 0
-    """The first step that it could be expected to learn from: the `end` of the policy's last."""
+    """The first step that is new to it: the `end` of the last update that trained the policy."""
     batches: list[LossBatch] = field(default_factory=list)
     """The batches of those passes that train the policy."""
     complete: bool = True
@@ -56,12 +56,13 @@ def group_updates(
         if is_parted_by_steps:
             begins = env_has_stepped
         elif not updates or not batches:
-            begins = True
+            begins = True  # It is the first pass, or no pass has a batch whose states could tell.
         elif batch is None:
-            begins = False
+            begins = False  # A pass that does not train the policy joins the update before it.
         else:
             # Each of PPO's minibatches reads new states too, but with no env step before it.
-            is_minibatch = batch.ratios is not None and bool(step_times) and not env_has_stepped
+            is_ppo = batch.ratios is not None
+            is_minibatch = is_ppo and bool(step_times) and not env_has_stepped
             begins = not is_minibatch and _is_mostly_new(graph, batch, update_states)
 
         if begins:

@@ -31,7 +31,7 @@ _MAX_CANDIDATES = 1024
 class _History:
     """Every value that some heads gave, by state and by time.
 
-    In each method, a value counts only if it was given before the time `limit`.
+    In each method, a value counts only if it was given before the time `cutoff`.
     """
 
     def __init__(self, graph: Graph, heads: set[int]) -> None:
@@ -54,28 +54,28 @@ class _History:
         self.rows = np.flatnonzero(is_valued)
         """The rows that have a value, in order."""
 
-    def latest(self, states: Array, before: int, limit: int) -> Array:
+    def latest(self, states: Array, before: int, cutoff: int) -> Array:
         """Return each state's last value before a time, or else its first after it, or NaN."""
         values = np.full(len(states), np.nan)
         for position, state in enumerate(states.tolist()):
             times = self._times.get(state, [])
             index = max(0, bisect_left(times, before) - 1)
-            if times and times[index] < limit:
+            if times and times[index] < cutoff:
                 values[position] = self._values[state][index]
         return values
 
-    def earliest(self, states: Array, since: Array, limit: int) -> Array:
+    def earliest(self, states: Array, since: Array, cutoff: int) -> Array:
         """Return each state's first value from its own time in `since` on, or NaN."""
         values = np.empty(len(states))
         for position, state in enumerate(states.tolist()):
-            values[position] = self.first_value(state, int(since[position]), limit)
+            values[position] = self.first_value(state, int(since[position]), cutoff)
         return values
 
-    def first_value(self, state: int, since: int, limit: int) -> float:
+    def first_value(self, state: int, since: int, cutoff: int) -> float:
         """Return one state's first value from a time on, or NaN."""
         times = self._times.get(state, [])
         index = bisect_left(times, since)
-        if index < len(times) and times[index] < limit:
+        if index < len(times) and times[index] < cutoff:
             return self._values[state][index]
         return np.nan
 
@@ -93,7 +93,11 @@ class Critic:
         has_actors: bool,
         weights_race: bool,
     ) -> None:
-        """Collect the values of the `trained` heads, and of `copies`. Both may be empty."""
+        """Collect the values of the `trained` heads, and of `copies`. Both may be empty.
+
+        `has_actors` says that other threads play for this learner, and `weights_race` that other
+        learners may change the weights at any moment, as in A3C.
+        """
         self._steps = steps
         self._exists = bool(trained or copies)
         self._weights_race = weights_race
@@ -110,7 +114,7 @@ class Critic:
 
     def newest_values(self, states: Array, time: int) -> Array:
         """Return each state's last value before a time, or NaN."""
-        return self._main.latest(states, time, time)
+        return self._main.latest(states, before=time, cutoff=time)
 
     def values_around(
         self,
@@ -135,52 +139,54 @@ class Critic:
         """
         if not self._exists:
             return {"opening": StepValues(np.zeros(len(rollout)), np.zeros(len(rollout)))}
-        limit = last_loss_time
-        reached = self._states_reached(rollout, states, goes_on, limit)
+        cutoff = last_loss_time  # No value that was given later can be in these losses.
+        reached = self._states_reached(rollout, states, goes_on, cutoff)
 
         def latest_before(time: int) -> StepValues:
             return StepValues(
-                self._main.latest(states, time, limit), self._main.latest(reached, time, limit)
+                self._main.latest(states, time, cutoff), self._main.latest(reached, time, cutoff)
             )
 
         choices = {
             "opening": latest_before(update_time),
             "refitted": latest_before(first_loss_time),
-            "acting": self._acting_values(rollout, states, reached, goes_on, limit),
+            "acting": self._acting_values(rollout, states, reached, goes_on, cutoff),
         }
         if self._weights_race:
             ended = np.full(len(rollout), self._steps.times[rollout].max())
             choices["first pass"] = StepValues(
-                self._main.earliest(states, ended, limit),
-                self._main.earliest(reached, ended, limit),
+                self._main.earliest(states, ended, cutoff),
+                self._main.earliest(reached, ended, cutoff),
             )
         if self._copy:
-            lagging = self._copy.latest(reached, first_loss_time, limit)
+            lagging = self._copy.latest(reached, first_loss_time, cutoff)
             choices["copied"] = StepValues(choices["refitted"].left, lagging)
         return choices
 
-    def _states_reached(self, rollout: Array, states: Array, goes_on: Array, limit: int) -> Array:
+    def _states_reached(self, rollout: Array, states: Array, goes_on: Array, cutoff: int) -> Array:
         """Return the state that each step of a rollout led to, as the critic would read it."""
         by_step_time = sorted(self._steps.at(rollout), key=by_time)
-        reached = np.roll(states, -1)
+        reached = np.roll(states, -1)  # This is right wherever a step leads to the next.
         for position in np.flatnonzero(~goes_on):
             step = self._steps[rollout[position]]
-            reached[position] = self._arrivals.state_after(step, by_step_time, limit)
+            reached[position] = self._arrivals.state_after(step, by_step_time, cutoff)
         return reached
 
     def _acting_values(
-        self, rollout: Array, states: Array, reached: Array, goes_on: Array, limit: int
+        self, rollout: Array, states: Array, reached: Array, goes_on: Array, cutoff: int
     ) -> StepValues:
         """Return the first values that the critic gave, once each state had come up."""
         steps = self._steps
         rows = steps.rows[rollout]
-        # The critic may be asked just before the policy is, so the env step before that counts.
+        # The critic may be asked about a state just before the policy is. So the search begins at
+        # the last env step before the policy's forward pass.
         previous = np.searchsorted(steps.times, self._row_times[rows]) - 1
         previous_times = np.where(previous < 0, 0, steps.times[previous])
-        first_left = self._acting.earliest(states, previous_times, limit)
-        first_reached = self._acting.earliest(reached, steps.times[rollout], limit)
+        first_left = self._acting.earliest(states, previous_times, cutoff)
+        first_reached = self._acting.earliest(reached, steps.times[rollout], cutoff)
 
-        # A recurrent critic gives one state many values, but the acting pass has the right one.
+        # A recurrent critic gives one state many values. So if the forward pass that chose the
+        # action gave a value too, that one is preferred.
         in_pass = self._acting.by_row[rows]
         in_next_pass = np.where(goes_on, np.roll(in_pass, -1), np.nan)
         return StepValues(
@@ -211,13 +217,14 @@ class _Arrivals:
         self._orphans = history.rows[~np.isin(graph.states[history.rows], acted_states)]
         self._orphan_times = graph.row_times[self._orphans]
 
-    def state_after(self, step: ObservedStep, rollout: list[ObservedStep], limit: int) -> int:
+    def state_after(self, step: ObservedStep, rollout: list[ObservedStep], cutoff: int) -> int:
         """Return the state after a step, or `UNKNOWN`. `rollout` is in the order of time."""
         for state in self._plain_candidates(step):
-            value = self._history.first_value(state, rollout[0].time - _LEAD_TIME, limit)
+            value = self._history.first_value(state, rollout[0].time - _LEAD_TIME, cutoff)
             if not np.isnan(value):
                 return state
-        start, stop = np.searchsorted(self._orphan_times, [step.time, limit])
+        # The critic valued none of those, so look among the orphans that it valued after the step.
+        start, stop = np.searchsorted(self._orphan_times, [step.time, cutoff])
         orphans = self._orphans[start:stop]
         row = self._nearest_orphan(step, rollout, orphans)
         if row is None:
@@ -227,7 +234,11 @@ class _Arrivals:
         return int(self._graph.states[row])
 
     def _plain_candidates(self, step: ObservedStep) -> list[int]:
-        """List the next state acted in, and the observation as it was once encoded and as it is."""
+        """List the states that may follow a step, the likeliest first.
+
+        They are the state that the episode's next action was chosen in, the state that the policy
+        read when it met the same observation at another time, and the unchanged observation.
+        """
         states = []
         if step.following >= 0:
             following = self._steps[step.following]
@@ -241,13 +252,17 @@ class _Arrivals:
     def _only_orphan(
         self, step: ObservedStep, rollout: list[ObservedStep], orphans: Array
     ) -> int | None:
-        """Return the orphan of the only new state before the next action, if one env plays."""
+        """Return the first orphan before the env's next step, if all such orphans share a state.
+
+        Returns None if several envs play, since the orphan might then be another env's.
+        """
         if step.following < 0 or any(other.env_index != step.env_index for other in rollout):
             return None
-        prompt = orphans[self._graph.row_times[orphans] < self._steps[step.following].time]
-        if len(set(self._graph.states[prompt])) != 1:
+        next_step_time = self._steps[step.following].time
+        before_next_step = orphans[self._graph.row_times[orphans] < next_step_time]
+        if len(set(self._graph.states[before_next_step])) != 1:
             return None
-        return int(prompt[0])
+        return int(before_next_step[0])
 
     def _nearest_orphan(
         self, step: ObservedStep, rollout: list[ObservedStep], orphans: Array
@@ -258,15 +273,22 @@ class _Arrivals:
         """
         if not len(orphans) or step.after is None or step.after.values is None:
             return None
+        # Fit to the steps that lead up to this one, or to the rollout's first if those are too few.
         stop = max(_STEPS_TO_FIT, bisect_right(rollout, step.time, key=by_time))
         observations, inputs = self._observations_and_inputs(rollout[stop - _STEPS_TO_FIT : stop])
-        final_observation = np.append(step.after.values, 1)
-        if len(observations) <= len(final_observation):
+        final_observation = np.append(step.after.values, 1)  # The 1 gives the fit an offset.
+        num_unknowns = len(final_observation)
+        if len(observations) <= num_unknowns:
             return None
         if not np.isfinite(observations).all() or not np.isfinite(inputs).all():
             return None
-        expected = final_observation @ np.linalg.lstsq(observations, inputs, rcond=None)[0]
+        encoding = np.linalg.lstsq(observations, inputs, rcond=None)[0]
+        expected_input = final_observation @ encoding
+        tolerance = thresholds.NEAR_INPUT * np.std(inputs, axis=0).max()
+        return self._orphan_near(expected_input, tolerance, orphans)
 
+    def _orphan_near(self, expected: Array, tolerance: float, orphans: Array) -> int | None:
+        """Return the orphan whose input is nearest to the expected one, if within the tolerance."""
         rows = []
         orphan_inputs = []
         for row in orphans[:_MAX_CANDIDATES].tolist():
@@ -277,7 +299,7 @@ class _Arrivals:
         if not rows:
             return None
         gaps = np.abs(np.array(orphan_inputs) - expected).max(axis=1)
-        if gaps.min() < thresholds.NEAR_INPUT * np.std(inputs, axis=0).max():
+        if gaps.min() < tolerance:
             return int(rows[gaps.argmin()])
         return None
 

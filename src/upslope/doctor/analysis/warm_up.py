@@ -40,6 +40,7 @@ def closed_gate(facts: Facts) -> ClosedGate | None:
 
 def _extrapolate(site: Site, comparison: ClosedComparison) -> ClosedGate:
     """Describe a comparison as a gate, with the step at which a steady count would open it."""
+    # "Nearest" is the moment at which the count came nearest to the limit.
     steps_watched = max(1, comparison.nearest_step - comparison.first_step)
     rate = (comparison.nearest_count - comparison.first_count) / steps_watched
     opens_at = None
