@@ -112,6 +112,14 @@ class DeadDimension(Slide):
         return super().step(push)
 
 
+class DeadDimensionInOneStep(Slide):
+    fault = "action-ignored", "warning"
+
+    def step(self, action):
+        reward = -abs(float(action[0]) - self.point[0])  # here
+        return self.point.copy(), reward, True, False, {}
+
+
 class DelayedAction(Slide):
     """The queue is a true hidden state, so it is tested apart."""
 

@@ -175,7 +175,7 @@ def _free_dimensions(subject: Subject) -> list[int]:
 def _is_dead(survey: Survey, dimension: int) -> bool:
     """Return whether enough replays, with other values in one dimension, all came out the same."""
     pairs = _replay_until_different(survey, dimension)
-    are_enough = len(pairs) == _MAX_EPISODES or _count_steps(pairs) >= thresholds.MIN_STEPS
+    are_enough = len(pairs) >= _MAX_EPISODES or _count_steps(pairs) >= thresholds.MIN_STEPS
     return are_enough and _was_varied(pairs, dimension) and _all_match(pairs)
 
 
