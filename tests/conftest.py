@@ -1,12 +1,19 @@
 import math
 import multiprocessing
+import os
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from upslope.checkpoint import action_log
 from upslope.cli.main import main
+
+START_UP = Path(__file__).parent / "helpers/start_up"
+runpy.run_path(START_UP / "sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(START_UP)]))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -13,7 +13,10 @@ HELPERS = Path(__file__).parents[1] / "helpers"
 
 
 def python(code, *paths):
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [*paths, HELPERS]))}
+    env = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, [*paths, HELPERS, os.environ["PYTHONPATH"]])),
+    }
     env.pop("OMP_NUM_THREADS", None)
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
