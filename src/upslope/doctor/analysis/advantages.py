@@ -21,9 +21,10 @@ from upslope.doctor.analysis.updates import LearnerUpdate
 
 
 def policy_advantages(update: LearnerUpdate, steps: Steps, direction: int) -> list[Measured]:
-    """Return the advantages in each of the policy's losses, as far as they can be trusted.
+    """Return the advantage that each env step got, for each policy loss in an update's first epoch.
 
-    `direction` is 1 if the script descends the gradient of its loss, and -1 if it climbs it.
+    Steps are left out where the gradient does not show the advantage reliably. `direction` is 1 if
+    the script descends the gradient of its loss, and -1 if it climbs it.
     """
     measurements = []
     for batch in update.batches:
@@ -53,7 +54,14 @@ def policy_advantages(update: LearnerUpdate, steps: Steps, direction: int) -> li
 def critic_errors(
     update: LearnerUpdate, graph: Graph, steps: Steps, heads: set[int]
 ) -> list[Measured]:
-    """Return the errors in each loss that trains these heads of a critic."""
+    """Return the critic's error at each env step, for each loss in an update's first epoch.
+
+    For `F.mse_loss(values, returns)`, minus the gradient at `values` is proportional to
+    `returns - values`, and that is what is measured. `heads` are the critic's last layers. Returns
+    an empty list if the gradients turn out not to be such errors.
+    """
+    # The critic's inputs are recognized by their fingerprints, among those that the policy acted
+    # on.
     steps_by_state: dict[int, set[int]] = defaultdict(set)
     for batch in update.batches:
         for step in batch.steps[batch.steps >= 0].tolist():
@@ -69,8 +77,9 @@ def critic_errors(
         is_matched = row_steps >= 0
         repeats_a_step = len(np.unique(row_steps[is_matched])) < is_matched.sum()
         if repeats_a_step:
-            # Its value is also part of a target that was not detached. The gradients are then no
-            # longer the errors.
+            # The same step's value got a gradient twice. That happens when it is also part of a
+            # target that was not detached, as in `reward + gamma * critic(next_state)`. The
+            # gradients are then no longer the errors.
             return []
         measured = Measured(
             backward=backward,
@@ -116,10 +125,11 @@ def _are_proportional_to_errors(gradients: Array, uses_huber: bool) -> Array:
 def _match_steps(
     states: Array, steps_by_state: dict[int, set[int]], update: LearnerUpdate, graph: Graph
 ) -> Array:
-    """Return the step of each state that a critic read, or -1.
+    """Return the index of the env step behind each input that a critic read, or -1 if unknown.
 
-    If the policy read the same states in the same order, they are its steps. Otherwise a state is
-    matched only if one step has it.
+    `states` are the fingerprints of those inputs. If a policy loss of this update read the same
+    inputs in the same order, the critic is taken to have the same steps. Otherwise an input is
+    matched only if it occurs at exactly one step.
     """
     for batch in update.batches:
         if batch.is_matched.all() and np.array_equal(graph.states[batch.rows], states):
@@ -133,9 +143,11 @@ def _match_steps(
 
 
 def _first_epoch(measurements: list[Measured], steps: Steps) -> list[Measured]:
-    """Keep the measurements that come before the first repeated step or non-finite advantage.
+    """Keep the measurements of an update's first pass over its data.
 
-    Idle steps, which are outside of any real episode, are left out of those that are kept.
+    `measurements` has one item for each loss, in order. The first pass ends at a loss that holds an
+    env step again, as PPO's second epoch does, or that has a non-finite advantage. Steps outside of
+    any real episode, such as one that a vector env spent on a reset, are left out.
     """
     epoch = []
     seen: set[int] = set()

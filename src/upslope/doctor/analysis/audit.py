@@ -138,7 +138,11 @@ class _Search:
         return ()
 
     def _expand_best_first(self, max_fits: int) -> None:
-        """Expand one fit after another, until the matter is settled or `max_fits` is passed."""
+        """Expand one fit after another, until the matter is settled or `max_fits` is passed.
+
+        To expand a fit is to try the ways of computing returns that differ a little from its own.
+        The matter is settled once a way with no fault fits all the measurements exactly.
+        """
         space = self._space
         expanded: list[Fit] = []
         while len(self._fits_by_signature) <= max_fits:
@@ -190,7 +194,11 @@ class _Search:
     # Fitting.
 
     def _fit(self, model: ReturnModel) -> Fit | None:
-        """Return a model's fit, and remember it. None if it cannot be tested or means nothing."""
+        """Return a model's fit, and remember it. None if it cannot be tested or means nothing.
+
+        Models that predict the same numbers on this data have the same signature, and share one
+        regression.
+        """
         if model in self._fits or model in self._rejected:
             return self._fits.get(model)
         prediction = Prediction(self._rollouts, model)
@@ -206,14 +214,20 @@ class _Search:
         return self._fits[model]
 
     def _is_meaningful(self, model: ReturnModel, result: Fit) -> bool:
-        """Tell whether a fit says something about its model, and is no accident of the data."""
+        """Tell whether a fit is evidence for its model, and not an accident of the data.
+
+        Some models fit well for a trivial reason, whatever the script does. Each test below rejects
+        one such case, so that it cannot lead to a false finding.
+        """
         is_discounted = result.gamma is not None and not result.myopic
-        # A stored series may be the script's finished advantages or targets, and not its rewards.
-        # Such a series gives itself away by fitting with no discount, or without the critic.
+        # This model may take its rewards from numbers that the script stored. But a line such as
+        # `advantages.append(gae)` stores finished results, which fit trivially. Such numbers give
+        # themselves away by fitting with no discount, or without the critic.
         may_be_own_targets = self._space.has_critic and model.has_stored_rewards
         if may_be_own_targets and not (is_discounted and result.uses_critic):
             return False
-        # An inverted mask shows only if terminal states are seen to be discounted and added.
+        # An inverted mask, `done` in place of `1 - done`, shows only through the discounted terms
+        # that it lets in. If γ makes no difference to the fit, no such term was seen.
         if model.masks == "terminals inverted" and result.gamma is None:
             return False
         if not self._rollouts.is_replayed:
@@ -228,9 +242,11 @@ class _Search:
         return result.rows >= thresholds.FEW_ROWS * self._rows_with_rewards(model)
 
     def _explains_no_bootstrap(self, model: ReturnModel) -> bool:
-        """Tell whether a model gives a reason why the targets hold nothing of the next value.
+        """Tell whether a model gives a reason why the Q targets hold nothing of the next value.
 
-        Either an inverted mask zeroes a sound next value, or the model's next value is always zero.
+        There are two such reasons. The model may have the right next value, but multiply it by
+        `done` in place of `1 - done`, which zeroes it at nearly every step. Or the number that the
+        model takes for the next value may itself be zero at every step.
         """
         has_next_values = bool(self._rollouts.values[model.values].reached.any())
         if model.masks == "inverted":
@@ -245,10 +261,11 @@ class _Search:
     # Ranking.
 
     def _promise(self, result: Fit) -> float:
-        """Score a fit. Lower is likelier to be the answer, or one change away from it.
+        """Score a fit. The lower the score, the likelier that it is the answer, or close to it.
 
-        The score is the mean of log₁₀ of its two residuals, plus costs for whatever made it easier
-        to fit: more freedom, fewer rows, and each unusual choice.
+        The score starts as the mean of log₁₀ of the fit's two residuals, the ordinary one and the
+        stricter `tied`. Costs are added for whatever made the fit easier: a free offset for each
+        episode, rewards that are not the env's, measurements left out, and each unusual choice.
         """
         model = result.model
         residual = max(result.residual, thresholds.ROUNDING)
@@ -272,7 +289,11 @@ class _Search:
         return float(closeness + _CHOICE_COST * num_unusual + doubts + _CHOICE_COST * num_faults)
 
     def _best(self) -> Fit | None:
-        """Return the fit to believe: an exact one if possible, with few faults and much promise."""
+        """Return the most believable fit so far, or None if there is no fit.
+
+        An exact fit beats any inexact one. Beyond that, fits are ranked by their `_promise`, with a
+        further cost for each fault that they accuse the script of.
+        """
         rollouts = self._rollouts
         # With constant rewards and no discount, the returns fall in a straight line. Reversing that
         # line and negating it then fit equally well, and only the advantages' sign tells which.
@@ -308,11 +329,12 @@ class _Search:
         return Audit(self._rollouts, best, self._evident_faults(best), self._sound_residual(best))
 
     def _with_fewer_offsets(self, best: Fit) -> Fit:
-        """Return a rival that needs only one offset for all batches, or else the same fit.
+        """Return a stricter fit that explains the same measurements, or else `best` itself.
 
-        A fit may add a constant of its own, an offset, to each batch. That can hide a mistaken
-        bootstrap which all the batch's rows share. A model that names such a bootstrap, and fits
-        without that freedom, is the better explanation.
+        A fit may add a free constant, an offset, to each batch, since scripts often centre their
+        advantages. But if every step of a batch bootstraps from the same wrong value, the offset
+        absorbs that mistake, and the fit blames something else. So this tries the models that name
+        such a shared bootstrap, with just one offset for all batches.
         """
         faults = self._space.faults(best.model)
         has_one_offset = best.model.pooling in ("mean", "sum")
@@ -330,9 +352,12 @@ class _Search:
         return best
 
     def _without_needless_faults(self, best: Fit) -> Fit:
-        """Undo each fault of an exact fit that is not needed on the rows of that fit.
+        """Return an exact fit without those of its faults that the measurements do not call for.
 
-        A fault can seem to fit only because it leaves out the awkward rows.
+        A faulty model can seem better than a sound one only because it cannot predict the awkward
+        measurements, and so leaves them out. Therefore each fault in turn is replaced by the
+        default choice, and that model is fitted to the very same measurements. If it does about as
+        well, the fault is dropped.
         """
         if not best.residual < thresholds.EXACT:
             return best
@@ -351,10 +376,12 @@ class _Search:
         return best
 
     def _evident_faults(self, best: Fit) -> dict[str, str]:
-        """Return those of a fit's faults that the data show.
+        """Return those of a fit's faults that the measurements really show, by the model's field.
 
-        If the fit does not need the critic, nothing shows which state's value is the bootstrap. A
-        bootstrap of zero still counts then, and so does a sum that runs on past an episode's end.
+        Some faults say that the script bootstraps from the value of the wrong state. If the fit
+        does not need the critic's values at all, it is no evidence of that, and those faults are
+        left out. A bootstrap of zero still counts then, and so does a sum of rewards that runs on
+        past an episode's end.
         """
         faults = {}
         for field, choice in self._space.faults(best.model).items():

@@ -68,9 +68,11 @@ class _Ratio(NamedTuple):
 
 
 def read_batch(graph: Graph, backward: Backward, logit_heads: set[int]) -> LossBatch | None:
-    """Return the batch of a backward pass, or None if its loss is no policy gradient's.
+    """Collect the log-probabilities, actions and advantages in the loss of one backward pass.
 
-    `logit_heads` are the last layers that are known to give logits.
+    For `-(log_probs * returns).mean()` over 200 steps, the batch has 200 entries. Returns None if
+    the loss is not a policy gradient's, as a critic's is not. `logit_heads` are the last layers
+    that are known to give logits.
     """
     scores = _find_scores(graph, backward, logit_heads)
     if not scores:
@@ -94,7 +96,11 @@ def read_batch(graph: Graph, backward: Backward, logit_heads: set[int]) -> LossB
 
 
 def _find_scores(graph: Graph, backward: Backward, logit_heads: set[int]) -> list[LogProb]:
-    """Find the log-probabilities in a loss, or failing those, Gaussians written out by hand."""
+    """Find the tensors in a loss that hold the log-probabilities of actions.
+
+    The usual forms, such as `distribution.log_prob(actions)`, are looked for first. Only if there
+    are none is the loss searched for a Gaussian's formula that was written by hand.
+    """
     scores = []
     differences = []
     for op in backward.reached:
@@ -106,7 +112,8 @@ def _find_scores(graph: Graph, backward: Backward, logit_heads: set[int]) -> lis
         if score is not None:
             scores.append(score)
         elif op.name in ("sub", "rsub") and not op.live_layers & logit_heads:
-            differences.append(op)  # It may be a Gaussian's action − mean.
+            # It may be a Gaussian's action − mean, since it does not come from a discrete policy.
+            differences.append(op)
     if differences and not scores:
         return find_gaussians(graph, backward, differences)
     return scores
@@ -129,10 +136,11 @@ def _read_ratios(graph: Graph, backward: Backward, surrogate: Surrogate) -> list
 def _new_scores_in_ratios(
     scores: list[LogProb], surrogate: Surrogate, ratios: list[_Ratio]
 ) -> list[LogProb]:
-    """Keep the scores that are the π of a ratio π / π_old.
+    """Keep the log-probabilities that are the new policy's side of a ratio π / π_old.
 
-    A π_old that was not detached is a score too. It is told apart by its rows, which are those of
-    an earlier forward pass, and not the ratio's.
+    In `(log_prob - old_log_prob).exp()`, an `old_log_prob` that was not detached gets a gradient
+    too, and so is among `scores`. It is told apart by its rows, which number the inputs of forward
+    passes: the ratio has the rows of the new pass, and `old_log_prob` those of an earlier one.
     """
     ops_in_ratios = set(ancestors(surrogate.ratios, lambda op: op in surrogate.scored))
     ratio_rows = set()
@@ -146,18 +154,21 @@ def _new_scores_in_ratios(
 
 
 def _join_scores(backward: Backward, scores: list[LogProb], surrogate: Surrogate) -> LossBatch:
-    """Join scores into a batch with one entry for each row.
+    """Join a loss's tensors of log-probabilities into a batch, with one entry for each input.
 
-    A row may have an entry in several scores. If those are the parts of one action, their
-    log-probabilities add up. Otherwise their advantages do, and the row's other fields are taken
-    from its *heaviest* entry, the one with the largest absolute advantage.
+    Several tensors may score the same input of the policy, for one of two reasons. They may be
+    parts of one action, as in `move.log_prob(a) + turn.log_prob(b)`, and then their
+    log-probabilities add up. Or they may score the same action in two terms of the loss, and then
+    their advantages add up. In that case the other fields are taken from the *heaviest* entry, the
+    one with the largest absolute advantage.
     """
     rows = concatenated(scores, "rows")
     log_probs = concatenated(scores, "log_probs")
     advantages = concatenated(scores, "advantages")
     actions = concatenated(scores, "actions")
 
-    # Sort the entries by row, and then by weight. `starts` is where each row's entries begin.
+    # Sort the entries by row, and heaviest first within a row. `starts` is where each row's entries
+    # begin in that order.
     heaviest_first = np.lexsort((-np.abs(advantages), rows))
     distinct_rows, starts, counts = np.unique(
         rows[heaviest_first], return_index=True, return_counts=True
@@ -215,9 +226,11 @@ def _join_field(scores: list[LogProb], name: str, entries: Array) -> Array | Non
 
 
 def _add_ratios(batch: LossBatch, ratios: list[_Ratio]) -> None:
-    """Give a batch its ratios, and replace its advantages by minus the gradients at those.
+    """Store PPO's ratios π / π_old in a batch, and measure its advantages at those ratios.
 
-    If a ratio has a row that the batch lacks, the batch gets no ratios and keeps its advantages.
+    In the loss −A × ratio, the gradient at log π is −A × ratio, but the gradient at the ratio is
+    just −A. So the latter replaces the batch's advantages. If a ratio has a row that the batch
+    lacks, the batch gets no ratios and keeps its advantages.
     """
     ratio_by_row = np.full(len(batch.rows), np.nan)
     advantages = np.zeros(len(batch.rows))

@@ -60,7 +60,12 @@ class Bootstraps:
             self._passes[output.network].append(output)
 
     def choices(self) -> dict[str, Array]:
-        """Return every choice that can be worked out, by name, the most usual first."""
+        """Return each number that the script may have used as b in its target r + γ b.
+
+        The keys are names such as "double Q", with the most usual first. Each value is `[2, row]`:
+        for each replayed step, b as computed from the state that the step left, which would be a
+        mistake, and from the state that it reached.
+        """
         is_matched = self._batch.steps >= 0
         tables = {}
         for network, passes in self._passes.items():
@@ -98,7 +103,11 @@ class Bootstraps:
         return None
 
     def _values_for(self, passes: list[Output], states: Array) -> Array:
-        """Return what one network's passes gave for these states, as `[row, action]`."""
+        """Return one network's values for these states, as `[row, action]` and NaN where unknown.
+
+        `passes` are that network's forward passes. Usually one of them read the whole batch in
+        order, as `target_net(next_states)` does. If none did, each state is looked up by itself.
+        """
         output = self._pass_over(passes, states)
         if output is None:
             return self._look_up_values(passes, states)
@@ -111,7 +120,10 @@ class Bootstraps:
         return np.where(is_usable[:, None], self._estimates.at_rows([output.values]), np.nan)
 
     def _look_up_values(self, passes: list[Output], states: Array) -> Array:
-        """Find each state's values in the passes over single states or over part of the batch."""
+        """Find each state's values in forward passes that did not read the batch as a whole.
+
+        A script may loop over its batch, or call `target_net(next_states[~dones])`.
+        """
         values_by_state: dict[int, Array] = {}
         for output in passes:
             if len(output.rows) == 1 or not self._estimates.is_aligned_with(output):
@@ -121,7 +133,12 @@ class Bootstraps:
         return values_of_states(values_by_state, states, self._replay.num_actions)
 
     def _choices_from_wrong_states(self) -> dict[str, Array]:
-        """Return the best values of passes that read real observations, but not the right ones."""
+        """Return the possible bootstraps of a script in which no network valued the right states.
+
+        Some forward pass may still have read real observations: those of other steps, or raw ones
+        where the script otherwise scales them. The best action's value in such a pass is returned
+        under the name of that mistake.
+        """
         choices = {}
         for output in self._batch.other_passes:
             states = self._aligned_states(output)
@@ -136,7 +153,11 @@ class Bootstraps:
     # Discrete actions.
 
     def _choices_among_actions(self, tables: dict[_Network, Array]) -> dict[str, Array]:
-        """Return the choices for networks that value every action at once."""
+        """Return the possible bootstraps by name, for networks that value all actions, as in DQN.
+
+        `tables` holds each network's Q-values as `[2, row, action]`, for the state that each
+        replayed step left and the state that it reached.
+        """
         copy_tables = dict(tables)
         online = copy_tables.pop(self._replay.network, None)
         copies = list(copy_tables.values())  # The tables of the target networks.
@@ -175,9 +196,11 @@ class Bootstraps:
         return actions
 
     def _average_over_actions(self, table: Array) -> dict[str, Array]:
-        """Return the target's own sum or mean over the actions as a choice, if it has one.
+        """Return the sum or the mean over the actions that the script's target holds, by name.
 
-        A sum is taken to be weighted by a policy, as in discrete SAC.
+        A sum is assumed to be weighted by a policy, as in discrete SAC's `(probs * next_q).sum(1)`,
+        which is sound. A plain `next_q.mean(1)` is a mistake. The result is empty if the target
+        holds neither. `table` only says for which rows the Q-values are known.
         """
         estimates = self._estimates
         if len(estimates.outputs) > 1:
@@ -195,7 +218,12 @@ class Bootstraps:
     # Continuous actions.
 
     def _choices_among_critics(self, tables: dict[_Network, Array]) -> dict[str, Array]:
-        """Return the choices for critics, each of which values one action that it is given."""
+        """Return the possible bootstraps by name, for critics that read an action, as in TD3.
+
+        `tables` holds each critic's values as `[2, row, 1]`, for the state that each replayed step
+        left and the state that it reached. Critics that no loss trains are taken for target
+        networks. The trained critics are used only if there are no such networks.
+        """
         kind = "target"
         networks = [network for network in tables if network not in self._replay.trained]
         if not networks:
@@ -217,10 +245,11 @@ class Bootstraps:
     def _adjusted_to_pass(
         self, choices: dict[str, Array], passes: list[Output]
     ) -> dict[str, Array]:
-        """Amend the choices by what one critic's pass over the batch shows, if it made one.
+        """Amend the possible bootstraps by what one critic's forward pass over the batch shows.
 
-        They gain any entropy term. If the critic was given the wrong action, only the most usual
-        choice is left, under the name of that mistake.
+        `passes` are that critic's forward passes. If the script's target has SAC's entropy term, it
+        is added to the bootstraps. If the critic was given the wrong action, only the most usual
+        bootstrap is returned, under the name of that mistake.
         """
         output = self._pass_over(passes, self._states_reached)
         output = output or self._pass_over(passes, self._batch.states)
@@ -238,8 +267,10 @@ class Bootstraps:
     def _entropy_term(self, output: Output) -> Array | None:
         """Return SAC's entropy term, a multiple of log π, as `[row]`. None if there is none.
 
-        It is found in a sum of which one side comes from the critics alone, and the other from
-        another network, which is taken for the actor.
+        In `torch.min(q1, q2) - alpha * log_prob`, one operand comes from the critics alone, and the
+        other from another network, which is taken for the actor. The target is searched for such a
+        sum or difference, and the term is its result less the critics' operand. `output` is a
+        critic's forward pass, which gives the size of the batch.
         """
         critic_heads = frozenset[int]().union(*self._passes)
         for op in ancestors([self._estimates.target], lambda op: not op.layer_call):
@@ -261,7 +292,11 @@ class Bootstraps:
         return None
 
     def _name_mistaken_action(self, output: Output) -> str | None:
-        """Name the mistake, if a critic's pass was given another action than the actor's next."""
+        """Name the mistake, if the bootstrap's forward pass was given the wrong action.
+
+        The right call is `critic(next_state, actor(next_state))`. The two mistakes are
+        `critic(next_state, action)` and `critic(next_state, actor(state))`.
+        """
         # What the critic was given for the bootstrap, and for the value that the loss trains.
         bootstrap = self._replay.read(output)
         trained = self._replay.read(self._estimates.outputs[0])
@@ -274,9 +309,11 @@ class Bootstraps:
 
 
 def _greedy_choices(online: Array | None, copies: list[Array]) -> dict[str, Array]:
-    """Return the choices that take a best action.
+    """Return the possible bootstraps that take the value of a best action, by name.
 
-    `online` is the online network's table, and `copies` are those of the target networks.
+    `online` holds the Q-values of the network that is trained, if they are known, and `copies`
+    those of each target network. All are `[2, row, action]`. Double Q-learning lets one network
+    choose the action, and the other value it.
     """
     choices = {}
     if copies:

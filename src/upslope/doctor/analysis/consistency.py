@@ -91,7 +91,11 @@ def consistency(facts: Facts) -> Consistency:
 
 
 def _compare(facts: Facts) -> Consistency:
-    """Pair a sample of the rows, and keep each kind of difference that enough pairs show."""
+    """Compare the policy in the losses with the policy that acted, on a sample of the steps.
+
+    A few comparisons may differ only because the wrong steps were paired. So a kind of difference
+    is reported only if enough pairs show it.
+    """
     pairs = list(islice(_Comparer(facts).pairs(), _MAX_PAIRS))
     other_outputs = []
     other_distributions = []
@@ -100,6 +104,7 @@ def _compare(facts: Facts) -> Consistency:
             other_outputs.append(pair)
         if pair.distributions_differ:
             other_distributions.append(pair)
+    # In A3C, other workers change the weights at any moment, so many pairs may differ innocently.
     share = thresholds.DISAGREEING_IN_A_RACE if facts.weights_race else thresholds.DISAGREEING
     enough = max(thresholds.MIN_REPEATS, share * len(pairs))
     if len(other_outputs) < enough:
@@ -154,7 +159,12 @@ class _Comparer:
         return int(self._states[row]), int(self._facts.checksums[row])
 
     def pairs(self) -> Iterator[Pair]:
-        """Yield pairs from all through the run, since a new network's outputs are all near zero."""
+        """Yield inputs of the losses, each paired with the forward pass that chose its action.
+
+        Only inputs whose weights have not changed since they acted are used. The sample is spread
+        evenly over the run, because a new network's outputs are all near zero, and so would hide a
+        difference.
+        """
         facts = self._facts
         batches = facts.batches
         if facts.steps:
@@ -172,7 +182,12 @@ class _Comparer:
                     yield pair
 
     def _rows_that_may_have_acted(self, batch: LossBatch, position: int) -> list[int]:
-        """List the rows to compare one with. Where a state repeats, any visit may be the one."""
+        """List the rows that may have chosen the action at this position of a batch.
+
+        First comes the row of the env step that the position was matched to. But where an
+        observation repeats, as on a grid, that match may be wrong. So the latest rows that acted on
+        the same input with the same weights are listed too.
+        """
         row = int(batch.rows[position])
         visits = self._visits.get(self._input_and_weights(row), [])
         if row in visits:  # The loss uses the very pass that acted.
@@ -187,8 +202,10 @@ class _Comparer:
     def _closest_pair(self, batch: LossBatch, position: int) -> Pair | None:
         """Pair a row of a batch with an acting row that agrees with it, if any does.
 
-        Otherwise prefer one whose outputs do not differ, and then one that read the same input.
-        Returns None if no acting row can be compared with it.
+        `position` is the row's index in the batch. Several rows may have been the one that acted,
+        and the script gets the benefit of the doubt. If all of them differ, this prefers one whose
+        raw outputs do not differ, and then one that read the same input. Returns None if no acting
+        row can be compared with the row.
         """
         row = int(batch.rows[position])
         differing = []

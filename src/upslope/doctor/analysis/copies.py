@@ -28,7 +28,12 @@ class UnsyncedCopy(NamedTuple):
 
 
 def unsynced_copy(facts: Facts) -> UnsyncedCopy | None:
-    """Find a copy of the policy that was used beside two or more versions, and never changed."""
+    """Find a copy of the policy that stays in use, and never gets the trained weights.
+
+    That happens if a script builds `old_policy = Policy()`, and its training loop lacks
+    `old_policy.load_state_dict(policy.state_dict())`. The copy is reported only if it was called
+    both before and after a change of the trained policy's weights. Otherwise this returns None.
+    """
     graph = facts.graph
     trained_by_shape = {}
     for head in facts.policy & facts.trained & graph.ops.keys():

@@ -76,7 +76,12 @@ class Definitions:
     def of_value(
         self, value: float, uses: Iterable[Site | None], loops: bool = False
     ) -> list[Site]:
-        """Find the nearest line that sets this number, on its way to `uses`."""
+        """Find the line that sets this number, searching back from the lines that use it.
+
+        If `uses` holds the line `Adam(parameters, lr=LR)` and `value` is 0.1, this finds
+        `LR = 0.1`. With `loops`, the search also starts from the loops and conditions around those
+        lines.
+        """
         matches = []
         for number in self._numbers_behind(uses, loops):
             # A 1 or a 2 within an expression is more likely an index.
@@ -169,10 +174,12 @@ class Definitions:
         return self._numbers_in(starts, through_calls=True)
 
     def _code_at(self, site: Site, loops: bool) -> Iterator[ast.AST]:
-        """Yield the statement at a line, or only its header if it is a `for`, `while` or `if`.
+        """Yield the pieces of code from which to search for the numbers that a line depends on.
 
-        With `loops`, also yield the header of each such block around the line, and the condition
-        of each `if` directly inside those blocks.
+        That is the statement at the line, or only its header if it is a `for`, `while` or `if`.
+        With `loops`, it is also the header of each such block around the line, and the condition of
+        each `if` directly inside those blocks. Those decide how often the line runs, as
+        `if step % 500 == 0:` does.
         """
         _, line = site
         innermost_first = reversed(self._landmarks.around(site))
@@ -189,7 +196,12 @@ class Definitions:
                         yield statement.test
 
     def _numbers_in(self, starts: list[_Code], through_calls: bool) -> Iterator[_Number]:
-        """Yield the numbers in some code, then those that its names are set to, and so on."""
+        """Yield the numbers in some code, then those that its names are set to, and so on.
+
+        Starting from `lr * 0.5`, this yields 0.5, and then the 3e-4 of `lr = 3e-4`. If
+        `through_calls` is false, the arguments of calls are not searched, except for arithmetic
+        such as `max` or `exp`.
+        """
         level = starts
         followed = set()
         for _ in range(_MAX_DEPTH):
@@ -281,7 +293,12 @@ def _parameter_names(function: ast.FunctionDef) -> list[str]:
 def _bindings_in(
     node: ast.AST, parameters_by_callee: dict[str, list[str]]
 ) -> Iterator[tuple[str, ast.AST]]:
-    """Yield each name that a node sets, with what it is set to."""
+    """Yield each name that a node sets, with what it is set to.
+
+    Setting is meant broadly. `lr = 0.1`, `{"lr": 0.1}`, `train(lr=0.1)` and
+    `add_argument("--lr", default=0.1)` all count. So does `train(0.1)`, for which
+    `parameters_by_callee` gives the names of each function's parameters.
+    """
     match node:
         case ast.Assign(targets=targets, value=value):
             for target in targets:

@@ -42,7 +42,12 @@ class Entropy(NamedTuple):
 
 
 def revisits(facts: Facts) -> Iterator[Revisit]:
-    """Yield each batch that scores actions again within an update, as PPO's later epochs do."""
+    """Yield each batch that scores actions again within an update, as PPO's later epochs do.
+
+    An action is recognized by its numbers and the fingerprint of its observation. With each batch
+    comes how much the log-probabilities of such actions have changed since the update first scored
+    them, and the ratios π / π_old now and then.
+    """
     for update in facts.updates:
         # By state and action: the log-probability and the ratio in the first batch that held them.
         first_seen: dict[tuple[int, bytes], tuple[float, float]] = {}
@@ -99,10 +104,14 @@ def acting_tables(facts: Facts) -> dict[int, Array]:
 def entropy(facts: Facts) -> Entropy | None:
     """Return the entropy term of the first loss that has one.
 
-    If the loss holds −c mean(H) over n numbers, the gradient at each is −c / n, which gives c.
+    For `loss = policy_loss - 0.01 * distribution.entropy().mean()`, the result has the weight 0.01.
+    The weight is measured from the gradient: if the loss holds −c mean(H) over n entropies H, the
+    gradient at each is −c / n. Only the first few losses are searched.
     """
     for batch in facts.batches[:_BATCHES_SEARCHED_FOR_ENTROPY]:
         for op in batch.backward.reached:
+            # An entropy term has a gradient for the policy, but does not depend on the action
+            # taken.
             trains_policy = bool(op.live_layers & facts.policy)
             comes_from_actions_log_prob = op in batch.surrogate.scored
             if not trains_policy or comes_from_actions_log_prob:
@@ -119,7 +128,11 @@ def entropy(facts: Facts) -> Entropy | None:
 
 
 def _entropy_sign(op: Op) -> int:
-    """Return 1 for an entropy or for −p log p, −1 for p log p, and 0 for anything else."""
+    """Return 1 for an entropy or for −p log p, −1 for p log p, and 0 for anything else.
+
+    The op may be `distribution.entropy()`, or a product written by hand, such as
+    `probs * probs.log()`. A product is recognized by its values.
+    """
     if op.name == "entropy":
         return 1
     values = op.value
@@ -140,10 +153,11 @@ def _entropy_sign(op: Op) -> int:
 
 
 def _count_averaged(op: Op, backward: Backward) -> float:
-    """Return the n by which the means between an op and the loss divide each of its numbers.
+    """Return how many numbers a tensor is averaged over, on its way into the loss.
 
-    An addition that broadcasts the op to k times its size counts each number k times, and so
-    divides n by k.
+    For `entropy.mean()` over 64 entropies that is 64, and for `entropy.sum()` it is 1. A broadcast
+    undoes a mean: in `(losses - 0.01 * entropy.mean()).mean()`, the subtraction repeats the mean
+    entropy once for each loss, so the outer mean does not divide it again.
     """
     since_op = ancestors(
         backward.losses, lambda later: later.requires_grad and later.time > op.time

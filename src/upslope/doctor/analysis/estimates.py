@@ -115,7 +115,11 @@ def values_of_states(values_by_state: dict[int, Array], states: Array, num_actio
 
 
 def find_outputs(graph: Graph) -> dict[Op, Output]:
-    """Return the result of each forward pass, by the op that holds it."""
+    """Return the final result of each forward pass, keyed by the tensor that holds it.
+
+    For a plain Q network that is the last layer's output. For a dueling network it is
+    `value + advantage - advantage.mean()`, and for an actor it may be `tanh(layer(x))`.
+    """
     outputs = {}
     for call, op in _results_of_head_calls(graph).items():
         rows = graph.rows(call)
@@ -130,9 +134,11 @@ def find_outputs(graph: Graph) -> dict[Op, Output]:
 
 
 def _results_of_head_calls(graph: Graph) -> dict[Op, Op]:
-    """Follow each call of a head through any activation, mask or dueling sum, to the last such op.
+    """Map each call of a network's last layer to the tensor that ends its forward pass.
 
-    An op that only reshapes or shrinks the values is followed too, but is never the result.
+    An activation, a mask or a dueling sum after the layer still belongs to the pass, so for
+    `tanh(layer(x))` the result is the `tanh`. An op that only reshapes or shrinks the values is
+    followed too, but is never the result.
     """
     head_calls_of: dict[Op, frozenset[Op]] = {}
     result_of: dict[Op, Op] = {}
@@ -151,7 +157,12 @@ def _results_of_head_calls(graph: Graph) -> dict[Op, Op]:
 
 
 def _head_calls_continued_by(op: Op, head_calls_of: dict[Op, frozenset[Op]]) -> frozenset[Op]:
-    """Return the calls of heads whose forward pass an op is still part of, if any."""
+    """Return the last layers' calls whose forward pass an op is still part of, if any.
+
+    `head_calls_of` has the same answer for the earlier ops. A pass continues through an activation,
+    a reshape, a mask such as `q.masked_fill(illegal, -1e9)`, and the mean and the sums of a dueling
+    network. Anything else, such as `q.gather(1, actions)`, is a use of the finished result.
+    """
     by_parent = [head_calls_of[parent] for parent in op.parents if parent in head_calls_of]
     if not by_parent:
         return frozenset()
@@ -171,7 +182,11 @@ def _head_calls_continued_by(op: Op, head_calls_of: dict[Op, frozenset[Op]]) -> 
 def find_estimates(
     graph: Graph, outputs: dict[Op, Output], backward: Backward
 ) -> Iterator[Estimates]:
-    """Yield each regression of a network's outputs on a target, in one backward pass."""
+    """Yield each regression of a network's outputs on a target, in one backward pass.
+
+    An example is `F.mse_loss(q.gather(1, actions), target)`. A script may write the two sides in
+    either order, so both are tried. `outputs` holds the result of every forward pass.
+    """
     reader = _RegressionReader(graph, outputs, backward)
     for error in _find_errors(backward):
         left = error.parents[0]
@@ -184,7 +199,11 @@ def find_estimates(
 
 
 def _find_errors(backward: Backward) -> list[Op]:
-    """Find the losses of two tensors, and the differences that are squared or made absolute."""
+    """Find the ops in a loss that compare a prediction with a target.
+
+    Those are loss functions such as `F.mse_loss(q, target)`, and the subtraction in
+    `(q - target) ** 2`, in `(q - target).abs()` or in `error * error`.
+    """
     errors = []
     for op in backward.reached:
         is_self_product = op.name == "mul" and len(op.parents) == 2 and len(set(op.parents)) == 1
@@ -198,7 +217,11 @@ def _find_errors(backward: Backward) -> list[Op]:
 
 
 def _number_as_op(error: Op) -> Op:
-    """Make an op to stand for a target that was a Python number, and so was not recorded."""
+    """Make an op to stand for a target that was a Python number, and so was not recorded.
+
+    In `q[action] - 1.5`, only the estimate and the difference are tensors. The target is worked out
+    from those two.
+    """
     estimate = error.parents[0].value
     difference = error.value
     target = Op(error.time, "source", [], error.site, error.shape, requires_grad=False)
@@ -218,9 +241,12 @@ class _RegressionReader:
         self._backward = backward
 
     def read(self, error: Op, estimate: Op, target: Op) -> Estimates | None:
-        """Read `error` as a comparison of this estimate with this target.
+        """Read one comparison in a loss: which Q-values does it train, and how wrong is each?
 
-        Returns None if the estimate is no network's output, or its numbers were not kept.
+        In `F.mse_loss(q.gather(1, actions), y)`, `error` is the whole call, `estimate` is its first
+        argument, and `target` is `y`. The action that is trained for each input is the column of
+        `q` with the largest gradient. Returns None if `estimate` does not hold a network's outputs,
+        or if the numbers needed were not recorded.
         """
         sources = self._outputs_held_by(estimate)
         if not sources:
@@ -241,7 +267,8 @@ class _RegressionReader:
         is_found = source_rows[positions] == rows
         is_trained = is_found & (gradients.max(axis=1) > 0)
 
-        # Where several of a row's actions get a gradient, ignore those with only a copied target.
+        # A script may start from `targets = target_net(states)`, and overwrite only the entries of
+        # the actions taken. The other actions then get gradients too, which are ignored here.
         has_target_for_each_action = errors.shape[1] > 1
         if has_target_for_each_action and ((gradients[is_trained] > 0).sum(axis=1) > 1).any():
             is_copied = self._are_copied(target, rows, targets=values + errors)
@@ -268,9 +295,12 @@ class _RegressionReader:
         )
 
     def _outputs_held_by(self, tensor: Op) -> list[Output]:
-        """Return the outputs of one network whose values a tensor holds unchanged, with gradients.
+        """Return the forward passes whose values a tensor holds unchanged, with their gradients.
 
-        A target holds none, since a reward has been added to it.
+        `q_net(states).gather(1, actions)` holds the values of one pass, and a stack of single
+        Q-values holds those of many. Only the passes of the first network found are returned. For a
+        target such as `reward + gamma * next_q` the list is empty, since arithmetic has changed the
+        values.
         """
         if not tensor.requires_grad:
             return []
@@ -292,7 +322,12 @@ class _RegressionReader:
         return op.name in _VIEWS or op.name in _PICKS
 
     def _errors_by_row(self, estimate: Op, target: Op, num_actions: int) -> list[Array] | None:
-        """Return the estimate's rows, and target − estimate as `[row, action]` or `[row, 1]`."""
+        """Return the estimate's rows, and target − estimate as `[row, action]` or `[row, 1]`.
+
+        The first shape is for a loss over all the actions, as in `F.mse_loss(q, targets)`. The
+        second is for a loss over the action taken. Returns None if the numbers were not recorded,
+        or if the estimate is broadcast against the target.
+        """
         estimates = estimate.value
         targets = target.value
         rows = self._graph.rows(estimate)

@@ -48,7 +48,13 @@ class SquashedRange(NamedTuple):
 
 
 def choices(facts: Facts, steps: list[ObservedStep] | None = None) -> Randomness | None:
-    """Measure the randomness of these steps, or of the training. None if it cannot be told."""
+    """Measure how often a script with discrete Q-values acts at random, as ε-greedy does.
+
+    This looks at the given env steps, or by default at those of the training. A step counts as
+    random if the network was not called for it, or if its action was not the one with the best
+    Q-value. Returns None if that cannot be told: for continuous actions, for too few steps, if
+    other threads step the env, or if the script holds each action for several frames.
+    """
     replay = facts.replay
     if replay is None:
         return None
@@ -124,7 +130,9 @@ def _repeats_actions(steps: list[ObservedStep], q_values: dict[int, Array]) -> b
 def noise(facts: Facts) -> Noise | None:
     """Measure the noise in the actions: the part that the trained actor's output does not explain.
 
-    Returns None if the actions are not continuous, or too few can be traced to the actor.
+    For `action = actor(state) + np.random.normal(0, 0.1)` in the range −1 to 1, the deviation is
+    0.05 of that range. Returns None if the actions are not continuous, or too few can be traced to
+    the actor.
     """
     if not facts.whole_trace.asides.continuous_actions:
         return None
@@ -150,10 +158,12 @@ def noise(facts: Facts) -> Noise | None:
 
 
 def _unexplained_deviation(outputs: Array, actions: Array) -> float:
-    """Return the deviation of actions from the best fit of a f(output) + b. Both are `[step]`.
+    """Return the standard deviation of the part of the actions that the outputs do not explain.
 
-    f is the identity, a tanh or a sigmoid. Clipped actions are left out, so this is NaN if nearly
-    all of them are clipped.
+    Both arrays are `[step]`, for one dimension of the action. A script may squash and rescale its
+    actor's output, so this fits action = a × f(output) + b, with the identity, a tanh and a sigmoid
+    for f, and takes the best. The smallest and the largest actions may have been clipped, and are
+    left out. Returns NaN if too few remain.
     """
     is_unclipped = (actions > actions.min()) & (actions < actions.max())
     if is_unclipped.sum() < thresholds.MIN_ROWS:
@@ -180,9 +190,11 @@ def action_bounds(facts: Facts) -> Array | None:
 
 
 def squashed_range(facts: Facts) -> SquashedRange | None:
-    """Find the tanh or sigmoid on the policy's way to the env, and how far the script scales it.
+    """Measure how wide a range of actions a policy that ends in a tanh or a sigmoid can reach.
 
-    The scale is the slope of the actions y on the squashed values x. With both centred,
+    For `env.step(2 * torch.tanh(mean))` the width is 4. Returns None if too few steps had such a
+    function. The script's factor, here 2, is measured as the slope of the actions y on the squashed
+    values x. A few standard errors are added, to make it an upper bound. With x and y centred,
 
         slope = Σ x y / Σ x²,    standard error = std(y − slope x) / sqrt(Σ x²)
     """
@@ -219,9 +231,10 @@ def _squashes_by_step(facts: Facts) -> dict[ObservedStep, Op]:
 
 
 def _outputs_and_actions(graph: Graph, ops: dict[ObservedStep, Op]) -> tuple[Array, Array]:
-    """Return the part of each step's op that became its action, and that action.
+    """Return what the policy computed for each env step, and the action that the env then got.
 
-    Both are `[step, dimension]`. A step is left out unless the two are known and of one size.
+    `ops` gives each step's tensor, which may hold the outputs for several envs. Both results are
+    `[step, dimension]`. A step is left out unless the two are known and of one size.
     """
     outputs = []
     actions = []

@@ -207,7 +207,10 @@ class Facts:
 
     @cached_property
     def direction(self) -> int:
-        """1 if the policy's weights move down the gradient of the loss, and -1 if up it."""
+        """1 if the policy's weights move down the gradient of the loss, and -1 if up it.
+
+        It is -1 for a script that does gradient ascent, as with `weight += lr * weight.grad`.
+        """
         parameters = self.parameters(self.policy & self.trained)
         goes_uphill = []
         for move in self.trace.moves:
@@ -228,7 +231,7 @@ class Facts:
         return [peer for peer in self.peers if self._shares_tensors_with(peer)]
 
     def _shares_tensors_with(self, peer: "Facts") -> bool:
-        """Tell whether another thread trains tensors at our addresses, or in shared memory."""
+        """Tell whether another thread or process trains the same weights, as A3C's workers do."""
         tensors = self._is_shared_by_address
         peer_tensors = peer._is_shared_by_address
         if peer.trace.process != self.trace.process:
@@ -267,7 +270,12 @@ class Facts:
 
     @cached_property
     def updates(self) -> list[LearnerUpdate]:
-        """The backward passes, grouped. Only a policy gradient's updates have batches."""
+        """The backward passes, grouped into updates: those between two env steps form one.
+
+        For a policy gradient, each update also has a batch for each of its policy losses. This
+        matches the inputs of those batches to env steps, and notes whether the weights have changed
+        since each step was taken.
+        """
         batches = self._unmatched_batches if self.policy else []
         updates = group_updates(self.trace, self.graph, self.steps, batches)
         matcher = Matcher(self.trace, self.graph, self.steps)
@@ -285,7 +293,12 @@ class Facts:
     def _have_acting_weights(
         self, batch: LossBatch, acting_rows: Array, acting_times: Array
     ) -> Array:
-        """Tell, for each row of a batch, whether it went through the weights that acted."""
+        """Tell, for each input of a loss, whether the weights are still those that acted on it.
+
+        For each input, `acting_rows` and `acting_times` give the row and the time of the forward
+        pass that chose the action, or -1. Two things must agree between then and now: the version,
+        which counts the changes of the weights, and the checksum of the weights.
+        """
         acting_versions = np.searchsorted(self.policy_moves, acting_times)
         is_same_version = acting_versions == self.version(batch.backward.time)
         same_checksum = self.checksums[acting_rows] == self.checksums[batch.rows]
@@ -384,9 +397,12 @@ class Facts:
 
 
 def _part_with_whole_rollouts(trace: Trace) -> Trace:
-    """Cut a policy gradient's trace at the tape's first rest after learning began.
+    """Return the part of a recording that the rules should read.
 
-    Its rollouts must be whole to be audited. The trace of any other script is returned as it is.
+    To keep a long run fast, the recorder stops following torch's calls for stretches of it, which
+    are called rests. A policy gradient's advantages can be checked only on rollouts that were
+    recorded whole, so its recording is cut at the first rest after the weights first changed. The
+    recording of any other script is returned as it is.
     """
     if not trace.moves:
         return trace

@@ -80,7 +80,13 @@ class Graph:
     # Layers.
 
     def _inherit_layers(self, op: Op) -> None:
-        """Set an op's `layers` and `live_layers` from its parents', and index a layer's call."""
+        """Record which layers a tensor comes from, given that its inputs have been dealt with.
+
+        `op.layers` becomes the nearest layers behind the tensor, and `op.live_layers` those of them
+        that its gradient would reach. For `policy(x).softmax(-1)` both hold the policy's last
+        layer. After a `.detach()`, `live_layers` is empty. If the op is itself a call of a layer,
+        it is also added to this graph's indexes of calls.
+        """
         layers = _NO_LAYERS
         live_layers = _NO_LAYERS
         # An op shares its parent's set where it can, since a tape holds a great many ops.
@@ -111,7 +117,11 @@ class Graph:
         op.live_layers = live_layers
 
     def _find_entries(self, call: Op) -> tuple[Op, ...]:
-        """Return the latest entries that a layer's call comes from, apart from its memory."""
+        """Return the calls at which the data behind a layer's call entered the network.
+
+        For the call of `fc2` in `fc2(relu(fc1(x)))`, that is the call of `fc1`. A network with
+        several inputs has several such calls, and only the latest few are returned.
+        """
         if call.enters_network:
             return (call,)
         inputs = call.parents
@@ -129,9 +139,13 @@ class Graph:
     def _find_actors(self, action_size: int) -> set[int]:
         """Find the layers whose output is an action that another layer reads.
 
-        An actor gives `action_size` numbers, or twice as many with a deviation for each. A hidden
-        layer may be as wide by chance. But the layer that reads an actor reads observations too. So
-        its weight has the shape of a first layer's, or does not fit the actor's output alone.
+        In DDPG's `critic(state, actor(state))`, that is the last layer of `actor`.
+
+        An actor gives `action_size` numbers, or twice as many if it has a standard deviation for
+        each. A hidden layer may be as wide by chance, so width alone is not enough. But the layer
+        that reads an action also reads the observation, and that shows in one of two ways. Either
+        its weight has the shape of some network's first layer, or it takes a different number of
+        inputs than the actor gives.
         """
         weight_shapes = {}
         for layer in self.calls.keys() & self.ops.keys():
@@ -209,7 +223,11 @@ class Graph:
         return sorted(ops, key=by_time)
 
     def checksums(self, heads: set[int]) -> dict[Op, int]:
-        """Return, for each call of these heads, a number for the weights that its pass used."""
+        """Return a checksum of the whole network's weights, for each call of these last layers.
+
+        It combines the latest checksums of the last layer and of all the layers behind it. So two
+        calls with the same checksum were computed with the same weights throughout.
+        """
         bodies = {head: self.body([head]) for head in heads}
         latest_by_layer: dict[int, int] = {}
         checksums = {}
@@ -223,30 +241,45 @@ class Graph:
     # Rows.
 
     def _number_rows(self) -> RowNumbering:
-        """Give rows to each call of a head or an actor. Later ops derive theirs from those."""
+        """Give a number to each input that the script's networks computed an output for.
+
+        Such a number is called a row. If `policy(x)` is called first on one observation and then on
+        a batch of three, the first call gets row 0 and the second gets rows 1, 2 and 3.
+
+        Only the outputs of networks' last layers are numbered here, and stored in `self._rows`.
+        Tensors that are computed from those get their rows on demand, in `rows`. The numbering that
+        is returned knows which input each row stands for.
+        """
         recurrent_heads = set()
         for head in self.heads:
             if self.recurrent_layers([head]):
                 recurrent_heads.add(head)
         numbering = RowNumbering(self.passes)
+        # A recurrent network may be fed one time step at a time, and have its outputs stacked
+        # later. `Sequences` tracks which input is behind each of those outputs.
         if recurrent_heads:
             numbering.sequences = Sequences(self.ops.values(), numbering.first_inputs)
         inputs_per_row = self._count_inputs_per_row()
+        # The heads are the last layers that no other layer reads. A DDPG actor's last layer is read
+        # by its critic, so the actors are added.
         for call in self.calls_of(self.heads | self.actors):
-            if self.entries[call]:
+            first_layer_calls = self.entries[call]  # They hold the inputs that are to be numbered.
+            if first_layer_calls:
                 self._rows[call] = numbering.assign_rows(
                     call,
-                    self.entries[call],
+                    first_layer_calls,
                     inputs_per_row=inputs_per_row.get(call, 1),
                     is_recurrent=call.layer in recurrent_heads,
                 )
         return numbering
 
     def _count_inputs_per_row(self) -> dict[Op, int]:
-        """Find the calls of heads that score each action from an input of its own.
+        """Find the calls of last layers that score each action from an input of its own.
 
-        Such a head gives one number for each input, and a softmax runs over several of them. Those
-        inputs together are one row. Returns how many there are, for each such call.
+        An example is `score(features).squeeze(-1).softmax(-1)`, where `features` has one vector for
+        each action. The layer gives one number for each vector, and the softmax makes one choice of
+        them, so those vectors together count as one row. Returns the number of vectors in a row,
+        for each such call.
         """
         narrow_heads = {head for head in self.heads if self.calls[head][0].shape[-1:] == (1,)}
         counts = {}
@@ -285,7 +318,12 @@ class Graph:
         return self._rows[op]
 
     def _derive_rows(self, op: Op, depth: int) -> Array | None:
-        """Work out an op's rows from those of its parents."""
+        """Work out the row behind each element of a tensor, from the tensors that it was made from.
+
+        Indexing, as in `log_probs[indices]`, moves the rows along with the elements. Arithmetic
+        keeps the rows of one operand. Returns None if the rows cannot be told, as after a mean over
+        the batch. `depth` counts the levels of recursion so far.
+        """
         is_layer_call = op in self.entries  # Only `_number_rows` gives rows to one of those.
         if not op.parents or is_layer_call or depth >= _MAX_DEPTH:
             return None
@@ -310,10 +348,12 @@ class Graph:
         return np.full(op.size, -1)
 
     def _rows_of_deciding_parent(self, op: Op, depth: int) -> Array | None:
-        """Return the rows of the parent whose rows an op takes over.
+        """Choose the operand whose rows an op's result takes over, and return those rows.
 
-        Of a new and an old log-probability, the new one decides. It is the one with a gradient,
-        or else the one with the later rows.
+        Operands can come from different forward passes, as in `log_prob - old_log_prob`. The result
+        should then have the rows of the new pass, which is the one being trained. So operands with
+        a gradient are preferred. If that leaves several, a subtraction or a division takes the one
+        with the later rows, and any other op takes the first.
         """
         parents = []
         with_gradient = []
@@ -335,7 +375,11 @@ class Graph:
 
 
 def _fit_rows_to(op: Op, rows: Array) -> Array | None:
-    """Give a parent's rows the shape of an op that reshapes, reduces or broadcasts that parent."""
+    """Give a parent's rows the shape of an op that reshapes, reduces or broadcasts that parent.
+
+    Rows `[[7, 7], [8, 8]]` become `[7, 8]` after `.sum(-1)`. After `.sum(0)` each element mixes two
+    rows, and None is returned, as it is if the shapes do not fit at all.
+    """
     if rows.size == op.size:
         return rows.reshape(op.shape)
     if rows.size % op.size == 0:
@@ -344,6 +388,8 @@ def _fit_rows_to(op: Op, rows: Array) -> Array | None:
         if mixes_rows:
             return None
         return reduced[:, 0].reshape(op.shape)
+    # The op is no plain reshape or reduction, so it is taken for a broadcast. That adds axes at the
+    # front, but a distribution's tensor may have gained them at the end.
     is_held_by_distribution = "." in op.name  # Such as `Categorical.logits`.
     only_adds_last_axes = op.shape[: rows.ndim] == rows.shape
     if is_held_by_distribution and only_adds_last_axes:
@@ -357,8 +403,9 @@ def _fit_rows_to(op: Op, rows: Array) -> Array | None:
 def _split_value_columns(trace: Trace) -> None:
     """Where one layer gives the logits and the value too, make the value a head of its own.
 
-    Each op that slices the value's column out is rewritten as a call of a new layer, whose number
-    is minus that of the real one.
+    Some scripts write `logits, value = out[:, :-1], out[:, -1]`. The rest of the analysis expects
+    the policy and the critic to end in different layers. So each op that slices out the value's
+    column is rewritten as a call of a new layer, whose number is minus that of the real one.
     """
     slices = []
     logits = set()
@@ -368,6 +415,7 @@ def _split_value_columns(trace: Trace) -> None:
         elif op.name.endswith(("softmax", ".logits")):
             logits.update(op.parents[:1])
 
+    # A layer is shared with a critic if only some of its columns are used as logits.
     shared_layers = set()
     for op in slices:
         call = op.parents[0]

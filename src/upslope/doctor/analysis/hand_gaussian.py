@@ -43,7 +43,12 @@ class _Gap(NamedTuple):
 
 
 def find_gaussians(graph: Graph, backward: Backward, differences: list[Op]) -> list[LogProb]:
-    """Return the log-densities that a loss computes from any of these subtractions."""
+    """Return the Gaussian log-densities in a loss, where the script wrote the formula by hand.
+
+    An example is `-((action - mean) ** 2) / (2 * var) - log_std`. `differences` are the loss's
+    subtractions that may be `action - mean`. For each, the tensors computed from it are searched
+    for one that is the log-density.
+    """
     children = defaultdict(list)
     for op in backward.reached:
         for parent in op.parents:
@@ -91,9 +96,11 @@ def _descendants(op: Op, children: dict[Op, list[Op]]) -> Iterator[Op]:
 def _find_density(
     graph: Graph, backward: Backward, gap: _Gap, candidates: Iterator[Op]
 ) -> LogProb | None:
-    """Return the first candidate that is log p.
+    """Return the first of the candidate tensors that is a Gaussian log-density for this gap.
 
-    Scripts may leave out log(2 π) / 2. So failing that, return the last that is log p + a constant.
+    `gap` is the subtraction `action - mean`, and `candidates` are the tensors computed from it.
+    Scripts may leave out the term log(2 π) / 2, which has no gradient. So if no candidate is exact,
+    this returns the last one that is off by only a constant, and failing that None.
     """
     fallback = None
     for op in candidates:
@@ -118,10 +125,14 @@ def _find_density(
 def _guess_density(
     graph: Graph, backward: Backward, gap: _Gap, op: Op
 ) -> tuple[LogProb, Array] | None:
-    """Take an op for log p, and work out σ. None if its shape or the sign of σ² forbids that.
+    """Suppose that the tensor `op` is the log-density log p, and work out what σ must then be.
 
-    Also returns log p + d² / (2 σ²) + log σ, per dimension, for each row whose σ is known.
-    For a true log-density that is −log(2 π) / 2.
+    With d = action − mean, the gradients of the loss L give σ² = −d (∂L / ∂ log p) / (∂L / ∂d).
+    Returns None if that is not positive, or the tensor has the wrong shape.
+
+    Otherwise returns the supposed density, and numbers by which the caller can test it. They are
+    log p + d² / (2 σ²) + log σ, per dimension, for each input whose σ could be worked out. For a
+    true log-density they all equal −log(2 π) / 2.
     """
     values = op.value
     gradient = backward.gradient(op)

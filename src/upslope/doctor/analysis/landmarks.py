@@ -41,10 +41,11 @@ class Landmarks:
         return holders
 
     def env_result(self, env: EnvDescription | None, name: str) -> list[Site]:
-        """Find the last `return` of the env's method with this name, `reset` or `step`.
+        """Find the line at which the env's `reset` or `step`, as `name` says, returns its result.
 
-        If `reset` returns what another method makes, as in `return self._observe(), {}`, that one
-        is followed. If the env's class is a library's, this finds the line that names its id.
+        That is the method's last `return`. If `reset` ends in a call of another method, as in
+        `return self._observe(), {}`, it is the last `return` of that method. If the env's class
+        comes from a library, it is the line with the env's id, such as `gym.make("CartPole-v1")`.
         """
         if env is None:
             return []
@@ -83,7 +84,12 @@ class Landmarks:
         return []
 
     def copying(self) -> list[Site]:
-        """Find the line that seems meant to copy one network's weights to another, repeatedly."""
+        """Find the line that seems meant to copy one network's weights to another, repeatedly.
+
+        That is a line such as `target.load_state_dict(online.state_dict())`, or the last line of a
+        loop over parameters, as in a soft update. It must seem to run inside a loop, which rules
+        out the copy that scripts make once at the start.
+        """
         sites = []
         for file, node in self.nodes():
             match node:
@@ -100,7 +106,8 @@ class Landmarks:
     def _repeats(self, site: Site, depth: int = 0) -> bool:
         """Tell whether a line seems to be in a loop, or in a function that is called from one.
 
-        A loop over a network's parameters does not count.
+        A loop over a network's parameters does not count, since it makes only one copy of the
+        weights. `depth` is the number of callers that have been followed so far.
         """
         function_names = set()
         for node in self.around(site):

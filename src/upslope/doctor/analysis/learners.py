@@ -10,9 +10,12 @@ from upslope.doctor.analysis.trace import Trace, read
 
 
 def find_learners(traces: list[Trace]) -> list[Facts]:
-    """Return the facts of each learner, the busiest first.
+    """Return the facts of each thread or process that trains a network, the main one first.
 
-    If no thread learns, returns those of the one that computes the most.
+    `traces` has one recording for each thread or process. Some scripts step their envs in worker
+    threads, and train in another. If the main learner trains on such workers' steps, their
+    recordings are merged with its own, and only that merged learner is returned. If no thread
+    trains at all, this returns the facts of the one that computes the most.
     """
     peers: list[Facts] = []
     learners = []

@@ -96,7 +96,11 @@ class GroupedRegression:
         return np.asarray(np.where(self._has_spread, spare, 0))
 
     def solve(self, columns: list[Array]) -> Solution:
-        """Fit `[row]` columns, by Gram-Schmidt in all the groups at once."""
+        """Regress the targets on these `[row]` columns, and return the residuals and the slopes.
+
+        This uses Gram-Schmidt, in all the groups at once. Each column is made orthogonal to the
+        earlier ones, so that its slope can be fitted by itself to what they left unexplained.
+        """
         residuals = self._targets
         basis: list[_BasisVector] = []
         slopes = []
@@ -160,7 +164,12 @@ def gauss_newton(residuals_at: Callable[[Array], Array], starts: Array) -> Array
 
 
 def _gauss_newton_step(residuals_at: Callable[[Array], Array], trial: _Trial) -> Array | None:
-    """Return Δ, or None if J is not finite. A coordinate that presses on a bound stays there."""
+    """Return the step Δ from a trial's point that best solves J Δ ≈ −residuals.
+
+    The Jacobian J is estimated by finite differences, and None is returned if it is not finite. A
+    coordinate that is at 0 or 1, and would have to leave that range to lower the cost, stays where
+    it is.
+    """
     point = trial.point
     jacobian = np.empty((len(point), len(trial.residuals)))  # [coordinate, row]
     for coordinate in range(len(point)):

@@ -54,9 +54,17 @@ class LogProb:
 
 
 def read_log_prob(graph: Graph, op: Op, gradient: Array, logit_heads: set[int]) -> LogProb | None:
-    """Read an op that got this gradient as log-probabilities, or return None if it holds none.
+    """Read a tensor in a loss as the log-probabilities of actions, or return None if it is not.
 
-    `logit_heads` are the last layers that are known to give logits.
+    `op` is the tensor, and `gradient` is the gradient of the loss with respect to it. `logit_heads`
+    are the last layers that are known to give logits. These forms are recognized, in the order of
+    the branches below:
+
+        distribution.log_prob(actions)
+        log_probs.gather(1, actions)
+        log_probs * F.one_hot(actions)
+        F.cross_entropy(logits, actions)
+        torch.log(1 - torch.sigmoid(logit))
     """
     if op.name == "log_prob":
         return _read_distribution(graph, op, gradient)
@@ -74,12 +82,19 @@ def read_log_prob(graph: Graph, op: Op, gradient: Array, logit_heads: set[int]) 
 
 
 def _read_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
-    """Read `distribution.log_prob(actions)`."""
+    """Read `distribution.log_prob(actions)`.
+
+    Returns the log-probability, the advantage and the action for each input of the policy. With
+    them come the probabilities of all actions if the distribution is discrete, or else its means
+    and deviations where those are known. Returns None if the values were not recorded, or cannot be
+    assigned to the policy's inputs.
+    """
     sample = op.parents[-1]  # The argument comes after the distribution's own tensors.
     values = op.value
     actions = sample.value
     if values is None or actions is None:
         return None
+    # torch broadcasts the actions to the distribution's shape, so the same is done here.
     if actions.size < values.size:
         actions = np.broadcast_to(actions, values.shape)
     table = probabilities.of_distribution(op)
@@ -88,6 +103,7 @@ def _read_distribution(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     if actions.size % values.size:  # Each log-probability must score equally many numbers.
         return None
 
+    # The table of probabilities is of use only if it has one set for each log-probability.
     if table is not None and table.size == values.size * table.shape[-1]:
         parameters = {"table": table}
     else:
@@ -128,10 +144,13 @@ def _gaussian_parameters(call: Op, actions: Array) -> dict[str, Array]:
 def _read_picks(
     graph: Graph, op: Op, source: Op, picked: Array, gradient: Array, logit_heads: set[int]
 ) -> LogProb | None:
-    """Read an op that picks one element from each line of `source`, as `gather` does.
+    """Read a tensor that picks one action's number from each set, as `probs.gather(1, a)` does.
 
-    `source` is `[..., action]`, and a *line* is its numbers for one choice, along that last axis.
-    `picked` holds positions in `source`, as if it were flat.
+    `op` is that tensor. `source` is what it picks from, and has the shape `[..., action]`. It may
+    hold probabilities, their logarithms, or the raw output of one of the `logit_heads`. Its numbers
+    for one choice, along the last axis, are called a line here. `picked` holds the positions of the
+    picked elements in the flattened `source`, and `gradient` the loss's gradient at each. Returns
+    None if the tensor is not such a pick.
     """
     line_rows = _row_of_each_line(graph, source)
     values = source.value
@@ -188,10 +207,14 @@ def _row_of_each_line(graph: Graph, source: Op) -> Array | None:
 def _read_one_hot_product(
     graph: Graph, op: Op, gradient: Array, logit_heads: set[int]
 ) -> LogProb | None:
-    """Read a table times one-hot actions. The ones may already be scaled by the advantages."""
+    """Read `log_probs * F.one_hot(actions)` as a pick of each action's log-probability.
+
+    The ones may already be scaled by the advantages, so any constant factor will do that has at
+    most one non-zero entry for each choice. Returns None for any other product.
+    """
     if len(op.parents) != 2 or not op.shape or op.shape[-1] < 2:
         return None
-    # The table is the factor that has a gradient.
+    # The policy's numbers are the factor that has a gradient, which this sorts first.
     source, one_hot = sorted(op.parents, key=lambda parent: not parent.requires_grad)
     factors = one_hot.value
     if one_hot.requires_grad or factors is None or not source.size == one_hot.size == op.size:
@@ -207,7 +230,10 @@ def _read_one_hot_product(
 def _read_cross_entropy(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     """Read one of torch's classification losses, with the actions as its labels.
 
-    For each example it is −w log π(a), and those may be summed or averaged.
+    An example is `F.cross_entropy(logits, actions, reduction="none") * returns`. For each example
+    such a loss is −w log π(a), with a weight w that is 1 by default. torch may also sum or average
+    those. Returns None if the labels are not actions, or there is not exactly one for each input of
+    the policy.
     """
     rows = graph.rows(op.parents[0])
     if rows is None or op.value is None or len(op.parents) < 2:
@@ -257,9 +283,10 @@ def _read_cross_entropy(graph: Graph, op: Op, gradient: Array) -> LogProb | None
 
 
 def _table_of_loss(loss: Op, predictions: Array) -> probabilities.Table:
-    """Return the `[example, action]` probabilities that a classification loss was given.
+    """Turn the first argument of a classification loss into `[example, action]` probabilities.
 
-    They count as logarithmic unless the loss adds them up with no logarithm.
+    `is_logarithmic` in the result says whether the loss is made of their logarithms. It is false
+    only for `F.nll_loss(probs, actions)`, since that function takes no logarithm of its own.
     """
     if loss.name == "binary_cross_entropy":
         table = probabilities.coin_table(predictions.ravel())
@@ -273,7 +300,13 @@ def _table_of_loss(loss: Op, predictions: Array) -> probabilities.Table:
 
 
 def _advantages_in_loss(loss: Op, gradient: Array, terms: Array, is_logarithmic: bool) -> Array:
-    """Return each example's advantage in a loss of −w × term, where a term is log π(a) or π(a)."""
+    """Return the advantage that each example gets from a classification loss and what follows it.
+
+    The loss is −w × term for each example, where `terms` holds log π(a), or π(a) if
+    `is_logarithmic` is false. The weight w is the `weight` argument of a binary cross-entropy, and
+    is otherwise 1. `gradient` is the gradient at the loss function's result. A result that is a
+    single number is compared with the sum of the examples, to tell a sum from a mean.
+    """
     weights: Array | float = 1.0
     if loss.name in _BINARY_LOSSES and len(loss.parents) > 2:
         weight_argument = loss.parents[2].value  # It follows the predictions and the labels.
@@ -293,7 +326,9 @@ def _advantages_in_loss(loss: Op, gradient: Array, terms: Array, is_logarithmic:
 def _read_log_of_sigmoid(graph: Graph, op: Op, gradient: Array) -> LogProb | None:
     """Read log(p) or log(1 − p), where a sigmoid gives the chance p of action 1.
 
-    Each row's action is the one whose probability the op's value matches.
+    A script with two actions may write `torch.log(p if action == 1 else 1 - p)`. No tensor holds
+    the action then, so it is inferred: it is the one whose probability matches the op's value.
+    Returns None if neither action's probability matches.
     """
     # Find the nearest sigmoid or softmax that the op comes from. Only a sigmoid will do.
     sigmoid = probabilities.behind(op, "sigmoid", *SOFTMAXES)

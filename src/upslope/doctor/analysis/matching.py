@@ -58,7 +58,12 @@ class Matcher:
         self._shuffles = _find_shuffles(trace)
 
     def match(self, update: LearnerUpdate) -> None:
-        """Find the step of every row in an update's batches."""
+        """Find the step of every row in an update's batches.
+
+        The results go into each batch's `steps` and `is_matched`. A row whose forward pass chose an
+        action is known at once. Others are looked up by their observation and action. If some are
+        still in doubt, the whole batch is compared with the orders in which scripts store steps.
+        """
         orders: list[Array] = []
         for batch in update.batches:
             batch.steps = self._step_of_row[batch.rows]
@@ -70,7 +75,11 @@ class Matcher:
                 self._match_by_layout(batch, orders)
 
     def _match_by_state(self, batch: LossBatch, update: LearnerUpdate) -> None:
-        """Give each unmatched row the latest step with its state, and if possible its action."""
+        """Match each remaining input of a batch to an env step that had the same observation.
+
+        If several steps had it, those with the same action are preferred, and the latest is taken.
+        `is_matched` is set only where just one step was possible.
+        """
         states = self._graph.states[batch.rows].tolist()
         for position in np.flatnonzero(~batch.is_matched):
             visits = self._steps_by_state.get(states[position], [])
@@ -89,7 +98,12 @@ class Matcher:
                 batch.is_matched[position] = is_certain
 
     def _storage_orders(self, update: LearnerUpdate) -> list[Array]:
-        """List the orders in which a script may hold the steps that an update learns from."""
+        """List the orders in which a script may hold the steps that an update learns from.
+
+        Each order is an array of the steps' indices. The script may hold only the steps since its
+        last update, or all since the run began. It may also leave out those whose actions the
+        policy did not choose, or the env ignored.
+        """
         starts = [update.start]
         if update.start > 0 and update.end < _MAX_STEPS_NEVER_EMPTIED:
             starts.append(0)  # The script may never empty its memory.
@@ -97,6 +111,7 @@ class Matcher:
         for start in starts:
             stored = np.arange(start, update.end)
             orders += self._orders_of(stored)
+            # The script may skip steps such as the one that a vector env spends on a reset.
             if not self._is_policy_step[stored].all():
                 orders += self._orders_of(stored[self._is_policy_step[stored]])
         return orders
@@ -117,10 +132,14 @@ class Matcher:
             yield stored[np.lexsort((stored, last_steps[episode_of_step]))]
 
     def _match_by_layout(self, batch: LossBatch, orders: list[Array]) -> None:
-        """Match a whole batch to consecutive steps of some layout, if any agree with all its rows.
+        """Match a whole batch at once, to a run of consecutive steps in the script's storage.
 
-        Rows and steps are compared by a *key*: their state and action together, or else their state
-        alone, or else their action alone.
+        On a grid, the same observation and action occur at many steps, but a long sequence of them
+        rarely repeats. So the batch's sequence is searched for in each of the `orders` in which the
+        script may store its steps, both plain and shuffled. If it is not found, nothing changes.
+
+        The search first compares observations and actions together, then observations alone, and
+        then actions alone, since the loss may hold either in another form than when it acted.
         """
         states = self._graph.states[batch.rows]
         actions = np.array([_hash_action(action) for action in batch.actions], np.int64)
@@ -152,7 +171,12 @@ class Matcher:
         return list(distinct.values())
 
     def _layouts(self, order: Array, shuffles: list[Array], batch_size: int) -> Iterator[Array]:
-        """Yield an order of steps as it is, and as each recent shuffle would rearrange it."""
+        """Yield the sequences of steps from which a script may have cut a minibatch.
+
+        `order` is the steps as they are stored. `shuffles` are lists of indices that the script was
+        seen to hold, the latest first, such as the result of `np.random.permutation(n)`. This
+        yields `order` itself, and `order[indices]` for each list that could have been used on it.
+        """
         long_enough = [indices for indices in shuffles if len(indices) >= batch_size]
         # Where states repeat, a short batch may match the plain order by chance. So if the latest
         # shuffle is one of all the steps, it goes first.

@@ -48,7 +48,11 @@ def movements(facts: Facts) -> list[Movement]:
 
 
 def _measure(facts: Facts, heads: set[int]) -> Movement | None:
-    """Measure one network. Returns None unless it took two finite steps, and an env was played."""
+    """Measure the size and the number of the gradient steps of the network with these last layers.
+
+    Returns None if fewer than two steps were recorded, if one was not finite, or if no env was
+    stepped.
+    """
     play = facts.play
     lengths = _step_lengths(facts, facts.parameters(heads))
     if len(lengths) < 2 or not np.isfinite(lengths).all() or not play.steps:
