@@ -50,7 +50,13 @@ class ModelSpace:
                 self._series_faults[key] = name
 
     def _name_series(self, series: Array) -> str | None:
-        """Name the rewards that a series is a multiple of: "env", "negated" or a faulty choice."""
+        """Tell which kind of rewards a series of stored numbers is proportional to, if any.
+
+        The answer is "env" for the env's own rewards at any positive scale, as from
+        `rewards.append(reward / 10)`, and "negated" for a negative scale. Otherwise it is the name
+        of the mistake that gives these numbers, such as "total so far" for
+        `rewards.append(episode_return)`, or None if no known mistake does.
+        """
         for name in ("env", *self._choices["rewards"].faulty):
             rewards = rewards_of(self._rollouts, name)
             both_known = np.isfinite(series + rewards)
@@ -67,10 +73,14 @@ class ModelSpace:
         return None
 
     def faults(self, model: ReturnModel) -> dict[str, str]:
-        """Return a model's faulty choices, by field."""
+        """Return a model's faulty choices by field, such as `{"limit": "zero"}`.
+
+        The result is empty for a model that a correct script may follow.
+        """
         faults = {}
         for field, options in self._choices.items():
             choice = getattr(model, field)
+            # A choice that is no string is a stored series as the rewards, which is judged below.
             if isinstance(choice, str) and choice not in options.sound:
                 faults[field] = choice
         if model.values in self._rollouts.mistaken_values:
@@ -81,9 +91,11 @@ class ModelSpace:
         return faults
 
     def openers(self, hint: ReturnModel | None) -> list[ReturnModel]:
-        """List the plain models to try first.
+        """List the plain, correct models from which the search starts.
 
-        `hint` is a likely model, such as the policy's in an audit of the critic. It is put second.
+        There is one for each set of the critic's values, with and without GAE, and with each likely
+        way to normalize the advantages. `hint` is a likely model, such as the one that fitted the
+        policy's loss when the critic's loss is being audited. It is put second in the list.
         """
         rollouts = self._rollouts
         poolings = ["batch"]
@@ -113,7 +125,12 @@ class ModelSpace:
         return model.values in self._rollouts.values
 
     def windows(self, model: ReturnModel) -> Iterator[ReturnModel]:
-        """Yield a policy gradient's model with each n-step window that some run outlasts."""
+        """Yield the model with n-step returns, for each n that the evidence can test.
+
+        A window of n steps changes nothing unless some unbroken run of steps is longer than n.
+        Nothing is yielded without a critic, whose value would close the window, or for a
+        value-based script, whose n is found beforehand.
+        """
         if not self.has_critic or self._rollouts.is_replayed:
             return
         longest_run = np.bincount(self._rollouts.runs).max()
@@ -137,10 +154,16 @@ class ModelSpace:
                 yield replace(model, limit=choice, cut=choice)
 
     def neighbours(self, model: ReturnModel) -> Iterator[ReturnModel]:
-        """Yield all the neighbours of a model, the sound changes first."""
+        """Yield all the models that differ from this one by one choice, or by one mistake.
+
+        The changes that a correct script may make come first, and the faulty ones follow.
+        """
         yield from self._sound_changes(model)
         if self._rollouts.is_replayed:
             yield from self._single_faults(model)
+            # The target values the state that was left, as in `reward + gamma * target(state)`.
+            # That shows in the middle of an episode, and also at a time limit unless that is
+            # masked.
             yield replace(model, limit="own", cut="own")
             yield replace(model, limit="zero", cut="own")
             return
@@ -181,9 +204,11 @@ class ModelSpace:
                 yield model.with_choice(field, choice)
 
     def _faulty_changes(self, model: ReturnModel) -> Iterator[ReturnModel]:
-        """Yield a policy gradient's model with each fault, and then with each pair of choices.
+        """Yield a policy gradient's model with each mistake that a script may make.
 
-        Such a pair comes from one mask or one variable, so neither choice alone would fit.
+        Most mistakes change one field of the model. Others change several at once, so that no
+        change of a single field would fit. For example, a script that leaves out `* (1 - done)`
+        sums on past terminal states and past time limits alike.
         """
         yield from self._single_faults(model)
         # Time limits get the same mistaken bootstrap as the rollout's end, or as terminal states.
@@ -200,6 +225,7 @@ class ModelSpace:
         for masks in CHOICES["masks"].faulty:
             yield replace(model, masks=masks, inside="next")
         yield replace(model, masks="longest are limits")
+        # Every step gets its episode's total return, and the loss does not normalize it.
         for pooling in ("mean", "sum"):
             yield replace(model, sums="whole episode", pooling=pooling)
         # The advantages are misplaced after V was subtracted, so each takes its V along.

@@ -43,9 +43,15 @@ class RowNumbering:
     def assign_rows(
         self, call: Op, entries: tuple[Op, ...], *, inputs_per_row: int, is_recurrent: bool
     ) -> Array | None:
-        """Return the row of each element of a last layer's call, or None if that cannot be told.
+        """Number the rows of one call of a last layer, and return the row of each of its outputs.
 
-        `entries` are those that the call comes from.
+        For the logits of two observations over three actions, the result may be
+        `[[7, 7, 7], [8, 8, 8]]`. It is None if the outputs cannot be shared out among the inputs.
+
+        `entries` are the calls of first layers that `call` comes from. `inputs_per_row` is 1,
+        unless the network scores each action from an input of its own, as in
+        `Categorical(logits=actor(state_action_pairs).squeeze(-1))`. Then it is the number of
+        actions. `is_recurrent` says whether the network has a recurrent layer.
         """
         # Only in a recurrent network is the input behind each of the call's vectors followed.
         followed_inputs = self.sequences.inputs.get(call, ())
@@ -59,6 +65,8 @@ class RowNumbering:
 
         first_layers = {entry.layer for entry in entries}
         rows: Array | None
+        # A recurrent network's outputs may be stacked from many passes, so each gets the row of the
+        # input that it was followed from. That needs all inputs to enter by one first layer.
         if is_recurrent and len(followed_inputs) == row_count and len(first_layers) == 1:
             rows = self._rows_of_inputs(np.asarray(followed_inputs))
         else:
@@ -76,7 +84,12 @@ class RowNumbering:
         return self._rows_by_source[source]
 
     def _rows_of_entries(self, entries: tuple[Op, ...], count: int) -> Array | None:
-        """Return the rows of a pass whose inputs fall evenly into `count` rows, or else None."""
+        """Return `count` rows for the forward pass that began at these calls of first layers.
+
+        There are several such calls if the network reads an observation in parts, such as an image
+        and a vector. The inputs of each call are shared out evenly among the rows, and the result
+        is None if they cannot be. A second last layer on the same pass gets the same rows again.
+        """
         parts = []  # For each entry, the states of its inputs as `[row, input]`.
         for entry in entries:
             states = np.array(entry.network_input.states, np.int64)

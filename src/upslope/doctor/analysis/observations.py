@@ -161,7 +161,13 @@ class Observations:
         return values.size
 
     def _encode_all(self, examples: _Examples) -> _EncodedObservations | None:
-        """Fit a linear encoding to the examples, and apply it to every observation of the run."""
+        """Work out what the network's input would be, for every observation of the run.
+
+        A linear map is fitted from the examples' observations to their inputs, which covers an
+        encoding such as `(state - mean) / std`. It is fitted again without the worst examples,
+        since a few may pair an observation with the wrong input. Returns None if an example is not
+        finite.
+        """
         observations = np.array(examples.observations)
         inputs = np.array(examples.inputs)
         if not np.isfinite(observations).all() or not np.isfinite(inputs).all():
@@ -183,14 +189,24 @@ class Observations:
         return _EncodedObservations(np.array(states), mapped(np.array(all_values), weights))
 
     def _read(self, call: Op, count: int) -> PassInputs:
-        """Work out what the forward pass that ends in `call`, on `count` rows, was given."""
+        """Work out which observations, and which actions, one forward pass was given.
+
+        `call` is the call of the pass's last layer, and `count` is the size of its batch. There are
+        three usual cases:
+
+        - `q(states)` gives only states.
+        - `critic(states, actions)` gives states, and the rest of the input as `actions`.
+        - `critic(states, actor(states))` gives states, and the actor's own input as `actor_states`.
+        """
         readings, actor = self._readings_and_actor(call, count)
+        # Of all the ways to read the pass's data, take the one that recognizes most observations.
         best = _Reading(np.full(count, UNKNOWN), remainder=None)
         if readings:
             best = max(readings, key=lambda reading: (reading.states != UNKNOWN).sum())
 
         if actor is not None:  # The actions come from the actor, and are not given as data.
             actor_states = self.read(actor, count).states
+            # If the critic's own observations were not recognized, take it to read the actor's.
             if (best.states == UNKNOWN).all():
                 return PassInputs(actor_states, actions=None, actor_states=actor_states)
             return PassInputs(best.states, actions=None, actor_states=actor_states)
@@ -202,7 +218,11 @@ class Observations:
         return PassInputs(best.states, actions=best.remainder, actor_states=None)
 
     def _readings_and_actor(self, call: Op, count: int) -> tuple[list[_Reading], Op | None]:
-        """Walk back from `call`. Return the readings of its data, and the nearest actor's call."""
+        """Walk back through a network from its last layer's `call`, to find what it was given.
+
+        Returns every way to read the data that enter the network, and the call of the nearest actor
+        whose output enters it, or None. The walk stops at an actor, which is a network of its own.
+        """
 
         def is_actor(op: Op) -> bool:
             return op is not call and op.applies_any(self._graph.actors)
@@ -220,7 +240,12 @@ class Observations:
         return readings, actor
 
     def _readings_of_data(self, op: Op, count: int) -> Iterator[_Reading]:
-        """Yield the readings of the data that an op brings into a network, if it brings any."""
+        """Yield the ways to read the data that an op brings into a network, if it brings any.
+
+        Data enter in two ways. A first layer reads them, or they join a hidden layer's output, as
+        `actions` does in `torch.cat([hidden, actions], 1)`. Either way they must have `count` rows,
+        which is the size of the batch.
+        """
         if op.enters_network and len(op.network_input.states) == count:
             input_fingerprints = op.network_input.states
             kept = op.network_input.values  # The recorder may keep only the first row, or none.
@@ -236,7 +261,9 @@ class Observations:
     def _readings(self, inputs: Array, input_fingerprints: list[int] | None) -> Iterator[_Reading]:
         """Yield the ways to split `[row, number]` inputs into observations and a remainder.
 
-        A row that is wider than an observation may hold it at its front or at its back.
+        A row that is as wide as an observation is taken for one, and a narrower row for an action.
+        A wider row may hold the observation at its front, as in `torch.cat([states, actions], 1)`,
+        or at its back. So both splits are yielded, for the caller to choose between.
         """
         width = self._width
         if inputs.shape[1] == width:
@@ -251,7 +278,13 @@ class Observations:
             yield _Reading(self._identify(fingerprints(back), back), remainder=inputs[:, :-width])
 
     def _identify(self, input_fingerprints: list[int], inputs: Array | None) -> Array:
-        """Return the state behind each input, from its fingerprint and if possible its values."""
+        """Return the fingerprint of the env's observation from which each input was made.
+
+        An input is looked up by its own fingerprint. If the script encodes its observations and the
+        inputs' values are given, they are also compared with the encoding of every observation. An
+        input gets `UNSCALED` if it is a raw observation in a script that otherwise encodes them,
+        and `UNKNOWN` if it is not recognized.
+        """
         states = []
         for fingerprint in input_fingerprints:
             is_observation = fingerprint in self._values_by_state

@@ -60,12 +60,18 @@ class Play:
         """Every env step. An action that is held for several steps counts each time."""
 
     def _calls_before_env_steps(self) -> list[Op]:
-        """Return the calls that may choose actions, if an env step is next and no backward pass."""
+        """Return the calls of networks' last layers that may have chosen an action.
+
+        Those are the calls after which an env step comes sooner than a backward pass. So the call
+        in `env.step(q(state).argmax())` counts, and a call that computes a loss does not.
+        """
         graph = self.graph
         # Any last layer may choose, except that of a critic which reads an action. So may the
         # actor that gives such a critic its action, as in DDPG.
         calls = graph.calls_of((graph.heads - graph.action_critics) | graph.actors)
-        if self.trace.has_actors:  # Another thread's backward pass may come at any time.
+        # If other threads play while one learns, a backward pass may come at any time. The order of
+        # events then says nothing, so every call is kept.
+        if self.trace.has_actors:
             return calls
         call_times = times_of(calls)
         next_step = _next_time(times_of(self.trace.env_steps), call_times)
@@ -74,9 +80,11 @@ class Play:
 
     @cached_property
     def is_training(self) -> Array:
-        """`[step]`: whether each step is in a training episode.
+        """`[step]`: whether each step is in a training episode, and not in an evaluation.
 
-        Those are the episodes with a step from the place that most often precedes a backward pass.
+        The training loop is taken to be the call of `env.step` that most often comes last before a
+        backward pass. An episode is a training episode if that loop took any of its steps. In a
+        script with no backward pass after an env step, every step counts.
         """
         steps = self.steps
         # The index of the last step before each backward pass, or -1.
@@ -96,7 +104,12 @@ class Play:
 
     @cached_property
     def evaluations(self) -> dict[int, list[ObservedStep]]:
-        """By place, the steps that a network chose after learning began, outside of training."""
+        """The steps of each evaluation, by a number for the place in the script that plays it.
+
+        A step is part of an evaluation if it is outside the training episodes, a network chose its
+        action, and the weights had changed at least once before it. A place with too few such steps
+        to judge is left out.
+        """
         # A place that learns between two of its steps is a second training, as of another agent.
         learning_places = set()
         for earlier, later in pairwise(self.trace.env_steps):
@@ -142,9 +155,12 @@ class Play:
         return self.trace.asides.has_ended and not self.trace.asides.has_crashed
 
     def share_of_run(self, times: Array) -> Array | None:
-        """Return how much of the whole run had passed at each time. None if its length is unknown.
+        """Return the share of the whole run, from 0 to 1, that had passed at each of these times.
 
-        If the script was stopped early, the share is read from the progress of its outermost loop.
+        If the script ran to its end, this is the share of all env steps taken by then. If it was
+        stopped early, the share is read from the progress of its outermost loop, such as
+        `for episode in range(1000)`, which the recorder notes now and then in a *milestone*.
+        Returns None if that progress is not known.
         """
         steps_taken = np.searchsorted(self.steps.times, times)
         if self.ended:
@@ -179,7 +195,11 @@ class Play:
 
     @cached_property
     def planned_gradient_steps(self) -> float | None:
-        """How many gradient steps the whole run takes at the present rate, if that can be told."""
+        """How many gradient steps the script would take if it ran to its end, or None if unknown.
+
+        For a script that was stopped early, this is extrapolated. If learning began 10% into the
+        run and 500 gradient steps had been taken at 20%, the whole run would take 4,500.
+        """
         if self.ended:
             return self.gradient_steps
         if not self.trace.moves or not self.steps:

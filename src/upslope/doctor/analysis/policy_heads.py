@@ -27,9 +27,11 @@ def find_logit_heads(graph: Graph) -> set[int]:
 def find_policy_heads(
     trace: Trace, graph: Graph, batches: list[LossBatch], trained: set[int]
 ) -> set[int]:
-    """Return the heads of the policy and of its copies, or none if there is no policy gradient.
+    """Return the last layers of the policy and of its copies, such as PPO's old policy.
 
-    `trained` holds the heads that some gradient reached.
+    The set is empty if the script is no policy gradient, as with DQN or SAC. `batches` holds the
+    log-probabilities that were found in each loss, and `trained` holds the last layers that some
+    gradient reached.
     """
     heads = _candidate_heads(trace, graph, batches, trained)
     if not trace.env_steps and not graph.ops_after(heads, *SAMPLERS):
@@ -52,7 +54,13 @@ def _heads_behind(graph: Graph, *names: str) -> set[int]:
 def _candidate_heads(
     trace: Trace, graph: Graph, batches: list[LossBatch], trained: set[int]
 ) -> set[int]:
-    """Return the heads that would be the policy's, if the script is a policy gradient."""
+    """Return the last layers that would be the policy's, if the script is a policy gradient.
+
+    A last layer counts if a softmax or a random draw reads it, as in
+    `Categorical(logits=actor(state)).sample()`, or if a log-probability in a loss comes from it.
+    Some untrained layers count too, as copies of the policy. A critic that reads an action never
+    does.
+    """
     heads = _heads_behind(graph, *SOFTMAXES, *SAMPLERS)
     for batch in batches:
         for log_prob in batch.scores:
@@ -64,7 +72,8 @@ def _candidate_heads(
     acting = _heads_that_may_act(trace, graph)
     has_sign_of_policy = bool(heads) or graph.has_any("log_prob", *SAMPLERS)
     if has_sign_of_policy and heads.isdisjoint(acting):
-        # Some other head must act. It was missed if its output leaves torch before the draw.
+        # No head found so far is called often enough to choose the actions, so another must. It was
+        # missed if its output leaves torch before the draw, as with `np.random.choice`.
         heads |= untrained & acting
     return (heads & graph.heads) - graph.action_critics
 
@@ -88,7 +97,12 @@ def _critic_reads_draws(graph: Graph) -> bool:
 
 
 def _log_probs_are_only_entropy(graph: Graph, batches: list[LossBatch]) -> bool:
-    """Tell whether, as in SAC, all log-probabilities weigh the same and a critic reads the draw."""
+    """Tell whether the log-probabilities in the losses are only an entropy bonus, as in SAC.
+
+    SAC's actor minimizes `(alpha * log_prob - critic(state, action)).mean()`. This differs from a
+    policy gradient in two ways, and both must be seen. Every log-probability has the same weight,
+    where advantages would vary. And the drawn action goes into a network in the same loss.
+    """
     evenly_weighted = []
     for batch in batches[:_TELLING_BATCHES]:
         if len(batch.rows) > 1:  # A single row cannot show whether the weights vary.
@@ -112,8 +126,10 @@ def _learns_action_values(
 ) -> bool:
     """Tell whether a script whose losses hold no log-probability is learning Q-values.
 
-    Q-learning may draw its actions from a softmax, but its loss never goes through one. It picks
-    one output for each input, and regresses that on a target.
+    Q-learning may explore by drawing from a softmax of its values, and so look like a policy. But
+    its loss picks one output for each input and regresses that on a target, as in
+    `mse_loss(q(states).gather(1, actions), targets)`. `candidates` are the last layers that look
+    like a policy's, and `trained` are those that some gradient reached.
     """
     per_action_heads = (trained & candidates) | graph.wide(trained)
     if not per_action_heads:

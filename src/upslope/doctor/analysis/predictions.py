@@ -63,7 +63,12 @@ class Prediction:
     """A model's returns on some evidence, as a function of γ and λ."""
 
     def __init__(self, rollouts: Rollouts, model: ReturnModel, only: Array | bool = True) -> None:
-        """Prepare all that does not depend on γ or λ. `only` may mask the rows to predict."""
+        """Prepare all of the model's calculation that does not depend on γ or λ.
+
+        That is the terms of the recursion at each step, how far each step's sum reaches, and which
+        step's sum each measured row gets. A row whose sum needs a number that was never seen is
+        left out. `only` may be a `[row]` mask, and then the rows outside it are left out too.
+        """
         self._model = model
         order = _summing_order(rollouts, model.order)
         all_values = rollouts.values[model.values]
@@ -134,7 +139,12 @@ class Prediction:
         return hash(b"".join(array.tobytes() for array in arrays))
 
     def parts(self, gamma: float, lam: float) -> ReturnParts:
-        """Return the known rows' returns for these γ and λ."""
+        """Return the predicted return of each known row for these γ and λ, in its two parts.
+
+        This runs the recursion A[t] = δ[t] + γ λ c[t] A[t + 1] twice over: on the rewards in δ, and
+        on the critic's values in δ. V is then added to the second part, so that the two sum to A +
+        V.
+        """
         critic_terms = gamma * self._bootstraps - self._values * self._is_counted
         sums = np.stack([self._rewards, critic_terms])  # [part, step]
         # After the round for a span s, each step holds the sum over itself and 2 s − 1 more. So
@@ -177,7 +187,12 @@ def _doublings(reach: Array) -> list[tuple[int, Array]]:
 
 
 def _summing_order(rollouts: Rollouts, order: str) -> _Order:
-    """Return the order in which a script sums its steps, and where it puts the results."""
+    """Return the order in which a script sums its steps, and where it puts the results.
+
+    `order` is "right", or names a mistake that gives a step another step's return. For example, a
+    script that loops over `reversed(rewards)`, calls `returns.append(total)` and never reverses
+    that list sums correctly. But an episode's first step gets the result of its last.
+    """
     right = np.arange(len(rollouts.steps))
     match order:
         case "episodes reversed":  # It sums from the end, appends, and never reverses the list.
@@ -214,10 +229,17 @@ def _time_major(rollouts: Rollouts) -> Array:
 
 
 def _terms_of(rollouts: Rollouts, model: ReturnModel, walk: Array, values: StepValues) -> _Terms:
-    """Return r, b, V and c for a model. `values` are already in the order of `walk`."""
+    """Return the terms r, b, V and c of the recursion at each step, as a model chooses them.
+
+    These are the reward, the bootstrap, the value that is subtracted, and whether the sum carries
+    on into the next step. `walk` lists the steps in the order in which the script sums them. The
+    critic's `values` are already in that order, and so are the results.
+    """
     ends = rollouts.ends
     # The script sums each of its lists of steps apart. Usually each env of a rollout has one.
     list_numbers = rollouts.env_indices
+    # This mistake sums all of a vector env's steps as one list, so the sum does not stop where one
+    # env's part of the rollout ends.
     if model.order == "across envs":
         ends = np.where(ends == CUT, GOES_ON, ends)[walk]
         list_numbers = rollouts.updates
@@ -256,15 +278,22 @@ def _terms_of(rollouts: Rollouts, model: ReturnModel, walk: Array, values: StepV
 
 
 def _ends_as_masked(rollouts: Rollouts, masks: str, ends: Array, is_last: Array) -> Array:
-    """Return how a script with these masks takes each step to end, given how it really does."""
+    """Return how each step ends in the script's view, given in `ends` how it really ends.
+
+    A script's *masks* are the flags that stop its sum, such as `1 - done`. `masks` names what the
+    script does with them. For example, "inverted" is a script that multiplies by `done` where it
+    should multiply by `1 - done`. `is_last` marks the last step of each list that is summed.
+    """
     is_done = (ends == TERMINAL) | (ends == LIMIT)
     match masks:
         case "at each point":  # As in Pong, where each reward ends a rally.
             is_point = rollouts.rewards != 0
+            # Such a script stops its sum at every reward, which is sound only if they are rare.
             if is_point.mean() < thresholds.SPARSE_REWARDS:
                 return np.where(is_point, TERMINAL, ends)
         case "longest are limits":  # An env with one flag cannot say which is which.
             is_longest = (ends == TERMINAL) & (rollouts.ages == rollouts.ages.max())
+            # Several episodes that end at the same greatest length are a sign of a time limit.
             if is_longest.sum() >= thresholds.MIN_REPEATS:
                 return np.where(is_longest, LIMIT, ends)
         case "inverted":
@@ -286,7 +315,14 @@ def _ends_as_masked(rollouts: Rollouts, masks: str, ends: Array, is_last: Array)
 def _bootstraps_and_carries(
     rollouts: Rollouts, model: ReturnModel, values: StepValues, ends: Array, is_last: Array
 ) -> tuple[Array, Array]:
-    """Return b and c for each step. `is_last` marks the steps with none to carry on into."""
+    """Return each step's bootstrap b, and whether its sum carries on into the next step.
+
+    The bootstrap is the value that stands for all that follows the step. The model has one choice
+    of it for a step inside an episode, and one for each way in which a step can end: at a terminal
+    state, at a time limit, or cut off by the rollout's end. A correct script takes 0 at a terminal
+    state and V(s') elsewhere, and stops the sum at all three kinds of end. `is_last` marks the last
+    step of each list that is summed, which has no next step.
+    """
     final = last_of_group(rollouts.env_indices)  # [step]: its env's last step in the rollout.
     next_values = np.where(is_last, values.reached, np.roll(values.left, -1))
     values_by_choice = {  # `ReturnModel` explains the choices.

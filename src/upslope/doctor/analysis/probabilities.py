@@ -66,7 +66,10 @@ def _follows_last_layer(op: Op) -> bool:
 def table(op: Op) -> Table | None:
     """Return the probabilities that an op holds, plainly or as logarithms. None if it holds none.
 
-    After a softmax over the wrong axis they do not sum to 1, and are returned all the same.
+    Both `logits.softmax(-1)` and `logits.log_softmax(-1)` give the same probabilities, and the
+    result says which form the op has. After a softmax over the wrong axis, such as
+    `logits.softmax(0)` on a batch, they do not sum to 1. They are returned all the same, so that a
+    rule can report that mistake.
     """
     values = op.value
     if values is None or not values.ndim or values.shape[-1] < 2 or not values.size:
@@ -87,7 +90,12 @@ def table(op: Op) -> Table | None:
 
 
 def of_distribution(call: Op) -> Array | None:
-    """Return the table behind a call on a torch distribution, or None unless that is discrete."""
+    """Return the `[..., action]` probabilities of the torch distribution that a call was made on.
+
+    `call` is an op such as `dist.sample()` or `dist.log_prob(action)`. A `Bernoulli` counts as a
+    choice between the actions 0 and 1. Returns None for any family but that and `Categorical`, or
+    if the recorder kept neither the distribution's `probs` nor its `logits`.
+    """
     assert call.distribution is not None
     family = call.distribution.family
     if family not in ("Categorical", "Bernoulli"):

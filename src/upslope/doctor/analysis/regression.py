@@ -99,7 +99,12 @@ class _Groups(NamedTuple):
 
 
 def _groups(rollouts: Rollouts, pooling: str, known: Array) -> _Groups:
-    """Group the known rows as a script with this `pooling` would, to normalize its advantages."""
+    """Group the known rows as a script with this `pooling` would, to normalize its advantages.
+
+    Rows that the script divides by one number share their slopes in the fit, and rows from which it
+    subtracts one number share an offset. For example, `(adv - adv.mean()) / adv.std()` inside each
+    loss is the pooling "batch". `known` is the mask of the rows that are fitted.
+    """
     batches = rollouts.batches[known]
 
     def within_batch(step_labels: Array) -> Array:
@@ -173,7 +178,12 @@ class _Fitter:
         return bool(spare_row_count >= max(needed_by_count, needed_by_share))
 
     def fit(self) -> Fit:
-        """Find the best γ and λ, and judge the fit that they give."""
+        """Find the best γ and λ, and judge the fit that they give.
+
+        Free slopes can make a wrong model fit, so three things count against a close fit: if it
+        never tested the returns, if the groups weigh rewards against values differently, and if
+        the advantages rise with the rewards in some groups but fall in others.
+        """
         point = gauss_newton(self._errors, self._starts)
         columns = self._columns(point)
         solution = self._regression.solve(columns)
@@ -218,7 +228,11 @@ class _Fitter:
         return float(np.average(falls, weights=self._spare_rows[self._is_tested]))
 
     def _columns(self, point: Array) -> list[Array]:
-        """Return the columns at a point. The rewards are in the first, and V in any second."""
+        """Return the `[row]` arrays on which the advantages are regressed, for one γ and λ.
+
+        Usually there are two: the part of the return that comes from the rewards, and the part that
+        comes from the critic less the baseline V. Without a critic there is only the first.
+        """
         gamma = point[_GAMMA]
         lam = point[_LAMBDA] if len(point) > _LAMBDA else 1
         from_rewards, from_critic = self._prediction.parts(gamma, lam)
@@ -261,7 +275,13 @@ class _Fitter:
         return bool(largest_left > thresholds.EXACT * np.abs(column).max())
 
     def _fits_vacuously(self, point: Array, columns: list[Array], residual: float) -> bool:
-        """Tell whether an exact fit has not really tested the model's returns."""
+        """Tell whether an exact fit proves nothing, because other returns would have fitted too.
+
+        This happens where the fitted offsets, or the critic's values, explain the advantages by
+        themselves. For example, if each batch is one episode and all its steps get the episode's
+        total, the batch's offset fits that total whatever it is. `point` holds the fitted γ and λ,
+        and `columns` and `residual` are those of the fit.
+        """
         model = self._model
         if model.sums == "whole episode":
             parts = self._prediction.parts(point[_GAMMA], lam=1)

@@ -28,6 +28,7 @@ from upslope.doctor.analysis.trace import Array, Backward, Op
 # These bound the work.
 _MAX_ROWS = 12_000
 _STEPS_SEARCHED_FOR_ACTIONS = 2000
+_PASSES_SEARCHED_FOR_ACTOR = 2 * thresholds.MIN_STEPS
 _PASSES_PER_ROW = 4
 """A script that loops over its batch makes a few forward passes for each row."""
 _MIN_PASSES_KEPT = 16
@@ -93,7 +94,12 @@ class Replay:
 
     @cached_property
     def network(self) -> frozenset[int]:
-        """The network to audit: the first of twin critics, and a Q network before a V network."""
+        """The value network whose targets are audited, given as the set of its last layers.
+
+        A script may fit several networks to targets. A Q network is preferred to a V network, then
+        one whose inputs are recognized as observations, and then the one that is fitted most often.
+        Of two that tie, such as TD3's twin critics, the first is taken.
+        """
 
         def rank(network: frozenset[int]) -> tuple[bool, bool, int]:
             regressions = self._regressions_by_network[network]
@@ -129,7 +135,12 @@ class Replay:
 
     @cached_property
     def batches(self) -> list[Replayed]:
-        """A sample of the regressions of `network`, spread over the run and matched to steps."""
+        """A sample of the minibatches that `network` was fitted on, with each row's env step.
+
+        The sample is spread evenly over the run, and holds about `_MAX_ROWS` rows at most. Each
+        minibatch comes with the other forward passes made just before its loss, since one of those,
+        such as `target_network(next_states)`, gave the values in its target.
+        """
         output_ops = sorted(self.outputs, key=by_time)
         backward_times = sorted({estimates.backward.time for estimates in self.audited_regressions})
         previous_backward_time = dict(zip(backward_times, [0, *backward_times], strict=False))
@@ -147,7 +158,12 @@ class Replay:
         return batches
 
     def _other_passes(self, estimates: Estimates, output_ops: list[Op]) -> list[Output]:
-        """Return the latest of these passes that are as wide as the estimate's, but not its own."""
+        """Return the forward passes that may have given the values in a regression's target.
+
+        `output_ops` are the networks' outputs since the previous regression. Of the latest of them,
+        those count that have as many values for each row as the trained network gives, and that are
+        not the estimate which is being trained.
+        """
         most_passes = max(_MIN_PASSES_KEPT, _PASSES_PER_ROW * estimates.row_count)
         others = []
         for op in output_ops[-most_passes:]:
@@ -166,7 +182,11 @@ class Replay:
 
     @cached_property
     def _steps_by_state(self) -> dict[int, dict[_Transition, list[int]]]:
-        """The steps that began in each state, in order, grouped by what they did."""
+        """An index of the env steps, by the state that they began in and then by what they did.
+
+        `_steps_by_state[state][transition]` lists, in order, the steps that began in `state` and
+        had the action, the reward, the next state and the ending of `transition`.
+        """
         steps_by_state: dict[int, dict[_Transition, list[int]]] = defaultdict(dict)
         for index, step in enumerate(self.play.steps):
             if not step.before:
@@ -182,7 +202,13 @@ class Replay:
         return steps_by_state
 
     def _match(self, estimates: Estimates, others: list[Output]) -> Replayed:
-        """Find the step of each row of a regression, among the steps that were taken before it."""
+        """Find the env step that each row of a replayed minibatch was stored from.
+
+        `estimates` is the minibatch's regression, and `others` are the other forward passes just
+        before it. A row's candidates are the steps so far that began in the state which the row
+        reads. Where that state was visited more than once, as in a grid world, the row's action and
+        its next state choose among them. A row gets the step -1 unless just one transition is left.
+        """
         end = self.play.steps.taken_before(estimates.backward.time)
         states = estimates.at_rows([self.read(output).states for output in estimates.outputs])
         other_states = self.aligned_states(estimates, others)
@@ -208,9 +234,12 @@ class Replay:
         return distinct_steps(batch.steps for batch in self.batches)
 
     def trained_and_taken(self, lag: int = 0) -> tuple[Array, Array]:
-        """Return the actions whose values are trained, and those taken `lag` steps before.
+        """Return the actions whose values the loss trains, and the actions that the env was given.
 
-        Both are `[step, dimension]`, over the rows whose state alone tells which step they are.
+        Both are `[step, dimension]`, and in a correct script they correspond. They cover only the
+        replayed rows whose state had been visited once, so that the row's env step is certain. With
+        `lag=1`, the second array holds the action of the step before. That exposes a script which
+        stores each action with the state that it led to.
         """
         trained_by_step = {}
         taken_by_step = {}
@@ -231,7 +260,12 @@ class Replay:
         return trained_actions, np.array(list(taken_by_step.values()))
 
     def _trained_actions(self, estimates: Estimates) -> Array | None:
-        """Return the `[row, dimension]` actions whose values a regression trains, if known."""
+        """Return the `[row, dimension]` actions whose values a regression trains, if known.
+
+        With discrete actions, these are the columns that the loss picks, as in
+        `q(states).gather(1, actions)`. With continuous ones, they are the critic's input, as in
+        `critic(states, actions)`.
+        """
         if self.num_actions > 1:
             return estimates.actions[:, None]
         given = []
@@ -253,16 +287,25 @@ class Replay:
 
     @cached_property
     def actor_losses(self) -> list[tuple[Backward, Output]]:
-        """The first backward passes whose objective is a critic's value, each with that value."""
-        if self.num_actions != 1:  # A network that values every action needs no actor.
+        """The earliest backward passes meant to train an actor through its critic, as in DDPG.
+
+        Such a pass comes from a loss like `-critic(states, actor(states)).mean()`. It is recognized
+        because it sends a gradient to the critic's output, although it compares no value with a
+        target. Each item pairs the backward pass with that output of the critic.
+        """
+        if self.num_actions != 1:  # DQN's network values every action, and so needs no actor.
             return []
-        regressing = {estimates.backward for estimates in self.regressions}
-        others = [backward for backward in self.play.trace.backwards if backward not in regressing]
+        # The passes that fit values to a target train a critic, so only the others are searched.
+        critic_passes = {estimates.backward for estimates in self.regressions}
+        all_passes = self.play.trace.backwards
+        other_passes = [backward for backward in all_passes if backward not in critic_passes]
+        critics = self.trained
         losses = []
-        for backward in others[: 2 * thresholds.MIN_STEPS]:
-            for op in backward.reached:
-                is_critic_value = op in self.outputs and op.layers in self.trained
-                if is_critic_value and backward.pulls(op):  # It got a gradient other than zero.
+        for backward in other_passes[:_PASSES_SEARCHED_FOR_ACTOR]:
+            for op in backward.reached:  # These are the tensors that the pass sent a gradient to.
+                network = op.layers  # The last layers that the tensor comes from.
+                is_critic_output = op in self.outputs and network in critics
+                if is_critic_output and backward.pulls(op):  # Its gradient is not all zeros.
                     losses.append((backward, self.outputs[op]))
         return losses
 
@@ -270,7 +313,12 @@ class Replay:
 def _narrow_down(
     transitions: list[_Transition], action: int, next_states: set[int]
 ) -> list[_Transition]:
-    """Keep the transitions with this action. If some reach one of these states, keep only those."""
+    """Return those of the transitions from a state that a replayed row may have come from.
+
+    They must have the row's action, where their own is known. `next_states` are the states that
+    other forward passes read for this row, as in `target_network(next_states)`. If some of the
+    transitions lead to one of those states, only they are returned.
+    """
     with_action = []
     reaching = []
     for transition in transitions:

@@ -164,9 +164,15 @@ REPLAY_CHOICES = {
 
 
 def rewards_of(rollouts: Rollouts, choice: str | SeriesKey) -> Array:
-    """Return r for one choice of a model's `rewards`, as `[step]` and with NaN where unknown."""
+    """Return the reward of each step, as a script with this choice of `rewards` would use it.
+
+    `choice` is a name, such as "clipped" for `np.clip(reward, -1, 1)`, or the key of some numbers
+    that the script stored. The result is `[step]`, with NaN where the reward is not known.
+    """
     if not isinstance(choice, str):
         return rollouts.stored[choice]
+    # Replayed steps are not beside their neighbours, so for them the choices that need a
+    # neighbour's reward were worked out beforehand.
     if choice in rollouts.mistaken_rewards:
         return rollouts.mistaken_rewards[choice]
     rewards = rollouts.rewards
@@ -187,7 +193,12 @@ def rewards_of(rollouts: Rollouts, choice: str | SeriesKey) -> Array:
 
 
 def _rewards_from_neighbours(rollouts: Rollouts, choice: str) -> Array:
-    """Return each step's "previous" reward, its "next" one, or its episode's "total so far"."""
+    """Return the numbers that a script uses as rewards, if it takes them from the wrong steps.
+
+    For an episode with the rewards `[1, 2, 3]`, the choice "previous" gives `[0, 1, 2]`, "next"
+    gives `[2, 3, 0]`, and "total so far" gives `[1, 3, 6]`. The result is NaN where it depends on
+    rewards from before the rollout began.
+    """
     rewards = rollouts.rewards
     # A run is an episode, or the part of one that lies in a rollout.
     run_starts = first_of_group(rollouts.runs)

@@ -68,7 +68,11 @@ class RolloutBuilder:
         self._series = stored_series(trace, steps)
 
     def build(self, measured: dict[LearnerUpdate, list[Measured]]) -> Rollouts | None:
-        """Lay out a sample of these updates, or return None if nothing was measured in any."""
+        """Lay out a sample of the updates for an audit, or return None if none has a measurement.
+
+        `measured` holds, for each update, the weights that each of its losses gave to env steps.
+        The result puts those weights beside the steps' rewards and the critic's values.
+        """
         rollouts = []
         weights_probabilities = False
         for update, measurements in measured.items():
@@ -82,7 +86,11 @@ class RolloutBuilder:
         return self._join(self._sample(rollouts), weights_probabilities)
 
     def _steps_of(self, update: LearnerUpdate, measurements: list[Measured]) -> Array:
-        """Return the steps that an update trained on and the rest of their episodes, env by env."""
+        """Return the indices of the steps whose rewards may be in an update's returns, env by env.
+
+        Those are the steps that the update trained on, and the later steps of their episodes that
+        had been played by then. A step that no loss holds still adds its reward to earlier returns.
+        """
         steps = self._steps
         trained = concatenated([*measurements, *update.batches], "steps")
         trained = trained[trained >= 0]  # A row that matches no step has -1.
@@ -130,7 +138,11 @@ class RolloutBuilder:
         return sorted(chosen.values(), key=lambda rollout: rollout.update.time)
 
     def _join(self, rollouts: list[_Rollout], weights_probabilities: bool) -> Rollouts:
-        """Lay rollouts end to end, and their measurements too."""
+        """Join several rollouts into the one set of flat arrays that an audit reads.
+
+        The rollouts' steps go end to end into the `[step]` arrays. The weights that their losses
+        gave go end to end into the `[row]` arrays, where `positions` links each row to its step.
+        """
         measurements: list[Measured] = []
         placements: list[_Placement] = []
         env_starts = []
@@ -166,7 +178,11 @@ class RolloutBuilder:
         )
 
     def _place(self, measured: Measured, rollout: _Rollout, offset: int, batch: int) -> _Placement:
-        """Describe the rows of one loss, whose rollout is laid out from `offset` on."""
+        """Describe each row of one loss: where its step is, and what held at the time of the loss.
+
+        `measured` holds the loss's rows. `offset` is the position of the rollout's first step in
+        the joined `[step]` arrays, and `batch` is the number that this loss is given.
+        """
         count = len(measured.steps)
         time = measured.backward.time
         # Find each measured step among the rollout's, which are ordered by env and not by index.
@@ -193,6 +209,7 @@ class RolloutBuilder:
         """Return how each step of a rollout ends."""
         ends = np.full(len(steps), GOES_ON)
         for position, step in enumerate(self._steps.at(steps)):
+            # A filler is a step that a vector env spent on a reset. No future belongs to it.
             if step.terminated or step.filler:
                 ends[position] = TERMINAL
             elif step.is_stopped:
@@ -202,7 +219,11 @@ class RolloutBuilder:
         return ends
 
     def _values(self, rollouts: list[_Rollout]) -> dict[str, StepValues]:
-        """Return each set of values that the script may have used, over all the rollouts."""
+        """Return each set of the critic's values that the script may have used, over all rollouts.
+
+        The keys name the moment at which the values were taken, such as "acting" for a script that
+        stores `critic(state)` as it plays. `Critic.values_around` lists them all.
+        """
         parts: dict[str, list[StepValues]] = {}
         for rollout in rollouts:
             choices = self._critic.values_around(

@@ -151,9 +151,11 @@ def last_of_group(groups: Array) -> Array:
 def reward_candidates(
     all_series: dict[SeriesKey, Array], steps: Array, ends: Array
 ) -> dict[SeriesKey, Array]:
-    """Return, at these steps, the series that might be rewards: they vary, and are no flags.
+    """Return those of the script's stored series that might be its rewards, at these steps.
 
-    Of several with the same numbers, the last is kept.
+    A script may train on rewards of its own, as in `rewards.append(reward - abs(angle))`. A series
+    is ruled out if it covers too few of the steps, if it is constant, or if it only flags the ends
+    of episodes. Of several series with the same numbers, the last is kept.
     """
     end_flags = [ends == TERMINAL, ends == LIMIT, (ends == TERMINAL) | (ends == LIMIT)]
     by_content = {}
@@ -169,10 +171,13 @@ def reward_candidates(
 
 
 def stored_series(trace: Trace, steps: Steps) -> dict[SeriesKey, Array]:
-    """Return what each line stored at most env steps, over all the steps and with NaN for gaps.
+    """Return the numbers that each line of the script stored, as one for each env step.
 
-    A stored number belongs to its thread's latest step. A stored array of n numbers belongs to the
-    latest n steps, provided that they are of n different envs.
+    A line such as `memory.append((state, action, reward))` can give a series for each thing that it
+    stores. A series is `[step]`, with NaN for gaps, and is left out if it misses most steps.
+
+    A stored number belongs to its thread's latest step. A stored array of n numbers, such as a
+    vector env's rewards, belongs to the latest n steps, provided that they are of n different envs.
     """
     all_series: dict[SeriesKey, Array] = defaultdict(lambda: np.full(len(steps), np.nan))
     threads = steps.column("thread")

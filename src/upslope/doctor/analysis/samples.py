@@ -46,7 +46,11 @@ class Sampled:
         self.tables |= self.drawn_tables  # What was really drawn from overrules a softmax.
 
     def _add_draw(self, draw: Op) -> None:
-        """Note the actions that a call drew, and the distribution that it drew them from."""
+        """Note the actions that a call drew, and the distribution that it drew them from.
+
+        `draw` is an op such as `dist.sample()` or `torch.multinomial(probs, 1)`. A discrete draw
+        gives a table of each action's probability, and a Gaussian one gives means and deviations.
+        """
         actions = draw.value
         table = None
         if draw.distribution:
@@ -55,7 +59,7 @@ class Sampled:
         if draw.name == "multinomial" and weights is not None:
             table = weights / weights.sum(axis=-1, keepdims=True)
         elif actions is not None and table is not None and actions.size == table.size:
-            actions = actions.argmax(axis=-1)  # They are one-hot.
+            actions = actions.argmax(axis=-1)  # They are one-hot, as from `OneHotCategorical`.
 
         # After a transform such as tanh, `loc` and `scale` no longer describe the action.
         if draw.distribution and not draw.distribution.transforms:

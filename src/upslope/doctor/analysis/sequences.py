@@ -47,7 +47,12 @@ class Sequences:
                 self.inputs[op] = inputs
 
     def _inherit_inputs(self, op: Op) -> Array | None:
-        """Return the inputs of an op's parents, rearranged as the op rearranges their vectors."""
+        """Return the number of the network input behind each vector of an op, from its parents'.
+
+        Most ops, such as `tanh`, leave the vectors in order. An op such as `torch.stack(outputs)`
+        or `hidden[:, -1]` rearranges them, and their numbers are then rearranged in the same way.
+        Returns None if the numbers cannot be told.
+        """
         parents = op.parents
         if op.recurrence:  # Its other parents are its memory and its weights.
             parents = parents[:1]
@@ -68,7 +73,13 @@ class Sequences:
         return np.asarray(np.concatenate(sources)[unpacked(op.rows_taken)].ravel())
 
     def _pass_through_recurrence(self, call: Op, inputs: Array) -> Array | None:
-        """Return the inputs behind one output of a recurrent layer, and note its memories."""
+        """Return the numbers of the inputs behind one output of a recurrent layer.
+
+        In `output, hidden = gru(x, hidden)`, `call` is one of the two results, and `inputs` numbers
+        the vectors of `x`. `output` has a vector for each of them, while `hidden` has one only for
+        each sequence's last. If the call took a single step, its hidden states are also noted in
+        `memories`.
+        """
         recurrence = call.recurrence
         assert recurrence is not None
         is_main_output = recurrence.output == 0
@@ -78,6 +89,7 @@ class Sequences:
                 inputs.tolist(), recurrence.memory_before, recurrence.memory_after, strict=True
             ):
                 self.memories.setdefault(number, {})[call.layer] = Memory(call, before, after)
+        # A cell, such as `LSTMCell`, takes one step, so each of its results has a vector per input.
         if is_main_output or call.name.endswith("_cell"):
             return inputs
 

@@ -70,7 +70,13 @@ def return_sites(facts: Facts, audit: Audit) -> list[Site | None]:
 
 
 def _discounting_sites(facts: Facts, audit: Audit) -> list[Site | None]:
-    """Return the lines that multiply by the fitted γ or γ λ, or pass it on, or use a usual γ."""
+    """Return the lines that apply the discount, found by the numbers that each line read.
+
+    Best are the lines that multiply by the γ or γ λ that the audit fitted, such as
+    `total = reward + gamma * total`. If there are none, those that pass it to a call are returned,
+    such as `discount(rewards, gamma)`. The last resort is the lines that multiply by any number in
+    the usual range of discounts.
+    """
     gamma = audit.fit.gamma
     tolerance = _EXACT_TOLERANCE if audit.exact else _ROUGH_TOLERANCE
     fitted: list[_Range] = []  # Around γ, and around γ λ.
@@ -108,7 +114,12 @@ def _any_within(numbers: list[float], ranges: list[_Range]) -> bool:
 
 
 def target_sites(facts: Facts) -> list[Site | None]:
-    """Return where torch makes a value-based script's target: its sum, then back to the values."""
+    """Return the lines that compute a value-based script's target. Empty for any other script.
+
+    First comes the line that joins the reward and the bootstrap, such as
+    `target = reward + gamma * future`. The others follow, from the finished target back to the
+    networks' outputs. The list is also empty if no torch call joins the two.
+    """
     replay = facts.replay
     if replay is None:
         return []
@@ -150,8 +161,11 @@ def _running_sum(site: Site | None) -> RunningSum | None:
 def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     """Return the lines that put the value of a rollout's last state into its returns.
 
-    Those are where the running sum gets its first value, where the critic is asked once for each
-    rollout, and the sum itself. Their order depends on the fault.
+    There are three kinds, and the fault that the audit found decides which comes first:
+
+        last_value = critic(state).item()       # asking: it runs once for each rollout
+        total = last_value                      # starting: the sum gets its first value
+        total = reward + gamma * total          # summing
     """
     of_target = target_sites(facts)
     if of_target:  # The script is value-based. Begin at the line nearest to the network's values.
@@ -169,6 +183,7 @@ def bootstrap_sites(facts: Facts, audit: Audit) -> list[Site | None]:
     if not is_wrong_at_rollout_end or uses_gae:
         return asking + summing
     starting = _start_of_running_sum(summing)
+    # If the last state is valued at zero, the likeliest culprit is a line such as `total = 0`.
     if audit.faults["cut"] == "zero":
         return starting + asking + summing
     return asking + starting + summing
@@ -197,7 +212,11 @@ def _rare_critic_exit(facts: Facts) -> list[Site | None]:
 
 
 def _untrained_critic_call(facts: Facts) -> list[Site | None]:
-    """Return the line that asks the critic and never sends it a gradient, if there is just one."""
+    """Return the line that asks the critic and never sends it a gradient, if there is just one.
+
+    A line such as `last_value = critic(state).detach()` is likely to fetch the bootstrap, since the
+    call in the critic's own loss does get a gradient.
+    """
     calls = facts.graph.calls_of(facts.critic)
     got_gradient: set[Op] = set()
     for backward in facts.trace.backwards:
@@ -210,7 +229,11 @@ def _untrained_critic_call(facts: Facts) -> list[Site | None]:
 
 
 def flag_sites(facts: Facts) -> list[Site | None]:
-    """Return where a replayed step's flag is made to say that a time limit ends the episode."""
+    """Return the lines where a value-based script counts a time limit as an episode's end.
+
+    Such a line is `done = terminated or truncated`, or one that stores that flag or its opposite.
+    It is found by its numbers: they mark every end of an episode, including some time limit.
+    """
     if facts.replay is None:
         return []
     steps = facts.steps
@@ -246,7 +269,9 @@ def series_sites(audit: Audit, series: Array) -> list[Site | None]:
 def advantage_sites(facts: Facts) -> list[Site | None]:
     """Return where the advantages' data enter torch, and where they meet the log-probabilities.
 
-    For a value-based script, returns where the target is finished, and where it meets the estimate.
+    Those are lines such as `returns = torch.tensor(returns)`, and then
+    `loss = -(log_probs * returns).mean()`. For a value-based script, they are the line that
+    finishes the target, and the line that compares it with the network's estimate.
     """
     if facts.replay:
         estimates = facts.replay.audited_regressions[0]
@@ -305,10 +330,13 @@ def optimizer_sites(
 
 
 def action_sites(facts: Facts) -> list[Site | None]:
-    """Return the lines from the policy's output to the env, with those that choose first.
+    """Return the lines that turn the policy's output into the action that the env is given.
 
-    They are those of the first step that was trained on. A value-based script starts at random, so
-    for it they are those of the last training step that its network chose.
+    The lines that choose, such as `action = dist.sample()` or `q(state).argmax()`, come first. Then
+    come all the lines of the forward pass and after it, the latest first, and then `env.step`.
+
+    The lines are read from one step, which is the first that was trained on. A value-based script
+    starts with random actions, so for it the last training step that its network chose is used.
     """
     if facts.replay:
         is_chosen_by_network = facts.steps.rows >= 0
@@ -333,7 +361,11 @@ def action_sites(facts: Facts) -> list[Site | None]:
 
 
 def storing_sites(facts: Facts) -> list[Site | None]:
-    """Return the lines that put an observation into a list or a buffer."""
+    """Return the lines that put an observation into a list or a buffer.
+
+    Such a line is `states.append(state)`. It is found by comparing the arrays that each line stored
+    early in the run with the observations that the env returned.
+    """
     observed = {step.after.state for step in facts.steps[:_EARLY_STEPS] if step.after}
     # A line that steps the env assigns an observation too, but does not put it away.
     stepping = set(sites_of(facts.trace.env_steps[:_EARLY_STEPS]))

@@ -42,10 +42,14 @@ class Decision(NamedTuple):
 def read_steps(
     trace: Trace, decisions: list[Decision], row_states: Array, *, joins_held_actions: bool
 ) -> Steps:
-    """Return the steps of all envs, each with the row of `decisions` that chose its action.
+    """Return the steps of all envs, each with the row of the forward pass that chose its action.
 
-    With `joins_held_actions`, an action that is repeated with no new decision is one long step.
-    Without it each action is a step, as it must be under ε-greedy.
+    `decisions` are the forward passes that may have chosen actions, in order, and `row_states`
+    holds the fingerprint of each row's input.
+
+    With `joins_held_actions`, an action that is repeated with no new forward pass, as under a frame
+    skip, counts as one long step. Without it each call of `env.step` counts. An ε-greedy script
+    needs that, since a random action has no forward pass and may repeat the last by chance.
     """
     inverted_envs = _find_inverted_envs(trace)
     readers = {}
@@ -71,7 +75,9 @@ def read_steps(
 def _find_inverted_envs(trace: Trace) -> set[_EnvKey]:
     """Find the envs whose `step` returns a discount or "alive" in the place of `terminated`.
 
-    Such an env is reset now and then, but its flag was true at every step that no reset followed.
+    Such an env ends its `step` with `return observation, reward, 1.0 - terminated, done`, for
+    example. It is recognized because the script resets it now and then, but the flag was true at
+    every step from which the script played on without a reset.
     """
     latest_flag: dict[_EnvKey, bool] = {}
     flags_played_past: dict[_EnvKey, set[bool]] = defaultdict(set)
@@ -109,7 +115,12 @@ def _join_threads(steps_by_thread: list[Steps]) -> Steps:
 
 
 def _pair_by_observation(steps: Steps, decisions: list[Decision], row_states: Array) -> None:
-    """Pair each step of a worker that only steps an env with the last row to read its state."""
+    """Set the `row` of each step that was taken by a thread which runs no policy itself.
+
+    In some scripts, worker processes only step their envs, and the learner chooses their actions.
+    The order of events then does not show which row was for which worker. So each such step gets an
+    unused row of the latest forward pass that read the step's observation.
+    """
     deciding_threads = {decision.thread for decision in decisions}
     unused_rows: dict[int, list[int]] = {}
     events: Iterator[ObservedStep | Decision] = merge(steps, decisions, key=by_time)
@@ -163,7 +174,12 @@ class _ThreadReader:
         return self._steps
 
     def _pair_steps_with_rows(self) -> None:
-        """Give the pending decisions' rows to the steps that followed them."""
+        """Set the `row` of the steps since the pending forward passes, to say which chose each.
+
+        A script may call `policy(states)` once for all its envs, or `policy(state)` once for each.
+        Either way, the rows are taken to be in the order in which the envs then step. A step keeps
+        the row -1 if no pass seems to have chosen its action.
+        """
         steps = self._first_step_of_each_env(self._steps[self._first_unpaired :])
         decisions = self._pending_decisions
         self._first_unpaired = len(self._steps)
@@ -185,11 +201,17 @@ class _ThreadReader:
             step.row = row
 
     def _first_step_of_each_env(self, steps: list[ObservedStep]) -> list[ObservedStep]:
-        """Return those of the steps after a decision whose actions it may have chosen."""
+        """Of the steps that followed a forward pass, return those whose actions it may have chosen.
+
+        A pass chooses one action for each env at most, so only an env's first step counts. Its
+        later steps repeat that action, or take random ones as under ε-greedy.
+        """
         first_steps: dict[int, ObservedStep] = {}
         for position, step in enumerate(steps):
             if not self._joins_held_actions:
-                # After one round of the envs, the actions were random or were not taped.
+                # Stop once there has been a step for each env, or when another loop of the script
+                # takes over. The actions from there on were random, or their passes went
+                # unrecorded.
                 if position >= len(self._env_indices) or step.place != steps[0].place:
                     break
                 if not step.is_taped:
@@ -199,7 +221,12 @@ class _ThreadReader:
         return list(first_steps.values())
 
     def _add_steps(self, event: EnvStep) -> None:
-        """Add a step for each env that one call of `step` covers."""
+        """Add a step for each env that one call of `env.step` covers. A vector env has several.
+
+        This also accounts for the calls of `reset` since that env last stepped. The last of them
+        gives the observation that the step began in. Any before it gave observations that the
+        script threw away, which are noted as `discarded`.
+        """
         count = event.num_envs
         resets = self._pending_resets.pop(event.env, [])
         discarded = []
@@ -220,7 +247,8 @@ class _ThreadReader:
             for observations in discarded:
                 step.discarded += (observations[position],)
             if step.done and event.is_vector and not event.resets_on_next_step:
-                # What the env returned already belongs to the next episode.
+                # This vector env reset the copy within the same call, so what it returned belongs
+                # to the next episode. The ended episode's last observation was recorded apart.
                 final_observation = event.final_observations.get(position)
                 step.after = _split_observation(final_observation, count=1)[0]
             self._append(step, restart, event)
@@ -268,7 +296,12 @@ class _ThreadReader:
         return not self._steps[self._latest_step[step.env_index]].done
 
     def _append(self, step: ObservedStep, reset: Reset | None, event: EnvStep) -> None:
-        """Link a step to its env's previous one, place it in an episode, and keep it."""
+        """Add a step to the list, link it to its env's previous step, and set its episode and age.
+
+        `reset` is the reset of this env just before the step, if there was one, and `event` is the
+        call of `env.step`. A step that only holds the previous action is merged into the previous
+        step.
+        """
         previous = None
         if step.env_index in self._latest_step:
             previous = self._steps[self._latest_step[step.env_index]]
@@ -303,7 +336,13 @@ class _ThreadReader:
     def _mark_boundary(
         self, previous: ObservedStep, step: ObservedStep, reset: Reset | None, event: EnvStep
     ) -> None:
-        """Mark on two consecutive steps of an env what happened between them, if anything."""
+        """Mark on two consecutive steps of an env what happened between them, if anything.
+
+        - The script reset the env, which sets `reset_after`.
+        - It played on past a time limit, which sets `past_limit`. The episode did not end there.
+        - A vector env's episode ended, and the env spends `step` on its own reset: a `filler`.
+        - A single env's episode ended, and the script stepped on without a reset: an `overrun`.
+        """
         if reset:
             previous.reset_after = reset.site or step.site
             # A vector env may have given no final observation. Then what its step returned is one.
@@ -346,7 +385,12 @@ def _split_action(event: EnvStep) -> list[Array | None]:
 def _split_observation(
     recorded: RecordedObservation | None, count: int
 ) -> list[Observation | None]:
-    """Return the observation of each of `count` envs, or None for each if they cannot be parted."""
+    """Split what one call of `step` or `reset` returned into an observation for each env.
+
+    `count` is the number of envs that the call covers. Each gets None if nothing was recorded, or
+    if the record does not divide evenly among them. An observation that was too wide to keep has
+    only its fingerprint.
+    """
     if recorded is None:
         return [None] * count
     states = recorded.states

@@ -68,7 +68,12 @@ class _Term:
 
 
 def read_surrogate(backward: Backward, scores: list[LogProb]) -> Surrogate:
-    """Follow these log-probabilities through the loss of a backward pass."""
+    """Follow log-probabilities through a loss, and return the structure of its policy part.
+
+    `scores` holds the tensors of the loss that give the log-probability, or the probability, of the
+    actions taken. For the loss `-torch.min(ratio * adv, ratio.clamp(0.8, 1.2) * adv).mean()`, the
+    result lists the two products with `adv`, the ratio, the clamp and the `min`.
+    """
     terms = {}
     for score in scores:
         terms[score.op] = _Term(score.op, is_exponentiated=not score.logarithmic)
@@ -76,14 +81,25 @@ def read_surrogate(backward: Backward, scores: list[LogProb]) -> Surrogate:
     for op in backward.reached:
         if op not in terms and not surrogate.scored.isdisjoint(op.parents):
             _add_op(surrogate, terms, op)
-    for loss in backward.losses:  # A loss that is still a term was never weighted by a product.
+    # A loss that is still a term was never weighted by a product. It may hold a bare probability
+    # all the same, as in `loss = -log_prob.exp().mean()`.
+    for loss in backward.losses:
         if loss in terms and terms[loss].is_exponentiated:
             surrogate.weights_probabilities = True
     return surrogate
 
 
 def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
-    """Note an op that a log-probability goes into: as a weighting, a new term, or neither."""
+    """Add to `surrogate` one op of the loss that is computed from a log-probability.
+
+    `terms` holds the tensors so far that come from a log-probability and have not yet been
+    multiplied by the advantages. The op is of one of three kinds:
+
+    - It comes before that product, as `ratio.clamp(0.8, 1.2)` does. It is added to `terms`.
+    - It is that product, such as `ratio * adv`. It is added to the surrogate's weightings.
+    - It comes after that product, as the final `mean()` does. Then only a `clamp`, a `min` or a
+      `max` is of interest.
+    """
     surrogate.scored.add(op)
     if op.name in ("min", "max") and len(op.parents) == 2:
         surrogate.min_max_ops.append(op)
@@ -97,14 +113,17 @@ def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
     # Any other parent comes from a log-probability but is no term, so it follows a weighting.
     is_already_weighted = len(term_parents) + len(outside_parents) < len(op.parents)
     if is_already_weighted:
+        # The script clips after weighting, as in `(ratio * adv).clamp(0.8, 1.2)`.
         if op.name == "clamp" and surrogate.ratios:
             surrogate.clamps.append(op)
         return
 
-    # Of several terms, as in min(ρ, clamp(ρ)), the first clamped one speaks for the op.
+    # An op may read several terms, as `torch.min(ratio, ratio.clamp(0.8, 1.2))` does. It takes over
+    # the history of the first clamped one, if there is one, so that the clamp is not lost.
     leading_parent = max(term_parents, key=lambda parent: terms[parent].clamp is not None)
     term = terms[leading_parent]
-    # A product with a plain number has no second tensor. It counts as a weighting only of a ratio.
+    # A product with a plain number, such as `-1 * log_prob`, has no second tensor and only scales
+    # the term. But if the term is a ratio, the number is taken for its advantage.
     only_scales_one_term = len(term_parents) == 1 and not outside_parents and not term.is_ratio
     if op.name not in _PRODUCTS or only_scales_one_term:
         terms[op] = _term_after(op, term)
@@ -122,17 +141,26 @@ def _add_op(surrogate: Surrogate, terms: dict[Op, _Term], op: Op) -> None:
 
 
 def _term_after(op: Op, term: _Term) -> _Term:
-    """Return what a term becomes through an op that does not weight it."""
-    # A clamp with an infinite upper bound only sets a floor, and is not taken for PPO's clip.
+    """Return the history of `op`, given the history `term` of the tensor that `op` reads.
+
+    A history says what has been done to a log-probability so far. `op` is any operation on it other
+    than the product with the advantages. In `(log_prob - old_log_prob).exp().clamp(0.8, 1.2)`, the
+    subtraction sets `comparison`, then `exp` sets `is_exponentiated`, and `clamp` sets `clamp`.
+    """
+    # `x.clamp(1e-8, math.inf)` only sets a floor, so it is not taken for PPO's clip.
     if op.name == "clamp" and math.inf not in op.arguments.bounds:
         return replace(term, clamp=op)
+    # Once a ratio has been clamped, it is complete. An op that follows, such as the `view` in
+    # `ratio.clamp(0.8, 1.2).view(-1)`, must not start a new term, which would forget the clamp.
     is_clamped_ratio = term.clamp and term.is_exponentiated and term.comparison
     if op.name in _KEEP_A_TERM or is_clamped_ratio:
         return term
     if op.name == "log":
-        return _Term(op)  # It counts as a plain log-probability again.
-    # These may compare two policies. With one tensor, as in 1 − π or π / 2, the last two do not.
-    if op.name == "sub" or (op.name in ("rsub", "div") and len(op.parents) == 2):
+        return _Term(op)  # As in `prob.log()`, which is a plain log-probability again.
+    # A script compares two policies by `log_prob - old_log_prob`, or by `prob / old_prob`. An
+    # "rsub" or a "div" with only one tensor, such as `1 - prob` or `prob / 2`, is no comparison.
+    compares_policies = op.name == "sub" or (op.name in ("rsub", "div") and len(op.parents) == 2)
+    if compares_policies:
         return _Term(op, term.is_exponentiated, comparison=op)
     is_exponentiated = term.is_exponentiated or op.name == "exp"
     return _Term(op, is_exponentiated, term.comparison)

@@ -40,7 +40,12 @@ _NO_BOOTSTRAP = "nothing"
 
 
 def replayed_rollouts(replay: Replay) -> Rollouts | None:
-    """Lay out a sample of the replayed rows, or return None if none is matched to an env step."""
+    """Lay out a sample of the replayed rows of a value-based script, for the audit of targets.
+
+    Each row becomes a small rollout of its own, which holds the steps whose rewards its target
+    should sum: one step in plain DQN, and up to n with n-step targets. The row's measured
+    "advantage" is its target less Q(s, a). Returns None if no row is matched to an env step.
+    """
     steps = replay.play.steps
     batches = [batch for batch in replay.batches if (batch.steps >= 0).any()]
     span = _find_span(replay, batches)
@@ -85,10 +90,11 @@ def replayed_rollouts(replay: Replay) -> Rollouts | None:
 
 
 def _find_span(replay: Replay, batches: list[Replayed]) -> int:
-    """Find the n of n-step targets, or return 1 if too few rows tell.
+    """Find the n of n-step targets, or return 1 if there is too little evidence.
 
-    Some other forward pass gives the bootstrap, and so reads the state n steps after each row's.
-    Each row votes for every n at which its env reached the state that such a pass read.
+    In `rewards + gamma**n * target_network(later_states).max(1).values`, the target network reads
+    the state that was reached n steps after each row's own. So each row follows its env forward,
+    and votes for every n at which it meets the state that another forward pass read for that row.
     """
     steps = replay.play.steps
     votes: Counter[int] = Counter()
@@ -111,10 +117,12 @@ def _find_span(replay: Replay, batches: list[Replayed]) -> int:
 def _runs_and_bootstraps(
     replay: Replay, batches: list[Replayed], span: int
 ) -> tuple[list[list[int]], dict[str, Array]]:
-    """Return the steps that each row's target sums over, and each possible `[2, row]` bootstrap.
+    """Return the steps that each row's target sums over, and the values that it may end with.
 
-    The rows are those of all the batches. A bootstrap holds the values of the states left, and then
-    those of the states reached. It is NaN in the batches that lack it.
+    The rows are those of all the batches, end to end. The first result lists each row's steps. The
+    second has an entry for each way in which a script may compute the bootstrap, such as the
+    greatest of the target network's values. Each entry is `[2, row]`: the values of the states
+    left, and then those of the states reached. It is NaN in the batches where it is not known.
     """
     steps = replay.play.steps
     total_rows = sum(len(batch.steps) for batch in batches)
@@ -136,9 +144,10 @@ def _runs_and_bootstraps(
 
 
 def _run_from(first: int, steps: Steps, span: int, steps_taken: int) -> list[int]:
-    """Return a step and those after it in its episode, `span` at most.
+    """Return the indices of the step `first` and of its episode's next steps, `span` at most.
 
-    The run is empty if the step is unknown or idle, or if the run had not yet been played.
+    `steps_taken` is the number of env steps before the loss. The list is empty if it would need a
+    later step than those, if `first` is -1, or if that step is outside of any real episode.
     """
     if first < 0 or steps[first].is_idle:
         return []
@@ -192,9 +201,14 @@ def _end_to_end(runs: list[list[int]], rows: Array) -> tuple[Array, Array]:
 def _lay_out_values(
     bootstraps: dict[str, Array], rows: Array, last_positions: Array, ends: Array
 ) -> tuple[dict[str, StepValues], list[str]]:
-    """Put the chosen rows' bootstraps at the last steps of their runs.
+    """Turn the bootstraps of the chosen `rows` into the `[step]` values that the audit reads.
 
-    Returns those that are known for most rows, and the names of the mistaken ones among them.
+    `bootstraps` has a `[2, row]` array for each way in which the script may compute them. A target
+    bootstraps only after the last step that it sums, so a row's values go to its entry of
+    `last_positions`, and the other steps get NaN. `ends` says how each step ends.
+
+    Returns, by name, the sets of values that are known for most rows. It also returns the names of
+    those among them that a correct script would not use.
     """
     values = {}
     mistaken = []

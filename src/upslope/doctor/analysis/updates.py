@@ -40,7 +40,13 @@ class LearnerUpdate:
 def group_updates(
     trace: Trace, graph: Graph, steps: Steps, batches: list[LossBatch]
 ) -> list[LearnerUpdate]:
-    """Group a trace's backward passes, and the batches that some of them have, into updates."""
+    """Group a trace's backward passes, and the batches that some of them have, into updates.
+
+    Usually a new update begins at the first backward pass after an env step, so all of PPO's epochs
+    on one rollout are one update. That does not work if other threads step the envs while this one
+    learns, or if no env was seen. Then a new update begins at a loss whose inputs are mostly new.
+    `batches` holds the policy's part of each loss that has one.
+    """
     batch_of = {batch.backward: batch for batch in batches}
     step_times = times_of(trace.env_steps).tolist()
     is_parted_by_steps = bool(step_times) and not trace.has_actors

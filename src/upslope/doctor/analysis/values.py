@@ -175,7 +175,13 @@ class Critic:
     def _acting_values(
         self, rollout: Array, states: Array, reached: Array, goes_on: Array, cutoff: int
     ) -> StepValues:
-        """Return the first values that the critic gave, once each state had come up."""
+        """Return the values that a script has, if it stores `critic(state)` while it plays.
+
+        Each is the first value that the critic gave to a state, once the env had shown that state.
+        `rollout` holds the steps' indices, `states` and `reached` the states before and after each
+        step, and `goes_on` whether each step leads to the next. Values from `cutoff` on are
+        ignored.
+        """
         steps = self._steps
         rows = steps.rows[rollout]
         # The critic may be asked about a state just before the policy is. So the search begins at
@@ -218,7 +224,12 @@ class _Arrivals:
         self._orphan_times = graph.row_times[self._orphans]
 
     def state_after(self, step: ObservedStep, rollout: list[ObservedStep], cutoff: int) -> int:
-        """Return the state after a step, or `UNKNOWN`. `rollout` is in the order of time."""
+        """Return the fingerprint of the input with which the critic valued the result of a step.
+
+        This finds the input of a call such as `critic(normalize(final_observation))`, or returns
+        `UNKNOWN`. `rollout` holds the steps of the same update in the order of time, and only the
+        critic's calls before the time `cutoff` count.
+        """
         for state in self._plain_candidates(step):
             value = self._history.first_value(state, rollout[0].time - _LEAD_TIME, cutoff)
             if not np.isnan(value):
@@ -252,9 +263,12 @@ class _Arrivals:
     def _only_orphan(
         self, step: ObservedStep, rollout: list[ObservedStep], orphans: Array
     ) -> int | None:
-        """Return the first orphan before the env's next step, if all such orphans share a state.
+        """Guess the critic's row for a step's final observation, from the time of the call alone.
 
-        Returns None if several envs play, since the orphan might then be another env's.
+        `orphans` are the rows since the step whose input the policy never acted on. If the critic
+        valued just one such input before the env's next step, that is taken for the final
+        observation. Returns None otherwise, or if several envs play, since it might be another
+        env's.
         """
         if step.following < 0 or any(other.env_index != step.env_index for other in rollout):
             return None
@@ -267,9 +281,13 @@ class _Arrivals:
     def _nearest_orphan(
         self, step: ObservedStep, rollout: list[ObservedStep], orphans: Array
     ) -> int | None:
-        """Return the orphan whose input is what the script would make of the step's observation.
+        """Find the critic's row for a step's final observation, from the values of its input.
 
-        That is predicted by a linear fit on nearby steps, which covers scaling and normalizing.
+        `orphans` are the rows since the step whose input the policy never acted on. The script may
+        transform an observation first, as in `(state - mean) / std`. So a linear map from
+        observations to inputs is fitted on nearby steps of `rollout`, and applied to the final
+        observation. Returns the orphan whose input is nearest to the result, or None if none is
+        near.
         """
         if not len(orphans) or step.after is None or step.after.values is None:
             return None

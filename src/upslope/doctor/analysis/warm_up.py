@@ -28,7 +28,11 @@ class ClosedGate(NamedTuple):
 
 
 def closed_gate(facts: Facts) -> ClosedGate | None:
-    """Return a gate that has stalled, or else the one that opens last, or None if none is shut."""
+    """Return the condition, such as `if len(memory) > 1000`, that most holds learning back.
+
+    That is one whose count has stopped growing towards its limit, or else the one that will be the
+    last to pass. Returns None if no condition has been tested several times without ever passing.
+    """
     latest_by_site = {gate.site: gate for gate in facts.trace.gates}
     gates = []
     for site, gate in latest_by_site.items():
