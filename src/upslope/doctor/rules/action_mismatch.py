@@ -53,7 +53,8 @@ def check(facts: Facts) -> Result:
     drawn = _pair_with_draws(facts, scored_by_step)
 
     draws_compared = 0
-    # An action that was worked back from a squashed one need not equal its draw.
+    # A script may store tanh(sample), and recover the sample with `atanh` for the loss. Rounding
+    # can keep the result from equalling the original sample, so the two are not compared.
     if not _undoes_a_squash(score):
         draws_compared = len(drawn)
         if fault := _find_undrawn_actions(facts, score, drawn):
@@ -71,7 +72,12 @@ def _check_env_actions(
     drawn: list[_DrawnRow],
     draws_compared: int,
 ) -> Result:
-    """Check that the env's actions follow from the scored ones, which agree with any draws."""
+    """Check that the action which the env got is a fixed function of the action in the loss.
+
+    `score` is the first log-probability in the loss, and `scored_by_step` holds the loss's action
+    for each env step. `drawn` pairs those actions with the samples that torch drew, and
+    `draws_compared` counts the pairs that the caller has already checked.
+    """
     paired = _pair_with_env_actions(facts, scored_by_step)
     if paired is None:
         return _pass_on_draws_alone(draws_compared)
@@ -79,12 +85,14 @@ def _check_env_actions(
     is_continuous = score.sample is not None
     share = _unexplained_share(scored, taken, is_discrete=not is_continuous)
     is_unrelated = share > thresholds.MISMATCHED_ACTIONS
-    # If the env gets discrete actions that the loss never scores, the script translates its
-    # choices. It may rightly do that in another way in each state, so that they seem unrelated.
+    # The env may get discrete actions that never occur in the loss, as with
+    # `env.step(legal_moves[choice])`. Such a translation may rightly differ from state to state, so
+    # it is reported only if the script also samples twice for one step.
     has_same_range = is_continuous or set(np.unique(taken)) <= set(np.unique(scored))
     if is_unrelated and (_first_repeated_draws(drawn) or has_same_range):
         return _report_other_action_taken(facts, score, drawn, share, steps=len(taken))
-    # With no draws to compare with, clipping shows only in the scored actions themselves.
+    # A script may store `action.clip(low, high)` for the loss. If no sample of torch's was seen,
+    # the only sign of that is that many stored actions lie exactly on a bound.
     if is_continuous and not drawn and (fault := _find_clipped_actions(facts, scored)):
         return fault
     if is_unrelated and not draws_compared:
@@ -146,7 +154,11 @@ def _first_repeated_draws(drawn: list[_DrawnRow]) -> list[Op]:
 
 
 def _find_undrawn_actions(facts: Facts, score: LogProb, drawn: list[_DrawnRow]) -> Fault | None:
-    """Return a fault if more than a few scored actions equal none of their row's draws."""
+    """Return a fault if more than a few scored actions equal none of their row's draws.
+
+    Each entry of `drawn` holds the action that the loss uses for one step, and the samples that
+    torch drew for that step. They differ in `dist.log_prob(action.clamp(-1, 1))`, for example.
+    """
     mismatched = [row for row in drawn if not _scores_a_draw(row)]
     # A few rows may differ only because they were matched to the wrong step.
     tolerated_count = max(2, thresholds.MISMATCHED_ACTIONS / 2 * len(drawn))
@@ -179,7 +191,12 @@ def _scores_a_draw(row: _DrawnRow) -> bool:
 
 
 def _locate_changed_action(facts: Facts, score: Op, draw: Op) -> list[Site | None]:
-    """List the lines to blame, first where torch drew the scored action again or changed it."""
+    """List the lines to blame, first where torch drew the scored action again or changed it.
+
+    `score` is the call that gives the log-probability, and `draw` is the call that sampled the
+    action while acting. The search goes back from the action that `score` was given, to the nearest
+    call such as `sample` or `clamp`.
+    """
     constant_inputs = [parent for parent in score.parents if not parent.requires_grad]
     action_inputs = constant_inputs[-1:]  # The action is the last input that has no gradient.
     for op in ancestors(action_inputs, through=lambda op: op.name != "sample"):
@@ -192,9 +209,11 @@ def _locate_changed_action(facts: Facts, score: Op, draw: Op) -> list[Site | Non
 
 
 def _check_unused_draw(facts: Facts, score: Op, draws: list[Op]) -> Fault | Skip:
-    """Check which of several draws is scored, in a script that steps no env.
+    """Check that the loss uses the right one of several samples, in a script that has no env.
 
-    With no env, the draw that earned the reward is taken to be one that other ops compute with.
+    A bandit script may compute its reward from one `dist.sample()`, and pass a second one to
+    `log_prob`. `score` is that `log_prob` call, and `draws` are the samples. No env shows which
+    action was taken, so it is assumed to be a sample that some other torch call reads.
     """
     used_elsewhere: set[Op] = set()
     for op in facts.graph.ops.values():
@@ -281,7 +300,9 @@ def _check_replay(replay: Replay) -> Result:
     if len(trained) < thresholds.MIN_STEPS:
         return Skip("too few rows of the loss could be told to be one env step")
     share = _unexplained_share(trained, taken, is_discrete=replay.num_actions > 1)
-    if share and replay.takes_indices:  # The two should then be the very same number.
+    # If the env takes the index of a Q-value as its action, no translation is expected. The trained
+    # action must then equal the taken one.
+    if share and replay.takes_indices:
         share = float((trained != taken).mean())
     if share <= thresholds.DISAGREEING:
         return Pass(

@@ -53,7 +53,10 @@ def check(facts: Facts) -> Result:
 
 
 def _find_leak_through_advantage(facts: Facts, batch: LossBatch) -> Fault | None:
-    """Return a fault if this policy loss trains the critic through its advantages."""
+    """Return a fault if this policy loss trains the critic through its advantages.
+
+    That happens in `-log_probs * (returns - values)` if `values` is not detached.
+    """
     # Find each product with the log-probabilities whose advantages keep the critic's graph.
     attached = []
     for product, _, advantages in batch.surrogate.weightings:
@@ -74,10 +77,11 @@ def _find_leak_through_advantage(facts: Facts, batch: LossBatch) -> Fault | None
 
 
 def _is_applied_to_critic(facts: Facts, backward: Backward) -> bool:
-    """Tell whether what this pass sends to the critic is likely to change any weights.
+    """Tell whether the gradient that a backward pass leaves on the critic changes any weights.
 
-    The gradient does no harm if it is zeroed before the critic's weights next change. The sign of
-    that is a later pass, before the change, in which the size of the critic's gradient is 0.
+    A script with two optimizers may call `critic_optimizer.zero_grad()` after the policy's backward
+    pass, which discards the stray gradient. This function assumes so if a later backward pass,
+    before the critic's weights next change, sends the critic a gradient of size 0.
     """
     shared_layers = facts.graph.body(facts.critic) & facts.graph.body(facts.policy)
     if shared_layers:  # The policy's own step applies the gradient to these.
@@ -103,7 +107,11 @@ def _next_change_of(facts: Facts, layer: int, after: int) -> int | None:
 
 
 def _find_leak_through_target(facts: Facts, backward: Backward) -> Fault | None:
-    """Return a fault if this pass enters the critic through both sides of a squared error."""
+    """Return a fault if this pass enters the critic through both sides of a squared error.
+
+    That happens in `(reward + gamma * critic(next_state) - critic(state)) ** 2` if the next state's
+    value is not detached.
+    """
     # Go forward through the loss, and collect the critic's outputs and the ops that are linear in
     # them. An op with two inputs among those may be the error between an estimate and its target.
     linear_in_critic: set[Op] = set()
@@ -200,10 +208,11 @@ def _check_replay(replay: Replay) -> Result:
 
 
 def _pulls_another_forward_pass(regression: Estimates) -> bool:
-    """Tell whether the target's gradient reaches another forward pass than the estimates' own.
+    """Tell whether a gradient flows through the target into a second run of the trained network.
 
-    Their own does not count. A target may be a copy of the estimates with one column replaced,
-    and the other columns then cancel.
+    The second run is usually `q(next_states)`. The run that gave the estimates does not count,
+    because a correct script may build its target as `q_values.clone()` with the taken action's
+    column replaced. The other columns then cancel in the error.
     """
     behind_estimates: set[Op] = set()
     for output in regression.outputs:

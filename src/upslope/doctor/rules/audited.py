@@ -21,7 +21,10 @@ def subject(facts: Facts) -> str:
 
 
 def exact_audits(facts: Facts) -> Iterator[tuple[str, Audit]]:
-    """Yield the policy's audit and the critic's, if exact, each after the name of its subject."""
+    """Yield the fits that explain the script's numbers exactly: the policy's, then the critic's.
+
+    Each comes as a pair of a phrase for messages, such as "the critic's targets", and the audit.
+    """
     if facts.audit and facts.audit.exact:
         yield subject(facts), facts.audit
     critic = facts.critic_audit

@@ -56,6 +56,7 @@ def check(facts: Facts) -> Result:
     measured = f"an update on {steps:,.0f} steps moves the policy by a KL divergence of {kl:.2g}"
     if steps > thresholds.SMALL_UPDATE or kl < thresholds.KL_PER_STEP * steps:
         return Pass(measured=measured, evidence=evidence)
+    # This is the share of an update's squared gradient that is not sampling noise.
     signal = _signal_share(_policy_gradients(facts), batch_size=steps)
     if signal is None or signal > thresholds.MOSTLY_NOISE:
         return Skip("the updates are small and long, but their gradients agree")

@@ -151,7 +151,11 @@ def check(facts: Facts) -> Result:
 
 
 def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice: str) -> Fault:
-    """Describe one of `_MISTAKES`, which the audit found in the numbers that `subject` names."""
+    """Build the fault for one mistaken way to bootstrap.
+
+    `part` and `choice` are the mistake's key in `_MISTAKES`, such as "cut" and "zero". `audit` is
+    the fit that found it, and `subject` names the fitted numbers, such as "the critic's targets".
+    """
     mistake = _MISTAKES[part, choice]
     message = mistake.message
     # A replayed step belongs to no rollout, so the messages that speak of one would mislead.

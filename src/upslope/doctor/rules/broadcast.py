@@ -87,27 +87,23 @@ def _find_crossed_indexing(op: Op) -> _Shapes | None:
     if len(table_shape) != 2:
         return None
     steps, actions = table_shape
+    # With as many actions as steps, a square result could just be the input's own shape.
     if op.shape == (steps, steps) and steps > actions:
         return _Shapes(left=table_shape, right=(steps,), result=op.shape)
     return None
 
 
 def _find_crossed_operands(op: Op, step_counts: set[int]) -> _Shapes | None:
-    """Return the shapes if an op's two inputs both hold steps, but along different axes."""
+    """Return the shapes if a torch call pairs each step of one input with each step of the other.
+
+    For example, `returns - critic(states)` takes the shapes (T,) and (T, 1), and gives (T, T).
+    `step_counts` holds the values that T may have in this script, which are its batch sizes.
+    """
     if not _combines_two_tensors(op):
         return None
     left = _left_operand(op)
     right = op.parents[-1]
-    larger_size = max(left.size, right.size)
-    if op.name == "log_prob" and op.size <= larger_size:  # A crossing would have made it larger.
-        return None
-    if left.shape == right.shape or min(left.size, right.size) < 2:
-        return None
-    # If the steps' axes line up, other axes are crossed on purpose, as in quantile regression.
-    if _share_an_axis(left, right):
-        return None
-    # If neither input comes from a network, the table is taken to be meant, as one of discounts is.
-    if not left.layers and not right.layers:
+    if _is_ordinary_broadcast(op, left, right):
         return None
     try:
         shape = np.broadcast_shapes(left.shape, right.shape)
@@ -115,19 +111,47 @@ def _find_crossed_operands(op: Op, step_counts: set[int]) -> _Shapes | None:
         return None
 
     # For (T, 1) and (T,), the result is T times as large as either input, so `growth` is T.
-    growth = np.prod(shape) // larger_size
-    # For a `log_prob` the sizes may differ, so it is enough that the left input has an axis of T.
-    hold_same_steps = left.size == right.size or (op.name == "log_prob" and growth in left.shape)
-    is_of_steps = growth in step_counts or left.size in step_counts
-    if growth > 1 and hold_same_steps and is_of_steps:
+    growth = np.prod(shape) // max(left.size, right.size)
+    if growth <= 1:  # Nothing was crossed, as in (T, D) × (D,).
+        return None
+
+    # Both inputs must cover the same T steps. That usually makes their sizes equal.
+    cover_same_steps = left.size == right.size
+    if op.name == "log_prob" and not cover_same_steps:
+        # A distribution may hold several numbers for each action, as with logits of shape (T, A)
+        # and actions of shape (T, 1, 1). It is then enough that it has an axis of length T.
+        cover_same_steps = growth in left.shape
+
+    # T must also be a number of steps, and not some other length, such as a layer's width.
+    matches_a_step_count = growth in step_counts or left.size in step_counts
+    if cover_same_steps and matches_a_step_count:
         return _Shapes(left=left.shape, right=right.shape, result=shape)
     return None
+
+
+def _is_ordinary_broadcast(op: Op, left: Op, right: Op) -> bool:
+    """Tell whether a torch call combines its two inputs in a way that correct scripts also use."""
+    # `log_prob` does not simply broadcast its inputs: logits of shape (T, A) and actions of shape
+    # (T,) rightly give (T,). It can have crossed the steps only if its result outgrew both inputs.
+    if op.name == "log_prob" and op.size <= max(left.size, right.size):
+        return True
+    has_scalar_input = min(left.size, right.size) < 2
+    if left.shape == right.shape or has_scalar_input:
+        return True
+    # Quantile regression subtracts (T, N, 1) from (T, 1, N). The steps line up there, and only the
+    # quantiles are crossed, on purpose.
+    if _share_an_axis(left, right):
+        return True
+    # A script may build a T×T table of constants on purpose, as `t - t[:, None]` does for a table
+    # of discounts. So a broadcast is suspect only if an input was computed by a network.
+    return not left.layers and not right.layers
 
 
 def _left_operand(op: Op) -> Op:
     """Return an op's first input or, for a Gaussian's `log_prob`, the mean.
 
-    The Gaussian's other input may be a covariance, which has axes of its own.
+    The inputs of a `log_prob` are the distribution's tensors, and then the action. The first of
+    them may be a covariance matrix, whose shape cannot be compared with the action's.
     """
     if op.name == "log_prob":
         for parent in op.parents:
@@ -147,13 +171,18 @@ def _share_an_axis(left: Op, right: Op) -> bool:
 
 
 def _find_harmful_crossing(crossings: dict[Op, _Shapes], ops: list[Op]) -> Fault | None:
-    """Return a fault for the first crossing that changes a loss, of which `ops` are the parts."""
+    """Return a fault for the first T×T broadcast that changes the value of a loss.
+
+    `crossings` holds the torch calls that pair every step with every other step, and `ops` holds
+    all the calls that lead to the losses.
+    """
     consumers = defaultdict(list)
     for op in ops:
         for parent in op.parents:
             consumers[parent].append(op)
     for op, shapes in crossings.items():
-        # The mean of a broadcast sum is the sum of the two means, and so does no harm.
+        # A broadcast sum does no harm if it is only averaged afterwards, as in
+        # `(policy_terms[:, None] + 0.01 * entropies).mean()`. That equals the sum of the two means.
         if op.name in _SUMS and _is_only_summed(op, consumers):
             continue
         return Fault(

@@ -78,10 +78,15 @@ def _find_misplaced_range(facts: Facts, surrogate: Surrogate) -> Fault | None:
 
 
 def _find_clamped_product(facts: Facts, surrogate: Surrogate) -> Fault | None:
-    """Return a fault if the clamp is given the ratio times the advantage."""
+    """Return a fault if the script clamps `ratio * advantages`, where it should clamp the ratio.
+
+    `surrogate` lists the torch calls that make up the policy's loss.
+    """
     clamp = surrogate.clamps[0]
     clamped = clamp.parents[0]
     holds_log_prob = clamped in surrogate.scored
+    # A product is not always ratio × advantage. If it is listed among the ratios, it is the ratio
+    # itself, and clamping it is right.
     if clamped.name != "mul" or not holds_log_prob or clamped in surrogate.ratios:
         return None
     edits = []
@@ -99,7 +104,12 @@ def _find_clamped_product(facts: Facts, surrogate: Surrogate) -> Fault | None:
 
 
 def _check_stopped_rows(facts: Facts, surrogate: Surrogate, rows: _Rows) -> Result:
-    """Check that rows outside the range get a gradient just where it points back inside."""
+    """Check that rows outside the range get a gradient just where it points back inside.
+
+    A row is one step in one batch. Once its ratio is past a bound, PPO should not push it further
+    out, but should still pull it back if its advantage points the other way. Each of these two
+    requirements has a fault of its own here.
+    """
     low, high = surrogate.clamps[0].arguments.bounds
     is_above = rows.ratios > (high or np.inf) + _MARGIN
     is_below = rows.ratios < (low or -np.inf) - _MARGIN
@@ -143,7 +153,11 @@ def _check_stopped_rows(facts: Facts, surrogate: Surrogate, rows: _Rows) -> Resu
 
 
 def _read_rows(facts: Facts, batches: list[LossBatch]) -> _Rows:
-    """Join the rows of the batches. A wrong sign, which has a rule of its own, is taken out."""
+    """Gather the ratios, their gradients and the advantages of all the batches into flat arrays.
+
+    If the whole loss has the wrong sign, the gradients are negated here. `wrong-sign` reports that
+    mistake, and the clip can then be judged apart from it.
+    """
     sign = facts.direction  # 1 if the weights move down the loss's gradient, and -1 if up it.
     if facts.audit and facts.audit.exact and facts.audit.fit.negative:
         sign = -sign  # The advantages in the loss fall as the returns rise.
@@ -168,8 +182,9 @@ def _read_advantages(facts: Facts, batch: LossBatch, gradients: Array) -> Array:
         return unknown
     advantages: Array = factors * np.sign(factors @ gradients)
 
-    # The script may multiply the product by a mask, and the factors are then not the whole weights.
-    # The sign of that is a row with no gradient whose ratio is too near 1 to have been clipped.
+    # With `ratio * advantages * mask`, the ratio's own factor is not the whole weight, and a masked
+    # step would look as if it had been clipped. A mask shows as a step that gets no gradient
+    # although its ratio is too near 1 for any clip.
     is_unclipped = np.abs(batch.ratios - 1) < thresholds.INSIDE_ANY_CLIP
     is_masked = is_unclipped & (gradients == 0) & (advantages != 0)
     if is_masked.any():

@@ -127,9 +127,11 @@ def _find_dead_relu(facts: Facts, body: set[int]) -> Fault | None:
 
 
 def _find_dead_units(facts: Facts, calls: list[Op]) -> Fault | None:
-    """Return a fault if one ReLU, of which these are the calls, has too many dead units.
+    """Return a fault if too many units of one ReLU give zero for every state, late in the run.
 
-    On the policy's outputs one is too many. In a hidden layer nearly all must be dead.
+    `calls` are all the recorded calls of that ReLU, in order. If it follows the policy's last
+    layer, one dead unit is too many, since that output can no longer learn. If it follows a hidden
+    layer, nearly all of its units must be dead.
     """
     masks = _read_alive_masks(calls)
     if len(masks) < thresholds.MIN_STATES:
@@ -184,7 +186,11 @@ def _read_alive_masks(calls: list[Op]) -> list[Array]:
 
 
 def _read_late_outputs(facts: Facts, head: int) -> _Outputs | None:
-    """Measure a head's outputs under the weights that it had two thirds of the way through."""
+    """Measure a head's outputs under the weights that it had two thirds of the way through.
+
+    `head` identifies a network's last layer. Only calls under one set of weights are compared, so
+    that any variation in the outputs comes from the states, and not from learning.
+    """
     graph = facts.graph
     calls = graph.calls[head]
     late_time = calls[len(calls) * 2 // 3].time

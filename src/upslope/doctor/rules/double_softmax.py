@@ -70,7 +70,10 @@ def _find_logits_as_probabilities(op: Op, values: Array) -> Fault | None:
 
 
 def _find_probabilities_as_logits(op: Op, values: Array) -> Fault | None:
-    """Return a fault if an op that expects logits was given probabilities, `[..., action]`."""
+    """Return a fault if an op that expects logits was given probabilities, `[..., action]`.
+
+    An example is `Categorical(logits=probs)`. `op` is the torch call, and `values` is its input.
+    """
     # Find the nearest of these ops before it. If that is a logarithm, the input is logits again.
     maker = probabilities.behind(op.parents[0], *_MAKE_PROBABILITIES, "log", "log_softmax")
     if maker is None or maker.name not in _MAKE_PROBABILITIES:
@@ -87,6 +90,8 @@ def _find_probabilities_as_logits(op: Op, values: Array) -> Fault | None:
     num_actions = values.shape[-1]
     ceiling = np.e / (np.e + num_actions - 1)
     edits = []
+    # The repair keeps one normalization of the two. A sigmoid's outputs do not sum to 1, so it is
+    # not offered for them.
     if maker.name != "sigmoid":
         edits.append(normalize_once(op))
     return Fault(
@@ -100,7 +105,12 @@ def _find_probabilities_as_logits(op: Op, values: Array) -> Fault | None:
 
 
 def _find_logit_as_log_prob(batch: LossBatch) -> Fault | None:
-    """Return a fault if a loss picks from raw outputs, and does not normalize them afterwards."""
+    """Return a fault if a loss picks from raw outputs, and does not normalize them afterwards.
+
+    The mistake is `logits.gather(1, actions)` used as a log-probability. A script may also
+    normalize after picking, as in `logits.gather(1, actions) - logits.logsumexp(1, True)`, so a
+    loss that holds any `logsumexp` or `log` is let through.
+    """
     score = batch.scores[0]  # The first op that the loss uses as the actions' log-probabilities.
     if score.normalized or any(op.name in ("logsumexp", "log") for op in batch.backward.reached):
         return None

@@ -41,6 +41,8 @@ def check(facts: Facts) -> Result:
     measured = f"the entropy's weight is {ratio:.2g} times the size of the advantages"
     if ratio < thresholds.LARGE_ENTROPY:
         return Pass(measured=measured, evidence={"ratio": ratio})
+    # If every step has had the same reward and outcome, the advantages may be small only because
+    # there has been nothing to learn from yet.
     outcomes = {(step.reward, step.terminated) for step in facts.steps}
     if facts.play.improves or len(outcomes) == 1:
         return Skip("the entropy bonus is large, but the returns rise or have not yet varied")
@@ -73,8 +75,9 @@ def _compare_with_advantages(
     gradient = first_batch.backward.gradient(entropy.op)
     assert gradient is not None  # The entropy was found by its gradient.
     step_weight = float(np.abs(gradient).max())
-    # If the loss is a mean, each step's weight is the script's divided by the batch's size, and so
-    # is half of it at most. That division is undone here, because the batches may differ in size.
+    # In `0.01 * entropy.mean()`, each step's entropy gets the weight 0.01 / batch size, which is at
+    # most half of the script's 0.01. That is how a mean is told from a sum. For a mean, all the
+    # gradients are multiplied by their batch's size, since the batches may differ in size.
     scripts_weight = entropy.weight * facts.direction
     is_mean = scripts_weight > 1.5 * step_weight
     if is_mean:
@@ -89,7 +92,11 @@ def _compare_with_advantages(
 
 
 def _check_replay(facts: Facts, replay: Replay) -> Result:
-    """Compare the entropy term in a soft Q target with the rewards."""
+    """Compare the entropy term in SAC's targets with the rewards.
+
+    The targets are r + γ (Q − w log π). If the term −w log π varies much more than the rewards r
+    do, the agent learns mainly to keep its entropy high.
+    """
     # The audit finds the model that explains the targets. The name of the model's values ends in
     # `SOFT` if they hold an entropy term.
     audit = facts.audit

@@ -34,6 +34,7 @@ def check(facts: Facts) -> Result:
     ends = sum(step.done for step in facts.steps)
     if not ends:
         return Skip("no episode ended")
+    # Some steps came after an episode's end, but too few or too ambiguous to be reported above.
     if any(step.overrun or step.filler or step.past_limit for step in steps):
         return Skip("some steps followed an episode's end, but the env may reset itself")
     return Pass(

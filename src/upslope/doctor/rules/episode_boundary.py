@@ -56,7 +56,11 @@ def check(facts: Facts) -> Result:
 
 
 def _report_mistake(facts: Facts, subject: str, audit: Audit, part: str, choice: str) -> Fault:
-    """Describe one of the mistakes, which the audit found in the numbers that `subject` names."""
+    """Build the fault for one mistake at the end of an episode.
+
+    `part` and `choice` are the mistake's key in `_MESSAGES`, such as "masks" and "late". `audit` is
+    the fit that found it, and `subject` names the fitted numbers, such as "the critic's targets".
+    """
     message = _MESSAGES[part, choice]
     # If no episode ended, all that shows of an inverted mask is that nothing is bootstrapped.
     if facts.replay and choice == "inverted" and not audit.covers(TERMINAL, LIMIT):

@@ -102,9 +102,10 @@ def _steps_by_evaluation(play: Play, after: float = -np.inf) -> list[list[Observ
 
 
 def _find_exploration(facts: Facts) -> Fault | None:
-    """Return a fault if even the greediest evaluation takes many random actions.
+    """Return a fault if a Q network's evaluation still takes many random actions.
 
-    If the script also has a greedy evaluation, one that explores is taken to do so on purpose.
+    A script may evaluate in several places. Only the evaluation with the fewest random actions is
+    judged, since a script that has a greedy one presumably explores in the others on purpose.
     """
     explorations = []
     for steps in _steps_by_evaluation(facts.play):
@@ -153,7 +154,10 @@ def _keeps_the_gain(evaluation: _Evaluation, early: Array, late: Array) -> bool:
 
 
 def _is_cut_short(evaluation: list[ObservedStep], training: list[ObservedStep]) -> bool:
-    """Tell whether an evaluation's time limit is shorter than the longest episode of training."""
+    """Tell whether an evaluation's time limit is shorter than the longest episode of training.
+
+    Such an evaluation may earn less only because its episodes are stopped sooner.
+    """
     limits = []
     for step in evaluation:
         if not step.terminated and (step.truncated or step.reset_after):

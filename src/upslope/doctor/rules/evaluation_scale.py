@@ -100,6 +100,8 @@ def _measure_gap(play: Play, evaluation: list[ObservedStep]) -> _Gap | None:
         return None
     expected = mapped(evaluated.observations[is_near], weights)
     distance = _median_rms(evaluated.inputs[is_near] - expected)
+    # The gap is relative to the spread of training's inputs, or to the size of the expected inputs
+    # if that is smaller and not zero.
     input_size = min(spread, _median_rms(expected) or spread)
     return _Gap(
         size=float(max(0, distance - 3 * fit_error) / input_size),

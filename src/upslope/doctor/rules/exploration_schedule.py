@@ -125,7 +125,10 @@ def _find_slow_decay(facts: Facts, last: float, forecast: _Forecast) -> Fault | 
 def _find_fast_decay(facts: Facts, chosen: Randomness, last: float) -> Fault | None:
     """Return a fault if ε reaches its floor within a few steps, and the returns do not rise.
 
-    `last` is the latest ε. A script that never explores at all is left to `greedy-action`.
+    The usual cause is a decay such as `epsilon *= 0.9` that is meant for each episode, but runs at
+    each step. `chosen.random` has a number for each step, whose mean over a stretch of steps
+    estimates ε there, and `last` is the latest such estimate. A script that never explores at all
+    is left to `greedy-action`.
     """
     if facts.play.improves or not chosen.random.any():
         return None

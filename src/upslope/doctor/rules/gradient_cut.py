@@ -43,8 +43,9 @@ def check(facts: Facts) -> Result:
         if layer in graph.ops and graph.ops[layer].requires_grad:  # It is not frozen on purpose.
             cut_layers.add(layer)
 
-    # A script that is no policy gradient may stop the gradient partway on purpose, as before an
-    # encoder. There it is a fault only if no head is trained at all.
+    # A value-based script may stop the gradient partway on purpose, as in
+    # `head(encoder(states).detach())`. So unless the script is a policy gradient, layers without a
+    # gradient are a fault only if no network's last layer is trained at all.
     if cut_layers and (facts.policy or not trained_heads):
         return _report_cut_layers(facts, cut_layers, len(layers), is_partway=bool(trained_heads))
     if fault := _find_cut_critic(facts) or _find_cut_actor(facts) or _find_cut_log_probs(facts):
@@ -60,10 +61,13 @@ def check(facts: Facts) -> Result:
 
 
 def _heads_meant_to_learn(facts: Facts, reached: set[int]) -> set[int]:
-    """Return the policy's heads or, if no layer at all gets a gradient, every head.
+    """Return the last layers of the networks that ought to get a gradient.
 
-    A copy that only acts is left out. It gets no gradient either, but it has a trained twin of the
-    same shape. `reached` holds the parameters that got a gradient.
+    These are the policy's or, if no layer at all gets a gradient, those of every network. `reached`
+    holds the parameters that did get one.
+
+    A script may act with a copy such as `old_policy`, which rightly gets no gradient. So a last
+    layer is left out if a trained layer has weights of the same shape.
     """
     graph = facts.graph
     trained_heads = facts.acting & facts.trained
@@ -81,6 +85,8 @@ def _heads_meant_to_learn(facts: Facts, reached: set[int]) -> set[int]:
         if head not in graph.ops:  # Its weight is no parameter.
             continue
         has_twin = graph.ops[head].shape in trained_shapes
+        # A Gaussian policy's layers for the mean and the deviation also have the same shape, but
+        # neither is a copy. Both feed the distribution in the loss.
         if not has_twin or _feeds_trained_distribution(facts, head):
             heads.add(head)
     return heads
@@ -146,7 +152,11 @@ def _find_cut_critic(facts: Facts) -> Fault | None:
 
 
 def _find_cut_actor(facts: Facts) -> Fault | None:
-    """Return a fault if a loss raises a critic's value, as in DDPG, but trains no actor."""
+    """Return a fault if a loss raises a critic's value, as in DDPG, but trains no actor.
+
+    The actor learns only through the action in `-critic(states, actions).mean()`. It gets no
+    gradient if that action is detached, or is drawn with `sample()` in place of `rsample()`.
+    """
     if not facts.replay or not facts.trace.asides.continuous_actions:
         return None
     actor_losses = facts.replay.actor_losses  # Each backward pass, with the value that it raises.
@@ -228,12 +238,17 @@ def _find_breaks_after(facts: Facts, scores: list[Op]) -> list[Op]:
 
 
 def _find_breaks(facts: Facts, cut_layers: set[int]) -> list[Op]:
-    """Find the ops at which these layers lose their graph, or else the one likeliest to."""
+    """Return the torch calls, such as `detach()`, that keep the gradient from these layers.
+
+    `cut_layers` are the layers that got no gradient. If no such call is found, the result is the
+    one call that is the best place to start looking, or is empty.
+    """
     ops_in_losses = _list_ops_in_losses(facts, cut_layers)
     if breaks := _find_breaks_in_losses(ops_in_losses, cut_layers):
         return breaks
 
-    # Numbers that leave torch and come back are new tensors, so no loss leads back to that break.
+    # After `torch.tensor(log_prob.item())`, the loss has no recorded link to the network. So search
+    # the calls that followed the network, and not those that led to the loss.
     ops_before_learning = _list_ops_before_learning(facts, cut_layers)
     if latest_break := _find_latest_break(ops_before_learning, cut_layers):
         return [latest_break]

@@ -124,7 +124,10 @@ def _offer_sampling(facts: Facts) -> list[Edits]:
 
 
 def _check_gaussian_policy(facts: Facts) -> Result:
-    """Check that a Gaussian policy's actions are not just its mean."""
+    """Check that a Gaussian policy's actions are not just its mean.
+
+    A policy that does sample may still have too small a deviation, which is checked as well.
+    """
     distances = _distances_from_mean(facts)
     steps = len(distances)
     if steps < thresholds.MIN_ROWS:
@@ -177,6 +180,8 @@ def _check_epsilon(facts: Facts) -> Result:
 
     # If torch's calls were not recorded at the first steps, those may have been the random ones.
     was_start_seen = facts.play.training[0].is_taped
+    # A noisy network explores through random weights, as in
+    # `weight + sigma * torch.randn_like(weight)`, and needs no random actions.
     draws_noise = not _NOISE_OPS.isdisjoint(facts.graph.named)
     if facts.play.improves or draws_noise or not was_start_seen:
         return Skip("no random action was seen, but the script may explore in another way")

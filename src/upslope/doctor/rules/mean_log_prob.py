@@ -35,7 +35,11 @@ def check(facts: Facts) -> Result:
 
 
 def _find_early_reduction(batch: LossBatch) -> Fault | None:
-    """Return a fault if a loss sums its log-probabilities before it weights them."""
+    """Return a fault if a loss sums its log-probabilities before it weights them.
+
+    An example is `F.nll_loss(log_probs, actions) * returns`, where `nll_loss` has already averaged
+    over the steps.
+    """
     if not batch.surrogate.weightings:
         return None
     product, log_probs, advantages = batch.surrogate.weightings[0]  # A product, and its factors.

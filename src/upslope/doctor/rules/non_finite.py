@@ -52,7 +52,7 @@ def _find_fatal_nan(facts: Facts) -> Op | None:
     """Return the first op that holds a NaN from a network, if the script stopped soon after it."""
     ops = facts.graph.ops.values()
     last_ops = list(islice(reversed(ops), _LAST_OPS))
-    if _first_network_nan(last_ops) is None:  # This spares most scripts a search of every op.
+    if _first_network_nan(last_ops) is None:  # Most scripts have none, and need no full search.
         return None
     first_nan = _first_network_nan(ops)
     if first_nan in last_ops:
@@ -69,7 +69,11 @@ def _first_network_nan(ops: Iterable[Op]) -> Op | None:
 
 
 def _trace_to_source(op: Op) -> Op:
-    """Walk back from an op that is not finite to the earliest one that passed the trouble on."""
+    """Follow a NaN or an infinity back through the torch calls, and return the one that made it.
+
+    Logits such as `logits.masked_fill(illegal, -inf)` are infinite on purpose, so the search does
+    not follow them.
+    """
     while True:
         spoiled_inputs = []
         # If the recorder did not keep an input's values, the search goes on to that input's own.

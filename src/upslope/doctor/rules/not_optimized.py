@@ -173,7 +173,11 @@ def _count_gradients(trace: Trace) -> Counter[int]:
 
 
 def _stuck_parameters(facts: Facts, gradient_counts: Counter[int], moved: set[int]) -> Fault | None:
-    """Report the parameters that got a gradient again and again, and never moved."""
+    """Report the parameters that got a gradient again and again, and never changed.
+
+    Parameters are identified by number. `gradient_counts` tells how many backward passes gave each
+    one a gradient, and `moved` holds those whose values changed at some time.
+    """
     stuck = []
     for node, count in gradient_counts.items():
         is_stuck = count >= thresholds.MIN_REPEATS and node not in moved
@@ -198,9 +202,11 @@ def _stuck_parameters(facts: Facts, gradient_counts: Counter[int], moved: set[in
 
 
 def _is_cancelled_bias(facts: Facts, node: int, moved: set[int]) -> bool:
-    """Tell whether an optimizer holds the parameter, and the weight of its layer does move.
+    """Tell whether a parameter that never changes looks like a bias with no effect on its loss.
 
-    Such a parameter is taken for a bias that cancels out of its optimizer's loss. That is no fault.
+    In a WGAN's loss, `critic(fake).mean() - critic(real).mean()`, the critic's last bias cancels
+    out, and so rightly never changes. A parameter is assumed to be such a bias if an optimizer
+    holds it, and the weight of the same layer does change.
     """
     graph = facts.graph
     if not any(node in step.gradient_sizes for step in facts.trace.optimizer_steps):
@@ -214,10 +220,11 @@ def _is_cancelled_bias(facts: Facts, node: int, moved: set[int]) -> bool:
 
 
 def _still_heads_are_copies(facts: Facts, moved: set[int]) -> bool:
-    """Tell whether the heads that got gradients but stood still are copies of heads that moved.
+    """Tell whether every network that got gradients but never changed is a copy of one that did.
 
-    An old policy or a target network may get gradients, and yet be updated only rarely. A copy is
-    known by having the same line and shape as its original, or weights that the original has had.
+    An old policy or a target network may get gradients, and yet be updated only rarely. Networks
+    are compared by their last layers, or heads. A head counts as a copy if it has the same line and
+    shape as a head that changed, or holds weights that such a head once had.
     """
     graph = facts.graph
     heads = facts.trained & graph.ops.keys()
@@ -244,7 +251,11 @@ def _weight_checksums(graph: Graph, heads: set[int]) -> set[int]:
 
 
 def _find_obstacle(facts: Facts, stuck: list[int]) -> _Obstacle:
-    """Work out why the first of the stuck parameters does not move."""
+    """Work out why the first of the stuck parameters does not move.
+
+    `stuck` identifies the parameters that get gradients and never change. The result holds the
+    reason in words, the lines to show to the user, and an edit that may repair the script.
+    """
     steps = facts.trace.optimizer_steps
     node = stuck[0]
     parameter = facts.graph.ops[node]
@@ -303,9 +314,10 @@ def _has_gradients(step: OptimizerStep) -> bool:
 
 
 def _optimizer_of_lookalikes(facts: Facts, moved: set[int]) -> Fault | None:
-    """Report an optimizer that holds unused tensors of the same shapes as those in use.
+    """Report an optimizer that holds unused copies of the tensors that the network really uses.
 
-    `_stuck_parameters` can miss this, since weights that start at zero may get only zero gradients.
+    That happens if the optimizer was given clones, or if the weights were replaced afterwards.
+    `_stuck_parameters` can miss it, since weights that start at zero may get only zero gradients.
     """
     if len(facts.peers) > 1:  # A worker's optimizer rightly holds the shared model, a lookalike.
         return None
@@ -372,7 +384,11 @@ def _outdated_acting_copy(facts: Facts, copy: UnsyncedCopy) -> Fault | None:
 
 
 def _model_not_shared(facts: Facts, gradient_counts: Counter[int]) -> Fault | None:
-    """Report worker processes that hand their gradients to a model outside shared memory."""
+    """Report worker processes that hand their gradients to a model outside shared memory.
+
+    In A3C, each worker computes gradients on its own model, and its optimizer applies them to a
+    common model. Without `model.share_memory()`, each process updates its own copy of that model.
+    """
     training_processes = set()
     for peer in facts.peers:
         if peer.batches:

@@ -54,7 +54,9 @@ def _cancelling_fault(backward: Backward, comparison: Op) -> Fault:
         gross += np.abs(gradient).sum()
     net_over_gross = float(abs(net) / gross) if gross else 0.0
 
-    # These can differ, as when old log-probabilities are stacked after the new ones are computed.
+    # The operand that was made first is not always the old policy's: a script may call
+    # `torch.stack(old_log_probs)` after it has computed the new log-probabilities. So the old
+    # operand is recognized by when the network ran for it.
     earlier_side = min(sides, key=lambda side: side.time)
     old_side = min(sides, key=_forward_pass_time)
     return Fault(

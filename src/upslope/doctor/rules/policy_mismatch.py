@@ -106,7 +106,11 @@ def _input_sites(graph: Graph, pair: Pair) -> list[Site | None]:
 
 
 def _output_sites(facts: Facts, pair: Pair) -> list[Site | None]:
-    """Return the first line after the network that only learning runs, and then the loss's own."""
+    """Return the line where learning first departs from acting, and that of the log-probability.
+
+    `pair` is one step as it was seen in acting and in learning. Of the torch calls that follow the
+    network in learning, the first whose line does not run in acting is the likely cause.
+    """
     log_prob = pair.log_prob
     acting_samples = facts.sampled.samples[pair.acting_row]  # One for each part of the action.
     draw = acting_samples[0].op

@@ -87,7 +87,12 @@ def _has_readable_ratios(batch: LossBatch) -> bool:
 
 
 def _old_policy_never_synced(facts: Facts, batch: LossBatch) -> Fault | None:
-    """Report a ratio whose old side comes from a copy of the policy that never changes."""
+    """Report a ratio π / π_old in which π_old is a copy of the policy that is never updated.
+
+    The script lacks `old_policy.load_state_dict(policy.state_dict())`. The copy reaches the ratio
+    in one of two ways: it chooses the actions, whose log-probabilities are then stored, or it is
+    run again inside the loss. Either way, later updates start with ratios other than 1.
+    """
     copy = unsynced_copy(facts)
     if copy is None or facts.trace.has_actors:  # Threads that only act may lag on purpose.
         return None
@@ -139,7 +144,12 @@ def _revisits_after_a_change(facts: Facts) -> list[dynamics.Revisit]:
 def _stays_one(
     facts: Facts, batches: list[LossBatch], *, probabilities_changed: bool
 ) -> Fault | None:
-    """Report a ratio that is still 1 in every row after the policy has moved."""
+    """Report a ratio that is still 1 in every row after the policy has moved.
+
+    The usual cause is `old_log_probs = log_probs.detach()` inside the loop over epochs.
+    `probabilities_changed` tells whether some step's log-probability was seen to change between two
+    passes over the same rollout.
+    """
     later_ratios = np.concatenate(
         [_ratios(batch)[~batch.has_acting_weights] for batch in batches], dtype=float
     )
@@ -172,7 +182,12 @@ def _moves_within_single_epoch(facts: Facts) -> bool:
 
 
 def _relative_misses(revisits: list[dynamics.Revisit]) -> list[float]:
-    """Return, for each revisit, the median over its rows of |Δ log r − Δ log π| / |Δ log π|."""
+    """Return, for each revisit, the median over its rows of |Δ log r − Δ log π| / |Δ log π|.
+
+    A revisit is a later pass over steps that the same update has already trained on. Between the
+    two passes, the ratio r must change by the same factor as the action's probability π, so a
+    correct ratio gives misses near 0.
+    """
     misses = []
     for revisit in revisits:
         log_prob_changes = revisit.log_prob_changes
@@ -205,7 +220,12 @@ def _wrong_formula_fault(batch: LossBatch, misses: list[float]) -> Fault:
 def _starts_away_from_one(
     facts: Facts, batches: list[LossBatch], fresh_ratios: Array
 ) -> Fault | None:
-    """Report a ratio that differs from 1 in too many of the fresh rows."""
+    """Report a ratio that is not 1 although the weights are still those that chose the actions.
+
+    `fresh_ratios` holds the ratio of each step that was trained on under those weights. The fault
+    is only a warning if the network's inputs changed between acting and learning, as they do under
+    a running normalizer.
+    """
     tolerated_share = thresholds.DISAGREEING
     if facts.weights_race:  # Other workers may change the weights at any moment, as in A3C.
         tolerated_share = thresholds.DISAGREEING_IN_A_RACE

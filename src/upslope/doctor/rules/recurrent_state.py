@@ -88,7 +88,12 @@ def _state_crosses_resets(facts: Facts, layers: set[int]) -> Fault | None:
 
 
 def _hidden_state_sites(graph: Graph, pair: Pair, layers: set[int]) -> list[Site | None]:
-    """Return where learning shuffles single steps, gets its hidden state, and runs the layer."""
+    """Return the lines that may explain why learning has another hidden state than acting had.
+
+    They are the line that shuffles single steps and the line that makes the hidden state, where
+    those are found, and then the line that runs the recurrent layer. `pair` is a step whose outputs
+    differ between acting and learning, and `layers` identifies the recurrent layers.
+    """
     log_prob = pair.log_prob
     batch_start = graph.row_times[pair.batch.rows].min()
     recurrent_calls = []
@@ -108,7 +113,11 @@ def _hidden_state_sites(graph: Graph, pair: Pair, layers: set[int]) -> list[Site
 
 
 def _find_shuffle(graph: Graph, pair: Pair) -> Op | None:
-    """Return the op that picks the batch's inputs with one index for each step, if any does."""
+    """Return the op that picks the batch's inputs with one index for each step, if any does.
+
+    An example is `states[indices]` with shuffled indices, which breaks up the sequences that a
+    recurrent layer needs.
+    """
     network_entry = graph.passes[graph.pass_of[pair.row]]
     network_input = network_entry.parents[:1]
     for op in ancestors(network_input, through=lambda op: op.name not in ("stack", "cat")):

@@ -58,7 +58,11 @@ def check(facts: Facts) -> Result:
 
 
 def _date_late_rows(facts: Facts, replay: Replay) -> _DatedRows | None:
-    """Date the rows of the later half of the run. Return None if too few of them can be dated."""
+    """Work out how old the replayed steps were, in the later half of the run.
+
+    A replayed step's age is known only if just one env step began in its state. Return None if that
+    holds for too few of them.
+    """
     # For each env step, this counts the steps so far, without those of any evaluation.
     training_steps_at = np.cumsum(facts.play.is_training)
     # A batch's `end` is the number of env steps that were taken before it.

@@ -148,6 +148,8 @@ def _returns_too_small(facts: Facts) -> Fault | None:
     if len(returns) < thresholds.MIN_REPEATS or facts.play.improves:
         return None
     largest = float(returns.max())
+    # Returns that are all exactly zero are no matter of scale, and have their own rule,
+    # `reward-never-seen`.
     if not 0 < largest < thresholds.TINY_RETURN:
         return None
 

@@ -57,6 +57,8 @@ def _is_batch_axis(axis: int, rows: Array, shape: tuple[int, ...]) -> bool:
     mixes_rows = bool(np.ptp(rows, axis=axis).any())
     # A batch of one state has no rows to mix, but a softmax over it makes every probability 1.
     is_batch_of_one = shape[axis] == 1 and shape[-1] > 1
+    # A softmax over the last axis may span several of the network's inputs and still be right, as
+    # when the network is run once for each action to score it.
     return (mixes_rows and not is_last_axis) or is_batch_of_one
 
 

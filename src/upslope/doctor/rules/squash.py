@@ -113,7 +113,11 @@ def _saturated_fault(saturation: _Saturation) -> Fault:
 
 
 def _squashed_action_scored_as_raw(facts: Facts) -> Fault | None:
-    """Report a loss that takes the Gaussian's log-probability of c · tanh(u), and not of u."""
+    """Report a loss that takes the Gaussian's log-probability of c · tanh(u), and not of u.
+
+    Here u is the Gaussian's sample, and c scales the action to the env's bounds. The mistake looks
+    like `action = torch.tanh(dist.sample())`, followed by `dist.log_prob(action)`.
+    """
     scored_actions = []
     raw_actions = []
     draw_sites = []
@@ -153,7 +157,12 @@ def _is_scaled_tanh(actions: Array, raw: Array) -> bool:
 
 
 def _correction_on_one_side(facts: Facts) -> Fault | None:
-    """Report a log-ratio that equals the correction, where unchanged weights should make it 0."""
+    """Report a PPO ratio in which only one of the two log-probabilities allows for the tanh.
+
+    Squashing a sample u adds the correction −Σ log(1 − tanh²(u)) to its log-probability. Before the
+    weights change, the logarithm of the ratio should be 0. If only the old or only the new
+    log-probability has the correction, that logarithm has the size of the correction instead.
+    """
     if not facts.batches:
         return None
     batch = facts.batches[0]

@@ -24,6 +24,7 @@ def check(facts: Facts) -> Result:
     history = _GradientHistory(trace)
     any_stale_move = False
     for node, stale_moves in history.stale_moves.most_common():
+        # A gradient that piles up does no harm if no optimizer ever applies it.
         if not history.can_be_harmed(node):
             continue
         any_stale_move = True

@@ -117,7 +117,11 @@ def _never_advanced_fault(ignored_steps: list[ObservedStep], changes: int) -> Fa
 
 
 def _reset_ignored(successions: list[_Succession]) -> Fault | None:
-    """Report episodes that start from the previous one's final observation, or its last input."""
+    """Report episodes that start from the previous one's final observation, or its last input.
+
+    That happens if the script calls `env.reset()` without assigning its result to `state`. Each of
+    the `successions` is an env step together with the next step of the same env.
+    """
     resets = 0
     missed = []
     for succession in successions:
@@ -149,7 +153,11 @@ def _reset_ignored(successions: list[_Succession]) -> Fault | None:
 
 
 def _reset_twice(facts: Facts) -> Fault | None:
-    """Report episodes whose first action is chosen for what an earlier reset returned."""
+    """Report episodes whose first action is chosen for what an earlier reset returned.
+
+    That happens if `state, _ = env.reset()` is followed by another `env.reset()`, whose result is
+    dropped.
+    """
     double_resets = 0
     misled = []
     for step in facts.steps:
@@ -185,7 +193,13 @@ def _is_habit(count: int, *, chances: int) -> bool:
 
 
 def _memory_written_over(facts: Facts, replay: Replay) -> Fault | None:
-    """Report a last batch in which each state has become the latest, or the last of its episode."""
+    """Report a replay memory whose stored states were overwritten by the env.
+
+    If the env changes one array in place and the script stores it without a copy, every stored
+    state turns into the last one written to that array. That is the env's latest state or, if each
+    reset makes a new array, the last state of an episode. The check looks for a last replayed batch
+    that holds nothing else.
+    """
     batch = replay.batches[-1]
     forward_pass = batch.estimates.outputs[0]  # It gave the values that the loss trains.
     rows = len(forward_pass.rows)
@@ -286,7 +300,11 @@ def _check_rollouts(facts: Facts) -> Fault | None:
 
 
 def _rollout_written_over(facts: Facts, update: LearnerUpdate) -> Fault | None:
-    """Report a loss that holds at most one state for each episode, where the policy saw many."""
+    """Report a loss that holds at most one state for each episode, where the policy saw many.
+
+    That is what `states.append(state)` gives if the env changes its array in place: all the entries
+    of an episode are one array, which ends up holding the episode's last state.
+    """
     states = facts.graph.states
     rows = update.batches[0].rows
     rollout = slice(update.start, update.end)
@@ -311,7 +329,10 @@ def _rollout_written_over(facts: Facts, update: LearnerUpdate) -> Fault | None:
 
 
 def _rollout_of_next_states(facts: Facts, update: LearnerUpdate) -> Fault | None:
-    """Report a loss that holds only observations from after a step, among them final ones."""
+    """Report a loss that holds only observations from after a step, among them final ones.
+
+    That happens if `state = next_state` comes before `states.append(state)`.
+    """
     states = facts.graph.states
     rows = update.batches[0].rows
     rollout = slice(update.start, update.end)

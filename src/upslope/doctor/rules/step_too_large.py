@@ -75,7 +75,9 @@ def check(facts: Facts) -> Result:
     if not divergences and not jumps:
         return Skip("the policy could not be compared across an update")
     largest = max(0, *divergences, *jumps)
-    if largest > thresholds.LONG_STEP:  # It is a jump, which a change of states could also cause.
+    # Any of the `divergences` this large was reported above, so this is one of the `jumps`. Those
+    # compare different rollouts, and may only reflect that other states were visited.
+    if largest > thresholds.LONG_STEP:
         return Skip("the policy changes much between rollouts, but so may their states")
     return Pass(
         measured=f"the largest KL divergence estimated is {largest:.2g}",
@@ -127,10 +129,12 @@ def _changes_between_log_prob_calls(facts: Facts, *, before: float) -> list[Arra
 
 
 def _gaussian_divergences(updates: list[LearnerUpdate]) -> list[float]:
-    """Estimate each early update's divergence from how far a Gaussian policy's mean drifts.
+    """Estimate each early update's KL divergence from how far a Gaussian policy's mean drifts.
 
-    At a fixed deviation, KL = Σ (Δμ / σ)² / 2. This takes a quarter of that, and counts only the
-    part of Δμ that is beyond what the change of states alone could do.
+    At a fixed deviation σ, a shift Δμ of the mean gives KL = Σ (Δμ / σ)² / 2. But two rollouts
+    visit different states, so their average means differ even under the same policy. To err on the
+    low side, Δμ is first reduced by twice the spread of the means within the earlier rollout, and
+    only a quarter of the resulting divergence is counted.
     """
     divergences = []
     for update, next_update in pairwise(updates[: thresholds.EARLY_UPDATES + 1]):

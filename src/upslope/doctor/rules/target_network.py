@@ -105,7 +105,11 @@ def _never_refreshed_fault(
 
 
 def _refreshed_too_rarely(facts: Facts, targets: set[int]) -> Fault | None:
-    """Report a first refresh that came so late that the whole run has room for only a few."""
+    """Report a target network that is refreshed only a few times in the whole run.
+
+    `targets` identifies the target network's last layers. The time until its first refresh is taken
+    for the interval between refreshes, and is compared with the planned length of the run.
+    """
     lag = 0  # The gradient steps for which a target is known to have been idle.
     for milestone in facts.trace.milestones:
         if not targets.isdisjoint(milestone.idle_copies):

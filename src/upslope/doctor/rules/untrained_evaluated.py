@@ -69,9 +69,12 @@ def _last_evaluation_calls(play: Play) -> dict[int, Op]:
 
 
 def _likeness(facts: Facts, call: Op, trained_head: int) -> float:
-    """Return the highest correlation of a call's network with the trained one, at any time.
+    """Measure how closely an evaluated network's weights resemble those of the trained network.
 
-    It is `_STILL_INITIAL` for a copy from before training, and NaN if the two cannot be compared.
+    `call` is a run of the evaluated network's last layer, and `trained_head` identifies the trained
+    network's last layer. The result is the highest correlation with the weights that the trained
+    network had at any time, since a script may evaluate an earlier checkpoint. It is
+    `_STILL_INITIAL` for a copy from before training, and NaN if the two cannot be compared.
     """
     if call.layer == trained_head:
         return 1.0

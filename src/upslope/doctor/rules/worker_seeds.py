@@ -95,9 +95,11 @@ def _are_identical(first: ObservedStep, second: ObservedStep) -> bool:
 
 
 def _is_beyond_chance(env: _Env, identical_steps: int) -> bool:
-    """Tell whether an independent env would hardly have matched that many of this one's steps.
+    """Tell whether two independent envs would hardly ever agree on this many steps in a row.
 
-    Two draws from the probabilities p agree with the chance Σ p², and the steps' chances multiply.
+    If the policy's probabilities at a step are p, two independent draws give the same action with
+    the chance Σ p². The product of those chances, over the first `identical_steps` steps of `env`,
+    is the chance of the whole coincidence.
     """
     if not identical_steps:
         return False

@@ -138,7 +138,11 @@ def _sign_sites(facts: Facts, audit: Audit) -> list[Site | None]:
 
 
 def _sign_edits(facts: Facts) -> list[Edits]:
-    """Offer to turn `value - return` around, to drop a minus, or to add one, in that order."""
+    """Offer the edits that could each give the policy's loss the right sign.
+
+    In order, they turn `value - return` into `return - value`, remove a minus sign from the loss,
+    and add a minus sign to it.
+    """
     if not facts.batches:
         return []
     surrogate = facts.batches[0].surrogate
