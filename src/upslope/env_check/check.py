@@ -58,6 +58,7 @@ def _run_worker(request: Request) -> Received:
 
     Raises `InputError` for an env that `train` would refuse.
     """
+    # The worker needs the Gymnasium ids and the notebook cells that only this process knows.
     pickled_specs = {}
     if isinstance(request.env, str):
         pickled_specs = registrations()
@@ -99,6 +100,7 @@ def _notebook_cells() -> dict[str, Any]:
     """
     cells = {}
     for name, entry in linecache.cache.items():
+        # An entry whose source is not loaded yet has only one item, a function that loads it.
         if len(entry) > 1 and entry[1] is None:
             cells[name] = entry
     return cells

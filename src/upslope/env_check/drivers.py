@@ -28,18 +28,20 @@ from upslope.portable.random_actions import RandomActions
 
 
 def driver_for(env: Any, label: str, make: Callable[[], Any]) -> Driver:
-    """Return the driver for a single env or a vector env, of which `make` makes a new instance.
+    """Return the driver for an env, which may be a single env or a vector env.
 
-    Raises `InputError` for a space that `train` would refuse.
+    `label` names the env in messages. `make` makes a new instance, for experiments that cannot put
+    the old one back as it was. Raises `InputError` for a space that `train` would refuse.
     """
     driver: Driver
-    if type(env) is SyncVectorEnv:
+    if type(env) is SyncVectorEnv:  # Its copies are in this process, so one can be driven directly.
         driver = SingleEnv(env.envs[0], env.env_fns[0])
     elif isinstance(env, VectorEnv):
         driver = FirstOfMany(env, label)
     else:
         driver = SingleEnv(env, make)
-    distribution_for(driver.actions.space, "auto")  # This is called only for its errors.
+    # This raises `InputError` if no policy can be made for the action space.
+    distribution_for(driver.actions.space, "auto")
     return driver
 
 
@@ -94,7 +96,9 @@ class SingleEnv:
         if not masks and not reader.asks_envs and not reader.in_observations:
             return None
         batch_of_one = np.empty(1, self._layout.dtype)
-        if reader.in_observations:  # Otherwise it is not read, and need not fit its space.
+        # Packing raises an error for an observation that does not fit its space, and the
+        # experiments need to see such observations. So it is packed only if it holds the mask.
+        if reader.in_observations:
             batch_of_one[0] = self._layout.pack(observation)
         mask: Array = reader.read(batch_of_one, masks)[0]
         return mask
@@ -103,7 +107,8 @@ class SingleEnv:
 class FirstOfMany:
     """Drives the first env of a vector env.
 
-    The others take the same action, or a random legal one if their mask forbids any.
+    The other envs have to step too. Each takes the same action as the first, unless its mask
+    forbids some actions, in which case it takes a random legal one.
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any], label: str) -> None:

@@ -25,7 +25,7 @@ class Request:
 
 @dataclass(frozen=True)
 class RuleResult:
-    """A rule's result. One from after the training replaces the one from before."""
+    """A rule's result. If the rule runs again after the training, its new result replaces this."""
 
     rule: str
     result: Result
@@ -59,7 +59,10 @@ class CheckScores:
 
 @dataclass(frozen=True)
 class Crash:
-    """The env raised or hung. The text is a traceback, if that passes through the env's code."""
+    """The env raised an error or hung.
+
+    The text is a traceback if the error came through the env's own code, and otherwise a message.
+    """
 
     text: str
 

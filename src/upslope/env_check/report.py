@@ -45,7 +45,9 @@ def make_report(request: Request, received: Received) -> EnvReport:
     for rule in ENV_RULES:
         results[rule] = received.results.get(rule, Skip("the check did not get that far"))
     folder = Path.cwd().resolve()
-    judged = judge(results, Sources(folder, folder, Path()))
+    # The doctor runs a script in a copy of its folder, but `check` runs the env where it is.
+    judged = judge(results, Sources(copy=folder, folder=folder, shown_as=Path()))
+    # These are the names of the rules whose findings no other finding explains.
     root_causes = [finding.rule for finding in judged.findings if not finding.caused_by]
 
     notes = list(received.notes)
@@ -98,7 +100,7 @@ def _with_cell_name(finding: Finding) -> Finding:
     shell = sys.modules["IPython"].get_ipython()
     if not shell:
         return finding
-    words = shell.compile.format_code_name(finding.file)
+    words = shell.compile.format_code_name(finding.file)  # Such as ("Cell", "In[3]"), or None
     if not words:
         return finding
     return replace(finding, file=" ".join(words))
@@ -176,12 +178,14 @@ def _advise(findings: list[Finding], root_causes: list[str]) -> str:
 def _train_command(request: Request, received: Received, root_causes: list[str]) -> str:
     """Write the command for a full training, or the Python call if no command could express it."""
     short_steps = ENOUGH_STEPS
-    if not root_causes:  # The steps that a faulty env took say nothing of the repaired one.
+    # The full training is a multiple of the short one. But if the env has a fault, the length of
+    # its short training says nothing about the repaired env, so the default length is used.
+    if not root_causes:
         short_steps = max(received.steps.trained or 0, ENOUGH_STEPS)
     steps = _to_one_digit(_FULL_TRAINING_FACTOR * short_steps)
     needs_memory = "hidden-state" in root_causes
 
-    flags = as_flags(request.options)
+    flags = as_flags(request.options)  # None if an option cannot be written on a command line
     wrapper_names = [wrapper for wrapper in request.wrappers if isinstance(wrapper, str)]
     all_wrappers_have_names = len(wrapper_names) == len(request.wrappers)
     if not isinstance(request.env, str) or flags is None or not all_wrappers_have_names:

@@ -32,7 +32,10 @@ class Trained(NamedTuple):
 def train_briefly(
     request: Request, settings: PPO, random_returns: Returns | None, deadline: float
 ) -> Trained:
-    """Train until `deadline`, by `time.monotonic`, or until the agent clearly beats random play.
+    """Train PPO until the deadline, or until the agent clearly beats random play.
+
+    `deadline` is a value of `time.monotonic`. `random_returns` summarizes the returns of random
+    play. It is None if too few episodes were played, and then no comparison is made.
 
     The learning rate does not decay, since the length of the training is not known beforehand.
     """
@@ -61,7 +64,7 @@ class _Monitor:
 
     def __init__(self, random_returns: Returns | None, deadline: float) -> None:
         self.distinct_returns: set[float] = set()
-        """At most two, which is enough to know that they vary."""
+        """Up to two different returns of episodes, which is enough to know that returns vary."""
         self._random_returns = random_returns
         self._deadline = deadline
         self._last_update_at = time.monotonic()

@@ -55,6 +55,7 @@ _TRAINED_SCORE_SHARE = 0.8
 
 # These are shares of the whole time limit.
 _SHARE_AFTER_TRAINING = 0.15
+"""This much is kept for scoring the trained policy, and for running rules again."""
 _PATIENCE_SHARE = 0.25
 """One call of the env that takes longer than this counts as a hang."""
 
@@ -89,7 +90,8 @@ def examine(request: Request, send: Send) -> None:
         send(Crash(describe(error).removeprefix("HangError: ")))
         return
 
-    close = getattr(env, "close", lambda: None)  # Taken now, since the training may disable it.
+    # The method is looked up now, because `_Examination._train` may replace it by a no-op.
+    close = getattr(env, "close", lambda: None)
     try:
         driver = driver_for(env, source.label, lambda: source.make(1))
         subject = Subject(driver, patience=max(_PATIENCE_SHARE * request.seconds, 1))
@@ -102,7 +104,7 @@ def _silence_output() -> None:
     """Drop this process's warnings and output. Envs and their C libraries print at every step."""
     warnings.simplefilter("ignore")
     null_device = os.open(os.devnull, os.O_WRONLY)
-    for descriptor in 1, 2:
+    for descriptor in 1, 2:  # Standard output and standard error
         os.dup2(null_device, descriptor)
     sys.stdout = sys.__stdout__
     sys.stderr = sys.__stderr__
@@ -128,7 +130,11 @@ def kill_children(pid: int) -> None:
 
 
 class _Examination:
-    """The stages of a check on one env, which share the time until `deadline`."""
+    """The stages of a check on one env, which share the time until `deadline`.
+
+    The `Subject` holds the env, and plays its episodes. It counts their steps, and remembers
+    whether the env has crashed or hung.
+    """
 
     def __init__(self, request: Request, subject: Subject, deadline: float, send: Send) -> None:
         self._request = request
@@ -139,16 +145,20 @@ class _Examination:
     def run(self) -> None:
         """Run the rules, score random play, and if asked, train a policy and judge that too."""
         subject = self._subject
-        resource = subject.snapshot.resource
+        resource = subject.snapshot.resource  # Such as "an open file", or None
         if resource:
             note = f"The env holds {resource}, so it was only replayed, and never copied."
             self._send(Note(note))
         survey = self._survey_and_run_rules()
 
+        # For a comparison with a trained policy, random play is scored on the seeds that the policy
+        # will get. Otherwise, the survey's random episodes are enough.
         random_episodes = survey.random
         if self._should_train():
             seconds = _RANDOM_SCORE_SHARE * self._seconds_left()
-            random_episodes = _play_for_score(subject, None, _MAX_SCORED_EPISODES, seconds)
+            random_episodes = _play_for_score(
+                subject, policy=None, max_episodes=_MAX_SCORED_EPISODES, seconds=seconds
+            )
         self._send(_score_random_play(random_episodes))
         self._send(StepCounts(subject.steps))
 
@@ -191,7 +201,8 @@ class _Examination:
         except HangError as error:
             note = "The training was skipped: it did not finish an update in the time given."
             self._send(Note(note))
-            if subject.is_inside(error):
+            was_in_env_code = subject.is_inside(error)
+            if was_in_env_code:
                 self._send(Crash(subject.describe(error)))
         except Error as error:
             self._send(Crash(subject.crash or describe(error)))
@@ -207,9 +218,11 @@ class _Examination:
         try:
             return train_briefly(self._request, PPO(), random_returns, stop_at)
         except InputError as error:
-            # One copy may be all that the env allows. If the cause is another, it will recur.
-            subject.rewind(0)
-            vars(subject.env)["close"] = lambda: None  # It is still needed after the training.
+            # Some envs allow only one instance at a time, so try again with the existing one. If
+            # the error had another cause, the second attempt will raise it again.
+            subject.rewind(seed=0)
+            # The trainer closes its envs, but this one is still needed to score the trained policy.
+            vars(subject.env)["close"] = lambda: None
             request = replace(self._request, env=lambda: subject.env, options={}, wrappers=())
             settings = PPO.model_validate(ONE_COPY_SETTINGS)
             trained = train_briefly(request, settings, random_returns, stop_at)
@@ -236,7 +249,8 @@ class _Examination:
 
         survey.training = trained.training._replace(episodes=episodes)
         for rule, result in run_rules(survey, AFTER_TRAINING, max(self._seconds_left(), 1)):
-            if result != Skip(OUT_OF_TIME):  # In that case, the rule's first result stands.
+            # A rule that runs out of time now keeps its result from before the training.
+            if result != Skip(OUT_OF_TIME):
                 self._send(RuleResult(rule, result))
 
 
@@ -270,7 +284,14 @@ def _score_pairs(
 def _play_for_score(
     subject: Subject, policy: Policy | None, max_episodes: int, seconds: float
 ) -> list[PlayedEpisode]:
-    """Play the scored seeds in order, at random if `policy` is None, until a limit is reached."""
+    """Play and return episodes with the seeds `_FIRST_SCORED_SEED`, the next one, and so on.
+
+    The actions are random if `policy` is None. Play stops after `max_episodes` or `seconds`, or
+    once there are enough episodes and steps for a score.
+
+    Before each episode the env is usually *rewound*, or put back as it was when it was new. That is
+    left out where it would make every episode start alike, unless the last episode was cut short.
+    """
     episodes: list[PlayedEpisode] = []
     steps = 0
     subject.deadline = time.monotonic() + seconds
@@ -288,14 +309,15 @@ def _play_for_score(
 
 
 def _starts_depend_only_on_history(subject: Subject) -> bool:
-    """Return whether a new start comes from playing on and not from a new seed.
+    """Return whether an episode's start depends on the episodes before it, and not on its seed.
 
-    That is so with a cursor into a data set. If such an env were rewound to its first state before
-    each episode, every episode would start alike.
+    An example is an env whose `reset` moves on to the next entry of a data set. If it were rewound
+    to its first state before each episode, every episode would start with the first entry.
     """
-    start_of_other_seed = subject.play(_FIRST_SCORED_SEED + 1, steps=0)
+    start_of_other_seed = subject.play(_FIRST_SCORED_SEED + 1, steps=0)  # This only resets the env.
     start = subject.play(_FIRST_SCORED_SEED, steps=0)
-    if subject.renews or not start.matches(start_of_other_seed):
+    gets_new_instance_each_episode = subject.renews
+    if gets_new_instance_each_episode or not start.matches(start_of_other_seed):
         return False
     whole_episode = subject.play(_FIRST_SCORED_SEED)
     next_start = subject.play(_FIRST_SCORED_SEED, steps=0, rewind=False)

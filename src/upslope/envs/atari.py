@@ -1,7 +1,8 @@
 """Makes Atari games, on the native vector env of the Arcade Learning Environment (ALE).
 
-An id gives the protocol: sticky actions for `ALE/Pong-v5`, none for `PongNoFrameskip-v4`. Both are
-preprocessed alike.
+The id decides whether actions are sticky, which means that the emulator sometimes repeats the last
+action in place of the new one. They are in `ALE/Pong-v5`, and are not in `PongNoFrameskip-v4`. Both
+kinds of id get the same preprocessing.
 """
 
 import re
@@ -41,7 +42,7 @@ _FRAMES_PER_SECOND = 60
 _SEED_LIMIT = 2**30
 """ALE holds a seed in a signed 32-bit integer, and adds each env's index to it."""
 _MAX_SIZE = 1024
-"""The emulator crashes on some sizes of an image or a stack outside the range from 1 to this."""
+"""The emulator may crash if an image's height, width or `stack_num` is not from 1 to this."""
 
 
 def register_games(env_id: str) -> None:
@@ -70,7 +71,8 @@ def game_options(
     """Merge and check the options for `make_games`.
 
     The user's `options` override a saved policy's `preprocessing`, which overrides the defaults.
-    Rewards are clipped and lives end episodes only if the user asks, and never when `scoring`.
+    The user may turn on reward clipping, or have a lost life end the episode. Those options are
+    turned off again when `scoring`, so that an evaluation reports the scores of whole games.
     """
     if not isinstance(spec.kwargs["frameskip"], int):
         raise InputError(
@@ -133,7 +135,8 @@ def make_games(
 class _Rendered(VectorWrapper):
     """Adds `render`, which ALE's vector env lacks.
 
-    A twin plays the same games with no preprocessing, and its observations serve as the pictures.
+    A second vector env, the `twin`, is given the same seeds and actions. Its observations are
+    full-sized colour screens, so they serve as the pictures.
     """
 
     def __init__(self, games: VectorEnv[Any, Any, Any], twin: VectorEnv[Any, Any, Any]) -> None:
@@ -145,7 +148,7 @@ class _Rendered(VectorWrapper):
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: Any) -> Any:
-        self._screens = self._twin.step(actions)[0]
+        self._screens = self._twin.step(actions)[0]  # The observations
         return self.env.step(actions)
 
     def render(self) -> Any:

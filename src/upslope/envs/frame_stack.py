@@ -34,7 +34,8 @@ class FrameStack:
         self.stacks = np.zeros(self.count, stack_layout.dtype)
         frame_paths = list(Layout(envs.observation_space).leaves)
         self._frame_leaves = [frame_paths.index(path) for path in stack_layout.leaves]
-        """For each leaf of a stack, its index in a frame. `batch_space` sorts a Dict's keys."""
+        """For each leaf of a stack, the index of the same leaf in a single frame. The two orders
+        can differ, because `batch_space` sorts the keys of a Dict."""
 
     @property
     def masks(self) -> Array:
@@ -47,7 +48,7 @@ class FrameStack:
         return self.stacks
 
     def step(self, actions: Array) -> Step:
-        """Step the envs, and return stacks in place of their observations and final ones."""
+        """Step the envs, and replace each observation and each final observation by its stack."""
         step = self.envs.step(actions)
 
         final_stacks = []
@@ -57,6 +58,7 @@ class FrameStack:
             truncated_stacks = self.stacks[step.truncated]
             final_stacks = list(self._push(truncated_stacks, final_frames, none_is_first))
 
+        # A step is not valid if the env spent it on a reset, as some vector envs do.
         starts_episode = step.terminated | step.truncated | ~step.valid
         self.stacks = self._push(self.stacks, step.observations, starts_episode)
         return step._replace(observations=self.stacks, final_observations=final_stacks)

@@ -71,7 +71,7 @@ class VectorEnvs:
         observations, info = self._env.reset(seed=seed)
         info = as_batched(info, self._env)
         packed = self._layout.pack(observations, self._batch_shape)
-        packed = np.array(packed, self._layout.dtype.base)
+        packed = np.array(packed, self._layout.dtype.base)  # `pack` may return the env's own array.
         self._find_mask_sources()
         self._read_masks(packed, self._masks_in(info))
         return packed
@@ -93,6 +93,7 @@ class VectorEnvs:
         masks = self._masks_in(info)
         infos = SplitInfos(info, self.count) if info else self._empty_infos
 
+        # In `NEXT_STEP` mode, an env whose episode ended last time has spent this step on a reset.
         valid = self._next_valid
         self._next_valid = self._all_true
         final_observations: list[Array] = []
@@ -137,7 +138,10 @@ class VectorEnvs:
         return observations[index, ...].copy()
 
     def _reset_ended(self, ended: Array, masks: MasksByEnv) -> tuple[Array, MasksByEnv]:
-        """Reset the envs that have `ended`. Return all the observations and masks after that."""
+        """Reset the envs that have `ended`, and return the observations and masks of all the envs.
+
+        `masks` has the action masks from the last step. An env that is not reset keeps its own.
+        """
         observations, info = self._env.reset(options={"reset_mask": ended})
         observations = self._layout.pack(observations, self._batch_shape)
         new_masks = {}
@@ -148,17 +152,25 @@ class VectorEnvs:
         return observations, new_masks
 
     def _find_mask_sources(self) -> None:
-        """Look for masks on the single envs inside, and failing that, on the vector env."""
+        """Find the methods or attributes that give action masks, and set `_has_masks`.
+
+        The single envs inside are searched first. If they have none, the vector env is searched.
+        """
         reader = self._mask_reader
         reader.attach([layers_of(env, gymnasium.Wrapper) for env in self._inner_envs])
-        if reader.has_choices and not reader.asks_envs:
+        inner_envs_have_masks = reader.asks_envs
+        if reader.has_choices and not inner_envs_have_masks:
             self._get_batch_of_masks = _find_batch_mask_getter(self._env)
         self._has_masks = bool(
-            reader.in_observations or reader.asks_envs or self._get_batch_of_masks
+            reader.in_observations or inner_envs_have_masks or self._get_batch_of_masks
         )
 
     def _masks_in(self, info: dict[str, Any]) -> MasksByEnv:
-        """Return the masks in the vector env's info. There, `_key` may say which envs gave one."""
+        """Return the action masks in the vector env's info, by the index of the env.
+
+        Beside `info["action_mask"]`, which has a row for every env, there may be an array
+        `info["_action_mask"]` that is true for the envs that really gave a mask.
+        """
         if not info:
             return {}
         key = mask_key(info)
@@ -172,7 +184,11 @@ class VectorEnvs:
         return masks
 
     def _read_masks(self, observations: Array, masks: MasksByEnv) -> None:
-        """Set `self.masks`. The vector env's `action_masks` overrides the `masks` from its info."""
+        """Work out which actions are legal now, and store that in `self.masks`.
+
+        `masks` has the masks from the vector env's info. They are ignored if the vector env also
+        has an `action_masks` method or attribute.
+        """
         if masks:
             self._has_masks = True
         if self._get_batch_of_masks is not None:
@@ -208,7 +224,8 @@ def _raise_if_a_worker_died(env: VectorEnv[Any, Any, Any]) -> None:
     for rank, process in enumerate(core.processes):
         if process.sentinel in ended_sentinels:
             process.join()
-            if process.exitcode:  # One whose env raised has passed that on, and exits with 0.
+            # A worker whose env raised an error has sent that error here, and exits with 0.
+            if process.exitcode:
                 raise RunError(f"Worker {rank} {ending(process.exitcode)}.")
 
 
@@ -242,7 +259,8 @@ def _find_batch_mask_getter(env: VectorEnv[Any, Any, Any]) -> GetMask | None:
 def _validate_each_step(env: Any) -> None:
     """Patch an env inside a `SyncVectorEnv`, so that its `step` checks what it returns.
 
-    Afterwards is too late: the vector env copies each value into an array, where `[False]` is true.
+    Checking the vector env's own result would be too late. By then it has copied each value into an
+    array, and a mistake such as `terminated = [False]` has silently become True.
     """
     step = env.step
     env.step = lambda action: read_step(five_values(step(action)))

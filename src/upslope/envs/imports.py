@@ -113,13 +113,17 @@ def _module_name(file: Path) -> str:
 
 
 def _repeat_change_of_directory(module: ModuleType, directory_before: Path | None) -> None:
-    """Note where a module's import has called `os.chdir` to, or go there again on a later import.
+    """Make every import of a module that calls `os.chdir` end in the directory that it chose.
 
-    Every public function restores the working directory when it returns, and a module runs only
-    once. Without this, its relative paths would work only in the first call.
+    An env's file may start with `os.chdir(os.path.dirname(__file__))`, so that its relative paths
+    work. But that line runs only at the first import, and each of Upslope's public functions
+    restores the working directory when it returns. So the directory is remembered at the first
+    import, and is entered again at later ones.
     """
     directory_now = working_directory()
     if directory_now and directory_now != directory_before:
         _directory_of_module[module] = directory_now
+    # `absolute(".")` is the directory in which the command began. If other code has left that
+    # directory since, its choice is respected.
     elif module in _directory_of_module and directory_before == absolute("."):
         os.chdir(_directory_of_module[module])

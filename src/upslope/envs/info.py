@@ -40,8 +40,8 @@ class Episode(NamedTuple):
     length: float
     info: Info
     glimpses: tuple[float, ...] = ()
-    """In an evaluation, some numbers of the first and the last observation that were acted on.
-    They tell apart episodes of the same return and length."""
+    """A few numbers from the first and the last observation that the policy acted on. Only an
+    evaluation records them, to tell apart episodes that have the same return and length."""
 
 
 def numbers_in(info: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, float]:
@@ -132,8 +132,13 @@ def values_of(key: str, episodes: Iterable[Episode]) -> list[float]:
 def filled_in(key: str, values: Sequence[float]) -> list[float]:
     """Return a key's values with each `ABSENT` replaced by 0 or by NaN.
 
-    It is 0 in a sum, to which no step has then added, and in a flag that an env gives only when it
-    is true. In any other key it is NaN, and so does not count.
+    `values` has one entry for each episode, which is `ABSENT` if its info lacked the key. That
+    means 0 for two kinds of key:
+
+    - A sum over the episode, such as `episode_sum/crashes`, since no step added anything to it.
+    - A flag that the env sets only when it is true, as in `if won: info["success"] = True`.
+
+    For any other key the value is unknown. It becomes NaN, and is left out of means.
     """
     is_sum = key.startswith(f"{SUM}/")
     given_values = {value for value in values if math.isfinite(value)}
@@ -152,7 +157,7 @@ def filled_in(key: str, values: Sequence[float]) -> list[float]:
 def mean_of(values: Sequence[float]) -> float | None:
     """Return the mean of the values that are not NaN, or None if there are none."""
     total = sum(values)
-    if not math.isfinite(total):
+    if not math.isfinite(total):  # Either a value is NaN, or the sum has overflowed.
         values = [value for value in values if not math.isnan(value)]
         total = sum(values)
     if not values:

@@ -34,7 +34,8 @@ class EnvState(NamedTuple):
     data: Any
     """What `Envs.restore` takes. It consists of JSON values and arrays."""
     replayable: bool
-    """Whether the episodes in progress can go on from it. If not, it has only some attributes."""
+    """Whether the episodes in progress can be continued from this state. If not, `data` holds only
+    some of the envs' attributes."""
 
 
 class Envs(Protocol):
@@ -71,7 +72,7 @@ class Envs(Protocol):
         """Return the envs' state now, or with `at_start`, their state when `follow` was called."""
 
     def restore(self, data: Any) -> list[str]:
-        """Load saved state into new envs, and return the names of any that was not restored.
+        """Load saved state into new envs, and name the parts of it that could not be restored.
 
         Call `follow` first. `masks` is stale until the next step. Restoring can also go wrong
         without raising, so check the observations afterwards.

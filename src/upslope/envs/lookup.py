@@ -81,14 +81,15 @@ def find_env(
     Args:
         env: A Gymnasium id, `module:name`, `file.py:name`, a class or a factory.
         options: The keyword arguments to make it with.
-        preprocessing: A saved policy's, which applies to an Atari id.
+        preprocessing: The Atari options that a saved policy was trained with. Other envs ignore it.
         scoring: Whether it is for an evaluation, in which each copy must take a seed of its own.
         wrappers: What to put around each copy, innermost first.
-        has_begun: Whether the run has begun. If not, an env with a running normalizer is refused
-            when it is made. If so, it only gets a warning.
+        has_begun: Whether the run has begun. Before that, making an env that is wrapped in a
+            running normalizer, such as `NormalizeReward`, raises an error. Later it only warns.
     """
     require_secrets(options)
     if isinstance(env, str):
+        # A native vector env has no separate copies that could be seeded or wrapped one by one.
         prefer_single = scoring or bool(wrappers)
         source = _find_by_name(env.strip(), options, preprocessing or {}, scoring, prefer_single)
     else:
@@ -143,9 +144,17 @@ def _find_by_name(
     scoring: bool,
     prefer_single: bool,
 ) -> EnvSource:
-    """Find the env that an id names, or `module:name`, whose `name` may be an id as well."""
+    """Find the env that a string names, which can take three forms.
+
+    - An id, such as `CartPole-v1`.
+    - A class or a function in a module or a file, such as `maze.py:Maze`.
+    - An id that is registered by importing a module or a file, such as `mazes:Maze-v0`.
+
+    With `prefer_single`, an id's single env is made even if it has a native vector env too. The
+    other arguments are those of `find_env`.
+    """
     env_id = name
-    if ":" in name[1:]:
+    if ":" in name[1:]:  # A colon at the very start has no module before it.
         named = import_named(name)
         factory = getattr(named.module, named.member, None)
         if callable(factory):
@@ -179,8 +188,8 @@ def _find_spec(env_id: str) -> EnvSpec:
 def _suggest_id(env_id: str) -> str:
     """Return " Did you mean ...?" for an unknown id, or "" if no id is like it.
 
-    It prefers the same id in another case, and then the newest version of the same env, which
-    spelling alone would not find.
+    The best suggestion is the same id with other capitals, and the next best is the newest version
+    of the same env. Only if the env has no version at all is an id of similar spelling suggested.
     """
     versions = []
     for spec in gymnasium.registry.values():
@@ -216,10 +225,12 @@ def _atari_source(env_id: str, game_options: dict[str, Any]) -> EnvSource:
 def _registered_source(
     env_id: str, spec: EnvSpec, options: dict[str, Any], prefer_single: bool
 ) -> EnvSource:
-    """Return the source of an id. It makes the native vector env, if there is one that will do."""
+    """Return the source of a registered id, which makes its native vector env where possible."""
     # Only `gymnasium.make` applies an id's extra wrappers, and knows these two options.
-    needs_make = spec.additional_wrappers or "max_episode_steps" in options or "obs_type" in options
-    wants_single = prefer_single or needs_make
+    needs_gymnasium_make = (
+        spec.additional_wrappers or "max_episode_steps" in options or "obs_type" in options
+    )
+    wants_single = prefer_single or needs_gymnasium_make
     has_only_vector = spec.entry_point is None
     is_vector = has_only_vector or (spec.vector_entry_point is not None and not wants_single)
 
@@ -258,7 +269,7 @@ def _load_creator(entry_point: Any) -> Any:
 def require_secrets(options: dict[str, Any]) -> None:
     """Refuse options that were recorded without their secrets, such as an API key.
 
-    The secrets of options that pass are remembered, so that later messages can leave them out.
+    If the secrets are there, they are remembered, so that they can be removed from later messages.
     """
     withheld_names = withheld_options(options)
     if withheld_names:
@@ -275,7 +286,8 @@ def check_options(
 ) -> None:
     """Refuse an option that is text such as "no" or "5%", where its default is a bool or a number.
 
-    An option passes if the run was already `trained_with` that same text.
+    `trained_with` has the options of an existing run. Text that the run was trained with is
+    accepted, so that the run can still be used.
     """
     trained_with = trained_with or {}
     for name, value in options.items():
@@ -302,7 +314,7 @@ def registrations() -> dict[str, bytes]:
     """Pickle each entry of Gymnasium's registry, for `register` to load in another process."""
     pickled_specs = {}
     for env_id, spec in gymnasium.registry.items():
-        with suppress(Exception):  # One that cannot be pickled matters only if it is made.
+        with suppress(Exception):  # An entry that cannot be pickled matters only if it is used.
             pickled_specs[env_id] = cloudpickle.dumps(spec)
     return pickled_specs
 
@@ -311,5 +323,5 @@ def register(pickled_specs: dict[str, bytes]) -> None:
     """Add the ids from another process's `registrations` that this process does not have."""
     for env_id, pickled_spec in pickled_specs.items():
         if env_id not in gymnasium.registry:
-            with suppress(Exception):  # One that cannot be loaded matters only if it is made.
+            with suppress(Exception):  # An entry that cannot be loaded matters only if it is used.
                 gymnasium.registry[env_id] = pickle.loads(pickled_spec)

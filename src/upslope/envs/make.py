@@ -34,7 +34,8 @@ def make_envs(
 ) -> Iterator[Envs]:
     """Make `count` copies of an env for a `with` block, and close them when it ends.
 
-    A vector env that the user's own function makes has as many copies as it likes.
+    If the user's own function returns a vector env, that env is used with however many copies it
+    has, and `count` is ignored.
     """
     if source.vector and count > _MAX_COPIES_WITHOUT_TRIAL:
         with make_envs(source, 1) as trial:
@@ -44,6 +45,7 @@ def make_envs(
 
         def make_env() -> Any:
             env = source.make(count)
+            # The callback gets the arguments of `__exit__`, which say whether the block raised.
             cleanups.push(lambda error_type, *_: close_env(env, failed=error_type is not None))
             require_env(env, source.label)
             return env
@@ -65,8 +67,10 @@ def _make_copies(
 ) -> list[Any]:
     """Return `count` envs, starting with `first_env`, unless they would not fit in memory.
 
-    They are made in rounds that double their number. Each round's memory is measured alone, since
-    the first copies may fit in memory that was freed earlier.
+    The copies are made in rounds, each of which doubles their number. The growth of the process in
+    a round gives the size of one copy, from which `check_memory` judges whether all will fit. Each
+    round is measured on its own, because the first copies may reuse memory that was freed earlier,
+    and so look smaller than they are.
     """
     observation_space = modern_space(first_env.observation_space)
     action_space = modern_space(first_env.action_space)

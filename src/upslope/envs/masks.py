@@ -41,9 +41,11 @@ class MaskReader:
 
     1. The result of its `action_masks()` method.
     2. The one that `reset` or `step` returned, which the caller passes to `read`.
-    3. A *fallback*: an attribute or a property of either name, or an `action_mask()` method.
+    3. A *fallback*: an attribute or a property named `action_masks` or `action_mask`, or an
+       `action_mask()` method.
 
-    A mask in a Dict observation applies on top of the first two, and replaces the third.
+    A Dict observation space may include a mask as well. Then no fallback is used, and an action is
+    legal only if both that mask and any mask of the first two kinds allow it.
     """
 
     def __init__(self, layout: Layout, action_space: Space[Any], count: int) -> None:
@@ -87,7 +89,8 @@ class MaskReader:
     def collect(self, masks: MasksByEnv, index: int, observation: Any, info: Any) -> None:
         """Set `masks[index]` to the mask that an env's `reset` or `step` returned, if there is one.
 
-        It is in the info, or else under a key of a dict observation that its space leaves out.
+        The mask is looked for in the info, and then in a dict observation. There it is taken only
+        if the observation space does not list its key, since `read` deals with one that is listed.
         """
         key = mask_key(info)
         if key:
@@ -114,6 +117,7 @@ class MaskReader:
                 masks[index] = fallback()
 
         if not self.in_observations:
+            # Once any env has given a mask, every env is expected to give one at every step.
             if self.has_choices and (masks or self._has_seen_a_mask):
                 self._has_seen_a_mask = True
                 self._warn_of_missing_masks(masks, idle)
@@ -153,7 +157,8 @@ class MaskReader:
     def _find_fallback(self, layer: Any) -> GetMask | None:
         """Return a function that gets a layer's `action_masks` or `action_mask`, if it has one.
 
-        A layer with another action space is passed over, and so is a method that needs arguments.
+        A layer whose action space differs from the policy's is passed over, since its mask is for
+        other actions. So is a method that needs arguments.
         """
         layer_space = getattr(layer, "action_space", None)
         layer_space = modern_space(getattr(layer, "single_action_space", layer_space))

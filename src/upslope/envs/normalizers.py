@@ -15,7 +15,10 @@ _FAULT_BY_ATTRIBUTE = {
         "itself, and saves that in the policy"
     ),
 }
-"""Each key is where the wrapper holds its statistics, for Gymnasium's single and vector envs."""
+"""What is wrong with each wrapper, by the name of the attribute that holds its statistics.
+
+Gymnasium uses the same attribute in its wrappers for single envs and for vector envs.
+"""
 
 
 def normalizer_fault(env: Any) -> str | None:
@@ -36,7 +39,8 @@ def _has_running_normalizer(env: Any, attribute: str) -> bool:
     if isinstance(env, AsyncVectorEnv):
         return _workers_have_running_normalizer(env, attribute)
 
-    attributes = getattr(env, "__dict__", {})  # An old wrapper's `getattr` would look inside it.
+    # Only this object's own attributes count. Old Gym's wrappers forward `getattr` to their env.
+    attributes = getattr(env, "__dict__", {})
     if attribute in attributes and "Normalize" in type(env).__name__:
         return bool(getattr(env, "update_running_mean", True))
     inner = attributes.get("env")

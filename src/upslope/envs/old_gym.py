@@ -45,7 +45,7 @@ def takes_seed(env: Any) -> bool:
     inner = getattr(env, "env", None)
     if hasattr(inner, "reset"):
         return takes_seed(inner)
-    return not _has_seed_method(env)
+    return not _has_seed_method(env)  # A `seed` method is the sign of an env in the old style.
 
 
 def _has_seed_method(env: Any) -> bool:
@@ -55,13 +55,14 @@ def _has_seed_method(env: Any) -> bool:
 def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
     """Turn what `step` returned into `(observation, reward, terminated, truncated, info)`.
 
-    It may also be `(observation, reward, done)`, with or without an info. Raises `ValueError` for
-    any other form.
+    `result` may have those five values already, or be `(observation, reward, done)`, with or
+    without an info after them. Raises `ValueError` for any other form.
     """
     parts = split_step(result)
     if parts is not None and len(result) == 5:
         terminated, truncated = parts.flags
         return parts.observation, parts.reward, terminated, truncated, parts.info
+    # The flags are the values between the reward and the info. The old style has only `done`.
     if parts is None or len(parts.flags) != 1 or not isinstance(parts.info, dict | None):
         raise ValueError(
             "step() should return (obs, reward, terminated, truncated, info), or "
@@ -131,7 +132,8 @@ class OldGymWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
         """The env's spec, in which this wrapper is not listed.
 
-        Otherwise `gymnasium.make` would take it for the first of the id's own wrappers.
+        A wrapper usually adds itself to the spec. `gymnasium.make` would then mistake this one for
+        the first of the extra wrappers that the id registers.
         """
         return self.env.spec
 
@@ -153,7 +155,7 @@ class OldGymWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 def modernize(env: Any) -> None:
     """Put `OldGymWrapper` beneath an env's innermost wrapper, if that is one of Gymnasium's.
 
-    Those know only the new style, and the env inside may be in the old one.
+    Gymnasium's wrappers know only the new style, and the env inside may be in the old one.
     """
     *wrappers, core = wrapper_chain(env, gymnasium.Wrapper)
     if wrappers and type(wrappers[-1]).__module__.startswith("gymnasium."):

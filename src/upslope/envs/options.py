@@ -32,7 +32,10 @@ def own_copy(value: Any) -> Any:
 
 
 def holds_objects(value: Any) -> bool:
-    """Return whether a value holds more than plain data, in which case the envs share an object."""
+    """Return whether a value holds an object that is not plain data, at any nesting.
+
+    `own_copy` does not copy such an object, so all copies of the env share it.
+    """
     if isinstance(value, dict):
         value = list(value.values())
     if type(value) in _PLAIN_COLLECTIONS:

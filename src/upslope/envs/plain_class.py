@@ -144,7 +144,9 @@ class Adapted(gymnasium.Env[Any, Any]):
 def _takes_state(method: Callable[..., Any], other_arguments: int = 0) -> bool:
     """Return whether a method takes the state, before this many other arguments.
 
-    It does if it cannot be called with those alone, or if it has an extra first one named `state`.
+    For example, `step` has one other argument, the action. `step(s, action)` takes the state, since
+    it cannot be called with an action alone. `step(state, action=0)` can be, but it has room for
+    one more argument and its first is named `state`, so it takes the state too.
     """
     signature = inspect.signature(method)
     placeholders = [None] * other_arguments
@@ -167,14 +169,14 @@ def _infer_space(observation: Any) -> Space[Any]:
         array = np.atleast_1d(np.asarray(observation))
     except ValueError:  # It is a ragged list.
         array = None
-    if array is None or array.dtype.kind not in "biuf":
+    if array is None or array.dtype.kind not in "biuf":  # Bools, integers and floats
         raise InputError(
             f"The observation {observation!r:.80} is not an array of numbers. Give adapt an "
             "encode function that makes one from a state."
         )
     if array.dtype == np.uint8:
         return Box(0, 255, array.shape, np.uint8)
-    if array.itemsize <= 4:
+    if array.itemsize <= np.dtype(np.float32).itemsize:
         return Box(-np.inf, np.inf, array.shape, np.float32)
     return Box(-np.inf, np.inf, array.shape, np.float64)
 

@@ -39,7 +39,10 @@ class Recipe:
         return cls(config.env, config.env_options, config.wrappers, config.network)
 
     def recorded_in(self, config: RunConfig, init: object) -> RunConfig:
-        """Return the config as it is saved, with this recipe and the policy to start from."""
+        """Return the config as it is saved, with the parts of this recipe filled in.
+
+        `init` is the policy that the run starts from, as the user gave it. It is recorded too.
+        """
         config = config.replace(env_options=self.options, wrappers=self.wrappers)
         return recordable(config, self.env, self.network, init)
 
@@ -75,8 +78,8 @@ class Recipe:
     def scoring_source(self, preprocessing: dict[str, Any], has_begun: bool = False) -> EnvSource:
         """Find the env for an evaluation, in which each copy takes a seed of its own.
 
-        `preprocessing` is the policy's, for Atari. Once a run `has_begun`, an env with a running
-        normalizer gets a warning instead of being refused.
+        `preprocessing` has the Atari options that the policy was trained with. An env that is
+        wrapped in a running normalizer is refused, or only gets a warning if the run `has_begun`.
         """
         return find_env(
             self.env,
@@ -90,7 +93,8 @@ class Recipe:
     def env_fingerprint(self) -> str | None:
         """Return a digest of the user's code in the env and its wrappers, if there is any."""
         creator = find_env(self.env, self.options).creator
-        # All are imported before any is read, since a wrapper's module may change the env's code.
+        # Importing a wrapper's module may patch the env's code. So every wrapper is imported before
+        # the first fingerprint is taken.
         wrap_functions = [find_wrapper(wrapper) for wrapper in self.wrappers]
         digests = [fingerprint(creator, module_named(self.env))]
         for wrap, wrapper in zip(wrap_functions, self.wrappers, strict=True):

@@ -32,7 +32,8 @@ def make_subproc_envs(
 ) -> Iterator["SubprocEnvs"]:
     """Start workers that have `count` envs between them, and stop them when the block ends.
 
-    Each worker calls `find` to learn which env to make.
+    Each worker calls `find` to learn which env to make. It first gets this process's Gymnasium
+    registry, so that it knows the ids that the user's script has registered.
     """
     share_sizes = [len(share) for share in np.array_split(np.arange(count), workers)]
     seeds = np.random.SeedSequence(np.random.randint(2**31)).spawn(workers)
@@ -74,7 +75,8 @@ class SubprocEnvs:
 
     def reset(self, seed: int) -> Array:
         """Reset every worker's envs, and return all their observations."""
-        answers = self._call_with("reset", [seed + rows.start for rows in self.rows])
+        first_seed_by_worker = [seed + rows.start for rows in self.rows]
+        answers = self._call_with("reset", first_seed_by_worker)
         observations, masks = zip(*answers, strict=True)
         self.masks = np.concatenate(masks)
         return np.concatenate(observations)
@@ -151,15 +153,16 @@ def _run_worker(
 ) -> None:
     """Make this worker's envs, and answer the main process's requests until it is stopped.
 
-    An env's error is sent as the answer, and the worker lives on. That is needed when a replay of
-    saved actions fails, and is followed by a reset.
+    If an env raises an error, the error is sent as the answer, and the worker keeps running. A
+    resumed run depends on that: it restores the envs by replaying saved actions, and if the replay
+    fails, it asks the same workers for a reset.
     """
     register(pickled_specs)
     source = find()
     seed_globals(seeds[rank])
     with make_envs(source, share_sizes[rank]) as envs:
         share = _Share(envs, parent)
-        request = parent.ready()
+        request = parent.ready()  # Both `ready` and `answer` wait for the next request.
         while True:
             method, *arguments = request
             try:

@@ -82,7 +82,8 @@ class SyncEnvs:
             infos,
         )
         masks: MasksByEnv = {}
-        # An array of this shape needs no packing. It is None if the space is a Dict, for example.
+        # An observation that is an array of this shape can be stored as it is. The shape is None if
+        # every observation has to go through `pack`, as those of a Dict space do.
         ready_shape = self._layout.ready_shape
         env_actions = self._action_layout.per_env(actions)
 
@@ -101,18 +102,21 @@ class SyncEnvs:
             rewards[index] = reward
 
             if terminated or truncated:
-                infos.append(copy_info(info))
+                infos.append(copy_info(info))  # The reset below may clear the env's own dict.
                 terminations[index] = terminated
                 truncations[index] = truncated
                 if truncated:
                     packed = self._layout.pack(observation)
                     final_observations.append(np.array(packed, observations.dtype))
-                if not self._autoreset:  # A terminal state may have no observation and no mask.
+                if not self._autoreset:
+                    # This is the only env, and nothing will act on its terminal state. That state
+                    # may have no valid observation or mask, so neither is read.
                     return step._replace(observations=np.zeros_like(observations))
                 observation, info = start(env)
             else:
                 infos.append(info)
 
+            # An action mask may come in the info, or in an observation that is not a plain array.
             if ready_shape is None or (info and (MASK_NAME in info or MASKS_NAME in info)):
                 self._mask_reader.collect(masks, index, observation, info)
             if (
@@ -127,25 +131,29 @@ class SyncEnvs:
         return step
 
     def some(self, rows: slice) -> "SyncEnvs":
-        """Return a slice of the same envs, without what `follow` may have put around them."""
+        """Return a batch of some of the same env objects.
+
+        After `follow`, `self._envs` may hold recorders that are wrapped around the envs. So each
+        env is taken from `layers`, whose first entry is the env as it was given.
+        """
         return SyncEnvs(self.label, [layers[0] for layers in self.layers[rows]])
 
     def one(self, index: int) -> "SyncEnvs":
         """Return one of the envs, for playing single episodes.
 
-        It is not reset when an episode ends. The caller will do that, and a second reset would skip
-        an entry of a data set.
+        It is not reset when an episode ends, because the caller resets it for the next episode. If
+        each reset moves on to the next entry of a data set, two resets would skip an entry.
         """
         return SyncEnvs(self.label, [self.layers[index][0]], autoreset=False)
 
     def follow(self) -> None:
         """Start to track the state in each env's wrappers and its innermost layer, for `save`."""
-        parts = []
+        tracked_layers_by_env = []
         for env in self._envs:
             wrappers = wrapper_chain(env, gymnasium.Wrapper)[:-1]
             innermost = layers_of(env, gymnasium.Wrapper)[-1]
-            parts.append([*wrappers, innermost])
-        self._saver = StateSaver(self._envs, self.count, self._action_layout, parts)
+            tracked_layers_by_env.append([*wrappers, innermost])
+        self._saver = StateSaver(self._envs, self.count, self._action_layout, tracked_layers_by_env)
 
     def save(self, at_start: bool = False) -> EnvState:
         """Return the envs' state now, or with `at_start`, their state when `follow` was called."""

@@ -35,9 +35,10 @@ def require_env(env: Any, label: str) -> None:
 
 
 def refuse_other_interfaces(env: Any, opening: str) -> None:
-    """Refuse a PettingZoo env or a Stable-Baselines3 `VecEnv`, in a message that starts `opening`.
+    """Refuse a PettingZoo env or a Stable-Baselines3 `VecEnv`.
 
-    They have the same four attributes as a Gymnasium env, and mean something else by them.
+    Like a Gymnasium env, they have `reset`, `step` and the two spaces, but they mean something else
+    by them. `opening` is the start of the error's message, such as "The env is".
     """
     if _is_pettingzoo_env(env):
         raise InputError(
@@ -112,7 +113,7 @@ def read_flag(flag: Any, name: str) -> bool:
     advice = "Check the order of step's values, or convert it with bool()."
     if _is_collection(value):
         example = "all()"
-        if isinstance(value, Mapping) and "__all__" in value:
+        if isinstance(value, Mapping) and "__all__" in value:  # As in RLlib's multi-agent envs
             example = 'its "__all__"'
         advice = f"Upslope trains one agent: return one value for the episode, such as {example}."
     raise InputError(f"{name} should be True or False, but step returned {flag!r:.80}. {advice}")
@@ -157,7 +158,7 @@ def _require_one_for_each_env(values: Any, name: str, count: int) -> None:
 def _unwrap_scalar(value: Any) -> Any:
     """Return the Python value in an array or a tensor of one element, and anything else as is."""
     with suppress(AttributeError, TypeError, ValueError, RuntimeError):
-        if not np.ma.is_masked(value):
+        if not np.ma.is_masked(value):  # `item` would turn a missing value into a number.
             return value.item()
     return value
 

@@ -26,13 +26,20 @@ class SplitInfos(Sequence[dict[str, Any]]):
         return self._count
 
     def __getitem__(self, index: Any) -> Any:
-        """Return one env's info from its step, and not from a reset that followed at once."""
+        """Return the info that one env's `step` returned.
+
+        If the vector env has reset that env in the same step, the top level has the info from the
+        reset, and the info from the step is under "final_info".
+        """
         index = range(self._count)[index]  # This raises the `IndexError` that ends an iteration.
         info = self._entries_of_env(self._batched, index)
         return info.get("final_info", info)
 
     def _entries_of_env(self, batched: dict[str, Any], index: int) -> dict[str, Any]:
-        """Pick one env's values out of a batched info. A value that is no column is for all."""
+        """Pick one env's values out of a batched info.
+
+        A value that is not an array with one entry for each env is taken to apply to every env.
+        """
         entries = {}
         for key, value in batched.items():
             is_presence_key = str(key).startswith("_") and key[1:] in batched
@@ -63,8 +70,8 @@ def as_batched(info: Any, env: VectorEnv[Any, Any, Any]) -> Any:
 def widen_columns_on_demand(env: VectorEnv[Any, Any, Any]) -> None:
     """Patch a vector env, so that it widens a column's type before it puts a value in it.
 
-    Gymnasium gives a column the type of the first env's value. So after an integer 0, it would cut
-    the other envs' 0.7 to 0.
+    Gymnasium gives a column the type of the first env's value. If the first env reports
+    `{"cost": 0}` and the second `{"cost": 0.7}`, the column holds integers, and the 0.7 becomes 0.
     """
     add_info = env._add_info
 

@@ -33,7 +33,7 @@ def find_wrapper(wrapper: Wrapper) -> Wrap:
     """Return a wrapper, importing it if it is a name. It has to be callable with an env alone."""
     wrap = _import_wrapper(wrapper) if isinstance(wrapper, str) else wrapper
     try:
-        inspect.signature(wrap).bind(None)
+        inspect.signature(wrap).bind(None)  # This tries one argument, without calling the wrapper.
     except TypeError as error:
         raise InputError(
             f"The wrapper {_name_of(wrap)} cannot be called with an env alone: {error}. "
@@ -107,7 +107,9 @@ def _require_both_single_or_both_vector(env: Any, wrap: Wrap, label: str) -> Non
 def _apply_wrapper(wrap: Wrap, env: Any) -> Any:
     """Return `wrap(env)`, with an adapter between the two only where the wrapper needs one.
 
-    Those that are built on Gymnasium's wrappers take only a `gymnasium.Env`, in the new style.
+    A wrapper that is built on Gymnasium's classes needs an adapter in two cases. It refuses an env
+    that is not a `gymnasium.Env`, so such an env is put in `Adapted`. And it calls
+    `reset(seed=...)`, so an env in old Gym's style, which takes no seed, is put in `OldGymWrapper`.
     """
     try:
         outer = wrap(env)

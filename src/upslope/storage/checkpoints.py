@@ -54,7 +54,8 @@ def write_checkpoint(folder: Path, step: int, agent: StoredAgent, training: dict
     outdated = _newest_first(folder)[KEPT:]
     unfinished = list(folder.glob(f"*{PARTIAL}"))
     for path in outdated + unfinished:
-        # Windows keeps a file that another process is reading. It goes with a later checkpoint.
+        # Windows refuses to delete a file that another process is reading. Such a file is deleted
+        # when a later checkpoint is written.
         with writing(path), suppress(PermissionError):
             path.unlink()
 
@@ -76,7 +77,8 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
 def retire_after(folder: Path, kept: Checkpoint | None) -> None:
     """Rename each checkpoint newer than `kept` to `*.damaged`, or all of them if none was kept.
 
-    Those are the damaged ones that were passed over. They would otherwise count among the newest.
+    `kept` is what `newest_checkpoint` returned, so any newer file is damaged. Under its old name it
+    would count among the newest `KEPT`, and a good checkpoint would be deleted in its place.
     """
     for path in _newest_first(folder):
         if kept is not None and path == kept.path:

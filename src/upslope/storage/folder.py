@@ -105,7 +105,10 @@ class RunFolder:
             raise self._folder.gone()
 
     def replace(self) -> None:
-        """Go on in a new folder beside the one that is gone, whose name another run may want."""
+        """Move the run to a new folder, `NAME-rescued-N`, after its own folder has been deleted.
+
+        The old name is not used again, since the user may want it for another run.
+        """
         lost = absolute(self.name)
         rescued = self._stack.enter_context(fresh_folder(lost.parent, f"{lost.name}-rescued"))
         self._folder = self._lock(shown(rescued), patience=0)
@@ -127,6 +130,7 @@ class RunFolder:
 
         If the run was given Python objects that its settings cannot name, that is a Python call.
         """
+        # Options that hold a key or a password are never stored, so they have to be given again.
         flags = secret_flags(self.config.env_options)
         lacks_env = self.config.env is None
         lacks_network = self.config.network == UNNAMED
@@ -168,6 +172,7 @@ def new_folder(name: Path, config: RunConfig) -> Iterator[RunFolder]:
             _require_no_clashing_files(name, path)
 
     with _open_run(name, config) as folder:
+        # This is asked again under the lock, since another process may just have begun a run here.
         if _has_begun(path):
             raise InputError(
                 f"{name} already holds a run. Name another folder, or go on with it: "
@@ -192,7 +197,7 @@ def requested(name: Path, config: RunConfig) -> Iterator[None]:
     with _refusing_unwritable(name):
         path = absolute(name)
         created_folders = _missing_folders(path)
-    with new_folder(name, config):
+    with new_folder(name, config):  # Entering writes the request, and leaving releases the lock.
         pass
     try:
         yield
@@ -220,7 +225,7 @@ def fresh_folder(parent: Path, title: str) -> Iterator[Path]:
         parent_path = absolute(parent)
         is_parent_new = not parent_path.exists()
         for number in itertools.count(1):
-            # Each time, because another command may have removed the parent while it was empty.
+            # The parent is made at each attempt, since another command may have removed it.
             parent_path.mkdir(parents=True, exist_ok=True)
             folder = parent_path / f"{stem}-{number}"
             with suppress(FileExistsError):
@@ -237,7 +242,10 @@ def fresh_folder(parent: Path, title: str) -> Iterator[Path]:
 
 @contextmanager
 def _open_run(name: Path, config: RunConfig, patience: float = 0) -> Iterator[RunFolder]:
-    """Lock a run's folder. If the run is interrupted, or fails once saved, log how to go on."""
+    """Lock a run's folder for the block.
+
+    If the block is interrupted, or fails after training has begun, log how to resume the run.
+    """
     with ExitStack() as stack:
         folder = RunFolder(name, config, stack, patience)
         try:
@@ -338,13 +346,17 @@ def _in_use_error(name: Path, path: Path) -> InputError:
 
 
 def holds_run(path: Path) -> bool:
-    """Say whether a folder has a run's settings or request. One that cannot be read has neither."""
-    # `Path.exists` would raise an error for such a folder.
+    """Say whether a folder has a run's settings or request."""
+    # For a folder that cannot be read, this returns False, where `Path.exists` would raise.
     return os.path.exists(path / SETTINGS) or os.path.exists(path / REQUEST)  # noqa: PTH110
 
 
 def runs_in(path: Path) -> list[Path]:
-    """List the runs that a path stands for: itself, or else those in it and in its `*/seed-N`."""
+    """List the run folders that a path stands for. Raises `InputError` if there are none.
+
+    That is the path itself if it holds a run. Otherwise it is every run at `path/*` or at
+    `path/*/seed-N`.
+    """
     if holds_run(path):
         return [path]
     runs = []
@@ -414,13 +426,17 @@ def require_own_page(page: Path) -> None:
 def require_trusted_run(
     path: Path, env: str | None = None, wrappers: Sequence[str] = (), network: str | None = None
 ) -> None:
-    """Refuse to import these names on a folder's word alone. `trust.py` says what else it takes.
+    """Raise `InputError` unless the env, wrappers and network that a run folder names are trusted.
 
-    Pass only the names that came from the folder, and not those that the user gave.
+    Importing a name such as `maze.py:Maze` runs code, and the folder may come from someone else.
+    `trust.py` has the rules. Pass only the names that came from the folder, and not those that the
+    user gave.
     """
     wanted = code_named(env, wrappers, network)
     if not wanted:
         return
+    # Code is trusted if the user's own training wrote the settings that name it. So the settings
+    # file is passed on as evidence, but only if it names all of the wanted code.
     settings = None
     with suppress(InputError):
         config = read_run_config(path)

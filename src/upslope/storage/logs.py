@@ -26,7 +26,11 @@ RECENT = 32
 
 
 def warm_up_episodes(envs: int) -> int:
-    """Return how many episodes have to end before a run is judged by them."""
+    """Return how many episodes have to end before the latest `RECENT` are a fair sample.
+
+    When `envs` copies start together, the first episodes to end are the shortest ones. So the count
+    includes one extra episode for each copy.
+    """
     return RECENT + envs
 
 
@@ -88,9 +92,10 @@ class Logs:
         self._metrics.append(_as_json_line(row))
 
     def sync(self, rows: Iterable[Row]) -> None:
-        """Flush the metrics to disk, as is due before a checkpoint.
+        """Flush the metrics file to disk. Call this before writing a checkpoint.
 
-        If their file has been deleted or replaced, it is first written anew, with `rows`.
+        `rows` are all the rows so far. If the file has been deleted or replaced while the run was
+        training, it is first written anew from them.
         """
         if not self._metrics.is_at(self._folder.path / METRICS):
             _replace_metrics(self._folder, rows)
@@ -141,8 +146,9 @@ class Status(BaseModel, frozen=True):
     """`status.json`: what a report needs to know of a run, beside its settings and its metrics."""
 
     env: str | None = None
-    """What messages call the env. One that is a Python object has no other name."""
+    """The env's name in messages. The settings have no name for an env that is a Python object."""
     spaces: str | None = None
+    """The observation space and the action space, as one line of text for a report."""
     ending: Ending | None = None
     """None while the run trains, and so also after a kill."""
     error: str | None = None
@@ -150,7 +156,7 @@ class Status(BaseModel, frozen=True):
     last_episodes: Returns | None = None
     random_play: Returns | None = None
     first_episodes: Returns | None = None
-    """The baseline where random play would have cost too much."""
+    """The run's earliest returns. A report compares with these if `random_play` was too costly."""
 
 
 def write_status(folder: Path, status: Status) -> None:

@@ -43,6 +43,7 @@ def opening_events(step: int) -> bytes:
     """Encode the start of a file. TensorBoard then drops what earlier files hold beyond `step`."""
     version = _bytes_field(_FILE_VERSION, b"brain.Event:2")
     start = _bytes_field(_SESSION_LOG, _integer_field(_SESSION_STATUS, _STATUS_START))
+    # A start event makes TensorBoard drop earlier points from its own step on, so it gets the next.
     return _record(0, version) + _record(step + 1, start)
 
 
@@ -93,7 +94,10 @@ def _key(field: int, layout: int) -> bytes:
 
 
 def _varint(number: int) -> bytes:
-    """Encode a whole number in groups of seven bits, lowest first. A top bit says more follow."""
+    """Encode a whole number as bytes that hold seven of its bits each, the lowest bits first.
+
+    The top bit is set in every byte but the last.
+    """
     groups = []
     while number >= 0x80:
         groups.append(number & 0x7F | 0x80)

@@ -23,7 +23,7 @@ from upslope.text import command_line
 Role = Literal["env", "wrapper", "network"]
 
 _FIRST_UPDATE_SECONDS = 600
-"""The longest time from writing a run's settings to logging its first update that is believed."""
+"""A run counts as made here only if it logged its first update this soon after its settings."""
 
 _ENV_FACTORIES = ("adapt.<locals>.factory", "compiled.<locals>.factory")
 """The qualified names of the functions that `upslope.adapt` and `upslope.compiled` return."""
@@ -72,7 +72,7 @@ def remember_code(config: RunConfig) -> None:
 
 
 def require_trust(folder: Path, wanted: list[NamedCode], settings: Path | None = None) -> None:
-    """Raise `InputError` if any of the wanted code has only the folder's word for it.
+    """Raise `InputError` if any of the code that a run's `folder` names is not trusted.
 
     `settings` is the run's `settings.toml`, if that file names all of the wanted code.
     """
@@ -96,7 +96,11 @@ def require_trust(folder: Path, wanted: list[NamedCode], settings: Path | None =
 
 
 def _is_trusted(code: NamedCode, folder: Path, is_made_here: bool) -> bool:
-    """Say whether code may be imported. If it lies inside the folder, only a marker is enough."""
+    """Say whether code may be imported.
+
+    Code that lies inside the run's folder may have arrived with the folder, so it is trusted only
+    if this user has trained with it.
+    """
     if _has_marker(code):
         return True
     source = _source_of(code)
@@ -143,8 +147,10 @@ def _source_of(code: NamedCode) -> Path | None:
 def _is_made_here(settings: Path) -> bool:
     """Say whether this user's own training wrote these settings, which have not changed since.
 
-    An event file's name says when its training began. The system notes when a file last changed,
-    and no archive or copy can set that time. So the two agree only where the run was made.
+    The name of a TensorBoard event file has the time at which its training logged its first update.
+    Where the run was made, the settings file was written shortly before that. In a folder that was
+    copied or unpacked, the settings file's `st_ctime` is the later time of the copying, since no
+    tool can set that time. On Windows, `st_ctime` means something else, so the answer is False.
     """
     try:
         event_files = settings.parent.glob(f"{EVENT_FILE_PREFIX}*")
@@ -173,6 +179,7 @@ def _is_installed_class(code: NamedCode) -> bool:
     except Error:
         return False
 
+    # The name may be that of a class, of a factory that Upslope made, or of a registered id.
     member = getattr(imported.module, imported.member, None)
     if code.role == "network":
         return isinstance(member, type) and hasattr(member, "forward")

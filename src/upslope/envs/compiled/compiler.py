@@ -52,7 +52,8 @@ class MachineCode:
         for leaf in self.observation_leaves.values():
             self.observation_size += math.prod(leaf.shape or ())
         self.results = max(RESULTS + self.observation_size, self.choices.size)
-        """How many numbers a call may write."""
+        """The length of the array to which a call writes. It has room for either a step's reward,
+        `terminated` and observation, or a mask with one number for each choice."""
 
         self._freezer = Freezer(definition, "numba", report)
         self._namespace = _Namespace()
@@ -77,7 +78,10 @@ class MachineCode:
         return results
 
     def pack_action(self, action: Any) -> Array:
-        """Lay an action out as the machine code reads it. Raises `InputError` if it cannot."""
+        """Copy an action into the record that the machine code reads, with one field for each leaf.
+
+        Raises `InputError` if a part has the wrong size, or has a fraction where an integer is due.
+        """
         packed = np.zeros((), self._action_dtype)
         for name, (path, leaf) in zip(packed.dtype.names, self._action_leaves.items(), strict=True):
             value = np.asarray(value_at(action, path))
@@ -114,7 +118,12 @@ class MachineCode:
             raise InputError("A Box action has no choices to mask. Leave mask out.")
 
     def _compile(self, frozen: Definition) -> Any:
-        """Compile the C function around the frozen copies of the user's functions."""
+        """Compile the C function around the user's functions.
+
+        `frozen` has copies of those functions, in which the values of their globals are fixed. The
+        C function catches any error from the dispatch function. That one picks `reset`, `step` or
+        `mask`, calls it through its *caller*, and stores what it returns.
+        """
         with warnings.catch_warnings(action="ignore", category=NumbaWarning):
             lines_by_role = {}
             for role, function in frozen.functions.items():
@@ -122,12 +131,15 @@ class MachineCode:
                 lines_by_role[role] = self._call_and_store(role, caller)
             dispatch_lines = glue.dispatch_function(frozen.state_size, lines_by_role)
             dispatch = inner_jit(self._namespace.define(dispatch_lines))
-            guard = self._namespace.define(glue.guard_function(self._namespace.add(dispatch)))
-            return numba.cfunc(_SIGNATURE)(guard)
+            dispatch_name = self._namespace.add(dispatch)
+            dispatch_catching_errors = self._namespace.define(glue.guard_function(dispatch_name))
+            return numba.cfunc(_SIGNATURE)(dispatch_catching_errors)
 
     def _compile_caller(self, role: str, function: Any, options: dict[str, Any]) -> Any:
-        """Compile a function that takes three addresses, and calls one of the user's with them.
+        """Compile the caller of the user's `reset`, `step` or `mask`, as `role` says.
 
+        The caller takes the addresses of the state, the action and the generator. It turns them
+        into the arguments that the user's function expects, adds the `options`, and calls it.
         This is where Numba first meets the user's code, and infers the type that it returns.
         """
         definition = self._definition
@@ -156,7 +168,9 @@ class MachineCode:
 
     def _call_and_store(self, role: str, caller: Any) -> list[str]:
         """Write the lines that call a compiled caller, and store what it returns in the results."""
-        returned = glue.Expression(role, caller.nopython_signatures[0].return_type)
+        return_type = caller.nopython_signatures[0].return_type
+        # In the source, the returned value is kept in a variable that is named after the role.
+        returned = glue.Expression(role, return_type)
         try:
             if role == "reset":
                 store = glue.store_observation(returned, self._definition.observation_space)
@@ -164,7 +178,7 @@ class MachineCode:
                 store = glue.store_step(returned, self._definition.observation_space)
             else:
                 store = glue.store_mask(returned, self.choices.size)
-        except TypeError as error:
+        except TypeError as error:  # The user's function returns a type that can never fit.
             code = self._definition.functions[role].__code__
             raise refusal(code.co_filename, code.co_firstlineno, f"{role} {error}") from None
         call = f"{returned.source} = {self._namespace.add(caller)}(state, action, generator)"

@@ -31,8 +31,12 @@ from upslope.policy.observation_layout import value_at
 _OPERATIONS = {"reset": RESET, "step": STEP, "mask": MASK}
 
 Outcome = dict[str, Array]
-"""All that a call gives, as flat float64 arrays, under the names that a message uses: the `state`,
-and the `mask`, or the `observation`, or that with the `reward` and the `ending`."""
+"""The results of one call, as flat float64 arrays. The keys are also their names in messages.
+
+- `reset` gives "state" and "observation".
+- `step` gives those, "reward", and "ending", which is 1 if the episode terminated.
+- `mask` gives "state" and "mask".
+"""
 
 
 class FunctionCall(NamedTuple):
@@ -42,7 +46,7 @@ class FunctionCall(NamedTuple):
     """The function to call: `reset`, `step` or `mask`."""
     state: Array
     action: Array | None
-    """For `step`, as the machine code reads it."""
+    """The action from `MachineCode.pack_action`. It is None for `reset` and `mask`."""
     seed: int
 
 
@@ -96,16 +100,23 @@ class CrossCheck:
     def _require_only_rounding(
         self, call: FunctionCall, compiled: Outcome, expected: Outcome
     ) -> None:
-        """Go through a call one operation at a time, and refuse a difference beyond rounding."""
+        """Raise `InputError` unless rounding explains why a call's two outcomes differ.
+
+        The call is repeated in both forms, which this time report the value of each operation.
+        Wherever an operation differs only by rounding, Python goes on with the compiled value, so
+        that small differences cannot grow. Python's new outcome is then compared with `compiled`.
+        """
         forms = self._forms_that_report()
         self._follower.start()
-        _run_compiled(forms.compiled, call)
+        _run_compiled(forms.compiled, call)  # This records the values that Python will follow.
         try:
             expected = self._run_python(forms.python, call)
             culprit = self._follower.first_difference
         except Exception:  # A helper runs only in Numba, so only the outcomes can be compared.
             culprit = None
 
+        # `culprit` is the line of the first operation that differed by more than rounding. If there
+        # is such a line, even a small difference in the outcomes counts.
         name = _first_differing(compiled, expected, is_strict=culprit is not None)
         if name is None:
             return
@@ -157,7 +168,10 @@ class CrossCheck:
         return outcome
 
     def _flat_observation(self, observation: Any) -> Array:
-        """Join an observation's parts, with floats rounded to their space's dtype, as compiled."""
+        """Join an observation's parts into one array, as the machine code does.
+
+        Like the machine code, this first rounds floats to the dtype of their space.
+        """
         parts = []
         for path, space in self._code.observation_leaves.items():
             numbers = _flat(value_at(observation, path))
@@ -178,7 +192,8 @@ def _run_compiled(code: MachineCode, call: FunctionCall) -> Outcome | None:
     if call.role == "mask":
         outcome["mask"] = results[: code.choices.size]
         return outcome
-    outcome["observation"] = results[RESULTS : RESULTS + code.observation_size]
+    start = RESULTS  # The observation comes after the reward and `terminated`.
+    outcome["observation"] = results[start : start + code.observation_size]
     if call.role == "step":
         outcome["reward"] = _flat(results[REWARD])
         outcome["ending"] = _flat(results[TERMINATED] != 0)
@@ -190,7 +205,11 @@ def _flat(value: Any) -> Array:
 
 
 def _first_differing(compiled: Outcome, expected: Outcome, *, is_strict: bool) -> str | None:
-    """Name the first result that differs beyond rounding: float64's if strict, else float32's."""
+    """Return the key of the first result in which two outcomes differ, or None if they agree.
+
+    With `is_strict`, they may differ only as much as rounding in float64 explains. Otherwise they
+    may differ as much as rounding in float32 explains.
+    """
     for name, numbers in compiled.items():
         if numbers.shape != expected[name].shape:
             return name

@@ -50,7 +50,8 @@ _REQUIRED_PARAMETERS = {
 _VARIADIC_KINDS = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 _KERNEL_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker, OldGymWrapper)
-"""The rollout kernel keeps time limits itself, and the others change nothing in a compiled env."""
+"""The wrappers that the rollout kernel may bypass. It enforces time limits itself, and the other
+three do not change how a compiled env behaves."""
 
 
 def compiled(
@@ -128,7 +129,11 @@ def _as_gymnasium_space(space: Any, argument_name: str) -> Space[Any]:
 
 
 def _option_parameters(role: str, function: Function) -> Parameters:
-    """Check that a function's signature fits its role, and return its options, as keywords."""
+    """Check that a function's signature fits its role, and return its options by name.
+
+    For `step(state, action, rng, gravity=9.8)`, the only option is the parameter `gravity`. Each is
+    made keyword-only, since that is how the env's factory takes it.
+    """
     required = _REQUIRED_PARAMETERS[role]
     form = f"{role}({', '.join(required)})"
     if not inspect.isfunction(function):
@@ -214,7 +219,11 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         return self._observation_in(self._call(RESET)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Take a step. Now and then, also check the machine code against Python from here."""
+        """Take a step in machine code.
+
+        Now and then, a few random steps are also played from a copy of the new state, to check that
+        the machine code still agrees with plain Python.
+        """
         results = self._call(STEP, self.code.pack_action(action))
         terminated = bool(results[TERMINATED])
         if not terminated:
@@ -253,14 +262,20 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             raise InputError(f"The state should be {self._definition.state_size} numbers.")
         rng_state = rng.bit_generator.state
         results = code.run(operation, new_state, action, rng)
-        if results is None:  # It failed. Python must draw the same numbers to fail in the same way.
+        if results is None:
+            # The call failed, and is repeated in Python to find out why. The generator is put back
+            # first, so that Python draws the same random numbers.
             rng.bit_generator.state = rng_state
             self._raise_cause_of_failure(operation, action)
         self.state[:] = new_state
         return results
 
     def _raise_cause_of_failure(self, operation: int, action: Array | None) -> NoReturn:
-        """Repeat a failed call in Python, which says where and why. Machine code says neither."""
+        """Repeat a failed call in plain Python, to raise an error that says where and why.
+
+        The machine code reports only that it failed. Either the user's function raised an error,
+        which it will now raise again, or it returned a mask or an observation that does not fit.
+        """
         in_python = self.compilation.trial.cross_check.plain
         state = self.state.copy()
         with np.errstate(divide="raise", invalid="raise"):
@@ -308,10 +323,10 @@ class CompiledCopy(NamedTuple):
 
 
 def compiled_copies(envs: Envs) -> list[CompiledCopy]:
-    """List the envs for the rollout kernel to run, or none if it cannot run them.
+    """List the envs for the rollout kernel to run, or return an empty list if it cannot run them.
 
-    It can if they are copies of one compiled env, with no wrapper that it would miss, and with
-    neither images nor masks in their observations.
+    The kernel calls the machine code directly. So the envs must all be copies of one compiled env,
+    with no wrappers but `_KERNEL_WRAPPERS`. Their observations must hold no images and no masks.
     """
     if not isinstance(envs, SyncEnvs):
         return []

@@ -1,4 +1,6 @@
-"""What envs commonly use and Numba lacks. The generator's methods draw NumPy's own numbers.
+"""Adds to Numba some functions that envs commonly use, and that it lacks.
+
+The methods that are added to the random generator draw the same numbers as NumPy's do.
 
 Numba calls a function under `@overload` while it compiles, with the *types* of the arguments. The
 function returns the implementation for those types, or None if it has none. A function under
@@ -39,15 +41,21 @@ def pointer_at(_typing_context: Any, address: Any, index: Any, number_type: Any)
     pointer_type = types.CPointer(number_type.instance_type)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first_number = builder.bitcast(arguments[0], context.get_value_type(pointer_type))
-        return builder.gep(first_number, [arguments[1]])
+        address_value = arguments[0]
+        index_value = arguments[1]
+        first_number = builder.bitcast(address_value, context.get_value_type(pointer_type))
+        return builder.gep(first_number, [index_value])  # `gep` is LLVM's pointer arithmetic.
 
     return pointer_type(address, types.intp, number_type), emit
 
 
 @intrinsic
 def generator_at(_typing_context: Any, address: Any) -> Any:
-    """Return the NumPy generator whose `bitgen_t`, a state and three functions, is there."""
+    """Return a generator that draws from the NumPy bit generator at this address.
+
+    The address is that of NumPy's C structure `bitgen_t`. Its first four words, which point to the
+    state and to three functions that draw from it, are copied into Numba's own structure.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         words = builder.bitcast(arguments[0], cgutils.intp_t.as_pointer())
@@ -74,7 +82,7 @@ def _with_numbas_methods(_typing_context: Any, rng: Any) -> Any:
 
 # Numba wants each overload's signature to equal its implementation's, so they have no annotations.
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"
-# Its errors name `_integers` and `_choice`, and `messages.py` looks for those names.
+# Numba's errors name `_integers` and `_choice`, and `messages.py` looks for those names.
 
 
 @overload_method(GeneratorType, "integers")
@@ -90,7 +98,7 @@ def _integers(rng, low, high=None, size=None, dtype=np.int64, endpoint=False):
         else:
             start = low
             stop = high
-        if stop + endpoint <= start:
+        if stop + endpoint <= start:  # The range is empty. With `endpoint`, it includes `stop`.
             raise ValueError
         numbas_rng = _with_numbas_methods(rng)
         return numbas_rng.integers(np.int64(start), np.int64(stop), size, dtype, endpoint)

@@ -24,8 +24,13 @@ from upslope.policy.observation_layout import leaves_of
 from upslope.portable.reachable_code import UserCode, operands
 
 Target = Literal["numba", "python", "digest"]
-"""What the copies are for. For plain Python, even the user's `@njit` helpers become plain
-functions. For a digest alone, no array is copied, so it is quick enough for each copy of an env."""
+"""What the copied functions are for.
+
+- "numba": they will be compiled.
+- "python": they will run as plain Python, and so will the user's `@njit` helpers.
+- "digest": only the digest is wanted. No array is copied, which makes this quick enough to do each
+  time a copy of the env is made.
+"""
 
 Report = Callable[[float, bool, Any], Any]
 """Takes the line of an operation, whether it is a comparison, and its value. Returns the value."""
@@ -94,7 +99,12 @@ class Freezer:
         return definition._replace(functions=functions, options=options)
 
     def _freeze(self, value: Any, reader: CodeType) -> Any:
-        """Return what the target should see in place of a value that the `reader` uses."""
+        """Add a value to the digest, and return what the copied functions get in its place.
+
+        The value is a global, a closure's variable, a default or an option. `reader` is the code of
+        the function that uses it. The user's functions and modules, arrays, lists and tuples are
+        copied, and anything else is returned as it is.
+        """
         if is_jitted(value) and self._is_users(value.__module__):
             value = value.py_func
         if isinstance(value, FunctionType) and self._is_users(value.__module__):
@@ -117,6 +127,7 @@ class Freezer:
     def _freeze_function(self, function: FunctionType) -> Any:
         """Copy a function, with frozen defaults, globals and closure. Each is copied only once."""
         if function in self.copies:
+            # The digest has its code already, so it only needs to know which function this is.
             self._note(list(self.copies).index(function))
             return self.copies[function]
         code = function.__code__
@@ -164,7 +175,8 @@ class Freezer:
     ) -> ModuleType:
         """Copy one of the user's modules, with only the attributes that the `reader` may use.
 
-        `enclosing` has the modules on the way to this one, which it may import in turn.
+        `enclosing` has this module and those through which it was reached. They are not entered
+        again, so that modules which import each other cause no endless recursion.
         """
         copy = ModuleType(module.__name__)
         for name in operands(reader, "LOAD_ATTR", "LOAD_METHOD"):

@@ -56,7 +56,10 @@ class Expression(NamedTuple):
 
 
 def dispatch_function(state_size: int, lines_by_role: dict[str, list[str]]) -> list[str]:
-    """Write the function that runs the lines of `reset`, `step` or `mask`, as it is asked to."""
+    """Write the function that runs the lines of `reset`, `step` or `mask`, as `operation` says.
+
+    Its `address` is that of the results. Before a reset, it fills the state with zeros.
+    """
     body = [
         "results = pointer_at(address, 0, np.float64)",
         f"if operation == {RESET}:",
@@ -118,8 +121,8 @@ def packed_type(leaf: Any) -> type[np.generic]:
 def _nested(space: Space[Any], leaf_sources: Iterator[str]) -> str:
     """Write the dict or the tuple that a space describes, taking the next source for each leaf."""
     if isinstance(space, Dict):
-        # The None gives the values unlike types, and only then does Numba resolve each key as it
-        # compiles.
+        # Numba resolves a dict's keys at compile time only if its values differ in type. An extra
+        # entry whose value is None makes sure that they do.
         entries = ["'': None"]
         for key, child in children_of(space).items():
             entries.append(f"{key!r}: {_nested(child, leaf_sources)}")
@@ -154,7 +157,8 @@ def store_step(step: Expression, observation_space: Space[Any]) -> list[str]:
     only_reward_is_bool = isinstance(reward.type, types.Boolean) and not isinstance(
         terminated.type, types.Boolean
     )
-    if only_reward_is_bool or isinstance(terminated.type, types.Float):
+    look_swapped = only_reward_is_bool or isinstance(terminated.type, types.Float)
+    if look_swapped:  # As in `return observation, done, reward`
         raise TypeError("should return the reward second, and third True or False for terminated.")
     return [
         f"results[{REWARD}] = {reward.source}",
@@ -200,7 +204,10 @@ def _leaf_values(value: Expression, space: Space[Any]) -> Iterator[tuple[Express
 
 
 def _part_types(container: NumbaType, space: Space[Any]) -> dict[Any, NumbaType]:
-    """Return the types in a tuple or a dict, by index or key, if it is of the space's kind."""
+    """Return the type of each item of a returned tuple or dict, by its index or key.
+
+    The result is empty unless `container` is a tuple for a Tuple space, or a dict for a Dict space.
+    """
     if isinstance(space, Tuple) and isinstance(container, types.BaseTuple):
         return dict(enumerate(container))
     if isinstance(space, Dict) and isinstance(container, types.LiteralStrKeyDict):
@@ -220,7 +227,7 @@ def _store_numbers(
     """
     if isinstance(value.type, NUMBERS) and math.prod(shape) == 1:
         return _store_number(value, dtype, offset)
-    if isinstance(value.type, types.Array) and value.type.ndim == 0:
+    if isinstance(value.type, types.Array) and value.type.ndim == 0:  # `array[()]` is its number.
         return _store_numbers(value.item("()", value.type.dtype), shape, dtype, offset)
     has_fixed_items = isinstance(value.type, types.BaseTuple | types.LiteralList)
     if shape and has_fixed_items and len(value.type.types) == shape[0]:
@@ -233,7 +240,11 @@ def _store_numbers(
 
 
 def _store_number(value: Expression, dtype: np.dtype[Any], offset: str) -> list[str]:
-    """Write the lines that store one number as this dtype. Only a float may lose digits by it."""
+    """Write the lines that convert one number to this dtype, and store it.
+
+    A float dtype may round the number. With any other dtype, the lines return 1, for failure, if
+    the conversion changes the number, as it would change 0.5 to 0.
+    """
     type_name = dtype.name.replace("bool", "bool_")
     lines = [f"results[{offset}] = np.{type_name}({value.source})"]
     if dtype.kind != "f":

@@ -9,7 +9,10 @@ from types import CodeType
 from upslope.errors import InputError
 from upslope.extras import how_to_install
 
-_PLACE = re.compile(r'File "(.+)", line (\d+)|Raised from (.+) \((\d+)')
+_PLACE = re.compile(
+    r'File "(?P<file>.+)", line (?P<line>\d+)'
+    r"|Raised from (?P<raised_file>.+) \((?P<raised_line>\d+)"
+)
 """Numba names a file and a line in one of two ways. Each has its own pair of groups."""
 _COLOURS_AND_HEADING = re.compile(r"\x1b\[\d*m|Failed in nopython mode pipeline.*")
 _LONGEST_QUOTE = 300
@@ -54,7 +57,7 @@ def refusal(file: str, line: int, reason: str) -> InputError:
 
 
 def at_line(verdict: str, file: str, line: int, reason: str) -> str:
-    """Write a message that names a line of the user's, and shows it."""
+    """Write a message that names a line of the user's code, and shows that line."""
     message = f"{verdict} ({file}, line {line}): {reason}"
     source = linecache.getline(file, line).strip()
     if source:
@@ -73,8 +76,8 @@ def refusal_for_numba_error(
     text = _COLOURS_AND_HEADING.sub("", str(error)).strip() or type(error).__name__
     reason = _reason_for(text)
     for match in _PLACE.finditer(text):
-        named_file = Path(match[1] or match[3]).resolve()
-        line = int(match[2] or match[4])
+        named_file = Path(match["file"] or match["raised_file"]).resolve()
+        line = int(match["line"] or match["raised_line"])
         for file in user_files:
             if Path(file).resolve() == named_file:
                 return refusal(file, line, reason)
@@ -82,7 +85,7 @@ def refusal_for_numba_error(
 
 
 def _reason_for(numba_message: str) -> str:
-    """Put a known message into plain words. Of any other, quote the first line."""
+    """Put Numba's message into plain words, or return its first line if it is not a known one."""
     for pattern, reason in _REASONS.items():
         match = re.search(pattern, numba_message)
         if match:

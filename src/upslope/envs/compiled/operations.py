@@ -1,9 +1,10 @@
 """Tells rounding from a real difference between compiled code and Python, and finds its line.
 
-The results of a call cannot tell them apart: a threshold or a chaotic system turns a last bit into
-any difference at all. So both forms are rewritten to report the value of each operation. The
-compiled form records its values. Python then takes over each one that differs only by rounding, and
-so goes on to compare every operation on the same inputs.
+The results of a whole call cannot tell the two apart, because a threshold or a chaotic system can
+turn a difference in the last bit into a difference of any size. So both forms of the env, compiled
+and Python, are rewritten to report the value of each operation. The compiled form runs first, and
+its values are recorded. Python then runs, and wherever its own value differs from the recorded one
+only by rounding, it goes on with the recorded one. Each operation is thus compared on equal inputs.
 """
 
 import ast
@@ -55,7 +56,11 @@ def are_near(first: Array, second: Array) -> bool:
 
 
 def reporting(code: CodeType) -> CodeType:
-    """Rewrite a function to report its operations. One that has no source is returned as it is."""
+    """Return a function's code, rewritten to report the value of each of its operations.
+
+    The function's whole file is rewritten, and the function is then looked up in the result. If it
+    cannot be found there, as when it has no source, its code is returned unchanged.
+    """
     linecache.checkcache(code.co_filename)
     source = "".join(linecache.getlines(code.co_filename))
     matches = []
@@ -103,7 +108,8 @@ class _ReportInserter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node, ast.expr) and is_operation:
             return _wrap_in_report(node)
-        # A target with a call in it cannot be evaluated again: the call may have an effect.
+        # `x += y` is followed by `x = report(line, False, x)`, which evaluates the target again.
+        # That is unsafe if the target has a call in it, as in `counts[rng.integers(3)] += 1`.
         if isinstance(node, ast.AugAssign) and not _contains(node.target, ast.Call):
             new_value = deepcopy(node.target)
             new_value.ctx = ast.Load()
@@ -115,7 +121,8 @@ class _ReportInserter(ast.NodeTransformer):
 def _is_reported_operation(node: ast.AST) -> bool:
     """Say whether a node is a call, a comparison, an indexing or arithmetic that can be reported.
 
-    Iterators cannot, nor can what Numba must know as it compiles, such as `is None` or `-1`.
+    A call that makes an iterator, such as `range(n)`, is not reported. Nor is an expression whose
+    value Numba must know at compile time, such as `x is None`, or `-1`, which has no variable.
     """
     if isinstance(node, ast.Call):
         function_name = ast.unparse(node.func).rpartition(".")[2]
@@ -226,14 +233,17 @@ class Follower:
     def _is_rounding(self, numbers: Array, compiled: _RecordedValue, is_comparison: bool) -> bool:
         """Say whether rounding explains why Python's numbers differ from the compiled ones.
 
-        Until there is a real difference, both forms have the same inputs. So a comparison, or an
-        operation in float32, can differ only because Numba has kept more digits. After that the
-        inputs differ too, and only a small difference in float32 is put down to rounding.
+        Until the first real difference, both forms give each operation the same inputs. Then a
+        comparison, or an operation in float32, can differ only because Numba has kept more digits,
+        so any difference in those counts as rounding. In other floats, only a small one does.
+
+        After the first real difference the inputs differ too, so only a small difference in float32
+        counts as rounding.
         """
-        is_single = numbers.dtype in _SINGLE_PRECISION
+        is_single_precision = numbers.dtype in _SINGLE_PRECISION
         if self.first_difference is not None:
-            return is_single and are_near(numbers, compiled.numbers)
-        if is_comparison or is_single:
+            return is_single_precision and are_near(numbers, compiled.numbers)
+        if is_comparison or is_single_precision:
             return True
         return compiled.is_float and are_near(numbers, compiled.numbers)
 
@@ -279,7 +289,7 @@ def _in_type_of(value: Any, compiled: Array) -> Any:
     """
     converted = compiled.astype(np.asarray(value).dtype)
     if not np.array_equal(converted, compiled, equal_nan=True):
-        return compiled[()]
+        return compiled[()]  # This makes a scalar of an array with no axes, and keeps any other.
     if not isinstance(value, np.ndarray):
         return type(value)(converted)
     if not value.flags.writeable:

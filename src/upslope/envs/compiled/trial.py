@@ -70,7 +70,10 @@ class TrialPlay:
         self._next_play_at = time.monotonic() + seconds_played / LATER_SHARE
 
     def _play(self, state: Array | None, max_steps: int, max_seconds: float) -> float:
-        """Play from a state, or from a reset if there is none. Returns the seconds it took."""
+        """Play from a state, or from a reset if there is none. Returns the seconds it took.
+
+        In the loop, a `state` of None means that a new episode is due. A reset counts as a step.
+        """
         started = self._clock()
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
@@ -78,7 +81,7 @@ class TrialPlay:
                     state = self._reset() if state is None else self._step(state)
                     if step % EPISODE_STEPS == 0:
                         state = None
-                    # The first may be only a reset, so a second is made however long that took.
+                    # The first step may be only a reset, so the time limit applies from the second.
                     if step > 1 and self._clock() - started > max_seconds:
                         break
         except InputError as error:
@@ -110,7 +113,10 @@ class TrialPlay:
             except Exception:  # Such as a mask that allows nothing. The run will report it.
                 return None
         outcome = self._checked_call("step", state, self._random_action(legal))
-        if outcome is None or outcome["ending"][0]:
+        if outcome is None:
+            return None
+        terminated = outcome["ending"][0]
+        if terminated:
             return None
         return outcome["state"]
 
@@ -119,7 +125,8 @@ class TrialPlay:
         distribution = self._distribution
         outputs = masked(np.zeros((1, distribution.size)), legal)
         noise = distribution.noise(self._rng, 1)
-        sample = distribution.sample(outputs, np.zeros(distribution.log_stds), noise)
+        log_stds = np.zeros(distribution.log_stds)  # The attribute is how many there are.
+        sample = distribution.sample(outputs, log_stds, noise)
         [action] = self._action_layout.per_env(distribution.to_env(sample))
         return self._code.pack_action(action)
 
