@@ -54,8 +54,12 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 
 def _read_usable_config(folder: Path, needs_wrappers: bool) -> RunConfig:
-    """Return a run's config. Raises `InputError` unless its env, and its wrappers if they are
-    needed, have names that the user trusts enough to import."""
+    """Return the config of the run in the folder, if its env can be made from that config.
+
+    Raises `InputError` if the env was a Python object and so has no name, or if making it would
+    import code that the user has not trusted. With `needs_wrappers`, the same goes for the run's
+    wrappers.
+    """
     config = read_run_config(folder)
     wrappers = config.wrappers if needs_wrappers else ()
     if config.env is None or UNNAMED in wrappers:

@@ -26,6 +26,9 @@ _HEALTHY = 0
 _HAS_FINDINGS = 1
 _INCONCLUSIVE = 3
 
+_STDOUT = 1
+"""The file descriptor. While a command runs, `sys.stdout` is redirected to stderr."""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The script's own arguments go after `--`."
@@ -113,10 +116,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from upslope.doctor.examination import Examination
     from upslope.doctor.supervisor.budget import Budget
 
-    ignored_rules, words = _separate_rules_from_script(arguments)
-    if arguments.module is None and not words:
+    ignored_rules, script_words = _separate_rules_from_script(arguments)
+    if arguments.module is None and not script_words:
         raise InputError("Name a script or a notebook, or a module with -m.")
-    target = arguments.module or Path(words.pop(0)).expanduser()
+    # Unless -m names a module, the first word is the script. The words that remain are arguments.
+    target = arguments.module or Path(script_words.pop(0)).expanduser()
     # SIGTERM then acts as Ctrl-C does, which clears away the script's processes and its copy.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.stderr.isatty():
@@ -124,7 +128,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
     budget = Budget(arguments.seconds, arguments.updates)
     examination = Examination(
-        target, words, arguments.python, budget, arguments.copy_mb, ignored_rules
+        target, script_words, arguments.python, budget, arguments.copy_mb, ignored_rules
     )
     if arguments.diff or arguments.fix or arguments.compare:
         return _examine_and_repair(examination, arguments)
@@ -141,15 +145,17 @@ def _exit_status(report: "Report", fail_on: str) -> int:
     for finding in report.findings:
         if finding.severity in ("error", fail_on):
             return _HAS_FINDINGS
-    if report.reason:
+    is_inconclusive = bool(report.reason)
+    if is_inconclusive:
         return _INCONCLUSIVE
     return _HEALTHY
 
 
 def _examine_and_repair(examination: "Examination", arguments: argparse.Namespace) -> Outcome:
-    """Report on the script, find a patch for it, and compare or apply that as the flags say.
+    """Report on the script, find a patch for it, and compare or apply the patch as the flags say.
 
-    As in Ruff, `--diff` has stdout to itself, and `--fix` exits as the repaired script would.
+    `--compare` runs the script with and without the patch. `--fix` writes the patch, unless the
+    script did worse with it, and then exits with the status that the repaired script would get.
     """
     from upslope.doctor.comparison import compare
     from upslope.doctor.repair import repair
@@ -177,14 +183,18 @@ def _examine_and_repair(examination: "Examination", arguments: argparse.Namespac
     elif arguments.fix:
         repair_json["backups"], notices = _apply(patch)
         paragraphs += notices
-        if not repaired.unsettled:  # The last rerun has a verdict on each rule that had a finding.
+        # `after` is the report on a rerun of the patched script. Its status replaces the original
+        # one only if that rerun could check every rule that had a finding.
+        if not repaired.unsettled:
             status = _exit_status(repaired.after, arguments.fail_on)
     elif patch.files:
         paragraphs.append("Nothing was written. --fix applies the patch.")
 
     report = replace(_without_edits(report), changed_files=examination.changed_files)
-    is_piped = not os.isatty(1)
+    is_piped = not os.isatty(_STDOUT)
     if arguments.diff and is_piped and not arguments.json:
+        # As in `upslope doctor train.py --diff > fix.patch`. Only the patch goes to stdout, so that
+        # another program can apply it, and the report goes to stderr.
         say("\n\n".join([str(report), *paragraphs]))
         return Outcome({}, patch.diff(), status)
     paragraphs = [str(report), str(patch), *paragraphs]
@@ -207,15 +217,19 @@ def _apply(patch: "Patch") -> tuple[list[str], list[str]]:
 
 
 def _without_edits(report: "Report") -> "Report":
-    """Drop the findings' unproven edits, which a repair's patch and suggestions supersede."""
+    """Return the report without the edits that its findings propose.
+
+    No rerun has tested those edits. A repair prints its own patch and suggestions instead.
+    """
     findings = [replace(finding, patches=[], edit_risk=None) for finding in report.findings]
     return replace(report, findings=findings)
 
 
 def _separate_rules_from_script(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
-    """Return the rules to ignore, and the script with its arguments.
+    """Return the names of the rules to ignore, and the script's path followed by its arguments.
 
-    `--ignore` takes any number of words, so in `--ignore clip train.py` it has the script too.
+    `--ignore` takes any number of words, so in `--ignore clip train.py`, argparse also gives it
+    `train.py`. The first word that looks like a script therefore ends the rules.
     """
     rule_words = []
     for word in arguments.ignore:

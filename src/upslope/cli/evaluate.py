@@ -116,18 +116,19 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
     from upslope.evaluation.episodes import evaluation_of
 
-    record = _read_run_of(task)
-    # As in training, the env's code is read before an env is made, which may import more.
-    is_edited = record is not None and _has_other_code(record, task.env)
+    run_data = _read_comparable_run(task)
+    # Making the env may import more modules, which could change the fingerprint of its code. So
+    # the code is compared before any episode is played, just as training records it first.
+    is_env_edited = run_data is not None and _has_env_code_changed(run_data, task.env)
     episodes, comparison = _play(task, arguments.baseline)
 
     evaluation = evaluation_of(episodes)
     result = asdict(evaluation)
     lines = describe_evaluation(evaluation, episodes, str(task.env), task.is_stochastic)
-    if is_edited:
+    if is_env_edited:
         lines.append("The env's code has changed since the run, so this score is not comparable.")
-        record = None
-    if record is not None and (gap := _explain_lower_score(record, task, evaluation.mean)):
+        run_data = None  # From here on, nothing is compared with the run or added to its report.
+    if run_data is not None and (gap := _explain_lower_score(run_data, task, evaluation.mean)):
         lines.append(gap)
 
     if comparison is not None:
@@ -135,14 +136,14 @@ def run(arguments: argparse.Namespace) -> Outcome:
             comparison.baseline_name, comparison.differences, task.config.episodes
         )
         result |= comparison.as_json()
-        if record is None and holds_run(task.file.parent):
+        if run_data is None and holds_run(task.file.parent):
             lines.append("The baseline is not drawn in the report, since the env is not the run's.")
 
     files: dict[str, str] = {}
     status = 0
     try:
-        if comparison is not None and record is not None:
-            files["report"] = _draw_baseline(record, task, comparison)
+        if comparison is not None and run_data is not None:
+            files["report"] = _draw_baseline(run_data, task, comparison)
         if arguments.gif:
             files |= _write_gif(arguments.gif, task)
     except Error as error:  # The score stands, and is still printed.
@@ -169,9 +170,11 @@ def _read_task(arguments: argparse.Namespace) -> _Task:
 
 
 def _choose_env(arguments: argparse.Namespace, path: Path, trained_on: "Origin") -> _NamedEnv:
-    """Return the env that the arguments name, completed from the one the policy was trained on.
+    """Decide which env to play, with which options and wrappers.
 
-    Code that only the policy or its folder names is refused, unless the user trusts it.
+    What the arguments leave out is taken from `trained_on`, the policy's record of its training.
+    The recorded options apply only if the env is the same. Raises `InputError` if a recorded name
+    would import code that the user has neither named nor trusted.
     """
     name = arguments.env
     recorded_name = None
@@ -193,11 +196,16 @@ def _choose_env(arguments: argparse.Namespace, path: Path, trained_on: "Origin")
 
 
 def _recorded_env(env: str | None, path: Path) -> str:
-    """Return the env that the policy at `path` records, unless the user has to name one."""
+    """Return `env`, the name of the env that the policy at `path` was trained on.
+
+    Raises `InputError` if the user has to name the env with `--env` instead.
+    """
     if env is None:
         raise InputError(f"{path} does not record a named env. Give one with --env.")
-    # Policy files get passed around, so one alone never decides what is imported.
-    if ":" in env and not path.is_dir():
+    # A policy file may come from a stranger, so it never decides by itself what code is imported.
+    # For a run folder, the caller checks that the user trusts it.
+    imports_code = ":" in env  # As in `file.py:MyEnv` or `module:MyEnv`.
+    if imports_code and not path.is_dir():
         raise InputError(
             f"{path} was trained on {env}, which means importing code. If you trust that code, "
             "name it with --env."
@@ -206,7 +214,10 @@ def _recorded_env(env: str | None, path: Path) -> str:
 
 
 def _recorded_wrappers(wrappers: tuple[str, ...], path: Path) -> tuple[str, ...]:
-    """Return the wrappers that the policy at `path` records, unless the user has to name them."""
+    """Return `wrappers`, the names of those that the policy at `path` was trained with.
+
+    Raises `InputError` if the user has to name them with `--wrapper` instead.
+    """
     if UNNAMED in wrappers:
         raise InputError(
             f"{path} was trained with a wrapper that had no name. Give each wrapper with "
@@ -220,9 +231,12 @@ def _recorded_wrappers(wrappers: tuple[str, ...], path: Path) -> tuple[str, ...]
     return wrappers
 
 
-def _read_run_of(task: _Task) -> "RunData | None":
-    """Return the run that the policy's file belongs to, if that run's scores can be compared with
-    this evaluation's. That takes the same env, options and wrappers."""
+def _read_comparable_run(task: _Task) -> "RunData | None":
+    """Read the run that the policy's file belongs to, so that its scores can be compared.
+
+    Returns None if the file is not the final or the best policy of a run, or if this evaluation
+    differs from the training in its env, options or wrappers.
+    """
     from upslope.report.run_data import read_run_data
 
     trained_on = task.agent.origin
@@ -239,12 +253,12 @@ def _read_run_of(task: _Task) -> "RunData | None":
         return None
 
 
-def _has_other_code(record: "RunData", env: _NamedEnv) -> bool:
+def _has_env_code_changed(run_data: "RunData", env: _NamedEnv) -> bool:
     """Return whether the env's code has changed since the run, if the run has recorded it."""
     from upslope.envs.recipe import Recipe
     from upslope.envs.state.fingerprint import is_same_code
 
-    recorded = record.versions.get(ENV_SOURCE)
+    recorded = run_data.versions.get(ENV_SOURCE)
     if recorded is None:
         return False
     current = Recipe(env.name, env.options, absolute_wrappers(env.wrappers)).env_fingerprint()
@@ -268,37 +282,38 @@ def _play(task: _Task, baseline: str | None) -> "tuple[list[Episode], _Compariso
     if baseline is None:
         return episodes, None
 
+    # The baseline is either `FILE.py:NAME`, which is shown as `NAME`, or the word `random`.
     _, colon, member = baseline.strip().rpartition(":")
     name = member if colon else RANDOM
     return episodes, _Comparison(name, baseline_episodes, differences(episodes, baseline_episodes))
 
 
-def _explain_lower_score(record: "RunData", task: _Task, mean_return: float) -> str | None:
+def _explain_lower_score(run_data: "RunData", task: _Task, mean_return: float) -> str | None:
     """Return a remark if the final policy's likeliest actions score well below the sampled actions
     of its training. A higher score is what one expects, and needs no comment."""
     from upslope.report.learning import sampling_gap
 
     if task.is_stochastic or task.file.name != POLICY:
         return None
-    training_return = record.metrics.last("return") or 0
+    training_return = run_data.metrics.last("return") or 0
     if mean_return < training_return:
-        return sampling_gap(record, mean_return, task.config.episodes)
+        return sampling_gap(run_data, mean_return, task.config.episodes)
     return None
 
 
-def _draw_baseline(record: "RunData", task: _Task, comparison: _Comparison) -> str:
+def _draw_baseline(run_data: "RunData", task: _Task, comparison: _Comparison) -> str:
     """Save the comparison in the run's folder, write its report again, and return that path."""
     from upslope.report.baselines import Baseline, add_baseline
     from upslope.report.pages import write_report
 
     baseline = Baseline(
         policy=task.file.name,
-        step=int(record.metrics.last("step") or 0),
+        step=int(run_data.metrics.last("step") or 0),
         stochastic=task.is_stochastic,
         differences=comparison.differences,
     )
-    add_baseline(record.path, comparison.baseline_name, baseline)
-    return str(shown(write_report(record.path)))
+    add_baseline(run_data.path, comparison.baseline_name, baseline)
+    return str(shown(write_report(run_data.path)))
 
 
 def _write_gif(path: Path, task: _Task) -> dict[str, str]:

@@ -38,6 +38,7 @@ def hosting_user_code() -> Iterator[None]:
         warnings.showwarning = _say_warning
         try:
             yield
+        # `Terminated` is the `SystemExit` that a signal causes, so the user's code is not at fault.
         except Terminated:
             raise
         except SystemExit as error:

@@ -34,8 +34,11 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status. Without `argv`, the command is this process's
-    own, and takes over its standard streams."""
+    """Run a command, and return its exit status.
+
+    Without `argv`, this is the `upslope` program itself. It then reads the process's command line,
+    and reconfigures the standard streams for the rest of the process's life.
+    """
     if argv is None:
         prepare_streams()
         argv = sys.argv[1:] or ["--help"]
@@ -72,7 +75,8 @@ def build_parser() -> Parser:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse the command line. For `--help` or `--version`, print the text and exit.
 
-    That text is written here, since argparse would not report a stdout that cannot take it.
+    Argparse ignores a failure to write to stdout, such as a full disk. So its text is captured, and
+    written from here, where a failure is reported.
     """
     printed = io.StringIO()
     try:

@@ -27,18 +27,25 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Parse as argparse does, but give advice on an unknown flag. If the parser has a
-        positional named `arguments`, that gets all the words that are meant for a script."""
+        """Parse as argparse does, but refuse an unknown flag with advice on what was meant.
+
+        `upslope doctor` also takes the arguments of the user's script, as in `upslope doctor
+        train.py --seconds 5 -- --lr 0.1`. Those are collected in the namespace's `arguments`.
+        """
         if args is None:
             return super().parse_known_args(args, namespace)
         words = _join_metric_to_its_value(list(args))
         before_dashes, after_dashes = _split_at_dashes(words)
-        if self._subparsers is None:  # Otherwise the flags are a subcommand's.
+        # The top-level parser does not know the subcommands' flags, so it leaves the check to them.
+        is_subcommand = self._subparsers is None
+        if is_subcommand:
             self._refuse_unknown_flags(before_dashes)
-        if self.get_default("arguments") is None:
+        takes_script_arguments = self.get_default("arguments") is not None
+        if not takes_script_arguments:
             return super().parse_known_args(words, namespace)
 
-        # Argparse cannot take a script's words once a flag has followed the script's name.
+        # Once a flag has followed the script's name, argparse assigns no more words to `arguments`.
+        # It returns them as left over, so they are added here.
         namespace, left_over = super().parse_known_args(before_dashes, namespace)
         for word in left_over:
             if re.match("-[a-zA-Z]", word):
@@ -59,7 +66,7 @@ class Parser(argparse.ArgumentParser):
     def _advise_on(self, unknown_flag: str) -> str:
         """Return a sentence, with a leading space, that helps to find the flag that was meant."""
         known_flags = self._option_string_actions
-        takes_settings = "--lr" in known_flags
+        takes_settings = "--lr" in known_flags  # As `train` and `tune` do.
         if takes_settings and (advice := advise_on_foreign_name(unknown_flag, as_flag=True)):
             return advice
         if advice := did_you_mean(unknown_flag, known_flags, cutoff=0.7):
@@ -80,7 +87,9 @@ def _join_metric_to_its_value(words: list[str]) -> list[str]:
     joined: list[str] = []
     for word in words:
         follows_metric = bool(joined) and joined[-1] == "--metric"
-        if follows_metric and re.match("-[^-]", word) and "--" not in joined:
+        starts_with_one_dash = re.match("-[^-]", word)
+        is_for_a_script = "--" in joined
+        if follows_metric and starts_with_one_dash and not is_for_a_script:
             joined[-1] += f"={word}"
         else:
             joined.append(word)
@@ -174,8 +183,22 @@ def _read_env_option(text: str) -> tuple[str, Any]:
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} should be KEY=VALUE, such as g=9.81")
 
+    _refuse_ambiguous_value(text, key, value_text)
+    value = _read_option_value(value_text)
+    may_have_a_decimal_comma = re.fullmatch(r"-?\d+,\d+", value_text)
+    if may_have_a_decimal_comma or has_thousands_dot(value_text):
+        say(
+            f"warning: {text} is read as {value!r}. A dot marks decimals, and a comma parts values."
+        )
+    return key, value
+
+
+def _refuse_ambiguous_value(text: str, key: str, value_text: str) -> None:
+    """Refuse a value such as `off`, which may be False or text, or `1,000`, which may be one number
+    or two. `text` is the whole `KEY=VALUE`, for the message."""
     meant = AMBIGUOUS_WORDS.get(value_text.lower())
-    if meant is not None and value_text != "None":
+    is_python_none = value_text == "None"  # Unlike `none`, this is a literal.
+    if meant is not None and not is_python_none:
         raise argparse.ArgumentTypeError(
             f"in {text}, {value_text} could be {meant} or text. Write {key}={meant}, or for the "
             f"text, put it in quotes: \"{key}='{value_text}'\""
@@ -185,14 +208,6 @@ def _read_env_option(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(
             f"{text} could be one number or several. Write it with no comma, or in brackets"
         )
-
-    value = _read_option_value(value_text)
-    may_have_a_decimal_comma = re.fullmatch(r"-?\d+,\d+", value_text)
-    if may_have_a_decimal_comma or has_thousands_dot(value_text):
-        say(
-            f"warning: {text} is read as {value!r}. A dot marks decimals, and a comma parts values."
-        )
-    return key, value
 
 
 def _read_option_value(text: str) -> Any:

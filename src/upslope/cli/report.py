@@ -84,7 +84,7 @@ def _read_runs(paths: Sequence[Path]) -> tuple[list["RunData"], list[str]]:
     # `runs/*` also matches the files that lie beside the runs. They are ignored, unless there is
     # nothing else, in which case `runs_in` refuses them.
     folders = [path for path in paths if not path.is_file()]
-    run_folders = {}
+    run_folders = {}  # By resolved path, so that a run that is named twice is read once.
     for folder in folders or paths:
         for run_folder in runs_in(folder):
             run_folders[run_folder.resolve()] = run_folder
@@ -110,9 +110,11 @@ def _describe_group(summary: dict[str, Any]) -> list[str]:
         f"over {seeds}{_describe_interval(summary['interval'])}"
     ]
     other_metrics = {"evaluation": summary["evaluation"], **summary["metrics"]}
-    for key, final in other_metrics.items():
-        if final:
-            lines.append(f"  {key} {figure(final['iqm'])}{_describe_interval(final['interval'])}")
+    for key, estimate in other_metrics.items():
+        if estimate:
+            lines.append(
+                f"  {key} {figure(estimate['iqm'])}{_describe_interval(estimate['interval'])}"
+            )
     return lines
 
 

@@ -46,7 +46,8 @@ def resume_with_progress(folder: Path, overrides: ResumeFlags, ranks: Ranks) -> 
 def _read_config_on_first_rank(folder: Path, ranks: Ranks) -> RunConfig:
     """Return the run's config. Under `torchrun`, the first process reads it for all, since the
     others may be on machines that do not see the folder."""
-    read_here = read_run_config(folder) if ranks.is_first else None
-    config = ranks.gather(read_here)[0]
+    own_config = read_run_config(folder) if ranks.is_first else None
+    config_by_rank = ranks.gather(own_config)
+    config = config_by_rank[0]
     assert config is not None
     return config

@@ -38,10 +38,11 @@ def describe_evaluation(
 def describe_comparison(
     baseline_name: str, differences: dict[str, "Difference"], episode_count: int
 ) -> list[str]:
-    """Write a line for each metric of the policy against a baseline's, and then the verdict.
+    """Write a line for each metric that compares the policy with a baseline, and then a verdict.
 
-    The two played the same seeds, so their episodes make pairs. A difference counts fewer pairs
-    than episodes if some lack the metric, or repeat each other.
+    The policy and the baseline played the same seeds, so their episodes are compared in pairs. A
+    metric has fewer pairs than `episode_count` if some episodes did not report it, or if the env
+    repeated an episode exactly.
     """
     lines = [f"Against the baseline {baseline_name}, on the same seeds:"]
     for key, difference in differences.items():

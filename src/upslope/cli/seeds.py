@@ -1,8 +1,8 @@
 """`--seeds`: one run for each seed, trained side by side and then compared.
 
 The runs are in folders named `seed-N`, inside one *parent* folder. Each begins as a *request*: a
-folder with settings and nothing else. Training is then a matter of resuming them all, so `upslope
-resume PARENT` takes the same path, and also finds the seeds that never began.
+folder with settings and nothing else. They are then trained by resuming each of those folders. So
+`upslope resume PARENT` shares this code, and also trains the seeds that never began.
 """
 
 from collections import Counter
@@ -76,8 +76,11 @@ def _configs_for_seeds(config: RunConfig, words: Sequence[str]) -> list[RunConfi
 
 
 def _code_and_secrets(config: RunConfig) -> ResumeFlags:
-    """Return what a request's folder cannot supply. It holds no secrets, and the code that it
-    names is not imported on a folder's word alone."""
+    """Return the settings that have to be passed to each seed's run directly.
+
+    The run reads all other settings from its folder. But secret env options are never written to a
+    folder, and code that only a folder names is not imported unless the user trusts that folder.
+    """
     secrets = {}
     for name in secret_options(config.env_options):
         secrets[name] = config.env_options[name]
@@ -110,13 +113,13 @@ def _train_side_by_side(
     Returns a line for each run that failed. The others go on, unless a run refuses its input:
     that stops them all, and raises `InputError`. A run that is stopped saves itself first.
     """
-    size = _count_runs_at_a_time(parent.name, names)
-    say(f"Training {counted(len(names), 'run')} in {parent.name}, {size} at a time")
+    runs_at_a_time = _count_runs_at_a_time(parent.name, names)
+    say(f"Training {counted(len(names), 'run')} in {parent.name}, {runs_at_a_time} at a time")
     waiting = list(names)
     failures = []
-    with closing(Pool[Path](size, on_output=_say_with_folder)) as pool:
+    with closing(Pool[Path](runs_at_a_time, on_output=_say_with_folder)) as pool:
         try:
-            while waiting or pool.keys:
+            while waiting or pool.keys:  # The keys are the folders of the running jobs.
                 while waiting and pool.has_room:
                     folder = parent.name / waiting.pop(0)
                     pool.start(folder, partial(_resume_as_a_job, folder, overrides))
@@ -150,7 +153,10 @@ def _say_with_folder(folder: Path, line: str) -> None:
 
 
 def _why_it_failed(job_ending: Ending) -> str | None:
-    """Return the reason that a run failed, or None if it finished. A refusal is raised instead."""
+    """Return the reason that a run failed, or None if it finished.
+
+    If the run refused its input, raise `InputError` instead, which stops the other runs too.
+    """
     if isinstance(job_ending, Died):
         return f"It {ending(job_ending.status)}."
     if not isinstance(job_ending, Raised):
@@ -161,8 +167,11 @@ def _why_it_failed(job_ending: Ending) -> str | None:
 
 
 def _count_verdicts(parent: Path, names: Sequence[str]) -> str:
-    """Say how many of the runs got each verdict on their learning, as in "Learned: 2 of 3." If the
-    env may be why none of them learned, suggest `upslope check`."""
+    """Say how many of the runs got each verdict on their learning.
+
+    For example: "Better than random play, and levelled off: 2 of 3." If no run did better than its
+    baseline, the env may be the reason, so `upslope check` is suggested too.
+    """
     from upslope.report.learning import NO_VERDICT, check_command, learning_of
     from upslope.report.run_data import read_run_data
 

@@ -24,7 +24,8 @@ def add_settings(parser: argparse.ArgumentParser, without: Collection[str] = ())
     env = parser.add_argument(
         "env", metavar="ENV", help="A Gymnasium id, module:name or file.py:name."
     )
-    # With nargs="?", argparse would leave the second empty once a flag came between the two.
+    # Both are optional, since a config file may name them. The usual way to say so is nargs="?",
+    # but argparse would then leave ENV empty if a flag came between ALGORITHM and ENV.
     algorithm.required = False
     env.required = False
     parser.add_argument(
@@ -36,11 +37,13 @@ def add_settings(parser: argparse.ArgumentParser, without: Collection[str] = ())
     add_env_option(parser)
     add_wrapper(parser, "those in the config file")
     for name, field in RunConfig.model_fields.items():
+        # A field without a description, such as `env` or `ranks`, gets no flag of its own name.
         if field.description and name not in without:
             _add_flag(parser, name, field, _spell_default(field))
 
     group = parser.add_argument_group("algorithm settings")
     for name, field_by_algorithm in _algorithm_fields().items():
+        # Every algorithm describes a shared setting in the same words, so any one field will do.
         first_field = next(iter(field_by_algorithm.values()))
         _add_flag(group, name, first_field, _spell_defaults(field_by_algorithm))
 

@@ -60,11 +60,14 @@ def _verdict(learning: "Learning | None", config: RunConfig) -> str:
 
 
 def _eval_command(folder: Path, config: RunConfig) -> str:
-    """Write the command that scores the run: its best policy if it had a goal, or else its last."""
+    """Write the `upslope eval` command that scores the run.
+
+    It scores the best policy if the user chose a `metric` or a `stop_at`, and otherwise the last.
+    """
     words: list[str | Path] = ["upslope", "eval"]
     if config.has_goal:
         words.append(folder / BEST)
-        # A policy file alone imports nothing, so its code has to be named.
+        # Given a policy file and not a folder, `eval` imports only the code that its flags name.
         words += wrapper_flags(config.wrappers)
         if config.env is not None and ":" in config.env:
             words += ["--env", config.env]

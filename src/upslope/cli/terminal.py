@@ -43,7 +43,9 @@ def say(text: str) -> None:
 
 
 def _redact_url(match: re.Match[str]) -> str:
-    return str(redacted({"url": match[0]})["url"])
+    # `redacted` works on a dict of env options, so the URL is passed as the only option.
+    options = redacted({"url": match[0]})
+    return str(options["url"])
 
 
 @contextmanager

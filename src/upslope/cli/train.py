@@ -56,7 +56,9 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
 
 def _train_one(out: str | Path | None, config: RunConfig, ranks: Ranks) -> Outcome | None:
     """Train a single run, with its progress shown, and summarize it."""
-    resolve_ranks(config, ranks)  # It warns if a config file is from another number of ranks.
+    # `ranks` is only a record of how many processes an earlier run had, and is no argument of
+    # `upslope.train`. Before it is dropped, this call warns if the number is different now.
+    resolve_ranks(config, ranks)
     settings = dict(config)
     del settings["ranks"]
     with training_progress(config.steps) as show_row:

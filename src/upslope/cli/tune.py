@@ -106,7 +106,9 @@ def _read_run_config(arguments: argparse.Namespace) -> RunConfig:
     config = config_from(arguments)
     if "eval_episodes" not in config.model_fields_set:
         config = config.replace(eval_episodes=EVAL_EPISODES)
-    config = config.replace(steps=config.steps)  # Counts as given, so best.toml always has it.
+    # This marks `steps` as given by the user. best.toml may leave out the settings that were not
+    # given, and it should always record how long the trials trained.
+    config = config.replace(steps=config.steps)
     config = recordable(config, config.env, config.network, config.init)
     if config.env is None:
         raise InputError("Name an env, as in: upslope tune ppo CartPole-v1 --out runs/study")
@@ -139,7 +141,7 @@ def _finish_study(
             tuner = Tuner(study, scheduler, printer.update)
             conclusion = tuner.tune(tune_config.trials, tune_config.confirm)
     except BaseException:
-        with suppress(Exception):  # The first error says more.
+        with suppress(Exception):  # A failure to write the page must not hide the first error.
             Results.of(config, study, conclusion=None).write(absolute(out))
         say("Every trial that has ended is saved. The same command goes on with the study.")
         raise
@@ -202,7 +204,8 @@ class _ProgressPrinter:
         text = f"{stage} {done}/{total}"
         scores = [trial.rank.score for trial in trials if trial.state == "finished"]
         if scores:
-            text += f"  best trial {figure(self._goal.sign * max(scores))}"
+            best_value = self._goal.sign * max(scores)  # A metric to minimize has negated scores.
+            text += f"  best trial {figure(best_value)}"
         self._show(done, total, text)
 
     def _announce_new(self, trials: Sequence["Trial"]) -> None:

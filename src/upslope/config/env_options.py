@@ -118,4 +118,4 @@ def _needs_no_quotes(text: str) -> bool:
         literal(text)
     except ValueError:
         return bool(re.fullmatch(r"[\w./-]+", text))
-    return False
+    return False  # It is a Python literal, so without quotes it would be read as that value.

@@ -84,8 +84,10 @@ def config_text(
 
     file_format = _oldest_format_for(config)
     if file_format == 1:
+        # Format 1 has neither `metric` nor `recurrent`, and both have their defaults here. But if
+        # the user gave `recurrent = false`, that stays, to be checked against the `init` policy.
         settings.pop("metric", None)
-        if not given_only:  # A given `false` stays, since it still has to agree with an `init`.
+        if not given_only:
             del settings["recurrent"]
 
     document = {"format": file_format, **settings}
@@ -124,6 +126,7 @@ def _check_format(path: Path, file_format: object) -> None:
 def _read_settings(path: Path) -> dict[str, Any]:
     """Return all that the file holds, with a key such as `Max-Grad-Norm` as `max_grad_norm`."""
     text = _read_text(path)  # Only once, since the file may be a pipe.
+    # A second parse keeps each float as the text that was typed, to tell `1.000` from `1.0`.
     as_typed = _parse(path, text, parse_float=str)
     settings: dict[str, Any] = {}
     for key, value in _parse(path, text).items():

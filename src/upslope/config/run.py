@@ -288,7 +288,9 @@ def _wrapper_name(wrapper: Wrapper) -> str:
     module_name = getattr(wrapper, "__module__", "")
     member = getattr(wrapper, "__name__", "")
     module = sys.modules.get(module_name)
+    # A script's `__main__`, or a module that was built in memory, cannot be imported by name.
     is_importable = module_name != "__main__" and getattr(module, "__spec__", None) is not None
+    # A lambda or a nested function is not found in its module under its own name.
     if is_importable and getattr(module, member, None) is wrapper:
         return f"{module_name}:{member}"
     return UNNAMED

@@ -22,7 +22,8 @@ from upslope.signals import terminate_after
 
 _SAFE_PATH = "PYTHONSAFEPATH"
 _SET_BY_UPSLOPE = "upslope"
-"""Python takes any value for that variable. This one tells Upslope's setting from the user's."""
+"""The value that Upslope gives PYTHONSAFEPATH. Any nonempty value turns it on, and this one shows
+later that the variable is Upslope's to remove, and was not set by the user."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Child:
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self.channel, self._child_end = context.Pipe()
         self._stop_reader, self._stop_writer = context.Pipe(duplex=False)
+        # The command line redirects its stdout to stderr, and the child then has to do the same.
         prints_to_stderr = sys.stdout is sys.stderr
         self._process = context.Process(
             target=_run_child, args=(target, self._child_end, self._stop_reader, prints_to_stderr)
@@ -96,6 +98,8 @@ def _run_child(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent_process = multiprocessing.parent_process()
     assert parent_process is not None
+    # In the background, wait for a request to stop or for the parent's end, and then send this
+    # process a SIGTERM. A process's `sentinel` becomes ready when the process ends.
     terminate_after(lambda: wait([stop_requests, parent_process.sentinel]))
     _unset_safe_path()
     if prints_to_stderr:

@@ -68,7 +68,7 @@ class _Launcher:
             self._send(Raised(f"In worker {job_number()}: {describe(error)}"))
             return
         while True:
-            raise_pending_signal()  # A library may have swallowed it.
+            raise_pending_signal()  # A library may have swallowed the exception of a SIGTERM.
             pickled_job = self._pool.recv()
             self._send(self._run(pickled_job))
 
@@ -141,7 +141,10 @@ class _Launcher:
 
 @contextmanager
 def _redirected(descriptor: int, to: int) -> Iterator[None]:
-    """Point one file descriptor at another's file. A process started in the block keeps it so."""
+    """Within the block, send what is written to `descriptor` to the file that is open as `to`.
+
+    A process that is started within the block inherits the redirection, and keeps it afterwards.
+    """
     original = os.dup(descriptor)
     try:
         os.dup2(to, descriptor)

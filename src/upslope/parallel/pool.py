@@ -117,7 +117,7 @@ class Pool(Generic[Key]):
             elif isinstance(message, Printed):
                 assert self._on_output is not None
                 self._on_output(key, message.line)
-            elif message is not NO_MESSAGE:
+            elif message is not NO_MESSAGE:  # Any other message says how the job has ended.
                 slot.key = None
                 if not slot.launcher.is_alive():  # The slot's next job gets a new one.
                     self._stop([slot])

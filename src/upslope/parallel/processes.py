@@ -97,8 +97,11 @@ class Parent:
         return pickle.loads(self._connection.recv_bytes())
 
     def has_left(self) -> bool:
-        """Return whether the parent has hung up. Ask only while working on a request: the parent
-        sends nothing then, so anything to read is the end of the pipe."""
+        """Return whether the parent has closed its end of the pipe.
+
+        Call this only while working on a request. The parent sends nothing during that time, so if
+        the pipe is readable, it can only be because it was closed.
+        """
         return self._connection.poll()
 
 
@@ -114,6 +117,7 @@ class Workers:
 
         Raises `TimeoutError` if that takes longer than `seconds`.
         """
+        # Each worker is waiting in `Parent.ready`, and this None lets it go on.
         self._send([pickle.dumps(None)] * len(self.connections))
         yield from self._messages_until(_DONE, time.monotonic() + seconds)
 
@@ -154,16 +158,19 @@ class Workers:
                     f"{describe(error)}. "
                     "Open files, locks and connections inside the env, and not around it."
                 ) from error
-            pickled_work = None
+            pickled_work = None  # The workers are forked instead, and so inherit the work.
 
         for rank in range(count):
             if pickled_work is None:
-                self._add_worker(multiprocessing.get_context("fork"), rank, shared, work)
+                self._add_worker(
+                    multiprocessing.get_context("fork"), rank, shared, inherited_work=work
+                )
             else:
                 with main_script_hidden():
                     self._add_worker(CONTEXT, rank, shared, inherited_work=None)
         if pickled_work is not None:
             self._send([pickled_work] * count)
+        # The generator is run only to wait for every worker, and to raise any worker's error.
         for _ in self._messages_until(_READY):
             pass
 
@@ -186,6 +193,7 @@ class Workers:
         """Start one worker's process in that multiprocessing context."""
         parent_end, worker_end = CONTEXT.Pipe()
         self.connections.append(parent_end)
+        # The command line redirects its stdout to stderr, and a worker then has to do the same.
         prints_to_stderr = sys.stdout is sys.stderr
         process = context.Process(
             target=_run_worker,
@@ -276,9 +284,10 @@ def _exit_with_parent() -> None:
 
 
 def _linger(connection: Channel) -> None:
-    """Stay awake for a message that is about to come, giving way to any other work.
+    """Busy-wait briefly for the next message, while yielding the core to any other process.
 
-    Workers that sleep are slow to wake, and are often woken onto the same core.
+    A blocking read would put the worker to sleep. Sleeping workers are slow to wake, and the system
+    often wakes several of them onto the same core.
     """
     if sys.platform == "win32":
         return

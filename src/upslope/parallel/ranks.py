@@ -74,11 +74,14 @@ ALONE = Ranks()
 
 @contextmanager
 def process_group() -> Iterator[Ranks]:
-    """Join the other ranks. An error ends Upslope's groups, so that no rank waits for this one.
+    """Connect to the other ranks for the block, and yield this process's place among them.
 
-    If the user's program has made torch's default group, Upslope is a guest. It leaves that group
-    alone, since it may be NCCL's, which carries no CPU tensors, and makes one for this block only.
-    Otherwise Upslope makes the default group, and keeps it for later runs.
+    Normally Upslope makes torch's default process group, and keeps it for later runs. But if the
+    user's program has made the default group already, Upslope is a *guest*. That group may use
+    NCCL, which cannot carry CPU tensors, so Upslope makes a Gloo group of its own for this block
+    only.
+
+    If the block raises, Upslope's groups are destroyed, so that no rank waits for this one.
     """
     if "MASTER_ADDR" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield ALONE
@@ -160,7 +163,10 @@ def _group_for(tensor: "Tensor") -> "ProcessGroup | None":
 
 
 def _end_groups() -> None:
-    """End the groups that Upslope has made. The newest goes first, as the default one ends all."""
+    """Destroy the process groups that Upslope has made.
+
+    The newest goes first, because destroying the default group also destroys all the others.
+    """
     import torch.distributed as distributed
 
     while _groups:

@@ -15,11 +15,11 @@ class Baseline(BaseModel, frozen=True):
     policy: str
     """The policy's file."""
     step: int
-    """How far the run had trained then."""
+    """How many env steps the run had trained for when the comparison was made."""
     stochastic: bool
     """Whether the policy sampled its actions, or took the likeliest."""
     differences: dict[str, Difference]
-    """By metric, such as `return` or `info/cost`."""
+    """The policy's lead over the baseline in each metric, such as `return` or `info/cost`."""
 
 
 def read_baselines(folder: Path) -> dict[str, Baseline]:

@@ -132,7 +132,10 @@ def _svg_points(from_left: Array, from_bottom: Array) -> str:
 
 
 def _axis(low: float, high: float, margin: float) -> Axis:
-    """Make an axis with round ticks for this range, widened at each end by a share of it."""
+    """Make an axis with round ticks that spans the values from `low` to `high`.
+
+    `margin` is the room to add at each end, as a share of that range.
+    """
     is_flat = high - low <= max(_FLAT_RANGE * abs(high), _NEARLY_ZERO)
     if is_flat:  # Stretch the axis to 0, or to 1 if the line lies at 0, so that it has a length.
         low = min(0, low)
@@ -145,12 +148,17 @@ def _axis(low: float, high: float, margin: float) -> Axis:
     ticks = {}
     for multiple in range(math.ceil(low / spacing), math.floor(high / spacing) + 1):
         value = spacing * multiple
-        ticks[100 * (value - low) / (high - low)] = _tick_label(value)
+        percentage = 100 * (value - low) / (high - low)
+        ticks[percentage] = _tick_label(value)
     return Axis(low, high, ticks)
 
 
 def _tick_spacing(length: float) -> float:
-    """Return the smallest of 1, 2 or 5 times a power of ten that gives at most `_MAX_TICKS`."""
+    """Return the distance between the ticks of an axis of this length.
+
+    It is the smallest round number (1, 2 or 5 times a power of ten) that gives at most `_MAX_TICKS`
+    ticks.
+    """
     power_of_ten = 10.0 ** math.floor(math.log10(length / _MAX_TICKS))
     for factor in 1, 2, 5, 10:
         if length / power_of_ten / factor < _MAX_TICKS:

@@ -43,9 +43,11 @@ class Group:
     """What a reader should know, such as which runs were left out."""
 
     def line(self, against: str, series: int, key: str = "return") -> Curve:
-        """Return the group's curve of the metric `key`, with its interval as the band.
+        """Return the group's curve of the metric `key`, with its confidence interval as the band.
 
-        It spans only the stretch that all the runs cover, so that every point has the same seeds.
+        `against` is the metric on the x axis, such as `step` or `seconds`, and `series` picks the
+        colour. The curve spans only the range of x that all the runs cover, so that every point
+        averages the same seeds.
         """
         no_line = Curve(np.empty(0), np.empty(0))
         curves = []
@@ -114,12 +116,13 @@ def grouped(runs: Sequence[RunData]) -> dict[str, list[Group]]:
     """
     begun_runs = [run for run in runs if run.begun]
     ignored = _settings_to_ignore(begun_runs)
-    spaces_by_name = _spaces_of_unnamed_envs(runs)
+    ambiguous_names = _ambiguous_env_names(runs)
 
     runs_by_env: dict[str, list[RunData]] = {}
     for run in begun_runs:
         env = run.config.env or run.env
-        if run.config.env is None and len(spaces_by_name[env]) > 1:
+        was_python_object = run.config.env is None
+        if was_python_object and env in ambiguous_names:
             env += f", {run.status.spaces}"
         runs_by_env.setdefault(env, []).append(run)
 
@@ -132,25 +135,37 @@ def grouped(runs: Sequence[RunData]) -> dict[str, list[Group]]:
 def _settings_to_ignore(runs: list[RunData]) -> list[str]:
     """List the settings in which the runs of one group may differ.
 
-    `env_workers` depends on a timing, so it splits groups only if two runs differ in nothing else.
+    By default, each run chooses its `env_workers` by timing the env, so the seeds of one experiment
+    may differ in it by chance. It is therefore ignored, unless two runs differ in nothing else, not
+    even in their seed. In that case the user is evidently comparing numbers of workers.
     """
     experiments = _by_experiment(runs, ignored=[])
     experiments_apart_from_workers = _by_experiment(runs, ignored=["env_workers"])
-    if len(experiments) > len(experiments_apart_from_workers):
+    some_differ_only_in_workers = len(experiments) > len(experiments_apart_from_workers)
+    if some_differ_only_in_workers:
         return ["seed"]
     return ["seed", "env_workers"]
 
 
-def _spaces_of_unnamed_envs(runs: Sequence[RunData]) -> dict[str, set[str | None]]:
-    """Collect the spaces of the envs that were Python objects, by what messages call each.
+def _ambiguous_env_names(runs: Sequence[RunData]) -> set[str]:
+    """Return the display names that stand for more than one env among these runs.
 
-    Two such envs may be called the same, and then only their spaces tell them apart.
+    An env that was passed as a Python object has no id in the settings, only a display name, and
+    different envs can share one, as `lambda: Maze()` and `lambda: Chess()` do. Each run also
+    records its observation and action spaces as text. If runs of one name have different spaces,
+    their envs must be different.
     """
-    spaces_by_name: dict[str, set[str | None]] = {}
+    space_texts_by_name: dict[str, set[str | None]] = {}
     for run in runs:
-        if run.config.env is None:
-            spaces_by_name.setdefault(run.env, set()).add(run.status.spaces)
-    return spaces_by_name
+        was_python_object = run.config.env is None
+        if was_python_object:
+            space_texts_by_name.setdefault(run.env, set()).add(run.status.spaces)
+
+    ambiguous_names = set()
+    for name, space_texts in space_texts_by_name.items():
+        if len(space_texts) > 1:
+            ambiguous_names.add(name)
+    return ambiguous_names
 
 
 def _by_experiment(runs: list[RunData], ignored: Sequence[str]) -> list[list[RunData]]:
@@ -160,18 +175,19 @@ def _by_experiment(runs: list[RunData], ignored: Sequence[str]) -> list[list[Run
         settings = dict(run.experiment)
         for name in ignored:
             settings.pop(name, None)
-        runs_by_experiment.setdefault(repr(sorted(settings.items())), []).append(run)
+        settings_text = repr(sorted(settings.items()))  # As text, since a list cannot be hashed.
+        runs_by_experiment.setdefault(settings_text, []).append(run)
     return list(runs_by_experiment.values())
 
 
 def _groups_on_one_env(runs: list[RunData], ignored: Sequence[str]) -> list[Group]:
     """Group one env's runs, and label each group by what sets it apart from the others."""
     experiments = _by_experiment(runs, ignored)
-    examples = [experiment_runs[0] for experiment_runs in experiments]
+    one_run_of_each = [experiment_runs[0] for experiment_runs in experiments]
     groups = []
-    for label, experiment_runs in zip(_labels(examples, ignored), experiments, strict=True):
+    for label, experiment_runs in zip(_labels(one_run_of_each, ignored), experiments, strict=True):
         group = _group(label, experiment_runs)
-        group.notes.extend(_notes_on_code(experiment_runs[0], examples))
+        group.notes.extend(_notes_on_code(experiment_runs[0], one_run_of_each))
         groups.append(group)
     return groups
 
@@ -202,7 +218,9 @@ def _labels(runs: list[RunData], ignored: Sequence[str]) -> list[str]:
 def _tells_apart(name: str, runs: list[RunData]) -> bool:
     """Say whether the runs differ in a setting, in a way that their algorithms do not explain.
 
-    It goes without saying that an algorithm lacks another's settings, and has its own defaults.
+    Two kinds of difference are not worth a place in a label. One is a setting that some algorithm
+    lacks, as A2C lacks PPO's `clip`. The other is a setting that each run has left at its own
+    algorithm's default, as with a `horizon` of 16 in A2C and of 64 in PPO.
     """
     is_algorithm_setting = _is_algorithm_setting(name)
     distinct_values = set()
@@ -229,7 +247,8 @@ def _group(label: str, runs: list[RunData]) -> Group:
     """Make a group of the longest run of each seed, with notes on whatever weakens its summary."""
     runs_by_seed: dict[int, RunData] = {}
     notes = []
-    for run in sorted(runs, key=lambda run: (run.config.seed, -len(run.metrics))):
+    by_seed_longest_first = sorted(runs, key=lambda run: (run.config.seed, -len(run.metrics)))
+    for run in by_seed_longest_first:
         seed = run.config.seed
         if run.metrics.last("return") is None:
             notes.append(f"{run.path} is left out: no episode has ended in it.")
@@ -270,7 +289,11 @@ def _note_on_sampling_gaps(label: str, runs: list[RunData]) -> str | None:
 
 
 def _notes_on_code(run: RunData, compared_runs: list[RunData]) -> list[str]:
-    """Explain a fingerprint in a run's label, if the compared runs' env or network code differs."""
+    """Write a note for the env, and one for the network, if its code differs between the runs.
+
+    The label of `run` then includes a fingerprint, which is a hash of the code, and the note says
+    what that stands for.
+    """
     env_versions = set()
     network_versions = set()
     for compared in compared_runs:

@@ -12,7 +12,7 @@ from upslope.arrays import Array
 
 _MAX_SIDE_PIXELS = 400
 _CHANNEL_SHAPES = ((), (3,), (4,))
-"""What may follow the height and the width: nothing for grey, or RGB, or RGBA."""
+"""The valid ends of a frame's shape, after its height and width: for grey, RGB and RGBA."""
 
 _LETTER_WIDTH = 11
 _LETTER_HEIGHT = 20
@@ -39,7 +39,7 @@ def _pixel_bytes(frame: Any) -> Array:
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
 
-    holds_numbers = pixels.dtype.kind in "biuf"
+    holds_numbers = pixels.dtype.kind in "biuf"  # Bool, int, unsigned int or float.
     has_picture_shape = pixels.ndim >= 2 and pixels.shape[2:] in _CHANNEL_SHAPES
     if not (holds_numbers and has_picture_shape):
         given = f"an array of shape {pixels.shape}" if pixels.ndim else f"{frame!r:.60}"
@@ -48,7 +48,8 @@ def _pixel_bytes(frame: Any) -> Array:
     if pixels.dtype == np.uint8:
         return pixels
     scale = 1.0
-    if pixels.dtype.kind in "bf" and pixels.max() <= 1:
+    is_bool_or_float = pixels.dtype.kind in "bf"
+    if is_bool_or_float and pixels.max() <= 1:
         scale = 255.0
     return np.asarray((pixels * scale).clip(0, 255), np.uint8)
 
@@ -67,7 +68,8 @@ def _draw_text(text: str) -> Image.Image:
         top = _LETTER_HEIGHT * (row + 0.5)
         for column, letter in enumerate(line.plain[:_MAX_TEXT_COLUMNS]):
             left = _LETTER_WIDTH * (column + 1)
-            if any(span.start <= column < span.end for span in line.spans):
+            is_coloured = any(span.start <= column < span.end for span in line.spans)
+            if is_coloured:
                 draw.rectangle((left, top, left + _LETTER_WIDTH, top + _LETTER_HEIGHT), "gold")
             centre = (left + _LETTER_WIDTH / 2, top + _LETTER_HEIGHT / 2)
             draw.text(centre, letter, "black", _font(), anchor="mm")

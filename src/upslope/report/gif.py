@@ -46,9 +46,14 @@ def record_gif(
     eval_config: EvalConfig,
     deterministic: bool = True,
 ) -> bytes:
-    """Make a GIF of an evaluation's first episodes. They are played again, so no score changes."""
+    """Return a GIF of the agent playing the first episodes of an evaluation.
+
+    The episodes are played anew for the GIF, so that rendering cannot affect the evaluation's
+    scores. `env`, `options` and `wrappers` say which env to make.
+    """
     _render_without_a_screen()
 
+    # A source is an env's label, with a function `make(copies)` that creates the env.
     def find_source(**extra_options: str) -> EnvSource:
         preprocessing = agent.origin.preprocessing
         all_options = options | extra_options
@@ -56,6 +61,7 @@ def record_gif(
 
     source = find_source()
     with refusing(f"The env {source.label} could not be made"):
+        # This first env is made only to read which render modes it offers.
         plain_env = source.make(1)
         close_env(plain_env)
         render_mode = render_mode_of(plain_env)
@@ -151,7 +157,11 @@ def _render_without_a_screen() -> None:
 
 
 def _make_rendering_env(find_source: Callable[..., EnvSource], render_mode: str) -> Any:
-    """Make one env with this `render_mode`: as an option if it takes that, or else set on it."""
+    """Make one env that renders in this mode.
+
+    `render_mode` is passed to the env's constructor. If the constructor has no such argument, it is
+    set as an attribute afterwards.
+    """
     with suppress(TypeError):
         return find_source(render_mode=render_mode).make(1)
     env = find_source().make(1)
@@ -163,7 +173,7 @@ def _make_rendering_env(find_source: Callable[..., EnvSource], render_mode: str)
 def _require_rendering(env: Any, label: str) -> None:
     """Draw one frame, and close the env. Raises `InputError` if that frame cannot be drawn."""
     try:
-        start(env, 0)
+        start(env, seed=0)
         picture(_render_frame(env))
     except Exception as error:
         raise InputError(f"{label} cannot be filmed: {_explain_failure(error)}") from error

@@ -24,8 +24,8 @@ _MIN_EPISODES = 3
 """Fewer episodes give no usable spread."""
 _WIDE_GAP_SHARE = 0.5
 _WIDE_GAP_ERRORS = 4
-"""Two scores are far apart if they differ by both that share of the larger one, and this many
-standard errors."""
+"""Two scores are far apart if their difference exceeds both `_WIDE_GAP_SHARE` of the larger score
+and `_WIDE_GAP_ERRORS` standard errors."""
 
 _TREND_SENTENCES: dict[Trend | None, str] = {
     "still improving": "It is still improving.",
@@ -44,6 +44,8 @@ def summarized(returns: Sequence[float]) -> Returns | None:
     std = float(np.std(returns, ddof=1))
     if not math.isfinite(std):
         return None
+    # A deterministic env may repeat one episode, and the repeats are no further evidence. They
+    # share a label, so they count once.
     distinct_episodes = len(set(score_labels(returns)))
     if distinct_episodes == 1:
         std = 0
@@ -108,6 +110,7 @@ def learning_of(run: RunData) -> Learning | None:
     baseline = run.status.random_play or run.status.first_episodes
     if last is None or baseline is None:
         return None
+    # With one distinct episode on each side, there is no spread to judge their difference by.
     if last.episodes == 1 and baseline.episodes == 1:
         return None
     return Learning(
@@ -122,8 +125,9 @@ def learning_of(run: RunData) -> Learning | None:
 def sampling_gap(run: RunData, likeliest: float | None, episodes: int) -> str | None:
     """Write a warning if an evaluation scored far from the run's last training episodes.
 
-    Training samples its actions, and an evaluation takes the likeliest. `likeliest` is the
-    evaluation's mean return, over that many `episodes`.
+    Training samples its actions, whereas an evaluation takes the likeliest action, so the two can
+    score differently. `likeliest` is the evaluation's mean return, and `episodes` is how many
+    episodes it played. Returns None if the gap is small, or if either score is missing.
     """
     sampled = run.metrics.last("return")
     if sampled is None or likeliest is None:
@@ -153,7 +157,10 @@ def sampling_gap(run: RunData, likeliest: float | None, episodes: int) -> str | 
 
 
 def final_sampling_gap(run: RunData) -> str | None:
-    """Write that warning for the run's own evaluation, if it made one after its last update."""
+    """Return the `sampling_gap` warning for the run's own last evaluation.
+
+    Returns None if there is no wide gap, or if the run made no evaluation after its last update.
+    """
     steps, scores = run.metrics.curve("eval_return")
     if len(steps) == 0 or steps[-1] != run.metrics.last("step"):
         return None
@@ -161,7 +168,11 @@ def final_sampling_gap(run: RunData) -> str | None:
 
 
 def check_command(config: RunConfig) -> str:
-    """Write the command that checks a run's env, or the Python call if it has no name to give."""
+    """Write the `upslope check` command for a run's env.
+
+    If the env or a wrapper was a Python object, which a command line cannot name, write the Python
+    call instead.
+    """
     if config.env is None or UNNAMED in config.wrappers:
         if config.wrappers:
             return "upslope.check(env, wrappers=...)"

@@ -25,7 +25,8 @@ from upslope.text import duration, figure, spelled
 MAX_GIF_BYTES = 25_000_000
 """A larger GIF is not embedded in a page."""
 _FIRST_BASELINE_SERIES = 10
-"""The first series that is dashed, and has neither training's colour nor evaluation's."""
+"""A curve's `series` number picks its style. Baselines are numbered from here, since this is the
+first style that is dashed and has the colour of neither the training nor the evaluation curve."""
 
 
 def write_report(folder: Path, page: Path | None = None) -> Path:
@@ -85,7 +86,7 @@ def render_template(template: str, **values: object) -> str:
 def learning_curve(
     metrics: Metrics, key: str = "return", baselines: dict[str, Baseline] | None = None
 ) -> Chart | None:
-    """Chart a metric in training and in evaluations, with a level line for each baseline."""
+    """Chart a metric in training and in evaluations, with a horizontal line for each baseline."""
     lines = [
         Curve(*metrics.curve(key), label="training"),
         Curve(*metrics.curve(EVAL + key), label="evaluation", series=1),
@@ -94,7 +95,8 @@ def learning_curve(
     baselines = baselines or {}
     for series, (name, baseline) in enumerate(baselines.items(), start=_FIRST_BASELINE_SERIES):
         if key in baseline.differences:
-            level = np.full(2, baseline.differences[key].baseline)
+            baseline_score = baseline.differences[key].baseline
+            level = np.full(2, baseline_score)
             lines.append(Curve(whole_run, level, label=name, series=series))
     return chart(lines)
 

@@ -21,10 +21,11 @@ _NOTEBOOK_GAP_SECONDS = 0.5
 
 @contextmanager
 def throttled(steps: int, gap: float, show: Callable[[int, str], object]) -> Iterator[OnRow]:
-    """Yield an `on_update` that calls `show(step, line)` at most once in `gap` seconds.
+    """Yield an `on_update` callback that calls `show(step, line)` at most once in `gap` seconds.
 
-    `steps` is the length of the whole run. The last row is always shown, even of a run that ends
-    early.
+    `steps` is the length of the whole run, and `line` is the progress as text. The last row is
+    always shown: if the run ends early on a row that was skipped, that row is shown as the block
+    ends.
     """
     first_row: Row = {}
     skipped_row: Row = {}

@@ -36,7 +36,7 @@ _STANDARD_COLUMNS = (
     "grad_norm",
 )
 _MAX_INFO_KEYS = MAX_KEYS + 1
-"""A run logs up to `MAX_KEYS` of the env's own metrics, and besides those the one it aims at."""
+"""A run logs up to `MAX_KEYS` of the env's own metrics, plus the one that its `metric` names."""
 _LARGEST_NUMBER = 1e300
 """Differences of larger numbers could overflow."""
 
@@ -51,7 +51,8 @@ class Metrics:
 
         seen_keys: set[str] = set()
         for row in rows:
-            if not row.keys() <= seen_keys:
+            has_new_key = not row.keys() <= seen_keys
+            if has_new_key:
                 seen_keys.update(row)
                 self._add_info_columns(row)
             for name, column in self._columns.items():
@@ -110,7 +111,8 @@ class RunData:
     status: Status
     metrics: Metrics
     begun: bool
-    """Whether it has got as far as resolving its settings."""
+    """Whether the run has resolved its settings, such as each `auto`, and saved them. Until then,
+    its folder holds only the settings that were requested."""
 
     @property
     def env(self) -> str:
@@ -131,9 +133,10 @@ class RunData:
 
     @property
     def highest_return(self) -> float | None:
-        """The highest return since enough episodes had ended to be a fair sample.
+        """The highest mean return in any row, leaving out the run's earliest rows.
 
-        The best policy is chosen in the same way. In a run with too few, this is the last return.
+        Those rows average too few episodes to be a fair sample, and training skips them too when it
+        chooses its best policy. If the whole run has too few episodes, this is its last return.
         """
         total_episodes = self.metrics.last("episodes") or 0
         enough_episodes = min(warm_up_episodes(self.config.algorithm.envs), total_episodes)

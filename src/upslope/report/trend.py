@@ -20,7 +20,8 @@ from upslope.storage.logs import RECENT, Returns, warm_up_episodes
 Trend = Literal["still improving", "levelled off", "fallen", "collapsed"]
 
 _WINDOW_SHARE = 0.2
-"""The latest change compares the last such share of the steps with the one before it."""
+"""A *window* is this share of the run's steps. The *latest change* is the difference in mean return
+between the last window and the window before it."""
 _FLAT_SHARE = 0.05
 """A latest change of up to this share of the whole gain counts as none."""
 _COLLAPSED_SHARE = 0.5
@@ -49,9 +50,11 @@ class _Curve:
 
     @property
     def jitter(self) -> float:
-        """The standard error of one row's return, judged by how much it jumps to the next.
+        """The standard error of one row's return, estimated from the jumps between rows.
 
-        This shows rare rewards, which neither the last episodes nor the baseline's may include.
+        The difference of two equally noisy rows has √2 times the noise of one. This estimate also
+        captures the noise from rare rewards, which may be absent from both the last episodes and
+        the baseline's episodes.
         """
         return float(np.diff(self.returns).std() / math.sqrt(2))
 
@@ -62,7 +65,9 @@ class _LatestChange(NamedTuple):
     level: float
     """The last window's mean return."""
     rise: float
+    """`level` minus the mean return of the window before. It is negative for a fall."""
     standard_error: float
+    """The standard error of `rise`."""
 
 
 class _Peak(NamedTuple):
@@ -85,7 +90,11 @@ class _Peak(NamedTuple):
 
 
 def trend_of(metrics: Metrics, last: Returns, baseline: Returns, envs: int) -> Trend | None:
-    """Name a run's trend, given its `last` episodes. Returns None if the curve cannot tell."""
+    """Name a run's trend. Returns None if the curve is too short or too noisy to tell.
+
+    `last` summarizes the returns of the run's last episodes, and `baseline` those of random play or
+    of its first episodes. `envs` is the number of parallel envs.
+    """
     curve = _curve_after_warm_up(metrics, envs)
     change = _latest_change(curve, last)
     if change is None:
@@ -97,15 +106,18 @@ def trend_of(metrics: Metrics, last: Returns, baseline: Returns, envs: int) -> T
 
     if peak.has_collapsed:
         return "collapsed"
-    if -change.rise > max(flat_limit, noise_limit):
+    is_falling_now = -change.rise > max(flat_limit, noise_limit)
+    if is_falling_now:
         return "fallen"
-    if peak.stands_out and peak.loss > _FALLEN_SHARE * peak.gain:
+    is_well_below_peak = peak.stands_out and peak.loss > _FALLEN_SHARE * peak.gain
+    if is_well_below_peak:
         is_loss_clear = peak.loss > _CLEAR_ERRORS * peak.standard_error
         return "fallen" if is_loss_clear else None
     if change.rise <= flat_limit:
         return "levelled off"
 
-    # The curve rises. If the run has clearly learned, a rise of one standard error is believed.
+    # The curve rises, but that may be noise. If the run has clearly learned, further progress is
+    # plausible, so a rise of one standard error is enough. Otherwise the rise has to be clear.
     has_learned = welch_interval(last, baseline).is_above_zero and gain >= noise_limit
     if has_learned:
         return "still improving" if change.rise > change.standard_error else None
@@ -137,22 +149,33 @@ def _latest_change(curve: _Curve, last: Returns) -> _LatestChange | None:
     level = curve.returns[in_last_window].mean()
     rise = level - curve.returns[in_window_before].mean()
 
-    # A window averages the episodes that ended in it, but each of its rows covers only `RECENT`.
+    # Count the episodes behind the last window's mean. Each row averages `RECENT` episodes, so
+    # there are at least that many, and at most that many for each row of the window.
     episodes_ended = np.ptp(curve.episodes[in_last_window])
     episodes_averaged = np.clip(episodes_ended, RECENT, RECENT * np.sum(in_last_window))
     episode_std = max(last.std, curve.jitter * math.sqrt(RECENT))
-    return _LatestChange(level, rise, episode_std * math.sqrt(2 / episodes_averaged))
+    # The rise is a difference of two such means, which doubles the variance.
+    standard_error = episode_std * math.sqrt(2 / episodes_averaged)
+    return _LatestChange(level, rise, standard_error)
 
 
 def _peak(curve: _Curve, last: Returns, baseline: Returns) -> _Peak:
-    """Find the highest running median of the returns, and compare it with both ends of the run."""
-    rows = len(curve.returns)
-    rows_per_sample = max(RECENT * rows / max(np.ptp(curve.episodes), 1), 1)
-    width = int(min(_PEAK_SAMPLES * rows_per_sample, rows / 4 + 1))
+    """Find the curve's peak, and compare it with the baseline and with the last episodes.
+
+    The peak is the highest median of any stretch of consecutive rows, so that one lucky episode
+    does not make a peak.
+    """
+    row_count = len(curve.returns)
+    episodes_ended = max(np.ptp(curve.episodes), 1)
+    # Rows that are this far apart share no episode, and so are independent samples.
+    rows_per_sample = max(RECENT * row_count / episodes_ended, 1)
+    widest_stretch = row_count / 4 + 1
+    width = int(min(_PEAK_SAMPLES * rows_per_sample, widest_stretch))
     stride = max(1, width // 8)  # Stretches that overlap by more have nearly the same median.
     stretches = sliding_window_view(curve.returns, width)[::stride]
     height = np.median(stretches, axis=1).max()
 
+    # This is the standard error of a difference between two means of `RECENT` episodes each.
     sampling_error = max(last.std, baseline.std) * math.sqrt(2 / RECENT)
     return _Peak(
         gain=height - baseline.mean,

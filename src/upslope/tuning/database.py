@@ -42,7 +42,7 @@ def read_url(text: str) -> URL:
     """
     try:
         url = make_url(text.strip())
-        url.get_dialect()
+        url.get_dialect()  # It raises if SQLAlchemy does not know this kind of database.
     except (ArgumentError, ValueError):
         raise InputError(
             "--storage is not a database URL that SQLAlchemy knows. Write it as "
@@ -70,18 +70,22 @@ def open_database(url: URL) -> Iterator[RDBStorage]:
 
 
 def _has_stray_at_sign(text: str, url: URL) -> bool:
-    """Return whether the text has an `@` besides those in and just after the user's login. Part of
-    a password may then have been parsed as the host or the database, and would be printed."""
+    """Return whether the URL has an `@` where none belongs, as in `user:p@ss@host/db`.
+
+    An `@` in a password should be written as `%40`. Otherwise the rest of the password is parsed as
+    part of the host or the database, and an error message could print it.
+    """
     after_login = f"{url.host}{url.database}{''.join(url.query)}"
     if "@" in after_login:
         return True
-    expected = 1 + (url.username or "").count("@")
-    return url.password is not None and text.count("@") > expected
+    # One `@` ends the login, and the user's name may have more, as an email address does.
+    expected_count = 1 + (url.username or "").count("@")
+    return url.password is not None and text.count("@") > expected_count
 
 
 def _connect(url: URL) -> RDBStorage:
     """Connect, and create Optuna's tables if they are missing. Raises `InputError` on failure."""
-    # Optuna reads the URL as a format string.
+    # Optuna reads the URL as a format string, so any braces in it are doubled.
     text = url.render_as_string(hide_password=False).replace("{", "{{").replace("}", "}}")
     driver_options = {}
     if not url.query:  # Otherwise the user has given the driver's options.
@@ -98,7 +102,9 @@ def _connect(url: URL) -> RDBStorage:
                 "pip. For PostgreSQL: pip install 'psycopg[binary]'"
             ) from None
         except Exception as error:
-            # SQLAlchemy's error has an empty `statement` if it could not even connect.
+            # The error may come from another command that is creating the tables at this moment,
+            # and is then worth a retry. A failure to connect is not. SQLAlchemy's error for that
+            # has an empty `statement`, since no SQL was run.
             may_be_a_race = bool(getattr(error, "statement", True))
             if not may_be_a_race or retries_left == 0:
                 where = url.database if url.get_backend_name() == "sqlite" else "at --storage"

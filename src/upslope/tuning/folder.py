@@ -90,7 +90,9 @@ def open_study(
                 _write_record(folder, record)
 
         study = Study(storage, _find_study_name(storage, experiment), search, defaults, seed)
-        if url is None:  # With the lock held, a running trial is left from a killed command.
+        if url is None:
+            # This command holds the folder's lock, so no other is running. Any trial that is marked
+            # as running was left behind by a command that was killed.
             study.give_up_all_running()
         yield study
 
@@ -100,10 +102,11 @@ def _write_record(folder: Path, record: dict[str, Any]) -> None:
 
 
 def _find_study_name(storage: RDBStorage, experiment: dict[str, str]) -> str:
-    """Return the name of the experiment's study in the database.
+    """Return the name of the experiment's study in the database, which is a hash of the experiment.
 
-    A study that the first release began keeps its name. That name covered the options' secrets,
-    and only the part of each fingerprint before its dot.
+    Upslope's first release hashed a slightly different form: it kept the secrets in the env
+    options, and its fingerprints were only the part before the dot of today's. If the database has
+    a study under that older name, it is used, so that the study can go on.
     """
     as_in_first_release = dict(experiment)
     for key, fingerprint in fingerprints_in(experiment).items():
@@ -124,7 +127,11 @@ def _short_hash(content: bytes) -> str:
 
 
 def _without_secrets(experiment: dict[str, Any]) -> dict[str, Any]:
-    """Return the experiment with the secrets taken out of the text of its env options."""
+    """Return a copy of the experiment with the secrets removed from its `env_options`.
+
+    That entry is the text of a dict. It is parsed, redacted, and turned back into text. If it
+    cannot be parsed, the secrets are searched for in the text itself.
+    """
     text = str(experiment.get("env_options"))
     try:
         text = str(redacted(dict(literal(text))))
@@ -171,11 +178,11 @@ def _describe_changes(stored: dict[str, Any], current: dict[str, Any]) -> list[s
     for key in stored | current:
         if stored.get(key) == current.get(key):
             continue
-        # Two releases may give the same code different fingerprints.
+        # An older release recorded a shorter fingerprint, which may still be of the same code.
         fingerprint = stored_fingerprints.get(key)
         if fingerprint is not None and is_same_code(fingerprint, current.get(key, "none")):
             continue
-        if key.endswith("_source"):
+        if key.endswith("_source"):  # The fingerprints are `env_source` and `network_source`.
             changes.append(f"the {key.removesuffix('_source')}'s code has changed")
         else:
             before = stored.get(key, "unset")

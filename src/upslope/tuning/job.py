@@ -69,8 +69,12 @@ class _PrunedError(Exception):
 
 
 def run_objective(objective: Objective, job: Job, should_prune: Ask) -> Result | Mishap:
-    """Call the objective on the job, and describe how that went. An exception in the objective is
-    the job's result, unless it is a lack of memory, which other jobs may have caused."""
+    """Call the objective on the job, and describe how that went.
+
+    An exception in the objective gives a `Result` with an error. A lack of memory gives a `Mishap`
+    instead, since other jobs may have caused it. `should_prune` sends the job's progress to the
+    process that runs the study, and returns its answer.
+    """
     _silence()
     started = time.perf_counter()
     last_score = None
@@ -86,7 +90,7 @@ def run_objective(objective: Objective, job: Job, should_prune: Ask) -> Result |
     except _PrunedError:
         return Result(last_score, time.perf_counter() - started, pruned=True)
     except Exception as error:
-        raise_pending_signal()
+        raise_pending_signal()  # If a signal caused the error, stop, and do not blame the job.
         cause = f"{describe(error):.1000}"
         if ran_out_of_memory(error):
             return Mishap(cause, died=False, lacked_memory=True)
@@ -102,8 +106,11 @@ def preload(libraries: Sequence[str]) -> None:
     if _TRAINER in libraries:
         from upslope.api import train
 
-        train("CartPole-v1", steps=1, device="cpu")  # Numba loads a kernel at its first call.
-    gc.freeze()  # Otherwise each fork would copy these pages, as its collector went through them.
+        # Numba loads each kernel at its first call, so a tiny run loads them for all the jobs.
+        train("CartPole-v1", steps=1, device="cpu")
+    # The garbage collector writes to the objects that it visits, which would make each fork copy
+    # the memory that it shares with this process. Frozen objects are not visited.
+    gc.freeze()
 
 
 def _silence() -> None:

@@ -135,6 +135,7 @@ class Results:
         """Write a config file for `upslope train`, with the chosen settings."""
         config = self.config.replace(algorithm=self.config.algorithm.replace(**self.chosen))
         heading = f"To train with these settings: upslope train --config {BEST_CONFIG}"
+        # A policy given as `init` may replace the defaults, so they are not written out then.
         return config_text(config, given_only=config.init is not None, heading=heading)
 
     def _history_lines(self) -> list[Curve]:

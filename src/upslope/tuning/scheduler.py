@@ -41,21 +41,23 @@ class _Task:
     key: Any
     job: Job
     has_died: bool = False
-    crowd: int = 0
+    """Whether its process has died in an earlier try."""
+    peak_running: int = 0
     """The most tasks that have run at once during its latest try, itself included."""
-    failed_crowd: int | None = None
-    """The crowd in which its memory ran out, if it has."""
+    running_at_memory_failure: int | None = None
+    """The `peak_running` of the try in which its memory ran out beside other tasks, if any."""
 
     @property
     def must_run_alone(self) -> bool:
-        return self.failed_crowd is not None
+        return self.running_at_memory_failure is not None
 
 
 class Scheduler:
     """Runs the objective on up to `size` jobs at once. Close it when done."""
 
     def __init__(self, objective: Objective, size: int) -> None:
-        # This process has set a run up once, and so has imported what the jobs will.
+        # The caller has already set up one run in this process, to check the settings. So the
+        # libraries that are imported by now are the ones that the jobs will need.
         libraries = [name for name in LIBRARIES if name in sys.modules]
         self._objective = objective
         self._pool: Pool[_Task] = Pool(
@@ -93,8 +95,10 @@ class Scheduler:
         for task, job_ending in self._pool.poll(answer):
             outcome = _outcome_of(job_ending)
             if isinstance(outcome, Result):
-                if task.failed_crowd is not None:
-                    self._shrink(task.failed_crowd - 1)
+                if task.running_at_memory_failure is not None:
+                    # The job ran out of memory beside others but fits alone, so too many were
+                    # running at once.
+                    self._shrink(task.running_at_memory_failure - 1)
                 yield task.key, outcome
             elif failure := self._retry_or_fail(task, outcome):
                 yield task.key, failure
@@ -114,21 +118,28 @@ class Scheduler:
             if self._waiting[0].must_run_alone and self._pool.keys:
                 return
             task = self._waiting.pop(0)
-            task.crowd = 0
+            task.peak_running = 0
             self._pool.start(task, partial(run_objective, self._objective, task.job))
             running = self._pool.keys
             for running_task in running:
-                running_task.crowd = max(running_task.crowd, len(running))
+                running_task.peak_running = max(running_task.peak_running, len(running))
 
     def _retry_or_fail(self, task: _Task, mishap: Mishap) -> Result | None:
-        """Queue another try and return None. If the job itself must be the cause of the mishap,
-        return its failure instead."""
-        if mishap.lacked_memory and task.crowd > 1:
-            task.failed_crowd = task.crowd
+        """Queue the task for another try and return None, or else return its result as a failure.
+
+        It fails only once its own settings must be the cause of the mishap.
+        """
+        if mishap.lacked_memory and task.peak_running > 1:
+            # The other jobs may have used up the memory, so the next try runs alone.
+            task.running_at_memory_failure = task.peak_running
         elif mishap.lacked_memory and not mishap.died:
-            return Result(None, 0.0, mishap.error)
+            # It raised a memory error while running alone. A process that was killed gets another
+            # try instead, since a lack of memory is only the likely reason for a kill.
+            return Result(score=None, seconds=0.0, error=mishap.error)
         elif task.has_died:
-            return Result(None, 0.0, f"{mishap.error}, and had died on a first try too.")
+            return Result(
+                score=None, seconds=0.0, error=f"{mishap.error}, and had died on a first try too."
+            )
         if mishap.died:
             task.has_died = True
         self._waiting.append(task)
@@ -144,7 +155,8 @@ class Scheduler:
 def _outcome_of(job_ending: Ending) -> Result | Mishap:
     """Return what the job returned, or a mishap if its process died."""
     if isinstance(job_ending, Raised):
-        # The objective's own errors are results, so this process could not load what it needs.
+        # `run_objective` returns the objective's errors as results. So an exception means that the
+        # job's process could not load the job or its libraries, and no other job would either.
         raise RunError(job_ending.message)
     if isinstance(job_ending, Died):
         status = job_ending.status

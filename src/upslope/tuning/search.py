@@ -33,16 +33,19 @@ _LOG_RATIO = 5
 """A range whose ends are this many times apart is searched on a log scale."""
 
 _NEAR_ONE = ("gamma", "gae_lambda")
-"""Settings in which what counts is the distance from 1."""
+"""Settings that are searched by their distance from 1. A `gamma` of 0.999 looks ten times as far
+ahead as one of 0.99, although the two numbers are close."""
 
 _DIGITS = 3
 """A value from a wide range is rounded to this many digits, so that people can read it."""
 
 _LENIENT = {"lr": 1e30, "envs": 2**20, "minibatches": 1}
-"""Settings that no value of another setting contradicts."""
+"""Values so extreme that no other setting can conflict with them. They let one setting be validated
+alone: with this `lr`, for example, no `lr_final` is refused for being above it."""
 
 _SPACED_SIGN = re.compile(r" ?([=:,]) ?(?![\w-]+ ?=)")
-"""A sign with the spaces around it, unless the next setting's `NAME=` follows."""
+"""An `=`, `:` or `,` with the spaces around it, as in `lr = 1 : 2`. A space before the next
+setting's `NAME=` is not matched, since it separates two settings."""
 _MISWRITTEN_RANGE = re.compile(r"\d(-|\u2013|\.\.)[\d.]")
 """A range with a dash or two dots where its colon should be, such as `2-8` or `2..8`."""
 _ONE_CHOICE = re.compile(r"\[[^]]*]|\([^)]*\)|[^,]+")
@@ -91,7 +94,9 @@ class Range:
         if isinstance(self.low, int):
             return parameter
         low, high = self.parameter_bounds
-        digits = _DIGITS + int(math.log10(high / (high - low)))
+        # In a narrow range, such as 1.001 to 1.002, all values begin with the same digits.
+        shared_digits = int(math.log10(high / (high - low)))
+        digits = _DIGITS + shared_digits
         value = float(f"{parameter:.{digits}g}")
         if self.is_mirrored:
             value = round(1 - value, 12)  # Drops the rounding error of the subtraction.
@@ -164,7 +169,8 @@ def read_search(words: Sequence[str], algorithm: Algorithm) -> list[Dimension]:
     """
     single_spaced = " ".join(" ".join(words).split())
     dimensions: dict[str, Dimension] = {}
-    for word in _SPACED_SIGN.sub(r"\1", single_spaced).split():
+    one_word_per_setting = _SPACED_SIGN.sub(r"\1", single_spaced).split()
+    for word in one_word_per_setting:
         name, _, text = word.partition("=")
         name = name.lstrip("-").casefold().replace("-", "_")
         if name in dimensions:
@@ -226,6 +232,10 @@ def _read_choice(name: str, text: str, algorithm: Algorithm) -> Choice:
 
 
 def _read_value(name: str, text: str, algorithm: Algorithm) -> Any:
-    """Validate one value of a setting, alone. Whether it fits the others shows in each trial."""
+    """Turn the text of one value into the setting's type, or raise `InputError` if it is invalid.
+
+    A conflict with another setting is not checked here. It shows as an error of the trial that has
+    both values.
+    """
     validated = algorithm.model_validate(_LENIENT | {name: text})
     return settings_of(validated, [name])[name]

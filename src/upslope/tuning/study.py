@@ -6,7 +6,8 @@ leaves a *beat* on its running trials every few seconds to show that it is alive
 Optuna keeps these *user attributes* of ours on a trial:
 
 - `settings` and `result`: its settings, and once it has ended, its `Result`.
-- `default`: present on the trial of the default settings. It lists those that Optuna was told of.
+- `default`: present only on the trial of the default settings. It lists the names of the parameters
+  that were queued for that trial, and is empty if any default lies outside the search.
 - `beat`: its latest beat, which is any number that differs from the one before.
 """
 
@@ -38,7 +39,8 @@ _UNPRUNED_TRIALS = 5
 _FEWEST_FOR_IMPORTANCE = 8
 
 _ENDED = TrialState.COMPLETE, TrialState.PRUNED
-"""Optuna's FAIL is for an interrupted trial. One that failed is COMPLETE, with the worst score."""
+"""The states of a trial that has a result. A trial whose training failed is recorded as COMPLETE,
+with the worst possible score. Optuna's state FAIL is used only for a trial that was interrupted."""
 
 _STATES_WORST_FIRST = ("failed", "pruned", "finished")
 
@@ -132,6 +134,7 @@ class Study:
 
     def ask(self) -> tuple[int, Settings]:
         """Start a trial, and return its number and its settings. The defaults come first."""
+        # Only the defaults are ever queued, so a WAITING trial means that they are queued already.
         if self.lacks_defaults() and not self._trials_in(TrialState.WAITING):
             self._enqueue_defaults()
         trial = self._study.ask()
@@ -139,11 +142,15 @@ class Study:
         self._seed_sampler(trial.number)
 
         attributes = trial.user_attrs
-        if "default" in attributes:
+        is_trial_of_defaults = "default" in attributes
+        if is_trial_of_defaults:
             settings = self.defaults
+            queued_names = attributes["default"]
             for dimension in self.search:
-                if dimension.name in attributes["default"]:
-                    _suggest(trial, dimension)  # Optuna records a queued parameter only when asked.
+                if dimension.name in queued_names:
+                    # The value is known already, but Optuna records a queued parameter for the
+                    # sampler only once it has been requested.
+                    _suggest(trial, dimension)
         else:
             settings = {}
             for dimension in self.search:
@@ -239,8 +246,11 @@ class Study:
         return {}
 
     def _trials_valued_by_place(self) -> list[FrozenTrial]:
-        """Copy the ended trials, each with its place from the worst as its value. Optuna would
-        leave the pruned ones out of an analysis, and in this form it counts them too."""
+        """Return a copy of each ended trial, whose value is its place in the ranking.
+
+        The worst trial has place 0, and ties share a place. Optuna leaves pruned trials out of its
+        analysis of importance, but these copies are all complete, so it counts every one.
+        """
         # The trial of the defaults has no parameters if they lie outside the search.
         originals = [stored for stored in self._trials_in(*_ENDED) if stored.params]
         ranks = sorted({_read_trial(stored).rank for stored in originals})

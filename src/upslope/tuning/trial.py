@@ -39,10 +39,9 @@ class TrialTraining:
                 stage = STAGES * row["step"] // config.steps
                 if job.may_prune and last_stage < stage < STAGES:
                     last_stage = stage
-                    # No more episodes than an evaluation plays side by side.
-                    rough_score = self._score(
-                        setup, job, min(MAX_SIDE_BY_SIDE, config.eval_episodes)
-                    )
+                    # To be quick, play only as many episodes as can run side by side.
+                    episode_count = min(MAX_SIDE_BY_SIDE, config.eval_episodes)
+                    rough_score = self._score(setup, job, episode_count)
                     if rough_score is not None:
                         report(stage, rough_score)
 
@@ -58,6 +57,8 @@ class TrialTraining:
         Returns the settings with each `auto` resolved, and the fingerprints of the user's code.
         """
         config = self._config_for(Job(settings={}, seed=self.config.seed, episode_set=0))
+        # A trial's own run has no metric or evaluations. Both are turned on here, so that
+        # `check_metric` tests the study's metric as an evaluation would measure it.
         config = config.replace(metric=self.config.metric, eval_every=1)
         with restoring_directory(), set_up(config, Recipe.named_in(config)) as setup:
             check_metric(setup)
@@ -78,9 +79,11 @@ class TrialTraining:
         )
 
     def _score(self, setup: Setup, job: Job, episode_count: int) -> float | None:
-        """Play the first episodes of the job's set with the current policy, and return its score.
+        """Evaluate the current policy on `episode_count` episodes, and return its score.
 
-        Returns None if no episode gave the metric.
+        The evaluation episodes form one fixed sequence, which is cut into sets of `eval_episodes`
+        each. This plays from the start of the set numbered `job.episode_set`. Returns None if no
+        episode reported the metric.
         """
         goal = self.config.goal
         earlier_episodes = job.episode_set * self.config.eval_episodes

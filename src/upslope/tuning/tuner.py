@@ -45,9 +45,11 @@ class Confirmation:
     defaults: Scores
 
     def difference(self, sign: int = 1) -> Difference | None:
-        """Return the winner's lead, with the scores times `sign`, or None if no seed has both.
+        """Return the winner's lead over the defaults, or None if no seed has a score for both.
 
-        Seeds whose policies played the same episodes count once.
+        The scores are first multiplied by `sign`. A sign of −1 turns the scores of a metric to
+        minimize back into its own values. Seeds whose scores are exact repeats, as a deterministic
+        env can give, count as one.
         """
         winner = _as_numbers(self.winner, sign)
         defaults = _as_numbers(self.defaults, sign)
@@ -69,6 +71,7 @@ class Confirmation:
         if None in self.winner:
             return False
         gain = self.difference()
+        # The winner finished on every seed, so `gain` is None only if the defaults always failed.
         return gain is None or gain.is_above_zero
 
 
@@ -127,7 +130,9 @@ class Tuner:
                 raise _nothing_finished(ended)
 
             needs_another = len(ended) + running_count < trial_count or self._study.lacks_defaults()
-            if not needs_another and running_count == 0 and not self._scheduler.keys:
+            # The study counts the trials of every command, and the scheduler this command's jobs.
+            is_idle = running_count == 0 and not self._scheduler.keys
+            if not needs_another and is_idle:
                 return ended
             if needs_another and self._scheduler.has_room:
                 number, settings = self._study.ask()
@@ -175,9 +180,10 @@ class Tuner:
     def _run_missing(
         self, stage: str, jobs: dict[tuple[int, int], Job]
     ) -> dict[tuple[int, int], Result]:
-        """Run the jobs whose results the study lacks, and return the results of all its reruns.
+        """Run those of the jobs that have no result in the study yet, and wait for them to end.
 
-        Both dicts go by a trial's number and a seed offset.
+        Returns the results of all the study's reruns, including any from earlier commands. The keys
+        of both `jobs` and the returned dict are `(trial number, seed offset)`.
         """
         while True:
             results = self._study.reruns()
@@ -204,8 +210,11 @@ def _nothing_finished(trials: Sequence[Trial]) -> RunError:
 
 
 def _episode_set(offset: int) -> int:
-    """Return the set of episodes that scores a rerun with this seed offset. The search uses set 0,
-    and each seed of the final and then of the confirmation takes the next one."""
+    """Return the number of the set of evaluation episodes for a rerun with this seed offset.
+
+    The search uses set 0. Each seed of the final, and then each seed of the confirmation, has the
+    next set, so that no stage is scored on episodes that an earlier stage has used.
+    """
     if offset < _CONFIRMATION_OFFSET:
         return 1 + offset - _FINAL_OFFSET
     return 1 + FINAL_SEEDS + offset - _CONFIRMATION_OFFSET
