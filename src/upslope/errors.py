@@ -37,9 +37,10 @@ class TrainingWarning(UserWarning):
 
 
 def diverged(what: str, label: str, step: int, has_own_network: bool = False) -> RunError:
-    """Make the error for a run on the env `label` whose numbers have become NaN or infinite.
+    """Make the error for a run in which some numbers have become NaN or infinite.
 
-    `what` names those numbers and ends in its verb, as in "the weights are".
+    `what` names those numbers and includes the verb, as in "the weights are". `label` names the
+    env, and `step` is the number of env steps taken so far.
     """
     if has_own_network:
         advice = (
@@ -75,6 +76,7 @@ def describe(error: BaseException) -> str:
     text = scrubbed(f"{type(error).__name__}: {error}").removesuffix(": ")
     frames = traceback.extract_tb(error.__traceback__)
     is_bare_assertion = isinstance(error, AssertionError) and not str(error)
+    # An `assert` with no message says nothing by itself, so its line of code is quoted.
     if is_bare_assertion and frames and frames[-1].line:
         text += f" at `{frames[-1].line:.200}`"
     for frame in reversed(frames):
@@ -100,7 +102,8 @@ def sparing_our_warnings() -> Iterator[None]:
     """Keep Upslope's warnings out of any filter for all warnings that is set within this block.
 
     Some env packages ignore every warning, which would hide that a resume is not exact. Others turn
-    every warning into an error, which would end the run.
+    every warning into an error, which would end the run. So when the block ends, each such new
+    filter is replaced by one that applies to every module except those of Upslope.
     """
     filters_before = list(warnings.filters)
     try:

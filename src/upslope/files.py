@@ -99,7 +99,7 @@ class FollowedFolder:
 
     @property
     def name(self) -> Path:
-        """What messages and results call the folder: the user's own path, unless it has moved."""
+        """The folder's path for messages and results: as the user gave it, unless it has moved."""
         with suppress(FolderGoneError):
             if self.path == self._first_path:
                 return self._given_name
@@ -201,10 +201,12 @@ def _create_empty_backup(original: Path) -> Path:
 def _copy_permissions(original: Path, backup: Path) -> None:
     """Give the backup the original's owner, group and mode, as far as this user may."""
     status = original.stat()
+    unchanged = -1
     with suppress(OSError):  # The group comes first, since only root may change the owner.
-        os.chown(backup, -1, status.st_gid)
-        os.chown(backup, status.st_uid, -1)
-    if backup.stat().st_gid == status.st_gid:  # Otherwise the mode would let another group read it.
+        os.chown(backup, unchanged, status.st_gid)
+        os.chown(backup, status.st_uid, unchanged)
+    # If the group could not be set, the original's mode could let the wrong group read the backup.
+    if backup.stat().st_gid == status.st_gid:
         with suppress(OSError):
             shutil.copystat(original, backup)
 
@@ -244,7 +246,8 @@ def _retry_while_in_use(change: Callable[[], object]) -> None:
 def make_parent(path: Path) -> Path:
     """Make the folders above a file that the user has named, and return the file's path.
 
-    This is not for a run's own files. If their folder is missing, it may have been moved.
+    Do not use this for a run's own files. If the run's folder is missing, the user may have moved
+    it, and it should not be made again in its old place.
     """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -282,7 +285,7 @@ def appending(path: Path) -> Iterator[Log]:
     try:
         yield Log(path, file)
     finally:
-        # Each append flushes, so closing can fail only on content whose failure was reported.
+        # Each append flushes. So closing can fail only if an append has already failed and raised.
         with suppress(OSError):
             file.close()
 

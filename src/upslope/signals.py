@@ -42,6 +42,7 @@ class _SignalState(threading.local):
     """The number of the first signal that came."""
     is_deferring = False
     raised_at = -_UNWINDING_SECONDS
+    """When a signal was last raised as an exception, by `time.monotonic()`."""
 
 
 _state = _SignalState()
@@ -66,7 +67,7 @@ def interruptible() -> Iterator[None]:
     finally:
         for number, handler in replaced.items():
             signal.signal(number, handler)
-        if replaced:
+        if replaced:  # A nested block replaces no handler, and leaves the signal to the outer one.
             _state.pending = None
 
 
@@ -107,7 +108,8 @@ def terminate_after(wait: Callable[[], object]) -> None:
 
     def wait_and_signal() -> None:
         wait()
-        if hasattr(signal, "pthread_kill"):  # It also ends a call that the main thread waits in.
+        # `pthread_kill` also interrupts a blocking call in the main thread, but Windows lacks it.
+        if hasattr(signal, "pthread_kill"):
             signal.pthread_kill(main_thread, signal.SIGTERM)
         else:
             signal.raise_signal(signal.SIGTERM)

@@ -100,14 +100,17 @@ def paired_difference(
 ) -> Difference | None:
     """Compare paired scores. Returns None if no pair has two numbers of a usable size.
 
-    Pairs with the same label repeat each other. They all count in the mean, and as one sample in
-    its error. With d for the N differences, and g for the n labels, that error is
+    `policy[i]` and `baseline[i]` are one pair, and `labels[i]` is its label. Pairs that share a
+    label are repeats of the same episode. Each of them counts in the mean, but together they count
+    as one sample in the standard error. With d for the N differences, and g for the n labels, that
+    error is
 
         sqrt(n / (n − 1) × Σ_g (Σ_{i in g} (d_i − mean))²) / N
 
     which is the usual s / sqrt(n) if no pair is repeated (Liang and Zeger, 1986).
     """
     scores = np.array([policy, baseline], float)  # [side, pair]
+    # This comparison is also false for a score that is NaN or infinite.
     usable_pairs = np.flatnonzero((abs(scores) < _LARGEST_SCORE).all(axis=0))
     if len(usable_pairs) == 0:
         return None
@@ -141,13 +144,14 @@ def paired_difference(
 def score_labels(*sides: Sequence[float]) -> list[Hashable]:
     """Label single or paired scores, so that those which repeat one episode share a label.
 
-    For example, `[1.0, 1.0, 0.7312894, 0.7312894]` gets three distinct labels. Two episodes may
-    well both score 1, but only the same episode scores 0.7312894 twice.
+    Pass one sequence of scores, or the two sides of a paired comparison. For example,
+    `[1.0, 1.0, 0.7312894, 0.7312894]` gets three distinct labels. Two episodes may well both score
+    1, but only the same episode scores 0.7312894 twice.
     """
     labels: list[Hashable] = []
     for index, scores in enumerate(zip(*sides, strict=True)):
         if all(can_recur_by_chance(score) for score in scores):
-            labels.append(index)
+            labels.append(index)  # No other episode has this label.
         else:
             labels.append(scores)
     return labels
@@ -197,6 +201,7 @@ def welch_interval(policy: SampleSummary, baseline: SampleSummary) -> Interval:
             return Interval(difference, difference)
         return Interval(0, 0)
 
+    # These are the two terms of the denominator of the degrees of freedom, over (v₁ + v₂)².
     policy_term = (policy_variance / variance) ** 2 / max(1, policy.episodes - 1)
     baseline_term = (baseline_variance / variance) ** 2 / max(1, baseline.episodes - 1)
     return _student_interval(difference, standard_error, freedom=1 / (policy_term + baseline_term))
@@ -232,9 +237,9 @@ def interquartile_mean(values: Floats) -> Floats:
 
 
 def interquartile_mean_interval(values: Floats) -> Floats | None:
-    """Return the low and the high end of that mean's interval: `[seed, ...]` gives `[2, ...]`.
+    """Return the low and the high end of the 95% interval of the interquartile mean over seeds.
 
-    Returns None for fewer than `MIN_SEEDS`.
+    `[seed, ...]` gives `[2, ...]`. Returns None for fewer than `MIN_SEEDS` seeds.
     """
     seeds = len(values)
     if seeds < MIN_SEEDS:
@@ -247,8 +252,10 @@ def interquartile_mean_interval(values: Floats) -> Floats | None:
 def _trimmed_student_interval(values: Floats) -> Floats:
     """Return Student's interval for the interquartile mean (Tukey and McLaughlin, 1963).
 
-    With h seeds kept, and w the values after each one that was cut is moved to the nearest that was
-    kept, the standard error is sqrt(Σ (w − mean(w))² / (h (h − 1))), with h − 1 degrees of freedom.
+    That mean cuts off the lowest and the highest quarter of the seeds, and keeps h of them. Let w
+    be the winsorized values, in which each value that was cut off is replaced by the nearest one
+    that was kept. The standard error is sqrt(Σ (w − mean(w))² / (h (h − 1))), with h − 1 degrees of
+    freedom.
     """
     seeds = len(values)
     cut = seeds // 4
@@ -296,6 +303,7 @@ def student_quantile(freedom: float) -> float:
     nodes, weights = _quadrature()
     quantile = 0.0
     for _ in range(_NEWTON_STEPS):
+        # Integrate the density from 0 to `quantile`, with the nodes moved there from −1 to 1.
         mass = quantile / 2 * (weights @ density(quantile * (nodes + 1) / 2))
         quantile += float((CONFIDENCE / 2 - mass) / density(quantile))
     return quantile

@@ -51,7 +51,10 @@ class Bounds:
 
 
 def first_choices(space: Space[Any]) -> Array:
-    """Return the value of each first choice in a discrete space, flat. A MultiBinary's is one 0."""
+    """Return a discrete space's `start`, the value from which its choices count, as a flat array.
+
+    A MultiBinary has no `start`, so the result for it is `[0]`.
+    """
     return np.ravel(getattr(space, "start", 0))
 
 
@@ -74,6 +77,7 @@ def range_before_rounding(box: Box) -> Array:
     if not holds_integers(box):
         return _flat_bounds(box)
     bounds = integer_bounds(box)
+    # An integer type has no infinity, so a huge bound stands for no bound, and is made infinite.
     low_margin, high_margin = np.where(np.abs(bounds) >= UNBOUNDED_INTEGER, np.inf, 0.5)
     low, high = bounds
     return np.array([low - low_margin, high + high_margin])

@@ -17,7 +17,10 @@ _CONVOLUTIONS = [(16, 20), (32, 9), (32, 4)]
 
 
 class Views(NamedTuple):
-    """The parts of a parameter vector, in its order. They are arrays or tensors, as it is."""
+    """Views of the parts of a parameter vector, in the order in which they lie in it.
+
+    They are NumPy arrays if the vector is an array, and torch tensors if it is a tensor.
+    """
 
     actor: list[Any]
     """Each layer is `[inputs + 1, outputs]`, with the bias as its last row."""
@@ -33,10 +36,15 @@ class Architecture:
     """The sizes of everything but the trunk."""
 
     features: int
+    """The number of inputs, which come from the trunk, or from the encoder if there is no trunk."""
     hidden: tuple[int, ...]
+    """The widths of the hidden layers, which are the same in the actor and in the critic."""
     outputs: int
+    """The number of the actor's outputs."""
     log_stds: int
+    """The number of learned standard deviations: one for each axis of a Gaussian action."""
     critic: bool
+    """Whether there is a critic."""
     lstm: int = 0
     """The LSTM's width, or 0 for none. The MLPs read its output beside the features."""
 
@@ -52,7 +60,7 @@ class Architecture:
 
     @property
     def critic_widths(self) -> tuple[int, ...]:
-        """The number of the critic's inputs, and then of each layer's outputs, if there is one."""
+        """The number of the critic's inputs, then of each layer's outputs. Empty with no critic."""
         if not self.critic:
             return ()
         return (self.features + self.lstm, *self.hidden, 1)
@@ -123,7 +131,8 @@ def convolutions_for(shape: tuple[int, ...]) -> list[Convolution]:
 def _kernel_and_stride(side: int, target_side: int) -> tuple[int, int]:
     """Return a kernel size and a stride that reduce one side of an image to about `target_side`.
 
-    The kernel is longer than the stride, by just so much that no pixel at the edge is left out.
+    The kernel is longer than the stride, so neighbouring windows overlap. Its length is chosen so
+    that the last window ends exactly at the image's edge, and no pixel is left out.
     """
     stride = max(1, side // target_side)
     leftover = side % stride

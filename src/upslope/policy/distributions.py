@@ -45,10 +45,12 @@ LOG_STD_LIMIT = 5.0
 """`log σ = limit × tanh(raw_log_std / limit)`. A clamp would have no gradient to come back by."""
 
 VON_MISES_TRIES = 16
-"""Each is accepted with a probability of 0.65 or more, so all fail for under one in ten million."""
+"""The number of tries in the rejection sampling of one angle. Each is accepted with a probability
+of 0.65 or more, so all of them fail in fewer than one sample in ten million."""
 
 # log(2 cosh u) = E|u + L| for a logistic L of scale 1/2, and L is a mixture of centred normals.
-# These five are a least-squares fit, within 5e-7 of log(2 cosh u) for every u.
+# These are the variances and the weights of five such normals, from a least-squares fit that is
+# within 5e-7 of log(2 cosh u) for every u. The backends compute `Squashed`'s entropy from them.
 LOGISTIC_VARIANCES = np.array([0.21540988, 0.43174412, 0.85513605, 1.67928937, 3.27905442])
 LOGISTIC_WEIGHTS = np.array([0.066384863, 0.3533437166, 0.4117196487, 0.1557446615, 0.0128071102])
 
@@ -79,7 +81,11 @@ class Categorical:
         return rng.random((batch, len(self.grid)), np.float32)
 
     def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
-        """Return each group's first choice at which the cumulative probability passes the noise."""
+        """Draw a choice in each group, and return the choices as `[batch, group]`.
+
+        `noise` has a uniform number for each group. The choice is the first one whose cumulative
+        probability exceeds that number, so its index is the count of the choices that do not.
+        """
         cumulative = self._softmax(outputs).cumsum(axis=-1)
         totals = cumulative[..., -1:]  # Rounding may leave them short of 1.
         is_passed_over = cumulative <= noise[..., None] * totals
@@ -90,7 +96,7 @@ class Categorical:
         return np.asarray(self._logits_by_group(outputs).argmax(axis=-1))
 
     def probabilities(self, outputs: Array) -> Array:
-        """Return each choice's probability, laid out like the outputs. Each group's sum to 1."""
+        """Return each choice's probability, laid out like the outputs. They sum to 1 by group."""
         return self._softmax(outputs)[:, self.grid]
 
     def to_env(self, actions: Array) -> Array:
@@ -109,7 +115,7 @@ class Categorical:
 
     def _logits_by_group(self, outputs: Array) -> Array:
         """Return the logits as `[batch, group, choice]`, padding small groups with masked ones."""
-        if self.size == self.grid.size:
+        if self.size == self.grid.size:  # All groups are equally large, so none needs padding.
             return outputs.reshape(-1, *self.grid.shape)
         logits = np.full((len(outputs), *self.grid.shape), MASKED, outputs.dtype)
         logits[:, self.grid] = outputs
@@ -213,18 +219,21 @@ class Circular:
         points = outputs.astype(np.float64)
         kappa = np.hypot(points[:, 0::2], points[:, 1::2])[..., None]
         uniforms = noise.astype(np.float64).reshape(len(noise), self._axes, VON_MISES_TRIES, 2)
+        proposal_noise = uniforms[..., 0]
+        acceptance_noise = uniforms[..., 1]
 
         least = 0.5 + 0.25 / (np.hypot(0.5, kappa) + kappa)  # In this form, nothing cancels.
-        tangents = np.tan(math.pi * (uniforms[..., 0] - 0.5))
+        tangents = np.tan(math.pi * (proposal_noise - 0.5))
         half_angles = np.arctan(np.sqrt(least / (least + 2 * kappa)) * tangents)
         c = least + 2 * kappa * np.sin(half_angles) ** 2
         with np.errstate(under="ignore"):
-            accepted = uniforms[..., 1] < c * np.exp(1 - c)
+            accepted = acceptance_noise < c * np.exp(1 - c)
         accepted[..., -1] = True
 
         first_accepted = accepted.argmax(axis=-1, keepdims=True)
         kept_half_angles = np.take_along_axis(half_angles, first_accepted, axis=-1)[..., 0]
         angles = self.mode(points) + 2 * kept_half_angles
+        # This wraps the angles into the range from −π to π.
         return np.asarray(np.arctan2(np.sin(angles), np.cos(angles)), np.float32)
 
     def mode(self, outputs: Array) -> Array:
@@ -244,10 +253,14 @@ class Joint:
 
     It has up to two independent *parts*, whose log-probabilities and entropies add up. The first is
     one Categorical for every discrete leaf, and the second one continuous distribution for every
-    Box. Outputs and actions are theirs side by side, so an action's choices are floats.
+    Box. The two parts' outputs lie side by side in one array, and so do their actions. That array
+    has one type, so the discrete choices in it are stored as floats.
 
-    An integer is a rounded continuous action, which keeps the order of its values and suits any
-    range. Each integer has an equal share of the scale, the two at the ends too.
+    An action in a Box of integers is drawn as a continuous number and then rounded, which keeps the
+    order of the values and suits any range. Every integer, even the lowest and the highest, gets an
+    equally wide part of the continuous range.
+
+    `kind` is the class of the continuous part, if there is one.
     """
 
     def __init__(self, space: Space[Any], kind: type[Continuous]) -> None:
@@ -271,6 +284,7 @@ class Joint:
             self.continuous = kind(Box(low, high, dtype=np.float64))
             self.parts.append(self.continuous)
 
+        # The last part is the continuous one, unless the space has only discrete leaves.
         self.name: str = self.parts[-1].name
         self.size: int = sum(part.size for part in self.parts)
         self.log_stds: int = self.parts[-1].log_stds
@@ -284,13 +298,18 @@ class Joint:
         return self._split(actions, len(self.choices.counts))
 
     def _split(self, batch: Any, discrete_columns: int) -> list[Any]:
-        """Return each part's columns of a batch, where the discrete part has this many."""
+        """Return each part's columns of a batch. The first `discrete_columns` are discrete."""
         if len(self.parts) == 1:
             return [batch]
         return [batch[:, :discrete_columns], batch[:, discrete_columns:]]
 
     def by_leaf(self, part_actions: Sequence[Any]) -> Iterator[tuple[Leaf, Any]]:
-        """Yield each leaf of the space, with its columns of the parts' arrays or tensors."""
+        """Yield each leaf of the space, together with its own columns of the actions.
+
+        `part_actions` has an array or a tensor for each part. A Box takes the next columns of the
+        continuous part, and any other leaf takes the next columns of the discrete part.
+        """
+        # If there is only one part, both names refer to it, and only one of them is used.
         choices = part_actions[0]
         numbers = part_actions[-1]
         for leaf in self.layout.leaves.values():
@@ -308,7 +327,8 @@ class Joint:
 
     def sample(self, outputs: Array, raw_log_std: Array, noise: Array) -> Array:
         """Return each part's sample, side by side."""
-        # The discrete part has one number of noise for each choice that it makes.
+        # The discrete part has one column of noise for each column of its action, so the noise can
+        # be split at the same place as the actions.
         pieces = zip(self.split_outputs(outputs), self.split_actions(noise), strict=True)
         samples = []
         for part, (part_outputs, part_noise) in zip(self.parts, pieces, strict=True):
@@ -330,7 +350,11 @@ class Joint:
         return self.assemble(env_actions)
 
     def assemble(self, part_actions: Sequence[Array]) -> Array:
-        """Build a batch of the `layout`'s records from what each part would give an env."""
+        """Build a batch of actions for the env, as records with a field for each leaf.
+
+        `part_actions` has the result of each part's own `to_env`. Here the choices are shifted to
+        count from their leaf's `start`, and the numbers for a Box of integers are rounded.
+        """
         leaves = []
         for leaf, values in self.by_leaf(part_actions):
             if not isinstance(leaf, Box):

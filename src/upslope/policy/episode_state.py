@@ -37,7 +37,7 @@ class StateLayout:
             return
 
         self.observations = Layout(_one_frame(agent.encoder.space))
-        self.size += 1
+        self.size += 1  # For the flag that says whether the episode has begun.
         for leaf in agent.encoder.layout.leaves.values():
             frames, *frame_shape = leaf.shape or ()
             earlier_shape = (frames - 1, *frame_shape)
@@ -47,23 +47,29 @@ class StateLayout:
     def stacked(self, states: Any, frames: list[Any], library: Any) -> list[Any]:
         """Return each leaf's stack, `[batch, frame, ...]`: its earlier frames, then the new one.
 
-        At an episode's first step there are no earlier frames, so copies of the new one fill in.
+        `states` holds the earlier frames, and `frames` has a batch of new frames for each leaf. At
+        an episode's first step there are no earlier frames, so copies of the new one fill in.
         """
         stacks = []
-        start = self.memory_size + 1
+        has_begun_column = self.memory_size
+        start = has_begun_column + 1
         for frame, shape in zip(frames, self._earlier_shapes, strict=True):
             stop = start + math.prod(shape)
             earlier = states[:, start:stop].reshape(-1, *shape)
             newest = frame[:, None]
             broadcast_axes = (1,) * len(shape)
-            has_begun = states[:, self.memory_size].reshape(-1, *broadcast_axes) > 0
+            has_begun = states[:, has_begun_column].reshape(-1, *broadcast_axes) > 0
             earlier = library.where(has_begun, earlier, newest)
             stacks.append(library.concatenate([earlier, newest], axis=1))
             start = stop
         return stacks
 
     def next_states(self, states: Any, memory: Any, stacks: list[Any], library: Any) -> Any:
-        """Return the states after a step that saw these stacks, and left this memory."""
+        """Return the states for the next step.
+
+        `memory` is the LSTM's state after this step, and `stacks` is what `stacked` returned for
+        this step. `states` serves only to give the flag its batch size and its type.
+        """
         if not self.has_frames:
             return memory
         has_begun = library.ones_like(states[:, :1])

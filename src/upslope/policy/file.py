@@ -99,6 +99,7 @@ def read_stored(path: Path) -> StoredAgent:
         for name in names:
             tensors[name] = file.get_tensor(name)
         agent = StoredAgent(description, tensors)
+        # A file that has no checksum is accepted.
         if written_checksum not in (None, _checksum(agent)):
             raise ValueError("its contents do not match its checksum")
     return agent
@@ -108,7 +109,7 @@ def read_stored(path: Path) -> StoredAgent:
 def reading_policy_file(path: Path) -> Iterator[None]:
     """Turn any failure within, except an `InputError`, into a `DamagedError` about this file.
 
-    What the file holds may be anything, and so may the way in which reading it fails.
+    A damaged file may hold anything, so reading it may raise an exception of any type.
     """
     try:
         yield
@@ -147,10 +148,11 @@ def store(agent: Agent) -> StoredAgent:
 def store_snapshot(
     agent: Agent, snapshot: AgentSnapshot, untrained: dict[str, Array]
 ) -> StoredAgent:
-    """Return the agent as plain data, as it was when the two copies were made.
+    """Return the agent as plain data, with its numbers taken from copies that were made earlier.
 
-    `untrained` has the trunk's frozen parameters and buffers. No number is read from the live
-    network, so this works after a GPU has failed.
+    `snapshot` has the trained parameters and the observation statistics. `untrained` has the
+    trunk's frozen parameters and buffers. `agent` supplies only the structure, such as the spaces
+    and the layers' sizes. No weight is read from it, so this works after a GPU has failed.
     """
     tensors = {}
     network_arrays = agent.network.unflatten(snapshot.parameters) | untrained
@@ -173,6 +175,7 @@ def store_snapshot(
         "frames": origin.frames,
         "preprocessing": origin.preprocessing,
     }
+    # Format 1 has no way to describe an LSTM, wrappers, or a joint action such as a Dict.
     if architecture.lstm or origin.wrappers or isinstance(agent.distribution, Joint):
         description["format"] = 2
         description["lstm"] = architecture.lstm
@@ -182,7 +185,7 @@ def store_snapshot(
         if moments is None:
             description[key] = None
         else:
-            description[key] = moments.count
+            description[key] = moments.count  # The number of observations behind the statistics.
             tensors[f"{key}.mean"] = moments.mean
             tensors[f"{key}.variance"] = moments.variance
     return StoredAgent(description, tensors)
@@ -233,7 +236,7 @@ def rebuild(agent: StoredAgent, make_network: MakeNetwork | None, make_trunk: Ma
         if name.startswith("network."):
             arrays[name.removeprefix("network.")] = array
     trunk = make_trunk(encoder, make_network)
-    if trunk is not None and make_network is not None:
+    if trunk is not None and make_network is not None:  # The trunk is the user's own network.
         _require_same_user_network(trunk, arrays)
     architecture = architecture_for(
         encoder,
@@ -331,7 +334,11 @@ def spaces_match(first: Space[Any], second: Space[Any], *, bounds: bool) -> bool
 
 
 def _outline(space: Space[Any], *, bounds: bool) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    """Return what a policy file would store of a space, in a form that `==` can compare."""
+    """Return what a policy file would store of a space, in a form that `==` can compare.
+
+    That is the space's description, and its arrays as lists, by name. Without `bounds`, the arrays
+    that hold a Box's bounds are left out.
+    """
     tensors: dict[str, Array] = {}
     description = store_space(space, "", tensors)
     numbers = {}

@@ -1,7 +1,8 @@
 """Action masks: one truth value for each choice, true where it is legal.
 
-A MultiDiscrete or MultiBinary action is several *groups* of choices, and its mask is theirs, end to
-end. So is the mask of a Dict or Tuple action. A Box has no choices, so its mask is empty.
+A MultiDiscrete or MultiBinary action is several *groups* of choices, and its mask is the masks of
+those groups, end to end: `MultiDiscrete([2, 3])` has a mask of five entries. The mask of a Dict or
+Tuple action joins the masks of its parts in the same way. A Box has no choices, and an empty mask.
 
 A *leaf* is a plain space within a Dict or a Tuple, and a *path* is the keys that lead to it. A
 *row* is one observation's place in a batch.
@@ -78,10 +79,14 @@ class Choices:
         return _split_into_rows(batch, self.space)
 
     def legal(self, numbers: Array) -> Array:
-        """Turn `[batch, size]` of 0 and 1 into truth values. Every group needs a legal choice."""
-        self._require_size(numbers.shape[1], ())
+        """Check a batch of masks, `[batch, size]`, and return it as truth values.
+
+        Every entry must be 0 or 1, and every group must have at least one legal choice.
+        """
+        self._require_size(numbers.shape[1], path=())
         masks: Array = numbers == 1
-        if np.count_nonzero(masks) + np.count_nonzero(numbers == 0) < masks.size:
+        valid_entry_count = np.count_nonzero(masks) + np.count_nonzero(numbers == 0)
+        if valid_entry_count < masks.size:
             stray = numbers[~masks & (numbers != 0)][0]
             raise ValueError(
                 f"an action mask holds {stray}. It should hold 1 or True for each legal action, "
@@ -96,8 +101,11 @@ class Choices:
         return masks
 
     def _read(self, mask: Any, space: Space[Any], path: Path) -> Array:
-        """Flatten the mask for `space`, which is the part of the action space at `path`."""
-        if mask is None and path:
+        """Flatten the mask for `space`, which is the part of the action space at `path`.
+
+        The path is empty for the whole action space.
+        """
+        if mask is None and path:  # A part of the action that is given no mask is all legal.
             return np.ones(self._size_at(path))
         child_masks = _masks_by_child(mask, space)
         if child_masks is not None:
@@ -106,7 +114,7 @@ class Choices:
             raise ValueError(f"an action mask should be a list or an array, and not {mask!r:.80}")
 
         is_list_of_masks = isinstance(mask, tuple | list) and mask and np.ndim(mask[0]) > 0
-        if is_list_of_masks:
+        if is_list_of_masks:  # Such as `[[1, 0], [1, 1, 0]]` for `MultiDiscrete([2, 3])`.
             groups = [np.ravel(group) for group in mask]
             if not path:
                 self._require_order(groups)
@@ -143,7 +151,8 @@ class Choices:
     def _require_order(self, masks: list[Array]) -> None:
         """Refuse masks that have the sizes of the groups, or of the leaves, in another order.
 
-        Their total is right, so no later check would notice.
+        An example is masks of 3 and 2 entries for `MultiDiscrete([2, 3])`. Their total length is
+        right, so no later check would notice the mistake.
         """
         given_sizes = [len(mask) for mask in masks]
         group_sizes = self.counts.tolist()
@@ -177,7 +186,10 @@ class Choices:
 
 
 def _count_choices(leaf: Space[Any]) -> Array:
-    """Return the number of choices in each group of a leaf, as floats, whose sum cannot wrap."""
+    """Return the number of choices in each group of a leaf. A Box has no groups.
+
+    The counts are floats, because the sum of huge integers could overflow.
+    """
     if isinstance(leaf, Discrete):
         return np.ravel(leaf.n).astype(float)
     if isinstance(leaf, MultiDiscrete):
@@ -188,7 +200,12 @@ def _count_choices(leaf: Space[Any]) -> Array:
 
 
 def _masks_by_child(mask: Any, space: Space[Any]) -> Mapping[Any, Any] | None:
-    """Return the mask of each child of a Dict or Tuple space, or None if it is not written so."""
+    """Return the mask of each child of a Dict or Tuple space, by the child's key or index.
+
+    The user may have written a dict, or for a Tuple space, a sequence with one mask for each child.
+    Returns None for any other form, such as one flat list of numbers, and for a space that is a
+    leaf.
+    """
     if children_of(space) and isinstance(mask, Mapping):
         return mask
     if not isinstance(space, Tuple) or not isinstance(mask, tuple | list):
@@ -199,13 +216,18 @@ def _masks_by_child(mask: Any, space: Space[Any]) -> Mapping[Any, Any] | None:
 
 
 def _split_into_rows(batch: Any, space: Space[Any]) -> list[Any]:
-    """Return the mask of each row in a batch. One for a Dict or Tuple space may come as a dict."""
+    """Split a batch of masks into a list with the mask of each row.
+
+    For a Dict or Tuple space, the batch may hold a batch for each child. Each row's mask is then a
+    dict: `{"move": [a, b], "fire": [c, d]}` gives `[{"move": a, "fire": c}, {"move": b, ...}]`.
+    """
     if isinstance(space, Tuple) and _is_tuple_of_batches(batch):
         batch = dict(enumerate(batch))
     if not isinstance(batch, Mapping):
         return list(batch)
 
-    # Beside each `key` of a vector env's info, `_key` says which of the envs gave it.
+    # In a vector env's info, each entry such as "move" comes with an entry "_move", which says for
+    # each env whether that env gave a value. The rows of the other envs get None, for no mask.
     was_given = {}
     for key in batch:
         if _is_presence_key(key, batch):
@@ -274,13 +296,15 @@ def mask_leaves(layout: Layout, choices: Choices, frames: int = 1) -> list[int]:
 
 
 def _mask_paths_under(key: str, entries_by_leaf: dict[Path, int], choices: Choices) -> list[Path]:
-    """Return the paths of the observation's leaves under `key` that are the mask, if there is one.
+    """Return the paths of the observation's leaves that hold the mask in `observation[key]`.
 
-    That is one leaf with the whole mask, or a tree like the action space's, with a mask for each
-    discrete leaf. Under the plural name, a leaf of another size is only an observation: it may hold
-    several agents' masks.
+    `key` is "action_mask" or "action_masks", and `entries_by_leaf` has the size of each leaf of the
+    observation. The mask is either one leaf, or a tree in the shape of the action space, with a
+    mask for each discrete leaf of the action. The list is empty if there is no mask under `key`.
     """
     whole = (key,)
+    # A leaf named "action_mask" is always the mask. One named "action_masks" is the mask only if it
+    # has the right size. Otherwise it is an ordinary observation, such as several agents' masks.
     if whole in entries_by_leaf and (key == MASK_NAME or entries_by_leaf[whole] == choices.size):
         return [whole]
 
@@ -296,6 +320,8 @@ def _mask_paths_under(key: str, entries_by_leaf: dict[Path, int], choices: Choic
                 entries += leaf_entries
         if entries == size:
             continue
+        # This leaf of the action has no mask of its size. That is a mistake if both the action and
+        # `observation[key]` are a Dict or a Tuple. Otherwise the observation just has no mask.
         if action_path and is_tree:
             raise InputError(
                 f"The observation needs a mask of {counted(size, 'entry', 'entries')}"
@@ -308,7 +334,8 @@ def _mask_paths_under(key: str, entries_by_leaf: dict[Path, int], choices: Choic
 def mask_in(observations: Array, leaves: list[int], frames: int = 1) -> Array:
     """Return the masks, `[batch, entry]`, that these leaves of a batch of observations hold.
 
-    In a stack of frames, they are those of the newest.
+    `leaves` is the result of `mask_leaves`. If each observation is a stack of several `frames`, the
+    mask is read from the newest frame, which is the last.
     """
     fields = columns(observations)
     pieces = []

@@ -76,7 +76,10 @@ def _sigmoid(x: Array) -> Array:
 
 
 def dtype_with_memory(features: np.dtype[Any], size: int) -> np.dtype[Any]:
-    """Return the type of a record with the fields of `features`, and then a memory of this size."""
+    """Return the type of a record with the fields of `features`, and then a memory of this size.
+
+    `features` is either the type of a plain vector, which becomes one field, or a record type.
+    """
     fields = [features]
     if features.names:
         fields = [features[name] for name in features.names]

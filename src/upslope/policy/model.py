@@ -110,6 +110,7 @@ class Network:
                 memory = lstm_step(self.lstm, units, memory)
                 hidden_state = memory[:, : self.architecture.lstm]
                 units = np.hstack([units, hidden_state])
+            # In each layer, `[:-1]` is the weights and `[-1]` is the bias.
             for layer in self.actor[:-1]:
                 units = np.tanh(units @ layer[:-1] + layer[-1])
             last_layer = self.actor[-1]
@@ -149,9 +150,10 @@ class Network:
         return arrays
 
     def load(self, arrays: Mapping[str, Array]) -> None:
-        """Copy in these named arrays. A layer that they lack is left as it is.
+        """Set the parameters from arrays that are named as in a policy file.
 
-        Nothing is checked here, so look for `mismatches` first.
+        An MLP or LSTM parameter that has no array keeps its value. Nothing is checked here, so the
+        caller should first compare the names and the shapes with `mismatches`.
         """
         for name, view in self.unflatten(self.parameters).items():
             if name in arrays:
@@ -161,7 +163,7 @@ class Network:
 
 
 def _initialize_mlp(layers: list[Array], last_gain: float, rng: np.random.Generator) -> None:
-    """Draw orthogonal weights for each layer. The last one's are scaled by `last_gain`."""
+    """Draw orthogonal weights for each layer. `last_gain` scales the weights of the last layer."""
     for layer in layers:
         gain = last_gain if layer is layers[-1] else _HIDDEN_GAIN
         weights = layer[:-1]
@@ -223,7 +225,10 @@ class AgentSnapshot(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Agent:
-    """What training changes, a policy file stores, and `Policy` offers to users."""
+    """Everything that is needed to act: an observation encoder, a network and a distribution.
+
+    Training changes an agent, a policy file stores one, and `Policy` wraps one for users.
+    """
 
     encoder: Encoder
     network: Network
@@ -246,7 +251,11 @@ class Agent:
         return dtype_with_memory(self.encoder.dtype, memory_size)
 
     def features(self, observations: Array, memory: Array | None) -> Array:
-        """Encode a batch of observations, and attach the memory that meets them, if any."""
+        """Encode a batch of observations as the features that a learner reads.
+
+        For a recurrent policy, `memory` is the LSTM's state from before these observations, and it
+        becomes the last field of the features. For any other policy, it is None.
+        """
         encoded = self.encoder.encode(observations)
         if memory is None:
             return encoded
@@ -286,7 +295,11 @@ def architecture_for(
     critic: bool,
     lstm: int = 0,
 ) -> Architecture:
-    """Return the architecture that leads from the trunk, or else the encoder, to a distribution."""
+    """Return the sizes of the layers that turn features into the distribution's parameters.
+
+    The features are the trunk's outputs, or the encoder's outputs if there is no trunk. `hidden`
+    has the widths of the hidden layers, and `lstm` is the width of the LSTM, or 0 for none.
+    """
     return Architecture(
         features=encoder.size if trunk is None else trunk.size,
         hidden=hidden,

@@ -52,8 +52,8 @@ class Moments:
 class RunningMeanStd:
     """Moments that grow in place.
 
-    They lie in the one vector `memory`, as the count, the means and then the variances, so that
-    A3C's workers can put a vector in shared memory in its place.
+    The one vector `memory` holds the count, then the means, and then the variances. A3C's workers
+    share the moments by replacing that vector with one that lies in shared memory.
     """
 
     def __init__(self, start: Moments) -> None:
@@ -76,5 +76,5 @@ class RunningMeanStd:
         self.memory[0] = moments.count
 
     def _means_and_variances(self) -> Array:
-        """Return a view of them, as `[2, *shape]`."""
+        """Return a view of the means and the variances in `memory`, as `[2, *shape]`."""
         return self.memory[1:].reshape(2, *self._shape)

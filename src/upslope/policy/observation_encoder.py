@@ -109,8 +109,9 @@ class Vectors(Part):
     def _operands_for(self, features: Array) -> _Standardization:
         """Return the operands that standardize this batch.
 
-        For a small batch, as on every env step, they are repeated to its own shape, so that NumPy
-        need not broadcast. They are kept for the next batch of that shape.
+        For a small batch, as on every env step, each operand is tiled to the batch's shape, which
+        saves the time that NumPy takes to broadcast. The tiled operands are kept, and are used
+        again while the batches have that shape.
         """
         if features.size > _SMALL_BATCH_NUMBERS:
             return self._operands
@@ -205,8 +206,9 @@ class Encoder:
         space: The observation space.
         normalize: Whether to standardize each Box by running statistics.
         images: The indices of the leaves that are images. By default, `is_image` decides.
-        for_own_network: Whether a user's own network reads the features. It may take a Box for
-            flags or indices, so one that could hold those is not standardized.
+        for_own_network: Whether a user's own network reads the features. Such a network may read
+            flags or indices from a Box, which standardizing would ruin. So a Box that could hold
+            flags or indices is then not standardized.
     """
 
     def __init__(
@@ -268,7 +270,7 @@ class Encoder:
         return [part.running for part in self.parts if part.running is not None]
 
     def moments_of(self, observations: Array) -> list[Moments]:
-        """Return what these observations would add to each of `running`."""
+        """Return this batch's statistics for each normalized part, in the order of `running`."""
         moments = []
         for part, column in zip(self.parts, columns(observations), strict=True):
             if part.running is not None:

@@ -47,7 +47,9 @@ class Layout:
         self._shape = self.dtype.shape
         self._base = self.dtype.base
         self.ready_shape: tuple[int, ...] | None = None
-        """An array of real numbers with this shape needs no packing. None if every one does."""
+        """An observation that is an array of real numbers with this shape can be stored without a
+        call of `pack`. It is None if `pack` is always needed: for a Dict or Tuple space, and for
+        uint8 images, whose pixels must be checked."""
         if not self.nested and self._base != np.uint8:
             self.ready_shape = self._shape
 
@@ -58,7 +60,7 @@ class Layout:
         if the observation does not fit the space.
         """
         if not self.nested:
-            return _read_leaf(observation, batch + self._shape, self._base, ())
+            return _read_leaf(observation, batch + self._shape, self._base, path=())
         records = np.zeros(batch, self.dtype)
         for path, column in zip(self.leaves, columns(records), strict=True):
             column[...] = _read_leaf(value_at(observation, path), column.shape, column.dtype, path)
@@ -80,7 +82,8 @@ def _require_supported(leaves: dict[Path, Any]) -> None:
                 "be a Box, Discrete, MultiDiscrete or MultiBinary of one number or more, or a Dict "
                 f"or Tuple of those. {advice}"
             )
-        # A MultiDiscrete has `nvec`, and a Discrete or MultiBinary `n`. A float cannot overflow.
+        # A MultiDiscrete has `nvec`, a Discrete or MultiBinary has `n`, and a Box has neither. The
+        # counts are summed as floats, because the sum of huge integers could overflow.
         value_counts = getattr(leaf, "nvec", getattr(leaf, "n", 0))
         if np.sum(value_counts, dtype=float) > MAX_CHOICES:
             raise InputError(
@@ -93,7 +96,8 @@ def _require_supported(leaves: dict[Path, Any]) -> None:
 def _storage_dtype(leaf: Leaf) -> np.dtype[Any]:
     """Return the type, with its shape, in which this leaf's observations are kept.
 
-    Images stay small. Other numbers are float64, whatever their space claims.
+    Images are kept as uint8 or float32, to save memory. All other numbers are kept as float64,
+    whatever type their space declares.
     """
     shape = leaf.shape or ()
     if not is_image(leaf):
@@ -106,7 +110,8 @@ def _storage_dtype(leaf: Leaf) -> np.dtype[Any]:
 def _read_leaf(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: Path) -> Array:
     """Return one leaf's value as an array that has this shape and can be stored as `dtype`.
 
-    Raises `ValueError` if it is no such thing.
+    Raises `ValueError` if the value has another shape, holds anything but real numbers, or is to be
+    stored as uint8 and does not fit. `path` names the leaf in those errors.
     """
     array = np.asarray(value)
     if array.shape != shape:
@@ -223,8 +228,9 @@ def path_text(path: Path) -> str:
 def is_image(space: Space[Any]) -> bool:
     """Say whether a space holds images, which a policy reads with convolutions.
 
-    A Box with both sides of 8 or more does if it runs from 0 to 255. With three axes or more, it
-    also does if it is uint8, or runs from 0 to 1.
+    It must be a Box whose height and width are at least `MIN_SIDE`. Such a Box holds images if its
+    bounds are 0 and 255. If it has three axes or more, it is also enough that its type is uint8, or
+    that its bounds are 0 and 1.
     """
     if not isinstance(space, Box) or len(space.shape) < 2 or 0 in space.shape:
         return False
@@ -248,8 +254,9 @@ def top_of(image: Any) -> float:
 def channels_last(shape: tuple[int, ...]) -> bool:
     """Guess whether an image's shape ends in `[height, width, channel]`, or has the channels first.
 
-    If two neighbours among the last three axes are equal, they are the sides. Otherwise the shorter
-    end is the channels. Earlier axes, such as stacked frames, are channels too.
+    Only the last three axes matter. If two neighbours among them are equally long, those are the
+    height and the width, as in `(4, 84, 84)`. Otherwise the channels are the shorter of the first
+    and the last, as in `(210, 160, 3)`. Earlier axes, such as stacked frames, are channels too.
     """
     if len(shape) < 3:
         return False

@@ -135,7 +135,12 @@ class Policy:
         return batch
 
     def _legal_actions(self, batch: Array, mask: Any) -> Array:
-        """Return `[batch, choice]`: true where both `mask` and the observation's own allow it."""
+        """Return `[batch, choice]`, which is true for each legal choice.
+
+        A choice is legal if the user's `mask` allows it, and so does any mask that is part of the
+        observations in `batch`. Raises `InputError` if a policy with no discrete actions gets a
+        mask.
+        """
         choices = self._choices
         masks = np.ones((len(batch), choices.size), bool)
         if mask is None and choices.size == 0:
@@ -145,7 +150,8 @@ class Policy:
             masks &= choices.legal(mask_in(batch, self._mask_leaves, self._agent.origin.frames))
         if mask is not None:
             masks &= _read_masks(mask, choices, len(batch))
-        return choices.legal(masks)  # The two together may leave nothing legal.
+        # Check again, since two masks that each have a legal choice may have none in common.
+        return choices.legal(masks)
 
     def _require_discrete(self, subject: str) -> Categorical:
         """Return the distribution of the discrete actions, or raise an error about `subject`."""
@@ -158,7 +164,7 @@ class Policy:
         return discrete
 
     def _refuse_if_recurrent(self, method: str) -> None:
-        """Raise `InputError` for a recurrent policy, which the named method gives no memory."""
+        """Raise `InputError` if the policy is recurrent, since `method` takes no state for it."""
         if self._agent.network.lstm:
             raise InputError(
                 f"This policy is recurrent, and {method} would give it no memory. Start each "
@@ -219,9 +225,11 @@ def _read_observations(obs: Any, layout: Layout, frames: int = 1) -> _Observatio
 
 
 def _is_result_of_reset(obs: Any, layout: Layout) -> bool:
-    """Say whether `obs` is a pair that ends in a dict, where the space expects no such thing."""
+    """Say whether the user passed the whole `(observation, info)` that `env.reset()` returns."""
     if not (isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)):
         return False
+    # In a space such as `Tuple([Box, Dict])`, a pair that ends in a dict is a proper observation.
+    # The paths of that Dict's leaves start with the index 1.
     second_item_is_nested = any(len(path) > 1 and path[0] == 1 for path in layout.leaves)
     return not second_item_is_nested
 
@@ -229,6 +237,7 @@ def _is_result_of_reset(obs: Any, layout: Layout) -> bool:
 def _explain_shape(given: tuple[int, ...], expected: tuple[int, ...], frames: int) -> str:
     """Return the reason why an observation of the given shape is refused."""
     frame_shape = expected[1:]
+    # The user gave one frame, or a batch of single frames, where the policy takes a stack.
     is_unstacked = frames > 1 and frame_shape in (given, given[1:])
     if is_unstacked:
         return (
@@ -246,7 +255,8 @@ def _explain_shape(given: tuple[int, ...], expected: tuple[int, ...], frames: in
 def _read_states(state: Any, layout: StateLayout, observations: _Observations) -> Array:
     """Return the user's `state` as `[batch, size]`. Raises `ValueError` if it does not fit.
 
-    One state never serves a whole batch, since that batch may be a stack of frames by mistake.
+    A batch of observations needs a state for each observation. A single state is not repeated for
+    it, since the "batch" may really be one stack of frames that the user passed by mistake.
     """
     count = len(observations.batch)
     states = np.asarray(state, layout.dtype)
@@ -270,7 +280,8 @@ def _read_states(state: Any, layout: StateLayout, observations: _Observations) -
 def _read_masks(mask: Any, choices: Choices, count: int) -> Array:
     """Return the user's `mask` for `count` observations as truth values.
 
-    They are `[count, choice]` if it reads as a mask for each, or else `[1, choice]`, for all alike.
+    If `mask` can be read as one mask for each observation, the result is `[count, choice]`.
+    Otherwise it is read as a single mask that they all share, and the result is `[1, choice]`.
     """
     masks = None
     with suppress(TypeError, ValueError):
@@ -281,6 +292,6 @@ def _read_masks(mask: Any, choices: Choices, count: int) -> Array:
         masks = [choices.read(mask)]
     numbers = np.array(masks, float).reshape(-1, choices.size)
     require_finite(numbers, "the mask")
-    # Any positive entry is legal. A negative one is left to be refused: in a mask that is meant to
-    # be added to logits, 0 means legal.
+    # Any positive entry counts as 1. A negative entry is kept, so that `legal` refuses it. It comes
+    # from a mask that is meant to be added to logits, in which 0 means legal, the opposite of here.
     return choices.legal(np.where(numbers > 0, 1, numbers))

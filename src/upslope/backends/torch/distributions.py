@@ -41,7 +41,7 @@ class Categorical:
     def _log_softmax(self, outputs: Tensor) -> Tensor:
         """Return log p as `[batch, group, choice]`, padding small groups with masked choices."""
         logits = outputs
-        if self._size < self._grid.numel():
+        if self._size < self._grid.numel():  # Some groups have fewer choices than others.
             padding = outputs.new_full((len(outputs), *self._grid.shape), MASKED)
             logits = padding.masked_scatter(self._grid, outputs)
         return logits.view(-1, *self._grid.shape).log_softmax(dim=-1)
@@ -114,6 +114,7 @@ class Circular:
         """Return `x cos θ + y sin θ − log 2π I₀(κ)`, for the angle θ."""
         x, y, kappa = _von_mises_parameters(outputs)
         angles = actions.double()
+        # Since log I₀(κ) = κ + log i0e(κ), κ is subtracted here, and log 2π i0e(κ) below.
         below_peak = x * angles.cos() + y * angles.sin() - kappa
         log_probs: Tensor = below_peak - torch.log(2 * math.pi * i0e(kappa))
         return log_probs.sum(dim=-1).float()
@@ -122,6 +123,7 @@ class Circular:
         """Return `log 2π I₀(κ) − κ I₁(κ) / I₀(κ)`."""
         _, _, kappa = _von_mises_parameters(outputs)
         scaled_i0 = i0e(kappa)
+        # The 1 in the second term restores the κ of log I₀(κ) = κ + log i0e(κ).
         entropies = torch.log(2 * math.pi * scaled_i0) + kappa * (1 - i1e(kappa) / scaled_i0)
         return torch.sum(entropies, dim=-1).float()
 
@@ -163,7 +165,7 @@ class Joint:
 def in_torch(
     distribution: distributions.Distribution, raw_log_std: Tensor
 ) -> Categorical | Gaussian | Circular | Joint:
-    """Return the class of this module for a policy's distribution, on `raw_log_std`'s device."""
+    """Return the torch counterpart of a policy's distribution, on the device of `raw_log_std`."""
     if isinstance(distribution, distributions.Joint):
         return Joint(distribution, raw_log_std)
     if isinstance(distribution, distributions.Categorical):

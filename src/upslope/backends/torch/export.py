@@ -40,7 +40,7 @@ _LEGAL = "legal"
 """The mask as the traced policy reads it: the `MASK` input, or all true where that is absent."""
 
 _EXAMPLE_BATCH = 2
-"""The exporter would take a batch of one for a fixed size."""
+"""The size of the batch that is traced. Given a batch of 1, the exporter would fix that size."""
 
 
 def onnx_model(agent: Agent, masked: bool) -> onnx.ModelProto:
@@ -60,20 +60,23 @@ def onnx_model(agent: Agent, masked: bool) -> onnx.ModelProto:
             raise InputError(f"Two parts of a space would both be {name}. Rename a key with a dot.")
 
     examples = _example_inputs(agent, policy.state_layout)
-    choices = Choices(agent.distribution.space).size
+    choice_count = Choices(agent.distribution.space).size
     all_legal = None
-    if masked and choices:
-        all_legal = torch.ones(1, choices, dtype=torch.bool)
+    if masked and choice_count:
+        all_legal = torch.ones(1, choice_count, dtype=torch.bool)
     model = _trace(policy, examples, all_legal, input_names, output_names)
 
     graph = model.graph
-    del graph.value_info[:]  # It has the exporter's own names for the batch's size.
-    for value in *graph.input[: len(input_names)], *graph.output:
+    # Name the first axis "batch" throughout. The shapes of the intermediate values are dropped,
+    # because they use the exporter's own names for that axis.
+    del graph.value_info[:]
+    inputs_without_mask = graph.input[: len(input_names)]
+    for value in *inputs_without_mask, *graph.output:
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     if all_legal is not None:
         _let_mask_be_absent(graph, all_legal.numpy())
     for part in graph, *graph.node:
-        del part.metadata_props[:]  # Stack traces, with this computer's paths.
+        del part.metadata_props[:]  # These hold stack traces, which show this computer's paths.
     return model
 
 
@@ -121,7 +124,7 @@ def _trace(
                 (examples, mask),
                 input_names=input_names,
                 output_names=output_names,
-                dynamic_shapes=([free_axes] * len(examples), None),
+                dynamic_shapes=([free_axes] * len(examples), None),  # None is for the mask.
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,

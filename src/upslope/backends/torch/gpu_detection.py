@@ -47,6 +47,7 @@ def try_on_gpu(encoder: Encoder, trunk: Trunk | None, name: str) -> None:
             trial.attach(torch.zeros(trial.parameter_count, dtype=torch.float32, device=device))
             trial.run(blank_features)
         else:
-            columns_on(blank_features, device)[0].sum().item()
+            vector = columns_on(blank_features, device)[0]
+            vector.sum().item()  # The result is not needed. This raises if the GPU cannot compute.
     except Exception as error:
         raise InputError(f"The network failed on {name}: {describe(error):.300}.") from error

@@ -26,7 +26,8 @@ from upslope.policy.masks import MASKED
 from upslope.policy.model import Agent
 
 CHUNK_PIXELS = 2**23
-"""A pass takes only so many pixels. As float32 activations, a large batch would fill the memory."""
+"""The most pixels that go through the network at once. A larger batch is cut into chunks, because
+its float32 activations could fill the memory."""
 
 # A step's features are a record of the feature vector, any images, and any memory of an LSTM.
 _VECTOR_FIELD = slice(1)
@@ -57,7 +58,8 @@ class AutogradLearner(Learner):
         self._first_moment = self._tensor(adam.first_moment)
         self._second_moment = self._tensor(adam.second_moment)
         if device == "cpu":
-            # These are the same numbers as Adam's, except in A3C, where Adam's are shared.
+            # Usually the network and Adam have the same vector of parameters. In A3C, Adam steps a
+            # vector that all workers share, while each worker's network has a copy of its own.
             self.parameters = self._tensor(agent.network.parameters)
         else:
             self.parameters = self._adam_parameters
@@ -201,7 +203,11 @@ class AutogradLearner(Learner):
         return norm
 
     def to_device(self, rollout: Rollout) -> Rollout:
-        """Send the valid steps' features to the device, and leave row numbers in their place."""
+        """Send the features of the rollout's valid steps to the device, once for a whole update.
+
+        In the rollout that is returned, each step's features are replaced by the number of their
+        row on the device. So making minibatches moves only those numbers.
+        """
         row_numbers = rollout.valid.cumsum() - 1
         rows = row_numbers.reshape(rollout.valid.shape).view(DeviceRows)
         rows.columns = columns_on(rollout.flatten(rollout.features), self._device)
@@ -218,8 +224,9 @@ class AutogradLearner(Learner):
     def _mlp_inputs(self, features: Array, starts: Array | None = None) -> Tensor:
         """Return what the actor and the critic read: the trunk's outputs, beside any LSTM's.
 
-        With `starts`, the rows are sequences, which begin where it is true. Without, each row takes
-        one step from its own memory.
+        `starts` matters only to an LSTM. If it is given, the rows are sequences laid end to end,
+        and it is true at the first row of each. Otherwise the LSTM takes a single step for each
+        row, from the state that is stored in that row's features.
         """
         units = self._run_trunk(features)
         if not self._lstm:

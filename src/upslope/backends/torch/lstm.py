@@ -15,12 +15,18 @@ from torch import Tensor
 from upslope.arrays import Array
 
 _FREE_PADDING = 2048
-"""A group may have this many padded steps more than real ones, which keeps the calls few."""
+"""In a group of sequences that are padded to one length, the padded steps may outnumber the real
+steps by this many. That makes for fewer groups, and so for fewer calls of torch."""
+
+_TORCH_LSTM_PARAMETERS = slice(2, None)
+"""The part of `lstm` that follows the tanh layer's weights and bias."""
 
 
 def step(lstm: list[Tensor], inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
     """Return the hidden state and the cell state after each row, from the memory before it."""
-    return torch.lstm_cell(_input_layer(lstm, inputs), memory.chunk(2, dim=1), *lstm[2:])
+    units = _input_layer(lstm, inputs)
+    hidden_and_cell = memory.chunk(2, dim=1)
+    return torch.lstm_cell(units, hidden_and_cell, *lstm[_TORCH_LSTM_PARAMETERS])
 
 
 def unroll(lstm: list[Tensor], inputs: Tensor, memory: Tensor, starts: Array) -> Tensor:
@@ -34,23 +40,25 @@ def unroll(lstm: list[Tensor], inputs: Tensor, memory: Tensor, starts: Array) ->
     """
     device = inputs.device
     inputs = _input_layer(lstm, inputs)
-    first_rows = np.union1d([0], np.flatnonzero(starts))
+    first_rows = np.union1d([0], np.flatnonzero(starts))  # Row 0 always begins a sequence.
     lengths = np.diff(first_rows, append=len(starts))
 
     padded_outputs = []
-    padded_rows = 0
-    places = np.empty(len(starts), np.int64)  # Where each row is among all the padded outputs.
-    for group in _group_by_length(lengths):
+    padded_row_count = 0
+    # For each row, the index of its hidden state in the padded outputs of all groups, end to end.
+    output_indices = np.empty(len(starts), np.int64)
+    for group in _group_by_length(lengths):  # A group is the indices of some sequences.
         times = np.arange(lengths[group].max())[:, None]
         is_real = times < lengths[group]  # [time, sequence]
-        rows = first_rows[group] + np.where(is_real, times, 0)  # The padding repeats the first row.
+        # The row to read at each `[time, sequence]`. The padding repeats a sequence's first row.
+        rows = first_rows[group] + np.where(is_real, times, 0)
         padded_inputs = inputs.index_select(0, torch.from_numpy(rows.ravel()).to(device))
         first_memory = memory[torch.from_numpy(rows[0]).to(device)]
         hidden = _run_sequences(lstm, padded_inputs.view(*rows.shape, -1), first_memory)
         padded_outputs.append(hidden.flatten(0, 1))
-        places[rows[is_real]] = padded_rows + np.flatnonzero(is_real)
-        padded_rows += rows.size
-    return torch.cat(padded_outputs).index_select(0, torch.from_numpy(places).to(device))
+        output_indices[rows[is_real]] = padded_row_count + np.flatnonzero(is_real)
+        padded_row_count += rows.size
+    return torch.cat(padded_outputs).index_select(0, torch.from_numpy(output_indices).to(device))
 
 
 def _input_layer(lstm: list[Tensor], inputs: Tensor) -> Tensor:
@@ -66,7 +74,7 @@ def _run_sequences(lstm: list[Tensor], inputs: Tensor, first_memory: Tensor) -> 
         hidden, _, _ = torch.lstm(
             inputs,
             [first_hidden.contiguous(), first_cell.contiguous()],
-            lstm[2:],
+            lstm[_TORCH_LSTM_PARAMETERS],
             has_biases=True,
             num_layers=1,
             dropout=0.0,
@@ -86,10 +94,12 @@ def _group_by_length(lengths: Array) -> Iterator[Array]:
     """
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
-        # These two are for a group of the first one, of the first two, and so on.
+        longest = lengths[waiting[0]]
+        # For each possible size of the next group, count its real steps and its padded steps.
+        possible_sizes = np.arange(1, len(waiting) + 1)
         real_steps = lengths[waiting].cumsum()
-        padding = lengths[waiting[0]] * np.arange(1, len(waiting) + 1) - real_steps
-        size = np.count_nonzero(padding <= real_steps + _FREE_PADDING)
+        padded_steps = longest * possible_sizes - real_steps
+        size = np.count_nonzero(padded_steps <= real_steps + _FREE_PADDING)
         yield waiting[:size]
         waiting = waiting[size:]
 
@@ -99,8 +109,8 @@ def without_cudnn() -> Iterator[None]:
     """Switch cuDNN off within, for a recurrent layer.
 
     cuDNN's recurrent layers want their weights in a buffer of their own, and have no backward pass
-    in evaluation mode. `cudnn.flags` would also reset the user's other flags, and raises once they
-    have set `fp32_precision`.
+    in evaluation mode. torch's own context manager, `cudnn.flags`, is not used: it would also reset
+    the user's other cuDNN flags, and it raises an error if the user has set `fp32_precision`.
     """
     was_enabled = torch.backends.cudnn.enabled
     torch.backends.cudnn.enabled = False

@@ -44,13 +44,15 @@ class TraceablePolicy(nn.Module):
         self.state_layout = StateLayout(agent) if agent.network.lstm else None
         """None unless the policy is recurrent."""
         self.trunk = deepcopy(cast(TorchTrunk | None, agent.network.trunk))
-        for parameter in self.parameters():  # Each is a view of the one flat vector.
+        # The trained parameters are views of one flat vector. Give each a tensor of its own.
+        for parameter in self.parameters():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
     def forward(self, inputs: list[Tensor], mask: Tensor | None) -> list[Tensor]:
-        """Return a batch for each leaf of the action, from one for each leaf of the observation.
+        """Return the likeliest legal actions, as one batch for each leaf of the action space.
 
-        For a recurrent policy, `inputs` ends in the state, and the result in the next state.
+        `inputs` has one batch for each leaf of the observation space. For a recurrent policy, the
+        state is one more item at the end of `inputs`, and the next state one more in the result.
         """
         layout = self.state_layout
         if layout is None:
@@ -86,7 +88,8 @@ class TraceablePolicy(nn.Module):
     def _actions(self, inputs: Tensor, leaves: list[Tensor], mask: Tensor | None) -> list[Tensor]:
         """Run the actor on its inputs, and return each leaf of the likeliest legal action.
 
-        `leaves` are the observation's, which may hold a mask too.
+        `leaves` are the leaves of the observation. If they hold a mask, it applies as well as
+        `mask`.
         """
         actor = []
         for layer in self._agent.network.actor:
@@ -136,10 +139,11 @@ def _encode_image(part: Pixels, images: Tensor) -> Tensor:
 def _encode_numbers(part: Part, numbers: Tensor) -> Tensor:
     """Turn one leaf's `[batch, number]` into its float32 features, as the part's `encode` does."""
     if isinstance(part, OneHot):
-        # Each feature asks whether one of the numbers has one of its values.
-        asked_numbers = np.repeat(np.arange(len(part.counts)), part.counts)
-        values = np.arange(part.size) - part.offsets[asked_numbers] + part.starts[asked_numbers]
-        return (numbers.long()[:, torch.tensor(asked_numbers)] == torch.tensor(values)).float()
+        # Feature i is 1 where the column `columns[i]` of the input equals `values[i]`. For
+        # `MultiDiscrete([2, 3])`, the columns are [0, 0, 1, 1, 1] and the values [0, 1, 0, 1, 2].
+        columns = np.repeat(np.arange(len(part.counts)), part.counts)
+        values = np.arange(part.size) - part.offsets[columns] + part.starts[columns]
+        return (numbers.long()[:, torch.tensor(columns)] == torch.tensor(values)).float()
     if part.moments is None:
         return numbers.float()
     centred = numbers.double() - _float64_vector(part.moments.mean)
@@ -150,7 +154,9 @@ def _encode_numbers(part: Part, numbers: Tensor) -> Tensor:
 def _likeliest_choices(distribution: Categorical, logits: Tensor) -> Tensor:
     """Return the choice with the largest logit in each group, as `[batch, group]`.
 
-    A smaller group is filled up with copies of its last choice, which lose the tie.
+    A group is one independent choice: `MultiDiscrete([2, 3])` has two. All groups are brought to
+    one size by repeating the last logit of the smaller ones. Those copies are never chosen, because
+    `argmax` returns the first of equal values.
     """
     counts = distribution.choices.counts[:, None]
     group_starts = distribution.choices.edges[:-1, None]
@@ -160,7 +166,7 @@ def _likeliest_choices(distribution: Categorical, logits: Tensor) -> Tensor:
 
 def _likeliest_numbers(distribution: Continuous, outputs: Tensor) -> Tensor:
     """Return the distribution's mode, within the space's bounds, as float64 `[batch, axis]`."""
-    # First on the scale on which the bounds are ±1.
+    # The mode is first found on the scale on which the bounds are ±1, and is then rescaled.
     if isinstance(distribution, Circular):
         angles = torch.atan2(outputs[:, 1::2], outputs[:, 0::2])
         mode = angles.double() / _float64_vector(math.pi)
@@ -174,7 +180,11 @@ def _likeliest_numbers(distribution: Continuous, outputs: Tensor) -> Tensor:
 
 
 def _to_env(leaf: Leaf, values: Tensor) -> Tensor:
-    """Give `[batch, size]` of choices or of numbers the values, shape and type of this leaf."""
+    """Turn `[batch, size]` into a batch of actions that has this leaf's shape and type.
+
+    Discrete choices are shifted to count from the leaf's `start`, and the numbers for a Box of
+    integers are rounded.
+    """
     if not isinstance(leaf, Box):
         values = values + torch.tensor(first_choices(leaf).astype(np.int64))
     elif holds_integers(leaf):

@@ -37,7 +37,11 @@ Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
 class DeviceRows(np.ndarray[Any, Any]):
-    """Row numbers that stand for features on the device. Slicing and shuffling move no images."""
+    """An array of row numbers, which takes the place of features that have been sent to the device.
+
+    Code that slices or shuffles a batch then moves only these numbers, and no images. `columns_on`
+    looks up the features of the rows.
+    """
 
     columns: list[Tensor]
     """The features themselves, which the numbers index."""
@@ -99,7 +103,8 @@ class TorchTrunk(nn.Module):
                 self.parameter_count += parameter.numel()
             else:
                 self.frozen_count += parameter.numel()
-        # Each parameter's axes, from the outermost in memory. It keeps that layout in the vector.
+        # For each parameter, the order of its axes in memory, from the outermost. A convolution's
+        # weights, for example, have their channels last. They keep that order in the flat vector.
         self._axis_orders = [parameter.dim_order() for parameter in self.trained]
 
     def share(self, vector: Array) -> None:
@@ -117,6 +122,8 @@ class TorchTrunk(nn.Module):
         start = 0
         for parameter, order in zip(self.trained, self._axis_orders, strict=True):
             stop = start + parameter.numel()
+            # Shape the piece as the parameter lies in memory, then move each axis back to its
+            # place.
             in_memory_order = vector[start:stop].view(parameter.permute(order).shape)
             parameter.data = in_memory_order.movedim(tuple(range(len(order))), order)
             start = stop
@@ -133,7 +140,7 @@ class TorchTrunk(nn.Module):
         views_by_id = {}
         for parameter, view in zip(self.trained, self._views_of(vector), strict=True):
             views_by_id[id(parameter)] = view
-        # Going by identity gives a parameter that two layers share under both of its names.
+        # A parameter that two layers share has two names. Looking it up by `id` serves both.
         arrays = {}
         for name, entry in self.state_dict(prefix=_PREFIX, keep_vars=True).items():
             if id(entry) in views_by_id:
@@ -172,9 +179,10 @@ class TorchTrunk(nn.Module):
     def read(self, features: Array) -> Tensor:
         """Return the trunk's outputs, `[batch, size]`, for a batch of features."""
         rows = len(features)
-        padded_rows = _padded_batch_size(rows)
+        padded_rows = _padded_batch_size(rows)  # So that torch sees only a few batch sizes.
         if padded_rows > rows:
-            features = features.take(range(padded_rows), axis=0, mode="clip")  # Repeats the last.
+            # With "clip", the indices past the end all take the last row.
+            features = features.take(range(padded_rows), axis=0, mode="clip")
         outputs: Tensor = self(*self.tensors(features))
         return outputs[:rows]
 
@@ -189,7 +197,11 @@ class TorchTrunk(nn.Module):
         return tensors
 
     def _scaling_on_device(self, index: int, image: Pixels) -> Tensor:
-        """Return an image's scaling. It is sent again only after the encoder has replaced it."""
+        """Return the centre and the scale that standardize an image's pixels, on the device.
+
+        They are cached by the image's `index`, and are copied to the device again only after the
+        encoder has replaced them with new statistics.
+        """
         sent = self._scalings.get(index)
         if sent is None or sent.original is not image.scaling:
             sent = _SentScaling(image.scaling, torch.from_numpy(image.scaling).to(self._device))
@@ -206,7 +218,8 @@ class TorchTrunk(nn.Module):
         for parameter, order in zip(self.trained, self._axis_orders, strict=True):
             stop = start + parameter.numel()
             shape_in_memory = [parameter.shape[axis] for axis in order]
-            views.append(vector[start:stop].reshape(shape_in_memory).transpose(np.argsort(order)))
+            inverse_order = np.argsort(order)
+            views.append(vector[start:stop].reshape(shape_in_memory).transpose(inverse_order))
             start = stop
         return views
 
@@ -214,11 +227,13 @@ class TorchTrunk(nn.Module):
 def _padded_batch_size(rows: int) -> int:
     """Round a batch size up to one of eight sizes for each power of two, such as 100 to 104.
 
-    torch caches a convolution's kernels for every batch size. REINFORCE has a new size at each
-    update, and would fill gigabytes.
+    torch caches a convolution's kernels for every batch size that it meets. REINFORCE has a new
+    batch size at each update, so without rounding, that cache would grow to gigabytes.
     """
+    # The spacing is an eighth of the largest power of two that fits in `rows`, and at least 1.
     spacing = 1 << max(0, rows.bit_length() - 4)
-    return rows + -rows % spacing
+    rows_to_next_multiple = -rows % spacing
+    return rows + rows_to_next_multiple
 
 
 class UserTrunk(TorchTrunk):

@@ -67,7 +67,7 @@ def _refuse_old_torch(torch: ModuleType) -> None:
     version = str(torch.__version__)
     major_version = int(version.partition(".")[0])
     if major_version < OLDEST_TORCH:
-        current().add(Asides(old_torch=version))
+        current().add(Asides(old_torch=version))  # `Asides` holds facts about the whole run.
         os._exit(1)
 
 

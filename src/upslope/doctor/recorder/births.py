@@ -45,7 +45,8 @@ def install() -> None:
     copy_parameter: Any = torch.nn.Parameter.__deepcopy__
 
     def copy_and_note(original: torch.nn.Parameter, memo: dict[int, Any]) -> Any:
-        # A copy is put down first to the line that built its original, and then to the copying.
+        # The copy's stack starts with the line that built the original parameter, so `built_at`
+        # gives that line. The lines that are making the copy follow it.
         copy = copy_parameter(original, memo)
         originals_line = birth_stack(original)[:1]
         _note_birth(copy, originals_line + users_stack())

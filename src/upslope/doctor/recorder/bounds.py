@@ -55,6 +55,7 @@ def find_overshoot(step: Callable[..., Any], env: Any, action: Any) -> Overshoot
     if not excess[worst] > 0:  # It may be NaN.
         return None
     clipped = np.clip(values, lows, highs).reshape(action.shape)
+    # The test steps copies of the env, so it is made only if all its attributes are safe to copy.
     changes_outcome = _is_data(attributes) and _outcomes_differ(step, env, action.copy(), clipped)
     return Overshoot(
         site=users_site(),

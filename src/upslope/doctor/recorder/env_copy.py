@@ -43,7 +43,7 @@ class EnvCopies:
         self._is_done = not SETTINGS.experiment_seconds
 
     def before_reset(self, env: Any, args: Any, kwargs: Any) -> None:
-        """Start to watch an env that is new, or else see what the script has done to it."""
+        """Start to watch a new env. For a known one, note which attributes the script has set."""
         if watched := self._watched(env):
             watched.note_changes_by_script()
         is_new = id(env) not in self._watched_by_id
@@ -58,6 +58,7 @@ class EnvCopies:
         else:
             self._watched_by_id[id(env)] = None
         unwrapped_env = layers[-1]
+        # `Asides` is the event for facts about the run as a whole.
         current().add(Asides(env=_description(unwrapped_env)))
 
     def before_step(self, recording: Recording, env: Any, args: Any, kwargs: Any) -> None:

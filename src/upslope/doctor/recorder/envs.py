@@ -81,6 +81,7 @@ class EnvCalls:
             # During a rest, inner calls are not followed, so the raw observations would go stale.
             self._innermost.clear()
             return method(env, *args, **kwargs)
+        # A `step()` with no action is not an env's step. It may belong to a schedule, for example.
         is_no_env = type(env) in self._non_env_classes or (
             name == "step" and not args and not kwargs
         )
@@ -112,7 +113,11 @@ class EnvCalls:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """Make the call, and take the notes before and after it that its depth calls for."""
+        """Make a call of `step` or `reset`, and note its arguments before and its result after.
+
+        The outermost call becomes an event. An innermost call supplies that event's raw observation
+        and reward.
+        """
         is_outermost = self._depth == 1
         # Only the outermost single env is copied, with all that it wraps.
         may_be_copied = not self._is_inside_single_env
@@ -138,7 +143,10 @@ class EnvCalls:
     def _show_call_to_copies(
         self, name: str, env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        """Let `EnvCopies` learn how the script calls a single env, to experiment on a copy."""
+        """Show a single env's call to `EnvCopies`, which later tests a copy of the env.
+
+        It needs the arguments so that it can call the copy in the way that the script does.
+        """
         try:
             if not _is_single(env):
                 return
@@ -158,7 +166,7 @@ class EnvCalls:
             self._recording.add_trouble()
 
     def _note_action(self, step: Callable[..., Any], env: Any, arguments: list[Any]) -> Any:
-        """Note an action outside the env's space, before the step is taken.
+        """Before a step is taken, add an event to the trace if its action is outside the space.
 
         For the outermost env, return a copy of the action as `[1, number]`, since the env may write
         over the original.
@@ -181,9 +189,10 @@ class EnvCalls:
         return None
 
     def _keep_raw_result(self, name: str, env: Any, result: Any) -> None:
-        """Keep what an innermost env gave, since training and evaluation may wrap it differently.
+        """Keep the observation and the reward of an innermost env, before any wrapper changes them.
 
-        A vector env holds several innermost envs, and only the first of them counts.
+        They are needed because training and evaluation may wrap the env differently. A vector env
+        holds several innermost envs, and only the first of them counts.
         """
         first_innermost = self._innermost.get(self._outermost_id)
         if first_innermost is not None and first_innermost.env_id != id(env):
@@ -206,7 +215,10 @@ class EnvCalls:
     def _record(
         self, name: str, env: Any, action: Any, result: Any, innermost_before: _Innermost | None
     ) -> None:
-        """Add an outermost call to the trace, or learn that its class is no env."""
+        """Add an outermost call of `step` or `reset` to the trace.
+
+        If `step` returned nothing like an env's result, the class is ignored from then on.
+        """
         if id(env) not in self._env_numbers:
             self._env_numbers[id(env)] = len(self._env_numbers)
             self._held_envs.append(env)
@@ -274,7 +286,11 @@ class EnvCalls:
         return bool(abs(raw_reward - reward) > _ROUNDING * abs(raw_reward))
 
     def _note_if_continuous(self, env: Any, action: Any, num_envs: int) -> None:
-        """Note the size of an action if it holds a fraction, or if the env's space says it may."""
+        """If the actions are continuous, record their size and bounds as a fact about the run.
+
+        They count as continuous if this action has a number that is not whole, or if the env's
+        action space has bounds that are floats. The space is looked at only on the first step.
+        """
         recording = self._recording
         has_fraction = (action % 1).any()
         is_first_step = recording.env_steps == 0

@@ -1,7 +1,7 @@
 """Notes each episode's return for `--compare`, and nothing of what torch computes.
 
-It listens to the innermost env, whose rewards no wrapper has scaled. That env may never see a time
-limit, but it is reset after one.
+It listens to the innermost env, whose rewards no wrapper has scaled. If a wrapper ends an episode
+at a time limit, the innermost env is not told. So a reset also counts as the end of an episode.
 
 Each process writes a file with a line `time steps return` for each episode. A line with no steps
 marks the process's first env step.
@@ -144,7 +144,7 @@ def _write_line(episode: _Episode) -> None:
 
 
 def _open_by_lines(file: Path) -> TextIO:
-    """Open a file to append to, with each line written at once, since the script will be killed."""
+    """Open a file to append to. Each line is flushed, since the script will be killed mid-run."""
     return file.open("a", buffering=1)
 
 

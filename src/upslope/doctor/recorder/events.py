@@ -406,7 +406,11 @@ class EnvDescription(NamedTuple):
 
 @dataclass(eq=False)
 class Asides(Event):
-    """Facts about the run as a whole. Each event sets one of them, and the reader merges them."""
+    """Side notes to the trace: facts about the run as a whole, and not about one moment of it.
+
+    The recorder adds an event with one field set whenever it learns such a fact, as in
+    `Asides(has_crashed=True)`. The analysis merges all of these events into one `Asides`.
+    """
 
     old_torch: str | None = None
     """The version of torch, if it is too old to be recorded."""

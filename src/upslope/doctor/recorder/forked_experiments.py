@@ -40,7 +40,7 @@ _REFUSED_EVENTS = (
     "os.truncate",
     "shutil.",
 )
-"""How the names start of Python's audit events that reach outside the process or change files."""
+"""The prefixes of the audit events for calls that reach outside the process or change files."""
 
 
 def run_experiments(watched: WatchedEnv, results_descriptor: int) -> None:

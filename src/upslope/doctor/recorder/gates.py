@@ -81,7 +81,11 @@ class FollowedGate:
             recording.finish()
 
     def _read_comparisons(self, scope: FrameVariables, steps: int) -> bool:
-        """Bring each awaited comparison up to date, and tell whether a closed one has opened."""
+        """Evaluate each comparison that has never yet had the outcome that lets the script learn.
+
+        One that now has that outcome is no longer followed. For the others, the distance between
+        the two sides is recorded. Returns whether any that had failed before has now succeeded.
+        """
         has_any_opened = False
         for comparison, needed_outcome in list(self._awaited.items()):
             left = scope.number_of(comparison.left)
@@ -104,7 +108,11 @@ class FollowedGate:
 def _tested_again(
     earlier: ClosedComparison | None, count: float, limit: float, steps: int
 ) -> ClosedComparison:
-    """Return the record of a comparison that has failed once more, or for the first time."""
+    """Return the record of a comparison that has failed once more, or for the first time.
+
+    `earlier` is its record so far, if any. For `len(memory) > 1000`, `count` is the memory's length
+    and `limit` is 1000. `steps` is the number of env steps that the script has taken.
+    """
     if earlier is None:
         return ClosedComparison(
             first_step=steps,

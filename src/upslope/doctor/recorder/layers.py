@@ -87,7 +87,7 @@ class Layers:
     def any_wider_than_an_actor(self, layers: frozenset[int]) -> bool:
         """Tell whether any layer has more outputs than the last layer of an actor would have.
 
-        That has at most a mean and a deviation for each number of a continuous action.
+        An actor outputs at most a mean and a deviation for each number of a continuous action.
         """
         actors_width = 2 * self._recording.action_size
         return any(self._widths[layer] > actors_width for layer in layers)
@@ -150,7 +150,7 @@ def _describe_recurrence(call: TorchCall, outputs: list[Tensor]) -> Recurrence:
         before = as_array(given_hidden)
         after = as_array(outputs[0])
     else:  # The states are `[layer, sequence, unit]`, and the last layer's are kept.
-        batch_first = bool(call.args[-1])
+        batch_first = bool(call.args[-1])  # It is the last argument of `torch.lstm` and the like.
         final_hidden = outputs[1]  # It follows the outputs for all the time steps.
         before = as_array(given_hidden[-1])
         after = as_array(final_hidden[-1])

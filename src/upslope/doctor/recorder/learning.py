@@ -27,6 +27,7 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     before_each_call(torch.nn.Module, "zero_grad", _note_clearing)
     before_each_call(Optimizer, "zero_grad", _note_clearing)
+    # Every optimizer's constructor calls `add_param_group`, once for each group of parameters.
     before_each_call(Optimizer, "add_param_group", _note_optimizer)
 
 
@@ -72,6 +73,7 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 
 
 def _record_step(recording: Recording, optimizer: Optimizer) -> None:
+    """Add an optimizer's step to the trace, with its learning rate and its gradients' sizes."""
     parameters = parameters_of(recording)
     site = users_site()
     gradient_sizes = {}
@@ -96,7 +98,7 @@ def _record_step(recording: Recording, optimizer: Optimizer) -> None:
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    """End the pause of `_before_step`, and let the `Watch` decide whether to record on."""
+    """Resume the recording that `_before_step` paused, and check whether enough is recorded."""
     recording = current()
     recording.pauses -= 1
     try:
@@ -108,11 +110,20 @@ def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 
 
 def _note_clearing(args: tuple[Any, ...]) -> None:
+    """Remember the user's line that is calling `zero_grad`, for the next optimizer step's event."""
     current().cleared_at = users_site()
 
 
 def _note_optimizer(args: tuple[Any, ...]) -> None:
-    """Note that an optimizer is being built, or is getting one more group of parameters."""
+    """Record that the script builds an optimizer, which is a sign that it means to train.
+
+    The supervisor then waits longer for a first backward pass. If the script ends without one, the
+    report points at the user's lines that built the optimizer. Those lines go into the trace as
+    `Asides`, the event for facts about the run as a whole.
+
+    This runs before each `add_param_group`, so an optimizer with two groups of parameters is
+    counted twice. That does no harm, because the supervisor asks only whether the count is zero.
+    """
     recording = current()
     recording.optimizers_built += 1
     recording.add(Asides(optimizer_stack=users_stack()))

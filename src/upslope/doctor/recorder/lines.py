@@ -148,7 +148,9 @@ class LineTracer:
             arguments = _floats_among(statement.arguments, scope)
             recording.add(Line(site=statement.site, factors=factors, arguments=arguments))
 
-        # Between two env steps, only a shuffle's indices are worth noting more than once.
+        # If this statement was already noted since the last env step, as in a loop over
+        # minibatches, then only arrays of indices are noted again, since they may be the order of a
+        # shuffle.
         only_indices = last_step == recording.env_steps
         values = []
         for target in statement.targets:
@@ -183,7 +185,7 @@ def _stored_parts(value: Any) -> list[Any]:
 def _noted_form(value: Any, only_indices: bool) -> float | Packed | None:
     """Return a number, or a small array of them, as a trace holds it. Anything else gives None.
 
-    With `only_indices`, so does everything but a flat array of integers.
+    With `only_indices`, everything but a flat array of integers gives None.
     """
     if isinstance(value, (int, float)):
         if only_indices:
@@ -210,9 +212,8 @@ def _statements_by_line(filename: str) -> dict[int, _Statement]:
         if not isinstance(node, ast.stmt):
             continue
         head = node.iter if isinstance(node, ast.For) else node
-        if hasattr(
-            head, "body"
-        ):  # Such as an `if` or a `def`, whose statements come by themselves.
+        # Skip a compound statement, such as an `if`. The statements in it are nodes of their own.
+        if hasattr(head, "body"):
             continue
         statement = _read_statement((filename, node.lineno), node, head)
         neighbour = statements.get(node.lineno)

@@ -26,7 +26,9 @@ def outermost_loop() -> Loop | None:
     is passed over: it runs over seeds or settings, and each of its rounds is a training.
     """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    users_call = None  # The latest line of the user's on the way in, where a library's loop is put.
+    # The innermost line of the user's code so far. A loop inside a library is reported at this
+    # line, which is where the user called the library.
+    users_call = None
     for frame in reversed(frames):  # From the outermost in.
         filename = frame.f_code.co_filename
         if is_users(filename):

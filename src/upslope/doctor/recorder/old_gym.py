@@ -37,7 +37,8 @@ class _Importer:
     """Finds and loads `gym` and its submodules, for Python's import system."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        # Libraries look for `gym` to learn whether it is there. Only the script's need counts.
+        # Some libraries import `gym` only to learn whether it is installed. So the stand-in is
+        # offered only if the script's own source imports `gym`.
         if name.partition(".")[0] != "gym" or not SETTINGS.imports_gym:
             return None
         if not importlib.util.find_spec("gymnasium") or _counterpart(name) is None:
@@ -80,7 +81,11 @@ def _counterpart(name: str) -> Any:
 
 
 def _complete_package(gym: Any) -> None:
-    """Finish the top-level module, and note in the trace that the stand-in is in use."""
+    """Finish the top-level module, and note in the trace that the stand-in is in use.
+
+    The note is an `Asides` event, which holds facts about the run as a whole. It says how many
+    values the stand-in's `step` returns.
+    """
     if SETTINGS.four_values:
         gym.__version__ = "0.21.0"
         current().add(Asides(stand_in_values=4))

@@ -158,6 +158,7 @@ class Overlay:
         real_mode = 0 if is_hidden else _mode_of(real)
         if real_mode:
             # Another program, such as `rm`, leaves no mark when it removes a file of the copy.
+            # So a file that was copied at the start, and is now missing, also counts as removed.
             left_the_copy = not shadow_mode and shadow in self._copied
             is_hidden = left_the_copy or native.access(self._mark_of(real), os.F_OK)
         has_shadow = bool(shadow_mode)

@@ -161,7 +161,11 @@ class Parameters:
     # Backward passes.
 
     def begin_pass(self, is_by_hand: bool) -> dict[int, float]:
-        """Prepare for a backward pass, and return the size of each `.grad` that it may add to."""
+        """Prepare for a backward pass, and return the size of each `.grad` that it may add to.
+
+        The sizes are by the parameter's node. `is_by_hand` says that the pass is a call of
+        `torch.autograd.grad`, which returns the gradients and adds to no `.grad`.
+        """
         self.may_have_moved = True
         self.notice_changes()
         self._is_pass_by_hand = is_by_hand
@@ -236,7 +240,10 @@ class Parameters:
             self._recording.has_moved_since_step = True
 
     def catch_up(self) -> None:
-        """Start afresh after a rest of the tape, so that all the steps in it are not one move."""
+        """Take the present weights as the ones to compare with, after the tape has rested.
+
+        Otherwise all the optimizer steps during the rest would be recorded as one large move.
+        """
         self._forget_pass()
         for parameter, tensor in self._living():
             if parameter.last_values is not None:

@@ -2,6 +2,8 @@
 
 The *tape* is the part of the recorder that follows torch's calls. It *rests* for much of a long
 run, while env steps are recorded throughout. An event is known by its position in the trace.
+Most events say what happened at one moment. An `Asides` event instead states a fact about the run
+as a whole, such as that the script crashed.
 """
 
 from __future__ import annotations
@@ -65,6 +67,8 @@ class Recording:
         self.moves = 0
         """How often the weights were seen to have changed."""
         self.optimizers_built = 0
+        """Above zero once the script has built an optimizer, which is all that is asked of it. It
+        counts the calls of `add_param_group`, of which one optimizer may make several."""
         self.backward_passes = 0
         """All of them, including those made while the tape rests."""
         self.optimizer_steps: Counter[int] = Counter()
@@ -126,7 +130,7 @@ class Recording:
             self.has_moved_since_step = False
 
     def finish(self) -> None:
-        """End the recording with a last milestone. The supervisor then stops the script."""
+        """End the recording, after a last note of its progress. The supervisor stops the script."""
         if self.watch is not None:
             self.watch.add_milestone()
         self.is_finished = True
@@ -224,6 +228,7 @@ def _note_crash(audit_event: str, arguments: tuple[object, ...]) -> None:
 
 
 def _finish_all(signal_number: int, frame: object) -> None:
+    """End every thread's recording and write it out. This is the handler of `STOP_SIGNAL`."""
     for recording in list(_recordings.values()):
         recording.is_finished = True
     _flush_all()

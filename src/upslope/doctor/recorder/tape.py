@@ -167,7 +167,10 @@ def _counted_backward(*args: Any, **kwargs: Any) -> Any:
 
 
 def _noting_jit(compiler: Callable[..., Any]) -> Any:
-    """Wrap a function of `torch.jit`, to note it when the user's own code calls it."""
+    """Wrap a function of `torch.jit`, so that the trace says if the user's own code calls it.
+
+    The recorder turns TorchScript off. If the script then crashes, the report can name that cause.
+    """
 
     @functools.wraps(compiler)
     def note_and_compile(*args: Any, **kwargs: Any) -> Any:

@@ -43,6 +43,7 @@ class ThreadProgress(NamedTuple):
     moves: int = 0
     """How often the weights were seen to have changed, which may be many times in an update."""
     optimizers: int = 0
+    """Above zero once it has built an optimizer. Each group of parameters adds 1."""
     finished: int = 0
     """1 once its recording has ended."""
     stops_itself: int = 0

@@ -87,9 +87,11 @@ def _starts_with_reward_and_done(result: Any) -> bool:
 
 
 def _fill_ends(ends: Any, flags: list[Any], has_five_values: bool) -> bool:
-    """Set `ends`, `[2, env]`, from the values that follow the reward.
+    """Fill in `ends`, whose two rows say for each env whether it is terminated, and truncated.
 
-    Returns False, and sets nothing, if those hold no `done` that is all zeros and ones.
+    `flags` are the values that `step` returned between the reward and the info. `has_five_values`
+    says that it returned five values in all, as in Gymnasium. Returns False, and sets nothing, if
+    the first numeric flag is missing or is not all zeros and ones, so that it cannot be `done`.
     """
     np = sys.modules["numpy"]
     num_envs = ends.shape[1]

@@ -130,7 +130,8 @@ class Watch:
         if self._learning_began is None:
             self._follow_warm_up()
             return
-        if has_moved_on or not self._lines_that_played:  # The same place has the same lines.
+        # Reading the stack again is needless while the env steps come from the same chain of calls.
+        if has_moved_on or not self._lines_that_played:
             self._lines_that_played.update(users_stack())
         if self._glimpses_began is None:
             self._follow_first_updates(self._learning_began)
@@ -229,7 +230,7 @@ class Watch:
         is_late = time.monotonic() - began.seconds >= SETTINGS.enough_seconds
         has_target_network = recording.parameters is not None and recording.parameters.has_copy
         is_value_based = not recording.has_sampled
-        if has_target_network and is_value_based:
+        if has_target_network and is_value_based:  # Such as DQN, whose updates are many and small.
             has_events = recording.event_count - began.events >= SETTINGS.enough_events / 2
             has_learned = (
                 recording.moves >= _ENOUGH_REPLAY_MOVES

@@ -15,7 +15,7 @@ class WatchedEnv:
     def __init__(self, env: Any, reset_args: tuple[Any, ...], reset_kwargs: dict[str, Any]) -> None:
         self.env = env
         self.snapshot = EnvSnapshot(env)
-        """Of the env as it was before that reset."""
+        """The state of the env before its first reset."""
         self.reset_args = reset_args
         self.reset_kwargs = reset_kwargs
         self.actions: list[Any] = []
@@ -30,7 +30,7 @@ class WatchedEnv:
         self._last_states: list[Any] = []
         """What may be the state in the last call's result: all of it, or its first item."""
         self._last_values: dict[Variable, Value | None] | None = None
-        """Of the env's small variables after the last call. None until it has taken a step."""
+        """The values of the env's small variables after the last call. None before any step."""
 
     def note_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Note the arguments of a call of `step`. The last one is taken for the action."""

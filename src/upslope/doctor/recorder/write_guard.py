@@ -200,7 +200,11 @@ def _path_of(descriptor: int) -> str:
 
 
 def _redirected(path: Any, place: Place | None, choose: _PathChooser) -> Any:
-    """Return the path to give the original function: the script's own, wherever that will do."""
+    """Return the path to pass to the original function, in place of the script's `path`.
+
+    `place` is where that path leads, or None if the overlay does not cover it. `choose` picks the
+    real file or its shadow. If `path` already leads to the chosen file, it is returned unchanged.
+    """
     if place is None:
         return path
     target = choose(place)

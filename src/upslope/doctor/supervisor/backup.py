@@ -83,6 +83,7 @@ class _Backup:
     def save_files(self) -> None:
         """Copy the files, the smallest first, into at most half of the disk's free space."""
         room = min(_MAX_BYTES, shutil.disk_usage(self._store).free // 2)
+        # Stamps sort by their first field, which is the size.
         for name in sorted(self._stamps, key=lambda name: self._stamps[name]):
             room -= self._stamps[name].size
             if room < 0:
@@ -93,14 +94,15 @@ class _Backup:
                 self._saved.add(name)
 
     def finish(self) -> list[ChangedFile]:
-        """List the files that have changed since, and delete the backups of all the others."""
+        """List the files that were changed, deleted or created, and delete the unneeded backups."""
         changes = []
         unneeded = set(self._saved)
         for name in sorted(self._stamps):
             if change := self._find_change(name):
                 changes.append(change)
                 unneeded.discard(name)
-        if len(self._stamps) < _MAX_FILES:  # Or an old file past the limit might look new.
+        # If the limit was reached, some old files have no stamp, and would be taken for new ones.
+        if len(self._stamps) < _MAX_FILES:
             created = _stamp_folder(self._folder, self._avoid).keys() - self._stamps.keys()
             for name in sorted(created):
                 changes.append(ChangedFile(str(self._folder / name), "created", None))
@@ -127,7 +129,10 @@ class _Backup:
 
 
 def _stamp_folder(folder: Path, avoid: list[Path]) -> dict[Path, _Stamp]:
-    """Stamp the files under a folder, the least deeply nested first, up to the limit."""
+    """Return the size and the times of each file under a folder, by its path within the folder.
+
+    It takes at most `_MAX_FILES` files, the least deeply nested first.
+    """
     home = Path.home().resolve()
 
     def is_cache_or_tooling(subfolder: Path) -> bool:

@@ -32,8 +32,9 @@ _SEVERAL_ATTEMPTS = 5
 """A script that moves no weights, or steps no env, is stopped after many attempts to learn in a
 short trace, or after several in a long one."""
 _PATIENCE = {0: 1 / 15, 1: 1 / 2, 2: 4 / 5}
-"""The share of the time limit to wait for a first backward pass, by how many of two signs say that
-one will come: an optimizer, and a call of `backward` in the code."""
+"""The share of the time limit to wait for a first backward pass. The key is the number of signs
+that one will come. The two signs are that the script has built an optimizer, and that its source
+has a call of `backward` or `grad`."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Progress:
         self._trace_bytes = sum(file.stat().st_size for file in self._traces.glob("*.trace"))
         self._updates = self._count_updates(threads)
 
-        # Each of these keeps up with the clock until what it waits for has happened.
+        # Each of these times is set again at every refresh, until its first event or first update
+        # has come. From then on it stays at about the moment at which that happened.
         if not total.events:
             self._first_event_time = now
         if not self._updates:
@@ -100,11 +102,14 @@ class Progress:
         events = self._total.events
         if self._total.finished or events >= MAX_EVENTS or self._trace_bytes >= MAX_BYTES:
             return True
-        if self._total.stops_itself:  # So step in only if it seems to hang.
+        if self._total.stops_itself:
+            # A recorder will end the recording by itself, so stop only a script that seems to hang.
             return self.idle_seconds() > 2 * ENOUGH_SECONDS
         if self._budget.updates:
-            # A recorder that can count its own thread's updates also stops at the budget itself.
-            return not self._highest.updates and self._updates >= self._budget.updates
+            # With `--updates`, a recorder that counts updates in its own thread ends the recording
+            # by itself. Where none does, as when other threads step the envs, the estimate decides.
+            a_recorder_counts_updates = self._highest.updates > 0
+            return not a_recorder_counts_updates and self._updates >= self._budget.updates
         if self._is_futile():
             return True
         seconds_of_learning = time.monotonic() - self._first_update_time
@@ -117,6 +122,7 @@ class Progress:
         limit = self._budget.seconds
         if now - self._start_time >= limit:
             return f"The script was stopped after {counted(limit, 'second')}."
+        # Training has started, or the user has asked with `--updates` to wait until it does.
         if self._total.attempts or self._budget.updates:
             return None
 
@@ -132,18 +138,21 @@ class Progress:
 
     def _count_updates(self, threads: list[ThreadProgress]) -> int:
         """Estimate the script's updates, also where one thread learns and others step the envs."""
+        # An actor is a thread that steps envs and has never tried to learn.
         actor_steps = sum(thread.env_steps for thread in threads if not thread.attempts)
         self._actor_turns.observe(actor_steps, self._total.moves)
         if not self._total.env_steps:  # With no env, every move of the weights is an update.
             return self._highest.moves
-        if actor_steps > self._total.env_steps / 2:
+        actors_take_most_steps = actor_steps > self._total.env_steps / 2
+        if actors_take_most_steps:
             return max(self._highest.updates, self._actor_turns.count)
         return self._highest.updates
 
     def _is_futile(self) -> bool:
         """Tell whether the script has tried to learn often, yet moves no weights or has no env.
 
-        Weights that never move are a finding too, and with no env there is little to wait for.
+        Such a script need not run any longer. If its weights never move, that is already a fault to
+        report. If it has no env, a longer run would show little more.
         """
         if self._total.moves and self._total.env_steps:
             return False

@@ -17,7 +17,7 @@ class Ending:
     status: int | None
     """The script's exit status, or None if it was stopped."""
     note: str | None
-    """Why it was stopped before it had shown enough."""
+    """A sentence for the report, if the script was stopped before enough of it was recorded."""
     stdout: str
     stderr: str
 
@@ -31,7 +31,8 @@ class Ending:
         """Return the last traceback, or stderr if it has none, or None if nothing crashed."""
         if not self.crashed:
             return None
-        after_mark = self.stderr.rpartition(CRASH_MARK)[2]
+        # If its separator is absent, `rpartition` returns the whole text as the last item.
+        _, _, after_mark = self.stderr.rpartition(CRASH_MARK)
         _, heading, traceback = after_mark.rpartition("Traceback (most recent call last)")
         return heading + traceback
 

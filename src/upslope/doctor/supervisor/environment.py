@@ -102,6 +102,6 @@ def _with_limits(settings: Settings, budget: Budget) -> Settings:
         max_events=MAX_EVENTS,
         max_bytes=MAX_BYTES,
     )
-    if budget.updates:  # Then that count alone says when it is enough.
+    if budget.updates:  # With `--updates`, only the number of updates says when to stop.
         return replace(settings, updates=budget.updates, enough_events=0, enough_seconds=None)
     return replace(settings, updates=2, enough_events=ENOUGH_EVENTS, enough_seconds=ENOUGH_SECONDS)

@@ -48,7 +48,7 @@ def version() -> int:
 
 
 def unprotected(folder: Path) -> str | None:
-    """Say how the files in a folder are open to compiled code and other programs, if they are."""
+    """Return a warning if Landlock cannot fully protect the files in a folder, or else None."""
     if version() == 0:
         return (
             "This system has no Landlock, so compiled libraries and other programs that the script "
@@ -70,8 +70,9 @@ def unprotected(folder: Path) -> str | None:
 def confined(start: Callable[[], _Started], folders: Sequence[Path]) -> _Started:
     """Call `start` so that the processes which it starts can write only in these folders.
 
-    Landlock binds the thread that asks for it, for good. So the call is made in a thread of its
-    own, and the doctor stays free to write. Without Landlock, nothing is confined.
+    Landlock restricts the thread that asks for it, and the restriction can never be lifted. So
+    `start` is called in a thread of its own, and the doctor's other threads stay free to write.
+    Without Landlock, nothing is confined. Returns the result of `start`.
     """
     if version() == 0:
         return start()

@@ -66,7 +66,11 @@ class _PythonLine(NamedTuple):
 
 
 def read_notebook(path: Path, name: Path | None = None, relocate: Relocate = str) -> Notebook:
-    """Make a script of a notebook, which errors call `name`. `relocate` applies to `%cd`."""
+    """Turn the code cells of the notebook at `path` into one Python script.
+
+    Error messages refer to the notebook as `name`, if that is given. `relocate` rewrites the folder
+    of each `%cd`, so that it leads into the copy of the user's folder.
+    """
     require_extra("notebook", "Reading a notebook")
     lines = [_PRELUDE]
     places = [CellLine(1, 1)]
@@ -77,7 +81,9 @@ def read_notebook(path: Path, name: Path | None = None, relocate: Relocate = str
             places.append(place)
             if line.is_skipped_magic:
                 skipped.append(place)
-            if line.code.startswith("from __future__"):  # Python takes these only at the top.
+            if line.code.startswith("from __future__"):
+                # Python allows this import only at the top, so it moves to the start of the first
+                # line. A blank line stays in its place, which keeps `lines` in step with `places`.
                 without_comment = line.code.partition("#")[0]
                 lines[0] = f"{without_comment}; {lines[0]}"
                 lines.append("")
@@ -104,8 +110,12 @@ def _read_code_cells(path: Path, name: Path) -> dict[int, list[str]]:
 
 
 def _translate_cell(source: list[str], first_number: int, relocate: Relocate) -> list[_PythonLine]:
-    """Write a cell's lines as Python. It may start with a magic for all of it, such as `%%time`."""
-    while source and not source[0].strip():  # IPython drops these, which would shift the numbers.
+    """Translate a cell's lines into Python. `first_number` is the line number of `source[0]`.
+
+    The cell may start with a magic that applies to the whole cell, such as `%%time`.
+    """
+    # IPython drops leading blank lines. They are counted here, so that the line numbers stay right.
+    while source and not source[0].strip():
         source = source[1:]
         first_number += 1
     if not source:
@@ -126,7 +136,7 @@ def _translate_cell(source: list[str], first_number: int, relocate: Relocate) ->
 def _translate_code(source: list[str], first_number: int, relocate: Relocate) -> list[_PythonLine]:
     """Write lines of code, some of which may be magics, as Python that keeps their numbers."""
     last_index = len(source) - 1
-    index = 0
+    index = 0  # The line of `source` from which the next line of IPython's output was made.
     lines = []
     for code in _transform_with_ipython(source):
         number = first_number + index
@@ -170,7 +180,7 @@ def _translate_line_magic(magic: str, argument: str, relocate: Relocate) -> str 
     if magic == "cd" and words:
         path = " ".join(word for word in words if word != "-q")
         folder = relocate(os.path.expanduser(path))  # noqa: PTH111
-        # IPython goes on if there is no such folder, as with Colab's.
+        # IPython goes on if the folder does not exist, as `/content/drive` does not outside Colab.
         return f"_os.path.isdir({folder!r}) and _os.chdir({folder!r})"
     if magic in ("env", "set_env"):
         setting = re.fullmatch(r"(?P<name>\w+)\s*[= ]\s*(?P<value>.*)", argument)

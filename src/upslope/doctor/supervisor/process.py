@@ -66,7 +66,9 @@ def run(
         try:
             progress = Progress(traces, budget, settings.differentiates)
             ending = _watch(script, stopwatch or progress)
-            # An actor that waits still holds its last steps, and so may a script that hangs.
+            # A recorder keeps its latest events in memory. They may still be unwritten in a thread
+            # that is waiting for another, or in a script that hangs. So if the script is still
+            # running, a signal tells its recorders to write them out before it is killed.
             may_hold_events = stopwatch or progress.thread_count != 1 or ending.note
             if ending.status is None and may_hold_events:
                 os.killpg(leader.pid, STOP_SIGNAL)
@@ -114,7 +116,8 @@ def _watch(script: subprocess.Popen[bytes], progress: Progress | Stopwatch) -> E
         selector.register(script.stderr, selectors.EVENT_READ, data=stderr)
 
         while True:
-            status = script.poll()  # Before the reading, so that its last words are not missed.
+            # The status is read before the pipes, so that the script's last output is not missed.
+            status = script.poll()
             has_printed = _read_pipes(selector)
             has_ended = status is not None and not has_printed
             if not has_ended and time.monotonic() - last_check < _POLL_SECONDS:
@@ -159,19 +162,22 @@ def _read_pipes(selector: selectors.BaseSelector) -> bool:
 def _await_experiments(results: Path, seconds: float) -> None:
     """Wait for the experiments on the script's env, if any began, to write their last line, `[]`.
 
-    They run beside the script, and have usually finished before it.
+    The experiments test a copy of the env in another process, and write to the file `results`. They
+    have usually finished before the script. `seconds` is their time limit.
     """
     with suppress(FileNotFoundError):
-        # Each rule's result is written as it comes, so this counts from the latest one.
+        # The file is written after each experiment, so the wait counts from the latest result.
         deadline = results.stat().st_mtime + seconds + _EXPERIMENTS_GRACE_SECONDS
         while time.time() < deadline and not results.read_text().endswith("[]\n"):
             time.sleep(0.02)
 
 
 def _kill_all(group: int, settings_json: str) -> None:
-    """Kill every process of a run with no warning, since `finally` might save over a checkpoint.
+    """Kill every process of a run with SIGKILL.
 
-    A process that has left the group is known by the run's settings in its environment.
+    A gentler signal would run the script's `finally` blocks, which might save over a checkpoint.
+    Some processes may have left the process `group`. They are recognized by the environment
+    variable with the recorder's settings, which they inherited, and whose value is `settings_json`.
     """
     resource_trackers = []
     script_processes = []
@@ -186,7 +192,8 @@ def _kill_all(group: int, settings_json: str) -> None:
     for process in script_processes:
         with suppress(psutil.Error):
             process.kill()
-    # Python's tracker frees the workers' semaphores once they are gone, and then ends.
+    # The resource tracker of `multiprocessing` is given a moment to end by itself, because it frees
+    # the workers' semaphores once the workers are gone.
     psutil.wait_procs(resource_trackers, timeout=0.5)
     with suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)

@@ -51,7 +51,7 @@ class UserProgram:
 def find_program(target: Path | str) -> UserProgram:
     """Work out how to run a target: the path of a script or a notebook, or a module's name."""
     here = Path.cwd().resolve()
-    if isinstance(target, str):
+    if isinstance(target, str):  # A module's name is a `str`, while a file is a `Path`.
         return _find_module(target, here)
 
     # Unlike the methods of `Path`, these never raise.
@@ -62,6 +62,7 @@ def find_program(target: Path | str) -> UserProgram:
     folder = here if here in script.parents else script.parent
     if _is_notebook(script):  # Jupyter runs a notebook in its own folder.
         return UserProgram(folder, cwd=script.parent, script=script)
+    # The most dots in any relative import: 2 for `from ..envs import Maze`, and 0 if there is none.
     depth = import_depth(script)
     if 0 < depth < len(script.parents):
         return _as_module_of_package(script, script.parents[depth], cwd=folder)
@@ -83,7 +84,9 @@ def _find_module(name: str, here: Path) -> UserProgram:
 def _as_module_of_package(script: Path, lowest_root: Path, cwd: Path) -> UserProgram:
     """Plan to run a script as a module, since relative imports work only in a package.
 
-    It is imported from the first folder, from `lowest_root` upward, that is not a package itself.
+    `lowest_root` is the folder just above the outermost package that those imports reach. The
+    module is imported from there or, if that folder is a package too, from the first one above that
+    is not.
     """
     root = lowest_root
     while (root / "__init__.py").is_file() and root != root.parent:

@@ -11,7 +11,7 @@ from pathlib import Path
 MAX_FILES = 5000
 """The most files and folders that are copied."""
 _MAX_WALKED = 4 * MAX_FILES
-"""The most that are looked at, to choose those from."""
+"""The most files and folders that are looked at, in choosing which ones to copy."""
 _TOOL_FOLDERS = {".git", "__pycache__", "node_modules", "site-packages"}
 _PERMISSION_BITS = 0o777
 _OWNER_READS_AND_WRITES = 0o600
@@ -22,8 +22,9 @@ def copy_folder(
 ) -> list[Path]:
     """Copy as much of a folder as fits, and return what was left out, relative to the folder.
 
-    The script and the paths that it `needs` come first, and take none of the room. Then come the
-    other Python files, and then the rest, the smallest first.
+    `copy` is the destination, and `megabytes` limits its size. The script and the paths that it
+    `needs` are copied first, and do not count towards that limit. Then come the other Python files,
+    and then the rest, the smallest first.
     """
     essentials = list(needs)
     if script:
@@ -41,15 +42,20 @@ def copy_folder(
         else:
             left_out.append(name)
 
+    # Links were followed, and so were copied as plain files and folders. Make them links again.
     for path in sizes:
-        # A link that is itself reached through a link is remade under its real path alone.
+        # A link inside a linked folder is found under two paths. Only its real path is used.
         if path not in essentials and path.is_symlink() and path.parent == path.parent.resolve():
             _remake_link(path, folder, copy)
     return left_out
 
 
 def _measure_contents(folder: Path, essentials: list[Path], avoid: Path) -> dict[Path, int]:
-    """Return the size of each path to copy, looking first beside the essentials, which count 0."""
+    """Return the size in bytes of each file and folder that might be copied.
+
+    The `essentials` are the paths that the script cannot do without. They get the size 0, so that
+    they always fit. The search is limited, so it starts in the folders that hold the essentials.
+    """
     starts = []
     for path in essentials:
         starts.append(path if path.is_dir() else path.parent)
@@ -87,7 +93,10 @@ def _try_to_copy(path: Path, target: Path) -> bool:
 
 
 def _copy_file(file: Path, target: Path) -> None:
-    """Copy a file, with its right to be run and its time, by which checkpoints may be chosen."""
+    """Copy a file with its permissions and its times, and let its owner read and write the copy.
+
+    The times matter because a script may choose the newest of its checkpoints.
+    """
     shutil.copyfile(file, target)
     status = file.stat()
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from upslope.doctor.syntax import callee, parse_file
 
 _MAX_PLACES = 150
-"""The most gates, and the most plays, that are listed. They reach the recorder in an environment
-variable, whose size is limited."""
+"""The most `LearningGate`s, and the most `PlayingCall`s, that are listed. They reach the recorder
+in an environment variable, whose size is limited."""
 _OLD_STEP_VALUES = 4
 _NEW_STEP_VALUES = 5
 """How many values `step` returns in the old `gym`, and in Gymnasium."""
@@ -55,7 +55,11 @@ class SourceHints(NamedTuple):
 
 
 def read_source_hints(files: Iterable[Path]) -> SourceHints:
-    """Read a script's files. The first that unpacks a step decides how many values it has."""
+    """Parse a script's source files, and return what they show of its imports and its training.
+
+    The number of values that it expects from `env.step` is read from assignments such as
+    `obs, reward, done, info = env.step(action)`. The first file that has one decides.
+    """
     trees = {str(file): parse_file(file) for file in files}
     packages = set()
     differentiates = False
@@ -81,7 +85,8 @@ def read_source_hints(files: Iterable[Path]) -> SourceHints:
 
     return SourceHints(
         imports_gym="gym" in packages,
-        # A script that was moved to five values often keeps four in code that no longer runs.
+        # If both counts occur, five wins: a script that was ported to Gymnasium often still unpacks
+        # four values in code that no longer runs.
         four_values=_NEW_STEP_VALUES not in step_value_counts,
         differentiates=differentiates,
         gates=list(islice(_find_gates(trees), _MAX_PLACES)),
@@ -90,7 +95,11 @@ def read_source_hints(files: Iterable[Path]) -> SourceHints:
 
 
 class _Routes:
-    """Knows which calls may lead to a goal, which is a kind of call, through other functions."""
+    """Tells which calls may lead, directly or through the script's functions, to a kind of call.
+
+    `is_goal` recognizes that kind. If the goal is `loss.backward()`, and the function `learn` makes
+    such a call, then `agent.learn()` leads to the goal.
+    """
 
     def __init__(self, trees: Iterable[ast.Module], is_goal: Callable[[ast.Call], bool]) -> None:
         self._is_goal = is_goal
@@ -114,7 +123,8 @@ class _Routes:
         """Tell whether a call is the goal, or may lead to it."""
         if self._is_goal(call):
             return True
-        # An agent may have a `step` or a `reset` of its own, which these calls do not mean.
+        # Calls are matched by name alone. So without this, `env.step(action)`, `optimizer.step()`
+        # and `env.reset()` would be taken for calls of an agent's own `step` or `reset` method.
         if _steps_an_env(call) or _steps_an_optimizer(call) or callee(call) == "reset":
             return False
         return callee(call) in self._functions_that_lead
@@ -132,6 +142,7 @@ def _find_gates(trees: dict[str, ast.Module]) -> Iterator[LearningGate]:
                 if not isinstance(statement, ast.If):
                     continue
                 only_if_false = list(statement.orelse)
+                # After `if len(buffer) < size: return`, the rest of the block is like an `else`.
                 if isinstance(statement.body[-1], ast.Return | ast.Continue):
                     only_if_false += block[index + 1 :]
                 learns_if_true = to_backward.any_leads(_calls_in(statement.body))
@@ -144,7 +155,8 @@ def _find_playing_calls(trees: dict[str, ast.Module]) -> Iterator[PlayingCall]:
     """Find the calls that may lead to an env step, the least deeply nested of each file first."""
     to_env_step = _Routes(trees.values(), _plays_an_env)
     for file, tree in trees.items():
-        # Each node waits with its function's name, and the end of its outermost loop there, or 0.
+        # The queue holds each node with the name of the function that it is in, and the last line
+        # of the outermost loop around it in that function. That line is 0 outside any loop.
         waiting: deque[tuple[ast.AST, str, int]] = deque([(tree, "<module>", 0)])
         while waiting:
             node, function, loop_end = waiting.popleft()
@@ -161,15 +173,20 @@ def _find_playing_calls(trees: dict[str, ast.Module]) -> Iterator[PlayingCall]:
 
 
 def _plays_an_env(call: ast.Call) -> bool:
-    # These only tell the recorder whether to wait, so a library's `evaluate_policy` counts too.
+    """Tell whether a call steps an env, itself or as a library's `evaluate_policy` does.
+
+    Guessing from the name is safe: the answer only decides whether the recorder waits for the call.
+    """
     return _steps_an_env(call) or callee(call) == "evaluate_policy"
 
 
 def _steps_an_env(call: ast.Call) -> bool:
+    """Tell whether a call looks like `env.step(action)`."""
     return callee(call) == "step" and len(call.args) == 1
 
 
 def _steps_an_optimizer(call: ast.Call) -> bool:
+    """Tell whether a call looks like `optimizer.step()`."""
     return callee(call) == "step" and not call.args
 
 
