@@ -32,7 +32,7 @@ __all__ = ["Evaluation", "Policy", "Run", "evaluate", "load", "resume", "train"]
 
 
 class _NotGiven(tuple[Wrapper, ...]):
-    """An empty default that can be told from an empty argument."""
+    """The default of `wrappers`. It is empty, but distinct from a user's `wrappers=[]`."""
 
 
 _NOT_GIVEN = _NotGiven()
@@ -116,14 +116,15 @@ def train(
     )
     _check_on_update(on_update)
     recipe = Recipe(env, config.env_options, read_wrappers(wrappers), network)
-    request = recipe.recorded_in(config, init)
+    requested_config = recipe.recorded_in(config, init)
     path = None if out is None else Path(out).expanduser()
     with ExitStack() as stack:
         stack.enter_context(restoring_directory())
         ranks = stack.enter_context(process_group())
         folder = None
+        # Under torchrun, only the first process writes the run folder.
         if path is not None and ranks.is_first:
-            folder = stack.enter_context(new_folder(path, request))
+            folder = stack.enter_context(new_folder(path, requested_config))
         stack.enter_context(interruptible())
         setup = stack.enter_context(
             set_up(config, recipe, ranks=ranks, init=init, on_update=on_update)
@@ -167,6 +168,7 @@ def resume(
         stack.enter_context(restoring_directory())
         ranks = stack.enter_context(process_group())
         folder = None
+        # Under torchrun, only the first process opens the run folder.
         if ranks.is_first:
             folder = stack.enter_context(existing_folder(Path(path).expanduser()))
         stack.enter_context(interruptible())
@@ -214,15 +216,19 @@ def evaluate(
 def play_episodes(
     player: Player, origin: Origin, recipe: Recipe, eval_config: EvalConfig
 ) -> list[Episode]:
-    """Play an evaluation's episodes, and return them one by one.
+    """Play an evaluation on the env that `recipe` describes, and return the list of its episodes.
 
-    The command line compares a policy's with a baseline's. `origin` says what the policy was
-    trained on, whoever plays.
+    `evaluate` sums these episodes up. The command line needs the list itself, to compare each
+    episode of a policy with the matching episode of a baseline.
+
+    `origin` is the record of the env options and the preprocessing that the policy was trained
+    with. For such a comparison, give the policy's `origin` with the baseline too, so that both play
+    the same env.
     """
     with restoring_directory():
-        check_options(recipe.env, recipe.options, origin.env_options)
-        source = recipe.scoring_source(origin.preprocessing)
-        return play(player, source, eval_config)
+        check_options(recipe.env, recipe.options, trained_with=origin.env_options)
+        env_source = recipe.scoring_source(origin.preprocessing)
+        return play(player, env_source, eval_config)
 
 
 def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Policy:

@@ -61,7 +61,11 @@ class Runner(Protocol):
 
 @dataclass
 class RolloutError(Exception):
-    """A rollout could not be finished."""
+    """A rollout could not be finished.
+
+    Give its fields by position. Workers send it by pickle, which keeps only an exception's
+    positional arguments to build it again.
+    """
 
     steps: int
     """The steps of this rollout that were taken before the failure."""
@@ -93,7 +97,9 @@ class EnvCollector:
         statistics = episodes.advance(
             rollout, played.infos, observation_moments, self.settings.gamma, state.info_keys.wanted
         )
-        if self.settings.end_at_reward:  # Only for learning: the statistics count whole episodes.
+        if self.settings.end_at_reward:
+            # The learner treats each nonzero reward as the end of an episode. The statistics above
+            # have counted the env's real episodes.
             rollout = replace(rollout, terminated=rollout.terminated | (rollout.rewards != 0))
         return rollout, statistics
 
@@ -130,7 +136,8 @@ class LocalRunner:
         for time, noise in enumerate(start.noise):
             masks = self.envs.masks  # The legal actions.
             actions, log_probs, memory = self.actor.act(buffer.next_features, masks, noise)
-            if not math.isfinite(log_probs.dot(log_probs)):  # A quick check for NaN.
+            # A NaN in any entry makes the dot product NaN, which is quicker than testing each.
+            if not math.isfinite(log_probs.dot(log_probs)):
                 raise RolloutError(buffer.count_steps(), None)
             try:
                 step = self.envs.step(self.agent.distribution.to_env(actions))
@@ -182,7 +189,7 @@ class _RolloutBuffer:
             final = np.array(step.final_observations, self.observations.dtype)
             final_memory = None if memory is None else memory[step.truncated]
             self.final_features.append(self._agent.features(final, final_memory))
-        if step.infos != self._no_infos:
+        if step.infos != self._no_infos:  # A quick way to skip a step whose infos are all empty.
             for index in (step.terminated | step.truncated).nonzero()[0].tolist():
                 self.infos[time, index] = numbers_in(step.infos[index])
         if memory is not None:

@@ -2,7 +2,7 @@
 
 The last episodes to end are no fair sample: while some envs are held up in long episodes, the
 others go on ending short ones. When an episode starts, its length is not yet decided. So a sample
-is of episodes that started one after another, and it counts once all of them have ended.
+consists of episodes that started one after another, and it counts once all of them have ended.
 
 Episodes are kept in arrays, `[episode, 4]`, with the columns below.
 """
@@ -70,14 +70,17 @@ class FairSampler:
         return sample
 
     def _choose_sample(self, open_lengths: Array) -> Array:
-        """Choose the episodes that started last, up to the latest one that has ended.
+        """Choose `RECENT` episodes that started one after another, or as many as there are.
 
-        Those that still go on have NaN in every column but `ORDER`.
+        The newest of them is the last to start of all the episodes that have ended. Older episodes
+        that still go on are included, with NaN in every column but `ORDER`.
         """
         env_count = len(open_lengths)
         still_open = np.full((env_count, _COLUMNS), np.nan)
-        still_open[:, ORDER] = (self.time - open_lengths) * env_count + np.arange(env_count)
-        began_earlier = still_open[:, ORDER] < self.latest[-1, ORDER]
+        start_times = self.time - open_lengths
+        still_open[:, ORDER] = start_times * env_count + np.arange(env_count)
+        newest_ended_order = self.latest[-1, ORDER]
+        began_earlier = still_open[:, ORDER] < newest_ended_order
         return _last_to_start(self.latest, still_open[began_earlier])
 
 
@@ -85,7 +88,7 @@ def _with_order(outcomes: Array, ended: Array, rollout_start: int) -> Array:
     """Put the `ORDER` column in front of the outcomes of the episodes that ended in a rollout."""
     env_count = ended.shape[1]
     last_steps, env_indices = ended.nonzero()
-    lengths = outcomes[:, LENGTH - RETURN]
+    lengths = outcomes[:, LENGTH - RETURN]  # The columns of `outcomes` start at `RETURN`.
     start_times = rollout_start + last_steps + 1 - lengths
     return np.column_stack([start_times * env_count + env_indices, outcomes])
 
@@ -93,6 +96,7 @@ def _with_order(outcomes: Array, ended: Array, rollout_start: int) -> Array:
 def _filled_in(waiting: Array, just_ended: Array) -> Array:
     """Return a copy of the sample in progress, with the outcomes of those that have just ended."""
     sample = waiting.copy()
+    # `ORDER` identifies an episode, so this finds the pairs of rows that are the same episode.
     in_sample, in_just_ended = np.nonzero(sample[:, ORDER, None] == just_ended[:, ORDER])
     sample[in_sample] = just_ended[in_just_ended]
     return sample

@@ -59,11 +59,13 @@ class OpenEpisodes:
         """
         ended = rollout.terminated | rollout.truncated
         totals = _running_totals(rollout, ended, gamma, carried=self.totals)
+        # Carry the last step's totals on, or zeros for an env whose episode ended at that step.
         self.totals = totals[-1] * ~ended[-1, :, None]
         open_lengths = self.totals[:, _LENGTH]
 
         outcomes = totals[ended]
-        # The sampler takes the metric in place of the discounted return.
+        # The sampler wants each ended episode's return, length and metric. So in this copy of their
+        # totals, the metric overwrites the last column, which held the discounted return.
         outcomes[:, -1] = np.nan if info_key is None else _info_values(info_key, infos, ended)
         sample = self.sampler.advance(ended, outcomes, open_lengths)
 
@@ -94,8 +96,10 @@ def _running_totals(rollout: Rollout, ended: Array, gamma: float, carried: Array
     """
     rewards = rollout.rewards * rollout.valid
     terms = np.stack([rewards, rollout.valid, rewards], axis=-1)
-    discounts = np.array([1, 1, gamma])
+    discounts = np.array([1, 1, gamma])  # Of the three columns, only the last is discounted.
     terms[0] += discounts * carried
+    # A step continues an episode unless the step before ended one. What `roll` wraps around into
+    # the first step is never used, since no totals come before it.
     continues_episode = ~np.roll(ended, 1, axis=0)
     step_discounts = discounts * continues_episode[:, :, None]
     return discounted_sums(terms[::-1], step_discounts[::-1])[::-1]
@@ -111,7 +115,7 @@ def _info_values(key: str, infos: Infos, ended: Array) -> list[float]:
 
 def _last_episodes(outcomes: Array, infos: Infos, ended: Array) -> list[Episode]:
     """Return the last `RECENT` episodes that ended. `outcomes` has the totals of all that did."""
-    last_infos: list[Info] = [{}] * RECENT
+    last_infos: list[Info] = [{}] * RECENT  # `zip` ignores any that are left over.
     if infos:
         last_steps = np.argwhere(ended)[-RECENT:].tolist()
         last_infos = [infos.get((time, index), {}) for time, index in last_steps]

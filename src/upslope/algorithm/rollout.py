@@ -65,7 +65,7 @@ class Statistics(NamedTuple):
     sample: Array | None
     """A fair sample of episodes, if one has just been completed. See `fair_sample.py`."""
     awaits_sample: bool
-    """Whether one has been chosen, and some of its episodes go on."""
+    """Whether a fair sample has been chosen, and some of its episodes have not ended yet."""
     longest_open_episode: int
     moments: list[Moments]
     """Mean and variance of the discounted return, and of each normalized observation part."""
@@ -123,8 +123,10 @@ class Batch(NamedTuple):
         while start < self.size:
             stop = start + max_size
             if self.starts is not None and stop < self.size:
-                # Step back to the nearest start of a sequence. With none, `argmax` gives 0.
-                stop -= int(self.starts[stop:start:-1].argmax())
+                # Move `stop` back to the nearest start of a sequence. If there is none after
+                # `start`, `argmax` gives 0, and the sequence is cut at `stop`.
+                starts_backwards = self.starts[stop:start:-1]
+                stop -= int(starts_backwards.argmax())
             yield self.slice(start, stop)
             start = stop
 
@@ -173,7 +175,11 @@ def _shuffle_steps(batch: Batch, edges: list[int], rng: np.random.Generator) -> 
 def _shuffle_sequences(
     batch: Batch, sequences: list[Array], edges: list[int], rng: np.random.Generator
 ) -> Iterator[Batch]:
-    """Shuffle the sequences, and cut the batch at the first sequence's start from each edge on."""
+    """Shuffle the sequences, and yield them in parts that cut no sequence in two.
+
+    `edges` are the positions that would cut the batch into equal parts. Each cut is moved forward
+    from its edge to the next boundary between two sequences.
+    """
     shuffled = [sequences[index] for index in rng.permutation(len(sequences))]
     lengths = [len(sequence) for sequence in shuffled]
     boundaries = np.cumsum([0, *lengths])
@@ -192,13 +198,16 @@ def _sequences(rollout: Rollout, max_length: int) -> list[Array]:
     """
     valid = rollout.valid
     goes_on = valid & ~(rollout.terminated | rollout.truncated)
+    # A run begins at the rollout's first step, and after each step from which none goes on.
     begins_run = ~np.vstack([np.zeros_like(valid[:1]), goes_on[:-1]])
+    # Each valid step's index in the flattened rollout, `[time, env]`.
     indices = (valid.cumsum() - 1).reshape(valid.shape)
 
     # Lay out the valid steps one env after another, so that each run is contiguous.
     indices = indices.T[valid.T]
     begins_run = begins_run.T[valid.T]
     positions = np.arange(len(indices))
-    steps_into_run = positions - np.maximum.accumulate(positions * begins_run)
+    start_of_own_run = np.maximum.accumulate(positions * begins_run)
+    steps_into_run = positions - start_of_own_run
     sequence_starts = np.flatnonzero(steps_into_run % max_length == 0)
     return np.split(indices, sequence_starts[1:])

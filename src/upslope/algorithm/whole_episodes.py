@@ -34,11 +34,14 @@ class WholeEpisodeCollector:
         if episodes.pending is not None:
             rollout = _joined(episodes.pending, rollout)
             episodes.pending = None
-        if state.step + statistics.steps < self.total_steps:
+        is_last_rollout = state.step + statistics.steps >= self.total_steps
+        if not is_last_rollout:
             waiting = _waiting_steps(rollout, self.max_pending)
             episodes.pending = _held_back(rollout, waiting)
             rollout = replace(rollout, valid=rollout.valid & ~waiting)
         ready_steps = int(np.count_nonzero(rollout.valid))
+        # Under torchrun all the processes have to take the same number of gradient steps, so each
+        # reports the largest count that any of them has.
         return rollout, statistics._replace(ready_steps=max(self.gather(ready_steps)))
 
 
@@ -51,7 +54,10 @@ def _joined(earlier: Rollout, later: Rollout) -> Rollout:
 
 
 def _waiting_steps(rollout: Rollout, max_pending: int) -> Array:
-    """Mark the steps whose return is not known yet, `[time, env]`, unless an env has too many."""
+    """Mark the steps whose episode has not ended yet, `[time, env]`.
+
+    In an env that has `max_pending` such steps or more, none is marked, which releases them all.
+    """
     ended = rollout.terminated | rollout.truncated
     has_an_end_ahead = np.logical_or.accumulate(ended[::-1])[::-1]
     waiting: Array = rollout.valid & ~has_an_end_ahead
@@ -66,6 +72,7 @@ def _held_back(rollout: Rollout, waiting: Array) -> Rollout | None:
     first = int(waiting.any(axis=1).argmax())
     arrays = {name: getattr(rollout, name)[first:] for name in PER_STEP_FIELDS}
     arrays["valid"] = waiting[first:]
+    # `final_features` has a row for each truncation, so drop the rows of those before `first`.
     earlier_truncations = np.count_nonzero(rollout.truncated[:first])
     return Rollout(
         **arrays,

@@ -80,15 +80,19 @@ class ActionLog:
         self._actions: list[Array] = []
         self._action_bytes = 0
         self._rewards_checksum = 0
-        self._begin(None)
+        self._begin(saved_envs=None)
         self._next_save_at = time.monotonic() + _MIN_GAP_SECONDS
         self.partial_state: Any = None
-        """What could be saved of envs that cannot be replayed."""
+        """The part of the envs' state that could be saved, if that is too little for a replay."""
         self.left_out: list[str] = []
         """After `restore_attributes` or `replay`: the names of the state that was not restored."""
 
     def add(self, actions: Array, rewards: Array) -> None:
-        """Append one rollout's actions and rewards, `[time, env, ...]`."""
+        """Append one rollout's actions and rewards, `[time, env, ...]`.
+
+        If the log has grown too large or too slow to replay, it is dropped instead. Its first
+        rollout is always kept.
+        """
         self._action_bytes += actions.nbytes
         is_too_large = self._action_bytes > MAX_ACTION_BYTES
         is_too_slow_to_replay = self._state.seconds - self._start_seconds > REPLAY_SECONDS
@@ -125,7 +129,10 @@ class ActionLog:
             self._begin(saved.data)
         else:
             self.partial_state = saved.data
-        affordable_gap = (time.monotonic() - started) / _SAVING_SHARE
+        # Wait long enough that saving takes only a small share of the time, but save again well
+        # before the log is too slow to replay.
+        saving_seconds = time.monotonic() - started
+        affordable_gap = saving_seconds / _SAVING_SHARE
         gap = min(max(affordable_gap, _MIN_GAP_SECONDS), REPLAY_SECONDS / 4)
         self._next_save_at = started + gap
 
@@ -143,6 +150,7 @@ class ActionLog:
             rewards = self._step_through(logged_actions)
         except Exception:  # An env that has gone another way may refuse the actions.
             return False
+        # `_begin` has emptied the log, so put the replayed actions back for the next checkpoint.
         if len(rewards):
             self.add(logged_actions, rewards)
         self._start_seconds = stored["seconds"]
@@ -176,7 +184,10 @@ class ActionLog:
     def _save_first_values(self) -> None:
         """Save the first values of any class attributes and globals that have turned out to change.
 
-        That is done after rollouts 1, 2, 4 and so on, while the log starts at the first reset.
+        A log that starts at the first reset needs no saved envs, since a resumed run makes new
+        ones. But new envs do not undo a change to a class attribute or a global, so the values that
+        those had at the start are saved. To keep the cost low, that is done only after rollouts 1,
+        2, 4, 8 and so on.
         """
         is_power_of_two = len(self._actions).bit_count() == 1
         if self._start is not None and self._starts_at_first_reset and is_power_of_two:
@@ -185,7 +196,7 @@ class ActionLog:
     def _step_through(self, logged_actions: Array) -> Array:
         """Step the envs with these actions, and return the rewards, `[time, env]`.
 
-        The state's observations follow the envs'.
+        Each step's observations are also written into the training state.
         """
         distribution = self._state.agent.distribution
         rewards = np.empty((len(logged_actions), self._envs.count))

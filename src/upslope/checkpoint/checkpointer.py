@@ -1,7 +1,8 @@
 """The callback that writes the run folder.
 
 After each update it copies the run's state, which is cheap, and every so often it writes that copy
-out. However the run ends, it writes the last copy. The live state may be half updated.
+out. However the run ends, it writes the last copy and not the live state, which an error or a
+signal may have left half updated.
 """
 
 import time
@@ -69,6 +70,7 @@ class Checkpointer:
         self._frozen_weights = state.agent.network.untrained(frozen=True)
         self._latest = self._copy_run()
         self._written = self._latest if has_checkpoint else None
+        """The copy of the run that the newest checkpoint holds."""
         self._gap = FIRST_GAP_SECONDS
         self._saved_at = time.monotonic()
         self._called_at = self._saved_at
@@ -87,7 +89,10 @@ class Checkpointer:
             self._action_log.save_envs_if_due()
 
     def save(self) -> None:
-        """Write the checkpoint, and then the last and the best policy, which it can make again."""
+        """Write the checkpoint, and then the files of the last and the best policy.
+
+        The checkpoint goes first, since both policy files can be made again from it.
+        """
         self._folder.require_contents()
         self.checkpoint()
         policy = self._stored_agent(self._latest.snapshot)
@@ -106,7 +111,7 @@ class Checkpointer:
         log.warning("%s is gone, so the run is saved in %s.", lost_name, self._folder.name)
 
     def checkpoint(self) -> None:
-        """Flush the metrics, and write the latest copy as a checkpoint, unless it has one."""
+        """Flush the metrics, and write the latest copy as a checkpoint unless that is done."""
         point = self._latest
         self._logs.sync(row for row in self._rows if row["step"] <= point.step)
         if point is not self._written:
@@ -121,9 +126,10 @@ class Checkpointer:
     def _save_if_due(self) -> None:
         """Save now if the gap between checkpoints will have passed when the next update ends."""
         now = time.monotonic()
-        next_chance = now + (now - self._called_at)
+        last_update_seconds = now - self._called_at
+        next_update_ends_at = now + last_update_seconds
         self._called_at = now
-        if next_chance - self._saved_at < self._gap:
+        if next_update_ends_at - self._saved_at < self._gap:
             return
         self.save()
         self._saved_at = time.monotonic()
@@ -142,7 +148,8 @@ class Checkpointer:
         generators = None
         buffers = {}
         if state.agent.make_network is not None:
-            # A replay repeats the envs' random draws, so only a user's network needs these saved.
+            # Replaying the envs repeats their draws from the global generators. A user's network
+            # may draw too, as dropout does, and for that the generators have to be saved.
             generators = global_states()
             buffers = state.agent.network.untrained(frozen=False)
         return SavePoint(
@@ -159,12 +166,13 @@ class Checkpointer:
     def _stored_training(self, point: SavePoint) -> Stored:
         """Return all that a checkpoint holds besides the agent. The keys are those of the file."""
         if point.position is None:
-            # Without the envs, the episodes that REINFORCE's steps wait for will never end.
+            # A resume will have to start new episodes. So drop the `pending` steps, which REINFORCE
+            # holds back until the current episodes end.
             state = point.state | {"pending": None}
             journal = None
         else:
             state = point.state
-            journal = point.position.stored()
+            journal = point.position.stored()  # The file's name for the action log.
         return {
             "conditions": self._conditions,
             "state": state,

@@ -20,7 +20,7 @@ from upslope.text import command_line
 Fingerprints = dict[str, str]
 
 _FINGERPRINT_KEYS = {"env": ENV_SOURCE, "network": NETWORK_SOURCE}
-"""By the setting that names the code."""
+"""The key of each fingerprint, by the name of the setting that says where the code is."""
 
 
 def code_changes(saved: SavedRun, config: RunConfig, fingerprints: Fingerprints) -> list[str]:
@@ -45,7 +45,8 @@ def code_changes(saved: SavedRun, config: RunConfig, fingerprints: Fingerprints)
 def _is_another_env(saved_name: str | None, name: str | None, can_compare_code: bool) -> bool:
     """Say whether two names stand for different envs, as far as names can tell.
 
-    A file that has only moved is the same env. Without fingerprints, that cannot be told.
+    `old/maze.py:Maze` and `new/maze.py:Maze` count as the same env, whose file has moved, if
+    fingerprints will show any change in its code. Without fingerprints, they count as different.
     """
     if not saved_name or not name or saved_name == name:
         return False
@@ -84,7 +85,8 @@ def log_imports(
             continue
         verdict = _verdict(_has_changed(key, saved.fingerprints, fingerprints))
         location, _, member = name.rpartition(":")
-        if location.endswith(".py") and (copy := _nearer_copy(file, folder.path)):
+        is_named_by_path = location.endswith(".py")
+        if is_named_by_path and (copy := _nearer_copy(file, folder.path)):
             flag = command_line(f"--{role}", f"{shown(copy)}:{member}")
             verdict += f" To use the copy that is nearer to the run, add {flag}"
         log.warning("The %s is imported from %s. %s", role, file, verdict)
@@ -100,9 +102,11 @@ def _verdict(has_changed: bool | None) -> str:
 
 
 def _nearer_copy(file: Path, run_path: Path) -> Path | None:
-    """Find a file whose path ends like this one's, under a folder that holds the run but not it.
+    """Look for a copy of a source file near the run folder, as there is in a copied project.
 
-    For `/old/envs/maze.py` and the run `/new/runs/first`, that may be `/new/envs/maze.py`.
+    For the file `/old/envs/maze.py` and the run `/new/runs/first`, that may be `/new/envs/maze.py`.
+    Each folder above the run is searched for each tail of the file's path, up to the first folder
+    that also holds the file itself.
     """
     for folder in run_path.parents:
         if file.is_relative_to(folder):
@@ -119,7 +123,8 @@ def fingerprints_so_far(
 ) -> Fingerprints:
     """Return the fingerprints of all the code that the run has trained on, for its settings file.
 
-    A run that goes on after an edit is of neither version, so it records both, as `old+new`.
+    A run that is resumed after its code was edited has trained on both versions, so it records both
+    fingerprints, as `old+new`.
     """
     if saved is None or saved.step == 0:
         return fingerprints

@@ -44,7 +44,7 @@ def conditions_of(config: RunConfig, agent: Agent, threads: int) -> Conditions:
     if config.backend == "fused":
         conditions["the BLAS thread count"] = threads
         if agent.network.trunk is None:
-            conditions.pop("torch", None)
+            conditions.pop("torch", None)  # The learner does not use it, so any version will do.
     else:
         conditions["the thread count"] = threads
     if config.init is not None and config.algorithm.normalize_observations:
@@ -54,8 +54,11 @@ def conditions_of(config: RunConfig, agent: Agent, threads: int) -> Conditions:
 
 def changed_conditions(recorded: Conditions, current: Conditions) -> list[str]:
     """Describe each condition that differs from a checkpoint's, as in "lr was 1, and is now 2"."""
-    # An earlier release stored secrets, and let the statistics of a warm start move on.
+    # A checkpoint of an earlier release lacks this key. Its warm starts kept updating the
+    # observations' statistics.
     earlier = {_NORMALIZATION: "moving"} | recorded
+    # That release also stored the secrets among the env options. Storing the options again takes
+    # those out, so that they compare equal to the current ones and are never shown.
     earlier["env_options"] = stored(restored(recorded.get("env_options", {})))
     changes = []
     for name, value in current.items():

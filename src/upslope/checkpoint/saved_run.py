@@ -1,4 +1,4 @@
-"""Reads what a run folder holds to go on from, and makes it safe to train over the rest."""
+"""Reads the saved run in a folder, and sets aside any files that resuming it would destroy."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,7 +103,9 @@ def _can_make_again(policy_file: Path, checkpoint: Checkpoint | None) -> bool:
         return False
     try:
         policy = read_stored(policy_file)
-    except DamagedError:  # Or absent, as after an early kill.
+    except DamagedError:
+        # The file is damaged or absent. A run that was killed before it wrote either policy file
+        # has nothing to lose. If the best policy's file is there, it has to be kept.
         return not policy_file.with_name(BEST).exists()
     for name, array in policy.tensors.items():
         if not np.array_equal(checkpoint.agent.tensors.get(name, ()), array):

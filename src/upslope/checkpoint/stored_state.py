@@ -26,7 +26,10 @@ _RENAMED_ROLLOUT_FIELDS = {"actions": "samples"}
 
 
 def store_state(state: State) -> Stored:
-    """Return all of the state but the agent and the observations. Training will not change it."""
+    """Return the state as a checkpoint holds it, without the agent and the observations.
+
+    The result can be written later, since further training changes nothing in it.
+    """
     open_episodes = state.open_episodes
     stored = {
         "step": state.step,
@@ -72,7 +75,8 @@ def _store_episodes(state: State) -> Stored:
     """Return the run's counts of its episodes: those that have ended, and those that go on."""
     infos = []
     if state.info_keys.names:
-        # As pairs, so that no key of the user's can be taken for one of the file's.
+        # Each `info` is a list of pairs and not a dict, so that none of the user's keys can be
+        # mistaken for a key that has a meaning in the file's format.
         infos = [list(episode.info.items()) for episode in state.recent]
     return {
         "count": state.episodes,
@@ -88,6 +92,7 @@ def _restore_episodes(state: State, stored: Stored) -> None:
     """Load what `_store_episodes` returned into a new state."""
     state.episodes = stored["count"]
     infos = stored.get("infos", ())
+    # `infos` is empty if the run tracks no key of `info`, and `info_pairs` is then None.
     for (total, length), info_pairs in zip_longest(stored["recent"], infos):
         state.recent.append(Episode(total, length, dict(info_pairs or ())))
     state.open_episodes.totals = stored["unfinished"]
@@ -96,7 +101,11 @@ def _restore_episodes(state: State, stored: Stored) -> None:
 
 
 def _store_rollout(rollout: Rollout | None) -> Stored | None:
-    """Return each of the rollout's arrays as a list of columns, since a file holds no records."""
+    """Return each of the rollout's arrays as a list of plain arrays, called its columns.
+
+    The features may be a structured array, which a checkpoint cannot hold. It has a column for each
+    of its fields. Any other array is its own only column.
+    """
     if rollout is None:
         return None
     stored = {}
@@ -120,7 +129,8 @@ def _restore_rollout(stored: Stored | None, feature_dtype: np.dtype[Any]) -> Rol
 def _join_columns(stored_columns: list[Array], feature_dtype: np.dtype[Any]) -> Array:
     """Put an array together again from its columns.
 
-    Only features may have several columns. Their first then has a vector for each step.
+    Only the features may have several columns. The first of them then has a vector for each step,
+    so its shape without the last axis is that of the structured array.
     """
     first = stored_columns[0]
     if len(stored_columns) == 1:

@@ -27,7 +27,7 @@ def unpack_observation(layout: Layout, observations: Array, env_index: int) -> A
         given = column[env_index, ...]
         with np.errstate(all="ignore"):
             part = given.astype(leaf.dtype)
-        if not (part == given).all():
+        if not (part == given).all():  # The cast has changed some number.
             part = given.copy()
         parts.append(part.item() if isinstance(leaf, Discrete) else part)
     return nest(layout.space, iter(parts))
@@ -36,7 +36,8 @@ def unpack_observation(layout: Layout, observations: Array, env_index: int) -> A
 class ActionReader:
     """Checks the actions that a baseline returns, and packs each one as a batch of one.
 
-    NumPy would cut 1.7 to 1, and an env would index with −1, so every leaf is checked.
+    Every leaf is checked, since a wrong action could pass unnoticed: NumPy would truncate a
+    discrete action of 1.7 to 1, and an env that indexes a list with −1 would take the last item.
     """
 
     def __init__(self, label: str) -> None:
@@ -66,7 +67,8 @@ class ActionReader:
                 choices += np.ravel(_from_zero(leaf, numbers)).astype(int).tolist()
             leaves.append(numbers[None])
 
-        # The mask has the options of all discrete choices, one choice after another.
+        # The mask has one entry for each option of each discrete choice, one choice after another.
+        # `edges[:-1]` is where each choice's options start, and `choices` is the offset from there.
         if choices and not mask[self._choices.edges[:-1] + choices].all():
             raise RunError(
                 f"{self._label} returned {action!r:.200}, which the action mask forbids. To be "
@@ -98,7 +100,10 @@ def _numbers_at(action: Any, path: tuple[str | int, ...], leaf: Any) -> Array | 
 
 
 def _can_take(leaf: Any, numbers: Array) -> bool:
-    """Say whether an env can be given these numbers for a leaf. Those of a `Box` may be outside."""
+    """Say whether an env can be given these numbers for a leaf.
+
+    Numbers outside the bounds of a `Box` are allowed here. They only get a warning.
+    """
     if not np.isfinite(numbers).all():
         return False
     if leaf.dtype.kind != "f" and (numbers != numbers.round()).any():

@@ -1,6 +1,7 @@
 """Plays whole episodes, and scores them in the env's own reward.
 
-A *round* resets a batch of envs once, and plays one episode in each of some of them.
+A *round* resets a batch of envs once, and plays one episode in each env, or in some chosen ones.
+Episodes are played *side by side* if their envs are stepped together, as one batch.
 """
 
 import math
@@ -58,7 +59,7 @@ class Round(NamedTuple):
 
     episodes: list[Episode]
     cut: int
-    """How many of them had not ended at `STEP_LIMIT`."""
+    """How many of the episodes were cut short, because they had not ended at `STEP_LIMIT`."""
 
 
 def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
@@ -83,10 +84,13 @@ def differences(policy: Sequence[Episode], baseline: Sequence[Episode]) -> dict[
     scores = {"return": [episode.total for episode in episodes]}
     for key in _info_keys(episodes):
         scores[INFO + key] = values_of(key, episodes)
+    # Pairs that only repeat each other get the same label, and count as one sample.
     labels = sample_labels(policy, baseline)
     by_key = {}
     for key, values in scores.items():
-        difference = paired_difference(values[: len(policy)], values[len(policy) :], labels)
+        policy_values = values[: len(policy)]
+        baseline_values = values[len(policy) :]
+        difference = paired_difference(policy_values, baseline_values, labels)
         if difference is not None:
             by_key[key] = difference
     return by_key
@@ -110,26 +114,30 @@ def play(
     """Play an evaluation's episodes on new copies of an env.
 
     Episode `i` starts from `reset(seed=seed + i)`. Every episode that starts is counted: taking the
-    first ones to finish would favour short ones. A run gives the `keys` of `info` that it tracks.
+    first ones to finish would favour short ones.
 
-    New seeds give no new episodes in an env that goes by its history. Such an env first plays the
-    episodes that have been `used_before`, and those are dropped.
+    `keys` limits which keys of `info` the episodes keep. A training run passes the keys that it
+    tracks, and any new ones that appear here are added to them.
+
+    `used_before` is the number of episodes that earlier evaluations have used, if this one should
+    play different ones. A new seed is enough for most envs, but not for one that ignores its seed
+    and moves through its data. Such an env first plays that many episodes, which are dropped.
     """
     tracked_keys = keys or InfoKeys()
     episodes = []
-    cut = 0
+    cut_count = 0
     for played in _play_rounds(player, source, eval_config, used_before):
-        cut += played.cut
+        cut_count += played.cut
         for episode in played.episodes:
             episodes.append(tracked_keys.admit(episode))
-    if cut:
+    if cut_count:
         warnings.warn(
-            f"{cut} of {counted(len(episodes), 'episode')} had not ended after {STEP_LIMIT:,} "
-            "steps, so the score stops there. To play for longer or shorter, give the env a time "
-            "limit.",
+            f"{cut_count} of {counted(len(episodes), 'episode')} had not ended after "
+            f"{STEP_LIMIT:,} steps, so the score stops there. To play for longer or shorter, give "
+            "the env a time limit.",
             stacklevel=3,
         )
-    if tracked_keys.overflowed and keys is None:  # A run has its own warning.
+    if tracked_keys.overflowed and keys is None:  # A run that gives `keys` warns by itself.
         warnings.warn(TOO_MANY_KEYS, stacklevel=3)
     return episodes
 
@@ -144,7 +152,8 @@ def _play_rounds(
         rounds = match.play_side_by_side()
     if rounds is not None:
         return rounds
-    # The copies turned out to share a generator. They have been played on, so start with new ones.
+    # The copies turned out to share a global random generator, so they have to play one at a time.
+    # The attempt has changed their state, so start again with new copies.
     with _new_match(player, source, eval_config, used_before) as match:
         return match.play_one_at_a_time()
 
@@ -155,6 +164,7 @@ def _new_match(
 ) -> Iterator["_Match"]:
     """Make and seed new copies of the env for the player, and close them afterwards."""
     globals_seed, actions_seed = np.random.SeedSequence(eval_config.seed).spawn(2)
+    # Spread the episodes evenly over the fewest rounds: 20 episodes are 2 rounds on 10 copies.
     round_count = math.ceil(eval_config.episodes / MAX_SIDE_BY_SIDE)
     copy_count = math.ceil(eval_config.episodes / round_count)
     with (
@@ -168,9 +178,9 @@ def _new_match(
 class _Match:
     """One player on new copies of an env, with the ways to share out the episodes among them.
 
-    Episode `i` has the same copy of the env and the same seed whoever plays it, whether the copies
-    are stepped together or in turn. So two players' episodes form pairs. Where copies may repeat
-    each other, a single one plays all the episodes.
+    Episode `i` gets the same copy of the env and the same seed with every player, whether the
+    copies are stepped together or in turn. So the episodes of two players can be compared in pairs.
+    If the copies may all repeat the same episodes, a single copy plays every episode.
     """
 
     def __init__(
@@ -188,15 +198,22 @@ class _Match:
         self._rng = rng
         self._used_before = used_before
         self._fitted_copies = player.fitted(copies)
+        """The copies as this player needs them, which may be with their frames stacked."""
         self._variation = Variation.UNKNOWN
         self._first_untried_copy = 0
+        # Trying a copy changes its state, so this is done only if an untried copy will be left.
         if self._episode_count > TRIED_COPIES:
             with _explaining_failures(self._fitted_copies):
                 self._variation = self._try_copies()
             self._first_untried_copy = TRIED_COPIES
 
     def can_play_side_by_side(self) -> bool:
-        """Say whether the player can take several episodes at once, and the copies suit that."""
+        """Say whether the player can take several episodes at once, and the copies suit that.
+
+        Separate copies, which are `SyncEnvs`, have to be known to vary with their seed. A vector
+        env cannot step one copy alone, so it plays side by side unless its copies repeat each
+        other.
+        """
         if not self._player.side_by_side:
             return False
         if isinstance(self._copies, SyncEnvs):
@@ -215,8 +232,8 @@ class _Match:
             seed = self._seed + first_episode
             env_indices = range(min(self._episode_count - first_episode, envs.count))
             rounds.append(self._play_round(envs, seed, env_indices))
-            is_trial = first_episode == 0 and isinstance(self._copies, SyncEnvs)
-            if is_trial and drew_from_globals(seed):
+            is_first_round = first_episode == 0
+            if is_first_round and isinstance(self._copies, SyncEnvs) and drew_from_globals(seed):
                 return None
         return rounds
 
@@ -231,7 +248,8 @@ class _Match:
     def _try_copies(self) -> Variation:
         """Find out what makes the env's episodes differ. This uses the first two copies."""
         variation = variation_of(self._copies, self._seed)
-        # Playing on trial takes three episodes, which a small evaluation is spared.
+        # Resets alone may miss a dependence on earlier episodes. Testing for one costs up to three
+        # whole episodes, so it is done only if a copy plays several, or some have to be skipped.
         reuses_copies = variation is Variation.SEED and self._episode_count > MAX_SIDE_BY_SIDE
         history_matters = self._used_before > 0 or reuses_copies
         if history_matters and plays_by_history(self._copies, self._player, self._seed):
@@ -242,6 +260,7 @@ class _Match:
         """Play every episode on one untried copy, since the others might only repeat it."""
         env = self._player.fitted(copies.one(self._first_untried_copy))
         if self._variation is Variation.HISTORY:
+            # Play and drop the episodes that earlier evaluations have used.
             for _ in range(self._used_before):
                 self._play_round(env, self._seed, range(1))
         rounds = []
@@ -285,7 +304,12 @@ def _explaining_failures(envs: Envs) -> Iterator[None]:
 
 
 def play_round(act: Act, envs: Envs, seed: int, env_indices: range) -> Round:
-    """Reset the envs, and play one episode in each of those at `env_indices`."""
+    """Reset the envs, and play one episode in each of those at `env_indices`.
+
+    All the envs are stepped until the last of those episodes has ended, but only those episodes are
+    counted. Each one also gets `glimpses`: a few numbers from its first and its last observation,
+    by which a repeated episode can be recognized.
+    """
     observations = envs.reset(seed)
     returns = np.zeros(envs.count)
     lengths = np.zeros(envs.count)
@@ -293,7 +317,7 @@ def play_round(act: Act, envs: Envs, seed: int, env_indices: range) -> Round:
     glimpses = {index: glimpse_of(observations, index) for index in env_indices}
     infos: dict[int, Info] = {}
     steps = 0
-    cut = 0
+    cut_count = 0
     while playing.any():
         step = envs.step(act(observations, envs.masks))
         steps += 1
@@ -301,7 +325,7 @@ def play_round(act: Act, envs: Envs, seed: int, env_indices: range) -> Round:
         lengths += playing
         ended = playing & (step.terminated | step.truncated)
         if steps == STEP_LIMIT and not envs.has_time_limit:
-            cut = int(np.sum(playing & ~ended))
+            cut_count = int(np.sum(playing & ~ended))
             ended = playing
         for index in ended.nonzero()[0].tolist():
             infos[index] = numbers_in(step.infos[index])
@@ -315,4 +339,4 @@ def play_round(act: Act, envs: Envs, seed: int, env_indices: range) -> Round:
         episode_return = float(returns[index])
         length = float(lengths[index])
         episodes.append(Episode(episode_return, length, infos[index], glimpses[index]))
-    return Round(episodes, cut)
+    return Round(episodes, cut_count)

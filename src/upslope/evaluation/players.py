@@ -33,12 +33,15 @@ class Player(Protocol):
     """Whether it can play several episodes at once."""
 
     def fitted(self, envs: Envs) -> Envs:
-        """Get ready for these envs, and return them as it plays them. It may refuse them."""
+        """Prepare to play these envs, and return them with any wrapper that the player needs.
+
+        Raises `InputError` if the player cannot play them.
+        """
 
     def start(self, envs: Envs, rng: np.random.Generator, env_indices: range) -> Act:
-        """Begin one episode in each of those envs, and return the function that acts in them.
+        """Begin one episode in each env at `env_indices`, and return the function that acts.
 
-        Any other envs need only some legal action.
+        That function returns an action for every env. For the other envs, any legal action will do.
         """
 
 
@@ -48,6 +51,7 @@ def player_for(policy: Any, deterministic: bool = True) -> Player:
         return AgentPlayer(agent_of(policy), deterministic)
     if isinstance(policy, str) and _means_random(policy):
         return RandomPlayer()
+    # A class was given in the place of an instance, as in `--baseline file.py:Controller`.
     if isinstance(policy, type) and hasattr(policy, "act"):
         with refusing(f"{policy.__name__} cannot be made with no arguments, so give an instance"):
             policy = policy()
@@ -116,16 +120,16 @@ class AgentPlayer:
 def check_spaces(agent: Agent, envs: Envs) -> None:
     """Refuse an env that does not fit the agent.
 
-    The bounds of an action have to match, since they set its scale. Those of an observation matter
-    only for an image.
+    The bounds of the action spaces have to match, since they set the actions' scale. The bounds of
+    the observation spaces matter only for an image, whose pixels are divided by the upper bound.
     """
     if not spaces_match(agent.encoder.space, envs.observation_space, bounds=False):
         raise _misfit(agent, envs, "observation", agent.encoder.space, envs.observation_space)
     if not spaces_match(agent.distribution.space, envs.action_space, bounds=True):
         raise _misfit(agent, envs, "action", agent.distribution.space, envs.action_space)
-    leaves = list(Layout(envs.observation_space).leaves.values())
+    part_spaces = list(Layout(envs.observation_space).leaves.values())
     for index, image in agent.encoder.images.items():
-        brightest = top_of(leaves[index])
+        brightest = top_of(part_spaces[index])
         if brightest != image.top:
             raise InputError(
                 f"The policy reads pixels from 0 to {image.top:g}, but those of {envs.label} run "

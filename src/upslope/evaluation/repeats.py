@@ -1,4 +1,4 @@
-"""Finds episodes that are only another one over again, and so are no new sample.
+"""Finds episodes that merely repeat an earlier one, and so do not count as a new sample.
 
 An episode is recognized by its *outline*: its return, its length and its *glimpses*, which are a
 few numbers from the first and the last observation that were acted on.
@@ -24,8 +24,11 @@ _TELLING_VARIETY = 4
 def sample_labels(policy: Sequence[Episode], baseline: Sequence[Episode]) -> list[Hashable]:
     """Label each pair of episodes, so that pairs which repeat each other share a label.
 
+    A pair is the policy's episode `i` with the baseline's episode `i`.
+
     Two tosses of a coin may be equal and are still two samples. So equal episodes count as one only
-    if the whole series runs in a cycle, or if they hold a number too exact to recur by chance.
+    if the whole series runs in a cycle, or if they hold a number too exact to recur by chance, such
+    as a return of 17.38291.
     """
     policy_outlines = [_outline(episode) for episode in policy]
     baseline_outlines = [_outline(episode) for episode in baseline]
@@ -59,7 +62,11 @@ def _is_too_exact_for_chance(outline: tuple[float, ...]) -> bool:
 
 
 def _cycle_length(series: Sequence[Hashable]) -> int:
-    """Return the period of a series, or its length if it has none that chance would not explain."""
+    """Return the period with which a series repeats, or its whole length if it does not repeat.
+
+    A short match between its end and its start may be chance. So a period counts only if the series
+    holds it twice, as `abab` does, or if enough different items come again, as in `abcdeabcd`.
+    """
     period = len(series) - _overlap_with_itself(series)
     comes_twice = 2 * period <= len(series)
     repeated_items = set(series[period:])

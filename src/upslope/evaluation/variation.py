@@ -32,19 +32,24 @@ class Variation(Enum):
     HISTORY = auto()
     """The episodes that it has played before. Copies repeat each other."""
     UNKNOWN = auto()
-    """Every episode starts alike, so it may be either."""
+    """Every episode starts alike, so resets cannot tell which of the two it is."""
 
 
 def variation_of(envs: Envs, seed: int) -> Variation:
-    """Tell an env's kind from a few resets of new copies. No step is taken."""
+    """Find out what makes an env's episodes differ, by resetting two new copies a few times.
+
+    No step is taken.
+    """
     if not isinstance(envs, SyncEnvs):
         return _variation_of_vector_env(envs, seed)
     start = first_observations(envs.one(0), seed)
-    if starts_otherwise(envs.one(1), seed, start):
+    other_copy_differs = starts_otherwise(envs.one(1), seed, start)
+    if other_copy_differs:
         return Variation.SEED
     second_reset_differs = starts_otherwise(envs.one(0), seed, start)
     other_seed_differs = starts_otherwise(envs.one(1), seed + 1, start)
-    # The two copies were last reset with different seeds, so such a generator ignores the seed.
+    # The two copies were last reset with different seeds. If they hold generators in the same state
+    # even so, then `reset` does not seed those, and both copies will draw the same numbers.
     shared_states = _generator_states(envs.layers[0]) & _generator_states(envs.layers[1])
     if second_reset_differs or shared_states:
         return Variation.HISTORY
@@ -54,9 +59,11 @@ def variation_of(envs: Envs, seed: int) -> Variation:
 
 
 def plays_by_history(envs: Envs, player: Player, seed: int) -> bool:
-    """Say whether two new copies play the same episode, and then another one, all from one seed.
+    """Say whether an env's episodes depend on the earlier ones, by playing up to three of them.
 
-    That finds what resets alone do not show, such as a cursor that only `step` moves.
+    They do if one copy plays two different episodes from the same seed, while a second new copy
+    repeats the first of them, which rules out chance. This finds what resets alone do not show,
+    such as a cursor that only `step` moves.
     """
     if not isinstance(envs, SyncEnvs):
         return False
@@ -96,9 +103,9 @@ def starts_otherwise(envs: Envs, seed: int, earlier_start: Array) -> bool:
 
 
 def drew_from_globals(seed: int) -> bool:
-    """Say whether the global generators have moved since they were given this seed.
+    """Say whether anything has drawn from the global generators since they were given this seed.
 
-    They are given it again, to compare with.
+    To find out, this seeds them again and compares the states. They are left freshly seeded.
     """
     current_states = pickle.dumps(global_states())
     seed_globals(np.random.SeedSequence(seed))
@@ -106,7 +113,7 @@ def drew_from_globals(seed: int) -> bool:
 
 
 def _variation_of_vector_env(envs: Envs, seed: int) -> Variation:
-    """Tell the kind of an env whose copies can only be reset all at once."""
+    """Do what `variation_of` does, for an env whose copies can only be reset all at once."""
     start = first_observations(envs, seed)
     distinct_starts = {observation.tobytes() for observation in start}
     copies_start_alike = envs.count > 1 and len(distinct_starts) == 1

@@ -70,7 +70,8 @@ def worker_updates(
     )
     shared_memory = _copy_to_shared_memory(state, worker_count)
     step_counts = _attach(state, shared_memory)
-    step_counts[0] = state.step  # Only their sum is read.
+    # The run's step is the sum of the workers' counts, so any one can hold the steps before now.
+    step_counts[0] = state.step
     with running_workers(work, worker_count, shared_memory) as workers:
         yield _receive_updates(state, setup.envs.label, workers)
 
@@ -89,7 +90,7 @@ class _Work:
     run_loop: RunLoop
 
     def __call__(self, rank: int, parent: Parent) -> None:
-        log.disabled = rank > 0  # The others would only say the same.
+        log.disabled = rank > 0  # The other workers would only repeat the first one's messages.
         register(self.registrations)
         agent = rebuild(self.agent, find_network(self.recipe.network), make_trunk)
         with set_up(self.config, self.recipe, resumed=agent, seed=self.seeds[rank]) as setup:
@@ -101,7 +102,8 @@ class _Work:
             for update in self.run_loop(setup, learner):
                 # Each worker has a count of its own, so that no addition is lost.
                 step_counts[rank] += update.statistics.steps
-                # The moments are in the shared statistics already.
+                # The loop has merged this rollout's means and variances into the shared running
+                # statistics. They are not sent, or the parent would merge them a second time.
                 statistics = update.statistics._replace(moments=[])
                 parent.send(update._replace(statistics=statistics))
                 state.step = int(step_counts.sum())

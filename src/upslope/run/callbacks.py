@@ -41,7 +41,7 @@ OnUpdate = Callable[[Row], object]
 def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Callback]) -> None:
     """Pass each update to the callbacks, until one of them, on any rank, says to stop."""
     state = setup.state
-    started = time.perf_counter() - state.seconds
+    started = time.perf_counter() - state.seconds  # A resumed run's clock goes on from before.
     for update in updates:
         state.snapshot = finite_snapshot(state, setup.envs.label)
         state.seconds = time.perf_counter() - started
@@ -50,6 +50,7 @@ def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Cal
         should_stop = False
         for callback in callbacks:
             answer = callback(update)
+            # Only an explicit False stops the run. Most callbacks return None.
             if answer is False or answer is np.False_:
                 should_stop = True
         raise_pending_signal()
@@ -122,7 +123,10 @@ def _judging_callbacks(setup: Setup, has_folder: bool) -> list[Callback]:
 
 
 def _can_replay_envs(setup: Setup) -> bool:
-    """Say whether one log can hold all the run's actions. With ranks or A3C, it cannot."""
+    """Say whether a resume can restore the envs by replaying one log of all the run's actions.
+
+    It cannot under `torchrun` or with A3C, where several processes each act in envs of their own.
+    """
     return not setup.config.ranks and not isinstance(setup.config.algorithm, A3C)
 
 
@@ -140,7 +144,7 @@ def _saving(
     conditions = conditions_of(setup.config, setup.state.agent, setup.threads) | setup.fingerprints
     has_checkpoint = saved is not None and saved.checkpoint is not None
     with reporting(setup, folder) as status_keeper:
-        folder.settle(setup.config)
+        folder.settle(setup.config)  # Writes the settings file, with every `auto` resolved.
         with checkpointing(
             setup.state, conditions, action_log, folder, rows, has_checkpoint=has_checkpoint
         ) as checkpointer:

@@ -63,7 +63,10 @@ def require_device(config: RunConfig) -> None:
 
 
 def needs_autograd(config: RunConfig) -> bool:
-    """Say whether the settings rule out the fused learner. A device of `auto` may yet do so."""
+    """Say whether the settings rule out the fused learner.
+
+    A device of `auto` counts as the CPU here, so the answer may change once it is resolved.
+    """
     on_gpu = config.device not in ("auto", "cpu")
     return bool(
         config.backend == "autograd" or config.network or config.algorithm.recurrent or on_gpu
@@ -99,28 +102,31 @@ def _choose_device(
 ) -> str:
     """Return the device to train on, and make its GPU, if any, the current one.
 
-    A GPU that the user or the network demands has to work. Under `auto`, a heavy network gets one
-    only if it works on every rank.
+    If the user has named a GPU, or the network runs only on one, a failure on that GPU is an error.
+    Otherwise, under `auto`, a heavy network gets a GPU only if it works there on every rank, and
+    falls back on the CPU if it does not.
     """
     device = config.device
     allows_gpu = config.backend != "fused" and not isinstance(config.algorithm, A3C)
-    needs_gpu = trunk is not None and _needs_a_gpu(trunk, allows_gpu and device != "cpu")
+    may_have_gpu = allows_gpu and device != "cpu"
+    needs_gpu = trunk is not None and _needs_a_gpu(trunk, may_have_one=may_have_gpu)
     if needs_gpu and device == "auto":
         device = "cuda"
-    would_gain = device == "auto" and is_heavy and allows_gpu
-    wants_any_gpu = device == "cuda" or would_gain
+    would_gain_from_gpu = device == "auto" and is_heavy and allows_gpu
+    wants_any_gpu = device == "cuda" or would_gain_from_gpu
 
     if ranks.count > 1:
         device = _take_own_gpu(device, wants_any_gpu, ranks)
-    elif wants_any_gpu and not needs_gpu:  # One that needs it may hold tensors on the first GPU.
+    elif wants_any_gpu and not needs_gpu:
+        # A network that runs only on a GPU is not moved, as it may hold tensors on the first GPU.
         _take_turns_with_other_jobs()
 
     if device not in ("auto", "cpu"):
         from upslope.backends.torch.gpu_detection import try_on_gpu
 
-        try_on_gpu(encoder, trunk, device)
-    # Every rank takes part in this exchange, whatever its own device.
-    works_by_rank = ranks.gather(would_gain and _runs_on_a_gpu(encoder, trunk))
+        try_on_gpu(encoder, trunk, device)  # Raises `InputError` if the network fails there.
+    # `gather` waits for all the ranks, so even one whose device is decided has to call it.
+    works_by_rank = ranks.gather(would_gain_from_gpu and _runs_on_a_gpu(encoder, trunk))
     if device != "auto":
         return device
     return "cuda" if all(works_by_rank) else "cpu"
@@ -159,14 +165,16 @@ def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
     index = None
     if number:
         index = int(number)
-    elif wants_gpu:  # A cluster may show each rank only its own GPU.
+    elif wants_gpu:
+        # A cluster may show each rank only its own GPU, whose index is then 0 on every rank.
         index = local_rank() % max(1, gpu_count())
 
-    claim = None
+    # A GPU is identified by its machine, the GPUs that the rank can see, and its index among those.
+    own_gpu = None
     if kind == "cuda":
-        claim = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), index)
-    claims = [claim for claim in ranks.gather(claim) if claim is not None]
-    if len(set(claims)) < len(claims):
+        own_gpu = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), index)
+    gpus_of_ranks = [gpu for gpu in ranks.gather(own_gpu) if gpu is not None]
+    if len(set(gpus_of_ranks)) < len(gpus_of_ranks):
         raise InputError(
             f"With device {device}, several ranks would share one GPU. Use cuda, which gives each "
             "rank its own, and choose among the GPUs with CUDA_VISIBLE_DEVICES."
@@ -177,7 +185,10 @@ def _take_own_gpu(device: str, wants_gpu: bool, ranks: Ranks) -> str:
 
 
 def _has_gpu_support() -> bool:
-    """Say whether torch may find a GPU. A CPU build is told without the time of importing it."""
+    """Say whether torch may find a GPU.
+
+    Importing torch is slow, so a CPU-only build is recognized by its version, without an import.
+    """
     if "torch" in sys.modules:
         return True
     version = versions().get("torch")
@@ -207,7 +218,7 @@ def limited_threads(backend: str, one_thread: bool) -> Iterator[int]:
     With `one_thread`, torch and every BLAS library are held to a single one until the exit.
     """
     if backend == "autograd":
-        import_module("torch")
+        import_module("torch")  # Its threads can be counted or limited only once it is loaded.
     if one_thread:
         with _one_torch_thread(), threadpool_limits(1, user_api="blas"):
             yield 1

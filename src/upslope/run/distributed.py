@@ -59,7 +59,10 @@ class DistributedCollector:
 
 
 def _interleave_recent(all_totals: list[_RankTotals]) -> list[Episode]:
-    """Let each rank's last episodes take turns, so that the recent ones are not all from one."""
+    """Merge the ranks' recent episodes, oldest first, by taking one from each rank in turn.
+
+    The run keeps only the end of this list, which would otherwise come from the last rank alone.
+    """
     episodes = []
     for from_end in range(RECENT, 0, -1):
         for totals in all_totals:
@@ -86,7 +89,8 @@ class DistributedLearner(LearnerWrapper):
         self._gradient = _as_tensor(learner.gradient)
         message_size = len(self._gradient) + len(Diagnostics._fields) + 1
         self._message = self._gradient.new_empty(message_size)
-        """The gradient, the diagnostics and a 1, each times the number of samples."""
+        """What the ranks add up: the gradient, the diagnostics and a 1, each multiplied by this
+        rank's number of samples. The last entry of the sum is thus the total number of samples."""
 
     def compute_gradients(self, batch: Batch) -> Diagnostics:
         """Set the gradient to the mean over all ranks' samples, and return their diagnostics."""
@@ -109,7 +113,7 @@ class DistributedLearner(LearnerWrapper):
         return np.concatenate(self._ranks.gather(numbers))
 
     def finish_update(self) -> None:
-        """Give every rank the first one's weights, since another CPU may round a step otherwise."""
+        """Give every rank the first one's weights, since different CPUs may round differently."""
         self._ranks.copy_first(_as_tensor(self.learner.parameters))
         self.learner.finish_update()
 

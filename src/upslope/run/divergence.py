@@ -19,7 +19,8 @@ _LARGEST_WEIGHT = 1e18
 _PROBED_SAMPLES = 128
 """The KL is measured on at most this many samples of a batch."""
 _PROBE_EVERY = 32
-"""With one gradient step in each update, the KL is measured after the first 32, then every 32nd."""
+"""Where an update is a single gradient step, the KL is measured after each of the first 32 updates,
+and from then on after every 32nd."""
 
 
 class LearnerWrapper:
@@ -63,6 +64,7 @@ class DivergenceGuard(LearnerWrapper):
     def apply_gradients(self, lr: float) -> float:
         """Have the learner take its step. Raises if the loss or the gradient was not finite."""
         norm = self.learner.apply_gradients(lr)
+        # The sum is finite only if every number in it is.
         if not math.isfinite(norm + sum(self._diagnostics)):
             raise self._divergence_error()
         return norm
@@ -70,7 +72,9 @@ class DivergenceGuard(LearnerWrapper):
     def finish_update(self) -> None:
         """Finish the update, and now and then measure how far a single step has moved the policy.
 
-        With several steps in an update, the later minibatches show that.
+        The learner reports each minibatch's KL from before its gradient step. With several steps in
+        an update, the later minibatches thus show how far the policy has moved. With only one step,
+        as in A2C, no minibatch shows it, so it is measured here.
         """
         self.learner.finish_update()
         batch = self._batch_to_probe
@@ -105,9 +109,10 @@ def finite_snapshot(state: State, env_label: str) -> AgentSnapshot:
     """Copy the agent. Raises `RunError` if its weights or the statistics are unfit to save."""
     snapshot = state.agent.snapshot()
     largest_weight = abs(snapshot.parameters).max()
-    if not largest_weight < _LARGEST_WEIGHT:  # Written so, it catches NaN too.
+    if not largest_weight < _LARGEST_WEIGHT:  # Unlike `>=`, this also catches NaN.
         raise diverged("the weights are", env_label, state.step)
     for running in state.running:
+        # `memory` is the array that holds the count, the means and the variances.
         if not math.isfinite(running.memory.sum()):
             raise RunError(
                 f"After {counted(state.step, 'step')}, {env_label} has given a reward or an "

@@ -40,7 +40,7 @@ MAX_WORKERS = 16
 START_SECONDS = 3.0
 """What starting the workers costs, with room to spare."""
 MESSAGE_SECONDS = 2.5e-4
-"""What each worker adds to every exchange."""
+"""The time that each worker adds to an exchange: one request to all workers, and their answers."""
 MIN_GAIN = 0.25
 """The least share of the envs' time that workers have to save."""
 
@@ -77,6 +77,7 @@ def make_training_envs(
     with ExitStack() as stack:
         envs: Envs
         if workers:
+            # Making envs may draw random numbers. If the workers fail, those draws are undone.
             untouched_generators = global_states()
             _check_memory_on_a_sample(source, settings.envs, check_memory)
             try:
@@ -96,8 +97,8 @@ def _resolve_auto(
 ) -> tuple[int, FindEnv]:
     """Return the number of workers for `auto`, and the function by which they find the env.
 
-    The choice goes by a timing, which must not change what the run computes. So it starts workers
-    only for an env that plays the same in them.
+    The number depends on a timing, which varies from run to run, and must not change what the run
+    computes. So workers are chosen only for an env that plays the same in a worker as it does here.
     """
     settings = config.algorithm
     if isinstance(settings, A3C) or source.vector:
@@ -106,7 +107,8 @@ def _resolve_auto(
         code = EnvCode(source, recipe.wrappers)
     if not code.is_isolated(recipe.options, on_update):
         return 0, find
-    # With autograd this process acts, so there is an exchange at every step.
+    # With the fused learner, the workers play a whole rollout for each request. With autograd, this
+    # process computes the actions, so it exchanges messages with the workers at every step.
     steps_per_exchange = 1 if needs_autograd(config) else settings.horizon
     steps_per_rank = config.steps // (config.ranks or 1)
     workers = workers_for(source, settings.envs, steps_per_rank, steps_per_exchange)
@@ -116,9 +118,10 @@ def _resolve_auto(
 
 
 def _find_unchanged(find: FindEnv, wrappers: Sequence[Wrapper], outline: list[str]) -> EnvSource:
-    """Find the env in a worker. Raises `InputError` if it is not as the script has left it.
+    """Find the env in a worker. Raises `InputError` if its code differs from the parent's.
 
-    `outline` describes the env's code and constants in the script's process.
+    `outline` describes the env's code and constants in the parent process. A worker imports the env
+    afresh, so it misses a change that the user's script has made, such as `maze.SIZE = 20`.
     """
     source = find()
     if EnvCode(source, wrappers).outline() != outline:
@@ -129,20 +132,21 @@ def _find_unchanged(find: FindEnv, wrappers: Sequence[Wrapper], outline: list[st
 def _check_memory_on_a_sample(source: EnvSource, env_count: int, check_memory: CheckMemory) -> None:
     """Make an eighth of the envs here, and judge from them whether all fit in memory.
 
-    No worker could, since none sees what the others take.
+    The workers cannot check that themselves, since none of them sees what the others take.
     """
 
     def check_all(observations: Space[Any], actions: Space[Any], _: int, env_bytes: float) -> None:
         check_memory(observations, actions, env_count, env_bytes)
 
     with make_envs(source, 1 + env_count // 8, check_all):
-        pass
+        pass  # `make_envs` has called `check_all`, which raises if the envs do not fit.
 
 
 def workers_for(source: EnvSource, env_count: int, steps: int, steps_per_exchange: int) -> int:
-    """Choose the number of workers from the quickest of a few steps. A fast env takes only one.
+    """Time a few steps of the env, and choose the number of workers by the quickest of them.
 
-    An env that fails here is left to fail in training, which saves the run and says why.
+    The timing stops as soon as a step is too quick for workers to pay, so a fast env is stepped
+    only once. An env that fails here is left to fail in training, which saves the run and says why.
     """
     if env_count == 1:
         return 0
@@ -175,7 +179,8 @@ def best_count(
     """
 
     def seconds_with(workers: int) -> float:
-        # One step of all envs waits for the fullest worker, or else for the cores.
+        # One step of all the envs lasts until the worker with the most envs is done, and at least
+        # as long as the cores need for all the computing.
         stepping = max(
             math.ceil(env_count / workers) * seconds, env_count * busy_seconds / core_count
         )
@@ -183,7 +188,8 @@ def best_count(
         return START_SECONDS + steps / env_count * (stepping + messaging)
 
     best = min(range(2, min(env_count, MAX_WORKERS) + 1), key=seconds_with)
-    if seconds_with(best) < (1 - MIN_GAIN) * steps * seconds:
+    seconds_to_beat = (1 - MIN_GAIN) * steps * seconds
+    if seconds_with(best) < seconds_to_beat:
         return best
     return 0
 
@@ -191,9 +197,11 @@ def best_count(
 def _time_steps(source: EnvSource) -> Generator[_StepTime, None, None]:
     """Step a spare copy of the env for ever, and yield how long each step took.
 
-    It yields nothing for a vector env or a compiled one, which have their own ways of stepping
-    many. It yields zero once a library draws from a global generator for the env, since the env may
-    then have no workers.
+    It yields nothing for a vector env or a compiled one, which have their own ways of stepping many
+    copies.
+
+    An env that draws from a global random generator, perhaps through a library, would play
+    differently in workers. For such a step it yields a time of zero, so that no workers are chosen.
     """
     with (
         warnings.catch_warnings(action="ignore"),

@@ -1,7 +1,7 @@
 """Judges a run by its metric: evaluates it, keeps its best policy, and ends it at `stop_at`.
 
-A *row* is one update's metrics, and the metric is one of its keys. A *fair sample* is of training
-episodes that started one after another, so that it does not favour short ones.
+A *row* is one update's metrics, and the metric is one of its keys. A *fair sample* is a set of
+training episodes that started one after another, so that it does not favour short ones.
 """
 
 import warnings
@@ -77,13 +77,18 @@ class Evaluator:
             episodes = play(AgentPlayer(state.agent), source, self._eval_config, state.info_keys)
             state.notes["evaluated_at"] = state.step
         means = episode_means(episodes, state.info_keys)
+        # The rows get the evaluation's mean length only if the run is judged by the length.
         if self._setup.config.goal.name != "length":
             del means["length"]
         for key, mean in means.items():
             update.metrics[EVAL + key] = mean
 
     def _is_due(self) -> bool:
-        """Say whether the run has passed a multiple of `eval_every`, or its end, unevaluated."""
+        """Say whether an evaluation is due.
+
+        It is if, since the last one, the run has passed a multiple of `eval_every` or its last
+        step.
+        """
         config = self._setup.config
         step = self._setup.state.step
         evaluated_at: int = self._setup.state.notes.get("evaluated_at", 0)
@@ -103,7 +108,11 @@ class BestKeeper:
         """The policy from before this update, which played its rollout."""
 
     def __call__(self, update: Update) -> bool:
-        """Score a policy if the update allows it. Returns False once `stop_at` is reached."""
+        """Score a policy if the update has a value of the metric. Returns False at `stop_at`.
+
+        A mean over training episodes scores the earlier policy that played them. Any other metric,
+        such as an evaluation's return, scores the policy as this update has left it.
+        """
         updated_policy = self._current_policy()
         if is_episode_mean(self._goal.key):
             self._judge_by_training(update.statistics)
@@ -117,7 +126,11 @@ class BestKeeper:
         return ScoredPolicy(score=0.0, step=self._state.step, snapshot=self._state.snapshot)
 
     def _judge_by_training(self, statistics: Statistics) -> None:
-        """Once a fair sample is complete, score the policy that acted when it was chosen."""
+        """Once a fair sample is complete, score the policy that acted when it was chosen.
+
+        A sample's last episodes may end several updates after it was chosen. Until they do, that
+        policy is kept in `state.candidate`. Samples from the very start of the run are not judged.
+        """
         state = self._state
         candidate = state.candidate or self._acting_policy
         if statistics.sample is not None:
@@ -130,6 +143,7 @@ class BestKeeper:
     def _metric_over(self, sample: Array) -> float | None:
         """Return the metric's mean over a fair sample, or None if none of its episodes has it."""
         if self._goal.info_key is not None:
+            # `filled_in` gives 0 or NaN to the episodes whose `info` lacks the key.
             return mean_of(filled_in(self._goal.info_key, sample[:, INFO_VALUE].tolist()))
         if self._goal.key == "return":
             return mean_of(sample[:, RETURN].tolist())
@@ -162,8 +176,8 @@ def _reached_at_once(goal: Goal, value: float) -> str:
 def check_metric(setup: Setup) -> None:
     """Refuse a metric that the rows will not have.
 
-    Only the env can say what its `info` holds, so this plays it at random: one episode if that has
-    the key, and otherwise some more.
+    Only the env can say which keys its `info` holds. So for a metric that is not built in, this
+    plays one episode with random actions, and `RECENT` more if the key is not in that one.
     """
     goal = setup.config.goal
     if goal.key.startswith(EVAL) and not setup.config.eval_every:
@@ -175,8 +189,9 @@ def check_metric(setup: Setup) -> None:
         episodes = _play_at_random(setup, episode_count, info_keys)
         if goal.info_key in info_keys.names:
             return
-        if all(episode.length == STEP_LIMIT for episode in episodes):
-            if goal.info_key is not None:  # No episode has ended, so the key may yet appear.
+        no_episode_ended = all(episode.length == STEP_LIMIT for episode in episodes)
+        if no_episode_ended:
+            if goal.info_key is not None:  # The key may yet appear at the end of an episode.
                 return
             break
     raise _no_such_metric(setup, info_keys)

@@ -29,7 +29,8 @@ _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
 
 _HIDDEN_DRAWS = {"rvs", "sample", "torch"}
-"""SciPy, pandas and torch draw from global generators unless they are given another."""
+"""Names that suggest a draw from a global generator inside a library: SciPy's `rvs`, pandas'
+`sample` and torch all use one, unless they are given another generator."""
 
 _ENVIRONMENT_READS = {"environ", "getenv"}
 
@@ -47,11 +48,16 @@ class EnvCode:
         for wrapper in wrappers:
             makers.append(find_wrapper(wrapper))
         for maker in makers:
+            # The maker's package counts as the user's own code, even if it is installed.
             self._code.adopt(getattr(_without_partial(maker), "__module__", None))
             self._code.add(maker)
 
     def is_isolated(self, options: dict[str, Any], on_update: object) -> bool:
-        """Say whether the copies can be told nothing, by each other or by the script."""
+        """Say whether no copy of the env can be affected by another copy, or by the user's script.
+
+        `options` are the env's keyword arguments, and `on_update` is the user's callback, if any.
+        """
+        # A mutable object among the env's arguments is shared by all the copies.
         if holds_objects(options) or not _is_constant(tuple(self._bound_values)):
             return False
         if self._can_change_shared_variables() or self._may_draw_from_globals():
@@ -96,7 +102,11 @@ class EnvCode:
         return any(_names_a_global_draw(function) for function in self._code.functions)
 
     def _can_be_steered_by(self, on_update: object) -> bool:
-        """Say whether the callback has code of its own, and the env reads what that could set."""
+        """Say whether the user's callback could change something that the env reads.
+
+        It could if it has any code of the user's own, and the env reads a global, a class attribute
+        or an environment variable. A curriculum that sets `Maze.size` in `on_update` is an example.
+        """
         script = UserCode()
         script.add(on_update)
         if not script.functions:
@@ -121,8 +131,9 @@ def _values_bound_in(creator: Any) -> list[Any]:
     """Return what an env's creator carries into every copy, such as a `partial`'s arguments."""
     values = list(getattr(creator, "args", ()))
     values += getattr(creator, "keywords", {}).values()
+    # A bound method or a callable object may have state, which all the copies share.
     if not isinstance(_without_partial(creator), type | FunctionType):
-        values.append(creator)  # A bound method or a callable object has state.
+        values.append(creator)
     return values
 
 
@@ -135,6 +146,7 @@ def _is_constant(value: Any) -> bool:
 
 def _names_a_global_draw(function: FunctionType) -> bool:
     """Say whether a function names a method of a global generator, such as `np.random.rand`."""
+    # `random.random` and `np.random.rand` are bound methods of these two private objects.
     python_generator = vars(random)["_inst"]
     numpy_generator = vars(np.random.mtrand)["_rand"]
     for value in _dotted_values(function.__code__, function.__globals__):
@@ -145,7 +157,11 @@ def _names_a_global_draw(function: FunctionType) -> bool:
 
 
 def _dotted_values(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
-    """Yield what names such as `np`, `np.random` and `np.random.rand` in the code stand for."""
+    """Yield what names such as `np`, `np.random` and `np.random.rand` in the code stand for.
+
+    Each bytecode instruction yields one value: a global, an attribute of the module that the
+    instruction before it loaded, or else None. Nested functions are searched too.
+    """
     value = None
     for instruction in dis.get_instructions(code):
         name = instruction.argval

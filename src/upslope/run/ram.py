@@ -62,13 +62,16 @@ def require_memory(
 ) -> None:
     """Refuse settings that need more memory than the machine has, or this process may take.
 
-    `observations` is the space of one frame, and `env_bytes` what one copy of the env takes. The
-    `trunk`, which is convolutions or a user's network, is given once it has been built.
+    `observations` is the space of one frame, `frames` is how many frames are stacked, and
+    `env_bytes` is what one copy of the env takes. The `trunk` is the convolutions or the user's
+    network in front of the actor and the critic. It is given only once it has been built.
     """
     encoder = Encoder(observations, normalize=False)
     estimate = _Estimate(config, encoder, actions, env_count, env_bytes, frames, trunk)
     bytes_by_use = estimate.bytes_by_use()
 
+    # The machine has to hold all the processes of the run. If it can, check the second limit, which
+    # `ulimit` sets for each process alone.
     needed = local_ranks() * sum(bytes_by_use.values())
     limit = machine_bytes()
     limited_by = "this machine has"
@@ -85,7 +88,10 @@ def require_memory(
 
 
 class _Estimate:
-    """The memory that one rank of a run takes, worked out from its settings and its spaces."""
+    """The memory that a run takes, worked out from its settings and its spaces.
+
+    Under `torchrun`, it is the memory of one rank: one of the processes that `torchrun` starts.
+    """
 
     def __init__(
         self,
@@ -104,16 +110,25 @@ class _Estimate:
         self._env_bytes = env_bytes
         self._frames = frames
         self._trunk = trunk
+
+        # The sizes of the layers, for the default distribution of these actions and with a critic.
         distribution = distribution_for(actions, "auto")
         self._architecture = architecture_for(
-            encoder, trunk, distribution, settings.hidden, True, lstm_width(settings)
+            encoder, trunk, distribution, settings.hidden, critic=True, lstm=lstm_width(settings)
         )
+
         self._new_steps = env_count * settings.horizon
-        self._waiting_steps = min(env_count * getattr(settings, "max_pending", 0), config.steps)
-        """The steps that REINFORCE may hold back until their episodes end."""
+        """How many steps all the envs take together in one rollout."""
+        max_pending_per_env = getattr(settings, "max_pending", 0)  # Only REINFORCE has the setting.
+        self._waiting_steps = min(env_count * max_pending_per_env, config.steps)
+        """How many steps of earlier rollouts REINFORCE may hold back until their episodes end."""
 
     def bytes_by_use(self) -> dict[str, float]:
-        """Return the bytes for each use, in all processes. A key ends in the setting to lower."""
+        """Return the bytes that each use of memory takes, summed over this process and its workers.
+
+        Each key is a phrase for the error message, which names the use and the setting that reduces
+        it, as in "16 copies of the env. Lower envs".
+        """
         settings = self._config.algorithm
         a3c_workers = getattr(settings, "workers", 0)
         env_workers = 0 if settings.env_workers == "auto" else settings.env_workers
@@ -123,8 +138,10 @@ class _Estimate:
         if self._waiting_steps > self._new_steps:
             rollouts += ", or max_pending"
         rollout_copies = max(1, a3c_workers)
-        if env_workers:  # They hold the rollout once more between them.
+        if env_workers:  # Each holds its own envs' share, and the shares add up to a second copy.
             rollout_copies *= 2
+        network_copies = 1 + a3c_workers / 2  # A worker's network is counted at half the cost.
+        env_copies = (1 + a3c_workers) * self._env_count
 
         network = f"a network of {self._count_parameters():,} parameters. Lower hidden"
         envs = f"{counted(self._env_count, 'copy', 'copies')} of the env. Lower envs"
@@ -132,8 +149,8 @@ class _Estimate:
         env_processes = f"{counted(env_workers, 'process', 'processes')}. Lower env_workers"
         return {
             rollouts: rollout_copies * self._rollout_bytes(),
-            network: (1 + a3c_workers / 2) * self._network_bytes(),
-            envs: (1 + a3c_workers) * self._env_count * self._env_bytes,
+            network: network_copies * self._network_bytes(),
+            envs: env_copies * self._env_bytes,
             a3c_processes: a3c_workers * _A3C_WORKER_BYTES,
             env_processes: env_workers * _ENV_WORKER_BYTES,
         }
@@ -145,8 +162,8 @@ class _Estimate:
     def _rollout_bytes(self) -> int:
         """Return the bytes of one rollout while it is learned from."""
         held_steps = self._new_steps + self._waiting_steps
-        memory_bytes = _FLOAT_BYTES * self._architecture.memory_size
-        feature_bytes = self._frames * self._encoder.dtype.itemsize + memory_bytes
+        lstm_state_bytes = _FLOAT_BYTES * self._architecture.memory_size
+        feature_bytes = self._frames * self._encoder.dtype.itemsize + lstm_state_bytes
         # A step is held three times over: in the rollout, in the batch and in the shuffled batch.
         step_bytes = 3 * (feature_bytes + 2 * self._architecture.outputs) + _STEP_BYTES
         observation_bytes = self._frames * self._encoder.layout.dtype.itemsize
@@ -158,7 +175,10 @@ class _Estimate:
         )
 
     def _activation_bytes(self) -> int:
-        """Return what autograd keeps in RAM for each step of a minibatch, or 0 if none counts."""
+        """Return the bytes of activations that autograd keeps in RAM for each step of a minibatch.
+
+        The estimate is 0 for the fused learner, on a GPU, and for observations with images.
+        """
         config = self._config
         lstm_units = lstm_width(config.algorithm)
         uses_autograd = config.backend == "autograd" or config.network or lstm_units
@@ -171,6 +191,7 @@ class _Estimate:
         """Count the network's weights, as far as they are known before a trunk is built."""
         if self._trunk is not None:
             return self._architecture.size + self._trunk.parameter_count + self._trunk.frozen_count
+        # The size of a user's network, and of its output, is unknown until it has been built.
         inputs = 0 if self._config.network else self._frames * self._encoder.size
         return replace(self._architecture, features=inputs).size
 
@@ -206,7 +227,10 @@ def process_bytes() -> float:
 
 
 def _one_hot_note(encoder: Encoder) -> str:
-    """Return a sentence, with a leading space, that blames a huge discrete observation, if any."""
+    """Return a sentence for the error message if a discrete observation has very many values.
+
+    The sentence starts with a space. For any other observation, the result is empty.
+    """
     inputs = sum(part.size for part in encoder.parts if isinstance(part, OneHot))
     if inputs < _WIDE_ONE_HOT:
         return ""

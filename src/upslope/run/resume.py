@@ -93,13 +93,19 @@ def _read_folder(folder: RunFolder | None, ranks: Ranks, overrides: Overrides) -
     if folder is not None:
         _require_trust(folder, overrides)
         contents = _FolderContents(folder.name, folder.config, read_saved_run(folder))
-    contents = ranks.gather(contents)[0]
+    contents_by_rank = ranks.gather(contents)
+    contents = contents_by_rank[0]
     assert contents is not None
     return contents
 
 
 def _require_trust(folder: RunFolder, overrides: Overrides) -> None:
-    """Refuse to import code that only the folder names, unless the user has trained with it."""
+    """Refuse to import code that only the folder names, unless the user has trained with it.
+
+    A run folder may come from someone else, and importing the code that it names would run that
+    code. The parts that the user has given again are not taken from the folder, so they are left
+    out.
+    """
     recorded = folder.config
     if overrides.env is not None:
         recorded = recorded.replace(env=None)
@@ -136,7 +142,7 @@ def _overridden_recipe(config: RunConfig, overrides: Overrides, run_name: Path) 
 def _require_steps_ahead(steps: int, contents: _FolderContents) -> None:
     """Refuse a new total that the run has passed, which was probably meant as steps to add."""
     saved = contents.saved
-    # The last rollout may have gone past the recorded total, which is still allowed.
+    # The last rollout may have taken the run past its recorded total. That total is still accepted.
     if saved is not None and steps < min(saved.step, contents.config.steps):
         raise InputError(
             f"{contents.name} has taken {counted(saved.step, 'step')} already. steps is the new "
@@ -148,7 +154,8 @@ def _restore_training(setup: Setup, saved: SavedRun, folder: RunFolder | None) -
     """Load the checkpoint into the state, or without one, the counts in the last row of metrics."""
     state = setup.state
     if saved.checkpoint is not None:
-        require_same_shape(saved.conditions, setup.config)  # A vector env sets `envs` itself.
+        # This was checked when the folder was read, but a vector env may since have set `envs`.
+        require_same_shape(saved.conditions, setup.config)
         restore_state(state, saved.checkpoint.training["state"])
         _drop_scores_of_other_metric(setup, saved.conditions, folder)
     elif saved.rows:
@@ -160,7 +167,10 @@ def _restore_training(setup: Setup, saved: SavedRun, folder: RunFolder | None) -
 def _drop_scores_of_other_metric(
     setup: Setup, recorded: Conditions, folder: RunFolder | None
 ) -> None:
-    """Forget what was judged by the `recorded` metric, if the run is now judged by another."""
+    """Forget the best policy and its score, if the run is now judged by another metric.
+
+    `recorded` holds the settings that the checkpoint was made under.
+    """
     state = setup.state
     goal = setup.config.goal
     earlier_metric = recorded.get("metric", "return")
@@ -170,7 +180,8 @@ def _drop_scores_of_other_metric(
         if folder is not None:
             aside = folder.set_aside([BEST])
             log.warning("The best policy is chosen afresh. The last is kept in %s.", aside)
-    # The sample of episodes in progress holds the values of just one key of `info`.
+    # The sampler keeps each episode's value of only one key of `info`, which is the earlier
+    # metric's. For another key it has to start again, and no policy awaits its score.
     if goal.info_key is not None and goal.info_key != earlier_goal.info_key:
         state.open_episodes.sampler = FairSampler()
         state.candidate = None
@@ -178,13 +189,13 @@ def _drop_scores_of_other_metric(
 
 def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) -> None:
     """Bring the envs to where they stood, or else start new episodes. Warns if that is inexact."""
-    obstacle = _replay_envs(setup, saved, action_log)
+    why_not_replayed = _replay_envs(setup, saved, action_log)
     if saved.checkpoint is not None and saved.checkpoint.training.get("generators"):
         set_global_states(saved.checkpoint.training["generators"])
 
     reasons = []
-    if obstacle is not None:
-        reasons.append(obstacle)
+    if why_not_replayed is not None:
+        reasons.append(why_not_replayed)
         if not isinstance(setup.config.algorithm, A3C):  # Its workers make their own envs.
             _start_new_episodes(setup)
             if action_log is not None:
@@ -199,7 +210,11 @@ def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) ->
 
 
 def _replay_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) -> str | None:
-    """Replay the envs to where they stood. Returns None if that worked, and otherwise why not."""
+    """Replay the envs to where they stood. Returns None if that worked, and otherwise why not.
+
+    A checkpoint's `journal` is its stored action log. If it has none, its `envs` holds whatever
+    part of the envs' state could be saved.
+    """
     if saved.checkpoint is None:
         return "there is no whole checkpoint, so only the policy is carried on"
     if setup.config.ranks or saved.conditions.get("ranks"):

@@ -63,21 +63,26 @@ class WorkerRunner:
         """Play one rollout. Raises `RolloutError` if an env fails or the policy gives NaN."""
         shares = self._play_shares(start)
         observations = np.concatenate([share.observations for share in shares], axis=1)
-        if isinstance(self.envs, FrameStack):  # A checkpoint takes the stacks from here.
+        if isinstance(self.envs, FrameStack):
+            # The workers have stacked the frames, but a checkpoint reads them from this object.
             self.envs.stacks = observations[-1].copy()
         infos: Infos = {}
         for share, env_slice in zip(shares, self._workers.rows, strict=True):
             for (step, env_index), info in share.infos.items():
                 infos[step, env_slice.start + env_index] = info
         rollout = _side_by_side([share.rollout for share in shares])
-        return Played(rollout, observations, None, infos)
+        return Played(rollout, observations, memory=None, infos=infos)
 
     def _play_shares(self, start: Start) -> list[Played]:
         """Return what each worker has played. Raises `RolloutError` if one of them fails."""
         snapshot = self._agent.snapshot()
         requests = []
         for env_slice in self._workers.rows:
-            share_start = Start(start.observations[env_slice], None, start.noise[:, env_slice])
+            share_start = Start(
+                observations=start.observations[env_slice],
+                memory=None,
+                noise=start.noise[:, env_slice],
+            )
             requests.append(_Request(snapshot, share_start))
         try:
             answers = self._workers.perform(requests)
@@ -109,6 +114,8 @@ def _side_by_side(rollouts: list[Rollout]) -> Rollout:
         next_features.append(rollout.next_features)
         final_features.append(rollout.final_features)
         truncation_times.append(rollout.truncated.nonzero()[0])
+    # `final_features` has one row for each truncated episode, ordered by time and then by env. The
+    # rollouts are in the order of their envs, so a stable sort by time gives that order again.
     by_time_then_env = np.concatenate(truncation_times).argsort(kind="stable")
     return Rollout(
         **arrays,
@@ -118,7 +125,7 @@ def _side_by_side(rollouts: list[Rollout]) -> Rollout:
 
 
 class _WatchfulActor(FusedActor):
-    """Leaves a long rollout if the run has ended, so that there is time to close the envs."""
+    """An actor that abandons a rollout when the run ends, in time for the envs to be closed."""
 
     def __init__(self, model: _Model, parent: Parent) -> None:
         super().__init__(model.program, model.distribution, aligned_zeros(model.parameter_count))

@@ -1,7 +1,9 @@
 """The returns that say whether a run has learned.
 
-They are its own last ones, beside those of random play or else its own first ones. A *fair sample*
-is of episodes that started one after another, so that it does not favour short ones.
+A report compares the returns of the run's last episodes with those of random actions or, where
+those are unknown, with the returns of its first episodes. A *fair sample* is a set of training
+episodes that started one after another. Unlike the last episodes to end, it does not favour short
+ones.
 """
 
 import math
@@ -29,11 +31,13 @@ _RANDOM_PLAY_SHARE = 0.017
 training, so this bounds its share of the time too."""
 
 _REPLAY_SHARE = 0.05
-"""The share of the run's steps for each of two players, where training's episodes repeat."""
+"""Where the trained policy has to be scored by new episodes, they may take this share of the run's
+steps. Random actions then play the same number of episodes."""
 
 _FEWEST_EPISODES = 6
-"""Fewer than this give no score."""
+"""Fewer episodes than this give no score."""
 _ENOUGH_EPISODES = 2 * RECENT
+"""Random play stops once it has this many episodes."""
 
 # Keys of `State.notes`: the returns of the first and of the latest fair sample, and the length of
 # the first one's longest episode.
@@ -73,7 +77,10 @@ def last_episodes(state: State) -> Returns | None:
 
 
 def first_episodes(state: State) -> Returns | None:
-    """Sum up the first fair sample. Returns None while it is still among the last episodes."""
+    """Sum up the run's first fair sample, for comparison with its last episodes.
+
+    Returns None if the run is so short that the two may include the same episodes.
+    """
     returns = state.notes.get(_FIRST_RETURNS, [])
     overlaps_recent = state.episodes < len(returns) + len(state.recent)
     if overlaps_recent or returns == state.notes.get(_LAST_RETURNS):
@@ -82,29 +89,39 @@ def first_episodes(state: State) -> Returns | None:
 
 
 def final_scores(setup: Setup) -> Scores:
-    """Score the trained policy and random actions, which takes some play.
+    """Return the trained policy's score, and that of random actions to compare it with.
 
-    That is on the run's own envs, since a new copy's constructor may empty the env's log. So call
-    this after the last save.
+    Usually the policy's score is that of its last training episodes, and only the random actions
+    have to be played here.
+
+    They are played on the run's training envs and not on new copies, because making a copy can do
+    harm: a constructor that opens a log file for writing would erase what the env logged during
+    training. Playing moves the training envs on, so call this only after the run's last save.
     """
-    if _FIRST_RETURNS in setup.state.notes and not setup.source.vector:
+    # The test for an env that depends on its history needs to know how long the episodes are, which
+    # the first fair sample tells. The test is not made on a vector env.
+    has_first_sample = _FIRST_RETURNS in setup.state.notes
+    if has_first_sample and not setup.source.vector:
         with suppress(Exception):  # The run is saved, and an env that fails now must not undo that.
             scores = _scores_if_env_goes_by_history(setup)
             if scores is not None:
                 return scores
-    return Scores(last_episodes(setup.state), _score_random_play(setup))
+    return Scores(last_episodes=last_episodes(setup.state), random_play=_score_random_play(setup))
 
 
 def _scores_if_env_goes_by_history(setup: Setup) -> Scores | None:
     """Score an env whose episodes depend on those before. Returns None for any other env.
 
-    The copies of such an env may all have had the same luck, and the last 32 episodes of training
-    are then only a few. So the policy plays anew, on one copy. If it cannot, its score is unknown.
+    An example is an env that ignores its seed and moves a cursor through its data. All its copies
+    may play the same episodes, so the last training episodes may be only a few different ones,
+    repeated. The policy and random actions therefore play new episodes on a single copy. If that is
+    not possible, both scores are unknown.
     """
     envs = _without_frame_stack(setup.envs)
     episode_count = _affordable_episodes(setup.state)
+    # Only `SyncEnvs`, whose copies are in this process, can step one copy alone.
     if not isinstance(envs, SyncEnvs) or episode_count < _FEWEST_EPISODES:
-        if envs.count > 1 and starts_otherwise(envs, 0, first_observations(envs, 0)):
+        if envs.count > 1 and _resets_differ(envs):
             return Scores(last_episodes=None)
         return None
 
@@ -126,11 +143,18 @@ def _affordable_episodes(state: State) -> int:
     return min(int(_REPLAY_SHARE * state.step / longest), RECENT)
 
 
+def _resets_differ(envs: Envs) -> bool:
+    """Say whether two resets with the same seed give different observations."""
+    first_start = first_observations(envs, seed=0)
+    return starts_otherwise(envs, seed=0, earlier_start=first_start)
+
+
 def _episodes_differ(single_env: Envs) -> bool:
     """Say whether one seed and the same actions give two different episodes."""
-    episode_checksum(single_env, RandomPlayer(), 0)  # It may be the rest of an episode of training.
-    first = episode_checksum(single_env, RandomPlayer(), 0)
-    second = episode_checksum(single_env, RandomPlayer(), 0)
+    # One episode is played and ignored, since it may be the rest of an unfinished training episode.
+    episode_checksum(single_env, RandomPlayer(), seed=0)
+    first = episode_checksum(single_env, RandomPlayer(), seed=0)
+    second = episode_checksum(single_env, RandomPlayer(), seed=0)
     return first != second
 
 
@@ -142,7 +166,7 @@ def _score_player(
     rng = np.random.default_rng(seed)
     returns = []
     for _ in range(episode_count):
-        act = player.start(env, rng, range(1))
+        act = player.start(env, rng, env_indices=range(1))
         returns += _returns_of_round(act, env, rng)
     return summarized(returns)
 
@@ -163,7 +187,9 @@ def _score_random_play(setup: Setup) -> Returns | None:
         nonlocal steps_left
         steps_left -= len(observations)
         if steps_left < 0:
-            raise TimeoutError  # This drops the round, whose finished episodes are the short ones.
+            # This ends the loop below, where it is suppressed. The episodes that have ended in the
+            # unfinished round are dropped too, since they are the short ones.
+            raise TimeoutError
         return random_batches.draw(masks, rng)
 
     returns: list[float] = []

@@ -43,12 +43,12 @@ from upslope.run.env_worker_count import FindEnv, make_training_envs
 from upslope.run.ram import require_memory
 from upslope.run.warm_start import PathOrText, copy_agent, inherit_settings, initial_agent
 
-# Measured: the discrete control tasks gain from longer credit, and the continuous ones, with their
-# dense rewards, from leaning on the critic.
+# In measurements, control tasks with discrete actions gained from a high λ, which credits an action
+# with later rewards. Continuous tasks have dense rewards, and gained from relying on the critic.
 _DISCRETE_GAE_LAMBDA = 0.98
 _CONTINUOUS_GAE_LAMBDA = 0.9
 
-# The children of a run's seed: `Seeds` takes numbers 0 to 2, and these two follow.
+# A run's seed is split into numbered, independent streams. `Seeds` takes streams 0 to 2.
 _OTHER_RANKS_STREAM = 3
 _WEIGHTS_STREAM = 4
 
@@ -177,10 +177,11 @@ def set_up(
 
 def reset_envs(envs: Envs, encoder: Encoder, seed: np.random.SeedSequence) -> Array:
     """Reset the envs and return their observations. Refuses any that the encoder cannot read."""
-    env_seed = int(seed.generate_state(1)[0] >> 2)  # Below 2**30, where evaluations' seeds start.
+    # The shift leaves 30 of the 32 bits, since the seeds from 2**30 up are kept for evaluations.
+    env_seed = int(seed.generate_state(1)[0] >> 2)
     with refusing(f"The env {envs.label} could not be reset"):
         observations = envs.reset(env_seed)
-        encoder.encode(observations)
+        encoder.encode(observations)  # Called only so that it raises for a bad observation.
     return observations
 
 
@@ -196,7 +197,11 @@ def _starting_agent(
 
 
 def _checked_config(config: RunConfig, ranks: Ranks, start: Agent | None) -> RunConfig:
-    """Check the settings that need no env, and fill in those that the ranks and `start` decide."""
+    """Check the settings that need no env, and fill in those that are already decided.
+
+    They are decided by the ranks, and by `start`: the trained agent that the run starts from, if
+    any.
+    """
     require_device(config)
     config = resolve_ranks(config, ranks)
     if start is None:
@@ -205,7 +210,11 @@ def _checked_config(config: RunConfig, ranks: Ranks, start: Agent | None) -> Run
 
 
 def _requested_preprocessing(settings: Algorithm, start: Agent | None) -> dict[str, Any]:
-    """Return the preprocessing of images that the settings and `start` ask for, by Atari's keys."""
+    """Return the preprocessing of observations that the settings and the starting agent ask for.
+
+    The keys are the Atari emulator's options. For any env, `stack_num` is the number of frames to
+    stack.
+    """
     preprocessing: dict[str, Any] = {}
     if start is not None:
         preprocessing.update(start.origin.preprocessing)
@@ -242,7 +251,11 @@ def _fingerprints(recipe: Recipe, make_network: MakeNetwork | None) -> dict[str,
 
 
 def _origin(config: RunConfig, source: EnvSource, requested: dict[str, Any]) -> Origin:
-    """Return the policy's record of what it is trained on, given the `requested` preprocessing."""
+    """Return the policy's record of what it is trained on.
+
+    An Atari env reports the preprocessing that it applies. For any other env, the number of frames
+    comes from the `requested` preprocessing.
+    """
     preprocessing = source.preprocessing or requested
     return Origin(
         env=config.env,
@@ -270,15 +283,24 @@ def _open_envs(
 def _design_agent(
     settings: Algorithm, envs: Envs, make_network: MakeNetwork | None, start: Agent | None
 ) -> _Design:
-    """Choose the encoder, the distribution and the layers that fit the envs' spaces."""
+    """Choose the encoder, the distribution and the layers that fit the envs' spaces.
+
+    `start` is the trained agent that the run starts from, if any.
+    """
     has_own_network = make_network is not None
     if start is None:
         normalize = settings.normalize_observations
-        encoder = Encoder(envs.observation_space, normalize, None, has_own_network)
+        encoder = Encoder(envs.observation_space, normalize, for_own_network=has_own_network)
     else:
         check_spaces(start, envs)
-        # `copy_agent` gives statistics to just the parts that have them in `start`.
-        encoder = Encoder(envs.observation_space, False, start.encoder.images, has_own_network)
+        # Nothing is normalized yet. `copy_agent` later turns normalization on for exactly those
+        # parts of the observation that `start` normalizes.
+        encoder = Encoder(
+            envs.observation_space,
+            normalize=False,
+            images=start.encoder.images,
+            for_own_network=has_own_network,
+        )
     distribution = distribution_for(envs.action_space, settings.distribution)
     trunk = make_trunk(encoder, make_network)
     has_critic = getattr(settings, "baseline", True)  # Only REINFORCE can do without.
@@ -316,7 +338,9 @@ def _initialize_weights(agent: Agent, config: RunConfig, ranks: Ranks, start: Ag
     agent.network.initialize(np.random.default_rng(seed))
     if start is not None:
         copy_agent(start, agent)
-    if config.init is not None:  # The weights were learned for these statistics.
+    if config.init is not None:
+        # The copied weights were learned with the copied means and variances of the observations,
+        # so those must not move.
         agent.encoder.freeze()
     if ranks.count > 1:
         from upslope.run.distributed import start_together
@@ -326,7 +350,8 @@ def _initialize_weights(agent: Agent, config: RunConfig, ranks: Ranks, start: Ag
 
 def _first_state(agent: Agent, envs: Envs, config: RunConfig, ranks: Ranks, seeds: Seeds) -> State:
     """Reset the envs, and return the training state at step 0."""
-    # Until here all ranks drew the same numbers, so that their frozen weights are equal too.
+    # Until here all ranks have used the same seeds, so that any frozen weights of a user's network,
+    # which are never exchanged, are equal. From here on, each rank needs episodes of its own.
     if not ranks.is_first:
         rank_seed = np.random.SeedSequence(config.seed, spawn_key=(_OTHER_RANKS_STREAM, ranks.rank))
         seeds = Seeds.spawned_from(rank_seed)

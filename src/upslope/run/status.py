@@ -41,7 +41,8 @@ class StatusKeeper:
             self._write_status(scores, self._ending(failure), failure)
             self._folder.write(write_report)
         except (Error, OSError) as error:
-            if failure is None:  # Otherwise, a full disk say, the run's own error tells it all.
+            # If the run has failed too, as on a full disk, its own error is explanation enough.
+            if failure is None:
                 warnings.warn(f"The run is saved, but has no report: {error}", stacklevel=1)
 
     def _ending(self, failure: str | None) -> Ending:
@@ -76,7 +77,8 @@ class StatusKeeper:
 def reporting(setup: Setup, folder: RunFolder) -> Iterator[StatusKeeper]:
     """Yield the callback that keeps the status, and write the report on exit.
 
-    After an orderly end, it first plays on the run's envs. So save the run before leaving this.
+    If the block ends without an error, `final_scores` first plays episodes on the run's envs, which
+    changes their state. So the run has to be saved inside the block.
     """
     keeper = StatusKeeper(setup, folder)
     scores = None

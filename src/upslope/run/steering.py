@@ -12,10 +12,11 @@ from upslope.run.setup import Setup
 
 
 class SteeringWatch:
-    """A callback that checks, after the user's `on_update`, the values that envs have copied.
+    """A callback that checks whether the user's `on_update` has changed what the envs cannot see.
 
-    Each env has its own copy of the options, so a change to one stops the run. Envs in other
-    processes have also copied every object and variable, and a change to those gets a warning.
+    Each env has its own copy of the env options, so a change to an option stops the run. Envs in
+    worker processes also have their own copies of every object, global and class attribute, and a
+    change to one of those gets a warning.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -46,9 +47,10 @@ class SteeringWatch:
             )
 
     def _values_copied_by_workers(self) -> dict[str, Any]:
-        """Return what the env's code can read, with each object's own public attributes.
+        """Return the options, globals and class attributes that the workers have copied.
 
-        That is nothing if the envs are in this process.
+        An object's public attributes get entries too, such as `curriculum.level`. The result is
+        empty if the envs are in this process.
         """
         if self._worker_code is None:
             return {}

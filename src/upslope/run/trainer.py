@@ -33,6 +33,7 @@ def run_training(
     state = setup.state
     device = setup.config.device
     rows = [] if saved is None else list(saved.rows)
+    # A resumed run may have been given a new metric, so check any metric that has no score yet.
     has_unscored_metric = state.best is None and setup.config.metric != "return"
     if state.step == 0 or has_unscored_metric:
         check_metric(setup)
@@ -101,7 +102,8 @@ def _runner_for(setup: Setup, learner: Learner) -> Runner:
     """Choose where the actions are computed: in this process, in env workers, or in a kernel."""
     agent = setup.state.agent
     if setup.config.backend != "fused":
-        # torch's rounding depends on the batch, so its learner acts here, on all the envs at once.
+        # torch's rounding depends on the size of the batch, so workers that each acted on a share
+        # of the envs would change the results. Its learner acts here, on all the envs at once.
         return LocalRunner(setup.envs, agent, learner)
     from upslope.backends.numba.actor import FusedActor
     from upslope.backends.numba.rollout import fused_runner
@@ -117,4 +119,5 @@ def _leave_the_gpu(setup: Setup) -> None:
     """Put the trunk back on the CPU, so that the trained policy is like one that was loaded."""
     network = setup.state.agent.network
     if network.trunk is not None and setup.config.device != "cpu":
-        network.trunk.share(network.architecture.split(network.parameters).trunk)
+        trunk_weights_on_cpu = network.architecture.split(network.parameters).trunk
+        network.trunk.share(trunk_weights_on_cpu)

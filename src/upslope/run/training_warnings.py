@@ -16,7 +16,8 @@ from upslope.run.setup import Setup
 KL_JUMP = 1.0
 """An update that moves the policy by this KL divergence is a jump."""
 COLLAPSED_SHARE = 0.01
-"""The entropy has collapsed at this share of its first value. For a Box, the deviation has."""
+"""A discrete policy has collapsed once its entropy is down to this share of its first value. A
+continuous policy has collapsed once its standard deviation is."""
 EARLY_UPDATES = 64
 """Within this many updates, a collapse is reported however well the policy scores."""
 PINNED_SHARE = 0.95
@@ -96,7 +97,8 @@ class TrainingWarnings:
         _, continuous = parts_of(self._state.agent.distribution)
         if not isinstance(continuous, Gaussian):
             return None
-        actions = update.statistics.actions[..., -continuous.size :]  # Any choices come first.
+        # In an action that has both kinds of part, the continuous numbers follow the discrete ones.
+        actions = update.statistics.actions[..., -continuous.size :]
         share = continuous.at_bounds(actions.reshape(-1, continuous.size)).mean()
         if not self._has_lasted("pinned", share > PINNED_SHARE):
             return None
@@ -137,7 +139,8 @@ class TrainingWarnings:
         longest = update.statistics.longest_open_episode
         has_waited = longest >= UNENDED_STEPS or self._is_end_of_real_run()
         none_ever_ends = has_waited and self._state.episodes == 0
-        if not none_ever_ends and longest < STEP_LIMIT:
+        is_very_long = longest >= STEP_LIMIT
+        if not none_ever_ends and not is_very_long:
             return None
         return (
             f"an episode of {envs.label} has not ended after {longest:,} steps, and "
@@ -152,8 +155,10 @@ class TrainingWarnings:
     def _collapsed_entropy(self, first_entropy: float) -> float:
         """Return the entropy below which the policy counts as collapsed.
 
-        A continuous entropy has no zero. It falls by log(share) for each axis whose deviation
-        shrinks to that share. Any discrete choices beside it lose their log(options) as well.
+        A discrete entropy cannot fall below zero, so the limit is a share of its first value. A
+        continuous entropy has no such floor: it falls by |log(share)| for each axis whose standard
+        deviation shrinks to that share. If the action also has discrete choices, the limit is lower
+        by their greatest possible entropy, which is log(number of options) for each.
         """
         discrete, continuous = parts_of(self._state.agent.distribution)
         if continuous is None:
@@ -165,9 +170,10 @@ class TrainingWarnings:
         return float(entropy)
 
     def _note_progress(self, recent_return: float | None) -> bool:
-        """Note an update's return, and say whether the policy has learned enough to be sure.
+        """Note an update's return, and say whether the policy has clearly learned something.
 
-        It has if it has trained a while, and scores in the upper half of its returns so far.
+        It has if it has trained for more than `EARLY_UPDATES` updates, and its return is above the
+        midpoint between its lowest and its highest so far.
         """
         notes = self._notes
         notes["updates"] = notes.get("updates", 0) + 1
@@ -184,10 +190,13 @@ class TrainingWarnings:
         is_trial = total_steps < FEW_STEPS * self._setup.envs.count
         return self._state.step >= total_steps and not is_trial
 
-    def _has_lasted(self, sign: str, is_present: bool) -> bool:
-        """Count the updates in a row that show a sign, and say whether they are enough."""
+    def _has_lasted(self, symptom: str, is_present: bool) -> bool:
+        """Count the updates in a row that show a symptom, and say whether they are enough.
+
+        The count is kept in the run's notes, under the symptom's name.
+        """
         streak = 0
         if is_present:
-            streak = self._notes.get(sign, 0) + 1
-        self._notes[sign] = streak
+            streak = self._notes.get(symptom, 0) + 1
+        self._notes[symptom] = streak
         return streak >= LASTING_UPDATES

@@ -36,7 +36,10 @@ def initial_agent(
 
 
 def inherit_settings(settings: Algorithm, init: Agent) -> Algorithm:
-    """Take the settings that shape a policy from `init`. Refuses any that was set otherwise."""
+    """Return the settings, with those that shape a policy taken from the agent `init`.
+
+    Raises `InputError` if the user has explicitly given one of them another value.
+    """
     inherited: dict[str, object] = {
         "hidden": init.network.architecture.hidden,
         "distribution": init.distribution.name,
@@ -44,6 +47,7 @@ def inherit_settings(settings: Algorithm, init: Agent) -> Algorithm:
         "recurrent": bool(init.network.lstm),
     }
     is_normalized = any(part.moments is not None for part in init.encoder.parts)
+    # If no part of the observation can be normalized, the agent does not show what the setting was.
     if is_normalized or init.encoder.can_normalize:
         inherited["normalize_observations"] = is_normalized
     for name, value in inherited.items():
