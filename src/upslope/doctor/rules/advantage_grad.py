@@ -81,7 +81,7 @@ def _is_applied_to_critic(facts: Facts, backward: Backward) -> bool:
 
     A script with two optimizers may call `critic_optimizer.zero_grad()` after the policy's backward
     pass, which discards the stray gradient. This function assumes so if a later backward pass,
-    before the critic's weights next change, sends the critic a gradient of size 0.
+    before the critic's weights next change, finds the critic's `.grad` cleared.
     """
     shared_layers = facts.graph.body(facts.critic) & facts.graph.body(facts.policy)
     if shared_layers:  # The policy's own step applies the gradient to these.
@@ -92,7 +92,8 @@ def _is_applied_to_critic(facts: Facts, backward: Backward) -> bool:
     if change_time is None:
         return True
     for later in facts.trace.backwards:
-        if backward.time < later.time < change_time and later.gradient_sizes.get(last_layer) == 0:
+        was_zeroed = later.prior_gradient_sizes.get(last_layer) == 0
+        if was_zeroed and backward.time < later.time < change_time:
             return False
     return True
 
