@@ -36,7 +36,7 @@ _HARMLESS_TOKEN = re.compile(r"[A-Z]{2,5}([-/_][A-Z]{2,5})?|[<\[].{0,18}[>\]]")
 """What a plain `token` may hold without being a secret, such as `ETH` or `<pad>`."""
 
 _SECRETS_IN_TEXT = [
-    re.compile(r"://[^\s/:]*:(?P<secret>[^\s]{1,500})@"),  # postgresql://me:PASSWORD@host
+    re.compile(r"://[^\s/:]*:(?P<secret>[^\s]{1,8000})@"),  # postgresql://me:PASSWORD@host
     re.compile(r"://(?P<secret>[\w-]{16,500})@"),  # https://TOKEN@host
     re.compile(r"[?&]password=(?P<secret>[^\s&]+)"),  # In a URL, it may hold commas and quotes.
     re.compile(r"(/webhooks/|hooks\.slack\.com/services/|/bot\d+:)(?P<secret>[\w/-]+)"),

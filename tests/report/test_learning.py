@@ -51,6 +51,13 @@ def test_random_actions_are_uniform_over_what_is_legal():
     assert stats.kstest(actions[:, 0], stats.uniform(2, 4).cdf).pvalue > 0.01
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_random_actions_without_bounds_are_about_standard_normal(dtype):
+    batches = RandomBatches(Box(-np.inf, np.inf, (1,), dtype))
+    actions = batches.draw(np.zeros((4000, 0), bool), np.random.default_rng(0))
+    assert (actions.mean(), actions.std()) == pytest.approx((0, 1), abs=0.1)
+
+
 def test_a_run_that_learned_says_so_last_and_atop_its_report(command):
     _, text, _ = command("train", "ppo", "CartPole-v1", "--out", "run")
     assert text.splitlines()[-1].startswith("Better than random play: a return of ")

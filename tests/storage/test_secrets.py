@@ -48,6 +48,7 @@ def leaks(folder, *texts):
         ({"auth": ("me", "pw")}, {"auth": (SECRET, SECRET)}),
         ({"c": [{"X-API-Key": "k", "size": 3}]}, {"c": [{"X-API-Key": SECRET, "size": 3}]}),
         ({"url": "redis://:p@ss/w@host/0"}, {"url": f"redis://:{SECRET}@host/0"}),
+        ({"url": f"pg://me:{'p' * 2000}@host"}, {"url": f"pg://me:{SECRET}@host"}),
         ({"url": "https://h/q?apikey=K&x=1"}, {"url": f"https://h/q?apikey={SECRET}&x=1"}),
         ({"dsn": "host=h password=pw user=u"}, {"dsn": f"host=h password={SECRET} user=u"}),
         (

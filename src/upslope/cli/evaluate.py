@@ -137,7 +137,10 @@ def run(arguments: argparse.Namespace) -> Outcome:
         )
         result |= comparison.as_json()
         if run_data is None and holds_run(task.file.parent):
-            lines.append("The baseline is not drawn in the report, since the env is not the run's.")
+            lines.append(
+                "The baseline is not drawn in the report, since the env is not the run's, or the "
+                "policy is neither its final nor its best one."
+            )
 
     files: dict[str, str] = {}
     status = 0

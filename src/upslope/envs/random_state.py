@@ -50,7 +50,7 @@ def seed_globals(seed: np.random.SeedSequence) -> None:
     """Seed the three global generators, since users' envs often draw from them."""
     python_seed, numpy_seed, torch_seed = seed.generate_state(3).tolist()
     seed_global_generators(python_seed, numpy_seed, torch_seed)
-    if "torch" not in sys.modules:
+    if sys.modules.get("torch") is None:
         _set_torch_state(torch_seed)
 
 

@@ -127,6 +127,7 @@ def _generator_states(layers: list[object]) -> set[bytes]:
     states = set()
     for layer in layers:
         for value in getattr(layer, "__dict__", {}).values():
-            if isinstance(value, GENERATORS):
+            # A `SystemRandom` has no state, and draws otherwise in each copy.
+            if isinstance(value, GENERATORS) and state_of(value) is not None:
                 states.add(pickle.dumps(state_of(value)))
     return states

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Callable, Mapping, NamedTuple
 
-from .attributes import attributes_of
+from .attributes import attributes_of, package_of
 
 TIME_LIMIT_KEY = "TimeLimit.truncated"
 """An old Gym env has a single `done`. This entry of its info says that a time limit caused it."""
@@ -24,9 +24,11 @@ def layers_of(env: Any, wrapper_class: type = object) -> list[Any]:
     `wrapper_class` is as for `wrapper_chain`.
     """
     layers = wrapper_chain(env, wrapper_class)
-    plain = attributes_of(layers[-1]).get("plain")  # The adapter holds the object under this name.
-    if _is_new_layer(plain, layers):
-        layers.append(plain)
+    innermost = layers[-1]
+    # The adapter is known by its name, since this package cannot import it.
+    is_adapter = type(innermost).__name__ == "Adapted" and package_of(innermost) == "upslope"
+    if is_adapter:
+        layers.append(innermost.plain)
     return layers
 
 

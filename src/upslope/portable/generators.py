@@ -54,7 +54,7 @@ def seed_global_generators(python_seed: int, numpy_seed: int, torch_seed: int) -
     """Seed the global generators, which envs often draw from. torch's is seeded if it is loaded."""
     random.seed(python_seed)
     np.random.seed(numpy_seed)
-    if "torch" in sys.modules:
+    if sys.modules.get("torch") is not None:
         sys.modules["torch"].default_generator.manual_seed(torch_seed)
 
 

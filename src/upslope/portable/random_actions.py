@@ -34,6 +34,9 @@ class RandomActions:
         self.bounded = (self.low > -limit) & (self.high < limit)
         """For each number of the action, whether it has both a lower and an upper bound."""
         self._is_all_bounded = self.bounded.all()
+        # Arithmetic on an infinite bound would give NaN, and a warning. So 0 stands in for it.
+        self._finite_low = np.where(self.bounded, self.low, 0)
+        self._finite_high = np.where(self.bounded, self.high, 0)
         self._first_choice = int(self.low) if self.kind == "Discrete" else 0
 
         self._parts: dict[Any, RandomActions] = {}
@@ -62,7 +65,7 @@ class RandomActions:
         if self.kind != "Box" and mask is not None:
             action = self.low + self._pick_legal_choices(fractions, mask)
         elif self.is_continuous:
-            action = self.low * (1 - fractions) + self.high * fractions
+            action = self._finite_low * (1 - fractions) + self._finite_high * fractions
         else:
             action = np.floor(self.low + self._choice_counts() * fractions)
         if not self._is_all_bounded:

@@ -183,8 +183,10 @@ def action_bounds(facts: Facts) -> Array | None:
     actions = facts.whole_trace.asides.continuous_actions
     if actions is None or not actions.bounds:
         return None
+    if any(len(side) != actions.size for side in actions.bounds):
+        return None
     bounds = np.array(actions.bounds)
-    if bounds.shape[1] != actions.size or not np.isfinite(bounds).all():
+    if not np.isfinite(bounds).all():
         return None
     return bounds
 

@@ -291,6 +291,8 @@ class _Arrivals:
         """
         if not len(orphans) or step.after is None or step.after.values is None:
             return None
+        if all(self._input(row) is None for row in orphans[:_MAX_CANDIDATES].tolist()):
+            return None  # The recorder kept none of their inputs.
         # Fit to the steps that lead up to this one, or to the rollout's first if those are too few.
         stop = max(_STEPS_TO_FIT, bisect_right(rollout, step.time, key=by_time))
         observations, inputs = self._observations_and_inputs(rollout[stop - _STEPS_TO_FIT : stop])

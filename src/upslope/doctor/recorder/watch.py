@@ -216,8 +216,9 @@ class Watch:
             if is_good_end and recording.updates >= SETTINGS.updates:
                 recording.finish()
         elif self._has_taped_enough(began, is_good_end):
-            self._glimpses_began = self._now()
+            now = self._now()
             self._loop_when_glimpses_began = self.add_milestone().loop
+            self._glimpses_began = now
             self._switch(to_rest=True)
 
     def _has_taped_enough(self, began: _Moment, is_good_end: bool) -> bool:

@@ -332,12 +332,9 @@ def _link(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
     with _errors_naming(src, dst):
         old = _find(src, kwargs.get("follow_symlinks", True), kwargs.get("src_dir_fd"))
         new = _find(dst, follow=False, dir_fd=kwargs.get("dst_dir_fd"))
-        original(
-            _redirected(src, old, _path_to_change),
-            _redirected(dst, new, _path_to_create),
-            *args,
-            **kwargs,
-        )
+        source = _redirected(src, old, _path_to_change)
+        target = _redirected(dst, new, _path_to_create)
+        original(source, target, *args, **kwargs)
 
 
 def _symlink(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:

@@ -169,6 +169,8 @@ def _find_not_finite(table: Array, columns: _Columns, sites: list[Site]) -> Faul
 
 def _find_fractions(table: Array, columns: _Columns, sites: list[Site]) -> Fault | None:
     """Report the column of an integer dtype that most often holds a fraction, if any often does."""
+    if not len(table):
+        return None
     is_fraction = columns.is_integer & (table != table.round())
     shares = is_fraction.mean(axis=0)
     if shares.max() <= thresholds.OFTEN_OUTSIDE:
