@@ -148,7 +148,8 @@ def results_of(objective, count, jobs):
     return [results[seed] for seed in range(count)]
 
 
-def test_each_job_starts_with_fresh_globals_and_ends_as_a_program_does():
+def test_each_job_starts_with_fresh_globals_and_ends_as_a_program_does(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")  # It leads to `start_up/`, which cuts a process's exit short.
     Path("counting.py").write_text(
         "import atexit\n"
         "log = open('log', 'a')\n"
