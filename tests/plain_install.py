@@ -96,6 +96,10 @@ def check_refusals():
         assert done.returncode == 2, (command, done.stderr)
         assert f"upslope[{extra}]" in done.stderr, (command, done.stderr)
 
+    report = json.loads(upslope("check mine.py:Pixels --json").stdout)
+    assert report["crash"] is None, report
+    assert "upslope[torch]" in " ".join(report["notes"]), report
+
     Path("script.py").write_text("import torch")
     printed = upslope("doctor script.py").stdout
     assert "--python" in printed, printed

@@ -13,15 +13,19 @@ _MODULES = {
 """What Upslope imports from those extras of pyproject.toml that it asks for in advance."""
 
 
+class MissingExtraError(InputError):
+    """What was asked for needs an extra that is not installed."""
+
+
 def has_extra(extra: str) -> bool:
     """Return whether the extra's packages are installed, without importing them."""
     return all(find_spec(module) is not None for module in _MODULES[extra])
 
 
 def require_extra(extra: str, purpose: str) -> None:
-    """Raise `InputError` unless the extra is installed. `purpose` starts its first sentence."""
+    """Raise `MissingExtraError` unless the extra is installed. `purpose` starts the message."""
     if not has_extra(extra):
-        raise InputError(f"{purpose} needs the {extra} extra. {how_to_install(extra)}")
+        raise MissingExtraError(f"{purpose} needs the {extra} extra. {how_to_install(extra)}")
 
 
 def how_to_install(extra: str) -> str:

@@ -120,7 +120,7 @@ def _was_refused_by_landlock(error: str, stderr: str) -> bool:
     for line in output.splitlines():
         if not _DENIAL.search(line):
             continue
-        if not may_be_a_typo or _name_related_paths(line, message):
+        if not may_be_a_typo or _are_about_the_same_path(line, message):
             return True
     return False
 
@@ -130,7 +130,7 @@ def _is_forbidden_anyway(path: str) -> bool:
     return os.path.lexists(path) and not os.access(path, os.R_OK | os.W_OK)
 
 
-def _name_related_paths(denial: str, message: str) -> bool:
+def _are_about_the_same_path(denial: str, message: str) -> bool:
     """Tell whether a refused write was to the path that an error names, or above or below it."""
     for refused in _full_paths_in(denial):
         for failed in _full_paths_in(message):

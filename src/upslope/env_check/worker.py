@@ -41,6 +41,7 @@ from upslope.env_experiments.survey import Survey
 from upslope.envs.lookup import check_options, find_env
 from upslope.envs.validation import require_env
 from upslope.errors import Error, InputError, describe, refusing
+from upslope.extras import MissingExtraError
 from upslope.policy.policy import Policy as TrainedPolicy
 from upslope.report.learning import summarized
 
@@ -204,6 +205,8 @@ class _Examination:
             was_in_env_code = subject.is_inside(error)
             if was_in_env_code:
                 self._send(Crash(subject.describe(error)))
+        except MissingExtraError as error:
+            self._send(Note(f"The training was skipped. {error}"))
         except Error as error:
             self._send(Crash(subject.crash or describe(error)))
         finally:

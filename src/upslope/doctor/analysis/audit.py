@@ -236,21 +236,24 @@ class _Search:
         # The rest is for a value-based script, whose target is r + γ × the next state's value.
         # If γ is near zero, any next value fits, so the fit is no evidence of a wrong one.
         blames_values = model.values in self._rollouts.mistaken_values or model.masks == "inverted"
-        if blames_values and not is_discounted and not self._explains_no_bootstrap(model):
+        if blames_values and not is_discounted and not self._explains_missing_bootstrap(model):
             return False
         # A fit on few rows may hold only the ends of episodes, whose targets have no next value.
         return result.rows >= thresholds.FEW_ROWS * self._rows_with_rewards(model)
 
-    def _explains_no_bootstrap(self, model: ReturnModel) -> bool:
+    def _explains_missing_bootstrap(self, model: ReturnModel) -> bool:
         """Tell whether a model gives a reason why the Q targets hold nothing of the next value.
 
         There are two such reasons. The model may have the right next value, but multiply it by
         `done` in place of `1 - done`, which zeroes it at nearly every step. Or the number that the
         model takes for the next value may itself be zero at every step.
         """
-        has_next_values = bool(self._rollouts.values[model.values].reached.any())
+        source = model.values  # Names where V(s') comes from, such as a target network.
+        next_values = self._rollouts.values[source].reached
+        has_next_values = bool(next_values.any())
         if model.masks == "inverted":
-            return has_next_values and model.values not in self._rollouts.mistaken_values
+            is_right_source = source not in self._rollouts.mistaken_values
+            return has_next_values and is_right_source
         return not has_next_values
 
     def _rows_with_rewards(self, model: ReturnModel) -> int:

@@ -40,7 +40,7 @@ class _BasisVector(NamedTuple):
     """`[row]`."""
     inverse_norms: Array
     """`[group]`: 1 / Σ values², or 0 where nothing is left of the column."""
-    shares: list[Array]
+    projections: list[Array]
     """`[group]` for each earlier vector: how much of that was taken out."""
 
 
@@ -112,20 +112,20 @@ class GroupedRegression:
             residuals = residuals - slope[self._groups] * vector.values
         # Those are the slopes on the basis. Back-substitution gives those on the columns.
         for later in reversed(range(len(basis))):
-            for earlier, share in enumerate(basis[later].shares):
-                slopes[earlier] = slopes[earlier] - share * slopes[later]
+            for earlier, projection in enumerate(basis[later].projections):
+                slopes[earlier] = slopes[earlier] - projection * slopes[later]
         return Solution(residuals, np.array(slopes))
 
     def _orthogonalize(self, column: Array, basis: list[_BasisVector]) -> _BasisVector:
         """Take out of a column, in each group, its projection on each vector of the basis."""
         least_norms = _DEPENDENT * self._sum_by_group(column**2)
-        shares = []
+        projections = []
         for vector in basis:
-            share = self._sum_by_group(column * vector.values) * vector.inverse_norms
-            shares.append(share)
-            column = column - share[self._groups] * vector.values
+            projection = self._sum_by_group(column * vector.values) * vector.inverse_norms
+            projections.append(projection)
+            column = column - projection[self._groups] * vector.values
         norms = self._sum_by_group(column**2)
-        return _BasisVector(column, np.where(norms > least_norms, 1 / norms, 0), shares)
+        return _BasisVector(column, np.where(norms > least_norms, 1 / norms, 0), projections)
 
 
 class _Trial(NamedTuple):

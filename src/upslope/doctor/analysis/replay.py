@@ -277,8 +277,15 @@ class Replay:
         return estimates.at_rows(given)
 
     def ops_of_target(self, estimates: Estimates) -> Iterator[Op]:
-        """Yield a target and what it is made from, nearest first, back to outputs and to data."""
-        return ancestors([estimates.target], lambda op: bool(op.layers) and op not in self.outputs)
+        """Yield a target and the ops that it is made from, nearest first.
+
+        The search stops at a network's output, and at data such as rewards, which come from none.
+        """
+
+        def is_computed_from_outputs(op: Op) -> bool:
+            return bool(op.layers) and op not in self.outputs
+
+        return ancestors([estimates.target], through=is_computed_from_outputs)
 
     @cached_property
     def has_noisy_layers(self) -> bool:

@@ -33,13 +33,18 @@ def closed_gate(facts: Facts) -> ClosedGate | None:
     That is one whose count has stopped growing towards its limit, or else the one that will be the
     last to pass. Returns None if no condition has been tested several times without ever passing.
     """
-    latest_by_site = {gate.site: gate for gate in facts.trace.gates}
+    latest_by_site = {event.site: event for event in facts.trace.gates}
     gates = []
-    for site, gate in latest_by_site.items():
-        for comparison in gate.closed:
+    for site, event in latest_by_site.items():
+        for comparison in event.closed:
             if comparison.times_tested >= thresholds.MIN_REPEATS:
                 gates.append(_extrapolate(site, comparison))
-    return max(gates, key=lambda gate: (gate.is_stalled, gate.opens_at or 0), default=None)
+    return max(gates, key=_hindrance, default=None)
+
+
+def _hindrance(gate: ClosedGate) -> tuple[bool, float]:
+    """Rank a stalled gate highest, then those that open last, then those with no estimate."""
+    return gate.is_stalled, gate.opens_at or 0
 
 
 def _extrapolate(site: Site, comparison: ClosedComparison) -> ClosedGate:

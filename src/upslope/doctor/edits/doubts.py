@@ -56,6 +56,7 @@ def safe_to_negate(node: ast.AST) -> Safe:
     """
 
     def is_unharmed(read: Read, flow: Flow) -> bool:
+        """Tell whether one use of the value goes into the loss, or is only logged by `.item()`."""
         return _makes_a_term(read, flow) or _has_method_call(read.node, "item")
 
     other_readers = _doubt_other_readers([node], is_unharmed)

@@ -344,7 +344,7 @@ def _is_one_group(parameters: ast.expr) -> bool:
         case ast.Call():
             return callee(parameters) == "parameters"
         case ast.Name() | ast.Attribute():
-            # Within a list, a name is taken for one tensor. Elsewhere it may be a list of groups.
+            # In `Adam([log_std])` the name is one tensor. In `Adam(groups)` it may hold dicts.
             return isinstance(parent_of(parameters), ast.List | ast.Tuple)
     return False
 

@@ -237,7 +237,7 @@ class Overlay:
                 self.movable(self._child(place, name))
         return self.writable(place)
 
-    def removable(self, place: Place) -> str:
+    def path_to_remove(self, place: Place) -> str:
         """Return the path of a shadow to remove or replace. Call `hide` once that is done."""
         if place.is_folder and self.names(place):
             raise error(errno.ENOTEMPTY)

@@ -279,12 +279,13 @@ def _remove(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     """Handle `os.remove`, `os.unlink` and `os.rmdir`: remove the shadow, and hide the real file."""
     with _errors_naming(path):
         place = _find(path, follow=False, dir_fd=kwargs.get("dir_fd"))
+        # There is no place for a device or an invalid path. That call is passed on as it is.
         expects_folder = original is native.rmdir
         if place and place.is_folder and not expects_folder:
             raise error(errno.EISDIR)
         if place and not place.is_folder and expects_folder:
             raise error(errno.ENOTDIR if place.exists else errno.ENOENT)
-        original(_redirected(path, place, _overlay().removable), *args, **kwargs)
+        original(_redirected(path, place, _overlay().path_to_remove), *args, **kwargs)
         if place:
             _overlay().hide(place)
 
@@ -301,7 +302,7 @@ def _rename(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Non
         if old and new and new.exists and old.is_folder != new.is_folder:
             raise error(errno.EISDIR if new.is_folder else errno.ENOTDIR)
         source = _redirected(src, old, _overlay().movable)
-        target = _redirected(dst, new, _overlay().removable)
+        target = _redirected(dst, new, _overlay().path_to_remove)
         try:
             original(source, target, *args, **kwargs)
         except OSError as failure:

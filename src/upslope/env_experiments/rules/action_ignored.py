@@ -156,9 +156,10 @@ def _actions_move_state(survey: Survey) -> bool:
         policy = subject.random_policy(episode.seed + _OTHER_ACTIONS)
         replay = subject.play(episode.seed, policy, steps=SHORT_EPISODE, record=survey.variables)
         shared_times = range(min(len(replay.values), len(episode.values)))
-        for variable in survey.stepped:
+        for variable in survey.stepped:  # Only those that `step` changes can differ.
             for time in shared_times:
-                if replay.key(variable, time) != episode.key(variable, time):
+                original_value = episode.key(variable, time)
+                if replay.key(variable, time) != original_value:
                     return True
     return False
 
