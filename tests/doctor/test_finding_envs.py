@@ -7,10 +7,17 @@ import numpy as np
 import pytest
 from doctor_cases import edited, examined, marked, script
 
+from upslope.doctor.recorder.settings import SETTINGS
 from upslope.doctor.recorder.step_arguments import StepArguments
 from upslope.doctor.recorder.step_forms import form_of_reward, form_of_step
-from upslope.doctor.recorder.transitions import first_observation, positions_in_step, transition
+from upslope.doctor.recorder.transitions import (
+    first_observation,
+    plain_step,
+    positions_in_step,
+    transition,
+)
 from upslope.doctor.supervisor import env_search
+from upslope.doctor.supervisor.acting_loops import find_acting_loops
 from upslope.doctor.supervisor.source_files import parse_sources
 from upslope.errors import InputError
 
@@ -50,6 +57,32 @@ for update in range(6):
             reward, over = game.play(action.item())
             log_probs.append(policy.log_prob(action))
             rewards.append(reward)
+        returns += [sum(r * 0.9**k for k, r in enumerate(rewards[t:])) for t in range(len(rewards))]
+    loss = -(torch.stack(log_probs) * torch.tensor(returns)).mean()  # here
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+OWN_LOOP = """\
+import torch
+
+torch.manual_seed(0)
+net = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.Tanh(), torch.nn.Linear(16, 3))
+optimizer = torch.optim.Adam(net.parameters(), 3e-3)
+for update in range(6):
+    log_probs, returns = [], []
+    for episode in range(4):
+        x, rewards = torch.rand(()).item(), []
+        for time in range(8):
+            probabilities = torch.FloatTensor(net(torch.tensor([[x, time / 8]])).softmax(-1)[0])
+            action = torch.multinomial(probabilities, 1).item()
+            x += 0.4 * (action - 1)
+            reward = x
+            done = time == 7
+            log_probs.append(probabilities[action].log())
+            rewards.append(reward)
+            if done:
+                break
         returns += [sum(r * 0.9**k for k, r in enumerate(rewards[t:])) for t in range(len(rewards))]
     loss = -(torch.stack(log_probs) * torch.tensor(returns)).mean()  # here
     optimizer.zero_grad()
@@ -158,6 +191,72 @@ def test_a_function_in_the_script_itself_is_read_as_an_env():
     assert (first.rule, first.focus) == ("wrong-sign", marked(training))
 
 
+def test_a_loop_that_works_out_its_own_reward_is_read_as_an_env():
+    report = examined(OWN_LOOP)
+    assert (report.verdict, report.observed["env_steps"]) == ("healthy", 6 * 4 * 8), report
+    assert report.recovered["gamma"] == 0.9
+    assert "The loop at train.py:10 was taken for the env" in report.notes[0]
+
+    reversed_sign = edited(OWN_LOOP, "loss = -", "loss = ")
+    first = examined(reversed_sign).findings[0]
+    assert (first.rule, first.focus) == ("wrong-sign", marked(reversed_sign))
+
+
+@pytest.mark.parametrize(
+    ("storing", "expected"),
+    [
+        (
+            "log.append(r)\n    memory.add(s, a, r, s2, game.is_over())",
+            [(5, "s2", "game.is_over()")],
+        ),
+        ("train(s, a, r, done)\n    remember(s, a, r, done)", [(4, None, "done")]),
+        (
+            "if won:\n        keep((s, a, r, None, True))\n    else:\n        keep((a, r, False))",
+            [(5, None, "True"), (7, None, "False")],
+        ),
+        ("over = x > 3\n    rewards[t] = r", [(5, None, "over")]),
+        ("rewards.append(r)\n    over = x > 3", [(4, None, None)]),
+        ("print(a, r)\n    total += r", []),
+        ("for s, a, r in played:\n        memory.add(s, a, r)", []),
+    ],
+)
+def test_each_step_of_a_loop_is_stored_once(storing, expected):
+    source = f"for t in range(9):\n    a = act(s)\n    r = game.score\n    {storing}"
+    found = []
+    for loop in find_acting_loops(trees(train=source)):
+        found += [(store.position[0], store.observation, store.ending) for store in loop.stores]
+    assert found == expected
+
+
+def test_a_loops_checksum_follows_its_reward_and_not_its_agent():
+    def checksum(*change):
+        return find_acting_loops(trees(train=edited(OWN_LOOP, *change)))[0].env_checksum
+
+    assert checksum("3e-3", "1e-2") == checksum() != checksum("reward = x", "reward = 2 * x")
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ("state, reward, has_eaten, done, info", (5, 3)),
+        ("state, reward, self.score, self.game_over", (4, 3)),
+        ("state, reward, truncated, terminated, info", None),
+        ("state, reward, False, done, info", None),
+        ("state, reward, done, False, info", None),
+    ],
+)
+def test_the_source_tells_an_extra_value_from_the_ending(values, expected):
+    source = f"class Snake:\n    def step(self, move):\n        return {values}"
+    assert env_search.find_late_ending(trees(snake=source)) == expected
+
+
+def test_an_extra_value_before_the_ending_ends_no_episode(monkeypatch):
+    monkeypatch.setattr(SETTINGS, "late_ending", (5, 3))
+    result = (np.zeros(2), 1.0, True, False, {})
+    assert not transition(result).ends.any()
+    assert not plain_step(result).terminated
+
+
 def test_a_script_with_no_env_is_asked_for_its_reward_and_then_read():
     unnamed = examined(NO_ENV)
     assert unnamed.verdict == "inconclusive"
@@ -189,10 +288,10 @@ def test_an_unknown_name_is_refused_with_a_likely_one():
         env_search.named_candidates(trees(train=TRAINING, game=GAME), "pay")
 
 
-def test_nothing_is_searched_for_beside_a_usual_env():
-    assert env_search.find_candidates(trees(train=TRAINING, game=GAME))
+def test_a_class_with_reset_and_step_is_a_usual_env():
+    assert not env_search.has_usual_env(trees(train=TRAINING, game=GAME))
     usual = edited(GAME, "__init__", "reset", "def play", "def step")
-    assert not env_search.find_candidates(trees(train=TRAINING, game=usual))
+    assert env_search.has_usual_env(trees(train=TRAINING, game=usual))
 
 
 @pytest.mark.parametrize(
@@ -200,6 +299,7 @@ def test_nothing_is_searched_for_beside_a_usual_env():
     [
         ((1.5, True), (None, None), (None, 1.5, True, False)),
         ((-10, False, 7), (0, 1), (None, -10, False, False)),
+        ((np.array([2.0]), np.array([True])), (0, 1), (None, 2.0, True, False)),
         ((True, 7, 2.0), (2, 0), (None, 2.0, True, False)),
         (([3, 4], 2.0, 1), (1, 2), ([3, 4], 2.0, True, False)),
         ((12, 2.0, np.False_, True, {}), (None, None), (12, 2.0, False, True)),

@@ -200,7 +200,7 @@ class Examination:
 
     def _record(self, stage: Stage) -> Ending:
         """Run the script in its copy, under the recorder."""
-        settings = stage.recorder_settings()
+        settings = stage.recorder_settings
         if not self._ignored.issuperset(ENV_RULES):  # Those rules experiment on the env.
             settings = replace(settings, experiment_seconds=EXPERIMENT_SECONDS)
         return process.run(

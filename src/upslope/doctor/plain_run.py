@@ -24,7 +24,7 @@ def blame_by_plain_run(stage: Stage, crash: Ending, deadline: float) -> str | No
         return None
     with staged(stage.launch) as plain:
         settings = replace(
-            plain.recorder_settings(), is_recorded=False, watches_envs=False, plan=RerunPlan()
+            plain.recorder_settings, is_recorded=False, watches_envs=False, plan=RerunPlan()
         )
         ending = process.run(
             plain.command(),

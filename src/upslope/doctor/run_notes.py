@@ -75,9 +75,9 @@ def notes_on_redirected_writes(stage: Stage) -> list[str]:
 def _describe_found_step(step: FoundStep) -> str | None:
     """Say how a function was read, where that was the doctor's own choice."""
     if not step.is_named:
-        return f"`{step.name}` was taken for the env. If it is not, name that with --reward."
+        return f"{step.name} was taken for the env. If it is not, name that with --reward."
     if step.is_cost:
-        return f"`{step.name}` was taken to return a cost, so the reward is minus that."
+        return f"{step.name} was taken to return a cost, so the reward is minus that."
     return None
 
 

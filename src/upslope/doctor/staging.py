@@ -13,8 +13,9 @@ from pathlib import Path
 
 from upslope.doctor.locations import NotebookScript, Sources
 from upslope.doctor.recorder.overlay import Overlay
-from upslope.doctor.recorder.settings import Candidate, Settings
+from upslope.doctor.recorder.settings import Settings
 from upslope.doctor.supervisor import env_search, landlock
+from upslope.doctor.supervisor.acting_loops import find_acting_loops
 from upslope.doctor.supervisor.backup import ChangedFile, backed_up
 from upslope.doctor.supervisor.environment import instrumented_command
 from upslope.doctor.supervisor.interpreter import find_python
@@ -101,8 +102,8 @@ class Stage:
         if self.program.module:
             return [self.launch.python, "-m", self.program.module, *self.arguments]
         start = [self.launch.python]
-        candidates_files = {self.sources.copy / candidate.file for candidate in self._candidates}
-        if self.script in candidates_files:
+        files = self.recorder_settings.instrumented_files
+        if self.script in {self.sources.copy / file for file in files}:
             start = instrumented_command(self.launch.python)
         return [*start, str(self.script), *self.arguments]
 
@@ -115,27 +116,29 @@ class Stage:
                 folders.append(_point_at_copy(str(Path(entry).resolve()), self.sources))
         return folders
 
+    @cached_property
     def recorder_settings(self) -> Settings:
-        """Return what the recorder must know of the folders, and of the script's source."""
+        """What the recorder must know of the folders, and of the script's source."""
         trees = {str(self.sources.copy / file): tree for file, tree in self.trees.items()}
-        return Settings(
+        settings = Settings(
             folder=str(self.program.folder),
             copy=f"{self.sources.copy}{os.sep}",
             tmp=str(self.tmp),
-            candidates=self._candidates,
             **read_source_hints(trees)._asdict(),
         )
+        if self.launch.reward:
+            settings.candidates = env_search.named_candidates(self.trees, self.launch.reward)
+        elif env_search.has_usual_env(self.trees):
+            settings.late_ending = env_search.find_late_ending(self.trees)
+        else:
+            settings.candidates = env_search.find_candidates(self.trees)
+            settings.acting_loops = find_acting_loops(self.trees)
+        return settings
 
     @cached_property
     def trees(self) -> dict[Path, ast.Module]:
         """The syntax of the script and of the files that it may use, by their paths in the copy."""
         return parse_sources(self.sources.copy, self.script)
-
-    @cached_property
-    def _candidates(self) -> list[Candidate]:
-        if self.launch.reward:
-            return env_search.named_candidates(self.trees, self.launch.reward)
-        return env_search.find_candidates(self.trees)
 
 
 @contextmanager

@@ -154,7 +154,7 @@ def open_lab(
     with ExitStack() as stack:
         stage = stack.enter_context(staged(launch))
         settings = replace(
-            stage.recorder_settings(), is_recorded=False, twin_folder=str(twin_folder or "")
+            stage.recorder_settings, is_recorded=False, twin_folder=str(twin_folder or "")
         )
         environment = prepare_environment(stage.scratch, _ENDLESS, settings, stage.import_path())
         environment |= ONE_THREAD | _FORKABLE

@@ -19,7 +19,7 @@ Three sources add events.
   env's space. `env_copy.py` and `watched_env.py` learn how the script calls its env, so that
   `forked_experiments.py` can run the env rules on a copy, through `script_driver.py`.
   Where there is no such class, `instrumenting.py` and `env_finder.py` find the function that is the
-  env, and `step_forms.py` reads its results.
+  env, and `step_forms.py` reads its results. `loop_env.py` serves a loop that is the env itself.
 - `lines.py` follows the user's own lines for a while, for what never passes through torch.
   `gates.py` follows the conditions that hold learning back. Both read values through `peek.py`.
 

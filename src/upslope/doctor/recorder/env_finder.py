@@ -20,7 +20,7 @@ from enum import Enum
 from numbers import Integral
 from typing import Any, Callable, Iterator
 
-from . import env_classes
+from . import env_classes, found_env
 from .events import Asides, FoundStep
 from .found_env import FoundEnv
 from .recording import current
@@ -71,10 +71,15 @@ def call_candidate(
         return result  # It plays the env, or chooses the action, and is not the env itself.
     game = args[0] if candidate.is_method and args else None
     form = _form_of(candidate, game, result, _arguments(candidate, function, args, kwargs).action)
-    if form is None:
+    if form is None or not found_env.claim("function"):
         return result
     _chosen = _ChosenStep(index, function, form)
-    found = FoundStep(candidate.name, candidate.is_named, form.tells_of_episodes, form.is_cost)
+    found = FoundStep(
+        name=f"`{candidate.name}`",
+        tells_of_episodes=form.tells_of_episodes,
+        is_named=candidate.is_named,
+        is_cost=form.is_cost,
+    )
     current().add(Asides(found_step=found))
     return _chosen.step(function, args, kwargs, first_result=[result])
 
@@ -150,7 +155,7 @@ class _ChosenStep:
         game = args[0] if self._candidate.is_method and args else None
         env = self._env_of(game)
         if form.tells_of_episodes and (env.needs_reset or _starts_elsewhere(env, game, args)):
-            env_classes.observe("reset", _do_nothing, env, (), {})
+            env_classes.observe("reset", found_env.reset, env, (), {})
         arguments = _arguments(self._candidate, function, args, kwargs)
         # A function that only scores has no one action, so all that it is given stands for that.
         scripts_action = arguments.action
@@ -241,7 +246,3 @@ def _starts_elsewhere(env: FoundEnv, game: Any, args: tuple[Any, ...]) -> bool:
         given = flat(args[0], num_envs=1)
         return bool(last.shape == given.shape and (last != given).any())
     return False
-
-
-def _do_nothing(env: FoundEnv) -> None:
-    return None

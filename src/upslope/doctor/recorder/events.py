@@ -418,14 +418,15 @@ class EnvDescription(NamedTuple):
 
 
 class FoundStep(NamedTuple):
-    """The function that was taken for the env's step, in a script with no usual env."""
+    """The function or the loop that was taken for the env, in a script with no usual env."""
 
     name: str
-    is_named: bool
-    """Whether the user named it."""
+    """What a note calls it."""
     tells_of_episodes: bool
-    """False if it gives only rewards, so that each of them counts as an episode."""
-    is_cost: bool
+    """False if its steps do not say when an episode ends."""
+    is_named: bool = False
+    """Whether the user named it."""
+    is_cost: bool = False
     """Whether its numbers were negated."""
 
 

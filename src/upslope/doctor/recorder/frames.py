@@ -10,6 +10,7 @@ from .events import Site, Span
 from .recording import is_users
 
 _BYTES_PER_INSTRUCTION = 2
+_LOOP_ENV = f"{__package__}.loop_env"
 
 _spans: dict[tuple[int, int], Span | None] = {}
 """By the `id` of a code object and the offset of an instruction in it."""
@@ -38,6 +39,19 @@ def users_stack() -> tuple[Site, ...]:
         if is_users(filename):
             sites.append((filename, line))
     return tuple(sites)
+
+
+def chain_of_calls() -> list[tuple[CodeType, int]]:
+    """Return the code and the line of each running frame. Each place of play has its own chain.
+
+    A loop that is its own env may store its rewards on several lines, and those count as one.
+    """
+    chain = []
+    has_called_loop_env = False
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        chain.append((frame.f_code, 0 if has_called_loop_env else line))
+        has_called_loop_env = frame.f_globals.get("__name__") == _LOOP_ENV
+    return chain
 
 
 def site_of(frame: FrameType | None) -> Site | None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import asdict, dataclass, field
-from typing import NamedTuple
+from typing import List, NamedTuple
 
 SETTINGS_VARIABLE = "UPSLOPE_DOCTOR"
+Position = List[int]
+"""The line and the column at which a statement starts."""
 
 
 class Candidate(NamedTuple):
@@ -25,6 +27,30 @@ class Candidate(NamedTuple):
     """These two are the positions in its result that the source names like that, if it does."""
     is_cost: bool
     """Whether the source calls its result a cost, a length or the like."""
+
+
+class Store(NamedTuple):
+    """A statement that stores a step's reward. Each of the step's parts is given as source code."""
+
+    position: Position
+    reward: str
+    action: str | None
+    observation: str | None
+    ending: str | None
+
+
+class ActingLoop(NamedTuple):
+    """A loop of the user's that chooses an action, and works out and stores a reward."""
+
+    file: str
+    position: Position
+    stores: list[Store]
+    plays_one_episode: bool
+    """Whether an episode begins whenever the loop does."""
+    choice: Position | None
+    """The statement after which the action is settled, and not yet played."""
+    env_checksum: int
+    """A checksum of the source that decides its rewards."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +122,10 @@ class Settings:
     training_loops: list[tuple[str, int, int]] = field(default_factory=list)
     """Each loop that may lead to a backward pass: its file, and its first and last lines."""
     candidates: list[Candidate] = field(default_factory=list)
+    acting_loops: list[ActingLoop] = field(default_factory=list)
+    late_ending: tuple[int, int] | None = None
+    """For an env whose `step` returns other values between the reward and `done`: how many values
+    it returns, and the position of `done`."""
 
     # What to do.
     watches_envs: bool = True
@@ -130,6 +160,12 @@ class Settings:
     def has_named_reward(self) -> bool:
         return bool(self.candidates) and self.candidates[0].is_named
 
+    @property
+    def instrumented_files(self) -> set[str]:
+        """The files that have a candidate or an acting loop, by their paths within the folder."""
+        files = {candidate.file for candidate in self.candidates}
+        return files | {loop.file for loop in self.acting_loops}
+
     def as_json(self) -> str:
         return json.dumps(asdict(self))
 
@@ -139,6 +175,10 @@ class Settings:
         if fields.get("plan"):
             fields["plan"] = RerunPlan(**fields["plan"])
         fields["candidates"] = [Candidate(*values) for values in fields.get("candidates", ())]
+        loops = []
+        for file, position, stores, *others in fields.get("acting_loops", ()):
+            loops.append(ActingLoop(file, position, [Store(*values) for values in stores], *others))
+        fields["acting_loops"] = loops
         return cls(**fields)
 
 

@@ -105,7 +105,8 @@ def form_of_step(result: Any, reward_hint: int | None, done_hint: int | None) ->
     for position, value in enumerate(result):
         is_numbered_state = position == 0 and reward_at > 0 and _is_number(value)
         is_array = isinstance(value, (tuple, list)) or bool(getattr(value, "ndim", 0))
-        if observation_at is None and position != done_at and (is_numbered_state or is_array):
+        is_other_part = position in (reward_at, done_at)
+        if observation_at is None and not is_other_part and (is_numbered_state or is_array):
             observation_at = position
     return StepForm(reward_at, done_at, observation_at, truncated_at)
 
@@ -139,11 +140,17 @@ def form_of_reward(result: Any, reward_hint: int | None, is_cost: bool) -> StepF
 
 
 def _is_flag(value: Any) -> bool:
+    if _is_array_of_one(value):
+        return bool(as_array(value).dtype == bool)
     return type(value).__name__ in ("bool", "bool_")
 
 
 def _is_number(value: Any) -> bool:
-    """Tell whether a value is one number, perhaps in a tensor, and no truth value."""
-    if hasattr(value, "new_tensor"):
-        return bool(value.numel() == 1 and as_array(value).dtype != bool)
+    """Tell whether a value is one number, perhaps in an array, and no truth value."""
+    if _is_array_of_one(value):
+        return as_array(value).dtype.kind in "iuf"
     return isinstance(value, Real) and not _is_flag(value)
+
+
+def _is_array_of_one(value: Any) -> bool:
+    return hasattr(value, "__array__") and all(size == 1 for size in getattr(value, "shape", [0]))

@@ -96,11 +96,22 @@ class Tensors:
             if tag.is_being_filled and is_read_whole:
                 return self.add(OpEvent(name="buffer", site=site), tensor, [tag])
             return tag
+        if original := self._tag_behind_alias(tensor):
+            return self.add(OpEvent(name="view", site=site), tensor, [original])
         if not is_parameter(tensor):
             return self.add(OpEvent(name="source", site=site), tensor, [])
         node = self._parameters.node_of(tensor, module_site or site)
         tag = self._tags[id(tensor)] = Tag(weakref.ref(tensor), node)
         return tag
+
+    def _tag_behind_alias(self, tensor: Tensor) -> Tag | None:
+        """Return the tag of `x` for `torch.FloatTensor(x)`, a call that torch shows to no tape."""
+        if tensor.grad_fn is None or tensor.grad_fn.name() != "AliasBackward0":
+            return None
+        original = tensor._base  # If `x` is itself a view, this is the tensor that it shows.
+        if original is None or original.numel() != tensor.numel() or not tensor.is_contiguous():
+            return None
+        return self.known_tag(original)
 
     def record(self, call: TorchCall, result: Any) -> None:
         """Add each tensor that a call made or changed to the graph."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...portable.env_conventions import TIME_LIMIT_KEY, split_reset, split_step
 from .recording import as_array
+from .settings import SETTINGS
 
 # Types are known by their names here, since NumPy's cannot be imported.
 _BOOLS = {"bool", "bool_"}
@@ -46,7 +47,7 @@ def plain_step(result: Any) -> PlainStep | None:
     """
     if type(result) is not tuple or not 3 <= len(result) <= 5:
         return None
-    observation, reward, terminated, *others = result
+    observation, reward, terminated, *others = _without_extras(result)
     info = None
     if others and type(others[-1]) is dict:
         info = others.pop()
@@ -136,7 +137,17 @@ def _in_the_usual_order(result: Any) -> Any:
         return (result[1], result[0], *result[2:])
     if _has_done_before_reward(result):
         return (result[0], result[2], result[1])
-    return result
+    return _without_extras(result)
+
+
+def _without_extras(result: Any) -> Any:
+    """Drop the values, such as a score, that the env's source puts between reward and `done`."""
+    if SETTINGS.late_ending is None:
+        return result
+    length, done_at = SETTINGS.late_ending
+    if len(result) != length:
+        return result
+    return (*result[:2], *result[done_at:])
 
 
 def _has_done_before_reward(result: Any) -> bool:

@@ -24,7 +24,7 @@ from collections import Counter
 from typing import Callable, NamedTuple
 
 from .events import Asides, Loop, Milestone, Packed, PlayAhead, Rest, Site
-from .frames import users_stack
+from .frames import chain_of_calls, users_stack
 from .loops import outermost_loop
 from .recording import Recording
 from .settings import SETTINGS
@@ -128,8 +128,7 @@ class Watch:
 
     def current_place(self) -> int:
         """Return a number for the chain of calls that has led here."""
-        frames = traceback.walk_stack(sys._getframe())
-        chain = tuple([(id(frame.f_code), line) for frame, line in frames])
+        chain = tuple([(id(code), line) for code, line in chain_of_calls()])
         return self._place_numbers.setdefault(chain, len(self._place_numbers))
 
     def skips_call(self) -> bool:

@@ -75,7 +75,22 @@ def _name_motion_cue(changes: list[tuple[Array, Array]]) -> str | None:
     is_stack = [_is_frame_stack(old, new) for old, new in changes[:_TRANSITIONS_TESTED_FOR_A_STACK]]
     if np.mean(is_stack) > thresholds.NEARLY_ALL:
         return "earlier frames"
+    has_history = [_has_moved_a_channel(old, new) for old, new in changes]
+    if np.mean(has_history) > 0.5:
+        return "earlier frames in some channels"
     return None
+
+
+def _has_moved_a_channel(old: Array, new: Array) -> bool:
+    """Tell whether a channel has changed, and what it showed before is now in the next channel."""
+    if old.ndim < 3:
+        return False
+    for channel in range(len(old) - 1):
+        for source, target in (channel, channel + 1), (channel + 1, channel):
+            has_changed = old[source].any() and not np.array_equal(old[source], new[source])
+            if has_changed and np.array_equal(old[source], new[target]):
+                return True
+    return False
 
 
 def _is_frame_difference(image: Array) -> bool:

@@ -18,9 +18,11 @@ from upslope.portable.wording import listed
 _MAX_CANDIDATES = 60
 _MAX_SUGGESTIONS = 3
 _ENV_LIBRARIES = {"gym", "gymnasium", "dm_env", "dm_control", "pettingzoo"}
-_REWARD = re.compile(r"(?i)^(?!.*(total|episod|sum|cumul|mean|avg|best))(r_?\d?$|.*rew)")
+REWARD = re.compile(r"(?i)^(?!.*(total|episod|sum|cumul|mean|avg|best))(r_?\d?$|.*rew)")
 """Matches a name for one step's reward, and not for a sum of rewards."""
-_ENDING = re.compile(r"(?i)^d$|done|over|termin|dead|died|finish|end$|ended|crash")
+ENDING = re.compile(r"(?i)^d$|done|over|termin|dea(d|th)|died|finish|end$|ended|crash")
+_PLAINLY_DONE = re.compile(r"(?i)^_?(is_)?(done|terminated|terminal|game_?over)$")
+_TIME_LIMIT = re.compile(r"(?i)trunc|time|limit")
 _SCORE = re.compile(r"(?i)^r$|rew|score|fitness|payoff|return")
 _COST = re.compile(r"(?i)cost|length|dist(ance)?s?$|penalt|regret|makespan")
 _NOT_SCORING = re.compile(r"(?i)discount|normali|advantage|gae|plot|^forward$|^sample")
@@ -51,13 +53,8 @@ class _Function(NamedTuple):
 
 
 def find_candidates(trees: Trees) -> list[Candidate]:
-    """List the functions that take an argument and return a few values, as an env's step does.
-
-    There are none if the script has an env of the usual kind, which the recorder sees by itself.
-    """
+    """List the functions that take an argument and return a few values, as an env's step does."""
     targets = _targets_by_callee(trees)
-    if _has_usual_env(trees, targets):
-        return []
     candidates = []
     for function in _functions_in(trees):
         is_plain = _decorators_of(function.node) <= _HARMLESS_DECORATORS
@@ -108,7 +105,7 @@ def suggest_rewards(trees: Trees) -> list[str]:
         if _NOT_SCORING.search(own_name) or _calls_backward(function):
             continue
         result_names = [name for names in targets.get(own_name, []) for name in names]
-        merit = 2 * any(_REWARD.search(name) for name in [own_name, *result_names])
+        merit = 2 * any(REWARD.search(name) for name in [own_name, *result_names])
         for name in own_name, " ".join(result_names):
             merit += any(_SCORE.search(word) or _COST.search(word) for word in name.split())
         if merit and function.takes_arguments:
@@ -116,8 +113,26 @@ def suggest_rewards(trees: Trees) -> list[str]:
     return [name for name, _ in merits.most_common(_MAX_SUGGESTIONS)]
 
 
-def _has_usual_env(trees: Trees, targets: Mapping[str, list[list[str]]]) -> bool:
+def find_late_ending(trees: Trees) -> tuple[int, int] | None:
+    """Find a `step` like `return state, reward, has_eaten, done`, whose third value is no ending.
+
+    Returns the number of its values, and the position of `done`.
+    """
+    for function in _functions_in(trees):
+        if function.node.name != "step":
+            continue
+        for values in _returned_tuples(function):
+            names = [_name_of(value) for value in values.elts]
+            position = _position_named(_PLAINLY_DONE, [names])
+            if position is not None and position > 2 and REWARD.search(names[1]):
+                is_third_a_limit = not names[2] or _TIME_LIMIT.search(names[2])
+                return None if is_third_a_limit else (len(names), position)
+    return None
+
+
+def has_usual_env(trees: Trees) -> bool:
     """Tell whether the source has a class with `reset` and `step`, or steps a library's env."""
+    targets = _targets_by_callee(trees)
     is_step_unpacked = any(len(names) > 1 for names in targets.get("step", []))
     methods_by_class: dict[str, set[str]] = {}
     for function in _functions_in(trees):
@@ -128,7 +143,7 @@ def _has_usual_env(trees: Trees, targets: Mapping[str, list[list[str]]]) -> bool
             if function.is_method:
                 methods_by_class.setdefault(class_name, set()).add(function.node.name)
     if {"reset", "step"} in methods_by_class.values():
-        return True
+        return "step" in targets or not _discards_a_step(trees)
 
     imports_library = False
     calls_step = False
@@ -140,6 +155,17 @@ def _has_usual_env(trees: Trees, targets: Mapping[str, list[list[str]]]) -> bool
                 case ast.Call(func=ast.Attribute(attr="step"), args=[_, *_]):
                     calls_step = True
     return imports_library and calls_step
+
+
+def _discards_a_step(trees: Trees) -> bool:
+    """Tell whether some `game.step(action)` is a statement of its own, so that it pays nothing."""
+    for tree in trees.values():
+        for node in ast.walk(tree):
+            match node:
+                case ast.Expr(ast.Call(func=ast.Attribute(owner, attr="step"), args=[_, *_])):
+                    if re.search(r"(?i)env|game|board", _name_of(owner)):
+                        return True
+    return False
 
 
 def _as_candidate(
@@ -158,8 +184,8 @@ def _as_candidate(
         name=function.name,
         is_method=function.is_method,
         is_named=is_named,
-        reward_at=_position_named(_REWARD, namings),
-        done_at=_position_named(_ENDING, namings),
+        reward_at=_position_named(REWARD, namings),
+        done_at=_position_named(ENDING, namings),
         is_cost=any(_COST.search(name) for name in names) and not _is_negated(function),
     )
 

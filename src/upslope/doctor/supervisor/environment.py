@@ -24,6 +24,8 @@ from upslope.doctor.supervisor.ending import CRASH_MARK
 
 _COPIED_PACKAGES = "doctor/recorder", "env_experiments", "portable"
 """These run in the script's own Python, where they are a package named `upslope_recorder`."""
+_CORES_FOR_RERUNS = 3
+_MAX_THREADS = 8
 _QUIET = {
     "MPLBACKEND": "Agg",
     "SDL_VIDEODRIVER": "dummy",
@@ -63,7 +65,10 @@ def prepare_environment(
     site = scratch / "site"
     _copy_recorder(site)
     settings = completed_settings(settings, scratch, budget)
+    # Threads that wait for each other crawl if reruns keep taking their cores away.
+    free_cores = max(1, (os.cpu_count() or 1) - _CORES_FOR_RERUNS)
     return {
+        "OMP_NUM_THREADS": str(min(free_cores, _MAX_THREADS)),
         **os.environ,
         **_QUIET,
         "PYTHONPATH": os.pathsep.join([str(site), *import_path]),

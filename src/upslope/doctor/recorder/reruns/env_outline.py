@@ -58,6 +58,8 @@ def _checksums_of(env: Any) -> dict[str, int]:
     """Return a checksum for each function, variable and attribute of an env."""
     code = UserCode()
     if isinstance(env, FoundEnv):
+        if env.loop is not None:
+            return {"reward": env.loop.env_checksum}
         code.add(env.function)
         env = env.game
     code.add(type(env))

@@ -10,9 +10,7 @@ training and its evaluation have different places.
 from __future__ import annotations
 
 import os
-import sys
 import time
-import traceback
 import weakref
 import zlib
 from collections import Counter
@@ -25,6 +23,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ....portable.env_conventions import SUCCESS_KEYS
+from ..frames import chain_of_calls
 from ..transitions import plain_step, transition
 
 SUFFIX = ".episodes"
@@ -185,6 +184,6 @@ def _tells_of_success(info: Any) -> bool:
 def _current_place() -> int:
     """Return a number for the chain of calls that has led here, which is alike in all processes."""
     place = 0
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        place = zlib.crc32(f"{frame.f_code.co_name}:{line}".encode(), place)
+    for code, line in chain_of_calls():
+        place = zlib.crc32(f"{code.co_name}:{line}".encode(), place)
     return place

@@ -19,6 +19,7 @@ import numpy as np
 
 from ....portable.env_conventions import layers_of
 from ....portable.spaces import flattened
+from ..found_env import FoundEnv
 from ..recording import as_array
 from ..settings import SETTINGS, RerunPlan
 from ..transitions import first_observation, flat, positions_in_step, transition, with_item
@@ -54,6 +55,10 @@ class Falsifier:
         """Note the action, which the env may write over. Return the call to make."""
         if not self._is_in_main_thread():
             return call
+        if self._plan.falsified and isinstance(call.env, FoundEnv) and call.env.loop:
+            give_up(
+                "the script's own loop is the env, and may use its values before it stores them"
+            )
         if call.name == "step":
             self._action_checksum = _checksum(call.action)
         if self._plan.closes_side_channels:

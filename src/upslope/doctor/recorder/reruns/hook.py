@@ -106,6 +106,12 @@ class RerunHook:
             self._lender.after_call(call, result)
         return result
 
+    def action_to_play(self, action: Any) -> Any:
+        """Return the action for a script whose own loop is its env."""
+        if isinstance(self._experiment, RandomPlayer):
+            return self._experiment.draw_instead_of(action)
+        return action
+
     def after_script(self) -> None:
         """Do what is left of the plan once the script has run to its end."""
         self._logger.log_episodes_at_time_limit()

@@ -32,21 +32,29 @@ class RandomPlayer:
         """Return the call with a random action in the place of the script's."""
         if call.name != "step":
             return call
-        only_scores = isinstance(call.env, FoundEnv) and not call.env.form.tells_of_episodes
+        is_found = isinstance(call.env, FoundEnv)
+        if is_found and call.env.loop is not None:
+            if call.env.loop.choice is None:
+                give_up("no one statement chooses the action")
+            return call  # The loop has played an action that it drew here before.
+        only_scores = is_found and not call.env.form.tells_of_episodes
         if only_scores or not is_single_env(call.env) or call.action is None:
             give_up("no one argument is the action of one env")
-        numbers = flat(call.action, num_envs=1)
-        key = repr(call.action) if numbers is None else numbers.tobytes()
+        return call.with_action(self.draw_instead_of(call.action))
+
+    def draw_instead_of(self, action: Any) -> Any:
+        """Add the script's action to the choices, and return a random one of them."""
+        numbers = flat(action, num_envs=1)
+        key = repr(action) if numbers is None else numbers.tobytes()
         if key not in self._choices:
-            is_tensor = hasattr(call.action, "detach")  # One with a gradient cannot be copied.
-            self._choices[key] = copy.deepcopy(call.action.detach() if is_tensor else call.action)
+            is_tensor = hasattr(action, "detach")  # One with a gradient cannot be copied.
+            self._choices[key] = copy.deepcopy(action.detach() if is_tensor else action)
         self._steps += 1
         if len(self._choices) > _MAX_CHOICES:
             give_up("the script's actions are too many to draw from")
         if self._steps == _STEPS_TO_SHOW_CHOICES and len(self._choices) < 2:
             give_up("the script takes only one action")
-        action = self._random.choice(list(self._choices.values()))
-        return call.with_action(copy.deepcopy(action))
+        return copy.deepcopy(self._random.choice(list(self._choices.values())))
 
     def after_call(self, call: EnvCall, result: Any, gradient_steps: int) -> Any:
         return result
