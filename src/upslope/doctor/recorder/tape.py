@@ -143,6 +143,8 @@ def _record(
     tensors = tensors_of(recording)
     tensors.span = span_of(frame)
     tensors.record(call, result)
+    if not recording.env_steps:
+        watch.watch_of(recording).rest_if_only_preparing()
 
 
 def _leave_torch_while_resting(tape: Tape, is_resting: bool) -> None:

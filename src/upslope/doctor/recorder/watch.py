@@ -39,6 +39,7 @@ _WARM_UP_STEPS = 2500
 """A script that draws no actions from its network, and has not learned by now, is warming up."""
 
 _PRELUDE_STEPS = 1000
+_SHARE_FOR_PREPARING = 0.2
 
 _FEWEST_UPDATES = 2
 _ENOUGH_REPLAY_UPDATES = 10
@@ -180,6 +181,17 @@ class Watch:
             self._end_glimpse_if_long()
         else:
             self._finish_if_all_is_shown(self._glimpses_began)
+
+    def rest_if_only_preparing(self) -> None:
+        """Rest the tape if a network has run for long with no env step and no backward pass.
+
+        A first pass over a data set would otherwise fill the trace before any training is in it.
+        """
+        recording = self._recording
+        has_begun = recording.env_steps or recording.backward_passes
+        is_long = recording.event_count >= SETTINGS.max_events * _SHARE_FOR_PREPARING
+        if is_long and not has_begun and not recording.is_resting:
+            self._switch(to_rest=True)
 
     def add_milestone(self) -> Milestone:
         """Note in the trace how far the run has come, and return the note."""

@@ -55,7 +55,7 @@ def check(facts: Facts) -> Result:
     draws_compared = 0
     # A script may store tanh(sample), and recover the sample with `atanh` for the loss. Rounding
     # can keep the result from equalling the original sample, so the two are not compared.
-    if not _undoes_a_squash(score):
+    if not _undoes_a_squash(score) and len(drawn) >= thresholds.MIN_STEPS:
         draws_compared = len(drawn)
         if fault := _find_undrawn_actions(facts, score, drawn):
             return fault

@@ -15,7 +15,9 @@ from upslope.doctor.supervisor.env_search import ENDING, REWARD, Trees
 from upslope.doctor.syntax import callee
 
 _MAX_LOOPS = 10
-_ACTION = re.compile(r"(?i)^(?!.*(prob|logp|mask|valid|legal|space))(a|act|move|.*action.*)$")
+_ACTION = re.compile(
+    r"(?i)^(?!.*(prob|logp|mask|valid|legal|space))(a_?[\dt]?|act|move|.*action.*)$"
+)
 _NEXT_STATE = re.compile(r"(?i)(next|new).*(state|obs|board)|^(s|state|obs)(_|_?2|_prime|_next)$")
 _OF_AN_AGENT = re.compile(r"(?i)\bnn\.|optim|backward|no_grad|argmax|\.sample\(|multinomial")
 _ONLY_REPORTS = re.compile(r"(?i)print|log|write|format|scalar|plot|render|debug|info")

@@ -35,7 +35,7 @@ _QUIET = {
     "NEPTUNE_MODE": "debug",
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
-    "MLFLOW_TRACKING_URI": "mlruns",
+    "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db",
     "TORCHDYNAMO_DISABLE": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONBREAKPOINT": "0",

@@ -104,5 +104,8 @@ def _preload_users_module(path: Path, seen: set[Path]) -> None:
 
 
 def _import_if_possible(module: str) -> None:
+    parent, _, member = module.rpartition(".")
     with suppress(Exception):  # If the script needs it, its own import fails in the same way.
-        importlib.import_module(module)
+        # As in `from a import b`, an attribute `b` comes before a module `a.b`.
+        if not parent or not hasattr(importlib.import_module(parent), member):
+            importlib.import_module(module)
