@@ -10,7 +10,7 @@ QUICK := algorithm cli config policy storage tasks evaluation test_diffs.py test
 	$(patsubst %,run/test_%.py,best metrics mishaps train) doctor/test_doctor_audit.py
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo lint quick test pytest long plain pin rules doctor envs bench kills scores pong recurrent tuning
+.PHONY: demo lint quick test pytest long plain pin rules doctor envs bench kills scores pong recurrent tuning recipes
 
 demo: .venv/with-render
 	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
@@ -89,6 +89,9 @@ tuning: .venv/with-bench
 	$(BIN)/python benchmarks/tuning.py weak
 	$(BIN)/python benchmarks/tuning.py defaults
 	$(BIN)/python benchmarks/shared_study.py
+
+recipes: .venv/with-torch
+	$(BIN)/python benchmarks/applied.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Upslope needs Python 3.11 or later. Name one: make PYTHON=python3.11 $(MAKECMDGOALS)")'

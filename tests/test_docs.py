@@ -111,7 +111,8 @@ def test_python_examples_run(name, capsys):
 
 
 def test_each_name_from_another_library_gets_an_error_that_gives_ours(command):
-    lines = page("docs/settings.md#coming-from-stable-baselines3-or-cleanrl").splitlines()
+    section = page("docs/settings.md#coming-from-stable-baselines3-or-cleanrl")
+    lines = section.partition("###")[0].splitlines()
     rows = [line.split("|")[1:4] for line in lines if "| `" in line]
     pairs = [
         (theirs, ours.strip(" `"))
@@ -132,6 +133,12 @@ def test_each_name_from_another_library_gets_an_error_that_gives_ours(command):
             f"use --{ours.replace('_', '-')}."
             in command("train", "ppo", "CartPole-v1", flag, "1")[2]
         )
+
+
+def test_a_setting_that_we_lack_is_called_unsupported(command):
+    with pytest.raises(Error, match=r"no setting 'use_sde'\. It is unsupported"):
+        PPO(use_sde=True)
+    assert "unsupported" in command("train", "ppo", "CartPole-v1", "--clip-range-vf=1")[2]
 
 
 def test_the_export_example_picks_a_legal_action():

@@ -25,6 +25,7 @@ __all__ = [
     "compiled",
     "diagnose",
     "evaluate",
+    "from_sb3",
     "load",
     "resume",
     "train",
@@ -33,7 +34,7 @@ __all__ = [
 after_import("gymnasium", register_tasks)
 
 if TYPE_CHECKING:
-    from upslope.api import Evaluation, Policy, Run, evaluate, load, resume, train
+    from upslope.api import Evaluation, Policy, Run, evaluate, from_sb3, load, resume, train
     from upslope.config.algorithms import A2C, A3C, PPO, REINFORCE
     from upslope.doctor.examination import diagnose
     from upslope.env_check.check import check
@@ -53,6 +54,7 @@ else:
         "compiled": "upslope.envs.compiled.env",
         "diagnose": "upslope.doctor.examination",
         "evaluate": "upslope.api",
+        "from_sb3": "upslope.api",
         "load": "upslope.api",
         "resume": "upslope.api",
         "train": "upslope.api",

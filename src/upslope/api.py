@@ -18,17 +18,19 @@ from upslope.files import restoring_directory
 from upslope.parallel.ranks import process_group
 from upslope.policy.model import MakeNetwork, Origin
 from upslope.policy.policy import Policy, agent_of
+from upslope.policy.sb3 import agent_from_sb3
 from upslope.report.progress import cell_html
 from upslope.run.callbacks import OnUpdate
 from upslope.run.resume import Overrides, set_up_resumed
-from upslope.run.setup import Setup, set_up
+from upslope.run.setup import Setup
+from upslope.run.start import set_up_new
 from upslope.run.trainer import run_training
 from upslope.run.warm_start import PathOrText, load_agent
 from upslope.signals import interruptible
 from upslope.storage.folder import RunFolder, existing_folder, new_folder
 from upslope.storage.logs import Row
 
-__all__ = ["Evaluation", "Policy", "Run", "evaluate", "load", "resume", "train"]
+__all__ = ["Evaluation", "Policy", "Run", "evaluate", "from_sb3", "load", "resume", "train"]
 
 
 class _NotGiven(tuple[Wrapper, ...]):
@@ -63,8 +65,10 @@ def train(
     device: str = "auto",
     backend: str = "auto",
     network: MakeNetwork | str | None = None,
-    init: Policy | PathOrText | None = None,
+    init: Any = None,
     on_update: OnUpdate | None = None,
+    eval_env: EnvLike | None = None,
+    eval_env_options: Mapping[str, Any] | None = None,
     eval_every: int | float = 0,
     eval_episodes: int = 10,
     metric: str = "return",
@@ -86,11 +90,17 @@ def train(
             or a network of 250,000 weights or more.
         backend: `"fused"` or `"autograd"`. `"auto"` is fused wherever that applies.
         network: Takes the observation space, and builds a `torch.nn.Module` that returns
-            `[batch, features]`. The actor and the critic share it.
-        init: A policy to start from, or its file or run folder. It is left as it is.
-        on_update: Gets each row of metrics. If it returns False, the run stops and is saved.
+            `[batch, features]`, which the actor and the critic share. Or it returns the actor's
+            outputs and the value, and no layers are added.
+        init: A policy to start from, or its file or run folder. It is left as it is. Or a baseline,
+            as `evaluate` takes one, which the policy first learns to imitate.
+        on_update: Gets each row of metrics. If it returns False, the run stops and is saved. If it
+            has a parameter named `training`, that gets a `Training`, with which to steer the run.
+        eval_env: The env that evaluations play, in the place of `env`.
+        eval_env_options: Its keyword arguments, in the place of `env_options`.
         eval_every: Steps between evaluations, which then choose the run folder's best policy.
-            With 0, the recent training episodes choose it.
+            With 0, the recent training episodes choose it, unless one of the last two is given.
+            There are then ten evaluations.
         eval_episodes: Episodes in each evaluation.
         metric: The row's key that chooses the best policy, such as `"info/fill_rate"`. A leading
             `-` means that lower is better.
@@ -103,6 +113,7 @@ def train(
         {
             "algorithm": algorithm,
             "env_options": env_options or {},
+            "eval_env_options": eval_env_options,
             "wrappers": wrappers,
             "steps": steps,
             "seed": seed,
@@ -115,8 +126,15 @@ def train(
         }
     )
     _check_on_update(on_update)
-    recipe = Recipe(env, config.env_options, read_wrappers(wrappers), network)
-    requested_config = recipe.recorded_in(config, init)
+    recipe = Recipe(
+        env=env,
+        options=config.env_options,
+        wrappers=read_wrappers(wrappers),
+        network=network,
+        eval_env=eval_env,
+        eval_options=config.eval_env_options,
+    )
+    config = recipe.recorded_in(config, init).with_evaluations()
     path = None if out is None else Path(out).expanduser()
     with ExitStack() as stack:
         stack.enter_context(restoring_directory())
@@ -124,10 +142,10 @@ def train(
         folder = None
         # Under torchrun, only the first process writes the run folder.
         if path is not None and ranks.is_first:
-            folder = stack.enter_context(new_folder(path, requested_config))
+            folder = stack.enter_context(new_folder(path, config))
         stack.enter_context(interruptible())
         setup = stack.enter_context(
-            set_up(config, recipe, ranks=ranks, init=init, on_update=on_update)
+            set_up_new(config, recipe, ranks=ranks, init=init, on_update=on_update)
         )
         rows = run_training(setup, folder, on_update)
         return _finished_run(setup, rows, folder)
@@ -141,6 +159,8 @@ def resume(
     network: MakeNetwork | str | None = None,
     env_options: Mapping[str, Any] | None = None,
     wrappers: Sequence[Wrapper] | None = None,
+    eval_env: EnvLike | None = None,
+    eval_env_options: Mapping[str, Any] | None = None,
     on_update: OnUpdate | None = None,
 ) -> Run:
     """Continue the run in a folder from its newest intact checkpoint.
@@ -156,13 +176,21 @@ def resume(
         network: Needed if the run's network was a Python object.
         env_options: Replaces the run's. Needed if one of those was a secret, or no Python literal.
         wrappers: Replaces the run's. Needed if one of those has no name to import it by.
+        eval_env: Needed if the run's evaluation env was a Python object.
+        eval_env_options: Replaces the run's, as `env_options` does.
         on_update: As for `train`. It gets only the new rows.
     """
     _check_on_update(on_update)
     if wrappers is not None:
         wrappers = read_wrappers(wrappers)
     overrides = Overrides(
-        steps=steps, env=env, env_options=env_options, wrappers=wrappers, network=network
+        steps=steps,
+        env=env,
+        env_options=env_options,
+        wrappers=wrappers,
+        network=network,
+        eval_env=eval_env,
+        eval_env_options=eval_env_options,
     )
     with ExitStack() as stack:
         stack.enter_context(restoring_directory())
@@ -190,12 +218,12 @@ def evaluate(
     """Play whole episodes, and score them in the env's own reward.
 
     Args:
-        policy: A `Policy`, or a baseline: `"random"`, a function of the observation, or an object
-            with such an `act` method.
+        policy: A `Policy`, or a baseline: `"random"`, a function of the observation, an object
+            with such an `act` method, or a Stable-Baselines3 model.
         env: As for `train`.
         episodes: How many to play.
         seed: Episode `i` starts from `reset(seed=seed + i)`.
-        deterministic: Whether a `Policy` takes its likeliest actions. Otherwise it samples them.
+        deterministic: Whether a policy or a model takes its likeliest actions, or samples them.
         env_options: As for `train`.
         wrappers: As for `train`. A policy that was trained with wrappers needs them again, or
             `wrappers=[]` to play without.
@@ -239,6 +267,18 @@ def load(path: PathOrText, *, network: MakeNetwork | str | None = None) -> Polic
     """
     with restoring_directory():
         return Policy(load_agent(path, network))
+
+
+def from_sb3(model: Any) -> Policy:
+    """Convert a Stable-Baselines3 PPO, A2C or MaskablePPO with the default MLP policy.
+
+    The policy takes raw observations. It gets the statistics of the model's `VecNormalize`, so load
+    a model that was trained with one together with it: `PPO.load(path, env=normalized_env)`.
+
+    Raises:
+        upslope.Error: With the name of whatever cannot be converted.
+    """
+    return Policy(agent_from_sb3(model))
 
 
 def _finished_run(setup: Setup, rows: list[Row], folder: RunFolder | None) -> Run:

@@ -13,10 +13,11 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import RecordEpisodeStatistics
 from homemade import Globals
 from mixed_envs import Shop
+from steered_envs import Levels
 from tiny_envs import Ladder
 
 import upslope
-from upslope.algorithm.loop import _estimate_advantages
+from upslope.algorithm.loop import estimate_advantages
 from upslope.algorithm.rollout import Rollout
 from upslope.parallel.ranks import process_group
 from upslope.policy.policy import agent_of
@@ -56,7 +57,7 @@ def estimated(ranks, envs):
     if ranks.count > 1:
         learner = DistributedLearner(learner, ranks)
     settings = upslope.PPO(gamma=0.9, gae_lambda=0.8)
-    advantages, _, explained = _estimate_advantages(rollout, 2, learner, settings)
+    advantages, _, explained = estimate_advantages(rollout, 2, learner, settings)
     return advantages, explained
 
 
@@ -76,6 +77,20 @@ def trained(env, algorithm, **arguments):
     run = upslope.train(env, algorithm.replace(env_workers=0), **arguments)
     moments = agent_of(run.policy).encoder.parts[0].moments
     return {"weights": weights(run.policy), "moments": moments, "rows": timeless(run.metrics)}
+
+
+def steered(ranks):
+    """Both ranks make one call after each update, and the first alone makes more requests."""
+    levels = []
+
+    def on_update(row, training):
+        if ranks.is_first:
+            training.set(lr=1e-5, lr_final=1e-5)
+            training.call("add_opponent", training.policy)
+        levels.append(training.call("raise_level"))
+
+    run = trained(Levels, upslope.PPO(envs=2, horizon=8), steps=96, on_update=on_update)
+    return run | {"levels": levels}
 
 
 def main(ranks):
@@ -102,6 +117,8 @@ def main(ranks):
     limit = math.inf if ranks.is_first else 96
     small = upslope.A2C(envs=2, horizon=8)
     found["stopped"] = trained(Ladder, small, out="run", on_update=lambda r: r["step"] < limit)
+    found["steered"] = steered(ranks)
+    found["imitated"] = trained(Ladder, small, steps=32, init=lambda observation: 0)
     try:
         upslope.train(Ladder, seed=ranks.rank)
     except upslope.Error as error:

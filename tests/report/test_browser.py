@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 from folders import invented
+from gymnasium.envs.classic_control import CartPoleEnv
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
@@ -48,10 +49,8 @@ def drawn(page):
 
 
 def train_under(name, command):
-    env = type(name, (gymnasium.Wrapper,), {})
-    make = lambda: env(gymnasium.make("CartPole-v1"))  # noqa: E731
-    make.__name__ = name
-    upslope.train(make, steps=8000, out=name)
+    env = type(name, (CartPoleEnv,), {})
+    upslope.train(lambda: gymnasium.wrappers.TimeLimit(env(), 500), steps=8000, out=name)
     gif = f"--gif={name}/{name}.gif"
     status, out, _ = command("eval", name, "--env=CartPole-v1", "--episodes=1", gif)
     assert (status, out.splitlines()[-1]) == (0, f"Report: {name}/report.html")

@@ -45,6 +45,19 @@ def test_ranks_share_a_recurrent_policy_with_mixed_actions(found, name):
     assert first["rows"][-1]["step"] >= 200
 
 
+def test_a_request_of_any_rank_is_carried_out_once_on_all(found):
+    first, second = (each["steered"] for each in found)
+    assert first["levels"] == second["levels"] == [[2] * 4, [3] * 4, [4] * 4]
+    assert first["weights"] == second["weights"]
+    assert second["rows"][-1]["lr"] == 1e-5
+
+
+def test_ranks_start_from_one_imitation(found):
+    first, second = (each["imitated"] for each in found)
+    assert first["weights"] == second["weights"]
+    assert first["rows"][0]["entropy"] < 0.2
+
+
 def test_advantages_are_standardized_over_the_joined_batch(found):
     advantages, explained = on_ranks.estimated(ALONE, slice(None))
     shares, explained_by_each = zip(*(each["estimated"] for each in found), strict=True)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from upslope.algorithm.rollout import Batch, Rollout
 from upslope.arrays import Array
+from upslope.config.algorithms import PPO
 
 
 @dataclass
@@ -58,6 +59,9 @@ class Learner(Actor, Protocol):
     """The network's weights in one vector, which is an array or a tensor on the device."""
     gradient: Any
     """The loss's gradient, in a vector like `parameters`."""
+
+    def use(self, settings: PPO) -> None:
+        """Compute the loss and clip the gradient by these settings from now on."""
 
     def values(self, features: Array) -> Array:
         """Return the critic's value of each observation, or zeros if there is no critic."""

@@ -46,7 +46,7 @@ def train(
             rollout = learner.to_device(rollout)  # For a GPU. The default learner does nothing.
             # Rewards are divided by the running root mean square of the discounted return.
             scale = state.reward_scale() if settings.normalize_rewards else 1.0
-            advantages, returns, explained = _estimate_advantages(rollout, scale, learner, settings)
+            advantages, returns, explained = estimate_advantages(rollout, scale, learner, settings)
             parts = min(settings.minibatches, statistics.ready_steps)
             batches = minibatches(
                 rollout, advantages, returns, settings.epochs, parts, state.rng, settings.recurrent
@@ -61,7 +61,7 @@ def train(
         yield Update(statistics, metrics)
 
 
-def _estimate_advantages(
+def estimate_advantages(
     rollout: Rollout, reward_scale: float, learner: Learner, settings: PPO
 ) -> tuple[Array, Array, float | None]:
     """Return the advantages and the returns, `[time, env]`, and the critic's explained variance."""

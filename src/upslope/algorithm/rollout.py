@@ -53,6 +53,14 @@ class Rollout:
         return steps.compress(self.valid.ravel(), axis=0)
 
 
+def joined(earlier: Rollout, later: Rollout) -> Rollout:
+    """Return one rollout with the steps of both, one after the other."""
+    arrays = {}
+    for name in (*PER_STEP_FIELDS, "final_features"):
+        arrays[name] = np.concatenate([getattr(earlier, name), getattr(later, name)])
+    return Rollout(**arrays, next_features=later.next_features)
+
+
 class Statistics(NamedTuple):
     """What a rollout adds to the run's totals, and what callbacks need to know of it."""
 

@@ -25,6 +25,15 @@ class ScoredPolicy(NamedTuple):
     snapshot: AgentSnapshot
 
 
+class StoredCall(NamedTuple):
+    """A call of the envs that `on_update` has made, as a checkpoint holds it."""
+
+    written: Any
+    """None if it cannot be stored."""
+    size: int
+    """About how many bytes that takes."""
+
+
 class State:
     """The agent, its optimizer, and the run's counts and statistics."""
 
@@ -63,6 +72,12 @@ class State:
         """The warnings given so far, by their kind."""
         self.notes: dict[str, Any] = {}
         """Numbers that callbacks carry from one update to the next."""
+        self.changed_settings: dict[str, Any] = {}
+        """What `on_update` has set. The dict is replaced, and never changed."""
+        self.new_calls: list[StoredCall] = []
+        """The calls that `on_update` has made of the envs since the last rollout."""
+        self.last_calls: dict[str, Any] = {}
+        """The written form of its last call of each method, the oldest first."""
 
     @property
     def running(self) -> list[RunningMeanStd]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from upslope.algorithm.collector import Collector
-from upslope.algorithm.rollout import PER_STEP_FIELDS, Rollout, Statistics
+from upslope.algorithm.rollout import PER_STEP_FIELDS, Rollout, Statistics, joined
 from upslope.algorithm.state import State
 from upslope.arrays import Array
 
@@ -32,7 +32,7 @@ class WholeEpisodeCollector:
         rollout, statistics = self.collector.collect(state)
         episodes = state.open_episodes
         if episodes.pending is not None:
-            rollout = _joined(episodes.pending, rollout)
+            rollout = joined(episodes.pending, rollout)
             episodes.pending = None
         is_last_rollout = state.step + statistics.steps >= self.total_steps
         if not is_last_rollout:
@@ -43,14 +43,6 @@ class WholeEpisodeCollector:
         # Under torchrun all the processes have to take the same number of gradient steps, so each
         # reports the largest count that any of them has.
         return rollout, statistics._replace(ready_steps=max(self.gather(ready_steps)))
-
-
-def _joined(earlier: Rollout, later: Rollout) -> Rollout:
-    """Return one rollout with the steps of both, one after the other."""
-    arrays = {}
-    for name in (*PER_STEP_FIELDS, "final_features"):
-        arrays[name] = np.concatenate([getattr(earlier, name), getattr(later, name)])
-    return Rollout(**arrays, next_features=later.next_features)
 
 
 def _waiting_steps(rollout: Rollout, max_pending: int) -> Array:

@@ -2,19 +2,22 @@
 
 Saving the envs after every update would be slow, and by the time that a run is stopped they have
 moved on. So they are saved now and then, and the actions since are kept. Playing those again also
-shows whether the restored envs behave as the first ones did.
+shows whether the restored envs behave as the first ones did. Any calls that `on_update` has made of
+the envs are kept too, and are made again at the same steps.
 """
 
 import time
 import zlib
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from upslope.algorithm.state import State
+from upslope.algorithm.state import State, StoredCall
 from upslope.arrays import Array
+from upslope.checkpoint.stored_calls import read_call, with_policies
 from upslope.envs.interface import Envs
 from upslope.envs.random_state import global_states, set_global_states
 from upslope.envs.state.replay import REPLAY_SECONDS
@@ -41,6 +44,13 @@ class _ReplayStart:
     """How long the run had trained."""
 
 
+class _LoggedCall(NamedTuple):
+    """A call of the envs, after this many steps of the log."""
+
+    steps: int
+    written: Any
+
+
 class Position(NamedTuple):
     """The log as it stood after one update."""
 
@@ -48,6 +58,7 @@ class Position(NamedTuple):
     actions: list[Array]
     rollouts: int
     """How many entries of `actions` belong to it. Later rollouts are appended to the same list."""
+    calls: tuple[_LoggedCall, ...]
     rewards_checksum: int
     observations: Array
 
@@ -56,13 +67,16 @@ class Position(NamedTuple):
         actions = np.empty(0)
         if self.rollouts:
             actions = np.concatenate(self.actions[: self.rollouts])
-        return {
+        stored = {
             "envs": self.start.envs,
             "globals": self.start.global_states,
             "seconds": self.start.seconds,
             "samples": actions,
             "checksum": _checksum(self.rewards_checksum, self.observations),
         }
+        if self.calls:
+            stored["calls"] = self.calls
+        return stored
 
 
 class ActionLog:
@@ -78,6 +92,7 @@ class ActionLog:
         self._start_seconds = 0.0
         self._starts_at_first_reset = True
         self._actions: list[Array] = []
+        self._calls: tuple[_LoggedCall, ...] = ()
         self._action_bytes = 0
         self._rewards_checksum = 0
         self._begin(saved_envs=None)
@@ -102,6 +117,18 @@ class ActionLog:
             self._actions.append(actions)
             self._rewards_checksum = zlib.crc32(rewards.tobytes(), self._rewards_checksum)
 
+    def add_calls(self, calls: list[StoredCall]) -> None:
+        """Append the calls that followed the last rollout. One that is not stored ends the log."""
+        if any(call.written is None for call in calls):
+            self.restart()
+        if self._start is None:
+            self.partial_state = self._envs.save().data  # The last one lacks what they changed.
+            return
+        steps = sum(len(actions) for actions in self._actions)
+        for call in calls:
+            self._calls += (_LoggedCall(steps, call.written),)
+            self._action_bytes += call.size
+
     def position(self) -> Position | None:
         """Return the log as it stands, or None if the envs cannot be replayed to this point."""
         if self._start is None:
@@ -110,6 +137,7 @@ class ActionLog:
             start=self._start,
             actions=self._actions,
             rollouts=len(self._actions),
+            calls=self._calls,
             rewards_checksum=self._rewards_checksum,
             observations=self._state.open_episodes.observations,
         )
@@ -142,17 +170,19 @@ class ActionLog:
         Returns whether the rewards and the last observations match the stored checksum.
         """
         logged_actions = stored["samples"]
+        calls = tuple(_LoggedCall(*call) for call in stored.get("calls", ()))
         try:
             if stored["envs"] is not None:
-                self.left_out = self._envs.restore(stored["envs"])
+                self.left_out = self._envs.restore(with_policies(stored["envs"], self._state.agent))
             set_global_states(stored["globals"])
             self._begin(stored["envs"])
-            rewards = self._step_through(logged_actions)
+            rewards = self._step_through(logged_actions, calls)
         except Exception:  # An env that has gone another way may refuse the actions.
             return False
         # `_begin` has emptied the log, so put the replayed actions back for the next checkpoint.
         if len(rewards):
             self.add(logged_actions, rewards)
+        self._calls = calls
         self._start_seconds = stored["seconds"]
         checksum = _checksum(self._rewards_checksum, self._state.open_episodes.observations)
         return bool(checksum == stored["checksum"])
@@ -160,10 +190,10 @@ class ActionLog:
     def restore_attributes(self, data: Any) -> None:
         """Restore what was saved of envs that cannot be replayed. They then have to be reset."""
         with suppress(Exception):
-            self.left_out = self._envs.restore(data)
+            self.left_out = self._envs.restore(with_policies(data, self._state.agent))
 
     def restart(self) -> None:
-        """Forget the log after the envs were reset again, and save them at the next chance."""
+        """Forget the log, which no longer leads to the envs' state, and save them soon."""
         self._give_up()
         self._next_save_at = 0.0
 
@@ -173,6 +203,7 @@ class ActionLog:
         self._starts_at_first_reset = saved_envs is None
         self._start = _ReplayStart(saved_envs, global_states(), self._start_seconds)
         self._actions = []
+        self._calls = ()
         self._action_bytes = 0
         self._rewards_checksum = 0
 
@@ -193,17 +224,20 @@ class ActionLog:
         if self._start is not None and self._starts_at_first_reset and is_power_of_two:
             self._start.envs = self._envs.save(at_start=True).data
 
-    def _step_through(self, logged_actions: Array) -> Array:
-        """Step the envs with these actions, and return the rewards, `[time, env]`.
+    def _step_through(self, logged_actions: Array, calls: tuple[_LoggedCall, ...]) -> Array:
+        """Give the envs these actions and calls, and return the rewards, `[time, env]`.
 
         Each step's observations are also written into the training state.
         """
         distribution = self._state.agent.distribution
         rewards = np.empty((len(logged_actions), self._envs.count))
+        waiting_calls = deque(calls)
         for index, actions in enumerate(logged_actions):
             step = self._envs.step(distribution.to_env(actions.copy()))
             rewards[index] = step.rewards
             self._state.open_episodes.observations[...] = step.observations
+            while waiting_calls and waiting_calls[0].steps == index + 1:
+                self._envs.call(read_call(waiting_calls.popleft().written, self._state.agent))
         return rewards
 
 

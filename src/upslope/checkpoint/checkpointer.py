@@ -80,6 +80,8 @@ class Checkpointer:
         with signals_deferred():
             if self._action_log is not None:
                 self._action_log.add(update.statistics.actions, update.statistics.rewards)
+                if self._state.new_calls:
+                    self._action_log.add_calls(self._state.new_calls)
             point = self._copy_run()
             if update.metrics is not None:
                 self._logs.append(update.metrics)

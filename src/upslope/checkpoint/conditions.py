@@ -22,7 +22,7 @@ Conditions = dict[str, Any]
 _NORMALIZATION = "the observations' normalization"
 """A condition that only warm starts have."""
 
-_FREE_SETTINGS = ("steps", "stop_at", "env", "wrappers", "network", "init")
+_FREE_SETTINGS = ("steps", "stop_at", "env", "eval_env_options", "wrappers", "network", "init")
 """These say when a run ends or where its parts come from, and do not bear on its path."""
 
 _SHAPING_SETTINGS = (
@@ -86,7 +86,19 @@ def _settings_of(config: RunConfig) -> Conditions:
     settings["env_options"] = stored(config.env_options)
     for name in _FREE_SETTINGS:
         settings.pop(name, None)
+    if config.has_eval_env:
+        settings["eval_env"] = eval_env_record(config)
     return settings
+
+
+def eval_env_record(config: RunConfig) -> list[Any] | None:
+    """Return the evaluation env's name, without its file, and its options. None if it has none."""
+    if not config.has_eval_env:
+        return None
+    name = (config.eval_env or "").rpartition(":")[2]
+    if config.eval_env_options is None:
+        return [name, None]
+    return [name, stored(config.eval_env_options)]
 
 
 @cache

@@ -50,6 +50,8 @@ def store_state(state: State) -> Stored:
         stored["memory"] = open_episodes.memory
     stored["warnings"] = dict(state.warnings)
     stored["notes"] = dict(state.notes)
+    if state.changed_settings or state.last_calls:
+        stored["steering"] = [state.changed_settings, dict(state.last_calls)]
     return stored
 
 
@@ -69,6 +71,7 @@ def restore_state(state: State, stored: Stored) -> None:
     state.open_episodes.memory = stored.get("memory")
     state.warnings = stored["warnings"]
     state.notes = stored["notes"]
+    state.changed_settings, state.last_calls = stored.get("steering", ({}, {}))
 
 
 def _store_episodes(state: State) -> Stored:

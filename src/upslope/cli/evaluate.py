@@ -1,7 +1,7 @@
 """`upslope eval`: scores a policy, and may compare it with a baseline or film it."""
 
 import argparse
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +15,20 @@ from upslope.config.run import (
     absolute_name,
     absolute_wrappers,
     read_wrappers,
+    unnamed_options,
     wrapper_flags,
 )
 from upslope.credentials import redacted
 from upslope.errors import Error, InputError
 from upslope.files import absolute, make_parent, replace_file, shown
-from upslope.storage.folder import BEST, POLICY, holds_run, policy_file, require_trusted_run
+from upslope.storage.folder import (
+    BEST,
+    POLICY,
+    holds_run,
+    policy_file,
+    read_run_config,
+    require_trusted_run,
+)
 from upslope.text import command_line
 
 if TYPE_CHECKING:
@@ -37,7 +45,7 @@ _FILE_TITLES = {"gif": "GIF", "report": "Report"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy(parser)
-    parser.add_argument("--env", help="The env to play. [the one it was trained on, same options]")
+    parser.add_argument("--env", help="The env to play. [the run's evaluation env, or its own]")
     add_env_option(parser)
     add_wrapper(parser, "those that it was trained with")
     parser.add_argument("--episodes", default=50, metavar="N", help="Episodes to play. [50]")
@@ -125,6 +133,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
     evaluation = evaluation_of(episodes)
     result = asdict(evaluation)
     lines = describe_evaluation(evaluation, episodes, str(task.env), task.is_stochastic)
+    if run_data is not None and run_data.config.has_eval_env:
+        lines.append("That is the run's evaluation env, and not the one that it was trained on.")
     if is_env_edited:
         lines.append("The env's code has changed since the run, so this score is not comparable.")
         run_data = None  # From here on, nothing is compared with the run or added to its report.
@@ -168,30 +178,48 @@ def _read_task(arguments: argparse.Namespace) -> _Task:
     from upslope.policy.policy import agent_of
 
     agent = agent_of(load(file, network=arguments.network))
-    env = _choose_env(arguments, path, agent.origin)
+    env = _choose_env(arguments, path, _usual_env(file, agent.origin))
     return _Task(absolute_file, agent, env, config, arguments.stochastic)
 
 
-def _choose_env(arguments: argparse.Namespace, path: Path, trained_on: "Origin") -> _NamedEnv:
+def _usual_env(file: Path, trained_on: "Origin") -> "Origin":
+    """Return the record of the env that a policy is scored on, unless the user names another.
+
+    That is its run's evaluation env if there is one, and otherwise the env that it was trained on.
+    """
+    try:
+        config = read_run_config(file.parent)
+    except InputError:  # A policy file needs no run around it.
+        return trained_on
+    if file.name not in (POLICY, BEST) or not config.has_eval_env:
+        return trained_on
+    name = config.eval_env or config.env
+    options = config.env_options if config.eval_env_options is None else config.eval_env_options
+    if name == UNNAMED or unnamed_options(options):
+        name = None
+    return replace(trained_on, env=name, env_options=options)
+
+
+def _choose_env(arguments: argparse.Namespace, path: Path, usual: "Origin") -> _NamedEnv:
     """Decide which env to play, with which options and wrappers.
 
-    What the arguments leave out is taken from `trained_on`, the policy's record of its training.
-    The recorded options apply only if the env is the same. Raises `InputError` if a recorded name
-    would import code that the user has neither named nor trusted.
+    What the arguments leave out is taken from `usual`, whose options apply only if the env is the
+    same. Raises `InputError` if a recorded name would import code that the user has neither named
+    nor trusted.
     """
     name = arguments.env
     recorded_name = None
     if not name:
-        recorded_name = _recorded_env(trained_on.env, path)
+        recorded_name = _recorded_env(usual.env, path)
         name = recorded_name
 
     options = dict(arguments.env_option)
-    if absolute_name(name) == trained_on.env:
-        options = trained_on.env_options | options
+    if absolute_name(name) == usual.env:
+        options = usual.env_options | options
 
     recorded_wrappers: tuple[str, ...] = ()
     if arguments.wrappers is None:
-        recorded_wrappers = _recorded_wrappers(trained_on.wrappers, path)
+        recorded_wrappers = _recorded_wrappers(usual.wrappers, path)
     wrappers = arguments.wrappers or recorded_wrappers
 
     require_trusted_run(path, recorded_name, recorded_wrappers)
@@ -238,15 +266,15 @@ def _read_comparable_run(task: _Task) -> "RunData | None":
     """Read the run that the policy's file belongs to, so that its scores can be compared.
 
     Returns None if the file is not the final or the best policy of a run, or if this evaluation
-    differs from the training in its env, options or wrappers.
+    differs from the run's own in its env, options or wrappers.
     """
     from upslope.report.run_data import read_run_data
 
-    trained_on = task.agent.origin
+    usual = _usual_env(task.file, task.agent.origin)
     is_same_env = (
-        absolute_name(task.env.name) == trained_on.env
-        and redacted(task.env.options) == redacted(trained_on.env_options)
-        and absolute_wrappers(task.env.wrappers) == trained_on.wrappers
+        absolute_name(task.env.name) == usual.env
+        and redacted(task.env.options) == redacted(usual.env_options)
+        and absolute_wrappers(task.env.wrappers) == usual.wrappers
     )
     if not is_same_env or task.file.name not in (POLICY, BEST):
         return None
@@ -262,7 +290,7 @@ def _has_env_code_changed(run_data: "RunData", env: _NamedEnv) -> bool:
     from upslope.envs.state.fingerprint import is_same_code
 
     recorded = run_data.versions.get(ENV_SOURCE)
-    if recorded is None:
+    if recorded is None or run_data.config.eval_env is not None:
         return False
     current = Recipe(env.name, env.options, absolute_wrappers(env.wrappers)).env_fingerprint()
     return not is_same_code(recorded, current or "none")
@@ -296,7 +324,7 @@ def _explain_lower_score(run_data: "RunData", task: _Task, mean_return: float) -
     of its training. A higher score is what one expects, and needs no comment."""
     from upslope.report.learning import sampling_gap
 
-    if task.is_stochastic or task.file.name != POLICY:
+    if task.is_stochastic or task.file.name != POLICY or run_data.config.has_eval_env:
         return None
     training_return = run_data.metrics.last("return") or 0
     if mean_return < training_return:

@@ -117,6 +117,19 @@ def add_env_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_eval_env_option(parser: argparse.ArgumentParser) -> None:
+    """Add `--eval-env-option`, which is read as `--env-option` is."""
+    parser.add_argument(
+        "--eval-env-option",
+        action="append",
+        default=[],
+        type=_read_env_option,
+        metavar="KEY=VALUE",
+        help="A keyword argument for the env that evaluations play; repeatable. With any, that env "
+        "gets none of the training's.",
+    )
+
+
 def add_wrapper(parser: argparse.ArgumentParser, default: str) -> None:
     """Add `--wrapper`, which gives the list `wrappers`. That is None without the flag, and empty
     with `--wrapper none`. `default` says in the help what happens without the flag."""

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from upslope.cli.parsing import add_env_option, add_wrapper
+from upslope.cli.parsing import add_env_option, add_eval_env_option, add_wrapper
 from upslope.cli.resuming import ResumeFlags, resume_with_progress
 from upslope.cli.seeds import resume_seeds, seed_folder_names
 from upslope.cli.summary import summarize
@@ -19,6 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", metavar="N", help="A new total of env steps. [the run's own]")
     parser.add_argument("--env", help="The env, if it has moved or had no name. [the run's own]")
     add_env_option(parser)
+    parser.add_argument(
+        "--eval-env", help="The evaluation env, if it has moved or had no name. [the run's own]"
+    )
+    add_eval_env_option(parser)
     add_wrapper(parser, "the run's own")
     parser.add_argument(
         "--network",
@@ -36,6 +40,8 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
         network=arguments.network,
         wrappers=arguments.wrappers,
         env_options=dict(arguments.env_option),
+        eval_env=arguments.eval_env,
+        eval_env_options=dict(arguments.eval_env_option),
     )
     seed_names = seed_folder_names(path)
     with process_group() as ranks, interruptible():

@@ -21,8 +21,10 @@ class ResumeFlags:
     env: str | None = None
     network: str | None = None
     wrappers: Sequence[str] | None = None
+    eval_env: str | None = None
     env_options: dict[str, Any] = field(default_factory=dict)
-    """These are laid over the run's own options."""
+    eval_env_options: dict[str, Any] = field(default_factory=dict)
+    """These two are laid over the run's own options."""
 
 
 def resume_with_progress(folder: Path, overrides: ResumeFlags, ranks: Ranks) -> "upslope.Run":
@@ -31,6 +33,9 @@ def resume_with_progress(folder: Path, overrides: ResumeFlags, ranks: Ranks) -> 
     steps = None
     if overrides.steps is not None:
         steps = config.replace(steps=overrides.steps).steps  # Reads and checks text such as `1e6`.
+    eval_options = None
+    if overrides.eval_env_options:
+        eval_options = (config.eval_env_options or {}) | overrides.eval_env_options
     with training_progress(steps or config.steps) as show_row:
         return upslope.resume(
             folder,
@@ -39,6 +44,8 @@ def resume_with_progress(folder: Path, overrides: ResumeFlags, ranks: Ranks) -> 
             network=overrides.network,
             env_options=config.env_options | overrides.env_options,
             wrappers=overrides.wrappers,
+            eval_env=overrides.eval_env,
+            eval_env_options=eval_options,
             on_update=show_row if ranks.is_first else None,
         )
 

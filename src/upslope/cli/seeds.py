@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from upslope.cli.guards import explaining_lack_of_memory, hosting_user_code
 from upslope.cli.report import compare_runs
@@ -33,7 +34,7 @@ from upslope.text import command_line
 def train_seeds(parent: Path, config: RunConfig, seed_words: Sequence[str]) -> Outcome:
     """Train the config once for each seed in the words after `--seeds`, and compare the runs."""
     require_own_page(parent / REPORT)
-    config = recordable(config, config.env, config.network, config.init)
+    config = recordable(config, config.env, config.network, config.init, config.eval_env)
     seed_configs = _configs_for_seeds(config, seed_words)
     if holds_run(parent):
         raise InputError(f"{parent} already holds a run. Name another folder.")
@@ -81,15 +82,18 @@ def _code_and_secrets(config: RunConfig) -> ResumeFlags:
     The run reads all other settings from its folder. But secret env options are never written to a
     folder, and code that only a folder names is not imported unless the user trusts that folder.
     """
-    secrets = {}
-    for name in secret_options(config.env_options):
-        secrets[name] = config.env_options[name]
     return ResumeFlags(
         env=config.env,
         network=config.network,
         wrappers=config.wrappers or None,
-        env_options=secrets,
+        eval_env=config.eval_env,
+        env_options=_secrets_among(config.env_options),
+        eval_env_options=_secrets_among(config.eval_env_options or {}),
     )
+
+
+def _secrets_among(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in secret_options(options)}
 
 
 def _train_and_compare(parent: Path, names: Sequence[str], overrides: ResumeFlags) -> Outcome:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from upslope.cli.parsing import add_env_option, add_wrapper
+from upslope.cli.parsing import add_env_option, add_eval_env_option, add_wrapper
 from upslope.config.algorithms import ALGORITHMS
 from upslope.config.file import read_config
 from upslope.config.run import RunConfig
@@ -35,6 +35,7 @@ def add_settings(parser: argparse.ArgumentParser, without: Collection[str] = ())
         "and the env. Arguments and flags override it.",
     )
     add_env_option(parser)
+    add_eval_env_option(parser)
     add_wrapper(parser, "those in the config file")
     for name, field in RunConfig.model_fields.items():
         # A field without a description, such as `env` or `ranks`, gets no flag of its own name.
@@ -74,6 +75,9 @@ def _with_arguments(from_file: dict[str, Any], arguments: argparse.Namespace) ->
     if arguments.hidden is not None:  # As one text, since a word may be `64,64` or `64x64`.
         settings["hidden"] = " ".join(arguments.hidden)
     settings["env_options"] = from_file.get("env_options", {}) | dict(arguments.env_option)
+    if arguments.eval_env_option:
+        eval_options = from_file.get("eval_env_options", {})
+        settings["eval_env_options"] = eval_options | dict(arguments.eval_env_option)
     if "algorithm" not in settings:
         raise InputError("Name an algorithm and an env, as in: upslope train ppo CartPole-v1")
     return RunConfig.from_flat(settings)
@@ -85,7 +89,7 @@ def _require_trust_in_recorded_code(
     """Refuse code that only a run's folder names, unless the user trusts that folder. Code that
     the arguments name is the user's own choice."""
     recorded: dict[str, Any] = {}
-    for name in "env", "wrappers", "network":
+    for name in "env", "wrappers", "network", "eval_env", "init":
         if getattr(arguments, name) is None:
             recorded[name] = getattr(config, name)
     require_trusted_run(folder, **recorded)

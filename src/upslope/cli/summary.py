@@ -14,6 +14,7 @@ from upslope.text import command_line
 if TYPE_CHECKING:
     from upslope.api import Run
     from upslope.report.learning import Learning
+    from upslope.report.run_data import RunData
 
 
 def summarize(run: "Run") -> Outcome | None:
@@ -40,22 +41,22 @@ def summarize(run: "Run") -> Outcome | None:
     ]
     if sampling_gap := final_sampling_gap(record):
         lines.append(sampling_gap)
-    lines.append(_verdict(learning, config))
+    lines.append(_verdict(learning, record))
 
     result = {"path": str(run.path), "backend": config.backend, **last_row}
     result["learning"] = None if learning is None else learning.as_json()
     return Outcome(result, "\n".join(lines))
 
 
-def _verdict(learning: "Learning | None", config: RunConfig) -> str:
+def _verdict(learning: "Learning | None", record: "RunData") -> str:
     """Say whether the run learned. If the env may be why it did not, suggest `upslope check`."""
-    from upslope.report.learning import NO_VERDICT, check_command
+    from upslope.report.learning import check_command, no_verdict
 
     if learning is None:
-        return NO_VERDICT
+        return no_verdict(record)
     verdict = f"{learning.headline}: {learning.details}"
     if learning.needs_check:
-        verdict += f" To find out why: {check_command(config)}"
+        verdict += f" To find out why: {check_command(record.config)}"
     return verdict
 
 
@@ -69,11 +70,12 @@ def _eval_command(folder: Path, config: RunConfig) -> str:
         words.append(folder / BEST)
         # Given a policy file and not a folder, `eval` imports only the code that its flags name.
         words += wrapper_flags(config.wrappers)
-        if config.env is not None and ":" in config.env:
-            words += ["--env", config.env]
+        env = config.eval_env or config.env
+        if env is not None and ":" in env:
+            words += ["--env", env]
     else:
         words.append(folder)
     if config.network is not None:
         words += ["--network", config.network]
-    words += secret_flags(config.env_options)
+    words += secret_flags(config.eval_env_options or config.env_options)
     return command_line(*words)

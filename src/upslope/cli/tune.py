@@ -109,7 +109,7 @@ def _read_run_config(arguments: argparse.Namespace) -> RunConfig:
     # This marks `steps` as given by the user. best.toml may leave out the settings that were not
     # given, and it should always record how long the trials trained.
     config = config.replace(steps=config.steps)
-    config = recordable(config, config.env, config.network, config.init)
+    config = recordable(config, config.env, config.network, config.init, config.eval_env)
     if config.env is None:
         raise InputError("Name an env, as in: upslope tune ppo CartPole-v1 --out runs/study")
     return config.replace(ranks=None)
@@ -170,6 +170,7 @@ def _summarize(results: "Results", out: Path) -> Outcome:
     config_file = out / BEST_CONFIG
     report = out / REPORT
     secrets = secret_flags(results.config.env_options)
+    secrets += secret_flags(results.config.eval_env_options or {}, "--eval-env-option")
 
     lines = [
         f"The winner is trial {winner.number}: {_spell_settings(winner)}",

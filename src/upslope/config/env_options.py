@@ -102,11 +102,11 @@ def as_flags(options: dict[str, Any]) -> list[str] | None:
     return flags + secret_flags(options)
 
 
-def secret_flags(options: dict[str, Any]) -> list[str]:
+def secret_flags(options: dict[str, Any], flag: str = "--env-option") -> list[str]:
     """Return `--env-option NAME=...` for each secret option, which the user has to fill in."""
     flags = []
     for name in secret_options(options):
-        flags += ["--env-option", f"{name}=..."]
+        flags += [flag, f"{name}=..."]
     return flags
 
 

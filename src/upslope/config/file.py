@@ -1,7 +1,8 @@
 """Reads and writes config files. A run's own `settings.toml` is one.
 
-Settings stand at the top of the file. Two tables may follow: `[env_options]`, and `[versions]`,
-which records the libraries that made a run and a *fingerprint*, or hash, of the user's own code.
+Settings stand at the top of the file. Tables may follow: `[env_options]`, `[eval_env_options]` and
+`[versions]`, which records the libraries that made a run and a *fingerprint*, or hash, of the
+user's own code.
 """
 
 import tomllib
@@ -15,13 +16,13 @@ from typing import Any
 import tomli_w
 
 from upslope.config.env_options import restored, stored
-from upslope.config.run import RunConfig
+from upslope.config.run import RunConfig, names_a_rule
 from upslope.config.validation import has_thousands_dot
 from upslope.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 """The newest format of a run folder, apart from its policy files, which carry their own number.
-Settings that format 1 can hold are still written in format 1."""
+Settings are written in the oldest format that can hold them."""
 
 MAX_BYTES = 1_000_000
 
@@ -37,13 +38,16 @@ def read_config(path: Path) -> dict[str, Any]:
     _check_format(path, settings.pop("format", FORMAT))
     for name, value in settings.items():
         is_table = isinstance(value, dict)
-        should_be_table = name == "env_options"
+        should_be_table = name in ("env_options", "eval_env_options")
         if is_table != should_be_table:
             raise InputError(
                 f"In {path}, {name} has the wrong form. Settings stand at the top of the file, "
-                "under no heading; only the env's options follow one, [env_options]."
+                "under no heading; only the env's options follow one, [env_options] or "
+                "[eval_env_options]."
             )
     settings["env_options"] = restored(settings.get("env_options", {}))
+    if "eval_env_options" in settings:
+        settings["eval_env_options"] = restored(settings["eval_env_options"])
     return settings
 
 
@@ -92,6 +96,8 @@ def config_text(
 
     document = {"format": file_format, **settings}
     document["env_options"] = stored(config.env_options)
+    if config.eval_env_options is not None:
+        document["eval_env_options"] = stored(config.eval_env_options)
     document["versions"] = versions() | (fingerprints or {})
     return f"# {heading}\n{tomli_w.dumps(document)}"
 
@@ -108,6 +114,8 @@ def versions() -> dict[str, str]:
 
 def _oldest_format_for(config: RunConfig) -> int:
     """Return the oldest format that can hold the config, so that older releases can read it."""
+    if config.has_eval_env or names_a_rule(config.init):
+        return 3
     if config.wrappers or config.algorithm.recurrent or config.has_goal:
         return 2
     return 1

@@ -4,6 +4,7 @@ Settings hold only what a file can: code is recorded by a name such as `file.py:
 object that has no such name is recorded as `UNNAMED`.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
@@ -29,6 +30,8 @@ MAX_WRAPPERS = 64
 
 MAX_EPISODES = 10_000_000
 """The most episodes in one evaluation."""
+
+_EVALUATIONS_IN_A_RUN = 10
 
 UNNAMED = "(a Python object)"
 """Recorded in place of a Python object, so that a rerun asks for it and does not leave it out."""
@@ -60,11 +63,24 @@ class RunConfig(Validated):
     network: Annotated[
         str | None, Field(description="A network of your own, as `file.py:name` or `module:name`.")
     ] = None
-    init: Annotated[str | None, Field(description="A run folder or policy to start from.")] = None
+    init: Annotated[
+        str | None,
+        Field(
+            description="A run folder or policy to start from, or a rule to imitate first, as "
+            "`file.py:name`."
+        ),
+    ] = None
+    eval_env: Annotated[
+        str | None, Field(description="The env that evaluations play, if not the training's own.")
+    ] = None
+    eval_env_options: dict[str, Any] | None = None
+    """None stands for `env_options`."""
     eval_every: Annotated[
         Whole,
         Field(
-            ge=0, description="Steps between evaluations, which choose the best policy; 0 is off."
+            ge=0,
+            description="Steps between evaluations, which choose the best policy. 0 is off, or "
+            "with an evaluation env, a tenth of `steps`.",
         ),
     ] = 0
     eval_episodes: Annotated[
@@ -89,6 +105,17 @@ class RunConfig(Validated):
     def goal(self) -> Goal:
         """The metric that the run is judged by, and the value at which it stops."""
         return Goal.of(self.metric, self.stop_at, evaluates=self.eval_every > 0)
+
+    @property
+    def has_eval_env(self) -> bool:
+        """Whether evaluations play an env of their own, or the same with options of their own."""
+        return self.eval_env is not None or self.eval_env_options is not None
+
+    def with_evaluations(self) -> Self:
+        """Return the config with evaluations switched on, if it has an env for them."""
+        if self.eval_every or not self.has_eval_env:
+            return self
+        return self.replace(eval_every=max(1, self.steps // _EVALUATIONS_IN_A_RUN))
 
     @property
     def has_goal(self) -> bool:
@@ -184,53 +211,72 @@ class CompiledConfig(Validated):
     max_steps: Annotated[Whole, Field(ge=1)] | None = None
 
 
-def recordable(config: RunConfig, env: object, network: object, init: object) -> RunConfig:
-    """Return the config as it is saved, with the env, the network and `init` that the user gave.
+def recordable(
+    config: RunConfig, env: object, network: object, init: object, eval_env: object
+) -> RunConfig:
+    """Return the config as it is saved, with the envs, the network and `init` that the user gave.
 
-    Paths become absolute. An option, a network or an `init` that is a Python object becomes
-    `UNNAMED`. The env becomes None if it is a Python object, or if one of its options is.
+    Paths become absolute. The env becomes None if it is a Python object, or if one of its options
+    is. Any other Python object becomes `UNNAMED`.
     """
-    options = {}
-    for name, value in config.env_options.items():
-        if can_store({name: value}):
-            options[name] = deepcopy(value)  # The env may change a list that it is given.
-        else:
-            options[name] = UNNAMED
-    config = config.replace(env_options=options)
+    config = config.replace(env_options=_recordable_options(config.env_options))
+    if config.eval_env_options is not None:
+        config = config.replace(eval_env_options=_recordable_options(config.eval_env_options))
 
     env_name = None
-    if isinstance(env, str) and not unnamed_options(config):
+    if isinstance(env, str) and not unnamed_options(config.env_options):
         env_name = absolute_name(env)
     return config.replace(
         env=env_name,
-        network=_network_name(network),
+        eval_env=_code_name(eval_env),
+        network=_code_name(network),
         init=_init_name(init),
         wrappers=absolute_wrappers(config.wrappers),
     )
 
 
-def _network_name(network: object) -> str | None:
-    """Return what the settings record for the user's network."""
-    if network is None:
+def _recordable_options(options: dict[str, Any]) -> dict[str, Any]:
+    recorded = {}
+    for name, value in options.items():
+        if can_store({name: value}):
+            recorded[name] = deepcopy(value)  # The env may change a list that it is given.
+        else:
+            recorded[name] = UNNAMED
+    return recorded
+
+
+def _code_name(code: object) -> str | None:
+    """Return what the settings record for a network or an evaluation env."""
+    if code is None:
         return None
-    if isinstance(network, str):
-        return absolute_name(network)
+    if isinstance(code, str):
+        return absolute_name(code)
     return UNNAMED
 
 
+def names_a_rule(init: object) -> bool:
+    """Say whether `init` is a name such as `rules.py:greedy`, and not the path of a policy."""
+    if not isinstance(init, str):
+        return False
+    location, _, member = init.strip().rpartition(":")
+    is_module = len(location) > 1 and all(part.isidentifier() for part in location.split("."))
+    is_code = member.isidentifier() and (is_module or location.endswith(".py"))
+    return is_code and not os.path.exists(init)  # noqa: PTH110  It never raises.
+
+
 def _init_name(init: object) -> str | None:
-    """Return what the settings record for the policy that a run starts from."""
-    if init is None:
-        return None
+    """Return what the settings record for the policy or the rule that a run starts from."""
+    if init is None or names_a_rule(init):
+        return _code_name(init)
     if isinstance(init, str | PathLike) and init != UNNAMED:
         return str(absolute(init))
     return UNNAMED
 
 
-def unnamed_options(config: RunConfig) -> list[str]:
+def unnamed_options(options: Mapping[str, Any]) -> list[str]:
     """List the env options that were Python objects, and so are recorded without their value."""
     names = []
-    for name, value in config.env_options.items():
+    for name, value in options.items():
         if isinstance(value, str) and value == UNNAMED:
             names.append(name)
     return names

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from upslope.arrays import Array
+from upslope.envs.calls import MethodCall
 from upslope.envs.interface import Envs, EnvState, Step
 from upslope.policy.observation_layout import Layout, columns
 
@@ -25,6 +26,7 @@ class FrameStack:
         self.envs = envs
         self.frames = frames
         self.label = envs.label
+        self.class_name = envs.class_name
         self.count = envs.count
         self.has_time_limit = envs.has_time_limit
         self.observation_space = batch_space(envs.observation_space, frames)
@@ -62,6 +64,17 @@ class FrameStack:
         starts_episode = step.terminated | step.truncated | ~step.valid
         self.stacks = self._push(self.stacks, step.observations, starts_episode)
         return step._replace(observations=self.stacks, final_observations=final_stacks)
+
+    def call(self, call: MethodCall) -> list[Any]:
+        return self.envs.call(call)
+
+    def newest_frames(self, stacks: Array) -> Array:
+        """Return the last frame of each stack, as the envs inside gave it."""
+        frames = np.empty(len(stacks), Layout(self.envs.observation_space).dtype)
+        frame_leaves = columns(frames)
+        for stack_leaf, index in zip(columns(stacks), self._frame_leaves, strict=True):
+            frame_leaves[index][...] = stack_leaf[:, -1]
+        return frames
 
     def follow(self) -> None:
         """Prepare for `save`, and remember the stacks that `save(at_start=True)` will need."""

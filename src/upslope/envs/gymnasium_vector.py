@@ -15,10 +15,11 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from upslope.arrays import Array
-from upslope.envs.interface import EnvState, Step
+from upslope.envs.calls import MethodCall
+from upslope.envs.interface import EnvState, Step, class_name_of
 from upslope.envs.masks import GetMask, MaskReader, MasksByEnv
 from upslope.envs.old_gym import five_values
 from upslope.envs.state.saver import StateSaver
@@ -60,6 +61,7 @@ class VectorEnvs:
         """The single envs inside, if they can be reached from this process."""
         if isinstance(env.unwrapped, SyncVectorEnv):
             self._inner_envs = env.unwrapped.envs
+        self.class_name = class_name_of([*self._inner_envs, env][0].unwrapped)
         for inner_env in self._inner_envs:
             _validate_each_step(inner_env)
         widen_columns_on_demand(env.unwrapped)
@@ -115,6 +117,15 @@ class VectorEnvs:
         else:
             self.masks = self._mask_reader.all_legal
         return Step(observations, rewards, terminated, truncated, valid, final_observations, infos)
+
+    def call(self, call: MethodCall) -> list[Any]:
+        """Call a method on each env inside or, if there are none, once on the vector env."""
+        core = self._env.unwrapped
+        if self._inner_envs:
+            return [call.make_on(layers_of(env, gymnasium.Wrapper)) for env in self._inner_envs]
+        if isinstance(core, AsyncVectorEnv):
+            return list(core.call(call.name, *call.args, **call.kwargs))
+        return [call.make_on(layers_of(self._env, VectorWrapper))]
 
     def follow(self) -> None:
         """Start to track the env's state, so that `save` can be called."""

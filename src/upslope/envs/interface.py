@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from gymnasium.spaces import Space
 
 from upslope.arrays import Array
+from upslope.envs.calls import MethodCall
 
 
 class Step(NamedTuple):
@@ -43,6 +44,8 @@ class Envs(Protocol):
 
     label: str
     """The env's name in messages."""
+    class_name: str
+    """The id with which the env inside any wrappers was made, or else its class."""
     count: int
     observation_space: Space[Any]
     """The space of a single env, as is `action_space`."""
@@ -62,6 +65,9 @@ class Envs(Protocol):
     def step(self, actions: Array) -> Step:
         """Give each env its action, and return what came of it."""
 
+    def call(self, call: MethodCall) -> list[Any]:
+        """Call a method on each env, with its own copy of the arguments. Returns the results."""
+
     def follow(self) -> None:
         """Start to track the envs' state, which `save` and `restore` need.
 
@@ -77,3 +83,8 @@ class Envs(Protocol):
         Call `follow` first. `masks` is stale until the next step. Restoring can also go wrong
         without raising, so check the observations afterwards.
         """
+
+
+def class_name_of(env: Any) -> str:
+    """Return the id with which an env was made, or else the name of its class."""
+    return str(getattr(getattr(env, "spec", None), "id", type(env).__name__))

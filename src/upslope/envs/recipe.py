@@ -1,4 +1,4 @@
-"""The user's own parts of a run: the env, its options, its wrappers and the network."""
+"""The user's own parts of a run: the envs, their options, their wrappers and the network."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,7 +10,9 @@ from upslope.config.run import (
     absolute_name,
     absolute_wrappers,
     recordable,
+    unnamed_options,
 )
+from upslope.credentials import withheld_options
 from upslope.envs.imports import module_named
 from upslope.envs.lookup import EnvLike, EnvSource, find_env
 from upslope.envs.state.fingerprint import combined, fingerprint
@@ -31,30 +33,47 @@ class Recipe:
     options: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()
     network: MakeNetwork | str | None = None
+    eval_env: EnvLike | None = None
+    eval_options: dict[str, Any] | None = None
+    """For these two, None stands for the training's own."""
 
     @classmethod
     def named_in(cls, config: RunConfig) -> Self:
         """Return the recipe that a config records. The config has to name its env."""
         assert config.env is not None
-        return cls(config.env, config.env_options, config.wrappers, config.network)
+        return cls(
+            env=config.env,
+            options=config.env_options,
+            wrappers=config.wrappers,
+            network=config.network,
+            eval_env=config.eval_env,
+            eval_options=config.eval_env_options,
+        )
+
+    def for_evaluation(self) -> "Recipe":
+        """Return the recipe of the env that the run's evaluations play."""
+        env = self.env if self.eval_env is None else self.eval_env
+        options = self.options if self.eval_options is None else self.eval_options
+        return Recipe(env, options, self.wrappers)
 
     def recorded_in(self, config: RunConfig, init: object) -> RunConfig:
         """Return the config as it is saved, with the parts of this recipe filled in.
 
         `init` is the policy that the run starts from, as the user gave it. It is recorded too.
         """
-        config = config.replace(env_options=self.options, wrappers=self.wrappers)
-        return recordable(config, self.env, self.network, init)
+        config = config.replace(
+            env_options=self.options, eval_env_options=self.eval_options, wrappers=self.wrappers
+        )
+        return recordable(config, self.env, self.network, init, self.eval_env)
 
     def with_absolute_names(self) -> Self:
         """Return a copy in which each `file.py:name` has the file's absolute path."""
-        env = self.env
-        if isinstance(env, str):
-            env = absolute_name(env)
-        network = self.network
-        if isinstance(network, str):
-            network = absolute_name(network)
-        return replace(self, env=env, wrappers=absolute_wrappers(self.wrappers), network=network)
+        changes: dict[str, Any] = {"wrappers": absolute_wrappers(self.wrappers)}
+        for part in "env", "eval_env", "network":
+            name = getattr(self, part)
+            if isinstance(name, str):
+                changes[part] = absolute_name(name)
+        return replace(self, **changes)
 
     def require_complete(self) -> None:
         """Refuse a recipe that was read from a file, and lacks a part that was a Python object."""
@@ -68,12 +87,22 @@ class Recipe:
                 "The network of the run was a Python object. Name it with --network, or in Python, "
                 "give it again as network."
             )
-        for name, value in self.options.items():
-            if isinstance(value, str) and value == UNNAMED:
-                raise InputError(
-                    f"The env option {name!r} of the run was a Python object. Give it again, in "
-                    "env_options or with --env-option."
-                )
+        if self.eval_env == UNNAMED:
+            raise InputError(
+                "The evaluation env of the run was a Python object. Name it with --eval-env, or in "
+                "Python, give it again as eval_env."
+            )
+        if names := unnamed_options(self.options):
+            raise InputError(
+                f"The env option {names[0]!r} of the run was a Python object. Give it again, in "
+                "env_options or with --env-option."
+            )
+        eval_options = self.eval_options or {}
+        if names := unnamed_options(eval_options) + withheld_options(eval_options):
+            raise InputError(
+                f"The evaluation's option {names[0]!r} was a Python object or a secret, and is not "
+                "stored. Give it again, in eval_env_options or with --eval-env-option."
+            )
 
     def scoring_source(self, preprocessing: dict[str, Any], has_begun: bool = False) -> EnvSource:
         """Find the env for an evaluation, in which each copy takes a seed of its own.

@@ -14,12 +14,14 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from upslope.arrays import Array
+from upslope.envs.calls import MethodCall
 from upslope.envs.info import numbers_in
 from upslope.envs.interface import Envs, EnvState, Step
 from upslope.envs.lookup import EnvSource, register, registrations
 from upslope.envs.make import make_envs
 from upslope.envs.random_state import global_states, seed_globals, set_global_states
 from upslope.errors import RunError, describe
+from upslope.parallel.plumbing import Parcel
 from upslope.parallel.processes import Parent, Workers, running_workers
 
 MakeTask = Callable[[Envs, Parent], Callable[[Any], Any]]
@@ -46,6 +48,7 @@ class _Description(NamedTuple):
     """What a worker tells the main process about its share."""
 
     label: str
+    class_name: str
     size: int
     observation_space: Space[Any]
     action_space: Space[Any]
@@ -63,6 +66,7 @@ class SubprocEnvs:
         self._workers = workers
         shares: list[_Description] = self._call_all("describe")
         self.label = shares[0].label
+        self.class_name = shares[0].class_name
         self.observation_space = shares[0].observation_space
         self.action_space = shares[0].action_space
         self.has_time_limit = shares[0].has_time_limit
@@ -88,6 +92,13 @@ class SubprocEnvs:
         self.masks = np.concatenate(masks)
         return _join_steps(steps)
 
+    def call(self, call: MethodCall) -> list[Any]:
+        """Call a method on every worker's envs, and return the results."""
+        results = []
+        for share_results in self._call_all("call", Parcel(call)):
+            results += share_results
+        return results
+
     def assign(self, make_task: MakeTask) -> None:
         """Have each worker make its task, which `perform` will call."""
         self._call_all("assign", make_task)
@@ -109,7 +120,7 @@ class SubprocEnvs:
     def restore(self, data: Any) -> list[str]:
         """Load what `save` gave, and return the names of any state that was not restored."""
         left_out = []
-        for names in self._call_with("restore", data["workers"]):
+        for names in self._call_with("restore", [Parcel(share) for share in data["workers"]]):
             left_out += names
         return left_out
 
@@ -185,7 +196,12 @@ class _Share:
     def describe(self) -> _Description:
         envs = self._envs
         return _Description(
-            envs.label, envs.count, envs.observation_space, envs.action_space, envs.has_time_limit
+            envs.label,
+            envs.class_name,
+            envs.count,
+            envs.observation_space,
+            envs.action_space,
+            envs.has_time_limit,
         )
 
     def reset(self, seed: int) -> tuple[Array, Array]:
@@ -204,6 +220,9 @@ class _Share:
         for info in step.infos:
             infos.append(numbers_in(info) if info else {})
         return step._replace(infos=infos), self._envs.masks
+
+    def call(self, call: MethodCall) -> Parcel:
+        return Parcel(self._envs.call(call))
 
     def assign(self, make_task: MakeTask) -> None:
         self._task = make_task(self._envs, self._parent)

@@ -10,8 +10,9 @@ import gymnasium
 import numpy as np
 
 from upslope.arrays import Array
+from upslope.envs.calls import MethodCall
 from upslope.envs.info import copy_info
-from upslope.envs.interface import EnvState, Step
+from upslope.envs.interface import EnvState, Step, class_name_of
 from upslope.envs.masks import MaskReader, MasksByEnv
 from upslope.envs.old_gym import five_values, modern_space, modernize, start
 from upslope.envs.state.saver import StateSaver
@@ -40,6 +41,7 @@ class SyncEnvs:
         self.has_time_limit = _has_time_limit(envs[0])
         self.layers = [layers_of(env, gymnasium.Wrapper) for env in envs]
         """The layers of each env."""
+        self.class_name = class_name_of(self.layers[0][-1])
         self._envs = envs
         self._autoreset = autoreset
         self._layout = Layout(self.observation_space)
@@ -129,6 +131,10 @@ class SyncEnvs:
 
         self.masks = self._mask_reader.read(observations, masks)
         return step
+
+    def call(self, call: MethodCall) -> list[Any]:
+        """Call a method on each env, and return the results."""
+        return [call.make_on(layers) for layers in self.layers]
 
     def some(self, rows: slice) -> "SyncEnvs":
         """Return a batch of some of the same env objects.

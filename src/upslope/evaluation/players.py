@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ from upslope.envs.imports import import_named
 from upslope.envs.interface import Envs
 from upslope.errors import InputError, RunError, describe, did_you_mean, refusing
 from upslope.evaluation.baseline_io import ActionReader, unpack_observation
+from upslope.evaluation.sb3_baseline import Sb3Baseline, is_sb3_model
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.file import spaces_match
 from upslope.policy.model import Agent
@@ -51,6 +53,8 @@ def player_for(policy: Any, deterministic: bool = True) -> Player:
         return AgentPlayer(agent_of(policy), deterministic)
     if isinstance(policy, str) and _means_random(policy):
         return RandomPlayer()
+    if is_sb3_model(policy):
+        return FunctionPlayer(Sb3Baseline(policy, deterministic))
     # A class was given in the place of an instance, as in `--baseline file.py:Controller`.
     if isinstance(policy, type) and hasattr(policy, "act"):
         with refusing(f"{policy.__name__} cannot be made with no arguments, so give an instance"):
@@ -186,11 +190,12 @@ class FunctionPlayer:
     side_by_side = False
 
     def __init__(self, baseline: Any) -> None:
+        self._baseline = baseline
         self._function = getattr(baseline, "act", baseline)
         self._reset = getattr(baseline, "reset", None)
-        self._label = getattr(baseline, "__name__", type(baseline).__name__)
+        self.label = getattr(baseline, "__name__", type(baseline).__name__)
         self._takes_mask = _takes_mask(self._function)
-        self._action_reader = ActionReader(self._label)
+        self._action_reader = ActionReader(self.label)
 
     def fitted(self, envs: Envs) -> Envs:
         self._observation_layout = Layout(envs.observation_space)
@@ -200,13 +205,11 @@ class FunctionPlayer:
 
     def start(self, envs: Envs, rng: np.random.Generator, env_indices: range) -> Act:
         """Reset the baseline, and return a function that has it act in the one env given."""
-        if callable(self._reset):
-            self._reset()
+        self.start_episode()
         [index] = env_indices
 
         def act(observations: Array, masks: Array) -> Array:
-            answer = self._ask(observations, masks, index)
-            action = self._action_reader.read(answer, masks[index])
+            action = self.action_in(observations, masks, index)
             if envs.count == 1:
                 return action
             # It is a vector env, whose other copies have to be stepped too.
@@ -214,6 +217,20 @@ class FunctionPlayer:
             return np.concatenate([others[:index], action, others[index + 1 :]])
 
         return act
+
+    def copy(self) -> "FunctionPlayer":
+        """Return a player with its own copy of the baseline, for an episode beside this one's."""
+        with refusing(f"{self.label} cannot be copied, and each env needs its own"):
+            return FunctionPlayer(deepcopy(self._baseline))
+
+    def start_episode(self) -> None:
+        """Reset the baseline, if it can be."""
+        if callable(self._reset):
+            self._reset()
+
+    def action_in(self, observations: Array, masks: Array, index: int) -> Array:
+        """Return the baseline's action for one env, checked, as a batch of one."""
+        return self._action_reader.read(self._ask(observations, masks, index), masks[index])
 
     def _ask(self, observations: Array, masks: Array, index: int) -> Any:
         """Call the baseline with one env's observation, and with its mask if it takes that."""
@@ -226,7 +243,7 @@ class FunctionPlayer:
             # Unpacked again, since the baseline may have changed its copy.
             given = unpack_observation(self._observation_layout, observations, index)
             raise RunError(
-                f"{self._label} raised {describe(error)}. It was given {given!r:.300}"
+                f"{self.label} raised {describe(error)}. It was given {given!r:.300}"
             ) from error
 
 

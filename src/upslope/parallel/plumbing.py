@@ -2,6 +2,7 @@
 
 import io
 import marshal
+import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,16 @@ def pickle_with_code(value: object) -> bytes:
     buffer = io.BytesIO()
     _CodePickler(buffer).dump(value)
     return buffer.getvalue()
+
+
+class Parcel:
+    """Carries a value that may hold code through a plain pickle. It arrives as the value itself."""
+
+    def __init__(self, value: object) -> None:
+        self._pickled = pickle_with_code(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
 
 
 @contextmanager

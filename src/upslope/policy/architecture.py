@@ -47,6 +47,8 @@ class Architecture:
     """Whether there is a critic."""
     lstm: int = 0
     """The LSTM's width, or 0 for none. The MLPs read its output beside the features."""
+    has_mlps: bool = True
+    """False if the trunk itself gives the actor's outputs, and after them the value."""
 
     @property
     def memory_size(self) -> int:
@@ -55,13 +57,15 @@ class Architecture:
 
     @property
     def actor_widths(self) -> tuple[int, ...]:
-        """The number of the actor's inputs, and then of each layer's outputs."""
+        """The number of the actor's inputs, and then of each layer's outputs. Empty with no MLP."""
+        if not self.has_mlps:
+            return ()
         return (self.features + self.lstm, *self.hidden, self.outputs)
 
     @property
     def critic_widths(self) -> tuple[int, ...]:
-        """The number of the critic's inputs, then of each layer's outputs. Empty with no critic."""
-        if not self.critic:
+        """The number of the critic's inputs, then of each layer's outputs. Empty with no MLP."""
+        if not self.critic or not self.has_mlps:
             return ()
         return (self.features + self.lstm, *self.hidden, 1)
 

@@ -6,10 +6,11 @@ Every distribution has `size`, the number of outputs that it reads, and these me
     sample(outputs, raw_log_std, noise)  turns them into actions, `[batch, group or axis]`
     mode(outputs)                        gives the likeliest actions
     to_env(actions)                      converts either into what the env takes
+    from_env(env_actions)                converts the other way, for actions that are imitated
 
 An action here is on the distribution's own scale. Rollouts store it so, and log-probabilities refer
-to it. `to_env` clips and rescales it, and nothing ever maps it back. Each backend adds the
-log-probabilities, the entropies and their gradients.
+to it. `to_env` clips and rescales it, so a policy's own action is never mapped back. Each backend
+adds the log-probabilities, the entropies and their gradients.
 
 `sample` is a function of each sample's `noise`, which has a fixed size. So a rollout's noise can be
 drawn beforehand, and its actions are the same wherever they are then taken.
@@ -106,6 +107,10 @@ class Categorical:
             env_actions = env_actions + self._start
         return env_actions.astype(self.space.dtype)
 
+    def from_env(self, env_actions: Array) -> Array:
+        """Return the choices as `[batch, group]`, counted from zero."""
+        return np.asarray(env_actions.astype(np.int64) - self._start).reshape(len(env_actions), -1)
+
     def _softmax(self, outputs: Array) -> Array:
         """Return the probabilities as `[batch, group, choice]`."""
         logits = self._logits_by_group(outputs)
@@ -156,6 +161,10 @@ class Gaussian:
         """Scale the actions to the space's bounds, and clip them there."""
         return self.bounds.rescale(actions)
 
+    def from_env(self, env_actions: Array) -> Array:
+        """Scale the actions so that the space's bounds are ±1."""
+        return self.bounds.unscale(env_actions).astype(np.float32)
+
     def at_bounds(self, actions: Array) -> Array:
         """Say for each of `[batch, axis]` whether the env gets one of the space's bounds for it."""
         return self.bounds.reached(actions, self._edge)
@@ -181,6 +190,11 @@ class Squashed(Gaussian):
         numbers = actions.ravel().tolist()
         squashed = np.fromiter(map(math.tanh, numbers), np.float64, len(numbers))
         return self.bounds.rescale(squashed.reshape(actions.shape))
+
+    def from_env(self, env_actions: Array) -> Array:
+        """Return the draws that are squashed into these actions, or nearly so at the bounds."""
+        limit = math.tanh(self._edge)
+        return np.asarray(np.arctanh(super().from_env(env_actions).clip(-limit, limit)))
 
 
 class Circular:
@@ -243,6 +257,10 @@ class Circular:
     def to_env(self, actions: Array) -> Array:
         """Scale the angles from ±π to the space's bounds."""
         return self.bounds.rescale(actions.astype(np.float64) / math.pi)
+
+    def from_env(self, env_actions: Array) -> Array:
+        """Scale the actions so that the space's bounds are ±π."""
+        return (self.bounds.unscale(env_actions) * math.pi).astype(np.float32)
 
 
 Continuous = Gaussian | Squashed | Circular
@@ -348,6 +366,22 @@ class Joint:
         for part, part_actions in zip(self.parts, self.split_actions(actions), strict=True):
             env_actions.append(part.to_env(part_actions))
         return self.assemble(env_actions)
+
+    def from_env(self, env_actions: Array) -> Array:
+        """Convert a batch of the `layout`'s records into the parts' actions, side by side."""
+        choices = []
+        numbers = []
+        for leaf, batch in zip(
+            self.layout.leaves.values(), self.layout.split(env_actions), strict=True
+        ):
+            values = batch.reshape(len(batch), -1)
+            if isinstance(leaf, Box):
+                numbers.append(values)
+            else:
+                choices.append(values - first_choices(leaf))
+        if self.continuous is not None:
+            numbers = [self.continuous.from_env(np.hstack(numbers))]
+        return np.hstack(choices + numbers).astype(np.float32)
 
     def assemble(self, part_actions: Sequence[Array]) -> Array:
         """Build a batch of actions for the env, as records with a field for each leaf.

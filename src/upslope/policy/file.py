@@ -10,6 +10,7 @@ network. *Moments* are the statistics by which one part of the observation is no
 """
 
 import json
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,6 +86,7 @@ def write_stored(agent: StoredAgent, path: Path) -> None:
 
 def read_stored(path: Path) -> StoredAgent:
     """Read a policy file. Raises `InputError` if it is damaged, or of too new a format."""
+    _refuse_sb3_archive(path)
     with reading_policy_file(path), safe_open(path, framework="numpy") as file:
         header = file.metadata() or {}
         description = json.loads(header[HEADER_KEY])
@@ -103,6 +105,21 @@ def read_stored(path: Path) -> StoredAgent:
         if written_checksum not in (None, _checksum(agent)):
             raise ValueError("its contents do not match its checksum")
     return agent
+
+
+def _refuse_sb3_archive(path: Path) -> None:
+    """Raise `InputError` for a model that Stable-Baselines3 has saved. Only its index is read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except Exception:  # Whatever else the file is, reading it as a policy will say so.
+        return
+    if "policy.pth" in names:
+        raise InputError(
+            f"{path} is a Stable-Baselines3 (SB3) model. It holds pickles, which Upslope never "
+            "opens. Load it with SB3, and convert it: "
+            f"upslope.from_sb3(PPO.load({str(path)!r})).save('policy.safetensors')"
+        )
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from upslope.arrays import Array, aligned_zeros
+from upslope.errors import InputError
 from upslope.policy.architecture import Architecture
 from upslope.policy.distributions import Distribution
 from upslope.policy.masks import masked
@@ -45,6 +46,8 @@ class Trunk(Protocol):
 
     size: int
     """The number of features that it returns."""
+    gives_outputs: bool
+    """Whether those are the actor's outputs and then the value, so that no layer follows."""
     parameter_count: int
     """The number of its trained parameters."""
     frozen_count: int
@@ -105,6 +108,8 @@ class Network:
         units = features
         if self.trunk is not None:
             units = self.trunk.run(features)
+        if not self.architecture.has_mlps:
+            return units[:, :-1], memory
         with np.errstate(under="ignore"):
             if self.lstm:
                 memory = lstm_step(self.lstm, units, memory)
@@ -299,12 +304,32 @@ def architecture_for(
 
     The features are the trunk's outputs, or the encoder's outputs if there is no trunk. `hidden`
     has the widths of the hidden layers, and `lstm` is the width of the LSTM, or 0 for none.
+    Raises `InputError` if the trunk gives the outputs itself, and they do not fit.
     """
+    has_mlps = True
+    if trunk is not None and trunk.gives_outputs:
+        _check_own_outputs(trunk.size - 1, distribution, lstm)
+        has_mlps = False
     return Architecture(
         features=encoder.size if trunk is None else trunk.size,
-        hidden=hidden,
+        hidden=hidden if has_mlps else (),
+        has_mlps=has_mlps,
         outputs=distribution.size,
         log_stds=distribution.log_stds,
         critic=critic,
         lstm=lstm,
     )
+
+
+def _check_own_outputs(count: int, distribution: Distribution, lstm: int) -> None:
+    if count != distribution.size:
+        raise InputError(
+            f"The network gives {count} outputs beside its value, and the action space "
+            f"{distribution.space!s:.200} needs {distribution.size}: a logit for each discrete "
+            "choice, and then a mean for each axis of a Box, or two numbers if it is circular."
+        )
+    if lstm:
+        raise InputError(
+            "The network gives its own outputs, so no LSTM can follow it. Leave recurrent out and "
+            "use frames, or return only features."
+        )

@@ -7,6 +7,7 @@ space within a Dict or a Tuple. A *memory* is a recurrent policy's LSTM state.
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +43,9 @@ class Policy:
     may share one. An `action_mask` in a Dict observation applies too.
     """
 
-    def __init__(self, agent: Agent, seed: np.random.SeedSequence | None = None) -> None:
+    def __init__(
+        self, agent: Agent, seed: np.random.SeedSequence | np.random.Generator | None = None
+    ) -> None:
         self._agent = agent
         self._rng = np.random.default_rng(seed)
         self._action_layout = ActionLayout(agent.distribution.space)
@@ -52,6 +55,10 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"Policy({self._agent.encoder.space} -> {self._agent.distribution.space})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Policy":
+        """Return a copy with its own random generator. The weights never change, and are shared."""
+        return Policy(self._agent, deepcopy(self._rng, memo))
 
     def act(self, obs: Any, mask: Any = None, deterministic: bool = True) -> Any:
         """Return the likeliest action, or a random one from the policy if not `deterministic`."""
@@ -178,6 +185,11 @@ def agent_of(policy: Policy) -> Agent:
     if not isinstance(policy, Policy):
         raise InputError(f"{policy!r:.100} is not a policy. Use run.policy or upslope.load(path).")
     return policy._agent
+
+
+def generator_of(policy: Policy) -> np.random.Generator:
+    """Return the generator with which a policy samples its actions. It is not public either."""
+    return policy._rng
 
 
 @contextmanager

@@ -59,17 +59,21 @@ def describe_gain(gain: Interval) -> str:
 
 @dataclass(frozen=True)
 class Learning:
-    """The verdict on a run: how its last episodes compare with a baseline, and its trend."""
+    """The verdict on a run: how its policy compares with a baseline, and its trend."""
 
-    policy: Returns
-    """The returns of the last training episodes."""
-    baseline: Returns
+    policy: float
+    """The mean return of the last training episodes, or else of those on the evaluation env."""
+    baseline: float
     against: str
-    """What the baseline is: random play, or the run's first episodes."""
+    """What the baseline is, such as random play or the run's first episodes."""
     gain: Interval
     """How much more the policy earns than the baseline."""
     trend: Trend | None
     """None if the curve is too short or too noisy to tell."""
+    is_held_out: bool = False
+    """Whether the scores are from the evaluation env."""
+    in_training: "Learning | None" = None
+    """If they are, the verdict on the training episodes."""
 
     @property
     def is_better(self) -> bool:
@@ -78,34 +82,90 @@ class Learning:
     @property
     def needs_check(self) -> bool:
         """Whether to suggest `upslope check`, which looks for the reason in the env."""
-        return not self.is_better
+        return not self.is_better and not self._only_training_gains
+
+    @property
+    def _only_training_gains(self) -> bool:
+        return not self.is_better and self.in_training is not None and self.in_training.is_better
 
     @property
     def headline(self) -> str:
         """The verdict in a few words, such as "Better than random play"."""
+        headline = f"No better than {self.against}"
         if self.is_better:
-            return f"Better than {self.against}"
-        return f"No better than {self.against}"
+            headline = f"Better than {self.against}"
+        if self.is_held_out:
+            headline += " on the evaluation env"
+        return headline
 
     @property
     def details(self) -> str:
         """The scores and the trend, worded to follow the headline and a colon."""
-        scores = f"{figure(self.policy.mean)} against {figure(self.baseline.mean)}"
-        return f"a return of {scores} ({describe_gain(self.gain)}). {_TREND_SENTENCES[self.trend]}"
+        details = f"a return of {self._scores} ({describe_gain(self.gain)})."
+        training = self.in_training
+        if not self.is_held_out:
+            details += f" {_TREND_SENTENCES[self.trend]}"
+        elif training is not None and self._only_training_gains:
+            details += (
+                f" Training improved, to {training._scores} for {training.against}, while the "
+                "evaluation shows no clear gain. The policy may have overfitted."
+            )
+        elif training is not None:
+            details += f" In training it earned {training._scores} for {training.against}."
+        return details
+
+    @property
+    def _scores(self) -> str:
+        return f"{figure(self.policy)} against {figure(self.baseline)}"
 
     def as_json(self) -> dict[str, Any]:
-        return {
+        fields = {
             "better": self.is_better,
-            "return": self.policy.mean,
-            "baseline": self.baseline.mean,
+            "return": self.policy,
+            "baseline": self.baseline,
             "against": self.against,
             "gain": [self.gain.low, self.gain.high],
             "trend": self.trend,
         }
+        if self.is_held_out:
+            fields["training"] = self.in_training and self.in_training.as_json()
+        return fields
 
 
 def learning_of(run: RunData) -> Learning | None:
-    """Judge a run. Returns None if it has too few episodes on record, or too few that differ."""
+    """Judge a run, on its evaluation env if it has one.
+
+    Returns None if it has too few episodes on record, or too few that differ.
+    """
+    in_training = _learning_in_training(run)
+    if not run.config.has_eval_env:
+        return in_training
+    held_out = run.status.held_out
+    if held_out is None or held_out.difference.interval is None:
+        return None
+    return Learning(
+        policy=held_out.difference.policy,
+        baseline=held_out.difference.baseline,
+        against=held_out.against,
+        gain=held_out.difference.interval,
+        trend=None,
+        is_held_out=True,
+        in_training=in_training,
+    )
+
+
+def no_verdict(run: RunData) -> str:
+    """Say why a run has no verdict, after any score that it has on an evaluation env."""
+    score = run.metrics.last("eval_return")
+    if score is None or not run.config.has_eval_env:
+        return NO_VERDICT
+    return (
+        f"The last return on the evaluation env was {figure(score)}. It was not compared with a "
+        "baseline on enough distinct episodes to say whether the run has learned."
+    )
+
+
+def _learning_in_training(run: RunData) -> Learning | None:
     last = run.status.last_episodes
     baseline = run.status.random_play or run.status.first_episodes
     if last is None or baseline is None:
@@ -114,8 +174,8 @@ def learning_of(run: RunData) -> Learning | None:
     if last.episodes == 1 and baseline.episodes == 1:
         return None
     return Learning(
-        policy=last,
-        baseline=baseline,
+        policy=last.mean,
+        baseline=baseline.mean,
         against="random play" if run.status.random_play else "its first episodes",
         gain=welch_interval(last, baseline),
         trend=trend_of(run.metrics, last, baseline, run.config.algorithm.envs),
@@ -161,6 +221,8 @@ def final_sampling_gap(run: RunData) -> str | None:
 
     Returns None if there is no wide gap, or if the run made no evaluation after its last update.
     """
+    if run.config.has_eval_env:  # The two scores are then of different tasks.
+        return None
     steps, scores = run.metrics.curve("eval_return")
     if len(steps) == 0 or steps[-1] != run.metrics.last("step"):
         return None

@@ -17,7 +17,7 @@ from upslope.portable.wording import counted
 from upslope.report.baselines import Baseline, read_baselines
 from upslope.report.charts import MAX_POINTS, Chart, Curve, chart
 from upslope.report.comparison import Group, info_keys
-from upslope.report.learning import NO_VERDICT, check_command, final_sampling_gap, learning_of
+from upslope.report.learning import check_command, final_sampling_gap, learning_of, no_verdict
 from upslope.report.run_data import Metrics, RunData, read_run_data
 from upslope.storage.folder import REPORT
 from upslope.text import duration, figure, spelled
@@ -27,6 +27,11 @@ MAX_GIF_BYTES = 25_000_000
 _FIRST_BASELINE_SERIES = 10
 """A curve's `series` number picks its style. Baselines are numbered from here, since this is the
 first style that is dashed and has the colour of neither the training nor the evaluation curve."""
+_EVALUATION_LABELS = {
+    True: "evaluation env",
+    False: "evaluation on the training env",
+    None: "evaluation",
+}
 
 
 def write_report(folder: Path, page: Path | None = None) -> Path:
@@ -41,11 +46,13 @@ def write_report(folder: Path, page: Path | None = None) -> Path:
         run=run,
         name=folder.resolve().name,
         verdict=learning_of(run),
-        no_verdict=NO_VERDICT,
+        no_verdict=no_verdict(run),
         check_command=check_command(run.config),
         sampling_gap=final_sampling_gap(run),
         baselines=baselines,
-        learning_curve=partial(learning_curve, run.metrics, baselines=baselines),
+        learning_curve=partial(
+            learning_curve, run.metrics, baselines=baselines, is_held_out=run.config.has_eval_env
+        ),
         diagnostic_curve=partial(_diagnostic_curve, run.metrics),
         is_thinned=len(run.metrics) > MAX_POINTS,
         gif=gif,
@@ -84,12 +91,18 @@ def render_template(template: str, **values: object) -> str:
 
 
 def learning_curve(
-    metrics: Metrics, key: str = "return", baselines: dict[str, Baseline] | None = None
+    metrics: Metrics,
+    key: str = "return",
+    baselines: dict[str, Baseline] | None = None,
+    is_held_out: bool | None = None,
 ) -> Chart | None:
-    """Chart a metric in training and in evaluations, with a horizontal line for each baseline."""
+    """Chart a metric in training and in evaluations, with a horizontal line for each baseline.
+
+    `is_held_out` says whether the evaluations had an env of their own, if that is known.
+    """
     lines = [
         Curve(*metrics.curve(key), label="training"),
-        Curve(*metrics.curve(EVAL + key), label="evaluation", series=1),
+        Curve(*metrics.curve(EVAL + key), label=_EVALUATION_LABELS[is_held_out], series=1),
     ]
     whole_run = np.array([0, metrics.last("step") or 0])
     baselines = baselines or {}

@@ -81,6 +81,11 @@ class Metrics:
             return None
         return float(values[-1])
 
+    def varies(self, name: str) -> bool:
+        """Say whether a metric has had more than one value, in training or in evaluations."""
+        values = np.concatenate([self.curve(name)[1], self.curve(EVAL + name)[1]])
+        return len(values) > 0 and not np.allclose(values, values[0], rtol=1e-9, atol=0)
+
     def _add_info_columns(self, row: Row) -> None:
         """Start the columns `info/KEY` and `eval_info/KEY` for each such key that is new."""
         for key in row:
@@ -152,6 +157,8 @@ class RunData:
         settings["wrappers"] = ", ".join(self.config.wrappers) or "none"
         for name, value in env_options.items():
             settings[f"env_options.{name}"] = value
+        for name, value in redacted(settings.pop("eval_env_options", {})).items():
+            settings[f"eval_env_options.{name}"] = value
         return settings
 
     @cached_property

@@ -4,6 +4,8 @@ A worker copies the shared weights, collects a rollout and computes a gradient o
 applies it to the shared weights with the shared Adam state. Nothing is locked, so a gradient may
 be a few updates stale, and now and then one write replaces another. The parent does not train: it
 turns the workers' reports into rows of metrics.
+
+In a run that `on_update` steers, the workers go in *rounds*: each makes one update, and then waits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,10 +22,12 @@ from upslope.arrays import Array
 from upslope.backends import make_trunk
 from upslope.config.algorithms import A3C
 from upslope.config.run import RunConfig
+from upslope.envs.calls import MethodCall
 from upslope.envs.imports import find_network
 from upslope.envs.lookup import register, registrations
 from upslope.envs.recipe import Recipe
-from upslope.errors import RunError, log
+from upslope.errors import Error, RunError, describe, log
+from upslope.parallel.plumbing import Parcel
 from upslope.parallel.processes import CONTEXT, DiedError, Parent, Workers, running_workers
 from upslope.policy.file import StoredAgent, rebuild, store
 from upslope.portable.wording import counted
@@ -48,10 +52,8 @@ class SharedLearner(LearnerWrapper):
 
 
 @contextmanager
-def worker_updates(
-    setup: Setup, make_learner: MakeLearner, run_loop: RunLoop
-) -> Iterator[Iterator[Update]]:
-    """Start the workers, and yield an iterator over all their updates, as they arrive.
+def running_team(setup: Setup, make_learner: MakeLearner, run_loop: RunLoop) -> Iterator["Team"]:
+    """Start the workers.
 
     The workers are ready on entry, begin when the first update is asked for, and are gone on exit.
     """
@@ -64,6 +66,7 @@ def worker_updates(
         recipe=setup.recipe,
         agent=store(state.agent),
         registrations=registrations(),
+        changed_settings=state.changed_settings,
         seeds=np.random.SeedSequence([config.seed, state.step]).spawn(worker_count),
         make_learner=make_learner,
         run_loop=run_loop,
@@ -73,7 +76,7 @@ def worker_updates(
     # The run's step is the sum of the workers' counts, so any one can hold the steps before now.
     step_counts[0] = state.step
     with running_workers(work, worker_count, shared_memory) as workers:
-        yield _receive_updates(state, setup.envs.label, workers)
+        yield Team(setup, workers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +88,7 @@ class _Work:
     agent: StoredAgent
     registrations: dict[str, bytes]
     """The parent's Gymnasium ids, some of which the user's script may have registered."""
+    changed_settings: dict[str, Any]
     seeds: list[np.random.SeedSequence]
     make_learner: MakeLearner
     run_loop: RunLoop
@@ -97,29 +101,86 @@ class _Work:
             state = setup.state
             step_counts = _attach(state, parent.shared)
             state.step = int(step_counts.sum())
+            state.changed_settings = self.changed_settings
             learner = SharedLearner(self.make_learner(setup), state)
-            parent.ready()
-            for update in self.run_loop(setup, learner):
-                # Each worker has a count of its own, so that no addition is lost.
-                step_counts[rank] += update.statistics.steps
-                # The loop has merged this rollout's means and variances into the shared running
-                # statistics. They are not sent, or the parent would merge them a second time.
-                statistics = update.statistics._replace(moments=[])
-                parent.send(update._replace(statistics=statistics))
-                state.step = int(step_counts.sum())
+            updates = _counted(self.run_loop(setup, learner), state, step_counts, rank)
+            request = parent.ready()
+            while request is not None:
+                request = parent.answer(_answer_to(request, setup, updates))
+            for update in updates:
+                parent.send(update)
 
 
-def _receive_updates(state: State, env_label: str, workers: Workers) -> Iterator[Update]:
-    """Yield each worker's updates, after bringing the parent's agent up to the shared one."""
-    try:
-        for update in workers.messages():
-            state.merge(update.statistics)
-            state.agent.network.parameters[:] = state.adam.parameters
-            state.agent.encoder.refresh()
-            yield update
-    except DiedError as error:
-        steps = counted(state.step, "step")
-        raise RunError(f"The env {env_label} failed after {steps}: {error}") from None
+def _counted(
+    updates: Iterator[Update], state: State, step_counts: Array, rank: int
+) -> Iterator[Update]:
+    """Yield a worker's updates as the parent needs them, and keep the run's step up to date."""
+    for update in updates:
+        # Each worker has a count of its own, so that no addition is lost.
+        step_counts[rank] += update.statistics.steps
+        # The loop has merged this rollout's means and variances into the shared running
+        # statistics. They are not sent, or the parent would merge them a second time.
+        yield update._replace(statistics=update.statistics._replace(moments=[]))
+        state.step = int(step_counts.sum())
+
+
+def _answer_to(
+    request: MethodCall | dict[str, Any], setup: Setup, updates: Iterator[Update]
+) -> Any:
+    """Call a worker's envs or, given the changed settings, make its next update if there is one."""
+    if isinstance(request, MethodCall):
+        try:
+            return Parcel(setup.envs.call(request))
+        except Exception as error:  # The user's function may catch it, and go on.
+            return RunError(describe(error))
+    if request != setup.state.changed_settings:
+        setup.state.changed_settings = request
+    return next(updates, None)
+
+
+class Team:
+    """The workers, as their parent sees them."""
+
+    def __init__(self, setup: Setup, workers: Workers) -> None:
+        self._setup = setup
+        self._workers = workers
+
+    def updates(self, in_rounds: bool) -> Iterator[Update]:
+        """Yield each worker's updates, after bringing the parent's agent up to the shared one."""
+        state = self._setup.state
+        arriving = self._updates_in_rounds() if in_rounds else self._workers.messages()
+        try:
+            for update in arriving:
+                state.merge(update.statistics)
+                state.agent.network.parameters[:] = state.adam.parameters
+                state.agent.encoder.refresh()
+                yield update
+        except DiedError as error:
+            steps = counted(state.step, "step")
+            label = self._setup.envs.label
+            raise RunError(f"The env {label} failed after {steps}: {error}") from None
+
+    def call(self, call: MethodCall) -> list[Any]:
+        """Call a method on every worker's envs, while they wait. Returns the results."""
+        self._setup.envs.call(call)  # Random play is later scored on the parent's own copies.
+        results = []
+        for workers_results in self._ask(Parcel(call)):
+            results += workers_results
+        return results
+
+    def _updates_in_rounds(self) -> Iterator[Update]:
+        state = self._setup.state
+        while state.step < self._setup.config.steps:
+            for update in self._ask(state.changed_settings):
+                if update is not None:
+                    yield update
+
+    def _ask(self, request: Any) -> list[Any]:
+        answers = self._workers.ask([request] * len(self._workers.processes))
+        for answer in answers:
+            if isinstance(answer, Error):
+                raise answer
+        return answers
 
 
 def _copy_to_shared_memory(state: State, worker_count: int) -> list[Any]:

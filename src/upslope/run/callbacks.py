@@ -17,6 +17,7 @@ from upslope.checkpoint.code_changes import fingerprints_so_far
 from upslope.checkpoint.conditions import conditions_of
 from upslope.checkpoint.saved_run import SavedRun, prepare_folder
 from upslope.config.algorithms import A3C
+from upslope.envs.calls import CallEnvs
 from upslope.report.progress import notebook_progress
 from upslope.run.announcements import announce_best, announce_start
 from upslope.run.divergence import finite_snapshot
@@ -25,8 +26,9 @@ from upslope.run.resume import restore_envs
 from upslope.run.scores import SampleNotes
 from upslope.run.setup import Setup
 from upslope.run.status import reporting
-from upslope.run.steering import SteeringWatch
+from upslope.run.steering import Steering, is_steered
 from upslope.run.training_warnings import TrainingWarnings
+from upslope.run.unseen_changes import UnseenChanges
 from upslope.signals import raise_pending_signal
 from upslope.storage.folder import RunFolder
 from upslope.storage.logs import Row
@@ -34,8 +36,8 @@ from upslope.storage.logs import Row
 Callback = Callable[[Update], object]
 """It is called after each update, and returns False to stop the run."""
 
-OnUpdate = Callable[[Row], object]
-"""Like a `Callback`, but it gets only the update's row."""
+OnUpdate = Callable[..., object]
+"""Like a `Callback`, but it gets the update's row and, if it has such a parameter, `training`."""
 
 
 def run_updates(setup: Setup, updates: Iterator[Update], callbacks: Sequence[Callback]) -> None:
@@ -67,7 +69,7 @@ def _whole_row(state: State, loop_metrics: Row) -> Row:
         "episodes": state.episodes,
         **loop_metrics,
     }
-    if not state.agent.network.critic:
+    if not state.agent.network.architecture.critic:
         row["value_loss"] = None
         row["explained_variance"] = None
     return row
@@ -80,6 +82,7 @@ def callbacks_for(
     saved: SavedRun | None,
     rows: list[Row],
     on_update: OnUpdate | None,
+    call_envs: CallEnvs,
 ) -> Iterator[list[Callback]]:
     """Yield a run's callbacks, in order. One of them appends each new row to `rows`.
 
@@ -89,12 +92,16 @@ def callbacks_for(
         announce_start(setup, folder)
     callbacks = _judging_callbacks(setup, has_folder=folder is not None)
     callbacks.append(_passing_rows_to(rows.append))
+    # Steering comes before the checkpoint, which has to hold what it has set and called.
+    steers = is_steered(on_update)
+    if any(setup.ranks.gather(steers)):
+        callbacks.append(Steering(setup, on_update if steers else None, call_envs))
 
     action_log = None
     if folder is not None and _can_replay_envs(setup):
         action_log = ActionLog(setup.envs, setup.state)
     if saved is not None and not has_finished(setup):
-        restore_envs(setup, saved, action_log)
+        restore_envs(setup, saved, action_log, call_envs)
 
     with ExitStack() as stack:
         if folder is not None:
@@ -102,9 +109,10 @@ def callbacks_for(
         show_progress = stack.enter_context(notebook_progress(setup.config.steps))
         if show_progress is not None:
             callbacks.append(_passing_rows_to(show_progress))
-        if on_update is not None:
+        if on_update is not None and not steers:
             callbacks.append(_passing_rows_to(on_update))
-            callbacks.append(SteeringWatch(setup))
+        if on_update is not None:
+            callbacks.append(UnseenChanges(setup))
         yield callbacks
     if folder is not None:
         announce_best(setup, folder)
@@ -151,7 +159,7 @@ def _saving(
             yield [status_keeper, checkpointer]
 
 
-def _passing_rows_to(reader: OnUpdate) -> Callback:
+def _passing_rows_to(reader: Callable[[Row], object]) -> Callback:
     """Return a callback that gives the reader its own copy of each row."""
 
     def callback(update: Update) -> object:

@@ -23,7 +23,16 @@ from upslope.policy.normalization import Moments
 from upslope.run.divergence import LearnerWrapper
 from upslope.storage.logs import RECENT
 
-_MAY_DIFFER = ("env", "env_options", "wrappers", "network", "init", "env_workers")
+_MAY_DIFFER = (
+    "env",
+    "env_options",
+    "eval_env",
+    "eval_env_options",
+    "wrappers",
+    "network",
+    "init",
+    "env_workers",
+)
 """The settings that ranks need not agree on: those that hold paths, and the env workers."""
 
 

@@ -52,9 +52,9 @@ def has_reached_goal(setup: Setup) -> bool:
 
 
 def scoring_source(setup: Setup) -> EnvSource:
-    """Find the run's env as an evaluation plays it, with a seed of its own for each copy."""
+    """Find the env that the run's evaluations play, with a seed of its own for each copy."""
     preprocessing = setup.state.agent.origin.preprocessing
-    return setup.recipe.scoring_source(preprocessing, has_begun=True)
+    return setup.recipe.for_evaluation().scoring_source(preprocessing, has_begun=True)
 
 
 class Evaluator:
@@ -200,7 +200,7 @@ def check_metric(setup: Setup) -> None:
 def _built_in_keys(setup: Setup) -> list[str]:
     """Return the keys of this run's rows that do not come from `info` or from evaluations."""
     keys = [*EPISODE_KEYS, *OTHER_KEYS]
-    if setup.state.agent.network.critic:
+    if setup.state.agent.network.architecture.critic:
         return keys
     return [key for key in keys if key not in _CRITIC_KEYS]
 

@@ -18,13 +18,16 @@ from upslope.checkpoint.conditions import (
     Conditions,
     changed_conditions,
     conditions_of,
+    eval_env_record,
     require_same_shape,
 )
 from upslope.checkpoint.saved_run import SavedRun, read_saved_run
+from upslope.checkpoint.stored_calls import read_call
 from upslope.checkpoint.stored_state import restore_state
 from upslope.config.algorithms import A3C
 from upslope.config.goal import Goal
 from upslope.config.run import RunConfig, Wrapper
+from upslope.envs.calls import CallEnvs
 from upslope.envs.imports import find_network
 from upslope.envs.lookup import EnvLike, check_options
 from upslope.envs.random_state import seed_globals, set_global_states
@@ -35,6 +38,7 @@ from upslope.policy.file import open_agent
 from upslope.policy.model import MakeNetwork
 from upslope.portable.wording import counted
 from upslope.run.setup import Seeds, Setup, reset_envs, set_up
+from upslope.run.start import set_up_new
 from upslope.storage.folder import BEST, RunFolder, require_trusted_run
 
 _MAX_LISTED_NAMES = 12
@@ -50,6 +54,8 @@ class Overrides:
     env_options: Mapping[str, Any] | None
     wrappers: tuple[Wrapper, ...] | None
     network: MakeNetwork | str | None
+    eval_env: EnvLike | None = None
+    eval_env_options: Mapping[str, Any] | None = None
 
 
 class _FolderContents(NamedTuple):
@@ -75,15 +81,17 @@ def set_up_resumed(
     _require_steps_ahead(config.steps, contents)
     check_options(recipe.env, recipe.options, contents.config.env_options)
     recipe.require_complete()
+    config = recipe.recorded_in(config, config.init).with_evaluations()
 
-    agent = None
-    if saved is not None:
-        agent = open_agent(saved.agent, saved.file, find_network(recipe.network), make_trunk)
+    if saved is None:
+        with set_up_new(config, recipe, ranks=ranks) as setup:
+            yield setup, None
+        return
+    agent = open_agent(saved.agent, saved.file, find_network(recipe.network), make_trunk)
     with set_up(config, recipe, ranks=ranks, resumed=agent) as setup:
-        if saved is not None:
-            _restore_training(setup, saved, folder)
-            if folder is not None:
-                log_imports(saved, setup.config, setup.fingerprints, folder)
+        _restore_training(setup, saved, folder)
+        if folder is not None:
+            log_imports(saved, setup.config, setup.fingerprints, folder)
         yield setup, saved
 
 
@@ -93,6 +101,8 @@ def _read_folder(folder: RunFolder | None, ranks: Ranks, overrides: Overrides) -
     if folder is not None:
         _require_trust(folder, overrides)
         contents = _FolderContents(folder.name, folder.config, read_saved_run(folder))
+        if contents.saved is None:  # Only a run that has not begun needs its rule again.
+            require_trusted_run(folder.name, init=folder.config.init)
     contents_by_rank = ranks.gather(contents)
     contents = contents_by_rank[0]
     assert contents is not None
@@ -113,13 +123,17 @@ def _require_trust(folder: RunFolder, overrides: Overrides) -> None:
         recorded = recorded.replace(wrappers=())
     if overrides.network is not None:
         recorded = recorded.replace(network=None)
-    require_trusted_run(folder.name, recorded.env, recorded.wrappers, recorded.network)
+    if overrides.eval_env is not None:
+        recorded = recorded.replace(eval_env=None)
+    require_trusted_run(
+        folder.name, recorded.env, recorded.wrappers, recorded.network, recorded.eval_env
+    )
 
 
 def _overridden_config(recorded: RunConfig, overrides: Overrides) -> RunConfig:
     """Return the recorded settings with the user's steps, options and wrappers, validated."""
     changes = {}
-    for name in "steps", "env_options", "wrappers":
+    for name in "steps", "env_options", "eval_env_options", "wrappers":
         value = getattr(overrides, name)
         if value is not None:
             changes[name] = value
@@ -136,7 +150,8 @@ def _overridden_recipe(config: RunConfig, overrides: Overrides, run_name: Path) 
         )
     wrappers = config.wrappers if overrides.wrappers is None else overrides.wrappers
     network = config.network if overrides.network is None else overrides.network
-    return Recipe(env, config.env_options, wrappers, network)
+    eval_env = config.eval_env if overrides.eval_env is None else overrides.eval_env
+    return Recipe(env, config.env_options, wrappers, network, eval_env, config.eval_env_options)
 
 
 def _require_steps_ahead(steps: int, contents: _FolderContents) -> None:
@@ -158,6 +173,9 @@ def _restore_training(setup: Setup, saved: SavedRun, folder: RunFolder | None) -
         require_same_shape(saved.conditions, setup.config)
         restore_state(state, saved.checkpoint.training["state"])
         _drop_scores_of_other_metric(setup, saved.conditions, folder)
+        for name in list(state.changed_settings):
+            if saved.conditions[name] != getattr(setup.config.algorithm, name):
+                del state.changed_settings[name]  # The user has edited it since, and that counts.
     elif saved.rows:
         state.step = saved.step
         state.seconds = saved.rows[-1].get("seconds", 0.0)
@@ -167,7 +185,7 @@ def _restore_training(setup: Setup, saved: SavedRun, folder: RunFolder | None) -
 def _drop_scores_of_other_metric(
     setup: Setup, recorded: Conditions, folder: RunFolder | None
 ) -> None:
-    """Forget the best policy and its score, if the run is now judged by another metric.
+    """Forget the best policy and its score, if the run has another metric or evaluation env now.
 
     `recorded` holds the settings that the checkpoint was made under.
     """
@@ -175,7 +193,8 @@ def _drop_scores_of_other_metric(
     goal = setup.config.goal
     earlier_metric = recorded.get("metric", "return")
     earlier_goal = Goal.of(earlier_metric, goal.stop_at, evaluates=bool(recorded["eval_every"]))
-    if earlier_goal != goal and state.best is not None:
+    has_other_env = recorded.get("eval_env") != eval_env_record(setup.config)
+    if (earlier_goal != goal or has_other_env) and state.best is not None:
         state.best = None
         if folder is not None:
             aside = folder.set_aside([BEST])
@@ -187,7 +206,9 @@ def _drop_scores_of_other_metric(
         state.candidate = None
 
 
-def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) -> None:
+def restore_envs(
+    setup: Setup, saved: SavedRun, action_log: ActionLog | None, call_envs: CallEnvs
+) -> None:
     """Bring the envs to where they stood, or else start new episodes. Warns if that is inexact."""
     why_not_replayed = _replay_envs(setup, saved, action_log)
     if saved.checkpoint is not None and saved.checkpoint.training.get("generators"):
@@ -196,6 +217,10 @@ def restore_envs(setup: Setup, saved: SavedRun, action_log: ActionLog | None) ->
     reasons = []
     if why_not_replayed is not None:
         reasons.append(why_not_replayed)
+        if setup.state.last_calls and (action_log is None or saved.conditions.get("ranks")):
+            reasons.append("of on_update's calls, only the last of each method is made again")
+            for written in setup.state.last_calls.values():
+                call_envs(read_call(written, setup.state.agent))
         if not isinstance(setup.config.algorithm, A3C):  # Its workers make their own envs.
             _start_new_episodes(setup)
             if action_log is not None:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from upslope.algorithm.learner import Learner
+from upslope.algorithm.loop import as_ppo
 from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.backends import make_trunk
@@ -22,7 +24,7 @@ from upslope.envs.lookup import EnvSource, check_options, find_env
 from upslope.envs.random_state import seed_globals, seeded_globals
 from upslope.envs.recipe import Recipe
 from upslope.envs.state.fingerprint import fingerprint
-from upslope.errors import refusing
+from upslope.errors import InputError, refusing
 from upslope.evaluation.players import check_spaces
 from upslope.parallel.ranks import ALONE, Ranks, resolve_ranks
 from upslope.policy.architecture import Architecture
@@ -131,8 +133,8 @@ def set_up(
         recipe: What to make the envs and the network from.
         ranks: The processes that `torchrun` started.
         init: The policy that a new run starts from, in place of `config.init`.
-        resumed: The agent of a run that has begun, for a resume or an A3C worker. The run's
-            `init` is then only recorded.
+        resumed: The agent of a run that has begun: for a resume, an A3C worker, or a policy that
+            has imitated a rule. The run's `init` is then only recorded.
         seed: Seeds the envs and the actions in place of `config.seed`.
         on_update: The user's callback. It is only inspected, since it may steer the envs.
     """
@@ -173,6 +175,19 @@ def set_up(
             source=source,
             fingerprints=fingerprints,
         )
+
+
+def learner_for(setup: Setup) -> Learner:
+    """Build the fused learner, which is the default on the CPU, or the one that uses autograd."""
+    state = setup.state
+    settings = as_ppo(setup.config.algorithm)
+    if setup.config.backend == "fused":
+        from upslope.backends.numba.learner import FusedLearner
+
+        return FusedLearner(state.agent, state.adam, settings, setup.threads)
+    from upslope.backends.torch.learner import AutogradLearner
+
+    return AutogradLearner(state.agent, state.adam, settings, setup.config.device)
 
 
 def reset_envs(envs: Envs, encoder: Encoder, seed: np.random.SeedSequence) -> Array:
@@ -307,6 +322,10 @@ def _design_agent(
     architecture = architecture_for(
         encoder, trunk, distribution, settings.hidden, has_critic, lstm_width(settings)
     )
+    if not architecture.has_mlps and settings.hidden and "hidden" in settings.model_fields_set:
+        raise InputError(
+            "The network gives its own outputs, so no layers follow. Leave hidden out."
+        )
     return _Design(
         encoder=encoder, distribution=distribution, trunk=trunk, architecture=architecture
     )
@@ -314,7 +333,8 @@ def _design_agent(
 
 def _resolve_for_design(config: RunConfig, design: _Design, envs: Envs, ranks: Ranks) -> RunConfig:
     """Resolve the last `auto` settings, and refuse a trunk that does not fit in memory."""
-    config = config.replace(algorithm=_resolve_for_actions(config.algorithm, design.distribution))
+    algorithm = config.algorithm.replace(hidden=design.architecture.hidden)
+    config = config.replace(algorithm=_resolve_for_actions(algorithm, design.distribution))
     config = resolve_device(config, design.encoder, design.trunk, design.is_heavy, ranks)
     if design.trunk is not None:
         observations = design.encoder.space

@@ -1,17 +1,23 @@
 """Keeps a run's `status.json` up to date, and writes its report however the run ends."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+
+import gymnasium
 
 from upslope.algorithm.loop import Update
 from upslope.errors import Error, describe
 from upslope.report.pages import write_report
 from upslope.run.goal import has_finished
+from upslope.run.held_out import judge_on_eval_env
 from upslope.run.scores import Scores, final_scores, first_episodes, last_episodes
 from upslope.run.setup import Setup
 from upslope.storage.folder import RunFolder
 from upslope.storage.logs import Ending, Status, write_status
+from upslope.storage.trust import is_upslopes_factory
 
 
 class StatusKeeper:
@@ -61,7 +67,7 @@ class StatusKeeper:
         envs = self._setup.envs
         state = self._setup.state
         status = Status(
-            env=envs.label,
+            env=_env_title(self._setup),
             spaces=f"{envs.observation_space!s:.300} → {envs.action_space!s:.300}",
             ending=ending,
             error=failure,
@@ -69,8 +75,20 @@ class StatusKeeper:
             last_episodes=scores.last_episodes,
             random_play=scores.random_play,
             first_episodes=first_episodes(state),
+            held_out=scores.held_out,
         )
         self._folder.write(lambda path: write_status(path, status))
+
+
+def _env_title(setup: Setup) -> str:
+    """Name the env by its id or its class. A function's name, such as `make`, says little."""
+    creator = setup.source.creator
+    if isinstance(creator, partial):
+        creator = creator.func
+    is_registered = setup.source.label in gymnasium.registry
+    if is_registered or not inspect.isroutine(creator) or is_upslopes_factory(creator):
+        return setup.envs.label
+    return setup.envs.class_name
 
 
 @contextmanager
@@ -85,7 +103,7 @@ def reporting(setup: Setup, folder: RunFolder) -> Iterator[StatusKeeper]:
     failure = None
     try:
         yield keeper
-        scores = final_scores(setup)
+        scores = final_scores(setup)._replace(held_out=judge_on_eval_env(setup))
     except Exception as error:
         failure = describe(error)
         raise

@@ -9,13 +9,16 @@ from upslope.algorithm.collector import Collector, EnvCollector, LocalRunner, Ru
 from upslope.algorithm.learner import Learner
 from upslope.algorithm.whole_episodes import WholeEpisodeCollector
 from upslope.checkpoint.saved_run import SavedRun
-from upslope.config.algorithms import A3C, REINFORCE
-from upslope.run.a3c import worker_updates
+from upslope.config.algorithms import A3C, REINFORCE, Algorithm
+from upslope.envs.calls import CallEnvs
+from upslope.run.a3c import running_team
 from upslope.run.callbacks import OnUpdate, callbacks_for, run_updates
 from upslope.run.devices import explaining_failures
 from upslope.run.divergence import DivergenceGuard
 from upslope.run.goal import check_metric, has_finished
-from upslope.run.setup import Setup
+from upslope.run.held_out import check_eval_env
+from upslope.run.setup import Setup, learner_for
+from upslope.run.steering import is_steered
 from upslope.storage.folder import RunFolder
 from upslope.storage.logs import Row
 
@@ -35,11 +38,12 @@ def run_training(
     rows = [] if saved is None else list(saved.rows)
     # A resumed run may have been given a new metric, so check any metric that has no score yet.
     has_unscored_metric = state.best is None and setup.config.metric != "return"
+    check_eval_env(setup)
     if state.step == 0 or has_unscored_metric:
         check_metric(setup)
     with (
-        _open_updates(setup) as updates,
-        callbacks_for(setup, folder, saved, rows, on_update) as callbacks,
+        _open_updates(setup, is_steered(on_update)) as (updates, call_envs),
+        callbacks_for(setup, folder, saved, rows, on_update, call_envs) as callbacks,
         explaining_failures(device, state),
     ):
         run_updates(setup, updates, callbacks)
@@ -49,30 +53,20 @@ def run_training(
 
 
 @contextmanager
-def _open_updates(setup: Setup) -> Iterator[Iterator[loop.Update]]:
-    """Yield an iterator over the run's updates. Each one is computed when it is asked for."""
+def _open_updates(setup: Setup, steered: bool) -> Iterator[tuple[Iterator[loop.Update], CallEnvs]]:
+    """Yield an iterator over the run's updates, and the function that calls the envs behind them.
+
+    Each update is computed when it is asked for.
+    """
     if has_finished(setup):
-        yield iter(())
+        yield iter(()), setup.envs.call
     elif isinstance(setup.config.algorithm, A3C):
-        with worker_updates(setup, learner_for, local_updates) as updates:
-            yield updates
+        with running_team(setup, learner_for, local_updates) as team:
+            yield team.updates(in_rounds=steered), team.call
     else:
         with explaining_failures(setup.config.device, setup.state):
             learner = learner_for(setup)
-        yield local_updates(setup, learner)
-
-
-def learner_for(setup: Setup) -> Learner:
-    """Build the fused learner, which is the default on the CPU, or the one that uses autograd."""
-    state = setup.state
-    settings = loop.as_ppo(setup.config.algorithm)
-    if setup.config.backend == "fused":
-        from upslope.backends.numba.learner import FusedLearner
-
-        return FusedLearner(state.agent, state.adam, settings, setup.threads)
-    from upslope.backends.torch.learner import AutogradLearner
-
-    return AutogradLearner(state.agent, state.adam, settings, setup.config.device)
+        yield local_updates(setup, learner), setup.envs.call
 
 
 def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
@@ -80,10 +74,26 @@ def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
 
     `learner` is a `Learner`, or a wrapper that passes for one.
     """
-    algorithm = setup.config.algorithm
+    state = setup.state
+    runner = _runner_for(setup, learner)
+    while state.step < setup.config.steps:
+        changes = state.changed_settings
+        algorithm = setup.config.algorithm.replace(**changes)
+        for update in _updates_with(algorithm, setup, runner, learner):
+            yield update
+            if state.changed_settings is not changes:  # `on_update` has set something.
+                break
+
+
+def _updates_with(
+    algorithm: Algorithm, setup: Setup, runner: Runner, learner: Any
+) -> Iterator[loop.Update]:
+    """Run the loop with these settings, from wherever the state stands."""
     steps = setup.config.steps
     ranks = setup.ranks
-    collector: Collector = EnvCollector(_runner_for(setup, learner), algorithm)
+    settings = loop.as_ppo(algorithm)
+    learner.use(settings)
+    collector: Collector = EnvCollector(runner, algorithm)
     if ranks.count > 1:
         from upslope.run.distributed import DistributedCollector, DistributedLearner
 
@@ -91,7 +101,6 @@ def local_updates(setup: Setup, learner: Any) -> Iterator[loop.Update]:
         learner = DistributedLearner(learner, ranks)
     if isinstance(algorithm, REINFORCE):
         collector = WholeEpisodeCollector(collector, algorithm.max_pending, steps, ranks.gather)
-    settings = loop.as_ppo(algorithm)
     # This wrapper only watches. It raises if the loss is no longer finite.
     learner = DivergenceGuard(learner, setup.state, settings, setup.envs.label)
     for update in loop.train(settings, steps, setup.state, collector, learner):

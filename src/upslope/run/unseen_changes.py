@@ -11,7 +11,7 @@ from upslope.run.isolation import EnvCode
 from upslope.run.setup import Setup
 
 
-class SteeringWatch:
+class UnseenChanges:
     """A callback that checks whether the user's `on_update` has changed what the envs cannot see.
 
     Each env has its own copy of the env options, so a change to an option stops the run. Envs in
@@ -33,15 +33,15 @@ class SteeringWatch:
         if changed_options:
             raise RunError(
                 f"The env option {changed_options[0]} was changed during training, but each env "
-                "has its own copy of it. To steer the envs, put the value in an object that they "
-                "all hold, such as types.SimpleNamespace(level=0)."
+                "has its own copy of it. To steer the envs, give them a method for it, and "
+                "call that from on_update(row, training) with training.call."
             )
         for name in _changed_names(self._values_copied_by_workers(), self._first_worker_values):
             del self._first_worker_values[name]  # Each gets only one warning.
             warnings.warn(
                 f"{name} has changed here, but the envs are in worker processes, and keep "
-                "their own copy of it. For them to follow it, set env_workers to 0, and use "
-                "A2C in the place of A3C.",
+                "their own copy of it. To reach them, use training.call in on_update(row, "
+                "training). Or set env_workers to 0, and use A2C in the place of A3C.",
                 TrainingWarning,
                 stacklevel=1,
             )

@@ -29,7 +29,7 @@ from upslope.files import (
     shown,
     writing,
 )
-from upslope.storage.trust import code_named, remember_code, require_trust
+from upslope.storage.trust import code_named, code_named_in, remember_code, require_trust
 from upslope.text import command_line
 
 REQUEST = "request.toml"
@@ -130,24 +130,28 @@ class RunFolder:
 
         If the run was given Python objects that its settings cannot name, that is a Python call.
         """
+        config = self.config
+        eval_options = config.eval_env_options or {}
+        was_python_object = {
+            "env": config.env is None,
+            "network": config.network == UNNAMED,
+            "env_options": bool(unnamed_options(config.env_options)),
+            "wrappers": UNNAMED in config.wrappers,
+            "eval_env": config.eval_env == UNNAMED,
+            "eval_env_options": bool(unnamed_options(eval_options)),
+        }
         # Options that hold a key or a password are never stored, so they have to be given again.
-        flags = secret_flags(self.config.env_options)
-        lacks_env = self.config.env is None
-        lacks_network = self.config.network == UNNAMED
-        lacks_options = bool(unnamed_options(self.config))
-        lacks_wrappers = UNNAMED in self.config.wrappers
-        if not (lacks_env or lacks_network or lacks_options or lacks_wrappers):
-            return command_line("upslope", "resume", self.name, *flags)
+        secrets = {
+            "env_options": secret_flags(config.env_options),
+            "eval_env_options": secret_flags(eval_options, "--eval-env-option"),
+        }
+        if not any(was_python_object.values()):
+            return command_line("upslope", "resume", self.name, *itertools.chain(*secrets.values()))
 
         arguments = [repr(str(self.name))]
-        if lacks_env:
-            arguments.append("env=...")
-        if lacks_network:
-            arguments.append("network=...")
-        if lacks_options or flags:
-            arguments.append("env_options=...")
-        if lacks_wrappers:
-            arguments.append("wrappers=...")
+        for name, is_lacking in was_python_object.items():
+            if is_lacking or secrets.get(name):
+                arguments.append(f"{name}=...")
         return f"upslope.resume({', '.join(arguments)})"
 
     def _lock(self, name: Path, patience: float) -> FollowedFolder:
@@ -424,24 +428,28 @@ def require_own_page(page: Path) -> None:
 
 
 def require_trusted_run(
-    path: Path, env: str | None = None, wrappers: Sequence[str] = (), network: str | None = None
+    path: Path,
+    env: str | None = None,
+    wrappers: Sequence[str] = (),
+    network: str | None = None,
+    eval_env: str | None = None,
+    init: str | None = None,
 ) -> None:
-    """Raise `InputError` unless the env, wrappers and network that a run folder names are trusted.
+    """Raise `InputError` unless the code that a run folder names is trusted.
 
     Importing a name such as `maze.py:Maze` runs code, and the folder may come from someone else.
     `trust.py` has the rules. Pass only the names that came from the folder, and not those that the
     user gave.
     """
-    wanted = code_named(env, wrappers, network)
+    wanted = code_named(env, wrappers, network, eval_env, init)
     if not wanted:
         return
     # Code is trusted if the user's own training wrote the settings that name it. So the settings
     # file is passed on as evidence, but only if it names all of the wanted code.
     settings = None
     with suppress(InputError):
-        config = read_run_config(path)
-        in_settings = code_named(config.env, config.wrappers, config.network)
-        if set(wanted) <= set(in_settings):
+        in_settings = {(code.role, code.name) for code in code_named_in(read_run_config(path))}
+        if all((code.role, code.name) in in_settings for code in wanted):
             settings = absolute(path) / SETTINGS
     require_trust(path, wanted, settings)
 

@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 
 from upslope.errors import InputError
 from upslope.files import Log, appending, replace_file
+from upslope.stats import Difference
 from upslope.storage.folder import METRICS, STATUS, RunFolder
 from upslope.storage.tensorboard_events import EVENT_FILE_PREFIX, opening_events, scalars_event
 
@@ -142,11 +143,19 @@ class Returns(BaseModel, frozen=True):
     """How many distinct episodes there were. One that was played twice counts once."""
 
 
+class HeldOut(BaseModel, frozen=True):
+    """How the last policy did on the evaluation env, against the best of some simple baselines."""
+
+    against: str
+    """What that baseline is, such as "random play"."""
+    difference: Difference
+
+
 class Status(BaseModel, frozen=True):
     """`status.json`: what a report needs to know of a run, beside its settings and its metrics."""
 
     env: str | None = None
-    """The env's name in messages. The settings have no name for an env that is a Python object."""
+    """What to call the env. The settings have no name for an env that is a Python object."""
     spaces: str | None = None
     """The observation space and the action space, as one line of text for a report."""
     ending: Ending | None = None
@@ -157,6 +166,7 @@ class Status(BaseModel, frozen=True):
     random_play: Returns | None = None
     first_episodes: Returns | None = None
     """The run's earliest returns. A report compares with these if `random_play` was too costly."""
+    held_out: HeldOut | None = None
 
 
 def write_status(folder: Path, status: Status) -> None:

@@ -14,13 +14,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from upslope.config.run import UNNAMED, RunConfig, absolute_name
+from upslope.config.run import UNNAMED, RunConfig, absolute_name, names_a_rule
 from upslope.errors import Error, InputError
 from upslope.files import absolute, working_directory
 from upslope.storage.tensorboard_events import EVENT_FILE_PREFIX
 from upslope.text import command_line
 
-Role = Literal["env", "wrapper", "network"]
+Role = Literal["env", "wrapper", "network", "init"]
 
 _FIRST_UPDATE_SECONDS = 600
 """A run counts as made here only if it logged its first update this soon after its settings."""
@@ -33,11 +33,13 @@ _NO_HOME_ERRORS = (OSError, RuntimeError)
 
 
 class NamedCode(NamedTuple):
-    """An env, a wrapper or a network that a run's settings name for import."""
+    """An env, a wrapper, a network or a rule that a run's settings name for import."""
 
     role: Role
     name: str
     """`file.py:member` or `module:member`."""
+    flag: str
+    """The flag by which the user could name it."""
 
     @property
     def location(self) -> str:
@@ -46,25 +48,37 @@ class NamedCode(NamedTuple):
 
 
 def code_named(
-    env: str | None = None, wrappers: Iterable[str] = (), network: str | None = None
+    env: str | None = None,
+    wrappers: Iterable[str] = (),
+    network: str | None = None,
+    eval_env: str | None = None,
+    init: str | None = None,
 ) -> list[NamedCode]:
     """List those of the names that import something. A plain Gymnasium id does not."""
-    names_by_role: dict[Role, Iterable[str | None]] = {
-        "env": [env],
-        "wrapper": wrappers,
-        "network": [network],
-    }
+    parts: list[tuple[Role, str, Iterable[str | None]]] = [
+        ("env", "--env", [env]),
+        ("env", "--eval-env", [eval_env]),
+        ("wrapper", "--wrapper", wrappers),
+        ("network", "--network", [network]),
+    ]
+    if names_a_rule(init):
+        parts.append(("init", "--init", [init]))
     named_code = []
-    for role, names in names_by_role.items():
+    for role, flag, names in parts:
         for name in names:
             if name is not None and name != UNNAMED and ":" in name:
-                named_code.append(NamedCode(role, name.strip()))
+                named_code.append(NamedCode(role, name.strip(), flag))
     return named_code
+
+
+def code_named_in(config: RunConfig) -> list[NamedCode]:
+    """List all the code that a run's settings name."""
+    return code_named(config.env, config.wrappers, config.network, config.eval_env, config.init)
 
 
 def remember_code(config: RunConfig) -> None:
     """Note that this user trains with the code that these settings name."""
-    for code in code_named(config.env, config.wrappers, config.network):
+    for code in code_named_in(config):
         with suppress(*_NO_HOME_ERRORS):
             marker = _marker_of(code)
             marker.parent.mkdir(parents=True, exist_ok=True)
@@ -77,18 +91,18 @@ def require_trust(folder: Path, wanted: list[NamedCode], settings: Path | None =
     `settings` is the run's `settings.toml`, if that file names all of the wanted code.
     """
     is_made_here = settings is not None and _is_made_here(settings)
-    untrusted_roles = set()
+    untrusted_flags = set()
     for code in wanted:
         if not _is_trusted(code, folder, is_made_here):
-            untrusted_roles.add(code.role)
-    if not untrusted_roles:
+            untrusted_flags.add(code.flag)
+    if not untrusted_flags:
         return
 
     # One `--wrapper` replaces the whole list, so the user has to name the trusted ones too.
     flags = []
     for code in wanted:
-        if code.role in untrusted_roles:
-            flags += [f"--{code.role}", code.name]
+        if code.flag in untrusted_flags:
+            flags += [code.flag, code.name]
     raise InputError(
         f"{folder} names code that you have not trained with on this computer, and importing code "
         f"runs it. If you trust it, name it yourself: {command_line(*flags)}"
@@ -172,7 +186,7 @@ def _is_installed_class(code: NamedCode) -> bool:
 
     from upslope.envs.imports import import_named
 
-    if not _is_in_installed_package(code):
+    if code.role == "init" or not _is_in_installed_package(code):
         return False
     try:
         imported = import_named(code.name)
@@ -186,8 +200,13 @@ def _is_installed_class(code: NamedCode) -> bool:
     if isinstance(member, type):
         return hasattr(member, "step") and hasattr(member, "reset")
     if callable(member):
-        return getattr(member, "__qualname__", None) in _ENV_FACTORIES
+        return is_upslopes_factory(member)
     return code.role == "env" and imported.member in gymnasium.registry
+
+
+def is_upslopes_factory(function: object) -> bool:
+    """Say whether a function is one that `upslope.adapt` or `upslope.compiled` has returned."""
+    return getattr(function, "__qualname__", None) in _ENV_FACTORIES
 
 
 def _is_in_installed_package(code: NamedCode) -> bool:

@@ -17,7 +17,7 @@ from sqlalchemy import URL
 
 from upslope.config.env_options import literal
 from upslope.config.file import fingerprints_in
-from upslope.config.run import RunConfig
+from upslope.config.run import RunConfig, names_a_rule
 from upslope.credentials import redacted, scrubbed
 from upslope.envs.state.fingerprint import is_same_code
 from upslope.errors import InputError
@@ -48,13 +48,15 @@ def experiment_of(
     experiment = config.flat()
     for name in _MAY_DIFFER:
         experiment.pop(name, None)
-    if config.init is not None:
+    if config.init is not None and not names_a_rule(config.init):
         experiment["init"] = _short_hash(policy_file(Path(config.init)).read_bytes())
-    for name in "env", "network":
+    for name in "env", "eval_env", "network", "init":
         if name in experiment and Path(experiment[name]).is_absolute():
             experiment[name] = Path(experiment[name]).name
     experiment["wrappers"] = [Path(wrapper).name for wrapper in config.wrappers]
     experiment["env_options"] = dict(sorted(config.env_options.items()))
+    if config.eval_env_options is not None:
+        experiment["eval_env_options"] = redacted(dict(sorted(config.eval_env_options.items())))
     experiment["search"] = " ".join(map(str, search))
     experiment.update(fingerprints)
     return {name: str(value) for name, value in experiment.items()}

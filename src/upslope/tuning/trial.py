@@ -11,7 +11,9 @@ from upslope.evaluation.episodes import MAX_SIDE_BY_SIDE, play
 from upslope.evaluation.players import AgentPlayer
 from upslope.files import restoring_directory
 from upslope.run.goal import EVALUATION_SEED, check_metric, episode_means, scoring_source
-from upslope.run.setup import Setup, set_up
+from upslope.run.held_out import check_eval_env
+from upslope.run.setup import Setup
+from upslope.run.start import set_up_new
 from upslope.run.trainer import run_training
 from upslope.storage.logs import Row
 from upslope.tuning.job import Job, Report
@@ -31,7 +33,7 @@ class TrialTraining:
         """Train with the job's settings and seed, and return the policy's score. If the job may be
         pruned, `report` gets a rough score after each stage but the last."""
         config = self._config_for(job)
-        with restoring_directory(), set_up(config, Recipe.named_in(config)) as setup:
+        with restoring_directory(), set_up_new(config, Recipe.named_in(config)) as setup:
             last_stage = 0
 
             def report_after_a_stage(row: Row) -> None:
@@ -60,7 +62,8 @@ class TrialTraining:
         # A trial's own run has no metric or evaluations. Both are turned on here, so that
         # `check_metric` tests the study's metric as an evaluation would measure it.
         config = config.replace(metric=self.config.metric, eval_every=1)
-        with restoring_directory(), set_up(config, Recipe.named_in(config)) as setup:
+        with restoring_directory(), set_up_new(config, Recipe.named_in(config)) as setup:
+            check_eval_env(setup)
             check_metric(setup)
         if not is_episode_mean(config.goal.name):
             raise InputError(

@@ -82,6 +82,9 @@ class FusedLearner(FusedActor, Learner):
         # The other threads' gradients are added to the first thread's.
         self.gradient = self._networks[self.workspaces[0]].gradient
 
+    def use(self, settings: PPO) -> None:
+        self._settings = settings
+
     def _network_in(self, workspace: Workspace) -> _Network:
         """Gather the arrays with which one thread learns, and give it a gradient of its own."""
         gradient = aligned_zeros(len(self.parameters))

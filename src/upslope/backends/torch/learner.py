@@ -51,6 +51,7 @@ class AutogradLearner(Learner):
 
     def __init__(self, agent: Agent, adam: Adam, settings: PPO, device: str = "cpu") -> None:
         self._agent = agent
+        self._architecture = agent.network.architecture
         self._adam = adam
         self._settings = settings
         self._device = torch.device(device)
@@ -85,6 +86,9 @@ class AutogradLearner(Learner):
         if agent.encoder.images:
             self._chunk_rows = max(1, CHUNK_PIXELS // agent.encoder.pixel_count)
 
+    def use(self, settings: PPO) -> None:
+        self._settings = settings
+
     @torch.inference_mode()
     def act(self, features: Array, masks: Array, noise: Array) -> Acted:
         """Sample a legal action for each row.
@@ -109,12 +113,12 @@ class AutogradLearner(Learner):
     def values(self, features: Array) -> Array:
         """Return the critic's value of each row, or zeros if there is no critic."""
         values = np.zeros(len(features), np.float32)
-        if not self._critic:
+        if not self._architecture.critic:
             return values
         for start in range(0, len(features), self._chunk_rows):
             rows = slice(start, start + self._chunk_rows)
             inputs = self._mlp_inputs(features[rows])
-            values[rows] = mlp(self._critic, inputs)[:, 0].cpu()
+            values[rows] = self._critic_values(inputs).cpu()
         return values
 
     @torch.inference_mode()
@@ -152,8 +156,8 @@ class AutogradLearner(Learner):
         policy_loss = clipped_surrogate(log_probs, old_log_probs, advantages, settings.clip)
         entropy = self._distribution.entropy(outputs).mean()
         critic_loss = torch.zeros_like(policy_loss)
-        if self._critic:
-            values = mlp(self._critic, inputs)[:, 0]
+        if self._architecture.critic:
+            values = self._critic_values(inputs)
             critic_loss = value_loss(values, self._tensor(batch.returns))
         loss = policy_loss + settings.value_weight * critic_loss - settings.entropy * entropy
 
@@ -250,9 +254,15 @@ class AutogradLearner(Learner):
         [memory] = columns_on(features, self._device, _MEMORY_FIELD)
         return memory
 
+    def _critic_values(self, inputs: Tensor) -> Tensor:
+        """Run the critic, or take the value that the user's network gave. Returns `[batch]`."""
+        if not self._architecture.has_mlps:
+            return inputs[:, -1]
+        return mlp(self._critic, inputs)[:, 0]
+
     def _actor_outputs(self, inputs: Tensor, masks: Array) -> Tensor:
         """Run the actor, and set the logits of illegal choices to `MASKED`."""
-        outputs = mlp(self._actor, inputs)
+        outputs = actor_outputs(self._actor, inputs)
         all_are_legal = np.count_nonzero(masks) == masks.size
         if all_are_legal:
             return outputs
@@ -268,6 +278,13 @@ class AutogradLearner(Learner):
 def _trainable_layers(matrices: list[Tensor]) -> list[Layer]:
     """Return layers that are views of these `[inputs + 1, outputs]`, whose last row is the bias."""
     return [Layer(Parameter(matrix[:-1]), Parameter(matrix[-1])) for matrix in matrices]
+
+
+def actor_outputs(layers: Sequence[Layer], inputs: Tensor) -> Tensor:
+    """Run the actor. With no layers, `inputs` are a network's own outputs, and then its value."""
+    if not layers:
+        return inputs[:, :-1].contiguous()
+    return mlp(layers, inputs)
 
 
 def mlp(layers: Sequence[Layer], units: Tensor) -> Tensor:

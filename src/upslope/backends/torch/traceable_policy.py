@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from upslope.backends.torch import lstm
-from upslope.backends.torch.learner import Layer, mlp
+from upslope.backends.torch.learner import Layer, actor_outputs
 from upslope.backends.torch.trunks import TorchTrunk
 from upslope.policy.action_bounds import first_choices, holds_integers, integer_bounds
 from upslope.policy.distributions import (
@@ -94,7 +94,7 @@ class TraceablePolicy(nn.Module):
         actor = []
         for layer in self._agent.network.actor:
             actor.append(Layer(weights=torch.tensor(layer[:-1]), bias=torch.tensor(layer[-1])))
-        outputs = mlp(actor, inputs)
+        outputs = actor_outputs(actor, inputs)
 
         distribution = self._agent.distribution
         discrete, continuous = parts_of(distribution)

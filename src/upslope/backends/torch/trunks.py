@@ -7,6 +7,7 @@ recurrent policy's memory. Its trained parameters are views of the agent's one p
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from upslope.arrays import Array
 from upslope.backends.torch.lstm import without_cudnn
 from upslope.errors import InputError, describe
 from upslope.policy.architecture import convolutions_for
+from upslope.policy.masks import MASKED
 from upslope.policy.model import MakeNetwork
 from upslope.policy.observation_encoder import Encoder, Pixels
 from upslope.policy.observation_layout import channels_last, columns, nest, sides_of
@@ -84,6 +86,7 @@ class TorchTrunk(nn.Module):
 
     size: int
     """The number of its outputs."""
+    gives_outputs = False
     cpu_failure: str | None = None
     """Why it runs only on a GPU, as a network does whose `forward` names one."""
 
@@ -263,6 +266,10 @@ class UserTrunk(TorchTrunk):
                 f"The network failed on the observation space {encoder.space!s:.200}: "
                 f"{describe(error)}"
             ) from error
+        self.gives_outputs = isinstance(outputs, tuple | list) and len(outputs) == 2
+        if self.gives_outputs:
+            _check_outputs_and_value(*outputs)
+            outputs = _side_by_side(*outputs)
         self.size = _count_outputs(outputs)
 
     @torch.no_grad()
@@ -295,10 +302,11 @@ class UserTrunk(TorchTrunk):
     def _call(self, module: Callable[[Any], Any], vector: Tensor, images: Sequence[Tensor]) -> Any:
         """Call the module on the features, arranged as the observation space is."""
         observations = self._as_observations(vector, images)
-        if self._is_recurrent:
-            with without_cudnn():
-                return module(observations)
-        return module(observations)
+        with without_cudnn() if self._is_recurrent else nullcontext():
+            result = module(observations)
+        if self.gives_outputs:
+            return _side_by_side(*result)
+        return result
 
     def _as_observations(self, vector: Tensor, images: Sequence[Tensor]) -> Any:
         """Cut the features into a tensor for each plain space, nested as the whole space is."""
@@ -316,6 +324,28 @@ class UserTrunk(TorchTrunk):
         return nest(self._encoder.space, iter(leaves))
 
 
+def _side_by_side(outputs: Tensor, value: Tensor) -> Tensor:
+    """Join a network's own outputs and its value into `[batch, output + 1]`.
+
+    A logit of −∞, as for a row of padding, becomes `MASKED`, whose entropy is not NaN.
+    """
+    outputs = outputs.flatten(1).clamp(min=MASKED)
+    return torch.cat([outputs, value.reshape(-1, 1)], dim=1)
+
+
+def _check_outputs_and_value(outputs: Any, value: Any) -> None:
+    """Raise `InputError` unless a module's pair for the trial batch has the right shapes."""
+    shapes = []
+    for part in outputs, value:
+        shapes.append(tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__)
+    has_outputs = isinstance(outputs, Tensor) and outputs.ndim > 1 and len(outputs) == TRIAL_BATCH
+    if not has_outputs or shapes[1] not in ((TRIAL_BATCH,), (TRIAL_BATCH, 1)):
+        raise InputError(
+            "A network that returns a tuple should give its outputs, [batch, output], and its "
+            f"value, [batch]. For a batch of {TRIAL_BATCH}, it gave {shapes[0]} and {shapes[1]}."
+        )
+
+
 def _count_outputs(outputs: Any) -> int:
     """Return the width of what a user's module gave for the trial batch.
 
@@ -326,8 +356,8 @@ def _count_outputs(outputs: Any) -> int:
         return shape[1]
     returned = f"shape {shape}" if shape else f"a {type(outputs).__name__}"
     raise InputError(
-        "The network should return one tensor of [batch, features]. For a batch of "
-        f"{TRIAL_BATCH}, it returned {returned}."
+        "The network should return one tensor of [batch, features], or its outputs and its value. "
+        f"For a batch of {TRIAL_BATCH}, it returned {returned}."
     )
 
 

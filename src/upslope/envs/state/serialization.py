@@ -1,7 +1,8 @@
 """Writes the values that an env's attributes hold as JSON and arrays, and reads them back.
 
-Unlike a pickle, this form cannot name code. It builds containers, numbers, dates and generators,
-and instances of classes that a fresh env holds or names, without calling their constructors.
+Unlike a pickle, this form cannot name code. It builds containers, numbers, dates, generators and
+policies, and instances of classes that a fresh env holds or names, without calling their
+constructors.
 
 A value that JSON lacks is written as `[kind, contents]`. A mutable one has a name as well, and
 where it occurs again it is `["same", name]`, so that what was one object stays one. With `a = [1]`,
@@ -11,6 +12,7 @@ the tuple `(a, a)` becomes `["tuple", [["list", [1], "#0"], ["same", "#0"]]]`.
 import random
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -23,6 +25,9 @@ import numpy as np
 from upslope.arrays import Array
 from upslope.envs.state.generators import set_whole_state, whole_state_of
 from upslope.envs.state.secret_text import is_secret
+from upslope.policy.file import StoredAgent, store
+from upslope.policy.model import Agent
+from upslope.policy.policy import Policy, agent_of, generator_of
 from upslope.portable.attributes import attributes_of, is_plain_object
 from upslope.portable.generators import GENERATORS
 
@@ -40,6 +45,9 @@ CONTAINERS = (list, deque, set, dict, np.ndarray, *GENERATORS)
 
 ABSENT = object()
 """The value of an attribute that does not exist."""
+STORED_AGENT = "$agent"
+"""The one key of a dict that holds a policy's description and tensors. Building the policy may take
+the run's network, so `with_agents` puts it in that dict's place before the value is read."""
 DELETED = ["deleted"]
 """The written form of `ABSENT`."""
 
@@ -67,6 +75,18 @@ _PARSERS_BY_NAME = {kind.__name__: parse for kind, parse in _PARSERS.items()}
 
 class UnwritableError(Exception):
     """A value cannot be written: it is too large, a secret, or of a kind that this form lacks."""
+
+
+def with_agents(written: Any, build: Callable[[StoredAgent], Agent]) -> Any:
+    """Return a copy of some written values, with each stored agent in them built."""
+    if isinstance(written, list):
+        return [with_agents(item, build) for item in written]
+    if not isinstance(written, dict):
+        return written
+    if STORED_AGENT in written:
+        with suppress(Exception):  # Whatever holds it is then reported as not restored.
+            return build(StoredAgent(*written[STORED_AGENT]))
+    return {key: with_agents(item, build) for key, item in written.items()}
 
 
 def class_name(value: Any) -> str:
@@ -117,6 +137,10 @@ class Writer:
             while len(self._new_name_by_id) > num_names_before:
                 self._new_name_by_id.popitem()
             raise UnwritableError from error
+
+    @property
+    def bytes_written(self) -> int:
+        return self._bytes_written
 
     def take_mentioned_names(self) -> list[str]:
         """Return the names from `name_by_id` that have been written since the last call."""
@@ -175,6 +199,12 @@ class Writer:
         name = f"#{len(self._new_name_by_id)}"
         self._new_name_by_id[id(value)] = name
         kind = class_name(value)
+        if type(value) is Policy:
+            return ["policy", self._write_items([agent_of(value), generator_of(value)], key), name]
+        if type(value) is Agent:
+            stored = store(value)
+            self._spend(sum(tensor.nbytes for tensor in stored.tensors.values()))
+            return ["agent", {STORED_AGENT: list(stored)}, name]
         if self._is_of_a_known_class(value) and is_plain_object(value):
             return ["record", [kind, self._write_contents(dict(attributes_of(value)))], name]
         if type(value) is np.ndarray and self._should_stay_a_view(value):
@@ -265,6 +295,12 @@ class Reader:
                 return self._objects[name]
             case ["record", [kind, contents], name]:
                 return self._build(object.__new__(self._classes[kind]), name, contents)
+            case ["policy", parts, name]:
+                self._objects[name] = Policy(*self._read_items(parts))
+                return self._objects[name]
+            case ["agent", Agent() as agent, name]:
+                self._objects[name] = agent
+                return agent
             case ["deque", [max_length, contents], name]:
                 return self._build(deque(maxlen=max_length), name, contents)
             case ["ndarray", contents, name]:
