@@ -98,7 +98,7 @@ JOBS = {job.__name__: job for job in (trading, maze, self_play, inventory, job_s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(100, 105))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(200, 205))
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable()

@@ -111,7 +111,7 @@ def test_both_players_meet_what_a_constructor_draws_with_no_seed():
 def test_random_play_does_not_begin_in_the_middle_of_an_episode():
     upslope.train(Stream, upslope.PPO(lr=1e-9, epochs=1), steps=12_288, out="run")
     learning = learning_of(read_run_data(Path("run")))
-    assert learning.baseline.mean == pytest.approx(5, abs=1)
+    assert learning.baseline == pytest.approx(5, abs=1)
 
 
 def test_a_run_makes_no_copy_of_its_env_after_training():

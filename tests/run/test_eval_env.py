@@ -8,6 +8,7 @@ import pytest
 from folders import outcome, until
 
 import upslope
+from upslope.envs.imports import import_callable
 from upslope.errors import InputError
 from upslope.report.learning import learning_of
 from upslope.report.run_data import read_run_data
@@ -101,6 +102,7 @@ def test_paying_fewer_fees_than_random_play_is_no_success():
     learning = verdict(env_options=options, eval_env_options=options)
     assert learning.in_training.is_better
     assert (learning.is_better, learning.against) == (False, "always taking action 2")
+    assert "does beat random play" in learning.details
 
 
 def test_without_one_the_report_claims_no_validation():
@@ -124,6 +126,16 @@ def test_the_commands_use_it(command):
     assert json.loads(repeated)["learning"]["return"] == 60
 
 
+def test_another_one_puts_the_earlier_scores_aside(command):
+    upslope.train(QUIZ, FAST, steps=3000, out="run", eval_env_options={"prize": 9})
+    command("eval", "run", "--baseline=random", "--episodes=3")
+    assert "Against random" in Path("run/report.html").read_text()
+    with pytest.warns(UserWarning, match="with {'prize': 9}, and is now"):
+        upslope.resume("run", steps=3500, eval_env_options={"prize": 1})
+    assert "Against random" not in Path("run/report.html").read_text()
+    assert len(list(Path("run").glob("before-resume-*/*"))) == 2
+
+
 def test_it_scores_a_studys_trials(command):
     flags = ["--steps=3000", "--trials=1", "--jobs=1", "--lr=0.01", "--eval-episodes=2"]
     words = ["tune", "ppo", QUIZ, *flags, "--eval-env=quiz.py:Other", "--out=study", "--json"]
@@ -132,7 +144,7 @@ def test_it_scores_a_studys_trials(command):
 
 def test_a_resume_is_exact_and_asks_for_what_was_not_stored():
     def other(api_key):
-        return upslope.envs.imports.import_callable("quiz.py:Other")()
+        return import_callable("quiz.py:Other")()
 
     given = {"eval_env": other, "eval_env_options": {"api_key": "hunter2hunter2"}}
     upslope.train(QUIZ, FAST, steps=3000, out="whole", **given)

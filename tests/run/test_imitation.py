@@ -12,10 +12,13 @@ from gymnasium.vector import AutoresetMode
 from tiny_envs import vectorized
 
 import upslope
+from upslope.envs.imports import import_callable
 from upslope.errors import InputError, RunError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import distribution_for
 from upslope.policy.policy import agent_of
+from upslope.report.learning import learning_of
+from upslope.report.run_data import read_run_data
 from upslope.run import imitation
 
 STILL = upslope.PPO(lr=1e-12, hidden=(16,))
@@ -143,6 +146,8 @@ def test_a_named_rule_is_recorded_resumed_without_and_not_imported_for_a_strange
 ):
     Path("rules.py").write_text("def lean(seen):\n    return int(seen[2] + seen[3] > 0)")
     arguments = {"steps": 3000, "init": "rules.py:lean"}
+    lean = import_callable("rules.py:lean")
+    rule_score = upslope.evaluate(lean, "CartPole-v1", episodes=10, seed=2**30).mean
     whole = upslope.train("CartPole-v1", out="whole", **arguments)
     assert upslope.evaluate(whole.policy, "CartPole-v1", episodes=5).mean > 300
     assert whole.metrics[0]["lr"] == 3e-4
@@ -150,6 +155,9 @@ def test_a_named_rule_is_recorded_resumed_without_and_not_imported_for_a_strange
     Path("rules.py").unlink()
     assert agent_of(upslope.resume("run").policy).encoder.running == []
     assert outcome("run") == outcome("whole")
+    learning = learning_of(read_run_data(Path("run")))
+    assert learning.headline == "No better than the rule that it started from"
+    assert (learning.baseline, learning.needs_check) == (rule_score, False)
 
     shutil.copytree("run", "copy")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other"))
@@ -162,6 +170,7 @@ def test_a_named_rule_is_recorded_resumed_without_and_not_imported_for_a_strange
         (lambda seen: {"door": 1, "turn": [15]}, RunError, "^<lambda> returned .* mask forbids"),
         (lambda seen: 1 / 0, RunError, "^<lambda> raised ZeroDivisionError"),
         ("random", InputError, "at random already"),
+        (lambda env, seen: 0, InputError, "has to be in the observation"),
         (3, InputError, "is not a policy"),
     ],
 )

@@ -13,6 +13,7 @@ from llvmlite import binding
 from upslope.config.env_options import restored, stored
 from upslope.config.file import versions
 from upslope.config.run import RunConfig
+from upslope.credentials import redacted
 from upslope.errors import InputError
 from upslope.policy.model import Agent
 from upslope.storage.folder import SETTINGS
@@ -91,14 +92,14 @@ def _settings_of(config: RunConfig) -> Conditions:
     return settings
 
 
-def eval_env_record(config: RunConfig) -> list[Any] | None:
+def eval_env_record(config: RunConfig) -> str | None:
     """Return the evaluation env's name, without its file, and its options. None if it has none."""
     if not config.has_eval_env:
         return None
-    name = (config.eval_env or "").rpartition(":")[2]
+    name = (config.eval_env or "the training env").rpartition(":")[2]
     if config.eval_env_options is None:
-        return [name, None]
-    return [name, stored(config.eval_env_options)]
+        return name
+    return f"{name} with {dict(sorted(redacted(config.eval_env_options).items()))}"
 
 
 @cache

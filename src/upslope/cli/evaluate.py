@@ -290,6 +290,7 @@ def _has_env_code_changed(run_data: "RunData", env: _NamedEnv) -> bool:
     from upslope.envs.state.fingerprint import is_same_code
 
     recorded = run_data.versions.get(ENV_SOURCE)
+    # With an evaluation env, the record covers the training env too, which is not imported here.
     if recorded is None or run_data.config.eval_env is not None:
         return False
     current = Recipe(env.name, env.options, absolute_wrappers(env.wrappers)).env_fingerprint()

@@ -321,6 +321,8 @@ def registrations() -> dict[str, bytes]:
 
 def register(pickled_specs: dict[str, bytes]) -> None:
     """Add the ids from another process's `registrations` that this process does not have."""
+    # Importing the env's package will register some of them a second time.
+    warnings.filterwarnings("ignore", ".*Overriding environment")
     for env_id, pickled_spec in pickled_specs.items():
         if env_id not in gymnasium.registry:
             with suppress(Exception):  # An entry that cannot be loaded matters only if it is used.

@@ -120,7 +120,7 @@ class Recipe:
         )
 
     def env_fingerprint(self) -> str | None:
-        """Return a digest of the user's code in the env and its wrappers, if there is any."""
+        """Return a digest of the user's code in the envs and their wrappers, if there is any."""
         creator = find_env(self.env, self.options).creator
         # Importing a wrapper's module may patch the env's code. So every wrapper is imported before
         # the first fingerprint is taken.
@@ -128,4 +128,7 @@ class Recipe:
         digests = [fingerprint(creator, module_named(self.env))]
         for wrap, wrapper in zip(wrap_functions, self.wrappers, strict=True):
             digests.append(fingerprint(wrap, module_named(wrapper)))
+        if self.eval_env is not None:
+            eval_creator = find_env(self.eval_env, {}).creator
+            digests.append(fingerprint(eval_creator, module_named(self.eval_env)))
         return combined(digests)

@@ -59,10 +59,11 @@ def player_for(policy: Any, deterministic: bool = True) -> Player:
     if isinstance(policy, type) and hasattr(policy, "act"):
         with refusing(f"{policy.__name__} cannot be made with no arguments, so give an instance"):
             policy = policy()
-    if not callable(getattr(policy, "act", policy)):
+    if not _takes_one_observation(getattr(policy, "act", policy)):
         raise InputError(
             f"{policy!r:.100} is not a policy. Use run.policy or upslope.load(path); or for a "
-            'baseline, "random", a function of the observation, or an object with an act method.'
+            'baseline, "random", a function of the observation, or an object with an act method. '
+            "Whatever a baseline reads of the env has to be in the observation."
         )
     return FunctionPlayer(policy)
 
@@ -245,6 +246,18 @@ class FunctionPlayer:
             raise RunError(
                 f"{self.label} raised {describe(error)}. It was given {given!r:.300}"
             ) from error
+
+
+def _takes_one_observation(function: Any) -> bool:
+    """Say whether a function can be called with one argument, apart from any `mask`."""
+    keywords = {"mask": None} if _takes_mask(function) else {}
+    try:
+        inspect.signature(function).bind(None, **keywords)
+    except TypeError:  # It needs other arguments, or cannot be called at all.
+        return False
+    except ValueError:  # It has no signature.
+        return True
+    return True
 
 
 def _takes_mask(function: Callable[..., Any]) -> bool:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,15 @@ from upslope.config.env_options import as_flags
 from upslope.config.run import UNNAMED, RunConfig, wrapper_flags
 from upslope.report.run_data import RunData
 from upslope.report.trend import Trend, trend_of
-from upslope.stats import Interval, score_labels, welch_interval
-from upslope.storage.logs import Returns
+from upslope.stats import Difference, Interval, score_labels, welch_interval
+from upslope.storage.logs import RANDOM_PLAY, Returns
 from upslope.text import command_line, figure
 
 NO_VERDICT = (
     "The run has too few episodes on record, or too few that differ, to say whether it has learned."
 )
 
+_RULE = "the rule that it started from"
 _MIN_EPISODES = 3
 """Fewer episodes give no usable spread."""
 _WIDE_GAP_SHARE = 0.5
@@ -74,6 +75,8 @@ class Learning:
     """Whether the scores are from the evaluation env."""
     in_training: "Learning | None" = None
     """If they are, the verdict on the training episodes."""
+    against_rule: Difference | None = None
+    """How the policy compares with the rule that it started from, if that is not the baseline."""
 
     @property
     def is_better(self) -> bool:
@@ -82,11 +85,8 @@ class Learning:
     @property
     def needs_check(self) -> bool:
         """Whether to suggest `upslope check`, which looks for the reason in the env."""
-        return not self.is_better and not self._only_training_gains
-
-    @property
-    def _only_training_gains(self) -> bool:
-        return not self.is_better and self.in_training is not None and self.in_training.is_better
+        has_learned_in_training = self.in_training is not None and self.in_training.is_better
+        return not (self.is_better or has_learned_in_training or self.against == _RULE)
 
     @property
     def headline(self) -> str:
@@ -103,15 +103,21 @@ class Learning:
         """The scores and the trend, worded to follow the headline and a colon."""
         details = f"a return of {self._scores} ({describe_gain(self.gain)})."
         training = self.in_training
+        beats_random_play = self.is_better or self.against != RANDOM_PLAY
+        if self.is_held_out and beats_random_play and not self.is_better:
+            details += " It does beat random play there."
         if not self.is_held_out:
             details += f" {_TREND_SENTENCES[self.trend]}"
-        elif training is not None and self._only_training_gains:
+        elif training is not None and training.is_better and not beats_random_play:
             details += (
                 f" Training improved, to {training._scores} for {training.against}, while the "
                 "evaluation shows no clear gain. The policy may have overfitted."
             )
         elif training is not None:
             details += f" In training it earned {training._scores} for {training.against}."
+        if lead := self.against_rule:
+            scores = f"{figure(lead.policy)} against {figure(lead.baseline)}"
+            details += f" Beside {_RULE}, an evaluation gave {scores} ({lead})."
         return details
 
     @property
@@ -129,6 +135,8 @@ class Learning:
         }
         if self.is_held_out:
             fields["training"] = self.in_training and self.in_training.as_json()
+        if self.against_rule:
+            fields["against_rule"] = self.against_rule.model_dump()
         return fields
 
 
@@ -139,7 +147,7 @@ def learning_of(run: RunData) -> Learning | None:
     """
     in_training = _learning_in_training(run)
     if not run.config.has_eval_env:
-        return in_training
+        return _with_rule(in_training, run.status.against_rule)
     held_out = run.status.held_out
     if held_out is None or held_out.difference.interval is None:
         return None
@@ -151,7 +159,17 @@ def learning_of(run: RunData) -> Learning | None:
         trend=None,
         is_held_out=True,
         in_training=in_training,
+        against_rule=run.status.against_rule,
     )
+
+
+def _with_rule(learning: Learning | None, lead: Difference | None) -> Learning | None:
+    """Add the policy's lead over its rule. Where random play is unknown, that is the verdict."""
+    knows_random_play = learning is not None and learning.against == RANDOM_PLAY
+    if lead is None or lead.interval is None or knows_random_play:
+        return learning and replace(learning, against_rule=lead)
+    trend = learning.trend if learning else None
+    return Learning(lead.policy, lead.baseline, against=_RULE, gain=lead.interval, trend=trend)
 
 
 def no_verdict(run: RunData) -> str:
@@ -176,7 +194,7 @@ def _learning_in_training(run: RunData) -> Learning | None:
     return Learning(
         policy=last.mean,
         baseline=baseline.mean,
-        against="random play" if run.status.random_play else "its first episodes",
+        against=RANDOM_PLAY if run.status.random_play else "its first episodes",
         gain=welch_interval(last, baseline),
         trend=trend_of(run.metrics, last, baseline, run.config.algorithm.envs),
     )

@@ -18,6 +18,7 @@ from upslope.checkpoint.conditions import conditions_of
 from upslope.checkpoint.saved_run import SavedRun, prepare_folder
 from upslope.config.algorithms import A3C
 from upslope.envs.calls import CallEnvs
+from upslope.errors import log
 from upslope.report.progress import notebook_progress
 from upslope.run.announcements import announce_best, announce_start
 from upslope.run.divergence import finite_snapshot
@@ -96,6 +97,10 @@ def callbacks_for(
     steers = is_steered(on_update)
     if any(setup.ranks.gather(steers)):
         callbacks.append(Steering(setup, on_update if steers else None, call_envs))
+    elif (setup.state.last_calls or setup.state.changed_settings) and not has_finished(setup):
+        log.warning(
+            "The run was steered by on_update. Without it, what it last set stays as it is."
+        )
 
     action_log = None
     if folder is not None and _can_replay_envs(setup):

@@ -1,4 +1,4 @@
-"""Checks a run's evaluation env, and judges the trained policy on it.
+"""Checks a run's evaluation env, and judges the trained policy by playing it there.
 
 Beating random play proves little where acting has a cost, as in trading: a policy that has learned
 nothing but to trade less beats it. So the policy also has to beat each *constant* baseline, which
@@ -24,15 +24,17 @@ from upslope.envs.make import make_envs
 from upslope.envs.random_state import seeded_globals
 from upslope.errors import InputError, RunError, log
 from upslope.evaluation.episodes import differences, play
-from upslope.evaluation.players import Act, AgentPlayer, RandomBatches
+from upslope.evaluation.players import Act, AgentPlayer, Player, RandomBatches
 from upslope.policy.action_bounds import Bounds
 from upslope.portable.wording import listed
 from upslope.run.goal import EVALUATION_SEED, scoring_source
 from upslope.run.setup import Setup
-from upslope.stats import Difference, Interval, student_quantile
-from upslope.storage.logs import HeldOut
+from upslope.stats import Difference, Interval, paired_difference, score_labels, student_quantile
+from upslope.storage.logs import RANDOM_PLAY, HeldOut
 
-_RANDOM_PLAY = "random play"
+RULE_RETURNS = "rule_returns"
+"""The key of `State.notes` for what the rule that a run has imitated earned in an evaluation."""
+
 _MAX_CONSTANTS = 8
 """With more discrete actions than this, none is tried as a constant."""
 _STEPS_PER_POLICY_STEP = 10
@@ -47,19 +49,36 @@ def check_eval_env(setup: Setup) -> None:
         return
     recipe = setup.recipe.for_evaluation()
     agent = setup.state.agent
+    left_out = [name for name in setup.recipe.options if name not in recipe.options]
+    remark = ""
+    if left_out and setup.recipe.eval_env is None:
+        remark = f"It is made without {listed(left_out)}, since its options replace the training's."
     try:
         check_options(recipe.env, recipe.options)
         source = recipe.scoring_source(agent.origin.preprocessing, has_begun=setup.state.step > 0)
         with seeded_globals(np.random.SeedSequence(EVALUATION_SEED)), make_envs(source, 1) as envs:
             AgentPlayer(agent).fitted(envs)
     except InputError as error:
-        raise InputError(f"The evaluation env cannot be used. {error}") from error
-    left_out = [name for name in setup.recipe.options if name not in recipe.options]
-    if left_out and setup.recipe.eval_env is None:
-        log.warning(
-            "The evaluation env is made without %s, since its options replace the training's.",
-            listed(left_out),
-        )
+        raise InputError(f"The evaluation env cannot be used. {error} {remark}".strip()) from error
+    if remark:
+        log.warning("The evaluation env differs from the training's. %s", remark)
+
+
+def evaluation_returns(player: Player, setup: Setup) -> list[float]:
+    """Return what a player earns in the episodes of the run's evaluations."""
+    config = EvalConfig(episodes=setup.config.eval_episodes, seed=EVALUATION_SEED)
+    return _returns_of(play(player, scoring_source(setup), config))
+
+
+def lead_over_rule(setup: Setup) -> Difference | None:
+    """Compare the last policy with the rule that it started from, if there was one."""
+    rule_returns = setup.state.notes.get(RULE_RETURNS, [])
+    if len(rule_returns) != setup.config.eval_episodes:
+        return None
+    with suppress(RunError, InputError), warnings.catch_warnings(action="ignore"):
+        returns = evaluation_returns(AgentPlayer(setup.state.agent), setup)
+        return paired_difference(returns, rule_returns, score_labels(returns, rule_returns))
+    return None
 
 
 def judge_on_eval_env(setup: Setup) -> HeldOut | None:
@@ -89,7 +108,7 @@ def _compare_with_baselines(setup: Setup) -> list[HeldOut]:
     max_steps = max(_STEPS_PER_POLICY_STEP * policy_steps, _SHARE_OF_RUN * setup.state.step)
 
     random = play(_SimplePlayer(None, max_steps), source, config)
-    comparisons = [HeldOut(against=_RANDOM_PLAY, difference=_lead(policy, random, random))]
+    comparisons = [HeldOut(against=RANDOM_PLAY, difference=_lead(policy, random, random))]
     if not comparisons[0].difference.is_above_zero:
         return comparisons
     for name, action in _constant_actions(setup.envs.action_space).items():

@@ -38,7 +38,7 @@ MAX_BYTES = 2**29
 """The lessons are made shorter if their observations would take more memory than this."""
 
 RANDOM_CHOICES = 0.02
-ACTION_NOISE = 0.1
+ACTION_NOISE = 0.2
 """This share of the labels' choices is made random, and this deviation is added to their numbers.
 A policy that imitated them exactly would never try anything else, and so could never improve."""
 

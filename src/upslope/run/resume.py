@@ -33,13 +33,15 @@ from upslope.envs.lookup import EnvLike, check_options
 from upslope.envs.random_state import seed_globals, set_global_states
 from upslope.envs.recipe import Recipe
 from upslope.errors import InputError, log
+from upslope.files import delete_file
 from upslope.parallel.ranks import Ranks
 from upslope.policy.file import open_agent
 from upslope.policy.model import MakeNetwork
 from upslope.portable.wording import counted
+from upslope.run.held_out import RULE_RETURNS
 from upslope.run.setup import Seeds, Setup, reset_envs, set_up
 from upslope.run.start import set_up_new
-from upslope.storage.folder import BEST, RunFolder, require_trusted_run
+from upslope.storage.folder import BASELINES, BEST, RunFolder, require_trusted_run
 
 _MAX_LISTED_NAMES = 12
 """A warning names at most this many attributes that could not be restored."""
@@ -194,6 +196,8 @@ def _drop_scores_of_other_metric(
     earlier_metric = recorded.get("metric", "return")
     earlier_goal = Goal.of(earlier_metric, goal.stop_at, evaluates=bool(recorded["eval_every"]))
     has_other_env = recorded.get("eval_env") != eval_env_record(setup.config)
+    if has_other_env:
+        _drop_baselines(setup, folder)
     if (earlier_goal != goal or has_other_env) and state.best is not None:
         state.best = None
         if folder is not None:
@@ -204,6 +208,15 @@ def _drop_scores_of_other_metric(
     if goal.info_key is not None and goal.info_key != earlier_goal.info_key:
         state.open_episodes.sampler = FairSampler()
         state.candidate = None
+
+
+def _drop_baselines(setup: Setup, folder: RunFolder | None) -> None:
+    """Take the baselines' scores out of the run, since they are from another evaluation env."""
+    setup.state.notes.pop(RULE_RETURNS, None)
+    if folder is not None and (folder.path / BASELINES).exists():
+        aside = folder.set_aside([BASELINES])
+        delete_file(folder.path / BASELINES)
+        log.warning("The baselines were played on another env. They are kept in %s.", aside)
 
 
 def restore_envs(

@@ -24,6 +24,7 @@ from upslope.evaluation.players import Act, AgentPlayer, Player, RandomBatches, 
 from upslope.evaluation.variation import episode_checksum, first_observations, starts_otherwise
 from upslope.report.learning import summarized
 from upslope.run.setup import Setup
+from upslope.stats import Difference
 from upslope.storage.logs import RECENT, HeldOut, Returns
 
 _RANDOM_PLAY_SHARE = 0.017
@@ -52,6 +53,7 @@ class Scores(NamedTuple):
     last_episodes: Returns | None
     random_play: Returns | None = None
     held_out: HeldOut | None = None
+    against_rule: Difference | None = None
 
 
 class SampleNotes:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +14,23 @@ from upslope.config.run import RunConfig, names_a_rule
 from upslope.envs.imports import find_network
 from upslope.envs.recipe import Recipe
 from upslope.errors import InputError, log
-from upslope.evaluation.players import RANDOM, FunctionPlayer, find_baseline, player_for
+from upslope.evaluation.players import (
+    RANDOM,
+    AgentPlayer,
+    FunctionPlayer,
+    find_baseline,
+    player_for,
+)
 from upslope.parallel.ranks import ALONE, Ranks
 from upslope.policy.file import StoredAgent, rebuild, store
 from upslope.policy.normalization import Moments
 from upslope.policy.policy import Policy
 from upslope.portable.wording import counted
 from upslope.run.devices import explaining_failures
+from upslope.run.held_out import RULE_RETURNS, check_eval_env, evaluation_returns
 from upslope.run.imitation import imitate
 from upslope.run.setup import Setup, learner_for, set_up
+from upslope.text import figure
 
 LR_SHARE_AFTER_IMITATION = 0.3
 """Unless `lr` is given, it is this share of the default, whose steps can undo what was imitated."""
@@ -35,6 +44,8 @@ class _Pupil(NamedTuple):
     agent: StoredAgent
     discounted_returns: Moments
     """They give the scale of the rewards that its critic was fitted to."""
+    rule_returns: list[float]
+    """What the rule earned in the episodes of an evaluation."""
 
 
 @contextmanager
@@ -67,6 +78,7 @@ def set_up_new(
         config, recipe, ranks=ranks, init=init, resumed=agent, on_update=on_update
     ) as setup:
         setup.state.discounted_returns.write(pupil.discounted_returns)
+        setup.state.notes[RULE_RETURNS] = pupil.rule_returns
         yield setup
 
 
@@ -90,9 +102,16 @@ def _teach(rule: FunctionPlayer, config: RunConfig, recipe: Recipe) -> _Pupil:
     seed = np.random.SeedSequence(config.seed, spawn_key=(_IMITATION_STREAM,))
     with set_up(config.replace(init=None, ranks=None), recipe, seed=seed) as setup:
         state = setup.state
+        check_eval_env(setup)
         log.info("Imitating %s on %s", rule.label, setup.envs.label)
         with explaining_failures(setup.config.device, state):
             settings = as_ppo(setup.config.algorithm)
             likeness = imitate(rule, setup.envs, state, learner_for(setup), settings, config.steps)
         log.info("After %s, %s.", counted(state.step, "step"), likeness)
-        return _Pupil(store(state.agent), state.discounted_returns.read())
+        rule_returns = []
+        if state.episodes or setup.envs.has_time_limit:  # Otherwise its episodes may never end.
+            rule_returns = evaluation_returns(rule, setup)
+            own_returns = evaluation_returns(AgentPlayer(state.agent), setup)
+            means = figure(fmean(own_returns)), figure(fmean(rule_returns))
+            log.info("In an evaluation it earns %s, and the rule %s.", *means)
+        return _Pupil(store(state.agent), state.discounted_returns.read(), rule_returns)

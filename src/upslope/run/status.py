@@ -12,7 +12,7 @@ from upslope.algorithm.loop import Update
 from upslope.errors import Error, describe
 from upslope.report.pages import write_report
 from upslope.run.goal import has_finished
-from upslope.run.held_out import judge_on_eval_env
+from upslope.run.held_out import judge_on_eval_env, lead_over_rule
 from upslope.run.scores import Scores, final_scores, first_episodes, last_episodes
 from upslope.run.setup import Setup
 from upslope.storage.folder import RunFolder
@@ -76,6 +76,7 @@ class StatusKeeper:
             random_play=scores.random_play,
             first_episodes=first_episodes(state),
             held_out=scores.held_out,
+            against_rule=scores.against_rule,
         )
         self._folder.write(lambda path: write_status(path, status))
 
@@ -103,7 +104,9 @@ def reporting(setup: Setup, folder: RunFolder) -> Iterator[StatusKeeper]:
     failure = None
     try:
         yield keeper
-        scores = final_scores(setup)._replace(held_out=judge_on_eval_env(setup))
+        scores = final_scores(setup)._replace(
+            held_out=judge_on_eval_env(setup), against_rule=lead_over_rule(setup)
+        )
     except Exception as error:
         failure = describe(error)
         raise

@@ -22,6 +22,8 @@ from upslope.storage.tensorboard_events import EVENT_FILE_PREFIX, opening_events
 Row = dict[str, Any]
 Ending = Literal["finished", "stopped", "failed"]
 
+RANDOM_PLAY = "random play"
+
 RECENT = 32
 """How many of the latest episodes are in the means that a row reports."""
 
@@ -167,6 +169,8 @@ class Status(BaseModel, frozen=True):
     first_episodes: Returns | None = None
     """The run's earliest returns. A report compares with these if `random_play` was too costly."""
     held_out: HeldOut | None = None
+    against_rule: Difference | None = None
+    """How the last policy did in an evaluation, against the rule that it first imitated."""
 
 
 def write_status(folder: Path, status: Status) -> None:

@@ -32,6 +32,8 @@ def check(facts: Facts) -> Result:
         return agreement(comparison)
 
     rows = len(comparison.pairs)
+    if rows < thresholds.MIN_ROWS:
+        return Skip("too few rows were trained on under the weights that acted")
     gap = float(np.median([pair.distribution_gap for pair in differing]))
     fault = Fault(
         message="the loss uses other probabilities than those that the actions were drawn from",
