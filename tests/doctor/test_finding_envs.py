@@ -267,6 +267,13 @@ def test_a_script_with_no_env_is_asked_for_its_reward_and_then_read():
     assert "taken to return a cost" in named.notes[0]
 
 
+def test_a_long_pass_before_the_training_does_not_fill_the_record(monkeypatch):
+    monkeypatch.setattr("upslope.doctor.supervisor.environment.MAX_EVENTS", 4000)
+    first_pass = "for _ in range(2000):\n    net(torch.rand(2))\nfor update in"
+    report = examined(edited(NO_ENV, "for update in", first_pass), reward="walk_length")
+    assert report.findings[0].rule == "wrong-sign", report
+
+
 def test_a_reset_of_some_copies_leaves_the_others_episodes_whole():
     Path("walk.py").write_text(script("walk"))
     named = examined(FLEET)

@@ -1,10 +1,15 @@
 """Scripts that were written for a GPU, that do much before they train, or that inspect Python."""
 
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from doctor_cases import FAULTY, HEALTHY, edited, examined, script
+
+from upslope.doctor.recorder.reruns.preloading import _import_if_possible
+from upslope.doctor.rules.single_frame import _name_motion_cue
 
 REINFORCE = script("bases/reinforce")
 
@@ -123,3 +128,20 @@ def test_a_part_of_the_analysis_that_fails_costs_only_its_own_rules(monkeypatch)
     report = examined(FAULTY)
     assert report.findings[0].rule == "broadcast"
     assert "failed to read this script's returns" in report.reason
+
+
+def test_a_history_in_some_channels_shows_motion():
+    walls, before, now, later = np.eye(4).reshape(4, 2, 2)
+    with_history = np.array([now, before, walls]), np.array([later, now, walls])
+    without = np.array([now, walls, walls]), np.array([later, walls, walls])
+    assert _name_motion_cue([with_history]) == "earlier frames in some channels"
+    assert _name_motion_cue([without]) is None
+
+
+def test_preloading_does_not_put_a_module_in_the_place_of_a_class(monkeypatch, tmp_path):
+    (tmp_path / "wrapping").mkdir()
+    (tmp_path / "wrapping/__init__.py").write_text("class Stack: pass")
+    (tmp_path / "wrapping/Stack.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    _import_if_possible("wrapping.Stack")
+    assert isinstance(sys.modules.pop("wrapping").Stack, type)

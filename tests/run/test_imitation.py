@@ -123,6 +123,23 @@ def test_a_rule_with_a_state_gets_single_observations_of_one_env(memory):
     assert action["turn"] == pytest.approx(17, abs=0.6)
 
 
+def test_the_observations_are_measured_over_whole_episodes():
+    class Slow(gymnasium.Env):
+        observation_space = Box(0, np.inf, (1,))
+        action_space = Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.time = 0
+            return np.float32([0]), {}
+
+        def step(self, action):
+            self.time += 1
+            return np.float32([self.time]), 0.0, self.time == 128, False, {}
+
+    policy = upslope.train(Slow, STILL, steps=1, init=lambda seen: 0).policy
+    assert agent_of(policy).encoder.parts[0].moments.mean == pytest.approx(127 / 2)
+
+
 def test_the_rule_is_asked_where_the_policy_has_led():
     class Trail(gymnasium.Env):
         observation_space = Box(0, 1, (1,))

@@ -23,7 +23,7 @@ from upslope.arrays import Array
 from upslope.config.algorithms import PPO
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.interface import Envs, Step
-from upslope.errors import Error, diverged
+from upslope.errors import Error, RunError
 from upslope.evaluation.players import FunctionPlayer
 from upslope.policy.distributions import Circular, Distribution, parts_of
 from upslope.policy.masks import masked
@@ -71,9 +71,8 @@ def imitate(
     rule: FunctionPlayer, envs: Envs, state: State, learner: Learner, settings: PPO, run_steps: int
 ) -> Likeness:
     """Fit the state's agent to a rule, and return how alike the two are."""
-    lesson_count = min(
-        max(round(SHARE_OF_RUN * run_steps / LESSON_STEPS), FEWEST_LESSONS), MOST_LESSONS
-    )
+    lesson_count = round(SHARE_OF_RUN * run_steps / LESSON_STEPS)
+    lesson_count = min(max(lesson_count, FEWEST_LESSONS), MOST_LESSONS)
     affordable_steps = MAX_BYTES // (lesson_count * state.agent.feature_dtype.itemsize)
     horizon = math.ceil(min(LESSON_STEPS, affordable_steps) / envs.count)
     settings = settings.replace(horizon=horizon, minibatches=1, entropy=0, clip=math.inf)
@@ -91,8 +90,11 @@ def imitate(
         state.merge(statistics)
         return replace(rollout, actions=classroom.take_labels())
 
-    # The first rollout serves only to measure the observations, whose statistics then stay fixed.
-    play_lesson(rule_share=1 - _STRAYING)
+    # First only measure the observations, over whole episodes. Their statistics then stay fixed.
+    for _ in range(MOST_LESSONS):
+        play_lesson(rule_share=1 - _STRAYING)
+        if state.episodes >= envs.count:
+            break
     state.agent.encoder.refresh()
     state.agent.encoder.freeze()
 
@@ -121,8 +123,10 @@ def _fit(
             learner.compute_gradients(batch._replace(old_log_probs=learner.log_probs(batch)))
             norm = learner.apply_gradients(_LR * steps_left / (epochs * parts))
             if not math.isfinite(norm):
-                has_own_network = state.agent.make_network is not None
-                raise diverged("the imitation's loss is", "the rule", state.step, has_own_network)
+                raise RunError(
+                    "The loss of imitating the rule is not finite. Check that the network gives "
+                    "finite outputs, and that the rewards and the actions are of a moderate size."
+                )
             steps_left -= 1
     learner.finish_update()
 
