@@ -3,6 +3,8 @@ import multiprocessing
 import os
 import runpy
 import sys
+import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,19 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Mark all but a fixed third of the cases of each `sampled` test as `long`."""
+    cases_by_test = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases_by_test[item.path, item.originalname].append(item)
+    for cases in cases_by_test.values():
+        cases.sort(key=lambda case: zlib.crc32(case.name.encode()))
+        for case in cases[math.ceil(len(cases) / 3) :]:
+            case.add_marker(pytest.mark.long)
 
 
 @pytest.fixture(params=["fused", "autograd"])

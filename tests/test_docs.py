@@ -209,6 +209,7 @@ def test_the_inventory_example_learns_to_make_a_profit(command):
 @pytest.mark.parametrize(
     "name", ["ppo", "reinforce", pytest.param("routing", marks=pytest.mark.long), "angles", "pong"]
 )
+@pytest.mark.sampled
 def test_the_diagnoses_shown_are_the_doctors_own(name, capsys, monkeypatch):
     shown = blocks("README.md", "console") + blocks("docs/troubleshooting.md", "console")
     script = f"examples/faulty/{name}.py"

@@ -22,6 +22,7 @@ from upslope.run.trainer import learner_for
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+@pytest.mark.sampled
 def test_clipped_ppo_with_several_epochs_learns_cartpole(backend):
     algorithm = upslope.PPO()
     assert algorithm.epochs > 1
@@ -75,6 +76,7 @@ def test_reinforce_learns_cartpole_v0_and_batching_changes_no_probability():
     assert policy.act(states).tolist() == [policy.act(state) for state in states]
 
 
+@pytest.mark.long
 def test_a3c_routes_every_pair_of_nodes_on_a_plain_class(capsys):
     runpy.run_path(str(EXAMPLES / "routing.py"), run_name="__main__")
     words = capsys.readouterr().out.split()
@@ -113,6 +115,7 @@ def test_circular_angles_have_no_seam_and_squashed_ones_do(capsys):
 
 @pytest.mark.parametrize("target_kl", [0.05, math.inf])
 @pytest.mark.parametrize("distribution", ["squashed", "circular"])
+@pytest.mark.sampled
 def test_harsh_updates_leave_angles_finite_and_in_range(distribution, target_kl, backend):
     class Strict(gymnasium.ActionWrapper):
         def action(self, action):

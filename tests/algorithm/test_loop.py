@@ -23,6 +23,7 @@ each_mode = pytest.mark.parametrize("mode", MODES)
 @each_mode
 @pytest.mark.parametrize("ending", WORTH)
 @pytest.mark.parametrize("kind", [upslope.REINFORCE, upslope.A2C, upslope.PPO])
+@pytest.mark.sampled
 def test_the_critic_learns_the_true_values(kind, ending, mode, backend):
     env = vectorized(partial(Ladder, ending), mode, 2)
     algorithm = kind(envs=2, horizon=5, minibatches=1, gamma=0.5, lr=0.1, hidden=(), **RAW)

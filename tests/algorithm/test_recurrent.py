@@ -104,6 +104,7 @@ def linear(space):
         (homemade.Pictured, upslope.PPO(**SMALL), None),
     ],
 )
+@pytest.mark.sampled
 def test_learning_sees_the_log_probabilities_of_acting(env, algorithm, network):
     """The weights are large, so that a wrong memory shows, and they never change."""
     with set_up(RunConfig(algorithm=algorithm, steps=300), Recipe(env, network=network)) as setup:
@@ -187,6 +188,7 @@ def test_images_in_chunks_give_the_whole_batchs_step(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["REINFORCE", "A2C", "A3C", "PPO"])
+@pytest.mark.sampled
 def test_every_algorithm_learns_to_remember(name):
     algorithm = getattr(upslope, name)(recurrent=True, envs=8, horizon=16, hidden=(16,), lr=0.01)
     upslope.train(Recall, algorithm, steps=5000, out="run")

@@ -170,6 +170,7 @@ def test_mixed_actions_have_an_output_for_each_leaf(exported, actions, distribut
 @pytest.mark.parametrize(
     ("observations", "frames"), [(Box(-1, 1, (3,)), 1), (NESTED, 1), (NESTED, 3)]
 )
+@pytest.mark.sampled
 def test_a_recurrent_graph_takes_and_returns_the_state(exported, observations, frames):
     policy, session = exported(observations, EVERYTHING, recurrent=True, frames=frames)
     space, mask = deepcopy(observations), np.array([[1, 0, 1, 1, 1, 0, 1, 1, 1, 1, 0, 1]], bool)

@@ -55,6 +55,7 @@ def test_both_channel_orders_give_the_same_policy():
 
 
 @pytest.mark.parametrize("kind", [upslope.REINFORCE, upslope.A3C])
+@pytest.mark.sampled
 def test_an_image_and_a_number_are_read_together(kind):
     def show(sample, cue):
         shift = int(sample["shift"])

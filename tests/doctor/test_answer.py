@@ -306,6 +306,7 @@ def test_a_reward_that_counts_only_when_it_is_huge_puts_the_cause_in_the_setting
     assert (first.rule, first.area, report.answer.area) == ("reward-unused", "settings", "settings")
 
 
+@pytest.mark.long
 def test_the_scripts_measured_settings_put_the_cause_in_them(experiments):
     training = """\
 import torch

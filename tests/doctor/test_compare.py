@@ -193,6 +193,7 @@ LAKE = (
     ],
     ids=["reward in a config", "rate in that config", "a library's option", "another start"],
 )
+@pytest.mark.sampled
 def test_only_a_change_of_the_task_is_not_comparable(command, old, edits, is_comparable):
     Path("train.py").write_text(edited(old, *edits))
     Path("old.py").write_text(old)

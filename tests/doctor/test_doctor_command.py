@@ -52,6 +52,7 @@ def running(word):
     return [each for each in processes if word in " ".join(each.info["cmdline"] or ())]
 
 
+@pytest.mark.long
 def test_a_fault_in_a_module_is_shown_and_the_folder_is_untouched(folder, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")  # Every process then starts just as a user's does.
     saves = "torch.save(actor.state_dict(), 'model.pt')\nopen('log.txt', 'w').write('new')\n"
@@ -142,6 +143,7 @@ def test_an_old_torch_is_refused(folder):
 
 
 @pytest.mark.parametrize("start", [["-m", "agents.train", "--", "1"], ["agents/train.py", "1"]])
+@pytest.mark.sampled
 def test_a_module_of_a_package_runs(folder, command, start):
     (folder / "agents").mkdir()
     (folder / "agents/loop.py").write_text(FAULTY)
@@ -181,6 +183,7 @@ def test_a_file_that_the_copy_lacks_is_read_or_explained(folder, name, repair):
         ("torch.jit.save(torch.jit.trace(actor, torch.ones(2)), 'actor.pt')", "TorchScript"),
     ],
 )
+@pytest.mark.sampled
 def test_what_the_doctor_breaks_after_training_does_not_void_it(folder, ending, words):
     report = examined(HEALTHY + ending)
     assert report.verdict == "healthy"
@@ -219,6 +222,7 @@ def test_a_script_that_never_learns_is_not_given_the_whole_limit(folder):
         ("truncation/faulty", ["--ignore", "clip,Truncation", "ratio"], 0, "healthy"),
     ],
 )
+@pytest.mark.sampled
 def test_flags_choose_what_fails(folder, command, name, flags, status, verdict):
     (folder / "train.py").write_text(script(name))
     returned, out, _ = command("doctor", "--json", *flags, "train.py")
@@ -290,6 +294,7 @@ def test_the_update_budget_stops_a_script_without_running_its_finally(folder):
 
 
 @pytest.mark.parametrize("algorithm", ["REINFORCE", "A2C", "A3C", "PPO"])
+@pytest.mark.sampled
 def test_our_own_learner_is_healthy(folder, algorithm):
     report = examined(
         "import upslope\nif __name__ == '__main__':\n"

@@ -66,6 +66,7 @@ def why_skipped(report):
         ),
     ],
 )
+@pytest.mark.sampled
 def test_a_fault_of_the_env_is_named_at_its_line(rule, edits):
     text = edited(SCRIPT, *edits)
     report = examined(text)
@@ -142,6 +143,7 @@ def test_a_script_with_its_own_time_limit_may_have_an_endless_env():
         ),
     ],
 )
+@pytest.mark.sampled
 def test_what_the_script_makes_up_for_is_no_finding(rule, edits):
     report = examined(edited(SCRIPT, *edits))
     assert report.findings == []

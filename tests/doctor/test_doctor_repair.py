@@ -167,6 +167,7 @@ def test_fix_does_not_write_a_patch_that_the_comparison_shows_to_harm(
     assert (status, FILE.read_bytes(), "Nothing was written" in out) == (1, b"", True)
 
 
+@pytest.mark.long
 def test_fix_mends_two_faults_in_a_module_and_compares_the_learning(command, monkeypatch):
     monkeypatch.setattr(side_by_side, "_MAX_SEEDS", 2)
     faulty = edited(FAULTY, "    optimizer.zero_grad()\n", "", "range(7)", "range(4)")

@@ -22,6 +22,7 @@ def folder(tmp_path, monkeypatch):
     Path("walk.py").write_text(script("walk"))
 
 
+@pytest.mark.long
 def test_a_long_warm_up_is_waited_for_and_each_update_is_counted():
     text = edited(DQN, "STEPS = 160", "STEPS = 8400", "step > 40", "step >= 8000")
     report = examined(text)
@@ -66,6 +67,7 @@ def test_a_warm_up_that_is_only_long_is_no_fault_and_its_end_is_foreseen():
     assert "learning should begin at about step 10,000,0" in report.reason
 
 
+@pytest.mark.long
 def test_an_evaluation_after_the_first_updates_is_seen_and_the_weights_stay_the_same(monkeypatch):
     # Or a fast machine would tape all 250 updates before its time for the first ones is up.
     monkeypatch.setattr("upslope.doctor.supervisor.environment.ENOUGH_EVENTS", 10_000)

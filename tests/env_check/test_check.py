@@ -170,6 +170,7 @@ class OldStyle:
     ],
     ids=["old gym", "adapted", "sync", "native", "async", "atari"],
 )
+@pytest.mark.sampled
 def test_every_kind_of_env_is_taken(env, found):
     report = upslope.check(env, train=False, seconds=90)
     assert (rules(report.findings), report.reason) == (found, None), report
@@ -215,6 +216,7 @@ class Crashes(Walk):
     ("env", "reason"),
     [(Hangs, "The env hangs"), (HangsWhenMade, "The env hangs"), (Crashes, "exited with status 7")],
 )
+@pytest.mark.sampled
 def test_an_env_that_hangs_or_dies_is_reported_with_what_was_skipped(env, reason):
     report = upslope.check(env, seconds=3)
     assert (report.verdict, report.scores["trained"]) == ("inconclusive", None)
@@ -245,6 +247,7 @@ def test_an_env_that_holds_a_file_is_not_copied():
     assert "hidden-state" in rules(report.not_checked)
 
 
+@pytest.mark.long
 def test_an_env_that_allows_one_instance_is_trained_alone():
     class Single(Walk):
         made = False

@@ -304,6 +304,7 @@ class TestWithEnvsSaved:
     @pytest.mark.parametrize(
         "env", [in_closure, pytest.param(WithSimulator, marks=pytest.mark.long)]
     )
+    @pytest.mark.long
     def test_in_workers_and_stacks_too(self, env):
         stop(env, SMALL.replace(env_workers=2, frames=2))
         upslope.resume("run", env=env)

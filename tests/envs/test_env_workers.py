@@ -40,6 +40,7 @@ def recorded_workers():
         (lambda: Spaces(Dict(a=Box(0, 255, (8, 8, 1), np.uint8), b=Box(0, 1, (2,)))), {}),
     ],
 )
+@pytest.mark.sampled
 def test_workers_change_nothing_in_a_run(env, settings):
     """These have masks, time limits, continuous actions and nested observations."""
     apart, together = (
@@ -88,6 +89,7 @@ def test_an_interrupted_worker_leaves_its_rollout_and_closes_its_envs(monkeypatc
     assert len({*Path().glob("closed-*")} - {Path(f"closed-{os.getpid()}")}) == 2
 
 
+@pytest.mark.long
 def test_an_env_on_the_global_generators_resumes_exactly(monkeypatch):
     monkeypatch.setattr("upslope.checkpoint.action_log._MIN_GAP_SECONDS", 0)
     stopped(Globals, TWO, 900, steps=1500)

@@ -157,6 +157,7 @@ def test_a_policy_obeys_a_plural_key_only_if_it_fits_the_actions():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("kind", [upslope.REINFORCE, upslope.A2C, upslope.PPO])
+@pytest.mark.sampled
 def test_no_masked_action_is_taken_and_the_best_legal_one_is_learned(kind, source, mode, backend):
     env = vectorized(source, mode, 3)
     run = upslope.train(env, kind(lr=0.05, hidden=(), **SMALL), steps=900, backend=backend)

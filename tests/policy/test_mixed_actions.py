@@ -220,6 +220,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.sampled
 def test_check_plays_legal_mixed_actions(mode):
     report = upslope.check(vectorized(partial(Shop, "info"), mode, 2), seconds=6)
     assert (report.crash, [each for each in report.findings if each.severity == "error"]) == (

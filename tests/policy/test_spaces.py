@@ -81,6 +81,7 @@ def test_nested_observations_pass_through_every_vector_env_and_time_limit(mode):
 
 
 @pytest.mark.parametrize("distribution", ["squashed", "circular"])
+@pytest.mark.sampled
 def test_bounded_distributions_learn_several_dimensions(distribution, backend):
     space = Box(np.float32([10, -1, 0]), np.float32([30, 0, 360]))
     answers = np.array([[12, -0.5, 300], [25, -0.2, 90], [20, -0.8, 200]])

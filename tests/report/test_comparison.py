@@ -102,6 +102,7 @@ def processes_of_the_runs(command):
     return [child for child in descendants if "resource_tracker" not in str(child.cmdline())]
 
 
+@pytest.mark.long
 def test_seeds_that_are_interrupted_and_resumed_equal_single_runs(command):
     train = ["train", "ppo", "CartPole-v1", *QUICK, "--steps=1500"]
     with launched("-m", "upslope", *train, "--seeds", "1,2", "3", "--out=my runs") as process:

@@ -45,6 +45,7 @@ def test_it_learns_cartpole_and_writes_the_same_folder_as_the_others(capsys):
     assert upslope.evaluate(upslope.load("a3c"), "CartPole-v1", episodes=20).mean > 200
 
 
+@pytest.mark.sampled
 def test_workers_share_one_model_and_one_adam_and_learn_n_step_values(backend):
     algorithm = upslope.A3C(envs=2, horizon=5, gamma=0.5, lr=0.1, hidden=(), **RAW)
     config = RunConfig(algorithm=algorithm, steps=6000, backend=backend)
@@ -126,6 +127,7 @@ upslope.train(upslope.adapt(Stuck, actions=2), upslope.A3C())
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.sampled
 def test_no_worker_outlives_its_parent_even_in_an_endless_step(ending):
     Path("unguarded.py").write_text(SCRIPT)
     with subprocess.Popen(

@@ -41,6 +41,7 @@ def assert_exact(env, algorithm, **arguments):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", TAXI])
 @pytest.mark.parametrize("algorithm", [SMALL, WAITING, upslope.A2C(envs=2, horizon=3, frames=3)])
+@pytest.mark.sampled
 def test_every_synchronous_algorithm_resumes_exactly(env, algorithm, saving_envs):
     if algorithm is WAITING:
         algorithm = WAITING.replace(max_pending=50)
@@ -63,6 +64,7 @@ def test_home_made_envs_resume_exactly(name, saving_envs):
         (homemade.Pictured, WAITING.replace(recurrent=True)),
     ],
 )
+@pytest.mark.sampled
 def test_mixed_actions_and_memory_resume_exactly(env, algorithm, saving_envs):
     assert_exact(env, algorithm)
 

@@ -36,6 +36,7 @@ def saved_step():
         ("Acrobot-v1", "fused", 30_000, signal.SIGINT),
     ],
 )
+@pytest.mark.sampled
 def test_a_run_that_is_signalled_ends_as_one_that_was_not(env, backend, steps, first):
     """benchmarks/kills.py tries every env and learner with every signal."""
     train = ["train", "ppo", env, f"--backend={backend}", f"--steps={steps}"]

@@ -26,6 +26,7 @@ def test_discrete_spaces_are_learned(kind, backend):
 
 
 @each_algorithm
+@pytest.mark.sampled
 def test_box_spaces_are_learned_whatever_their_scale(kind, backend):
     options = {"offset": 1e6, "pay": 1e6}
     # The deviation has to shrink: while samples are clipped, the best mean lies further out.

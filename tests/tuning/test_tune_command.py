@@ -71,6 +71,7 @@ def test_ctrl_c_and_kill_lose_no_trial_that_had_ended(command):
     assert len({str(trial["settings"]) for trial in trials}) == 9
 
 
+@pytest.mark.long
 def test_equal_commands_share_a_study_through_a_database(command):
     words = ["tune", "a2c", TRADEOFF, *QUICK, "--storage=sqlite:///shared.db", "--json"]
     first = json.loads(command(*words, "--trials=2", "--out=a")[1])["trials"]

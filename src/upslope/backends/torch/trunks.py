@@ -341,7 +341,7 @@ def _check_outputs_and_value(outputs: Any, value: Any) -> None:
     has_outputs = isinstance(outputs, Tensor) and outputs.ndim > 1 and len(outputs) == TRIAL_BATCH
     if not has_outputs or shapes[1] not in ((TRIAL_BATCH,), (TRIAL_BATCH, 1)):
         raise InputError(
-            "A network that returns a tuple should give its outputs, [batch, output], and its "
+            "The network returned a tuple, which should be its outputs, [batch, output], and its "
             f"value, [batch]. For a batch of {TRIAL_BATCH}, it gave {shapes[0]} and {shapes[1]}."
         )
 
