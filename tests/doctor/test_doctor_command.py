@@ -203,6 +203,7 @@ def test_sockets_fit_in_the_scripts_temporary_folder(folder, tmp_path, monkeypat
     assert examined("import multiprocessing\nmultiprocessing.Manager().shutdown()").crash is None
 
 
+@pytest.mark.long
 def test_a_script_that_never_learns_is_not_given_the_whole_limit(folder):
     report = examined(
         edited(

@@ -150,6 +150,7 @@ def test_what_the_script_makes_up_for_is_no_finding(rule, edits):
     assert why_skipped(report)[rule].startswith(("the script itself sets", "the policy reads more"))
 
 
+@pytest.mark.long
 def test_a_step_may_take_the_state_but_no_other_argument():
     ignoring = edited(SCRIPT, "2 * action - 1", "random.choice([-1, 1])")
     text = edited(ignoring, "step(self, action)", "step(self, state, action)")

@@ -58,6 +58,7 @@ def test_there_is_one_exchange_for_each_rollout(monkeypatch):
     assert requests == ["describe", "reset", "assign", "perform", "perform", "perform"]
 
 
+@pytest.mark.long
 def test_stacked_frames_resume_exactly(monkeypatch):
     monkeypatch.setattr("upslope.checkpoint.action_log._MIN_GAP_SECONDS", 0)
     stopped("Pendulum-v1", TWO.replace(frames=3), 600, steps=1200)

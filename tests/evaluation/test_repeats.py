@@ -190,6 +190,7 @@ def test_seeds_that_all_play_the_same_backtest_alike_confirm_nothing():
     assert Confirmation([1, 2, 3], [500.0] * 3, [9.0] * 3).is_better
 
 
+@pytest.mark.long
 def test_check_plays_on_through_the_data():
     """Every action pays the same on a day, and only the first two days pay nothing."""
 

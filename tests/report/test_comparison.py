@@ -182,6 +182,7 @@ def test_env_workers_part_only_runs_that_are_otherwise_the_same(command):
     assert labels == ["PPO env_workers=0", "PPO env_workers=2"]
 
 
+@pytest.mark.long
 def test_seeds_stop_and_are_saved_when_their_parent_is_killed(command):
     train = ["train", "ppo", "CartPole-v1", *QUICK, "--steps=1e9", "--seeds", "1", "2"]
     with launched("-m", "upslope", *train, "--out=runs") as process:

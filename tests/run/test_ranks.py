@@ -117,6 +117,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.long
 def test_a_programs_own_group_is_neither_used_nor_ended():
     Path("script.py").write_text(WITH_A_GROUP_OF_ITS_OWN)
     subprocess.run([sys.executable, *TWO, "script.py"], check=True, timeout=300)

@@ -52,6 +52,7 @@ def test_it_beats_poor_defaults_by_a_metric_and_train_takes_the_result(command):
     assert contents(out) == before
 
 
+@pytest.mark.long
 def test_ctrl_c_and_kill_lose_no_trial_that_had_ended(command):
     words = ["tune", "ppo", TRADEOFF, *QUICK, "--steps=2000", "--trials=9", "--out=study"]
     told = []

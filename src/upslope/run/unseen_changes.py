@@ -34,8 +34,8 @@ class UnseenChanges:
             raise RunError(
                 f"The env option {changed_options[0]} was changed during training, but each env "
                 "has its own copy of it. To steer the envs, give them a method for it, and "
-                "call that from on_update(row, training) with training.call. Or put the value in an "
-                "object that they all hold, such as types.SimpleNamespace(level=0)."
+                "call that from on_update(row, training) with training.call. Or put the value in "
+                "an object that they all hold, such as types.SimpleNamespace(level=0)."
             )
         for name in _changed_names(self._values_copied_by_workers(), self._first_worker_values):
             del self._first_worker_values[name]  # Each gets only one warning.
