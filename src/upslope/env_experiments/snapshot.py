@@ -293,13 +293,24 @@ def _holds_the_same_objects(container: Any, saved: Any) -> bool:
     return all(item is saved_item for item, saved_item in zip(container, saved))
 
 
+def _owner_of_memory(value: Any) -> Any:
+    """Return the object whose memory an array or a memoryview views, or else the value itself.
+
+    An array that was unpickled views a memoryview of a buffer that is private to the process.
+    """
+    if isinstance(value, np.ndarray) and value.base is not None:
+        return _owner_of_memory(value.base)
+    if isinstance(value, memoryview) and value.obj is not None:
+        return _owner_of_memory(value.obj)
+    return value
+
+
 def _resource_kind(value: Any) -> str | None:
     """Name the kind of file, socket or process that a value is, if it is one.
 
     Shared memory counts too, since a forked copy of the env would write to the original's.
     """
-    while isinstance(value, np.ndarray) and value.base is not None:  # Find whose memory it views.
-        value = value.base
+    value = _owner_of_memory(value)
     if isinstance(value, io.IOBase):
         is_in_memory = isinstance(value, (io.StringIO, io.BytesIO))
         if is_in_memory or value in (sys.stdout, sys.stderr) or value.closed:
