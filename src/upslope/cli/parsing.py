@@ -105,28 +105,34 @@ def add_policy(parser: argparse.ArgumentParser) -> None:
 
 
 def add_env_option(parser: argparse.ArgumentParser) -> None:
-    """Add `--env-option`, which gives a list of `(key, value)` pairs."""
-    parser.add_argument(
+    """Add `--env-option`."""
+    _add_option_flag(
+        parser,
         "--env-option",
-        action="append",
-        default=[],
-        type=_read_env_option,
-        metavar="KEY=VALUE",
-        help="A keyword argument for the env; repeatable. "
+        "A keyword argument for the env; repeatable. "
         "VALUE is a Python literal, true, false or else text.",
     )
 
 
 def add_eval_env_option(parser: argparse.ArgumentParser) -> None:
-    """Add `--eval-env-option`, which is read as `--env-option` is."""
-    parser.add_argument(
+    """Add `--eval-env-option`."""
+    _add_option_flag(
+        parser,
         "--eval-env-option",
+        "A keyword argument for the env that evaluations play; repeatable. With any, that env "
+        "gets none of the training's.",
+    )
+
+
+def _add_option_flag(parser: argparse.ArgumentParser, flag: str, help_text: str) -> None:
+    """Add a repeatable flag that gives a list of `(key, value)` pairs."""
+    parser.add_argument(
+        flag,
         action="append",
         default=[],
         type=_read_env_option,
         metavar="KEY=VALUE",
-        help="A keyword argument for the env that evaluations play; repeatable. With any, that env "
-        "gets none of the training's.",
+        help=help_text,
     )
 
 

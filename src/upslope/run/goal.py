@@ -51,6 +51,11 @@ def has_reached_goal(setup: Setup) -> bool:
     return best is not None and setup.config.goal.is_reached_by(best.score)
 
 
+def evaluation_config(setup: Setup) -> EvalConfig:
+    """Return the number and the seeds of the episodes that each of the run's evaluations plays."""
+    return EvalConfig(episodes=setup.config.eval_episodes, seed=EVALUATION_SEED)
+
+
 def scoring_source(setup: Setup) -> EnvSource:
     """Find the env that the run's evaluations play, with a seed of its own for each copy."""
     preprocessing = setup.state.agent.origin.preprocessing
@@ -65,7 +70,7 @@ class Evaluator:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._eval_config = EvalConfig(episodes=setup.config.eval_episodes, seed=EVALUATION_SEED)
+        self._eval_config = evaluation_config(setup)
 
     def __call__(self, update: Update) -> None:
         if update.metrics is None:

@@ -16,7 +16,6 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 
 from upslope.arrays import Array
-from upslope.config.run import EvalConfig
 from upslope.envs.info import Episode
 from upslope.envs.interface import Envs
 from upslope.envs.lookup import check_options
@@ -27,7 +26,7 @@ from upslope.evaluation.episodes import differences, play
 from upslope.evaluation.players import Act, AgentPlayer, Player, RandomBatches
 from upslope.policy.action_bounds import Bounds
 from upslope.portable.wording import listed
-from upslope.run.goal import EVALUATION_SEED, scoring_source
+from upslope.run.goal import EVALUATION_SEED, evaluation_config, scoring_source
 from upslope.run.setup import Setup
 from upslope.stats import Difference, Interval, paired_difference, score_labels, student_quantile
 from upslope.storage.logs import RANDOM_PLAY, HeldOut
@@ -66,8 +65,7 @@ def check_eval_env(setup: Setup) -> None:
 
 def evaluation_returns(player: Player, setup: Setup) -> list[float]:
     """Return what a player earns in the episodes of the run's evaluations."""
-    config = EvalConfig(episodes=setup.config.eval_episodes, seed=EVALUATION_SEED)
-    return _returns_of(play(player, scoring_source(setup), config))
+    return _returns_of(play(player, scoring_source(setup), evaluation_config(setup)))
 
 
 def lead_over_rule(setup: Setup) -> Difference | None:
@@ -102,7 +100,7 @@ def judge_on_eval_env(setup: Setup) -> HeldOut | None:
 def _compare_with_baselines(setup: Setup) -> list[HeldOut]:
     """Compare the policy with random play and then, if it beats that, with each constant."""
     source = scoring_source(setup)
-    config = EvalConfig(episodes=setup.config.eval_episodes, seed=EVALUATION_SEED)
+    config = evaluation_config(setup)
     policy = play(AgentPlayer(setup.state.agent), source, config)
     policy_steps = config.episodes * max(episode.length for episode in policy)
     max_steps = max(_STEPS_PER_POLICY_STEP * policy_steps, _SHARE_OF_RUN * setup.state.step)
