@@ -14,12 +14,13 @@ from upslope.envs.imports import import_named
 from upslope.envs.interface import Envs
 from upslope.errors import InputError, RunError, describe, did_you_mean, refusing
 from upslope.evaluation.baseline_io import ActionReader, unpack_observation
-from upslope.evaluation.sb3_baseline import Sb3Baseline, is_sb3_model
+from upslope.evaluation.sb3_baseline import Sb3Baseline
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.file import spaces_match
 from upslope.policy.model import Agent
 from upslope.policy.observation_layout import Layout, top_of
 from upslope.policy.policy import Policy, agent_of
+from upslope.policy.sb3 import is_sb3_model
 from upslope.portable.random_actions import RandomActions
 
 RANDOM = "random"

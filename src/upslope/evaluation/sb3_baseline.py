@@ -4,11 +4,6 @@ import inspect
 from typing import Any
 
 
-def is_sb3_model(candidate: Any) -> bool:
-    """Say whether an object is a model of SB3's or of sb3-contrib's, without importing either."""
-    return not isinstance(candidate, type) and hasattr(candidate, "get_vec_normalize_env")
-
-
 class Sb3Baseline:
     """Acts as the model's `predict` does, behind its `VecNormalize` if it has one."""
 

@@ -42,12 +42,16 @@ class Bounds:
         """Say for each of `[batch, axis]` whether it reaches ±`limit` on an axis with bounds."""
         return np.asarray((np.abs(actions) >= limit) & self.bounded.ravel())
 
+    @property
+    def nonzero_radius(self) -> Array:
+        """The radius to divide by: it is 1 on an axis whose two bounds are equal."""
+        return np.where(self.radius > 0, self.radius, 1)
+
     def unscale(self, actions: Array) -> Array:
         """Undo `rescale`: turn a batch of the space's actions into `[batch, axis]`."""
         space = self._space
         clipped = actions.reshape(len(actions), *space.shape).clip(space.low, space.high)
-        radius = np.where(self.radius > 0, self.radius, 1)
-        return np.asarray((clipped - self.centre) / radius).reshape(len(actions), -1)
+        return np.asarray((clipped - self.centre) / self.nonzero_radius).reshape(len(actions), -1)
 
     def rescale(self, actions: Array) -> Array:
         """Turn `[batch, axis]` on the scale of ±1 into a batch of actions inside the space."""

@@ -28,9 +28,14 @@ _WIDEST_TANH = 0.999
 """A deviation beyond what `LOG_STD_LIMIT` allows is brought just within it."""
 
 
+def is_sb3_model(candidate: Any) -> bool:
+    """Say whether an object is a model of SB3's or of sb3-contrib's, without importing either."""
+    return not isinstance(candidate, type) and hasattr(candidate, "get_vec_normalize_env")
+
+
 def agent_from_sb3(model: Any) -> Agent:
     """Return the agent of a PPO, an A2C or a MaskablePPO. Raises `InputError` for anything else."""
-    if not hasattr(model, "get_vec_normalize_env") or isinstance(model, type):
+    if not is_sb3_model(model):
         raise InputError(
             f"from_sb3 takes a live Stable-Baselines3 model, and was given {model!r:.100}. Upslope "
             "opens no pickles, so load a file yourself: from_sb3(PPO.load(path))."
@@ -45,9 +50,8 @@ def agent_from_sb3(model: Any) -> Agent:
     critic = _layers_of(policy.mlp_extractor.value_net, policy.value_net)
     actor[-1] = _on_our_scale(actor[-1], policy.action_space)
     hidden = _hidden_widths(actor)
-    has_critic = (
-        _hidden_widths(critic) == hidden
-    )  # Ours have one shape, and acting needs no critic.
+    # Our two MLPs have one shape, and acting needs no critic.
+    has_critic = _hidden_widths(critic) == hidden
 
     distribution = distribution_for(policy.action_space, "auto")
     network = Network(architecture_for(encoder, None, distribution, hidden, has_critic))
@@ -144,8 +148,7 @@ def _on_our_scale(last_layer: Array, space: Space[Any]) -> Array:
 
 
 def _radius_of(space: Box) -> Array:
-    radius = Bounds(space).radius.ravel()
-    return np.where(radius > 0, radius, 1)
+    return Bounds(space).nonzero_radius.ravel()
 
 
 def _as_array(tensor: Any) -> Array:
