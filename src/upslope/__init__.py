@@ -18,6 +18,7 @@ __all__ = [
     "REINFORCE",
     "Error",
     "Evaluation",
+    "GePPO",
     "Policy",
     "Run",
     "adapt",
@@ -35,7 +36,7 @@ after_import("gymnasium", register_tasks)
 
 if TYPE_CHECKING:
     from upslope.api import Evaluation, Policy, Run, evaluate, from_sb3, load, resume, train
-    from upslope.config.algorithms import A2C, A3C, PPO, REINFORCE
+    from upslope.config.algorithms import A2C, A3C, PPO, REINFORCE, GePPO
     from upslope.doctor.examination import diagnose
     from upslope.env_check.check import check
     from upslope.envs.compiled.env import compiled
@@ -47,6 +48,7 @@ else:
         "PPO": "upslope.config.algorithms",
         "REINFORCE": "upslope.config.algorithms",
         "Evaluation": "upslope.api",
+        "GePPO": "upslope.config.algorithms",
         "Policy": "upslope.api",
         "Run": "upslope.api",
         "adapt": "upslope.envs.plain_class",

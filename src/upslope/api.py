@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from upslope.config.algorithms import PPO, Algorithm
+from upslope.config.algorithms import Algorithm, Auto
 from upslope.config.run import EvalConfig, RunConfig, Wrapper, read_wrappers
 from upslope.envs.info import Episode
 from upslope.envs.lookup import EnvLike, check_options
@@ -55,7 +55,7 @@ class Run:
 
 def train(
     env: EnvLike,
-    algorithm: Algorithm = PPO(),  # noqa: B008  It is frozen.
+    algorithm: Algorithm | None = None,
     *,
     steps: int | float = 100_000,
     seed: int = 0,
@@ -78,7 +78,8 @@ def train(
 
     Args:
         env: A Gymnasium id, `"module:name"`, `"file.py:name"`, an env class or a factory.
-        algorithm: `PPO(...)`, `A2C(...)`, `A3C(...)` or `REINFORCE(...)`.
+        algorithm: `GePPO(...)`, `PPO(...)`, `A2C(...)`, `A3C(...)` or `REINFORCE(...)`. With None,
+            it is GePPO or PPO, whichever measured best for such spaces and such a network.
         steps: Total env steps. The last rollout may go a little past it.
         seed: On the CPU, the same seed and settings give the same weights, A3C aside.
         out: The run folder to write. With None, nothing is written.
@@ -111,7 +112,7 @@ def train(
     """
     config = RunConfig.model_validate(
         {
-            "algorithm": algorithm,
+            "algorithm": Auto() if algorithm is None else algorithm,
             "env_options": env_options or {},
             "eval_env_options": eval_env_options,
             "wrappers": wrappers,

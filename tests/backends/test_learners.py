@@ -41,6 +41,7 @@ shapes = st.fixed_dictionaries(
 objectives = st.builds(
     PPO,
     clip=st.sampled_from([0.05, 0.2, 1.5, math.inf]),
+    std_floor=st.sampled_from([0.0, 0.2, 1.0]),
     value_weight=st.sampled_from([0.0, 0.5, 2.0]),
     entropy=st.sampled_from([0.0, 0.01, 1.0]),
     max_grad_norm=st.sampled_from([0.01, 0.5, math.inf]),

@@ -38,8 +38,8 @@ def test_a_sound_env_is_learned_and_nothing_is_written(capsys):
     report = json.loads(capsys.readouterr().out)
     assert (report["verdict"], report["findings"]) == ("healthy", [])
     assert report["scores"]["trained"] > 0.9 > 0.6 > report["scores"]["random"]
-    assert report["notes"][0].startswith("A correct PPO learns this env")
-    assert report["next_step"].endswith("upslope train ppo mine.py:Walk --steps 500000")
+    assert report["notes"][0].startswith("A correct GePPO learns this env")
+    assert report["next_step"].endswith("upslope train mine.py:Walk --steps 500000")
     assert {each["rule"] for each in report["verified"] + report["not_checked"]} == set(ENV_RULES)
     assert sorted(each.name for each in Path().iterdir()) == ["helper.py", "mine.py"]
 
@@ -99,7 +99,7 @@ def test_training_confirms_that_failing_pays():
 
     [finding] = upslope.check(Balance, seconds=60).findings
     assert (finding.rule, finding.severity) == ("reward-favours-ending", "error")
-    assert "PPO learned to fail in 5" in finding.measured
+    assert "An agent learned to fail in 5" in finding.measured
 
 
 def test_a_lock_that_random_play_never_opens_gets_no_error():

@@ -26,6 +26,7 @@ from upslope.errors import InputError
 
 SMALL = upslope.PPO(envs=3, horizon=8, epochs=2, hidden=(8,))
 WAITING = upslope.REINFORCE(envs=3, horizon=4, hidden=(8,))
+REUSING = upslope.GePPO(envs=3, horizon=8, hidden=(8,))
 
 
 def assert_exact(env, algorithm, **arguments):
@@ -46,6 +47,14 @@ def test_every_synchronous_algorithm_resumes_exactly(env, algorithm, saving_envs
     if algorithm is WAITING:
         algorithm = WAITING.replace(max_pending=50)
     assert_exact(env, algorithm)
+
+
+@pytest.mark.parametrize(
+    ("env", "backend"),
+    [("MountainCarContinuous-v0", "fused"), (Shop, "autograd"), (homemade.Pictured, "fused")],
+)
+def test_geppo_resumes_exactly_with_its_rollouts_bases_and_visits(env, backend):
+    assert_exact(env, REUSING, backend=backend)
 
 
 @pytest.mark.parametrize(

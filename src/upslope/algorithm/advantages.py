@@ -40,6 +40,7 @@ def generalized_advantages(
     truncated: Array,
     gamma: float,
     gae_lambda: float,
+    traces: Array | None = None,
 ) -> Array:
     """Estimate the advantages by GAE (Schulman et al., 2016). Every array is `[time, env]`.
 
@@ -52,12 +53,21 @@ def generalized_advantages(
 
     With λ = 1 the values in between cancel, and `A + V` is the discounted return up to the end of
     the episode (Monte Carlo) or of the rollout (n-step).
+
+    Steps that an earlier policy μ took have `traces`, `c = min(1, π(a|s) / μ(a|s))`. Each sum then
+    goes on only as far as the current policy π would have acted alike, and `V + c A` is the target
+    of V-trace (Espeholt et al., 2018):
+
+        A[t] = δ[t] + γ λ (1 − ended[t]) c[t + 1] A[t + 1]
     """
     assert rewards.ndim == 2
     assert rewards.shape == values.shape == next_values.shape == terminated.shape == truncated.shape
     deltas = rewards + gamma * np.where(terminated, 0.0, next_values) - values
     ended = terminated | truncated
-    return discounted_sums(deltas, gamma * gae_lambda * ~ended)
+    discounts = gamma * gae_lambda * ~ended
+    if traces is not None:
+        discounts[:-1] *= traces[1:]
+    return discounted_sums(deltas, discounts)
 
 
 def standardized(advantages: Array, whole_batch: Array) -> Array:

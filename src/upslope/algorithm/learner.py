@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from upslope.algorithm.rollout import Batch, Rollout
 from upslope.arrays import Array
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import GePPO
 
 
 @dataclass
@@ -20,6 +20,14 @@ class Adam:
     """One number, in an array so that A3C can share it."""
     betas = (0.9, 0.999)
     epsilon = 1e-5
+
+
+FLOOR_WEIGHT = 0.1
+"""The loss for each unit by which a Gaussian's log σ is below `log(std_floor)`.
+
+With standardized advantages, the policy loss pulls on log σ with a slope near 1 where that noise
+decides the return, as in a task that needs precision. Such a σ passes the floor. Where the noise
+costs little, the slope is under this weight, and σ stays large enough to find and mend mistakes."""
 
 
 def clip_factor(norm: float, max_norm: float) -> float:
@@ -60,7 +68,7 @@ class Learner(Actor, Protocol):
     gradient: Any
     """The loss's gradient, in a vector like `parameters`."""
 
-    def use(self, settings: PPO) -> None:
+    def use(self, settings: GePPO) -> None:
         """Compute the loss and clip the gradient by these settings from now on."""
 
     def values(self, features: Array) -> Array:
@@ -70,13 +78,14 @@ class Learner(Actor, Protocol):
         """Return the log-probabilities of the batch's actions, under the policy as it is now."""
 
     def compute_gradients(self, batch: Batch) -> Diagnostics:
-        """Set `gradient` to that of the loss, whose two weights come from the settings.
+        """Set `gradient` to that of the loss, whose weights come from the settings.
 
         loss = policy_loss + value_weight × value_loss − entropy weight × entropy
+               + FLOOR_WEIGHT × Σ max(0, log std_floor − log σ)
         """
 
     def apply_gradients(self, lr: float) -> float:
-        """Clip `gradient` and take one Adam step.
+        """Clip `gradient` and take one step of Adam or of SOAP.
 
         Returns the norm before clipping. If that is not finite, nothing is changed.
         """

@@ -2,9 +2,10 @@
 
 This is PPO (Schulman et al., 2017). By default a rollout is 64 steps of 16 envs, and it gets 6
 epochs of 4 minibatches. A2C, A3C and REINFORCE run the same loop with other settings: see `as_ppo`.
+GePPO makes one pass over each of its last 8 rollouts, which `reuse.py` weighs for their age.
 
-The loss and Adam's step are the learner's. `backends/numba/learner.py` is the default, with
-hand-written gradients. `backends/torch/learner.py` does the same in plain PyTorch.
+The loss and the optimizer's step are the learner's. `backends/numba/learner.py` is the default,
+with hand-written gradients. `backends/torch/learner.py` does the same in plain PyTorch.
 """
 
 import math
@@ -16,10 +17,11 @@ import numpy as np
 from upslope.algorithm.advantages import explained_variance, generalized_advantages, standardized
 from upslope.algorithm.collector import Collector
 from upslope.algorithm.learner import Diagnostics, Learner
-from upslope.algorithm.rollout import Batch, Rollout, Statistics, minibatches
+from upslope.algorithm.reuse import reweighted
+from upslope.algorithm.rollout import Batch, Rollout, Statistics, joined, minibatches
 from upslope.algorithm.state import State
 from upslope.arrays import Array
-from upslope.config.algorithms import PPO, Algorithm
+from upslope.config.algorithms import Algorithm, GePPO
 
 
 class Update(NamedTuple):
@@ -33,7 +35,7 @@ class Update(NamedTuple):
 
 
 def train(
-    settings: PPO, steps: int, state: State, collector: Collector, learner: Learner
+    settings: GePPO, steps: int, state: State, collector: Collector, learner: Learner
 ) -> Iterator[Update]:
     """Train until `steps` env steps are taken, and yield after each update."""
     while state.step < steps:
@@ -43,17 +45,10 @@ def train(
 
         metrics = None
         if statistics.ready_steps > 0:  # REINFORCE may have none, while its episodes go on.
-            rollout = learner.to_device(rollout)  # For a GPU. The default learner does nothing.
-            # Rewards are divided by the running root mean square of the discounted return.
-            scale = state.reward_scale() if settings.normalize_rewards else 1.0
-            advantages, returns, explained = estimate_advantages(rollout, scale, learner, settings)
-            parts = min(settings.minibatches, statistics.ready_steps)
-            batches = minibatches(
-                rollout, advantages, returns, settings.epochs, parts, state.rng, settings.recurrent
-            )
-            metrics = _optimize(batches, learner, lr, settings.target_kl)
-            metrics["explained_variance"] = explained
-            del batches
+            rollouts = state.open_episodes.latest_rollouts(rollout, settings.reuse)
+            parts = min(settings.minibatches * len(rollouts), statistics.ready_steps)
+            metrics = _learn(rollouts, parts, lr, state, learner, settings)
+            del rollouts
 
         del rollout  # With images, it is most of the run's memory.
         # Only now switch to the new observation statistics: the update must see what the actor saw.
@@ -61,10 +56,41 @@ def train(
         yield Update(statistics, metrics)
 
 
+def _learn(
+    rollouts: tuple[Rollout, ...],
+    parts: int,
+    lr: float,
+    state: State,
+    learner: Learner,
+    settings: GePPO,
+) -> dict[str, Any]:
+    """Update the agent on these rollouts, in `parts` minibatches an epoch. Returns the metrics."""
+    rollout = learner.to_device(joined(*rollouts))  # For a GPU. The default learner does nothing.
+    weights = None
+    if len(rollouts) > 1:
+        rollout, weights = reweighted(rollout, learner)
+    # Rewards are divided by the running root mean square of the discounted return.
+    scale = state.reward_scale() if settings.normalize_rewards else 1.0
+    advantages, returns, explained = estimate_advantages(rollout, scale, learner, settings, weights)
+    batches = minibatches(
+        rollout, advantages, returns, settings.epochs, parts, state.rng, settings.recurrent
+    )
+    metrics = _optimize(batches, learner, lr, settings.target_kl)
+    metrics["explained_variance"] = explained
+    return metrics
+
+
 def estimate_advantages(
-    rollout: Rollout, reward_scale: float, learner: Learner, settings: PPO
+    rollout: Rollout,
+    reward_scale: float,
+    learner: Learner,
+    settings: GePPO,
+    weights: Array | None = None,
 ) -> tuple[Array, Array, float | None]:
-    """Return the advantages and the returns, `[time, env]`, and the critic's explained variance."""
+    """Return the advantages and the returns, `[time, env]`, and the critic's explained variance.
+
+    `weights` are the steps' importance weights, if some were taken by an earlier policy.
+    """
     # The critic runs once on the whole rollout, which is faster than once at each step.
     # `valid` leaves out the steps that a vector env spends on its resets.
     valid = rollout.valid
@@ -74,6 +100,7 @@ def estimate_advantages(
     # A time limit bootstraps from where the episode stopped, and not from the next one's start.
     next_values[rollout.truncated] = learner.values(rollout.final_features)
 
+    traces = None if weights is None else np.minimum(weights, 1)
     advantages = generalized_advantages(
         rewards=rollout.rewards / reward_scale,
         values=values,
@@ -82,14 +109,17 @@ def estimate_advantages(
         truncated=rollout.truncated,
         gamma=settings.gamma,
         gae_lambda=float(settings.gae_lambda),  # The set-up has replaced "auto" with a number.
+        traces=traces,
     )
-    returns = advantages + values
+    returns = values + (advantages if traces is None else traces * advantages)
 
     # Under torchrun, `all_gather` joins every rank's numbers. Otherwise it returns its argument.
     all_values = learner.all_gather(values[valid])
     all_advantages = learner.all_gather(advantages[valid])
     if settings.normalize_advantages:
         advantages = standardized(advantages, whole_batch=all_advantages)
+    if weights is not None:
+        advantages = weights * advantages
     all_returns = all_advantages + all_values
     return advantages, returns, explained_variance(all_values, all_returns)
 
@@ -114,13 +144,14 @@ def _optimize(
     return metrics
 
 
-def as_ppo(algorithm: Algorithm) -> PPO:
-    """Return the settings with which PPO's loop computes this algorithm's update.
+def as_ppo(algorithm: Algorithm) -> GePPO:
+    """Return the settings with which the loop computes this algorithm's update.
 
-    With one epoch and no clipping, PPO's gradient is the plain policy gradient, as in A2C. With
-    λ = 1 as well, the advantage is the return minus the value, as in A3C and REINFORCE. PPO's own
-    settings come back unchanged.
+    They are GePPO's, which are the most general. With one rollout and Adam, GePPO is PPO. With one
+    epoch and no clipping, PPO's gradient is the plain policy gradient, as in A2C. With λ = 1 as
+    well, the advantage is the return minus the value, as in A3C and REINFORCE.
     """
-    defaults = {"gae_lambda": 1.0, "epochs": 1, "clip": math.inf, "target_kl": math.inf}
-    ppo_fields = {name: value for name, value in algorithm if name in PPO.model_fields}
-    return PPO.model_validate(defaults | ppo_fields)
+    plain_ppo = {"reuse": 1, "optimizer": "adam", "exploration": 0.0}
+    plain_gradient = {"gae_lambda": 1.0, "epochs": 1, "clip": math.inf, "target_kl": math.inf}
+    own_settings = {name: value for name, value in algorithm if name in GePPO.model_fields}
+    return GePPO.model_validate(plain_ppo | plain_gradient | own_settings)

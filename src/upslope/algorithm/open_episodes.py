@@ -36,6 +36,8 @@ class OpenEpisodes:
     """A recurrent policy's memory, before it reads `observations`."""
     pending: Rollout | None = None
     """REINFORCE's steps that wait for their episode to end."""
+    earlier_rollouts: tuple[Rollout, ...] = ()
+    """The rollouts that GePPO will learn from again, the oldest first."""
     sampler: FairSampler = field(default_factory=FairSampler)
 
     @classmethod
@@ -44,6 +46,12 @@ class OpenEpisodes:
         env_count = len(observations)
         memory = agent.initial_memory(env_count) if agent.network.lstm else None
         return cls(observations, np.zeros((env_count, _COLUMNS)), memory)
+
+    def latest_rollouts(self, newest: Rollout, count: int) -> tuple[Rollout, ...]:
+        """Return up to `count` rollouts that end in this one, and keep those needed next time."""
+        rollouts = (*self.earlier_rollouts, newest)[-count:]
+        self.earlier_rollouts = rollouts[1:] if len(rollouts) == count else rollouts
+        return rollouts
 
     def advance(
         self,

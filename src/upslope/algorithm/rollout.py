@@ -53,12 +53,14 @@ class Rollout:
         return steps.compress(self.valid.ravel(), axis=0)
 
 
-def joined(earlier: Rollout, later: Rollout) -> Rollout:
-    """Return one rollout with the steps of both, one after the other."""
+def joined(*rollouts: Rollout) -> Rollout:
+    """Return one rollout with the steps of all, one after the other."""
+    if len(rollouts) == 1:
+        return rollouts[0]
     arrays = {}
     for name in (*PER_STEP_FIELDS, "final_features"):
-        arrays[name] = np.concatenate([getattr(earlier, name), getattr(later, name)])
-    return Rollout(**arrays, next_features=later.next_features)
+        arrays[name] = np.concatenate([getattr(rollout, name) for rollout in rollouts])
+    return Rollout(**arrays, next_features=rollouts[-1].next_features)
 
 
 class Statistics(NamedTuple):

@@ -65,6 +65,10 @@ class State:
         """The last episodes that ended."""
         self.info_keys = info_keys or InfoKeys()
         self.discounted_returns = RunningMeanStd(Moments.empty())
+        self.visits: Array | None = None
+        """How often each state has been visited, while a bonus is paid. See `exploration.py`."""
+        self.signals = 0
+        """How many rewards have told states apart, up to when the bonus of `auto` ended."""
         self.best: ScoredPolicy | None = None
         self.candidate: ScoredPolicy | None = None
         """The policy that the awaited sample of episodes will score. Its score is 0 till then."""

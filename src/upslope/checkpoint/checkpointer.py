@@ -168,9 +168,9 @@ class Checkpointer:
     def _stored_training(self, point: SavePoint) -> Stored:
         """Return all that a checkpoint holds besides the agent. The keys are those of the file."""
         if point.position is None:
-            # A resume will have to start new episodes. So drop the `pending` steps, which REINFORCE
-            # holds back until the current episodes end.
-            state = point.state | {"pending": None}
+            # A resume will have to start new episodes. So drop the steps that lead into the current
+            # ones: those that REINFORCE holds back, and those that GePPO reuses.
+            state: Stored = point.state | {"pending": None, "earlier": []}
             journal = None
         else:
             state = point.state

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import binding
 
 from upslope.config.env_options import restored, stored
-from upslope.config.file import versions
+from upslope.config.file import NEW_IN_FORMAT_4, versions
 from upslope.config.run import RunConfig
 from upslope.credentials import redacted
 from upslope.errors import InputError
@@ -30,6 +30,7 @@ _SHAPING_SETTINGS = (
     "algorithm",
     "envs",
     "baseline",
+    "optimizer",
     "hidden",
     "distribution",
     "frames",
@@ -55,9 +56,9 @@ def conditions_of(config: RunConfig, agent: Agent, threads: int) -> Conditions:
 
 def changed_conditions(recorded: Conditions, current: Conditions) -> list[str]:
     """Describe each condition that differs from a checkpoint's, as in "lr was 1, and is now 2"."""
-    # A checkpoint of an earlier release lacks this key. Its warm starts kept updating the
+    # A checkpoint of an earlier release lacks these keys. Its warm starts kept updating the
     # observations' statistics.
-    earlier = {_NORMALIZATION: "moving"} | recorded
+    earlier = {_NORMALIZATION: "moving"} | dict.fromkeys(NEW_IN_FORMAT_4, 0.0) | recorded
     # That release also stored the secrets among the env options. Storing the options again takes
     # those out, so that they compare equal to the current ones and are never shown.
     earlier["env_options"] = stored(restored(recorded.get("env_options", {})))

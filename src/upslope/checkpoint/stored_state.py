@@ -12,6 +12,7 @@ import numpy as np
 
 from upslope.algorithm.fair_sample import FairSampler
 from upslope.algorithm.rollout import Rollout
+from upslope.algorithm.soap import Soap
 from upslope.algorithm.state import ScoredPolicy, State
 from upslope.arrays import Array
 from upslope.envs.info import Episode
@@ -41,13 +42,23 @@ def store_state(state: State) -> Stored:
         },
         "rng": state.rng.bit_generator.state,
         "episodes": _store_episodes(state),
-        "pending": _store_rollout(open_episodes.pending),
+        "pending": None,
         "best": _store_policy(state.best),
         "candidate": _store_policy(state.candidate),
         "sampler": dict(vars(open_episodes.sampler)),
     }
+    if open_episodes.pending is not None:
+        stored["pending"] = _store_rollout(open_episodes.pending)
     if open_episodes.memory is not None:
         stored["memory"] = open_episodes.memory
+    if open_episodes.earlier_rollouts:
+        stored["earlier"] = [_store_rollout(rollout) for rollout in open_episodes.earlier_rollouts]
+    if isinstance(state.adam, Soap):
+        stored["soap"] = [(side.covariance.copy(), side.basis.copy()) for side in state.adam.sides]
+    if state.visits is not None:
+        stored["visits"] = state.visits.copy()
+    if state.signals:
+        stored["signals"] = state.signals
     stored["warnings"] = dict(state.warnings)
     stored["notes"] = dict(state.notes)
     if state.changed_settings or state.last_calls:
@@ -64,7 +75,14 @@ def restore_state(state: State, stored: Stored) -> None:
     state.adam.steps[0] = stored["adam"]["steps"]
     state.rng.bit_generator.state = stored["rng"]
     _restore_episodes(state, stored["episodes"])
-    state.open_episodes.pending = _restore_rollout(stored["pending"], state.agent.feature_dtype)
+    _restore_kept_rollouts(state, stored)
+    if isinstance(state.adam, Soap):
+        for side, (covariance, basis) in zip(state.adam.sides, stored["soap"], strict=True):
+            side.covariance[:] = covariance
+            side.basis[:] = basis
+    if "visits" in stored:
+        state.visits = stored["visits"].copy()
+    state.signals = stored.get("signals", 0)
     state.best = _restore_policy(stored["best"])
     state.candidate = _restore_policy(stored.get("candidate"))
     state.open_episodes.sampler = FairSampler(**stored.get("sampler", {}))
@@ -103,14 +121,22 @@ def _restore_episodes(state: State, stored: Stored) -> None:
     state.info_keys.names = dict.fromkeys(stored.get("info_keys", ()))
 
 
-def _store_rollout(rollout: Rollout | None) -> Stored | None:
+def _restore_kept_rollouts(state: State, stored: Stored) -> None:
+    """Load the steps that REINFORCE holds back, and the rollouts that GePPO reuses."""
+    open_episodes = state.open_episodes
+    feature_dtype = state.agent.feature_dtype
+    if stored["pending"] is not None:
+        open_episodes.pending = _restore_rollout(stored["pending"], feature_dtype)
+    for rollout in stored.get("earlier", ()):
+        open_episodes.earlier_rollouts += (_restore_rollout(rollout, feature_dtype),)
+
+
+def _store_rollout(rollout: Rollout) -> Stored:
     """Return each of the rollout's arrays as a list of plain arrays, called its columns.
 
     The features may be a structured array, which a checkpoint cannot hold. It has a column for each
     of its fields. Any other array is its own only column.
     """
-    if rollout is None:
-        return None
     stored = {}
     for field in fields(Rollout):
         key = _RENAMED_ROLLOUT_FIELDS.get(field.name, field.name)
@@ -118,10 +144,8 @@ def _store_rollout(rollout: Rollout | None) -> Stored | None:
     return stored
 
 
-def _restore_rollout(stored: Stored | None, feature_dtype: np.dtype[Any]) -> Rollout | None:
+def _restore_rollout(stored: Stored, feature_dtype: np.dtype[Any]) -> Rollout:
     """Undo `_store_rollout`. `feature_dtype` is the record type of the agent's features."""
-    if stored is None:
-        return None
     arrays = {}
     for field in fields(Rollout):
         key = _RENAMED_ROLLOUT_FIELDS.get(field.name, field.name)

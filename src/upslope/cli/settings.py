@@ -9,17 +9,18 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from upslope.cli.parsing import add_env_option, add_eval_env_option, add_wrapper
-from upslope.config.algorithms import ALGORITHMS
+from upslope.config.algorithms import ALGORITHMS, AUTO
 from upslope.config.file import read_config
 from upslope.config.run import RunConfig
-from upslope.errors import InputError
 from upslope.storage.folder import is_record_of_a_run, require_trusted_run
 
 
 def add_settings(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     """Add the arguments that `config_from` reads, apart from the run's settings in `without`."""
     algorithm = parser.add_argument(
-        "algorithm", metavar="ALGORITHM", help=f"{', '.join(ALGORITHMS)}."
+        "algorithm",
+        metavar="ALGORITHM",
+        help=f"{', '.join(ALGORITHMS)}. Left out, it is geppo or ppo, whichever suits the env.",
     )
     env = parser.add_argument(
         "env", metavar="ENV", help="A Gymnasium id, module:name or file.py:name."
@@ -51,6 +52,7 @@ def add_settings(parser: argparse.ArgumentParser, without: Collection[str] = ())
 
 def config_from(arguments: argparse.Namespace) -> RunConfig:
     """Build a run's config from any `--config` file, overridden by the other arguments."""
+    _take_lone_word_for_env(arguments)
     if arguments.config is None:
         return _with_arguments({}, arguments)
     file = Path(arguments.config).expanduser()
@@ -58,6 +60,15 @@ def config_from(arguments: argparse.Namespace) -> RunConfig:
     if is_record_of_a_run(file):
         _require_trust_in_recorded_code(file.parent, config, arguments)
     return config
+
+
+def _take_lone_word_for_env(arguments: argparse.Namespace) -> None:
+    """Move a single word from ALGORITHM to ENV, unless it is the name of an algorithm."""
+    if arguments.algorithm is None or arguments.env is not None:
+        return
+    if arguments.algorithm.strip().casefold() not in (*ALGORITHMS, AUTO):
+        arguments.env = arguments.algorithm
+        arguments.algorithm = None
 
 
 def given_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -78,8 +89,6 @@ def _with_arguments(from_file: dict[str, Any], arguments: argparse.Namespace) ->
     if arguments.eval_env_option:
         eval_options = from_file.get("eval_env_options", {})
         settings["eval_env_options"] = eval_options | dict(arguments.eval_env_option)
-    if "algorithm" not in settings:
-        raise InputError("Name an algorithm and an env, as in: upslope train ppo CartPole-v1")
     return RunConfig.from_flat(settings)
 
 

@@ -9,7 +9,7 @@ from upslope.cli.seeds import train_seeds
 from upslope.cli.settings import add_settings, config_from
 from upslope.cli.summary import summarize
 from upslope.cli.terminal import Outcome, training_progress
-from upslope.config.algorithms import name_of
+from upslope.config.algorithms import Auto, name_of
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
 from upslope.parallel.ranks import Ranks, process_group, resolve_ranks
@@ -20,7 +20,7 @@ SUMMARY = "Train a policy, and write a run folder."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s ALGORITHM ENV [options]"
+    parser.usage = "%(prog)s [ALGORITHM] ENV [options]"
     parser.add_argument("--out", metavar="DIR", help="The run folder. [a fresh one under runs/]")
     parser.add_argument(
         "--seeds",
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
     and only the first has a folder and an outcome."""
     config = config_from(arguments)
     if config.env is None:
-        raise InputError("Name an env, as in: upslope train ppo CartPole-v1")
+        raise InputError("Name an env, as in: upslope train CartPole-v1")
     if arguments.seeds and arguments.seed is not None:
         raise InputError("Give --seed for one run or --seeds for several, and not both.")
 
@@ -45,8 +45,9 @@ def run(arguments: argparse.Namespace) -> Outcome | None:
             raise InputError("--seeds starts processes of its own. Run it without torchrun.")
         out = arguments.out
         if out is None and ranks.is_first:
-            env_name = config.env.strip().rpartition(":")[2]
-            title = f"{name_of(config.algorithm)}-{env_name}"
+            title = config.env.strip().rpartition(":")[2]
+            if not isinstance(config.algorithm, Auto):
+                title = f"{name_of(config.algorithm)}-{title}"
             out = stack.enter_context(fresh_folder(Path("runs"), title))
         with interruptible():
             if arguments.seeds:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from upslope.cli.settings import add_settings, config_from, given_arguments
 from upslope.cli.terminal import Outcome, ShowProgress, progress_bar, say
+from upslope.config.algorithms import Auto, GePPO
 from upslope.config.env_options import secret_flags
 from upslope.config.goal import Goal
 from upslope.config.run import RunConfig, TuneConfig, recordable
@@ -16,6 +17,7 @@ from upslope.extras import require_extra
 from upslope.files import absolute
 from upslope.parallel.processes import cores
 from upslope.portable.wording import counted
+from upslope.run.choice import with_chosen_algorithm
 from upslope.signals import interruptible
 from upslope.storage.folder import REPORT
 from upslope.text import command_line, figure
@@ -34,7 +36,7 @@ _ERRORS_SHOWN = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s ALGORITHM ENV --trials N --steps N --out DIR [options]"
+    parser.usage = "%(prog)s [ALGORITHM] ENV --trials N --steps N --out DIR [options]"
     parser.add_argument(
         "--out",
         metavar="DIR",
@@ -73,6 +75,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
     """Check all the input, and then start the study or go on with it."""
     tune_config = _read_tune_config(arguments)
     config = _read_run_config(arguments)
+    if isinstance(config.algorithm, Auto):
+        config = _with_algorithm_for_env(config)
     search = _choose_search(arguments, config)
     out = Path(arguments.out).expanduser()
     require_extra("tune", "tune")
@@ -111,8 +115,18 @@ def _read_run_config(arguments: argparse.Namespace) -> RunConfig:
     config = config.replace(steps=config.steps)
     config = recordable(config, config.env, config.network, config.init, config.eval_env)
     if config.env is None:
-        raise InputError("Name an env, as in: upslope tune ppo CartPole-v1 --out runs/study")
+        raise InputError("Name an env, as in: upslope tune CartPole-v1 --out runs/study")
     return config.replace(ranks=None)
+
+
+def _with_algorithm_for_env(config: RunConfig) -> RunConfig:
+    """Put the algorithm that a run would choose in the place of `auto`, with nothing else set."""
+    require_extra("tune", "tune")
+    from upslope.tuning.trial import TrialTraining
+
+    with interruptible():
+        resolved_config, _ = TrialTraining(config).check()
+    return with_chosen_algorithm(config, suits_geppo=isinstance(resolved_config.algorithm, GePPO))
 
 
 def _choose_search(arguments: argparse.Namespace, config: RunConfig) -> list[Dimension]:

@@ -23,15 +23,24 @@ Count = Annotated[Whole, Field(ge=1, lt=2**63)]
 # Settings whose default depends on the algorithm.
 Envs = Annotated[Count, _setting("Parallel copies of the env. In A3C, each worker has this many.")]
 Horizon = Annotated[Count, _setting("Steps that each env takes between updates.")]
-Rate = Annotated[Limit, _setting("Adam's learning rate at the start.", allow_inf_nan=False)]
+Rate = Annotated[Limit, _setting("The learning rate at the start.", allow_inf_nan=False)]
 Entropy = Annotated[Weight, _setting("Weight of the entropy bonus, which keeps exploration alive.")]
-Minibatches = Annotated[Count, _setting("Minibatches in each epoch, with one gradient step each.")]
+Minibatches = Annotated[Count, _setting("Gradient steps on each rollout, in each epoch.")]
 Lambda = Annotated[
     Share | Literal["auto"],
     AnyCase,
     _setting(
         "GAE's lambda: 1 gives n-step returns, 0 one-step errors. "
-        "`auto` is 0.98 for discrete actions and 0.9 for a Box."
+        "`auto` is 0.98 for discrete actions. For a Box it is 0.9, or in GePPO 0.95."
+    ),
+]
+Epochs = Annotated[Count, _setting("Passes over the steps of each update.", le=100_000)]
+Exploration = Annotated[
+    Weight | Literal["auto"],
+    AnyCase,
+    _setting(
+        "Weight of a bonus for visiting new states, for sparse rewards. `auto` starts at 0.1, and "
+        "falls to 0 once the rewards tell states apart."
     ),
 ]
 
@@ -48,6 +57,13 @@ class Algorithm(Validated):
     ] = 0.0
     gamma: Annotated[Share, _setting("The discount factor.")] = 0.99
     entropy: Entropy
+    std_floor: Annotated[
+        Weight,
+        _setting(
+            "A Gaussian's deviation falls below this only where that clearly pays; 0 is off. The "
+            "action's bounds are ±1."
+        ),
+    ] = 0.2
     value_weight: Annotated[Weight, _setting("Weight of the critic's squared error.")] = 0.5
     max_grad_norm: Annotated[
         Limit, _setting("The gradient's norm is clipped to this value; `inf` turns it off.")
@@ -119,8 +135,10 @@ class Algorithm(Validated):
         """Write the message for an unknown setting. It may be another algorithm's or library's."""
         refusal = f"{cls.__name__} has no setting {name!r}."
         owners = [other.__name__ for other in ALGORITHMS.values() if name in other.model_fields]
+        if len(owners) > 1:
+            return f"{refusal} It belongs to {', '.join(owners[:-1])} and {owners[-1]}."
         if owners:
-            return f"{refusal} It belongs to {' and '.join(owners)}."
+            return f"{refusal} It belongs to {owners[0]}."
         advice = advise_on_foreign_name(name)
         if advice:
             return refusal + advice
@@ -172,13 +190,60 @@ class PPO(Algorithm):
     lr: Rate = 1e-3
     entropy: Entropy = 0.01
     gae_lambda: Lambda = "auto"
-    epochs: Annotated[Count, _setting("Passes over each rollout.", le=100_000)] = 6
+    epochs: Epochs = 6
     clip: Annotated[
         Limit, _setting("The probability ratio is clipped to 1 ± this value; `inf` turns it off.")
     ] = 0.2
     target_kl: Annotated[
         Limit, _setting("An update stops early once the approximate KL exceeds this; `inf` is off.")
     ] = 0.05
+    exploration: Exploration = 0.0
+
+
+class GePPO(PPO):
+    """PPO that also learns from its last few rollouts, and has a matrix optimizer."""
+
+    horizon: Horizon = 32
+    minibatches: Minibatches = 2
+    lr: Rate = 5e-3
+    epochs: Epochs = 1
+    exploration: Exploration = "auto"
+    reuse: Annotated[
+        Count, _setting("Rollouts that each update learns from, with the newest.", le=1024)
+    ] = 8
+    optimizer: Annotated[
+        Literal["soap", "adam"],
+        AnyCase,
+        _setting("`soap` is Adam in the eigenbasis of each layer's gradients."),
+    ] = "soap"
+    weight_decay: Annotated[
+        Share, _setting("With `soap`, each step shrinks the layers by this times `lr`.")
+    ] = 0.1
+
+    @model_validator(mode="after")
+    def _check_memory(self) -> Self:
+        """Refuse to reuse the rollouts of a recurrent policy, whose memories would be stale."""
+        if self.recurrent and self.reuse > 1:
+            raise InputError(
+                "A recurrent policy cannot learn from earlier rollouts. Use PPO, or set reuse to 1."
+            )
+        return self
+
+
+class Auto(GePPO):
+    """Stands for the algorithm of a run that names none, until the set-up has chosen one.
+
+    It only carries the settings that were given.
+    """
+
+    @model_validator(mode="after")
+    def _check_memory(self) -> Self:
+        """Accept `recurrent`, for which PPO will be chosen."""
+        return self
+
+    @classmethod
+    def _explain_unknown(cls, name: str) -> str:
+        return GePPO._explain_unknown(name)
 
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -186,13 +251,16 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "a2c": A2C,
     "a3c": A3C,
     "ppo": PPO,
+    "geppo": GePPO,
 }
+
+AUTO = "auto"
 
 
 def algorithm_named(name: object) -> type[Algorithm]:
     """Return the settings class for a name such as `ppo`, in any letter case."""
     try:
-        return ALGORITHMS[str(name).strip().casefold()]
+        return (ALGORITHMS | {AUTO: Auto})[str(name).strip().casefold()]
     except KeyError:
         raise InputError(
             f"There is no algorithm {name!r}. Choose from {', '.join(ALGORITHMS)}."
@@ -201,7 +269,12 @@ def algorithm_named(name: object) -> type[Algorithm]:
 
 def name_of(algorithm: Algorithm) -> str:
     """Return the algorithm's name as commands and config files spell it, such as `ppo`."""
-    for name, settings_class in ALGORITHMS.items():
-        if isinstance(algorithm, settings_class):
-            return name
+    return title_of(algorithm).lower()
+
+
+def title_of(algorithm: Algorithm) -> str:
+    """Return the algorithm's name as prose spells it, such as `GePPO`."""
+    for settings_class in type(algorithm).__mro__:  # A user may have derived a class of their own.
+        if settings_class in (*ALGORITHMS.values(), Auto):
+            return settings_class.__name__
     raise TypeError(f"{algorithm!r} is none of Upslope's algorithms")

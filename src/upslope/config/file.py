@@ -15,14 +15,18 @@ from typing import Any
 
 import tomli_w
 
+from upslope.config.algorithms import GePPO
 from upslope.config.env_options import restored, stored
 from upslope.config.run import RunConfig, names_a_rule
 from upslope.config.validation import has_thousands_dot
 from upslope.errors import InputError
 
-FORMAT = 3
+FORMAT = 4
 """The newest format of a run folder, apart from its policy files, which carry their own number.
 Settings are written in the oldest format that can hold them."""
+
+NEW_IN_FORMAT_4 = ("std_floor", "exploration")
+"""Settings that older formats lack. In such a file, they are 0."""
 
 MAX_BYTES = 1_000_000
 
@@ -35,7 +39,10 @@ def read_config(path: Path) -> dict[str, Any]:
     """Return the file's settings, in the flat form that `RunConfig.from_flat` validates."""
     settings = _read_settings(path)
     settings.pop("versions", None)
-    _check_format(path, settings.pop("format", FORMAT))
+    file_format = settings.pop("format", FORMAT)
+    _check_format(path, file_format)
+    if file_format < 4:
+        settings.setdefault("std_floor", 0.0)
     for name, value in settings.items():
         is_table = isinstance(value, dict)
         should_be_table = name in ("env_options", "eval_env_options")
@@ -87,6 +94,9 @@ def config_text(
         settings = {name: value for name, value in settings.items() if name in given}
 
     file_format = _oldest_format_for(config)
+    if file_format < 4:
+        for name in NEW_IN_FORMAT_4:
+            settings.pop(name, None)
     if file_format == 1:
         # Format 1 has neither `metric` nor `recurrent`, and both have their defaults here. But if
         # the user gave `recurrent = false`, that stays, to be checked against the `init` policy.
@@ -114,6 +124,9 @@ def versions() -> dict[str, str]:
 
 def _oldest_format_for(config: RunConfig) -> int:
     """Return the oldest format that can hold the config, so that older releases can read it."""
+    uses_new_setting = any(getattr(config.algorithm, name, 0) for name in NEW_IN_FORMAT_4)
+    if uses_new_setting or isinstance(config.algorithm, GePPO):
+        return 4
     if config.has_eval_env or names_a_rule(config.init):
         return 3
     if config.wrappers or config.algorithm.recurrent or config.has_goal:

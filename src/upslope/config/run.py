@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints, field_validator
 
-from upslope.config.algorithms import ALGORITHMS, Algorithm, algorithm_named, name_of
+from upslope.config.algorithms import ALGORITHMS, AUTO, Algorithm, algorithm_named, name_of
 from upslope.config.env_options import can_store
 from upslope.config.foreign_names import advise_on_foreign_name
 from upslope.config.goal import Goal
@@ -146,7 +146,7 @@ class RunConfig(Validated):
                 run_settings[name] = value
             else:
                 algorithm_settings[name] = value
-        settings_class = algorithm_named(flat["algorithm"])
+        settings_class = algorithm_named(flat.get("algorithm", AUTO))
         run_settings["algorithm"] = settings_class(**algorithm_settings)
         return cls(**run_settings)
 

@@ -72,14 +72,17 @@ class Validated(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    def replace(self, **changes: Any) -> Self:
-        """Return a validated copy with some values changed. Defaults still count as not given."""
+    def given(self) -> dict[str, Any]:
+        """Return the values that were given, without those that were left at their defaults."""
         given = {}
         for name, value in self:
             if name in self.model_fields_set:
                 given[name] = value
-        given.update(changes)
-        return type(self)(**given)
+        return given
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a validated copy with some values changed. Defaults still count as not given."""
+        return type(self)(**self.given() | changes)
 
     @classmethod
     def _explain_unknown(cls, name: str) -> str:

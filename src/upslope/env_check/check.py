@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import Auto
 from upslope.config.run import RunConfig, Wrapper, read_wrappers
 from upslope.doctor.examination import require_seconds
 from upslope.env_check.messages import Failure, Received, Request
@@ -36,7 +36,7 @@ def check(
         env_options: Keyword arguments for the env.
         wrappers: Classes or functions that wrap the env, or their names, applied in order.
         seconds: The time limit.
-        train: Whether to also train PPO briefly, and compare it with random play.
+        train: Whether to also train an agent briefly, and compare it with random play.
 
     Returns:
         A report like that of `diagnose`, with `scores` too.
@@ -44,7 +44,7 @@ def check(
     require_seconds(seconds)
     if not isinstance(train, bool):
         raise InputError(f"train should be True or False, and not {train!r}.")
-    config = RunConfig.model_validate({"algorithm": PPO(), "env_options": env_options or {}})
+    config = RunConfig.model_validate({"algorithm": Auto(), "env_options": env_options or {}})
     options = config.env_options
     require_secrets(options)
     if not isinstance(env, str):

@@ -45,6 +45,8 @@ class StepCounts:
     played: int = 0
     trained: int | None = None
     """None unless a training has finished."""
+    algorithm: str = ""
+    """The name of the algorithm that trained."""
 
 
 @dataclass(frozen=True)

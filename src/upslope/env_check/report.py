@@ -54,7 +54,7 @@ def make_report(request: Request, received: Received) -> EnvReport:
     if not request.train:
         notes.append("No agent was trained, so whether one learns this env was not measured.")
     if received.steps.trained is not None:
-        notes.append(_describe_training(received.scores, received.steps.trained, root_causes))
+        notes.append(_describe_training(received, received.steps.trained, root_causes))
 
     crash = None
     if received.crash:  # Paths in the traceback are made relative.
@@ -132,17 +132,19 @@ def _reason_for_doubt(received: Received) -> str | None:
     return None
 
 
-def _describe_training(scores: CheckScores, steps: int, root_causes: list[str]) -> str:
+def _describe_training(received: Received, steps: int, root_causes: list[str]) -> str:
     """Say whether the short training beat random play.
 
     `root_causes` names the rules whose findings no other finding explains.
     """
+    scores = received.scores
+    algorithm = received.steps.algorithm
     trained = summarized(scores.trained)
     random = summarized(scores.random)
     if trained is None or random is None:
         return (
-            f"PPO trained for {counted(steps, 'step')}, but too few episodes could be played to "
-            "compare it with random play. Raise --seconds."
+            f"{algorithm} trained for {counted(steps, 'step')}, but too few episodes could be "
+            "played to compare it with random play. Raise --seconds."
         )
     gain = welch_interval(trained, random)
     measured = (
@@ -154,15 +156,16 @@ def _describe_training(scores: CheckScores, steps: int, root_causes: list[str]) 
     measured += f" ({describe_gain(gain)})"
 
     if gain.is_above_zero:
-        note = f"A correct PPO learns this env: {measured}."
+        note = f"A correct {algorithm} learns this env: {measured}."
         if root_causes:
             note += " A higher return does not undo the findings above."
         return note
     if root_causes:
-        return f"A correct PPO did not learn this env: {measured}. {root_causes[0]} may be why."
+        cause = root_causes[0]
+        return f"A correct {algorithm} did not learn this env: {measured}. {cause} may be why."
     return (
-        f"A correct PPO did not learn this env in the time given: {measured}. That is no proof of "
-        "a fault, since hard tasks take millions of steps."
+        f"A correct {algorithm} did not learn this env in the time given: {measured}. That is no "
+        "proof of a fault, since hard tasks take millions of steps."
     )
 
 
@@ -207,7 +210,7 @@ def _train_command(request: Request, received: Received, root_causes: list[str])
         for name, value in ONE_COPY_SETTINGS.items():
             flags.append(f"--{name.replace('_', '-')}={value}")
     env = request.env.strip()
-    return command_line("upslope", "train", "ppo", env, *flags, "--steps", str(steps))
+    return command_line("upslope", "train", env, *flags, "--steps", str(steps))
 
 
 def _train_call(request: Request, steps: int, allows_one_copy: bool, needs_memory: bool) -> str:
@@ -220,7 +223,8 @@ def _train_call(request: Request, steps: int, allows_one_copy: bool, needs_memor
 
     arguments = [_env_as_code(request)]
     if settings:
-        arguments.append(f"upslope.PPO(**{settings})")
+        algorithm = "PPO" if needs_memory else "GePPO"
+        arguments.append(f"upslope.{algorithm}(**{settings})")
     arguments.append(f"steps={steps:_}")
     if request.options:
         arguments.append("env_options=...")

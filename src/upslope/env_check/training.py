@@ -1,10 +1,10 @@
-"""The short training of `upslope check`, which shows whether a correct PPO learns the env."""
+"""The short training of `upslope check`, which shows whether a correct agent learns the env."""
 
 import time
 from typing import NamedTuple
 
 from upslope.algorithm.state import State
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import Auto, title_of
 from upslope.config.run import RunConfig
 from upslope.env_check.messages import Request
 from upslope.env_experiments.survey import Training
@@ -16,7 +16,7 @@ from upslope.storage.logs import Returns
 ENOUGH_STEPS = 100_000
 """A training that has clearly learned stops here, at the length of a default run."""
 _MAX_STEPS = 2_000_000
-ONE_COPY_SETTINGS = {"envs": 1, "horizon": PPO().envs * PPO().horizon, "env_workers": 0}
+ONE_COPY_SETTINGS = {"envs": 1, "horizon": Auto().envs * Auto().horizon, "env_workers": 0}
 """The settings for an env that allows one instance only. A rollout keeps its usual size."""
 _DECIMALS = 9
 """Returns are rounded to this many, since the same rewards in another order may sum differently."""
@@ -27,12 +27,13 @@ class Trained(NamedTuple):
 
     agent: Agent
     training: Training
+    algorithm: str
 
 
 def train_briefly(
-    request: Request, settings: PPO, random_returns: Returns | None, deadline: float
+    request: Request, settings: Auto, random_returns: Returns | None, deadline: float
 ) -> Trained:
-    """Train PPO until the deadline, or until the agent clearly beats random play.
+    """Train until the deadline, or until the agent clearly beats random play.
 
     `deadline` is a value of `time.monotonic`. `random_returns` summarizes the returns of random
     play. It is None if too few episodes were played, and then no comparison is made.
@@ -56,7 +57,7 @@ def train_briefly(
     else:  # No episode ended, but the trainer notes whether the rewards of its steps varied.
         reward_varied = bool(state.notes.get("varied"))
     training = Training(state.step, reward_varied, episodes_ended=state.episodes, episodes=[])
-    return Trained(state.agent, training)
+    return Trained(state.agent, training, title_of(setup.config.algorithm))
 
 
 class _Monitor:

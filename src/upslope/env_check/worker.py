@@ -1,6 +1,6 @@
 """The work of `upslope check`, which runs in a process of its own.
 
-It makes the env, surveys it with random play, and runs the env rules. It then trains PPO briefly,
+It makes the env, surveys it with random play, and runs the env rules. It then trains briefly,
 scores that against random play on the same seeds, and runs some of the rules again.
 
 `raise_after(seconds)` sets an alarm that raises `HangError`, and `raise_after(0)` calls it off.
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import Auto
 from upslope.env_check.drivers import driver_for
 from upslope.env_check.messages import (
     AllowsOneCopy,
@@ -219,7 +219,7 @@ class _Examination:
         random_returns = summarized(_score_random_play(random_episodes).random)
         stop_at = self._deadline - max(_SHARE_AFTER_TRAINING * self._request.seconds, 0.5)
         try:
-            return train_briefly(self._request, PPO(), random_returns, stop_at)
+            return train_briefly(self._request, Auto(), random_returns, stop_at)
         except InputError as error:
             # Some envs allow only one instance at a time, so try again with the existing one. If
             # the error had another cause, the second attempt will raise it again.
@@ -227,10 +227,10 @@ class _Examination:
             # The trainer closes its envs, but this one is still needed to score the trained policy.
             vars(subject.env)["close"] = lambda: None
             request = replace(self._request, env=lambda: subject.env, options={}, wrappers=())
-            settings = PPO.model_validate(ONE_COPY_SETTINGS)
+            settings = Auto.model_validate(ONE_COPY_SETTINGS)
             trained = train_briefly(request, settings, random_returns, stop_at)
             self._send(AllowsOneCopy())
-            self._send(Note(f"PPO trained on one copy of the env, since more failed: {error}"))
+            self._send(Note(f"The training had one copy of the env, since more failed: {error}"))
             return trained
 
     def _judge_training(
@@ -247,7 +247,7 @@ class _Examination:
         scores = _score_pairs(random_episodes, episodes)
         if scores.trained:
             self._send(scores)
-        self._send(StepCounts(self._subject.steps, trained.training.steps))
+        self._send(StepCounts(self._subject.steps, trained.training.steps, trained.algorithm))
         self._send_any_crash()
 
         survey.training = trained.training._replace(episodes=episodes)

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from upslope.config.algorithms import ALGORITHMS
+from upslope.config.algorithms import ALGORITHMS, title_of
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
 from upslope.config.goal import EVAL
 from upslope.portable.wording import counted
@@ -204,7 +204,7 @@ def _labels(runs: list[RunData], ignored: Sequence[str]) -> list[str]:
 
     labels = []
     for run in runs:
-        words = [run.experiment["algorithm"].upper()]
+        words = [title_of(run.config.algorithm)]
         for name in shown_names:
             short_name = name.removeprefix("env_options.")
             if name in run.experiment:

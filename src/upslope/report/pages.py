@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from upslope.config.algorithms import title_of
 from upslope.config.goal import EVAL
 from upslope.files import make_parent, replace_file
 from upslope.portable.wording import counted
@@ -162,4 +163,5 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(figure=figure, duration=duration, spelled=spelled, counted=counted)
+    templates.filters.update(algorithm_title=title_of)
     return templates

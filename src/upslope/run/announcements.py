@@ -1,6 +1,6 @@
 """The lines that a run with a folder logs when it starts and when it ends."""
 
-from upslope.config.algorithms import name_of
+from upslope.config.algorithms import title_of
 from upslope.envs.compiled.env import compiled_copies
 from upslope.errors import log
 from upslope.portable.wording import counted
@@ -26,7 +26,7 @@ def announce_start(setup: Setup, folder: RunFolder) -> None:
         line = f"Resuming {folder.name} from step {step:,} of {config.steps:,}"
     else:
         line = (
-            f"Training {name_of(config.algorithm).upper()} on {setup.envs.label} with "
+            f"Training {title_of(config.algorithm)} on {setup.envs.label} with "
             f"{_describe_resources(setup)}, into {folder.name}"
         )
     log.info("%s", line)

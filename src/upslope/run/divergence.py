@@ -8,7 +8,7 @@ import numpy as np
 from upslope.algorithm.learner import Diagnostics, Learner
 from upslope.algorithm.rollout import Batch
 from upslope.algorithm.state import State
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import GePPO
 from upslope.errors import RunError, diverged
 from upslope.policy.model import AgentSnapshot
 from upslope.portable.wording import counted
@@ -39,7 +39,7 @@ class DivergenceGuard(LearnerWrapper):
     It also keeps the largest KL divergence between the acting policy and the updated one.
     """
 
-    def __init__(self, learner: Learner, state: State, settings: PPO, env_label: str) -> None:
+    def __init__(self, learner: Learner, state: State, settings: GePPO, env_label: str) -> None:
         super().__init__(learner)
         self._state = state
         self._env_label = env_label

@@ -20,7 +20,7 @@ from upslope.algorithm.loop import estimate_advantages
 from upslope.algorithm.rollout import Rollout, joined, minibatches
 from upslope.algorithm.state import State
 from upslope.arrays import Array
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import GePPO
 from upslope.envs.frame_stack import FrameStack
 from upslope.envs.interface import Envs, Step
 from upslope.errors import Error, RunError
@@ -68,7 +68,12 @@ class Likeness(NamedTuple):
 
 
 def imitate(
-    rule: FunctionPlayer, envs: Envs, state: State, learner: Learner, settings: PPO, run_steps: int
+    rule: FunctionPlayer,
+    envs: Envs,
+    state: State,
+    learner: Learner,
+    settings: GePPO,
+    run_steps: int,
 ) -> Likeness:
     """Fit the state's agent to a rule, and return how alike the two are."""
     lesson_count = round(SHARE_OF_RUN * run_steps / LESSON_STEPS)
@@ -107,7 +112,7 @@ def imitate(
 
 
 def _fit(
-    lessons: Rollout, gradient_steps: int, state: State, learner: Learner, settings: PPO
+    lessons: Rollout, gradient_steps: int, state: State, learner: Learner, settings: GePPO
 ) -> None:
     """Fit the policy to the labels and the critic to the returns, with a falling learning rate."""
     lessons = learner.to_device(lessons)

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 from gymnasium.spaces import Space
 
+from upslope.config.algorithms import Algorithm, Auto, GePPO
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
 from upslope.parallel.processes import cores
@@ -120,8 +121,9 @@ class _Estimate:
         self._new_steps = env_count * settings.horizon
         """How many steps all the envs take together in one rollout."""
         max_pending_per_env = getattr(settings, "max_pending", 0)  # Only REINFORCE has the setting.
-        self._waiting_steps = min(env_count * max_pending_per_env, config.steps)
-        """How many steps of earlier rollouts REINFORCE may hold back until their episodes end."""
+        reused_steps = (_reuse_of(settings) - 1) * self._new_steps
+        self._earlier_steps = min(env_count * max_pending_per_env + reused_steps, config.steps)
+        """How many steps of earlier rollouts REINFORCE may hold back, or GePPO keeps."""
 
     def bytes_by_use(self) -> dict[str, float]:
         """Return the bytes that each use of memory takes, summed over this process and its workers.
@@ -133,10 +135,10 @@ class _Estimate:
         a3c_workers = getattr(settings, "workers", 0)
         env_workers = 0 if settings.env_workers == "auto" else settings.env_workers
 
-        held_steps = counted(self._new_steps + self._waiting_steps, "step")
+        held_steps = counted(self._new_steps + self._earlier_steps, "step")
         rollouts = f"rollouts of {held_steps}. Lower envs or horizon"
-        if self._waiting_steps > self._new_steps:
-            rollouts += ", or max_pending"
+        if self._earlier_steps > self._new_steps:
+            rollouts += ", or reuse" if isinstance(settings, GePPO) else ", or max_pending"
         rollout_copies = max(1, a3c_workers)
         if env_workers:  # Each holds its own envs' share, and the shares add up to a second copy.
             rollout_copies *= 2
@@ -161,7 +163,7 @@ class _Estimate:
 
     def _rollout_bytes(self) -> int:
         """Return the bytes of one rollout while it is learned from."""
-        held_steps = self._new_steps + self._waiting_steps
+        held_steps = self._new_steps + self._earlier_steps
         lstm_state_bytes = _FLOAT_BYTES * self._architecture.memory_size
         feature_bytes = self._frames * self._encoder.dtype.itemsize + lstm_state_bytes
         # A step is held three times over: in the rollout, in the batch and in the shuffled batch.
@@ -245,3 +247,10 @@ def _gigabytes(size: float) -> str:
     if size < 1e11:
         return f"{size / 1e9:,.1f} GB"
     return f"{size / 1e9:,.0f} GB"
+
+
+def _reuse_of(settings: Algorithm) -> int:
+    """Return how many rollouts an update learns from. An algorithm yet to be chosen may be PPO."""
+    if isinstance(settings, Auto):
+        return int(settings.given().get("reuse", 1))
+    return settings.reuse if isinstance(settings, GePPO) else 1

@@ -26,6 +26,7 @@ from upslope.policy.file import StoredAgent, rebuild, store
 from upslope.policy.normalization import Moments
 from upslope.policy.policy import Policy
 from upslope.portable.wording import counted
+from upslope.run.choice import with_chosen_algorithm
 from upslope.run.devices import explaining_failures
 from upslope.run.held_out import RULE_RETURNS, check_eval_env, evaluation_returns
 from upslope.run.imitation import imitate
@@ -66,6 +67,7 @@ def set_up_new(
             yield setup
         return
 
+    config = with_chosen_algorithm(config, suits_geppo=False)
     own_pupil = _teach(rule, config, recipe) if ranks.is_first else None
     pupil = ranks.gather(own_pupil)[0]
     assert pupil is not None

@@ -27,6 +27,8 @@ CHANGEABLE = (
     "lr",
     "lr_final",
     "entropy",
+    "std_floor",
+    "exploration",
     "gamma",
     "gae_lambda",
     "clip",

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from upslope.algorithm import loop
 from upslope.algorithm.collector import Collector, EnvCollector, LocalRunner, Runner
+from upslope.algorithm.exploration import ExploringCollector
 from upslope.algorithm.learner import Learner
 from upslope.algorithm.whole_episodes import WholeEpisodeCollector
 from upslope.checkpoint.saved_run import SavedRun
@@ -94,6 +95,8 @@ def _updates_with(
     settings = loop.as_ppo(algorithm)
     learner.use(settings)
     collector: Collector = EnvCollector(runner, algorithm)
+    if settings.exploration:
+        collector = ExploringCollector(collector, settings.exploration, settings.normalize_rewards)
     if ranks.count > 1:
         from upslope.run.distributed import DistributedCollector, DistributedLearner
 

@@ -16,7 +16,7 @@ from optuna.storages import RDBStorage
 from sqlalchemy import URL
 
 from upslope.config.env_options import literal
-from upslope.config.file import fingerprints_in
+from upslope.config.file import NEW_IN_FORMAT_4, fingerprints_in
 from upslope.config.run import RunConfig, names_a_rule
 from upslope.credentials import redacted, scrubbed
 from upslope.envs.state.fingerprint import is_same_code
@@ -48,6 +48,10 @@ def experiment_of(
     experiment = config.flat()
     for name in _MAY_DIFFER:
         experiment.pop(name, None)
+    # At their defaults these are left out, so that a study which predates them can go on.
+    for name, field in type(config.algorithm).model_fields.items():
+        if name in NEW_IN_FORMAT_4 and experiment[name] == field.default:
+            del experiment[name]
     if config.init is not None and not names_a_rule(config.init):
         experiment["init"] = _short_hash(policy_file(Path(config.init)).read_bytes())
     for name in "env", "eval_env", "network", "init":

@@ -25,6 +25,7 @@ DEFAULT_SEARCH = {
     "a2c": ("lr=1e-4:1e-2", *_SHARED, _LAMBDA, "horizon=4:64"),
     "a3c": ("lr=1e-4:1e-2", *_SHARED, "horizon=4:64"),
     "ppo": ("lr=1e-4:5e-3", *_SHARED, _LAMBDA, "horizon=16:512", "epochs=3:16", "minibatches=2:32"),
+    "geppo": ("lr=5e-4:1e-2", *_SHARED, _LAMBDA, "horizon=16:256", "reuse=2:16", "minibatches=1:8"),
 }
 
 MAX_CHOICES = 1000

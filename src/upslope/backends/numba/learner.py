@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from upslope.algorithm.learner import Adam, Diagnostics, Learner, clip_factor
+from upslope.algorithm.learner import FLOOR_WEIGHT, Adam, Diagnostics, Learner, clip_factor
 from upslope.algorithm.rollout import Batch
+from upslope.algorithm.soap import Soap
 from upslope.arrays import Array, aligned_zeros
 from upslope.backends.numba import distributions, kernel, passes
 from upslope.backends.numba.actor import FusedActor, Workspace, as_bytes
@@ -22,7 +23,8 @@ from upslope.backends.numba.distributions import Head
 from upslope.backends.numba.pointers import at
 from upslope.backends.numba.program import GRADIENT
 from upslope.backends.numba.translation import translate
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import GePPO
+from upslope.policy.distributions import LOG_STD_LIMIT
 from upslope.policy.model import Agent
 
 _NEGLIGIBLE_MOMENT = np.float32(1e-30)
@@ -65,6 +67,7 @@ class _Loss(NamedTuple):
     clip: float
     entropy_weight: float
     value_weight: float
+    std_floor: float
     row_weight: float
     """One over the size of the whole minibatch, which turns sums over rows into means."""
 
@@ -72,7 +75,7 @@ class _Loss(NamedTuple):
 class FusedLearner(FusedActor, Learner):
     """Trains an MLP, with convolutions for any images, on the CPU and without torch."""
 
-    def __init__(self, agent: Agent, adam: Adam, settings: PPO, threads: int = 1) -> None:
+    def __init__(self, agent: Agent, adam: Adam, settings: GePPO, threads: int = 1) -> None:
         super().__init__(translate(agent), agent.distribution, agent.network.parameters, threads)
         self._adam = adam
         self._settings = settings
@@ -82,7 +85,7 @@ class FusedLearner(FusedActor, Learner):
         # The other threads' gradients are added to the first thread's.
         self.gradient = self._networks[self.workspaces[0]].gradient
 
-    def use(self, settings: PPO) -> None:
+    def use(self, settings: GePPO) -> None:
         self._settings = settings
 
     def _network_in(self, workspace: Workspace) -> _Network:
@@ -125,7 +128,13 @@ class FusedLearner(FusedActor, Learner):
     def compute_gradients(self, batch: Batch) -> Diagnostics:
         """Set `gradient` to that of the loss on this minibatch, and return the loss's terms."""
         settings = self._settings
-        loss = _Loss(settings.clip, settings.entropy, settings.value_weight, 1 / batch.size)
+        loss = _Loss(
+            clip=settings.clip,
+            entropy_weight=settings.entropy,
+            value_weight=settings.value_weight,
+            std_floor=settings.std_floor,
+            row_weight=1 / batch.size,
+        )
         samples = _Samples(
             as_bytes(batch.features),
             batch.masks,
@@ -150,7 +159,7 @@ class FusedLearner(FusedActor, Learner):
         return Diagnostics(*means)
 
     def apply_gradients(self, lr: float) -> float:
-        """Clip `gradient`, take one Adam step, and return the norm before clipping.
+        """Clip `gradient`, take the optimizer's step, and return the norm before clipping.
 
         If that norm is not finite, nothing is changed. The step changes `adam.parameters` in place,
         which is the network's own vector except in A3C.
@@ -159,6 +168,10 @@ class FusedLearner(FusedActor, Learner):
         if not math.isfinite(norm):
             return norm
         adam = self._adam
+        gradient_scale = clip_factor(norm, self._settings.max_grad_norm)
+        if isinstance(adam, Soap):
+            adam.step(gradient_scale * self.gradient, lr, self._settings.weight_decay)
+            return norm
         adam.steps[0] += 1
         _adam_step(
             adam.parameters,
@@ -166,7 +179,7 @@ class FusedLearner(FusedActor, Learner):
             adam.first_moment,
             adam.second_moment,
             int(adam.steps[0]),
-            clip_factor(norm, self._settings.max_grad_norm),
+            gradient_scale,
             lr,
             adam.betas,
             adam.epsilon,
@@ -197,6 +210,8 @@ def _fill_gradient(
         distributions.evaluate(head, masks, actions, rows)
         sums = _differentiate_loss(network, head, samples, loss, first, rows, sums)
         passes.run(network.backward, network.memory, network.offsets, features, first, rows)
+
+    _differentiate_floor(network, head, loss.std_floor, share=(stop - start) * loss.row_weight)
 
     # The backward passes have summed the weights' gradients in the memory. Move them out.
     # Row `GRADIENT` of `parameter_places` says where in the memory each parameter's sum is.
@@ -266,6 +281,15 @@ def _differentiate_loss(
             at(network.value_gradient, start)[0] = loss.row_weight * loss.value_weight * 2 * error
             value_loss += error * error
     return policy_loss, value_loss, entropies, kl, clipped
+
+
+@kernel(inline=True)
+def _differentiate_floor(network: _Network, head: Head, std_floor: float, share: float) -> None:
+    """Add this thread's share of the gradient of `FLOOR_WEIGHT × max(0, log std_floor − log σ)`."""
+    for axis in range(len(network.log_std_gradient)):
+        bounded = math.tanh(head.raw_log_std[axis] / LOG_STD_LIMIT)  # log σ is the limit × this.
+        if math.exp(LOG_STD_LIMIT * bounded) < std_floor:
+            network.log_std_gradient[axis] -= share * FLOOR_WEIGHT * (1 - bounded * bounded)
 
 
 @kernel(inline=True)

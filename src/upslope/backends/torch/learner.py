@@ -15,13 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from upslope.algorithm.learner import Acted, Adam, Diagnostics, Learner, clip_factor
+from upslope.algorithm.learner import FLOOR_WEIGHT, Acted, Adam, Diagnostics, Learner, clip_factor
 from upslope.algorithm.rollout import Batch, Rollout
+from upslope.algorithm.soap import Soap
 from upslope.arrays import Array
 from upslope.backends.torch import lstm
 from upslope.backends.torch.distributions import in_torch
 from upslope.backends.torch.trunks import DeviceRows, TorchTrunk, columns_on
-from upslope.config.algorithms import PPO
+from upslope.config.algorithms import GePPO
+from upslope.policy.distributions import LOG_STD_LIMIT
 from upslope.policy.masks import MASKED
 from upslope.policy.model import Agent
 
@@ -49,7 +51,7 @@ class AutogradLearner(Learner):
     `finish_update` writes back.
     """
 
-    def __init__(self, agent: Agent, adam: Adam, settings: PPO, device: str = "cpu") -> None:
+    def __init__(self, agent: Agent, adam: Adam, settings: GePPO, device: str = "cpu") -> None:
         self._agent = agent
         self._architecture = agent.network.architecture
         self._adam = adam
@@ -69,15 +71,15 @@ class AutogradLearner(Learner):
         views = agent.network.architecture.split(self.parameters)
         self._actor = _trainable_layers(views.actor)
         self._critic = _trainable_layers(views.critic)
-        raw_log_std = Parameter(views.raw_log_std)
+        self._raw_log_std = Parameter(views.raw_log_std)
         self._lstm: list[Tensor] = [Parameter(view) for view in views.lstm]
         self._trained: list[Tensor] = []
         """Every parameter but the trunk's, in the order of the parameter vector."""
         for layer in self._actor + self._critic:
             self._trained += [layer.weights, layer.bias]
-        self._trained += [raw_log_std, *self._lstm]
+        self._trained += [self._raw_log_std, *self._lstm]
 
-        self._distribution = in_torch(agent.distribution, raw_log_std)
+        self._distribution = in_torch(agent.distribution, self._raw_log_std)
         self._trunk = cast(TorchTrunk | None, agent.network.trunk)
         if self._trunk is not None:
             self._trunk.attach(views.trunk)
@@ -86,7 +88,7 @@ class AutogradLearner(Learner):
         if agent.encoder.images:
             self._chunk_rows = max(1, CHUNK_PIXELS // agent.encoder.pixel_count)
 
-    def use(self, settings: PPO) -> None:
+    def use(self, settings: GePPO) -> None:
         self._settings = settings
 
     @torch.inference_mode()
@@ -124,9 +126,12 @@ class AutogradLearner(Learner):
     @torch.inference_mode()
     def log_probs(self, batch: Batch) -> Array:
         """Return the log-probabilities of the batch's actions under the current policy."""
-        inputs = self._mlp_inputs(batch.features, batch.starts)
-        outputs = self._actor_outputs(inputs, batch.masks)
-        return self._distribution.log_prob(outputs, self._tensor(batch.actions)).cpu().numpy()
+        log_probs = []
+        for chunk in batch.chunks(self._chunk_rows):
+            inputs = self._mlp_inputs(chunk.features, chunk.starts)
+            outputs = self._actor_outputs(inputs, chunk.masks)
+            log_probs.append(self._distribution.log_prob(outputs, self._tensor(chunk.actions)))
+        return torch.cat(log_probs).cpu().numpy()
 
     @torch.enable_grad()
     def compute_gradients(self, batch: Batch) -> Diagnostics:
@@ -160,6 +165,8 @@ class AutogradLearner(Learner):
             values = self._critic_values(inputs)
             critic_loss = value_loss(values, self._tensor(batch.returns))
         loss = policy_loss + settings.value_weight * critic_loss - settings.entropy * entropy
+        if settings.std_floor and len(self._raw_log_std):
+            loss = loss + floor_loss(self._raw_log_std, settings.std_floor)
 
         kl = approximate_kl(log_probs, old_log_probs)
         clipped = clip_fraction(log_probs, old_log_probs, settings.clip)
@@ -180,9 +187,9 @@ class AutogradLearner(Learner):
         return torch.cat(pieces)
 
     def apply_gradients(self, lr: float) -> float:
-        """Clip `gradient`, take one Adam step, and return the norm before clipping.
+        """Clip `gradient`, take the optimizer's step, and return the norm before clipping.
 
-        If that norm is not finite, nothing is changed. At step t (Kingma and Ba, 2015):
+        If that norm is not finite, nothing is changed. Adam's step t is (Kingma and Ba, 2015):
 
             m += (1 − β₁)(g − m)        m̂ = m / (1 − β₁ᵗ)
             v += (1 − β₂)(g² − v)       v̂ = v / (1 − β₂ᵗ)
@@ -194,6 +201,11 @@ class AutogradLearner(Learner):
         if not math.isfinite(norm):
             return norm
         self.gradient *= clip_factor(norm, self._settings.max_grad_norm)
+        if isinstance(self._adam, Soap):
+            self._adam.step(self.gradient.cpu().numpy(), lr, self._settings.weight_decay)
+            if self._device.type != "cpu":
+                self.parameters.copy_(torch.from_numpy(self._adam.parameters))
+            return norm
 
         self._adam.steps += 1
         step = int(self._adam.steps[0])
@@ -222,6 +234,8 @@ class AutogradLearner(Learner):
         if self._device.type == "cpu":
             return
         self._adam.parameters[:] = self._adam_parameters.cpu().numpy()
+        if isinstance(self._adam, Soap):  # Its moments have stayed on the CPU.
+            return
         self._adam.first_moment[:] = self._first_moment.cpu().numpy()
         self._adam.second_moment[:] = self._second_moment.cpu().numpy()
 
@@ -293,6 +307,12 @@ def mlp(layers: Sequence[Layer], units: Tensor) -> Tensor:
         units = torch.addmm(bias, units, weights).tanh()
     weights, bias = layers[-1]
     return torch.addmm(bias, units, weights)
+
+
+def floor_loss(raw_log_std: Tensor, std_floor: float) -> Tensor:
+    """Return `FLOOR_WEIGHT × Σ max(0, log std_floor − log σ)`, over the action's axes."""
+    log_std = LOG_STD_LIMIT * (raw_log_std / LOG_STD_LIMIT).tanh()
+    return FLOOR_WEIGHT * (math.log(std_floor) - log_std).relu().sum()
 
 
 # The losses. Every argument is `[sample]`, which is asserted, because `[sample, 1]` against

@@ -209,7 +209,7 @@ def _describe_learned_failure(survey: Survey, share_failing: float | None) -> st
     if trained_length >= _FAILS_SOONER * random_length:
         return None
     return (
-        f"PPO learned to fail in {trained_length:.3g} steps, where random play takes "
+        f"An agent learned to fail in {trained_length:.3g} steps, where random play takes "
         f"{random_length:.3g}"
     )
 

@@ -1,0 +1,38 @@
+"""Learning again from the last few rollouts, as in GePPO (Queeney et al., 2021).
+
+An earlier rollout was played by an earlier policy μ. Each of its steps gets the importance weight
+`π(a|s) / μ(a|s)`, where π is the policy at the start of this update.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from upslope.algorithm.learner import Learner
+from upslope.algorithm.rollout import Batch, Rollout
+from upslope.arrays import Array
+
+MAX_WEIGHT = 2.0
+"""No step counts for more, so that one unlikely action cannot decide an update."""
+
+
+def reweighted(rollout: Rollout, learner: Learner) -> tuple[Rollout, Array]:
+    """Return the rollout with the current policy's log-probabilities, and each step's weight.
+
+    PPO's ratio then starts at 1 for every step, and its clip limits only this update's change.
+    The weights are `[time, env]`.
+    """
+    unused = np.empty(0)
+    steps = Batch(
+        features=rollout.flatten(rollout.features),
+        masks=rollout.flatten(rollout.masks),
+        actions=rollout.flatten(rollout.actions),
+        old_log_probs=unused,
+        advantages=unused,
+        returns=unused,
+    )
+    log_probs = rollout.log_probs.copy()
+    log_probs[rollout.valid] = learner.log_probs(steps)
+    log_weights = np.minimum(log_probs - rollout.log_probs, np.log(MAX_WEIGHT), dtype=np.float64)
+    with np.errstate(under="ignore"):
+        return replace(rollout, log_probs=log_probs), np.exp(log_weights)
