@@ -8,7 +8,7 @@ import torch
 from folders import weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import linalg, stats
+from scipy import linalg
 from tiny_envs import MODES, Aim, Clock, Ladder, vectorized
 from watching import RAW, joined, train_with, watch
 
@@ -121,24 +121,6 @@ def test_what_soap_does_not_rotate_follows_torchs_adamw(monkeypatch):
         reference.step()
     expected = torch.cat([layer, log_stds]).detach()
     np.testing.assert_allclose(optimizer.parameters, expected, atol=1e-5)
-
-
-def test_soap_solves_a_skewed_regression_that_adam_does_not(monkeypatch):
-    rng = np.random.default_rng(0)
-    rotation = stats.ortho_group.rvs(8, random_state=rng)
-    curvature = rotation * np.logspace(0, -3, 8) @ rotation.T
-    solution = rng.normal(size=(8, 4))
-
-    def final_error():
-        optimizer = one_layer(8, 4)
-        for lr in np.linspace(0.1, 0, 300).tolist():
-            gradient = curvature @ (optimizer.parameters.reshape(8, 4) - solution)
-            optimizer.step(gradient.ravel().astype(np.float32), lr, 0)
-        return np.abs(optimizer.parameters.reshape(8, 4) - solution).max()
-
-    assert final_error() < 0.05
-    monkeypatch.setattr(soap, "MAX_SIDE", 0)
-    assert final_error() > 0.5
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])

@@ -9,7 +9,7 @@ gradient G, `[inputs, outputs]`, so that those directions lie along the axes:
     W −= lr × (Q_L Adam(Q_Lᵀ G Q_R) Q_Rᵀ + weight_decay × W)
 
 Only the actor's and the critic's layers are rotated. Any other parameter gets Adam's plain step.
-It is written in NumPy, and serves both learners.
+It is written in NumPy, and serves both learners. On matrices this small, `dot` is faster than `@`.
 """
 
 from typing import NamedTuple
@@ -137,18 +137,18 @@ class Soap(Adam):
 def _add_to_covariances(layer: _Layer) -> None:
     gradient = layer.direction
     if layer.inputs is not None:
-        layer.inputs.covariance += gradient @ gradient.T
+        layer.inputs.covariance += gradient.dot(gradient.T)
     if layer.outputs is not None:
-        layer.outputs.covariance += gradient.T @ gradient
+        layer.outputs.covariance += gradient.T.dot(gradient)
 
 
 def _rotate(layer: _Layer) -> None:
     """Replace the layer's direction G by `Q_Lᵀ G Q_R`."""
     direction = layer.direction
     if layer.inputs is not None:
-        direction = layer.inputs.basis.T @ direction
+        direction = layer.inputs.basis.T.dot(direction)
     if layer.outputs is not None:
-        direction = direction @ layer.outputs.basis
+        direction = direction.dot(layer.outputs.basis)
     layer.direction[:] = direction
 
 
@@ -156,7 +156,7 @@ def _rotate_back(layer: _Layer) -> None:
     """Replace the layer's direction D by `Q_L D Q_Rᵀ`."""
     direction = layer.direction
     if layer.inputs is not None:
-        direction = layer.inputs.basis @ direction
+        direction = layer.inputs.basis.dot(direction)
     if layer.outputs is not None:
-        direction = direction @ layer.outputs.basis.T
+        direction = direction.dot(layer.outputs.basis.T)
     layer.direction[:] = direction
