@@ -20,7 +20,7 @@ from upslope.policy.distributions import Distribution, parts_of
 from upslope.policy.observation_layout import columns
 
 AUTO_WEIGHT = 0.1
-ENOUGH_SIGNALS = 64
+ENOUGH_SIGNALS = 16
 """The weight of `auto` falls with each signal, and is zero from this many on."""
 
 _GRIDS = 8

@@ -10,6 +10,7 @@ with hand-written gradients. `backends/torch/learner.py` does the same in plain 
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +18,16 @@ import numpy as np
 from upslope.algorithm.advantages import explained_variance, generalized_advantages, standardized
 from upslope.algorithm.collector import Collector
 from upslope.algorithm.learner import Diagnostics, Learner
-from upslope.algorithm.reuse import reweighted
+from upslope.algorithm.reuse import MIN_WEIGHT, reweighted
 from upslope.algorithm.rollout import Batch, Rollout, Statistics, joined, minibatches
+from upslope.algorithm.soap import Soap
 from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.config.algorithms import Algorithm, GePPO
+
+
+_AIMED_KL_SHARE = 0.3
+"""SOAP paces the actor so that an update ends near this share of `target_kl`."""
 
 
 class Update(NamedTuple):
@@ -72,10 +78,14 @@ def _learn(
     # Rewards are divided by the running root mean square of the discounted return.
     scale = state.reward_scale() if settings.normalize_rewards else 1.0
     advantages, returns, explained = estimate_advantages(rollout, scale, learner, settings, weights)
+    if weights is not None:
+        rollout = replace(rollout, valid=rollout.valid & (weights > MIN_WEIGHT))
     batches = minibatches(
         rollout, advantages, returns, settings.epochs, parts, state.rng, settings.recurrent
     )
-    metrics = _optimize(batches, learner, lr, settings.target_kl)
+    metrics, final_kl = _optimize(batches, learner, lr, settings.target_kl)
+    if isinstance(state.adam, Soap):
+        state.adam.pace(final_kl, aim=_AIMED_KL_SHARE * settings.target_kl)
     metrics["explained_variance"] = explained
     return metrics
 
@@ -126,8 +136,11 @@ def estimate_advantages(
 
 def _optimize(
     batches: Iterator[Batch], learner: Learner, lr: float, target_kl: float
-) -> dict[str, Any]:
-    """Take a step on each minibatch, until the policy has moved too far. Returns mean metrics."""
+) -> tuple[dict[str, Any], float]:
+    """Take a step on each minibatch, until the policy has moved too far.
+
+    Returns the mean metrics, and the KL divergence that was measured last.
+    """
     history: list[tuple[float, ...]] = []
     for batch in batches:
         diagnostics = learner.compute_gradients(batch)
@@ -141,7 +154,7 @@ def _optimize(
     for column, name in enumerate([*Diagnostics._fields, "grad_norm"]):
         metrics[name] = sum(row[column] for row in history) / len(history)
     metrics["gradient_steps"] = len(history)
-    return metrics
+    return metrics, diagnostics.approx_kl
 
 
 def as_ppo(algorithm: Algorithm) -> GePPO:

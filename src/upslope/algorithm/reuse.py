@@ -15,6 +15,10 @@ from upslope.arrays import Array
 MAX_WEIGHT = 2.0
 """No step counts for more, so that one unlikely action cannot decide an update."""
 
+MIN_WEIGHT = 0.05
+"""A step that counts for less is left out of the minibatches. It would teach little, and the ratio
+of an action that has become so unlikely can be huge, which would pass for a jump in the KL."""
+
 
 def reweighted(rollout: Rollout, learner: Learner) -> tuple[Rollout, Array]:
     """Return the rollout with the current policy's log-probabilities, and each step's weight.

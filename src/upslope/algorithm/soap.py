@@ -10,6 +10,9 @@ gradient G, `[inputs, outputs]`, so that those directions lie along the axes:
 
 Only the actor's and the critic's layers are rotated. Any other parameter gets Adam's plain step.
 It is written in NumPy, and serves both learners. On matrices this small, `dot` is faster than `@`.
+
+One rate does not suit every actor: the more axes an action has, the further a step moves the
+policy. So the actor gets only a *share* of the rate, which `pace` fits to the KL divergence.
 """
 
 from typing import NamedTuple
@@ -26,6 +29,11 @@ allows 256 units and their bias."""
 
 REFRESH_STEPS = 40
 """The steps between two computations of the eigenvectors. At first they are closer together."""
+
+_PACE_FACTOR = 1.2
+_KL_TOLERANCE = 1.5
+_LEAST_SHARE = 0.05
+"""The actor's share changes by the first factor, if the KL misses its aim by the second."""
 
 _COVARIANCE_DECAY = 0.99
 """The share of L and R that is kept for each step."""
@@ -78,6 +86,11 @@ class Soap(Adam):
         super().__init__(parameters, aligned_zeros(size), aligned_zeros(size), steps=np.zeros(1))
         self._direction = aligned_zeros(size)
         """The gradient, which each stage of a step transforms in place."""
+        self.rate_shares = np.ones(size, np.float32)
+        """Each parameter's share of the rate, which is 1 for the critic's."""
+        self._is_paced = np.ones(size, bool)
+        for layer in architecture.split(self._is_paced).critic:
+            layer[:] = False
         self._layers: list[_Layer] = []
         self.sides: list[Side] = []
 
@@ -110,11 +123,20 @@ class Soap(Adam):
         for layer in self._layers:
             _rotate_back(layer)
             layer.direction[:] += weight_decay * layer.weights
-        self.parameters -= lr * self._direction
+        self.parameters -= lr * self.rate_shares * self._direction
 
         is_early_refresh = step < REFRESH_STEPS and step.bit_count() == 1
         if is_early_refresh or step % REFRESH_STEPS == 0:
             self._refresh_bases(decay=_COVARIANCE_DECAY ** min(step, REFRESH_STEPS))
+
+    def pace(self, kl: float, aim: float) -> None:
+        """Slow the actor if an update's KL was well above the aim, and hasten it if well below."""
+        shares = self.rate_shares[self._is_paced]
+        if kl > aim * _KL_TOLERANCE:
+            shares /= _PACE_FACTOR
+        elif kl < aim / _KL_TOLERANCE:
+            shares *= _PACE_FACTOR
+        self.rate_shares[self._is_paced] = shares.clip(_LEAST_SHARE, 1)
 
     def _apply_adam(self, step: int) -> None:
         """Add the rotated gradient to the moments, and replace it by `m̂ / (√v̂ + ε)`."""
