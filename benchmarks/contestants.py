@@ -144,6 +144,5 @@ CONTESTANTS = {
     "Adam": partial(train_geppo, optimizer="adam", lr=2e-3),
     "no reuse": partial(train_geppo, reuse=1, epochs=8),
     "no decay": partial(train_geppo, weight_decay=0),
-    "no floor": partial(train_geppo, std_floor=0),
     "no bonus": partial(train_geppo, exploration=0),
 }

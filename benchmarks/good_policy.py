@@ -63,8 +63,8 @@ SUITES = {
     "million": Suite([Task(env, 1_000_000) for env in LONG_ENVS], ["default", "PPO, no floor"], 3),
     "unseen": Suite([Task(env, 200_000) for env in UNSEEN_ENVS], ["default", "PPO, no floor"], 3),
     "ablation": Suite(
-        [GOALS[0], GOALS[1], GOALS[3], GOALS[5]],
-        ["default", "Adam", "no reuse", "no decay", "no floor", "no bonus"],
+        [GOALS[0], GOALS[1], GOALS[5]],
+        ["default", "Adam", "no reuse", "no decay"],
         5,
     ),
     "time": Suite(GOALS, ["default", "PPO, no floor", "SB3 PPO"], 3),
@@ -223,11 +223,9 @@ def read_arguments():
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS)
     parser.add_argument("--envs", nargs="+", help="Only these of the suite's envs.")
     parser.add_argument("--seeds", type=int)
-    parser.add_argument("--first-seed", type=int, default=5000, help="Tuning used seeds below 100.")
+    parser.add_argument("--first-seed", type=int, default=6000, help="Tuning used seeds below 100.")
     parser.add_argument("--jobs", type=int, help="Runs at a time.")
-    parser.add_argument(
-        "--limit", type=float, default=200, help="Seconds until a race is given up."
-    )
+    parser.add_argument("--limit", type=float, default=120, help="Seconds that a race may take.")
     parser.add_argument("--out", type=Path, default=Path("runs/good-policy"))
     return parser.parse_args()
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from folders import weights
+from gymnasium.spaces import Box
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import linalg
-from tiny_envs import MODES, Aim, Clock, Ladder, vectorized
+from tiny_envs import MODES, Aim, Clock, Ladder, Spaces, vectorized
 from watching import RAW, joined, train_with, watch
 
 import upslope
@@ -191,6 +192,28 @@ def test_a_pretend_gpu_takes_the_same_steps_as_the_cpu():
             states.append(state.adam)
     np.testing.assert_array_equal(states[0].parameters, states[1].parameters)
     np.testing.assert_array_equal(states[0].second_moment, states[1].second_moment)
+
+
+@pytest.mark.parametrize(("axes", "deviation"), [(3, 0.5), (12, 0.25), (100, 0.2)])
+def test_many_axes_start_with_less_noise(axes, deviation):
+    env = partial(Spaces, Box(-1, 1), Box(-1, 1, (axes,)))
+    with set_up(RunConfig(algorithm=upslope.GePPO()), Recipe(env)) as setup:
+        np.testing.assert_allclose(np.exp(setup.state.agent.network.raw_log_std), deviation, 0.01)
+
+
+def test_the_actor_slows_when_it_moves_too_far_and_the_critic_does_not():
+    architecture = Architecture(features=1, hidden=(), outputs=1, log_stds=1, critic=True)
+    optimizer = Soap(np.zeros(architecture.size, np.float32), architecture)
+    for kl, share in (
+        (0.1, 1 / 1.2),
+        (0.1, 1 / 1.44),
+        (0.012, 1 / 1.44),
+        (0, 1 / 1.2),
+        (0, 1),
+        (0, 1),
+    ):
+        optimizer.pace(kl, aim=0.01)
+        np.testing.assert_allclose(optimizer.rate_shares, [share, share, 1, 1, share], 1e-6)
 
 
 def test_a_recurrent_policy_cannot_reuse_rollouts():

@@ -26,6 +26,10 @@ INITIAL_RAW_LOG_STD = -0.7
 """A Gaussian's deviation then starts at 0.5. At 1, a third of the samples are clipped to the
 bounds, and a mean far beyond a bound, where no gradient brings it back, can score best."""
 
+_FULL_NOISE_AXES = 3
+_LEAST_FIRST_RAW_LOG_STD = -1.6
+"""See `Network.limit_first_noise`. The deviation is then about 0.2."""
+
 INITIAL_FORGET_BIAS = 1.0
 """The LSTM then starts out keeping most of its cell state from one step to the next."""
 
@@ -102,6 +106,17 @@ class Network:
         self.raw_log_std[:] = INITIAL_RAW_LOG_STD
         if self.lstm:
             _initialize_lstm(self.lstm, rng)
+
+    def limit_first_noise(self) -> None:
+        """Narrow a new Gaussian with many axes, so that its whole variance is that of three.
+
+        Much noise in every joint throws a body about. A fast learner then settles on whatever gait
+        bears that best, such as sliding on its knees.
+        """
+        axes = len(self.raw_log_std)
+        if axes > _FULL_NOISE_AXES:
+            narrowed = INITIAL_RAW_LOG_STD + math.log(_FULL_NOISE_AXES / axes) / 2
+            self.raw_log_std[:] = max(narrowed, _LEAST_FIRST_RAW_LOG_STD)
 
     def actor_outputs(self, features: Array, memory: Array) -> tuple[Array, Array]:
         """Run the actor on a batch. Return its outputs, `[batch, output]`, and the next memory."""

@@ -37,13 +37,15 @@ FindEnv = Callable[[], EnvSource]
 """Looks the env up, in this process or in a worker."""
 
 MAX_WORKERS = 16
-START_SECONDS = 3.0
-"""What starting the workers costs, with room to spare."""
+START_SECONDS = 1.25
+"""What starting the workers costs. It has measured 0.55 to 1.2 s."""
 MESSAGE_SECONDS = 2.5e-4
 """The time that each worker adds to an exchange: one request to all workers, and their answers."""
 MIN_GAIN = 0.25
 """The least share of the envs' time that workers have to save."""
 
+_BUSY_SHARE = 0.9
+"""A step that computes for this share of its time does not wait. The rest is the clocks' error."""
 _PROBED_STEPS = 6
 _PROBE_SEED = 0
 
@@ -177,6 +179,8 @@ def best_count(
     A step of one env takes `seconds`, of which it computes for `busy_seconds` and waits for the
     rest. The workers step every env `steps_per_exchange` times for each exchange with the parent.
     """
+    if busy_seconds > _BUSY_SHARE * seconds:
+        busy_seconds = seconds
 
     def seconds_with(workers: int) -> float:
         # One step of all the envs lasts until the worker with the most envs is done, and at least

@@ -377,6 +377,8 @@ def _initialize_weights(agent: Agent, config: RunConfig, ranks: Ranks, start: Ag
     """Draw the agent's weights or copy them from `start`, and make them equal on all ranks."""
     seed = np.random.SeedSequence(config.seed, spawn_key=(_WEIGHTS_STREAM,))
     agent.network.initialize(np.random.default_rng(seed))
+    if as_ppo(config.algorithm).optimizer == "soap":
+        agent.network.limit_first_noise()
     if start is not None:
         copy_agent(start, agent)
     if config.init is not None:
