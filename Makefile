@@ -10,10 +10,10 @@ QUICK := algorithm cli config policy storage tasks evaluation test_diffs.py test
 	$(patsubst %,run/test_%.py,best metrics mishaps train) doctor/test_doctor_audit.py
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo lint quick test pytest long plain pin rules doctor envs bench kills scores pong recurrent tuning recipes
+.PHONY: demo lint quick test pytest long plain pin rules doctor envs bench kills policy scores pong recurrent tuning recipes
 
 demo: .venv/with-render
-	$(BIN)/upslope train ppo CartPole-v1 --out $(DEMO)
+	$(BIN)/upslope train CartPole-v1 --out $(DEMO)
 	$(BIN)/upslope eval $(DEMO) --gif $(DEMO)/play.gif
 
 lint: .venv/with-dev
@@ -67,9 +67,16 @@ bench: .venv/with-peers
 kills: .venv/with-upslope
 	$(BIN)/python benchmarks/kills.py
 
+policy: .venv/with-bench
+	$(BIN)/python benchmarks/good_policy.py time
+	$(BIN)/python benchmarks/good_policy.py scores
+	$(BIN)/python benchmarks/good_policy.py million --first-seed 5000
+	$(BIN)/python benchmarks/good_policy.py unseen
+	$(BIN)/python benchmarks/good_policy.py ablation
+	$(BIN)/python benchmarks/good_policy.py precision
+
 scores: .venv/with-bench
 	$(BIN)/python benchmarks/scores.py
-	$(BIN)/python benchmarks/scores.py --long --seeds 5 --first-seed 1000
 	$(BIN)/python benchmarks/questions.py
 
 pong: .venv/with-bench

@@ -28,7 +28,12 @@ def verdict_on_prices(signal: float, seed: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         test_options = options | {"part": "test"}
         upslope.train(
-            Market, seed=seed, out=folder, env_options=options, eval_env_options=test_options
+            Market,
+            upslope.PPO(),
+            seed=seed,
+            out=folder,
+            env_options=options,
+            eval_env_options=test_options,
         )
         learning = learning_of(read_run_data(Path(folder)))
     return f"{'better' if learning.is_better else 'not better'} ({learning.policy:.1f})"
@@ -42,7 +47,9 @@ def maze(seed: int) -> str:
     import maze
 
     with_curriculum = maze.train(seed=seed)
-    without = upslope.train(maze.Maze, steps=with_curriculum.metrics[-1]["step"], seed=seed)
+    without = upslope.train(
+        maze.Maze, upslope.PPO(), steps=with_curriculum.metrics[-1]["step"], seed=seed
+    )
     solved = []
     for run in with_curriculum, without:
         solved.append(upslope.evaluate(run.policy, maze.Maze, episodes=1).mean == 1)

@@ -33,7 +33,7 @@ PARTS = {
         (Categorical, "to_env"),
         (Gaussian, "to_env"),
     ],
-    "Update": [(loop, "estimate_advantages"), (loop, "_optimize")],
+    "Update": [(loop, "_learn")],
 }
 
 

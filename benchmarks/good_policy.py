@@ -1,8 +1,8 @@
 """Measure how good a policy is after a number of steps, and how soon it is good.
 
-`scores`, `million`, `unseen` and `ablation` score the final policy, with one run on each core.
-`time` gives one run at a time the whole machine. Each result is appended to a file under `--out`,
-and is not measured again. Every run has a fresh process.
+The suite `time` gives one run at a time the whole machine. The others score the final policy, with
+one run on each core. Each result is appended to a file under `--out`, and is not measured again.
+Every run has a fresh process.
 """
 
 import argparse
@@ -50,6 +50,13 @@ GOALS = [
 LATE_COLLAPSE = Task("InvertedDoublePendulum-v5", 500_000, 9100)
 LONG_ENVS = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "LunarLander-v3"]
 UNSEEN_ENVS = ["BipedalWalker-v3", "Pusher-v5", "Swimmer-v5"]
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+PRECISE_ENVS = [
+    "upslope/Rotation-v0",
+    f"{EXAMPLES}/thermostat.py:Thermostat",
+    f"{EXAMPLES}/inventory.py:Shop",
+    "Reacher-v5",
+]
 
 
 class Suite(NamedTuple):
@@ -67,6 +74,7 @@ SUITES = {
         ["default", "Adam", "no reuse", "no decay"],
         5,
     ),
+    "precision": Suite([Task(env, 300_000) for env in PRECISE_ENVS], ["PPO", "PPO, no floor"], 3),
     "time": Suite(GOALS, ["default", "PPO, no floor", "SB3 PPO"], 3),
 }
 
@@ -155,7 +163,7 @@ def measure(jobs, file, processes, limit):
 def score_cell(records, goal):
     """Return the median score and its range, and how many seeds have reached any goal."""
     scores = [record["score"] for record in records]
-    cell = median_and_range(scores, ",.0f")
+    cell = median_and_range(scores, ",.0f" if max(map(abs, scores)) > 50 else ".3g")
     if goal is not None:
         cell += f", {sum(seed_score >= goal for seed_score in scores)} of {len(scores)}"
     return cell
@@ -260,7 +268,7 @@ def main():
                 records.append(results[Job(is_timed, contestant, task.env, task.steps, seed)])
             records_by_task[task][contestant] = records
             cells.append(time_cell(records) if is_timed else score_cell(records, task.goal))
-        print_row(task.env, f"{task.steps:,}", task.goal or "", *cells)
+        print_row(task.env.rpartition(":")[2], f"{task.steps:,}", task.goal or "", *cells)
     if is_timed:
         print_time_ratios(records_by_task, contestants)
         draw_times(records_by_task, contestants, arguments.out / "time.png")

@@ -35,7 +35,7 @@ def tune_rule():
 
 def score_ppo(seed):
     env = f"{EXAMPLE}:Shop"
-    policy = upslope.train(env, steps=STEPS, seed=seed).policy
+    policy = upslope.train(env, upslope.PPO(), steps=STEPS, seed=seed).policy
     return upslope.evaluate(policy, env, episodes=EPISODES, seed=EVALUATION_SEED).mean
 
 

@@ -31,11 +31,6 @@ TASKS = [
     Task("A3C", "CartPole-v1", 500_000, 475),
     Task("REINFORCE", "CartPole-v1", 500_000, 475),
 ]
-LONG_TASKS = [
-    Task("PPO", "LunarLander-v3", 1_000_000, 200),
-    Task("PPO", "HalfCheetah-v5", 1_000_000, 2500),
-    Task("PPO", "Hopper-v5", 1_000_000, 2000),
-]
 
 
 def score(task, seed):
@@ -62,12 +57,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=2000, help="Tuning used seeds below 100.")
-    parser.add_argument(
-        "--long", action="store_true", help="Box2D and MuJoCo, for a million steps."
-    )
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    tasks = LONG_TASKS if arguments.long else TASKS
 
     print(machine.describe(), end="\n\n")
     print("| Algorithm | Env | Steps | Target | Seeds that reach it | Median | Worst |")
@@ -75,7 +66,7 @@ def main():
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         # All runs are queued before any is awaited, so that no core idles between rows.
         queued = {}
-        for task in tasks:
+        for task in TASKS:
             queued[task] = pool.map(partial(score, task), seeds)
         for task, scores in queued.items():
             print_scores(task, list(scores))

@@ -22,7 +22,7 @@ def measure(env, seed):
     """Train once. Return the verdict's cost over the training time, and what it compared with."""
     with tempfile.TemporaryDirectory() as folder, timing(PARTS) as spent:
         out = Path(folder, "run")
-        run = upslope.train(env, seed=seed, out=out)
+        run = upslope.train(env, upslope.PPO(), seed=seed, out=out)
         started = time.perf_counter()
         learning = learning_of(read_run_data(out))
         judging_seconds = time.perf_counter() - started

@@ -85,6 +85,7 @@ def raise_level(row, training):
 def train(steps=300_000, seed=0):
     return upslope.train(
         Maze,
+        upslope.PPO(),
         steps=steps,
         seed=seed,
         env_options={"level": 2},

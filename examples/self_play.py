@@ -114,6 +114,7 @@ def join_league(row, training):
 def train(steps=200_000, seed=0):
     return upslope.train(
         TicTacToe,
+        upslope.PPO(),
         steps=steps,
         seed=seed,
         on_update=join_league,

@@ -152,7 +152,9 @@ def test_the_export_example_picks_a_legal_action():
 
 def test_the_default_searches_shown_are_the_codes():
     for name, words in DEFAULT_SEARCH.items():
-        assert f"| {name.upper()} | `{' '.join(words)}` |" in page("docs/settings.md#tuning")
+        assert f"| {ALGORITHMS[name].__name__} | `{' '.join(words)}` |" in page(
+            "docs/settings.md#tuning"
+        )
 
 
 def test_the_example_of_reading_a_run_finds_its_returns():

@@ -35,7 +35,9 @@ def test_self_play_soon_holds_a_perfect_player_to_a_draw_in_most_games():
     perfect = example["AgainstPerfectPlay"]
     assert set(example["values_of_moves"]((0,) * 9).values()) == {0}
     assert upslope.evaluate("random", perfect, episodes=50).info["lost"] > 0.7
-    run = upslope.train(example["TicTacToe"], steps=16_000, on_update=example["join_league"])
+    run = upslope.train(
+        example["TicTacToe"], upslope.PPO(), steps=16_000, on_update=example["join_league"]
+    )
     assert upslope.evaluate(run.policy, perfect, episodes=100).info["lost"] < 0.3
 
 

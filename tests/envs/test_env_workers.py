@@ -51,6 +51,14 @@ def test_workers_change_nothing_in_a_run(env, settings):
     assert timeless(apart.metrics) == timeless(together.metrics)
 
 
+def test_workers_change_nothing_in_geppo():
+    runs = []
+    for count in 2, 0:
+        algorithm = upslope.GePPO(envs=3, hidden=(8,), env_workers=count)
+        runs.append(upslope.train("MountainCar-v0", algorithm, steps=1000))
+    assert weights(runs[0].policy) == weights(runs[1].policy)
+
+
 def test_there_is_one_exchange_for_each_rollout(monkeypatch):
     requests, ask = [], Workers.ask
     monkeypatch.setattr(Workers, "ask", lambda *both: requests.append(both[1][0][0]) or ask(*both))
@@ -155,7 +163,7 @@ def test_auto_keeps_a_short_run_in_one_process_and_its_probe_changes_nothing():
     probed = upslope.train(make, steps=1, out="run").policy
     assert recorded_workers() == 0
     assert weights(probed) == weights(
-        upslope.train(make, upslope.PPO(env_workers=0), steps=1).policy
+        upslope.train(make, upslope.GePPO(env_workers=0), steps=1).policy
     )
 
 

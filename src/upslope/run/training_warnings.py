@@ -128,7 +128,8 @@ class TrainingWarnings:
         return (
             f"the reward has never varied: every step has paid {first_reward:g}, so there is "
             "nothing to learn from. Check the reward. If it is sparse, pay for progress too, or "
-            "start some episodes nearer the goal."
+            "start some episodes nearer the goal. PPO and GePPO can also search for it: see the "
+            "setting exploration."
         )
 
     def _check_endless_episode(self, update: Update) -> str | None:
