@@ -114,6 +114,8 @@ def main(ranks):
     everything = {"env_options": {"masks": "info"}, "wrappers": [RecordEpisodeStatistics]}
     for name, settings in ("ppo", upslope.PPO(envs=2, horizon=8)), ("reinforce", uneven):
         found[name] = trained(Shop, settings.replace(recurrent=True), steps=200, **everything)
+    reusing = upslope.GePPO(envs=2, horizon=8, reuse=3, hidden=(8,))
+    found["geppo"] = trained(Shop, reusing, steps=200, **everything)
     limit = math.inf if ranks.is_first else 96
     small = upslope.A2C(envs=2, horizon=8)
     found["stopped"] = trained(Ladder, small, out="run", on_update=lambda r: r["step"] < limit)

@@ -76,3 +76,21 @@ def test_another_algorithms_setting_is_refused_with_its_owner(command):
 def test_seeds_make_the_choice_in_their_own_processes(command):
     assert command("train", "CartPole-v1", "--steps", "1", "--seeds", "1", "--out", "runs")[0] == 0
     assert recorded("runs/seed-1")["algorithm"] == "geppo"
+
+
+def test_settings_in_an_earlier_format_have_no_floor_under_the_deviation(command):
+    upslope.train("Pendulum-v1", upslope.PPO(std_floor=0), steps=1, out="earlier")
+    assert recorded("earlier")["format"] == 1
+    assert not {"std_floor", "exploration"} & recorded("earlier").keys()
+    assert command("train", "--config", "earlier/settings.toml", "--out", "again")[0] == 0
+    assert recorded("again") == recorded("earlier")
+
+    upslope.train("Pendulum-v1", upslope.PPO(), steps=1, out="run")
+    assert (recorded()["format"], recorded()["std_floor"]) == (4, 0.2)
+
+
+@pytest.mark.long
+def test_a_study_tunes_the_algorithm_that_a_run_would_take(command):
+    little = ["--steps=600", "--trials=2", "--confirm=2", "--jobs=1", "--eval-episodes=2"]
+    assert command("tune", "CartPole-v1", *little, "--out", "study")[0] == 0
+    assert tomllib.loads(Path("study/best.toml").read_text())["algorithm"] == "geppo"

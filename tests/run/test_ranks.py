@@ -38,8 +38,8 @@ def test_two_ranks_take_the_step_of_one_process_on_the_joined_batch(found, backe
     np.testing.assert_allclose(found[0][backend, index], alone, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["ppo", "reinforce"])
-def test_ranks_share_a_recurrent_policy_with_mixed_actions(found, name):
+@pytest.mark.parametrize("name", ["ppo", "reinforce", "geppo"])
+def test_ranks_share_a_policy_with_mixed_actions_and_a_memory_or_reuse(found, name):
     first, second = (each[name] for each in found)
     assert (first["weights"], first["rows"]) == (second["weights"], second["rows"])
     assert first["rows"][-1]["step"] >= 200

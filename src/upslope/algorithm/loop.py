@@ -25,7 +25,6 @@ from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.config.algorithms import Algorithm, GePPO
 
-
 _AIMED_KL_SHARE = 0.3
 """SOAP paces the actor so that an update ends near this share of `target_kl`."""
 

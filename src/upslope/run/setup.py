@@ -64,7 +64,7 @@ class Setup:
     """A run that is ready to train. Its envs are open and have been reset."""
 
     config: RunConfig
-    """The settings as they are saved, with no `auto` left."""
+    """The settings as they are saved, with no `auto` left but that of `exploration`."""
     recipe: Recipe
     """The user's env and network, which may be Python objects that `config` cannot record."""
     state: State
@@ -163,6 +163,8 @@ def set_up(
         origin = _origin(config, source, preprocessing)
         envs, config = stack.enter_context(_open_envs(config, recipe, find, origin, on_update))
         design = _design_agent(config.algorithm, envs, make_network, start)
+        suits_geppo = not design.is_heavy and not compiled_copies(envs)
+        config = with_chosen_algorithm(config, suits_geppo)
         config = _resolve_for_design(config, design, envs, ranks)
 
         one_thread = isinstance(config.algorithm, A3C) or not design.is_heavy
@@ -337,8 +339,6 @@ def _design_agent(
 
 def _resolve_for_design(config: RunConfig, design: _Design, envs: Envs, ranks: Ranks) -> RunConfig:
     """Resolve the last `auto` settings, and refuse a trunk that does not fit in memory."""
-    suits_geppo = not design.is_heavy and not compiled_copies(envs)
-    config = with_chosen_algorithm(config, suits_geppo)
     algorithm = config.algorithm.replace(hidden=design.architecture.hidden)
     algorithm = _resolve_exploration(algorithm, design.encoder)
     config = config.replace(algorithm=_resolve_for_actions(algorithm, design.distribution))
