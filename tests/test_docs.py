@@ -176,6 +176,7 @@ def test_the_thermostat_example_learns_to_hold_the_temperature(capsys):
     assert float(re.search(r"(\S+) ±", capsys.readouterr().out)[1]) > -50
 
 
+@pytest.mark.long
 def test_the_walkthrough_runs_from_check_to_onnx(command):
     """As typed, but with less work in each command."""
     walkthrough = "docs/usage.md#from-an-env-to-a-deployed-policy"

@@ -1,6 +1,7 @@
 """Every public name, argument and flag that has been released is still there.
 
-To add new ones to the record: `python tests/test_interface.py`. Nothing is ever taken out of it.
+To add new ones to the record: `python tests/test_interface.py`. A line is taken out of it only
+with an upgrade step in the changelog.
 """
 
 import dataclasses

@@ -26,6 +26,7 @@ def test_the_split_finds_the_planted_signal():
     assert (learning.is_better, learning.is_held_out) == (True, True)
 
 
+@pytest.mark.long
 def test_the_curriculum_reaches_the_exit():
     assert runpy.run_path("examples/maze.py")["train"]().metrics[-1]["eval_return"] == 1
 

@@ -147,7 +147,7 @@ def test_a_module_in_this_folder_can_register_an_id(command):
         ("train ppo CartPole-v2", "Did you mean 'CartPole-v1'?"),
         ("train dqn CartPole-v1", "Choose from reinforce, a2c, a3c, ppo"),
         ("train ppo", "Name an env"),
-        ("train", "Name an algorithm"),
+        ("train", "Name an env"),
         ("train ppo CartPole-v1 --gama 0.9", "Did you mean '--gamma'?"),
         ("train ppo CartPole-v1 --target_kl=1", "Did you mean '--target-kl'?"),
         ("train ppo CartPole-v1 --lr -1e-3", "lr cannot be '-1e-3'"),

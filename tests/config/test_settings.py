@@ -95,7 +95,7 @@ def test_config_files_are_read_as_people_save_them(content):
         (b"[ppo]\nlr = 1", "under no heading"),
         (b"env_options = 3", r"\[env_options\]"),
         (b'env_options.goal.python = "open(1)"', "not a Python literal"),
-        (b"format = 4", "Upgrade Upslope"),
+        (b"format = 5", "Upgrade Upslope"),
         (b'algorithm = "ppo"\nstep = 5', "no setting 'step'. Did you mean 'steps'"),
         ("lr = 1".encode("utf-16"), "Save it as UTF-8"),
         pytest.param(b"a = " + b"[" * 9999, "not valid TOML", id="deep"),

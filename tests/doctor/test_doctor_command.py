@@ -305,6 +305,7 @@ def test_our_own_learner_is_healthy(folder, algorithm):
     assert (report.verdict, report.findings, report.recovered["gamma"]) == ("healthy", [], 0.97)
 
 
+@pytest.mark.long
 def test_our_own_recurrent_ppo_is_healthy_and_its_memory_is_verified(folder):
     report = examined(
         "import upslope\nupslope.train('CartPole-v1', upslope.PPO(recurrent=True))",

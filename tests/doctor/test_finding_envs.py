@@ -274,6 +274,7 @@ def test_a_long_pass_before_the_training_does_not_fill_the_record(monkeypatch):
     assert report.findings[0].rule == "wrong-sign", report
 
 
+@pytest.mark.long
 def test_a_reset_of_some_copies_leaves_the_others_episodes_whole():
     Path("walk.py").write_text(script("walk"))
     named = examined(FLEET)

@@ -171,6 +171,7 @@ for generation in range(10):
 NO_REFERENCE = {"ignore": ["does-not-learn"]}
 
 
+@pytest.mark.long
 def test_two_faults_are_named_where_no_model_fits(experiments):
     report = examined(START + TWO_FAULTS, **NO_REFERENCE)
     sign, baseline = report.findings[:2]

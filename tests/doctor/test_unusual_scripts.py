@@ -72,6 +72,7 @@ def test_a_lazy_layer_is_read():
     assert (report.verdict, report.notes) == ("healthy", []), report
 
 
+@pytest.mark.long
 def test_a_large_batch_is_read():
     text = """\
 import numpy as np

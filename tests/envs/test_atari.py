@@ -47,6 +47,7 @@ def test_the_policy_records_its_preprocessing_and_brings_it_to_another_id():
     assert upslope.train("PongNoFrameskip-v4", TINY, steps=1, init=policy).metrics
 
 
+@pytest.mark.long
 def test_a_score_is_unclipped_and_spans_all_lives_however_the_policy_was_trained():
     game, shaped = "ALE/MsPacman-v5", SMALL | {"reward_clipping": True, "episodic_life": True}
     policy = upslope.train(game, TINY, steps=1, env_options=shaped).policy

@@ -135,6 +135,7 @@ print(first)
 """
 
 
+@pytest.mark.long
 def test_in_a_main_script_only_what_the_env_reaches_counts():
     def fingerprint(old="", new=""):
         assert old in SCRIPT

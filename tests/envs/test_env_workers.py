@@ -173,7 +173,6 @@ def test_auto_keeps_a_short_run_in_one_process_and_its_probe_changes_nothing():
         (1e-5, 1e-5, 10**9, 8, 0),
         (1e-3, 1e-3, 10**6, 1, 0),
         (1e-3, 1e-3, 10**6, 2, 2),
-        (8e-5, 8e-5, 10**5, 2, 2),
         (4e-3, 3.9e-3, 10**6, 2, 2),
         (1e-2, 1e-2, 10**6, 8, 8),
         (1e-2, 1e-2, 200, 8, 0),
@@ -182,6 +181,11 @@ def test_auto_keeps_a_short_run_in_one_process_and_its_probe_changes_nothing():
 )
 def test_the_count_follows_the_step_time_and_the_cores(seconds, busy, steps, cores, workers):
     assert env_worker_count.best_count(seconds, busy, 16, steps, cores) == workers
+
+
+@pytest.mark.parametrize(("seconds", "workers"), [(8e-5, 2), (2e-5, 0)])
+def test_a_default_run_of_a_physics_engine_takes_the_second_core(seconds, workers):
+    assert env_worker_count.best_count(seconds, seconds, 16, 100_000, 2, 32) == workers
 
 
 def test_a_worker_starts_without_torch():

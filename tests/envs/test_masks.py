@@ -165,6 +165,7 @@ def test_no_masked_action_is_taken_and_the_best_legal_one_is_learned(kind, sourc
     upslope.evaluate(run.policy, env, episodes=12, deterministic=False)
 
 
+@pytest.mark.long
 def test_a3c_obeys_masks_too(backend):
     # The workers race, so no seed fixes the result. Small steps keep it from settling too soon.
     run = upslope.train(InInfo, upslope.A3C(lr=0.01, **SMALL), steps=8000, backend=backend)

@@ -146,6 +146,7 @@ def test_auto_starts_no_workers_that_would_miss_what_the_script_has_set(monkeypa
     assert recorded_workers("settable:make", monkeypatch) == 0
 
 
+@pytest.mark.long
 def test_a_script_that_steers_envs_in_the_workers_it_asked_for_is_told():
     shared = SimpleNamespace(bonus=0)
     with pytest.warns(TrainingWarning, match=r"shared\.bonus has changed here") as heard:

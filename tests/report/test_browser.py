@@ -62,7 +62,7 @@ def test_a_runs_page(visit, command):
         page = visit(f"{name}/report.html", width)
         assert drawn(page) == [True] * 7
         assert page.title() == f"{name} · Upslope"
-        assert page.inner_text("h1") == f"PPO on {name}"
+        assert page.inner_text("h1") == f"GePPO on {name}"
         assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [400]
 
 

@@ -136,6 +136,7 @@ def test_another_one_puts_the_earlier_scores_aside(command):
     assert len(list(Path("run").glob("before-resume-*/*"))) == 2
 
 
+@pytest.mark.long
 def test_it_scores_a_studys_trials(command):
     flags = ["--steps=3000", "--trials=1", "--jobs=1", "--lr=0.01", "--eval-episodes=2"]
     words = ["tune", "ppo", QUIZ, *flags, "--eval-env=quiz.py:Other", "--out=study", "--json"]

@@ -243,7 +243,7 @@ def test_an_edited_setting_applies_and_is_reported():
         (["--network=torch.nn:Flatten"], None, "no network of your own"),
         ([], ("envs = 3", "envs = 4"), "envs was 3, and cannot change to 4"),
         ([], ("    8,", "    9,"), r"hidden was \[8\]"),
-        ([], ("format = 1", "format = 4"), "Upgrade Upslope"),
+        ([], ("format = 4", "format = 5"), "Upgrade Upslope"),
         ([], ('algorithm = "ppo"', ""), "names no algorithm"),
     ],
 )

@@ -105,6 +105,7 @@ def test_a_resume_restores_what_was_set_and_called(network, saving_envs):
 
 
 @pytest.mark.parametrize("saving_envs", ["often"], indirect=True)
+@pytest.mark.long
 def test_a_resume_gives_workers_their_opponents_again(saving_envs):
     assert_resumes_exactly(SMALL.replace(env_workers=1))
 

@@ -91,7 +91,7 @@ def test_a_recurrent_policy_with_mixed_actions_steps_as_it_did():
         (["CartPole-v1", "--frames=2", "--no-recurrent"], (1, 1)),
         (["CartPole-v1", "--recurrent"], (2, 2)),
         (["CartPole-v1", "--wrapper=gymnasium.wrappers:FlattenObservation"], (2, 2)),
-        (["mixed_envs:Shop"], (1, 2)),
+        (["mixed_envs:Shop", "--std-floor=0"], (1, 2)),
     ],
 )
 def test_format_2_is_written_only_where_it_is_needed(words, formats):

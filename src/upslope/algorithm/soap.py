@@ -111,6 +111,7 @@ class Soap(Adam):
         self.sides.append(Side(size))
         return self.sides[-1]
 
+    @np.errstate(under="ignore")
     def step(self, gradient: Array, lr: float, weight_decay: float) -> None:
         """Change the parameters in place, by one step on a gradient that is already clipped."""
         self.steps[0] += 1

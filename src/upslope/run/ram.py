@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from gymnasium.spaces import Space
 
-from upslope.config.algorithms import Algorithm, Auto, GePPO
+from upslope.config.algorithms import GePPO
 from upslope.config.run import RunConfig
 from upslope.errors import InputError
 from upslope.parallel.processes import cores
@@ -20,6 +20,7 @@ from upslope.policy.memory import lstm_width
 from upslope.policy.model import Trunk, architecture_for
 from upslope.policy.observation_encoder import Encoder, OneHot
 from upslope.portable.wording import counted
+from upslope.run.choice import with_chosen_algorithm
 from upslope.run.devices import MAX_FUSED_THREADS, SMALL_NETWORK, needs_autograd
 
 _FLOAT_BYTES = 4
@@ -104,6 +105,8 @@ class _Estimate:
         frames: int,
         trunk: Trunk | None,
     ) -> None:
+        # The envs are made before an algorithm is chosen, so this has to foresee the choice.
+        config = with_chosen_algorithm(config, suits_geppo=not encoder.images)
         settings = config.algorithm
         self._config = config
         self._encoder = encoder
@@ -121,7 +124,7 @@ class _Estimate:
         self._new_steps = env_count * settings.horizon
         """How many steps all the envs take together in one rollout."""
         max_pending_per_env = getattr(settings, "max_pending", 0)  # Only REINFORCE has the setting.
-        reused_steps = (_reuse_of(settings) - 1) * self._new_steps
+        reused_steps = (getattr(settings, "reuse", 1) - 1) * self._new_steps
         self._earlier_steps = min(env_count * max_pending_per_env + reused_steps, config.steps)
         """How many steps of earlier rollouts REINFORCE may hold back, or GePPO keeps."""
 
@@ -247,10 +250,3 @@ def _gigabytes(size: float) -> str:
     if size < 1e11:
         return f"{size / 1e9:,.1f} GB"
     return f"{size / 1e9:,.0f} GB"
-
-
-def _reuse_of(settings: Algorithm) -> int:
-    """Return how many rollouts an update learns from. An algorithm yet to be chosen may be PPO."""
-    if isinstance(settings, Auto):
-        return int(settings.given().get("reuse", 1))
-    return settings.reuse if isinstance(settings, GePPO) else 1
