@@ -73,6 +73,7 @@ policy: .venv/with-bench
 	$(BIN)/python benchmarks/good_policy.py million --first-seed 5000
 	$(BIN)/python benchmarks/good_policy.py unseen
 	$(BIN)/python benchmarks/good_policy.py ablation
+	$(BIN)/python benchmarks/good_policy.py collapse
 	$(BIN)/python benchmarks/good_policy.py precision
 
 scores: .venv/with-bench

@@ -66,7 +66,7 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "scores": Suite([*GOALS, LATE_COLLAPSE], ["default", "PPO, no floor"], 10),
+    "scores": Suite([*GOALS, LATE_COLLAPSE], ["default"], 10),
     "million": Suite([Task(env, 1_000_000) for env in LONG_ENVS], ["default", "PPO, no floor"], 3),
     "unseen": Suite([Task(env, 200_000) for env in UNSEEN_ENVS], ["default", "PPO, no floor"], 3),
     "ablation": Suite(
@@ -74,8 +74,9 @@ SUITES = {
         ["default", "Adam", "no reuse", "no decay"],
         5,
     ),
+    "collapse": Suite([LATE_COLLAPSE], ["PPO"], 5),
     "precision": Suite([Task(env, 300_000) for env in PRECISE_ENVS], ["PPO", "PPO, no floor"], 3),
-    "time": Suite(GOALS, ["default", "PPO, no floor", "SB3 PPO"], 3),
+    "time": Suite(GOALS, ["default", "PPO, no floor"], 3),
 }
 
 
