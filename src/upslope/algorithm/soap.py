@@ -86,8 +86,8 @@ class Soap(Adam):
         super().__init__(parameters, aligned_zeros(size), aligned_zeros(size), steps=np.zeros(1))
         self._direction = aligned_zeros(size)
         """The gradient, which each stage of a step transforms in place."""
-        self.rate_shares = np.ones(size, np.float32)
-        """Each parameter's share of the rate, which is 1 for the critic's."""
+        self.actor_share = np.float32(1)
+        """The share of the rate that every parameter but the critic's has."""
         self._is_paced = np.ones(size, bool)
         for layer in architecture.split(self._is_paced).critic:
             layer[:] = False
@@ -103,6 +103,11 @@ class Soap(Adam):
             outputs = self._add_side(weights.shape[1])
             layer = _Layer(weights, direction, first_moment, second_moment, inputs, outputs)
             self._layers.append(layer)
+
+    @property
+    def rate_shares(self) -> Array:
+        """Each parameter's share of the rate."""
+        return np.where(self._is_paced, self.actor_share, np.float32(1))
 
     def _add_side(self, size: int) -> Side | None:
         """Return a new side of this length, or None if it is not worth rotating."""
@@ -132,12 +137,12 @@ class Soap(Adam):
 
     def pace(self, kl: float, aim: float) -> None:
         """Slow the actor if an update's KL was well above the aim, and hasten it if well below."""
-        shares = self.rate_shares[self._is_paced]
+        share = self.actor_share
         if kl > aim * _KL_TOLERANCE:
-            shares /= _PACE_FACTOR
+            share /= np.float32(_PACE_FACTOR)
         elif kl < aim / _KL_TOLERANCE:
-            shares *= _PACE_FACTOR
-        self.rate_shares[self._is_paced] = shares.clip(_LEAST_SHARE, 1)
+            share *= np.float32(_PACE_FACTOR)
+        self.actor_share = np.float32(np.clip(share, _LEAST_SHARE, 1))
 
     def _apply_adam(self, step: int) -> None:
         """Add the rotated gradient to the moments, and replace it by `m̂ / (√v̂ + ε)`."""

@@ -55,7 +55,7 @@ def store_state(state: State) -> Stored:
         stored["earlier"] = [_store_rollout(rollout) for rollout in open_episodes.earlier_rollouts]
     if isinstance(state.adam, Soap):
         stored["soap"] = [(side.covariance.copy(), side.basis.copy()) for side in state.adam.sides]
-        stored["rate_shares"] = state.adam.rate_shares.copy()
+        stored["actor_share"] = float(state.adam.actor_share)
     if state.visits is not None:
         stored["visits"] = state.visits.copy()
     if state.signals:
@@ -81,7 +81,7 @@ def restore_state(state: State, stored: Stored) -> None:
         for side, (covariance, basis) in zip(state.adam.sides, stored["soap"], strict=True):
             side.covariance[:] = covariance
             side.basis[:] = basis
-        state.adam.rate_shares[:] = stored["rate_shares"]
+        state.adam.actor_share = np.float32(stored["actor_share"])
     if "visits" in stored:
         state.visits = stored["visits"].copy()
     state.signals = stored.get("signals", 0)

@@ -66,7 +66,7 @@ class Gaussian:
 
     def _log_std(self) -> Tensor:
         """Return log σ, `[axis]`: the learned number, softly limited to ±`LOG_STD_LIMIT`."""
-        return LOG_STD_LIMIT * (self._raw_log_std / LOG_STD_LIMIT).tanh()
+        return bounded_log_std(self._raw_log_std)
 
 
 class Squashed(Gaussian):
@@ -160,6 +160,11 @@ class Joint:
         for part, part_outputs in zip(self._parts, self._joint.split_outputs(outputs), strict=True):
             entropies.append(part.entropy(part_outputs))
         return sum(entropies[1:], start=entropies[0])
+
+
+def bounded_log_std(raw_log_std: Tensor) -> Tensor:
+    """Return log σ, which a tanh keeps within ±`LOG_STD_LIMIT`."""
+    return LOG_STD_LIMIT * (raw_log_std / LOG_STD_LIMIT).tanh()
 
 
 def in_torch(

@@ -20,10 +20,9 @@ from upslope.algorithm.rollout import Batch, Rollout
 from upslope.algorithm.soap import Soap
 from upslope.arrays import Array
 from upslope.backends.torch import lstm
-from upslope.backends.torch.distributions import in_torch
+from upslope.backends.torch.distributions import bounded_log_std, in_torch
 from upslope.backends.torch.trunks import DeviceRows, TorchTrunk, columns_on
 from upslope.config.algorithms import GePPO
-from upslope.policy.distributions import LOG_STD_LIMIT
 from upslope.policy.masks import MASKED
 from upslope.policy.model import Agent
 
@@ -311,7 +310,7 @@ def mlp(layers: Sequence[Layer], units: Tensor) -> Tensor:
 
 def floor_loss(raw_log_std: Tensor, std_floor: float) -> Tensor:
     """Return `FLOOR_WEIGHT × Σ max(0, log std_floor − log σ)`, over the action's axes."""
-    log_std = LOG_STD_LIMIT * (raw_log_std / LOG_STD_LIMIT).tanh()
+    log_std = bounded_log_std(raw_log_std)
     return FLOOR_WEIGHT * (math.log(std_floor) - log_std).relu().sum()
 
 
