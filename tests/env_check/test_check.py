@@ -1,9 +1,11 @@
 """`upslope.check` and its command, with their process and their training."""
 
 import json
+import math
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import envs_to_check
 import gymnasium
@@ -11,7 +13,10 @@ import pytest
 from envs_to_check import FallingIsFree, GoalLeftOut, OutOfReach, Walk
 
 import upslope
+from upslope.algorithm import loop
 from upslope.cli.main import main
+from upslope.config.algorithms import Auto
+from upslope.env_check import training
 from upslope.env_experiments.rules import ENV_RULES
 
 FILE = envs_to_check.__file__
@@ -248,6 +253,24 @@ def test_an_env_that_holds_a_file_is_not_copied():
 
 
 @pytest.mark.long
+def test_an_env_for_which_ppo_is_chosen_trains_at_ppos_own_constant_rate(monkeypatch):
+    rates = []
+    optimize = loop._optimize
+
+    def record_rate(batches, learner, lr, target_kl):
+        rates.append(lr)
+        return optimize(batches, learner, lr, target_kl)
+
+    monkeypatch.setattr(loop, "_optimize", record_rate)
+    monkeypatch.setattr(training, "_MAX_STEPS", 3000)
+    request = SimpleNamespace(env="upslope/CompiledCartPole-v0", options={}, wrappers=[])
+
+    trained = training.train_briefly(request, Auto(), None, deadline=math.inf)
+
+    assert trained.algorithm == "PPO"
+    assert rates == [upslope.PPO().lr] * 3
+
+
 def test_an_env_that_allows_one_instance_is_trained_alone():
     class Single(Walk):
         made = False
@@ -261,6 +284,7 @@ def test_an_env_that_allows_one_instance_is_trained_alone():
     assert report.verdict == "healthy"
     assert "one copy" in report.notes[0]
     assert "the simulator is in use" in report.notes[0]
+    assert "upslope.train(Single, upslope.GePPO(**{'envs': 1," in report.next_step
     assert report.scores["trained"] > report.scores["random"]
 
 

@@ -201,7 +201,7 @@ def _train_command(request: Request, received: Received, root_causes: list[str])
     wrapper_names = [wrapper for wrapper in request.wrappers if isinstance(wrapper, str)]
     all_wrappers_have_names = len(wrapper_names) == len(request.wrappers)
     if not isinstance(request.env, str) or flags is None or not all_wrappers_have_names:
-        return _train_call(request, steps, received.allows_one_copy, needs_memory)
+        return _train_call(request, received, steps, needs_memory)
 
     flags += wrapper_flags(wrapper_names)
     if needs_memory:
@@ -213,17 +213,18 @@ def _train_command(request: Request, received: Received, root_causes: list[str])
     return command_line("upslope", "train", env, *flags, "--steps", str(steps))
 
 
-def _train_call(request: Request, steps: int, allows_one_copy: bool, needs_memory: bool) -> str:
+def _train_call(request: Request, received: Received, steps: int, needs_memory: bool) -> str:
     """Write the call of `upslope.train` for a full training."""
     settings: dict[str, Any] = {}
-    if allows_one_copy:
+    if received.allows_one_copy:
         settings |= ONE_COPY_SETTINGS
     if needs_memory:
         settings["recurrent"] = True
 
     arguments = [_env_as_code(request)]
     if settings:
-        algorithm = "PPO" if needs_memory else "GePPO"
+        # PPO suits any env. GePPO is named only where the set-up has chosen it for this one.
+        algorithm = "PPO" if needs_memory else received.steps.algorithm or "PPO"
         arguments.append(f"upslope.{algorithm}(**{settings})")
     arguments.append(f"steps={steps:_}")
     if request.options:

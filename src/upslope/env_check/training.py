@@ -1,6 +1,7 @@
 """The short training of `upslope check`, which shows whether a correct agent learns the env."""
 
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from upslope.algorithm.state import State
@@ -46,18 +47,20 @@ def train_briefly(
     from upslope.run.trainer import run_training
 
     monitor = _Monitor(random_returns, deadline)
-    config = RunConfig(algorithm=settings.replace(lr_final=settings.lr), steps=_MAX_STEPS)
+    config = RunConfig(algorithm=settings, steps=_MAX_STEPS)
     recipe = Recipe(request.env, request.options, tuple(request.wrappers))
     with set_up(config, recipe) as setup:
         state = setup.state
-        run_training(setup, on_update=lambda _: monitor.should_go_on(state))
+        algorithm = setup.config.algorithm  # The rate is known only now that this is chosen.
+        config = setup.config.replace(algorithm=algorithm.replace(lr_final=algorithm.lr))
+        run_training(replace(setup, config=config), on_update=lambda _: monitor.should_go_on(state))
 
     if monitor.distinct_returns:
         reward_varied = len(monitor.distinct_returns) > 1
     else:  # No episode ended, but the trainer notes whether the rewards of its steps varied.
         reward_varied = bool(state.notes.get("varied"))
     training = Training(state.step, reward_varied, episodes_ended=state.episodes, episodes=[])
-    return Trained(state.agent, training, title_of(setup.config.algorithm))
+    return Trained(state.agent, training, title_of(algorithm))
 
 
 class _Monitor:
