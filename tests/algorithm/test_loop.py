@@ -8,7 +8,8 @@ from tiny_envs import MODES, Aim, Clock, Ladder, vectorized
 from watching import RAW, joined, watch
 
 import upslope
-from upslope.algorithm.collector import EnvCollector, LocalRunner
+from upslope.algorithm.collector import EnvCollector
+from upslope.algorithm.local_runner import LocalRunner
 from upslope.config.run import RunConfig
 from upslope.envs.recipe import Recipe
 from upslope.policy.normalization import Moments

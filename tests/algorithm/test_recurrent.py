@@ -20,7 +20,8 @@ from tiny_envs import MODES, Clock, vectorized
 from watching import RAW, train_with
 
 import upslope
-from upslope.algorithm.collector import EnvCollector, LocalRunner
+from upslope.algorithm.collector import EnvCollector
+from upslope.algorithm.local_runner import LocalRunner
 from upslope.algorithm.rollout import Batch, Rollout, minibatches
 from upslope.backends.torch import learner as autograd
 from upslope.backends.torch import lstm

@@ -16,7 +16,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.utils.env_checker import check_env
 
 import upslope
-from upslope.algorithm.collector import LocalRunner
+from upslope.algorithm.local_runner import LocalRunner
+from upslope.backends.numba.turns import TurnRunner
 from upslope.errors import InputError, RunError
 
 SMALL = upslope.PPO(envs=5, horizon=23, epochs=2, hidden=(16,))
@@ -101,6 +102,7 @@ mixed = upslope.compiled(
 
 def in_both_ways(monkeypatch, env, settings, **arguments):
     """In the kernel, and in the Python loop, which any wrapper brings about."""
+    monkeypatch.setattr(TurnRunner, "suits", lambda *_: False)
     stepwise = upslope.train(env, settings, steps=500, wrappers=[gymnasium.Wrapper], **arguments)
     monkeypatch.delattr(LocalRunner, "run")
     return upslope.train(env, settings, steps=500, **arguments), stepwise

@@ -102,5 +102,7 @@ def _unstack(batch: Array, is_discrete: bool) -> list[Any]:
     if is_discrete:
         choices: list[int] = batch.tolist()
         return choices
+    if batch.ndim > 1:
+        return list(batch)
     # With the dots, an action of the shape () is still an array, and not a scalar.
     return [batch[index, ...] for index in range(len(batch))]

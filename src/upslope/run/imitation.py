@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from upslope.algorithm.collector import EnvCollector, LocalRunner
+from upslope.algorithm.collector import EnvCollector
 from upslope.algorithm.learner import Learner
+from upslope.algorithm.local_runner import LocalRunner
 from upslope.algorithm.loop import estimate_advantages
 from upslope.algorithm.rollout import Rollout, joined, minibatches
 from upslope.algorithm.state import State

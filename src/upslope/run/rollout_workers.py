@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from upslope.algorithm.collector import Played, RolloutError, Start
-from upslope.algorithm.learner import Acted
 from upslope.algorithm.open_episodes import Infos
 from upslope.algorithm.rollout import PER_STEP_FIELDS, Rollout
-from upslope.arrays import Array, aligned_zeros
+from upslope.arrays import aligned_zeros
 from upslope.backends.numba.actor import FusedActor
 from upslope.backends.numba.program import NetworkProgram
 from upslope.backends.numba.rollout import fused_runner
@@ -124,23 +123,6 @@ def _side_by_side(rollouts: list[Rollout]) -> Rollout:
     )
 
 
-class _WatchfulActor(FusedActor):
-    """An actor that abandons a rollout when the run ends, in time for the envs to be closed."""
-
-    def __init__(self, model: _Model, parent: Parent) -> None:
-        super().__init__(model.program, model.distribution, aligned_zeros(model.parameter_count))
-        self._parent = parent
-        self._next_poll_at = 0.0
-
-    def act(self, features: Array, masks: Array, noise: Array) -> Acted:
-        """Sample the actions. Raises `EOFError` once the parent has left."""
-        if time.monotonic() > self._next_poll_at:
-            self._next_poll_at = time.monotonic() + POLL_SECONDS
-            if self._parent.has_left():
-                raise EOFError
-        return super().act(features, masks, noise)
-
-
 class _RolloutTask:
     """Lives in a worker, and plays a rollout on the worker's envs for each request."""
 
@@ -148,10 +130,13 @@ class _RolloutTask:
         log.disabled = True  # The parent says when kernels are compiled.
         self._envs = FrameStack(envs, frames) if frames > 1 else envs
         self._encoder = model.encoder
-        self._actor = _WatchfulActor(model, parent)
+        self._parent = parent
+        self._next_poll_at = 0.0
+        parameters = aligned_zeros(model.parameter_count)
+        self._actor = FusedActor(model.program, model.distribution, parameters)
         network = Network(model.program.architecture)
         agent = Agent(encoder=model.encoder, network=network, distribution=model.distribution)
-        self._runner = fused_runner(self._envs, agent, self._actor)
+        self._runner = fused_runner(self._envs, agent, self._actor, self._check_parent)
 
     def __call__(self, request: _Request) -> Played | RolloutError:
         """Take on the parent's weights and statistics, and play. A failure is returned."""
@@ -166,3 +151,10 @@ class _RolloutTask:
             return self._runner.run(request.start._replace(noise=noise))
         except RolloutError as error:
             return error
+
+    def _check_parent(self) -> None:
+        """Raise `EOFError` once the parent has left, in time for the envs to be closed."""
+        if time.monotonic() > self._next_poll_at:
+            self._next_poll_at = time.monotonic() + POLL_SECONDS
+            if self._parent.has_left():
+                raise EOFError

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 from upslope.algorithm import loop
-from upslope.algorithm.collector import Collector, EnvCollector, LocalRunner, Runner
+from upslope.algorithm.collector import Collector, EnvCollector, Runner
 from upslope.algorithm.exploration import ExploringCollector
 from upslope.algorithm.learner import Learner
+from upslope.algorithm.local_runner import LocalRunner
 from upslope.algorithm.whole_episodes import WholeEpisodeCollector
 from upslope.checkpoint.saved_run import SavedRun
 from upslope.config.algorithms import A3C, REINFORCE, Algorithm

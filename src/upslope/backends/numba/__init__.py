@@ -7,7 +7,8 @@ has the loss and Adam's step. The other modules serve it:
     distributions.py  samples, log-probabilities and entropies, with their gradients
     translation.py    turns a network into a program (program.py, memory_plan.py)
     passes.py         runs such a program
-    rollout.py        plays a compiled env's whole rollout (conversion.py)
+    turns.py          acts between the steps of Python envs (conversion.py)
+    rollout.py        plays a compiled env's whole rollout
     pointers.py       what Numba lacks: pointers, and arithmetic on whole vectors (vectors.py)
 """
 

@@ -1,11 +1,12 @@
-"""Converts between a compiled env's numbers and the network's, inside a kernel.
+"""Converts between an env's numbers and the network's, inside a kernel.
 
-A compiled env gives its observation, and takes its action, as one flat row of 8-byte numbers. The
-kernels here repeat the arithmetic of `Encoder.encode` and of the distributions' `to_env` to the
-last bit. They follow *tables* with a record for each number, so one kernel serves every space.
+An observation, and an action for the env, are each one flat row of 8-byte numbers. The kernels
+here repeat the arithmetic of `Encoder.encode` and of the distributions' `to_env` to the last bit.
+They follow *tables* with a record for each number, so one kernel serves every space.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -18,6 +19,7 @@ from upslope.policy.action_bounds import first_choices, holds_integers, integer_
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import Distribution, parts_of
 from upslope.policy.observation_encoder import FEATURE_LIMIT, Encoder, OneHot, Part, scale_of
+from upslope.policy.observation_layout import record_dtype
 
 _ENCODING = np.dtype(
     [
@@ -106,6 +108,15 @@ def decoding_table(distribution: Distribution) -> Array:
     return np.concatenate([*choice_tables, axes])
 
 
+def decoded_dtype(layout: ActionLayout) -> np.dtype[Any]:
+    """Return the type of what `decode` writes. It is the layout's, with 8 bytes for each number."""
+    fields = []
+    for leaf in layout.leaves.values():
+        holds_floats = isinstance(leaf, Box) and not holds_integers(leaf)
+        fields.append(np.dtype((np.float64 if holds_floats else np.int64, leaf.shape)))
+    return record_dtype(fields) if layout.nested else fields[0]
+
+
 def _fill_limits(table: Array, box: Box) -> None:
     """Write the bounds of a Box, and the type of its numbers, into its `_DECODING` records."""
     if holds_integers(box):
@@ -130,7 +141,7 @@ def encode(encoding: Array, observation: Pointer, features: Pointer) -> bool:
         number = (observation[index] - rule["mean"]) * rule["scale"]
         if rule["count"] == 0:
             features[rule["place"]] = _clamp(number, -rule["limit"], rule["limit"])
-        elif 0 <= number < rule["count"]:
+        elif 0 <= number < rule["count"] and number == np.int64(number):
             features[rule["place"] + np.int64(number)] = 1
         else:
             return False

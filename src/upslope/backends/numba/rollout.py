@@ -9,17 +9,20 @@ pointer to the i-th number of the flattened array.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from upslope.algorithm.collector import LocalRunner, Played, RolloutError, Runner, Start
+from upslope.algorithm.collector import Played, RolloutError, Runner, Start
+from upslope.algorithm.local_runner import LocalRunner
 from upslope.algorithm.rollout import Rollout
 from upslope.arrays import Array
 from upslope.backends.numba import conversion, kernel
 from upslope.backends.numba.actor import FusedActor, act, as_bytes
 from upslope.backends.numba.distributions import Head
 from upslope.backends.numba.pointers import Pointer, at, call_env
+from upslope.backends.numba.turns import TurnRunner
 from upslope.envs.compiled.definition import (
     MASK,
     RESET,
@@ -80,11 +83,15 @@ class _Copies(NamedTuple):
     terminated, and from `RESULTS` on, the observation."""
 
 
-def fused_runner(envs: Envs, agent: Agent, actor: FusedActor) -> Runner:
-    """Return the runner for these envs: one kernel if they are compiled, or else Python's loop."""
+def fused_runner(
+    envs: Envs, agent: Agent, actor: FusedActor, before_step: Callable[[], None] | None = None
+) -> Runner:
+    """Return the fastest runner for these envs. Only Python envs have calls of `before_step`."""
     if compiled_copies(envs):
         return KernelRunner(envs, agent, actor)
-    return LocalRunner(envs, agent, actor)
+    if TurnRunner.suits(agent, actor):
+        return TurnRunner(envs, agent, actor, before_step)
+    return LocalRunner(envs, agent, actor, before_step)
 
 
 class KernelRunner:
