@@ -64,7 +64,8 @@ def exported(command):
 
     def exported(observations=None, actions=None, *flags, env=Spaces, network=None, **settings):
         make = lambda: env(deepcopy(observations), actions)  # noqa: E731
-        algorithm = upslope.PPO(envs=2, horizon=16, hidden=(16,), **settings)
+        kind = upslope.GePPO if "reuse" in settings else upslope.PPO
+        algorithm = kind(envs=2, horizon=16, hidden=(16,), **settings)
         policy = upslope.train(make, algorithm, steps=1, network=network).policy
         spread_out(agent_of(policy))
         policy.save("policy")
@@ -94,6 +95,10 @@ def agree(policy, session, mask=None, edit=lambda observation: observation):
         np.testing.assert_allclose(theirs, ours, atol=1e-5 * max(1, abs(ours).max()), strict=True)
     assert len(np.unique(ours, axis=0)) > 1
     return ours
+
+
+def test_a_policy_of_geppos_is_exported_too(exported):
+    agree(*exported(Box(-5, 5, (3,)), BOUNDED, reuse=2))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from upslope.algorithm.learner import Learner
-from upslope.algorithm.rollout import Batch, Rollout
+from upslope.algorithm.rollout import Rollout, whole_batch
 from upslope.arrays import Array
 
 MAX_WEIGHT = 2.0
@@ -26,15 +26,8 @@ def reweighted(rollout: Rollout, learner: Learner) -> tuple[Rollout, Array]:
     PPO's ratio then starts at 1 for every step, and its clip limits only this update's change.
     The weights are `[time, env]`.
     """
-    unused = np.empty(0)
-    steps = Batch(
-        features=rollout.flatten(rollout.features),
-        masks=rollout.flatten(rollout.masks),
-        actions=rollout.flatten(rollout.actions),
-        old_log_probs=unused,
-        advantages=unused,
-        returns=unused,
-    )
+    not_known_yet = np.zeros(rollout.valid.shape)
+    steps = whole_batch(rollout, advantages=not_known_yet, returns=not_known_yet)
     log_probs = rollout.log_probs.copy()
     log_probs[rollout.valid] = learner.log_probs(steps)
     log_weights = np.minimum(log_probs - rollout.log_probs, np.log(MAX_WEIGHT), dtype=np.float64)

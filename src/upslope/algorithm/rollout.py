@@ -141,6 +141,18 @@ class Batch(NamedTuple):
             start = stop
 
 
+def whole_batch(rollout: Rollout, advantages: Array, returns: Array) -> Batch:
+    """Return a rollout's valid steps as one batch. The two arrays are `[time, env]`."""
+    return Batch(
+        features=rollout.flatten(rollout.features),
+        masks=rollout.flatten(rollout.masks),
+        actions=rollout.flatten(rollout.actions),
+        old_log_probs=rollout.flatten(rollout.log_probs),
+        advantages=rollout.flatten(advantages.astype(np.float32)),
+        returns=rollout.flatten(returns.astype(np.float32)),
+    )
+
+
 def minibatches(
     rollout: Rollout,
     advantages: Array,
@@ -155,14 +167,7 @@ def minibatches(
     For a `recurrent` policy it shuffles whole sequences, and cuts only between them. No sequence is
     longer than an equal share of the steps, so that every part gets one.
     """
-    batch = Batch(
-        features=rollout.flatten(rollout.features),
-        masks=rollout.flatten(rollout.masks),
-        actions=rollout.flatten(rollout.actions),
-        old_log_probs=rollout.flatten(rollout.log_probs),
-        advantages=rollout.flatten(advantages.astype(np.float32)),
-        returns=rollout.flatten(returns.astype(np.float32)),
-    )
+    batch = whole_batch(rollout, advantages, returns)
     edges = [batch.size * part // parts for part in range(parts + 1)]
     if recurrent:
         sequences = _sequences(rollout, max_length=max(1, batch.size // parts))

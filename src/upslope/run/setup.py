@@ -14,7 +14,7 @@ from upslope.algorithm.soap import Soap
 from upslope.algorithm.state import State
 from upslope.arrays import Array
 from upslope.backends import make_trunk
-from upslope.config.algorithms import A3C, Algorithm, GePPO
+from upslope.config.algorithms import A3C, Algorithm
 from upslope.config.file import ENV_SOURCE, NETWORK_SOURCE
 from upslope.config.run import RunConfig
 from upslope.envs.compiled.env import compiled_copies
@@ -30,7 +30,7 @@ from upslope.errors import InputError, refusing
 from upslope.evaluation.players import check_spaces
 from upslope.parallel.ranks import ALONE, Ranks, resolve_ranks
 from upslope.policy.architecture import Architecture
-from upslope.policy.distributions import Categorical, Distribution, distribution_for
+from upslope.policy.distributions import Distribution, distribution_for
 from upslope.policy.memory import lstm_width
 from upslope.policy.model import (
     Agent,
@@ -42,17 +42,11 @@ from upslope.policy.model import (
 )
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import Policy
-from upslope.run.choice import with_chosen_algorithm
+from upslope.run.choice import resolve_exploration, resolve_for_actions, with_chosen_algorithm
 from upslope.run.devices import SMALL_NETWORK, limited_threads, require_device, resolve_device
 from upslope.run.env_worker_count import FindEnv, make_training_envs
 from upslope.run.ram import require_memory
 from upslope.run.warm_start import PathOrText, copy_agent, inherit_settings, initial_agent
-
-# In measurements, control tasks with discrete actions gained from a high λ, which credits an action
-# with later rewards. Continuous tasks have dense rewards, and gained from relying on the critic.
-_DISCRETE_GAE_LAMBDA = 0.98
-_CONTINUOUS_GAE_LAMBDA = 0.9
-_CONTINUOUS_GEPPO_LAMBDA = 0.95  # Its traces shorten the sums further.
 
 # A run's seed is split into numbered, independent streams. `Seeds` takes streams 0 to 2.
 _OTHER_RANKS_STREAM = 3
@@ -340,37 +334,13 @@ def _design_agent(
 def _resolve_for_design(config: RunConfig, design: _Design, envs: Envs, ranks: Ranks) -> RunConfig:
     """Resolve the last `auto` settings, and refuse a trunk that does not fit in memory."""
     algorithm = config.algorithm.replace(hidden=design.architecture.hidden)
-    algorithm = _resolve_exploration(algorithm, design.encoder)
-    config = config.replace(algorithm=_resolve_for_actions(algorithm, design.distribution))
+    algorithm = resolve_exploration(algorithm, design.encoder)
+    config = config.replace(algorithm=resolve_for_actions(algorithm, design.distribution))
     config = resolve_device(config, design.encoder, design.trunk, design.is_heavy, ranks)
     if design.trunk is not None:
         observations = design.encoder.space
         require_memory(config, observations, envs.action_space, envs.count, trunk=design.trunk)
     return config
-
-
-def _resolve_exploration(settings: Algorithm, encoder: Encoder) -> Algorithm:
-    """Turn the bonus of `auto` off for images, whose states are not counted. Refuse any other."""
-    exploration = getattr(settings, "exploration", 0)
-    if exploration == "auto" and encoder.images:
-        return settings.replace(exploration=0)
-    if exploration and encoder.size == 0:
-        raise InputError("exploration counts visits to vectors, and not to images. Leave it out.")
-    return settings
-
-
-def _resolve_for_actions(settings: Algorithm, distribution: Distribution) -> Algorithm:
-    """Resolve `distribution`, `std_floor` and `gae_lambda`, which follow from the actions."""
-    settings = settings.replace(distribution=distribution.name)
-    if distribution.log_stds == 0:
-        settings = settings.replace(std_floor=0)
-    if getattr(settings, "gae_lambda", None) != "auto":
-        return settings
-    if distribution.name == Categorical.name:
-        return settings.replace(gae_lambda=_DISCRETE_GAE_LAMBDA)
-    if isinstance(settings, GePPO):
-        return settings.replace(gae_lambda=_CONTINUOUS_GEPPO_LAMBDA)
-    return settings.replace(gae_lambda=_CONTINUOUS_GAE_LAMBDA)
 
 
 def _initialize_weights(agent: Agent, config: RunConfig, ranks: Ranks, start: Agent | None) -> None:
