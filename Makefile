@@ -69,6 +69,8 @@ kills: .venv/with-upslope
 
 policy: .venv/with-bench
 	$(BIN)/python benchmarks/good_policy.py time
+	$(BIN)/python benchmarks/good_policy.py time --contestants "SB3 SAC" --seeds 1 --limit 300 --out runs/sac \
+		--envs Pendulum-v1 InvertedDoublePendulum-v5 MountainCarContinuous-v0 HalfCheetah-v5 Hopper-v5
 	$(BIN)/python benchmarks/good_policy.py scores
 	$(BIN)/python benchmarks/good_policy.py million --first-seed 5000
 	$(BIN)/python benchmarks/good_policy.py unseen

@@ -1,38 +1,31 @@
-"""Measure where PPO's time goes, on one core, and how near its update is to the CPU's peak."""
+"""Measure where a run's time goes, on one core, and how near its update is to the CPU's peak."""
 
 import math
-import timeit
 from pathlib import Path
 from typing import NamedTuple
 
 import machine
 import numpy as np
+from peak import peak_flops
 from stopwatch import timing
 from tables import print_header, print_row
 from threadpoolctl import threadpool_limits
 
 import upslope
 from upslope.algorithm import loop
+from upslope.algorithm.local_runner import LocalRunner
 from upslope.backends.numba import rollout
-from upslope.backends.numba.learner import FusedLearner
 from upslope.config.file import read_config
 from upslope.config.run import RunConfig
 from upslope.envs.gymnasium_vector import VectorEnvs
 from upslope.envs.sync import SyncEnvs
 from upslope.policy.architecture import convolutions_for
-from upslope.policy.distributions import Categorical, Gaussian
-from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import agent_of
 
 UPDATES = 20
 PARTS = {
     "Env": [(SyncEnvs, "step"), (VectorEnvs, "step"), (rollout, "_rollout")],
-    "Acting": [
-        (Encoder, "encode"),
-        (FusedLearner, "act"),
-        (Categorical, "to_env"),
-        (Gaussian, "to_env"),
-    ],
+    "Rollout": [(LocalRunner, "run"), (rollout, "_rollout")],
     "Update": [(loop, "_learn")],
 }
 
@@ -48,6 +41,7 @@ class Case(NamedTuple):
 
 PONG = RunConfig.from_flat(read_config(Path(__file__).parents[1] / "examples/pong-ppo.toml"))
 DEFAULTS = upslope.PPO(env_workers=0)
+GEPPO = upslope.GePPO(env_workers=0)
 FEW_ENVS = DEFAULTS.replace(envs=8, horizon=128, epochs=4)
 MANY_ENVS = DEFAULTS.replace(envs=256, horizon=32, epochs=4)
 CASES = [
@@ -55,20 +49,14 @@ CASES = [
     Case("upslope/CompiledCartPole-v0", "256 × 32, 4 epochs", MANY_ENVS, {}),
     Case("CartPole-v1", "8 × 128, 4 epochs", FEW_ENVS, {}),
     Case("CartPole-v1", "256 × 32, 4 epochs", MANY_ENVS, {}),
-    Case("CartPole-v1", "defaults", DEFAULTS, {}),
-    Case("Pendulum-v1", "defaults", DEFAULTS, {}),
-    Case("LunarLander-v3", "defaults", DEFAULTS, {}),
-    Case("Hopper-v5", "defaults", DEFAULTS, {}),
+    Case("CartPole-v1", "PPO's defaults", DEFAULTS, {}),
+    Case("Pendulum-v1", "PPO's defaults", DEFAULTS, {}),
+    Case("LunarLander-v3", "PPO's defaults", DEFAULTS, {}),
+    Case("Hopper-v5", "PPO's defaults", DEFAULTS, {}),
+    Case("Pendulum-v1", "GePPO's defaults", GEPPO, {}),
+    Case("Hopper-v5", "GePPO's defaults", GEPPO, {}),
     Case(PONG.env, "the example's", PONG.algorithm, PONG.env_options),
 ]
-
-
-def peak_flops():
-    """Return the most operations a second that NumPy's BLAS reaches on large matrices."""
-    side = 2048
-    matrix = np.ones((side, side), np.float32)
-    seconds = min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=10))
-    return 2 * side**3 / seconds
 
 
 def operations_for_a_sample(agent):
@@ -115,8 +103,9 @@ def measure(case, peak):
     share_of_peak = operations / spent["Update"] / peak
 
     cells = [case.env, case.title, f"{steps_taken / seconds:,.0f}"]
-    unaccounted = seconds - spent.total()
-    for part_seconds in [*spent.values(), unaccounted]:
+    acting = spent["Rollout"] - spent["Env"]
+    unaccounted = seconds - spent["Rollout"] - spent["Update"]
+    for part_seconds in spent["Env"], acting, spent["Update"], unaccounted:
         cells.append(f"{part_seconds / seconds:.0%}")
     print_row(*cells, f"{share_of_peak:.0%}")
 
@@ -126,7 +115,8 @@ def main():
     threadpool_limits(1)
     peak = peak_flops()
     print(f"\n{machine.describe()}. The peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    print_header(["Env", "Settings"], ["Steps a second", *PARTS, "The rest", "Update over peak"])
+    parts = ["Env", "Acting", "Update", "The rest"]
+    print_header(["Env", "Settings"], ["Steps a second", *parts, "Update over peak"])
     for case in CASES:
         measure(case, peak)
 

@@ -76,7 +76,7 @@ SUITES = {
     ),
     "collapse": Suite([LATE_COLLAPSE], ["PPO"], 5),
     "precision": Suite([Task(env, 300_000) for env in PRECISE_ENVS], ["PPO", "PPO, no floor"], 3),
-    "time": Suite(GOALS, ["default", "PPO, no floor"], 3),
+    "time": Suite(GOALS, ["default", "PPO, no floor", "SB3 PPO"], 3),
 }
 
 

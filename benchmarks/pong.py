@@ -1,4 +1,4 @@
-"""Train the two Pong examples until their training mean is 18, score them, and draw their curves.
+"""Train the two Pong examples as they are, score them on new games, and draw their curves.
 
 Runs that have finished under `--out` are kept.
 """
@@ -7,6 +7,7 @@ import argparse
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import machine
@@ -14,39 +15,31 @@ from matplotlib.figure import Figure
 from metrics import read_metrics
 from tables import print_row
 
-import upslope
-from upslope.config.file import read_config
-from upslope.config.run import RunConfig
-
 EXAMPLES = Path(__file__).parents[1] / "examples"
 COLOURS = {"ppo": "#1b6ca8", "reinforce": "#d1662a"}
 GAMES = 20
 TARGET = 18
 
 
-def is_below_target(row):
-    return row["return"] is None or row["return"] < TARGET
+def run_upslope(*arguments):
+    """Run a command of Upslope's, and return its result."""
+    command = [sys.executable, "-m", "upslope", *arguments, "--json"]
+    return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 
 def train_and_score(algorithm, env, seed, folder):
-    """Return a run's evaluation, with its "minutes" of training. It is kept in the run's folder."""
+    """Return a run's score, with its "steps" and "minutes". It is kept in the run's folder."""
     record = folder / "benchmark.json"
     if record.exists():
         return json.loads(record.read_text())
 
-    config = RunConfig.from_flat(read_config(EXAMPLES / f"pong-{algorithm}.toml"))
-    run = upslope.train(
-        env,
-        config.algorithm,
-        steps=config.steps,
-        seed=seed,
-        env_options=config.env_options,
-        out=folder,
-        on_update=is_below_target,  # Training stops once this returns False.
-    )
-    command = [sys.executable, "-m", "upslope", "eval", folder, f"--episodes={GAMES}", "--json"]
-    result = json.loads(subprocess.check_output(command))
-    result["minutes"] = run.metrics[-1]["seconds"] / 60
+    example = EXAMPLES / f"pong-{algorithm}.toml"
+    started = time.monotonic()
+    run_upslope("train", algorithm, env, f"--config={example}", f"--seed={seed}", f"--out={folder}")
+    minutes = (time.monotonic() - started) / 60
+    result = run_upslope("eval", folder / "best.safetensors", f"--episodes={GAMES}")
+    result["minutes"] = minutes
+    result["steps"] = read_metrics(folder)[-1]["step"]
     record.write_text(json.dumps(result))
     return result
 
@@ -58,13 +51,6 @@ def learning_curve(folder):
         if row["return"] is not None:
             curve[row["step"]] = row["return"]
     return curve
-
-
-def when_target_was_reached(curve):
-    for step, mean in curve.items():
-        if mean >= TARGET:
-            return f"{step:,}"
-    return "never"
 
 
 def label_axes(axes):
@@ -87,7 +73,7 @@ def main():
     figure = Figure((7, 3.4), layout="constrained")
     axes = figure.subplots()
     print(machine.describe("ale-py"), end="\n\n")
-    print(f"| Algorithm | Seed | Score | Worst game | Training mean at {TARGET} | Time |")
+    print("| Algorithm | Seed | Score | Worst game | Steps | Time |")
     print("|---|--:|--:|--:|--:|--:|")
     for algorithm in arguments.algorithms:
         label = algorithm.upper()
@@ -100,7 +86,7 @@ def main():
                 seed,
                 f"{result['mean']:.1f}",
                 f"{min(result['returns']):.0f}",
-                when_target_was_reached(curve),
+                f"{result['steps']:,}",
                 f"{result['minutes']:.1f} min",
             )
             colour = COLOURS[algorithm]

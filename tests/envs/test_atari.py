@@ -33,7 +33,8 @@ def test_each_id_keeps_its_own_protocol(env, sticky):
 @pytest.mark.parametrize("algorithm", ["ppo", "reinforce"])
 def test_the_pong_examples_train_and_are_scored_in_whole_games(algorithm, capsys):
     config = str(EXAMPLES / f"pong-{algorithm}.toml")
-    assert main(["train", "--config", config, "--steps=1", "--envs=2", "--out=run"]) == 0
+    flags = ["--steps=1", "--envs=2", "--eval-episodes=1", "--out=run"]
+    assert main(["train", "--config", config, *flags]) == 0
     capsys.readouterr()
     assert main(["eval", "run", "--episodes=2", "--json"]) == 0
     assert all(score <= -19 for score in json.loads(capsys.readouterr().out)["returns"])
