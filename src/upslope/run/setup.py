@@ -42,10 +42,11 @@ from upslope.policy.model import (
 )
 from upslope.policy.observation_encoder import Encoder
 from upslope.policy.policy import Policy
-from upslope.run.choice import resolve_exploration, resolve_for_actions, with_chosen_algorithm
+from upslope.run.choice import with_chosen_algorithm
 from upslope.run.devices import SMALL_NETWORK, limited_threads, require_device, resolve_device
 from upslope.run.env_worker_count import FindEnv, make_training_envs
 from upslope.run.ram import require_memory
+from upslope.run.space_settings import resolve_exploration, resolve_for_actions
 from upslope.run.warm_start import PathOrText, copy_agent, inherit_settings, initial_agent
 
 # A run's seed is split into numbered, independent streams. `Seeds` takes streams 0 to 2.
