@@ -6,7 +6,6 @@ They follow *tables* with a record for each number, so one kernel serves every s
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -19,7 +18,6 @@ from upslope.policy.action_bounds import first_choices, holds_integers, integer_
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.distributions import Distribution, parts_of
 from upslope.policy.observation_encoder import FEATURE_LIMIT, Encoder, OneHot, Part, scale_of
-from upslope.policy.observation_layout import record_dtype
 
 _ENCODING = np.dtype(
     [
@@ -106,15 +104,6 @@ def decoding_table(distribution: Distribution) -> Array:
         axes["centre"] = continuous.bounds.centre.ravel()
         axes["radius"] = continuous.bounds.radius.ravel()
     return np.concatenate([*choice_tables, axes])
-
-
-def decoded_dtype(layout: ActionLayout) -> np.dtype[Any]:
-    """Return the type of what `decode` writes. It is the layout's, with 8 bytes for each number."""
-    fields = []
-    for leaf in layout.leaves.values():
-        holds_floats = isinstance(leaf, Box) and not holds_integers(leaf)
-        fields.append(np.dtype((np.float64 if holds_floats else np.int64, leaf.shape)))
-    return record_dtype(fields) if layout.nested else fields[0]
 
 
 def _fill_limits(table: Array, box: Box) -> None:

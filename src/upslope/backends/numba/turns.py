@@ -18,10 +18,11 @@ from upslope.backends.numba import conversion, kernel
 from upslope.backends.numba.actor import FusedActor, act, as_bytes
 from upslope.backends.numba.distributions import Head
 from upslope.backends.numba.pointers import at
+from upslope.envs.compiled.definition import packed_dtype
 from upslope.envs.interface import Envs
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.model import Agent
-from upslope.policy.observation_layout import is_image
+from upslope.policy.observation_layout import columns, is_image
 
 
 class _Turns(NamedTuple):
@@ -50,7 +51,7 @@ class TurnRunner(LocalRunner):
         super().__init__(envs, agent, actor, before_step)
         layout = ActionLayout(agent.distribution.space)
         self._decoding = conversion.decoding_table(agent.distribution)
-        self._decoded_dtype = conversion.decoded_dtype(layout)
+        self._packed_dtype = packed_dtype(layout.leaves.values())
         self._env_dtype = layout.dtype.base
 
     @staticmethod
@@ -75,7 +76,9 @@ class TurnRunner(LocalRunner):
             log_probs=buffer.log_probs.ravel(),
             env_actions=np.empty((env_count, len(self._decoding))),
         )
-        decoded = np.frombuffer(turns.env_actions, self._decoded_dtype)
+        decoded = np.frombuffer(turns.env_actions, self._packed_dtype)
+        if self._env_dtype.names is None:  # A plain space's actions are no records.
+            [decoded] = columns(decoded)
         # The generator counts no references, so each array that it reads needs a name here.
         encoding = conversion.encoding_table(self.agent.encoder)
         program = self.actor.program

@@ -16,14 +16,20 @@ from numba.core.errors import NumbaError, NumbaWarning
 
 from upslope.arrays import Array
 from upslope.envs.compiled import glue
-from upslope.envs.compiled.definition import RESULTS, Definition, generator_address, holds_floats
+from upslope.envs.compiled.definition import (
+    RESULTS,
+    Definition,
+    generator_address,
+    holds_floats,
+    packed_dtype,
+)
 from upslope.envs.compiled.extensions import generator_at, pointer_at
 from upslope.envs.compiled.freezing import Freezer, Report, inner_jit
 from upslope.envs.compiled.messages import refusal, refusal_for_numba_error
 from upslope.errors import InputError
 from upslope.policy.action_layout import ActionLayout
 from upslope.policy.masks import Choices
-from upslope.policy.observation_layout import Layout, nest, record_dtype, value_at
+from upslope.policy.observation_layout import Layout, nest, value_at
 
 _ADDRESS = types.voidptr
 _SIGNATURE = types.int64(types.int64, _ADDRESS, _ADDRESS, _ADDRESS, _ADDRESS)
@@ -44,10 +50,7 @@ class MachineCode:
         self.has_mask = "mask" in definition.functions
         self._require_supported_spaces()
 
-        packed_leaves = []
-        for leaf in self._action_leaves.values():
-            packed_leaves.append(np.dtype((glue.packed_type(leaf), leaf.shape)))
-        self._action_dtype = record_dtype(packed_leaves)
+        self._action_dtype = packed_dtype(self._action_leaves.values())
         self.observation_size = 0
         for leaf in self.observation_leaves.values():
             self.observation_size += math.prod(leaf.shape or ())

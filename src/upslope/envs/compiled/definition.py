@@ -9,11 +9,14 @@ terminated, and the observation's leaves. For `MASK`, they are the mask.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium.spaces import Space
 from numpy.random import Generator
+
+from upslope.policy.observation_layout import record_dtype
 
 # The operations.
 RESET = 0
@@ -53,3 +56,13 @@ def generator_address(rng: Generator) -> int:
 
 def holds_floats(leaf: Any) -> bool:
     return bool(leaf.dtype.kind == "f")
+
+
+def packed_type(leaf: Any) -> type[np.generic]:
+    """Return the type in which machine code holds the numbers of an action's leaf."""
+    return np.float64 if holds_floats(leaf) else np.int64
+
+
+def packed_dtype(leaves: Iterable[Any]) -> np.dtype[Any]:
+    """Return the record in which machine code holds an action. It has a field for each leaf."""
+    return record_dtype([np.dtype((packed_type(leaf), leaf.shape)) for leaf in leaves])

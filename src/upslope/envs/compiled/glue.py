@@ -27,7 +27,7 @@ from upslope.envs.compiled.definition import (
     RESULTS,
     REWARD,
     TERMINATED,
-    holds_floats,
+    packed_type,
 )
 from upslope.envs.compiled.extensions import NUMBERS
 from upslope.policy.observation_layout import children_of
@@ -111,11 +111,6 @@ def action_argument(space: Space[Any], leaves: Iterable[Any]) -> str:
             leaf_sources.append(f"{pointer}[0]")
         offset += math.prod(shape)
     return _nested(space, iter(leaf_sources))
-
-
-def packed_type(leaf: Any) -> type[np.generic]:
-    """Return the type in which the machine code is given the numbers of an action's leaf."""
-    return np.float64 if holds_floats(leaf) else np.int64
 
 
 def _nested(space: Space[Any], leaf_sources: Iterator[str]) -> str:
